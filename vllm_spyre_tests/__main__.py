@@ -1,0 +1,3 @@
+from vllm_spyre_tests._cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,121 @@
+"""The Spyre plugin under both its names, and its two CPU backends."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
+from vllm_spyre_tests._data.terms import Capability, Dtype, Kind, Mode, Shapes
+from vllm_spyre_tests._data.transcripts import EngineFacts
+from vllm_spyre_tests._processes import machine
+
+_PREFIXES = {"sendnn-inference": "SENDNN_INFERENCE_", "vllm-spyre": "VLLM_SPYRE_"}
+_BLOCK = 64
+
+
+def spyre_plugin() -> str | None:
+    return next((name for name in _PREFIXES if installed_version(name)), None)
+
+
+class Spyre(Backend):
+    shapes = Shapes()
+    _env_rendezvous = True
+    _caps_max_tokens = False
+
+    def __init__(self) -> None:
+        self.plugin = spyre_plugin() or "vllm-spyre"
+        self._prefix = _PREFIXES[self.plugin]
+        self._legacy = self.plugin == "vllm-spyre"
+        self.modes = tuple(Mode) if self._legacy else (Mode.CHUNKED, Mode.PREFIX)
+        self.capabilities = (
+            Capability.RAW_LOGPROBS,
+            Capability.SEEDED_REPLAY,
+            Capability.POOLING,
+            Capability.QUANTIZED,
+            *(() if self._legacy else (Capability.STRUCTURED_OUTPUT,)),
+        )
+
+    def unavailable(self) -> str | None:
+        if not spyre_plugin():
+            return "the Spyre plugin (sendnn-inference or vllm-spyre) is not installed"
+        return super().unavailable()
+
+    def device_count(self) -> int:
+        return max(2, machine.cores())  # ranks are processes, and two can share a core
+
+    def environment(self, setup: EngineSetup) -> Mapping[str, str]:
+        variables = {}
+        if self._legacy:
+            variables["USE_CB"] = str(int(setup.mode is not Mode.STATIC))
+            variables["USE_CHUNKED_PREFILL"] = str(int(setup.mode in (Mode.CHUNKED, Mode.PREFIX)))
+        if setup.mode is Mode.STATIC:
+            names = ("WARMUP_PROMPT_LENS", "WARMUP_NEW_TOKENS", "WARMUP_BATCH_SIZES")
+            for name, column in zip(names, zip(*setup.shapes.warmup, strict=True), strict=True):
+                variables[name] = ",".join(map(str, column))
+        return {**self._import_environment(), **{self._prefix + k: v for k, v in variables.items()}}
+
+    def engine_args(self, setup: EngineSetup) -> Mapping[str, Any]:
+        arguments: dict[str, Any] = {"enable_prefix_caching": setup.mode is Mode.PREFIX}
+        if setup.mode is not Mode.STATIC:
+            arguments |= {"max_model_len": setup.shapes.context, "max_num_seqs": setup.shapes.slots}
+        if setup.mode in (Mode.CHUNKED, Mode.PREFIX):
+            arguments["max_num_batched_tokens"] = setup.shapes.chunk
+        return arguments
+
+    def room(self, setup: EngineSetup, prompt_length: int) -> int:
+        if setup.mode is Mode.STATIC:
+            fitting = (new for length, new, _ in setup.shapes.warmup if prompt_length <= length)
+            return max(fitting, default=0)
+        return setup.shapes.context - math.ceil(prompt_length / _BLOCK) * _BLOCK
+
+    def _import_environment(self) -> Mapping[str, str]:
+        return {f"{self._prefix}DYNAMO_BACKEND": self.name}
+
+    def _modes_for(self, kind: Kind) -> Sequence[Mode]:
+        return (Mode.STATIC,) if kind in ("embedding", "scoring") else super()._modes_for(kind)
+
+    def _mode_that_ran(self, facts: EngineFacts) -> Mode | None:
+        schedulers = {
+            "StaticBatchingSpyreScheduler": Mode.STATIC,
+            "PoolingSpyreScheduler": Mode.STATIC,
+            "ContinuousBatchingSpyreScheduler": Mode.CONTINUOUS,
+            "ChunkedPrefillSpyreScheduler": Mode.PREFIX if facts.prefix_caching else Mode.CHUNKED,
+        }
+        return schedulers.get(facts.scheduler.rpartition(".")[2])
+
+    def _shape_problem(self, setup: EngineSetup) -> str | None:
+        shapes = setup.shapes
+        if shapes.block != _BLOCK:
+            return f"Spyre's block is {_BLOCK} tokens, not {shapes.block}"
+        lengths = {"context": shapes.context, "chunk": shapes.chunk}
+        if setup.mode is Mode.STATIC:
+            lengths = {f"warmup[{i}][0]": shape[0] for i, shape in enumerate(shapes.warmup)}
+        for name, length in lengths.items():
+            if length % _BLOCK:
+                return f"{name} is {length}, and must be a multiple of {_BLOCK}"
+        return None
+
+
+class _OnCpu(Spyre):
+    _forks_engines = True
+    _preload = ("fms.models", "fms.models.hf")
+
+    def _import_environment(self) -> Mapping[str, str]:
+        # The simple compile covers only the gathering of logprobs, and costs many seconds.
+        # Left to itself, the plugin gives every engine all the cores.
+        unless_set = {"SIMPLE_COMPILE_BACKEND": "eager", "UPDATE_THREAD_CONFIG": "0"}
+        variables = {self._prefix + name: value for name, value in unless_set.items()}
+        chosen = {name: os.environ.get(name, value) for name, value in variables.items()}
+        return {**super()._import_environment(), **chosen}
+
+
+class Eager(_OnCpu):
+    """The CPU stand-in for a card. It computes in float32 whatever dtype vLLM reports."""
+
+
+class Inductor(_OnCpu):
+    dtypes: Sequence[Dtype] = ("float16",)
+    _runs_by_default = False
+    _start_timeout = 1800.0
+    _step_timeout = 900.0

@@ -1,0 +1,1 @@
+"""Plain data, and how it is stored. Nothing here knows about engines or models."""

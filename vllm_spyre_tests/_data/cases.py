@@ -1,0 +1,101 @@
+"""A test's whole record: enough to judge it later, on another machine."""
+
+from typing import Literal
+
+from vllm_spyre_tests._data.base import Record
+from vllm_spyre_tests._data.files import FORMAT
+from vllm_spyre_tests._data.terms import Capability, Dtype, Kind, Mode, Shapes, Tolerance
+from vllm_spyre_tests._data.transcripts import EngineFacts, Transcript
+
+FindingKind = Literal[
+    "logprob",
+    "token",
+    "distribution",
+    "constraint",
+    "length",
+    "finish",
+    "text",
+    "prompt",
+    "output",
+    "refusal",
+    "usage",
+    "vector",
+    "leak",
+    "start",
+    "mode",
+    "crash",
+    "hang",
+    "assertion",
+    "error",
+]
+
+
+class KnownFailure(Record):
+    """A fault in a released plugin. An empty list of backends, modes or models means all."""
+
+    id: str
+    plugin: str
+    versions: str = ""
+    reason: str
+    tests: tuple[str, ...]
+    """Patterns on a test's name and own parameters, such as `test_setting[min_p-*]`."""
+    findings: tuple[FindingKind, ...]
+    """The kinds of finding that it causes. Any other kind is a new failure."""
+    message: str = ""
+    """Text that the cause of a crash, a failed start or a refusal must contain."""
+    backends: tuple[str, ...] = ()
+    modes: tuple[Mode, ...] = ()
+    models: tuple[str, ...] = ()
+    avoid: tuple[str, ...] = ()
+    """Request fields that random workloads leave alone, so that they do not find it again."""
+
+
+class Weights(Record):
+    """The model that a case is judged against."""
+
+    source: str
+    """A Hub id, a folder or a built-in name."""
+    revision: str | None = None
+    fingerprint: str
+    kind: Kind
+    trust_remote_code: bool = False
+
+
+class Standard(Record):
+    """What an engine is held to."""
+
+    dtype: Dtype
+    """What the backend declares that it computes in."""
+    capabilities: tuple[Capability, ...] = ()
+    backend_probability: float | None = None
+    """The backend's own limit on the chosen token's probability, in place of derived limits."""
+    tolerance: Tolerance = Tolerance()
+    job_probability: float | None = None
+    """From the environment. It never loosens float32 on the model's own weights."""
+    own_weights: bool = True
+    liveness_only: bool = False
+
+
+class Case(Record):
+    format: int = FORMAT
+    id: str
+    backend: str
+    mode: str
+    model: str
+    variant: str = ""
+    """What else sets the engine apart: dtype, tensor parallelism, server."""
+    shapes: Shapes
+    standard: Standard
+    weights: Weights | None = None
+    known_failures: tuple[KnownFailure, ...] = ()
+    rerun: str = ""
+    versions: dict[str, str] = {}
+    notices: tuple[str, ...] = ()
+    facts: EngineFacts | None = None
+
+    transcripts: tuple[Transcript, ...] = ()
+    skipped: str | None = None
+    assertion: str | None = None
+    """An assertion of the test's own that failed."""
+    error: str | None = None
+    """Any other exception."""

@@ -1,0 +1,55 @@
+"""What the reference says about an output: the few numbers per token that the judge needs."""
+
+from vllm_spyre_tests._data.base import Record
+from vllm_spyre_tests._data.scenarios import Request
+
+
+class Query(Record):
+    """One output, as far as it affects the reference's answer."""
+
+    request: Request
+    sample: int = 0
+    tokens: tuple[int, ...] = ()
+    reported: tuple[tuple[int, ...], ...] = ()
+    """For each token, the ids whose logprobs the engine gave."""
+    noise: float = 0.0
+    """How far each of the engine's logits may be from the reference's."""
+    replay_seed: bool = False
+
+
+class ExpectedToken(Record):
+    logprobs: dict[int, float]
+    """Raw logprobs of the engine's token, the reference's pick and top ids, and reported ids."""
+    top: tuple[int, ...]
+    pick: int
+    """What the settings pick. Where the draw cannot be replayed, the likeliest token."""
+    accepted: bool
+    """The engine's token is the pick, ties with it, or is in the support of the draw."""
+    draw: tuple[float, float] | None = None
+    """For an unseeded draw: the mass of all likelier tokens, and the token's own."""
+    names: tuple[str, str] = ("", "")
+    """The engine's token and the pick, as text."""
+    piece: str = ""
+    """The text that this token completes."""
+
+
+class Expected(Record):
+    tokens: tuple[ExpectedToken, ...] = ()
+    tails: tuple[str, str] = ("", "")
+    """The unfinished character left over without the last token, and with it."""
+    vector: tuple[float, ...] | None = None
+
+
+class Vocabulary(Record):
+    size: int
+    eos: tuple[int, ...]
+    has_chat_template: bool = False
+    decoder_start: tuple[int, ...] = ()
+    """An encoder-decoder model's default decoder prompt."""
+
+
+class Noise(Record):
+    """How far the reference moves from itself when only its precision changes."""
+
+    largest: float
+    mean: float

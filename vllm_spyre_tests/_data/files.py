@@ -1,0 +1,97 @@
+"""Reading files as people save them, and writing them so that a crash leaves no half."""
+
+import codecs
+import contextlib
+import json
+import os
+import tempfile
+import uuid
+from pathlib import Path
+
+import platformdirs
+
+from vllm_spyre_tests._data.base import R, Record, validate
+from vllm_spyre_tests._data.errors import UsageError
+
+FORMAT = 1
+"""The version of every stored format."""
+
+SIZE_LIMITS_MIB = {"configuration": 1, "prompt": 16, "scenario": 16, "transcript": 128}
+
+CACHE_VARIABLE = "VLLM_SPYRE_TESTS_CACHE"
+
+
+def read_text(path: Path, kind: str) -> str:
+    """The file's text with any byte order mark removed and `\\n` line ends."""
+    limit = SIZE_LIMITS_MIB[kind]
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit * 2**20 + 1)
+    except OSError as error:
+        raise UsageError(f"{path}: cannot read this {kind} file: {error.strerror}") from None
+    if len(data) > limit * 2**20:
+        raise UsageError(f"{path}: a {kind} file may be at most {limit} MiB")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8") from None
+    if "\0" in text:
+        raise UsageError(f"{path}: this is not UTF-8 text. Save the file as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def check_format(version: object, path: Path) -> None:
+    if version != FORMAT:
+        raise UsageError(
+            f"{path}: 'format' is {version!r}, and this version of the kit reads format {FORMAT}"
+        )
+
+
+def load(record: type[R], path: Path, kind: str) -> R:
+    """Read a versioned JSON file."""
+    try:
+        data = json.loads(read_text(path, kind))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: this {kind} file is not valid JSON: {error}") from None
+    if not isinstance(data, dict):
+        raise UsageError(f"{path}: a {kind} file holds one JSON object")
+    check_format(data.get("format"), path)
+    return validate(record, data, path)
+
+
+def save(record: Record, path: Path, indent: int | None = None) -> None:
+    """Write a versioned JSON file. Fields at their default are left out."""
+    fields = json.loads(record.model_dump_json(exclude_defaults=True))
+    write_atomically(path, json.dumps({"format": FORMAT} | fields, indent=indent) + "\n")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def cache_folder(name: str) -> Path:
+    """A writable folder in the kit's cache, or in the temporary folder if the cache is not."""
+    root = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("vllm-spyre-tests")
+    with contextlib.suppress(OSError):
+        return _writable(Path(root).expanduser().absolute() / name)
+    spare = Path(tempfile.gettempdir()) / f"vllm-spyre-tests-{os.getuid()}"
+    spare.mkdir(mode=0o700, exist_ok=True)
+    if spare.lstat().st_uid != os.getuid():
+        raise UsageError(f"{root} is not writable. Set {CACHE_VARIABLE} to a folder that is")
+    return _writable(spare / name)
+
+
+def _writable(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+        probe.write(b"x")  # a full disk still lets a file be created
+    return folder

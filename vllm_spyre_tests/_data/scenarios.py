@@ -1,0 +1,159 @@
+"""Requests, and when each one arrives or is aborted."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from vllm_spyre_tests._data.base import Record
+from vllm_spyre_tests._data.files import FORMAT
+from vllm_spyre_tests._data.terms import Dtype, Mode
+
+Tokens = tuple[NonNegativeInt, ...]
+
+LOGIT_SETTINGS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "min_tokens",
+    "allowed_token_ids",
+    "bad_words",
+)
+"""The settings that change the logits before a token is picked."""
+
+SETTINGS = (*LOGIT_SETTINGS, "seed", "stop", "stop_token_ids", "n")
+"""Every sampling setting. Each has the same name and meaning in vLLM's `SamplingParams`."""
+
+
+class Constraint(Record):
+    """Structured output: exactly one of a list of choices, a regex or a JSON schema."""
+
+    choice: tuple[str, ...] | None = None
+    regex: str | None = None
+    json_schema: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if len(self.compact()) != 1:
+            raise ValueError("give exactly one of choice, regex and json_schema")
+        return self
+
+    def for_vllm(self) -> dict[str, Any]:
+        return {key.removesuffix("_schema"): value for key, value in self.compact().items()}
+
+
+class Request(Record):
+    """One request. Unlike vLLM's, it is greedy, asks for 5 logprobs and runs past EOS by default."""
+
+    prompt: Annotated[Tokens, Field(min_length=1)]
+    """The token ids that the model must see, however the request is sent."""
+    max_tokens: PositiveInt = 8
+    logprobs: NonNegativeInt | None = 5
+    ignore_eos: bool = True
+    skip_special_tokens: bool = True
+
+    phase: NonNegativeInt = 0
+    """A phase starts when every request of the earlier ones has ended."""
+    arrives_at: NonNegativeInt = 0
+    """Added before this engine step, counted from the start of its phase."""
+    aborted_at: NonNegativeInt | None = None
+    refused: bool = False
+    """The engine must turn this request down."""
+
+    temperature: float = 0.0
+    top_k: NonNegativeInt = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[NonNegativeInt, float] = {}
+    min_tokens: NonNegativeInt = 0
+    stop: tuple[str, ...] = ()
+    stop_token_ids: Tokens = ()
+    allowed_token_ids: Tokens = ()
+    bad_words: tuple[str, ...] = ()
+    n: PositiveInt = 1
+    constraint: Constraint | None = None
+
+    text: str | None = None
+    """Sent in place of the ids."""
+    text_pair: str | None = None
+    """The document that a cross-encoder scores against `text`."""
+    messages: tuple[dict[str, str], ...] = ()
+    """Sent to the server's chat endpoint in place of the ids."""
+    stream: bool = False
+    omit_max_tokens: bool = False
+    """Leave `max_tokens` out of an HTTP request. It is then the default that is expected."""
+    encoder_prompt: Tokens | None = None
+    decoder_prompt: Tokens | None = None
+    """Sent with `encoder_prompt`. The engine must turn it into `prompt`."""
+
+    def __init__(self, prompt: Any = None, **fields: Any) -> None:
+        super().__init__(**fields, **({} if prompt is None else {"prompt": prompt}))
+
+    # Validation builds nested requests itself, so that an error's location stays whole.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @model_validator(mode="after")
+    def _is_valid_for_vllm(self) -> Self:
+        if self.aborted_at is not None and self.aborted_at < self.arrives_at:
+            raise ValueError("aborted_at must not come before arrives_at")
+        rules = {
+            "temperature must be 0, or at least 0.01": self.temperature == 0
+            or self.temperature >= 0.01,
+            "top_p must be above 0 and at most 1": 0 < self.top_p <= 1,
+            "min_p must be from 0 to 1": 0 <= self.min_p <= 1,
+            "repetition_penalty must be above 0": self.repetition_penalty > 0,
+            "presence_penalty must be from -2 to 2": abs(self.presence_penalty) <= 2,
+            "frequency_penalty must be from -2 to 2": abs(self.frequency_penalty) <= 2,
+            "logit_bias must be from -100 to 100": all(
+                abs(bias) <= 100 for bias in self.logit_bias.values()
+            ),
+            "min_tokens must not exceed max_tokens": self.min_tokens <= self.max_tokens,
+            "n above 1 needs a temperature": self.n == 1 or self.temperature > 0,
+            "stop strings and bad words must not be empty": all(self.stop)
+            and all(word.strip() for word in self.bad_words),
+        }
+        broken = [rule for rule, holds in rules.items() if not holds]
+        if broken and not self.refused:
+            raise ValueError("; ".join(broken))
+        return self
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The sampling settings that are not at their default."""
+        fields = type(self).model_fields
+        values = {name: getattr(self, name) for name in SETTINGS}
+        return {name: value for name, value in values.items() if value != fields[name].default}
+
+    @property
+    def changes_logits(self) -> bool:
+        return self.constraint is not None or any(name in LOGIT_SETTINGS for name in self.settings)
+
+    def without(self, *names: str) -> Self:
+        """A copy with these fields back at their default."""
+        return self.but(**{name: type(self).model_fields[name].default for name in names})
+
+    def sampling_params(self) -> dict[str, Any]:
+        """Keyword arguments for vLLM's `SamplingParams`, the constraint aside."""
+        settings = {k: list(v) if isinstance(v, tuple) else v for k, v in self.settings.items()}
+        always = ("max_tokens", "temperature", "logprobs", "ignore_eos", "skip_special_tokens")
+        return {name: getattr(self, name) for name in always} | settings
+
+
+class Scenario(Record):
+    """A scenario file. The optional fields say where `replay` runs it unless told otherwise."""
+
+    format: int = FORMAT
+    requests: Annotated[tuple[Request, ...], Field(min_length=1)]
+    note: str = ""
+    model: str | None = None
+    backend: str | None = None
+    mode: Mode | None = None
+    dtype: Dtype | None = None

@@ -1,0 +1,84 @@
+"""What an engine did with a scenario."""
+
+from collections import Counter
+from typing import Literal
+
+from vllm_spyre_tests._data.base import Record
+from vllm_spyre_tests._data.scenarios import Request
+
+
+class Output(Record):
+    """One sample of one request. Steps are counted from the start of the scenario."""
+
+    request: int
+    sample: int = 0
+    prompt: tuple[int, ...] | None = None
+    """As the engine reports it. Old servers do not."""
+    encoder_prompt: tuple[int, ...] | None = None
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[dict[int, float], ...] | None = None
+    text: str = ""
+    finish_reason: str | None = None
+    refusal: str | None = None
+    vector: tuple[float, ...] | None = None
+    """An embedding, or a score as a vector of one."""
+    usage: tuple[int, int, int] | None = None
+    """The server's count of prompt, completion and total tokens for the whole request."""
+
+    arrived: int | None = None
+    aborted: int | None = None
+    prefill_steps: tuple[int, ...] = ()
+    """The steps that worked on the prompt. The last of them gives the first token."""
+    token_steps: tuple[int, ...] = ()
+    cached_tokens: int = 0
+
+
+class Fault(Record):
+    """Why the engine did not get through a scenario."""
+
+    kind: Literal["start", "mode", "crash", "hang"]
+    cause: str
+
+
+class Transcript(Record):
+    requests: tuple[Request, ...]
+    outputs: tuple[Output, ...] = ()
+    fault: Fault | None = None
+    role: Literal["scenario", "baseline", "probe"] = "scenario"
+    """A baseline shows what happens without a setting. A probe looks for leaks afterwards."""
+
+    def __getitem__(self, request: int) -> Output:
+        """The first sample of a request. Negative indices count from the end."""
+        return self.samples(request)[0]
+
+    def samples(self, request: int) -> list[Output]:
+        index = range(len(self.requests))[request]
+        return [out for out in self.outputs if out.request == index] or [Output(request=index)]
+
+    @property
+    def largest_batch(self) -> int:
+        """The most samples that got a token in one step."""
+        sizes = Counter(step for out in self.outputs for step in set(out.token_steps))
+        return max(sizes.values(), default=0)
+
+    def shared_a_step(self, *requests: int) -> bool:
+        """Whether there is a step in which all these requests got a token."""
+        return bool(set.intersection(*(set(self[index].token_steps) for index in requests)))
+
+
+class EngineFacts(Record):
+    """What a started engine says about itself."""
+
+    scheduler: str = ""
+    chunked_prefill: bool = False
+    prefix_caching: bool = False
+    step_budget: int = 0
+    """vLLM's `max_num_batched_tokens`."""
+    slots: int = 0
+    context: int = 0
+    tensor_parallel: int = 1
+    executor: str = ""
+    dtype: str = ""
+    """As vLLM reports it, which need not be what the backend computes in."""
+    platform: str = ""
+    plugin_path: str = ""

@@ -1,0 +1,1 @@
+"""Random workloads, and shrinking the ones that fail."""

@@ -1,0 +1,1 @@
+"""Pure functions from a transcript, the reference's numbers and limits to findings."""

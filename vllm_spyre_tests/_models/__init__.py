@@ -1,0 +1,1 @@
+"""Find a model's files, and tell its kind and identity from them."""

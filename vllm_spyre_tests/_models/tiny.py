@@ -1,0 +1,148 @@
+"""The built-in tiny models, generated from a seed.
+
+They are written with numpy alone, so every stack gets the same bytes and no torch is loaded.
+The weights are wide enough that one wrong position moves logprobs by whole units.
+"""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+_REVISION = 1
+"""Part of the folder's name. Raise it whenever the generated files change."""
+
+_SPECIAL_TOKENS = ("<pad>", "<s>", "</s>")
+_PAD, _BOS, _EOS = 256, 257, 258
+_VOCABULARY, _HIDDEN, _INNER, _LAYERS, _HEADS, _KV_HEADS = 259, 256, 512, 2, 4, 2
+
+_ARCHITECTURES: dict[str, dict[str, Any]] = {
+    "tiny-llama": {"architectures": ["LlamaForCausalLM"], "model_type": "llama"},
+    # No multiplier is 1, so a plugin that drops any of them is caught.
+    "tiny-granite": {
+        "architectures": ["GraniteForCausalLM"],
+        "model_type": "granite",
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.09,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 0.8,
+    },
+}
+NAMES = tuple(_ARCHITECTURES)
+
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}<s>{{ message.role[0] }}:{{ message.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>a:{% endif %}"
+)
+_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+
+
+def build(name: str, parent: Path) -> Path:
+    """Return the model's folder under `parent`, generating it if it is not there."""
+    folder = parent / f"{name}-r{_REVISION}"
+    if _is_whole(folder):
+        return folder
+    draft = Path(tempfile.mkdtemp(dir=parent, prefix=".draft-"))
+    try:
+        _write_config(name, draft)
+        _write_weights(NAMES.index(name), draft)
+        _write_tokenizer(draft)
+        folder.mkdir(exist_ok=True)
+        # File by file: a run that builds at the same time puts the same bytes in place.
+        for file in _FILES:
+            (draft / file).replace(folder / file)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        for file in _FILES:
+            if file.endswith(".json"):
+                json.loads((folder / file).read_bytes())
+            else:
+                safe_open(folder / file, framework="numpy")
+    except (OSError, ValueError, SafetensorError):
+        return False
+    return True
+
+
+def _write_config(name: str, folder: Path) -> None:
+    config = _ARCHITECTURES[name] | {
+        "vocab_size": _VOCABULARY,
+        "hidden_size": _HIDDEN,
+        "intermediate_size": _INNER,
+        "num_hidden_layers": _LAYERS,
+        "num_attention_heads": _HEADS,
+        "num_key_value_heads": _KV_HEADS,
+        "hidden_act": "silu",
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 10000.0,
+        "tie_word_embeddings": False,
+        "pad_token_id": _PAD,
+        "bos_token_id": _BOS,
+        "eos_token_id": _EOS,
+        "torch_dtype": "float32",
+    }
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def _write_weights(seed: int, folder: Path) -> None:
+    import numpy as np
+    from safetensors.numpy import save
+
+    random = np.random.RandomState(seed)  # numpy keeps this generator's stream fixed
+    kv_width = _HIDDEN // _HEADS * _KV_HEADS
+    shapes: dict[str, tuple[int, ...]] = {
+        "model.embed_tokens": (_VOCABULARY, _HIDDEN),
+        "model.norm": (_HIDDEN,),
+        "lm_head": (_VOCABULARY, _HIDDEN),
+    }
+    for layer in range(_LAYERS):
+        for part, shape in {
+            "input_layernorm": (_HIDDEN,),
+            "self_attn.q_proj": (_HIDDEN, _HIDDEN),
+            "self_attn.k_proj": (kv_width, _HIDDEN),
+            "self_attn.v_proj": (kv_width, _HIDDEN),
+            "self_attn.o_proj": (_HIDDEN, _HIDDEN),
+            "post_attention_layernorm": (_HIDDEN,),
+            "mlp.gate_proj": (_INNER, _HIDDEN),
+            "mlp.up_proj": (_INNER, _HIDDEN),
+            "mlp.down_proj": (_HIDDEN, _INNER),
+        }.items():
+            shapes[f"model.layers.{layer}.{part}"] = shape
+    weights = {
+        f"{name}.weight": random.normal(1.0 if len(shape) == 1 else 0.0, 0.1, shape).astype("<f4")
+        for name, shape in shapes.items()
+    }
+    weights["lm_head.weight"][_EOS] *= 1.5  # so that some answers end by themselves
+    (folder / "model.safetensors").write_bytes(save(weights, metadata={"format": "pt"}))
+
+
+def _write_tokenizer(folder: Path) -> None:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+    # Token n is byte n. Byte-level vocabularies spell unprintable bytes from U+0100 upwards.
+    printable = set(pre_tokenizers.ByteLevel.alphabet())
+    substitutes = iter(range(256, 512))
+    vocabulary = {chr(b) if chr(b) in printable else chr(next(substitutes)): b for b in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(_SPECIAL_TOKENS))
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", _BOS)]
+    )
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        "chat_template": _CHAT_TEMPLATE,
+        **dict(zip(("pad_token", "bos_token", "eos_token"), _SPECIAL_TOKENS, strict=True)),
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))

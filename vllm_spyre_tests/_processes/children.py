@@ -1,0 +1,98 @@
+"""The client's handle on a child of a launcher."""
+
+import contextlib
+import signal
+import socket
+import time
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vllm_spyre_tests._processes import services
+from vllm_spyre_tests._processes.wire import Wire
+
+LAUNCHER = "vllm_spyre_tests._processes.launcher"
+
+
+class ChildEnded(Exception):
+    """The child is gone. The message says how it ended."""
+
+
+class Child:
+    """Runs `target`, a `module:function` that takes a `Wire`, in a process of its own."""
+
+    def __init__(self, launcher: Path, target: str, env: Mapping[str, str], grace: float) -> None:
+        self._launcher = launcher
+        self._log = launcher / f"{uuid.uuid4().hex}.log"
+        self._grace = grace
+        self._control = Wire(services.connect(launcher))
+        self._ending: str | None = None
+        self.pid: int | None = None
+        ours, theirs = socket.socketpair()
+        self._wire = Wire(ours)
+        with theirs:
+            socket.send_fds(self._control.connection, [b"."], [theirs.fileno()])
+        self._control.send(
+            {"target": target, "env": dict(env), "log": str(self._log), "grace": grace}
+        )
+
+    def send(self, message: Any) -> None:
+        with contextlib.suppress(ConnectionError):  # the next receive says why
+            self._wire.send(message)
+
+    def receive(self, timeout: float) -> Any:
+        """The child's next message. Raises `TimeoutError` or `ChildEnded`."""
+        deadline = time.monotonic() + timeout
+        while True:
+            # A dead child's own children can hold the wire open, so also ask the launcher.
+            ending = self.ending()
+            try:
+                return self._wire.receive(0.2)
+            except EOFError:
+                raise ChildEnded(self.ending(wait=5) or "closed its connection") from None
+            except TimeoutError:
+                if ending:
+                    raise ChildEnded(ending) from None
+                if time.monotonic() >= deadline:
+                    raise
+
+    def ending(self, wait: float = 0) -> str | None:
+        """How the child ended, or None while it runs."""
+        try:
+            if self._ending is None and self.pid is None:
+                self.pid = self._control.receive(wait)
+            if self._ending is None:
+                self._ending = _describe(self._control.receive(wait))
+        except TimeoutError:
+            pass
+        except EOFError:
+            self._ending = "ended with the process that launched it"
+        return self._ending
+
+    def log_size(self) -> int:
+        return self._log.stat().st_size if self._log.exists() else 0
+
+    def log(self, start: int = 0) -> str:
+        if not self._log.exists():  # the launcher died while importing
+            return services.tail(services.log_of(self._launcher))
+        return services.tail(self._log, start)
+
+    def close(self) -> None:
+        """End the child and its descendants, and wait for that."""
+        self._wire.close()
+        with contextlib.suppress(OSError):
+            self._control.connection.shutdown(socket.SHUT_WR)
+        if self.pid is not None:
+            self.ending(wait=self._grace + 2)
+        self._control.close()
+        self._ending = self._ending or "was closed"
+        self._log.unlink(missing_ok=True)
+
+
+def _describe(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = ", which usually means that memory ran out" if -status == signal.SIGKILL else ""
+    names = {member.value: member.name for member in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}{hint}"

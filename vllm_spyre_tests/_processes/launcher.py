@@ -1,0 +1,187 @@
+"""A service that imports modules once, then forks a child for each connection and watches it.
+
+A client sends an order and the socket that the child will talk on. It gets back the child's pid
+and later its exit status. When the client hangs up, or the launcher's owner dies, the child and
+all its descendants are ended. The launcher never computes anything: forking after torch has run
+its thread pool hangs.
+"""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import json
+import os
+import selectors
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from vllm_spyre_tests._processes.services import Post
+from vllm_spyre_tests._processes.wire import Wire
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+@dataclass
+class _Child:
+    pid: int
+    client: Wire
+    grace: float
+    """Seconds between the request to stop and SIGKILL."""
+    deadline: float | None = None
+    family: list[psutil.Process] = field(default_factory=list)
+
+
+class _Launcher:
+    def __init__(self, post: Post) -> None:
+        self._post = post
+        self._children: dict[int, _Child] = {}
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(post.listener, selectors.EVENT_READ)
+        self._closing = False
+
+    def serve(self) -> NoReturn:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_closing", True))
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphaned grandchildren come here, not to init
+        while not (self._closing or self._post.abandoned()):
+            self._turn()
+        self._selector.unregister(self._post.listener)
+        self._post.listener.close()
+        for child in self._children.values():
+            self._stop(child)
+        deadline = time.monotonic() + 6
+        while self._children and time.monotonic() < deadline:
+            self._turn()
+        _kill(psutil.Process().children(recursive=True))
+        self._post.leave()
+
+    def _turn(self) -> None:
+        stopping = any(child.deadline for child in self._children.values())
+        for key, _ in self._selector.select(0.01 if stopping else 0.1):
+            if key.data is None:
+                self._accept()
+            else:
+                self._stop(key.data)
+        for child in self._children.values():
+            if child.deadline and time.monotonic() >= child.deadline:
+                _kill_family(child)
+        self._reap()
+
+    def _accept(self) -> None:
+        connection, _ = self._post.listener.accept()
+        client = Wire(connection)
+        try:
+            _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
+            order = client.receive(10)
+        except (OSError, EOFError):
+            client.close()
+            return
+        pid = os.fork()
+        if pid == 0:
+            for other in (self._post.listener, client, *(c.client for c in self._children.values())):
+                other.close()
+            _become_child(order, Wire(socket.socket(fileno=descriptors[0])))
+        os.close(descriptors[0])
+        self._children[pid] = child = _Child(pid, client, order["grace"])
+        self._selector.register(connection, selectors.EVENT_READ, child)
+        with contextlib.suppress(OSError):
+            client.send(pid)
+
+    def _stop(self, child: _Child) -> None:
+        if child.deadline is None:
+            self._selector.unregister(child.client.connection)
+            child.deadline = time.monotonic() + child.grace
+            with contextlib.suppress(psutil.Error):
+                child.family = psutil.Process(child.pid).children(recursive=True)
+            os.kill(child.pid, signal.SIGTERM if child.grace else signal.SIGKILL)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if child := self._children.pop(ended[0], None):
+                    if child.deadline is None:
+                        self._selector.unregister(child.client.connection)
+                    _kill_family(child)
+                    with contextlib.suppress(OSError):
+                        child.client.send(os.waitstatus_to_exitcode(ended[1]))
+                    child.client.close()
+
+
+def _kill_family(child: _Child) -> None:
+    with contextlib.suppress(OSError):
+        os.killpg(child.pid, signal.SIGKILL)
+    _kill(child.family)
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _become_child(order: dict[str, Any], wire: Wire) -> NoReturn:
+    status = 1
+    try:
+        os.setsid()
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        wire.connection.set_inheritable(False)
+        with Path(order["log"]).open("ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        os.environ.update(order["env"])
+        module, function = order["target"].split(":")
+        getattr(importlib.import_module(module), function)(wire)
+        status = 0
+    except SystemExit as stop:
+        if not isinstance(stop.code, int | None):
+            print(stop.code, file=sys.stderr)
+        status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def _preload(post: Post) -> None:
+    """Import what can be imported. A child that needs the rest fails with its own traceback."""
+    loaded = threading.Event()
+
+    def leave_if_abandoned() -> None:
+        while not loaded.wait(0.2):
+            if post.abandoned():
+                post.leave()
+
+    watcher = threading.Thread(target=leave_if_abandoned)
+    watcher.start()
+    gc.disable()  # imports only allocate, and frozen objects stay shared with the children
+    for module in post.arguments:
+        with contextlib.suppress(Exception):
+            importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+    loaded.set()
+    watcher.join()
+    files = [vars(m).get("__file__") for m in list(sys.modules.values()) if hasattr(m, "__dict__")]
+    with contextlib.suppress(OSError):
+        (post.folder / "imported.json").write_text(json.dumps([str(f) for f in files if f]))
+
+
+if __name__ == "__main__":
+    _post = Post()
+    _preload(_post)
+    _Launcher(_post).serve()

@@ -1,0 +1,31 @@
+"""The cores and memory that this process may really use, container limits included."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+_MEMORY_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+
+
+def cores() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = (_CGROUP / "cpu.max").read_text().split()
+        return min(count or 1, math.ceil(int(quota) / int(period)))
+    return count or 1
+
+
+def free_memory() -> int:
+    free = psutil.virtual_memory().available
+    for limit, statistics, key in _MEMORY_FILES:
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            used = dict(line.split() for line in (_CGROUP / statistics).read_text().splitlines())
+            free = min(free, int((_CGROUP / limit).read_text()) - int(used[key]))
+    return free

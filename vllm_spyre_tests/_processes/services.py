@@ -1,0 +1,101 @@
+"""Helper processes that listen on a private Unix socket and end with the process that began them.
+
+The owner binds the socket, so a client can connect while the service is still importing. A service
+has a session of its own, which keeps Ctrl-C from cutting its clean-up short.
+"""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+_LONGEST_SOCKET_FOLDER = 70
+
+
+class Service:
+    def __init__(self, module: str, arguments: Sequence[str], env: Mapping[str, str]) -> None:
+        short = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER
+        self.folder = Path(tempfile.mkdtemp(prefix="vllm-tests-", dir=None if short else "/tmp"))
+        self._owner = os.getpid()
+        with socket.socket(socket.AF_UNIX) as listener, log_of(self.folder).open("wb") as log:
+            listener.bind(str(self.folder / "socket"))
+            listener.listen(64)
+            fixed = [str(self._owner), str(listener.fileno()), str(self.folder)]
+            # -P: a folder named like the plugin in the working directory must not shadow it.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, *fixed, *arguments],
+                env=os.environ | dict(env) | {"PYTHONUNBUFFERED": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+            )
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:  # a forked copy of the owner
+            return
+        self._process.terminate()
+        try:
+            self._process.wait(8)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def connect(folder: Path) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(str(folder / "socket"))
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def log_of(folder: Path) -> Path:
+    return folder / "service.log"
+
+
+def tail(log: Path, start: int = 0, size: int = 60_000) -> str:
+    """The end of a log, from no earlier than the byte `start`."""
+    with contextlib.suppress(OSError), log.open("rb") as file:
+        file.seek(max(start, log.stat().st_size - size))
+        return file.read().decode(errors="replace")
+    return ""
+
+
+class Post:
+    """A service's own view of how it was started."""
+
+    def __init__(self) -> None:
+        owner, listener, folder, *self.arguments = sys.argv[1:]
+        self.owner = int(owner)
+        self.listener = socket.socket(fileno=int(listener))
+        self.folder = Path(folder)
+
+    def abandoned(self) -> bool:
+        return os.getppid() != self.owner
+
+    def leave(self) -> NoReturn:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        os._exit(0)
+
+
+def when_orphaned(parent: int, act: Callable[[], object]) -> None:
+    """Call `act` from a thread as soon as `parent` is no longer this process's parent."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        act()
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,1 @@
+"""What Hugging Face computes. Only this part runs transformers."""

@@ -1,0 +1,1 @@
+"""Show verdicts: terminal, JSON, HTML and GitHub's job summary."""

@@ -1,0 +1,1 @@
+"""Put engines, the reference and the judge together, with or without pytest."""

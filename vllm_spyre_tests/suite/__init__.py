@@ -1,0 +1,1 @@
+"""The conformance tests. They name capabilities, never backends."""
