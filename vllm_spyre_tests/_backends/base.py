@@ -88,6 +88,7 @@ class Backend:
     """Workers meet at `MASTER_ADDR` and `MASTER_PORT`."""
     _caps_max_tokens = True
     """A `max_tokens` beyond the room is cut down. Otherwise the request is refused."""
+    _min_p_last = False
     _start_timeout = 900.0
     _step_timeout = 180.0
 

@@ -25,6 +25,7 @@ class Native(Backend):
         self._v0 = not self._gpus and Version("0.1") < version < Version("0.10")
         if self._v0:
             self.modes = (Mode.CONTINUOUS,)
+            self._min_p_last = True
             self.capabilities = (
                 Capability.SEEDED_REPLAY,
                 Capability.ENCODER_DECODER,

@@ -1,6 +1,10 @@
 """A test's whole record: enough to judge it later, on another machine."""
 
+import re
 from typing import Literal
+
+from packaging.specifiers import SpecifierSet
+from pydantic import field_validator
 
 from vllm_spyre_tests._data.base import Record
 from vllm_spyre_tests._data.files import FORMAT
@@ -43,11 +47,23 @@ class KnownFailure(Record):
     """The kinds of finding that it causes. Any other kind is a new failure."""
     message: str = ""
     """Text that the cause of a crash, a failed start or a refusal must contain."""
+    intermittent: bool = False
+    """Whether it shows depends on the model or on timing, so a pass is no sign of a fix."""
     backends: tuple[str, ...] = ()
     modes: tuple[Mode, ...] = ()
     models: tuple[str, ...] = ()
     avoid: tuple[str, ...] = ()
     """Request fields that random workloads leave alone, so that they do not find it again."""
+
+    @field_validator("versions")
+    @classmethod
+    def _is_a_range(cls, versions: str) -> str:
+        SpecifierSet(versions)
+        return versions
+
+    def covers(self, test: str) -> bool:
+        patterns = (re.escape(pattern).replace(r"\*", ".*") for pattern in self.tests)
+        return any(re.fullmatch(pattern, test) for pattern in patterns)
 
 
 class Weights(Record):
@@ -72,6 +88,8 @@ class Standard(Record):
     tolerance: Tolerance = Tolerance()
     job_probability: float | None = None
     """From the environment. It never loosens float32 on the model's own weights."""
+    min_p_last: bool = False
+    """Min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
     own_weights: bool = True
     liveness_only: bool = False
 
@@ -99,3 +117,5 @@ class Case(Record):
     """An assertion of the test's own that failed."""
     error: str | None = None
     """Any other exception."""
+    isolation: str = ""
+    """What reruns on fresh engines showed."""

@@ -15,6 +15,7 @@ class Query(Record):
     noise: float = 0.0
     """How far each of the engine's logits may be from the reference's."""
     replay_seed: bool = False
+    min_p_last: bool = False
 
 
 class ExpectedToken(Record):
@@ -37,6 +38,8 @@ class Expected(Record):
     tokens: tuple[ExpectedToken, ...] = ()
     tails: tuple[str, str] = ("", "")
     """The unfinished character left over without the last token, and with it."""
+    ragged_start: bool = False
+    """The prompt ends inside a character, so the first piece of text is not defined."""
     vector: tuple[float, ...] | None = None
 
 

@@ -7,6 +7,7 @@ from vllm_spyre_tests._data.cases import FindingKind
 from vllm_spyre_tests._data.transcripts import Transcript
 
 Outcome = Literal["passed", "failed", "skipped", "known_failure"]
+Area = Literal["model arithmetic", "sampler", "detokeniser", "cannot tell"]
 
 
 class Limits(Record):
@@ -59,7 +60,7 @@ class Judgement(Record):
 
 
 class Diagnosis(Record):
-    area: Literal["model arithmetic", "sampler", "detokeniser", "cannot tell"]
+    area: Area
     evidence: tuple[str, ...] = ()
 
 

@@ -48,7 +48,7 @@ class Child:
             # A dead child's own children can hold the wire open, so also ask the launcher.
             ending = self.ending()
             try:
-                return self._wire.receive(0.2)
+                return self._wire.receive(min(0.2, max(timeout, 0.05)))
             except EOFError:
                 raise ChildEnded(self.ending(wait=5) or "closed its connection") from None
             except TimeoutError:

@@ -81,7 +81,7 @@ class _Launcher:
         client = Wire(connection)
         try:
             _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
-            order = client.receive(10)
+            order = client.receive(10)  # a client that only checks that we live sends none
         except (OSError, EOFError):
             client.close()
             return

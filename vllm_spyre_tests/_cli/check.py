@@ -1,0 +1,81 @@
+"""`check`: a thin front for pytest."""
+
+import argparse
+import hashlib
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from vllm_spyre_tests._cli.common import say, settings_from
+from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._data.files import cache_folder
+from vllm_spyre_tests._models import contents, locate
+from vllm_spyre_tests._processes import machine
+from vllm_spyre_tests._pytest.options import OPTIONS
+from vllm_spyre_tests._runs.references import memory_for
+from vllm_spyre_tests._runs.services import Services
+from vllm_spyre_tests._runs.targets import Target, plan
+
+_SUITE = Path(__file__).parent.with_name("suite")
+_MOST_WORKERS = 4
+_ONLY_LOOKS = re.compile(r"--(co|collect-only|markers|fixtures|version)$")
+_CHOOSES_PROCESSES = re.compile(r"-n|-s$|-d$|--(numprocesses|tx|dist|forked|pdb|trace|capture)|.*no:xdist")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = settings_from(arguments)
+    targets = [target for target in plan(settings, say) if not target.skip_reason]
+    given = [*arguments.rest, *os.environ.get("PYTEST_ADDOPTS", "").split()]
+    if any(map(_ONLY_LOOKS.match, given)):
+        return run_pytest(_pytest_arguments(arguments), Services())
+    chosen = any(map(_CHOOSES_PROCESSES.match, given))
+    workers = 1 if chosen or arguments.watch else _workers(settings, targets)
+    pytest_arguments = [*(["-n", str(workers)] if workers > 1 else []), *_pytest_arguments(arguments)]
+    services = Services(workers)
+    try:
+        if arguments.watch:
+            from vllm_spyre_tests._cli.watch import watch
+
+            return watch(targets, services, lambda: run_pytest(pytest_arguments, services))
+        for target in targets if not (chosen or settings.base_url) else ():
+            services.launcher(target.backend)  # vLLM is imported while pytest starts
+        return run_pytest(pytest_arguments, services)
+    finally:
+        services.close()
+
+
+def run_pytest(arguments: Sequence[str], services: Services) -> int:
+    """With the suite's own settings, whatever project the working directory belongs to."""
+    import pytest
+
+    cache = cache_folder("pytest") / hashlib.sha256(bytes(Path.cwd())).hexdigest()[:12]
+    fixed = ["-c", str(_SUITE / "pytest.ini"), f"--rootdir={_SUITE}", f"--override-ini=cache_dir={cache}"]
+    plugin = ["-p", "vllm_spyre_tests.plugin", f"--vllm-front={json.dumps(services.addresses)}"]
+    return pytest.main([*fixed, *plugin, *arguments])
+
+
+def _pytest_arguments(arguments: argparse.Namespace) -> list[str]:
+    forwarded = []
+    for name in OPTIONS:
+        value = getattr(arguments, name.replace("-", "_"))
+        for item in value if isinstance(value, list) else filter(None, [value]):
+            forwarded.append(f"--vllm-{name}" if item is True else f"--vllm-{name}={item}")
+    return [*forwarded, *arguments.rest]
+
+
+def _workers(settings: Settings, targets: list[Target]) -> int:
+    """On CPU, one-thread engines side by side beat one with every core, if memory allows."""
+    if settings.base_url or any(target.backend.hardware != "cpu" for target in targets):
+        return 1
+    sizes = [0]
+    for model in {target.model.id: target.model for target in targets}.values():
+        folder = locate.on_disk(model.id, model.revision, settings.model_dir)
+        if folder and contents.is_whole(folder, weights=True):
+            sizes.append(contents.float32_size(folder))
+        elif model.kind is None:  # not one of the small defaults
+            return 1
+    fit = machine.free_memory() // (memory_for(max(sizes)) + 2**30) - 1
+    engines = sum(target.smallest and not target.server for target in targets)
+    return max(1, min(machine.cores(), engines, fit, _MOST_WORKERS))

@@ -1,0 +1,17 @@
+"""What the subcommands share."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._report.text import harmless
+
+
+def say(text: str) -> None:
+    print(f"[vllm-spyre-tests] {harmless(text)}", file=sys.stderr, flush=True)
+
+
+def settings_from(arguments: argparse.Namespace) -> Settings:
+    given = {name: value for name, value in vars(arguments).items() if name in Options.__annotations__}
+    return Settings(Options(**given), Path.cwd())

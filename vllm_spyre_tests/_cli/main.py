@@ -1,0 +1,90 @@
+"""The `vllm-spyre-tests` command. Each subcommand's module loads only when it runs."""
+
+import argparse
+import importlib
+import math
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from vllm_spyre_tests._data.errors import UsageError, suggest
+from vllm_spyre_tests._pytest.options import OPTIONS
+
+_ENGINE = ("model", "backend", "mode", "dtype", "config")
+_COMMANDS = {
+    "check": ("run the suite; other arguments go to pytest", tuple(OPTIONS)),
+    "judge": ("judge recorded runs, with no vLLM needed", ("report",)),
+    "replay": ("run scenario files and judge them", (*_ENGINE, "report", "diagnose")),
+    "fuzz": ("search for faults with random workloads, and shrink them", (*_ENGINE, "report")),
+    "doctor": ("show what would run here, and what is wrong", _ENGINE),
+}
+_USAGE_ERROR, _INTERRUPTED = 4, 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}\n{self.format_usage().strip()}")
+
+
+def _minutes(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
+_minutes.__name__ = "positive number"
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="vllm-spyre-tests",
+        description="Check a vLLM hardware plugin against Hugging Face, token by token.",
+        epilog="Exit codes: 0 passed, 1 a check failed, 4 bad usage, 5 nothing was checked.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    made = {}
+    for name, (summary, options) in _COMMANDS.items():
+        made[name] = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for option in options:
+            made[name].add_argument(f"--{option}", **OPTIONS[option])
+    made["check"].add_argument("--watch", action="store_true", help="rerun when the plugin is edited")
+    judge = made["judge"].add_argument
+    judge("folders", nargs="+", metavar="DIR", help="what --report wrote")
+    judge(
+        "--model",
+        action="append",
+        default=[],
+        metavar="[RECORDED=]M",
+        help="where the recorded model's weights are on this machine",
+    )
+    judge("--trust-remote-code", action="store_true", help="let a recorded model run its own code")
+    made["replay"].add_argument("files", nargs="+", metavar="FILE")
+    fuzz = made["fuzz"].add_argument
+    fuzz("--minutes", type=_minutes, default=3.0, metavar="N", help="how long to search (default 3)")
+    fuzz("--seed", type=int, metavar="S", help="repeat an earlier search")
+    fuzz("--include-known", action="store_true", help="do not steer round known failures")
+    fuzz("--keep-going", action="store_true", help="search on after the first finding")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if arguments and not arguments[0].startswith("-") and arguments[0] not in _COMMANDS:
+            raise UsageError(f"unknown command {arguments[0]!r}. {suggest(arguments[0], _COMMANDS)}")
+        parser = _parser()
+        options, options_rest = parser.parse_known_args(arguments)
+        if options_rest and options.command not in ("check", "replay"):
+            parser.error(f"unrecognized arguments: {' '.join(options_rest)}")
+        options.rest = options_rest
+        return int(importlib.import_module(f"{__package__}.{options.command}").run(options))
+    except UsageError as error:
+        from vllm_spyre_tests._report.text import harmless
+
+        print(f"ERROR: {harmless(str(error))}", file=sys.stderr)
+        return _USAGE_ERROR
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return _INTERRUPTED

@@ -1,0 +1,119 @@
+"""The list of models for one kind of hardware, after every override."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_spyre_tests._config.files import Layer, path_from
+from vllm_spyre_tests._config.schema import Hardware, ModelEntry, ModelSettings
+from vllm_spyre_tests._data.base import Record
+from vllm_spyre_tests._data.errors import UsageError, choose
+from vllm_spyre_tests._data.terms import Tolerance
+from vllm_spyre_tests._models import tiny
+
+
+@dataclass
+class Model:
+    """A model's settings. `origins` says where each key that was given came from."""
+
+    entry: ModelEntry
+    origins: dict[str, str] = field(default_factory=dict)
+
+    def apply(self, settings: ModelSettings, layer: Layer, section: str) -> None:
+        """Lay `settings` on top. Tables merge key by key, and all else is replaced."""
+        changes = {}
+        for key in settings.model_fields_set & ModelSettings.model_fields.keys():
+            changes[key] = _merged(getattr(self.entry, key), getattr(settings, key))
+            self.origins[key] = f"{layer.origin} {section}"
+        if reference := changes.get("reference"):
+            changes["reference"] = _located(reference, layer)
+        self.entry = self.entry.but(**changes)
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if isinstance(new, Record):
+        return old.but(**{key: getattr(new, key) for key in new.model_fields_set})
+    return old | new if isinstance(new, dict) else new
+
+
+def _located(name: str, layer: Layer) -> str:
+    """A folder becomes an absolute path. Any other name stays as it is."""
+    path = path_from(name, layer.folder)
+    is_folder = name.startswith((".", "~", "/")) or (path / "config.json").exists()
+    return str(path) if is_folder and name not in tiny.NAMES else name
+
+
+_Listed = tuple[ModelEntry, Layer, str]
+
+
+def for_hardware(
+    hardware: str, defaults: Layer, user: Layer, named: Sequence[str], namer: Layer
+) -> list[Model]:
+    """Models `named` on the command line or in the environment are never replaced or dropped."""
+    sections = [(x, x.content.hardware.get(hardware, Hardware())) for x in (defaults, user)]
+    label = f"[hardware.{hardware}]"
+    base = defaults if user.content.models is None else user
+    editors = sections if base is defaults else sections[1:]
+    listed: list[_Listed] = [(entry, base, "[[models]]") for entry in base.content.models or ()]
+    edited = _edit(listed, editors, label)
+    known = {_id(item): item for item in (*listed, *edited)}
+    shipped = {entry.id: entry.kind for entry in defaults.content.models or ()}
+
+    if named:
+        edited = []
+        for name in (_located(name, namer) for name in named):
+            bare = ModelEntry(id=name, kind=shipped[name]) if name in shipped else ModelEntry(id=name)
+            configured = name in known and known[name][1] is user
+            edited.append(known[name] if configured else (bare, namer, ""))
+
+    models = {}
+    for item in edited:
+        entry, layer, section = item
+        model = models[_id(item)] = Model(ModelEntry(id=_id(item)))
+        model.origins["id"] = namer.origin if named else f"{layer.origin} {section}"
+        for source, settings in sections:
+            model.apply(settings, source, label)
+        model.apply(entry, layer, section)
+    for name, override in sections[1][1].override.items():
+        valid = {*known, *models, *shipped}
+        name = choose(_located(name, user), valid, "model", f"{user.origin}: {label} override")
+        if name in models:
+            models[name].apply(override, user, f"{label} override")
+    for model in models.values():
+        _check(model)
+    return list(models.values())
+
+
+def _id(item: _Listed) -> str:
+    return _located(item[0].id, item[1])
+
+
+def _edit(
+    listed: list[_Listed], editors: Sequence[tuple[Layer, Hardware]], label: str
+) -> list[_Listed]:
+    """An edit may name a model as it was listed, or as an earlier file replaced it."""
+    rows = [({_id(item)}, item) for item in listed]
+    valid = {_id(item) for item in listed}
+    for layer, section in editors:
+        where = f"{layer.origin}: {label}"
+        for name, entry in section.replace.items():
+            name = choose(_located(name, layer), valid, "model", f"{where} replace")
+            new = (entry, layer, f"{label} replace")
+            rows = [({*ids, _id(new)}, new) if name in ids else (ids, old) for ids, old in rows]
+        valid |= {_id(item) for _, item in rows}
+        for name in section.drop:
+            name = choose(_located(name, layer), valid, "model", f"{where} drop")
+            rows = [(ids, item) for ids, item in rows if name not in ids]
+        added = [(entry, layer, f"{label} add") for entry in section.add]
+        rows += [({_id(item)}, item) for item in added]
+        valid |= {_id(item) for item in added}
+    return [item for _, item in rows]
+
+
+def _check(model: Model) -> None:
+    entry = model.entry
+    if entry.reference and entry.tolerance == Tolerance() and not entry.liveness_only:
+        raise UsageError(
+            f"{model.origins['reference']}: {entry.id} is judged against another model's weights, "
+            "so it needs a limit of its own, such as tolerance = { probability = 0.17 }"
+        )

@@ -1,0 +1,69 @@
+"""What a configuration file may hold."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StringConstraints
+
+from vllm_spyre_tests._data.base import Record
+from vllm_spyre_tests._data.cases import KnownFailure
+from vllm_spyre_tests._data.files import FORMAT
+from vllm_spyre_tests._data.terms import Capability, Dtype, Executor, Kind, Mode, Shapes, Tolerance
+
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+_Filled = Field(min_length=1)
+
+
+class ModelSettings(Record):
+    """Only the keys that a file gives take part in an override."""
+
+    revision: Name | None = None
+    kind: Kind | None = None
+    engine_args: dict[str, Any] = {}
+    shapes: Shapes = Shapes()
+    marks: tuple[Annotated[str, StringConstraints(pattern=r"^[A-Za-z]\w*$")], ...] = ()
+    tolerance: Tolerance = Tolerance()
+    reference: Name | None = None
+    trust_remote_code: bool = False
+    liveness_only: bool = False
+    tests: Literal["all", "basic"] = "all"
+    dtypes: tuple[Dtype, ...] = ()
+    tensor_parallel: Annotated[tuple[PositiveInt, ...], _Filled] = (1,)
+    executors: Annotated[tuple[Executor, ...], _Filled] = ("mp", "ray")
+    requires: tuple[Capability, ...] = ()
+
+
+class ModelEntry(ModelSettings):
+    id: Name
+
+
+_Entry = Annotated[ModelEntry, BeforeValidator(lambda v: {"id": v} if isinstance(v, str) else v)]
+
+
+class Hardware(ModelSettings):
+    """Its own model settings apply to every model that does not set them."""
+
+    replace: dict[Name, _Entry] = {}
+    add: tuple[_Entry, ...] = ()
+    drop: tuple[Name, ...] = ()
+    override: dict[Name, ModelSettings] = {}
+
+
+class Timeouts(Record):
+    """In seconds. None leaves it to the backend."""
+
+    start: PositiveFloat | None = None
+    step: PositiveFloat | None = None
+    cards: PositiveFloat = 600
+
+
+class ConfigFile(Record):
+    format: int = FORMAT
+    models: tuple[_Entry, ...] | None = None
+    hardware: dict[str, Hardware] = {}
+    backends: tuple[Name, ...] = ()
+    modes: tuple[Mode, ...] = ()
+    known_failures: tuple[KnownFailure, ...] = ()
+    retired_failures: tuple[Name, ...] = ()
+    prompts: Name | None = None
+    scenarios: Name | None = None
+    timeouts: Timeouts = Timeouts()

@@ -1,0 +1,171 @@
+"""One run's settings: the command line, then the environment, the file and the defaults."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+from urllib.parse import urlsplit
+
+from packaging.specifiers import SpecifierSet
+
+from vllm_spyre_tests._backends import registry
+from vllm_spyre_tests._backends.base import Backend, installed_version
+from vllm_spyre_tests._config import files, models
+from vllm_spyre_tests._config.schema import ConfigFile
+from vllm_spyre_tests._data.cases import KnownFailure
+from vllm_spyre_tests._data.errors import UsageError, choose
+from vllm_spyre_tests._data.files import load
+from vllm_spyre_tests._data.scenarios import Scenario
+from vllm_spyre_tests._data.terms import Dtype, Mode
+
+_PREFIXES = ("SENDNN_INFERENCE_TEST_", "VLLM_SPYRE_TEST_")
+_COMMAND_LINE = "command line"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What the command line gave."""
+
+    model: Iterable[str] = ()
+    backend: Iterable[str] = ()
+    mode: Iterable[str] = ()
+    dtype: Iterable[str] = ()
+    scenario: Iterable[str] = ()
+    config: str | None = None
+    prompts: str | None = None
+    base_url: str | None = None
+
+
+class Settings:
+    """Everything is checked on construction, so bad input fails before anything starts."""
+
+    def __init__(self, options: Options, folder: Path) -> None:
+        self._defaults = files.shipped("defaults")
+        self._user = user = files.find(options.config, folder)
+        self.file = user.origin
+        self.timeouts = user.content.timeouts
+        self.base_url = _url(options.base_url)
+
+        self.named, origin = _first(options.model, "MODEL_LIST")
+        self._namer = files.Layer(ConfigFile(), origin, folder)
+        model_dir, _ = _variable("MODEL_DIR")
+        self.model_dir = files.path_from(model_dir, folder) if model_dir else None
+        self.job_limits = {False: _limit("ABS_TOL"), True: _limit("QUANTIZED_ABS_TOL")}
+
+        names, self.backend_origin = _first(options.backend, "BACKEND_LIST")
+        if not names:
+            names = list(user.content.backends)
+            self.backend_origin = user.origin if names else "default"
+        self.backends = [
+            registry.load(choose(name, registry.names(), "backend", self.backend_origin))
+            for name in names
+        ] or registry.defaults()
+
+        modes = [Mode(choose(m, map(str, Mode), "mode", _COMMAND_LINE)) for m in _split(options.mode)]
+        self.modes = modes or list(user.content.modes)
+        dtypes: dict[str, Dtype] = {name: name for name in get_args(Dtype)}
+        self.dtypes = [dtypes[choose(d, dtypes, "dtype", _COMMAND_LINE)] for d in _split(options.dtype)]
+
+        self.prompt_file = self._path(options.prompts, folder, user.content.prompts)
+        self.prompts = files.read_prompts(self.prompt_file) if self.prompt_file else ()
+        paths = [folder / name for name in options.scenario]
+        if not paths and (regressions := self._path(None, folder, user.content.scenarios)):
+            if not regressions.is_dir():
+                raise UsageError(f"{user.origin}: scenarios: {regressions} is not a folder")
+            paths = sorted(regressions.rglob("*.json"))
+        self.scenarios = {path: load(Scenario, path, "scenario") for path in paths}
+
+        self._known_failures = self._read_known_failures()
+        kinds = {"cpu", "gpu", "spyre", *(registry.load(n).hardware for n in registry.names())}
+        for hardware in user.content.hardware:
+            choose(hardware, kinds, "hardware", f"{user.origin}: hardware")
+        self._models = {
+            hardware: models.for_hardware(hardware, self._defaults, user, self.named, self._namer)
+            for hardware in {*user.content.hardware, *(b.hardware for b in self.backends)}
+        }
+        if self.base_url and len(self.models(self.backends[0])) != 1:
+            raise UsageError("--base-url needs exactly one --model: the one to judge the server by")
+
+    def models(self, backend: Backend) -> list[models.Model]:
+        return self._models[backend.hardware]
+
+    def known_failures(self, backend: Backend, mode: Mode, model: str) -> list[KnownFailure]:
+        return [
+            known
+            for known in self._known_failures
+            if backend.name in (known.backends or [backend.name])
+            and mode in (known.modes or [mode])
+            and model in (known.models or [model])
+        ]
+
+    def _path(self, given: str | None, folder: Path, configured: str | None) -> Path | None:
+        if given is not None:
+            return files.path_from(given, folder)
+        return files.path_from(configured, self._user.folder) if configured else None
+
+    def _read_known_failures(self) -> list[KnownFailure]:
+        """Those of the installed plugins, less the retired ones."""
+        user = self._user.content
+        every = [*files.shipped("known_failures").content.known_failures, *user.known_failures]
+        for retired in user.retired_failures:
+            ids = (known.id for known in every)
+            choose(retired, ids, "known failure", f"{self.file}: retired_failures")
+        versions = {plugin: installed_version(plugin) for plugin in {k.plugin for k in every}}
+        return [
+            known
+            for known in every
+            if known.id not in user.retired_failures
+            and (version := versions[known.plugin])
+            and SpecifierSet(known.versions).contains(version, prereleases=True)
+        ]
+
+
+def _split(values: Iterable[str]) -> list[str]:
+    parts = (part.strip() for value in values for part in _parts(value))
+    return list(dict.fromkeys(filter(None, parts)))
+
+
+def _parts(value: str) -> list[str]:
+    return [value] if os.path.isdir(value) else value.split(",")  # noqa: PTH112
+
+
+def _variable(name: str) -> tuple[str, str]:
+    for variable in (prefix + name for prefix in _PREFIXES):
+        if value := os.environ.get(variable, "").strip():
+            return value, variable
+    return "", ""
+
+
+def _first(given: Iterable[str], variable: str) -> tuple[list[str], str]:
+    if given := list(given):
+        if not all(_split([value]) for value in given):
+            raise UsageError(f"{_COMMAND_LINE}: a model or backend name is empty")
+        return _split(given), _COMMAND_LINE
+    value, origin = _variable(variable)
+    return _split([value]), origin
+
+
+def _limit(variable: str) -> float | None:
+    value, origin = _variable(variable)
+    try:
+        if not value or 0 < float(value) < 1:
+            return float(value) if value else None
+    except ValueError:
+        pass
+    raise UsageError(f"{origin} is {value!r}, and must be a number between 0 and 1")
+
+
+def _url(url: str | None) -> str | None:
+    if url is None:
+        return None
+    try:
+        parts = urlsplit(url.strip())
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or "@" in parts.netloc or parts.query:
+        raise UsageError(
+            "--base-url must look like http://127.0.0.1:8000. An API key goes in VLLM_API_KEY"
+        )
+    return url.strip().rstrip("/").removesuffix("/v1") + "/v1"

@@ -1,0 +1,45 @@
+"""What every engine offers, and what it is started from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.terms import Kind
+from vllm_spyre_tests._data.transcripts import EngineFacts, Fault, Transcript
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    launcher: Path
+    """The service that forks the engine's process."""
+    kind: Kind
+    arguments: Mapping[str, Any]
+    """For `vllm.LLM`, the model's folder included."""
+    environment: Mapping[str, str]
+    rendezvous: bool
+    grace: float
+    start_timeout: float
+    step_timeout: float
+
+
+class StartFailed(Exception):
+    def __init__(self, fault: Fault, log: str = "") -> None:
+        super().__init__(fault.cause)
+        self.fault = fault
+        self.log = log
+
+
+class Engine(Protocol):
+    """Constructing one starts it, or raises `StartFailed`."""
+
+    facts: EngineFacts
+
+    def run(self, requests: Sequence[Request]) -> Transcript:
+        """A crash or a hang comes back as the transcript's fault."""
+
+    def log(self) -> str:
+        """The end of vLLM's log."""
+
+    def close(self) -> None: ...

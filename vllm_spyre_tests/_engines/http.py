@@ -1,0 +1,111 @@
+"""Run a scenario through the official openai client, with a thread for each request.
+
+HTTP has no steps. An arrival becomes a short delay, and an abort becomes a client that hangs up
+after that many tokens.
+"""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from threading import Thread
+from typing import Any
+from urllib.parse import urlsplit
+
+import openai
+
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.terms import Kind
+from vllm_spyre_tests._data.transcripts import Fault, Output, Transcript
+from vllm_spyre_tests._engines import payloads
+from vllm_spyre_tests._engines.base import StartFailed
+
+_SECONDS_PER_STEP = 0.02
+
+
+class Driver:
+    model = ""
+
+    def __init__(self, url: str, kind: Kind, timeout: float, key: str = "") -> None:
+        local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
+        self._client = openai.OpenAI(
+            base_url=url,
+            api_key=key or "none",
+            timeout=timeout,
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(trust_env=not local, follow_redirects=False),
+        )
+        self._url, self._kind, self._timeout, self._key = url, kind, timeout, key
+
+    def models(self) -> list[dict[str, Any]]:
+        try:
+            return [model.to_dict() for model in self._client.models.list(timeout=30).data]
+        except Exception as error:
+            hint = " Set VLLM_API_KEY." if isinstance(error, openai.AuthenticationError) else ""
+            cause = f"{self._url} did not list its models: {self._describe(error)}{hint}"
+            raise StartFailed(Fault(kind="start", cause=cause)) from None
+
+    def run(self, requests: Sequence[Request]) -> Transcript:
+        outputs: list[Output] = []
+        fault = None
+        for phase in sorted({request.phase for request in requests}):
+            calls = [self._begin(i, r) for i, r in enumerate(requests) if r.phase == phase]
+            for call in calls:
+                if error := call.exception():
+                    fault = fault or self._fault(error)
+                else:
+                    outputs += call.result()
+            if fault:
+                break
+        return Transcript(requests=tuple(requests), outputs=tuple(outputs), fault=fault)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _begin(self, index: int, request: Request) -> Future[list[Output]]:
+        future: Future[list[Output]] = Future()
+
+        def call() -> None:
+            time.sleep(min(request.arrives_at * _SECONDS_PER_STEP, 5))
+            try:
+                future.set_result(self._send(index, request))
+            except openai.BadRequestError as error:
+                refusal = self._describe(error)
+                future.set_result(
+                    [Output(request=index, sample=n, refusal=refusal) for n in range(request.n)]
+                )
+            except Exception as error:
+                future.set_exception(error)
+
+        Thread(target=call, daemon=True).start()  # a daemon, so that Ctrl-C does not wait for it
+        return future
+
+    def _send(self, index: int, request: Request) -> list[Output]:
+        client, reply = self._client, payloads.Reply(index, request)
+        if self._kind == "embedding":
+            result = client.embeddings.create(model=self.model, input=request.text or "")
+            return reply.pooled(result.data[0].embedding, result.to_dict())
+        if self._kind == "scoring":
+            body = {"model": self.model, "text_1": request.text, "text_2": request.text_pair}
+            scored: Any = client.post("/score", body=body, cast_to=object)
+            return reply.pooled([scored["data"][0]["score"]], scored)
+
+        endpoint: Any = client.chat.completions if request.messages else client.completions
+        response = endpoint.create(model=self.model, **payloads.arguments(request))
+        if not payloads.streams(request):
+            reply.add(response.to_dict(warnings=False))
+            return reply.outputs()
+        with response:
+            for chunk in response:
+                reply.add(chunk.to_dict(warnings=False))
+                if reply.should_hang_up():
+                    return reply.outputs(hung_up=True)
+        return reply.outputs()
+
+    def _fault(self, error: BaseException) -> Fault:
+        if "Timeout" in type(error).__name__:
+            return Fault(kind="hang", cause=f"the server did not answer in {self._timeout:g} s")
+        return Fault(kind="crash", cause=f"the server failed a request: {self._describe(error)}")
+
+    def _describe(self, error: BaseException) -> str:
+        text = f"{type(error).__name__}: {error}"
+        return (text.replace(self._key, "[API key]") if self._key else text)[:1000]

@@ -1,0 +1,50 @@
+"""vLLM's offline engine in a child process."""
+
+import json
+from collections.abc import Sequence
+
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.transcripts import EngineFacts, Fault, Transcript
+from vllm_spyre_tests._engines.base import Launch, StartFailed
+from vllm_spyre_tests._engines.logs import with_cause
+from vllm_spyre_tests._processes.children import Child, ChildEnded
+
+_MAIN = "vllm_spyre_tests._engines.offline_child:main"
+
+
+class OfflineEngine:
+    def __init__(self, launch: Launch) -> None:
+        self._timeout = launch.step_timeout
+        environment = {**launch.environment, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        self._child = Child(launch.launcher, _MAIN, environment, launch.grace)
+        order = {"arguments": launch.arguments, "kind": launch.kind, "rendezvous": launch.rendezvous}
+        self._child.send(order)
+        try:
+            self.facts = EngineFacts.model_validate(self._child.receive(launch.start_timeout))
+        except (ChildEnded, TimeoutError) as error:
+            log = self.log()
+            self.close()
+            if isinstance(error, TimeoutError):
+                cause = f"the engine did not start in {launch.start_timeout:g} s"
+            else:
+                cause = with_cause(f"the engine {error} while starting", log)
+            raise StartFailed(Fault(kind="start", cause=cause), log) from None
+
+    def run(self, requests: Sequence[Request]) -> Transcript:
+        start = self._child.log_size()
+        self._child.send([request.compact() for request in requests])
+        try:
+            while (reply := self._child.receive(self._timeout)) is None:
+                pass
+            return Transcript.model_validate(json.loads(reply) | {"requests": requests})
+        except ChildEnded as ended:
+            fault = Fault(kind="crash", cause=with_cause(f"the engine {ended}", self._child.log(start)))
+        except TimeoutError:
+            fault = Fault(kind="hang", cause=f"the engine did not finish a step in {self._timeout:g} s")
+        return Transcript(requests=tuple(requests), fault=fault)
+
+    def log(self) -> str:
+        return self._child.log()
+
+    def close(self) -> None:
+        self._child.close()

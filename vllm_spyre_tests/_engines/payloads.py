@@ -1,0 +1,108 @@
+"""Between requests and the OpenAI protocol's JSON. Tokens travel as ids in both directions."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.transcripts import Output
+
+_ALWAYS = ("top_k", "top_p", "min_p", "repetition_penalty")
+"""Sent even at their defaults, or the server would take them from the model's own file."""
+
+
+def streams(request: Request) -> bool:
+    return request.stream or request.aborted_at is not None
+
+
+def arguments(request: Request) -> dict[str, Any]:
+    """For the client's `create`."""
+    body = {name: getattr(request, name) for name in _ALWAYS} | request.sampling_params()
+    body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
+    if request.omit_max_tokens:
+        del body["max_tokens"]
+    if request.constraint:
+        body["structured_outputs"] = request.constraint.for_vllm()
+    given: dict[str, Any] = {"prompt": request.text or list(request.prompt)}
+    if request.messages:
+        given = {"messages": request.messages}
+        if (count := body.pop("logprobs")) is not None:
+            body |= {"logprobs": True, "top_logprobs": count}
+    if streams(request):
+        given |= {"stream": True, "stream_options": {"include_usage": True}}
+    return given | {"extra_body": body}
+
+
+@dataclass
+class _Choice:
+    ids: list[int] = field(default_factory=list)
+    named: list[int] = field(default_factory=list)
+    """The ids that the logprobs name. Old servers give no others."""
+    logprobs: list[dict[int, float]] = field(default_factory=list)
+    text: str = ""
+    finish_reason: str | None = None
+
+
+def _id(token: str) -> int:
+    if not token.startswith("token_id:"):
+        raise ValueError(f"the server gave the token {token!r} as text, though ids were asked for")
+    return int(token.removeprefix("token_id:"))
+
+
+class Reply:
+    """Gathers one response, or the chunks of a stream."""
+
+    def __init__(self, index: int, request: Request) -> None:
+        self._index, self._request = index, request
+        self._choices: defaultdict[int, _Choice] = defaultdict(_Choice)
+        self._prompt: list[int] | None = None
+        self._usage = (0, 0, 0)
+
+    def add(self, body: dict[str, Any]) -> None:
+        if usage := body.get("usage"):
+            generated = usage.get("completion_tokens") or 0
+            self._usage = (usage["prompt_tokens"], generated, usage["total_tokens"])
+        self._prompt = body.get("prompt_token_ids") or self._prompt
+        for part in body.get("choices", ()):
+            choice = self._choices[part["index"]]
+            self._prompt = part.get("prompt_token_ids") or self._prompt
+            message = part.get("message") or part.get("delta") or {}
+            choice.text += part.get("text") or message.get("content") or ""
+            choice.ids += part.get("token_ids") or ()
+            choice.finish_reason = part.get("finish_reason") or choice.finish_reason
+            logprobs = part.get("logprobs") or {}
+            for entry in logprobs.get("content") or ():
+                listed = [*entry["top_logprobs"], entry]
+                choice.named.append(_id(entry["token"]))
+                choice.logprobs.append({_id(item["token"]): item["logprob"] for item in listed})
+            columns = (logprobs.get(key) or () for key in ("tokens", "token_logprobs", "top_logprobs"))
+            for token, own, top in zip(*columns, strict=True):
+                choice.named.append(_id(token))
+                choice.logprobs.append({_id(t): v for t, v in (top or {}).items()} | {_id(token): own})
+
+    def should_hang_up(self) -> bool:
+        request = self._request
+        got = max((len(c.ids or c.named) for c in self._choices.values()), default=0)
+        return request.aborted_at is not None and got >= request.aborted_at - request.arrives_at
+
+    def outputs(self, hung_up: bool = False) -> list[Output]:
+        return [
+            Output(
+                request=self._index,
+                sample=sample,
+                prompt=None if self._prompt is None else tuple(self._prompt),
+                tokens=tuple(choice.ids or choice.named),
+                logprobs=tuple(choice.logprobs) or None,
+                text=choice.text,
+                finish_reason=choice.finish_reason,
+                usage=None if hung_up else self._usage,
+                aborted=self._request.aborted_at if hung_up else None,
+            )
+            for sample in sorted({*range(self._request.n), *self._choices})
+            for choice in [self._choices[sample]]
+        ]
+
+    def pooled(self, vector: Sequence[float], body: dict[str, Any]) -> list[Output]:
+        self.add(body)
+        return [Output(request=self._index, vector=tuple(vector), usage=self._usage)]

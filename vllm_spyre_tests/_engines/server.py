@@ -1,0 +1,120 @@
+"""vLLM's OpenAI server: one of our own on loopback, or one that is already running."""
+
+import contextlib
+import json
+import os
+import shlex
+import socket
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.terms import Kind
+from vllm_spyre_tests._data.transcripts import EngineFacts, Fault, Transcript
+from vllm_spyre_tests._engines.base import Launch, StartFailed
+from vllm_spyre_tests._engines.http import Driver
+from vllm_spyre_tests._engines.logs import with_cause
+from vllm_spyre_tests._processes.children import Child, ChildEnded
+
+_MAIN = "vllm_spyre_tests._engines.server_child:main"
+_SERVED_NAME = "model"
+_PORT_ATTEMPTS = 3
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _flags(arguments: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in arguments.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{flag}" if value else f"--no-{flag}"
+        elif isinstance(value, list):
+            yield from (f"--{flag}", *map(str, value))
+        else:
+            yield from (f"--{flag}", value if isinstance(value, str) else json.dumps(value))
+
+
+class OwnServer:
+    def __init__(self, launch: Launch) -> None:
+        for attempts_left in reversed(range(_PORT_ATTEMPTS)):
+            try:
+                self._start(launch, _free_port())
+                return
+            except StartFailed as failure:
+                if not (attempts_left and "address already in use" in failure.log.lower()):
+                    raise
+
+    def _start(self, launch: Launch, port: int) -> None:
+        arguments = dict(launch.arguments)
+        model = arguments.pop("model")
+        arguments |= {"host": "127.0.0.1", "port": port, "served_model_name": _SERVED_NAME}
+        command = ["vllm", "serve", model, *_flags(arguments)]
+        environment = {**launch.environment, "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+        self._child = Child(launch.launcher, _MAIN, environment, launch.grace)
+        self._child.send({"command": command, "rendezvous": launch.rendezvous})
+        deadline = time.monotonic() + launch.start_timeout
+        try:
+            self._driver = Driver(f"http://127.0.0.1:{port}/v1", launch.kind, launch.step_timeout)
+            self._driver.model = _SERVED_NAME
+            # The facts come over our own wire, so a stranger on this port cannot pass for it.
+            while time.monotonic() < deadline:
+                _knock(port)
+                with contextlib.suppress(TimeoutError):
+                    self.facts = EngineFacts.model_validate(self._child.receive(0))
+                    return
+            event = f"the server did not start in {launch.start_timeout:g} s"
+        except ChildEnded as ended:
+            event = with_cause(f"the server {ended} while starting", self.log())
+        log = self.log()
+        self.close()
+        raise StartFailed(Fault(kind="start", cause=f"{event}\n  {shlex.join(command)}"), log)
+
+    def run(self, requests: Sequence[Request]) -> Transcript:
+        start = self._child.log_size()
+        transcript = self._driver.run(requests)
+        if (fault := transcript.fault) and fault.kind == "crash":
+            ending = self._child.ending(wait=1)
+            event = f"the server {ending}" if ending else fault.cause
+            return transcript.but(fault=fault.but(cause=with_cause(event, self._child.log(start))))
+        return transcript
+
+    def log(self) -> str:
+        return self._child.log()
+
+    def close(self) -> None:
+        self._driver.close()
+        self._child.close()
+
+
+def _knock(port: int) -> None:
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1) as door:
+        door.sendall(b"GET /health HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n\r\n")
+        door.recv(1)
+
+
+class RunningServer:
+    """A server that someone else started. The API key stays in this object."""
+
+    def __init__(self, url: str, model: str, kind: Kind, timeout: float) -> None:
+        key = os.environ.get("VLLM_API_KEY") or os.environ.get("OPENAI_API_KEY") or ""
+        self._driver = Driver(url, kind, timeout, key.strip())
+        served = self._driver.models()
+        matches = [m for m in served if model in (m["id"], m.get("root"))] or served
+        if len(matches) != 1:
+            names = [m["id"] for m in served]
+            raise StartFailed(Fault(kind="start", cause=f"{url} serves {names}, and not {model!r}"))
+        self._driver.model = matches[0]["id"]
+        self.facts = EngineFacts(context=matches[0].get("max_model_len") or 0, platform=url)
+
+    def run(self, requests: Sequence[Request]) -> Transcript:
+        return self._driver.run(requests)
+
+    def log(self) -> str:
+        return ""
+
+    def close(self) -> None:
+        self._driver.close()

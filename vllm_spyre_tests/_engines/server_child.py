@@ -1,0 +1,35 @@
+"""The process that runs `vllm serve`, through vLLM's own command line."""
+
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from vllm_spyre_tests._engines import vllm_api
+from vllm_spyre_tests._processes.wire import Wire
+
+_wires: list[Wire] = []
+
+
+def main(wire: Wire) -> None:
+    order = wire.receive()
+    _wires.append(wire)
+    if order["rendezvous"]:
+        vllm_api.host_rendezvous()
+
+    from vllm.entrypoints.cli.main import main as vllm
+
+    sys.argv = [*order["command"], "--middleware", f"{__name__}.{ReportFacts.__name__}"]
+    vllm()
+
+
+class ReportFacts:
+    """ASGI middleware that reports the engine's configuration at the first request, and no more."""
+
+    def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
+        self._app = app
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        if _wires and scope["type"] == "http":
+            _wires[0].send(vllm_api.facts(scope["app"].state.vllm_config).compact())
+            _wires.clear()
+        await self._app(scope, receive, send)

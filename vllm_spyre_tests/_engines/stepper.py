@@ -1,0 +1,170 @@
+"""Drive vLLM's engine one step at a time, so that arrivals and aborts land on exact steps."""
+
+import itertools
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.transcripts import Output
+from vllm_spyre_tests._engines import vllm_api
+
+_IDLE_STEPS, _IDLE_SECONDS, _GRAMMAR_SECONDS = 500, 1.0, 120.0
+_ID = re.compile(r"kit\d+x")
+_serial = itertools.count()
+
+
+class Stalled(Exception):
+    """The engine keeps stepping and gets nowhere."""
+
+
+@dataclass
+class _Sample:
+    completion: Any = None
+    steps: list[int] = field(default_factory=list)
+
+
+@dataclass
+class _Flight:
+    """One request on its way through the engine."""
+
+    index: int
+    request: Request
+    id: str = field(default_factory=lambda: f"kit{next(_serial)}x")
+    arrived: int | None = None
+    aborted: int | None = None
+    refusal: str | None = None
+    result: Any = None
+    computed: int = 0
+    cached: int = 0
+    prefill_steps: list[int] = field(default_factory=list)
+    samples: dict[int, _Sample] = field(default_factory=dict)
+
+    @property
+    def live(self) -> bool:
+        ended = self.aborted is not None or self.refusal is not None
+        return self.arrived is not None and not (ended or (self.result and self.result.finished))
+
+    def output(self, sample: int) -> Output:
+        seen = self.samples.get(sample, _Sample())
+        fields: dict[str, Any] = {}
+        if completion := seen.completion:
+            steps = completion.logprobs
+            fields = {
+                "tokens": completion.token_ids,
+                "text": completion.text,
+                "finish_reason": completion.finish_reason,
+                "logprobs": steps and [{t: v.logprob for t, v in step.items()} for step in steps],
+                "prompt": self.result.prompt_token_ids,
+                "encoder_prompt": self.result.encoder_prompt_token_ids,
+            }
+        return Output(
+            request=self.index,
+            sample=sample,
+            refusal=self.refusal,
+            arrived=self.arrived,
+            aborted=self.aborted,
+            prefill_steps=tuple(self.prefill_steps),
+            token_steps=tuple(seen.steps),
+            cached_tokens=self.cached,
+            **fields,
+        )
+
+
+class Stepper:
+    def __init__(self, engine: Any, requests: Sequence[Request], beat: Callable[[], None]) -> None:
+        self._engine = engine
+        self._beat = beat
+        flights = (_Flight(index, request) for index, request in enumerate(requests))
+        self._flights = {flight.id: flight for flight in flights}
+        self._step = 0
+
+    def run(self) -> None:
+        for phase in sorted({flight.request.phase for flight in self._flights.values()}):
+            self._run_phase([f for f in self._flights.values() if f.request.phase == phase])
+        for _ in range(3):  # an abort that was not honoured shows here
+            if self._engine.has_unfinished_requests():
+                self._advance()
+        if self._engine.has_unfinished_requests():
+            raise Stalled("every request has ended, and the engine still has unfinished work")
+
+    def outputs(self) -> list[Output]:
+        """What there is so far, also after a crash."""
+        return [
+            flight.output(sample)
+            for flight in self._flights.values()
+            for sample in sorted({*range(flight.request.n), *flight.samples})
+        ]
+
+    def _run_phase(self, flights: list[_Flight]) -> None:
+        start, idle, progressed = self._step, 0, time.monotonic()
+        patience = _GRAMMAR_SECONDS if any(f.request.constraint for f in flights) else _IDLE_SECONDS
+        while True:
+            for flight in flights:
+                if flight.request.arrives_at == self._step - start:
+                    self._add(flight)
+            for flight in flights:
+                if flight.live and flight.request.aborted_at == self._step - start:
+                    vllm_api.abort(self._engine, flight.id, flight.request.n)
+                    flight.aborted = self._step
+            if not (live := [flight.index for flight in flights if flight.live]):
+                if not (due := [f.request.arrives_at for f in flights if f.arrived is None]):
+                    return
+                self._step = start + min(due)
+            elif self._advance():
+                idle, progressed = 0, time.monotonic()
+            elif (idle := idle + 1) > _IDLE_STEPS and time.monotonic() - progressed > patience:
+                raise Stalled(f"the engine kept stepping, and requests {live} got nowhere")
+            elif idle > 2:
+                time.sleep(0.001)
+
+    def _add(self, flight: _Flight) -> None:
+        flight.arrived = self._step
+        try:
+            params = vllm_api.sampling_params(flight.request)
+            self._engine.add_request(flight.id, vllm_api.prompt(flight.request), params)
+        except Exception as error:
+            flight.refusal = f"{type(error).__name__}: {error}"
+
+    def _advance(self) -> bool:
+        """Take one step, and say whether any request got further."""
+        hits = vllm_api.cache_hits(self._engine)
+        results = self._engine.step()
+        hits = vllm_api.cache_hits(self._engine) - hits
+        moved: dict[str, _Flight] = {}
+        prefilling = {flight.id for flight in self._flights.values() if not flight.samples}
+        for name, computed in vllm_api.computed_tokens(self._engine).items():
+            if (flight := self._flight(name)) and computed > flight.computed:
+                flight.computed = computed
+                moved[flight.id] = flight
+        for result in results:
+            if (flight := self._flight(result.request_id)) and self._record(flight, result):
+                moved[flight.id] = flight
+        for flight in moved.values():
+            if flight.id in prefilling:
+                flight.prefill_steps.append(self._step)
+                flight.cached = max(flight.cached, hits)
+        self._step += 1
+        self._beat()
+        return bool(moved)
+
+    def _record(self, flight: _Flight, result: Any) -> bool:
+        flight.result = result
+        flight.cached = max(flight.cached, result.num_cached_tokens or 0)
+        grew = False
+        for completion in result.outputs:
+            if completion.token_ids or completion.finish_reason:
+                sample = flight.samples.setdefault(completion.index, _Sample())
+                new = len(completion.token_ids) - len(sample.steps)
+                sample.completion = completion
+                sample.steps += [self._step] * new
+                grew |= new > 0
+        if any(len(s.steps) > flight.request.max_tokens + 100 for s in flight.samples.values()):
+            raise Stalled(f"request {flight.index} runs on far past its max_tokens")
+        return grew or bool(result.finished)
+
+    def _flight(self, name: str) -> _Flight | None:
+        match = _ID.search(name)  # vLLM adds prefixes and suffixes of its own
+        return self._flights.get(match[0]) if match else None

@@ -1,0 +1,97 @@
+"""The one adapter over vLLM's versions, from 0.9 to 0.28. It runs in the engine's process."""
+
+import contextlib
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.transcripts import EngineFacts
+
+_stores = []
+
+
+def host_rendezvous() -> None:
+    """Give the workers a meeting point on loopback. Left to itself, torch listens everywhere."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
+    _stores.append(TCPStore("127.0.0.1", port, **options))
+    os.environ |= {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+
+
+def facts(config: Any) -> EngineFacts:
+    """From the engine's `VllmConfig`, after the platform has had its say."""
+    from vllm.platforms import current_platform
+
+    scheduling, platform = config.scheduler_config, type(current_platform)
+    package = sys.modules[platform.__module__.partition(".")[0]]
+    return EngineFacts(
+        scheduler=_name(scheduling.scheduler_cls or ""),
+        chunked_prefill=bool(scheduling.enable_chunked_prefill),
+        prefix_caching=bool(config.cache_config.enable_prefix_caching),
+        step_budget=scheduling.max_num_batched_tokens,
+        slots=scheduling.max_num_seqs,
+        context=config.model_config.max_model_len,
+        tensor_parallel=config.parallel_config.tensor_parallel_size,
+        executor=_name(config.parallel_config.distributed_executor_backend or ""),
+        dtype=str(config.model_config.dtype).removeprefix("torch."),
+        platform=_name(platform),
+        plugin_path=str(Path(package.__file__ or "").parent),
+    )
+
+
+def _name(thing: Any) -> str:
+    return thing if isinstance(thing, str) else f"{thing.__module__}.{thing.__name__}"
+
+
+def prompt(request: Request) -> Any:
+    if request.encoder_prompt is not None:
+        decoder = request.decoder_prompt
+        return {
+            "encoder_prompt": {"prompt_token_ids": list(request.encoder_prompt)},
+            "decoder_prompt": None if decoder is None else {"prompt_token_ids": list(decoder)},
+        }
+    return request.text or {"prompt_token_ids": list(request.prompt)}
+
+
+def sampling_params(request: Request) -> Any:
+    from vllm import sampling_params as module
+
+    arguments = request.sampling_params()
+    if request.constraint:
+        kind = request.constraint.for_vllm()
+        if hasattr(module, "StructuredOutputsParams"):
+            arguments["structured_outputs"] = module.StructuredOutputsParams(**kind)
+        else:
+            arguments["guided_decoding"] = module.GuidedDecodingParams(**kind)
+    return module.SamplingParams(**arguments)
+
+
+def abort(engine: Any, request_id: str, samples: int) -> None:
+    if hasattr(engine, "engine_core") or samples == 1:
+        engine.abort_request([request_id])
+    else:
+        engine.abort_request([f"{request_id}_parallel_sample_{i}" for i in range(samples)])
+
+
+def computed_tokens(engine: Any) -> dict[str, int]:
+    """How far the scheduler has got with each request, by its internal id. This only reads."""
+    with contextlib.suppress(AttributeError):
+        requests = engine.engine_core.engine_core.scheduler.requests
+        return {name: request.num_computed_tokens for name, request in requests.items()}
+    with contextlib.suppress(AttributeError):
+        groups = engine.scheduler[0].running
+        return {g.request_id: g.first_seq.data.get_num_computed_tokens() for g in groups}
+    return {}
+
+
+def cache_hits(engine: Any) -> int:
+    """A running count of cached tokens, for schedulers that leave it out of their outputs."""
+    with contextlib.suppress(AttributeError):
+        return int(engine.engine_core.engine_core.scheduler.prefix_cache_stats.hits)
+    return 0

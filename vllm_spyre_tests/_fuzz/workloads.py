@@ -1,0 +1,111 @@
+"""Random, valid workloads for one engine, with lengths drawn towards its edges."""
+
+import random
+from typing import Any
+
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.terms import Capability
+from vllm_spyre_tests._runs.bench import Bench
+
+_REMEMBERED_PROMPTS = 6
+
+
+class Workloads:
+    """The sequence depends only on the seed, the model's tokenizer and the engine's shapes."""
+
+    def __init__(self, engine: Bench, seed: int, unseeded: bool = True, steer: bool = True) -> None:
+        """`steer` leaves out the request fields that known failures name."""
+        self._engine = engine
+        self._random = random.Random(seed)
+        self._prompts = engine._prompts(f"workload {seed}")
+        self._unseeded = unseeded
+        self._avoid = {field for known in engine._known_failures() if steer for field in known.avoid}
+        self._longest = engine.longest_prompt()
+        self._recent: list[tuple[int, ...]] = []
+        self._size = engine._reference.vocabulary.size
+
+    def next(self) -> list[Request]:
+        rng = self._random
+        count = rng.choice([1, 2, 3, 3, 4, 5, min(self._engine.slots, 8) + 2])
+        # Each workload leans on a few settings, so that they meet one another in a batch.
+        kinds = [self._sampled, self._penalised, self._biased, self._restricted, self._stopped]
+        favoured = rng.sample(kinds, rng.choice([0, 1, 1, 2, 3]))
+        requests = []
+        for _ in range(count):
+            prompt = self._prompt()
+            wanted = rng.choice([1, 2, 3, 6, 10, 16, 20, 20, self._engine.shapes.block + 2])
+            fields: dict[str, Any] = {
+                "max_tokens": min(wanted, self._engine.room(len(prompt))),
+                "logprobs": rng.choice([5, 5, 5, 5, 5, 1, 0, None]),
+                "arrives_at": rng.choice([0, 0, rng.randrange(12)]),
+            }
+            if rng.random() < 0.15:
+                fields["aborted_at"] = fields["arrives_at"] + rng.randrange(8)
+            for kind in favoured:
+                if rng.random() < 0.65:
+                    fields |= kind(fields["max_tokens"])
+            requests.append(Request(prompt, **self._allowed(fields)))
+        return requests
+
+    def _allowed(self, fields: dict[str, Any]) -> dict[str, Any]:
+        fields = {name: value for name, value in fields.items() if name not in self._avoid}
+        if "allowed_token_ids" in fields:  # other masks could leave it nothing to say
+            fields = {k: v for k, v in fields.items() if k not in ("bad_words", "min_tokens")}
+        return fields
+
+    def _prompt(self) -> tuple[int, ...]:
+        rng, shapes = self._random, self._engine.shapes
+        edge = rng.choice([shapes.block * rng.randint(1, 4), shapes.chunk * rng.randint(1, 3)])
+        near = rng.choice([edge, edge, edge, self._longest]) + rng.choice([-2, -1, 0, 0, 1, 2])
+        length = rng.choice([near, near, rng.randint(1, 24), rng.randint(1, 24), rng.randint(1, edge)])
+        length = max(1, length if length <= self._longest else rng.randint(1, self._longest))
+        start: tuple[int, ...] = ()
+        if self._recent and rng.random() < (0.5 if self._engine.has(Capability.PREFIX_CACHING) else 0.1):
+            earlier = rng.choice(self._recent)
+            start = earlier[: rng.choice([len(earlier), max(1, near), rng.randint(1, len(earlier))])]
+            length = min(max(length, len(start) + rng.choice([0, 1, shapes.block])), self._longest)
+        prompt = self._prompts.of_length(length, start=start)
+        self._recent = [*self._recent[-_REMEMBERED_PROMPTS:], prompt]
+        return prompt
+
+    def _tokens(self, most: int) -> list[int]:
+        """Half of them are common in text, so that they matter to a trained model too."""
+        count = self._random.randint(2, most)
+        common = self._prompts.of_length(count + 1)[1 : count // 2 + 1]
+        return sorted({*common, *(self._random.randrange(self._size) for _ in range(count // 2 + 1))})
+
+    def _letters(self, most: int) -> list[str]:
+        letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
+        return self._random.sample(letters, self._random.randint(1, most))
+
+    def _sampled(self, _: int) -> dict[str, Any]:
+        rng = self._random
+        fields = {"temperature": rng.choice([0.3, 0.8, 1.0, 2.0]), "seed": rng.choice([0, rng.getrandbits(31)])}
+        options: dict[str, list[Any]] = {"top_k": [1, 2, 5, 40], "top_p": [0.2, 0.9], "min_p": [0.1, 0.5]}
+        fields |= {name: rng.choice(values) for name, values in options.items() if rng.random() < 0.35}
+        if rng.random() < 0.2 and self._unseeded:
+            del fields["seed"]
+        return fields | ({"n": 2} if rng.random() < 0.1 else {})
+
+    def _penalised(self, _: int) -> dict[str, Any]:
+        options = {
+            "repetition_penalty": [0.5, 1.3, 2.0],
+            "presence_penalty": [-2.0, 1.5],
+            "frequency_penalty": [-2.0, -0.8, 1.0],
+        }
+        names = self._random.sample(sorted(options), self._random.randint(1, 2))
+        return {name: self._random.choice(options[name]) for name in names}
+
+    def _biased(self, _: int) -> dict[str, Any]:
+        sizes = self._random.choice([[-100, 2.0, 4.0], [100], [-2.0, 3.0]])
+        return {"logit_bias": {token: self._random.choice(sizes) for token in self._tokens(30)}}
+
+    def _restricted(self, _: int) -> dict[str, Any]:
+        if self._random.random() < 0.5:
+            return {"allowed_token_ids": self._tokens(12)}
+        return {"bad_words": self._letters(40)}
+
+    def _stopped(self, max_tokens: int) -> dict[str, Any]:
+        rng = self._random
+        stops = {"stop": self._letters(12)} if rng.random() < 0.4 else {"stop_token_ids": self._tokens(80)}
+        return {**stops, "ignore_eos": rng.random() < 0.5, "min_tokens": rng.choice([0, max_tokens // 2])}

@@ -1,0 +1,81 @@
+"""What a failed transcript says about where the fault is. It names no area that it cannot show."""
+
+from collections.abc import Iterator
+
+from vllm_spyre_tests._data.terms import Shapes
+from vllm_spyre_tests._data.transcripts import Output, Transcript
+from vllm_spyre_tests._data.verdicts import Area, Diagnosis, Finding, Judgement
+
+
+def diagnose(transcript: Transcript, judgement: Judgement, shapes: Shapes) -> Diagnosis:
+    area, because = _area(transcript, judgement)
+    evidence = [because]
+    first = judgement.findings[0]
+    for output in transcript.outputs:
+        if (output.request, output.sample) == (first.request, first.sample):
+            if first.position is not None:
+                evidence += _place(transcript, output, first.position, shapes)
+                evidence += _company(transcript, output, first.position)
+            break
+    return Diagnosis(area=area, evidence=tuple(evidence))
+
+
+def _area(transcript: Transcript, judgement: Judgement) -> tuple[Area, str]:
+    kinds = {finding.kind for finding in judgement.findings}
+    measured = {trace.request for trace in judgement.traces if trace.errors}
+
+    def plain(finding: Finding) -> bool:
+        requests = transcript.requests
+        asked = requests if finding.request is None else [requests[finding.request]]
+        return not any(request.changes_logits for request in asked)
+
+    if "vector" in kinds:
+        return "model arithmetic", "the result differs, and pooling has no sampler"
+    if wrong := [finding for finding in judgement.findings if finding.kind == "logprob"]:
+        if any(map(plain, wrong)):
+            return "model arithmetic", "raw logprobs are wrong for a request with no settings"
+        return "cannot tell", "logprobs are wrong, but only where settings may have changed them"
+    if any(f.kind == "token" and f.request in measured for f in judgement.findings):
+        return "sampler", "the logprobs are right up to and including the wrong token"
+    if kinds == {"distribution"} and measured:
+        return "sampler", "the logprobs are right, and the draws are not"
+    if kinds == {"text"}:
+        return "detokeniser", "the ids are right, and the text is not"
+    return "cannot tell", f"the findings ({', '.join(sorted(kinds))}) fit more than one area"
+
+
+def _place(transcript: Transcript, output: Output, position: int, shapes: Shapes) -> Iterator[str]:
+    length = len(transcript.requests[output.request].prompt)
+    index = length + position - 1
+    if position == 0:
+        cached = f", {output.cached_tokens} of them from the cache" * bool(output.cached_tokens)
+        steps = f" in {len(output.prefill_steps)} step(s)" * bool(output.prefill_steps)
+        yield f"it first shows in prefill: {length} prompt tokens{steps}{cached}"
+    else:
+        yield f"it first shows in decode: tokens before token {position} pass"
+    edges = [
+        f"the {side} of a {name} of {size}"
+        for name, size in (("block", shapes.block), ("chunk", shapes.chunk))
+        for side, offset in (("first", 0), ("last", size - 1))
+        if index % size == offset
+    ]
+    where = " and ".join(edges) or "on no block or chunk edge, padding aside"
+    yield f"the model was reading sequence position {index}, {where}"
+
+
+def _company(transcript: Transcript, output: Output, position: int) -> Iterator[str]:
+    if position >= len(output.token_steps):
+        return
+    step = output.token_steps[position]
+    since = output.token_steps[position - 1] if position else step - 1
+    others = [other for other in transcript.outputs if other is not output and other.token_steps]
+    events = {
+        "shared it": [o for o in others if step in o.token_steps],
+        "had just joined": [o for o in others if since < o.token_steps[0] <= step],
+        "had just left": [o for o in others if o.aborted is None and since <= o.token_steps[-1] < step],
+        "had just been aborted": [
+            o for o in transcript.outputs if o.aborted is not None and since < o.aborted <= step
+        ],
+    }
+    told = [f"{sorted({o.request for o in who})} {what}" for what, who in events.items() if who]
+    yield f"on step {step}, " + (f"requests {'; '.join(told)}" if told else "it ran alone")

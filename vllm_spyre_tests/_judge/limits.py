@@ -1,0 +1,53 @@
+"""From what an engine is held to, and the reference's own noise, to numbers."""
+
+from collections.abc import Callable
+
+from vllm_spyre_tests._data.cases import Standard
+from vllm_spyre_tests._data.expected import Noise
+from vllm_spyre_tests._data.terms import POOLING_KINDS, Kind
+from vllm_spyre_tests._data.verdicts import Limits
+
+FLOAT32 = 1e-3
+_LARGEST_FACTOR, _MEAN_FACTOR = 4.0, 2.0
+_POOLING_FACTOR, _FLOAT32_POOLING_FACTOR = 4.0, 100.0
+_FLOAT32_EPSILON = 2.0**-23
+_USERS = "set by the user"
+
+
+def limits_for(standard: Standard, kind: Kind, measure: Callable[[str], Noise]) -> Limits:
+    """`measure` gives the reference's noise in a dtype. It is called only if that is needed."""
+    given, dtype = standard.tolerance, standard.dtype
+    derived = f"from the reference's noise in {dtype}"
+    if kind in POOLING_KINDS:
+        if given.pooling:
+            return Limits(pooling=given.pooling, origin=_USERS)
+        factor = _FLOAT32_POOLING_FACTOR if dtype == "float32" else _POOLING_FACTOR
+        return Limits(pooling=factor * max(measure(dtype).largest, _FLOAT32_EPSILON), origin=derived)
+
+    exact = dtype == "float32" and standard.own_weights
+    if standard.job_probability and not exact:
+        origin = "set by the job's environment"
+        return Limits(**given.compact() | {"probability": standard.job_probability}, origin=origin)
+    if given.logprob or given.probability:
+        return Limits(**given.compact(), origin=_USERS)
+    if standard.backend_probability:
+        limits = Limits(probability=standard.backend_probability, origin="the plugin suite's limit")
+    elif dtype == "float32":
+        limits = Limits(logprob=FLOAT32, origin="float32")
+    else:
+        noise = measure(dtype)
+        limits = Limits(
+            logprob=max(FLOAT32, _LARGEST_FACTOR * noise.largest),
+            mean_logprob=max(FLOAT32, _MEAN_FACTOR * noise.mean),
+            origin=derived,
+        )
+    if given.mean_logprob:
+        return limits.but(mean_logprob=given.mean_logprob, origin=f"mean {_USERS}")
+    return limits
+
+
+def mean_limit(limits: Limits, tokens: int) -> float | None:
+    """The limit on the mean of so many tokens. One token may take the whole of the largest error."""
+    if limits.mean_logprob is None:
+        return None
+    return limits.mean_logprob + max(0.0, (limits.logprob or 0) - limits.mean_logprob) / tokens**0.75

@@ -1,0 +1,111 @@
+"""What a model's files say about it."""
+
+import contextlib
+import hashlib
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._data.files import cache_folder, write_atomically
+from vllm_spyre_tests._data.terms import Kind
+
+_TOKENIZERS = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken")
+_DEFINING = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "modules.json",
+    "*sentence*.json",
+    "[0-9]_*/*.json",
+    "[0-9]_*/*.safetensors",
+    "modeling*.py",
+    "configuration*.py",
+)
+
+
+def config(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / "config.json").read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(f"{folder / 'config.json'} cannot be read: {error}") from None
+
+
+def kind(folder: Path) -> Kind:
+    settings = config(folder)
+    architecture = "".join(settings.get("architectures") or ())
+    if "ForSequenceClassification" in architecture:
+        return "scoring"
+    if (folder / "modules.json").exists():
+        return "embedding"
+    if settings.get("is_encoder_decoder"):
+        return "encoder_decoder"
+    generates = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+    return "decoder" if not architecture or architecture.endswith(generates) else "embedding"
+
+
+def is_quantized(folder: Path) -> bool:
+    return bool(config(folder).get("quantization_config"))
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+
+
+def is_whole(folder: Path, weights: bool) -> bool:
+    if not (folder / "config.json").exists() or not any(any(folder.glob(p)) for p in _TOKENIZERS):
+        return False
+    if not weights:
+        return True
+    present = _weight_files(folder)
+    for index in folder.glob(f"*{present[0].suffix}.index.json") if present else ():
+        shards = json.loads(index.read_bytes())["weight_map"].values()
+        if not all((folder / shard).exists() for shard in shards):
+            return False
+    return bool(present)
+
+
+def float32_size(folder: Path) -> int:
+    """The bytes that the weights take in float32."""
+    total = 0
+    for path in _weight_files(folder):
+        try:
+            with path.open("rb") as file:
+                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 2**26)))
+            total += 4 * sum(math.prod(t["shape"]) for t in header.values() if "shape" in t)
+        except ValueError:  # not safetensors
+            total += 2 * path.stat().st_size
+    return total
+
+
+def fingerprint(folder: Path) -> str:
+    """A hash of the weights, the configuration and the tokenizer, wherever the folder is."""
+    paths = {*_weight_files(folder), *(p for glob in _DEFINING for p in folder.glob(glob))}
+    lines = [f"{p.relative_to(folder)} {_hash(p)}" for p in sorted(paths) if p.is_file()]
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+
+def _hash(path: Path) -> str:
+    """Large files are hashed once. Any write changes their ctime, which no tool can set back."""
+    stat = path.stat()
+    note = None
+    if stat.st_size > 2**24:
+        identity = (path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        note = cache_folder("hashes") / hashlib.sha256(repr(identity).encode()).hexdigest()
+        with contextlib.suppress(OSError, ValueError):
+            first, second = note.read_text().split()
+            if first == second:  # written twice, so that damage shows
+                return first
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if note:
+        with contextlib.suppress(OSError):
+            write_atomically(note, f"{digest} {digest}")
+    return digest

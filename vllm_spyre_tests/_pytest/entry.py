@@ -1,0 +1,46 @@
+"""What pytest loads in every run once the kit is installed: options, and two lazy fixtures.
+
+The rest of the plugin loads only when one of the options is used, or the suite is collected.
+"""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+
+from vllm_spyre_tests._pytest.options import OPTIONS
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("vllm-spyre-tests")
+    for name, settings in OPTIONS.items():
+        group.addoption(f"--vllm-{name}", **settings)
+    # Private: how the command line front passes on what it has set up.
+    group.addoption("--vllm-front", dest="vllm_front", help=argparse.SUPPRESS)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if any(config.getoption(f"--vllm-{name}") for name in OPTIONS):
+        config.pluginmanager.import_plugin("vllm_spyre_tests.plugin")
+
+
+@pytest.fixture(scope="session")
+def _vllm_runners(pytestconfig: pytest.Config) -> Iterator[Any]:
+    from vllm_spyre_tests._pytest.runners import Runners
+
+    runners = Runners(pytestconfig)
+    yield runners
+    runners.close()
+
+
+@pytest.fixture(scope="session")
+def hf_runner(_vllm_runners: Any) -> Any:
+    """Hugging Face, in the style of vLLM's own tests."""
+    return _vllm_runners.hf
+
+
+@pytest.fixture(scope="session")
+def vllm_runner(_vllm_runners: Any) -> Any:
+    """vLLM in a child process, in the style of vLLM's own tests."""
+    return _vllm_runners.vllm

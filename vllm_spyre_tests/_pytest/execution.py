@@ -1,0 +1,144 @@
+"""After a test's body: probe for leaks, judge what was recorded, and make that the outcome."""
+
+import os
+import shlex
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._data.verdicts import Verdict
+from vllm_spyre_tests._processes.services import when_orphaned
+from vllm_spyre_tests._pytest import api
+from vllm_spyre_tests._pytest.collection import needs, target_of, test_name
+from vllm_spyre_tests._pytest.run import KEY, Run
+from vllm_spyre_tests._report.text import harmless
+from vllm_spyre_tests._runs.bench import Bench, EngineStopped, blank_case
+from vllm_spyre_tests._runs.lab import NotAsAsked
+from vllm_spyre_tests._runs.targets import Target
+from vllm_spyre_tests._runs.trials import Trials
+from vllm_spyre_tests._runs.verdicts import verdict_of
+
+_BENCH = pytest.StashKey[Bench]()
+_RESULT = pytest.StashKey[tuple[Case, Verdict]]()
+_LOG_LINES = 40
+_SUITE = Path(__file__).parent.with_name("suite")
+
+
+def open_bench(item: pytest.Item) -> Bench:
+    run, target = item.config.stash[KEY], target_of(item)
+    assert target
+    if target.skip_reason:
+        pytest.skip(target.skip_reason)
+    if lacking := sorted(needs(item) - target.capabilities):
+        holder = "a running server cannot show" if target.url else f"{target.backend.name} lacks"
+        pytest.skip(f"{holder} the capability {lacking[0]}")
+    if os.getpid() != run.pid:  # --forked
+        when_orphaned(run.pid, lambda: os._exit(1))
+    bench = item.stash[_BENCH] = Bench(run.lab, target, item.nodeid)
+    return bench
+
+
+class Execution:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._next: Target | None = None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, nextitem: pytest.Item | None) -> Generator[None, object, object]:
+        self._next = target_of(nextitem) if nextitem else None
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        if not (bench := item.stash.get(_BENCH, None)):
+            return (yield)
+        ending: dict[str, str] = {}
+        raised: BaseException | None = None
+        try:
+            with api.judging_with(bench._examiner):
+                yield
+        except EngineStopped:
+            pass
+        except (pytest.skip.Exception, pytest.xfail.Exception, NotAsAsked) as skip:
+            ending = {"skipped": str(skip)}
+        except (AssertionError, pytest.fail.Exception) as error:
+            ending, raised = {"assertion": str(error) or "an assertion failed"}, error
+        except Exception as error:
+            ending, raised = {"error": f"{type(error).__name__}: {error}"}, error
+        del item.stash[_BENCH]
+        _, verdict = item.stash[_RESULT] = self._conclude(item, bench, ending)
+
+        message = harmless(verdict.message)
+        if verdict.outcome == "known_failure":
+            pytest.xfail(message.partition("\n")[0])
+        if verdict.outcome == "skipped":
+            pytest.skip(message)
+        if verdict.outcome == "failed":
+            if raised and not verdict.failure:
+                raised.add_note(f"rerun: {self._rerun(item, bench._target)}")
+                raise raised
+            raise pytest.fail.Exception(message, pytrace=False) from None
+        return None
+
+    def _conclude(self, item: pytest.Item, bench: Bench, ending: dict[str, str]) -> tuple[Case, Verdict]:
+        lab, target, config = self._run.lab, bench._target, self._run.config
+        last = self._next is not target or os.getpid() != self._run.pid
+        crashed = any(transcript.fault for transcript in bench._transcripts)
+        # Plain greedy requests leave nothing behind that they would not have shown themselves.
+        if not (crashed or ending or (last and item.get_closest_marker("basic"))):
+            bench._probe()
+        known = [] if config.getoption("runxfail") else bench._known_failures()
+        known = [failure for failure in known if failure.covers(test_name(item))]
+        case = bench._case().but(**ending, known_failures=known, rerun=self._rerun(item, target))
+        log, history = lab.log(), lab.history
+        if last:
+            lab.stop()  # a card is free while the reference works
+        verdict = verdict_of(case, bench._examiner)
+
+        if verdict.outcome == "failed":
+            tail = "\n".join(log.splitlines()[-_LOG_LINES:])
+            item.add_report_section("call", "vLLM log", harmless(tail))
+            if config.getoption("vllm_diagnose") and verdict.failure and bench._examiner and not target.url:
+                isolation = Trials(lab, target, bench._examiner).isolate(verdict.failure, history)
+                case = case.but(isolation=isolation)
+                verdict = verdict_of(case, bench._examiner)
+        if verdict.outcome in ("failed", "known_failure") or (lab.record_only and known):
+            lab.stop()
+        return case, verdict
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """The record rides on the report, which is how it gets out of a worker or a fork."""
+        report = yield
+        target = target_of(item)
+        if not target or (report.passed and report.when != "call") or report.when == "teardown":
+            return report
+        if _RESULT in item.stash:
+            case, verdict = item.stash[_RESULT]
+            del item.stash[_RESULT]
+        else:
+            skipped = isinstance(report.longrepr, tuple) and report.longrepr[2].removeprefix("Skipped: ")
+            ending = {"error": report.longreprtext} if report.failed else {"skipped": skipped or "not run"}
+            case = blank_case(self._run.lab, target, item.nodeid).but(**ending)
+            verdict = verdict_of(case, None)
+        if not item.config.getoption("vllm_report"):
+            case = case.but(transcripts=())
+        vars(report)["vllm_record"] = [r.model_dump_json(exclude_defaults=True) for r in (case, verdict)]
+        figures = verdict.model_dump(include={"backend", "mode", "model", "tokens_checked", "max_error"})
+        item.user_properties += [*figures.items(), ("tolerance", verdict.limits.headline)]
+        report.user_properties = list(item.user_properties)
+        return report
+
+    def _rerun(self, item: pytest.Item, target: Target) -> str:
+        option = self._run.config.getoption
+        named = {"model": target.model.id, "backend": target.backend.name, "mode": target.setup.mode}
+        named |= {name: option(f"--vllm-{name}") for name in ("config", "prompts", "base-url")}
+        in_suite = item.path.parent == _SUITE
+        command = ["vllm-spyre-tests", "check"] if in_suite else ["pytest", str(item.path)]
+        for name, value in named.items():
+            command += [f"--{name}" if in_suite else f"--vllm-{name}", str(value)] if value else []
+        if marks := [mark for mark in ("slow", "full_model") if item.get_closest_marker(mark)]:
+            command += ["-m", " or ".join([*marks, "e2e"])]
+        return shlex.join([*command, "-k", item.name])

@@ -1,0 +1,19 @@
+"""The options that `check` and plain pytest share. Under pytest each name starts with `--vllm-`."""
+
+from typing import Any
+
+_MANY: dict[str, Any] = {"action": "append", "default": []}
+
+OPTIONS: dict[str, dict[str, Any]] = {
+    "model": {**_MANY, "metavar": "M", "help": "a Hub id, a folder, tiny-llama or tiny-granite"},
+    "backend": {**_MANY, "metavar": "B", "help": "eager, inductor, sendnn, native or an added one"},
+    "mode": {**_MANY, "metavar": "M", "help": "static, continuous, chunked or prefix"},
+    "dtype": {**_MANY, "metavar": "D", "help": "float32, bfloat16 or float16"},
+    "config": {"metavar": "FILE", "help": "use this in place of the nearest vllm-spyre-tests.toml"},
+    "report": {"metavar": "DIR", "help": "write report.json, report.html and transcripts here"},
+    "prompts": {"metavar": "FILE", "help": "also check these prompts (text or JSON Lines)"},
+    "scenario": {**_MANY, "metavar": "FILE", "help": "also run this scenario file"},
+    "base-url": {"metavar": "URL", "help": "judge a running server; its key is VLLM_API_KEY"},
+    "record-only": {"action": "store_true", "help": "store transcripts for `judge`, and judge none"},
+    "diagnose": {"action": "store_true", "help": "rerun each failure to see what it depends on"},
+}

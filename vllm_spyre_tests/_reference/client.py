@@ -1,0 +1,116 @@
+"""Ask the reference about one model. A cached answer loads nothing."""
+
+import contextlib
+import functools
+import hashlib
+import socket
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from vllm_spyre_tests._backends.base import installed_version
+from vllm_spyre_tests._data.cases import Weights
+from vllm_spyre_tests._data.expected import Expected, Noise, Query, Vocabulary
+from vllm_spyre_tests._data.files import cache_folder
+from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._processes.wire import Wire
+from vllm_spyre_tests._reference.cache import Cache
+
+SERVICE = "vllm_spyre_tests._reference.service"
+LIBRARIES = ("torch", "transformers", "tokenizers", "sentence-transformers", "numpy")
+_PATIENCE = 3600
+_NEEDS_WEIGHTS = ("load", "expect", "noise")
+
+
+class NoReference(Exception):
+    """The reference gave no answer, so nothing can be judged."""
+
+
+@functools.cache
+def _software() -> list[str | None]:
+    here = Path(__file__).parent
+    sources = sorted([*here.glob("*.py"), *here.with_name("_data").glob("*.py")])
+    code = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return [code, *map(installed_version, LIBRARIES)]
+
+
+class Reference:
+    def __init__(
+        self,
+        weights: Weights,
+        folder: Path,
+        connect: Callable[[], socket.socket],
+        before_loading: Callable[["Reference"], None],
+    ) -> None:
+        """`before_loading` runs ahead of each question that needs the weights in memory."""
+        self.weights = weights
+        self.size = contents.float32_size(folder)
+        self._connect = connect
+        self._before_loading = before_loading
+        self._cache = Cache(cache_folder("reference"))
+        self._model = {
+            "key": f"{weights.fingerprint} {weights.kind} {weights.trust_remote_code}",
+            "folder": str(folder),
+            "kind": weights.kind,
+            "trust": weights.trust_remote_code,
+            "size": self.size,
+        }
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.model_validate(self._cached("vocabulary"))
+
+    def encode(self, text: str, pair: str | None = None, special: bool = True) -> tuple[int, ...]:
+        return tuple(self._cached("encode", text, pair, special))
+
+    def chat(self, messages: Sequence[dict[str, str]]) -> tuple[int, ...]:
+        return tuple(self._cached("chat", messages))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._cached("decode", tokens))
+
+    def noise(self, dtype: str) -> Noise:
+        return Noise.model_validate(self._cached("noise", dtype))
+
+    def expect(self, queries: Sequence[Query]) -> list[Expected]:
+        answers = self._cached("expect", *(query.compact() for query in queries)) if queries else []
+        return [Expected.model_validate_json(answer) for answer in answers]
+
+    def preload(self) -> None:
+        """Start loading the model without waiting, unless earlier runs have left answers."""
+        if self._cache.get(self._key("load", ())) is None:
+            self._cache.put(self._key("load", ()), True)
+            with contextlib.suppress(OSError), self._connect() as connection:
+                Wire(connection).send({"model": self._model, "method": "load", "arguments": []})
+
+    def is_loaded(self) -> bool:
+        return bool(self._ask("is_loaded", ()))
+
+    def unload(self) -> None:
+        self._ask("unload", ())
+
+    def _key(self, method: str, arguments: Sequence[Any]) -> Any:
+        return [self._model["key"], _software(), method, arguments]
+
+    def _cached(self, method: str, *arguments: Any) -> Any:
+        key = self._key(method, arguments)
+        if (answer := self._cache.get(key)) is None:
+            if method in _NEEDS_WEIGHTS:
+                self._before_loading(self)
+            answer = self._ask(method, arguments)
+            self._cache.put(key, answer)
+        return answer
+
+    def _ask(self, method: str, arguments: Sequence[Any]) -> Any:
+        try:
+            with self._connect() as connection:
+                wire = Wire(connection)
+                wire.send({"model": self._model, "method": method, "arguments": arguments})
+                reply = wire.receive(_PATIENCE)
+        except TimeoutError:
+            reply = {"error": f"it gave no answer in {_PATIENCE} s"}
+        except (EOFError, OSError):
+            reply = {"error": "its process ended, which usually means that memory ran out"}
+        if "error" in reply:
+            raise NoReference(f"the reference for {self.weights.source} failed: {reply['error']}")
+        return reply["answer"]

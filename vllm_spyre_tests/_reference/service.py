@@ -1,0 +1,106 @@
+"""The process that holds Hugging Face's models. It answers one question at a time."""
+
+import ctypes
+import gc
+import sys
+import threading
+import traceback
+from typing import TYPE_CHECKING, Any
+
+from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._data.expected import Query
+from vllm_spyre_tests._data.terms import POOLING_KINDS
+from vllm_spyre_tests._processes.services import Post, when_orphaned
+from vllm_spyre_tests._processes.wire import Wire
+
+if TYPE_CHECKING:
+    from vllm_spyre_tests._reference.generative import Generative
+    from vllm_spyre_tests._reference.pooling import Pooling
+    from vllm_spyre_tests._reference.text import Text
+
+_KEPT_BYTES = 2**30
+"""Models stay loaded beside the one in use up to this size."""
+
+
+class _Library:
+    """Libraries are imported on first use, so a run whose answers are all cached costs nothing."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._texts: dict[str, Text] = {}
+        self._models: dict[str, tuple[Generative | Pooling, int]] = {}
+
+    def serve(self, wire: Wire) -> None:
+        try:
+            while True:
+                question = wire.receive()
+                with self._lock:
+                    reply = self._reply(question)
+                wire.send(reply)
+        except (EOFError, OSError):
+            wire.close()
+
+    def _reply(self, question: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return {"answer": self._answer(**question)}
+        except UsageError as error:
+            return {"error": str(error)}
+        except Exception as error:
+            traceback.print_exc()
+            return {"error": f"{type(error).__name__}: {error}"}
+
+    def _answer(self, model: dict[str, Any], method: str, arguments: list[Any]) -> Any:
+        match method:
+            case "unload":
+                return self._make_room(0)
+            case "is_loaded":
+                return model["key"] in self._models
+            case "load":
+                return bool(self._model(model))
+            case "vocabulary":
+                return self._text(model).vocabulary.compact()
+            case "noise":
+                return self._model(model).noise(*arguments).compact()
+            case "expect":
+                queries = [Query.model_validate(query) for query in arguments]
+                return [answer.model_dump_json() for answer in self._model(model).expect(queries)]
+            case _:
+                return getattr(self._text(model), method)(*arguments)
+
+    def _text(self, model: dict[str, Any]) -> "Text":
+        from vllm_spyre_tests._reference.text import Text
+
+        if model["key"] not in self._texts:
+            self._texts[model["key"]] = Text(model["folder"], model["trust"])
+        return self._texts[model["key"]]
+
+    def _model(self, model: dict[str, Any]) -> "Generative | Pooling":
+        from vllm_spyre_tests._reference.generative import Generative
+        from vllm_spyre_tests._reference.pooling import Pooling
+
+        key, folder, kind, trust = (model[name] for name in ("key", "folder", "kind", "trust"))
+        if key not in self._models:
+            self._make_room(_KEPT_BYTES - model["size"])
+            if kind in POOLING_KINDS:
+                self._models[key] = Pooling(folder, kind == "scoring", trust), model["size"]
+            else:
+                loaded = Generative(folder, self._text(model), kind == "encoder_decoder", trust)
+                self._models[key] = loaded, model["size"]
+        self._models[key] = self._models.pop(key)  # the most recent goes last
+        return self._models[key][0]
+
+    def _make_room(self, allowed: int) -> None:
+        while self._models and sum(size for _, size in self._models.values()) > allowed:
+            del self._models[next(iter(self._models))]
+            gc.collect()
+            if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+                trim(0)
+
+
+if __name__ == "__main__":
+    _post = Post()
+    when_orphaned(_post.owner, _post.leave)
+    _library = _Library()
+    while True:
+        _wire = Wire(_post.listener.accept()[0])
+        threading.Thread(target=_library.serve, args=[_wire], daemon=True).start()

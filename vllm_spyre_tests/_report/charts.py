@@ -1,0 +1,98 @@
+"""Geometry for the page's two charts. The template turns it into SVG."""
+
+import math
+from dataclasses import dataclass
+
+from vllm_spyre_tests._data.transcripts import Output
+from vllm_spyre_tests._data.verdicts import Failure
+
+WIDTH, LEFT, LANE, PLOT_HEIGHT = 560, 84, 16, 130
+_MOST_LANES = 24
+
+
+@dataclass(frozen=True)
+class Mark:
+    x: float
+    y: float
+    kind: str
+    title: str
+    width: float = 0
+
+
+@dataclass(frozen=True)
+class Chart:
+    marks: list[Mark]
+    rows: list[tuple[float, str]]
+    """Labels down the left side."""
+    ticks: list[tuple[float, int]]
+    height: float
+    limit: float | None = None
+
+
+def _ticks(count: int) -> tuple[float, list[tuple[float, int]]]:
+    unit = (WIDTH - LEFT - 8) / count
+    return unit, [(LEFT + (n + 0.5) * unit, n) for n in range(0, count, math.ceil(count / 12))]
+
+
+def _wrong(failure: Failure) -> dict[tuple[int | None, int], int | None]:
+    return {(f.request, f.sample): f.position for f in failure.judgement.findings}
+
+
+def _events(output: Output, wrong_position: int | None) -> dict[int, str]:
+    if output.arrived is None:
+        return {}
+    busy = (*output.prefill_steps, *output.token_steps, *filter(None, [output.aborted]))
+    events = dict.fromkeys(range(output.arrived, max(busy, default=output.arrived) + 1), "waiting")
+    events |= dict.fromkeys(output.token_steps, "decode")
+    events |= dict.fromkeys(output.prefill_steps, "prefill")
+    if output.aborted is not None:
+        events[output.aborted] = "aborted"
+    if wrong_position is not None and wrong_position < len(output.token_steps):
+        events[output.token_steps[wrong_position]] = "wrong"
+    return events
+
+
+def timeline(failure: Failure) -> Chart | None:
+    """A lane for each request over the engine's steps. None over HTTP, which has no steps."""
+    wrong = _wrong(failure)
+    outputs = sorted(failure.transcript.outputs, key=lambda o: (o.request, o.sample) not in wrong)
+    outputs = sorted(outputs[:_MOST_LANES], key=lambda o: (o.request, o.sample))
+    lanes = [_events(output, wrong.get((output.request, output.sample))) for output in outputs]
+    if not any(lanes):
+        return None
+    unit, ticks = _ticks(1 + max(step for lane in lanes for step in lane))
+    marks = [
+        Mark(LEFT + step * unit, row * LANE, kind, f"step {step}: {kind}", unit * 0.88)
+        for row, lane in enumerate(lanes)
+        for step, kind in lane.items()
+    ]
+    names = [f"request {o.request}" + f".{o.sample}" * bool(o.sample) for o in outputs]
+    return Chart(marks, [(n * LANE + 7, name) for n, name in enumerate(names)], ticks, len(lanes) * LANE)
+
+
+def errors(failure: Failure, limit: float | None) -> Chart | None:
+    """Each token's error on a logarithmic scale, with the limit."""
+    traces = failure.judgement.traces[: _MOST_LANES * 4]
+    values = [error for trace in traces for error in trace.errors]
+    if not values or not limit:
+        return None
+    low = max(-8, math.floor(math.log10(max(min(*values, limit / 10), 1e-8))))
+    high = math.ceil(math.log10(min(max(*values, limit * 3), 1e4)))
+
+    def height(value: float) -> float:
+        share = (math.log10(min(max(value, 10.0**low), 10.0**high)) - low) / (high - low)
+        return 6 + (1 - share) * (PLOT_HEIGHT - 12)
+
+    unit, ticks = _ticks(max(len(trace.errors) for trace in traces))
+    marks = [
+        Mark(
+            LEFT + (position + 0.5) * unit,
+            height(error),
+            "wrong" if error > limit else "decode",
+            f"request {trace.request}, token {position}: {error:.3g}",
+        )
+        for trace in traces
+        for position, error in enumerate(trace.errors)
+    ]
+    rows = [(height(10.0**power), f"1e{power}") for power in range(low, high + 1, 2)]
+    return Chart(marks, rows, ticks, PLOT_HEIGHT, height(limit))

@@ -1,0 +1,101 @@
+"""The folder that `--report` names: transcripts as tests finish, and the reports at the end."""
+
+import hashlib
+import itertools
+import json
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from vllm_spyre_tests._data import files
+from vllm_spyre_tests._data.base import Record
+from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._report.tally import Tally
+
+MANIFEST, TRANSCRIPTS, FINDINGS = "run.json", "transcripts", "findings"
+_OURS = (MANIFEST, TRANSCRIPTS, FINDINGS, "report.json", "report.html")
+
+
+class Manifest(Record):
+    format: int = files.FORMAT
+    complete: bool = False
+    """The run reached its end."""
+    cases: int = 0
+
+
+class ReportFolder:
+    """Locked while open. If the disk refuses a file, the rest goes to a temporary folder."""
+
+    def __init__(self, path: Path, say: Callable[[str], None], set_aside: bool = True) -> None:
+        self.path = path
+        self.trouble = ""
+        self._say = say
+        self._saved = 0
+        self._lock = FileLock(path / ".lock")
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(blocking=False)
+            if set_aside:
+                self._set_earlier_run_aside()
+                files.save(Manifest(), path / MANIFEST)
+        except Timeout:
+            raise UsageError(f"{path}: another run is writing its report here") from None
+        except OSError as error:
+            raise UsageError(f"{path}: cannot write a report here: {error.strerror}") from None
+
+    def save(self, case: Case) -> None:
+        self._saved += 1
+        name = re.sub(r"[^\w.-]+", "-", case.id.rpartition("::")[2], flags=re.ASCII)[:150]
+        digest = hashlib.sha256(case.id.encode()).hexdigest()[:8]
+        self.write(lambda to: files.save(case, to / TRANSCRIPTS / f"{self._saved:05}-{name}{digest}.json"))
+
+    def write_reports(self, tally: Tally, complete: bool) -> None:
+        from vllm_spyre_tests._report import html
+
+        self.write(lambda to: files.write_atomically(to / "report.json", _json(tally, complete)))
+        self.write(lambda to: files.write_atomically(to / "report.html", html.page(tally, complete)))
+
+    def finish(self, tally: Tally, complete: bool) -> None:
+        self.write(lambda to: files.save(Manifest(complete=complete, cases=self._saved), to / MANIFEST))
+        self.write_reports(tally, complete)
+        self._lock.release()
+
+    def write(self, action: Callable[[Path], None]) -> None:
+        try:
+            action(self.path)
+        except OSError as error:
+            failed = f"{self.path}: cannot write: {error.strerror}"
+            try:
+                spare = Path(tempfile.mkdtemp(prefix="vllm-spyre-tests-report-"))
+                action(spare)
+                self.path = spare
+                self.trouble = f"{failed}. The rest of the report is in {spare}"
+            except OSError:
+                self.trouble = f"{failed}. The report is incomplete"
+            self._say(self.trouble)
+
+    def _set_earlier_run_aside(self) -> None:
+        if present := [self.path / name for name in _OURS if (self.path / name).exists()]:
+            folders = (self.path / "earlier" / str(number) for number in itertools.count(1))
+            (aside := next(folder for folder in folders if not folder.exists())).mkdir(parents=True)
+            for path in present:
+                path.rename(aside / path.name)
+
+
+def _json(tally: Tally, complete: bool) -> Iterator[str]:
+    head = {
+        "format": files.FORMAT,
+        "complete": complete,
+        "summary": tally.summary,
+        "notices": list(tally.notices),
+        "versions": tally.versions,
+        "settings": tally.settings,
+    }
+    yield json.dumps(head, indent=2).removesuffix("\n}") + ',\n  "cases": ['
+    for index, entry in enumerate(tally.cases()):
+        yield f"{',' * bool(index)}\n    {entry}"
+    yield "\n  ]\n}\n"

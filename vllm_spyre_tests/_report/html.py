@@ -1,0 +1,35 @@
+"""One self-contained page. It has no script, and everything put into it is escaped."""
+
+from pathlib import Path
+
+import jinja2
+
+from vllm_spyre_tests._data.verdicts import Failure, Trace
+from vllm_spyre_tests._report import charts, text
+from vllm_spyre_tests._report.tally import Tally
+
+
+def page(tally: Tally, complete: bool) -> str:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["harmless"] = text.harmless
+    template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
+    return template.render(
+        tally=tally, status=_status(tally, complete), charts=charts, text=text, wrong=_wrong_traces
+    )
+
+
+def _status(tally: Tally, complete: bool) -> tuple[str, str]:
+    checked = set().union(*(row.checked for row in tally.rows))
+    if failed := tally.summary["failed"]:
+        return "bad", f"{failed} failed"
+    if not complete:
+        return "unsure", "Incomplete run"
+    if not tally.checked_something:
+        return "unsure", "Nothing was checked"
+    return ("good", "Passed") if "compared" in checked else ("unsure", "Not compared")
+
+
+def _wrong_traces(failure: Failure) -> list[Trace]:
+    wrong = {(finding.request, finding.sample) for finding in failure.judgement.findings}
+    traces = [trace for trace in failure.judgement.traces if (trace.request, trace.sample) in wrong]
+    return [trace for trace in traces if trace.engine_text or trace.reference_text][:3]

@@ -1,0 +1,123 @@
+"""The verdicts of a run, summed up. Memory stays flat: the cases themselves wait in a file."""
+
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._data.verdicts import Limits, Verdict
+
+_DETAILED_FAILURES = 40
+OUTCOMES = ("passed", "failed", "known_failure", "skipped")
+
+
+@dataclass
+class Row:
+    """One engine configuration."""
+
+    backend: str
+    mode: str
+    model: str
+    variant: str
+    outcomes: Counter[str] = field(default_factory=Counter)
+    checked: set[str] = field(default_factory=set)
+    tokens: int = 0
+    max_error: float | None = None
+    limits: Limits = field(default_factory=Limits)
+    skip_reason: str = ""
+
+    def figures(self) -> tuple[str, str, str]:
+        """The largest error, its limit, and the headroom between them."""
+        limit, error = self.limits.headline, self.max_error
+        headroom = f"{limit / error:.{0 if limit > 10 * error else 1}f}x" if limit and error else "-"
+        return "-" if error is None else f"{error:.1e}", f"{limit:.1e}" if limit else "-", headroom
+
+    def note(self) -> str:
+        if "liveness" in self.checked:
+            return "liveness only: NOT COMPARED with Hugging Face"
+        if "recorded" in self.checked:
+            return "recorded, not judged yet"
+        if self.outcomes.keys() == {"skipped"}:
+            return f"skipped: {self.skip_reason}"
+        limits = self.limits
+        if limits.origin in ("", "float32"):
+            return ""
+        on = "probability " if limits.probability and not limits.logprob else ""
+        mean = f", and {limits.mean_logprob:.2g} on the mean" if limits.mean_logprob else ""
+        return f"{on}limit {limits.origin}{mean}"
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._rows: dict[tuple[str, str, str, str], Row] = {}
+        self._spool = tempfile.SpooledTemporaryFile(2**20, "w+")  # noqa: SIM115
+        self.failures: list[Verdict] = []
+        self.known: Counter[str] = Counter()
+        self.notices: dict[str, None] = {}
+        self.versions: dict[str, str] = {}
+        self.settings: dict[str, dict[str, Any]] = {}
+
+    def add(self, case: Case, verdict: Verdict) -> None:
+        key = (verdict.backend, verdict.model, verdict.mode, verdict.variant)
+        row = self._rows.setdefault(key, Row(verdict.backend, verdict.mode, verdict.model, verdict.variant))
+        row.outcomes[verdict.outcome] += 1
+        row.tokens += verdict.tokens_checked
+        if verdict.outcome != "skipped" or verdict.checked == "recorded":
+            row.checked.add(verdict.checked)
+        else:
+            row.skip_reason = verdict.message
+        if verdict.limits.origin:
+            row.limits = verdict.limits
+        if verdict.max_error is not None and verdict.outcome != "known_failure":
+            row.max_error = max(row.max_error or 0.0, verdict.max_error)
+        if verdict.outcome == "failed" and len(self.failures) < _DETAILED_FAILURES:
+            self.failures.append(verdict)
+        if verdict.outcome == "known_failure":
+            self.known[verdict.message.partition("\n")[0].removeprefix("known failure ")] += 1
+        self._note_setting(case)
+        self._spool.write(json.dumps(_entry(verdict)) + "\n")
+
+    @property
+    def rows(self) -> list[Row]:
+        return [self._rows[key] for key in sorted(self._rows)]
+
+    @property
+    def summary(self) -> dict[str, int]:
+        counts = {name: sum(row.outcomes[name] for row in self._rows.values()) for name in OUTCOMES}
+        counts["known_failures"] = counts.pop("known_failure")
+        return counts | {"tokens_checked": sum(row.tokens for row in self._rows.values())}
+
+    @property
+    def checked_something(self) -> bool:
+        return any(row.checked - {"nothing"} for row in self._rows.values())
+
+    def cases(self) -> Iterator[str]:
+        """Each case's entry in `report.json`."""
+        self._spool.seek(0)
+        yield from (line.rstrip("\n") for line in self._spool)
+
+    def close(self) -> None:
+        self._spool.close()
+
+    def _note_setting(self, case: Case) -> None:
+        self.notices |= dict.fromkeys(case.notices)
+        path = {"plugin_path": case.facts.plugin_path} if case.facts and case.facts.plugin_path else {}
+        for name, value in (case.versions | path).items():
+            if value not in (seen := self.versions.setdefault(name, value)).split(", "):
+                self.versions[name] = f"{seen}, {value}"
+        if case.facts and case.weights:
+            self.settings[" ".join(filter(None, [case.backend, case.mode, case.model, case.variant]))] = {
+                "computes_in": case.standard.dtype,
+                "shapes": case.shapes.model_dump(mode="json"),
+                "engine": case.facts.compact(),
+                "reference": case.weights.compact(),
+            }
+
+
+def _entry(verdict: Verdict) -> dict[str, Any]:
+    entry = json.loads(verdict.model_dump_json(exclude={"failure"}))
+    diagnosis = verdict.failure.diagnosis.model_dump(mode="json") if verdict.failure else None
+    return dict(entry) | {"tolerance": verdict.limits.headline, "diagnosis": diagnosis}

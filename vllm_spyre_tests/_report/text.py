@@ -1,0 +1,76 @@
+"""The summary as text: for the terminal, and for a GitHub job."""
+
+import contextlib
+import io
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from vllm_spyre_tests._report.tally import OUTCOMES, Row, Tally
+
+HEADINGS = (
+    *("backend", "mode", "model", "passed", "failed", "known", "skipped"),
+    *("tokens", "max error", "limit", "headroom"),
+)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def harmless(text: str) -> str:
+    """Text that a terminal shows and does not obey, and that a CI runner takes no command from."""
+    text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))
+    return re.sub(r"(?m)^(\s*):(?=:)", r"\1\\x3a", text).replace("##[", "#\\x23[")
+
+
+def cells(row: Row) -> list[str]:
+    model = row.model.rpartition("/")[2] + f" ({row.variant})" * bool(row.variant)
+    counts = [str(row.outcomes[outcome]) for outcome in OUTCOMES]
+    return [row.backend, row.mode, model, *counts, str(row.tokens), *row.figures()]
+
+
+def terminal(tally: Tally) -> str:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
+    for index, heading in enumerate(HEADINGS):
+        table.add_column(heading, justify="left" if index < 3 else "right")
+    table.add_column()
+    notes: dict[str, int] = {}
+    for row in tally.rows:
+        mark = f"[{notes.setdefault(row.note(), len(notes) + 1)}]" if row.note() else ""
+        table.add_row(*map(Text, [*cells(row), mark]))
+    Console(file=(output := io.StringIO()), width=240, color_system=None).print(table)
+    lines = [line.rstrip() for line in output.getvalue().splitlines()]
+    footnotes = [f"[{number}] {note}" for note, number in notes.items()]
+    return harmless("\n".join([*lines, *footnotes, *_remarks(tally)]))
+
+
+def _remarks(tally: Tally) -> Iterator[str]:
+    yield from (f"known failure in {n} test(s): {reason}" for reason, n in sorted(tally.known.items()))
+    yield from (f"NOTICE: {notice}" for notice in tally.notices)
+    if path := tally.versions.get("plugin_path"):
+        yield f"plugin: {path}"
+    if not tally.checked_something:
+        yield "NOTHING WAS CHECKED"
+
+
+def write_job_summary(tally: Tally) -> None:
+    if not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
+        return
+
+    def plain(text: str) -> str:
+        return re.sub(r"[^\w ,.]|_", lambda match: f"&#{ord(match[0])};", harmless(text))
+
+    table = [[*HEADINGS, "note"], *([*cells(row), row.note()] for row in tally.rows)]
+    lines = ["| " + " | ".join(map(plain, row)) + " |" for row in table]
+    lines.insert(1, "|---" * len(table[0]) + "|")
+    lines += ["", *(f"- {plain(remark)}" for remark in _remarks(tally)), ""]
+    for verdict in tally.failures:
+        summary = f"<summary>{plain(verdict.id)}</summary>"
+        lines += [f"<details>{summary}<pre>{plain(verdict.message[:3000])}</pre></details>", ""]
+    with contextlib.suppress(OSError), Path(path).open("a", encoding="utf-8") as file:
+        file.write("\n".join(["## vllm-spyre-tests", "", *lines]) + "\n")

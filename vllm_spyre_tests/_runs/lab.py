@@ -1,0 +1,175 @@
+"""Holds one engine at a time, and replaces it when another is needed."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from vllm_spyre_tests._backends.cards import CardsBusy
+from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.transcripts import EngineFacts, Fault, Transcript
+from vllm_spyre_tests._engines.base import Engine, Launch, StartFailed
+from vllm_spyre_tests._engines.offline import OfflineEngine
+from vllm_spyre_tests._models import contents, locate
+from vllm_spyre_tests._processes import machine
+from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._runs.references import References, memory_for
+from vllm_spyre_tests._runs.services import Services
+from vllm_spyre_tests._runs.targets import Target
+
+_GRACE = 4.0
+
+
+class NotAsAsked(Exception):
+    """vLLM fell back to something else in a way that is no fault, so the test skips."""
+
+
+class Lab:
+    def __init__(self, settings: Settings, services: Services, say: Callable[[str], None]) -> None:
+        self.settings = settings
+        self.record_only = False
+        self.references = References(services, settings.model_dir, say)
+        self.references.free_up = self._give_way
+        self.facts: EngineFacts | None = None
+        self.history: list[Sequence[Request]] = []
+        """What the running engine has been through."""
+        self.baselines: dict[object, Transcript] = {}
+        self._services, self._say = services, say
+        self._running: tuple[Target, Engine] | None = None
+        self._held = contextlib.ExitStack()
+        self._failed_starts: dict[Target, StartFailed | NotAsAsked] = {}
+        self._announced: set[Target] = set()
+        self._last_log = ""
+
+    def folder(self, target: Target) -> Path:
+        return locate.fetch(target.model.id, target.model.revision, self.settings.model_dir, self._say)
+
+    def reference(self, target: Target) -> Reference:
+        model = target.model
+        source, revision = (model.reference, None) if model.reference else (model.id, model.revision)
+        return self.references.of(source, revision, target.setup.kind, model.trust_remote_code)
+
+    def prepare(self, target: Target) -> None:
+        """Begin the slow imports, so that they overlap."""
+        if not target.url:
+            self._services.launcher(target.backend)
+        reference = self.reference(target)
+        compares = not (self.record_only or target.model.liveness_only)
+        if compares and machine.free_memory() > 3 * memory_for(reference.size):
+            reference.preload()
+
+    def run(self, target: Target, requests: Sequence[Request]) -> Transcript:
+        try:
+            transcript = self.start(target).run(requests)
+        except StartFailed as failure:
+            self._last_log = failure.log
+            return Transcript(requests=tuple(requests), fault=failure.fault)
+        self.history.append(requests)
+        if transcript.fault:
+            self.stop()
+        return transcript
+
+    def start(self, target: Target) -> Engine:
+        """The running engine for `target`. One that has failed to start is not tried again."""
+        if self._running and self._running[0] is target:
+            return self._running[1]
+        self.stop()
+        self.facts, self.history = None, []
+        if target not in self._failed_starts:
+            try:
+                self._running = target, self._launch(target)
+                return self._running[1]
+            except (StartFailed, NotAsAsked) as failure:
+                self._failed_starts[target] = failure
+            finally:
+                if not self._running:
+                    self._held.close()
+        raise self._failed_starts[target].with_traceback(None)
+
+    def log(self) -> str:
+        return self._running[1].log() if self._running else self._last_log
+
+    def stop(self) -> None:
+        self._last_log, self._running = self.log(), None
+        self._held.close()
+
+    def _give_way(self) -> None:
+        if self._running:
+            self._say("memory is short: stopping the engine for the reference (see --record-only)")
+            self.stop()
+
+    def _launch(self, target: Target) -> Engine:
+        first, began = target not in self._announced, time.monotonic()
+        self._announced.add(target)
+        if first:
+            self._say(f"starting {target.id}")
+        engine = self._construct(target)
+        self._held.callback(engine.close)
+        self.facts = engine.facts
+        if not target.url:
+            _confirm(target, engine)
+        if first and (took := time.monotonic() - began) > 30:
+            self._say(f"started {target.id} in {took:.0f} s")
+        return engine
+
+    def _construct(self, target: Target) -> Engine:
+        if not target.server:
+            return OfflineEngine(self._order(target))
+
+        from vllm_spyre_tests._engines.server import OwnServer, RunningServer  # openai is slow to load
+
+        if target.url:
+            timeout = self.settings.timeouts.step or target.backend._step_timeout
+            return RunningServer(target.url, target.model.id, target.setup.kind, timeout)
+        return OwnServer(self._order(target))
+
+    def _order(self, target: Target) -> Launch:
+        backend, setup, timeouts = target.backend, target.setup, self.settings.timeouts
+        folder, ranks = self.folder(target), setup.tensor_parallel
+        self._check_memory(target, folder)
+        try:
+            devices = self._held.enter_context(backend._claim_devices(ranks, timeouts.cards, self._say))
+        except CardsBusy as busy:
+            raise StartFailed(Fault(kind="start", cause=str(busy))) from None
+        arguments = {"model": str(folder), "generation_config": "vllm", **backend.engine_args(setup)}
+        environment = {**backend.environment(setup), **devices}
+        if backend._forks_engines:
+            environment["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+        if target.model.trust_remote_code:
+            arguments["trust_remote_code"] = True
+        if target.executor:
+            arguments |= {"tensor_parallel_size": ranks, "distributed_executor_backend": target.executor}
+            environment["OMP_NUM_THREADS"] = str(max(1, self._services.threads // ranks))
+        return Launch(
+            launcher=self._services.launcher(backend),
+            kind=setup.kind,
+            arguments=arguments | target.model.engine_args,
+            environment=environment,
+            rendezvous=backend._env_rendezvous,
+            grace=_GRACE if ranks > 1 or target.server or not backend._forks_engines else 0,
+            start_timeout=timeouts.start or backend._start_timeout,
+            step_timeout=timeouts.step or backend._step_timeout,
+        )
+
+    def _check_memory(self, target: Target, folder: Path) -> None:
+        need = memory_for(contents.float32_size(folder) // (1 if target.setup.dtype == "float32" else 2))
+        if machine.free_memory() < need:
+            self.references.unload()
+        if (free := machine.free_memory()) < need:
+            self._say(f"{target.id} needs about {need / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
+
+
+def _confirm(target: Target, engine: Engine) -> None:
+    """The engine that runs must be the one that was asked for."""
+    backend, setup, facts = target.backend, target.setup, engine.facts
+    for what, asked, ran in (
+        ("mode", setup.mode, backend._mode_that_ran(facts)),
+        ("dtype", setup.dtype, backend._dtype_that_ran(facts)),
+        ("tensor-parallel size", setup.tensor_parallel, facts.tensor_parallel),
+    ):
+        if ran != asked:
+            cause = f"the {what} {asked} was asked for, and {ran or 'another'} ran: {facts}"
+            raise StartFailed(Fault(kind="mode", cause=cause), engine.log())
+    if target.executor and facts.executor != target.executor:
+        raise NotAsAsked(f"vLLM fell back from the {target.executor} executor to {facts.executor}")

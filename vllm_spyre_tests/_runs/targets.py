@@ -1,0 +1,158 @@
+"""The engine configurations that a run covers: backend x mode x model, and their variants."""
+
+import functools
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
+from vllm_spyre_tests._config.schema import ModelEntry
+from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._data.terms import (
+    MODE_CAPABILITIES,
+    POOLING_KINDS,
+    Capability,
+    Executor,
+    Mode,
+)
+from vllm_spyre_tests._models import contents, locate
+
+_MODE_MARKS = {
+    Mode.STATIC: "sb",
+    Mode.CONTINUOUS: "cb",
+    Mode.CHUNKED: "chunked_prefill",
+    Mode.PREFIX: "prefix_caching",
+}
+_KIND_NEEDS = {
+    "embedding": Capability.POOLING,
+    "scoring": Capability.POOLING,
+    "encoder_decoder": Capability.ENCODER_DECODER,
+}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Target:
+    backend: Backend
+    model: ModelEntry
+    short_name: str
+    setup: EngineSetup
+    executor: Executor | None = None
+    server: bool = False
+    url: str | None = None
+    """Of a server that is already running."""
+    quantized: bool = False
+    smallest: bool = True
+    """No smaller tensor-parallel size is configured, so the whole suite runs at this one."""
+
+    @property
+    def mode_name(self) -> str:
+        return "external" if self.url else self.setup.mode.value
+
+    @property
+    def variant(self) -> str:
+        parts = [self.setup.dtype] * (len(self.backend.dtypes) > 1)
+        sharing = [f"tp{self.setup.tensor_parallel}", self.executor] if self.executor else []
+        return "-".join([*parts, *sharing, *["server"] * self.server])
+
+    @functools.cached_property
+    def id(self) -> str:
+        return "-".join(filter(None, [self.backend.name, self.mode_name, self.short_name, self.variant]))
+
+    @property
+    def capabilities(self) -> frozenset[Capability]:
+        of_mode = frozenset() if self.url else MODE_CAPABILITIES[self.setup.mode]
+        return of_mode | frozenset(self.backend.capabilities)
+
+    @functools.cached_property
+    def marks(self) -> list[str]:
+        kind, hardware = self.setup.kind, self.backend.hardware
+        optional = {
+            _MODE_MARKS[self.setup.mode]: kind == "decoder" and not self.url,
+            hardware: hardware in ("cpu", "spyre"),
+            "multi": self.setup.tensor_parallel > 1,
+            "quantized": self.quantized,
+            "slow": self.executor == "ray" and bool(installed_version("ray")),
+        }
+        return ["e2e", kind, *self.model.marks, *(mark for mark, on in optional.items() if on)]
+
+    @functools.cached_property
+    def skip_reason(self) -> str | None:
+        backend, setup = self.backend, self.setup
+        if self.url:
+            return None if self.server else "it needs control of the engine, and --base-url gives none"
+        if reason := backend.unavailable():
+            return f"{backend.name} is not available: {reason}"
+        if setup.mode not in backend._modes_for(setup.kind):
+            return f"{backend.name} has no {setup.mode} mode with this version of {backend.plugin}"
+        if setup.dtype not in backend.dtypes:
+            return f"{backend.name} does not compute in {setup.dtype}"
+        needs = [*self.model.requires, _KIND_NEEDS.get(setup.kind)]
+        for need in filter(None, [*needs, Capability.QUANTIZED if self.quantized else None]):
+            if need not in self.capabilities:
+                return f"{backend.name} lacks the capability {need}"
+        if setup.tensor_parallel > (devices := backend.device_count()):
+            return f"tensor parallelism {setup.tensor_parallel} needs more than {devices} device(s)"
+        if self.executor == "ray" and not installed_version("ray"):
+            return "Ray is not installed"
+        return None
+
+
+def plan(settings: Settings, say: Callable[[str], None]) -> list[Target]:
+    """Only a model whose kind is not given is looked up, and only its small files."""
+    backends = settings.backends[:1] if settings.base_url else settings.backends
+    targets = []
+    for backend in backends:
+        entries = [model.entry for model in settings.models(backend)]
+        for entry, short_name in zip(entries, _short_names(entries), strict=True):
+            targets += _variants(settings, backend, entry, short_name, say)
+    for target in targets:
+        if not (target.url or target.skip_reason):
+            if problem := target.backend._shape_problem(target.setup):
+                raise UsageError(f"the shapes of {target.model.id} on {target.backend.name}: {problem}")
+    return targets
+
+
+def _short_names(entries: list[ModelEntry]) -> Iterator[str]:
+    seen: Counter[str] = Counter()
+    for entry in entries:
+        name = re.sub(r"[^\w.-]", "_", entry.id.rstrip("/").rpartition("/")[2], flags=re.ASCII)
+        seen[name] += 1
+        yield name if seen[name] == 1 else f"{name}.{seen[name]}"
+
+
+def _variants(
+    settings: Settings, backend: Backend, entry: ModelEntry, name: str, say: Callable[[str], None]
+) -> Iterator[Target]:
+    kind, quantized = entry.kind or "decoder", "quantized" in entry.marks
+    if entry.kind is None and (settings.base_url or not backend.unavailable()):
+        folder = locate.fetch(entry.id, entry.revision, settings.model_dir, say, weights=False)
+        kind, quantized = contents.kind(folder), quantized or contents.is_quantized(folder)
+
+    modes = list(backend._modes_for(kind))
+    if settings.modes:
+        modes = settings.modes if kind == "decoder" else [m for m in modes if m in settings.modes]
+    dtypes = settings.dtypes or entry.dtypes or backend.dtypes
+    sizes = sorted(set(entry.tensor_parallel))
+    if settings.base_url:
+        modes, dtypes, sizes = modes[:1], dtypes[:1], [1]
+    shapes = backend.shapes.but(**{k: getattr(entry.shapes, k) for k in entry.shapes.model_fields_set})
+    if kind in POOLING_KINDS and "warmup" not in entry.shapes.model_fields_set:
+        shapes = shapes.but(warmup=[(length, 1, batch) for length, _, batch in shapes.warmup])
+
+    for mode, dtype, size, server in itertools.product(modes, dtypes, sizes, (False, True)):
+        executors: list[Executor | None] = [*dict.fromkeys(entry.executors)] if size > 1 else [None]
+        for executor in executors:
+            yield Target(
+                backend=backend,
+                model=entry,
+                short_name=name,
+                setup=EngineSetup(mode=mode, shapes=shapes, dtype=dtype, kind=kind, tensor_parallel=size),
+                executor=executor,
+                server=server,
+                url=settings.base_url,
+                quantized=quantized,
+                smallest=size == sizes[0] and executor == executors[0],
+            )

@@ -1,0 +1,50 @@
+"""Experiments on fresh engines, to learn what a failure depends on."""
+
+from collections.abc import Iterable, Sequence
+
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.transcripts import Transcript
+from vllm_spyre_tests._data.verdicts import Failure, Judgement
+from vllm_spyre_tests._runs.lab import Lab
+from vllm_spyre_tests._runs.targets import Target
+from vllm_spyre_tests._runs.verdicts import Examiner
+
+
+def one_after_another(scenarios: Iterable[Sequence[Request]]) -> list[Request]:
+    """One scenario that runs each of these in turn."""
+    joined: list[Request] = []
+    for scenario in scenarios:
+        first = 1 + max((request.phase for request in joined), default=-1)
+        phases = sorted({request.phase for request in scenario})
+        joined += [request.but(phase=first + phases.index(request.phase)) for request in scenario]
+    return joined
+
+
+class Trials:
+    def __init__(self, lab: Lab, target: Target, examiner: Examiner) -> None:
+        self._lab, self._target, self._examiner = lab, target, examiner
+
+    def run(self, requests: Sequence[Request]) -> tuple[Transcript, Judgement]:
+        self._lab.stop()
+        transcript = self._lab.run(self._target, requests)
+        self._lab.stop()
+        return transcript, self._examiner.judge(transcript)
+
+    def isolate(self, failure: Failure, history: Sequence[Sequence[Request]]) -> str:
+        """`history` is all that the engine ran, the failing scenario included."""
+        requests, index = failure.transcript.requests, failure.judgement.findings[0].request
+        suspects = requests if index is None else [requests[index]]
+        batch = [r for r in requests if r.phase in {suspect.phase for suspect in suspects}]
+        experiments = [
+            *(("wrong alone", [suspect]) for suspect in suspects[:8]),
+            *(
+                ("wrong only in this batch", [r for r in batch if r.phase == phase])
+                for phase in {r.phase for r in batch}
+            ),
+            ("wrong only after an earlier request", requests),
+            ("wrong only after an earlier request", one_after_another(history)),
+        ]
+        for conclusion, scenario in experiments:
+            if scenario and self.run(scenario)[1].findings:
+                return f"on a fresh engine: {conclusion}"
+        return "on a fresh engine it did not go wrong again"

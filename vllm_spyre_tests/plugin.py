@@ -1,0 +1,50 @@
+"""The pytest plugin. To use its fixtures in tests of your own, name it in `pytest_plugins`."""
+
+from pathlib import Path
+
+import pytest
+
+from vllm_spyre_tests._pytest import collection as _collection
+from vllm_spyre_tests._pytest import execution as _execution
+from vllm_spyre_tests._pytest import run as _run
+from vllm_spyre_tests._pytest.reporting import Reporting as _Reporting
+from vllm_spyre_tests._runs.bench import Bench as _Bench
+from vllm_spyre_tests._runs.prompts import Prompts as _Prompts
+
+__all__ = ["engine", "prompts"]
+
+pytest_plugins = ["vllm_spyre_tests._pytest.entry"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
+    """`check` without a path means the suite, and none of the working directory's conftests."""
+    given = early_config.known_args_namespace
+    if given.vllm_front and not given.file_or_dir:
+        given.file_or_dir = [str(Path(__file__).with_name("suite"))]
+        args.extend(given.file_or_dir)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for name, meaning in _collection.MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    if config.getoption("help") or config.getoption("markers"):
+        return
+    with _run.usage_errors():
+        run = config.stash[_run.KEY] = _run.Run(config)
+    for part in (run, _collection.Collection(run), _execution.Execution(run)):
+        config.pluginmanager.register(part)
+    if not run.is_worker:
+        config.pluginmanager.register(_Reporting(run))
+
+
+@pytest.fixture
+def engine(request: pytest.FixtureRequest, _vllm_target: object) -> _Bench:
+    """The engine under test. A test that takes it runs for each backend, mode and model."""
+    return _execution.open_bench(request.node)
+
+
+@pytest.fixture
+def prompts(request: pytest.FixtureRequest, engine: _Bench) -> _Prompts:
+    """Token ids for the model under test."""
+    return engine._prompts(_collection.test_name(request.node))

@@ -1,0 +1,26 @@
+"""What several parts of the suite share."""
+
+import pytest
+
+from vllm_spyre_tests._runs.bench import Bench
+
+NATURAL = (
+    "The lighthouse keeper opened the door and saw",
+    "def fibonacci(n):\n    if n < 2:\n        return",
+    "東京の天気は晴れ。 Привет, мир! Γειά",
+    "Party time 🎉🎂 “cheers” 👩‍🚀 and",
+)
+"""Each fits a block even at one token per byte."""
+
+SHORT = 12
+"""A prompt length for tests that are not about length."""
+
+
+def need_slots(engine: Bench, count: int) -> None:
+    if engine.slots < count:
+        pytest.skip(f"it needs {count} slots, and the engine has {engine.slots}")
+
+
+def need_room(engine: Bench, prompt_length: int, max_tokens: int) -> None:
+    if engine.room(prompt_length) < max_tokens:
+        pytest.skip(f"the engine has no room for {prompt_length} + {max_tokens} tokens")

@@ -1,0 +1,188 @@
+"""For each sampling setting, a request on which that setting changes the outcome.
+
+The engine first answers a few plain requests. A trial is built from those answers, so it bites on
+any model: it bans what the model wanted to say, or picks the prompt where a penalty tips a tie.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.transcripts import Output
+from vllm_spyre_tests._runs.bench import Bench
+from vllm_spyre_tests.suite._inputs import SHORT
+
+TOKENS = 16
+_PILOTS = 8
+_HOT = {"temperature": 2.0, "seed": 20}
+
+
+@dataclass(frozen=True)
+class Trial:
+    request: Request
+    without: Request
+    """The same request without the setting."""
+    rival: dict[str, Any]
+    """The same setting with another value, for a neighbour."""
+
+
+class Trials:
+    """Each method that is listed in `NAMES` builds one."""
+
+    def __init__(self, engine: Bench) -> None:
+        self._prompts = prompts = engine._prompts("trials")
+        self._vocabulary = engine._reference
+        requests = [Request(prompts.of_length(SHORT), max_tokens=TOKENS) for _ in range(_PILOTS)]
+        requests[-1] = requests[-1].but(prompt=requests[-1].prompt[-3:] * 4)  # it invites repeats
+        pilot = engine._baseline(requests)
+        self._pilots = [(request, pilot[index]) for index, request in enumerate(requests)]
+        self._plain, self._answer = self._pilots[0]
+
+    def temperature(self) -> Trial:
+        return _trial(self._plain.but(temperature=0.6, seed=20), {"temperature": 3.0}, temperature=1.7)
+
+    def seed(self) -> Trial:
+        return _trial(self._plain.but(**_HOT), {"seed": 2**40 + 7}, seed=0)
+
+    def top_k(self) -> Trial:
+        return _trial(self._plain.but(**_HOT), {"top_k": 9}, top_k=2)
+
+    def top_p(self) -> Trial:
+        return _trial(self._plain.but(**_HOT), {"top_p": 0.7}, top_p=0.15)
+
+    def min_p(self) -> Trial:
+        return _trial(self._plain.but(**_HOT), {"min_p": 0.1}, min_p=0.5)
+
+    def cut_offs(self) -> Trial:
+        return _trial(self._plain.but(**_HOT), {"top_k": 40, "top_p": 0.9}, top_k=12, top_p=0.6, min_p=0.2)
+
+    def n(self) -> Trial:
+        return _trial(self._plain.but(**_HOT), {"seed": 3}, n=3)
+
+    def repetition_penalty(self) -> Trial:
+        def repeats(request: Request, output: Output) -> int:
+            tokens = output.tokens
+            return sum(token in (*request.prompt, *tokens[:n]) for n, token in enumerate(tokens))
+
+        return _trial(self._best(repeats), {"repetition_penalty": 0.6}, repetition_penalty=2.0)
+
+    def presence_penalty(self) -> Trial:
+        return self._penalty("presence_penalty")
+
+    def frequency_penalty(self) -> Trial:
+        return self._penalty("frequency_penalty")
+
+    def penalties(self) -> Trial:
+        """Repeats are made likely, so that counts above one and the order of the three matter."""
+        given = {"repetition_penalty": 0.5, "presence_penalty": 1.5, "frequency_penalty": 0.7}
+        return _trial(self._plain.but(temperature=0.7, seed=20), {"frequency_penalty": -1.0}, **given)
+
+    def logit_bias(self) -> Trial:
+        """Small enough that its size matters, and spread so that it matters at every step."""
+        liked = self._liked()
+        bias = {token: 2.5 if n % 2 else -1.5 for n, token in enumerate(liked)}
+        bias[self._answer.tokens[0]] = -100
+        return _trial(self._plain, {"logit_bias": {liked[1]: 100}}, logit_bias=bias)
+
+    def allowed_token_ids(self) -> Trial:
+        others = [token for token in self._liked() if token not in self._answer.tokens]
+        return _trial(self._plain, {"allowed_token_ids": others[5:8]}, allowed_token_ids=others[:5])
+
+    def bad_words(self) -> Trial:
+        words = [word for token in self._liked() if (word := self._word(token))]
+        request = self._best(lambda _, output: sum(bool(self._word(t)) for t in output.tokens))
+        return _trial(request, {"bad_words": words[:2]}, bad_words=words[:100])
+
+    def bad_phrase(self) -> Trial:
+        """Two tokens, of which only the second is banned, and only after the first."""
+        request, _, phrase = self._latest(self._phrases())
+        return _trial(request, {"bad_words": [phrase + phrase]}, bad_words=[phrase])
+
+    def stop(self) -> Trial:
+        request, _, phrase = self._latest(self._phrases())
+        return _trial(request, {"stop": [phrase * 3]}, stop=["\0never\0", phrase])
+
+    def stop_token_ids(self) -> Trial:
+        request, _, token = self._latest(
+            (request, position, token)
+            for request, output in self._pilots
+            for position, token in enumerate(output.tokens)
+            if token not in output.tokens[:position]
+        )
+        return _trial(request, {"stop_token_ids": [self._liked()[-1]]}, stop_token_ids=[token])
+
+    def min_tokens(self) -> Trial:
+        """Most likely tokens would stop it, so they are masked at every step up to the minimum."""
+        stops = self._liked()
+        rival = {"min_tokens": 3, "stop_token_ids": stops[:20]}
+        return _trial(self._plain.but(stop_token_ids=stops), rival, min_tokens=TOKENS - 4)
+
+    def min_tokens_eos(self) -> Trial:
+        """EOS is the only thing that it wants to say, so it ends exactly at the minimum."""
+        if not self._prompts.eos:
+            pytest.skip("the model has no EOS token")
+        eager = {"ignore_eos": False, "logit_bias": {self._prompts.eos[0]: 100}}
+        return _trial(self._plain.but(**eager), eager | {"min_tokens": 3}, min_tokens=TOKENS - 4)
+
+    def _best(self, score: Callable[[Request, Output], float]) -> Request:
+        request, output = max(self._pilots, key=lambda pilot: score(*pilot))
+        if score(request, output) <= 0:
+            pytest.skip("none of the model's answers gives this setting anything to change")
+        return request
+
+    def _penalty(self, name: str) -> Trial:
+        """The prompt and the sign at which the top logprobs show the most picks changing."""
+
+        def changes(output: Output, penalty: float) -> int:
+            count = 0
+            for position, logprobs in enumerate(output.logprobs or ()):
+                seen = Counter(output.tokens[:position])
+                times = {t: seen[t] if name == "frequency_penalty" else t in seen for t in logprobs}
+                scores = {t: logprob - penalty * times[t] for t, logprob in logprobs.items()}
+                count += max(scores.values()) > scores[output.tokens[position]] + 0.3
+            return count
+
+        penalty = max((2.0, -2.0), key=lambda p: max(changes(out, p) for _, out in self._pilots))
+        request = self._best(lambda _, output: changes(output, penalty))
+        return _trial(request, {name: -penalty}, **{name: penalty})
+
+    def _liked(self) -> list[int]:
+        """The tokens that the model favours, its actual answers first."""
+        said = [token for _, output in self._pilots for token in output.tokens]
+        near = [token for step in self._answer.logprobs or () for token in step]
+        return [t for t in dict.fromkeys([*said[:TOKENS], *near, *said]) if t not in self._prompts.eos]
+
+    def _word(self, *tokens: int) -> str | None:
+        """The bad word that bans exactly these tokens, if there is one."""
+        text = self._prompts.decode(tokens)
+        if not (word := text.lstrip()) or not word.isprintable() or set(tokens) & set(self._prompts.eos):
+            return None
+        spelled = self._vocabulary.encode(text, special=False)
+        bare = self._vocabulary.encode(word, special=False)
+        return word if spelled == tokens and len(bare) == len(tokens) and text in (word, f" {word}") else None
+
+    def _phrases(self) -> Iterator[tuple[Request, int, str]]:
+        for request, output in self._pilots:
+            for position in range(1, len(output.tokens)):
+                phrase = self._word(*output.tokens[position - 1 : position + 1])
+                if phrase and phrase not in self._prompts.decode(output.tokens[:position]):
+                    yield request, position, phrase
+
+    def _latest(self, places: Iterator[tuple[Request, int, Any]]) -> tuple[Request, int, Any]:
+        """Late, so that the setting must outlive its neighbours, and not at the very end."""
+        early_enough = [place for place in places if place[1] < TOKENS - 2]
+        if not early_enough:
+            pytest.skip("none of the model's answers gives this setting anything to change")
+        return max(early_enough, key=lambda place: place[1])
+
+
+NAMES = [name for name in vars(Trials) if not name.startswith("_")]
+
+
+def _trial(without: Request, rival: dict[str, Any], **setting: Any) -> Trial:
+    shared = {name: without.settings[name] for name in _HOT if name in without.settings}
+    return Trial(without.but(**setting), without, shared | rival)

@@ -1,0 +1,13 @@
+"""Natural prompts give Hugging Face's tokens, logprobs and text."""
+
+import pytest
+
+from vllm_spyre_tests import Request, assert_matches_reference
+from vllm_spyre_tests.suite._inputs import NATURAL
+
+
+@pytest.mark.basic
+def test_natural_prompts(engine, prompts):
+    encoded = [prompts.encode(text) for text in NATURAL]
+    transcript = engine.run(Request(p, max_tokens=min(20, engine.room(len(p)))) for p in encoded)
+    assert_matches_reference(transcript)

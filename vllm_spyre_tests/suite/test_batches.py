@@ -1,0 +1,119 @@
+"""A request gets the same answer however full its batch is."""
+
+import pytest
+
+from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
+from vllm_spyre_tests.suite._inputs import NATURAL, SHORT, need_slots
+
+
+def test_one_request(engine, prompts):
+    assert_matches_reference(engine.run([Request(prompts.of_length(SHORT), max_tokens=16)]))
+
+
+def test_full_batch(engine, prompts):
+    slots = engine.slots
+    transcript = engine.run(Request(prompts.of_length(5 + n % 9), max_tokens=12) for n in range(slots))
+    assert transcript.largest_batch == slots or slots > 12
+    assert_matches_reference(transcript)
+
+
+def test_part_filled_batch(engine, prompts):
+    need_slots(engine, 2)
+    count = min(engine.slots - 1, 5)
+    transcript = engine.run(Request(prompts.of_length(SHORT - n)) for n in range(count))
+    assert transcript.largest_batch == count
+    assert_matches_reference(transcript)
+
+
+def test_more_requests_than_slots(engine, prompts):
+    count = 2 * engine.slots + 1
+    transcript = engine.run(Request(prompts.of_length(3 + 5 * n % 13)) for n in range(count))
+    assert transcript[-1].token_steps[0] >= transcript[0].token_steps[-1], "nothing had to wait"
+    assert_matches_reference(transcript)
+
+
+def test_each_request_has_its_own_max_tokens(engine, prompts):
+    transcript = engine.run(Request(prompts.of_length(SHORT), max_tokens=n) for n in (9, 1, 16, 2, 5))
+    assert_matches_reference(transcript)
+
+
+def test_prompts_of_one_and_two_tokens(engine, prompts):
+    assert_matches_reference(engine.run(Request(prompts.of_length(n)) for n in (1, SHORT, 2)))
+
+
+def test_identical_requests(engine, prompts):
+    assert_matches_reference(engine.run([Request(prompts.of_length(SHORT))] * 3))
+
+
+def test_special_tokens_inside_a_prompt(engine, prompts):
+    """Ids that look like padding are real tokens when a prompt holds them."""
+    odd = [0, *prompts.eos, 0]
+    inside = prompts.of_length(SHORT + len(odd), start=[*prompts.of_length(4), *odd])
+    transcript = engine.run([Request(inside), Request([*odd, *prompts.of_length(4), *odd])])
+    assert_matches_reference(transcript)
+
+
+def test_text_prompts(engine, prompts):
+    transcript = engine.run(Request(prompts.encode(t), text=t, skip_special_tokens=False) for t in NATURAL)
+    assert_matches_reference(transcript)
+
+
+def test_number_of_logprobs(engine, prompts):
+    transcript = engine.run(Request(prompts.of_length(SHORT), logprobs=n) for n in (1, None, 20, 0))
+    assert_matches_reference(transcript)
+
+
+def test_no_logprobs(engine, prompts):
+    transcript = engine.run(Request(prompts.of_length(n), logprobs=None, max_tokens=16) for n in (4, 9, 15))
+    assert_matches_reference(transcript)
+
+
+def test_stop_at_eos(engine, prompts):
+    """An answer that ends by itself, beside the same one told to run on."""
+    if not prompts.eos:
+        pytest.skip("the model has no EOS token")
+    budget = min(20, engine.room(engine.shapes.block))
+    questions = [f"{a} + {b} = ? Answer with one word." for a in (1, 2) for b in (2, 3)]
+    candidates = [prompts._question(text) for text in questions]
+    candidates += [prompts.of_length(SHORT) for _ in range(16)]
+    candidates = [prompt for prompt in candidates if engine.room(len(prompt)) >= budget]
+    ending = None
+    while candidates and not ending:
+        tried = [Request(prompt, max_tokens=budget, ignore_eos=False) for prompt in candidates[:4]]
+        pilot, candidates = engine._baseline(tried), candidates[4:]
+        ending = next((r for i, r in enumerate(tried) if len(pilot[i].tokens) < budget), None)
+    if not ending:  # the model does not end by itself, so make EOS its likeliest token
+        ending = tried[0].but(logit_bias={prompts.eos[0]: 100})
+    transcript = engine.run([ending, ending.but(ignore_eos=True)])
+    assert_matches_reference(transcript)
+    assert transcript[0].tokens[-1] in prompts.eos or engine._rounds, "it did not reach EOS"
+
+
+def test_request_too_long_is_refused(engine, prompts):
+    too_long = max(engine.shapes.context, engine.longest_prompt()) + 1
+    transcript = engine.run(
+        [
+            Request(prompts.of_length(SHORT)),
+            Request(prompts.of_length(too_long), max_tokens=1, refused=True, arrives_at=2),
+            Request(prompts.of_length(SHORT), phase=1),
+        ]
+    )
+    assert_matches_reference(transcript)
+
+
+@requires(Capability.WARMUP_SHAPES)
+def test_every_warmup_shape_in_full(engine, prompts):
+    transcript = engine.run(
+        Request(prompts.of_length(length - row % 2), max_tokens=new, phase=phase)
+        for phase, (length, new, batch) in enumerate(engine.shapes.warmup)
+        for row in range(batch)
+    )
+    assert transcript.largest_batch == engine.slots
+    assert_matches_reference(transcript)
+
+
+@requires(Capability.WARMUP_SHAPES)
+def test_requests_for_several_shapes_at_once(engine, prompts):
+    edges = sorted(length for length, _, _ in engine.shapes.warmup)
+    lengths = [*(edge + 1 for edge in edges[:-1]), 3, *edges, SHORT]
+    assert_matches_reference(engine.run(Request(prompts.of_length(n), max_tokens=6) for n in lengths))

@@ -1,0 +1,107 @@
+"""Requests join, leave and are aborted, and the others do not notice."""
+
+import pytest
+
+from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
+from vllm_spyre_tests.suite._inputs import SHORT, need_room, need_slots
+
+
+@requires(Capability.JOIN_MID_DECODE)
+@pytest.mark.parametrize("order", ["long_first", "short_first"])
+def test_request_joins_a_running_batch(engine, prompts, order):
+    need_slots(engine, 2)
+    lengths = [2 * engine.shapes.block + 5, SHORT][:: 1 if order == "long_first" else -1]
+    need_room(engine, max(lengths), 16)
+    first, second = map(prompts.of_length, lengths)
+    transcript = engine.run([Request(first, max_tokens=16), Request(second, arrives_at=5)])
+    assert_matches_reference(transcript)
+    assert transcript[0].token_steps[1] < transcript[1].token_steps[0], "it did not join mid-decode"
+    assert transcript.shared_a_step(0, 1)
+
+
+@pytest.mark.parametrize("rows", ["0", "1", "2", "01", "02", "12"])
+def test_requests_leave_a_running_batch(engine, prompts, rows):
+    """The named rows of three leave in one step. With two slots more, a fourth stays on."""
+    need_slots(engine, 3)
+    count, leaving = min(engine.slots, 3 + (len(rows) > 1)), [int(row) for row in rows]
+    requests = [Request(prompts.of_length(SHORT + 3 * n), max_tokens=10) for n in range(count)]
+    pilot = engine._baseline([Request(prompts.eos[:1] * 2 or (1, 2), max_tokens=10)] * count)
+    leave_at = pilot[-1].token_steps[2]
+    for row in leaving:
+        requests[row] = requests[row].but(max_tokens=sum(s <= leave_at for s in pilot[row].token_steps))
+    transcript = engine.run(requests)
+    assert_matches_reference(transcript)
+    (last_step,) = {transcript[row].token_steps[-1] for row in leaving}
+    assert transcript.shared_a_step(*range(count))
+    assert all(transcript[n].token_steps[-1] > last_step for n in range(count) if n not in leaving)
+
+
+@requires(Capability.JOIN_MID_DECODE)
+@pytest.mark.parametrize("leaver", ["longest", "shortest"])
+def test_long_and_short_mix(engine, prompts, leaver):
+    """When the longest leaves, the padding that the others needed goes with it."""
+    need_slots(engine, 3)
+    block = engine.shapes.block
+    lengths = [3 * block + 2, block + 7, 3][:: 1 if leaver == "longest" else -1]
+    need_room(engine, max(lengths), 18)
+    transcript = engine.run(
+        Request(prompts.of_length(length), max_tokens=tokens)
+        for length, tokens in zip(lengths, (9, 14, 18), strict=True)
+    )
+    assert_matches_reference(transcript)
+    assert transcript.shared_a_step(0, 1, 2)
+    assert transcript[0].token_steps[-1] < transcript[1].token_steps[-1]
+
+
+@requires(Capability.JOIN_MID_DECODE)
+def test_slots_and_blocks_are_reused(engine, prompts):
+    """One request stays while more tokens than the cache can hold pass through the other slots."""
+    need_slots(engine, 2)
+    long = engine.longest_prompt(engine.shapes.block + 48) - 1
+    passing = [long - 3 * n if n % 3 else SHORT for n in range(2 * engine.slots + 2)]
+    need_room(engine, SHORT, 48)
+    stayer = Request(prompts.of_length(SHORT), max_tokens=48)
+    transcript = engine.run([stayer, *(Request(prompts.of_length(n), max_tokens=3) for n in passing)])
+    assert_matches_reference(transcript)
+    assert sum(transcript.shared_a_step(0, n + 1) for n in range(len(passing))) >= 3
+
+
+def test_abort_while_waiting(engine, prompts):
+    running = [Request(prompts.of_length(SHORT), max_tokens=10) for _ in range(engine.slots)]
+    waiting = [Request(prompts.of_length(SHORT), aborted_at=step) for step in (0, 2, None)]
+    transcript = engine.run([*running, *waiting])
+    assert_matches_reference(transcript)
+    assert transcript[-2].aborted is not None
+    assert not transcript[-2].prefill_steps, "it was no longer waiting"
+
+
+@pytest.mark.parametrize("row", [0, 1, 2])
+def test_abort_mid_decode(engine, prompts, row):
+    need_slots(engine, 3)
+    requests = [Request(prompts.of_length(SHORT + n), max_tokens=14) for n in range(3)]
+    requests[row] = requests[row].but(aborted_at=7)
+    transcript = engine.run([*requests, Request(prompts.of_length(SHORT), arrives_at=7)])
+    assert_matches_reference(transcript)
+    assert 0 < len(transcript[row].tokens) < 14
+
+
+def test_abort_the_whole_batch(engine, prompts):
+    count = min(engine.slots, 3)
+    aborted = [Request(prompts.of_length(SHORT), max_tokens=14, aborted_at=6) for _ in range(count)]
+    transcript = engine.run([*aborted, Request(prompts.of_length(SHORT - 2), arrives_at=6)])
+    assert_matches_reference(transcript)
+    assert all(0 < len(transcript[n].tokens) < 14 for n in range(count))
+
+
+@requires(Capability.JOIN_MID_DECODE)
+def test_aborts_give_their_blocks_back(engine, prompts):
+    """More is aborted than a cache for slots x context can hold."""
+    length = engine.longest_prompt(16)
+    steps = 2 + (length // engine.shapes.chunk + 1) * engine.has(Capability.CHUNKED_PREFILL)
+    count = engine.slots + 2
+    aborted = [
+        Request(prompts.of_length(length), max_tokens=16, aborted_at=steps, phase=n) for n in range(count)
+    ]
+    transcript = engine.run([*aborted, Request(prompts.of_length(length), phase=count)])
+    assert_matches_reference(transcript)
+    assert all(0 < len(transcript[n].tokens) < 16 for n in range(count))

@@ -1,0 +1,73 @@
+"""Embeddings and scores are those of sentence-transformers, whatever shares their batch."""
+
+import pytest
+
+from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
+from vllm_spyre_tests._data import corpus
+from vllm_spyre_tests.suite._inputs import NATURAL
+
+pytestmark = pytest.mark.vllm_pooling
+_QUERY = "When does the ferry leave?"
+_WORDS = [word for word in corpus.TEXT.split() if word.isalpha()]
+
+
+@pytest.fixture
+def ask(engine, prompts):
+    """Builds a request from a text, or from a number of tokens that it should have."""
+    scoring = engine._target.setup.kind == "scoring"
+
+    def of_text(text, **fields):
+        first, second = (_QUERY, text) if scoring else (text, None)
+        return Request(prompts.encode(first, second), text=first, text_pair=second, **fields)
+
+    def request(wanted, start=0, **fields):
+        if isinstance(wanted, str):
+            return of_text(wanted, **fields)
+        words = (_WORDS * 9)[start : start + wanted]
+        while (over := len(of_text(" ".join(words)).prompt) - wanted) > 0 and len(words) > 1:
+            words = words[: -max(1, min(over // 2, len(words) - 1))]
+        return of_text(" ".join(words + ["a"] * -over), **fields)
+
+    return request
+
+
+def test_natural_texts(engine, ask):
+    assert_matches_reference(engine.run(map(ask, (*NATURAL[:2], "Café “東京”", "The ferry leaves at six."))))
+
+
+def test_one_text(engine, ask):
+    assert_matches_reference(engine.run([ask("Apples")]))
+
+
+def test_part_filled_and_overfull_batches(engine, ask):
+    sizes = (max(1, engine.slots - 1), 2 * engine.slots + 1)
+    transcript = engine.run(
+        ask(14 + 5 * row % 30, start=9 * row, phase=phase)
+        for phase, size in enumerate(sizes)
+        for row in range(size)
+    )
+    assert_matches_reference(transcript)
+
+
+def test_mixed_lengths(engine, ask):
+    longest = min(engine.longest_prompt(), 256)
+    lengths = (longest, 12, longest // 2 + 1, 20, longest - 1)
+    assert_matches_reference(engine.run(ask(length, start=length) for length in lengths))
+
+
+@requires(Capability.WARMUP_SHAPES)
+def test_every_pooling_shape_in_full(engine, ask):
+    shapes = engine.shapes.warmup
+    transcript = engine.run(
+        ask(length - row % 2, start=row, phase=phase)
+        for phase, (length, _, batch) in enumerate(shapes)
+        for row in range(batch)
+    )
+    assert_matches_reference(transcript)
+    assert {length for length, _, _ in shapes} <= {len(r.prompt) for r in transcript.requests}
+
+
+@pytest.mark.server
+def test_pooling_over_http(engine, ask):
+    lengths = (12, 60, 33, 20, 47)
+    assert_matches_reference(engine.run([*(ask(n, start=n) for n in lengths), ask("Café “東京”")]))

@@ -1,0 +1,107 @@
+"""What comes from the prefix cache is what would have been computed."""
+
+import pytest
+
+from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
+from vllm_spyre_tests.suite._inputs import need_room, need_slots
+
+pytestmark = requires(Capability.PREFIX_CACHING)
+
+
+@pytest.fixture
+def original(engine, prompts):
+    """Three chunks, so that there is a whole one to reuse however the first is padded."""
+    length = 3 * engine.shapes.chunk - 3
+    need_room(engine, length + engine.shapes.block, 12)
+    return prompts.of_length(length)
+
+
+@pytest.mark.parametrize("shared", ["all", "two_chunks", "just_over_a_chunk", "chunk_and_block"])
+def test_prefix_is_reused(engine, prompts, original, shared):
+    """The followers' lengths differ by a block, so their chunks are padded differently."""
+    block, chunk = engine.shapes.block, engine.shapes.chunk
+    count = {"all": len(original), "two_chunks": 2 * chunk, "just_over_a_chunk": chunk + 1}
+    start = original[: count.get(shared, chunk + block + 5)]
+    followers = [prompts.of_length(len(original) + extra, start=start) for extra in (0, block)]
+    transcript = engine.run(Request(p, phase=n) for n, p in enumerate([original, *followers]))
+    assert_matches_reference(transcript)
+    assert transcript[0].cached_tokens == 0
+    assert 0 < transcript[1].cached_tokens <= len(start)
+    assert transcript[2].cached_tokens > 0
+
+
+@pytest.mark.parametrize("shared", ["under_a_block", "under_a_chunk"])
+def test_short_shared_prefix(engine, prompts, original, shared):
+    count = (engine.shapes.block if shared == "under_a_block" else engine.shapes.chunk) - 1
+    start = (*original[:count], original[count] ^ 1)
+    follower = prompts.of_length(len(original), start=start)
+    transcript = engine.run([Request(original), Request(follower, phase=1)])
+    assert_matches_reference(transcript)
+    assert transcript[1].cached_tokens <= count
+
+
+def test_prompt_is_a_prefix_of_a_cached_one(engine, prompts, original):
+    chunk, block = engine.shapes.chunk, engine.shapes.block
+    lengths = (len(original), 2 * chunk, 2 * chunk + 1, chunk + block, block)
+    transcript = engine.run(Request(original[:n], max_tokens=4, phase=i) for i, n in enumerate(lengths))
+    assert_matches_reference(transcript)
+    assert transcript[1].cached_tokens > 0
+
+
+def test_same_blocks_after_another_start(engine, prompts, original):
+    """A block is the same only if all before it is."""
+    changed = (original[0], original[1] ^ 1, *original[2:])
+    transcript = engine.run([Request(original), Request(changed, phase=1)])
+    assert_matches_reference(transcript)
+    assert transcript[1].cached_tokens == 0
+
+
+def test_hits_and_misses_in_one_batch(engine, prompts, original):
+    """The first owner of the shared blocks leaves while the others still read them."""
+    need_slots(engine, 3)
+    start = original[: 2 * engine.shapes.chunk + 3]
+    transcript = engine.run(
+        [
+            Request(original, max_tokens=10),
+            Request(prompts.of_length(len(original) - 4, start=start), max_tokens=12, arrives_at=4),
+            Request(prompts.of_length(engine.shapes.chunk + 2), max_tokens=12, arrives_at=5),
+            Request(original, arrives_at=6),
+        ]
+    )
+    assert_matches_reference(transcript)
+    assert [output.cached_tokens > 0 for output in transcript.outputs] == [False, True, False, True]
+    assert transcript.shared_a_step(0, 1, 2)
+
+
+def test_identical_prompts_arrive_together(engine, original):
+    transcript = engine.run(Request(original, max_tokens=tokens) for tokens in (3, 9, 6))
+    assert_matches_reference(transcript)
+    assert transcript[2].cached_tokens > 0
+
+
+def test_next_turn_reuses_the_answer(engine, prompts):
+    """Blocks that were filled during decode come back as part of a prompt."""
+    block, chunk = engine.shapes.block, engine.shapes.chunk
+    need_room(engine, 3 * chunk - 2, 8)
+    first = Request(prompts.of_length(2 * chunk - 5), max_tokens=min(12, block))
+    answered = (*first.prompt, *engine.run([first])[0].tokens)
+    transcript = engine.run([Request(prompts.of_length(3 * chunk - 2, start=answered))])
+    assert_matches_reference(transcript)
+    assert transcript[0].cached_tokens > 0
+
+
+def test_prefix_comes_back_after_eviction(engine, prompts, original):
+    """Others overwrite its blocks from the end, so it finds fewer of them each time."""
+    requests = [Request(original, max_tokens=2)]
+    for pressure in (engine.slots, engine.slots + 2):
+        others = [prompts.of_length(len(original) + engine.shapes.block) for _ in range(pressure)]
+        requests += [Request(prompt, max_tokens=1) for prompt in (*others, original)]
+    assert_matches_reference(engine.run(r.but(phase=n) for n, r in enumerate(requests)))
+
+
+@pytest.mark.sampling
+def test_sampling_after_a_cache_hit(engine, original):
+    settings = [{}, {"temperature": 1.2, "seed": 5}, {"repetition_penalty": 1.8}]
+    transcript = engine.run(Request(original, phase=n, **given) for n, given in enumerate(settings))
+    assert_matches_reference(transcript)
+    assert transcript[1].cached_tokens > 0

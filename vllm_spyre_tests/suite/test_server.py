@@ -1,0 +1,134 @@
+"""The OpenAI server gives the same tokens, and says the right things about them."""
+
+import pytest
+
+from vllm_spyre_tests import Capability, Constraint, Request, assert_matches_reference, requires
+from vllm_spyre_tests.suite._inputs import NATURAL, SHORT
+
+pytestmark = pytest.mark.server
+streaming = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+_COMPLETION_DEFAULT = 16
+
+
+@pytest.fixture
+def chat(engine, prompts):
+    if not engine._reference.vocabulary.has_chat_template:
+        pytest.skip("the model has no chat template")
+
+    def request(*turns, **fields):
+        roles = ("user", "assistant")
+        messages = [{"role": roles[n % 2], "content": text} for n, text in enumerate(turns)]
+        prompt = prompts.chat(messages)
+        if (room := engine.room(len(prompt))) < 1:
+            pytest.skip(f"the chat template takes {len(prompt)} tokens, which do not fit")
+        return Request(prompt, messages=messages, **{"max_tokens": min(12, room), **fields})
+
+    return request
+
+
+@streaming
+def test_completions_from_text(engine, prompts, stream):
+    texts = (*NATURAL, "  two spaces first")
+    transcript = engine.run(Request(prompts.encode(t), text=t, max_tokens=12, stream=stream) for t in texts)
+    assert_matches_reference(transcript)
+
+
+@streaming
+def test_chat(engine, chat, stream):
+    turns = [["Name a colour."], ["Hi", "Hello!", "“Café” 東京 🎉?"]]
+    assert_matches_reference(engine.run(chat(*texts, stream=stream, ignore_eos=False) for texts in turns))
+
+
+def test_concurrent_clients(engine, prompts):
+    transcript = engine.run(
+        Request(prompts.of_length(3 + 7 * n % 40), max_tokens=4 + 5 * n % 11, arrives_at=n, stream=n % 2)
+        for n in range(2 * engine.slots + 1)
+    )
+    assert_matches_reference(transcript)
+
+
+def test_streamed_equals_unstreamed(engine, prompts):
+    request = Request(prompts.encode(NATURAL[2]), max_tokens=16)
+    transcript = engine.run([request, request.but(stream=True, phase=1)])
+    assert_matches_reference(transcript)
+    whole, streamed = transcript.outputs
+    assert (whole.tokens, whole.text, whole.usage) == (streamed.tokens, streamed.text, streamed.usage)
+
+
+@streaming
+def test_split_characters_and_special_tokens(engine, prompts, stream):
+    """A bias confines the answer to the pieces of these characters, and a penalty mixes them."""
+    pieces = [*prompts.encode(" “🎉”東 é"), *prompts.eos]
+    request = Request(
+        prompts.of_length(SHORT),
+        max_tokens=20,
+        logit_bias=dict.fromkeys(pieces, 30),
+        frequency_penalty=2.0,
+        stream=stream,
+    )
+    transcript = engine.run([request, request.but(skip_special_tokens=False, phase=1)])
+    assert_matches_reference(transcript)
+    assert set(transcript[0].tokens) <= set(pieces)
+
+
+@pytest.mark.sampling
+def test_sampling_over_http(engine, prompts):
+    hot = {"temperature": 1.8, "seed": 6}
+    rows = [hot, hot | {"top_k": 3}, hot | {"top_p": 0.3}, hot | {"n": 2}, {"repetition_penalty": 0.5}]
+    rows += [{"frequency_penalty": -2.0}, {"presence_penalty": -2.0}, {"temperature": 1.0}, {}]
+    transcript = engine.run(Request(prompts.of_length(SHORT), max_tokens=12, **row) for row in rows)
+    assert_matches_reference(transcript)
+
+
+@pytest.mark.sampling
+@streaming
+def test_stops_over_http(engine, prompts, stream):
+    plain = Request(prompts.encode(NATURAL[0]), max_tokens=16)
+    answer = engine._baseline([plain])[0]
+    letters = [letter for letter in answer.text[:-2] if letter.isascii() and letter.isprintable()]
+    stops = [{"stop_token_ids": [answer.tokens[6]]}, *({"stop": [letter]} for letter in letters[-1:])]
+    transcript = engine.run(plain.but(stream=stream, **stop) for stop in stops)
+    assert_matches_reference(transcript)
+    assert all(output.finish_reason == "stop" for output in transcript.outputs) or engine._rounds
+
+
+@pytest.mark.sampling
+@requires(Capability.STRUCTURED_OUTPUT)
+def test_structured_output_over_http(engine, prompts):
+    plain = Request(prompts.of_length(SHORT), max_tokens=16)
+    bound = plain.but(constraint=Constraint(choice=("zebra", "quartz")), ignore_eos=False)
+    assert_matches_reference(engine.run([plain, bound]))
+
+
+def test_completion_without_max_tokens(engine, prompts):
+    request = Request(prompts.of_length(SHORT), max_tokens=_COMPLETION_DEFAULT, omit_max_tokens=True)
+    assert_matches_reference(engine.run([request]))
+
+
+def test_chat_without_max_tokens(engine, chat):
+    """It may run until the engine has no more room, and no further."""
+    if engine._target.url:
+        pytest.skip("it needs the server's shapes, and --base-url gives none")
+    room = 0
+    for words in range(0, engine.shapes.context, 7):  # a long question keeps the answer short
+        longer = chat("Go on." + " go" * words, omit_max_tokens=True)
+        if engine.room(len(longer.prompt) + 32) < 8 and room:
+            break
+        request, room = longer, engine.room(len(longer.prompt))
+    assert_matches_reference(engine.run([request.but(max_tokens=room)]))
+
+
+def test_client_disconnects_mid_stream(engine, prompts):
+    leaver = Request(prompts.of_length(SHORT), max_tokens=min(engine.room(SHORT), 20), aborted_at=2)
+    stayer = Request(prompts.of_length(SHORT), max_tokens=16)
+    transcript = engine.run([leaver, stayer, stayer.but(phase=1)])
+    assert_matches_reference(transcript)
+    assert transcript[0].aborted is not None
+
+
+def test_invalid_requests_get_a_400(engine, prompts):
+    valid = Request(prompts.of_length(SHORT))
+    invalid = [valid.but(refused=True, temperature=-1.0), valid.but(refused=True, top_p=2.0)]
+    if context := engine._start().context:
+        invalid.append(Request(prompts.of_length(context + 1), refused=True))
+    assert_matches_reference(engine.run([valid, *invalid, valid.but(phase=1)]))
