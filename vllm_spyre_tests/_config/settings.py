@@ -49,8 +49,7 @@ class Settings:
 
         self.named, origin = _first(options.model, "MODEL_LIST")
         self._namer = files.Layer(ConfigFile(), origin, folder)
-        model_dir, _ = _variable("MODEL_DIR")
-        self.model_dir = files.path_from(model_dir, folder) if model_dir else None
+        self.model_dir = model_dir(folder)
         self.job_limits = {False: _limit("ABS_TOL"), True: _limit("QUANTIZED_ABS_TOL")}
 
         names, self.backend_origin = _first(options.backend, "BACKEND_LIST")
@@ -119,6 +118,12 @@ class Settings:
             and (version := versions[known.plugin])
             and SpecifierSet(known.versions).contains(version, prereleases=True)
         ]
+
+
+def model_dir(folder: Path) -> Path | None:
+    """Where a job keeps its models, each under its Hub id."""
+    value, _ = _variable("MODEL_DIR")
+    return files.path_from(value, folder) if value else None
 
 
 def _split(values: Iterable[str]) -> list[str]:

@@ -47,8 +47,8 @@ class KnownFailure(Record):
     """The kinds of finding that it causes. Any other kind is a new failure."""
     message: str = ""
     """Text that the cause of a crash, a failed start or a refusal must contain."""
-    intermittent: bool = False
-    """Whether it shows depends on the model or on timing, so a pass is no sign of a fix."""
+    sometimes: tuple[str, ...] = ()
+    """Tests in which it shows only with some models or timings, so a pass is no sign of a fix."""
     backends: tuple[str, ...] = ()
     modes: tuple[Mode, ...] = ()
     models: tuple[str, ...] = ()
@@ -61,9 +61,14 @@ class KnownFailure(Record):
         SpecifierSet(versions)
         return versions
 
-    def covers(self, test: str) -> bool:
-        patterns = (re.escape(pattern).replace(r"\*", ".*") for pattern in self.tests)
-        return any(re.fullmatch(pattern, test) for pattern in patterns)
+    def narrowed_to(self, test: str) -> "KnownFailure | None":
+        """With only the patterns that match this test, or None if there are none."""
+
+        def matching(patterns: tuple[str, ...]) -> list[str]:
+            return [p for p in patterns if re.fullmatch(re.escape(p).replace(r"\*", ".*"), test)]
+
+        narrowed = self.but(tests=matching(self.tests), sometimes=matching(self.sometimes))
+        return narrowed if narrowed.tests or narrowed.sometimes else None
 
 
 class Weights(Record):

@@ -50,6 +50,13 @@ class Vocabulary(Record):
     decoder_start: tuple[int, ...] = ()
     """An encoder-decoder model's default decoder prompt."""
 
+    def decoder_prompt(self, given: tuple[int, ...] | None) -> tuple[int, ...]:
+        """What vLLM makes of a decoder prompt: the default if absent, else led by the start token."""
+        if given is None:
+            return self.decoder_start
+        start = self.decoder_start[:1]
+        return given if given[:1] == start else start + given
+
 
 class Noise(Record):
     """How far the reference moves from itself when only its precision changes."""

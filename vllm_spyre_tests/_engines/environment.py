@@ -7,7 +7,7 @@ import sys
 from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._data.files import cache_folder
 
-_CONTAINED = {
+CONTAINED = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOOPBACK_IP": "127.0.0.1",
     "MASTER_ADDR": "127.0.0.1",
@@ -41,4 +41,4 @@ def for_services(threads: int) -> dict[str, str]:
         "OPENBLAS_NUM_THREADS": "1",
         "VLLM_CACHE_ROOT": str(cache_folder(f"vllm-{stack}")),
     }
-    return {name: os.environ.get(name) or value for name, value in unless_set.items()} | _CONTAINED
+    return {name: os.environ.get(name) or value for name, value in unless_set.items()} | CONTAINED

@@ -1,13 +1,12 @@
 """Where an output ends, the reason it gives, and its text."""
 
-import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from vllm_spyre_tests._data.expected import Expected
-from vllm_spyre_tests._data.scenarios import Constraint, Request
+from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.transcripts import Output
+from vllm_spyre_tests._judge.constraints import breach
 from vllm_spyre_tests._judge.shape import Problem
 
 
@@ -64,7 +63,7 @@ def problem_with_ending(
         return "finish", f"the finish reason is {reason!r}, and should be {here[0].reason!r}"
     if expected and texts and not any(_same(output.text, text, expected) for text in texts):
         return "text", f"the text is {output.text!r}, and its ids decode to {texts[0]!r}"
-    if expected and request.constraint and (broken := _broken(request.constraint, output.text)):
+    if expected and request.constraint and (broken := breach(request.constraint, output.text, whole=reason == "stop")):
         return "constraint", f"{output.text!r} {broken}"
     return None
 
@@ -74,20 +73,3 @@ def _same(got: str, right: str, expected: Expected) -> bool:
         first = next((token.piece for token in expected.tokens if token.piece), right)
         return got.endswith(right[len(first) :])
     return got == right
-
-
-def _broken(constraint: Constraint, text: str) -> str | None:
-    if constraint.choice is not None:
-        return None if text in constraint.choice else f"is not one of {list(constraint.choice)}"
-    if constraint.regex is not None:
-        return None if re.fullmatch(constraint.regex, text) else f"does not match {constraint.regex}"
-
-    import jsonschema
-
-    try:
-        jsonschema.validate(json.loads(text), constraint.json_schema or {})
-    except ValueError as error:
-        return f"is not JSON: {error}"
-    except jsonschema.ValidationError as error:
-        return f"breaks the schema: {error.message}"
-    return None

@@ -46,7 +46,7 @@ def judge(
         return Judgement(findings=tuple(findings))
 
     comparison = _Comparison(standard, limits, vocabulary)
-    answers = expect([_query(request, output, standard, limits) for request, output in fit])
+    answers = expect([query_for(request, output, standard, limits) for request, output in fit])
     for (request, output), expected in zip(fit, answers, strict=True):
         findings += comparison.add(request, output, expected)
     findings = findings or [*comparison.overall()]
@@ -60,7 +60,7 @@ def judge(
     )
 
 
-def _query(request: Request, output: Output, standard: Standard, limits: Limits) -> Query:
+def query_for(request: Request, output: Output, standard: Standard, limits: Limits) -> Query:
     return Query(
         request=request.without(*_TIMING),
         sample=output.sample,

@@ -70,12 +70,12 @@ def fetch(
     except Exception as error:
         raise UsageError(f"model {name!r}: {_why(error, revision)}") from None
     if not contents.is_whole(folder, weights):
-        offline = " It cannot be downloaded while the Hub is out of reach." * _offline()
-        raise UsageError(f"model {name!r} lacks config.json, a tokenizer or weights.{offline}")
+        hint = " It cannot be downloaded while HF_HUB_OFFLINE is set." * offline()
+        raise UsageError(f"model {name!r} lacks config.json, a tokenizer or weights.{hint}")
     return folder
 
 
-def _offline() -> bool:
+def offline() -> bool:
     return os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "on", "yes")
 
 
@@ -91,7 +91,7 @@ def _why(error: BaseException, revision: str | None) -> str:
             f"it is not a folder, a built-in model ({', '.join(tiny.NAMES)}) or a repository on "
             "the Hub. Check the spelling, or set HF_TOKEN if it is private"
         )
-    if _offline():
+    if offline():
         return "it is not a folder, it is not cached, and HF_HUB_OFFLINE is set"
     cause = json.dumps(str(chain[-1]).strip().partition("\n")[0][:200])
     return f"it is not cached, and the download failed. Check the spelling and HF_TOKEN: {cause}"

@@ -89,9 +89,9 @@ class Execution:
         # Plain greedy requests leave nothing behind that they would not have shown themselves.
         if not (crashed or ending or (last and item.get_closest_marker("basic"))):
             bench._probe()
-        known = [] if config.getoption("runxfail") else bench._known_failures()
-        known = [failure for failure in known if failure.covers(test_name(item))]
-        case = bench._case().but(**ending, known_failures=known, rerun=self._rerun(item, target))
+        known = [n for failure in bench._known_failures() if (n := failure.narrowed_to(test_name(item)))]
+        excused = [] if config.getoption("runxfail") else known
+        case = bench._case().but(**ending, known_failures=excused, rerun=self._rerun(item, target))
         log, history = lab.log(), lab.history
         if last:
             lab.stop()  # a card is free while the reference works
@@ -104,7 +104,7 @@ class Execution:
                 isolation = Trials(lab, target, bench._examiner).isolate(verdict.failure, history)
                 case = case.but(isolation=isolation)
                 verdict = verdict_of(case, bench._examiner)
-        if verdict.outcome in ("failed", "known_failure") or (lab.record_only and known):
+        if verdict.outcome == "failed" or known:  # what it left behind is not the next test's fault
             lab.stop()
         return case, verdict
 

@@ -12,6 +12,8 @@ from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._data.cases import Weights
 from vllm_spyre_tests._data.expected import Expected, Noise, Query, Vocabulary
 from vllm_spyre_tests._data.files import cache_folder
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.transcripts import Output
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._processes.wire import Wire
 from vllm_spyre_tests._reference.cache import Cache
@@ -19,7 +21,7 @@ from vllm_spyre_tests._reference.cache import Cache
 SERVICE = "vllm_spyre_tests._reference.service"
 LIBRARIES = ("torch", "transformers", "tokenizers", "sentence-transformers", "numpy")
 _PATIENCE = 3600
-_NEEDS_WEIGHTS = ("load", "expect", "noise")
+_NEEDS_WEIGHTS = ("load", "expect", "noise", "greedy")
 
 
 class NoReference(Exception):
@@ -66,8 +68,11 @@ class Reference:
     def chat(self, messages: Sequence[dict[str, str]]) -> tuple[int, ...]:
         return tuple(self._cached("chat", messages))
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._cached("decode", tokens))
+    def decode(self, tokens: Sequence[int], skip_special: bool = False) -> str:
+        return str(self._cached("decode", tokens, skip_special))
+
+    def greedy(self, request: Request) -> Output:
+        return Output.model_validate(self._cached("greedy", request.compact()))
 
     def noise(self, dtype: str) -> Noise:
         return Noise.model_validate(self._cached("noise", dtype))

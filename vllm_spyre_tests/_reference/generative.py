@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from vllm_spyre_tests._data import corpus
 from vllm_spyre_tests._data.expected import Expected, ExpectedToken, Noise, Query
 from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.transcripts import Output
 from vllm_spyre_tests._reference.sampler import Row, Sampler
 from vllm_spyre_tests._reference.text import Text
 
@@ -32,6 +33,22 @@ class Generative:
     def expect(self, queries: Sequence[Query]) -> list[Expected]:
         answers = {i: self._reduce(queries[i], rows) for i, rows in _logits(self._model, queries)}
         return [answers[index] for index in range(len(queries))]
+
+    def greedy(self, request: Request) -> Output:
+        """Generate, for tests in vLLM's style. The judge never needs this."""
+        tokens: list[int] = []
+        steps, ids, past = [], list(request.prompt), None
+        source = {"input_ids": torch.tensor([request.encoder_prompt])} if self._seq2seq else {}
+        while len(tokens) < request.max_tokens and not set(tokens[-1:]) & set(self._text.vocabulary.eos):
+            inputs = {"decoder_input_ids" if source else "input_ids": torch.tensor([ids])}
+            with torch.inference_mode():
+                result = self._model(**source, **inputs, past_key_values=past, use_cache=True)
+            top = result.logits[0, -1].log_softmax(-1).topk(request.logprobs or 1)
+            steps.append(dict(zip(top.indices.tolist(), top.values.tolist(), strict=True)))
+            ids, past = [int(top.indices[0])], result.past_key_values
+            tokens += ids
+        text = self._text.decode(tokens, skip_special=True)
+        return Output(request=0, tokens=tuple(tokens), logprobs=tuple(steps), text=text)
 
     def noise(self, dtype: str) -> Noise:
         """The error of the top logprobs in `dtype`, on running text and on shuffled text."""

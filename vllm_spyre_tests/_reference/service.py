@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.expected import Query
+from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import POOLING_KINDS
 from vllm_spyre_tests._processes.services import Post, when_orphaned
 from vllm_spyre_tests._processes.wire import Wire
@@ -61,6 +62,9 @@ class _Library:
                 return self._text(model).vocabulary.compact()
             case "noise":
                 return self._model(model).noise(*arguments).compact()
+            case "greedy":
+                generative: Any = self._model(model)
+                return generative.greedy(Request.model_validate(arguments[0])).compact()
             case "expect":
                 queries = [Query.model_validate(query) for query in arguments]
                 return [answer.model_dump_json() for answer in self._model(model).expect(queries)]

@@ -107,14 +107,18 @@ class Bench:
         return transcript
 
     def _probe(self) -> None:
-        """Fill every slot with a plain request, the same ones each time."""
+        """Fill every slot with a plain request."""
         if self._target.setup.kind == "decoder" and self._transcripts:
             transcript = self._lab.run(self._target, self._probe_requests())
             self._transcripts.append(transcript.but(role="probe"))
 
     def _probe_requests(self) -> list[Request]:
-        prompts, tokens = self._prompts("probe"), min(_PROBE_TOKENS, self.room(9))
-        return [Request(prompts.of_length(9), max_tokens=tokens) for _ in range(self.slots)]
+        """A leaked setting shows best on the prompt that it was chosen for, so those go first."""
+        used = [r for t in self._transcripts if t.role == "scenario" for r in t.requests]
+        fit = [r.prompt for r in used if r.changes_logits and len(r.prompt) < self.shapes.block]
+        fixed = self._prompts("probe")
+        prompts = [*dict.fromkeys(fit), *(fixed.of_length(9) for _ in range(self.slots))]
+        return [Request(p, max_tokens=min(_PROBE_TOKENS, self.room(len(p)))) for p in prompts[: self.slots]]
 
     def _start(self) -> EngineFacts:
         try:

@@ -13,7 +13,7 @@ from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.terms import (
     MODE_CAPABILITIES,
-    POOLING_KINDS,
+    Shapes,
     Capability,
     Executor,
     Mode,
@@ -107,12 +107,16 @@ def plan(settings: Settings, say: Callable[[str], None]) -> list[Target]:
     for backend in backends:
         entries = [model.entry for model in settings.models(backend)]
         for entry, short_name in zip(entries, _short_names(entries), strict=True):
-            targets += _variants(settings, backend, entry, short_name, say)
+            targets += variants(settings, backend, entry, short_name, say)
     for target in targets:
         if not (target.url or target.skip_reason):
             if problem := target.backend._shape_problem(target.setup):
                 raise UsageError(f"the shapes of {target.model.id} on {target.backend.name}: {problem}")
     return targets
+
+
+def shapes_of(backend: Backend, entry: ModelEntry) -> Shapes:
+    return backend.shapes.but(**{k: getattr(entry.shapes, k) for k in entry.shapes.model_fields_set})
 
 
 def _short_names(entries: list[ModelEntry]) -> Iterator[str]:
@@ -123,7 +127,7 @@ def _short_names(entries: list[ModelEntry]) -> Iterator[str]:
         yield name if seen[name] == 1 else f"{name}.{seen[name]}"
 
 
-def _variants(
+def variants(
     settings: Settings, backend: Backend, entry: ModelEntry, name: str, say: Callable[[str], None]
 ) -> Iterator[Target]:
     kind, quantized = entry.kind or "decoder", "quantized" in entry.marks
@@ -138,9 +142,7 @@ def _variants(
     sizes = sorted(set(entry.tensor_parallel))
     if settings.base_url:
         modes, dtypes, sizes = modes[:1], dtypes[:1], [1]
-    shapes = backend.shapes.but(**{k: getattr(entry.shapes, k) for k in entry.shapes.model_fields_set})
-    if kind in POOLING_KINDS and "warmup" not in entry.shapes.model_fields_set:
-        shapes = shapes.but(warmup=[(length, 1, batch) for length, _, batch in shapes.warmup])
+    shapes = shapes_of(backend, entry)
 
     for mode, dtype, size, server in itertools.product(modes, dtypes, sizes, (False, True)):
         executors: list[Executor | None] = [*dict.fromkeys(entry.executors)] if size > 1 else [None]

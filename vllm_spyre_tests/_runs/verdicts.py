@@ -4,11 +4,12 @@ import functools
 from collections.abc import Sequence
 
 from vllm_spyre_tests._data.cases import Case, FindingKind, KnownFailure, Standard
-from vllm_spyre_tests._data.transcripts import Transcript
+from vllm_spyre_tests._data.transcripts import Output, Transcript
+from vllm_spyre_tests._data.expected import Expected
 from vllm_spyre_tests._data.verdicts import Failure, Finding, Judgement, Limits, Verdict
 from vllm_spyre_tests._judge.diagnosis import diagnose
 from vllm_spyre_tests._judge.limits import limits_for
-from vllm_spyre_tests._judge.transcript import judge
+from vllm_spyre_tests._judge.transcript import judge, query_for
 from vllm_spyre_tests._reference.client import NoReference, Reference
 
 _SHOWN_FINDINGS = 3
@@ -37,6 +38,10 @@ class Examiner:
         judgement = judge(transcript, self._standard, self.limits, reference.vocabulary, reference.expect)
         self._seen = [*self._seen[-63:], (transcript, judgement)]
         return judgement
+
+    def expected(self, transcript: Transcript, output: Output) -> Expected:
+        request = transcript.requests[output.request]
+        return self._reference.expect([query_for(request, output, self._standard, self.limits)])[0]
 
 
 def describe(findings: Sequence[Finding]) -> str:
@@ -117,7 +122,7 @@ def _conclude(case: Case, verdict: Verdict, findings: Sequence[Finding]) -> Verd
     due = [
         known
         for known in case.known_failures
-        if not known.intermittent and (not liveness or set(known.findings) <= _WITHOUT_REFERENCE)
+        if known.tests and (not liveness or set(known.findings) <= _WITHOUT_REFERENCE)
     ]
     if not findings and not due:
         return verdict.but(message="liveness only: not compared with Hugging Face" * liveness)

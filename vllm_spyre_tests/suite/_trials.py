@@ -35,7 +35,7 @@ class Trials:
 
     def __init__(self, engine: Bench) -> None:
         self._prompts = prompts = engine._prompts("trials")
-        self._vocabulary = engine._reference
+        self._reference = engine._reference
         requests = [Request(prompts.of_length(SHORT), max_tokens=TOKENS) for _ in range(_PILOTS)]
         requests[-1] = requests[-1].but(prompt=requests[-1].prompt[-3:] * 4)  # it invites repeats
         pilot = engine._baseline(requests)
@@ -43,7 +43,7 @@ class Trials:
         self._plain, self._answer = self._pilots[0]
 
     def temperature(self) -> Trial:
-        return _trial(self._plain.but(temperature=0.6, seed=20), {"temperature": 3.0}, temperature=1.7)
+        return _trial(self._plain.but(temperature=0.6, seed=20), {"temperature": 1.1}, temperature=2.0)
 
     def seed(self) -> Trial:
         return _trial(self._plain.but(**_HOT), {"seed": 2**40 + 7}, seed=0)
@@ -93,9 +93,14 @@ class Trials:
         return _trial(self._plain, {"allowed_token_ids": others[5:8]}, allowed_token_ids=others[:5])
 
     def bad_words(self) -> Trial:
-        words = [word for token in self._liked() if (word := self._word(token))]
-        request = self._best(lambda _, output: sum(bool(self._word(t)) for t in output.tokens))
-        return _trial(request, {"bad_words": words[:2]}, bad_words=words[:100])
+        """Every word that the model favours, on the prompt whose answer starts with one."""
+
+        def hits(_: Request, output: Output) -> int:
+            banned = [bool(self._word(token)) for token in output.tokens]
+            return TOKENS * banned[0] + sum(banned)
+
+        words = list({word: None for token in self._liked() if (word := self._word(token))})
+        return _trial(self._best(hits), {"bad_words": words[:2]}, bad_words=words)
 
     def bad_phrase(self) -> Trial:
         """Two tokens, of which only the second is banned, and only after the first."""
@@ -158,11 +163,11 @@ class Trials:
 
     def _word(self, *tokens: int) -> str | None:
         """The bad word that bans exactly these tokens, if there is one."""
-        text = self._prompts.decode(tokens)
-        if not (word := text.lstrip()) or not word.isprintable() or set(tokens) & set(self._prompts.eos):
+        text = self._reference.decode(tokens, skip_special=True)
+        if not (word := text.lstrip()) or not word.isprintable():
             return None
-        spelled = self._vocabulary.encode(text, special=False)
-        bare = self._vocabulary.encode(word, special=False)
+        spelled = self._reference.encode(text, special=False)
+        bare = self._reference.encode(word, special=False)
         return word if spelled == tokens and len(bare) == len(tokens) and text in (word, f" {word}") else None
 
     def _phrases(self) -> Iterator[tuple[Request, int, str]]:

@@ -13,11 +13,9 @@ _DECODER_PROMPTS = {"absent": None, "empty": "", "custom": "In short, the"}
 
 @pytest.fixture
 def ask(engine, prompts):
-    default = engine._reference.vocabulary.decoder_start
-
     def request(source, decoder_text=None, **fields):
         given = None if decoder_text is None else prompts.encode(decoder_text)
-        expected = default if given is None else given if given[:1] == default[:1] else default[:1] + given
+        expected = engine._reference.vocabulary.decoder_prompt(given)
         return Request(expected, encoder_prompt=prompts.encode(source), decoder_prompt=given, **fields)
 
     return request

@@ -31,6 +31,7 @@ def test_setting(engine, prompts, setting, place):
             trial.request,
             neighbour(**trial.rival, max_tokens=6),
             twin.but(arrives_at=6),
+            neighbour(max_tokens=2, arrives_at=8),
             neighbour(**sampler, max_tokens=4, arrives_at=9),
             trial.request.but(arrives_at=14),
         ],
@@ -74,7 +75,7 @@ def test_unseeded_draws(engine, prompts, settings):
 
 
 def test_unseeded_rows_keep_their_own_settings(engine, prompts):
-    hot = {"temperature": 3.0}
+    hot = {"temperature": 2.0}
     rows = [{}, hot | {"top_k": 2}, hot | {"top_p": 0.1}, hot, {"temperature": 0.05}, hot | {"n": 2}]
     transcript = engine.run(
         Request(prompts.of_length(SHORT), max_tokens=TOKENS - 2 * n, **row) for n, row in enumerate(rows)
@@ -103,6 +104,8 @@ def test_structured_output(engine, prompts, kind, place):
     plain = Request(prompts.of_length(SHORT), max_tokens=TOKENS)
     bound = plain.but(constraint=_CONSTRAINTS[kind], max_tokens=64, ignore_eos=False)
     rival = bound.but(constraint=Constraint(regex="[XYZ]{9}"))
+    if kind == "json":  # JSON allows endless white space, and a penalty makes the model move on
+        bound = bound.but(frequency_penalty=2.0)
     requests = {
         "alone": [bound],
         "first": [bound, plain, rival],

@@ -76,6 +76,9 @@ def test_sampling_over_http(engine, prompts):
     hot = {"temperature": 1.8, "seed": 6}
     rows = [hot, hot | {"top_k": 3}, hot | {"top_p": 0.3}, hot | {"n": 2}, {"repetition_penalty": 0.5}]
     rows += [{"frequency_penalty": -2.0}, {"presence_penalty": -2.0}, {"temperature": 1.0}, {}]
+    common = list(prompts.encode(" the and of, to a"))
+    rows += [hot | {"min_p": 0.5, "phase": 1}, {"min_tokens": 5, "stop_token_ids": common, "phase": 2}]
+    rows[-1]["logit_bias"] = {common[-1]: 100}
     transcript = engine.run(Request(prompts.of_length(SHORT), max_tokens=12, **row) for row in rows)
     assert_matches_reference(transcript)
 

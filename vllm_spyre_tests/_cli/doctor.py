@@ -1,0 +1,103 @@
+"""`doctor`: what would run here, and what is wrong. It starts nothing and needs no network."""
+
+import argparse
+import importlib.util
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from vllm_spyre_tests._backends import cards, registry
+from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
+from vllm_spyre_tests._cli.common import settings_from
+from vllm_spyre_tests._config.models import Model
+from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._data.files import cache_folder
+from vllm_spyre_tests._data.terms import POOLING_KINDS
+from vllm_spyre_tests._models import contents, locate
+from vllm_spyre_tests._processes import machine
+from vllm_spyre_tests._report.text import harmless
+from vllm_spyre_tests._runs.bench import versions
+from vllm_spyre_tests._runs.references import memory_for
+from vllm_spyre_tests._runs.targets import shapes_of
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings, problems = settings_from(arguments), list[str]()
+    sections = {
+        "Versions": _versions(settings),
+        "Machine": _machine(settings),
+        "Cards": _cards(),
+        f"Backends (chosen by: {settings.backend_origin})": _backends(settings, problems),
+    }
+    for backend in {backend.hardware: backend for backend in settings.backends}.values():
+        sections[f"Models on {backend.hardware}"] = _models(settings, backend, problems)
+    for title, lines in sections.items():
+        print(harmless("\n  ".join([title, *lines])))
+    print(harmless("\n  ".join(["Problems", *(dict.fromkeys(problems) or ["none"])])))
+    return int(bool(problems))
+
+
+def _versions(settings: Settings) -> Iterator[str]:
+    plugin = settings.backends[0].plugin
+    yield ", ".join(f"{name} {version}" for name, version in versions(plugin).items())
+    spec = importlib.util.find_spec(plugin.replace("-", "_"))
+    yield f"plugin: {Path(spec.origin).parent if spec and spec.origin else 'not found'}"
+
+
+def _machine(settings: Settings) -> Iterator[str]:
+    yield f"{machine.cores()} cores, {machine.free_memory() / 1e9:.1f} GB free"
+    yield f"configuration: {settings.file or 'none, so the defaults'}"
+    yield f"cache: {cache_folder('reference').parent}"
+    yield f"HF_TOKEN: {'set' if os.environ.get('HF_TOKEN') else 'not set'}"
+
+
+def _cards() -> Iterator[str]:
+    if reason := cards.why_none():
+        yield reason
+        return
+    for card in cards.present():
+        yield f"card {card.index}: {card.device}, held by {', '.join(cards.holders(card)) or 'nobody'}"
+    for name in ("FLEX_COMPUTE", "FLEX_DEVICE", "TORCH_SENDNN_CACHE_ENABLE", "TORCH_SENDNN_CACHE_DIR"):
+        yield f"{name}={os.environ.get(name, '')}"
+
+
+def _backends(settings: Settings, problems: list[str]) -> Iterator[str]:
+    for backend in map(registry.load, registry.names()):
+        chosen, reason = backend in settings.backends, backend.unavailable()
+        state = f"{', '.join(backend.modes)}; computes in {', '.join(backend.dtypes)}"
+        yield f"{'*' if chosen else ' '} {backend.name}: {f'not available: {reason}' if reason else state}"
+        if chosen:
+            problems += [f"{backend.name} cannot run: {reason}"] if reason else backend._notices()
+
+
+def _models(settings: Settings, backend: Backend, problems: list[str]) -> Iterator[str]:
+    for model in settings.models(backend):
+        entry = model.entry
+        yield f"{entry.id} ({model.origins['id'].strip()}): {_state(settings, model, problems)}"
+        values = entry.model_dump(mode="json", exclude_unset=True)
+        for key in sorted(values.keys() - {"id"}):
+            yield f"    {key} = {values[key]}  ({model.origins[key].strip()})"
+        kind = entry.kind or "decoder"
+        if kind in POOLING_KINDS and not installed_version("sentence-transformers"):
+            problems.append(f"{entry.id} needs sentence-transformers: install vllm-spyre-tests[pooling]")
+        for mode in backend._modes_for(kind):
+            setup = EngineSetup(mode=mode, shapes=shapes_of(backend, entry), dtype=backend.dtypes[0])
+            if problem := backend._shape_problem(setup):
+                problems.append(f"the shapes of {entry.id}: {problem}")
+
+
+def _state(settings: Settings, model: Model, problems: list[str]) -> str:
+    entry = model.entry
+    try:
+        folder = locate.on_disk(entry.id, entry.revision, settings.model_dir)
+        if not (folder and contents.is_whole(folder, weights=True)):
+            if locate.offline() and not {"slow", "full_model"} & set(entry.marks):
+                problems.append(f"{entry.id} is not cached, and HF_HUB_OFFLINE is set")
+            return "not downloaded"
+        if (need := memory_for(contents.float32_size(folder))) > machine.free_memory():
+            problems.append(f"the reference for {entry.id} needs {need / 1e9:.0f} GB: use --record-only")
+        return f"{entry.kind or contents.kind(folder)}, on disk"
+    except UsageError as error:
+        problems.append(str(error))
+        return "unusable"

@@ -1,0 +1,88 @@
+"""`fuzz`: search each engine in turn, and save what is found."""
+
+import argparse
+import random
+import shlex
+from pathlib import Path
+
+from vllm_spyre_tests._cli.common import say, settings_from
+from vllm_spyre_tests._config.files import path_from
+from vllm_spyre_tests._data import files
+from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._data.scenarios import Scenario
+from vllm_spyre_tests._fuzz import script
+from vllm_spyre_tests._fuzz.search import Search
+from vllm_spyre_tests._reference.client import NoReference
+from vllm_spyre_tests._report import text
+from vllm_spyre_tests._report.folder import FINDINGS, ReportFolder
+from vllm_spyre_tests._report.tally import Tally
+from vllm_spyre_tests._runs.lab import Lab
+from vllm_spyre_tests._runs.services import Services
+from vllm_spyre_tests._runs.targets import Target, plan
+from vllm_spyre_tests._runs.verdicts import verdict_of
+
+_DEFAULT_MODEL, _DEFAULT_REPORT = "tiny-llama", "fuzz-report"
+_FAILED, _NOTHING = 1, 5
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = settings_from(arguments)
+    planned = [t for t in plan(settings, say) if t.setup.kind == "decoder" and t.smallest and not t.server]
+    targets = [target for target in planned if not target.skip_reason]
+    if not settings.named:
+        targets = [t for t in targets if t.model.id == _DEFAULT_MODEL] or targets[:1]
+    if not targets:
+        say(f"nothing to fuzz: {planned[0].skip_reason if planned else 'no model is a decoder'}")
+        return _NOTHING
+
+    seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
+    say(f"seed {seed}")
+    report = ReportFolder(path_from(arguments.report or _DEFAULT_REPORT, Path.cwd()), say)
+    tally, services, complete = Tally(), Services(), False
+    lab = Lab(settings, services, say)
+    try:
+        for target in targets:
+            search = Search(lab, target, seed, steer=not arguments.include_known, say=say)
+            for case in search.findings(arguments.minutes * 60 / len(targets)):
+                _report_finding(case, search, lab, target, report, tally)
+                if not arguments.keep_going:
+                    break
+            tally.add(*search.summary())
+            if tally.summary["failed"] and not arguments.keep_going:
+                break
+        complete = True
+    except NoReference as error:
+        raise UsageError(str(error)) from None
+    finally:
+        lab.stop()
+        services.close()
+        report.finish(tally, complete)
+    print(text.terminal(tally))
+    text.write_job_summary(tally)
+    return _FAILED if tally.summary["failed"] else 0 if tally.checked_something else _NOTHING
+
+
+def _report_finding(
+    case: Case, search: Search, lab: Lab, target: Target, report: ReportFolder, tally: Tally
+) -> None:
+    verdict = verdict_of(case, search.examiner)
+    assert verdict.failure
+    if verdict.findings[0] not in ("start", "mode"):
+        name = f"{FINDINGS}/{target.id}-{tally.summary['failed'] + 1}"
+        scenario = Scenario(
+            requests=verdict.failure.transcript.requests,
+            note=verdict.failure.judgement.findings[0].message.partition("\n")[0],
+            model=target.model.id,
+            backend=target.backend.name,
+            mode=target.setup.mode,
+            dtype=target.setup.dtype,
+        )
+        source = script.plain_script(lab, target, verdict.failure, search.examiner)
+        report.write(lambda to: files.save(scenario, to / f"{name}.json"))
+        report.write(lambda to: files.write_atomically(to / f"{name}.py", source))
+        case = case.but(rerun=shlex.join(["vllm-spyre-tests", "replay", f"{report.path / name}.json"]))
+        verdict = verdict_of(case, search.examiner)
+    tally.add(case, verdict)
+    report.save(case)
+    print(text.harmless(f"FAILED {case.id}\n{verdict.message}\n"), flush=True)

@@ -1,0 +1,85 @@
+"""`check --watch`: keep vLLM imported, and run again whenever the plugin is edited.
+
+Each engine is forked afresh and imports the plugin's worker code itself, so it runs the edit.
+The few plugin files that vLLM loads on import are already in the launcher. An edit to one of
+those starts a new launcher.
+"""
+
+import contextlib
+import importlib.util
+import json
+import os
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from vllm_spyre_tests._cli.common import say
+from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._processes.services import when_orphaned
+from vllm_spyre_tests._runs.services import Services
+from vllm_spyre_tests._runs.targets import Target
+
+_POLL = 0.2
+
+
+def watch(targets: Sequence[Target], services: Services, run_tests: Callable[[], int]) -> int:
+    """Runs until interrupted, and returns the last run's exit code."""
+    specs = map(importlib.util.find_spec, {t.backend.plugin.replace("-", "_") for t in targets})
+    folders = [Path(spec.origin).parent for spec in specs if spec and spec.origin]
+    if not folders:
+        raise UsageError("--watch found no plugin to watch. See `vllm-spyre-tests doctor`")
+    importlib.import_module("pytest")
+    while True:
+        before = _snapshot(folders)
+        for target in targets:
+            services.launcher(target.backend)
+        services.reference().close()
+        status = _in_a_fork(run_tests)
+        say(f"exit code {status}; watching {', '.join(map(str, folders))} (Ctrl-C ends this)")
+        try:
+            while (after := _snapshot(folders)) == before:
+                time.sleep(_POLL)
+        except KeyboardInterrupt:
+            return status
+        changed = {path for path in before.keys() | after.keys() if before.get(path) != after.get(path)}
+        say(f"changed: {', '.join(sorted(Path(path).name for path in changed))}")
+        for path in changed:  # Python trusts bytecode of the same size and second
+            with contextlib.suppress(OSError):
+                Path(importlib.util.cache_from_source(path)).unlink()
+        if changed & _imported(services):
+            say("vLLM loads that file on import, so it is imported again")
+            services.close()
+
+
+def _imported(services: Services) -> set[str]:
+    paths: set[str] = set()
+    for folder in services.addresses.values():
+        with contextlib.suppress(OSError, ValueError):
+            paths |= set(json.loads(Path(folder, "imported.json").read_text()))
+    return paths
+
+
+def _snapshot(folders: Sequence[Path]) -> dict[str, tuple[int, int]]:
+    state = {}
+    for path in (path for folder in folders for path in folder.rglob("[!.]*")):
+        if path.suffix in (".py", ".yaml", ".json"):
+            with contextlib.suppress(OSError):
+                state[str(path)] = (path.stat().st_mtime_ns, path.stat().st_size)
+    return state
+
+
+def _in_a_fork(run_tests: Callable[[], int]) -> int:
+    """pytest keeps state in its modules, so each run gets a copy of this process."""
+    parent = os.getpid()
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    status = 3
+    try:
+        when_orphaned(parent, lambda: os._exit(1))
+        status = int(run_tests())
+    except Exception:
+        traceback.print_exc()
+    finally:
+        print(end="", flush=True)
+        os._exit(status)

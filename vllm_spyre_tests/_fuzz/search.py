@@ -1,0 +1,79 @@
+"""Run workloads on one warm engine until one goes wrong or the time is up."""
+
+import time
+from collections.abc import Callable, Iterator
+
+from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._data.transcripts import Transcript
+from vllm_spyre_tests._data.verdicts import Judgement, Verdict
+from vllm_spyre_tests._fuzz.shrink import Shrinker
+from vllm_spyre_tests._fuzz.workloads import Workloads
+from vllm_spyre_tests._runs.bench import Bench
+from vllm_spyre_tests._runs.lab import Lab
+from vllm_spyre_tests._runs.targets import Target
+from vllm_spyre_tests._runs.trials import Trials
+from vllm_spyre_tests._runs.verdicts import verdict_of
+
+_WORKLOADS_PER_ENGINE = 40
+"""This bounds the history that a finding may depend on."""
+_PROGRESS_SECONDS = 5
+
+
+class Search:
+    def __init__(self, lab: Lab, target: Target, seed: int, steer: bool, say: Callable[[str], None]) -> None:
+        self._lab, self._target, self._say = lab, target, say
+        self._bench = Bench(lab, target, f"fuzz[{target.id}-seed{seed}]")
+        assert self._bench._examiner
+        self.examiner = self._bench._examiner
+        self._workloads = Workloads(self._bench, seed, steer=steer)
+        self._count = self._tokens = 0
+        self._max_error: float | None = None
+
+    def findings(self, seconds: float) -> Iterator[Case]:
+        """Starting the engine and shrinking do not count against `seconds`."""
+        spent, told = 0.0, 0.0
+        while spent < seconds:
+            if len(self._lab.history) >= _WORKLOADS_PER_ENGINE and self._target.backend._forks_engines:
+                self._lab.stop()
+            began = time.monotonic()
+            transcript = self._lab.run(self._target, self._workloads.next())
+            judgement = self.examiner.judge(transcript)
+            spent += (time.monotonic() - began) * bool(self._count)
+            self._count += 1
+            if judgement.findings:
+                yield self._finding(transcript, judgement)
+                if judgement.findings[0].kind in ("start", "mode"):
+                    return
+                continue
+            self._tokens += judgement.tokens_checked
+            self._max_error = max(self._max_error or 0.0, judgement.max_error or 0.0)
+            if spent - told > _PROGRESS_SECONDS:
+                told = spent
+                done = f"{self._count} workloads, {self._tokens} tokens"
+                self._say(f"{self._target.id}: {done}, {spent:.0f} of {seconds:.0f} s")
+
+    def summary(self) -> tuple[Case, Verdict]:
+        """The workloads that passed, as one case."""
+        case = self._bench._case().but(facts=self._lab.facts)
+        verdict = verdict_of(case, None)
+        if self._tokens:
+            verdict = verdict.but(
+                outcome="passed",
+                checked="liveness" if case.standard.liveness_only else "compared",
+                message=f"{self._count} workloads",
+                tokens_checked=self._tokens,
+                max_error=self._max_error,
+                limits=self.examiner.limits,
+            )
+        return case, verdict
+
+    def _finding(self, transcript: Transcript, judgement: Judgement) -> Case:
+        case = self._bench._case()
+        case = case.but(id=f"{case.id[:-1]}-workload{self._count}]", facts=self._lab.facts)
+        if judgement.findings[0].kind in ("start", "mode"):
+            return case.but(transcripts=[transcript])
+        self._say(f"workload {self._count} went wrong; confirming it on a fresh engine, and shrinking")
+        shrinker = Shrinker(Trials(self._lab, self._target, self.examiner), self._bench.shapes, self._say)
+        if smallest := shrinker.shrink(transcript, judgement, list(self._lab.history)):
+            return case.but(transcripts=[smallest], isolation=shrinker.conclusion())
+        return case.but(transcripts=[transcript], isolation="on a fresh engine it did not go wrong again")

@@ -1,0 +1,139 @@
+"""Reduce a failing scenario to the fewest requests, tokens and settings that still fail.
+
+Every candidate runs on a fresh engine, so what is left fails by itself. A candidate replaces the
+current scenario if it gives a finding of the same family.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from pydantic import ValidationError
+
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.terms import Shapes
+from vllm_spyre_tests._data.transcripts import Transcript
+from vllm_spyre_tests._data.verdicts import Judgement
+from vllm_spyre_tests._runs.trials import Trials, one_after_another
+
+_SECONDS = 240
+Requests = list[Request]
+
+
+def _family(judgement: Judgement) -> str:
+    kind = judgement.findings[0].kind
+    return "output" if kind in ("logprob", "token", "length", "finish", "distribution") else kind
+
+
+class Shrinker:
+    def __init__(self, trials: Trials, shapes: Shapes, say: Callable[[str], None]) -> None:
+        self._trials, self._shapes, self._say = trials, shapes, say
+        self._deadline = time.monotonic() + _SECONDS
+        self._tried: set[str] = set()
+
+    def shrink(
+        self, transcript: Transcript, judgement: Judgement, history: Sequence[Sequence[Request]]
+    ) -> Transcript | None:
+        """None if it does not fail again. `history` is what the engine ran, in order."""
+        self._best, self._judgement = transcript, judgement
+        earlier = [scenario for scenario in history if tuple(scenario) != transcript.requests]
+        starts = sorted({0, *(min(count, len(earlier)) for count in (1, 4, len(earlier)))})
+        if not any(
+            self._accepts(one_after_another([*earlier[len(earlier) - count :], transcript.requests]))
+            for count in starts
+        ):
+            return None
+        passes = (self._cut_short, self._drop_requests, self._merge_waits, self._simplify, self._trim)
+        while time.monotonic() < self._deadline:
+            before = self._best
+            for candidates in passes:
+                while any(map(self._accepts, candidates(list(self._best.requests)))):
+                    pass
+            tokens = sum(len(r.prompt) + r.max_tokens for r in self._best.requests)
+            self._say(f"down to {len(self._best.requests)} request(s) and {tokens} tokens")
+            if self._best is before:
+                break
+        return self._best
+
+    def conclusion(self) -> str:
+        requests = self._best.requests
+        if len({request.phase for request in requests}) > 1:
+            return "on a fresh engine: wrong only after an earlier request"
+        return f"on a fresh engine: {'wrong alone' if len(requests) == 1 else 'wrong only in this batch'}"
+
+    def _accepts(self, candidate: Requests) -> bool:
+        candidate = one_after_another([candidate])
+        key = "".join(request.model_dump_json() for request in candidate)
+        if not candidate or key in self._tried or (self._tried and time.monotonic() > self._deadline):
+            return False
+        self._tried.add(key)
+        transcript, judgement = self._trials.run(candidate)
+        if not judgement.findings or _family(judgement) != _family(self._judgement):
+            return False
+        self._best, self._judgement = transcript, judgement
+        return True
+
+    def _cut_short(self, requests: Requests) -> Iterator[Requests]:
+        """Nothing after the first wrong token matters."""
+        first = self._judgement.findings[0]
+        if first.request is None:
+            return
+        yield [requests[first.request].without("arrives_at", "aborted_at")]
+        steps = self._best[first.request].token_steps
+        if first.position is not None and first.position < len(steps):
+            counts = [
+                sum(step <= steps[first.position] for step in self._best[index].token_steps)
+                for index in range(len(requests))
+            ]
+            yield [_capped(r, max(1, count)) for r, count in zip(requests, counts, strict=True)]
+
+    def _drop_requests(self, requests: Requests) -> Iterator[Requests]:
+        size = len(requests) // 2
+        while size:
+            for start in range(0, len(requests), size):
+                yield requests[:start] + requests[start + size :]
+            size //= 2
+
+    def _merge_waits(self, requests: Requests) -> Iterator[Requests]:
+        """A request may be there only to delay another. Give each its real start, and drop one."""
+        if len(requests) > 2 and len({request.phase for request in requests}) == 1:
+            starts = [(*self._best[n].prefill_steps, r.arrives_at)[0] for n, r in enumerate(requests)]
+            timed = [
+                r.but(arrives_at=start, aborted_at=r.aborted_at and max(r.aborted_at, start))
+                for r, start in zip(requests, starts, strict=True)
+            ]
+            yield from (timed[:n] + timed[n + 1 :] for n in range(len(timed)))
+
+    def _simplify(self, requests: Requests) -> Iterator[Requests]:
+        for index, request in enumerate(requests):
+            names = [name for name in request.compact() if name not in ("prompt", "max_tokens", "phase")]
+            groups = [names, [n for n in names if n in request.settings], *([name] for name in names)]
+            for group in groups:
+                # Without its seed a sampled request would fail only by chance.
+                if group and ("seed" not in group or "temperature" in group):
+                    with contextlib.suppress(ValidationError):
+                        yield [*requests[:index], request.without(*group), *requests[index + 1 :]]
+
+    def _trim(self, requests: Requests) -> Iterator[Requests]:
+        for index, request in enumerate(requests):
+            for smaller in self._smaller(request):
+                yield [*requests[:index], smaller, *requests[index + 1 :]]
+
+    def _smaller(self, request: Request) -> Iterator[Request]:
+        length, block = len(request.prompt), self._shapes.block
+        for count in (1, 2, request.max_tokens // 2):
+            if 0 < count < request.max_tokens:
+                yield _capped(request, count)
+        for count in (1, 2, length // 2, length - self._shapes.chunk, length - block):
+            if 0 < count < length:
+                yield request.but(prompt=request.prompt[:count])
+        for name in ("logit_bias", "allowed_token_ids", "bad_words", "stop", "stop_token_ids"):
+            value = getattr(request, name)
+            items = list(value.items() if isinstance(value, dict) else value)
+            for half in (items[: len(items) // 2], items[len(items) // 2 :]) if len(items) > 1 else ():
+                yield request.but(**{name: type(value)(half)})
+
+
+def _capped(request: Request, count: int) -> Request:
+    count = min(count, request.max_tokens)
+    return request.but(max_tokens=count, min_tokens=min(request.min_tokens, count))

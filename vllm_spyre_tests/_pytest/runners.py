@@ -1,0 +1,163 @@
+"""`hf_runner` and `vllm_runner`: the methods and return shapes of vLLM's own test fixtures."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import pytest
+
+from vllm_spyre_tests._config.schema import ModelEntry
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.terms import Mode
+from vllm_spyre_tests._data.transcripts import Output
+from vllm_spyre_tests._models import contents, locate
+from vllm_spyre_tests._pytest.run import settings_of, usage_errors
+from vllm_spyre_tests._runs.lab import Lab, NotAsAsked
+from vllm_spyre_tests._runs.services import Services
+from vllm_spyre_tests._runs.targets import Target, variants
+
+Greedy = list[tuple[list[int], str]]
+WithLogprobs = list[tuple[list[int], str, list[dict[int, Any]] | None]]
+_DTYPES = {"float": "float32", "half": "float16"}
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int
+
+
+class Runners:
+    def __init__(self, config: pytest.Config) -> None:
+        with usage_errors():
+            self._settings = settings_of(config)
+        self._services = Services()
+
+    def hf(self, model_name: str, dtype: str = "auto", **options: Any) -> "HfRunner":
+        """It computes in float32 whatever `dtype` says, and needs no `auto_cls`."""
+        return HfRunner(*self._open(model_name, "auto", {"trust_remote_code": options.get("trust_remote_code")}))
+
+    def vllm(self, model_name: str, dtype: str = "auto", **engine_args: Any) -> "VllmRunner":
+        lab, target = self._open(model_name, _DTYPES.get(dtype, dtype), engine_args)
+        if target.skip_reason:
+            pytest.skip(target.skip_reason)
+        return VllmRunner(lab, target)
+
+    def close(self) -> None:
+        self._services.close()
+
+    def _open(self, name: str, dtype: str, arguments: dict[str, Any]) -> tuple[Lab, Target]:
+        settings, backend = self._settings, self._settings.backends[0]
+        name = str(Path(name).absolute()) if Path(name, "config.json").exists() else name
+        revision = arguments.pop("revision", None)
+        folder = locate.fetch(name, revision, settings.model_dir, print, weights=False)
+        sizes = {"context": "max_model_len", "slots": "max_num_seqs"}
+        entry = ModelEntry(
+            id=name,
+            revision=revision,
+            kind=contents.kind(folder),
+            trust_remote_code=bool(arguments.pop("trust_remote_code", False)),
+            tensor_parallel=(arguments.pop("tensor_parallel_size", 1),),
+            executors=(arguments.pop("distributed_executor_backend", None) or "mp",),
+            shapes=backend.shapes.but(**{k: arguments.pop(v) for k, v in sizes.items() if v in arguments}),
+            engine_args=arguments,
+        )
+        offered = [t for t in variants(settings, backend, entry, "model", print) if not t.server]
+        wanted = Mode.CHUNKED if arguments.get("enable_chunked_prefill") else Mode.CONTINUOUS
+        wanted = Mode.PREFIX if arguments.get("enable_prefix_caching") else wanted
+        target = max(offered, key=lambda t: (t.setup.mode is wanted, t.setup.mode is not Mode.STATIC, t.setup.dtype == dtype))
+        if dtype not in ("auto", target.setup.dtype) and len(backend.dtypes) > 1:
+            target = replace(target, setup=replace(target.setup, dtype=dtype))  # type: ignore[arg-type]
+        return Lab(settings, self._services, print), target
+
+
+class _Runner:
+    def __init__(self, lab: Lab, target: Target) -> None:
+        self._lab, self._target = lab, target
+        self._reference = lab.reference(target)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lab.stop()
+
+    def _ids(self, prompt: Any) -> tuple[int, ...]:
+        if isinstance(prompt, Mapping):
+            prompt = prompt.get("prompt_token_ids") or prompt["prompt"]
+        return self._reference.encode(prompt) if isinstance(prompt, str) else tuple(prompt)
+
+    def _requests(self, prompts: Sequence[Any], max_tokens: int, logprobs: int | None) -> list[Request]:
+        fields: dict[str, Any] = {"max_tokens": max_tokens, "logprobs": logprobs, "ignore_eos": False}
+        if self._target.setup.kind != "encoder_decoder":
+            return [Request(self._ids(prompt), **fields) for prompt in prompts]
+        requests = []
+        for pair in prompts:
+            explicit = isinstance(pair, Mapping) and "encoder_prompt" in pair
+            source, start = (pair["encoder_prompt"], pair["decoder_prompt"]) if explicit else (pair, None)
+            given = None if start is None else self._ids(start)
+            prompt = self._reference.vocabulary.decoder_prompt(given)
+            requests.append(Request(prompt, encoder_prompt=self._ids(source), decoder_prompt=given, **fields))
+        return requests
+
+
+class HfRunner(_Runner):
+    """Plain greedy decoding: the model's `generation_config.json` plays no part."""
+
+    def generate_greedy(self, prompts: Sequence[Any], max_tokens: int) -> Greedy:
+        requests = self._requests(prompts, max_tokens, None)
+        whole = [[*r.prompt, *self._reference.greedy(r).tokens] for r in requests]
+        return [(ids, self._reference.decode(ids, skip_special=True)) for ids in whole]
+
+    def generate_greedy_logprobs_limit(
+        self, prompts: Sequence[Any], max_tokens: int, num_logprobs: int
+    ) -> WithLogprobs:
+        outputs = map(self._reference.greedy, self._requests(prompts, max_tokens, num_logprobs))
+        return [(list(out.tokens), out.text, list(out.logprobs or ())) for out in outputs]
+
+    def generate_encoder_decoder_greedy_logprobs_limit(
+        self, encoder_decoder_prompts: Sequence[Any], max_tokens: int, num_logprobs: int, **_: Any
+    ) -> WithLogprobs:
+        """With no decoder prompt, the result starts with BOS, which `generate()` would emit."""
+        results: WithLogprobs = []
+        for request in self._requests(encoder_decoder_prompts, max_tokens, num_logprobs):
+            out = self._reference.greedy(request)
+            forced = list(request.prompt[1:]) if request.decoder_prompt is None else []
+            logprobs = [*({token: 0.0} for token in forced), *(out.logprobs or ())]
+            results.append(([*forced, *out.tokens], out.text, logprobs))
+        return results
+
+
+class VllmRunner(_Runner):
+    def generate_greedy(self, prompts: Sequence[Any], max_tokens: int) -> Greedy:
+        requests = self._requests(prompts, max_tokens, None)
+        starts = [self._reference.decode(request.prompt, skip_special=True) for request in requests]
+        return [
+            ([*request.prompt, *out.tokens], start + out.text)
+            for request, start, out in zip(requests, starts, self._run(requests), strict=True)
+        ]
+
+    def generate_greedy_logprobs(self, prompts: Sequence[Any], max_tokens: int, num_logprobs: int) -> WithLogprobs:
+        outputs = self._run(self._requests(prompts, max_tokens, num_logprobs))
+        return [(list(o.tokens), o.text, [_ranked(step) for step in o.logprobs or ()]) for o in outputs]
+
+    def generate_encoder_decoder_greedy_logprobs(
+        self, encoder_decoder_prompts: Sequence[Any], max_tokens: int, num_logprobs: int
+    ) -> WithLogprobs:
+        return self.generate_greedy_logprobs(encoder_decoder_prompts, max_tokens, num_logprobs)
+
+    def _run(self, requests: Sequence[Request]) -> Sequence[Output]:
+        try:
+            transcript = self._lab.run(self._target, requests)
+        except NotAsAsked as reason:
+            pytest.skip(str(reason))
+        refusals = [out.refusal for out in transcript.outputs if out.refusal]
+        if transcript.fault or refusals:
+            raise RuntimeError(transcript.fault.cause if transcript.fault else refusals[0])
+        return transcript.outputs
+
+
+def _ranked(step: dict[int, float]) -> dict[int, Logprob]:
+    order = sorted(step, key=lambda token: -step[token])
+    return {token: Logprob(step[token], rank) for rank, token in enumerate(order, start=1)}
