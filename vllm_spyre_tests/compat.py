@@ -14,7 +14,9 @@ def check_outputs_equal(
     __tracebackhide__ = True
     for index, first, second in _pairs(outputs_0_lst, outputs_1_lst):
         if list(first[0]) != list(second[0]) or first[1] != second[1]:
-            raise AssertionError(f"prompt {index} differs\n{name_0}: {first!r}\n{name_1}: {second!r}")
+            raise AssertionError(
+                f"prompt {index} differs\n{name_0}: {first!r}\n{name_1}: {second!r}"
+            )
 
 
 def check_logprobs_close(
@@ -38,7 +40,9 @@ def check_logprobs_close(
     for index, first, second in _pairs(outputs_0_lst, outputs_1_lst):
         ids, other_ids = first[0][skip:], second[0]
         if bool(len(ids)) != bool(len(other_ids)):
-            raise AssertionError(f"prompt {index}: only one of {name_0} and {name_1} has any tokens")
+            raise AssertionError(
+                f"prompt {index}: only one of {name_0} and {name_1} has any tokens"
+            )
         for at, (token, other) in enumerate(zip(ids, other_ids, strict=False)):
             if token == other and not always_check_logprobs:
                 continue
@@ -58,5 +62,7 @@ def check_logprobs_close(
 
 def _pairs(first: Sequence[Any], second: Sequence[Any]) -> Iterator[tuple[int, Any, Any]]:
     if len(first) != len(second):
-        raise AssertionError(f"there are {len(first)} outputs on one side and {len(second)} on the other")
+        raise AssertionError(
+            f"there are {len(first)} outputs on one side and {len(second)} on the other"
+        )
     return ((index, a, b) for index, (a, b) in enumerate(zip(first, second, strict=True)))

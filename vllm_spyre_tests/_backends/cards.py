@@ -41,7 +41,9 @@ def present() -> list[Card]:
     cards = {str(index): Card(index, device) for index, device in enumerate(_devices())}
     chosen = os.environ.get("SPYRE_DEVICES", "").replace(",", " ").split()
     if unknown := [index for index in chosen if index not in cards]:
-        raise UsageError(f"SPYRE_DEVICES names {unknown[0]!r}, and the cards are {', '.join(cards)}")
+        raise UsageError(
+            f"SPYRE_DEVICES names {unknown[0]!r}, and the cards are {', '.join(cards)}"
+        )
     return [cards[index] for index in dict.fromkeys(chosen)] or [*cards.values()][: _world_size()]
 
 

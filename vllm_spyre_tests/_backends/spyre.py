@@ -99,7 +99,11 @@ class Spyre(Backend):
 
 class _OnCpu(Spyre):
     _forks_engines = True
-    _preload = ("fms.models", "fms.models.hf")
+    _preload = (
+        "fms.models",
+        "fms.models.hf",
+        "transformers.models.mistral3.configuration_mistral3",
+    )
 
     def _import_environment(self) -> Mapping[str, str]:
         # The simple compile covers only the gathering of logprobs, and costs many seconds.
@@ -112,6 +116,12 @@ class _OnCpu(Spyre):
 
 class Eager(_OnCpu):
     """The CPU stand-in for a card. It computes in float32 whatever dtype vLLM reports."""
+
+    def _import_environment(self) -> Mapping[str, str]:
+        # The model is not compiled here. Dynamo would only trace vLLM's count of logprob ranks,
+        # at a second for each engine.
+        tracing = {"TORCHDYNAMO_DISABLE": os.environ.get("TORCHDYNAMO_DISABLE", "1")}
+        return {**super()._import_environment(), **tracing}
 
 
 class Inductor(_OnCpu):

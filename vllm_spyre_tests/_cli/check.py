@@ -21,7 +21,9 @@ from vllm_spyre_tests._runs.targets import Target, plan
 _SUITE = Path(__file__).parent.with_name("suite")
 _MOST_WORKERS = 4
 _ONLY_LOOKS = re.compile(r"--(co|collect-only|markers|fixtures|version)$")
-_CHOOSES_PROCESSES = re.compile(r"-n|-s$|-d$|--(numprocesses|tx|dist|forked|pdb|trace|capture)|.*no:xdist")
+_CHOOSES_PROCESSES = re.compile(
+    r"-n|-s$|-d$|--(numprocesses|tx|dist|forked|pdb|trace|capture)|.*no:xdist"
+)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -32,7 +34,10 @@ def run(arguments: argparse.Namespace) -> int:
         return run_pytest(_pytest_arguments(arguments), Services())
     chosen = any(map(_CHOOSES_PROCESSES.match, given))
     workers = 1 if chosen or arguments.watch else _workers(settings, targets)
-    pytest_arguments = [*(["-n", str(workers)] if workers > 1 else []), *_pytest_arguments(arguments)]
+    pytest_arguments = [
+        *(["-n", str(workers)] if workers > 1 else []),
+        *_pytest_arguments(arguments),
+    ]
     services = Services(workers)
     try:
         if arguments.watch:
@@ -51,7 +56,12 @@ def run_pytest(arguments: Sequence[str], services: Services) -> int:
     import pytest
 
     cache = cache_folder("pytest") / hashlib.sha256(bytes(Path.cwd())).hexdigest()[:12]
-    fixed = ["-c", str(_SUITE / "pytest.ini"), f"--rootdir={_SUITE}", f"--override-ini=cache_dir={cache}"]
+    fixed = [
+        "-c",
+        str(_SUITE / "pytest.ini"),
+        f"--rootdir={_SUITE}",
+        f"--override-ini=cache_dir={cache}",
+    ]
     plugin = ["-p", "vllm_spyre_tests.plugin", f"--vllm-front={json.dumps(services.addresses)}"]
     return pytest.main([*fixed, *plugin, *arguments])
 

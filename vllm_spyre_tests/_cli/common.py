@@ -13,5 +13,9 @@ def say(text: str) -> None:
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
-    given = {name: value for name, value in vars(arguments).items() if name in Options.__annotations__ and value is not None}
+    given = {
+        name: value
+        for name, value in vars(arguments).items()
+        if name in Options.__annotations__ and value is not None
+    }
     return Settings(Options(**given), Path.cwd())

@@ -58,7 +58,12 @@ def _cards() -> Iterator[str]:
         return
     for card in cards.present():
         yield f"card {card.index}: {card.device}, held by {', '.join(cards.holders(card)) or 'nobody'}"
-    for name in ("FLEX_COMPUTE", "FLEX_DEVICE", "TORCH_SENDNN_CACHE_ENABLE", "TORCH_SENDNN_CACHE_DIR"):
+    for name in (
+        "FLEX_COMPUTE",
+        "FLEX_DEVICE",
+        "TORCH_SENDNN_CACHE_ENABLE",
+        "TORCH_SENDNN_CACHE_DIR",
+    ):
         yield f"{name}={os.environ.get(name, '')}"
 
 
@@ -80,9 +85,13 @@ def _models(settings: Settings, backend: Backend, problems: list[str]) -> Iterat
             yield f"    {key} = {values[key]}  ({model.origins[key].strip()})"
         kind = entry.kind or "decoder"
         if kind in POOLING_KINDS and not installed_version("sentence-transformers"):
-            problems.append(f"{entry.id} needs sentence-transformers: install vllm-spyre-tests[pooling]")
+            problems.append(
+                f"{entry.id} needs sentence-transformers: install vllm-spyre-tests[pooling]"
+            )
         for mode in backend._modes_for(kind):
-            setup = EngineSetup(mode=mode, shapes=shapes_of(backend, entry), dtype=backend.dtypes[0])
+            setup = EngineSetup(
+                mode=mode, shapes=shapes_of(backend, entry), dtype=backend.dtypes[0]
+            )
             if problem := backend._shape_problem(setup):
                 problems.append(f"the shapes of {entry.id}: {problem}")
 
@@ -96,7 +105,9 @@ def _state(settings: Settings, model: Model, problems: list[str]) -> str:
                 problems.append(f"{entry.id} is not cached, and HF_HUB_OFFLINE is set")
             return "not downloaded"
         if (need := memory_for(contents.float32_size(folder))) > machine.free_memory():
-            problems.append(f"the reference for {entry.id} needs {need / 1e9:.0f} GB: use --record-only")
+            problems.append(
+                f"the reference for {entry.id} needs {need / 1e9:.0f} GB: use --record-only"
+            )
         return f"{entry.kind or contents.kind(folder)}, on disk"
     except UsageError as error:
         problems.append(str(error))

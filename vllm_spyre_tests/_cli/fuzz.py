@@ -3,6 +3,7 @@
 import argparse
 import random
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from vllm_spyre_tests._cli.common import say, settings_from
@@ -26,9 +27,11 @@ _DEFAULT_MODEL, _DEFAULT_REPORT = "tiny-llama", "fuzz-report"
 _FAILED, _NOTHING = 1, 5
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) -> int:
     settings = settings_from(arguments)
-    planned = [t for t in plan(settings, say) if t.setup.kind == "decoder" and t.smallest and not t.server]
+    planned = [
+        t for t in plan(settings, say) if t.setup.kind == "decoder" and t.smallest and not t.server
+    ]
     targets = [target for target in planned if not target.skip_reason]
     if not settings.named:
         targets = [t for t in targets if t.model.id == _DEFAULT_MODEL] or targets[:1]
@@ -39,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
     say(f"seed {seed}")
     report = ReportFolder(path_from(arguments.report or _DEFAULT_REPORT, Path.cwd()), say)
-    tally, services, complete = Tally(), Services(), False
+    tally, services, complete = Tally(), Services(lent=lent), False
     lab = Lab(settings, services, say)
     try:
         for target in targets:
@@ -81,7 +84,9 @@ def _report_finding(
         source = script.plain_script(lab, target, verdict.failure, search.examiner)
         report.write(lambda to: files.save(scenario, to / f"{name}.json"))
         report.write(lambda to: files.write_atomically(to / f"{name}.py", source))
-        case = case.but(rerun=shlex.join(["vllm-spyre-tests", "replay", f"{report.path / name}.json"]))
+        case = case.but(
+            rerun=shlex.join(["vllm-spyre-tests", "replay", f"{report.path / name}.json"])
+        )
         verdict = verdict_of(case, search.examiner)
     tally.add(case, verdict)
     report.save(case)

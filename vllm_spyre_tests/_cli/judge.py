@@ -45,7 +45,9 @@ def run(arguments: argparse.Namespace) -> int:
                 case = files.load(Case, path, "transcript")
                 if case.transcripts and not case.weights:
                     raise UsageError(f"{path}: it does not say which weights were recorded")
-                examiner = Examiner(case.standard, reference(case.weights)) if case.weights else None
+                examiner = (
+                    Examiner(case.standard, reference(case.weights)) if case.weights else None
+                )
             except UsageError as error:  # the other cases still get their verdicts
                 refusals[str(error)] = None
                 continue
@@ -81,7 +83,9 @@ def _transcripts(folder: Path) -> list[Path]:
 def _gap(folder: Path) -> str | None:
     """Why this folder is less than a whole run, if it is."""
     if not ((folder / TRANSCRIPTS).is_dir() or (folder / MANIFEST).is_file()):
-        raise UsageError(f"{folder}: there is no {TRANSCRIPTS} folder here. Give what --report wrote")
+        raise UsageError(
+            f"{folder}: there is no {TRANSCRIPTS} folder here. Give what --report wrote"
+        )
     if not (folder / MANIFEST).is_file():
         return None
     manifest = files.load(Manifest, folder / MANIFEST, "transcript")

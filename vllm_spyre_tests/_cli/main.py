@@ -36,19 +36,23 @@ def _minutes(text: str) -> float:
 _minutes.__name__ = "positive number"
 
 
-def _parser() -> _Parser:
-    parser = _Parser(
+def parser() -> _Parser:
+    front = _Parser(
         prog="vllm-spyre-tests",
         description="Check a vLLM hardware plugin against Hugging Face, token by token.",
         epilog="Exit codes: 0 passed, 1 a check failed, 4 bad usage, 5 nothing was checked.",
     )
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = front.add_subparsers(dest="command", required=True)
     made = {}
     for name, (summary, options) in _COMMANDS.items():
-        made[name] = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        made[name] = commands.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False
+        )
         for option in options:
             made[name].add_argument(f"--{option}", **OPTIONS[option])
-    made["check"].add_argument("--watch", action="store_true", help="rerun when the plugin is edited")
+    made["check"].add_argument(
+        "--watch", action="store_true", help="rerun when the plugin is edited"
+    )
     judge = made["judge"].add_argument
     judge("folders", nargs="+", metavar="DIR", help="what --report wrote")
     judge(
@@ -61,11 +65,13 @@ def _parser() -> _Parser:
     judge("--trust-remote-code", action="store_true", help="let a recorded model run its own code")
     made["replay"].add_argument("files", nargs="+", metavar="FILE")
     fuzz = made["fuzz"].add_argument
-    fuzz("--minutes", type=_minutes, default=3.0, metavar="N", help="how long to search (default 3)")
+    fuzz(
+        "--minutes", type=_minutes, default=3.0, metavar="N", help="how long to search (default 3)"
+    )
     fuzz("--seed", type=int, metavar="S", help="repeat an earlier search")
     fuzz("--include-known", action="store_true", help="do not steer round known failures")
     fuzz("--keep-going", action="store_true", help="search on after the first finding")
-    return parser
+    return front
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -73,11 +79,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if arguments and not arguments[0].startswith("-") and arguments[0] not in _COMMANDS:
-            raise UsageError(f"unknown command {arguments[0]!r}. {suggest(arguments[0], _COMMANDS)}")
-        parser = _parser()
-        options, options_rest = parser.parse_known_args(arguments)
+            raise UsageError(
+                f"unknown command {arguments[0]!r}. {suggest(arguments[0], _COMMANDS)}"
+            )
+        front = parser()
+        options, options_rest = front.parse_known_args(arguments)
         if options_rest and options.command not in ("check", "replay"):
-            parser.error(f"unrecognized arguments: {' '.join(options_rest)}")
+            front.error(f"unrecognized arguments: {' '.join(options_rest)}")
         options.rest = options_rest
         return int(importlib.import_module(f"{__package__}.{options.command}").run(options))
     except UsageError as error:

@@ -17,9 +17,15 @@ def run(arguments: argparse.Namespace) -> int:
     scenarios = [files.load(Scenario, path, "scenario") for path in paths]
     given = dict.fromkeys(name.replace("-", "_") for name in OPTIONS) | vars(arguments)
     for key in ("model", "backend", "mode", "dtype"):
-        given[key] = given[key] or sorted({str(value) for s in scenarios if (value := getattr(s, key))})
+        given[key] = given[key] or sorted(
+            {str(value) for s in scenarios if (value := getattr(s, key))}
+        )
     if not given["model"]:
         raise UsageError(f"{paths[0]} names no model, and token ids need one. Give --model")
     selection = ["-k", "test_scenario", "-m", "slow or full_model or e2e"]
-    given |= {"scenario": list(map(str, paths)), "watch": False, "rest": [*selection, *arguments.rest]}
+    given |= {
+        "scenario": list(map(str, paths)),
+        "watch": False,
+        "rest": [*selection, *arguments.rest],
+    }
     return check.run(argparse.Namespace(**given))

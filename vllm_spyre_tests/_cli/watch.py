@@ -35,14 +35,16 @@ def watch(targets: Sequence[Target], services: Services, run_tests: Callable[[],
         for target in targets:
             services.launcher(target.backend)
         services.reference().close()
-        status = _in_a_fork(run_tests)
+        status = in_a_fork(run_tests)
         say(f"exit code {status}; watching {', '.join(map(str, folders))} (Ctrl-C ends this)")
         try:
             while (after := _snapshot(folders)) == before:
                 time.sleep(_POLL)
         except KeyboardInterrupt:
             return status
-        changed = {path for path in before.keys() | after.keys() if before.get(path) != after.get(path)}
+        changed = {
+            path for path in before.keys() | after.keys() if before.get(path) != after.get(path)
+        }
         say(f"changed: {', '.join(sorted(Path(path).name for path in changed))}")
         for path in changed:  # Python trusts bytecode of the same size and second
             with contextlib.suppress(OSError):
@@ -69,7 +71,7 @@ def _snapshot(folders: Sequence[Path]) -> dict[str, tuple[int, int]]:
     return state
 
 
-def _in_a_fork(run_tests: Callable[[], int]) -> int:
+def in_a_fork(run_tests: Callable[[], int]) -> int:
     """pytest keeps state in its modules, so each run gets a copy of this process."""
     parent = os.getpid()
     if pid := os.fork():

@@ -62,7 +62,9 @@ def for_hardware(
     if named:
         edited = []
         for name in (_located(name, namer) for name in named):
-            bare = ModelEntry(id=name, kind=shipped[name]) if name in shipped else ModelEntry(id=name)
+            bare = (
+                ModelEntry(id=name, kind=shipped[name]) if name in shipped else ModelEntry(id=name)
+            )
             configured = name in known and known[name][1] is user
             edited.append(known[name] if configured else (bare, namer, ""))
 

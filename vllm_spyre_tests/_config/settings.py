@@ -61,10 +61,14 @@ class Settings:
             for name in names
         ] or registry.defaults()
 
-        modes = [Mode(choose(m, map(str, Mode), "mode", _COMMAND_LINE)) for m in _split(options.mode)]
+        modes = [
+            Mode(choose(m, map(str, Mode), "mode", _COMMAND_LINE)) for m in _split(options.mode)
+        ]
         self.modes = modes or list(user.content.modes)
         dtypes: dict[str, Dtype] = {name: name for name in get_args(Dtype)}
-        self.dtypes = [dtypes[choose(d, dtypes, "dtype", _COMMAND_LINE)] for d in _split(options.dtype)]
+        self.dtypes = [
+            dtypes[choose(d, dtypes, "dtype", _COMMAND_LINE)] for d in _split(options.dtype)
+        ]
 
         self.prompt_file = self._path(options.prompts, folder, user.content.prompts)
         self.prompts = files.read_prompts(self.prompt_file) if self.prompt_file else ()

@@ -57,7 +57,9 @@ class Shapes(Record):
     context: PositiveInt = 512
     block: PositiveInt = 64
     chunk: PositiveInt = 128
-    warmup: Annotated[tuple[tuple[PositiveInt, PositiveInt, PositiveInt], ...], Field(min_length=1)] = (
+    warmup: Annotated[
+        tuple[tuple[PositiveInt, PositiveInt, PositiveInt], ...], Field(min_length=1)
+    ] = (
         (64, 20, 4),
         (128, 24, 2),
     )

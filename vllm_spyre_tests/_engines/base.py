@@ -18,6 +18,8 @@ class Launch:
     arguments: Mapping[str, Any]
     """For `vllm.LLM`, the model's folder included."""
     environment: Mapping[str, str]
+    forks: bool
+    """The launcher has imported vLLM, and may import more of it."""
     rendezvous: bool
     grace: float
     start_timeout: float

@@ -32,6 +32,8 @@ class Driver:
             api_key=key or "none",
             timeout=timeout,
             max_retries=0,
+            # After a 400 the server drops the connection, which would fail the next request on it.
+            default_headers={"Connection": "close"},
             http_client=openai.DefaultHttpxClient(trust_env=not local, follow_redirects=False),
         )
         self._url, self._kind, self._timeout, self._key = url, kind, timeout, key

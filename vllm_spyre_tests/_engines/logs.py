@@ -3,7 +3,9 @@
 import re
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_EXCEPTION = re.compile(r"(?:^|[\])] )((?:\w+\.)*\w*(?:Error|Exception)\b(?::.*)?|vllm.*: error: .*)$")
+_EXCEPTION = re.compile(
+    r"(?:^|[\])] )((?:\w+\.)*\w*(?:Error|Exception)\b(?::.*)?|vllm.*: error: .*)$"
+)
 _ECHOES = ("root cause above", "See stack trace", "EngineDeadError", "EngineGenerateError")
 
 

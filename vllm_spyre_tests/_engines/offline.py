@@ -17,7 +17,11 @@ class OfflineEngine:
         self._timeout = launch.step_timeout
         environment = {**launch.environment, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         self._child = Child(launch.launcher, _MAIN, environment, launch.grace)
-        order = {"arguments": launch.arguments, "kind": launch.kind, "rendezvous": launch.rendezvous}
+        order = {
+            "arguments": launch.arguments,
+            "kind": launch.kind,
+            "rendezvous": launch.rendezvous,
+        }
         self._child.send(order)
         try:
             self.facts = EngineFacts.model_validate(self._child.receive(launch.start_timeout))
@@ -38,9 +42,13 @@ class OfflineEngine:
                 pass
             return Transcript.model_validate(json.loads(reply) | {"requests": requests})
         except ChildEnded as ended:
-            fault = Fault(kind="crash", cause=with_cause(f"the engine {ended}", self._child.log(start)))
+            fault = Fault(
+                kind="crash", cause=with_cause(f"the engine {ended}", self._child.log(start))
+            )
         except TimeoutError:
-            fault = Fault(kind="hang", cause=f"the engine did not finish a step in {self._timeout:g} s")
+            fault = Fault(
+                kind="hang", cause=f"the engine did not finish a step in {self._timeout:g} s"
+            )
         return Transcript(requests=tuple(requests), fault=fault)
 
     def log(self) -> str:

@@ -27,7 +27,9 @@ def main(wire: Wire) -> None:
     try:
         while True:
             requests = tuple(Request.model_validate(request) for request in wire.receive())
-            wire.send(_run(llm, order["kind"], requests, wire).model_dump_json(exclude={"requests"}))
+            wire.send(
+                _run(llm, order["kind"], requests, wire).model_dump_json(exclude={"requests"})
+            )
     except EOFError:
         pass
     finally:

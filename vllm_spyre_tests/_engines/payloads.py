@@ -76,10 +76,14 @@ class Reply:
                 listed = [*entry["top_logprobs"], entry]
                 choice.named.append(_id(entry["token"]))
                 choice.logprobs.append({_id(item["token"]): item["logprob"] for item in listed})
-            columns = (logprobs.get(key) or () for key in ("tokens", "token_logprobs", "top_logprobs"))
+            columns = (
+                logprobs.get(key) or () for key in ("tokens", "token_logprobs", "top_logprobs")
+            )
             for token, own, top in zip(*columns, strict=True):
                 choice.named.append(_id(token))
-                choice.logprobs.append({_id(t): v for t, v in (top or {}).items()} | {_id(token): own})
+                choice.logprobs.append(
+                    {_id(t): v for t, v in (top or {}).items()} | {_id(token): own}
+                )
 
     def should_hang_up(self) -> bool:
         request = self._request

@@ -18,6 +18,14 @@ from vllm_spyre_tests._engines.logs import with_cause
 from vllm_spyre_tests._processes.children import Child, ChildEnded
 
 _MAIN = "vllm_spyre_tests._engines.server_child:main"
+_PRELOAD = (
+    "vllm.entrypoints.cli.main",
+    "vllm.entrypoints.cli.serve",
+    "vllm.entrypoints.cli.benchmark.main",
+    "vllm.entrypoints.cli.openai",
+    "vllm.entrypoints.cli.run_batch",
+    "vllm.v1.engine.async_llm",
+)
 _SERVED_NAME = "model"
 _PORT_ATTEMPTS = 3
 
@@ -54,7 +62,8 @@ class OwnServer:
         arguments |= {"host": "127.0.0.1", "port": port, "served_model_name": _SERVED_NAME}
         command = ["vllm", "serve", model, *_flags(arguments)]
         environment = {**launch.environment, "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
-        self._child = Child(launch.launcher, _MAIN, environment, launch.grace)
+        preload = _PRELOAD if launch.forks else ()
+        self._child = Child(launch.launcher, _MAIN, environment, launch.grace, preload)
         self._child.send({"command": command, "rendezvous": launch.rendezvous})
         deadline = time.monotonic() + launch.start_timeout
         try:

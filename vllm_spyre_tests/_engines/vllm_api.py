@@ -10,7 +10,7 @@ from typing import Any
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.transcripts import EngineFacts
 
-_stores = []
+_stores: list[Any] = []
 
 
 def host_rendezvous() -> None:

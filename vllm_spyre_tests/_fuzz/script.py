@@ -17,10 +17,14 @@ def plain_script(lab: Lab, target: Target, failure: Failure, examiner: Examiner)
     arguments = {**backend.engine_args(target.setup), **model.engine_args}
     is_here = model.id in tiny.NAMES or lab.folder(target).parent.name != "snapshots"
     arguments["model"] = str(lab.folder(target)) if is_here else model.id
-    arguments |= {key: getattr(model, key) for key in ("revision", "trust_remote_code") if getattr(model, key)}
+    arguments |= {
+        key: getattr(model, key) for key in ("revision", "trust_remote_code") if getattr(model, key)
+    }
     if target.setup.tensor_parallel > 1:
         arguments["tensor_parallel_size"] = target.setup.tensor_parallel
-    environment = {name: value for name, value in CONTAINED.items() if not name.startswith(("HF_", "RAY_"))}
+    environment = {
+        name: value for name, value in CONTAINED.items() if not name.startswith(("HF_", "RAY_"))
+    }
     environment |= {**backend.environment(target.setup), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     values = {
         "FINDING": failure.judgement.findings[0].message,
@@ -33,8 +37,13 @@ def plain_script(lab: Lab, target: Target, failure: Failure, examiner: Examiner)
         ],
         "WRONG": _wrong(failure, examiner),
     }
-    literals = [f"{name} = {pprint.pformat(value, width=100, compact=True)}" for name, value in values.items()]
-    head, _, body = Path(__file__).with_name("script.py.txt").read_text("utf-8").partition("# VALUES\n")
+    literals = [
+        f"{name} = {pprint.pformat(value, width=100, compact=True)}"
+        for name, value in values.items()
+    ]
+    head, _, body = (
+        Path(__file__).with_name("script.py.txt").read_text("utf-8").partition("# VALUES\n")
+    )
     return head + "\n".join(literals) + "\n" + body
 
 
@@ -45,7 +54,9 @@ def _wrong(failure: Failure, examiner: Examiner) -> dict[str, Any] | None:
         if (output.request, output.sample) == (first.request, first.sample):
             wrong: dict[str, Any] = {"request": output.request, "sample": output.sample}
             if first.position is None:
-                return wrong | {"bad_output": [list(output.tokens), output.text, output.finish_reason]}
+                return wrong | {
+                    "bad_output": [list(output.tokens), output.text, output.finish_reason]
+                }
             expected = examiner.expected(failure.transcript, output).tokens[first.position]
             return wrong | {
                 "after": list(output.tokens[: first.position]),

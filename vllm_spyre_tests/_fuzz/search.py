@@ -20,7 +20,9 @@ _PROGRESS_SECONDS = 5
 
 
 class Search:
-    def __init__(self, lab: Lab, target: Target, seed: int, steer: bool, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, lab: Lab, target: Target, seed: int, steer: bool, say: Callable[[str], None]
+    ) -> None:
         self._lab, self._target, self._say = lab, target, say
         self._bench = Bench(lab, target, f"fuzz[{target.id}-seed{seed}]")
         assert self._bench._examiner
@@ -33,7 +35,10 @@ class Search:
         """Starting the engine and shrinking do not count against `seconds`."""
         spent, told = 0.0, 0.0
         while spent < seconds:
-            if len(self._lab.history) >= _WORKLOADS_PER_ENGINE and self._target.backend._forks_engines:
+            if (
+                len(self._lab.history) >= _WORKLOADS_PER_ENGINE
+                and self._target.backend._forks_engines
+            ):
                 self._lab.stop()
             began = time.monotonic()
             transcript = self._lab.run(self._target, self._workloads.next())
@@ -72,8 +77,14 @@ class Search:
         case = case.but(id=f"{case.id[:-1]}-workload{self._count}]", facts=self._lab.facts)
         if judgement.findings[0].kind in ("start", "mode"):
             return case.but(transcripts=[transcript])
-        self._say(f"workload {self._count} went wrong; confirming it on a fresh engine, and shrinking")
-        shrinker = Shrinker(Trials(self._lab, self._target, self.examiner), self._bench.shapes, self._say)
+        self._say(
+            f"workload {self._count} went wrong; confirming it on a fresh engine, and shrinking"
+        )
+        shrinker = Shrinker(
+            Trials(self._lab, self._target, self.examiner), self._bench.shapes, self._say
+        )
         if smallest := shrinker.shrink(transcript, judgement, list(self._lab.history)):
             return case.but(transcripts=[smallest], isolation=shrinker.conclusion())
-        return case.but(transcripts=[transcript], isolation="on a fresh engine it did not go wrong again")
+        return case.but(
+            transcripts=[transcript], isolation="on a fresh engine it did not go wrong again"
+        )

@@ -39,11 +39,19 @@ class Shrinker:
         earlier = [scenario for scenario in history if tuple(scenario) != transcript.requests]
         starts = sorted({0, *(min(count, len(earlier)) for count in (1, 4, len(earlier)))})
         if not any(
-            self._accepts(one_after_another([*earlier[len(earlier) - count :], transcript.requests]))
+            self._accepts(
+                one_after_another([*earlier[len(earlier) - count :], transcript.requests])
+            )
             for count in starts
         ):
             return None
-        passes = (self._cut_short, self._drop_requests, self._merge_waits, self._simplify, self._trim)
+        passes = (
+            self._cut_short,
+            self._drop_requests,
+            self._merge_waits,
+            self._simplify,
+            self._trim,
+        )
         while time.monotonic() < self._deadline:
             before = self._best
             for candidates in passes:
@@ -64,7 +72,11 @@ class Shrinker:
     def _accepts(self, candidate: Requests) -> bool:
         candidate = one_after_another([candidate])
         key = "".join(request.model_dump_json() for request in candidate)
-        if not candidate or key in self._tried or (self._tried and time.monotonic() > self._deadline):
+        if (
+            not candidate
+            or key in self._tried
+            or (self._tried and time.monotonic() > self._deadline)
+        ):
             return False
         self._tried.add(key)
         transcript, judgement = self._trials.run(candidate)
@@ -97,7 +109,9 @@ class Shrinker:
     def _merge_waits(self, requests: Requests) -> Iterator[Requests]:
         """A request may be there only to delay another. Give each its real start, and drop one."""
         if len(requests) > 2 and len({request.phase for request in requests}) == 1:
-            starts = [(*self._best[n].prefill_steps, r.arrives_at)[0] for n, r in enumerate(requests)]
+            starts = [
+                (*self._best[n].prefill_steps, r.arrives_at)[0] for n, r in enumerate(requests)
+            ]
             timed = [
                 r.but(arrives_at=start, aborted_at=r.aborted_at and max(r.aborted_at, start))
                 for r, start in zip(requests, starts, strict=True)
@@ -106,8 +120,14 @@ class Shrinker:
 
     def _simplify(self, requests: Requests) -> Iterator[Requests]:
         for index, request in enumerate(requests):
-            names = [name for name in request.compact() if name not in ("prompt", "max_tokens", "phase")]
-            groups = [names, [n for n in names if n in request.settings], *([name] for name in names)]
+            names = [
+                name for name in request.compact() if name not in ("prompt", "max_tokens", "phase")
+            ]
+            groups = [
+                names,
+                [n for n in names if n in request.settings],
+                *([name] for name in names),
+            ]
             for group in groups:
                 # Without its seed a sampled request would fail only by chance.
                 if group and ("seed" not in group or "temperature" in group):
@@ -130,7 +150,9 @@ class Shrinker:
         for name in ("logit_bias", "allowed_token_ids", "bad_words", "stop", "stop_token_ids"):
             value = getattr(request, name)
             items = list(value.items() if isinstance(value, dict) else value)
-            for half in (items[: len(items) // 2], items[len(items) // 2 :]) if len(items) > 1 else ():
+            for half in (
+                (items[: len(items) // 2], items[len(items) // 2 :]) if len(items) > 1 else ()
+            ):
                 yield request.but(**{name: type(value)(half)})
 
 

@@ -19,7 +19,9 @@ class Workloads:
         self._random = random.Random(seed)
         self._prompts = engine._prompts(f"workload {seed}")
         self._unseeded = unseeded
-        self._avoid = {field for known in engine._known_failures() if steer for field in known.avoid}
+        self._avoid = {
+            field for known in engine._known_failures() if steer for field in known.avoid
+        }
         self._longest = engine.longest_prompt()
         self._recent: list[tuple[int, ...]] = []
         self._size = engine._reference.vocabulary.size
@@ -57,12 +59,18 @@ class Workloads:
         rng, shapes = self._random, self._engine.shapes
         edge = rng.choice([shapes.block * rng.randint(1, 4), shapes.chunk * rng.randint(1, 3)])
         near = rng.choice([edge, edge, edge, self._longest]) + rng.choice([-2, -1, 0, 0, 1, 2])
-        length = rng.choice([near, near, rng.randint(1, 24), rng.randint(1, 24), rng.randint(1, edge)])
+        length = rng.choice(
+            [near, near, rng.randint(1, 24), rng.randint(1, 24), rng.randint(1, edge)]
+        )
         length = max(1, length if length <= self._longest else rng.randint(1, self._longest))
         start: tuple[int, ...] = ()
-        if self._recent and rng.random() < (0.5 if self._engine.has(Capability.PREFIX_CACHING) else 0.1):
+        if self._recent and rng.random() < (
+            0.5 if self._engine.has(Capability.PREFIX_CACHING) else 0.1
+        ):
             earlier = rng.choice(self._recent)
-            start = earlier[: rng.choice([len(earlier), max(1, near), rng.randint(1, len(earlier))])]
+            start = earlier[
+                : rng.choice([len(earlier), max(1, near), rng.randint(1, len(earlier))])
+            ]
             length = min(max(length, len(start) + rng.choice([0, 1, shapes.block])), self._longest)
         prompt = self._prompts.of_length(length, start=start)
         self._recent = [*self._recent[-_REMEMBERED_PROMPTS:], prompt]
@@ -72,7 +80,9 @@ class Workloads:
         """Half of them are common in text, so that they matter to a trained model too."""
         count = self._random.randint(2, most)
         common = self._prompts.of_length(count + 1)[1 : count // 2 + 1]
-        return sorted({*common, *(self._random.randrange(self._size) for _ in range(count // 2 + 1))})
+        return sorted(
+            {*common, *(self._random.randrange(self._size) for _ in range(count // 2 + 1))}
+        )
 
     def _letters(self, most: int) -> list[str]:
         letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
@@ -80,9 +90,18 @@ class Workloads:
 
     def _sampled(self, _: int) -> dict[str, Any]:
         rng = self._random
-        fields = {"temperature": rng.choice([0.3, 0.8, 1.0, 2.0]), "seed": rng.choice([0, rng.getrandbits(31)])}
-        options: dict[str, list[Any]] = {"top_k": [1, 2, 5, 40], "top_p": [0.2, 0.9], "min_p": [0.1, 0.5]}
-        fields |= {name: rng.choice(values) for name, values in options.items() if rng.random() < 0.35}
+        fields = {
+            "temperature": rng.choice([0.3, 0.8, 1.0, 2.0]),
+            "seed": rng.choice([0, rng.getrandbits(31)]),
+        }
+        options: dict[str, list[Any]] = {
+            "top_k": [1, 2, 5, 40],
+            "top_p": [0.2, 0.9],
+            "min_p": [0.1, 0.5],
+        }
+        fields |= {
+            name: rng.choice(values) for name, values in options.items() if rng.random() < 0.35
+        }
         if rng.random() < 0.2 and self._unseeded:
             del fields["seed"]
         return fields | ({"n": 2} if rng.random() < 0.1 else {})
@@ -97,7 +116,7 @@ class Workloads:
         return {name: self._random.choice(options[name]) for name in names}
 
     def _biased(self, _: int) -> dict[str, Any]:
-        sizes = self._random.choice([[-100, 2.0, 4.0], [100], [-2.0, 3.0]])
+        sizes: list[float] = self._random.choice([[-100, 2.0, 4.0], [100], [-2.0, 3.0]])
         return {"logit_bias": {token: self._random.choice(sizes) for token in self._tokens(30)}}
 
     def _restricted(self, _: int) -> dict[str, Any]:
@@ -107,5 +126,13 @@ class Workloads:
 
     def _stopped(self, max_tokens: int) -> dict[str, Any]:
         rng = self._random
-        stops = {"stop": self._letters(12)} if rng.random() < 0.4 else {"stop_token_ids": self._tokens(80)}
-        return {**stops, "ignore_eos": rng.random() < 0.5, "min_tokens": rng.choice([0, max_tokens // 2])}
+        stops = (
+            {"stop": self._letters(12)}
+            if rng.random() < 0.4
+            else {"stop_token_ids": self._tokens(80)}
+        )
+        return {
+            **stops,
+            "ignore_eos": rng.random() < 0.5,
+            "min_tokens": rng.choice([0, max_tokens // 2]),
+        }

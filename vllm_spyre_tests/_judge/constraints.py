@@ -16,7 +16,11 @@ def breach(constraint: Constraint, text: str, whole: bool) -> str | None:
         fits = text in choices if whole else any(choice.startswith(text) for choice in choices)
         return None if fits else f"is not one of {list(choices)}"
     if (pattern := constraint.regex) is not None:
-        return None if regex.fullmatch(pattern, text, partial=not whole) else f"does not match {pattern}"
+        return (
+            None
+            if regex.fullmatch(pattern, text, partial=not whole)
+            else f"does not match {pattern}"
+        )
 
     import jsonschema
 

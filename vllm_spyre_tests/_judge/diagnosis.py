@@ -72,7 +72,9 @@ def _company(transcript: Transcript, output: Output, position: int) -> Iterator[
     events = {
         "shared it": [o for o in others if step in o.token_steps],
         "had just joined": [o for o in others if since < o.token_steps[0] <= step],
-        "had just left": [o for o in others if o.aborted is None and since <= o.token_steps[-1] < step],
+        "had just left": [
+            o for o in others if o.aborted is None and since <= o.token_steps[-1] < step
+        ],
         "had just been aborted": [
             o for o in transcript.outputs if o.aborted is not None and since < o.aborted <= step
         ],

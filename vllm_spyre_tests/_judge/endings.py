@@ -45,7 +45,10 @@ def problem_with_ending(
     length, reason = len(output.tokens), output.finish_reason
     endings = list(_endings(request, output.tokens, eos, expected or Expected()))
     if missed := next((e for e in endings if e.binding and e.length < length), None):
-        return "length", f"it has {length} tokens, and should end after {missed.length} ({missed.reason})"
+        return (
+            "length",
+            f"it has {length} tokens, and should end after {missed.length} ({missed.reason})",
+        )
     if output.aborted is not None and reason in (None, "abort"):
         whole = "".join(token.piece for token in expected.tokens) if expected else output.text
         fits = whole.startswith(output.text) or (expected and expected.ragged_start)
@@ -63,7 +66,11 @@ def problem_with_ending(
         return "finish", f"the finish reason is {reason!r}, and should be {here[0].reason!r}"
     if expected and texts and not any(_same(output.text, text, expected) for text in texts):
         return "text", f"the text is {output.text!r}, and its ids decode to {texts[0]!r}"
-    if expected and request.constraint and (broken := breach(request.constraint, output.text, whole=reason == "stop")):
+    if (
+        expected
+        and request.constraint
+        and (broken := breach(request.constraint, output.text, whole=reason == "stop"))
+    ):
         return "constraint", f"{output.text!r} {broken}"
     return None
 

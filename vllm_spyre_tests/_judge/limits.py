@@ -1,5 +1,6 @@
 """From what an engine is held to, and the reference's own noise, to numbers."""
 
+import math
 from collections.abc import Callable
 
 from vllm_spyre_tests._data.cases import Standard
@@ -22,7 +23,9 @@ def limits_for(standard: Standard, kind: Kind, measure: Callable[[str], Noise]) 
         if given.pooling:
             return Limits(pooling=given.pooling, origin=_USERS)
         factor = _FLOAT32_POOLING_FACTOR if dtype == "float32" else _POOLING_FACTOR
-        return Limits(pooling=factor * max(measure(dtype).largest, _FLOAT32_EPSILON), origin=derived)
+        return Limits(
+            pooling=factor * max(measure(dtype).largest, _FLOAT32_EPSILON), origin=derived
+        )
 
     exact = dtype == "float32" and standard.own_weights
     if standard.job_probability and not exact:
@@ -50,4 +53,6 @@ def mean_limit(limits: Limits, tokens: int) -> float | None:
     """The limit on the mean of so many tokens. One token may take the whole of the largest error."""
     if limits.mean_logprob is None:
         return None
-    return limits.mean_logprob + max(0.0, (limits.logprob or 0) - limits.mean_logprob) / tokens**0.75
+    return limits.mean_logprob + max(0.0, (limits.logprob or 0) - limits.mean_logprob) / math.pow(
+        tokens, 0.75
+    )

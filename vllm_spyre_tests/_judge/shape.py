@@ -89,5 +89,8 @@ def _logprob_problem(request: Request, output: Output) -> Problem | None:
         if token not in step:
             return "output", f"token {position} ({token}) is missing from its own logprobs"
         if not count <= len(step) <= count + 1:
-            return "output", f"token {position} has {len(step)} logprobs, and {count} were asked for"
+            return (
+                "output",
+                f"token {position} has {len(step)} logprobs, and {count} were asked for",
+            )
     return None

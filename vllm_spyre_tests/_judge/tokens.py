@@ -84,7 +84,10 @@ class Step:
         ranked = sorted((right[token] for token in self.reported), reverse=True)
         for rank, token in enumerate(self.expected.top[:count]):
             if right[token] - ranked[rank] > 2 * self.limits.logprob:
-                return "logprob", f"the top {count} lack one of the reference's, {_top(self.expected.top)}"
+                return (
+                    "logprob",
+                    f"the top {count} lack one of the reference's, {_top(self.expected.top)}",
+                )
         return None
 
     def _wrong_token(self) -> Problem | None:

@@ -41,7 +41,9 @@ def judge(
 
     if standard.liveness_only:
         for request, output in fit:
-            if output.tokens and (problem := problem_with_ending(request, output, vocabulary.eos, None)):
+            if output.tokens and (
+                problem := problem_with_ending(request, output, vocabulary.eos, None)
+            ):
                 findings.append(shape.about(output, problem))
         return Judgement(findings=tuple(findings))
 
@@ -136,7 +138,9 @@ class _Comparison:
         if count := len(self._logprob_errors):
             mean, limit = sum(self._logprob_errors) / count, mean_limit(self._limits, count)
             if limit and mean > limit:
-                message = f"the mean logprob error of {count} tokens is {mean:.3g}, over {limit:.3g}"
+                message = (
+                    f"the mean logprob error of {count} tokens is {mean:.3g}, over {limit:.3g}"
+                )
                 yield Finding(kind="logprob", message=message)
 
     def _add_vector(self, output: Output, right: Sequence[float]) -> Iterator[Finding]:

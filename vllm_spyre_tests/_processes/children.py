@@ -5,7 +5,7 @@ import signal
 import socket
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,15 @@ class ChildEnded(Exception):
 class Child:
     """Runs `target`, a `module:function` that takes a `Wire`, in a process of its own."""
 
-    def __init__(self, launcher: Path, target: str, env: Mapping[str, str], grace: float) -> None:
+    def __init__(
+        self,
+        launcher: Path,
+        target: str,
+        env: Mapping[str, str],
+        grace: float,
+        preload: Sequence[str] = (),
+    ) -> None:
+        """The launcher imports `preload` first, so that later children have it too."""
         self._launcher = launcher
         self._log = launcher / f"{uuid.uuid4().hex}.log"
         self._grace = grace
@@ -33,9 +41,8 @@ class Child:
         self._wire = Wire(ours)
         with theirs:
             socket.send_fds(self._control.connection, [b"."], [theirs.fileno()])
-        self._control.send(
-            {"target": target, "env": dict(env), "log": str(self._log), "grace": grace}
-        )
+        order = {"target": target, "env": dict(env), "grace": grace, "preload": preload}
+        self._control.send(order | {"log": str(self._log)})
 
     def send(self, message: Any) -> None:
         with contextlib.suppress(ConnectionError):  # the next receive says why

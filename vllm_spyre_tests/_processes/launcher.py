@@ -29,6 +29,7 @@ from vllm_spyre_tests._processes.services import Post
 from vllm_spyre_tests._processes.wire import Wire
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_attempted: set[str] = set()
 
 
 @dataclass
@@ -85,9 +86,11 @@ class _Launcher:
         except (OSError, EOFError):
             client.close()
             return
+        _preload(self._post, order["preload"])
         pid = os.fork()
         if pid == 0:
-            for other in (self._post.listener, client, *(c.client for c in self._children.values())):
+            self._post.listener.close()
+            for other in (client, *(child.client for child in self._children.values())):
                 other.close()
             _become_child(order, Wire(socket.socket(fileno=descriptors[0])))
         os.close(descriptors[0])
@@ -157,8 +160,11 @@ def _become_child(order: dict[str, Any], wire: Wire) -> NoReturn:
         os._exit(status)
 
 
-def _preload(post: Post) -> None:
+def _preload(post: Post, modules: list[str]) -> None:
     """Import what can be imported. A child that needs the rest fails with its own traceback."""
+    if not (modules := [module for module in modules if module not in _attempted]):
+        return
+    _attempted.update(modules)
     loaded = threading.Event()
 
     def leave_if_abandoned() -> None:
@@ -169,7 +175,7 @@ def _preload(post: Post) -> None:
     watcher = threading.Thread(target=leave_if_abandoned)
     watcher.start()
     gc.disable()  # imports only allocate, and frozen objects stay shared with the children
-    for module in post.arguments:
+    for module in modules:
         with contextlib.suppress(Exception):
             importlib.import_module(module)
     gc.freeze()
@@ -183,5 +189,5 @@ def _preload(post: Post) -> None:
 
 if __name__ == "__main__":
     _post = Post()
-    _preload(_post)
+    _preload(_post, _post.arguments)
     _Launcher(_post).serve()

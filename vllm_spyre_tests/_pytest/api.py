@@ -30,6 +30,8 @@ def assert_matches_reference(transcript: Transcript) -> None:
     """Judge every token now. Under `--record-only` that is left to `judge`."""
     __tracebackhide__ = True
     if not _examiners:
-        raise RuntimeError("assert_matches_reference works in a test that takes the `engine` fixture")
+        raise RuntimeError(
+            "assert_matches_reference works in a test that takes the `engine` fixture"
+        )
     if (examiner := _examiners[-1]) and (findings := examiner.judge(transcript).findings):
         raise AssertionError(describe(findings))

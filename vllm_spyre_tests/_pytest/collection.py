@@ -92,11 +92,15 @@ class Collection:
         return mark
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> Iterator[None]:
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> Iterator[None]:
         """Leave out what was not asked for. Last of all, group the rest by engine."""
         items[:] = filter(_has_work, items)
         unasked = [mark for mark in _LEFT_OUT if mark not in config.getoption("markexpr")]
-        left_out = {i: None for i in items if target_of(i) and any(map(i.get_closest_marker, unasked))}
+        left_out = {
+            i: None for i in items if target_of(i) and any(map(i.get_closest_marker, unasked))
+        }
         items[:] = [item for item in items if item not in left_out]
         config.hook.pytest_deselected(items=list(left_out))
         yield

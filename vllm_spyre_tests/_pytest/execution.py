@@ -46,7 +46,9 @@ class Execution:
         self._next: Target | None = None
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, nextitem: pytest.Item | None) -> Generator[None, object, object]:
+    def pytest_runtest_protocol(
+        self, nextitem: pytest.Item | None
+    ) -> Generator[None, object, object]:
         self._next = target_of(nextitem) if nextitem else None
         return (yield)
 
@@ -82,14 +84,18 @@ class Execution:
             raise pytest.fail.Exception(message, pytrace=False) from None
         return None
 
-    def _conclude(self, item: pytest.Item, bench: Bench, ending: dict[str, str]) -> tuple[Case, Verdict]:
+    def _conclude(
+        self, item: pytest.Item, bench: Bench, ending: dict[str, str]
+    ) -> tuple[Case, Verdict]:
         lab, target, config = self._run.lab, bench._target, self._run.config
         last = self._next is not target or os.getpid() != self._run.pid
         crashed = any(transcript.fault for transcript in bench._transcripts)
         # Plain greedy requests leave nothing behind that they would not have shown themselves.
         if not (crashed or ending or (last and item.get_closest_marker("basic"))):
             bench._probe()
-        known = [n for failure in bench._known_failures() if (n := failure.narrowed_to(test_name(item)))]
+        known = [
+            n for failure in bench._known_failures() if (n := failure.narrowed_to(test_name(item)))
+        ]
         excused = [] if config.getoption("runxfail") else known
         case = bench._case().but(**ending, known_failures=excused, rerun=self._rerun(item, target))
         log, history = lab.log(), lab.history
@@ -100,7 +106,12 @@ class Execution:
         if verdict.outcome == "failed":
             tail = "\n".join(log.splitlines()[-_LOG_LINES:])
             item.add_report_section("call", "vLLM log", harmless(tail))
-            if config.getoption("vllm_diagnose") and verdict.failure and bench._examiner and not target.url:
+            if (
+                config.getoption("vllm_diagnose")
+                and verdict.failure
+                and bench._examiner
+                and not target.url
+            ):
                 isolation = Trials(lab, target, bench._examiner).isolate(verdict.failure, history)
                 case = case.but(isolation=isolation)
                 verdict = verdict_of(case, bench._examiner)
@@ -109,7 +120,9 @@ class Execution:
         return case, verdict
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         """The record rides on the report, which is how it gets out of a worker or a fork."""
         report = yield
         target = target_of(item)
@@ -119,21 +132,35 @@ class Execution:
             case, verdict = item.stash[_RESULT]
             del item.stash[_RESULT]
         else:
-            skipped = isinstance(report.longrepr, tuple) and report.longrepr[2].removeprefix("Skipped: ")
-            ending = {"error": report.longreprtext} if report.failed else {"skipped": skipped or "not run"}
+            skipped = isinstance(report.longrepr, tuple) and report.longrepr[2].removeprefix(
+                "Skipped: "
+            )
+            ending = (
+                {"error": report.longreprtext}
+                if report.failed
+                else {"skipped": skipped or "not run"}
+            )
             case = blank_case(self._run.lab, target, item.nodeid).but(**ending)
             verdict = verdict_of(case, None)
         if not item.config.getoption("vllm_report"):
             case = case.but(transcripts=())
-        vars(report)["vllm_record"] = [r.model_dump_json(exclude_defaults=True) for r in (case, verdict)]
-        figures = verdict.model_dump(include={"backend", "mode", "model", "tokens_checked", "max_error"})
+        vars(report)["vllm_record"] = [
+            r.model_dump_json(exclude_defaults=True) for r in (case, verdict)
+        ]
+        figures = verdict.model_dump(
+            include={"backend", "mode", "model", "tokens_checked", "max_error"}
+        )
         item.user_properties += [*figures.items(), ("tolerance", verdict.limits.headline)]
         report.user_properties = list(item.user_properties)
         return report
 
     def _rerun(self, item: pytest.Item, target: Target) -> str:
         option = self._run.config.getoption
-        named = {"model": target.model.id, "backend": target.backend.name, "mode": target.setup.mode}
+        named = {
+            "model": target.model.id,
+            "backend": target.backend.name,
+            "mode": target.setup.mode,
+        }
         named |= {name: option(f"--vllm-{name}") for name in ("config", "prompts", "base-url")}
         in_suite = item.path.parent == _SUITE
         command = ["vllm-spyre-tests", "check"] if in_suite else ["pytest", str(item.path)]

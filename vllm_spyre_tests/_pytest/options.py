@@ -14,6 +14,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "prompts": {"metavar": "FILE", "help": "also check these prompts (text or JSON Lines)"},
     "scenario": {**_MANY, "metavar": "FILE", "help": "also run this scenario file"},
     "base-url": {"metavar": "URL", "help": "judge a running server; its key is VLLM_API_KEY"},
-    "record-only": {"action": "store_true", "help": "store transcripts for `judge`, and judge none"},
+    "record-only": {
+        "action": "store_true",
+        "help": "store transcripts for `judge`, and judge none",
+    },
     "diagnose": {"action": "store_true", "help": "rerun each failure to see what it depends on"},
 }

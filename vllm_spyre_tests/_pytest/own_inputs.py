@@ -20,7 +20,9 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("own_prompts", params or [None])
     elif "scenario" in metafunc.fixturenames:
         for path, scenario in settings.scenarios.items():
-            params.append(pytest.param(scenario, id=re.sub(r"[^\w.-]", "_", path.stem, flags=re.ASCII)))
+            params.append(
+                pytest.param(scenario, id=re.sub(r"[^\w.-]", "_", path.stem, flags=re.ASCII))
+            )
         metafunc.parametrize("scenario", params or [None])
 
 

@@ -28,12 +28,21 @@ class Reporting:
         if (path := config.getoption("vllm_report")) and not config.option.collectonly:
             with usage_errors():
                 _ = self._run.targets  # before an earlier report is set aside
-                self._folder = ReportFolder(path_from(path, config.invocation_params.dir), self._run.say)
+                self._folder = ReportFolder(
+                    path_from(path, config.invocation_params.dir), self._run.say
+                )
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if record := vars(report).pop("vllm_record", None):
-            case, verdict = Case.model_validate_json(record[0]), Verdict.model_validate_json(record[1])
-        elif report.failed and "[" in report.nodeid and (target := self._run.target_of(report.nodeid)):
+            case, verdict = (
+                Case.model_validate_json(record[0]),
+                Verdict.model_validate_json(record[1]),
+            )
+        elif (
+            report.failed
+            and "[" in report.nodeid
+            and (target := self._run.target_of(report.nodeid))
+        ):
             # A worker or a fork died, or a fixture failed on the way out.
             case = blank_case(self._run.lab, target, report.nodeid).but(error=report.longreprtext)
             verdict = verdict_of(case, None)
@@ -55,15 +64,18 @@ class Reporting:
         if tally.rows and not option.collectonly:
             text.write_job_summary(tally)
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+    def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
         if self._tally.rows:
             terminalreporter.section("vllm-spyre-tests")
             terminalreporter.line(text.terminal(self._tally))
-        elif self._run.from_front and not terminalreporter.stats.keys() & {"passed", "failed"}:
-            if not self._run.config.option.collectonly:
-                terminalreporter.line("Nothing was checked. `vllm-spyre-tests doctor` shows what can run.")
+        elif exitstatus == _Exit.NO_TESTS_COLLECTED and self._run.from_front:
+            terminalreporter.line(
+                "Nothing was checked. `vllm-spyre-tests doctor` shows what can run."
+            )
         if self._folder:
-            terminalreporter.line(self._folder.trouble or f"report: {self._folder.path / 'report.html'}")
+            terminalreporter.line(
+                self._folder.trouble or f"report: {self._folder.path / 'report.html'}"
+            )
 
     def pytest_unconfigure(self) -> None:
         self._tally.close()

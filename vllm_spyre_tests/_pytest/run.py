@@ -30,7 +30,9 @@ def usage_errors() -> Iterator[None]:
 
 
 def settings_of(config: pytest.Config) -> Settings:
-    options = Options(**{name: config.getoption(f"vllm_{name}") for name in Options.__annotations__})
+    options = Options(
+        **{name: config.getoption(f"vllm_{name}") for name in Options.__annotations__}
+    )
     return Settings(options, config.invocation_params.dir)
 
 
@@ -71,7 +73,9 @@ class Run:
 
     def get_ready(self, selected: Iterable[Target | None]) -> None:
         """Fetch every model before any engine starts, and have SIGTERM act like Ctrl-C."""
-        runnable = [target for target in dict.fromkeys(selected) if target and not target.skip_reason]
+        runnable = [
+            target for target in dict.fromkeys(selected) if target and not target.skip_reason
+        ]
         with usage_errors():
             for target in runnable:
                 self.lab.reference(target)

@@ -36,7 +36,9 @@ class Runners:
 
     def hf(self, model_name: str, dtype: str = "auto", **options: Any) -> "HfRunner":
         """It computes in float32 whatever `dtype` says, and needs no `auto_cls`."""
-        return HfRunner(*self._open(model_name, "auto", {"trust_remote_code": options.get("trust_remote_code")}))
+        return HfRunner(
+            *self._open(model_name, "auto", {"trust_remote_code": options.get("trust_remote_code")})
+        )
 
     def vllm(self, model_name: str, dtype: str = "auto", **engine_args: Any) -> "VllmRunner":
         lab, target = self._open(model_name, _DTYPES.get(dtype, dtype), engine_args)
@@ -60,13 +62,22 @@ class Runners:
             trust_remote_code=bool(arguments.pop("trust_remote_code", False)),
             tensor_parallel=(arguments.pop("tensor_parallel_size", 1),),
             executors=(arguments.pop("distributed_executor_backend", None) or "mp",),
-            shapes=backend.shapes.but(**{k: arguments.pop(v) for k, v in sizes.items() if v in arguments}),
+            shapes=backend.shapes.but(
+                **{k: arguments.pop(v) for k, v in sizes.items() if v in arguments}
+            ),
             engine_args=arguments,
         )
         offered = [t for t in variants(settings, backend, entry, "model", print) if not t.server]
         wanted = Mode.CHUNKED if arguments.get("enable_chunked_prefill") else Mode.CONTINUOUS
         wanted = Mode.PREFIX if arguments.get("enable_prefix_caching") else wanted
-        target = max(offered, key=lambda t: (t.setup.mode is wanted, t.setup.mode is not Mode.STATIC, t.setup.dtype == dtype))
+        target = max(
+            offered,
+            key=lambda t: (
+                t.setup.mode is wanted,
+                t.setup.mode is not Mode.STATIC,
+                t.setup.dtype == dtype,
+            ),
+        )
         if dtype not in ("auto", target.setup.dtype) and len(backend.dtypes) > 1:
             target = replace(target, setup=replace(target.setup, dtype=dtype))  # type: ignore[arg-type]
         return Lab(settings, self._services, print), target
@@ -88,17 +99,27 @@ class _Runner:
             prompt = prompt.get("prompt_token_ids") or prompt["prompt"]
         return self._reference.encode(prompt) if isinstance(prompt, str) else tuple(prompt)
 
-    def _requests(self, prompts: Sequence[Any], max_tokens: int, logprobs: int | None) -> list[Request]:
-        fields: dict[str, Any] = {"max_tokens": max_tokens, "logprobs": logprobs, "ignore_eos": False}
+    def _requests(
+        self, prompts: Sequence[Any], max_tokens: int, logprobs: int | None
+    ) -> list[Request]:
+        fields: dict[str, Any] = {
+            "max_tokens": max_tokens,
+            "logprobs": logprobs,
+            "ignore_eos": False,
+        }
         if self._target.setup.kind != "encoder_decoder":
             return [Request(self._ids(prompt), **fields) for prompt in prompts]
         requests = []
         for pair in prompts:
             explicit = isinstance(pair, Mapping) and "encoder_prompt" in pair
-            source, start = (pair["encoder_prompt"], pair["decoder_prompt"]) if explicit else (pair, None)
+            source, start = (
+                (pair["encoder_prompt"], pair["decoder_prompt"]) if explicit else (pair, None)
+            )
             given = None if start is None else self._ids(start)
             prompt = self._reference.vocabulary.decoder_prompt(given)
-            requests.append(Request(prompt, encoder_prompt=self._ids(source), decoder_prompt=given, **fields))
+            requests.append(
+                Request(prompt, encoder_prompt=self._ids(source), decoder_prompt=given, **fields)
+            )
         return requests
 
 
@@ -138,9 +159,13 @@ class VllmRunner(_Runner):
             for request, start, out in zip(requests, starts, self._run(requests), strict=True)
         ]
 
-    def generate_greedy_logprobs(self, prompts: Sequence[Any], max_tokens: int, num_logprobs: int) -> WithLogprobs:
+    def generate_greedy_logprobs(
+        self, prompts: Sequence[Any], max_tokens: int, num_logprobs: int
+    ) -> WithLogprobs:
         outputs = self._run(self._requests(prompts, max_tokens, num_logprobs))
-        return [(list(o.tokens), o.text, [_ranked(step) for step in o.logprobs or ()]) for o in outputs]
+        return [
+            (list(o.tokens), o.text, [_ranked(step) for step in o.logprobs or ()]) for o in outputs
+        ]
 
     def generate_encoder_decoder_greedy_logprobs(
         self, encoder_decoder_prompts: Sequence[Any], max_tokens: int, num_logprobs: int

@@ -39,7 +39,9 @@ class Generative:
         tokens: list[int] = []
         steps, ids, past = [], list(request.prompt), None
         source = {"input_ids": torch.tensor([request.encoder_prompt])} if self._seq2seq else {}
-        while len(tokens) < request.max_tokens and not set(tokens[-1:]) & set(self._text.vocabulary.eos):
+        while len(tokens) < request.max_tokens and not set(tokens[-1:]) & set(
+            self._text.vocabulary.eos
+        ):
             inputs = {"decoder_input_ids" if source else "input_ids": torch.tensor([ids])}
             with torch.inference_mode():
                 result = self._model(**source, **inputs, past_key_values=past, use_cache=True)
@@ -65,7 +67,9 @@ class Generative:
                 source = self._text.encode(self._text.decode(tokens))
                 request = Request(self._text.vocabulary.decoder_start, encoder_prompt=source)
             queries.append(Query(request=request, tokens=tuple(tokens[8:])))
-        exact = {index: rows.log_softmax(-1).topk(_TOP) for index, rows in _logits(self._model, queries)}
+        exact = {
+            index: rows.log_softmax(-1).topk(_TOP) for index, rows in _logits(self._model, queries)
+        }
         errors = torch.cat(
             [
                 (rows.log_softmax(-1).gather(1, exact[i].indices) - exact[i].values).abs().amax(1)

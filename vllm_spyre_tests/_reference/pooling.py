@@ -1,6 +1,6 @@
 """Embeddings and scores from sentence-transformers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ class Pooling:
                 "Install vllm-spyre-tests[pooling]"
             ) from None
         loader = CrossEncoder if scoring else SentenceTransformer
-        self._load = lambda dtype: loader(
+        self._load: Callable[[str], Any] = lambda dtype: loader(
             folder,
             device="cpu",
             trust_remote_code=trust_remote_code,

@@ -105,7 +105,9 @@ class Sampler:
         return sure & above_floor[0], possible & above_floor[1]
 
 
-def _nucleus(scores: Row, sure: Mask, possible: Mask, top_p: float, gap: float) -> tuple[Mask, Mask]:
+def _nucleus(
+    scores: Row, sure: Mask, possible: Mask, top_p: float, gap: float
+) -> tuple[Mask, Mask]:
     """A token stays if the mass of the likelier ones is under `top_p`."""
     order = np.argsort(scores)
     weights = np.exp(scores)

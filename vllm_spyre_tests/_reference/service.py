@@ -97,7 +97,9 @@ class _Library:
         while self._models and sum(size for _, size in self._models.values()) > allowed:
             del self._models[next(iter(self._models))]
             gc.collect()
-            if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            if sys.platform == "linux" and (
+                trim := getattr(ctypes.CDLL(None), "malloc_trim", None)
+            ):
                 trim(0)
 
 

@@ -67,7 +67,9 @@ def timeline(failure: Failure) -> Chart | None:
         for step, kind in lane.items()
     ]
     names = [f"request {o.request}" + f".{o.sample}" * bool(o.sample) for o in outputs]
-    return Chart(marks, [(n * LANE + 7, name) for n, name in enumerate(names)], ticks, len(lanes) * LANE)
+    return Chart(
+        marks, [(n * LANE + 7, name) for n, name in enumerate(names)], ticks, len(lanes) * LANE
+    )
 
 
 def errors(failure: Failure, limit: float | None) -> Chart | None:

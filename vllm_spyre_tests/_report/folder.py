@@ -51,16 +51,22 @@ class ReportFolder:
         self._saved += 1
         name = re.sub(r"[^\w.-]+", "-", case.id.rpartition("::")[2], flags=re.ASCII)[:150]
         digest = hashlib.sha256(case.id.encode()).hexdigest()[:8]
-        self.write(lambda to: files.save(case, to / TRANSCRIPTS / f"{self._saved:05}-{name}{digest}.json"))
+        self.write(
+            lambda to: files.save(case, to / TRANSCRIPTS / f"{self._saved:05}-{name}{digest}.json")
+        )
 
     def write_reports(self, tally: Tally, complete: bool) -> None:
         from vllm_spyre_tests._report import html
 
         self.write(lambda to: files.write_atomically(to / "report.json", _json(tally, complete)))
-        self.write(lambda to: files.write_atomically(to / "report.html", html.page(tally, complete)))
+        self.write(
+            lambda to: files.write_atomically(to / "report.html", html.page(tally, complete))
+        )
 
     def finish(self, tally: Tally, complete: bool) -> None:
-        self.write(lambda to: files.save(Manifest(complete=complete, cases=self._saved), to / MANIFEST))
+        self.write(
+            lambda to: files.save(Manifest(complete=complete, cases=self._saved), to / MANIFEST)
+        )
         self.write_reports(tally, complete)
         self._lock.release()
 

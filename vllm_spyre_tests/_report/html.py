@@ -10,7 +10,9 @@ from vllm_spyre_tests._report.tally import Tally
 
 
 def page(tally: Tally, complete: bool) -> str:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
     environment.filters["harmless"] = text.harmless
     template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
     return template.render(

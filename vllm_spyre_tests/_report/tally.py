@@ -32,7 +32,9 @@ class Row:
     def figures(self) -> tuple[str, str, str]:
         """The largest error, its limit, and the headroom between them."""
         limit, error = self.limits.headline, self.max_error
-        headroom = f"{limit / error:.{0 if limit > 10 * error else 1}f}x" if limit and error else "-"
+        headroom = (
+            f"{limit / error:.{0 if limit > 10 * error else 1}f}x" if limit and error else "-"
+        )
         return "-" if error is None else f"{error:.1e}", f"{limit:.1e}" if limit else "-", headroom
 
     def note(self) -> str:
@@ -62,7 +64,9 @@ class Tally:
 
     def add(self, case: Case, verdict: Verdict) -> None:
         key = (verdict.backend, verdict.model, verdict.mode, verdict.variant)
-        row = self._rows.setdefault(key, Row(verdict.backend, verdict.mode, verdict.model, verdict.variant))
+        row = self._rows.setdefault(
+            key, Row(verdict.backend, verdict.mode, verdict.model, verdict.variant)
+        )
         row.outcomes[verdict.outcome] += 1
         row.tokens += verdict.tokens_checked
         if verdict.outcome != "skipped" or verdict.checked == "recorded":
@@ -104,12 +108,16 @@ class Tally:
 
     def _note_setting(self, case: Case) -> None:
         self.notices |= dict.fromkeys(case.notices)
-        path = {"plugin_path": case.facts.plugin_path} if case.facts and case.facts.plugin_path else {}
+        path = (
+            {"plugin_path": case.facts.plugin_path} if case.facts and case.facts.plugin_path else {}
+        )
         for name, value in (case.versions | path).items():
             if value not in (seen := self.versions.setdefault(name, value)).split(", "):
                 self.versions[name] = f"{seen}, {value}"
         if case.facts and case.weights:
-            self.settings[" ".join(filter(None, [case.backend, case.mode, case.model, case.variant]))] = {
+            self.settings[
+                " ".join(filter(None, [case.backend, case.mode, case.model, case.variant]))
+            ] = {
                 "computes_in": case.standard.dtype,
                 "shapes": case.shapes.model_dump(mode="json"),
                 "engine": case.facts.compact(),

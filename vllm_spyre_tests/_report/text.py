@@ -50,7 +50,9 @@ def terminal(tally: Tally) -> str:
 
 
 def _remarks(tally: Tally) -> Iterator[str]:
-    yield from (f"known failure in {n} test(s): {reason}" for reason, n in sorted(tally.known.items()))
+    yield from (
+        f"known failure in {n} test(s): {reason}" for reason, n in sorted(tally.known.items())
+    )
     yield from (f"NOTICE: {notice}" for notice in tally.notices)
     if path := tally.versions.get("plugin_path"):
         yield f"plugin: {path}"

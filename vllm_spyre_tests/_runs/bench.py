@@ -60,7 +60,9 @@ class Bench:
         lab.prepare(target)
         self._reference = lab.reference(target)
         self._blank = blank_case(lab, target, case_id).but(weights=self._reference.weights)
-        self._examiner = None if lab.record_only else Examiner(self._blank.standard, self._reference)
+        self._examiner = (
+            None if lab.record_only else Examiner(self._blank.standard, self._reference)
+        )
         self._transcripts: list[Transcript] = []
 
     @property
@@ -118,7 +120,10 @@ class Bench:
         fit = [r.prompt for r in used if r.changes_logits and len(r.prompt) < self.shapes.block]
         fixed = self._prompts("probe")
         prompts = [*dict.fromkeys(fit), *(fixed.of_length(9) for _ in range(self.slots))]
-        return [Request(p, max_tokens=min(_PROBE_TOKENS, self.room(len(p)))) for p in prompts[: self.slots]]
+        return [
+            Request(p, max_tokens=min(_PROBE_TOKENS, self.room(len(p))))
+            for p in prompts[: self.slots]
+        ]
 
     def _start(self) -> EngineFacts:
         try:
@@ -130,7 +135,9 @@ class Bench:
     def _known_failures(self) -> list[KnownFailure]:
         """None for a running server, whose plugin need not be the one installed here."""
         target = self._target
-        known = self._lab.settings.known_failures(target.backend, target.setup.mode, target.model.id)
+        known = self._lab.settings.known_failures(
+            target.backend, target.setup.mode, target.model.id
+        )
         return [] if target.url else known
 
     def _prompts(self, seed: str) -> Prompts:

@@ -43,11 +43,15 @@ class Lab:
         self._last_log = ""
 
     def folder(self, target: Target) -> Path:
-        return locate.fetch(target.model.id, target.model.revision, self.settings.model_dir, self._say)
+        return locate.fetch(
+            target.model.id, target.model.revision, self.settings.model_dir, self._say
+        )
 
     def reference(self, target: Target) -> Reference:
         model = target.model
-        source, revision = (model.reference, None) if model.reference else (model.id, model.revision)
+        source, revision = (
+            (model.reference, None) if model.reference else (model.id, model.revision)
+        )
         return self.references.of(source, revision, target.setup.kind, model.trust_remote_code)
 
     def prepare(self, target: Target) -> None:
@@ -117,7 +121,10 @@ class Lab:
         if not target.server:
             return OfflineEngine(self._order(target))
 
-        from vllm_spyre_tests._engines.server import OwnServer, RunningServer  # openai is slow to load
+        from vllm_spyre_tests._engines.server import (
+            OwnServer,
+            RunningServer,
+        )  # openai is slow to load
 
         if target.url:
             timeout = self.settings.timeouts.step or target.backend._step_timeout
@@ -129,23 +136,33 @@ class Lab:
         folder, ranks = self.folder(target), setup.tensor_parallel
         self._check_memory(target, folder)
         try:
-            devices = self._held.enter_context(backend._claim_devices(ranks, timeouts.cards, self._say))
+            devices = self._held.enter_context(
+                backend._claim_devices(ranks, timeouts.cards, self._say)
+            )
         except CardsBusy as busy:
             raise StartFailed(Fault(kind="start", cause=str(busy))) from None
-        arguments = {"model": str(folder), "generation_config": "vllm", **backend.engine_args(setup)}
+        arguments = {
+            "model": str(folder),
+            "generation_config": "vllm",
+            **backend.engine_args(setup),
+        }
         environment = {**backend.environment(setup), **devices}
         if backend._forks_engines:
             environment["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
         if target.model.trust_remote_code:
             arguments["trust_remote_code"] = True
         if target.executor:
-            arguments |= {"tensor_parallel_size": ranks, "distributed_executor_backend": target.executor}
+            arguments |= {
+                "tensor_parallel_size": ranks,
+                "distributed_executor_backend": target.executor,
+            }
             environment["OMP_NUM_THREADS"] = str(max(1, self._services.threads // ranks))
         return Launch(
             launcher=self._services.launcher(backend),
             kind=setup.kind,
             arguments=arguments | target.model.engine_args,
             environment=environment,
+            forks=backend._forks_engines,
             rendezvous=backend._env_rendezvous,
             grace=_GRACE if ranks > 1 or target.server or not backend._forks_engines else 0,
             start_timeout=timeouts.start or backend._start_timeout,
@@ -153,11 +170,15 @@ class Lab:
         )
 
     def _check_memory(self, target: Target, folder: Path) -> None:
-        need = memory_for(contents.float32_size(folder) // (1 if target.setup.dtype == "float32" else 2))
+        need = memory_for(
+            contents.float32_size(folder) // (1 if target.setup.dtype == "float32" else 2)
+        )
         if machine.free_memory() < need:
             self.references.unload()
         if (free := machine.free_memory()) < need:
-            self._say(f"{target.id} needs about {need / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
+            self._say(
+                f"{target.id} needs about {need / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free"
+            )
 
 
 def _confirm(target: Target, engine: Engine) -> None:

@@ -20,7 +20,9 @@ def memory_for(float32_size: int) -> int:
 
 
 class References:
-    def __init__(self, services: Services, model_dir: Path | None, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, services: Services, model_dir: Path | None, say: Callable[[str], None]
+    ) -> None:
         self._services, self._model_dir, self._say = services, model_dir, say
         self._open: dict[tuple[str, str | None, Kind, bool], Reference] = {}
         self.free_up: Callable[[], None] = lambda: None
@@ -42,9 +44,13 @@ class References:
     def recorded(self, weights: Weights, source: str | None, trust: bool) -> Reference:
         """The reference for a stored case. `source` is where its weights are on this machine."""
         if weights.trust_remote_code and not trust:
-            raise UsageError(f"{weights.source} runs its own code. Allow it with --trust-remote-code")
+            raise UsageError(
+                f"{weights.source} runs its own code. Allow it with --trust-remote-code"
+            )
         revision = weights.revision if source in (None, weights.source) else None
-        reference = self.of(source or weights.source, revision, weights.kind, weights.trust_remote_code)
+        reference = self.of(
+            source or weights.source, revision, weights.kind, weights.trust_remote_code
+        )
         if reference.weights.fingerprint != weights.fingerprint:
             raise UsageError(
                 f"the weights of {reference.weights.source} differ from those recorded: the "

@@ -25,7 +25,9 @@ class Services:
     def launcher(self, backend: Backend) -> Path:
         """For a backend that cannot fork, it imports nothing, so each engine starts afresh."""
         modules = [*environment.PRELOAD, *backend._preload] if backend._forks_engines else []
-        return self._ensure(f"launcher {backend.name}", LAUNCHER, modules, backend._import_environment())
+        return self._ensure(
+            f"launcher {backend.name}", LAUNCHER, modules, backend._import_environment()
+        )
 
     def reference(self) -> socket.socket:
         return connect(self._ensure(_REFERENCE, SERVICE, [], {}))
@@ -34,7 +36,9 @@ class Services:
         while self._own:
             self._own.pop().close()
 
-    def _ensure(self, name: str, module: str, arguments: Sequence[str], env: Mapping[str, str]) -> Path:
+    def _ensure(
+        self, name: str, module: str, arguments: Sequence[str], env: Mapping[str, str]
+    ) -> Path:
         try:
             connect(Path(self.addresses[name])).close()
         except (KeyError, OSError):

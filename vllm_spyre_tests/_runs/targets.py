@@ -13,10 +13,10 @@ from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.terms import (
     MODE_CAPABILITIES,
-    Shapes,
     Capability,
     Executor,
     Mode,
+    Shapes,
 )
 from vllm_spyre_tests._models import contents, locate
 
@@ -59,7 +59,9 @@ class Target:
 
     @functools.cached_property
     def id(self) -> str:
-        return "-".join(filter(None, [self.backend.name, self.mode_name, self.short_name, self.variant]))
+        return "-".join(
+            filter(None, [self.backend.name, self.mode_name, self.short_name, self.variant])
+        )
 
     @property
     def capabilities(self) -> frozenset[Capability]:
@@ -82,7 +84,9 @@ class Target:
     def skip_reason(self) -> str | None:
         backend, setup = self.backend, self.setup
         if self.url:
-            return None if self.server else "it needs control of the engine, and --base-url gives none"
+            return (
+                None if self.server else "it needs control of the engine, and --base-url gives none"
+            )
         if reason := backend.unavailable():
             return f"{backend.name} is not available: {reason}"
         if setup.mode not in backend._modes_for(setup.kind):
@@ -103,20 +107,22 @@ class Target:
 def plan(settings: Settings, say: Callable[[str], None]) -> list[Target]:
     """Only a model whose kind is not given is looked up, and only its small files."""
     backends = settings.backends[:1] if settings.base_url else settings.backends
-    targets = []
+    targets: list[Target] = []
     for backend in backends:
         entries = [model.entry for model in settings.models(backend)]
         for entry, short_name in zip(entries, _short_names(entries), strict=True):
             targets += variants(settings, backend, entry, short_name, say)
     for target in targets:
-        if not (target.url or target.skip_reason):
-            if problem := target.backend._shape_problem(target.setup):
-                raise UsageError(f"the shapes of {target.model.id} on {target.backend.name}: {problem}")
+        starts = not (target.url or target.skip_reason)
+        if starts and (problem := target.backend._shape_problem(target.setup)):
+            raise UsageError(f"the shapes of {target.model.id} on {target.backend.name}: {problem}")
     return targets
 
 
 def shapes_of(backend: Backend, entry: ModelEntry) -> Shapes:
-    return backend.shapes.but(**{k: getattr(entry.shapes, k) for k in entry.shapes.model_fields_set})
+    return backend.shapes.but(
+        **{k: getattr(entry.shapes, k) for k in entry.shapes.model_fields_set}
+    )
 
 
 def _short_names(entries: list[ModelEntry]) -> Iterator[str]:
@@ -151,7 +157,9 @@ def variants(
                 backend=backend,
                 model=entry,
                 short_name=name,
-                setup=EngineSetup(mode=mode, shapes=shapes, dtype=dtype, kind=kind, tensor_parallel=size),
+                setup=EngineSetup(
+                    mode=mode, shapes=shapes, dtype=dtype, kind=kind, tensor_parallel=size
+                ),
                 executor=executor,
                 server=server,
                 url=settings.base_url,

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 
 from vllm_spyre_tests._data.cases import Case, FindingKind, KnownFailure, Standard
-from vllm_spyre_tests._data.transcripts import Output, Transcript
 from vllm_spyre_tests._data.expected import Expected
+from vllm_spyre_tests._data.transcripts import Output, Transcript
 from vllm_spyre_tests._data.verdicts import Failure, Finding, Judgement, Limits, Verdict
 from vllm_spyre_tests._judge.diagnosis import diagnose
 from vllm_spyre_tests._judge.limits import limits_for
@@ -35,7 +35,9 @@ class Examiner:
             if seen is transcript:
                 return judgement
         reference = self._reference
-        judgement = judge(transcript, self._standard, self.limits, reference.vocabulary, reference.expect)
+        judgement = judge(
+            transcript, self._standard, self.limits, reference.vocabulary, reference.expect
+        )
         self._seen = [*self._seen[-63:], (transcript, judgement)]
         return judgement
 
@@ -72,7 +74,9 @@ def verdict_of(case: Case, examiner: Examiner | None) -> Verdict:
 
     if not findings and (case.skipped is not None or not case.transcripts):
         return verdict.but(outcome="skipped", message=case.skipped or "the test ran no request")
-    if not examiner and (not findings or findings[0].kind == "assertion" or _excuses(case, findings)):
+    if not examiner and (
+        not findings or findings[0].kind == "assertion" or _excuses(case, findings)
+    ):
         started = not findings or findings[0].kind != "start"
         checked = "recorded" if started else "nothing"
         return verdict.but(outcome="skipped", checked=checked, message="recorded, not judged yet")
@@ -99,7 +103,9 @@ def _compare(case: Case, examiner: Examiner, verdict: Verdict) -> Verdict:
         max_error=max(errors, default=None),
         mean_error=sum(errors) / len(errors) if errors else None,
         limits=examiner.limits,
-        checked=("liveness" if case.standard.liveness_only else "compared") if started else "nothing",
+        checked=("liveness" if case.standard.liveness_only else "compared")
+        if started
+        else "nothing",
         failure=failure,
     )
 
@@ -109,7 +115,9 @@ def _excuses(case: Case, findings: Sequence[Finding], leak: bool = False) -> lis
 
     def explains(known: KnownFailure, finding: Finding) -> bool:
         kind = "leak" if leak and finding.kind not in _WITHOUT_REFERENCE else finding.kind
-        worded = finding.kind not in (*_WITHOUT_REFERENCE, "refusal") or known.message in finding.message
+        worded = (
+            finding.kind not in (*_WITHOUT_REFERENCE, "refusal") or known.message in finding.message
+        )
         return kind in known.findings and worded
 
     if not all(any(explains(known, f) for known in case.known_failures) for f in findings):
@@ -139,7 +147,10 @@ def _conclude(case: Case, verdict: Verdict, findings: Sequence[Finding]) -> Verd
     leak = bool(failure and failure.transcript.role == "probe")
     lines = [*[_LEAK] * leak, describe(findings)]
     if failure and findings[0].kind not in ("start", "mode"):
-        lines += [f"diagnosis: {failure.diagnosis.area}", *(f"  {e}" for e in failure.diagnosis.evidence)]
+        lines += [
+            f"diagnosis: {failure.diagnosis.area}",
+            *(f"  {e}" for e in failure.diagnosis.evidence),
+        ]
     if excuses := _excuses(case, findings, leak):
         lines.insert(0, f"known failure {excuses[0].id}: {excuses[0].reason}")
     elif due:

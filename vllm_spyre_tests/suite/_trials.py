@@ -43,7 +43,9 @@ class Trials:
         self._plain, self._answer = self._pilots[0]
 
     def temperature(self) -> Trial:
-        return _trial(self._plain.but(temperature=0.6, seed=20), {"temperature": 1.1}, temperature=2.0)
+        return _trial(
+            self._plain.but(temperature=0.6, seed=20), {"temperature": 1.1}, temperature=2.0
+        )
 
     def seed(self) -> Trial:
         return _trial(self._plain.but(**_HOT), {"seed": 2**40 + 7}, seed=0)
@@ -58,7 +60,9 @@ class Trials:
         return _trial(self._plain.but(**_HOT), {"min_p": 0.1}, min_p=0.5)
 
     def cut_offs(self) -> Trial:
-        return _trial(self._plain.but(**_HOT), {"top_k": 40, "top_p": 0.9}, top_k=12, top_p=0.6, min_p=0.2)
+        return _trial(
+            self._plain.but(**_HOT), {"top_k": 40, "top_p": 0.9}, top_k=12, top_p=0.6, min_p=0.2
+        )
 
     def n(self) -> Trial:
         return _trial(self._plain.but(**_HOT), {"seed": 3}, n=3)
@@ -79,7 +83,9 @@ class Trials:
     def penalties(self) -> Trial:
         """Repeats are made likely, so that counts above one and the order of the three matter."""
         given = {"repetition_penalty": 0.5, "presence_penalty": 1.5, "frequency_penalty": 0.7}
-        return _trial(self._plain.but(temperature=0.7, seed=20), {"frequency_penalty": -1.0}, **given)
+        return _trial(
+            self._plain.but(temperature=0.7, seed=20), {"frequency_penalty": -1.0}, **given
+        )
 
     def logit_bias(self) -> Trial:
         """Small enough that its size matters, and spread so that it matters at every step."""
@@ -159,7 +165,9 @@ class Trials:
         """The tokens that the model favours, its actual answers first."""
         said = [token for _, output in self._pilots for token in output.tokens]
         near = [token for step in self._answer.logprobs or () for token in step]
-        return [t for t in dict.fromkeys([*said[:TOKENS], *near, *said]) if t not in self._prompts.eos]
+        return [
+            t for t in dict.fromkeys([*said[:TOKENS], *near, *said]) if t not in self._prompts.eos
+        ]
 
     def _word(self, *tokens: int) -> str | None:
         """The bad word that bans exactly these tokens, if there is one."""
@@ -168,7 +176,11 @@ class Trials:
             return None
         spelled = self._reference.encode(text, special=False)
         bare = self._reference.encode(word, special=False)
-        return word if spelled == tokens and len(bare) == len(tokens) and text in (word, f" {word}") else None
+        return (
+            word
+            if spelled == tokens and len(bare) == len(tokens) and text in (word, f" {word}")
+            else None
+        )
 
     def _phrases(self) -> Iterator[tuple[Request, int, str]]:
         for request, output in self._pilots:

@@ -12,7 +12,9 @@ def test_one_request(engine, prompts):
 
 def test_full_batch(engine, prompts):
     slots = engine.slots
-    transcript = engine.run(Request(prompts.of_length(5 + n % 9), max_tokens=12) for n in range(slots))
+    transcript = engine.run(
+        Request(prompts.of_length(5 + n % 9), max_tokens=12) for n in range(slots)
+    )
     assert transcript.largest_batch == slots or slots > 12
     assert_matches_reference(transcript)
 
@@ -33,7 +35,9 @@ def test_more_requests_than_slots(engine, prompts):
 
 
 def test_each_request_has_its_own_max_tokens(engine, prompts):
-    transcript = engine.run(Request(prompts.of_length(SHORT), max_tokens=n) for n in (9, 1, 16, 2, 5))
+    transcript = engine.run(
+        Request(prompts.of_length(SHORT), max_tokens=n) for n in (9, 1, 16, 2, 5)
+    )
     assert_matches_reference(transcript)
 
 
@@ -54,7 +58,9 @@ def test_special_tokens_inside_a_prompt(engine, prompts):
 
 
 def test_text_prompts(engine, prompts):
-    transcript = engine.run(Request(prompts.encode(t), text=t, skip_special_tokens=False) for t in NATURAL)
+    transcript = engine.run(
+        Request(prompts.encode(t), text=t, skip_special_tokens=False) for t in NATURAL
+    )
     assert_matches_reference(transcript)
 
 
@@ -64,7 +70,9 @@ def test_number_of_logprobs(engine, prompts):
 
 
 def test_no_logprobs(engine, prompts):
-    transcript = engine.run(Request(prompts.of_length(n), logprobs=None, max_tokens=16) for n in (4, 9, 15))
+    transcript = engine.run(
+        Request(prompts.of_length(n), logprobs=None, max_tokens=16) for n in (4, 9, 15)
+    )
     assert_matches_reference(transcript)
 
 
@@ -116,4 +124,6 @@ def test_every_warmup_shape_in_full(engine, prompts):
 def test_requests_for_several_shapes_at_once(engine, prompts):
     edges = sorted(length for length, _, _ in engine.shapes.warmup)
     lengths = [*(edge + 1 for edge in edges[:-1]), 3, *edges, SHORT]
-    assert_matches_reference(engine.run(Request(prompts.of_length(n), max_tokens=6) for n in lengths))
+    assert_matches_reference(
+        engine.run(Request(prompts.of_length(n), max_tokens=6) for n in lengths)
+    )

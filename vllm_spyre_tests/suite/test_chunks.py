@@ -40,7 +40,11 @@ def test_request_leaves_between_chunks(engine, prompts, three_chunks):
     leaver = Request(prompts.of_length(SHORT), max_tokens=3)
     transcript = engine.run([leaver, Request(prompts.of_length(three_chunks), arrives_at=2)])
     assert_matches_reference(transcript)
-    assert transcript[1].prefill_steps[0] <= transcript[0].token_steps[-1] < transcript[1].prefill_steps[-1]
+    assert (
+        transcript[1].prefill_steps[0]
+        <= transcript[0].token_steps[-1]
+        < transcript[1].prefill_steps[-1]
+    )
 
 
 @pytest.mark.parametrize("beside", [0, 1], ids=["alone", "beside_a_decode"])

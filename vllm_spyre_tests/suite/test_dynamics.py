@@ -28,7 +28,9 @@ def test_requests_leave_a_running_batch(engine, prompts, rows):
     pilot = engine._baseline([Request(prompts.eos[:1] * 2 or (1, 2), max_tokens=10)] * count)
     leave_at = pilot[-1].token_steps[2]
     for row in leaving:
-        requests[row] = requests[row].but(max_tokens=sum(s <= leave_at for s in pilot[row].token_steps))
+        requests[row] = requests[row].but(
+            max_tokens=sum(s <= leave_at for s in pilot[row].token_steps)
+        )
     transcript = engine.run(requests)
     assert_matches_reference(transcript)
     (last_step,) = {transcript[row].token_steps[-1] for row in leaving}
@@ -61,7 +63,9 @@ def test_slots_and_blocks_are_reused(engine, prompts):
     passing = [long - 3 * n if n % 3 else SHORT for n in range(2 * engine.slots + 2)]
     need_room(engine, SHORT, 48)
     stayer = Request(prompts.of_length(SHORT), max_tokens=48)
-    transcript = engine.run([stayer, *(Request(prompts.of_length(n), max_tokens=3) for n in passing)])
+    transcript = engine.run(
+        [stayer, *(Request(prompts.of_length(n), max_tokens=3) for n in passing)]
+    )
     assert_matches_reference(transcript)
     assert sum(transcript.shared_a_step(0, n + 1) for n in range(len(passing))) >= 3
 
@@ -100,7 +104,8 @@ def test_aborts_give_their_blocks_back(engine, prompts):
     steps = 2 + (length // engine.shapes.chunk + 1) * engine.has(Capability.CHUNKED_PREFILL)
     count = engine.slots + 2
     aborted = [
-        Request(prompts.of_length(length), max_tokens=16, aborted_at=steps, phase=n) for n in range(count)
+        Request(prompts.of_length(length), max_tokens=16, aborted_at=steps, phase=n)
+        for n in range(count)
     ]
     transcript = engine.run([*aborted, Request(prompts.of_length(length), phase=count)])
     assert_matches_reference(transcript)

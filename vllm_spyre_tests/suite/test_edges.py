@@ -75,4 +75,6 @@ def test_prompts_around_chunk_edges(engine, prompts):
     need_room(engine, chunk + 1, 3)
     transcript = engine.run(Request(prompts.of_length(n), max_tokens=3, phase=n) for n in lengths)
     assert_matches_reference(transcript)
-    assert [len(out.prefill_steps) for out in transcript.outputs] == [-(-n // chunk) for n in lengths]
+    assert [len(out.prefill_steps) for out in transcript.outputs] == [
+        -(-n // chunk) for n in lengths
+    ]

@@ -16,7 +16,9 @@ def ask(engine, prompts):
     def request(source, decoder_text=None, **fields):
         given = None if decoder_text is None else prompts.encode(decoder_text)
         expected = engine._reference.vocabulary.decoder_prompt(given)
-        return Request(expected, encoder_prompt=prompts.encode(source), decoder_prompt=given, **fields)
+        return Request(
+            expected, encoder_prompt=prompts.encode(source), decoder_prompt=given, **fields
+        )
 
     return request
 

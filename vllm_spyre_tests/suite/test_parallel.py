@@ -39,5 +39,7 @@ def test_sharded_sampling(engine, prompts):
 
 @pytest.mark.server
 def test_sharded_server(engine, prompts):
-    transcript = engine.run(Request(prompts.encode(t), text=t, stream=n % 2) for n, t in enumerate(NATURAL))
+    transcript = engine.run(
+        Request(prompts.encode(t), text=t, stream=n % 2) for n, t in enumerate(NATURAL)
+    )
     assert_matches_reference(transcript)

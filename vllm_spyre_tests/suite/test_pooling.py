@@ -32,7 +32,9 @@ def ask(engine, prompts):
 
 
 def test_natural_texts(engine, ask):
-    assert_matches_reference(engine.run(map(ask, (*NATURAL[:2], "Café “東京”", "The ferry leaves at six."))))
+    assert_matches_reference(
+        engine.run(map(ask, (*NATURAL[:2], "Café “東京”", "The ferry leaves at six.")))
+    )
 
 
 def test_one_text(engine, ask):

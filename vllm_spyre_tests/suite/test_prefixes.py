@@ -43,7 +43,9 @@ def test_short_shared_prefix(engine, prompts, original, shared):
 def test_prompt_is_a_prefix_of_a_cached_one(engine, prompts, original):
     chunk, block = engine.shapes.chunk, engine.shapes.block
     lengths = (len(original), 2 * chunk, 2 * chunk + 1, chunk + block, block)
-    transcript = engine.run(Request(original[:n], max_tokens=4, phase=i) for i, n in enumerate(lengths))
+    transcript = engine.run(
+        Request(original[:n], max_tokens=4, phase=i) for i, n in enumerate(lengths)
+    )
     assert_matches_reference(transcript)
     assert transcript[1].cached_tokens > 0
 

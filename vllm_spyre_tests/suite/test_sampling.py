@@ -47,7 +47,10 @@ def test_setting(engine, prompts, setting, place):
 def test_seeded_sampling_repeats(engine, prompts):
     """Where draws cannot be replayed, this is what holds a seed to its promise."""
     request = Request(prompts.of_length(SHORT), max_tokens=12, temperature=1.5, seed=4)
-    others = [Request(prompts.of_length(SHORT), temperature=1.0, seed=9, phase=2), request.but(phase=2)]
+    others = [
+        Request(prompts.of_length(SHORT), temperature=1.0, seed=9, phase=2),
+        request.but(phase=2),
+    ]
     transcript = engine.run([request, request.but(phase=1), *others, request.but(seed=5, phase=3)])
     assert_matches_reference(transcript)
     assert transcript[0].tokens == transcript[1].tokens != transcript[4].tokens
@@ -76,9 +79,17 @@ def test_unseeded_draws(engine, prompts, settings):
 
 def test_unseeded_rows_keep_their_own_settings(engine, prompts):
     hot = {"temperature": 2.0}
-    rows = [{}, hot | {"top_k": 2}, hot | {"top_p": 0.1}, hot, {"temperature": 0.05}, hot | {"n": 2}]
+    rows = [
+        {},
+        hot | {"top_k": 2},
+        hot | {"top_p": 0.1},
+        hot,
+        {"temperature": 0.05},
+        hot | {"n": 2},
+    ]
     transcript = engine.run(
-        Request(prompts.of_length(SHORT), max_tokens=TOKENS - 2 * n, **row) for n, row in enumerate(rows)
+        Request(prompts.of_length(SHORT), max_tokens=TOKENS - 2 * n, **row)
+        for n, row in enumerate(rows)
     )
     assert_matches_reference(transcript)
 
@@ -110,7 +121,13 @@ def test_structured_output(engine, prompts, kind, place):
         "alone": [bound],
         "first": [bound, plain, rival],
         "last": [rival, plain, bound],
-        "churn": [plain.but(max_tokens=3), bound, rival, plain.but(arrives_at=5), bound.but(arrives_at=7)],
+        "churn": [
+            plain.but(max_tokens=3),
+            bound,
+            rival,
+            plain.but(arrives_at=5),
+            bound.but(arrives_at=7),
+        ],
     }[place]
     # Grammars compile in the background. With both compiled, the steps are the same in every run.
     engine._baseline([bound, rival.but(phase=1)])

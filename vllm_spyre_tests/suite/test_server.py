@@ -29,19 +29,25 @@ def chat(engine, prompts):
 @streaming
 def test_completions_from_text(engine, prompts, stream):
     texts = (*NATURAL, "  two spaces first")
-    transcript = engine.run(Request(prompts.encode(t), text=t, max_tokens=12, stream=stream) for t in texts)
+    transcript = engine.run(
+        Request(prompts.encode(t), text=t, max_tokens=12, stream=stream) for t in texts
+    )
     assert_matches_reference(transcript)
 
 
 @streaming
 def test_chat(engine, chat, stream):
     turns = [["Name a colour."], ["Hi", "Hello!", "“Café” 東京 🎉?"]]
-    assert_matches_reference(engine.run(chat(*texts, stream=stream, ignore_eos=False) for texts in turns))
+    assert_matches_reference(
+        engine.run(chat(*texts, stream=stream, ignore_eos=False) for texts in turns)
+    )
 
 
 def test_concurrent_clients(engine, prompts):
     transcript = engine.run(
-        Request(prompts.of_length(3 + 7 * n % 40), max_tokens=4 + 5 * n % 11, arrives_at=n, stream=n % 2)
+        Request(
+            prompts.of_length(3 + 7 * n % 40), max_tokens=4 + 5 * n % 11, arrives_at=n, stream=n % 2
+        )
         for n in range(2 * engine.slots + 1)
     )
     assert_matches_reference(transcript)
@@ -52,7 +58,11 @@ def test_streamed_equals_unstreamed(engine, prompts):
     transcript = engine.run([request, request.but(stream=True, phase=1)])
     assert_matches_reference(transcript)
     whole, streamed = transcript.outputs
-    assert (whole.tokens, whole.text, whole.usage) == (streamed.tokens, streamed.text, streamed.usage)
+    assert (whole.tokens, whole.text, whole.usage) == (
+        streamed.tokens,
+        streamed.text,
+        streamed.usage,
+    )
 
 
 @streaming
@@ -74,10 +84,19 @@ def test_split_characters_and_special_tokens(engine, prompts, stream):
 @pytest.mark.sampling
 def test_sampling_over_http(engine, prompts):
     hot = {"temperature": 1.8, "seed": 6}
-    rows = [hot, hot | {"top_k": 3}, hot | {"top_p": 0.3}, hot | {"n": 2}, {"repetition_penalty": 0.5}]
+    rows = [
+        hot,
+        hot | {"top_k": 3},
+        hot | {"top_p": 0.3},
+        hot | {"n": 2},
+        {"repetition_penalty": 0.5},
+    ]
     rows += [{"frequency_penalty": -2.0}, {"presence_penalty": -2.0}, {"temperature": 1.0}, {}]
     common = list(prompts.encode(" the and of, to a"))
-    rows += [hot | {"min_p": 0.5, "phase": 1}, {"min_tokens": 5, "stop_token_ids": common, "phase": 2}]
+    rows += [
+        hot | {"min_p": 0.5, "phase": 1},
+        {"min_tokens": 5, "stop_token_ids": common, "phase": 2},
+    ]
     rows[-1]["logit_bias"] = {common[-1]: 100}
     transcript = engine.run(Request(prompts.of_length(SHORT), max_tokens=12, **row) for row in rows)
     assert_matches_reference(transcript)
@@ -89,7 +108,10 @@ def test_stops_over_http(engine, prompts, stream):
     plain = Request(prompts.encode(NATURAL[0]), max_tokens=16)
     answer = engine._baseline([plain])[0]
     letters = [letter for letter in answer.text[:-2] if letter.isascii() and letter.isprintable()]
-    stops = [{"stop_token_ids": [answer.tokens[6]]}, *({"stop": [letter]} for letter in letters[-1:])]
+    stops = [
+        {"stop_token_ids": [answer.tokens[6]]},
+        *({"stop": [letter]} for letter in letters[-1:]),
+    ]
     transcript = engine.run(plain.but(stream=stream, **stop) for stop in stops)
     assert_matches_reference(transcript)
     assert all(output.finish_reason == "stop" for output in transcript.outputs) or engine._rounds
@@ -104,7 +126,9 @@ def test_structured_output_over_http(engine, prompts):
 
 
 def test_completion_without_max_tokens(engine, prompts):
-    request = Request(prompts.of_length(SHORT), max_tokens=_COMPLETION_DEFAULT, omit_max_tokens=True)
+    request = Request(
+        prompts.of_length(SHORT), max_tokens=_COMPLETION_DEFAULT, omit_max_tokens=True
+    )
     assert_matches_reference(engine.run([request]))
 
 

@@ -21,7 +21,9 @@ def test_own_prompts(engine, prompts, own_prompts):
     for text in own_prompts:
         prompt = prompts.encode(text)
         if (room := engine.room(len(prompt))) < 1:
-            pytest.fail(f"{text[:40]!r}... has {len(prompt)} tokens. Give the model larger `shapes`")
+            pytest.fail(
+                f"{text[:40]!r}... has {len(prompt)} tokens. Give the model larger `shapes`"
+            )
         requests.append(Request(prompt, max_tokens=min(20, room), ignore_eos=False))
     assert_matches_reference(engine.run(requests))
 

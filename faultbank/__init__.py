@@ -1,0 +1,1 @@
+"""Planted faults that prove that the kit can fail. Run them with `python -m faultbank`."""

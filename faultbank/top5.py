@@ -1,0 +1,28 @@
+"""The rule of vLLM's own model tests, applied to a recorded case.
+
+It compares plain greedy requests until the engine first parts from Hugging Face. There, each side's
+token must be in the other's top 5. Up to that point both have the same history, so the one
+forward pass has all that the rule needs. A crash or a hang fails under any rule.
+"""
+
+from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._runs.verdicts import Examiner
+
+
+def catches(case: Case, examiner: Examiner) -> bool:
+    for transcript in case.transcripts:
+        if transcript.fault:
+            return True
+        for output in transcript.outputs:
+            request = transcript.requests[output.request]
+            if request.changes_logits or request.logprobs != 5 or not output.logprobs:
+                continue
+            expected = examiner.expected(transcript, output).tokens
+            for token, reported, right in zip(
+                output.tokens, output.logprobs, expected, strict=False
+            ):
+                if token != right.top[0]:
+                    if token not in right.top[:5] or right.top[0] not in reported:
+                        return True
+                    break
+    return False

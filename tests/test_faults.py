@@ -1,0 +1,94 @@
+"""Real engines die and hang, and pytest is killed. Nothing is lost, and nothing is left."""
+
+import json
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.kit import HEADER, ONE_ENGINE, wait_for
+from vllm_spyre_tests._engines.logs import root_cause
+
+_SIGNALLING = """
+import os, signal
+
+def ask(engine, prompts):
+    assert_matches_reference(engine.run([Request(prompts.of_length(5))]))
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGSEGV", "SIGSTOP"])
+def test_struck(engine, prompts, name):
+    ask(engine, prompts)
+    os.kill(engine._lab._running[1]._child.pid, getattr(signal, name))
+    ask(engine, prompts)
+
+def test_next(engine, prompts):
+    ask(engine, prompts)
+"""
+
+
+def test_a_crash_or_a_hang_fails_its_own_test_and_the_run_goes_on(warm):
+    warm.write("vllm-spyre-tests.toml", "timeouts.step = 8")
+    result = warm("check", *ONE_ENGINE, warm.write("test_it.py", HEADER + _SIGNALLING))
+    assert [*result.outcomes.values()] == ["failed", "failed", "failed", "passed"]
+    assert "memory ran out" in result.case("SIGKILL")["message"]
+    assert "killed by SIGSEGV" in result.case("SIGSEGV")["message"]
+    assert result.case("SIGSTOP")["findings"] == ["hang"]
+
+
+_WAITING = """
+import pathlib, time
+
+def test_done(engine, prompts):
+    engine.run([Request(prompts.of_length(5))])
+
+def test_waits(engine, prompts):
+    pathlib.Path("waiting").touch()
+    while True:
+        engine._lab.run(engine._target, [Request(prompts.of_length(5), max_tokens=200)])
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "marks", "extra"),
+    [
+        ("SIGINT", "[]", []),
+        ("SIGTERM", "pytest.mark.server", []),
+        ("SIGKILL", "pytest.mark.multi", ["-n", "2"]),
+    ],
+)
+def test_nothing_outlives_a_killed_run(kit, name, marks, extra):
+    test = kit.write("test_it.py", f"{HEADER}pytestmark = {marks}\n{_WAITING}")
+    process = kit.start("check", *ONE_ENGINE, test, "--report", "report", *extra)
+    wait_for(
+        lambda: (
+            (kit.folder / "waiting").exists() and list(kit.folder.glob("report/transcripts/*.json"))
+        )
+    )
+    ours = {
+        *kit.processes(),
+        *(child for p in kit.processes() for child in p.children(recursive=True)),
+    }
+    assert len(ours) >= 4
+    for connection in (c for p in ours for c in p.net_connections("inet")):
+        assert connection.laddr.ip.removeprefix("::ffff:") in ("127.0.0.1", "::1")
+    (os.killpg if name == "SIGINT" else os.kill)(process.pid, getattr(signal, name))
+    wait_for(lambda: not any(map(_lives, ours)), seconds=10)
+    assert process.wait() != 0
+    (path,) = kit.folder.glob("report/transcripts/*.json")
+    assert json.loads(path.read_text())["transcripts"]
+    assert kit("judge", "report", report=None).code == 2
+
+
+def _lives(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_the_root_cause_is_not_its_echo():
+    log = """(EngineCore pid=5) ERROR [core.py:9] Traceback (most recent call last):
+(EngineCore pid=5) ERROR [core.py:9] ModuleNotFoundError: No module named 'torch_sendnn'
+(APIServer pid=4) RuntimeError: Engine core initialization failed. See root cause above."""
+    assert root_cause(log) == "ModuleNotFoundError: No module named 'torch_sendnn'"

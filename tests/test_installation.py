@@ -1,0 +1,106 @@
+"""The kit beside an existing plugin, outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from tests.kit import ONE_ENGINE
+
+ROOT = Path(__file__).parent.parent
+_UNRELATED = """
+import sys, pytest
+
+@pytest.fixture
+def hf_runner():
+    return "mine"
+
+@pytest.mark.filterwarnings("error")
+def test_it(hf_runner, pytestconfig):
+    assert hf_runner == "mine"
+    assert not pytestconfig.pluginmanager.has_plugin("vllm_spyre_tests.plugin")
+    assert not {"torch", "vllm", "vllm_spyre_tests._runs"} & sys.modules.keys()
+    assert not any(line.startswith("slow") for line in pytestconfig.getini("markers"))
+"""
+
+
+def uv(*arguments):
+    subprocess.run([shutil.which("uv"), "--no-config", "--quiet", *arguments], check=True)
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A git repository with what a package is built from."""
+    folder = tmp_path_factory.mktemp("source")
+    shutil.copytree(ROOT / "vllm_spyre_tests", folder / "vllm_spyre_tests")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    who = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init", "-q"], ["add", "."], [*who, "commit", "-qm", "source"]):
+        subprocess.run(["git", *command], cwd=folder, check=True)
+    return folder
+
+
+@pytest.fixture
+def image(kit):
+    """An environment that has the default stack's libraries, and not this checkout."""
+    uv("venv", "--python", sys.executable, kit.folder / "image")
+    (site,) = kit.folder.glob("image/lib/*/site-packages")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "vllm_spyre_tests" not in entry.name and not (site / entry.name).exists():
+            (site / entry.name).symlink_to(entry)
+    kit.python = kit.folder / "image" / "bin" / "python"
+    return site
+
+
+def install(kit, image, *packages):
+    before = set(image.glob("*.dist-info"))
+    uv("pip", "install", "--python", kit.python, *packages)
+    after = set(image.glob("*.dist-info"))
+    assert before <= after
+    return sorted(path.name.partition("-")[0] for path in after - before)
+
+
+def test_from_a_wheel_with_another_teams_backend(kit, image, source):
+    uv("build", "--wheel", "--out-dir", kit.folder / "dist", source)
+    (wheel,) = kit.folder.glob("dist/*.whl")
+    example = shutil.copytree(ROOT / "examples" / "backend", kit.folder / "example")
+    assert install(kit, image, wheel, example) == ["example_backend", "vllm_spyre_tests"]
+    result = kit(
+        "check",
+        "--backend",
+        "example",
+        "--model",
+        "tiny-llama",
+        "-k",
+        "natural_prompts or chunk_edges",
+        "-m",
+        "not multi",
+    )
+    assert (result.code, [case["backend"] for case in result.report["cases"]]) == (
+        0,
+        ["example"] * 2,
+    )
+    unrelated = kit.write("project/test_unrelated.py", _UNRELATED)
+    assert (
+        subprocess.run([kit.python, "-m", "pytest", unrelated], cwd=unrelated.parent).returncode
+        == 0
+    )
+
+
+def test_from_a_git_url(kit, image, source):
+    assert install(kit, image, f"git+{source.as_uri()}") == ["vllm_spyre_tests"]
+    kit.write("conftest.py", "raise SystemExit('the conftest of the working directory was loaded')")
+    assert kit("check", *ONE_ENGINE, "-m", "basic").code == 0
+
+
+def test_the_package_needs_no_vllm_and_caps_nothing():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    for requirement in map(Requirement, listed):
+        assert "vllm" not in requirement.name
+        assert {clause.operator for clause in requirement.specifier} <= {">="}

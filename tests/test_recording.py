@@ -1,0 +1,101 @@
+"""Record here, judge there, and the report folder."""
+
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests import honest
+from tests.kit import ONE_ENGINE
+from vllm_spyre_tests._data import files
+from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._models import locate
+from vllm_spyre_tests._report.folder import ReportFolder
+from vllm_spyre_tests._report.tally import Tally
+
+STORED = Path(__file__).with_name("stored")
+
+
+def test_judge_gives_the_verdicts_of_a_live_run_without_vllm(warm, kit):
+    selection = (
+        "check",
+        *ONE_ENGINE,
+        "-k",
+        "one_request or allowed_token_ids-alone or top_k-last or json-alone",
+    )
+    live = warm(*selection, report="live").report
+    recorded = warm(*selection, "--record-only", report="recorded")
+    assert (recorded.code, recorded.report["summary"]["tokens_checked"]) == (0, 0)
+    for name in ("vllm", "vllm_spyre"):
+        kit.write(f"absent/{name}/__init__.py", "raise ImportError('not on this machine')")
+    env = {
+        "PYTHONPATH": str(kit.folder / "absent"),
+        "VLLM_SPYRE_TESTS_CACHE": str(kit.folder / "cache"),
+    }
+    judged = kit("judge", "recorded", **env)
+    assert (judged.code, judged.report["summary"]) == (0, live["summary"])
+    assert [case["outcome"] for case in judged.report["cases"]] == [
+        case["outcome"] for case in live["cases"]
+    ]
+    assert live["summary"]["known_failures"] == 1
+    assert len(kit("judge", "recorded", "live", **env).report["cases"]) == 2 * len(live["cases"])
+
+
+@pytest.fixture
+def recorded(tmp_path, tiny):
+    folder = ReportFolder(tmp_path / "run", print)
+    for number in range(2):
+        folder.save(honest.case(tiny, honest.transcript(tiny), id=f"test_{number}"))
+    folder.finish(Tally(), complete=True)
+    return folder.path
+
+
+def test_judge_refuses_other_weights_and_finds_moved_ones(warm, recorded):
+    result = warm("judge", recorded, "--model", "tiny-granite")
+    assert result.code == 4
+    assert "differ from those recorded" in result.output
+    moved = shutil.copytree(locate.on_disk("tiny-llama", None, None), warm.folder / "moved")
+    assert warm("judge", recorded, "--model", f"tiny-llama={moved}").code == 0
+
+
+def test_a_damaged_or_missing_transcript_is_never_green(warm, recorded):
+    first = min(recorded.glob("transcripts/*"))
+    first.write_text(first.read_text()[:200])
+    result = warm("judge", recorded)
+    assert (result.code, result.report["summary"]["passed"]) == (4, 1)
+    assert first.name in result.output
+    first.unlink()
+    assert warm("judge", recorded).code == 2
+
+
+def test_files_stored_in_format_1_still_open(warm):
+    result = warm("judge", STORED / "format-1" / "run")
+    assert (result.code, sorted(result.outcomes.values())) == (0, ["known_failure", "passed"])
+    scenario, config = STORED / "format-1" / "scenario.json", STORED / "format-1" / "config.toml"
+    assert warm("replay", scenario, "--config", config).code == 0
+
+
+def test_a_second_run_cannot_take_a_folder_in_use(tmp_path):
+    first = ReportFolder(tmp_path, print)
+    with pytest.raises(UsageError, match="another run"):
+        ReportFolder(tmp_path, print)
+    first.finish(Tally(), complete=True)
+
+
+def test_a_full_disk_moves_the_rest_elsewhere(tmp_path, tiny, monkeypatch):
+    folder, write = ReportFolder(tmp_path / "full", print), files.write_atomically
+
+    def full(path, text):
+        if tmp_path / "full" in path.parents:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, text)
+
+    monkeypatch.setattr(files, "write_atomically", full)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    folder.save(honest.case(tiny, honest.transcript(tiny)))
+    folder.finish(Tally(), complete=True)
+    assert "No space left" in folder.trouble
+    (saved,) = folder.path.glob("transcripts/*.json")
+    assert json.loads(saved.read_text())["transcripts"]

@@ -1,0 +1,131 @@
+"""The reference agrees with Hugging Face's own `generate()`, and its cache is safe."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests import honest
+from vllm_spyre_tests import Request
+from vllm_spyre_tests._data.expected import Query
+from vllm_spyre_tests._models import contents, locate
+from vllm_spyre_tests._processes import machine
+from vllm_spyre_tests._reference.cache import Cache
+from vllm_spyre_tests._reference.client import NoReference, Reference
+from vllm_spyre_tests._runs.references import References
+
+_GENERATE = """
+import json, sys, torch
+from transformers import AutoModelForCausalLM
+for folder in sys.argv[2:]:
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    ids = torch.tensor([json.loads(sys.argv[1])])
+    options = dict(max_new_tokens=40, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    runs = [model.generate(ids, **options, **extra) for extra in ({"repetition_penalty": 1.0}, {})]
+    print(json.dumps([run[0, ids.shape[1]:].tolist() for run in runs]))
+"""
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return shutil.copytree(locate.on_disk("tiny-llama", None, None), tmp_path / "a model")
+
+
+def test_it_picks_what_generate_picks(references, tiny, copy):
+    (copy / "generation_config.json").write_text('{"repetition_penalty": 1.8}')
+    folders = [copy, locate.on_disk("tiny-granite", None, None)]
+    prompt = tiny.encode("The quick brown fox jumps over the lazy dog; 0123456789")
+    command = [sys.executable, "-c", _GENERATE, json.dumps(prompt), *folders]
+    runs = [json.loads(line) for line in subprocess.check_output(command).splitlines()]
+
+    def picks(folder, tokens, **settings):
+        query = Query(request=Request(prompt, max_tokens=40, **settings), tokens=tokens)
+        (expected,) = references.of(str(folder), None, "decoder", False).expect([query])
+        return [token.pick for token in expected.tokens]
+
+    for folder, (plain, _) in zip(folders, runs, strict=True):
+        assert picks(folder, plain) == plain
+    plain, penalised = runs[0]
+    assert penalised != plain
+    assert picks(copy, penalised) != penalised
+    assert picks(copy, penalised, repetition_penalty=1.8) == penalised
+
+
+def test_a_batch_gives_what_each_query_gives_alone(tiny):
+    queries = [
+        Query(request=Request(range(n)), tokens=range(5, 5 + m))
+        for n, m in ((30, 4), (22, 9), (2, 1))
+    ]
+    for query, together in zip(queries, tiny.expect(queries), strict=True):
+        for a, b in zip(tiny.expect([query])[0].tokens, together.tokens, strict=True):
+            assert a.logprobs == pytest.approx(b.logprobs, abs=1e-4)
+
+
+def test_split_characters_become_text_when_they_are_whole(tiny):
+    tokens = (*"a🎉".encode(), 258, 0xE6)
+    (expected,) = tiny.expect([Query(request=Request([65]), tokens=tokens)])
+    assert [token.piece for token in expected.tokens] == ["a", "", "", "", "🎉", "", ""]
+    assert expected.tails == ("", "\ufffd")
+
+
+def test_a_hit_loads_nothing(tiny):
+    right = honest.transcript(tiny)
+    assert honest.verdict(tiny, right).outcome == "passed"
+
+    def unreachable(*_):
+        raise AssertionError("the reference was asked")
+
+    cut_off = Reference(
+        tiny.weights, locate.on_disk("tiny-llama", None, None), unreachable, unreachable
+    )
+    assert honest.verdict(cut_off, right).outcome == "passed"
+
+
+def test_the_fingerprint_follows_the_contents_and_not_the_place(tiny, copy):
+    assert contents.fingerprint(copy) == tiny.weights.fingerprint
+    data = bytearray((copy / "model.safetensors").read_bytes())
+    data[-2] ^= 1
+    (copy / "model.safetensors").write_bytes(data)
+    assert contents.fingerprint(copy) != tiny.weights.fingerprint
+
+
+@pytest.mark.parametrize("damage", [b"", b"\xff\x00", b"x\n[1]", None])
+def test_a_damaged_entry_is_a_miss(tmp_path, damage):
+    cache = Cache(tmp_path)
+    cache.put("question", [0.25])
+    assert cache.get("question") == [0.25]
+    (entry,) = tmp_path.glob("*/*")
+    entry.write_bytes(entry.read_bytes().replace(b"0.25", b"0.75") if damage is None else damage)
+    assert cache.get("question") is None
+
+
+def test_the_cache_is_bounded(tmp_path):
+    cache = Cache(tmp_path, limit=256 * 1000)
+    for number in range(2000):
+        cache.put(number, "x" * 300)
+    assert sum(path.stat().st_size for path in tmp_path.glob("*/*")) <= 256 * 1000
+    assert cache.get(1999)
+
+
+def test_a_cache_that_cannot_be_written_is_only_slower(tmp_path):
+    (tmp_path / "file").touch()
+    cache = Cache(tmp_path / "file" / "cache")
+    cache.put("question", 1)
+    assert cache.get("question") is None
+
+
+def test_short_memory_stops_the_engine_and_then_says_so(services, copy, monkeypatch):
+    (copy / "generation_config.json").write_text(json.dumps({"unique": str(copy)}))
+    references, stopped = References(services, None, print), []
+    references.free_up = lambda: stopped.append(True)
+    reference = references.of(str(copy), None, "decoder", False)
+    query = Query(request=Request([1]), tokens=[2])
+    monkeypatch.setattr(machine, "free_memory", lambda: 10**6)
+    with pytest.raises(NoReference, match="--record-only"):
+        reference.expect([query])
+    stopped.clear()
+    monkeypatch.setattr(machine, "free_memory", lambda: 10**10 if stopped else 10**6)
+    assert reference.expect([query])
+    assert stopped
