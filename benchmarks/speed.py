@@ -91,7 +91,7 @@ def after_an_edit(folder: Path, pairs: int) -> Iterator[Row]:
                 times.append(until(1))
             times.append(until(0))
     finally:
-        process.send_signal(signal.SIGINT)
+        process.send_signal(signal.SIGTERM)
         process.wait()
     yield (
         "The same after an edit, with `--watch`",

@@ -51,9 +51,13 @@ def image(kit):
     """An environment that has the default stack's libraries, and not this checkout."""
     uv("venv", "--python", sys.executable, kit.folder / "image")
     (site,) = kit.folder.glob("image/lib/*/site-packages")
-    for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if "vllm_spyre_tests" not in entry.name and not (site / entry.name).exists():
-            (site / entry.name).symlink_to(entry)
+    # The code is borrowed by path, and only the metadata is copied, so that no install can touch it.
+    libraries = Path(sysconfig.get_path("purelib"))
+    (site / "borrowed.pth").write_text(str(libraries))
+    for entry in libraries.glob("*.dist-info"):
+        if "vllm_spyre_tests" not in entry.name:
+            shutil.copytree(entry, site / entry.name)
+            (site / entry.name / "RECORD").write_text("")
     kit.python = kit.folder / "image" / "bin" / "python"
     return site
 

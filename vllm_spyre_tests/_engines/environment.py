@@ -18,6 +18,7 @@ CONTAINED = {
     "RAY_ADDRESS": "local",
     "HF_HUB_OFFLINE": "1",  # models arrive as folders
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "OTEL_SDK_DISABLED": "true",  # transformers 4.53 exports metrics as soon as it is imported
     "VLLM_API_KEY": "",
     "TOKENIZERS_PARALLELISM": "false",
 }
@@ -39,6 +40,7 @@ def for_services(threads: int) -> dict[str, str]:
     unless_set = {
         "OMP_NUM_THREADS": str(threads),
         "OPENBLAS_NUM_THREADS": "1",
+        "GOMP_SPINCOUNT": "10000",  # threads that spin for long starve the other processes
         "VLLM_CACHE_ROOT": str(cache_folder(f"vllm-{stack}")),
     }
     return {name: os.environ.get(name) or value for name, value in unless_set.items()} | CONTAINED

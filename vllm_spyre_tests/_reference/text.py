@@ -15,6 +15,7 @@ _CONTEXT = 16
 class Text:
     def __init__(self, folder: str, trust_remote_code: bool) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        self._known = len(self._tokenizer)  # slow to ask for
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         ends = getattr(config, "eos_token_id", None)
         with contextlib.suppress(OSError):
@@ -38,7 +39,7 @@ class Text:
         return self.encode(text, special=False)
 
     def decode(self, tokens: Sequence[int], skip_special: bool = False) -> str:
-        known = [token for token in tokens if token < len(self._tokenizer)]
+        known = [token for token in tokens if token < self._known]
         return str(
             self._tokenizer.decode(
                 known, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False

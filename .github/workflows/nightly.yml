@@ -1,0 +1,20 @@
+name: Nightly
+
+on:
+  schedule:
+    - cron: "17 2 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  cpu:
+    strategy:
+      fail-fast: false
+      matrix:
+        job: [nightly-default, nightly-sendnn, nightly-vllm-cpu]
+    uses: ./.github/workflows/cpu.yml
+    with:
+      job: ${{ matrix.job }}
+      minutes: 350

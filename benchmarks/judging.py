@@ -1,0 +1,28 @@
+"""How `judge` grows: a report folder's transcripts, once and ten times over."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.measure import KIT, measure
+
+
+def main(source: Path, folder: Path) -> None:
+    transcripts = sorted(source.glob("transcripts/*.json"))
+    measure([*KIT, "judge", source], folder)  # both sizes then find the reference's answers cached
+    print("| Transcripts | Time | Peak memory |\n|---|---|---|")
+    for copies in (1, 10):
+        (run := folder / str(copies) / "transcripts").mkdir(parents=True)
+        for copy in range(copies):
+            for path in transcripts:
+                shutil.copy(path, run / f"{copy}-{path.name}")
+        result = measure([*KIT, "judge", run.parent], folder, memory_every=0.2)
+        print(f"| {copies * len(transcripts)} | {result.seconds:.0f} s | {result.peak_bytes / 1e6:.0f} MB |")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit("usage: python -m benchmarks.judging REPORT_FOLDER")
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(sys.argv[1]).absolute(), Path(temporary))
