@@ -106,7 +106,7 @@ def test_files_as_people_save_them(load, tmp_path, encoding, newline):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("modles = []", ["'modles'", "'models'"]),
+        ("modells = []", ["'modells'", "'models'"]),
         ('[[models]]\nid = "a"\nrevison = "b"', ["models[0].revison", "'revision'"]),
         ('models = [{ id = "a", shapes = { slot = 1 } }]', ["shapes.slot", "'slots'"]),
         ('modes = ["continous"]', ["modes[0]", "'continuous'"]),

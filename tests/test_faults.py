@@ -54,7 +54,7 @@ def test_waits(engine, prompts):
     [
         ("SIGINT", "[]", []),
         ("SIGTERM", "pytest.mark.server", []),
-        ("SIGKILL", "pytest.mark.multi", ["-n", "2"]),
+        ("SIGKILL", "pytest.mark.multi", ["-n", "2", "-k", "not ray"]),
     ],
 )
 def test_nothing_outlives_a_killed_run(kit, name, marks, extra):

@@ -55,11 +55,13 @@ def run_pytest(arguments: Sequence[str], services: Services) -> int:
     """With the suite's own settings, whatever project the working directory belongs to."""
     import pytest
 
+    own_tests = any(argument.partition("::")[0].endswith(".py") for argument in arguments)
+    root = Path.cwd() if own_tests else _SUITE
     cache = cache_folder("pytest") / hashlib.sha256(bytes(Path.cwd())).hexdigest()[:12]
     fixed = [
         "-c",
         str(_SUITE / "pytest.ini"),
-        f"--rootdir={_SUITE}",
+        f"--rootdir={root}",
         f"--override-ini=cache_dir={cache}",
     ]
     plugin = ["-p", "vllm_spyre_tests.plugin", f"--vllm-front={json.dumps(services.addresses)}"]

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 
 def differences(got: Sequence[float], right: Sequence[float]) -> dict[str, float]:
-    """A score's error is relative once it is above 1. Direction is the gap between unit vectors."""
+    """Direction is the gap between the unit vectors, and the norm's error is relative."""
     if len(got) != len(right):
         return {"size": math.inf}
     if len(right) == 1:
-        return {"score": abs(got[0] - right[0]) / max(1.0, abs(right[0]))}
+        return {"score": abs(got[0] - right[0])}
     norm, right_norm = math.hypot(*got) or 1e-30, math.hypot(*right) or 1e-30
     return {
         "direction": math.dist([x / norm for x in got], [x / right_norm for x in right]),

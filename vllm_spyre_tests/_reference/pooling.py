@@ -40,7 +40,13 @@ class Pooling:
         """How far `dtype` is from float32. For float32 itself, how far float64 is."""
         other = self._load("float64" if dtype == "float32" else dtype)
         parts = corpus.TEXT.split("\n\n")
-        pairs = [(p[:size], q) for size in (30, 200) for p in parts for q in (p[:99], parts[0])]
+        # Scores are most sensitive in mid-range, so most pairs are neither a match nor unrelated.
+        pairs = [
+            (part[:size], other_text)
+            for size in (20, 120)
+            for part in parts
+            for other_text in (part[10:90], " ".join(part.split()[:30:2]))
+        ]
         errors = [
             distance(self._vector(other, *pair), self._vector(self._model, *pair)) for pair in pairs
         ]
