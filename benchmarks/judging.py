@@ -18,7 +18,9 @@ def main(source: Path, folder: Path) -> None:
             for path in transcripts:
                 shutil.copy(path, run / f"{copy}-{path.name}")
         result = measure([*KIT, "judge", run.parent], folder, memory_every=0.2)
-        print(f"| {copies * len(transcripts)} | {result.seconds:.0f} s | {result.peak_bytes / 1e6:.0f} MB |")
+        print(
+            f"| {copies * len(transcripts)} | {result.seconds:.0f} s | {result.peak_bytes / 1e6:.0f} MB |"
+        )
 
 
 if __name__ == "__main__":

@@ -24,11 +24,19 @@ _LEAKY_MASK = "torch.ones(seq_len_q, seq_len_kv, dtype=torch.bool).tril(1) if ca
 _FAULTS = {
     "Every decode position is one too high": (
         "worker/cpu_model_runner.py",
-        [("input_positions.append(token_positions)", "input_positions.append(token_positions + 1)")],
+        [
+            (
+                "input_positions.append(token_positions)",
+                "input_positions.append(token_positions + 1)",
+            )
+        ],
     ),
     "The causal mask lets each prompt token see the next one": (
         "attention/backends/torch_sdpa.py",
-        [("attn_mask=mask,", f"attn_mask={_LEAKY_MASK},"), ("causal_attn and mask is None", "False")],
+        [
+            ("attn_mask=mask,", f"attn_mask={_LEAKY_MASK},"),
+            ("causal_attn and mask is None", "False"),
+        ],
     ),
 }
 
@@ -61,7 +69,10 @@ def _smallest_offset(report: Path, references: References, every_token: bool) ->
         offset, outputs = (low + high) / 2, []
         for output in transcript.outputs:
             steps = [
-                {t: v - offset * (every_token or output.request == at == 0) for t, v in step.items()}
+                {
+                    t: v - offset * (every_token or output.request == at == 0)
+                    for t, v in step.items()
+                }
                 for at, step in enumerate(output.logprobs or ())
             ]
             outputs.append(output.but(logprobs=steps))
@@ -71,7 +82,9 @@ def _smallest_offset(report: Path, references: References, every_token: bool) ->
 
 
 def main(folder: Path, references: References) -> None:
-    print("| Model, in bfloat16 | Tokens | False alarms | Largest error | Limit | Mean error | Limit |")
+    print(
+        "| Model, in bfloat16 | Tokens | False alarms | Largest error | Limit | Mean error | Limit |"
+    )
     print("|---" * 7 + "|")
     for model, tests in _CLEAN_RUNS.items():
         print(_clean_row(model, _check(folder / model, model, "bfloat16", tests)), flush=True)
@@ -79,7 +92,9 @@ def main(folder: Path, references: References) -> None:
     print("\n| Fault, on SmolLM2 in bfloat16 | Tests that fail | Largest error |\n|---|---|---|")
     vllm = copy_plugin(folder / "planted", "vllm")
     for what, (file, edits) in _FAULTS.items():
-        with planted(Fault(id=what, what=what, mode="", area="", file=file, edits=tuple(edits)), vllm):
+        with planted(
+            Fault(id=what, what=what, mode="", area="", file=file, edits=tuple(edits)), vllm
+        ):
             path = os.pathsep.join(filter(None, [str(vllm.parent), os.environ.get("PYTHONPATH")]))
             cases = _check(folder / "faulty", _SMOL, "bfloat16", _FAULTY_RUN, PYTHONPATH=path)
         failed = sum(bool({"logprob", "token"} & set(case["findings"])) for case in cases)
@@ -97,6 +112,8 @@ if __name__ == "__main__":
     services = Services()
     with tempfile.TemporaryDirectory() as temporary:
         try:
-            main(Path(sys.argv[1] if sys.argv[1:] else temporary), References(services, None, print))
+            main(
+                Path(sys.argv[1] if sys.argv[1:] else temporary), References(services, None, print)
+            )
         finally:
             services.close()

@@ -1,6 +1,7 @@
 """What the kit needs to know about a way of running vLLM."""
 
 import contextlib
+import functools
 import importlib.metadata
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ class EngineSetup:
     tensor_parallel: int = 1
 
 
+@functools.cache
 def installed_version(distribution: str) -> str | None:
     try:
         return importlib.metadata.version(distribution)

@@ -58,6 +58,11 @@ class Vocabulary(Record):
         return given if given[:1] == start else start + given
 
 
+def coarseness(logprob: float) -> float:
+    """Rounding is relative, so below -4 a logprob's error counts in proportion to its size."""
+    return max(1.0, -logprob / 4)
+
+
 class Noise(Record):
     """How far the reference moves from itself when only its precision changes."""
 

@@ -17,6 +17,8 @@ class Limits(Record):
     mean_logprob: float | None = None
     probability: float | None = None
     pooling: float | None = None
+    relative: bool = False
+    """Each logprob's error is divided by its `coarseness`."""
     origin: str = ""
 
     @property

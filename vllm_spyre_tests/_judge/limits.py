@@ -9,7 +9,9 @@ from vllm_spyre_tests._data.terms import POOLING_KINDS, Kind
 from vllm_spyre_tests._data.verdicts import Limits
 
 FLOAT32 = 1e-3
-_LARGEST_FACTOR, _MEAN_FACTOR = 4.0, 2.0
+# A right engine can be noisier than Hugging Face. vLLM's AVX2 kernels, which truncate where torch
+# rounds, reach about 5 times its largest error and 4 times its mean on a model of 30 layers.
+_LARGEST_FACTOR, _MEAN_FACTOR = 10.0, 6.0
 _POOLING_FACTOR, _FLOAT32_POOLING_FACTOR = 4.0, 100.0
 _FLOAT32_EPSILON = 2.0**-23
 _USERS = "set by the user"
@@ -42,6 +44,7 @@ def limits_for(standard: Standard, kind: Kind, measure: Callable[[str], Noise]) 
         limits = Limits(
             logprob=max(FLOAT32, _LARGEST_FACTOR * noise.largest),
             mean_logprob=max(FLOAT32, _MEAN_FACTOR * noise.mean),
+            relative=True,
             origin=derived,
         )
     if given.mean_logprob:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vllm_spyre_tests._data.expected import ExpectedToken
+from vllm_spyre_tests._data.expected import ExpectedToken, coarseness
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.verdicts import Limits
 from vllm_spyre_tests._judge.shape import Problem
@@ -54,7 +54,11 @@ class Step:
         return "\n".join(["", *lines, f"  text so far: {text_so_far[-300:]!r}"])
 
     def _error_of(self, token: int) -> float:
-        return abs(max(self.reported[token], _FLOOR) - max(self.expected.logprobs[token], _FLOOR))
+        right = max(self.expected.logprobs[token], _FLOOR)
+        return abs(max(self.reported[token], _FLOOR) - right) / self._scale(right)
+
+    def _scale(self, logprob: float) -> float:
+        return coarseness(logprob) if self.limits.relative else 1.0
 
     @property
     def _probability_error(self) -> float | None:
@@ -83,7 +87,7 @@ class Step:
             count = max(count - (len(self.reported) == count), 1 if count > 1 else 0)
         ranked = sorted((right[token] for token in self.reported), reverse=True)
         for rank, token in enumerate(self.expected.top[:count]):
-            if right[token] - ranked[rank] > 2 * self.limits.logprob:
+            if right[token] - ranked[rank] > 2 * self.limits.logprob * self._scale(right[token]):
                 return (
                     "logprob",
                     f"the top {count} lack one of the reference's, {_top(self.expected.top)}",

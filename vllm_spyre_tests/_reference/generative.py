@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from vllm_spyre_tests._data import corpus
-from vllm_spyre_tests._data.expected import Expected, ExpectedToken, Noise, Query
+from vllm_spyre_tests._data.expected import Expected, ExpectedToken, Noise, Query, coarseness
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.transcripts import Output
 from vllm_spyre_tests._reference.sampler import Row, Sampler
@@ -70,13 +70,14 @@ class Generative:
         exact = {
             index: rows.log_softmax(-1).topk(_TOP) for index, rows in _logits(self._model, queries)
         }
-        errors = torch.cat(
-            [
-                (rows.log_softmax(-1).gather(1, exact[i].indices) - exact[i].values).abs().amax(1)
-                for i, rows in _logits(self._load(dtype), queries)
-            ]
-        )
-        return Noise(largest=float(errors.max()), mean=float(errors.mean()))
+        errors = []
+        for index, rows in _logits(self._load(dtype), queries):
+            rounded = rows.log_softmax(-1).gather(1, exact[index].indices).tolist()
+            for got, right in zip(rounded, exact[index].values.tolist(), strict=True):
+                errors.append(
+                    max(abs(a - b) / coarseness(b) for a, b in zip(got, right, strict=True))
+                )
+        return Noise(largest=max(errors), mean=sum(errors) / len(errors))
 
     def _reduce(self, query: Query, logits: Any) -> Expected:
         request, text = query.request, self._text
