@@ -52,7 +52,7 @@ def _check(report: Path, model: str, dtype: str, tests: str, **env: str) -> list
 def _clean_row(model: str, cases: list[dict[str, Any]]) -> str:
     measured = [case for case in cases if case["max_error"] is not None]
     tokens, limits = sum(case["tokens_checked"] for case in cases), measured[0]["limits"]
-    mean = sum(case["mean_error"] * case["tokens_checked"] for case in measured) / tokens
+    mean = max(case["mean_error"] for case in measured)
     largest = max(case["max_error"] for case in measured)
     alarms = sum(case["outcome"] == "failed" for case in cases)
     figures = [largest, limits["logprob"], mean, limits["mean_logprob"]]
@@ -83,7 +83,7 @@ def _smallest_offset(report: Path, references: References, every_token: bool) ->
 
 def main(folder: Path, references: References) -> None:
     print(
-        "| Model, in bfloat16 | Tokens | False alarms | Largest error | Limit | Mean error | Limit |"
+        "| Model, in bfloat16 | Tokens | False alarms | Largest error | Limit | Worst mean of a test | Limit |"
     )
     print("|---" * 7 + "|")
     for model, tests in _CLEAN_RUNS.items():

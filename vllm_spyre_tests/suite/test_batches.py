@@ -12,10 +12,11 @@ def test_one_request(engine, prompts):
 
 def test_full_batch(engine, prompts):
     slots = engine.slots
+    tokens = min(engine.room(SHORT + 1), max(12, slots + 2))  # the first must outlast all the prefills
     transcript = engine.run(
-        Request(prompts.of_length(5 + n % 9), max_tokens=12) for n in range(slots)
+        Request(prompts.of_length(5 + n % 9), max_tokens=tokens) for n in range(slots)
     )
-    assert transcript.largest_batch == slots or slots > 12
+    assert transcript.largest_batch == slots
     assert_matches_reference(transcript)
 
 
@@ -107,6 +108,16 @@ def test_request_too_long_is_refused(engine, prompts):
         ]
     )
     assert_matches_reference(transcript)
+
+
+def test_answer_too_long_is_refused(engine, prompts):
+    """The prompt fits, and one token more than there is room for does not."""
+    if engine._target.backend._caps_max_tokens:
+        pytest.skip("this backend cuts such an answer short")
+    length = engine.longest_prompt() - 1
+    fits = Request(prompts.of_length(length), max_tokens=2, phase=1)
+    too_long = fits.but(max_tokens=engine.room(length) + 1, refused=True, phase=0)
+    assert_matches_reference(engine.run([too_long, fits]))
 
 
 @requires(Capability.WARMUP_SHAPES)
