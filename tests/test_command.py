@@ -128,7 +128,7 @@ def test_known_failures_runxfail_last_failed_and_the_rerun_command(warm):
 
 
 def test_own_prompts_scenarios_and_liveness(warm):
-    warm.write("my prompts.txt", "One\r\n\r\nTwo")
+    warm.write("my prompts.txt", "One\r\n\r\n" + "Two " * 150)
     warm.write("regressions/first.json", '{"format": 1, "requests": [{"prompt": [1, 2, 3]}]}')
     warm.write(
         "vllm-spyre-tests.toml", 'scenarios = "regressions"\nhardware.cpu.liveness_only = true'

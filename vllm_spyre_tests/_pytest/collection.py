@@ -66,10 +66,10 @@ class Collection:
     @pytest.hookimpl(tryfirst=True)  # so that the engine comes first in the id
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if _PARAMETER in metafunc.fixturenames:
-            params = list(self._params(metafunc.definition))
+            params = list(self._params(metafunc.definition, "own_prompts" in metafunc.fixturenames))
             metafunc.parametrize(_PARAMETER, params or [pytest.param(None, id="none")])
 
-    def _params(self, test: pytest.Item) -> Iterator[object]:
+    def _params(self, test: pytest.Item, own_prompts: bool) -> Iterator[object]:
         """A test's own markers choose the kind of model, the server and tensor parallelism."""
         own = {mark.name for mark in test.iter_markers()}
         kinds = set(POOLING_KINDS) if "vllm_pooling" in own else own & _KINDS or {"decoder"}
@@ -77,11 +77,12 @@ class Collection:
             ranks = target.setup.tensor_parallel
             if (
                 target.setup.kind in kinds
+                and target.serves in ("all", "prompts" if own_prompts else "suite")
                 and target.server == ("server" in own)
                 and (ranks > 1 if "multi" in own else target.smallest)
                 and (target.url or needs(test) & _OF_MODES <= target.capabilities)
             ):
-                slow = target.model.tests == "basic" and "basic" not in own
+                slow = target.model.tests == "basic" and not ("basic" in own or own_prompts)
                 marks = [self._mark(name) for name in sorted({*target.marks, *["slow"] * slow})]
                 yield pytest.param(target, id=target.id, marks=marks)
 

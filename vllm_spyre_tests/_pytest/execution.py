@@ -40,6 +40,14 @@ def open_bench(item: pytest.Item) -> Bench:
     return bench
 
 
+def _ending_of(report: pytest.TestReport) -> dict[str, str]:
+    """For a test whose body did not run."""
+    if report.failed:
+        return {"error": report.longreprtext}
+    reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "not run"
+    return {"skipped": reason.removeprefix("Skipped: ")}
+
+
 class Execution:
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -132,15 +140,7 @@ class Execution:
             case, verdict = item.stash[_RESULT]
             del item.stash[_RESULT]
         else:
-            skipped = isinstance(report.longrepr, tuple) and report.longrepr[2].removeprefix(
-                "Skipped: "
-            )
-            ending = (
-                {"error": report.longreprtext}
-                if report.failed
-                else {"skipped": skipped or "not run"}
-            )
-            case = blank_case(self._run.lab, target, item.nodeid).but(**ending)
+            case = blank_case(self._run.lab, target, item.nodeid).but(**_ending_of(report))
             verdict = verdict_of(case, None)
         if not item.config.getoption("vllm_report"):
             case = case.but(transcripts=())
@@ -166,6 +166,8 @@ class Execution:
         command = ["vllm-spyre-tests", "check"] if in_suite else ["pytest", str(item.path)]
         for name, value in named.items():
             command += [f"--{name}" if in_suite else f"--vllm-{name}", str(value)] if value else []
+        for path in option("--vllm-scenario"):
+            command += ["--scenario" if in_suite else "--vllm-scenario", path]
         if marks := [mark for mark in ("slow", "full_model") if item.get_closest_marker(mark)]:
             command += ["-m", " or ".join([*marks, "e2e"])]
         return shlex.join([*command, "-k", item.name])

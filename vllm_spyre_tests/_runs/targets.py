@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
 from vllm_spyre_tests._config.schema import ModelEntry
@@ -20,6 +22,9 @@ from vllm_spyre_tests._data.terms import (
 )
 from vllm_spyre_tests._models import contents, locate
 
+PROMPT_ANSWER = 20
+"""The most tokens generated for each of the user's own prompts."""
+_SPECIAL_TOKENS = 4
 _MODE_MARKS = {
     Mode.STATIC: "sb",
     Mode.CONTINUOUS: "cb",
@@ -46,6 +51,8 @@ class Target:
     quantized: bool = False
     smallest: bool = True
     """No smaller tensor-parallel size is configured, so the whole suite runs at this one."""
+    serves: Literal["all", "suite", "prompts"] = "all"
+    """If the user's prompts outgrow the shapes, they get an engine of their own."""
 
     @property
     def mode_name(self) -> str:
@@ -55,7 +62,9 @@ class Target:
     def variant(self) -> str:
         parts = [self.setup.dtype] * (len(self.backend.dtypes) > 1)
         sharing = [f"tp{self.setup.tensor_parallel}", self.executor] if self.executor else []
-        return "-".join([*parts, *sharing, *["server"] * self.server])
+        return "-".join(
+            [*parts, *sharing, *["server"] * self.server, *["long"] * (self.serves == "prompts")]
+        )
 
     @functools.cached_property
     def id(self) -> str:
@@ -111,12 +120,35 @@ def plan(settings: Settings, say: Callable[[str], None]) -> list[Target]:
     for backend in backends:
         entries = [model.entry for model in settings.models(backend)]
         for entry, short_name in zip(entries, _short_names(entries), strict=True):
-            targets += variants(settings, backend, entry, short_name, say)
+            for target in variants(settings, backend, entry, short_name, say):
+                targets += _with_room_for_prompts(settings, target, say)
     for target in targets:
         starts = not (target.url or target.skip_reason)
         if starts and (problem := target.backend._shape_problem(target.setup)):
             raise UsageError(f"the shapes of {target.model.id} on {target.backend.name}: {problem}")
     return targets
+
+
+def _with_room_for_prompts(
+    settings: Settings, target: Target, say: Callable[[str], None]
+) -> list[Target]:
+    """Nothing is tokenised yet, so a prompt is taken to have as many tokens as bytes."""
+    setup, model = target.setup, target.model
+    if not settings.prompts or setup.kind != "decoder" or target.server or not target.smallest:
+        return [target]
+    longest = max(len(prompt.encode()) for prompt in settings.prompts) + _SPECIAL_TOKENS
+    if target.skip_reason or target.backend.room(setup, longest) >= PROMPT_ANSWER:
+        return [target]
+    folder = locate.fetch(model.id, model.revision, settings.model_dir, say, weights=False)
+    most = contents.config(folder).get("max_position_embeddings", 2048)
+    block = setup.shapes.block
+    spare = math.ceil(PROMPT_ANSWER / block) * block
+    length = min(math.ceil(longest / block), (most - spare) // block) * block
+    shapes = setup.shapes.but(
+        context=max(setup.shapes.context, length + spare), warmup=[(length, PROMPT_ANSWER, 2)]
+    )
+    grown = replace(target, setup=replace(setup, shapes=shapes), serves="prompts")
+    return [replace(target, serves="suite"), grown]
 
 
 def shapes_of(backend: Backend, entry: ModelEntry) -> Shapes:

@@ -12,7 +12,9 @@ def test_one_request(engine, prompts):
 
 def test_full_batch(engine, prompts):
     slots = engine.slots
-    tokens = min(engine.room(SHORT + 1), max(12, slots + 2))  # the first must outlast all the prefills
+    tokens = min(
+        engine.room(SHORT + 1), max(12, slots + 2)
+    )  # the first must outlast all the prefills
     transcript = engine.run(
         Request(prompts.of_length(5 + n % 9), max_tokens=tokens) for n in range(slots)
     )

@@ -5,6 +5,7 @@ import pytest
 from vllm_spyre_tests import Request, assert_matches_reference
 from vllm_spyre_tests._fuzz.workloads import Workloads
 from vllm_spyre_tests._pytest import own_inputs
+from vllm_spyre_tests._runs.targets import PROMPT_ANSWER
 
 
 def pytest_generate_tests(metafunc):
@@ -21,10 +22,8 @@ def test_own_prompts(engine, prompts, own_prompts):
     for text in own_prompts:
         prompt = prompts.encode(text)
         if (room := engine.room(len(prompt))) < 1:
-            pytest.fail(
-                f"{text[:40]!r}... has {len(prompt)} tokens. Give the model larger `shapes`"
-            )
-        requests.append(Request(prompt, max_tokens=min(20, room), ignore_eos=False))
+            pytest.fail(f"{text[:40]!r}... has {len(prompt)} tokens, more than the model takes")
+        requests.append(Request(prompt, max_tokens=min(PROMPT_ANSWER, room), ignore_eos=False))
     assert_matches_reference(engine.run(requests))
 
 
