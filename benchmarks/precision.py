@@ -83,7 +83,7 @@ def _smallest_offset(report: Path, references: References, every_token: bool) ->
 
 def main(folder: Path, references: References) -> None:
     print(
-        "| Model, in bfloat16 | Tokens | False alarms | Largest error | Limit | Worst mean of a test | Limit |"
+        "| Model, in bfloat16 | Tokens | False alarms | Largest error | Limit | Worst mean | Limit |"
     )
     print("|---" * 7 + "|")
     for model, tests in _CLEAN_RUNS.items():
