@@ -127,6 +127,12 @@ def test_known_failures_runxfail_last_failed_and_the_rerun_command(warm):
     assert len(list(result.folder.glob("earlier/*/report.json"))) == 3
 
 
+def test_exit_first_under_xdist_exits_with_1(warm):
+    assert (
+        warm("check", *ONE_ENGINE, "-k", "allowed_token_ids", "--runxfail", "-x", "-n2").code == 1
+    )
+
+
 def test_own_prompts_scenarios_and_liveness(warm):
     warm.write("my prompts.txt", "One\r\n\r\n" + "Two " * 150)
     warm.write("regressions/first.json", '{"format": 1, "requests": [{"prompt": [1, 2, 3]}]}')

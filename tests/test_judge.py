@@ -58,7 +58,7 @@ SPOILS = {
 def test_a_spoiled_output_fails(tiny, right, name):
     kind, changes = SPOILS[name]
     result = verdict(tiny, spoiled(right, **changes(right[0])))
-    assert (result.outcome, result.findings) == ("failed", (kind,))
+    assert (result.outcome, result.findings[0]) == ("failed", kind)
 
 
 def test_the_limit_is_sharp_and_the_message_names_the_token(tiny, right):
@@ -81,7 +81,7 @@ def test_tokens_are_judged_without_logprobs(tiny, right):
     bare = spoiled(right, logprobs=None).but(requests=[right.requests[0].but(logprobs=None)])
     assert verdict(tiny, bare).outcome == "passed"
     result = verdict(tiny, spoiled(bare, tokens=(*right[0].tokens[:-1], _runner_up(right[0]))))
-    assert (result.findings, result.failure.diagnosis.area) == (("token",), "cannot tell")
+    assert (result.findings[0], result.failure.diagnosis.area) == ("token", "cannot tell")
 
 
 @pytest.mark.parametrize("stop", ["id", "text"])
@@ -131,6 +131,19 @@ def test_a_known_failure_must_fail_in_its_own_way(tiny, right):
     assert outcome(right).outcome == "failed"
     assert 'retired_failures = ["bug"]' in outcome(right).message
     assert outcome(right, KNOWN.but(tests=[], sometimes=["*"])).outcome == "passed"
+
+
+def test_a_known_failure_hides_nothing_else(tiny, right):
+    known = {"known_failures": [KNOWN.but(findings=["token"])]}
+    banned = right.but(requests=[right.requests[0].but(logit_bias={right[0].tokens[0]: -100})])
+    assert verdict(tiny, banned, **known).outcome == "known_failure"
+    for worse in (shifted(banned, -1, 4), spoiled(banned, text="x"), banned.but(role="baseline")):
+        assert verdict(tiny, worse, **known).outcome == "failed"
+
+
+def test_a_scenario_without_tokens_checks_nothing(tiny, right):
+    aborted = spoiled(right, tokens=(), logprobs=None, text="", finish_reason=None, aborted=0)
+    assert verdict(tiny, aborted).checked == "nothing"
 
 
 def test_limits():
@@ -184,6 +197,7 @@ _SCHEMA = Constraint(
         (_SCHEMA, '{ "a" \n', False, True),
         (_SCHEMA, '{"a": "x", ', False, False),
         (_SCHEMA, "{ once upon", False, False),
+        (_SCHEMA, '{"a": 1} and so on', False, False),
         (_SCHEMA, "Once upon", False, False),
     ],
 )

@@ -85,7 +85,7 @@ def test_base_url(warm, by_hand):
 
     one = ("check", "--base-url", f"{by_hand}/v1/", "-k", "concurrent")
     other_weights = warm(*one, "--model", "tiny-granite", VLLM_API_KEY=KEY)
-    assert (other_weights.code, other_weights.case("concurrent")["findings"]) == (1, ["logprob"])
+    assert (other_weights.code, other_weights.case("concurrent")["findings"][0]) == (1, "logprob")
     wrong_key = warm(*one, "--model", "tiny-llama", VLLM_API_KEY="wrong")
     assert wrong_key.code == 1
     assert "VLLM_API_KEY" in wrong_key.output

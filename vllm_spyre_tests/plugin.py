@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from vllm_spyre_tests._backends import cards as _cards
+from vllm_spyre_tests._processes import machine as _machine
 from vllm_spyre_tests._pytest import collection as _collection
 from vllm_spyre_tests._pytest import execution as _execution
 from vllm_spyre_tests._pytest import run as _run
@@ -23,6 +25,12 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
     if given.vllm_front and not given.file_or_dir:
         given.file_or_dir = [str(Path(__file__).with_name("suite"))]
         args.extend(given.file_or_dir)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers() -> int:
+    """With cards, `-n auto` means no workers: they would only wait for one another."""
+    return _machine.cores() if _cards.why_none() else 0
 
 
 def pytest_configure(config: pytest.Config) -> None:

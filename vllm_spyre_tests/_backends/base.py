@@ -105,8 +105,8 @@ class Backend:
             return None if facts.prefix_caching else Mode.CONTINUOUS
         return Mode.PREFIX if facts.prefix_caching else Mode.CHUNKED
 
-    def _dtype_that_ran(self, facts: EngineFacts) -> str:
-        return self.dtypes[0] if len(self.dtypes) == 1 else facts.dtype
+    def _dtypes_for(self, kind: Kind) -> Sequence[Dtype]:
+        return self.dtypes
 
     def _shape_problem(self, setup: EngineSetup) -> str | None:
         return None

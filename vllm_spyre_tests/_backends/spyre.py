@@ -75,6 +75,10 @@ class Spyre(Backend):
     def _modes_for(self, kind: Kind) -> Sequence[Mode]:
         return (Mode.STATIC,) if kind in ("embedding", "scoring") else super()._modes_for(kind)
 
+    def _dtypes_for(self, kind: Kind) -> Sequence[Dtype]:
+        """2.x loads embedding models in float16 on every backend."""
+        return ("float16",) if kind == "embedding" and not self._legacy else self.dtypes
+
     def _mode_that_ran(self, facts: EngineFacts) -> Mode | None:
         schedulers = {
             "StaticBatchingSpyreScheduler": Mode.STATIC,

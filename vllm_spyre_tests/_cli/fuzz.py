@@ -24,7 +24,7 @@ from vllm_spyre_tests._runs.targets import Target, plan
 from vllm_spyre_tests._runs.verdicts import verdict_of
 
 _DEFAULT_MODEL, _DEFAULT_REPORT = "tiny-llama", "fuzz-report"
-_FAILED, _NOTHING = 1, 5
+_FAILED, _UNWRITTEN, _NOTHING = 1, 3, 5
 
 
 def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) -> int:
@@ -63,7 +63,9 @@ def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) ->
         report.finish(tally, complete)
     print(text.terminal(tally))
     text.write_job_summary(tally)
-    return _FAILED if tally.summary["failed"] else 0 if tally.checked_something else _NOTHING
+    if tally.summary["failed"]:
+        return _FAILED
+    return _UNWRITTEN if report.trouble else 0 if tally.checked_something else _NOTHING
 
 
 def _report_finding(

@@ -18,7 +18,7 @@ from vllm_spyre_tests._runs.references import References
 from vllm_spyre_tests._runs.services import Services
 from vllm_spyre_tests._runs.verdicts import Examiner, verdict_of
 
-_FAILED, _INCOMPLETE, _NOTHING = 1, 2, 5
+_FAILED, _INCOMPLETE, _UNWRITTEN, _NOTHING = 1, 2, 3, 5
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -67,10 +67,12 @@ def run(arguments: argparse.Namespace) -> int:
     if report:
         finish = report.write_reports if report.path.resolve() in folders else report.finish
         finish(tally, not (gaps or refusals))
-    if refusals or (report and report.trouble):
-        raise UsageError(next(iter(refusals), report.trouble if report else ""))
+    if refusals:
+        raise UsageError(next(iter(refusals)))
     if tally.summary["failed"]:
         return _FAILED
+    if report and report.trouble:
+        return _UNWRITTEN
     if not tally.checked_something:
         return _NOTHING
     return _INCOMPLETE if gaps else 0

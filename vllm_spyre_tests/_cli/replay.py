@@ -16,7 +16,8 @@ def run(arguments: argparse.Namespace) -> int:
     paths = [path_from(name, Path.cwd()) for name in arguments.files]
     scenarios = [files.load(Scenario, path, "scenario") for path in paths]
     given = dict.fromkeys(name.replace("-", "_") for name in OPTIONS) | vars(arguments)
-    for key in ("model", "backend", "mode", "dtype"):
+    # A recorded dtype goes with the recorded backend.
+    for key in ("model", "mode", *(() if arguments.backend else ("backend", "dtype"))):
         given[key] = given[key] or sorted(
             {str(value) for s in scenarios if (value := getattr(s, key))}
         )

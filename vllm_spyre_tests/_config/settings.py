@@ -97,7 +97,8 @@ class Settings:
         return [
             known
             for known in self._known_failures
-            if backend.name in (known.backends or [backend.name])
+            if known.plugin in (backend.plugin, "vllm")
+            and backend.name in (known.backends or [backend.name])
             and mode in (known.modes or [mode])
             and model in (known.models or [model])
         ]

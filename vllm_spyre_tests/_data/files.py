@@ -62,10 +62,10 @@ def load(record: type[R], path: Path, kind: str) -> R:
     return validate(record, data, path)
 
 
-def save(record: Record, path: Path, indent: int | None = None) -> None:
+def save(record: Record, path: Path) -> None:
     """Write a versioned JSON file. Fields at their default are left out."""
     fields = json.loads(record.model_dump_json(exclude_defaults=True))
-    write_atomically(path, json.dumps({"format": FORMAT} | fields, indent=indent) + "\n")
+    write_atomically(path, json.dumps({"format": FORMAT} | fields) + "\n")
 
 
 def write_atomically(path: Path, text: str | Iterable[str]) -> None:

@@ -107,7 +107,7 @@ class Stepper:
                     self._add(flight)
             for flight in flights:
                 if flight.live and flight.request.aborted_at == self._step - start:
-                    vllm_api.abort(self._engine, flight.id, flight.request.n)
+                    self._engine.abort_request([flight.id])
                     flight.aborted = self._step
             if not (live := [flight.index for flight in flights if flight.live]):
                 if not (due := [f.request.arrives_at for f in flights if f.arrived is None]):

@@ -72,13 +72,6 @@ def sampling_params(request: Request) -> Any:
     return module.SamplingParams(**arguments)
 
 
-def abort(engine: Any, request_id: str, samples: int) -> None:
-    if hasattr(engine, "engine_core") or samples == 1:
-        engine.abort_request([request_id])
-    else:
-        engine.abort_request([f"{request_id}_parallel_sample_{i}" for i in range(samples)])
-
-
 def computed_tokens(engine: Any) -> dict[str, int]:
     """How far the scheduler has got with each request, by its internal id. This only reads."""
     with contextlib.suppress(AttributeError):

@@ -28,7 +28,7 @@ class Search:
         assert self._bench._examiner
         self.examiner = self._bench._examiner
         self._workloads = Workloads(self._bench, seed, steer=steer)
-        self._count = self._tokens = 0
+        self._count = self._passed = self._tokens = 0
         self._max_error: float | None = None
 
     def findings(self, seconds: float) -> Iterator[Case]:
@@ -50,6 +50,7 @@ class Search:
                 if judgement.findings[0].kind in ("start", "mode"):
                     return
                 continue
+            self._passed += 1
             self._tokens += judgement.tokens_checked
             self._max_error = max(self._max_error or 0.0, judgement.max_error or 0.0)
             if spent - told > _PROGRESS_SECONDS:
@@ -61,11 +62,11 @@ class Search:
         """The workloads that passed, as one case."""
         case = self._bench._case().but(facts=self._lab.facts)
         verdict = verdict_of(case, None)
-        if self._tokens:
+        if self._passed:
             verdict = verdict.but(
                 outcome="passed",
                 checked="liveness" if case.standard.liveness_only else "compared",
-                message=f"{self._count} workloads",
+                message=f"{self._passed} workloads",
                 tokens_checked=self._tokens,
                 max_error=self._max_error,
                 limits=self.examiner.limits,

@@ -1,5 +1,6 @@
 """Whether structured output obeys its constraint."""
 
+import contextlib
 import json
 
 import pydantic_core
@@ -7,6 +8,7 @@ import regex
 
 from vllm_spyre_tests._data.scenarios import Constraint
 
+_MAY_YET_HOLD = ("required", "minItems", "minProperties", "minimum", "anyOf", "oneOf")
 _OPENINGS = {"object": "{", "array": "[", "string": '"'}
 
 
@@ -32,7 +34,12 @@ def breach(constraint: Constraint, text: str, whole: bool) -> str | None:
             return f"does not start a JSON {schema['type']}"
         else:
             start = pydantic_core.from_json(text, allow_partial=True)
-            jsonschema.validate(start, {k: v for k, v in schema.items() if k != "required"})
+            errors = jsonschema.Draft202012Validator(schema).iter_errors(start)
+            if wrong := next((e for e in errors if e.validator not in _MAY_YET_HOLD), None):
+                raise wrong
+            with contextlib.suppress(ValueError):
+                if text.strip()[json.JSONDecoder().raw_decode(text.strip())[1] :]:
+                    return "goes on after its JSON"
     except ValueError as error:
         return f"is not JSON: {error}"
     except jsonschema.ValidationError as error:

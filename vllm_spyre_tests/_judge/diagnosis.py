@@ -4,11 +4,18 @@ from collections.abc import Iterator
 
 from vllm_spyre_tests._data.terms import Shapes
 from vllm_spyre_tests._data.transcripts import Output, Transcript
-from vllm_spyre_tests._data.verdicts import Area, Diagnosis, Finding, Judgement
+from vllm_spyre_tests._data.verdicts import Area, Diagnosis, Finding, Judgement, Limits
 
 
-def diagnose(transcript: Transcript, judgement: Judgement, shapes: Shapes) -> Diagnosis:
+def diagnose(
+    transcript: Transcript, judgement: Judgement, shapes: Shapes, limits: Limits
+) -> Diagnosis:
     area, because = _area(transcript, judgement)
+    if area == "sampler" and not limits.logprob:
+        area, because = (
+            "cannot tell",
+            "a limit on probability does not show that logprobs are right",
+        )
     evidence = [because]
     first = judgement.findings[0]
     for output in transcript.outputs:

@@ -100,15 +100,17 @@ class _Comparison:
             yield from self._add_vector(output, expected.vector)
             return
         raw = not request.constraint and (self._raw or not request.changes_logits)
-        errors, first, text, reference_text = [], None, "", None
+        errors, text, reference_text = [], "", None
+        found: dict[str, Finding] = {}  # a wrong token must not hide wrong logprobs after it
         for position, (token, right) in enumerate(zip(output.tokens, expected.tokens, strict=True)):
             reported = output.logprobs[position] if raw and output.logprobs else {}
             step = Step(request, token, reported, right, self._limits)
             if reported:
                 errors.append(step.error or 0.0)
                 self._logprob_errors.append(step.logprob_error or 0.0)
-            if first is None and (problem := step.problem()):
-                first = shape.about(output, (problem[0], problem[1] + step.explain(text)), position)
+            if "logprob" not in found and (problem := step.problem()) and problem[0] not in found:
+                kind, message = problem
+                found[kind] = shape.about(output, (kind, message + step.explain(text)), position)
             if reference_text is None and not right.accepted and not request.constraint:
                 reference_text = text + right.names[1]
             text += right.piece
@@ -127,9 +129,8 @@ class _Comparison:
                 reference_text=text if reference_text is None else reference_text,
             )
         )
-        if first:
-            yield first
-        elif problem := problem_with_ending(request, output, self._eos, expected):
+        yield from found.values()
+        if problem := problem_with_ending(request, output, self._eos, expected):
             yield shape.about(output, problem)
 
     def overall(self) -> Iterator[Finding]:

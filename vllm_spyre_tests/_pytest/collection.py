@@ -66,23 +66,25 @@ class Collection:
     @pytest.hookimpl(tryfirst=True)  # so that the engine comes first in the id
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if _PARAMETER in metafunc.fixturenames:
-            params = list(self._params(metafunc.definition, "own_prompts" in metafunc.fixturenames))
+            params = list(self._params(metafunc.definition, metafunc.fixturenames))
             metafunc.parametrize(_PARAMETER, params or [pytest.param(None, id="none")])
 
-    def _params(self, test: pytest.Item, own_prompts: bool) -> Iterator[object]:
+    def _params(self, test: pytest.Item, fixtures: list[str]) -> Iterator[object]:
         """A test's own markers choose the kind of model, the server and tensor parallelism."""
         own = {mark.name for mark in test.iter_markers()}
         kinds = set(POOLING_KINDS) if "vllm_pooling" in own else own & _KINDS or {"decoder"}
+        own_prompts = "own_prompts" in fixtures
+        users_input = own_prompts or "scenario" in fixtures
         for target in self._run.targets:
             ranks = target.setup.tensor_parallel
             if (
                 target.setup.kind in kinds
                 and target.serves in ("all", "prompts" if own_prompts else "suite")
-                and target.server == ("server" in own)
+                and target.server == bool("server" in own or (users_input and target.url))
                 and (ranks > 1 if "multi" in own else target.smallest)
                 and (target.url or needs(test) & _OF_MODES <= target.capabilities)
             ):
-                slow = target.model.tests == "basic" and not ("basic" in own or own_prompts)
+                slow = target.model.tests == "basic" and not ("basic" in own or users_input)
                 marks = [self._mark(name) for name in sorted({*target.marks, *["slow"] * slow})]
                 yield pytest.param(target, id=target.id, marks=marks)
 

@@ -9,6 +9,7 @@ import pytest
 
 from vllm_spyre_tests._data.cases import Case
 from vllm_spyre_tests._data.verdicts import Verdict
+from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._pytest import api
 from vllm_spyre_tests._pytest.collection import needs, target_of, test_name
@@ -34,6 +35,10 @@ def open_bench(item: pytest.Item) -> Bench:
     if lacking := sorted(needs(item) - target.capabilities):
         holder = "a running server cannot show" if target.url else f"{target.backend.name} lacks"
         pytest.skip(f"{holder} the capability {lacking[0]}")
+    if (ranks := target.setup.tensor_parallel) > 1:
+        heads = contents.config(run.lab.folder(target)).get("num_attention_heads", ranks)
+        if heads % ranks:
+            pytest.skip(f"the model's {heads} attention heads do not divide among {ranks} workers")
     if os.getpid() != run.pid:  # --forked
         when_orphaned(run.pid, lambda: os._exit(1))
     bench = item.stash[_BENCH] = Bench(run.lab, target, item.nodeid)
@@ -112,6 +117,8 @@ class Execution:
         verdict = verdict_of(case, bench._examiner)
 
         if verdict.outcome == "failed":
+            if verdict.failure and verdict.failure.transcript.role == "baseline":
+                lab.baselines.clear()
             tail = "\n".join(log.splitlines()[-_LOG_LINES:])
             item.add_report_section("call", "vLLM log", harmless(tail))
             if (
@@ -162,6 +169,7 @@ class Execution:
             "mode": target.setup.mode,
         }
         named |= {name: option(f"--vllm-{name}") for name in ("config", "prompts", "base-url")}
+        named["dtype"] = target.setup.dtype if option("--vllm-dtype") else ""
         in_suite = item.path.parent == _SUITE
         command = ["vllm-spyre-tests", "check"] if in_suite else ["pytest", str(item.path)]
         for name, value in named.items():

@@ -56,9 +56,12 @@ class Reporting:
         tally, option = self._tally, session.config.option
         if session.exitstatus == _Exit.OK and tally.rows and not tally.checked_something:
             session.exitstatus = _Exit.NO_TESTS_COLLECTED
+        stopped_early = bool(option.maxfail and session.testsfailed >= option.maxfail)
+        if session.exitstatus == _Exit.INTERRUPTED and stopped_early:  # xdist's way of doing -x
+            session.exitstatus = _Exit.TESTS_FAILED
         if self._folder:
             ended = session.exitstatus in (_Exit.OK, _Exit.TESTS_FAILED, _Exit.NO_TESTS_COLLECTED)
-            self._folder.finish(tally, complete=ended and not session.shouldfail)
+            self._folder.finish(tally, complete=ended and not stopped_early)
             if self._folder.trouble and session.exitstatus == _Exit.OK:
                 session.exitstatus = _Exit.INTERNAL_ERROR
         if tally.rows and not option.collectonly:

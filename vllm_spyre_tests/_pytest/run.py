@@ -81,7 +81,7 @@ class Run:
                 self.lab.reference(target)
                 if not target.url:
                     self.lab.folder(target)
-        for notice in {n: None for target in runnable for n in target.backend._notices()}:
+        for notice in {n: None for t in runnable if not t.url for n in t.backend._notices()}:
             self.say(f"NOTICE: {notice}")
         if runnable and threading.current_thread() is threading.main_thread():
             previous = signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -21,7 +21,7 @@ from vllm_spyre_tests._reference.cache import Cache
 SERVICE = "vllm_spyre_tests._reference.service"
 LIBRARIES = ("torch", "transformers", "tokenizers", "sentence-transformers", "numpy")
 _PATIENCE = 3600
-_NEEDS_WEIGHTS = ("load", "expect", "noise", "greedy")
+_NEEDS_WEIGHTS = ("expect", "noise", "greedy")
 
 
 class NoReference(Exception):

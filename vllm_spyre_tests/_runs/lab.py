@@ -186,7 +186,7 @@ def _confirm(target: Target, engine: Engine) -> None:
     backend, setup, facts = target.backend, target.setup, engine.facts
     for what, asked, ran in (
         ("mode", setup.mode, backend._mode_that_ran(facts)),
-        ("dtype", setup.dtype, backend._dtype_that_ran(facts)),
+        ("dtype", setup.dtype, facts.dtype if len(backend.dtypes) > 1 else setup.dtype),
         ("tensor-parallel size", setup.tensor_parallel, facts.tensor_parallel),
     ):
         if ran != asked:

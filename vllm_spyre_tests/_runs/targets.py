@@ -100,7 +100,7 @@ class Target:
             return f"{backend.name} is not available: {reason}"
         if setup.mode not in backend._modes_for(setup.kind):
             return f"{backend.name} has no {setup.mode} mode with this version of {backend.plugin}"
-        if setup.dtype not in backend.dtypes:
+        if setup.dtype not in backend._dtypes_for(setup.kind):
             return f"{backend.name} does not compute in {setup.dtype}"
         needs = [*self.model.requires, _KIND_NEEDS.get(setup.kind)]
         for need in filter(None, [*needs, Capability.QUANTIZED if self.quantized else None]):
@@ -134,7 +134,13 @@ def _with_room_for_prompts(
 ) -> list[Target]:
     """Nothing is tokenised yet, so a prompt is taken to have as many tokens as bytes."""
     setup, model = target.setup, target.model
-    if not settings.prompts or setup.kind != "decoder" or target.server or not target.smallest:
+    if (
+        not settings.prompts
+        or target.url
+        or setup.kind != "decoder"
+        or target.server
+        or not target.smallest
+    ):
         return [target]
     longest = max(len(prompt.encode()) for prompt in settings.prompts) + _SPECIAL_TOKENS
     if target.skip_reason or target.backend.room(setup, longest) >= PROMPT_ANSWER:
@@ -176,7 +182,7 @@ def variants(
     modes = list(backend._modes_for(kind))
     if settings.modes:
         modes = settings.modes if kind == "decoder" else [m for m in modes if m in settings.modes]
-    dtypes = settings.dtypes or entry.dtypes or backend.dtypes
+    dtypes = settings.dtypes or entry.dtypes or backend._dtypes_for(kind)
     sizes = sorted(set(entry.tensor_parallel))
     if settings.base_url:
         modes, dtypes, sizes = modes[:1], dtypes[:1], [1]

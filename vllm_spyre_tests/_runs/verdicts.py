@@ -91,13 +91,14 @@ def _compare(case: Case, examiner: Examiner, verdict: Verdict) -> Verdict:
         if transcript.role == "scenario" or judgement.findings:
             counted.append(judgement)
         if judgement.findings:
-            diagnosis = diagnose(transcript, judgement, case.shapes)
+            diagnosis = diagnose(transcript, judgement, case.shapes, examiner.limits)
             if case.isolation:
                 diagnosis = diagnosis.but(evidence=(*diagnosis.evidence, case.isolation))
             failure = Failure(transcript=transcript, judgement=judgement, diagnosis=diagnosis)
             break
     errors = [error for j in counted for trace in j.traces for error in trace.errors]
-    started = not (failure and failure.judgement.findings[0].kind in ("start", "mode"))
+    answered = any(o.tokens or o.vector or o.refusal for t in case.transcripts for o in t.outputs)
+    started = failure.judgement.findings[0].kind not in ("start", "mode") if failure else answered
     return verdict.but(
         tokens_checked=sum(judgement.tokens_checked for judgement in counted),
         max_error=max(errors, default=None),
@@ -151,7 +152,8 @@ def _conclude(case: Case, verdict: Verdict, findings: Sequence[Finding]) -> Verd
             f"diagnosis: {failure.diagnosis.area}",
             *(f"  {e}" for e in failure.diagnosis.evidence),
         ]
-    if excuses := _excuses(case, findings, leak):
+    in_baseline = failure and failure.transcript.role == "baseline"
+    if excuses := [] if in_baseline else _excuses(case, findings, leak):
         lines.insert(0, f"known failure {excuses[0].id}: {excuses[0].reason}")
     elif due:
         lines.append(f"This is not the known failure {due[0].id} ({', '.join(due[0].findings)}).")

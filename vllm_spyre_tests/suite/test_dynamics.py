@@ -59,10 +59,14 @@ def test_long_and_short_mix(engine, prompts, leaver):
 def test_slots_and_blocks_are_reused(engine, prompts):
     """One request stays while more tokens than the cache can hold pass through the other slots."""
     need_slots(engine, 2)
-    long = engine.longest_prompt(engine.shapes.block + 48) - 1
+    steps = 48 + 3 * (engine.shapes.context // engine.shapes.chunk - 4) * engine.has(
+        Capability.CHUNKED_PREFILL
+    )
+    steps = max(steps, 48)  # a longer prompt takes more chunks
+    long = engine.longest_prompt(engine.shapes.block + steps) - 1
     passing = [long - 3 * n if n % 3 else SHORT for n in range(2 * engine.slots + 2)]
-    need_room(engine, SHORT, 48)
-    stayer = Request(prompts.of_length(SHORT), max_tokens=48)
+    need_room(engine, SHORT, steps)
+    stayer = Request(prompts.of_length(SHORT), max_tokens=steps)
     transcript = engine.run(
         [stayer, *(Request(prompts.of_length(n), max_tokens=3) for n in passing)]
     )
@@ -87,6 +91,14 @@ def test_abort_mid_decode(engine, prompts, row):
     transcript = engine.run([*requests, Request(prompts.of_length(SHORT), arrives_at=7)])
     assert_matches_reference(transcript)
     assert 0 < len(transcript[row].tokens) < 14
+
+
+@pytest.mark.sampling
+def test_abort_a_request_with_several_samples(engine, prompts):
+    several = Request(prompts.of_length(SHORT), max_tokens=14, temperature=1.0, seed=1, n=2)
+    transcript = engine.run([several.but(aborted_at=6), several.but(arrives_at=6)])
+    assert_matches_reference(transcript)
+    assert transcript[0].aborted is not None
 
 
 def test_abort_the_whole_batch(engine, prompts):

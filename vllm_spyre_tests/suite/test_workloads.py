@@ -6,6 +6,7 @@ from vllm_spyre_tests import Request, assert_matches_reference
 from vllm_spyre_tests._fuzz.workloads import Workloads
 from vllm_spyre_tests._pytest import own_inputs
 from vllm_spyre_tests._runs.targets import PROMPT_ANSWER
+from vllm_spyre_tests.suite._inputs import need_room
 
 
 def pytest_generate_tests(metafunc):
@@ -28,4 +29,11 @@ def test_own_prompts(engine, prompts, own_prompts):
 
 
 def test_scenario(engine, scenario):
+    """A file that was not made for this model and mode runs only if its requests fit."""
+    target, size = engine._target, engine._reference.vocabulary.size
+    if (scenario.model, scenario.mode) != (target.model.id, target.setup.mode):
+        for request in (request for request in scenario.requests if not request.refused):
+            need_room(engine, len(request.prompt), request.max_tokens)
+            if max([*request.prompt, *request.logit_bias, *request.allowed_token_ids]) >= size:
+                pytest.skip("the scenario has ids that this model lacks")
     assert_matches_reference(engine.run(scenario.requests))
