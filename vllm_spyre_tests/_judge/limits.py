@@ -10,7 +10,7 @@ from vllm_spyre_tests._data.verdicts import Limits
 
 FLOAT32 = 1e-3
 # A right engine can be noisier than Hugging Face. vLLM's AVX2 kernels, which truncate where torch
-# rounds, reach about 5 times its largest error and 4 times its mean on a model of 30 layers.
+# rounds, reach 5.3 times its largest error on SmolLM2, and in one scenario 5.7 times its mean.
 _LARGEST_FACTOR, _MEAN_FACTOR = 10.0, 6.0
 _POOLING_FACTOR, _FLOAT32_POOLING_FACTOR = 4.0, 100.0
 _FLOAT32_EPSILON = 2.0**-23
