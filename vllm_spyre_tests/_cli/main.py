@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import math
 import signal
 import sys
@@ -77,6 +78,8 @@ def parser() -> _Parser:
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # models say things that a locale may lack
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if arguments and not arguments[0].startswith("-") and arguments[0] not in _COMMANDS:
             raise UsageError(

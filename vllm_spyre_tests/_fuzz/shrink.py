@@ -47,6 +47,7 @@ class Shrinker:
             return None
         passes = (
             self._cut_short,
+            self._keep_a_pair,
             self._drop_requests,
             self._merge_waits,
             self._simplify,
@@ -98,6 +99,27 @@ class Shrinker:
                 for index in range(len(requests))
             ]
             yield [_capped(r, max(1, count)) for r, count in zip(requests, counts, strict=True)]
+
+    def _keep_a_pair(self, requests: Requests) -> Iterator[Requests]:
+        """One request may have left something behind. Run it alone, as far as it got, and first."""
+        wrong = self._judgement.findings[0].request
+        if wrong is None or len(requests) < 3:
+            return
+        victim = requests[wrong].without("arrives_at", "aborted_at")
+        earlier = [
+            index for index, r in enumerate(requests) if r.phase <= victim.phase and index != wrong
+        ]
+        for index in sorted(earlier, key=lambda n: (self._best[n].aborted is None, -n))[:4]:
+            output = self._best[index]
+            steps = (
+                None
+                if output.aborted is None
+                else len({*output.prefill_steps, *output.token_steps})
+            )
+            yield [
+                requests[index].but(phase=0, arrives_at=0, aborted_at=steps),
+                victim.but(phase=1),
+            ]
 
     def _drop_requests(self, requests: Requests) -> Iterator[Requests]:
         size = len(requests) // 2
