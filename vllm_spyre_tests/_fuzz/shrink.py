@@ -49,6 +49,7 @@ class Shrinker:
             self._cut_short,
             self._keep_a_pair,
             self._drop_requests,
+            self._close_gaps,
             self._merge_waits,
             self._simplify,
             self._trim,
@@ -128,6 +129,15 @@ class Shrinker:
                 yield requests[:start] + requests[start + size :]
             size //= 2
 
+    def _close_gaps(self, requests: Requests) -> Iterator[Requests]:
+        """Drop a request whose prefill held the others up, and bring later events forward to match."""
+        for index, dropped in enumerate(requests if len(requests) > 2 else ()):
+            saved = len(self._best[index].prefill_steps)
+            yield [
+                _earlier(request, saved) if request.phase == dropped.phase else request
+                for request in requests[:index] + requests[index + 1 :]
+            ]
+
     def _merge_waits(self, requests: Requests) -> Iterator[Requests]:
         """A request may be there only to delay another. Give each its real start, and drop one."""
         if len(requests) > 2 and len({request.phase for request in requests}) == 1:
@@ -181,3 +191,8 @@ class Shrinker:
 def _capped(request: Request, count: int) -> Request:
     count = min(count, request.max_tokens)
     return request.but(max_tokens=count, min_tokens=min(request.min_tokens, count))
+
+
+def _earlier(request: Request, steps: int) -> Request:
+    aborted_at = request.aborted_at and max(0, request.aborted_at - steps)
+    return request.but(arrives_at=max(0, request.arrives_at - steps), aborted_at=aborted_at)
