@@ -154,7 +154,7 @@ def test_limits():
     assert limits(dtype="float16", backend_probability=0.08).probability == 0.08
     assert limits(dtype="float16", backend_probability=0.08, job_probability=0.2).probability == 0.2
     derived = limits(dtype="bfloat16")
-    assert 0.05 < derived.mean_logprob < 0.25 < derived.logprob
+    assert (derived.logprob, derived.mean_logprob) == pytest.approx((2.5, 0.3))
     assert limits(tolerance=Tolerance(logprob=0.5)).origin == "set by the user"
     assert limits("embedding", dtype="bfloat16").pooling == 1.0
 

@@ -35,7 +35,8 @@ def _ticks(count: int) -> tuple[float, list[tuple[float, int]]]:
 
 
 def _wrong(failure: Failure) -> dict[tuple[int | None, int], int | None]:
-    return {(f.request, f.sample): f.position for f in failure.judgement.findings}
+    """The position of each output's first finding."""
+    return {(f.request, f.sample): f.position for f in reversed(failure.judgement.findings)}
 
 
 def _events(output: Output, wrong_position: int | None) -> dict[int, str]:
