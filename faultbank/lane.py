@@ -15,7 +15,7 @@ from vllm_spyre_tests._cli import fuzz, main
 from vllm_spyre_tests._cli.check import run_pytest
 from vllm_spyre_tests._cli.watch import in_a_fork
 from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._data.cases import NOT_STARTED, Case
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._runs.references import References
 from vllm_spyre_tests._runs.services import Services
@@ -70,9 +70,6 @@ class Lane:
             return Result(fault, size, diagnosis=case["diagnosis"]["area"], requests=len(requests))
         return Result(fault)
 
-    def close(self) -> None:
-        self._services.close()
-
     def _pytest(self, fault: Fault, label: str, *extra: str) -> Path:
         report = self._folder / f"{fault.id}-{label}"
         options = {"model": fault.model, "mode": fault.mode, "backend": "eager", "report": report}
@@ -118,4 +115,4 @@ def _cases(report: Path) -> list[dict[str, Any]]:
 
 def _failures(report: Path) -> list[dict[str, Any]]:
     failed = [case for case in _cases(report) if case["outcome"] == "failed" and case["findings"]]
-    return [case for case in failed if not {"start", "mode", "error"} & set(case["findings"])]
+    return [case for case in failed if not {*NOT_STARTED, "error"} & set(case["findings"])]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
-from vllm_spyre_tests._data.terms import Capability, Dtype, Kind, Mode, Shapes
+from vllm_spyre_tests._data.terms import POOLING_KINDS, Capability, Dtype, Kind, Mode, Shapes
 from vllm_spyre_tests._data.transcripts import EngineFacts
 from vllm_spyre_tests._processes import machine
 
@@ -73,7 +73,7 @@ class Spyre(Backend):
         return {f"{self._prefix}DYNAMO_BACKEND": self.name}
 
     def _modes_for(self, kind: Kind) -> Sequence[Mode]:
-        return (Mode.STATIC,) if kind in ("embedding", "scoring") else super()._modes_for(kind)
+        return (Mode.STATIC,) if kind in POOLING_KINDS else super()._modes_for(kind)
 
     def _dtypes_for(self, kind: Kind) -> Sequence[Dtype]:
         """2.x loads embedding models in float16 on every backend."""

@@ -4,7 +4,10 @@ import argparse
 import sys
 from pathlib import Path
 
+from vllm_spyre_tests._cli import exits
 from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._report.folder import ReportFolder
+from vllm_spyre_tests._report.tally import Tally
 from vllm_spyre_tests._report.text import harmless
 
 
@@ -19,3 +22,11 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
         if name in Options.__annotations__ and value is not None
     }
     return Settings(Options(**given), Path.cwd())
+
+
+def exit_code(tally: Tally, report: ReportFolder | None) -> int:
+    if tally.summary["failed"]:
+        return exits.FAILED
+    if report and report.trouble:
+        return exits.UNWRITTEN
+    return exits.PASSED if tally.checked_something else exits.NOTHING_CHECKED

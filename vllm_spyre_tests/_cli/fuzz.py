@@ -6,10 +6,11 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from vllm_spyre_tests._cli.common import say, settings_from
+from vllm_spyre_tests._cli import exits
+from vllm_spyre_tests._cli.common import exit_code, say, settings_from
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._data.cases import NOT_STARTED, Case
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.scenarios import Scenario
 from vllm_spyre_tests._fuzz import script
@@ -24,7 +25,6 @@ from vllm_spyre_tests._runs.targets import Target, plan
 from vllm_spyre_tests._runs.verdicts import verdict_of
 
 _DEFAULT_MODEL, _DEFAULT_REPORT = "tiny-llama", "fuzz-report"
-_FAILED, _UNWRITTEN, _NOTHING = 1, 3, 5
 
 
 def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) -> int:
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) ->
         targets = [t for t in targets if t.model.id == _DEFAULT_MODEL] or targets[:1]
     if not targets:
         say(f"nothing to fuzz: {planned[0].skip_reason if planned else 'no model is a decoder'}")
-        return _NOTHING
+        return exits.NOTHING_CHECKED
 
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
     say(f"seed {seed}")
@@ -63,9 +63,7 @@ def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) ->
         report.finish(tally, complete)
     print(text.terminal(tally))
     text.write_job_summary(tally)
-    if tally.summary["failed"]:
-        return _FAILED
-    return _UNWRITTEN if report.trouble else 0 if tally.checked_something else _NOTHING
+    return exit_code(tally, report)
 
 
 def _report_finding(
@@ -73,7 +71,7 @@ def _report_finding(
 ) -> None:
     verdict = verdict_of(case, search.examiner)
     assert verdict.failure
-    if verdict.findings[0] not in ("start", "mode"):
+    if verdict.findings[0] not in NOT_STARTED:
         name = f"{FINDINGS}/{target.id}-{tally.summary['failed'] + 1}"
         scenario = Scenario(
             requests=verdict.failure.transcript.requests,

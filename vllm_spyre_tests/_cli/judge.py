@@ -4,7 +4,8 @@ import argparse
 import functools
 from pathlib import Path
 
-from vllm_spyre_tests._cli.common import say
+from vllm_spyre_tests._cli import exits
+from vllm_spyre_tests._cli.common import exit_code, say
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._config.settings import model_dir
 from vllm_spyre_tests._data import files
@@ -17,8 +18,6 @@ from vllm_spyre_tests._report.tally import Tally
 from vllm_spyre_tests._runs.references import References
 from vllm_spyre_tests._runs.services import Services
 from vllm_spyre_tests._runs.verdicts import Examiner, verdict_of
-
-_FAILED, _INCOMPLETE, _UNWRITTEN, _NOTHING = 1, 2, 3, 5
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -69,13 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
         finish(tally, not (gaps or refusals))
     if refusals:
         raise UsageError(next(iter(refusals)))
-    if tally.summary["failed"]:
-        return _FAILED
-    if report and report.trouble:
-        return _UNWRITTEN
-    if not tally.checked_something:
-        return _NOTHING
-    return _INCOMPLETE if gaps else 0
+    return exit_code(tally, report) or (exits.INCOMPLETE if gaps else exits.PASSED)
 
 
 def _transcripts(folder: Path) -> list[Path]:

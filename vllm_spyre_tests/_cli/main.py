@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from vllm_spyre_tests._cli import exits
 from vllm_spyre_tests._data.errors import UsageError, suggest
 from vllm_spyre_tests._pytest.options import OPTIONS
 
@@ -20,7 +21,6 @@ _COMMANDS = {
     "fuzz": ("search for faults with random workloads, and shrink them", (*_ENGINE, "report")),
     "doctor": ("show what would run here, and what is wrong", _ENGINE),
 }
-_USAGE_ERROR, _INTERRUPTED = 4, 2
 
 
 class _Parser(argparse.ArgumentParser):
@@ -95,7 +95,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from vllm_spyre_tests._report.text import harmless
 
         print(f"ERROR: {harmless(str(error))}", file=sys.stderr)
-        return _USAGE_ERROR
+        return exits.BAD_USAGE
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
-        return _INTERRUPTED
+        return exits.INCOMPLETE

@@ -32,6 +32,8 @@ FindingKind = Literal[
     "assertion",
     "error",
 ]
+NOT_STARTED: tuple[FindingKind, ...] = ("start", "mode")
+"""The findings which say that the engine asked for never ran."""
 
 
 class KnownFailure(Record):

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 
-from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._data.cases import NOT_STARTED, Case
 from vllm_spyre_tests._data.transcripts import Transcript
 from vllm_spyre_tests._data.verdicts import Judgement, Verdict
 from vllm_spyre_tests._fuzz.shrink import Shrinker
@@ -47,7 +47,7 @@ class Search:
             self._count += 1
             if judgement.findings:
                 yield self._finding(transcript, judgement)
-                if judgement.findings[0].kind in ("start", "mode"):
+                if judgement.findings[0].kind in NOT_STARTED:
                     return
                 continue
             self._passed += 1
@@ -76,7 +76,7 @@ class Search:
     def _finding(self, transcript: Transcript, judgement: Judgement) -> Case:
         case = self._bench._case()
         case = case.but(id=f"{case.id[:-1]}-workload{self._count}]", facts=self._lab.facts)
-        if judgement.findings[0].kind in ("start", "mode"):
+        if judgement.findings[0].kind in NOT_STARTED:
             return case.but(transcripts=[transcript])
         self._say(
             f"workload {self._count} went wrong; confirming it on a fresh engine, and shrinking"

@@ -121,10 +121,8 @@ class Lab:
         if not target.server:
             return OfflineEngine(self._order(target))
 
-        from vllm_spyre_tests._engines.server import (
-            OwnServer,
-            RunningServer,
-        )  # openai is slow to load
+        # Imported late, because openai is slow to load.
+        from vllm_spyre_tests._engines.server import OwnServer, RunningServer
 
         if target.url:
             timeout = self.settings.timeouts.step or target.backend._step_timeout

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from vllm_spyre_tests._data.cases import Case, FindingKind, KnownFailure, Standard
+from vllm_spyre_tests._data.cases import NOT_STARTED, Case, FindingKind, KnownFailure, Standard
 from vllm_spyre_tests._data.expected import Expected
 from vllm_spyre_tests._data.transcripts import Output, Transcript
 from vllm_spyre_tests._data.verdicts import Failure, Finding, Judgement, Limits, Verdict
@@ -98,7 +98,7 @@ def _compare(case: Case, examiner: Examiner, verdict: Verdict) -> Verdict:
             break
     errors = [error for j in counted for trace in j.traces for error in trace.errors]
     answered = any(o.tokens or o.vector or o.refusal for t in case.transcripts for o in t.outputs)
-    started = failure.judgement.findings[0].kind not in ("start", "mode") if failure else answered
+    started = failure.judgement.findings[0].kind not in NOT_STARTED if failure else answered
     return verdict.but(
         tokens_checked=sum(judgement.tokens_checked for judgement in counted),
         max_error=max(errors, default=None),
@@ -147,7 +147,7 @@ def _conclude(case: Case, verdict: Verdict, findings: Sequence[Finding]) -> Verd
     failure = verdict.failure
     leak = bool(failure and failure.transcript.role == "probe")
     lines = [*[_LEAK] * leak, describe(findings)]
-    if failure and findings[0].kind not in ("start", "mode"):
+    if failure and findings[0].kind not in NOT_STARTED:
         lines += [
             f"diagnosis: {failure.diagnosis.area}",
             *(f"  {e}" for e in failure.diagnosis.evidence),
