@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import shutil
 import signal
 import statistics
 import subprocess
@@ -17,8 +16,7 @@ from benchmarks.measure import KIT, measure
 from faultbank.planting import bank, copy_plugin, planted
 from vllm_spyre_tests import EngineSetup, Mode
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._data.files import cache_folder
-from vllm_spyre_tests._engines import environment
+from vllm_spyre_tests._engines import environment, vllm_api
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests.suite._inputs import NATURAL
@@ -33,6 +31,7 @@ def _ratio(tops: list[float], bottoms: list[float]) -> float:
 
 
 def against_peer(folder: Path, pairs: int) -> Iterator[Row]:
+    """Both sides keep their cache of Hugging Face's answers, which the first pair may have to fill."""
     source = peer.fetch()
     locate.fetch(peer.MODEL, None, None, print)
     contained = environment.for_services(machine.cores())
@@ -43,7 +42,6 @@ def against_peer(folder: Path, pairs: int) -> Iterator[Row]:
     theirs, ours, suite = [], [], []
     for _ in range(pairs):
         theirs.append(measure(peer.COMMAND, source, env).seconds)
-        shutil.rmtree(cache_folder("reference"))
         ours.append(measure(same, folder).seconds)
         suite.append(measure(whole, folder).seconds)
     speed, share = _ratio(theirs, ours), _ratio(suite, theirs)
@@ -57,7 +55,7 @@ def against_bare(folder: Path, pairs: int) -> Iterator[Row]:
     eager = registry.load("eager")
     setup = EngineSetup(mode=Mode.CONTINUOUS, shapes=eager.shapes, dtype="float32")
     env = {**environment.for_services(machine.cores()), **eager.environment(setup)}
-    env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "MASTER_PORT": "0"}
+    env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     model = str(locate.on_disk("tiny-llama", None, None))
     script = (sys.executable, str(Path(__file__).with_name("bare.py")), model, *NATURAL)
     measure(_QUICK, folder)  # a rerun is what is measured
@@ -137,6 +135,7 @@ def main() -> None:
     }
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"unknown part {unknown.pop()!r}")
+    vllm_api.host_rendezvous()  # for the engines of the peer and the bare script
     print("| Work | Target | Measured | Met |\n|---|---|---|---|", flush=True)
     for name in options.parts or parts:
         with tempfile.TemporaryDirectory() as folder:

@@ -114,3 +114,15 @@ def test_watch_runs_the_edit(run, plugin):
         wait_for(lambda: "exit code 1" in run.output())
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 1
+
+
+def test_watch_recovers_from_a_file_that_failed_on_import(kit):
+    plugin = copy_plugin(kit.folder / "copy")
+    typo = FAULTS["server-room"].but(edits=[("class SpyrePlatform", "clas SpyrePlatform")])
+    with planted(typo, plugin):
+        kit.start("check", *ONE_ENGINE, "-m", "basic", "--watch", PYTHONPATH=str(plugin.parent))
+        wait_for(lambda: "exit code" in kit.output())
+        assert "SyntaxError" in kit.output()
+    wait_for(lambda: kit.output().count("exit code") == 2)
+    assert "imported again" in kit.output()
+    assert "exit code 0" in kit.output()

@@ -106,6 +106,7 @@ class _OnCpu(Spyre):
     _preload = (
         "fms.models",
         "fms.models.hf",
+        "fms.utils.spyre.paged",
         "transformers.models.mistral3.configuration_mistral3",
     )
 

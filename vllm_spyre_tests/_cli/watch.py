@@ -2,7 +2,7 @@
 
 Each engine is forked afresh and imports the plugin's worker code itself, so it runs the edit.
 The few plugin files that vLLM loads on import are already in the launcher. An edit to one of
-those starts a new launcher.
+those, or to a data file that they may have read, starts a new launcher.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from pathlib import Path
 
 from vllm_spyre_tests._cli.common import say
 from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._processes.services import when_orphaned
+from vllm_spyre_tests._processes.services import IMPORTED, when_orphaned
 from vllm_spyre_tests._runs.services import Services
 from vllm_spyre_tests._runs.targets import Target
 
@@ -30,8 +30,8 @@ def watch(targets: Sequence[Target], services: Services, run_tests: Callable[[],
     if not folders:
         raise UsageError("--watch found no plugin to watch. See `vllm-spyre-tests doctor`")
     importlib.import_module("pytest")
+    before = _snapshot(folders)
     while True:
-        before = _snapshot(folders)
         for target in targets:
             services.launcher(target.backend)
         services.reference().close()
@@ -42,32 +42,39 @@ def watch(targets: Sequence[Target], services: Services, run_tests: Callable[[],
                 time.sleep(_POLL)
         except KeyboardInterrupt:
             return status
-        changed = {
-            path for path in before.keys() | after.keys() if before.get(path) != after.get(path)
-        }
-        say(f"changed: {', '.join(sorted(Path(path).name for path in changed))}")
+        changed = {p for p in before.keys() | after.keys() if before.get(p) != after.get(p)}
+        before = after
+        say(f"changed: {', '.join(sorted(path.name for path in changed))}")
         for path in changed:  # Python trusts bytecode of the same size and second
             with contextlib.suppress(OSError):
-                Path(importlib.util.cache_from_source(path)).unlink()
-        if changed & _imported(services):
-            say("vLLM loads that file on import, so it is imported again")
+                Path(importlib.util.cache_from_source(str(path))).unlink()
+        imported = _imported(services)
+        if any(path.suffix != ".py" or _module(path, folders) in imported for path in changed):
+            say("vLLM may load that file on import, so it is imported again")
             services.close()
 
 
+def _module(path: Path, folders: Sequence[Path]) -> str:
+    package = next(folder for folder in folders if path.is_relative_to(folder))
+    return ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
 def _imported(services: Services) -> set[str]:
-    paths: set[str] = set()
+    modules: set[str] = set()
     for folder in services.addresses.values():
         with contextlib.suppress(OSError, ValueError):
-            paths |= set(json.loads(Path(folder, "imported.json").read_text()))
-    return paths
+            modules |= set(json.loads(Path(folder, IMPORTED).read_text()))
+    return modules
 
 
-def _snapshot(folders: Sequence[Path]) -> dict[str, tuple[int, int]]:
+def _snapshot(folders: Sequence[Path]) -> dict[Path, tuple[int, int]]:
     state = {}
     for path in (path for folder in folders for path in folder.rglob("[!.]*")):
         if path.suffix in (".py", ".yaml", ".json"):
             with contextlib.suppress(OSError):
-                state[str(path)] = (path.stat().st_mtime_ns, path.stat().st_size)
+                state[path] = (path.stat().st_mtime_ns, path.stat().st_size)
     return state
 
 

@@ -7,7 +7,9 @@ from packaging.specifiers import SpecifierSet
 from pydantic import field_validator
 
 from vllm_spyre_tests._data.base import Record
+from vllm_spyre_tests._data.errors import suggest
 from vllm_spyre_tests._data.files import FORMAT
+from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Capability, Dtype, Kind, Mode, Shapes, Tolerance
 from vllm_spyre_tests._data.transcripts import EngineFacts, Transcript
 
@@ -56,12 +58,22 @@ class KnownFailure(Record):
     models: tuple[str, ...] = ()
     avoid: tuple[str, ...] = ()
     """Request fields that random workloads leave alone, so that they do not find it again."""
+    avoid_in_batches: tuple[str, ...] = ()
+    """Fields that they give only to a request that runs alone."""
 
     @field_validator("versions")
     @classmethod
     def _is_a_range(cls, versions: str) -> str:
         SpecifierSet(versions)
         return versions
+
+    @field_validator("avoid", "avoid_in_batches")
+    @classmethod
+    def _are_fields(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        optional = Request.model_fields.keys() - {"prompt"}
+        if unknown := [name for name in names if name not in optional]:
+            raise ValueError(f"unknown field {unknown[0]!r}. {suggest(unknown[0], optional)}")
+        return names
 
     def narrowed_to(self, test: str) -> "KnownFailure | None":
         """With only the patterns that match this test, or None if there are none."""

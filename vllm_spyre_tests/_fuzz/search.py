@@ -81,9 +81,7 @@ class Search:
         self._say(
             f"workload {self._count} went wrong; confirming it on a fresh engine, and shrinking"
         )
-        shrinker = Shrinker(
-            Trials(self._lab, self._target, self.examiner), self._bench.shapes, self._say
-        )
+        shrinker = Shrinker(Trials(self._lab, self._target, self.examiner), self._bench, self._say)
         if smallest := shrinker.shrink(transcript, judgement, list(self._lab.history)):
             return case.but(transcripts=[smallest], isolation=shrinker.conclusion())
         return case.but(

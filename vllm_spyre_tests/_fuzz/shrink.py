@@ -5,18 +5,21 @@ current scenario if it gives a finding of the same family.
 """
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from pydantic import ValidationError
 
 from vllm_spyre_tests._data.scenarios import Request
-from vllm_spyre_tests._data.terms import Shapes
 from vllm_spyre_tests._data.transcripts import Transcript
 from vllm_spyre_tests._data.verdicts import Judgement
+from vllm_spyre_tests._runs.bench import Bench
 from vllm_spyre_tests._runs.trials import Trials, one_after_another
 
 _SECONDS = 240
+_REPEATS_BY_CHANCE = 3
 Requests = list[Request]
 
 
@@ -26,8 +29,9 @@ def _family(judgement: Judgement) -> str:
 
 
 class Shrinker:
-    def __init__(self, trials: Trials, shapes: Shapes, say: Callable[[str], None]) -> None:
-        self._trials, self._shapes, self._say = trials, shapes, say
+    def __init__(self, trials: Trials, engine: Bench, say: Callable[[str], None]) -> None:
+        self._trials, self._engine, self._say = trials, engine, say
+        self._shapes = engine.shapes
         self._deadline = time.monotonic() + _SECONDS
         self._tried: set[str] = set()
 
@@ -48,6 +52,7 @@ class Shrinker:
         passes = (
             self._cut_short,
             self._keep_a_pair,
+            self._concentrate,
             self._drop_requests,
             self._close_gaps,
             self._merge_waits,
@@ -81,9 +86,12 @@ class Shrinker:
         ):
             return False
         self._tried.add(key)
-        transcript, judgement = self._trials.run(candidate)
-        if not judgement.findings or _family(judgement) != _family(self._judgement):
-            return False
+        # Shrunk to where it fails only by luck, a finding would not replay.
+        by_chance = any(request.temperature and request.seed is None for request in candidate)
+        for _ in range(_REPEATS_BY_CHANCE if by_chance and len(candidate) <= 4 else 1):
+            transcript, judgement = self._trials.run(candidate)
+            if not judgement.findings or _family(judgement) != _family(self._judgement):
+                return False
         self._best, self._judgement = transcript, judgement
         return True
 
@@ -120,6 +128,28 @@ class Shrinker:
             yield [
                 requests[index].but(phase=0, arrives_at=0, aborted_at=steps),
                 victim.but(phase=1),
+            ]
+
+    def _concentrate(self, requests: Requests) -> Iterator[Requests]:
+        """What many requests use up bit by bit, a few that each fill the engine may use up too."""
+        if len(requests) <= 3 or _family(self._judgement) not in ("crash", "hang", "refusal"):
+            return
+        engine = self._engine
+        tokens = min(self._shapes.block, engine.room(1))
+        length = engine.longest_prompt(tokens)
+        pool = [token for request in requests for token in request.prompt] * length
+        all_prefilled = 2 * engine.slots * math.ceil(length / self._shapes.chunk)
+        every_slot: dict[str, Any] = {"n": engine.slots, "temperature": 1.0, "seed": 0}
+        for aborted_at in (all_prefilled, None):
+            yield [
+                Request(
+                    pool[n:][:length],
+                    max_tokens=tokens,
+                    phase=n,
+                    aborted_at=aborted_at,
+                    **every_slot,
+                )
+                for n in range(3)
             ]
 
     def _drop_requests(self, requests: Requests) -> Iterator[Requests]:

@@ -14,26 +14,28 @@ class Workloads:
     """The sequence depends only on the seed, the model's tokenizer and the engine's shapes."""
 
     def __init__(self, engine: Bench, seed: int, unseeded: bool = True, steer: bool = True) -> None:
-        """`steer` leaves out the request fields that known failures name."""
+        """`steer` keeps the request fields that known failures name from showing them again."""
         self._engine = engine
         self._random = random.Random(seed)
         self._prompts = engine._prompts(f"workload {seed}")
         self._unseeded = unseeded
-        self._avoid = {
-            field for known in engine._known_failures() if steer for field in known.avoid
-        }
+        known = engine._known_failures() if steer else []
+        self._never = {name for failure in known for name in failure.avoid}
+        self._only_alone = {name for failure in known for name in failure.avoid_in_batches}
         self._longest = engine.longest_prompt()
         self._recent: list[tuple[int, ...]] = []
         self._size = engine._reference.vocabulary.size
 
     def next(self) -> list[Request]:
         rng = self._random
+        if self._unseeded and rng.random() < 0.04:
+            return self._twins()
         count = rng.choice([1, 2, 3, 3, 4, 5, min(self._engine.slots, 8) + 2])
         # Each workload leans on a few settings, so that they meet one another in a batch.
         kinds = [self._sampled, self._penalised, self._biased, self._restricted, self._stopped]
         favoured = rng.sample(kinds, rng.choice([0, 1, 1, 2, 3]))
         requests = []
-        for _ in range(count):
+        for index in range(count):
             prompt = self._prompt()
             wanted = rng.choice([1, 2, 3, 6, 10, 16, 20, 20, self._engine.shapes.block + 2])
             fields: dict[str, Any] = {
@@ -46,14 +48,22 @@ class Workloads:
             for kind in favoured:
                 if rng.random() < 0.65:
                     fields |= kind(fields["max_tokens"])
-            requests.append(Request(prompt, **self._allowed(fields)))
+            requests.append(self._steered(Request(prompt, **fields), own_phase=index + 1))
         return requests
 
-    def _allowed(self, fields: dict[str, Any]) -> dict[str, Any]:
-        fields = {name: value for name, value in fields.items() if name not in self._avoid}
-        if "allowed_token_ids" in fields:  # other masks could leave it nothing to say
-            fields = {k: v for k, v in fields.items() if k not in ("bad_words", "min_tokens")}
-        return fields
+    def _steered(self, request: Request, own_phase: int) -> Request:
+        request = request.without(*self._never)
+        if request.allowed_token_ids:  # other masks could leave it nothing to say
+            request = request.without("bad_words", "min_tokens")
+        if self._only_alone & request.settings.keys() and self._random.random() < 0.5:
+            return request.but(phase=own_phase, n=1)
+        return request.without(*self._only_alone)
+
+    def _twins(self) -> list[Request]:
+        """Unseeded rows with one prompt, which would say the same if they shared their noise."""
+        prompt = self._prompts.of_length(min(self._random.randint(1, 24), self._longest))
+        tokens = min(20, self._engine.room(len(prompt)))
+        return [Request(prompt, max_tokens=tokens, temperature=self._random.choice([0.7, 1.5]))] * 4
 
     def _prompt(self) -> tuple[int, ...]:
         rng, shapes = self._random, self._engine.shapes
@@ -73,6 +83,9 @@ class Workloads:
             ]
             length = min(max(length, len(start) + rng.choice([0, 1, shapes.block])), self._longest)
         prompt = self._prompts.of_length(length, start=start)
+        if rng.random() < 0.1:  # an id that a plugin might take for padding or for the end
+            at = rng.randrange(length)
+            prompt = (*prompt[:at], rng.choice([0, *self._prompts.eos]), *prompt[at + 1 :])
         self._recent = [*self._recent[-_REMEMBERED_PROMPTS:], prompt]
         return prompt
 

@@ -25,7 +25,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from vllm_spyre_tests._processes.services import Post
+from vllm_spyre_tests._processes.services import IMPORTED, Post
 from vllm_spyre_tests._processes.wire import Wire
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -160,6 +160,13 @@ def _become_child(order: dict[str, Any], wire: Wire) -> NoReturn:
         os._exit(status)
 
 
+class _Witness:
+    """Notes each module that is asked for. One that fails to load is not in `sys.modules`."""
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        _attempted.add(name)
+
+
 def _preload(post: Post, modules: list[str]) -> None:
     """Import what can be imported. A child that needs the rest fails with its own traceback."""
     if not (modules := [module for module in modules if module not in _attempted]):
@@ -175,16 +182,17 @@ def _preload(post: Post, modules: list[str]) -> None:
     watcher = threading.Thread(target=leave_if_abandoned)
     watcher.start()
     gc.disable()  # imports only allocate, and frozen objects stay shared with the children
+    sys.meta_path.insert(0, witness := _Witness())
     for module in modules:
         with contextlib.suppress(Exception):
             importlib.import_module(module)
+    sys.meta_path.remove(witness)
     gc.freeze()
     gc.enable()
     loaded.set()
     watcher.join()
-    files = [vars(m).get("__file__") for m in list(sys.modules.values()) if hasattr(m, "__dict__")]
     with contextlib.suppress(OSError):
-        (post.folder / "imported.json").write_text(json.dumps([str(f) for f in files if f]))
+        (post.folder / IMPORTED).write_text(json.dumps(sorted(_attempted)))
 
 
 if __name__ == "__main__":

@@ -147,12 +147,13 @@ def _conclude(case: Case, verdict: Verdict, findings: Sequence[Finding]) -> Verd
     failure = verdict.failure
     leak = bool(failure and failure.transcript.role == "probe")
     lines = [*[_LEAK] * leak, describe(findings)]
-    if failure and findings[0].kind not in NOT_STARTED:
+    started = findings[0].kind not in NOT_STARTED
+    if failure and started:
         lines += [
             f"diagnosis: {failure.diagnosis.area}",
             *(f"  {e}" for e in failure.diagnosis.evidence),
         ]
-    in_baseline = failure and failure.transcript.role == "baseline"
+    in_baseline = started and failure and failure.transcript.role == "baseline"
     if excuses := [] if in_baseline else _excuses(case, findings, leak):
         lines.insert(0, f"known failure {excuses[0].id}: {excuses[0].reason}")
     elif due:
