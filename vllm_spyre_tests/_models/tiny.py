@@ -10,12 +10,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-_REVISION = 1
+_REVISION = 2
 """Part of the folder's name. Raise it whenever the generated files change."""
 
 _SPECIAL_TOKENS = ("<pad>", "<s>", "</s>")
 _PAD, _BOS, _EOS = 256, 257, 258
-_VOCABULARY, _HIDDEN, _INNER, _LAYERS, _HEADS, _KV_HEADS = 259, 256, 512, 2, 4, 2
+_VOCABULARY, _HIDDEN, _INNER, _LAYERS, _HEADS, _KV_HEADS = 259, 128, 256, 2, 4, 2
 
 _ARCHITECTURES: dict[str, dict[str, Any]] = {
     "tiny-llama": {"architectures": ["LlamaForCausalLM"], "model_type": "llama"},
@@ -24,7 +24,7 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
         "architectures": ["GraniteForCausalLM"],
         "model_type": "granite",
         "embedding_multiplier": 3.0,
-        "attention_multiplier": 0.09,
+        "attention_multiplier": 0.13,
         "residual_multiplier": 0.6,
         "logits_scaling": 0.8,
     },
@@ -117,7 +117,7 @@ def _write_weights(seed: int, folder: Path) -> None:
         }.items():
             shapes[f"model.layers.{layer}.{part}"] = shape
     weights = {
-        f"{name}.weight": random.normal(1.0 if len(shape) == 1 else 0.0, 0.1, shape).astype("<f4")
+        f"{name}.weight": random.normal(1.0 if len(shape) == 1 else 0.0, 0.14, shape).astype("<f4")
         for name, shape in shapes.items()
     }
     weights["lm_head.weight"][_EOS] *= 1.5  # so that some answers end by themselves
