@@ -3,11 +3,15 @@
 import contextlib
 import subprocess
 import sys
+import threading
 
 import pytest
 
-from vllm_spyre_tests import EngineSetup, Mode, Shapes
+from vllm_spyre_tests import EngineSetup, Mode, Request, Shapes
 from vllm_spyre_tests._backends import cards, registry
+from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._runs.lab import Lab
+from vllm_spyre_tests._runs.targets import plan
 
 _HOLD = "import sys; f = open(sys.argv[1]); print(flush=True); sys.stdin.read()"
 _CLAIM = """
@@ -65,6 +69,26 @@ def test_the_lock_holds_between_runs_and_dies_with_its_run(vfio):
         other.kill()
         with cards.claim(2, 30, print) as claimed:
             assert claimed
+
+
+def test_a_worker_of_the_same_run_is_waited_for_past_the_limit(vfio, monkeypatch):
+    monkeypatch.setenv("PYTEST_XDIST_TESTRUNUID", "ours")
+    said = []
+    with running(_CLAIM, vfio) as sibling:
+        threading.Timer(1, sibling.stdin.close).start()
+        with cards.claim(2, 0, said.append) as claimed:
+            assert claimed
+    assert "another worker of this run" in said[0]
+
+
+def test_busy_cards_fail_a_start_without_ruling_out_the_next(vfio, services, tmp_path):
+    (tmp_path / "vllm-spyre-tests.toml").write_text("timeouts.cards = 0.3")
+    settings, said = Settings(Options(model=["tiny-llama"], backend=["sendnn"]), tmp_path), []
+    lab, target = Lab(settings, services, said.append), plan(settings, print)[0]
+    for _ in range(2):
+        with running(_HOLD, vfio / "9"), running(_HOLD, vfio / "10") as stranger:
+            assert f"pid {stranger.pid}" in lab.run(target, [Request([1])]).fault.cause
+    assert sum("waiting for" in line for line in said) == 1
 
 
 def test_a_foreign_holder_is_named_and_left_alone(vfio):

@@ -146,6 +146,23 @@ def test_own_prompts_scenarios_and_liveness(warm):
     assert "NOT COMPARED" in result.output
 
 
+def test_small_shapes_and_a_missing_capability_skip(warm):
+    requests = '[{"prompt": [1], "constraint": {"regex": "a"}}]'
+    scenario = warm.write("bound.json", f'{{"format": 1, "requests": {requests}}}')
+    warm.write("vllm-spyre-tests.toml", "hardware.cpu.shapes.context = 128")
+    result = warm("check", *ONE_ENGINE, "--scenario", scenario, "-k", "scenario or are_reused")
+    assert [*result.outcomes.values()] == ["skipped"] * 2
+
+
+def test_fuzz_covers_every_mode_of_the_first_model(warm):
+    warm.write("vllm-spyre-tests.toml", 'models = ["tiny-granite"]')
+    result = warm("fuzz", "--mode", "static,continuous", "--minutes", "0.001", "--seed", "1")
+    assert (result.code, [c["mode"] for c in result.report["cases"]]) == (
+        0,
+        ["static", "continuous"],
+    )
+
+
 def test_a_test_of_ones_own_is_judged_even_if_it_forgets_to_ask(warm):
     other = shutil.copytree(locate.on_disk("tiny-granite", None, None), warm.folder / "other")
     test = warm.write(

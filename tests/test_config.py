@@ -179,3 +179,38 @@ def test_hub_errors_become_one_message(monkeypatch, name, words):
     monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
     with pytest.raises(UsageError, match=f"o/absent.*{words}.*HF_TOKEN"):
         locate.fetch("o/absent", None, None, print)
+
+
+def test_a_model_listed_twice_with_other_settings_is_refused(load):
+    assert list(models(load('models = ["o/a", "o/a"]'))) == ["o/a"]
+    with pytest.raises(UsageError, match="o/a twice"):
+        load('models = ["o/a", { id = "o/a", revision = "b" }]')
+
+
+def test_a_model_that_lacks_the_mode_is_skipped_and_not_dropped(load):
+    settings = load('models = [{ id = "o/a", kind = "embedding" }]', mode=["chunked"])
+    assert "no chunked mode for embedding" in plan(settings, print)[0].skip_reason
+
+
+def test_a_models_files_are_read_even_if_its_kind_is_given(load, tmp_path):
+    folder = shutil.copytree(locate.on_disk("tiny-llama", None, None), tmp_path / "mine")
+    changes = {"n_positions": 300, "quantization_config": {"bits": 8}, "dtype": "bfloat16"}
+    (folder / "config.json").write_text(json.dumps(contents.config(folder) | changes))
+    target = plan(load('models = [{ id = "./mine", kind = "decoder" }]'), print)[0]
+    assert (target.setup.shapes.context, target.stored_dtype) == (256, "bfloat16")
+    assert "quantized" in target.marks
+
+
+def test_a_known_failure_names_models_and_backends_as_the_rest_of_the_file_does(load, tmp_path):
+    def with_known(where):
+        entry = 'id = "ours", plugin = "vllm", reason = "r", tests = [], findings = []'
+        return load(f"known_failures = [{{ {entry}, {where} }}]")
+
+    found = with_known('models = ["./mine"]').known_failures(
+        registry.load("eager"), "static", str(tmp_path / "mine")
+    )
+    assert "ours" in [known.id for known in found]
+    with pytest.raises(UsageError, match="Did you mean 'eager'"):
+        with_known('backends = ["eagr"]')
+    with pytest.raises(UsageError, match="Did you mean 'min_p'"):
+        with_known('avoid = ["minp"]')

@@ -92,3 +92,21 @@ def test_the_root_cause_is_not_its_echo():
 (EngineCore pid=5) ERROR [core.py:9] ModuleNotFoundError: No module named 'torch_sendnn'
 (APIServer pid=4) RuntimeError: Engine core initialization failed. See root cause above."""
     assert root_cause(log) == "ModuleNotFoundError: No module named 'torch_sendnn'"
+
+
+_SHORT_OF_MEMORY = """
+def test_it(engine, prompts):
+    plain = Request(prompts.of_length(12))
+    letters = [chr(token) for token in range(33, 127)]
+    pilot = engine.run(plain.but(prompt=prompts.of_length(12)) for _ in range(12))
+    prompt = next(out.prompt for out in pilot.outputs if chr(out.tokens[0]) in letters)
+    engine.run([Request(prompt, bad_words=letters)])
+    engine._lab.references.free_up()
+"""
+
+
+def test_a_leak_shows_although_the_engine_gives_way_to_the_reference(warm):
+    """In this release of the plugin, bad words outlive their request."""
+    result = warm("check", *ONE_ENGINE, warm.write("test_it.py", HEADER + _SHORT_OF_MEMORY))
+    assert "memory is short" in result.output
+    assert result.case("test_it")["findings"] == ["leak"]

@@ -133,6 +133,12 @@ def test_a_known_failure_must_fail_in_its_own_way(tiny, right):
     assert outcome(right, KNOWN.but(tests=[], sometimes=["*"])).outcome == "passed"
 
 
+def test_a_known_failed_start_excuses_a_baseline_too(tiny, right):
+    failed = right.but(fault=Fault(kind="start", cause="a boom"), role="baseline", outputs=())
+    result = verdict(tiny, failed, known_failures=[KNOWN.but(findings=["start"])])
+    assert (result.outcome, result.checked) == ("known_failure", "nothing")
+
+
 def test_a_known_failure_hides_nothing_else(tiny, right):
     known = {"known_failures": [KNOWN.but(findings=["token"])]}
     banned = right.but(requests=[right.requests[0].but(logit_bias={right[0].tokens[0]: -100})])
@@ -156,6 +162,7 @@ def test_limits():
     derived = limits(dtype="bfloat16")
     assert (derived.logprob, derived.mean_logprob) == pytest.approx((2.5, 0.3))
     assert limits(tolerance=Tolerance(logprob=0.5)).origin == "set by the user"
+    assert limits(tolerance=Tolerance(logprob=0.5, pooling=0.1)).headline == 0.5
     assert limits("embedding", dtype="bfloat16").pooling == 1.0
 
 

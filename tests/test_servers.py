@@ -78,8 +78,9 @@ def by_hand(kit):
 
 
 def test_base_url(warm, by_hand):
-    result = warm("check", "--base-url", by_hand, "--model", "tiny-llama", VLLM_API_KEY=KEY)
-    assert result.code == 0
+    long = ("--prompts", warm.write("prompts.txt", "long " * 40))
+    result = warm("check", "--base-url", by_hand, "--model", "tiny-llama", *long, VLLM_API_KEY=KEY)
+    assert (result.code, result.case("own_prompts")["outcome"]) == (0, "passed")
     assert result.report["summary"]["passed"] > 10
     assert "control of the engine" in result.case("test_one_request")["message"]
 

@@ -1,7 +1,5 @@
 """The pytest plugin. To use its fixtures in tests of your own, name it in `pytest_plugins`."""
 
-from pathlib import Path
-
 import pytest
 
 from vllm_spyre_tests._backends import cards as _cards
@@ -9,6 +7,7 @@ from vllm_spyre_tests._processes import machine as _machine
 from vllm_spyre_tests._pytest import collection as _collection
 from vllm_spyre_tests._pytest import execution as _execution
 from vllm_spyre_tests._pytest import run as _run
+from vllm_spyre_tests._pytest.options import SUITE as _SUITE
 from vllm_spyre_tests._pytest.reporting import Reporting as _Reporting
 from vllm_spyre_tests._runs.bench import Bench as _Bench
 from vllm_spyre_tests._runs.prompts import Prompts as _Prompts
@@ -23,7 +22,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
     """`check` without a path means the suite, and none of the working directory's conftests."""
     given = early_config.known_args_namespace
     if given.vllm_front and not given.file_or_dir:
-        given.file_or_dir = [str(Path(__file__).with_name("suite"))]
+        given.file_or_dir = [str(_SUITE)]
         args.extend(given.file_or_dir)
 
 

@@ -14,6 +14,8 @@ from vllm_spyre_tests._data.errors import UsageError
 
 _VFIO = Path("/dev/vfio")
 LOCKS_VARIABLE = "VLLM_SPYRE_TESTS_LOCKS"
+_OURS = "in use by another worker of this run"
+_LETTING_GO = 1.0
 
 
 class CardsBusy(Exception):
@@ -80,6 +82,8 @@ def claim(count: int, timeout: float, say: Callable[[str], None]) -> Iterator[Ma
                 yield {"SPYRE_DEVICES": ",".join(str(card.index) for card in free)}
                 return
         state = "; ".join(busy) or f"there are only {len(free)}"
+        if _OURS in state:  # its work is bounded, and takes as long as it takes
+            deadline = time.monotonic() + max(timeout, _LETTING_GO)
         if time.monotonic() >= deadline:
             raise CardsBusy(f"waited {timeout:g} s for {count} card(s): {state}")
         if state != announced:
@@ -92,14 +96,23 @@ def _take(card: Card, locks: contextlib.ExitStack) -> str | None:
     # Not the temporary folder that TMPDIR names: all users and jobs must meet at the same file.
     folder = Path(os.environ.get(LOCKS_VARIABLE, "/tmp"))
     lock = FileLock(folder / f"vllm-spyre-tests-card-{card.device.name}.lock", mode=0o666)
+    run = os.environ.get("PYTEST_XDIST_TESTRUNUID")
+    note = folder / f"vllm-spyre-tests-card-{card.device.name}-{run}.pid"
     try:
         lock.acquire(blocking=False)
     except (Timeout, PermissionError):
+        with contextlib.suppress(OSError, ValueError):
+            if run and psutil.pid_exists(int(note.read_text())):
+                return _OURS
         return " and ".join(["locked by another run", *(f"open in {h}" for h in holders(card))])
     if held := holders(card):
         lock.release()
         return f"held by {', '.join(held)}"
     locks.callback(lock.release)
+    if run:
+        with contextlib.suppress(OSError):
+            note.write_text(str(os.getpid()))
+            locks.callback(note.unlink, missing_ok=True)
     return None
 
 

@@ -75,9 +75,11 @@ class Spyre(Backend):
     def _modes_for(self, kind: Kind) -> Sequence[Mode]:
         return (Mode.STATIC,) if kind in POOLING_KINDS else super()._modes_for(kind)
 
-    def _dtypes_for(self, kind: Kind) -> Sequence[Dtype]:
-        """2.x loads embedding models in float16 on every backend."""
-        return ("float16",) if kind == "embedding" and not self._legacy else self.dtypes
+    def _dtypes_for(self, kind: Kind, stored: Dtype) -> Sequence[Dtype]:
+        """2.x loads embedding models in float16, and cross-encoders as they are stored."""
+        if self._legacy or self.hardware != "cpu" or kind not in POOLING_KINDS:
+            return self.dtypes
+        return ("float16",) if kind == "embedding" else (stored,)
 
     def _mode_that_ran(self, facts: EngineFacts) -> Mode | None:
         schedulers = {

@@ -13,12 +13,11 @@ from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._data.files import cache_folder
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._processes import machine
-from vllm_spyre_tests._pytest.options import OPTIONS
+from vllm_spyre_tests._pytest.options import OPTIONS, SUITE
 from vllm_spyre_tests._runs.references import memory_for
 from vllm_spyre_tests._runs.services import Services
 from vllm_spyre_tests._runs.targets import Target, plan
 
-_SUITE = Path(__file__).parent.with_name("suite")
 _MOST_WORKERS = 4
 _ONLY_LOOKS = re.compile(r"--(co|collect-only|markers|fixtures|version)$")
 _CHOOSES_PROCESSES = re.compile(
@@ -56,11 +55,11 @@ def run_pytest(arguments: Sequence[str], services: Services) -> int:
     import pytest
 
     own_tests = any(argument.partition("::")[0].endswith(".py") for argument in arguments)
-    root = Path.cwd() if own_tests else _SUITE
+    root = Path.cwd() if own_tests else SUITE
     cache = cache_folder("pytest") / hashlib.sha256(bytes(Path.cwd())).hexdigest()[:12]
     fixed = [
         "-c",
-        str(_SUITE / "pytest.ini"),
+        str(SUITE / "pytest.ini"),
         f"--rootdir={root}",
         f"--override-ini=cache_dir={cache}",
     ]

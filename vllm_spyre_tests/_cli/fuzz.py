@@ -33,8 +33,10 @@ def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) ->
         t for t in plan(settings, say) if t.setup.kind == "decoder" and t.smallest and not t.server
     ]
     targets = [target for target in planned if not target.skip_reason]
-    if not settings.named:
-        targets = [t for t in targets if t.model.id == _DEFAULT_MODEL] or targets[:1]
+    if targets and not settings.named:
+        models = [target.model.id for target in targets]
+        model = _DEFAULT_MODEL if _DEFAULT_MODEL in models else models[0]
+        targets = [target for target in targets if target.model.id == model]
     if not targets:
         say(f"nothing to fuzz: {planned[0].skip_reason if planned else 'no model is a decoder'}")
         return exits.NOTHING_CHECKED

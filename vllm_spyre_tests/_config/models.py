@@ -26,7 +26,7 @@ class Model:
             changes[key] = _merged(getattr(self.entry, key), getattr(settings, key))
             self.origins[key] = f"{layer.origin} {section}"
         if reference := changes.get("reference"):
-            changes["reference"] = _located(reference, layer)
+            changes["reference"] = located(reference, layer)
         self.entry = self.entry.but(**changes)
 
 
@@ -36,7 +36,7 @@ def _merged(old: Any, new: Any) -> Any:
     return old | new if isinstance(new, dict) else new
 
 
-def _located(name: str, layer: Layer) -> str:
+def located(name: str, layer: Layer) -> str:
     """A folder becomes an absolute path. Any other name stays as it is."""
     path = path_from(name, layer.folder)
     is_folder = name.startswith((".", "~", "/")) or (path / "config.json").exists()
@@ -55,13 +55,14 @@ def for_hardware(
     base = defaults if user.content.models is None else user
     editors = sections if base is defaults else sections[1:]
     listed: list[_Listed] = [(entry, base, "[[models]]") for entry in base.content.models or ()]
+    _refuse_repeats(listed)
     edited = _edit(listed, editors, label)
     known = {_id(item): item for item in (*listed, *edited)}
     shipped = {entry.id: entry.kind for entry in defaults.content.models or ()}
 
     if named:
         edited = []
-        for name in (_located(name, namer) for name in named):
+        for name in (located(name, namer) for name in named):
             bare = (
                 ModelEntry(id=name, kind=shipped[name]) if name in shipped else ModelEntry(id=name)
             )
@@ -78,7 +79,7 @@ def for_hardware(
         model.apply(entry, layer, section)
     for name, override in sections[1][1].override.items():
         valid = {*known, *models, *shipped}
-        name = choose(_located(name, user), valid, "model", f"{user.origin}: {label} override")
+        name = choose(located(name, user), valid, "model", f"{user.origin}: {label} override")
         if name in models:
             models[name].apply(override, user, f"{label} override")
     for model in models.values():
@@ -87,7 +88,18 @@ def for_hardware(
 
 
 def _id(item: _Listed) -> str:
-    return _located(item[0].id, item[1])
+    return located(item[0].id, item[1])
+
+
+def _refuse_repeats(listed: list[_Listed]) -> None:
+    first: dict[str, ModelEntry] = {}
+    for item in listed:
+        entry, layer, section = item
+        if first.setdefault(_id(item), entry) != entry:
+            raise UsageError(
+                f"{layer.origin}: {section} lists {entry.id} twice, with different settings. "
+                "Put the second in another file, and run it with --config"
+            )
 
 
 def _edit(
@@ -99,14 +111,15 @@ def _edit(
     for layer, section in editors:
         where = f"{layer.origin}: {label}"
         for name, entry in section.replace.items():
-            name = choose(_located(name, layer), valid, "model", f"{where} replace")
+            name = choose(located(name, layer), valid, "model", f"{where} replace")
             new = (entry, layer, f"{label} replace")
             rows = [({*ids, _id(new)}, new) if name in ids else (ids, old) for ids, old in rows]
         valid |= {_id(item) for _, item in rows}
         for name in section.drop:
-            name = choose(_located(name, layer), valid, "model", f"{where} drop")
+            name = choose(located(name, layer), valid, "model", f"{where} drop")
             rows = [(ids, item) for ids, item in rows if name not in ids]
         added = [(entry, layer, f"{label} add") for entry in section.add]
+        _refuse_repeats(added)
         rows += [({_id(item)}, item) for item in added]
         valid |= {_id(item) for item in added}
     return [item for _, item in rows]

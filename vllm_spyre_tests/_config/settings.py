@@ -42,6 +42,7 @@ class Settings:
 
     def __init__(self, options: Options, folder: Path) -> None:
         self._defaults = files.shipped("defaults")
+        self.default_models = {entry.id for entry in self._defaults.content.models or ()}
         self._user = user = files.find(options.config, folder)
         self.file = user.origin
         self.timeouts = user.content.timeouts
@@ -111,7 +112,11 @@ class Settings:
     def _read_known_failures(self) -> list[KnownFailure]:
         """Those of the installed plugins, less the retired ones."""
         user = self._user.content
-        every = [*files.shipped("known_failures").content.known_failures, *user.known_failures]
+        every = list(files.shipped("known_failures").content.known_failures)
+        for known in user.known_failures:
+            for name in known.backends:
+                choose(name, registry.names(), "backend", f"{self.file}: known failure {known.id}")
+            every.append(known.but(models=[models.located(m, self._user) for m in known.models]))
         for retired in user.retired_failures:
             ids = (known.id for known in every)
             choose(retired, ids, "known failure", f"{self.file}: retired_failures")

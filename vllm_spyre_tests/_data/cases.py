@@ -9,7 +9,7 @@ from pydantic import field_validator
 from vllm_spyre_tests._data.base import Record
 from vllm_spyre_tests._data.errors import suggest
 from vllm_spyre_tests._data.files import FORMAT
-from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.scenarios import SETTINGS
 from vllm_spyre_tests._data.terms import Capability, Dtype, Kind, Mode, Shapes, Tolerance
 from vllm_spyre_tests._data.transcripts import EngineFacts, Transcript
 
@@ -70,7 +70,7 @@ class KnownFailure(Record):
     @field_validator("avoid", "avoid_in_batches")
     @classmethod
     def _are_fields(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        optional = Request.model_fields.keys() - {"prompt"}
+        optional = (*SETTINGS, "logprobs", "ignore_eos", "arrives_at", "aborted_at")
         if unknown := [name for name in names if name not in optional]:
             raise ValueError(f"unknown field {unknown[0]!r}. {suggest(unknown[0], optional)}")
         return names

@@ -137,7 +137,8 @@ class Request(Record):
         return self.constraint is not None or any(name in LOGIT_SETTINGS for name in self.settings)
 
     def without(self, *names: str) -> Self:
-        """A copy with these fields back at their default."""
+        """A copy with these fields back at their default. Several samples need a temperature."""
+        names += ("n",) * ("temperature" in names)
         return self.but(**{name: type(self).model_fields[name].default for name in names})
 
     def sampling_params(self) -> dict[str, Any]:

@@ -28,7 +28,8 @@ class Workloads:
 
     def next(self) -> list[Request]:
         rng = self._random
-        if self._unseeded and rng.random() < 0.04:
+        may_sample = "temperature" not in self._never | self._only_alone
+        if self._unseeded and may_sample and rng.random() < 0.04:
             return self._twins()
         count = rng.choice([1, 2, 3, 3, 4, 5, min(self._engine.slots, 8) + 2])
         # Each workload leans on a few settings, so that they meet one another in a batch.

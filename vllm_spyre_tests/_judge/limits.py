@@ -29,6 +29,7 @@ def limits_for(standard: Standard, kind: Kind, measure: Callable[[str], Noise]) 
             pooling=factor * max(measure(dtype).largest, _FLOAT32_EPSILON), origin=derived
         )
 
+    given = given.but(pooling=None)
     exact = dtype == "float32" and standard.own_weights
     if standard.job_probability and not exact:
         origin = "set by the job's environment"

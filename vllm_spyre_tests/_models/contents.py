@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.files import cache_folder, write_atomically
-from vllm_spyre_tests._data.terms import Kind
+from vllm_spyre_tests._data.terms import Dtype, Kind
 
 _TOKENIZERS = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken")
 _DEFINING = (
@@ -26,6 +26,9 @@ _DEFINING = (
     "*sentence*.json",
     "[0-9]_*/*.json",
     "[0-9]_*/*.safetensors",
+    "[0-9]_*/*.bin",
+    "*.tiktoken",
+    "tokenization*.py",
     "modeling*.py",
     "configuration*.py",
 )
@@ -53,6 +56,22 @@ def kind(folder: Path) -> Kind:
 
 def is_quantized(folder: Path) -> bool:
     return bool(config(folder).get("quantization_config"))
+
+
+def stored_dtype(folder: Path) -> Dtype:
+    settings = config(folder)
+    named = settings.get("dtype") or settings.get("torch_dtype")
+    return named if named in ("bfloat16", "float16") else "float32"
+
+
+def context_limit(folder: Path) -> int | None:
+    """The most positions that the model takes, if its files say."""
+    settings = config(folder)
+    settings |= settings.get("text_config") or {}
+    with contextlib.suppress(OSError, ValueError):
+        settings |= json.loads((folder / "sentence_bert_config.json").read_bytes())
+    limits = map(settings.get, ("max_position_embeddings", "n_positions", "max_seq_length"))
+    return min((limit for limit in limits if isinstance(limit, int)), default=None)
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 _REVISION = 2
-"""Part of the folder's name. Raise it whenever the generated files change."""
+"""Part of the folder's name. Stored transcripts need these exact files: add models, change none."""
 
 _SPECIAL_TOKENS = ("<pad>", "<s>", "</s>")
 _PAD, _BOS, _EOS = 256, 257, 258

@@ -3,7 +3,6 @@
 import os
 import shlex
 from collections.abc import Generator
-from pathlib import Path
 
 import pytest
 
@@ -13,6 +12,7 @@ from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._pytest import api
 from vllm_spyre_tests._pytest.collection import needs, target_of, test_name
+from vllm_spyre_tests._pytest.options import SUITE
 from vllm_spyre_tests._pytest.run import KEY, Run
 from vllm_spyre_tests._report.text import harmless
 from vllm_spyre_tests._runs.bench import Bench, EngineStopped, blank_case
@@ -24,7 +24,6 @@ from vllm_spyre_tests._runs.verdicts import verdict_of
 _BENCH = pytest.StashKey[Bench]()
 _RESULT = pytest.StashKey[tuple[Case, Verdict]]()
 _LOG_LINES = 40
-_SUITE = Path(__file__).parent.with_name("suite")
 
 
 def open_bench(item: pytest.Item) -> Bench:
@@ -170,7 +169,7 @@ class Execution:
         }
         named |= {name: option(f"--vllm-{name}") for name in ("config", "prompts", "base-url")}
         named["dtype"] = target.setup.dtype if option("--vllm-dtype") else ""
-        in_suite = item.path.parent == _SUITE
+        in_suite = item.path.parent == SUITE
         command = ["vllm-spyre-tests", "check"] if in_suite else ["pytest", str(item.path)]
         for name, value in named.items():
             command += [f"--{name}" if in_suite else f"--vllm-{name}", str(value)] if value else []

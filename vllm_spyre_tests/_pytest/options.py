@@ -1,6 +1,9 @@
-"""The options that `check` and plain pytest share. Under pytest each name starts with `--vllm-`."""
+"""What `check` and plain pytest share. Under pytest each option's name starts with `--vllm-`."""
 
+from pathlib import Path
 from typing import Any
+
+SUITE = Path(__file__).parent.with_name("suite")
 
 _MANY: dict[str, Any] = {"action": "append", "default": []}
 

@@ -1,6 +1,7 @@
 """The `engine` fixture: one test's use of an engine, all of it recorded."""
 
 import functools
+import math
 import platform
 from collections.abc import Iterable, Sequence
 
@@ -64,6 +65,7 @@ class Bench:
             None if lab.record_only else Examiner(self._blank.standard, self._reference)
         )
         self._transcripts: list[Transcript] = []
+        lab.last_look = self._probe
 
     @property
     def shapes(self) -> Shapes:
@@ -110,7 +112,8 @@ class Bench:
 
     def _probe(self) -> None:
         """Fill every slot with a plain request."""
-        if self._target.setup.kind == "decoder" and self._transcripts:
+        due = self._transcripts and self._transcripts[-1].role != "probe"
+        if due and self._target.setup.kind == "decoder":
             transcript = self._lab.run(self._target, self._probe_requests())
             self._transcripts.append(transcript.but(role="probe"))
 
@@ -131,6 +134,12 @@ class Bench:
         except StartFailed:
             self._keep(self._lab.run(self._target, self._probe_requests()))
             raise
+
+    def _room_for_own(self, prompt_length: int) -> int:
+        """A running server tells its context and no more, so a prompt counts in whole blocks."""
+        if self._target.url and (context := self._start().context):
+            return context - math.ceil(prompt_length / self.shapes.block) * self.shapes.block
+        return self.room(prompt_length)
 
     def _known_failures(self) -> list[KnownFailure]:
         """None for a running server, whose plugin need not be the one installed here."""

@@ -35,12 +35,16 @@ class Lab:
         self.history: list[Sequence[Request]] = []
         """What the running engine has been through."""
         self.baselines: dict[object, Transcript] = {}
+        self.last_look: Callable[[], None] = lambda: None
+        """Called before an engine is stopped in mid-test, while what it leaked can still show."""
         self._services, self._say = services, say
         self._running: tuple[Target, Engine] | None = None
         self._held = contextlib.ExitStack()
         self._failed_starts: dict[Target, StartFailed | NotAsAsked] = {}
         self._announced: set[Target] = set()
         self._last_log = ""
+        self._waited_in_vain = False
+        """Until cards are had again, each test looks for them once, and does not wait."""
 
     def folder(self, target: Target) -> Path:
         return locate.fetch(
@@ -85,6 +89,8 @@ class Lab:
                 self._running = target, self._launch(target)
                 return self._running[1]
             except (StartFailed, NotAsAsked) as failure:
+                if isinstance(failure.__cause__, CardsBusy):
+                    raise
                 self._failed_starts[target] = failure
             finally:
                 if not self._running:
@@ -101,6 +107,7 @@ class Lab:
     def _give_way(self) -> None:
         if self._running:
             self._say("memory is short: stopping the engine for the reference (see --record-only)")
+            self.last_look()
             self.stop()
 
     def _launch(self, target: Target) -> Engine:
@@ -133,12 +140,13 @@ class Lab:
         backend, setup, timeouts = target.backend, target.setup, self.settings.timeouts
         folder, ranks = self.folder(target), setup.tensor_parallel
         self._check_memory(target, folder)
+        patience = 0 if self._waited_in_vain else timeouts.cards
+        self._waited_in_vain = True
         try:
-            devices = self._held.enter_context(
-                backend._claim_devices(ranks, timeouts.cards, self._say)
-            )
+            devices = self._held.enter_context(backend._claim_devices(ranks, patience, self._say))
         except CardsBusy as busy:
-            raise StartFailed(Fault(kind="start", cause=str(busy))) from None
+            raise StartFailed(Fault(kind="start", cause=str(busy))) from busy
+        self._waited_in_vain = False
         arguments = {
             "model": str(folder),
             "generation_config": "vllm",

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
@@ -16,6 +17,7 @@ from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.terms import (
     MODE_CAPABILITIES,
     Capability,
+    Dtype,
     Executor,
     Mode,
     Shapes,
@@ -25,6 +27,7 @@ from vllm_spyre_tests._models import contents, locate
 PROMPT_ANSWER = 20
 """The most tokens generated for each of the user's own prompts."""
 _SPECIAL_TOKENS = 4
+_USUAL_CONTEXT = 2048
 _MODE_MARKS = {
     Mode.STATIC: "sb",
     Mode.CONTINUOUS: "cb",
@@ -49,6 +52,7 @@ class Target:
     url: str | None = None
     """Of a server that is already running."""
     quantized: bool = False
+    stored_dtype: Dtype = "float32"
     smallest: bool = True
     """No smaller tensor-parallel size is configured, so the whole suite runs at this one."""
     serves: Literal["all", "suite", "prompts"] = "all"
@@ -99,8 +103,10 @@ class Target:
         if reason := backend.unavailable():
             return f"{backend.name} is not available: {reason}"
         if setup.mode not in backend._modes_for(setup.kind):
-            return f"{backend.name} has no {setup.mode} mode with this version of {backend.plugin}"
-        if setup.dtype not in backend._dtypes_for(setup.kind):
+            return (
+                f"{backend.name} has no {setup.mode} mode for {setup.kind} models in this version"
+            )
+        if setup.dtype not in backend._dtypes_for(setup.kind, self.stored_dtype):
             return f"{backend.name} does not compute in {setup.dtype}"
         needs = [*self.model.requires, _KIND_NEEDS.get(setup.kind)]
         for need in filter(None, [*needs, Capability.QUANTIZED if self.quantized else None]):
@@ -114,7 +120,6 @@ class Target:
 
 
 def plan(settings: Settings, say: Callable[[str], None]) -> list[Target]:
-    """Only a model whose kind is not given is looked up, and only its small files."""
     backends = settings.backends[:1] if settings.base_url else settings.backends
     targets: list[Target] = []
     for backend in backends:
@@ -146,7 +151,7 @@ def _with_room_for_prompts(
     if target.skip_reason or target.backend.room(setup, longest) >= PROMPT_ANSWER:
         return [target]
     folder = locate.fetch(model.id, model.revision, settings.model_dir, say, weights=False)
-    most = contents.config(folder).get("max_position_embeddings", 2048)
+    most = contents.context_limit(folder) or _USUAL_CONTEXT
     block = setup.shapes.block
     spare = math.ceil(PROMPT_ANSWER / block) * block
     length = min(math.ceil(longest / block), (most - spare) // block) * block
@@ -171,22 +176,40 @@ def _short_names(entries: list[ModelEntry]) -> Iterator[str]:
         yield name if seen[name] == 1 else f"{name}.{seen[name]}"
 
 
+def _folder_to_read(
+    settings: Settings, backend: Backend, entry: ModelEntry, say: Callable[[str], None]
+) -> Path | None:
+    """Only a model whose kind is not given is downloaded, and only its small files."""
+    if backend.unavailable() and not settings.base_url:
+        return None
+    if entry.kind is None:
+        return locate.fetch(entry.id, entry.revision, settings.model_dir, say, weights=False)
+    if entry.id in settings.default_models:  # they hold no surprise, and looking takes a second
+        return None
+    return locate.on_disk(entry.id, entry.revision, settings.model_dir)
+
+
 def variants(
     settings: Settings, backend: Backend, entry: ModelEntry, name: str, say: Callable[[str], None]
 ) -> Iterator[Target]:
     kind, quantized = entry.kind or "decoder", "quantized" in entry.marks
-    if entry.kind is None and (settings.base_url or not backend.unavailable()):
-        folder = locate.fetch(entry.id, entry.revision, settings.model_dir, say, weights=False)
-        kind, quantized = contents.kind(folder), quantized or contents.is_quantized(folder)
+    stored: Dtype = "float32"
+    shapes = shapes_of(backend, entry)
+    if folder := _folder_to_read(settings, backend, entry, say):
+        kind, stored = entry.kind or contents.kind(folder), contents.stored_dtype(folder)
+        quantized = quantized or contents.is_quantized(folder)
+        most = (contents.context_limit(folder) or 0) // shapes.block * shapes.block
+        if 0 < most < shapes.context and "context" not in entry.shapes.model_fields_set:
+            shapes = shapes.but(context=most)
 
     modes = list(backend._modes_for(kind))
-    if settings.modes:
-        modes = settings.modes if kind == "decoder" else [m for m in modes if m in settings.modes]
-    dtypes = settings.dtypes or entry.dtypes or backend._dtypes_for(kind)
+    if settings.modes:  # a mode that it lacks stays in, to be skipped with the reason
+        offered = [mode for mode in modes if mode in settings.modes] or settings.modes[:1]
+        modes = settings.modes if kind == "decoder" else offered
+    dtypes = settings.dtypes or entry.dtypes or backend._dtypes_for(kind, stored)
     sizes = sorted(set(entry.tensor_parallel))
     if settings.base_url:
         modes, dtypes, sizes = modes[:1], dtypes[:1], [1]
-    shapes = shapes_of(backend, entry)
 
     for mode, dtype, size, server in itertools.product(modes, dtypes, sizes, (False, True)):
         executors: list[Executor | None] = [*dict.fromkeys(entry.executors)] if size > 1 else [None]
@@ -202,5 +225,6 @@ def variants(
                 server=server,
                 url=settings.base_url,
                 quantized=quantized,
+                stored_dtype=stored,
                 smallest=size == sizes[0] and executor == executors[0],
             )

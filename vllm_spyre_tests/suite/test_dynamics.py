@@ -63,9 +63,9 @@ def test_slots_and_blocks_are_reused(engine, prompts):
         Capability.CHUNKED_PREFILL
     )
     steps = max(steps, 48)  # a longer prompt takes more chunks
+    need_room(engine, SHORT, engine.shapes.block + steps)
     long = engine.longest_prompt(engine.shapes.block + steps) - 1
-    passing = [long - 3 * n if n % 3 else SHORT for n in range(2 * engine.slots + 2)]
-    need_room(engine, SHORT, steps)
+    passing = [max(long - 3 * n, SHORT) if n % 3 else SHORT for n in range(2 * engine.slots + 2)]
     stayer = Request(prompts.of_length(SHORT), max_tokens=steps)
     transcript = engine.run(
         [stayer, *(Request(prompts.of_length(n), max_tokens=3) for n in passing)]

@@ -158,4 +158,6 @@ def test_invalid_requests_get_a_400(engine, prompts):
     invalid = [valid.but(refused=True, temperature=-1.0), valid.but(refused=True, top_p=2.0)]
     if context := engine._start().context:
         invalid.append(Request(prompts.of_length(context + 1), refused=True))
-    assert_matches_reference(engine.run([valid, *invalid, valid.but(phase=1)]))
+    transcript = engine.run([valid, *invalid, valid.but(phase=1)])
+    assert_matches_reference(transcript)
+    assert all(transcript[n + 1].refusal for n in range(len(invalid))), "the status was not 400"

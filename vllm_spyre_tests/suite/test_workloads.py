@@ -2,7 +2,7 @@
 
 import pytest
 
-from vllm_spyre_tests import Request, assert_matches_reference
+from vllm_spyre_tests import Capability, Request, assert_matches_reference
 from vllm_spyre_tests._fuzz.workloads import Workloads
 from vllm_spyre_tests._pytest import own_inputs
 from vllm_spyre_tests._runs.targets import PROMPT_ANSWER
@@ -22,7 +22,7 @@ def test_own_prompts(engine, prompts, own_prompts):
     requests = []
     for text in own_prompts:
         prompt = prompts.encode(text)
-        if (room := engine.room(len(prompt))) < 1:
+        if (room := engine._room_for_own(len(prompt))) < 1:
             pytest.fail(f"{text[:40]!r}... has {len(prompt)} tokens, more than the model takes")
         requests.append(Request(prompt, max_tokens=min(PROMPT_ANSWER, room), ignore_eos=False))
     assert_matches_reference(engine.run(requests))
@@ -31,6 +31,10 @@ def test_own_prompts(engine, prompts, own_prompts):
 def test_scenario(engine, scenario):
     """A file that was not made for this model and mode runs only if its requests fit."""
     target, size = engine._target, engine._reference.vocabulary.size
+    if any(r.constraint for r in scenario.requests) and not engine.has(
+        Capability.STRUCTURED_OUTPUT
+    ):
+        pytest.skip("the scenario has structured output, which this backend lacks")
     if (scenario.model, scenario.mode) != (target.model.id, target.setup.mode):
         for request in (request for request in scenario.requests if not request.refused):
             need_room(engine, len(request.prompt), request.max_tokens)
