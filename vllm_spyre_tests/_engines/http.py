@@ -5,6 +5,7 @@ after that many tokens.
 """
 
 import time
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import Future
 from threading import Thread
@@ -47,6 +48,8 @@ class Driver:
             raise StartFailed(Fault(kind="start", cause=cause)) from None
 
     def run(self, requests: Sequence[Request]) -> Transcript:
+        # The client warns that OpenAI has retired completions. vLLM has not.
+        warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning, __name__)
         outputs: list[Output] = []
         fault = None
         for phase in sorted({request.phase for request in requests}):
