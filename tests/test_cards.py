@@ -11,7 +11,7 @@ from vllm_spyre_tests import EngineSetup, Mode, Request, Shapes
 from vllm_spyre_tests._backends import cards, registry
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._runs.lab import Lab
-from vllm_spyre_tests._runs.targets import plan
+from vllm_spyre_tests._runs.planning import plan
 
 _HOLD = "import sys; f = open(sys.argv[1]); print(flush=True); sys.stdin.read()"
 _CLAIM = """

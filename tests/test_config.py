@@ -13,7 +13,7 @@ from vllm_spyre_tests._data import files
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.scenarios import Scenario
 from vllm_spyre_tests._models import contents, locate
-from vllm_spyre_tests._runs.targets import plan
+from vllm_spyre_tests._runs.planning import plan
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MICRO = "ibm-ai-platform/micro-g3.3-8b-instruct-1b"

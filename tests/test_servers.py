@@ -14,7 +14,7 @@ from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._engines import environment, server
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._runs.lab import Lab
-from vllm_spyre_tests._runs.targets import plan
+from vllm_spyre_tests._runs.planning import plan
 
 KEY = "a-key-that-must-stay-secret"
 

@@ -8,7 +8,7 @@ from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._fuzz.workloads import Workloads
 from vllm_spyre_tests._runs.bench import Bench
 from vllm_spyre_tests._runs.lab import Lab
-from vllm_spyre_tests._runs.targets import plan
+from vllm_spyre_tests._runs.planning import plan
 
 
 @pytest.fixture

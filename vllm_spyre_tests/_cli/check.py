@@ -14,9 +14,10 @@ from vllm_spyre_tests._data.files import cache_folder
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._pytest.options import OPTIONS, SUITE
+from vllm_spyre_tests._runs.planning import plan
 from vllm_spyre_tests._runs.references import memory_for
 from vllm_spyre_tests._runs.services import Services
-from vllm_spyre_tests._runs.targets import Target, plan
+from vllm_spyre_tests._runs.targets import Target
 
 _MOST_WORKERS = 4
 _ONLY_LOOKS = re.compile(r"--(co|collect-only|markers|fixtures|version)$")

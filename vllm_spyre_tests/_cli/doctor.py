@@ -18,8 +18,8 @@ from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._report.text import harmless
 from vllm_spyre_tests._runs.bench import versions
+from vllm_spyre_tests._runs.planning import shapes_of
 from vllm_spyre_tests._runs.references import memory_for
-from vllm_spyre_tests._runs.targets import shapes_of
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -20,8 +20,9 @@ from vllm_spyre_tests._report import text
 from vllm_spyre_tests._report.folder import FINDINGS, ReportFolder
 from vllm_spyre_tests._report.tally import Tally
 from vllm_spyre_tests._runs.lab import Lab
+from vllm_spyre_tests._runs.planning import plan
 from vllm_spyre_tests._runs.services import Services
-from vllm_spyre_tests._runs.targets import Target, plan
+from vllm_spyre_tests._runs.targets import Target
 from vllm_spyre_tests._runs.verdicts import verdict_of
 
 _DEFAULT_MODEL, _DEFAULT_REPORT = "tiny-llama", "fuzz-report"

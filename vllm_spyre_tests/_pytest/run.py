@@ -15,7 +15,7 @@ from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._report.text import harmless
-from vllm_spyre_tests._runs import targets
+from vllm_spyre_tests._runs import planning
 from vllm_spyre_tests._runs.lab import Lab
 from vllm_spyre_tests._runs.services import Services
 from vllm_spyre_tests._runs.targets import Target
@@ -59,7 +59,7 @@ class Run:
     @functools.cached_property
     def targets(self) -> list[Target]:
         with usage_errors():
-            return targets.plan(self.settings, self.say)
+            return planning.plan(self.settings, self.say)
 
     def target_of(self, node_id: str) -> Target | None:
         """From the id alone, which is all that xdist's controller has."""

@@ -14,8 +14,9 @@ from vllm_spyre_tests._data.transcripts import Output
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._pytest.run import settings_of, usage_errors
 from vllm_spyre_tests._runs.lab import Lab, NotAsAsked
+from vllm_spyre_tests._runs.planning import variants
 from vllm_spyre_tests._runs.services import Services
-from vllm_spyre_tests._runs.targets import Target, variants
+from vllm_spyre_tests._runs.targets import Target
 
 Greedy = list[tuple[list[int], str]]
 WithLogprobs = list[tuple[list[int], str, list[dict[int, Any]] | None]]

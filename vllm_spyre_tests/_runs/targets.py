@@ -1,33 +1,19 @@
-"""The engine configurations that a run covers: backend x mode x model, and their variants."""
+"""One engine configuration: its id, its markers, and whether it can run here."""
 
 import functools
-import itertools
-import math
-import re
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Literal
 
 from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
 from vllm_spyre_tests._config.schema import ModelEntry
-from vllm_spyre_tests._config.settings import Settings
-from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.terms import (
     MODE_CAPABILITIES,
     Capability,
     Dtype,
     Executor,
     Mode,
-    Shapes,
 )
-from vllm_spyre_tests._models import contents, locate
 
-PROMPT_ANSWER = 20
-"""The most tokens generated for each of the user's own prompts."""
-_SPECIAL_TOKENS = 4
-_USUAL_CONTEXT = 2048
 _MODE_MARKS = {
     Mode.STATIC: "sb",
     Mode.CONTINUOUS: "cb",
@@ -117,114 +103,3 @@ class Target:
         if self.executor == "ray" and not installed_version("ray"):
             return "Ray is not installed"
         return None
-
-
-def plan(settings: Settings, say: Callable[[str], None]) -> list[Target]:
-    backends = settings.backends[:1] if settings.base_url else settings.backends
-    targets: list[Target] = []
-    for backend in backends:
-        entries = [model.entry for model in settings.models(backend)]
-        for entry, short_name in zip(entries, _short_names(entries), strict=True):
-            for target in variants(settings, backend, entry, short_name, say):
-                targets += _with_room_for_prompts(settings, target, say)
-    for target in targets:
-        starts = not (target.url or target.skip_reason)
-        if starts and (problem := target.backend._shape_problem(target.setup)):
-            raise UsageError(f"the shapes of {target.model.id} on {target.backend.name}: {problem}")
-    return targets
-
-
-def _with_room_for_prompts(
-    settings: Settings, target: Target, say: Callable[[str], None]
-) -> list[Target]:
-    """Nothing is tokenised yet, so a prompt is taken to have as many tokens as bytes."""
-    setup, model = target.setup, target.model
-    if (
-        not settings.prompts
-        or target.url
-        or setup.kind != "decoder"
-        or target.server
-        or not target.smallest
-    ):
-        return [target]
-    longest = max(len(prompt.encode()) for prompt in settings.prompts) + _SPECIAL_TOKENS
-    if target.skip_reason or target.backend.room(setup, longest) >= PROMPT_ANSWER:
-        return [target]
-    folder = locate.fetch(model.id, model.revision, settings.model_dir, say, weights=False)
-    most = contents.context_limit(folder) or _USUAL_CONTEXT
-    block = setup.shapes.block
-    spare = math.ceil(PROMPT_ANSWER / block) * block
-    length = min(math.ceil(longest / block), (most - spare) // block) * block
-    shapes = setup.shapes.but(
-        context=max(setup.shapes.context, length + spare), warmup=[(length, PROMPT_ANSWER, 2)]
-    )
-    grown = replace(target, setup=replace(setup, shapes=shapes), serves="prompts")
-    return [replace(target, serves="suite"), grown]
-
-
-def shapes_of(backend: Backend, entry: ModelEntry) -> Shapes:
-    return backend.shapes.but(
-        **{k: getattr(entry.shapes, k) for k in entry.shapes.model_fields_set}
-    )
-
-
-def _short_names(entries: list[ModelEntry]) -> Iterator[str]:
-    seen: Counter[str] = Counter()
-    for entry in entries:
-        name = re.sub(r"[^\w.-]", "_", entry.id.rstrip("/").rpartition("/")[2], flags=re.ASCII)
-        seen[name] += 1
-        yield name if seen[name] == 1 else f"{name}.{seen[name]}"
-
-
-def _folder_to_read(
-    settings: Settings, backend: Backend, entry: ModelEntry, say: Callable[[str], None]
-) -> Path | None:
-    """Only a model whose kind is not given is downloaded, and only its small files."""
-    if backend.unavailable() and not settings.base_url:
-        return None
-    if entry.kind is None:
-        return locate.fetch(entry.id, entry.revision, settings.model_dir, say, weights=False)
-    if entry.id in settings.default_models:  # they hold no surprise, and looking takes a second
-        return None
-    return locate.on_disk(entry.id, entry.revision, settings.model_dir)
-
-
-def variants(
-    settings: Settings, backend: Backend, entry: ModelEntry, name: str, say: Callable[[str], None]
-) -> Iterator[Target]:
-    kind, quantized = entry.kind or "decoder", "quantized" in entry.marks
-    stored: Dtype = "float32"
-    shapes = shapes_of(backend, entry)
-    if folder := _folder_to_read(settings, backend, entry, say):
-        kind, stored = entry.kind or contents.kind(folder), contents.stored_dtype(folder)
-        quantized = quantized or contents.is_quantized(folder)
-        most = (contents.context_limit(folder) or 0) // shapes.block * shapes.block
-        if 0 < most < shapes.context and "context" not in entry.shapes.model_fields_set:
-            shapes = shapes.but(context=most)
-
-    modes = list(backend._modes_for(kind))
-    if settings.modes:  # a mode that it lacks stays in, to be skipped with the reason
-        offered = [mode for mode in modes if mode in settings.modes] or settings.modes[:1]
-        modes = settings.modes if kind == "decoder" else offered
-    dtypes = settings.dtypes or entry.dtypes or backend._dtypes_for(kind, stored)
-    sizes = sorted(set(entry.tensor_parallel))
-    if settings.base_url:
-        modes, dtypes, sizes = modes[:1], dtypes[:1], [1]
-
-    for mode, dtype, size, server in itertools.product(modes, dtypes, sizes, (False, True)):
-        executors: list[Executor | None] = [*dict.fromkeys(entry.executors)] if size > 1 else [None]
-        for executor in executors:
-            yield Target(
-                backend=backend,
-                model=entry,
-                short_name=name,
-                setup=EngineSetup(
-                    mode=mode, shapes=shapes, dtype=dtype, kind=kind, tensor_parallel=size
-                ),
-                executor=executor,
-                server=server,
-                url=settings.base_url,
-                quantized=quantized,
-                stored_dtype=stored,
-                smallest=size == sizes[0] and executor == executors[0],
-            )

@@ -5,7 +5,7 @@ import pytest
 from vllm_spyre_tests import Capability, Request, assert_matches_reference
 from vllm_spyre_tests._fuzz.workloads import Workloads
 from vllm_spyre_tests._pytest import own_inputs
-from vllm_spyre_tests._runs.targets import PROMPT_ANSWER
+from vllm_spyre_tests._runs.planning import PROMPT_ANSWER
 from vllm_spyre_tests.suite._inputs import need_room
 
 
