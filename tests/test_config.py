@@ -194,10 +194,10 @@ def test_a_model_that_lacks_the_mode_is_skipped_and_not_dropped(load):
 
 def test_a_models_files_are_read_even_if_its_kind_is_given(load, tmp_path):
     folder = shutil.copytree(locate.on_disk("tiny-llama", None, None), tmp_path / "mine")
-    changes = {"n_positions": 300, "quantization_config": {"bits": 8}, "dtype": "bfloat16"}
+    changes = {"n_positions": 300, "quantization_config": {"bits": 8}}
     (folder / "config.json").write_text(json.dumps(contents.config(folder) | changes))
     target = plan(load('models = [{ id = "./mine", kind = "decoder" }]'), print)[0]
-    assert (target.setup.shapes.context, target.stored_dtype) == (256, "bfloat16")
+    assert target.setup.shapes.context == 256
     assert "quantized" in target.marks
 
 
@@ -214,3 +214,13 @@ def test_a_known_failure_names_models_and_backends_as_the_rest_of_the_file_does(
         with_known('backends = ["eagr"]')
     with pytest.raises(UsageError, match="Did you mean 'min_p'"):
         with_known('avoid = ["minp"]')
+
+
+@pytest.mark.parametrize(("stored", "held_to"), [("float32", "float32"), ("bfloat16", "float16")])
+def test_inductor_is_held_to_what_it_makes_of_the_weights(load, tmp_path, stored, held_to):
+    folder = shutil.copytree(locate.on_disk("tiny-llama", None, None), tmp_path / "mine")
+    (folder / "config.json").write_text(
+        json.dumps(contents.config(folder) | {"torch_dtype": stored})
+    )
+    target = plan(load(model=[str(folder)], backend=["inductor"]), print)[0]
+    assert (target.setup.dtype, target.skip_reason) == (held_to, None)

@@ -105,8 +105,7 @@ class Backend:
             return None if facts.prefix_caching else Mode.CONTINUOUS
         return Mode.PREFIX if facts.prefix_caching else Mode.CHUNKED
 
-    def _dtypes_for(self, kind: Kind, stored: Dtype) -> Sequence[Dtype]:
-        """What it computes in for a checkpoint whose weights are `stored` so."""
+    def _dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
         return self.dtypes
 
     def _shape_problem(self, setup: EngineSetup) -> str | None:

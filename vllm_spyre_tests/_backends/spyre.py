@@ -75,11 +75,9 @@ class Spyre(Backend):
     def _modes_for(self, kind: Kind) -> Sequence[Mode]:
         return (Mode.STATIC,) if kind in POOLING_KINDS else super()._modes_for(kind)
 
-    def _dtypes_for(self, kind: Kind, stored: Dtype) -> Sequence[Dtype]:
-        """2.x loads embedding models in float16, and cross-encoders as they are stored."""
-        if self._legacy or self.hardware != "cpu" or kind not in POOLING_KINDS:
-            return self.dtypes
-        return ("float16",) if kind == "embedding" else (stored,)
+    def _dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
+        """2.x loads embedding models in float16 on every backend."""
+        return ("float16",) if kind == "embedding" and not self._legacy else self.dtypes
 
     def _mode_that_ran(self, facts: EngineFacts) -> Mode | None:
         schedulers = {
@@ -136,3 +134,9 @@ class Inductor(_OnCpu):
     _runs_by_default = False
     _start_timeout = 1800.0
     _step_timeout = 900.0
+
+    def _dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
+        """1.x casts only a decoder's bfloat16 weights to float16, and leaves float32 ones alone."""
+        return (
+            ("float32",) if self._legacy and kind == "decoder" and float32_weights else self.dtypes
+        )

@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.files import cache_folder, write_atomically
-from vllm_spyre_tests._data.terms import Dtype, Kind
+from vllm_spyre_tests._data.terms import Kind
 
 _TOKENIZERS = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken")
 _DEFINING = (
@@ -58,10 +58,9 @@ def is_quantized(folder: Path) -> bool:
     return bool(config(folder).get("quantization_config"))
 
 
-def stored_dtype(folder: Path) -> Dtype:
+def is_float32(folder: Path) -> bool:
     settings = config(folder)
-    named = settings.get("dtype") or settings.get("torch_dtype")
-    return named if named in ("bfloat16", "float16") else "float32"
+    return (settings.get("dtype") or settings.get("torch_dtype")) == "float32"
 
 
 def context_limit(folder: Path) -> int | None:

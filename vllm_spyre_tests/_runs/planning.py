@@ -13,7 +13,6 @@ from vllm_spyre_tests._config.schema import ModelEntry
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.terms import (
-    Dtype,
     Executor,
     Shapes,
 )
@@ -91,8 +90,8 @@ def _folder_to_read(
         return None
     if entry.kind is None:
         return locate.fetch(entry.id, entry.revision, settings.model_dir, say, weights=False)
-    if entry.id in settings.default_models:  # they hold no surprise, and looking takes a second
-        return None
+    if entry.id in settings.default_models and backend._runs_by_default:
+        return None  # they hold no surprise there, and looking takes a second
     return locate.on_disk(entry.id, entry.revision, settings.model_dir)
 
 
@@ -100,10 +99,9 @@ def variants(
     settings: Settings, backend: Backend, entry: ModelEntry, name: str, say: Callable[[str], None]
 ) -> Iterator[Target]:
     kind, quantized = entry.kind or "decoder", "quantized" in entry.marks
-    stored: Dtype = "float32"
-    shapes = shapes_of(backend, entry)
+    shapes, float32_weights = shapes_of(backend, entry), False
     if folder := _folder_to_read(settings, backend, entry, say):
-        kind, stored = entry.kind or contents.kind(folder), contents.stored_dtype(folder)
+        kind, float32_weights = entry.kind or contents.kind(folder), contents.is_float32(folder)
         quantized = quantized or contents.is_quantized(folder)
         most = (contents.context_limit(folder) or 0) // shapes.block * shapes.block
         if 0 < most < shapes.context and "context" not in entry.shapes.model_fields_set:
@@ -113,7 +111,7 @@ def variants(
     if settings.modes:  # a mode that it lacks stays in, to be skipped with the reason
         offered = [mode for mode in modes if mode in settings.modes] or settings.modes[:1]
         modes = settings.modes if kind == "decoder" else offered
-    dtypes = settings.dtypes or entry.dtypes or backend._dtypes_for(kind, stored)
+    dtypes = settings.dtypes or entry.dtypes or backend._dtypes_for(kind, float32_weights)
     sizes = sorted(set(entry.tensor_parallel))
     if settings.base_url:
         modes, dtypes, sizes = modes[:1], dtypes[:1], [1]
@@ -132,6 +130,6 @@ def variants(
                 server=server,
                 url=settings.base_url,
                 quantized=quantized,
-                stored_dtype=stored,
+                float32_weights=float32_weights,
                 smallest=size == sizes[0] and executor == executors[0],
             )

@@ -9,7 +9,6 @@ from vllm_spyre_tests._config.schema import ModelEntry
 from vllm_spyre_tests._data.terms import (
     MODE_CAPABILITIES,
     Capability,
-    Dtype,
     Executor,
     Mode,
 )
@@ -38,7 +37,7 @@ class Target:
     url: str | None = None
     """Of a server that is already running."""
     quantized: bool = False
-    stored_dtype: Dtype = "float32"
+    float32_weights: bool = False
     smallest: bool = True
     """No smaller tensor-parallel size is configured, so the whole suite runs at this one."""
     serves: Literal["all", "suite", "prompts"] = "all"
@@ -92,7 +91,7 @@ class Target:
             return (
                 f"{backend.name} has no {setup.mode} mode for {setup.kind} models in this version"
             )
-        if setup.dtype not in backend._dtypes_for(setup.kind, self.stored_dtype):
+        if setup.dtype not in backend._dtypes_for(setup.kind, self.float32_weights):
             return f"{backend.name} does not compute in {setup.dtype}"
         needs = [*self.model.requires, _KIND_NEEDS.get(setup.kind)]
         for need in filter(None, [*needs, Capability.QUANTIZED if self.quantized else None]):
