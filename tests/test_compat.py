@@ -22,6 +22,7 @@ def test_a_test_in_vllms_style(hf_runner, vllm_runner):
     ids, _, steps = logprobs[0]
     assert (greedy[0][0][-6:], steps[0][ids[0]].rank) == (ids, 1)
     assert greedy[0][1].startswith(PROMPTS[0])
+    assert greedy[1][0][-1] in range(128, 256), "no answer ends inside a character"
     assert steps[0][ids[0]].logprob == pytest.approx(hf_logprobs[0][2][0][ids[0]], abs=1e-3)
 
 

@@ -130,7 +130,7 @@ class HfRunner(_Runner):
     def generate_greedy(self, prompts: Sequence[Any], max_tokens: int) -> Greedy:
         requests = self._requests(prompts, max_tokens, None)
         whole = [[*r.prompt, *self._reference.greedy(r).tokens] for r in requests]
-        return [(ids, self._reference.decode(ids, skip_special=True)) for ids in whole]
+        return [(ids, _finished(self._reference.decode(ids, skip_special=True))) for ids in whole]
 
     def generate_greedy_logprobs_limit(
         self, prompts: Sequence[Any], max_tokens: int, num_logprobs: int
@@ -156,7 +156,7 @@ class VllmRunner(_Runner):
         requests = self._requests(prompts, max_tokens, None)
         starts = [self._reference.decode(request.prompt, skip_special=True) for request in requests]
         return [
-            ([*request.prompt, *out.tokens], start + out.text)
+            ([*request.prompt, *out.tokens], _finished(start + out.text))
             for request, start, out in zip(requests, starts, self._run(requests), strict=True)
         ]
 
@@ -182,6 +182,11 @@ class VllmRunner(_Runner):
         if transcript.fault or refusals:
             raise RuntimeError(transcript.fault.cause if transcript.fault else refusals[0])
         return transcript.outputs
+
+
+def _finished(text: str) -> str:
+    """Where `max_tokens` cuts a character short, vLLM leaves it out and a tokenizer does not."""
+    return text.rstrip("\ufffd")
 
 
 def _ranked(step: dict[int, float]) -> dict[int, Logprob]:
