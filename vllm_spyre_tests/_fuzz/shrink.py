@@ -5,6 +5,7 @@ current scenario if it gives a finding of the same family.
 """
 
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -137,13 +138,14 @@ class Shrinker:
         engine = self._engine
         tokens = min(self._shapes.block, engine.room(1))
         length = engine.longest_prompt(tokens)
-        pool = [token for request in requests for token in request.prompt] * length
+        used = itertools.cycle(token for request in requests for token in request.prompt)
+        pool = list(itertools.islice(used, length + 2))
         all_prefilled = 2 * engine.slots * math.ceil(length / self._shapes.chunk)
         every_slot: dict[str, Any] = {"n": engine.slots, "temperature": 1.0, "seed": 0}
         for aborted_at in (all_prefilled, None):
             yield [
                 Request(
-                    pool[n:][:length],
+                    pool[n : n + length],
                     max_tokens=tokens,
                     phase=n,
                     aborted_at=aborted_at,
