@@ -14,7 +14,7 @@ from vllm_spyre_tests._data import files
 from vllm_spyre_tests._data.cases import Case
 from vllm_spyre_tests._runs.references import References
 from vllm_spyre_tests._runs.services import Services
-from vllm_spyre_tests._runs.verdicts import Examiner
+from vllm_spyre_tests._runs.verdicts import Judge
 
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SHORT_TESTS = "test_basic or test_batches or test_abort_mid or unseeded or (setting and last)"
@@ -63,7 +63,7 @@ def _smallest_offset(report: Path, references: References, every_token: bool) ->
     """The least that can be taken off the reported logprobs before the `basic` test fails."""
     case = files.load(Case, next(report.glob("transcripts/*natural_prompts*")), "transcript")
     assert case.weights
-    examiner = Examiner(case.standard, references.recorded(case.weights, None, False))
+    examiner = Judge(case.criteria, references.recorded(case.weights, None, False))
     transcript, low, high = case.transcripts[0], 0.0, 8.0
     for _ in range(20):
         offset, outputs = (low + high) / 2, []

@@ -19,7 +19,7 @@ from vllm_spyre_tests._data.cases import NOT_STARTED, Case
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._runs.references import References
 from vllm_spyre_tests._runs.services import Services
-from vllm_spyre_tests._runs.verdicts import Examiner
+from vllm_spyre_tests._runs.verdicts import Judge
 
 _LOADED_ON_IMPORT = ("platform.py",)
 
@@ -103,7 +103,7 @@ class Lane:
         for path in report.glob("transcripts/*.json"):
             case = files.load(Case, path, "transcript")
             if case.weights and not case.known_failures:
-                examiner = Examiner(case.standard, references.recorded(case.weights, None, False))
+                examiner = Judge(case.criteria, references.recorded(case.weights, None, False))
                 if top5.catches(case, examiner):
                     return True
         return False

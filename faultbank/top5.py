@@ -6,12 +6,12 @@ forward pass has all that the rule needs. A crash or a hang fails under any rule
 """
 
 from vllm_spyre_tests._data.cases import Case
-from vllm_spyre_tests._runs.verdicts import Examiner
+from vllm_spyre_tests._runs.verdicts import Judge
 
 
-def catches(case: Case, examiner: Examiner) -> bool:
+def catches(case: Case, examiner: Judge) -> bool:
     for transcript in case.transcripts:
-        if transcript.fault:
+        if transcript.breakdown:
             return True
         for output in transcript.outputs:
             request = transcript.requests[output.request]

@@ -1,12 +1,12 @@
 """Right outputs made by Hugging Face, for the judge's tests to spoil."""
 
-from vllm_spyre_tests._data.cases import Case, Standard
+from vllm_spyre_tests._data.cases import Case, Criteria
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Capability, Shapes
 from vllm_spyre_tests._data.transcripts import Transcript
-from vllm_spyre_tests._runs.verdicts import Examiner, verdict_of
+from vllm_spyre_tests._runs.verdicts import Judge, verdict_of
 
-FLOAT32 = Standard(dtype="float32", capabilities=(Capability.RAW_LOGPROBS,))
+FLOAT32 = Criteria(dtype="float32", capabilities=(Capability.RAW_LOGPROBS,))
 
 
 def transcript(reference, text="The ferry left", **fields):
@@ -28,12 +28,12 @@ def shifted(original, amount, position=None):
     return spoiled(original, logprobs=steps)
 
 
-def case(reference, *transcripts, standard=FLOAT32, **fields):
+def case(reference, *transcripts, criteria=FLOAT32, **fields):
     names = {"id": "test_it[x]", "backend": "eager", "mode": "static", "model": "tiny-llama"}
-    given = {"standard": standard, "weights": reference.weights, "transcripts": transcripts}
+    given = {"criteria": criteria, "weights": reference.weights, "transcripts": transcripts}
     return Case(**names | fields, shapes=Shapes(), **given)
 
 
-def verdict(reference, *transcripts, standard=FLOAT32, **fields):
-    recorded = case(reference, *transcripts, standard=standard, **fields)
-    return verdict_of(recorded, Examiner(standard, reference))
+def verdict(reference, *transcripts, criteria=FLOAT32, **fields):
+    recorded = case(reference, *transcripts, criteria=criteria, **fields)
+    return verdict_of(recorded, Judge(criteria, reference))

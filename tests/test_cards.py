@@ -7,10 +7,10 @@ import threading
 
 import pytest
 
-from vllm_spyre_tests import EngineSetup, Mode, Request, Shapes
+from vllm_spyre_tests import DevicesBusy, EngineSetup, Mode, Request, Shapes
 from vllm_spyre_tests._backends import cards, registry
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._runs.lab import Lab
+from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.planning import plan
 
 _HOLD = "import sys; f = open(sys.argv[1]); print(flush=True); sys.stdin.read()"
@@ -62,7 +62,7 @@ def test_cards_are_divided(vfio):
 def test_the_lock_holds_between_runs_and_dies_with_its_run(vfio):
     with running(_CLAIM, vfio) as other:
         with (
-            pytest.raises(cards.CardsBusy, match="locked by another run"),
+            pytest.raises(DevicesBusy, match="locked by another run"),
             cards.claim(1, 0.3, print),
         ):
             pass
@@ -84,17 +84,17 @@ def test_a_worker_of_the_same_run_is_waited_for_past_the_limit(vfio, monkeypatch
 def test_busy_cards_fail_a_start_without_ruling_out_the_next(vfio, services, tmp_path):
     (tmp_path / "vllm-spyre-tests.toml").write_text("timeouts.cards = 0.3")
     settings, said = Settings(Options(model=["tiny-llama"], backend=["sendnn"]), tmp_path), []
-    lab, target = Lab(settings, services, said.append), plan(settings, print)[0]
+    host, target = EngineHost(settings, services, said.append), plan(settings, print)[0]
     for _ in range(2):
         with running(_HOLD, vfio / "9"), running(_HOLD, vfio / "10") as stranger:
-            assert f"pid {stranger.pid}" in lab.run(target, [Request([1])]).fault.cause
+            assert f"pid {stranger.pid}" in host.run(target, [Request([1])]).breakdown.cause
     assert sum("waiting for" in line for line in said) == 1
 
 
 def test_a_foreign_holder_is_named_and_left_alone(vfio):
     with running(_HOLD, vfio / "9") as stranger:
         with (
-            pytest.raises(cards.CardsBusy, match=f"pid {stranger.pid}"),
+            pytest.raises(DevicesBusy, match=f"pid {stranger.pid}"),
             cards.claim(2, 0.3, print),
         ):
             pass
@@ -103,18 +103,18 @@ def test_a_foreign_holder_is_named_and_left_alone(vfio):
 
 def test_the_simulator_gets_a_loud_notice(monkeypatch):
     monkeypatch.delenv("FLEX_COMPUTE", raising=False)
-    assert "SIMULATOR" in registry.load("sendnn")._notices()[0]
+    assert "SIMULATOR" in registry.load("sendnn").notices()[0]
     monkeypatch.setenv("FLEX_COMPUTE", "SENTIENT")
     monkeypatch.setenv("FLEX_DEVICE", "PF")
-    assert not registry.load("sendnn")._notices()
+    assert not registry.load("sendnn").notices()
 
 
 def test_a_card_gets_a_fresh_process_and_shapes_that_compile():
     card = registry.load("sendnn")
     setup = EngineSetup(mode=Mode.CONTINUOUS, shapes=card.shapes, dtype="float16")
-    assert not card._forks_engines
-    assert card._shape_problem(setup) is None
+    assert not card.forks_engines
+    assert card.shape_problem(setup) is None
     assert not [name for name in card.environment(setup) if name.startswith("TORCH_SENDNN")]
-    assert "512" in card._shape_problem(
+    assert "512" in card.shape_problem(
         EngineSetup(mode=setup.mode, shapes=Shapes(context=256), dtype="float16")
     )

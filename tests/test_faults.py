@@ -19,7 +19,7 @@ def ask(engine, prompts):
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGSEGV", "SIGSTOP"])
 def test_struck(engine, prompts, name):
     ask(engine, prompts)
-    os.kill(engine._lab._running[1]._child.pid, getattr(signal, name))
+    os.kill(engine._recording._host._running[1]._child.pid, getattr(signal, name))
     ask(engine, prompts)
 
 def test_next(engine, prompts):
@@ -45,7 +45,7 @@ def test_done(engine, prompts):
 def test_waits(engine, prompts):
     pathlib.Path("waiting").touch()
     while True:
-        engine._lab.run(engine._target, [Request(prompts.of_length(5), max_tokens=200)])
+        engine._recording._host.run(engine._target, [Request(prompts.of_length(5), max_tokens=200)])
 """
 
 
@@ -101,7 +101,7 @@ def test_it(engine, prompts):
     pilot = engine.run(plain.but(prompt=prompts.of_length(12)) for _ in range(12))
     prompt = next(out.prompt for out in pilot.outputs if chr(out.tokens[0]) in letters)
     engine.run([Request(prompt, bad_words=letters)])
-    engine._lab.references.free_up()
+    engine._recording._host.references.free_up()
 """
 
 

@@ -10,7 +10,7 @@ from vllm_spyre_tests import Constraint, Request
 from vllm_spyre_tests._data.cases import KnownFailure
 from vllm_spyre_tests._data.expected import Noise
 from vllm_spyre_tests._data.terms import Tolerance
-from vllm_spyre_tests._data.transcripts import Fault
+from vllm_spyre_tests._data.transcripts import Breakdown
 from vllm_spyre_tests._data.vectors import distance
 from vllm_spyre_tests._judge.constraints import breach
 from vllm_spyre_tests._judge.limits import limits_for
@@ -100,11 +100,11 @@ def test_a_request_that_should_be_refused_must_be(tiny, right):
 
 def test_liveness_says_that_it_did_not_compare(tiny, right):
     lax = FLOAT32.but(liveness_only=True)
-    result = verdict(tiny, shifted(right, -3), standard=lax)
+    result = verdict(tiny, shifted(right, -3), criteria=lax)
     assert (result.outcome, result.checked, result.tokens_checked) == ("passed", "liveness", 0)
     assert "not compared" in result.message
     short = spoiled(right, **SPOILS["short"][1](right[0]))
-    assert verdict(tiny, short, standard=lax).outcome == "failed"
+    assert verdict(tiny, short, criteria=lax).outcome == "failed"
 
 
 def test_a_wrong_probe_is_a_leak(tiny, right):
@@ -125,8 +125,11 @@ def test_a_known_failure_must_fail_in_its_own_way(tiny, right):
         return verdict(tiny, transcript, known_failures=[known])
 
     assert outcome(shifted(right, -1)).outcome == "known_failure"
-    assert outcome(right.but(fault=Fault(kind="crash", cause="a boom"))).outcome == "known_failure"
-    assert outcome(right.but(fault=Fault(kind="crash", cause="other"))).outcome == "failed"
+    assert (
+        outcome(right.but(breakdown=Breakdown(kind="crash", cause="a boom"))).outcome
+        == "known_failure"
+    )
+    assert outcome(right.but(breakdown=Breakdown(kind="crash", cause="other"))).outcome == "failed"
     assert outcome(spoiled(right, text="x")).outcome == "failed"
     assert outcome(right).outcome == "failed"
     assert 'retired_failures = ["bug"]' in outcome(right).message
@@ -134,7 +137,9 @@ def test_a_known_failure_must_fail_in_its_own_way(tiny, right):
 
 
 def test_a_known_failed_start_excuses_a_baseline_too(tiny, right):
-    failed = right.but(fault=Fault(kind="start", cause="a boom"), role="baseline", outputs=())
+    failed = right.but(
+        breakdown=Breakdown(kind="start", cause="a boom"), role="baseline", outputs=()
+    )
     result = verdict(tiny, failed, known_failures=[KNOWN.but(findings=["start"])])
     assert (result.outcome, result.checked) == ("known_failure", "nothing")
 
@@ -167,16 +172,16 @@ def test_limits():
 
 
 def test_a_small_error_on_every_token_fails_on_the_mean(tiny):
-    standard = FLOAT32.but(tolerance=Tolerance(logprob=0.2, mean_logprob=0.01))
+    criteria = FLOAT32.but(tolerance=Tolerance(logprob=0.2, mean_logprob=0.01))
     right = honest.transcript(tiny, max_tokens=12)
-    assert verdict(tiny, shifted(right, -0.15, position=3), standard=standard).outcome == "passed"
-    assert "mean" in verdict(tiny, shifted(right, -0.15), standard=standard).message
+    assert verdict(tiny, shifted(right, -0.15, position=3), criteria=criteria).outcome == "passed"
+    assert "mean" in verdict(tiny, shifted(right, -0.15), criteria=criteria).message
 
 
 def test_a_probability_limit(tiny, right):
     card = FLOAT32.but(dtype="float16", backend_probability=0.08)
-    assert verdict(tiny, shifted(right, -0.05), standard=card).outcome == "passed"
-    assert verdict(tiny, shifted(right, 1.5), standard=card).outcome == "failed"
+    assert verdict(tiny, shifted(right, -0.05), criteria=card).outcome == "passed"
+    assert verdict(tiny, shifted(right, 1.5), criteria=card).outcome == "failed"
 
 
 def test_embeddings_differ_in_direction_or_norm():

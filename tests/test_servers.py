@@ -13,7 +13,7 @@ from vllm_spyre_tests import Request
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._engines import environment, server
 from vllm_spyre_tests._models import locate
-from vllm_spyre_tests._runs.lab import Lab
+from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.planning import plan
 
 KEY = "a-key-that-must-stay-secret"
@@ -34,14 +34,14 @@ def test_a_server_that_dies_while_starting_gives_its_cause_and_command(warm):
 def test_a_port_clash_is_retried(services, tmp_path, monkeypatch):
     settings = Settings(Options(model=["tiny-llama"], mode=["static"]), tmp_path)
     target = next(target for target in plan(settings, print) if target.server)
-    lab = Lab(settings, services, print)
+    host = EngineHost(settings, services, print)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ports = [server._free_port(), taken.getsockname()[1]]
         monkeypatch.setattr(server, "_free_port", ports.pop)
         try:
-            assert len(lab.run(target, [Request([1, 2])])[0].tokens) == 8
+            assert len(host.run(target, [Request([1, 2])])[0].tokens) == 8
         finally:
-            lab.stop()
+            host.stop()
     assert not ports
 
 

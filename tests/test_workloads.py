@@ -5,40 +5,44 @@ from collections import Counter
 import pytest
 
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._fuzz.workloads import Workloads
-from vllm_spyre_tests._runs.bench import Bench
-from vllm_spyre_tests._runs.lab import Lab
+from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.planning import plan
+from vllm_spyre_tests._runs.recording import Recording
+from vllm_spyre_tests._runs.workloads import Workloads
 
 
 @pytest.fixture
-def engine(services, tmp_path):
+def recording(services, tmp_path):
     settings = Settings(
         Options(model=["tiny-llama"], mode=["chunked"], backend=["eager"]), tmp_path
     )
-    return Bench(Lab(settings, services, print), plan(settings, print)[0], "workloads")
+    return Recording(EngineHost(settings, services, print), plan(settings, print)[0], "workloads")
 
 
-def draw(engine, seed, **options):
-    workloads = Workloads(engine, seed, **options)
+def draw(recording, seed, **options):
+    workloads = Workloads(recording, seed, **options)
     return [workloads.next() for _ in range(200)]
 
 
-def test_workloads_fit_the_engine_and_repeat_from_their_seed(engine):
-    drawn = draw(engine, 1)
-    assert drawn == draw(engine, 1) != draw(engine, 2)
+def test_workloads_fit_the_engine_and_repeat_from_their_seed(recording):
+    drawn = draw(recording, 1)
+    assert drawn == draw(recording, 1) != draw(recording, 2)
     requests = [request for workload in drawn for request in workload]
-    assert all(request.max_tokens <= engine.room(len(request.prompt)) for request in requests)
+    assert all(
+        request.max_tokens <= recording.target.room(len(request.prompt)) for request in requests
+    )
     assert any(0 in request.prompt for request in requests)
 
 
-def test_a_setting_that_breaks_beside_a_neighbour_runs_alone(engine):
+def test_a_setting_that_breaks_beside_a_neighbour_runs_alone(recording):
     lone = Counter()
-    for workload in draw(engine, 1):
+    for workload in draw(recording, 1):
         for request in workload:
             assert not request.allowed_token_ids
             for name in {"min_p", "min_tokens"} & request.settings.keys():
                 assert sum(other.n for other in workload if other.phase == request.phase) == 1
                 lone[name] += 1
     assert lone.keys() == {"min_p", "min_tokens"}
-    assert any(r.allowed_token_ids for workload in draw(engine, 1, steer=False) for r in workload)
+    assert any(
+        r.allowed_token_ids for workload in draw(recording, 1, steer=False) for r in workload
+    )

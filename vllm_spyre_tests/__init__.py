@@ -11,31 +11,56 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vllm_spyre_tests._backends.base import Backend, EngineSetup
+    from vllm_spyre_tests._backends.base import Backend, DevicesBusy, EngineSetup, installed_version
+    from vllm_spyre_tests._data.errors import UsageError
     from vllm_spyre_tests._data.scenarios import Constraint, Request
-    from vllm_spyre_tests._data.terms import Capability, Mode, Shapes
-    from vllm_spyre_tests._data.transcripts import Transcript
+    from vllm_spyre_tests._data.terms import (
+        Capability,
+        Dtype,
+        Kind,
+        Mode,
+        Precision,
+        Shapes,
+        Tolerance,
+    )
+    from vllm_spyre_tests._data.transcripts import EngineFacts, Output, Transcript
     from vllm_spyre_tests._pytest.api import assert_matches_reference, requires
+    from vllm_spyre_tests._runs.engine import Engine
+    from vllm_spyre_tests._runs.prompts import Prompts
 
 __all__ = [
     "Backend",
     "Capability",
     "Constraint",
+    "DevicesBusy",
+    "Dtype",
+    "Engine",
+    "EngineFacts",
     "EngineSetup",
+    "Kind",
     "Mode",
+    "Output",
+    "Precision",
+    "Prompts",
     "Request",
     "Shapes",
+    "Tolerance",
     "Transcript",
+    "UsageError",
     "assert_matches_reference",
+    "installed_version",
     "requires",
 ]
 
 _HOMES = {
-    "_backends.base": ("Backend", "EngineSetup"),
+    "_backends.base": ("Backend", "DevicesBusy", "EngineSetup", "installed_version"),
+    "_data.errors": ("UsageError",),
     "_data.scenarios": ("Constraint", "Request"),
-    "_data.terms": ("Capability", "Mode", "Shapes"),
-    "_data.transcripts": ("Transcript",),
+    "_data.terms": ("Capability", "Dtype", "Kind", "Mode", "Precision", "Shapes", "Tolerance"),
+    "_data.transcripts": ("EngineFacts", "Output", "Transcript"),
     "_pytest.api": ("assert_matches_reference", "requires"),
+    "_runs.engine": ("Engine",),
+    "_runs.prompts": ("Prompts",),
 }
 
 

@@ -9,8 +9,9 @@ from vllm_spyre_tests._pytest import execution as _execution
 from vllm_spyre_tests._pytest import run as _run
 from vllm_spyre_tests._pytest.options import SUITE as _SUITE
 from vllm_spyre_tests._pytest.reporting import Reporting as _Reporting
-from vllm_spyre_tests._runs.bench import Bench as _Bench
+from vllm_spyre_tests._runs.engine import Engine as _Engine
 from vllm_spyre_tests._runs.prompts import Prompts as _Prompts
+from vllm_spyre_tests._runs.recording import Recording as _Recording
 
 __all__ = ["engine", "prompts"]
 
@@ -46,12 +47,17 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture
-def engine(request: pytest.FixtureRequest, _vllm_target: object) -> _Bench:
-    """The engine under test. A test that takes it runs for each backend, mode and model."""
-    return _execution.open_bench(request.node)
+def _vllm_recording(request: pytest.FixtureRequest, _vllm_target: object) -> _Recording:
+    return _execution.open_recording(request.node)
 
 
 @pytest.fixture
-def prompts(request: pytest.FixtureRequest, engine: _Bench) -> _Prompts:
+def engine(_vllm_recording: _Recording) -> _Engine:
+    """The engine under test. A test that takes it runs for each backend, mode and model."""
+    return _Engine(_vllm_recording)
+
+
+@pytest.fixture
+def prompts(request: pytest.FixtureRequest, _vllm_recording: _Recording) -> _Prompts:
     """Token ids for the model under test."""
-    return engine._prompts(_collection.test_name(request.node))
+    return _Prompts(_vllm_recording.reference, _collection.test_name(request.node))

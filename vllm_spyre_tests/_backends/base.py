@@ -5,9 +5,10 @@ import functools
 import importlib.metadata
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._data.terms import Capability, Dtype, Kind, Mode, Shapes
+from vllm_spyre_tests._data.terms import Capability, Dtype, Kind, Mode, Precision, Shapes, Tolerance
 from vllm_spyre_tests._data.transcripts import EngineFacts
 
 
@@ -22,8 +23,22 @@ class EngineSetup:
     tensor_parallel: int = 1
 
 
+SIZE_ARGUMENTS = {
+    "slots": "max_num_seqs",
+    "context": "max_model_len",
+    "block": "block_size",
+    "chunk": "max_num_batched_tokens",
+}
+"""The argument of `vllm.LLM` that sets each of the shapes."""
+
+
+class DevicesBusy(Exception):
+    """The wait for devices ran out. The message names who holds them."""
+
+
 @functools.cache
 def installed_version(distribution: str) -> str | None:
+    """The version of an installed distribution, or None. Nothing is imported."""
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
@@ -48,6 +63,28 @@ class Backend:
     """What it computes in. Each is tested, and the limits follow from it."""
     capabilities: Collection[Capability] = (Capability.RAW_LOGPROBS,)
     shapes: Shapes = Shapes(block=16, chunk=64)
+    configuration: Path | None = None
+    """A configuration file with this backend's own default models and known failures."""
+    runs_by_default = True
+    """Otherwise it runs only when it is named."""
+    accepts_seeds = True
+    caps_max_tokens = True
+    """A `max_tokens` beyond the room is cut down. Otherwise the request is refused."""
+    min_p_last = False
+    """Min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
+
+    forks_engines = False
+    """Engines may be forked from a process that has imported vLLM with `import_environment`."""
+    preload: Sequence[str] = ()
+    """More modules for that process to import. They must not compute, or open a device."""
+    costly_starts = False
+    """An engine compiles as it starts, so a known failure must not cost a restart."""
+    env_rendezvous = False
+    """Workers meet at `MASTER_ADDR` and `MASTER_PORT`, which the kit then hosts on loopback."""
+    start_timeout = 900.0
+    step_timeout = 180.0
+    stop_timeout = 4.0
+    """Seconds that an engine which was not forked gets to shut down, before it is killed."""
 
     def unavailable(self) -> str | None:
         """Why it cannot run on this machine, or None if it can."""
@@ -80,45 +117,61 @@ class Backend:
         """The most tokens that can follow a prompt of this length. Below 1, it does not fit."""
         return setup.shapes.context - prompt_length
 
-    # The rest serves the built-in backends, and may change.
-
-    _runs_by_default = True
-    _forks_engines = False
-    """Engines may be forked from a process that has imported vLLM with `_import_environment`."""
-    _preload: Sequence[str] = ()
-    _env_rendezvous = False
-    """Workers meet at `MASTER_ADDR` and `MASTER_PORT`."""
-    _caps_max_tokens = True
-    """A `max_tokens` beyond the room is cut down. Otherwise the request is refused."""
-    _min_p_last = False
-    _start_timeout = 900.0
-    _step_timeout = 180.0
-
-    def _import_environment(self) -> Mapping[str, str]:
+    def import_environment(self) -> Mapping[str, str]:
+        """Variables that must be set before vLLM is imported, the same for every engine."""
         return {}
 
-    def _modes_for(self, kind: Kind) -> Sequence[Mode]:
+    def modes_for(self, kind: Kind) -> Sequence[Mode]:
         return self.modes if kind == "decoder" else self.modes[:1]
 
-    def _mode_that_ran(self, facts: EngineFacts) -> Mode | None:
+    def dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
+        return self.dtypes
+
+    def precision(self, setup: EngineSetup) -> Precision:
+        """The format that the arithmetic really rounds to."""
+        return setup.dtype
+
+    def tolerance(self, setup: EngineSetup, quantized: bool) -> Tolerance | None:
+        """The vendor's own limits, for a device whose noise its format need not explain.
+
+        They are then the outer bound, and the kit's checks work inside them.
+        """
+        return None
+
+    def shape_problem(self, setup: EngineSetup) -> str | None:
+        """Why an engine of these shapes must not be started, if there is a reason."""
+        return None
+
+    def notices(self) -> Sequence[str]:
+        """What every summary and report must say about a run on this backend."""
+        return ()
+
+    def claim_devices(
+        self, count: int, timeout: float, say: Callable[[str], None]
+    ) -> contextlib.AbstractContextManager[Mapping[str, str]]:
+        """Hold devices while one engine runs, and give the variables that select them.
+
+        Raise `DevicesBusy` after `timeout` seconds. `say` tells the user about a wait.
+        """
+        return contextlib.nullcontext({})
+
+    def mode_that_ran(self, facts: EngineFacts) -> Mode | None:
         if not facts.chunked_prefill:
             return None if facts.prefix_caching else Mode.CONTINUOUS
         return Mode.PREFIX if facts.prefix_caching else Mode.CHUNKED
 
-    def _dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
-        return self.dtypes
+    def sizes_that_ran(self, setup: EngineSetup, facts: EngineFacts) -> Mapping[str, int]:
+        """By the names of `Shapes`. The default reads back those that `engine_args` sets."""
+        ran = {"slots": facts.slots, "context": facts.context, "block": facts.block}
+        if setup.mode in (Mode.CHUNKED, Mode.PREFIX):
+            ran["chunk"] = facts.step_budget
+        asked = self.engine_args(setup)
+        return {
+            name: size
+            for name, size in ran.items()
+            if asked.get(SIZE_ARGUMENTS[name]) == getattr(setup.shapes, name)
+        }
 
-    def _shape_problem(self, setup: EngineSetup) -> str | None:
-        return None
-
-    def _probability_limit(self, quantized: bool) -> float | None:
-        return None
-
-    def _notices(self) -> Sequence[str]:
+    def compilations(self, log: str) -> Sequence[str]:
+        """The cause of each compilation after warm-up, from what one scenario added to the log."""
         return ()
-
-    def _claim_devices(
-        self, count: int, timeout: float, say: Callable[[str], None]
-    ) -> contextlib.AbstractContextManager[Mapping[str, str]]:
-        """Hold devices for one engine. Gives the variables that select them."""
-        return contextlib.nullcontext({})

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from filelock import FileLock, Timeout
 
-from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests import DevicesBusy, UsageError
 
 _VFIO = Path("/dev/vfio")
 LOCKS_VARIABLE = "VLLM_SPYRE_TESTS_LOCKS"
@@ -18,12 +18,10 @@ _OURS = "in use by another worker of this run"
 _LETTING_GO = 1.0
 
 
-class CardsBusy(Exception):
-    """The wait for cards ran out. The message names who holds them."""
-
-
 @dataclass(frozen=True)
 class Card:
+    """A card's number in `SPYRE_DEVICES`, and its device node."""
+
     index: int
     device: Path
 
@@ -85,7 +83,7 @@ def claim(count: int, timeout: float, say: Callable[[str], None]) -> Iterator[Ma
         if _OURS in state:  # its work is bounded, and takes as long as it takes
             deadline = time.monotonic() + max(timeout, _LETTING_GO)
         if time.monotonic() >= deadline:
-            raise CardsBusy(f"waited {timeout:g} s for {count} card(s): {state}")
+            raise DevicesBusy(f"waited {timeout:g} s for {count} card(s): {state}")
         if state != announced:
             say(f"waiting for {count} card(s): {state}")
             announced = state

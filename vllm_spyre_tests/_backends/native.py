@@ -7,25 +7,25 @@ from typing import Any
 
 from packaging.version import Version
 
-from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
+from vllm_spyre_tests import Backend, Capability, EngineSetup, Mode, installed_version
 from vllm_spyre_tests._backends.spyre import spyre_plugin
-from vllm_spyre_tests._data.terms import Capability, Mode
-from vllm_spyre_tests._processes import machine
 
 
 class Native(Backend):
+    """Whatever platform vLLM picks, with vLLM's own scheduler."""
+
     dtypes = ("float32", "bfloat16")
 
     def __init__(self) -> None:
         version = Version(installed_version("vllm") or "0")
         self._gpus = 0 if version.local == "cpu" else _count_gpus()
         self.hardware = "gpu" if self._gpus else "cpu"
-        self._forks_engines = not self._gpus
+        self.forks_engines = not self._gpus
         # On CPU, 0.9 has BART only in its V0 engine, which needs Intel's extension for chunks.
         self._v0 = not self._gpus and Version("0.1") < version < Version("0.10")
         if self._v0:
             self.modes = (Mode.CONTINUOUS,)
-            self._min_p_last = True
+            self.min_p_last = True
             self.capabilities = (
                 Capability.SEEDED_REPLAY,
                 Capability.ENCODER_DECODER,
@@ -45,10 +45,10 @@ class Native(Backend):
         return super().unavailable()
 
     def device_count(self) -> int:
-        return self._gpus or max(2, machine.cores())
+        return self._gpus or max(2, len(os.sched_getaffinity(0)))
 
     def environment(self, setup: EngineSetup) -> Mapping[str, str]:
-        return self._import_environment()
+        return self.import_environment()
 
     def engine_args(self, setup: EngineSetup) -> Mapping[str, Any]:
         arguments = dict(super().engine_args(setup))
@@ -58,7 +58,7 @@ class Native(Backend):
             arguments["swap_space"] = 0
         return arguments
 
-    def _import_environment(self) -> Mapping[str, str]:
+    def import_environment(self) -> Mapping[str, str]:
         variables = {"VLLM_USE_V1": "0"} if self._v0 else {}
         if not self._gpus:
             variables["VLLM_CPU_KVCACHE_SPACE"] = os.environ.get("VLLM_CPU_KVCACHE_SPACE", "1")

@@ -33,5 +33,5 @@ def load(name: str) -> Backend:
 
 def defaults() -> list[Backend]:
     """Those that can run here. If none can, all of them, so that each skip says why."""
-    candidates = [backend for backend in map(load, names()) if backend._runs_by_default]
+    candidates = [backend for backend in map(load, names()) if backend.runs_by_default]
     return [backend for backend in candidates if not backend.unavailable()] or candidates

@@ -4,19 +4,21 @@ import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 
+from vllm_spyre_tests import Dtype, EngineSetup, Mode, Precision, Tolerance
 from vllm_spyre_tests._backends import cards
-from vllm_spyre_tests._backends.base import EngineSetup
 from vllm_spyre_tests._backends.spyre import Spyre
-from vllm_spyre_tests._data.terms import Dtype, Mode
 
 _SHORTEST_CONTEXT = 512
 
 
 class Sendnn(Spyre):
+    """The plugin on cards."""
+
+    costly_starts = True
     hardware = "spyre"
     dtypes: Sequence[Dtype] = ("float16",)
-    _start_timeout = 7200.0
-    _step_timeout = 600.0
+    start_timeout = 7200.0
+    step_timeout = 600.0
 
     def unavailable(self) -> str | None:
         return super().unavailable() or cards.why_none()
@@ -24,7 +26,7 @@ class Sendnn(Spyre):
     def device_count(self) -> int:
         return len(cards.present())
 
-    def _shape_problem(self, setup: EngineSetup) -> str | None:
+    def shape_problem(self, setup: EngineSetup) -> str | None:
         shapes = setup.shapes
         if setup.mode is not Mode.STATIC:
             cap = os.environ.get("VLLM_DT_MAX_BATCH_TKV_LIMIT", "")
@@ -34,13 +36,16 @@ class Sendnn(Spyre):
                 return "a card needs at least 2 slots"
             if cap.isdigit() and shapes.slots * shapes.context > int(cap):
                 return f"slots x context exceeds VLLM_DT_MAX_BATCH_TKV_LIMIT ({cap})"
-        return super()._shape_problem(setup)
+        return super().shape_problem(setup)
 
-    def _probability_limit(self, quantized: bool) -> float | None:
-        """The limits of the plugin's own suite, until someone measures a card."""
-        return 0.17 if quantized else 0.08
+    def precision(self, setup: EngineSetup) -> Precision:
+        return "dlfloat16"
 
-    def _notices(self) -> Sequence[str]:
+    def tolerance(self, setup: EngineSetup, quantized: bool) -> Tolerance:
+        """The limits of the plugin's own suite."""
+        return Tolerance(probability=0.17 if quantized else 0.08)
+
+    def notices(self) -> Sequence[str]:
         compute, device = os.environ.get("FLEX_COMPUTE"), os.environ.get("FLEX_DEVICE")
         if compute != "SENTIENT":
             return [
@@ -51,7 +56,7 @@ class Sendnn(Spyre):
             return [f"FLEX_DEVICE is {device or 'unset'}. Real hardware needs FLEX_DEVICE=PF."]
         return ()
 
-    def _claim_devices(
+    def claim_devices(
         self, count: int, timeout: float, say: Callable[[str], None]
     ) -> contextlib.AbstractContextManager[Mapping[str, str]]:
         return cards.claim(count, timeout, say)

@@ -5,10 +5,17 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
-from vllm_spyre_tests._data.terms import POOLING_KINDS, Capability, Dtype, Kind, Mode, Shapes
-from vllm_spyre_tests._data.transcripts import EngineFacts
-from vllm_spyre_tests._processes import machine
+from vllm_spyre_tests import (
+    Backend,
+    Capability,
+    Dtype,
+    EngineFacts,
+    EngineSetup,
+    Kind,
+    Mode,
+    Shapes,
+    installed_version,
+)
 
 _PREFIXES = {"sendnn-inference": "SENDNN_INFERENCE_", "vllm-spyre": "VLLM_SPYRE_"}
 _BLOCK = 64
@@ -19,9 +26,11 @@ def spyre_plugin() -> str | None:
 
 
 class Spyre(Backend):
+    """What all of the plugin's backends share."""
+
     shapes = Shapes()
-    _env_rendezvous = True
-    _caps_max_tokens = False
+    env_rendezvous = True
+    caps_max_tokens = False
 
     def __init__(self) -> None:
         self.plugin = spyre_plugin() or "vllm-spyre"
@@ -42,7 +51,7 @@ class Spyre(Backend):
         return super().unavailable()
 
     def device_count(self) -> int:
-        return max(2, machine.cores())  # ranks are processes, and two can share a core
+        return max(2, len(os.sched_getaffinity(0)))  # two ranks can share a core
 
     def environment(self, setup: EngineSetup) -> Mapping[str, str]:
         variables = {}
@@ -53,7 +62,7 @@ class Spyre(Backend):
             names = ("WARMUP_PROMPT_LENS", "WARMUP_NEW_TOKENS", "WARMUP_BATCH_SIZES")
             for name, column in zip(names, zip(*setup.shapes.warmup, strict=True), strict=True):
                 variables[name] = ",".join(map(str, column))
-        return {**self._import_environment(), **{self._prefix + k: v for k, v in variables.items()}}
+        return {**self.import_environment(), **{self._prefix + k: v for k, v in variables.items()}}
 
     def engine_args(self, setup: EngineSetup) -> Mapping[str, Any]:
         arguments: dict[str, Any] = {"enable_prefix_caching": setup.mode is Mode.PREFIX}
@@ -69,17 +78,17 @@ class Spyre(Backend):
             return max(fitting, default=0)
         return setup.shapes.context - math.ceil(prompt_length / _BLOCK) * _BLOCK
 
-    def _import_environment(self) -> Mapping[str, str]:
+    def import_environment(self) -> Mapping[str, str]:
         return {f"{self._prefix}DYNAMO_BACKEND": self.name}
 
-    def _modes_for(self, kind: Kind) -> Sequence[Mode]:
-        return (Mode.STATIC,) if kind in POOLING_KINDS else super()._modes_for(kind)
+    def modes_for(self, kind: Kind) -> Sequence[Mode]:
+        return (Mode.STATIC,) if kind in ("embedding", "scoring") else super().modes_for(kind)
 
-    def _dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
+    def dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
         """2.x loads embedding models in float16 on every backend."""
         return ("float16",) if kind == "embedding" and not self._legacy else self.dtypes
 
-    def _mode_that_ran(self, facts: EngineFacts) -> Mode | None:
+    def mode_that_ran(self, facts: EngineFacts) -> Mode | None:
         schedulers = {
             "StaticBatchingSpyreScheduler": Mode.STATIC,
             "PoolingSpyreScheduler": Mode.STATIC,
@@ -88,7 +97,7 @@ class Spyre(Backend):
         }
         return schedulers.get(facts.scheduler.rpartition(".")[2])
 
-    def _shape_problem(self, setup: EngineSetup) -> str | None:
+    def shape_problem(self, setup: EngineSetup) -> str | None:
         shapes = setup.shapes
         if shapes.block != _BLOCK:
             return f"Spyre's block is {_BLOCK} tokens, not {shapes.block}"
@@ -102,40 +111,44 @@ class Spyre(Backend):
 
 
 class _OnCpu(Spyre):
-    _forks_engines = True
-    _preload = (
+    """It opens no device, so its engines can be forked."""
+
+    forks_engines = True
+    preload = (
         "fms.models",
         "fms.models.hf",
         "fms.utils.spyre.paged",
         "transformers.models.mistral3.configuration_mistral3",
     )
 
-    def _import_environment(self) -> Mapping[str, str]:
+    def import_environment(self) -> Mapping[str, str]:
         # The simple compile covers only the gathering of logprobs, and costs many seconds.
         # Left to itself, the plugin gives every engine all the cores.
         unless_set = {"SIMPLE_COMPILE_BACKEND": "eager", "UPDATE_THREAD_CONFIG": "0"}
         variables = {self._prefix + name: value for name, value in unless_set.items()}
         chosen = {name: os.environ.get(name, value) for name, value in variables.items()}
-        return {**super()._import_environment(), **chosen}
+        return {**super().import_environment(), **chosen}
 
 
 class Eager(_OnCpu):
     """The CPU stand-in for a card. It computes in float32 whatever dtype vLLM reports."""
 
-    def _import_environment(self) -> Mapping[str, str]:
+    def import_environment(self) -> Mapping[str, str]:
         # The model is not compiled here. Dynamo would only trace vLLM's count of logprob ranks,
         # at a second for each engine.
         tracing = {"TORCHDYNAMO_DISABLE": os.environ.get("TORCHDYNAMO_DISABLE", "1")}
-        return {**super()._import_environment(), **tracing}
+        return {**super().import_environment(), **tracing}
 
 
 class Inductor(_OnCpu):
-    dtypes: Sequence[Dtype] = ("float16",)
-    _runs_by_default = False
-    _start_timeout = 1800.0
-    _step_timeout = 900.0
+    """The plugin on CPU, compiled by torch."""
 
-    def _dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
+    dtypes: Sequence[Dtype] = ("float16",)
+    runs_by_default = False
+    start_timeout = 1800.0
+    step_timeout = 900.0
+
+    def dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
         """1.x casts only a decoder's bfloat16 weights to float16, and leaves float32 ones alone."""
         return (
             ("float32",) if self._legacy and kind == "decoder" and float32_weights else self.dtypes

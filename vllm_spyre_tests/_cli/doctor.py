@@ -17,8 +17,8 @@ from vllm_spyre_tests._data.terms import POOLING_KINDS
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._report.text import harmless
-from vllm_spyre_tests._runs.bench import versions
 from vllm_spyre_tests._runs.planning import shapes_of
+from vllm_spyre_tests._runs.recording import versions
 from vllm_spyre_tests._runs.references import memory_for
 
 
@@ -73,7 +73,7 @@ def _backends(settings: Settings, problems: list[str]) -> Iterator[str]:
         state = f"{', '.join(backend.modes)}; computes in {', '.join(backend.dtypes)}"
         yield f"{'*' if chosen else ' '} {backend.name}: {f'not available: {reason}' if reason else state}"
         if chosen:
-            problems += [f"{backend.name} cannot run: {reason}"] if reason else backend._notices()
+            problems += [f"{backend.name} cannot run: {reason}"] if reason else backend.notices()
 
 
 def _models(settings: Settings, backend: Backend, problems: list[str]) -> Iterator[str]:
@@ -88,11 +88,11 @@ def _models(settings: Settings, backend: Backend, problems: list[str]) -> Iterat
             problems.append(
                 f"{entry.id} needs sentence-transformers: install vllm-spyre-tests[pooling]"
             )
-        for mode in backend._modes_for(kind):
+        for mode in backend.modes_for(kind):
             setup = EngineSetup(
                 mode=mode, shapes=shapes_of(backend, entry), dtype=backend.dtypes[0]
             )
-            if problem := backend._shape_problem(setup):
+            if problem := backend.shape_problem(setup):
                 problems.append(f"the shapes of {entry.id}: {problem}")
 
 

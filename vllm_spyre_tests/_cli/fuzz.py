@@ -19,7 +19,7 @@ from vllm_spyre_tests._reference.client import NoReference
 from vllm_spyre_tests._report import text
 from vllm_spyre_tests._report.folder import FINDINGS, ReportFolder
 from vllm_spyre_tests._report.tally import Tally
-from vllm_spyre_tests._runs.lab import Lab
+from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.planning import plan
 from vllm_spyre_tests._runs.services import Services
 from vllm_spyre_tests._runs.targets import Target
@@ -46,12 +46,12 @@ def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) ->
     say(f"seed {seed}")
     report = ReportFolder(path_from(arguments.report or _DEFAULT_REPORT, Path.cwd()), say)
     tally, services, complete = Tally(), Services(lent=lent), False
-    lab = Lab(settings, services, say)
+    host = EngineHost(settings, services, say)
     try:
         for target in targets:
-            search = Search(lab, target, seed, steer=not arguments.include_known, say=say)
+            search = Search(host, target, seed, steer=not arguments.include_known, say=say)
             for case in search.findings(arguments.minutes * 60 / len(targets)):
-                _report_finding(case, search, lab, target, report, tally)
+                _report_finding(case, search, host, target, report, tally)
                 if not arguments.keep_going:
                     break
             tally.add(*search.summary())
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) ->
     except NoReference as error:
         raise UsageError(str(error)) from None
     finally:
-        lab.stop()
+        host.stop()
         services.close()
         report.finish(tally, complete)
     print(text.terminal(tally))
@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) ->
 
 
 def _report_finding(
-    case: Case, search: Search, lab: Lab, target: Target, report: ReportFolder, tally: Tally
+    case: Case, search: Search, host: EngineHost, target: Target, report: ReportFolder, tally: Tally
 ) -> None:
     verdict = verdict_of(case, search.examiner)
     assert verdict.failure
@@ -84,7 +84,7 @@ def _report_finding(
             mode=target.setup.mode,
             dtype=target.setup.dtype,
         )
-        source = script.plain_script(lab, target, verdict.failure, search.examiner)
+        source = script.plain_script(host, target, verdict.failure, search.examiner)
         report.write(lambda to: files.save(scenario, to / f"{name}.json"))
         report.write(lambda to: files.write_atomically(to / f"{name}.py", source))
         case = case.but(

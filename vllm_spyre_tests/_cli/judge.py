@@ -17,7 +17,7 @@ from vllm_spyre_tests._report.folder import MANIFEST, TRANSCRIPTS, Manifest, Rep
 from vllm_spyre_tests._report.tally import Tally
 from vllm_spyre_tests._runs.references import References
 from vllm_spyre_tests._runs.services import Services
-from vllm_spyre_tests._runs.verdicts import Examiner, verdict_of
+from vllm_spyre_tests._runs.verdicts import Judge, verdict_of
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -44,9 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
                 case = files.load(Case, path, "transcript")
                 if case.transcripts and not case.weights:
                     raise UsageError(f"{path}: it does not say which weights were recorded")
-                examiner = (
-                    Examiner(case.standard, reference(case.weights)) if case.weights else None
-                )
+                examiner = Judge(case.criteria, reference(case.weights)) if case.weights else None
             except UsageError as error:  # the other cases still get their verdicts
                 refusals[str(error)] = None
                 continue

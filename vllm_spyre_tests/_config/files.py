@@ -33,6 +33,10 @@ def shipped(name: str) -> Layer:
     return Layer(_read(path).content, "default", path.parent)
 
 
+def of_backend(name: str, path: Path) -> Layer:
+    return Layer(_read(path).content, f"default of {name}", path.parent)
+
+
 def find(given: str | None, start: Path) -> Layer:
     """The file that was named, or else the nearest one, up to the root of the repository."""
     if given is not None:

@@ -47,13 +47,17 @@ _Listed = tuple[ModelEntry, Layer, str]
 
 
 def for_hardware(
-    hardware: str, defaults: Layer, user: Layer, named: Sequence[str], namer: Layer
+    hardware: str, layers: Sequence[Layer], named: Sequence[str], namer: Layer
 ) -> list[Model]:
-    """Models `named` on the command line or in the environment are never replaced or dropped."""
-    sections = [(x, x.content.hardware.get(hardware, Hardware())) for x in (defaults, user)]
+    """`layers` go from the kit's defaults to the user's file. The last `models` list is the base.
+
+    Models `named` on the command line or in the environment are never replaced or dropped.
+    """
+    defaults, user = layers[0], layers[-1]
+    sections = [(x, x.content.hardware.get(hardware, Hardware())) for x in layers]
     label = f"[hardware.{hardware}]"
-    base = defaults if user.content.models is None else user
-    editors = sections if base is defaults else sections[1:]
+    first = max(n for n, layer in enumerate(layers) if layer.content.models is not None)
+    base, editors = layers[first], sections[first:]
     listed: list[_Listed] = [(entry, base, "[[models]]") for entry in base.content.models or ()]
     _refuse_repeats(listed)
     edited = _edit(listed, editors, label)
@@ -66,7 +70,7 @@ def for_hardware(
             bare = (
                 ModelEntry(id=name, kind=shipped[name]) if name in shipped else ModelEntry(id=name)
             )
-            configured = name in known and known[name][1] is user
+            configured = name in known and known[name][1] is not defaults
             edited.append(known[name] if configured else (bare, namer, ""))
 
     models = {}
@@ -77,11 +81,15 @@ def for_hardware(
         for source, settings in sections:
             model.apply(settings, source, label)
         model.apply(entry, layer, section)
-    for name, override in sections[1][1].override.items():
-        valid = {*known, *models, *shipped}
-        name = choose(located(name, user), valid, "model", f"{user.origin}: {label} override")
-        if name in models:
-            models[name].apply(override, user, f"{label} override")
+    for layer, edits in sections:
+        for name, override in edits.override.items():
+            name = located(name, layer)
+            if layer is user:
+                choose(
+                    name, {*known, *models, *shipped}, "model", f"{user.origin}: {label} override"
+                )
+            if name in models:
+                models[name].apply(override, layer, f"{label} override")
     for model in models.values():
         _check(model)
     return list(models.values())

@@ -7,7 +7,16 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StringC
 from vllm_spyre_tests._data.base import Record
 from vllm_spyre_tests._data.cases import KnownFailure
 from vllm_spyre_tests._data.files import FORMAT
-from vllm_spyre_tests._data.terms import Capability, Dtype, Executor, Kind, Mode, Shapes, Tolerance
+from vllm_spyre_tests._data.terms import (
+    Capability,
+    Dtype,
+    Executor,
+    Kind,
+    Mode,
+    Precision,
+    Shapes,
+    Tolerance,
+)
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _Filled = Field(min_length=1)
@@ -27,12 +36,15 @@ class ModelSettings(Record):
     liveness_only: bool = False
     tests: Literal["all", "basic"] = "all"
     dtypes: tuple[Dtype, ...] = ()
+    precision: Precision | None = None
     tensor_parallel: Annotated[tuple[PositiveInt, ...], _Filled] = (1,)
     executors: Annotated[tuple[Executor, ...], _Filled] = ("mp", "ray")
     requires: tuple[Capability, ...] = ()
 
 
 class ModelEntry(ModelSettings):
+    """A model and its settings."""
+
     id: Name
 
 
@@ -57,6 +69,8 @@ class Timeouts(Record):
 
 
 class ConfigFile(Record):
+    """A user's file, a backend's, or the kit's defaults."""
+
     format: int = FORMAT
     models: tuple[_Entry, ...] | None = None
     hardware: dict[str, Hardware] = {}

@@ -12,6 +12,7 @@ from packaging.specifiers import SpecifierSet
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._backends.base import Backend, installed_version
 from vllm_spyre_tests._config import files, models
+from vllm_spyre_tests._config.models import Model
 from vllm_spyre_tests._config.schema import ConfigFile
 from vllm_spyre_tests._data.cases import KnownFailure
 from vllm_spyre_tests._data.errors import UsageError, choose
@@ -80,19 +81,25 @@ class Settings:
             paths = sorted(regressions.rglob("*.json"))
         self.scenarios = {path: load(Scenario, path, "scenario") for path in paths}
 
+        installed = [registry.load(name) for name in registry.names()]
+        self._packaged = {
+            backend.name: files.of_backend(backend.name, Path(backend.configuration))
+            for backend in installed
+            if backend.configuration
+        }
         self._known_failures = self._read_known_failures()
-        kinds = {"cpu", "gpu", "spyre", *(registry.load(n).hardware for n in registry.names())}
+        kinds = {"cpu", "gpu", "spyre", *(backend.hardware for backend in installed)}
         for hardware in user.content.hardware:
             choose(hardware, kinds, "hardware", f"{user.origin}: hardware")
-        self._models = {
-            hardware: models.for_hardware(hardware, self._defaults, user, self.named, self._namer)
-            for hardware in {*user.content.hardware, *(b.hardware for b in self.backends)}
-        }
+        self._models = {b.name: self._read_models(b.hardware, b.name) for b in self.backends}
+        for hardware in user.content.hardware.keys() - {b.hardware for b in self.backends}:
+            owners = [b.name for b in installed if b.hardware == hardware]
+            self._read_models(hardware, owners[0] if owners else "")  # only to find mistakes
         if self.base_url and len(self.models(self.backends[0])) != 1:
             raise UsageError("--base-url needs exactly one --model: the one to judge the server by")
 
-    def models(self, backend: Backend) -> list[models.Model]:
-        return self._models[backend.hardware]
+    def models(self, backend: Backend) -> list[Model]:
+        return self._models[backend.name]
 
     def known_failures(self, backend: Backend, mode: Mode, model: str) -> list[KnownFailure]:
         return [
@@ -104,6 +111,12 @@ class Settings:
             and model in (known.models or [model])
         ]
 
+    def _read_models(self, hardware: str, backend: str) -> list[Model]:
+        layers = [self._defaults, self._user]
+        if backend in self._packaged:
+            layers.insert(1, self._packaged[backend])
+        return models.for_hardware(hardware, layers, self.named, self._namer)
+
     def _path(self, given: str | None, folder: Path, configured: str | None) -> Path | None:
         if given is not None:
             return files.path_from(given, folder)
@@ -113,6 +126,9 @@ class Settings:
         """Those of the installed plugins, less the retired ones."""
         user = self._user.content
         every = list(files.shipped("known_failures").content.known_failures)
+        for name, layer in self._packaged.items():
+            for known in layer.content.known_failures:
+                every.append(known.but(backends=known.backends or [name]))
         for known in user.known_failures:
             for name in known.backends:
                 choose(name, registry.names(), "backend", f"{self.file}: known failure {known.id}")

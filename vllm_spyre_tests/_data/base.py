@@ -15,7 +15,11 @@ class Record(BaseModel):
     """Immutable, strict about keys, and able to carry NaN through standard JSON."""
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", ser_json_inf_nan="strings", defer_build=True
+        frozen=True,
+        extra="forbid",
+        ser_json_inf_nan="strings",
+        defer_build=True,
+        populate_by_name=True,
     )
 
     def but(self, **changes: Any) -> Self:

@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 from packaging.specifiers import SpecifierSet
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from vllm_spyre_tests._data.base import Record
 from vllm_spyre_tests._data.errors import suggest
@@ -26,6 +26,7 @@ FindingKind = Literal[
     "refusal",
     "usage",
     "vector",
+    "compilation",
     "leak",
     "start",
     "mode",
@@ -96,7 +97,7 @@ class Weights(Record):
     trust_remote_code: bool = False
 
 
-class Standard(Record):
+class Criteria(Record):
     """What an engine is held to."""
 
     dtype: Dtype
@@ -114,6 +115,8 @@ class Standard(Record):
 
 
 class Case(Record):
+    """One test on one engine: what ran, what it is held to, and how the test ended."""
+
     format: int = FORMAT
     id: str
     backend: str
@@ -122,7 +125,7 @@ class Case(Record):
     variant: str = ""
     """What else sets the engine apart: dtype, tensor parallelism, server."""
     shapes: Shapes
-    standard: Standard
+    criteria: Criteria = Field(alias="standard")
     weights: Weights | None = None
     known_failures: tuple[KnownFailure, ...] = ()
     rerun: str = ""
@@ -132,6 +135,8 @@ class Case(Record):
 
     transcripts: tuple[Transcript, ...] = ()
     skipped: str | None = None
+    inconclusive: str | None = None
+    """Why the test could not see what it is there to see."""
     assertion: str | None = None
     """An assertion of the test's own that failed."""
     error: str | None = None

@@ -64,7 +64,7 @@ def load(record: type[R], path: Path, kind: str) -> R:
 
 def save(record: Record, path: Path) -> None:
     """Write a versioned JSON file. Fields at their default are left out."""
-    fields = json.loads(record.model_dump_json(exclude_defaults=True))
+    fields = json.loads(record.model_dump_json(exclude_defaults=True, by_alias=True))
     write_atomically(path, json.dumps({"format": FORMAT} | fields) + "\n")
 
 

@@ -8,6 +8,8 @@ from pydantic import Field, PositiveInt
 from vllm_spyre_tests._data.base import Record
 
 Dtype = Literal["float32", "bfloat16", "float16"]
+Precision = Literal["float32", "bfloat16", "float16", "dlfloat16"]
+"""What an engine computes in. DLFloat16, the format of a Spyre card, has 9 fraction bits."""
 Executor = Literal["mp", "ray"]
 Kind = Literal["decoder", "embedding", "scoring", "encoder_decoder"]
 POOLING_KINDS: tuple[Kind, ...] = ("embedding", "scoring")
@@ -30,6 +32,8 @@ class Capability(StrEnum):
     CHUNKED_PREFILL = "chunked_prefill"
     PREFIX_CACHING = "prefix_caching"
 
+    SEEDS = "seeds"
+    """A request may have a seed. Every backend has this, unless `accepts_seeds` is false."""
     SEEDED_REPLAY = "seeded_replay"
     """A seeded request draws one row of exponential noise per token from a CPU generator."""
     RAW_LOGPROBS = "raw_logprobs"
@@ -70,7 +74,7 @@ _Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Tolerance(Record):
-    """Limits that replace the derived ones."""
+    """Limits given as numbers, by a user or by a backend."""
 
     logprob: _Limit | None = None
     """On the largest error of any reported logprob."""

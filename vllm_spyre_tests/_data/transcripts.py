@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Literal
 
+from pydantic import Field
+
 from vllm_spyre_tests._data.base import Record
 from vllm_spyre_tests._data.scenarios import Request
 
@@ -33,7 +35,7 @@ class Output(Record):
     cached_tokens: int = 0
 
 
-class Fault(Record):
+class Breakdown(Record):
     """Why the engine did not get through a scenario."""
 
     kind: Literal["start", "mode", "crash", "hang"]
@@ -41,9 +43,13 @@ class Fault(Record):
 
 
 class Transcript(Record):
+    """A scenario's requests, and all that came back."""
+
     requests: tuple[Request, ...]
     outputs: tuple[Output, ...] = ()
-    fault: Fault | None = None
+    breakdown: Breakdown | None = Field(default=None, alias="fault")
+    compilations: tuple[str, ...] = ()
+    """Why the engine compiled again during the scenario, each time that it did."""
     role: Literal["scenario", "baseline", "probe"] = "scenario"
     """A baseline shows what happens without a setting. A probe looks for leaks afterwards."""
 
@@ -76,6 +82,8 @@ class EngineFacts(Record):
     """vLLM's `max_num_batched_tokens`."""
     slots: int = 0
     context: int = 0
+    block: int = 0
+    max_logprobs: int = 20
     tensor_parallel: int = 1
     executor: str = ""
     dtype: str = ""

@@ -88,5 +88,7 @@ class Verdict(Record):
     message: str = ""
     findings: tuple[FindingKind, ...] = ()
     known_failure: str | None = None
+    inconclusive: bool = False
+    """Nothing was seen to be wrong, nor to be right. The outcome is then "skipped"."""
     checked: Literal["compared", "liveness", "recorded", "nothing"] = "nothing"
     failure: Failure | None = None

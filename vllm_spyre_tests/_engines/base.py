@@ -1,17 +1,19 @@
 """What every engine offers, and what it is started from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Kind
-from vllm_spyre_tests._data.transcripts import EngineFacts, Fault, Transcript
+from vllm_spyre_tests._data.transcripts import Breakdown, EngineFacts, Transcript
 
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
+    """The order for one engine."""
+
     launcher: Path
     """The service that forks the engine's process."""
     kind: Kind
@@ -22,24 +24,28 @@ class Launch:
     """The launcher has imported vLLM, and may import more of it."""
     rendezvous: bool
     grace: float
+    compilations: Callable[[str], Sequence[str]]
+    """Finds them in a part of the log."""
     start_timeout: float
     step_timeout: float
 
 
 class StartFailed(Exception):
-    def __init__(self, fault: Fault, log: str = "") -> None:
-        super().__init__(fault.cause)
-        self.fault = fault
+    """The engine did not start, or is not the one that was asked for."""
+
+    def __init__(self, breakdown: Breakdown, log: str = "") -> None:
+        super().__init__(breakdown.cause)
+        self.breakdown = breakdown
         self.log = log
 
 
-class Engine(Protocol):
+class RunningEngine(Protocol):
     """Constructing one starts it, or raises `StartFailed`."""
 
     facts: EngineFacts
 
     def run(self, requests: Sequence[Request]) -> Transcript:
-        """A crash or a hang comes back as the transcript's fault."""
+        """A crash or a hang comes back as the transcript's breakdown."""
 
     def log(self) -> str:
         """The end of vLLM's log."""

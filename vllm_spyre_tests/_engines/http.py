@@ -16,7 +16,7 @@ import openai
 
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Kind
-from vllm_spyre_tests._data.transcripts import Fault, Output, Transcript
+from vllm_spyre_tests._data.transcripts import Breakdown, Output, Transcript
 from vllm_spyre_tests._engines import payloads
 from vllm_spyre_tests._engines.base import StartFailed
 
@@ -45,23 +45,23 @@ class Driver:
         except Exception as error:
             hint = " Set VLLM_API_KEY." if isinstance(error, openai.AuthenticationError) else ""
             cause = f"{self._url} did not list its models: {self._describe(error)}{hint}"
-            raise StartFailed(Fault(kind="start", cause=cause)) from None
+            raise StartFailed(Breakdown(kind="start", cause=cause)) from None
 
     def run(self, requests: Sequence[Request]) -> Transcript:
         # The client warns that OpenAI has retired completions. vLLM has not.
         warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning, __name__)
         outputs: list[Output] = []
-        fault = None
+        breakdown = None
         for phase in sorted({request.phase for request in requests}):
             calls = [self._begin(i, r) for i, r in enumerate(requests) if r.phase == phase]
             for call in calls:
                 if error := call.exception():
-                    fault = fault or self._fault(error)
+                    breakdown = breakdown or self._breakdown(error)
                 else:
                     outputs += call.result()
-            if fault:
+            if breakdown:
                 break
-        return Transcript(requests=tuple(requests), outputs=tuple(outputs), fault=fault)
+        return Transcript(requests=tuple(requests), outputs=tuple(outputs), breakdown=breakdown)
 
     def close(self) -> None:
         self._client.close()
@@ -106,10 +106,12 @@ class Driver:
                     return reply.outputs(hung_up=True)
         return reply.outputs()
 
-    def _fault(self, error: BaseException) -> Fault:
+    def _breakdown(self, error: BaseException) -> Breakdown:
         if "Timeout" in type(error).__name__:
-            return Fault(kind="hang", cause=f"the server did not answer in {self._timeout:g} s")
-        return Fault(kind="crash", cause=f"the server failed a request: {self._describe(error)}")
+            return Breakdown(kind="hang", cause=f"the server did not answer in {self._timeout:g} s")
+        return Breakdown(
+            kind="crash", cause=f"the server failed a request: {self._describe(error)}"
+        )
 
     def _describe(self, error: BaseException) -> str:
         text = f"{type(error).__name__}: {error}"

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from vllm_spyre_tests._data.scenarios import Request
-from vllm_spyre_tests._data.transcripts import EngineFacts, Fault, Transcript
+from vllm_spyre_tests._data.transcripts import Breakdown, EngineFacts, Transcript
 from vllm_spyre_tests._engines.base import Launch, StartFailed
 from vllm_spyre_tests._engines.logs import with_cause
 from vllm_spyre_tests._processes.children import Child, ChildEnded
@@ -13,7 +13,10 @@ _MAIN = "vllm_spyre_tests._engines.offline_child:main"
 
 
 class OfflineEngine:
+    """The handle on a child that holds a `vllm.LLM`."""
+
     def __init__(self, launch: Launch) -> None:
+        self._compilations = launch.compilations
         self._timeout = launch.step_timeout
         environment = {**launch.environment, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         self._child = Child(launch.launcher, _MAIN, environment, launch.grace)
@@ -32,7 +35,7 @@ class OfflineEngine:
                 cause = f"the engine did not start in {launch.start_timeout:g} s"
             else:
                 cause = with_cause(f"the engine {error} while starting", log)
-            raise StartFailed(Fault(kind="start", cause=cause), log) from None
+            raise StartFailed(Breakdown(kind="start", cause=cause), log) from None
 
     def run(self, requests: Sequence[Request]) -> Transcript:
         start = self._child.log_size()
@@ -40,16 +43,18 @@ class OfflineEngine:
         try:
             while (reply := self._child.receive(self._timeout)) is None:
                 pass
-            return Transcript.model_validate(json.loads(reply) | {"requests": requests})
+            compilations = self._compilations(self._child.log(start, whole=True))
+            added = {"requests": requests, "compilations": compilations}
+            return Transcript.model_validate(json.loads(reply) | added)
         except ChildEnded as ended:
-            fault = Fault(
+            breakdown = Breakdown(
                 kind="crash", cause=with_cause(f"the engine {ended}", self._child.log(start))
             )
         except TimeoutError:
-            fault = Fault(
+            breakdown = Breakdown(
                 kind="hang", cause=f"the engine did not finish a step in {self._timeout:g} s"
             )
-        return Transcript(requests=tuple(requests), fault=fault)
+        return Transcript(requests=tuple(requests), breakdown=breakdown)
 
     def log(self) -> str:
         return self._child.log()

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import POOLING_KINDS
-from vllm_spyre_tests._data.transcripts import Fault, Output, Transcript
+from vllm_spyre_tests._data.transcripts import Breakdown, Output, Transcript
 from vllm_spyre_tests._engines import vllm_api
 from vllm_spyre_tests._engines.stepper import Stalled, Stepper
 from vllm_spyre_tests._processes.wire import Wire
@@ -46,19 +46,19 @@ def _run(llm: Any, kind: str, requests: tuple[Request, ...], wire: Wire) -> Tran
             last_beat = time.monotonic()
             wire.send(None)
 
-    stepper, fault = Stepper(llm.llm_engine, requests, beat), None
+    stepper, breakdown = Stepper(llm.llm_engine, requests, beat), None
     try:
         if kind in POOLING_KINDS:
             return Transcript(requests=requests, outputs=tuple(_pool(llm, kind, requests)))
         stepper.run()
     except Stalled as stall:
-        fault = Fault(kind="hang", cause=str(stall))
+        breakdown = Breakdown(kind="hang", cause=str(stall))
     except Exception as error:
         traceback.print_exc(file=sys.stderr)
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{frame.name} ({frame.filename.rpartition('/')[2]}:{frame.lineno})"
-        fault = Fault(kind="crash", cause=f"the engine raised in {place}: {error!r:.1000}")
-    return Transcript(requests=requests, outputs=tuple(stepper.outputs()), fault=fault)
+        breakdown = Breakdown(kind="crash", cause=f"the engine raised in {place}: {error!r:.1000}")
+    return Transcript(requests=requests, outputs=tuple(stepper.outputs()), breakdown=breakdown)
 
 
 def _pool(llm: Any, kind: str, requests: Sequence[Request]) -> list[Output]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Kind
-from vllm_spyre_tests._data.transcripts import EngineFacts, Fault, Transcript
+from vllm_spyre_tests._data.transcripts import Breakdown, EngineFacts, Transcript
 from vllm_spyre_tests._engines.base import Launch, StartFailed
 from vllm_spyre_tests._engines.http import Driver
 from vllm_spyre_tests._engines.logs import with_cause
@@ -47,7 +47,10 @@ def _flags(arguments: Mapping[str, Any]) -> Iterator[str]:
 
 
 class OwnServer:
+    """The handle on a child that runs `vllm serve`."""
+
     def __init__(self, launch: Launch) -> None:
+        self._compilations = launch.compilations
         for attempts_left in reversed(range(_PORT_ATTEMPTS)):
             try:
                 self._start(launch, _free_port())
@@ -80,16 +83,18 @@ class OwnServer:
             event = with_cause(f"the server {ended} while starting", self.log())
         log = self.log()
         self.close()
-        raise StartFailed(Fault(kind="start", cause=f"{event}\n  {shlex.join(command)}"), log)
+        raise StartFailed(Breakdown(kind="start", cause=f"{event}\n  {shlex.join(command)}"), log)
 
     def run(self, requests: Sequence[Request]) -> Transcript:
         start = self._child.log_size()
         transcript = self._driver.run(requests)
-        if (fault := transcript.fault) and fault.kind == "crash":
+        if (breakdown := transcript.breakdown) and breakdown.kind == "crash":
             ending = self._child.ending(wait=1)
-            event = f"the server {ending}" if ending else fault.cause
-            return transcript.but(fault=fault.but(cause=with_cause(event, self._child.log(start))))
-        return transcript
+            event = f"the server {ending}" if ending else breakdown.cause
+            return transcript.but(
+                breakdown=breakdown.but(cause=with_cause(event, self._child.log(start)))
+            )
+        return transcript.but(compilations=self._compilations(self._child.log(start, whole=True)))
 
     def log(self) -> str:
         return self._child.log()
@@ -115,7 +120,9 @@ class RunningServer:
         matches = [m for m in served if model in (m["id"], m.get("root"))] or served
         if len(matches) != 1:
             names = [m["id"] for m in served]
-            raise StartFailed(Fault(kind="start", cause=f"{url} serves {names}, and not {model!r}"))
+            raise StartFailed(
+                Breakdown(kind="start", cause=f"{url} serves {names}, and not {model!r}")
+            )
         self._driver.model = matches[0]["id"]
         self.facts = EngineFacts(context=matches[0].get("max_model_len") or 0, platform=url)
 

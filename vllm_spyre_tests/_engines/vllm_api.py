@@ -37,6 +37,8 @@ def facts(config: Any) -> EngineFacts:
         step_budget=scheduling.max_num_batched_tokens,
         slots=scheduling.max_num_seqs,
         context=config.model_config.max_model_len,
+        block=config.cache_config.block_size or 0,
+        max_logprobs=config.model_config.max_logprobs,
         tensor_parallel=config.parallel_config.tensor_parallel_size,
         executor=_name(config.parallel_config.distributed_executor_backend or ""),
         dtype=str(config.model_config.dtype).removeprefix("torch."),

@@ -7,16 +7,16 @@ from typing import Any
 from vllm_spyre_tests._data.verdicts import Failure
 from vllm_spyre_tests._engines.environment import CONTAINED
 from vllm_spyre_tests._models import tiny
-from vllm_spyre_tests._runs.lab import Lab
+from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.targets import Target
-from vllm_spyre_tests._runs.verdicts import Examiner
+from vllm_spyre_tests._runs.verdicts import Judge
 
 
-def plain_script(lab: Lab, target: Target, failure: Failure, examiner: Examiner) -> str:
+def plain_script(host: EngineHost, target: Target, failure: Failure, examiner: Judge) -> str:
     model, backend = target.model, target.backend
     arguments = {**backend.engine_args(target.setup), **model.engine_args}
-    is_here = model.id in tiny.NAMES or lab.folder(target).parent.name != "snapshots"
-    arguments["model"] = str(lab.folder(target)) if is_here else model.id
+    is_here = model.id in tiny.NAMES or host.folder(target).parent.name != "snapshots"
+    arguments["model"] = str(host.folder(target)) if is_here else model.id
     arguments |= {
         key: getattr(model, key) for key in ("revision", "trust_remote_code") if getattr(model, key)
     }
@@ -47,7 +47,7 @@ def plain_script(lab: Lab, target: Target, failure: Failure, examiner: Examiner)
     return head + "\n".join(literals) + "\n" + body
 
 
-def _wrong(failure: Failure, examiner: Examiner) -> dict[str, Any] | None:
+def _wrong(failure: Failure, examiner: Judge) -> dict[str, Any] | None:
     """What the script looks for: Hugging Face's values at the first wrong token, or a wrong output."""
     first = failure.judgement.findings[0]
     for output in failure.transcript.outputs:

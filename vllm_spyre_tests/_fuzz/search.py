@@ -7,12 +7,12 @@ from vllm_spyre_tests._data.cases import NOT_STARTED, Case
 from vllm_spyre_tests._data.transcripts import Transcript
 from vllm_spyre_tests._data.verdicts import Judgement, Verdict
 from vllm_spyre_tests._fuzz.shrink import Shrinker
-from vllm_spyre_tests._fuzz.workloads import Workloads
-from vllm_spyre_tests._runs.bench import Bench
-from vllm_spyre_tests._runs.lab import Lab
+from vllm_spyre_tests._runs.host import EngineHost
+from vllm_spyre_tests._runs.recording import Recording
+from vllm_spyre_tests._runs.reruns import Reruns
 from vllm_spyre_tests._runs.targets import Target
-from vllm_spyre_tests._runs.trials import Trials
 from vllm_spyre_tests._runs.verdicts import verdict_of
+from vllm_spyre_tests._runs.workloads import Workloads
 
 _WORKLOADS_PER_ENGINE = 40
 """This bounds the history that a finding may depend on."""
@@ -20,14 +20,16 @@ _PROGRESS_SECONDS = 5
 
 
 class Search:
+    """The fuzzer's work on one engine configuration."""
+
     def __init__(
-        self, lab: Lab, target: Target, seed: int, steer: bool, say: Callable[[str], None]
+        self, host: EngineHost, target: Target, seed: int, steer: bool, say: Callable[[str], None]
     ) -> None:
-        self._lab, self._target, self._say = lab, target, say
-        self._bench = Bench(lab, target, f"fuzz[{target.id}-seed{seed}]")
-        assert self._bench._examiner
-        self.examiner = self._bench._examiner
-        self._workloads = Workloads(self._bench, seed, steer=steer)
+        self._host, self._target, self._say = host, target, say
+        self._recording = Recording(host, target, f"fuzz[{target.id}-seed{seed}]")
+        assert self._recording.judge
+        self.examiner = self._recording.judge
+        self._workloads = Workloads(self._recording, seed, steer=steer)
         self._count = self._passed = self._tokens = 0
         self._max_error: float | None = None
 
@@ -36,12 +38,12 @@ class Search:
         spent, told = 0.0, 0.0
         while spent < seconds:
             if (
-                len(self._lab.history) >= _WORKLOADS_PER_ENGINE
-                and self._target.backend._forks_engines
+                len(self._host.history) >= _WORKLOADS_PER_ENGINE
+                and self._target.backend.forks_engines
             ):
-                self._lab.stop()
+                self._host.stop()
             began = time.monotonic()
-            transcript = self._lab.run(self._target, self._workloads.next())
+            transcript = self._host.run(self._target, self._workloads.next())
             judgement = self.examiner.judge(transcript)
             spent += (time.monotonic() - began) * bool(self._count)
             self._count += 1
@@ -60,12 +62,12 @@ class Search:
 
     def summary(self) -> tuple[Case, Verdict]:
         """The workloads that passed, as one case."""
-        case = self._bench._case().but(facts=self._lab.facts)
+        case = self._recording.case().but(facts=self._host.facts)
         verdict = verdict_of(case, None)
         if self._passed:
             verdict = verdict.but(
                 outcome="passed",
-                checked="liveness" if case.standard.liveness_only else "compared",
+                checked="liveness" if case.criteria.liveness_only else "compared",
                 message=f"{self._passed} workloads",
                 tokens_checked=self._tokens,
                 max_error=self._max_error,
@@ -74,15 +76,17 @@ class Search:
         return case, verdict
 
     def _finding(self, transcript: Transcript, judgement: Judgement) -> Case:
-        case = self._bench._case()
-        case = case.but(id=f"{case.id[:-1]}-workload{self._count}]", facts=self._lab.facts)
+        case = self._recording.case()
+        case = case.but(id=f"{case.id[:-1]}-workload{self._count}]", facts=self._host.facts)
         if judgement.findings[0].kind in NOT_STARTED:
             return case.but(transcripts=[transcript])
         self._say(
             f"workload {self._count} went wrong; confirming it on a fresh engine, and shrinking"
         )
-        shrinker = Shrinker(Trials(self._lab, self._target, self.examiner), self._bench, self._say)
-        if smallest := shrinker.shrink(transcript, judgement, list(self._lab.history)):
+        shrinker = Shrinker(
+            Reruns(self._host, self._target, self.examiner), self._target, self._say
+        )
+        if smallest := shrinker.shrink(transcript, judgement, list(self._host.history)):
             return case.but(transcripts=[smallest], isolation=shrinker.conclusion())
         return case.but(
             transcripts=[transcript], isolation="on a fresh engine it did not go wrong again"

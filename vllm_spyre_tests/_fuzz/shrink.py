@@ -16,8 +16,8 @@ from pydantic import ValidationError
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.transcripts import Transcript
 from vllm_spyre_tests._data.verdicts import Judgement
-from vllm_spyre_tests._runs.bench import Bench
-from vllm_spyre_tests._runs.trials import Trials, one_after_another
+from vllm_spyre_tests._runs.reruns import Reruns, one_after_another
+from vllm_spyre_tests._runs.targets import Target
 
 _SECONDS = 240
 _REPEATS_BY_CHANCE = 3
@@ -30,9 +30,11 @@ def _family(judgement: Judgement) -> str:
 
 
 class Shrinker:
-    def __init__(self, trials: Trials, engine: Bench, say: Callable[[str], None]) -> None:
-        self._trials, self._engine, self._say = trials, engine, say
-        self._shapes = engine.shapes
+    """Tries smaller and smaller versions of one failing scenario."""
+
+    def __init__(self, reruns: Reruns, target: Target, say: Callable[[str], None]) -> None:
+        self._reruns, self._target, self._say = reruns, target, say
+        self._shapes = target.setup.shapes
         self._deadline = time.monotonic() + _SECONDS
         self._tried: set[str] = set()
 
@@ -90,7 +92,7 @@ class Shrinker:
         # Shrunk to where it fails only by luck, a finding would not replay.
         by_chance = any(request.temperature and request.seed is None for request in candidate)
         for _ in range(_REPEATS_BY_CHANCE if by_chance and len(candidate) <= 4 else 1):
-            transcript, judgement = self._trials.run(candidate)
+            transcript, judgement = self._reruns.run(candidate)
             if not judgement.findings or _family(judgement) != _family(self._judgement):
                 return False
         self._best, self._judgement = transcript, judgement
@@ -135,13 +137,13 @@ class Shrinker:
         """What many requests use up bit by bit, a few that each fill the engine may use up too."""
         if len(requests) <= 3 or _family(self._judgement) not in ("crash", "hang", "refusal"):
             return
-        engine = self._engine
-        tokens = min(self._shapes.block, engine.room(1))
-        length = engine.longest_prompt(tokens)
+        target = self._target
+        tokens = min(self._shapes.block, target.room(1))
+        length = target.longest_prompt(tokens)
         used = itertools.cycle(token for request in requests for token in request.prompt)
         pool = list(itertools.islice(used, length + 2))
-        all_prefilled = 2 * engine.slots * math.ceil(length / self._shapes.chunk)
-        every_slot: dict[str, Any] = {"n": engine.slots, "temperature": 1.0, "seed": 0}
+        all_prefilled = 2 * target.slots * math.ceil(length / self._shapes.chunk)
+        every_slot: dict[str, Any] = {"n": target.slots, "temperature": 1.0, "seed": 0}
         for aborted_at in (all_prefilled, None):
             yield [
                 Request(

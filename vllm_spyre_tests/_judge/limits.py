@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from vllm_spyre_tests._data.cases import Standard
+from vllm_spyre_tests._data.cases import Criteria
 from vllm_spyre_tests._data.expected import Noise
 from vllm_spyre_tests._data.terms import POOLING_KINDS, Kind
 from vllm_spyre_tests._data.verdicts import Limits
@@ -17,9 +17,9 @@ _FLOAT32_EPSILON = 2.0**-23
 _USERS = "set by the user"
 
 
-def limits_for(standard: Standard, kind: Kind, measure: Callable[[str], Noise]) -> Limits:
+def limits_for(criteria: Criteria, kind: Kind, measure: Callable[[str], Noise]) -> Limits:
     """`measure` gives the reference's noise in a dtype. It is called only if that is needed."""
-    given, dtype = standard.tolerance, standard.dtype
+    given, dtype = criteria.tolerance, criteria.dtype
     derived = f"from the reference's noise in {dtype}"
     if kind in POOLING_KINDS:
         if given.pooling:
@@ -30,14 +30,14 @@ def limits_for(standard: Standard, kind: Kind, measure: Callable[[str], Noise]) 
         )
 
     given = given.but(pooling=None)
-    exact = dtype == "float32" and standard.own_weights
-    if standard.job_probability and not exact:
+    exact = dtype == "float32" and criteria.own_weights
+    if criteria.job_probability and not exact:
         origin = "set by the job's environment"
-        return Limits(**given.compact() | {"probability": standard.job_probability}, origin=origin)
+        return Limits(**given.compact() | {"probability": criteria.job_probability}, origin=origin)
     if given.logprob or given.probability:
         return Limits(**given.compact(), origin=_USERS)
-    if standard.backend_probability:
-        limits = Limits(probability=standard.backend_probability, origin="the plugin suite's limit")
+    if criteria.backend_probability:
+        limits = Limits(probability=criteria.backend_probability, origin="the plugin suite's limit")
     elif dtype == "float32":
         limits = Limits(logprob=FLOAT32, origin="float32")
     else:

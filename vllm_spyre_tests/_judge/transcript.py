@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from vllm_spyre_tests._data import vectors
-from vllm_spyre_tests._data.cases import Standard
+from vllm_spyre_tests._data.cases import Criteria
 from vllm_spyre_tests._data.expected import Expected, Query, Vocabulary
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Capability
@@ -21,15 +21,16 @@ _TIMING = ("phase", "arrives_at", "aborted_at", "stream", "omit_max_tokens")
 
 def judge(
     transcript: Transcript,
-    standard: Standard,
+    criteria: Criteria,
     limits: Limits,
     vocabulary: Vocabulary,
     expect: Callable[[Sequence[Query]], Sequence[Expected]],
 ) -> Judgement:
     """`expect` is asked once, about every output that is fit to compare."""
-    if fault := transcript.fault:
-        return Judgement(findings=(Finding(kind=fault.kind, message=fault.cause),))
+    if breakdown := transcript.breakdown:
+        return Judgement(findings=(Finding(kind=breakdown.kind, message=breakdown.cause),))
     findings = [*shape.check_census(transcript), *shape.check_usage(transcript)]
+    findings += [Finding(kind="compilation", message=cause) for cause in transcript.compilations]
     fit: list[tuple[Request, Output]] = []
     for output in transcript.outputs:
         if 0 <= output.request < len(transcript.requests):
@@ -39,7 +40,7 @@ def judge(
             elif not request.refused and (output.tokens or output.vector):
                 fit.append((request, output))
 
-    if standard.liveness_only:
+    if criteria.liveness_only:
         for request, output in fit:
             if output.tokens and (
                 problem := problem_with_ending(request, output, vocabulary.eos, None)
@@ -47,8 +48,8 @@ def judge(
                 findings.append(shape.about(output, problem))
         return Judgement(findings=tuple(findings))
 
-    comparison = _Comparison(standard, limits, vocabulary)
-    answers = expect([query_for(request, output, standard, limits) for request, output in fit])
+    comparison = _Comparison(criteria, limits, vocabulary)
+    answers = expect([query_for(request, output, criteria, limits) for request, output in fit])
     for (request, output), expected in zip(fit, answers, strict=True):
         findings += comparison.add(request, output, expected)
     findings = findings or [*comparison.overall()]
@@ -62,15 +63,15 @@ def judge(
     )
 
 
-def query_for(request: Request, output: Output, standard: Standard, limits: Limits) -> Query:
+def query_for(request: Request, output: Output, criteria: Criteria, limits: Limits) -> Query:
     return Query(
         request=request.without(*_TIMING),
         sample=output.sample,
         tokens=output.tokens,
         reported=tuple(tuple(sorted(step)) for step in output.logprobs or ()),
         noise=limits.noise,
-        replay_seed=Capability.SEEDED_REPLAY in standard.capabilities,
-        min_p_last=standard.min_p_last,
+        replay_seed=Capability.SEEDED_REPLAY in criteria.capabilities,
+        min_p_last=criteria.min_p_last,
     )
 
 
@@ -87,8 +88,8 @@ def _when(transcript: Transcript, finding: Finding) -> tuple[float, float]:
 class _Comparison:
     """Compares outputs one by one, and gathers what only all of them together can show."""
 
-    def __init__(self, standard: Standard, limits: Limits, vocabulary: Vocabulary) -> None:
-        self._raw = Capability.RAW_LOGPROBS in standard.capabilities
+    def __init__(self, criteria: Criteria, limits: Limits, vocabulary: Vocabulary) -> None:
+        self._raw = Capability.RAW_LOGPROBS in criteria.capabilities
         self._limits = limits
         self._eos = vocabulary.eos
         self._draws: list[Draw] = []

@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import socket
+import sys
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -80,9 +81,12 @@ class Child:
     def log_size(self) -> int:
         return self._log.stat().st_size if self._log.exists() else 0
 
-    def log(self, start: int = 0) -> str:
+    def log(self, start: int = 0, whole: bool = False) -> str:
+        """From the byte `start` on. Unless `whole`, only the end of that."""
         if not self._log.exists():  # the launcher died while importing
             return services.tail(services.log_of(self._launcher))
+        if whole:
+            return services.tail(self._log, start, size=sys.maxsize)
         return services.tail(self._log, start)
 
     def close(self) -> None:

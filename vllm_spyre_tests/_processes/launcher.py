@@ -25,7 +25,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from vllm_spyre_tests._processes.services import IMPORTED, Post
+from vllm_spyre_tests._processes.services import IMPORTED, ServiceEnd
 from vllm_spyre_tests._processes.wire import Wire
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -43,27 +43,27 @@ class _Child:
 
 
 class _Launcher:
-    def __init__(self, post: Post) -> None:
-        self._post = post
+    def __init__(self, end: ServiceEnd) -> None:
+        self._end = end
         self._children: dict[int, _Child] = {}
         self._selector = selectors.DefaultSelector()
-        self._selector.register(post.listener, selectors.EVENT_READ)
+        self._selector.register(end.listener, selectors.EVENT_READ)
         self._closing = False
 
     def serve(self) -> NoReturn:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_closing", True))
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphaned grandchildren come here, not to init
-        while not (self._closing or self._post.abandoned()):
+        while not (self._closing or self._end.abandoned()):
             self._turn()
-        self._selector.unregister(self._post.listener)
-        self._post.listener.close()
+        self._selector.unregister(self._end.listener)
+        self._end.listener.close()
         for child in self._children.values():
             self._stop(child)
         deadline = time.monotonic() + 6
         while self._children and time.monotonic() < deadline:
             self._turn()
         _kill(psutil.Process().children(recursive=True))
-        self._post.leave()
+        self._end.leave()
 
     def _turn(self) -> None:
         stopping = any(child.deadline for child in self._children.values())
@@ -78,7 +78,7 @@ class _Launcher:
         self._reap()
 
     def _accept(self) -> None:
-        connection, _ = self._post.listener.accept()
+        connection, _ = self._end.listener.accept()
         client = Wire(connection)
         try:
             _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
@@ -86,10 +86,10 @@ class _Launcher:
         except (OSError, EOFError):
             client.close()
             return
-        _preload(self._post, order["preload"])
+        _preload(self._end, order["preload"])
         pid = os.fork()
         if pid == 0:
-            self._post.listener.close()
+            self._end.listener.close()
             for other in (client, *(child.client for child in self._children.values())):
                 other.close()
             _become_child(order, Wire(socket.socket(fileno=descriptors[0])))
@@ -167,7 +167,7 @@ class _Witness:
         _attempted.add(name)
 
 
-def _preload(post: Post, modules: list[str]) -> None:
+def _preload(end: ServiceEnd, modules: list[str]) -> None:
     """Import what can be imported. A child that needs the rest fails with its own traceback."""
     if not (modules := [module for module in modules if module not in _attempted]):
         return
@@ -176,8 +176,8 @@ def _preload(post: Post, modules: list[str]) -> None:
 
     def leave_if_abandoned() -> None:
         while not loaded.wait(0.2):
-            if post.abandoned():
-                post.leave()
+            if end.abandoned():
+                end.leave()
 
     watcher = threading.Thread(target=leave_if_abandoned)
     watcher.start()
@@ -192,10 +192,10 @@ def _preload(post: Post, modules: list[str]) -> None:
     loaded.set()
     watcher.join()
     with contextlib.suppress(OSError):
-        (post.folder / IMPORTED).write_text(json.dumps(sorted(_attempted)))
+        (end.folder / IMPORTED).write_text(json.dumps(sorted(_attempted)))
 
 
 if __name__ == "__main__":
-    _post = Post()
-    _preload(_post, _post.arguments)
-    _Launcher(_post).serve()
+    _end = ServiceEnd()
+    _preload(_end, _end.arguments)
+    _Launcher(_end).serve()

@@ -75,7 +75,7 @@ def tail(log: Path, start: int = 0, size: int = 60_000) -> str:
     return ""
 
 
-class Post:
+class ServiceEnd:
     """A service's own view of how it was started."""
 
     def __init__(self) -> None:

@@ -7,13 +7,13 @@ import pytest
 
 from vllm_spyre_tests._data.terms import Capability
 from vllm_spyre_tests._data.transcripts import Transcript
-from vllm_spyre_tests._runs.verdicts import Examiner, describe
+from vllm_spyre_tests._runs.verdicts import Judge, describe
 
-_examiners: list[Examiner | None] = []
+_examiners: list[Judge | None] = []
 
 
 @contextlib.contextmanager
-def judging_with(examiner: Examiner | None) -> Iterator[None]:
+def judging_with(examiner: Judge | None) -> Iterator[None]:
     _examiners.append(examiner)
     try:
         yield

@@ -15,18 +15,19 @@ from vllm_spyre_tests._pytest.collection import needs, target_of, test_name
 from vllm_spyre_tests._pytest.options import SUITE
 from vllm_spyre_tests._pytest.run import KEY, Run
 from vllm_spyre_tests._report.text import harmless
-from vllm_spyre_tests._runs.bench import Bench, EngineStopped, blank_case
-from vllm_spyre_tests._runs.lab import NotAsAsked
+from vllm_spyre_tests._runs.engine import Inconclusive
+from vllm_spyre_tests._runs.host import NotAsAsked
+from vllm_spyre_tests._runs.recording import EngineStopped, Recording, blank_case
+from vllm_spyre_tests._runs.reruns import Reruns
 from vllm_spyre_tests._runs.targets import Target
-from vllm_spyre_tests._runs.trials import Trials
 from vllm_spyre_tests._runs.verdicts import verdict_of
 
-_BENCH = pytest.StashKey[Bench]()
+_RECORDING = pytest.StashKey[Recording]()
 _RESULT = pytest.StashKey[tuple[Case, Verdict]]()
 _LOG_LINES = 40
 
 
-def open_bench(item: pytest.Item) -> Bench:
+def open_recording(item: pytest.Item) -> Recording:
     run, target = item.config.stash[KEY], target_of(item)
     assert target
     if target.skip_reason:
@@ -35,13 +36,13 @@ def open_bench(item: pytest.Item) -> Bench:
         holder = "a running server cannot show" if target.url else f"{target.backend.name} lacks"
         pytest.skip(f"{holder} the capability {lacking[0]}")
     if (ranks := target.setup.tensor_parallel) > 1:
-        heads = contents.config(run.lab.folder(target)).get("num_attention_heads", ranks)
+        heads = contents.config(run.host.folder(target)).get("num_attention_heads", ranks)
         if heads % ranks:
             pytest.skip(f"the model's {heads} attention heads do not divide among {ranks} workers")
     if os.getpid() != run.pid:  # --forked
         when_orphaned(run.pid, lambda: os._exit(1))
-    bench = item.stash[_BENCH] = Bench(run.lab, target, item.nodeid)
-    return bench
+    recording = item.stash[_RECORDING] = Recording(run.host, target, item.nodeid)
+    return recording
 
 
 def _ending_of(report: pytest.TestReport) -> dict[str, str]:
@@ -53,6 +54,8 @@ def _ending_of(report: pytest.TestReport) -> dict[str, str]:
 
 
 class Execution:
+    """The hooks around each test that takes the `engine` fixture."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._next: Target | None = None
@@ -66,23 +69,25 @@ class Execution:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        if not (bench := item.stash.get(_BENCH, None)):
+        if not (recording := item.stash.get(_RECORDING, None)):
             return (yield)
         ending: dict[str, str] = {}
         raised: BaseException | None = None
         try:
-            with api.judging_with(bench._examiner):
+            with api.judging_with(recording.judge):
                 yield
         except EngineStopped:
             pass
         except (pytest.skip.Exception, pytest.xfail.Exception, NotAsAsked) as skip:
             ending = {"skipped": str(skip)}
+        except Inconclusive as reason:
+            ending = {"inconclusive": str(reason)}
         except (AssertionError, pytest.fail.Exception) as error:
             ending, raised = {"assertion": str(error) or "an assertion failed"}, error
         except Exception as error:
             ending, raised = {"error": f"{type(error).__name__}: {error}"}, error
-        del item.stash[_BENCH]
-        _, verdict = item.stash[_RESULT] = self._conclude(item, bench, ending)
+        del item.stash[_RECORDING]
+        _, verdict = item.stash[_RESULT] = self._conclude(item, recording, ending)
 
         message = harmless(verdict.message)
         if verdict.outcome == "known_failure":
@@ -91,46 +96,50 @@ class Execution:
             pytest.skip(message)
         if verdict.outcome == "failed":
             if raised and not verdict.failure:
-                raised.add_note(f"rerun: {self._rerun(item, bench._target)}")
+                raised.add_note(f"rerun: {self._rerun(item, recording.target)}")
                 raise raised
             raise pytest.fail.Exception(message, pytrace=False) from None
         return None
 
     def _conclude(
-        self, item: pytest.Item, bench: Bench, ending: dict[str, str]
+        self, item: pytest.Item, recording: Recording, ending: dict[str, str]
     ) -> tuple[Case, Verdict]:
-        lab, target, config = self._run.lab, bench._target, self._run.config
+        host, target, config = self._run.host, recording.target, self._run.config
         last = self._next is not target or os.getpid() != self._run.pid
-        crashed = any(transcript.fault for transcript in bench._transcripts)
+        crashed = any(transcript.breakdown for transcript in recording.transcripts)
         # Plain greedy requests leave nothing behind that they would not have shown themselves.
         if not (crashed or ending or (last and item.get_closest_marker("basic"))):
-            bench._probe()
+            recording.probe()
         known = [
-            n for failure in bench._known_failures() if (n := failure.narrowed_to(test_name(item)))
+            n
+            for failure in recording.known_failures()
+            if (n := failure.narrowed_to(test_name(item)))
         ]
         excused = [] if config.getoption("runxfail") else known
-        case = bench._case().but(**ending, known_failures=excused, rerun=self._rerun(item, target))
-        log, history = lab.log(), lab.history
+        case = recording.case().but(
+            **ending, known_failures=excused, rerun=self._rerun(item, target)
+        )
+        log, history = host.log(), host.history
         if last:
-            lab.stop()  # a card is free while the reference works
-        verdict = verdict_of(case, bench._examiner)
+            host.stop()  # a card is free while the reference works
+        verdict = verdict_of(case, recording.judge)
 
         if verdict.outcome == "failed":
             if verdict.failure and verdict.failure.transcript.role == "baseline":
-                lab.baselines.clear()
+                host.baselines.clear()
             tail = "\n".join(log.splitlines()[-_LOG_LINES:])
             item.add_report_section("call", "vLLM log", harmless(tail))
             if (
                 config.getoption("vllm_diagnose")
                 and verdict.failure
-                and bench._examiner
+                and recording.judge
                 and not target.url
             ):
-                isolation = Trials(lab, target, bench._examiner).isolate(verdict.failure, history)
+                isolation = Reruns(host, target, recording.judge).isolate(verdict.failure, history)
                 case = case.but(isolation=isolation)
-                verdict = verdict_of(case, bench._examiner)
+                verdict = verdict_of(case, recording.judge)
         if verdict.outcome == "failed" or known:  # what it left behind is not the next test's fault
-            lab.stop()
+            host.stop()
         return case, verdict
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -146,7 +155,7 @@ class Execution:
             case, verdict = item.stash[_RESULT]
             del item.stash[_RESULT]
         else:
-            case = blank_case(self._run.lab, target, item.nodeid).but(**_ending_of(report))
+            case = blank_case(self._run.host, target, item.nodeid).but(**_ending_of(report))
             verdict = verdict_of(case, None)
         if not item.config.getoption("vllm_report"):
             case = case.but(transcripts=())

@@ -11,7 +11,7 @@ from vllm_spyre_tests._pytest.run import Run, usage_errors
 from vllm_spyre_tests._report import text
 from vllm_spyre_tests._report.folder import ReportFolder
 from vllm_spyre_tests._report.tally import Tally
-from vllm_spyre_tests._runs.bench import blank_case
+from vllm_spyre_tests._runs.recording import blank_case
 from vllm_spyre_tests._runs.verdicts import verdict_of
 
 _Exit = pytest.ExitCode
@@ -44,7 +44,7 @@ class Reporting:
             and (target := self._run.target_of(report.nodeid))
         ):
             # A worker or a fork died, or a fixture failed on the way out.
-            case = blank_case(self._run.lab, target, report.nodeid).but(error=report.longreprtext)
+            case = blank_case(self._run.host, target, report.nodeid).but(error=report.longreprtext)
             verdict = verdict_of(case, None)
         else:
             return

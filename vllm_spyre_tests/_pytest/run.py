@@ -16,7 +16,7 @@ from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._report.text import harmless
 from vllm_spyre_tests._runs import planning
-from vllm_spyre_tests._runs.lab import Lab
+from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.services import Services
 from vllm_spyre_tests._runs.targets import Target
 
@@ -50,8 +50,8 @@ class Run:
         workers = worker.get("workercount") or getattr(config.option, "numprocesses", None)
         self.services = Services(workers if isinstance(workers, int) and workers else 1, lent)
         self._terminal = os.dup(2)  # taken while pytest is not capturing
-        self.lab = Lab(self.settings, self.services, self.say)
-        self.lab.record_only = config.getoption("vllm_record_only")
+        self.host = EngineHost(self.settings, self.services, self.say)
+        self.host.record_only = config.getoption("vllm_record_only")
         self._previous_handler: Any = None
         if worker.get("vllm_controller") == os.getppid():
             when_orphaned(os.getppid(), lambda: os._exit(1))
@@ -78,10 +78,10 @@ class Run:
         ]
         with usage_errors():
             for target in runnable:
-                self.lab.reference(target)
+                self.host.reference(target)
                 if not target.url:
-                    self.lab.folder(target)
-        for notice in {n: None for t in runnable if not t.url for n in t.backend._notices()}:
+                    self.host.folder(target)
+        for notice in {n: None for t in runnable if not t.url for n in t.backend.notices()}:
             self.say(f"NOTICE: {notice}")
         if runnable and threading.current_thread() is threading.main_thread():
             previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -100,7 +100,7 @@ class Run:
     def pytest_unconfigure(self) -> None:
         if self._previous_handler is not None:
             signal.signal(signal.SIGTERM, self._previous_handler)
-        self.lab.stop()
+        self.host.stop()
         self.services.close()
         os.close(self._terminal)
 

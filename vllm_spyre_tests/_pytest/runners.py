@@ -13,7 +13,7 @@ from vllm_spyre_tests._data.terms import Mode
 from vllm_spyre_tests._data.transcripts import Output
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._pytest.run import settings_of, usage_errors
-from vllm_spyre_tests._runs.lab import Lab, NotAsAsked
+from vllm_spyre_tests._runs.host import EngineHost, NotAsAsked
 from vllm_spyre_tests._runs.planning import variants
 from vllm_spyre_tests._runs.services import Services
 from vllm_spyre_tests._runs.targets import Target
@@ -42,15 +42,15 @@ class Runners:
         )
 
     def vllm(self, model_name: str, dtype: str = "auto", **engine_args: Any) -> "VllmRunner":
-        lab, target = self._open(model_name, _DTYPES.get(dtype, dtype), engine_args)
+        host, target = self._open(model_name, _DTYPES.get(dtype, dtype), engine_args)
         if target.skip_reason:
             pytest.skip(target.skip_reason)
-        return VllmRunner(lab, target)
+        return VllmRunner(host, target)
 
     def close(self) -> None:
         self._services.close()
 
-    def _open(self, name: str, dtype: str, arguments: dict[str, Any]) -> tuple[Lab, Target]:
+    def _open(self, name: str, dtype: str, arguments: dict[str, Any]) -> tuple[EngineHost, Target]:
         settings, backend = self._settings, self._settings.backends[0]
         name = str(Path(name).absolute()) if Path(name, "config.json").exists() else name
         revision = arguments.pop("revision", None)
@@ -81,19 +81,19 @@ class Runners:
         )
         if dtype not in ("auto", target.setup.dtype) and len(backend.dtypes) > 1:
             target = replace(target, setup=replace(target.setup, dtype=dtype))  # type: ignore[arg-type]
-        return Lab(settings, self._services, print), target
+        return EngineHost(settings, self._services, print), target
 
 
 class _Runner:
-    def __init__(self, lab: Lab, target: Target) -> None:
-        self._lab, self._target = lab, target
-        self._reference = lab.reference(target)
+    def __init__(self, host: EngineHost, target: Target) -> None:
+        self._host, self._target = host, target
+        self._reference = host.reference(target)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lab.stop()
+        self._host.stop()
 
     def _ids(self, prompt: Any) -> tuple[int, ...]:
         if isinstance(prompt, Mapping):
@@ -175,12 +175,12 @@ class VllmRunner(_Runner):
 
     def _run(self, requests: Sequence[Request]) -> Sequence[Output]:
         try:
-            transcript = self._lab.run(self._target, requests)
+            transcript = self._host.run(self._target, requests)
         except NotAsAsked as reason:
             pytest.skip(str(reason))
         refusals = [out.refusal for out in transcript.outputs if out.refusal]
-        if transcript.fault or refusals:
-            raise RuntimeError(transcript.fault.cause if transcript.fault else refusals[0])
+        if transcript.breakdown or refusals:
+            raise RuntimeError(transcript.breakdown.cause if transcript.breakdown else refusals[0])
         return transcript.outputs
 
 

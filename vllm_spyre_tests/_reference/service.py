@@ -11,7 +11,7 @@ from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.expected import Query
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import POOLING_KINDS
-from vllm_spyre_tests._processes.services import Post, when_orphaned
+from vllm_spyre_tests._processes.services import ServiceEnd, when_orphaned
 from vllm_spyre_tests._processes.wire import Wire
 
 if TYPE_CHECKING:
@@ -104,9 +104,9 @@ class _Library:
 
 
 if __name__ == "__main__":
-    _post = Post()
-    when_orphaned(_post.owner, _post.leave)
+    _end = ServiceEnd()
+    when_orphaned(_end.owner, _end.leave)
     _library = _Library()
     while True:
-        _wire = Wire(_post.listener.accept()[0])
+        _wire = Wire(_end.listener.accept()[0])
         threading.Thread(target=_library.serve, args=[_wire], daemon=True).start()

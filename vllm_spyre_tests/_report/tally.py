@@ -118,7 +118,7 @@ class Tally:
             self.settings[
                 " ".join(filter(None, [case.backend, case.mode, case.model, case.variant]))
             ] = {
-                "computes_in": case.standard.dtype,
+                "computes_in": case.criteria.dtype,
                 "shapes": case.shapes.model_dump(mode="json"),
                 "engine": case.facts.compact(),
                 "reference": case.weights.compact(),

@@ -35,7 +35,7 @@ def plan(settings: Settings, say: Callable[[str], None]) -> list[Target]:
                 targets += _with_room_for_prompts(settings, target, say)
     for target in targets:
         starts = not (target.url or target.skip_reason)
-        if starts and (problem := target.backend._shape_problem(target.setup)):
+        if starts and (problem := target.backend.shape_problem(target.setup)):
             raise UsageError(f"the shapes of {target.model.id} on {target.backend.name}: {problem}")
     return targets
 
@@ -90,7 +90,7 @@ def _folder_to_read(
         return None
     if entry.kind is None:
         return locate.fetch(entry.id, entry.revision, settings.model_dir, say, weights=False)
-    if entry.id in settings.default_models and backend._runs_by_default:
+    if entry.id in settings.default_models and backend.runs_by_default:
         return None  # they hold no surprise there, and looking takes a second
     return locate.on_disk(entry.id, entry.revision, settings.model_dir)
 
@@ -107,11 +107,11 @@ def variants(
         if 0 < most < shapes.context and "context" not in entry.shapes.model_fields_set:
             shapes = shapes.but(context=most)
 
-    modes = list(backend._modes_for(kind))
+    modes = list(backend.modes_for(kind))
     if settings.modes:  # a mode that it lacks stays in, to be skipped with the reason
         offered = [mode for mode in modes if mode in settings.modes] or settings.modes[:1]
         modes = settings.modes if kind == "decoder" else offered
-    dtypes = settings.dtypes or entry.dtypes or backend._dtypes_for(kind, float32_weights)
+    dtypes = settings.dtypes or entry.dtypes or backend.dtypes_for(kind, float32_weights)
     sizes = sorted(set(entry.tensor_parallel))
     if settings.base_url:
         modes, dtypes, sizes = modes[:1], dtypes[:1], [1]

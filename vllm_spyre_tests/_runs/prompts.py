@@ -21,6 +21,23 @@ class Prompts:
     def eos(self) -> tuple[int, ...]:
         return self._reference.vocabulary.eos
 
+    @property
+    def vocabulary_size(self) -> int:
+        return self._reference.vocabulary.size
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._reference.vocabulary.has_chat_template
+
+    @property
+    def corpus(self) -> str:
+        """A few paragraphs of ASCII text, which `of_length` cuts its prompts from."""
+        return corpus.TEXT
+
+    def reseeded(self, seed: str) -> "Prompts":
+        """Prompts that do not depend on the test's name, for tests that share a baseline."""
+        return Prompts(self._reference, seed)
+
     def of_length(self, length: int, start: Sequence[int] = ()) -> tuple[int, ...]:
         """`length` ids that begin with `start`, and then part from every other prompt."""
         pool = self._pool
@@ -30,20 +47,19 @@ class Prompts:
             tokens += pool[first : first + _RUN]
         return tuple(tokens[:length])
 
-    def encode(self, text: str, pair: str | None = None) -> tuple[int, ...]:
-        """With the special tokens that the tokenizer adds."""
-        return self._reference.encode(text, pair)
+    def encode(self, text: str, pair: str | None = None, special: bool = True) -> tuple[int, ...]:
+        """With the special tokens that the tokenizer adds, if `special`."""
+        return self._reference.encode(text, pair, special)
 
     def chat(self, messages: Sequence[dict[str, str]]) -> tuple[int, ...]:
         return self._reference.chat(messages)
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._reference.decode(tokens)
+    def decode(self, tokens: Sequence[int], skip_special: bool = False) -> str:
+        return self._reference.decode(tokens, skip_special)
 
-    def _question(self, text: str) -> tuple[int, ...]:
-        """As a chat turn, if the model has a template."""
-        can_chat = self._reference.vocabulary.has_chat_template
-        return self.chat([{"role": "user", "content": text}]) if can_chat else self.encode(text)
+    def decoder_prompt(self, given: tuple[int, ...] | None) -> tuple[int, ...]:
+        """What an encoder-decoder engine must make of this `decoder_prompt`."""
+        return self._reference.vocabulary.decoder_prompt(given)
 
     @functools.cached_property
     def _pool(self) -> tuple[int, ...]:

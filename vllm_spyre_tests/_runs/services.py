@@ -24,9 +24,9 @@ class Services:
 
     def launcher(self, backend: Backend) -> Path:
         """For a backend that cannot fork, it imports nothing, so each engine starts afresh."""
-        modules = [*environment.PRELOAD, *backend._preload] if backend._forks_engines else []
+        modules = [*environment.PRELOAD, *backend.preload] if backend.forks_engines else []
         return self._ensure(
-            f"launcher {backend.name}", LAUNCHER, modules, backend._import_environment()
+            f"launcher {backend.name}", LAUNCHER, modules, backend.import_environment()
         )
 
     def reference(self) -> socket.socket:

@@ -11,6 +11,7 @@ from vllm_spyre_tests._data.terms import (
     Capability,
     Executor,
     Mode,
+    Precision,
 )
 
 _MODE_MARKS = {
@@ -28,6 +29,8 @@ _KIND_NEEDS = {
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Target:
+    """A backend, a model and the way that its engine is set up."""
+
     backend: Backend
     model: ModelEntry
     short_name: str
@@ -49,11 +52,14 @@ class Target:
 
     @property
     def variant(self) -> str:
-        parts = [self.setup.dtype] * (len(self.backend.dtypes) > 1)
-        sharing = [f"tp{self.setup.tensor_parallel}", self.executor] if self.executor else []
-        return "-".join(
-            [*parts, *sharing, *["server"] * self.server, *["long"] * (self.serves == "prompts")]
-        )
+        parts: list[str] = [self.setup.dtype] if len(self.backend.dtypes) > 1 else []
+        if self.executor:
+            parts += [f"tp{self.setup.tensor_parallel}", self.executor]
+        if self.server:
+            parts.append("server")
+        if self.serves == "prompts":
+            parts.append("long")
+        return "-".join(parts)
 
     @functools.cached_property
     def id(self) -> str:
@@ -64,7 +70,29 @@ class Target:
     @property
     def capabilities(self) -> frozenset[Capability]:
         of_mode = frozenset() if self.url else MODE_CAPABILITIES[self.setup.mode]
-        return of_mode | frozenset(self.backend.capabilities)
+        declared = of_mode | frozenset(self.backend.capabilities)
+        if self.backend.accepts_seeds:
+            return declared | {Capability.SEEDS}
+        return declared - {Capability.SEEDS, Capability.SEEDED_REPLAY}
+
+    @property
+    def precision(self) -> Precision:
+        return self.model.precision or self.backend.precision(self.setup)
+
+    @property
+    def slots(self) -> int:
+        """The most requests that run at once."""
+        if self.setup.mode is Mode.STATIC:
+            return max(batch for _, _, batch in self.setup.shapes.warmup)
+        return self.setup.shapes.slots
+
+    def room(self, prompt_length: int) -> int:
+        return self.backend.room(self.setup, prompt_length)
+
+    def longest_prompt(self, max_tokens: int = 1) -> int:
+        shapes = self.setup.shapes
+        limit = max(shapes.context, *(length for length, _, _ in shapes.warmup))
+        return next((n for n in range(limit, 0, -1) if self.room(n) >= max_tokens), 0)
 
     @functools.cached_property
     def marks(self) -> list[str]:
@@ -87,11 +115,11 @@ class Target:
             )
         if reason := backend.unavailable():
             return f"{backend.name} is not available: {reason}"
-        if setup.mode not in backend._modes_for(setup.kind):
+        if setup.mode not in backend.modes_for(setup.kind):
             return (
                 f"{backend.name} has no {setup.mode} mode for {setup.kind} models in this version"
             )
-        if setup.dtype not in backend._dtypes_for(setup.kind, self.float32_weights):
+        if setup.dtype not in backend.dtypes_for(setup.kind, self.float32_weights):
             return f"{backend.name} does not compute in {setup.dtype}"
         needs = [*self.model.requires, _KIND_NEEDS.get(setup.kind)]
         for need in filter(None, [*needs, Capability.QUANTIZED if self.quantized else None]):

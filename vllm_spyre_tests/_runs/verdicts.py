@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from vllm_spyre_tests._data.cases import NOT_STARTED, Case, FindingKind, KnownFailure, Standard
+from vllm_spyre_tests._data.cases import NOT_STARTED, Case, Criteria, FindingKind, KnownFailure
 from vllm_spyre_tests._data.expected import Expected
 from vllm_spyre_tests._data.transcripts import Output, Transcript
 from vllm_spyre_tests._data.verdicts import Failure, Finding, Judgement, Limits, Verdict
@@ -17,18 +17,18 @@ _WITHOUT_REFERENCE: set[FindingKind] = {"start", "crash", "hang"}
 _LEAK = "The test's own requests passed. A plain probe after them did not, so something leaked."
 
 
-class Examiner:
-    """Judges transcripts of one model to one standard, each of them once."""
+class Judge:
+    """Judges transcripts of one model to one criteria, each of them once."""
 
-    def __init__(self, standard: Standard, reference: Reference) -> None:
-        self._standard, self._reference = standard, reference
+    def __init__(self, criteria: Criteria, reference: Reference) -> None:
+        self._criteria, self._reference = criteria, reference
         self._seen: list[tuple[Transcript, Judgement]] = []
 
     @functools.cached_property
     def limits(self) -> Limits:
-        if self._standard.liveness_only:
+        if self._criteria.liveness_only:
             return Limits(origin="liveness only")
-        return limits_for(self._standard, self._reference.weights.kind, self._reference.noise)
+        return limits_for(self._criteria, self._reference.weights.kind, self._reference.noise)
 
     def judge(self, transcript: Transcript) -> Judgement:
         for seen, judgement in self._seen:
@@ -36,14 +36,14 @@ class Examiner:
                 return judgement
         reference = self._reference
         judgement = judge(
-            transcript, self._standard, self.limits, reference.vocabulary, reference.expect
+            transcript, self._criteria, self.limits, reference.vocabulary, reference.expect
         )
         self._seen = [*self._seen[-63:], (transcript, judgement)]
         return judgement
 
     def expected(self, transcript: Transcript, output: Output) -> Expected:
         request = transcript.requests[output.request]
-        return self._reference.expect([query_for(request, output, self._standard, self.limits)])[0]
+        return self._reference.expect([query_for(request, output, self._criteria, self.limits)])[0]
 
 
 def describe(findings: Sequence[Finding]) -> str:
@@ -52,7 +52,7 @@ def describe(findings: Sequence[Finding]) -> str:
     return "\n".join([*shown, *[f"... and {more} more"] * bool(more)])
 
 
-def verdict_of(case: Case, examiner: Examiner | None) -> Verdict:
+def verdict_of(case: Case, examiner: Judge | None) -> Verdict:
     """Without an examiner the case is only recorded, and fails only on what needs no reference."""
     names = {key: getattr(case, key) for key in ("id", "backend", "mode", "model", "variant")}
     verdict = Verdict(**names, outcome="passed")
@@ -62,8 +62,8 @@ def verdict_of(case: Case, examiner: Examiner | None) -> Verdict:
             verdict = _compare(case, examiner, verdict)
         except NoReference as error:
             findings = [Finding(kind="error", message=str(error))]
-    elif fault := next((t.fault for t in case.transcripts if t.fault), None):
-        findings = [Finding(kind=fault.kind, message=fault.cause)]
+    elif breakdown := next((t.breakdown for t in case.transcripts if t.breakdown), None):
+        findings = [Finding(kind=breakdown.kind, message=breakdown.cause)]
 
     if verdict.failure:
         findings = verdict.failure.judgement.findings
@@ -72,6 +72,8 @@ def verdict_of(case: Case, examiner: Examiner | None) -> Verdict:
     elif case.assertion and not findings:
         findings = [Finding(kind="assertion", message=case.assertion)]
 
+    if not findings and case.inconclusive:
+        return verdict.but(outcome="skipped", inconclusive=True, message=case.inconclusive)
     if not findings and (case.skipped is not None or not case.transcripts):
         return verdict.but(outcome="skipped", message=case.skipped or "the test ran no request")
     if not examiner and (
@@ -83,7 +85,7 @@ def verdict_of(case: Case, examiner: Examiner | None) -> Verdict:
     return _conclude(case, verdict, findings)
 
 
-def _compare(case: Case, examiner: Examiner, verdict: Verdict) -> Verdict:
+def _compare(case: Case, examiner: Judge, verdict: Verdict) -> Verdict:
     """Stops at the first transcript that goes wrong: what follows it proves nothing."""
     counted, failure = [], None
     for transcript in case.transcripts:
@@ -104,7 +106,7 @@ def _compare(case: Case, examiner: Examiner, verdict: Verdict) -> Verdict:
         max_error=max(errors, default=None),
         mean_error=sum(errors) / len(errors) if errors else None,
         limits=examiner.limits,
-        checked=("liveness" if case.standard.liveness_only else "compared")
+        checked=("liveness" if case.criteria.liveness_only else "compared")
         if started
         else "nothing",
         failure=failure,
@@ -127,7 +129,7 @@ def _excuses(case: Case, findings: Sequence[Finding], leak: bool = False) -> lis
 
 
 def _conclude(case: Case, verdict: Verdict, findings: Sequence[Finding]) -> Verdict:
-    liveness = case.standard.liveness_only
+    liveness = case.criteria.liveness_only
     due = [
         known
         for known in case.known_failures

@@ -2,7 +2,7 @@
 
 import pytest
 
-from vllm_spyre_tests._runs.bench import Bench
+from vllm_spyre_tests import Engine
 
 NATURAL = (
     "The lighthouse keeper opened the door and saw",
@@ -16,11 +16,11 @@ SHORT = 12
 """A prompt length for tests that are not about length."""
 
 
-def need_slots(engine: Bench, count: int) -> None:
+def need_slots(engine: Engine, count: int) -> None:
     if engine.slots < count:
         pytest.skip(f"it needs {count} slots, and the engine has {engine.slots}")
 
 
-def need_room(engine: Bench, prompt_length: int, max_tokens: int) -> None:
+def need_room(engine: Engine, prompt_length: int, max_tokens: int) -> None:
     if engine.room(prompt_length) < max_tokens:
         pytest.skip(f"the engine has no room for {prompt_length} + {max_tokens} tokens")

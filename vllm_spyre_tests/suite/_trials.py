@@ -11,9 +11,7 @@ from typing import Any
 
 import pytest
 
-from vllm_spyre_tests._data.scenarios import Request
-from vllm_spyre_tests._data.transcripts import Output
-from vllm_spyre_tests._runs.bench import Bench
+from vllm_spyre_tests import Engine, Output, Prompts, Request
 from vllm_spyre_tests.suite._inputs import SHORT
 
 TOKENS = 16
@@ -23,6 +21,8 @@ _HOT = {"temperature": 2.0, "seed": 20}
 
 @dataclass(frozen=True)
 class Trial:
+    """A request that shows one setting at work."""
+
     request: Request
     without: Request
     """The same request without the setting."""
@@ -33,12 +33,11 @@ class Trial:
 class Trials:
     """Each method that is listed in `NAMES` builds one."""
 
-    def __init__(self, engine: Bench) -> None:
-        self._prompts = prompts = engine._prompts("trials")
-        self._reference = engine._reference
+    def __init__(self, engine: Engine, prompts: Prompts) -> None:
+        self._prompts = prompts = prompts.reseeded("trials")
         requests = [Request(prompts.of_length(SHORT), max_tokens=TOKENS) for _ in range(_PILOTS)]
         requests[-1] = requests[-1].but(prompt=requests[-1].prompt[-3:] * 4)  # it invites repeats
-        pilot = engine._baseline(requests)
+        pilot = engine.baseline(requests)
         self._pilots = [(request, pilot[index]) for index, request in enumerate(requests)]
         self._plain, self._answer = self._pilots[0]
 
@@ -171,11 +170,11 @@ class Trials:
 
     def _word(self, *tokens: int) -> str | None:
         """The bad word that bans exactly these tokens, if there is one."""
-        text = self._reference.decode(tokens, skip_special=True)
+        text = self._prompts.decode(tokens, skip_special=True)
         if not (word := text.lstrip()) or not word.isprintable():
             return None
-        spelled = self._reference.encode(text, special=False)
-        bare = self._reference.encode(word, special=False)
+        spelled = self._prompts.encode(text, special=False)
+        bare = self._prompts.encode(word, special=False)
         return (
             word
             if spelled == tokens and len(bare) == len(tokens) and text in (word, f" {word}")

@@ -85,19 +85,24 @@ def test_stop_at_eos(engine, prompts):
         pytest.skip("the model has no EOS token")
     budget = min(20, engine.room(engine.shapes.block))
     questions = [f"{a} + {b} = ? Answer with one word." for a in (1, 2) for b in (2, 3)]
-    candidates = [prompts._question(text) for text in questions]
+    if prompts.has_chat_template:
+        candidates = [prompts.chat([{"role": "user", "content": text}]) for text in questions]
+    else:
+        candidates = [prompts.encode(text) for text in questions]
     candidates += [prompts.of_length(SHORT) for _ in range(16)]
     candidates = [prompt for prompt in candidates if engine.room(len(prompt)) >= budget]
     ending = None
     while candidates and not ending:
         tried = [Request(prompt, max_tokens=budget, ignore_eos=False) for prompt in candidates[:4]]
-        pilot, candidates = engine._baseline(tried), candidates[4:]
+        pilot, candidates = engine.baseline(tried), candidates[4:]
         ending = next((r for i, r in enumerate(tried) if len(pilot[i].tokens) < budget), None)
     if not ending:  # the model does not end by itself, so make EOS its likeliest token
         ending = tried[0].but(logit_bias={prompts.eos[0]: 100})
     transcript = engine.run([ending, ending.but(ignore_eos=True)])
     assert_matches_reference(transcript)
-    assert transcript[0].tokens[-1] in prompts.eos or engine._rounds, "it did not reach EOS"
+    assert transcript[0].tokens[-1] in prompts.eos or engine.precision != "float32", (
+        "it did not reach EOS"
+    )
 
 
 def test_request_too_long_is_refused(engine, prompts):
@@ -114,7 +119,7 @@ def test_request_too_long_is_refused(engine, prompts):
 
 def test_answer_too_long_is_refused(engine, prompts):
     """The prompt fits, and one token more than there is room for does not."""
-    if engine._target.backend._caps_max_tokens:
+    if engine.caps_max_tokens:
         pytest.skip("this backend cuts such an answer short")
     length = engine.longest_prompt() - 1
     fits = Request(prompts.of_length(length), max_tokens=2, phase=1)

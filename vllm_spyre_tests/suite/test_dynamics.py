@@ -25,7 +25,7 @@ def test_requests_leave_a_running_batch(engine, prompts, rows):
     need_slots(engine, 3)
     count, leaving = min(engine.slots, 3 + (len(rows) > 1)), [int(row) for row in rows]
     requests = [Request(prompts.of_length(SHORT + 3 * n), max_tokens=10) for n in range(count)]
-    pilot = engine._baseline([Request(prompts.eos[:1] * 2 or (1, 2), max_tokens=10)] * count)
+    pilot = engine.baseline([Request(prompts.eos[:1] * 2 or (1, 2), max_tokens=10)] * count)
     leave_at = pilot[-1].token_steps[2]
     for row in leaving:
         requests[row] = requests[row].but(

@@ -3,19 +3,22 @@
 import pytest
 
 from vllm_spyre_tests import Request, assert_matches_reference
-from vllm_spyre_tests._data import corpus
 from vllm_spyre_tests.suite._inputs import NATURAL
 
 pytestmark = pytest.mark.encoder_decoder
-_SOURCES = (*corpus.TEXT.split("\n\n")[:2], *NATURAL[::2])
 _DECODER_PROMPTS = {"absent": None, "empty": "", "custom": "In short, the"}
+
+
+@pytest.fixture
+def sources(prompts):
+    return (*prompts.corpus.split("\n\n")[:2], *NATURAL[::2])
 
 
 @pytest.fixture
 def ask(engine, prompts):
     def request(source, decoder_text=None, **fields):
         given = None if decoder_text is None else prompts.encode(decoder_text)
-        expected = engine._reference.vocabulary.decoder_prompt(given)
+        expected = prompts.decoder_prompt(given)
         return Request(
             expected, encoder_prompt=prompts.encode(source), decoder_prompt=given, **fields
         )
@@ -24,25 +27,25 @@ def ask(engine, prompts):
 
 
 @pytest.mark.parametrize("decoder_prompt", _DECODER_PROMPTS)
-def test_decoder_prompt(engine, ask, decoder_prompt):
+def test_decoder_prompt(engine, ask, sources, decoder_prompt):
     text = _DECODER_PROMPTS[decoder_prompt]
-    transcript = engine.run(ask(source, text, max_tokens=64) for source in _SOURCES)
+    transcript = engine.run(ask(source, text, max_tokens=64) for source in sources)
     assert_matches_reference(transcript)
     assert [out.prompt for out in transcript.outputs] == [r.prompt for r in transcript.requests]
 
 
-def test_sources_join_and_leave(engine, ask):
+def test_sources_join_and_leave(engine, ask, sources):
     """Each request must keep attending to its own source."""
     texts = list(_DECODER_PROMPTS.values())
     transcript = engine.run(
         ask(source, texts[n % 3], max_tokens=6 + 5 * n % 14, arrives_at=2 * n, ignore_eos=n % 2)
-        for n, source in enumerate(_SOURCES * 2)
+        for n, source in enumerate(sources * 2)
     )
     assert_matches_reference(transcript)
     assert transcript.largest_batch > 1
 
 
 @pytest.mark.multi
-def test_sharded_encoder_decoder(engine, ask):
-    pairs = zip(_SOURCES, _DECODER_PROMPTS.values(), strict=False)
+def test_sharded_encoder_decoder(engine, ask, sources):
+    pairs = zip(sources, _DECODER_PROMPTS.values(), strict=False)
     assert_matches_reference(engine.run(ask(source, text, max_tokens=64) for source, text in pairs))

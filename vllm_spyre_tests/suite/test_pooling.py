@@ -3,18 +3,17 @@
 import pytest
 
 from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests._data import corpus
 from vllm_spyre_tests.suite._inputs import NATURAL
 
 pytestmark = pytest.mark.vllm_pooling
 _QUERY = "When does the ferry leave?"
-_WORDS = [word for word in corpus.TEXT.split() if word.isalpha()]
 
 
 @pytest.fixture
 def ask(engine, prompts):
     """Builds a request from a text, or from a number of tokens that it should have."""
-    scoring = engine._target.setup.kind == "scoring"
+    scoring = engine.kind == "scoring"
+    all_words = [word for word in prompts.corpus.split() if word.isalpha()]
 
     def of_text(text, **fields):
         first, second = (_QUERY, text) if scoring else (text, None)
@@ -23,7 +22,7 @@ def ask(engine, prompts):
     def request(wanted, start=0, **fields):
         if isinstance(wanted, str):
             return of_text(wanted, **fields)
-        words = (_WORDS * 9)[start : start + wanted]
+        words = (all_words * 9)[start : start + wanted]
         while (over := len(of_text(" ".join(words)).prompt) - wanted) > 0 and len(words) > 1:
             words = words[: -max(1, min(over // 2, len(words) - 1))]
         return of_text(" ".join(words + ["a"] * -over), **fields)

@@ -14,8 +14,8 @@ pytestmark = pytest.mark.sampling
 def test_setting(engine, prompts, setting, place):
     need_room(engine, SHORT, TOKENS)
     need_slots(engine, 1 if place == "alone" else 3)
-    trial = getattr(Trials(engine), setting)()
-    without = engine._baseline([trial.without])[0]
+    trial = getattr(Trials(engine, prompts), setting)()
+    without = engine.baseline([trial.without])[0]
 
     def neighbour(**given):
         return Request(prompts.of_length(SHORT - 2), **{"max_tokens": TOKENS, **given})
@@ -40,7 +40,9 @@ def test_setting(engine, prompts, setting, place):
     assert_matches_reference(transcript)
     index = requests.index(trial.request)
     answers = {sample.tokens for sample in transcript.samples(index)}
-    assert answers != {without.tokens} or engine._rounds, "the setting changed nothing"
+    assert answers != {without.tokens} or engine.precision != "float32", (
+        "the setting changed nothing"
+    )
     assert place == "alone" or transcript.largest_batch > 1
 
 
@@ -54,7 +56,7 @@ def test_seeded_sampling_repeats(engine, prompts):
     transcript = engine.run([request, request.but(phase=1), *others, request.but(seed=5, phase=3)])
     assert_matches_reference(transcript)
     assert transcript[0].tokens == transcript[1].tokens != transcript[4].tokens
-    assert transcript[3].tokens == transcript[0].tokens or engine._rounds
+    assert transcript[3].tokens == transcript[0].tokens or engine.precision != "float32"
 
 
 def test_seeded_beside_unseeded(engine, prompts):
@@ -130,7 +132,7 @@ def test_structured_output(engine, prompts, kind, place):
         ],
     }[place]
     # Grammars compile in the background. With both compiled, the steps are the same in every run.
-    engine._baseline([bound, rival.but(phase=1)])
+    engine.baseline([bound, rival.but(phase=1)])
     transcript = engine.run(requests)
     assert_matches_reference(transcript)
-    assert transcript[requests.index(bound)].text != engine._baseline([plain])[0].text
+    assert transcript[requests.index(bound)].text != engine.baseline([plain])[0].text

@@ -12,7 +12,7 @@ _COMPLETION_DEFAULT = 16
 
 @pytest.fixture
 def chat(engine, prompts):
-    if not engine._reference.vocabulary.has_chat_template:
+    if not prompts.has_chat_template:
         pytest.skip("the model has no chat template")
 
     def request(*turns, **fields):
@@ -106,7 +106,7 @@ def test_sampling_over_http(engine, prompts):
 @streaming
 def test_stops_over_http(engine, prompts, stream):
     plain = Request(prompts.encode(NATURAL[0]), max_tokens=16)
-    answer = engine._baseline([plain])[0]
+    answer = engine.baseline([plain])[0]
     letters = [letter for letter in answer.text[:-2] if letter.isascii() and letter.isprintable()]
     stops = [
         {"stop_token_ids": [answer.tokens[6]]},
@@ -114,7 +114,10 @@ def test_stops_over_http(engine, prompts, stream):
     ]
     transcript = engine.run(plain.but(stream=stream, **stop) for stop in stops)
     assert_matches_reference(transcript)
-    assert all(output.finish_reason == "stop" for output in transcript.outputs) or engine._rounds
+    assert (
+        all(output.finish_reason == "stop" for output in transcript.outputs)
+        or engine.precision != "float32"
+    )
 
 
 @pytest.mark.sampling
@@ -134,7 +137,7 @@ def test_completion_without_max_tokens(engine, prompts):
 
 def test_chat_without_max_tokens(engine, chat):
     """It may run until the engine has no more room, and no further."""
-    if engine._target.url:
+    if engine.external:
         pytest.skip("it needs the server's shapes, and --base-url gives none")
     room = 0
     for words in range(0, engine.shapes.context, 7):  # a long question keeps the answer short
@@ -156,7 +159,7 @@ def test_client_disconnects_mid_stream(engine, prompts):
 def test_invalid_requests_get_a_400(engine, prompts):
     valid = Request(prompts.of_length(SHORT))
     invalid = [valid.but(refused=True, temperature=-1.0), valid.but(refused=True, top_p=2.0)]
-    if context := engine._start().context:
+    if context := engine.facts.context:
         invalid.append(Request(prompts.of_length(context + 1), refused=True))
     transcript = engine.run([valid, *invalid, valid.but(phase=1)])
     assert_matches_reference(transcript)

@@ -5,7 +5,8 @@ from typing import Any
 
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Capability
-from vllm_spyre_tests._runs.bench import Bench
+from vllm_spyre_tests._runs.prompts import Prompts
+from vllm_spyre_tests._runs.recording import Recording
 
 _REMEMBERED_PROMPTS = 6
 
@@ -13,34 +14,38 @@ _REMEMBERED_PROMPTS = 6
 class Workloads:
     """The sequence depends only on the seed, the model's tokenizer and the engine's shapes."""
 
-    def __init__(self, engine: Bench, seed: int, unseeded: bool = True, steer: bool = True) -> None:
+    def __init__(
+        self, recording: Recording, seed: int, unseeded: bool = True, steer: bool = True
+    ) -> None:
         """`steer` keeps the request fields that known failures name from showing them again."""
-        self._engine = engine
+        self._target = target = recording.target
         self._random = random.Random(seed)
-        self._prompts = engine._prompts(f"workload {seed}")
+        self._prompts = Prompts(recording.reference, f"workload {seed}")
         self._unseeded = unseeded
-        known = engine._known_failures() if steer else []
+        known = recording.known_failures() if steer else []
         self._never = {name for failure in known for name in failure.avoid}
+        if Capability.SEEDS not in target.capabilities:
+            self._never.add("seed")
         self._only_alone = {name for failure in known for name in failure.avoid_in_batches}
-        self._longest = engine.longest_prompt()
+        self._longest = target.longest_prompt()
         self._recent: list[tuple[int, ...]] = []
-        self._size = engine._reference.vocabulary.size
+        self._size = self._prompts.vocabulary_size
 
     def next(self) -> list[Request]:
         rng = self._random
         may_sample = "temperature" not in self._never | self._only_alone
         if self._unseeded and may_sample and rng.random() < 0.04:
             return self._twins()
-        count = rng.choice([1, 2, 3, 3, 4, 5, min(self._engine.slots, 8) + 2])
+        count = rng.choice([1, 2, 3, 3, 4, 5, min(self._target.slots, 8) + 2])
         # Each workload leans on a few settings, so that they meet one another in a batch.
         kinds = [self._sampled, self._penalised, self._biased, self._restricted, self._stopped]
         favoured = rng.sample(kinds, rng.choice([0, 1, 1, 2, 3]))
         requests = []
         for index in range(count):
             prompt = self._prompt()
-            wanted = rng.choice([1, 2, 3, 6, 10, 16, 20, 20, self._engine.shapes.block + 2])
+            wanted = rng.choice([1, 2, 3, 6, 10, 16, 20, 20, self._target.setup.shapes.block + 2])
             fields: dict[str, Any] = {
-                "max_tokens": min(wanted, self._engine.room(len(prompt))),
+                "max_tokens": min(wanted, self._target.room(len(prompt))),
                 "logprobs": rng.choice([5, 5, 5, 5, 5, 1, 0, None]),
                 "arrives_at": rng.choice([0, 0, rng.randrange(12)]),
             }
@@ -63,11 +68,11 @@ class Workloads:
     def _twins(self) -> list[Request]:
         """Unseeded rows with one prompt, which would say the same if they shared their noise."""
         prompt = self._prompts.of_length(min(self._random.randint(1, 24), self._longest))
-        tokens = min(20, self._engine.room(len(prompt)))
+        tokens = min(20, self._target.room(len(prompt)))
         return [Request(prompt, max_tokens=tokens, temperature=self._random.choice([0.7, 1.5]))] * 4
 
     def _prompt(self) -> tuple[int, ...]:
-        rng, shapes = self._random, self._engine.shapes
+        rng, shapes = self._random, self._target.setup.shapes
         edge = rng.choice([shapes.block * rng.randint(1, 4), shapes.chunk * rng.randint(1, 3)])
         near = rng.choice([edge, edge, edge, self._longest]) + rng.choice([-2, -1, 0, 0, 1, 2])
         length = rng.choice(
@@ -76,7 +81,7 @@ class Workloads:
         length = max(1, length if length <= self._longest else rng.randint(1, self._longest))
         start: tuple[int, ...] = ()
         if self._recent and rng.random() < (
-            0.5 if self._engine.has(Capability.PREFIX_CACHING) else 0.1
+            0.5 if Capability.PREFIX_CACHING in self._target.capabilities else 0.1
         ):
             earlier = rng.choice(self._recent)
             start = earlier[

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.transcripts import Transcript
 from vllm_spyre_tests._data.verdicts import Failure, Judgement
-from vllm_spyre_tests._runs.lab import Lab
+from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.targets import Target
-from vllm_spyre_tests._runs.verdicts import Examiner
+from vllm_spyre_tests._runs.verdicts import Judge
 
 
 def one_after_another(scenarios: Iterable[Sequence[Request]]) -> list[Request]:
@@ -20,14 +20,16 @@ def one_after_another(scenarios: Iterable[Sequence[Request]]) -> list[Request]:
     return joined
 
 
-class Trials:
-    def __init__(self, lab: Lab, target: Target, examiner: Examiner) -> None:
-        self._lab, self._target, self._examiner = lab, target, examiner
+class Reruns:
+    """Runs and judges scenarios, each on an engine of its own."""
+
+    def __init__(self, host: EngineHost, target: Target, examiner: Judge) -> None:
+        self._host, self._target, self._examiner = host, target, examiner
 
     def run(self, requests: Sequence[Request]) -> tuple[Transcript, Judgement]:
-        self._lab.stop()
-        transcript = self._lab.run(self._target, requests)
-        self._lab.stop()
+        self._host.stop()
+        transcript = self._host.run(self._target, requests)
+        self._host.stop()
         return transcript, self._examiner.judge(transcript)
 
     def isolate(self, failure: Failure, history: Sequence[Sequence[Request]]) -> str:

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from vllm_spyre_tests._backends.cards import CardsBusy
+from vllm_spyre_tests._backends.base import DevicesBusy
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._data.scenarios import Request
-from vllm_spyre_tests._data.transcripts import EngineFacts, Fault, Transcript
-from vllm_spyre_tests._engines.base import Engine, Launch, StartFailed
+from vllm_spyre_tests._data.transcripts import Breakdown, EngineFacts, Transcript
+from vllm_spyre_tests._engines.base import Launch, RunningEngine, StartFailed
 from vllm_spyre_tests._engines.offline import OfflineEngine
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._processes import machine
@@ -22,10 +22,12 @@ _GRACE = 4.0
 
 
 class NotAsAsked(Exception):
-    """vLLM fell back to something else in a way that is no fault, so the test skips."""
+    """vLLM fell back to something else in a way that is no breakdown, so the test skips."""
 
 
-class Lab:
+class EngineHost:
+    """Starts, keeps and stops the one engine that a process has at a time."""
+
     def __init__(self, settings: Settings, services: Services, say: Callable[[str], None]) -> None:
         self.settings = settings
         self.record_only = False
@@ -35,10 +37,10 @@ class Lab:
         self.history: list[Sequence[Request]] = []
         """What the running engine has been through."""
         self.baselines: dict[object, Transcript] = {}
-        self.last_look: Callable[[], None] = lambda: None
+        self.before_giving_way: Callable[[], None] = lambda: None
         """Called before an engine is stopped in mid-test, while what it leaked can still show."""
         self._services, self._say = services, say
-        self._running: tuple[Target, Engine] | None = None
+        self._running: tuple[Target, RunningEngine] | None = None
         self._held = contextlib.ExitStack()
         self._failed_starts: dict[Target, StartFailed | NotAsAsked] = {}
         self._announced: set[Target] = set()
@@ -72,13 +74,13 @@ class Lab:
             transcript = self.start(target).run(requests)
         except StartFailed as failure:
             self._last_log = failure.log
-            return Transcript(requests=tuple(requests), fault=failure.fault)
+            return Transcript(requests=tuple(requests), breakdown=failure.breakdown)
         self.history.append(requests)
-        if transcript.fault:
+        if transcript.breakdown:
             self.stop()
         return transcript
 
-    def start(self, target: Target) -> Engine:
+    def start(self, target: Target) -> RunningEngine:
         """The running engine for `target`. One that has failed to start is not tried again."""
         if self._running and self._running[0] is target:
             return self._running[1]
@@ -89,7 +91,7 @@ class Lab:
                 self._running = target, self._launch(target)
                 return self._running[1]
             except (StartFailed, NotAsAsked) as failure:
-                if isinstance(failure.__cause__, CardsBusy):
+                if isinstance(failure.__cause__, DevicesBusy):
                     raise
                 self._failed_starts[target] = failure
             finally:
@@ -107,10 +109,10 @@ class Lab:
     def _give_way(self) -> None:
         if self._running:
             self._say("memory is short: stopping the engine for the reference (see --record-only)")
-            self.last_look()
+            self.before_giving_way()
             self.stop()
 
-    def _launch(self, target: Target) -> Engine:
+    def _launch(self, target: Target) -> RunningEngine:
         first, began = target not in self._announced, time.monotonic()
         self._announced.add(target)
         if first:
@@ -124,7 +126,7 @@ class Lab:
             self._say(f"started {target.id} in {took:.0f} s")
         return engine
 
-    def _construct(self, target: Target) -> Engine:
+    def _construct(self, target: Target) -> RunningEngine:
         if not target.server:
             return OfflineEngine(self._order(target))
 
@@ -132,7 +134,7 @@ class Lab:
         from vllm_spyre_tests._engines.server import OwnServer, RunningServer
 
         if target.url:
-            timeout = self.settings.timeouts.step or target.backend._step_timeout
+            timeout = self.settings.timeouts.step or target.backend.step_timeout
             return RunningServer(target.url, target.model.id, target.setup.kind, timeout)
         return OwnServer(self._order(target))
 
@@ -143,9 +145,9 @@ class Lab:
         patience = 0 if self._waited_in_vain else timeouts.cards
         self._waited_in_vain = True
         try:
-            devices = self._held.enter_context(backend._claim_devices(ranks, patience, self._say))
-        except CardsBusy as busy:
-            raise StartFailed(Fault(kind="start", cause=str(busy))) from busy
+            devices = self._held.enter_context(backend.claim_devices(ranks, patience, self._say))
+        except DevicesBusy as busy:
+            raise StartFailed(Breakdown(kind="start", cause=str(busy))) from busy
         self._waited_in_vain = False
         arguments = {
             "model": str(folder),
@@ -153,7 +155,7 @@ class Lab:
             **backend.engine_args(setup),
         }
         environment = {**backend.environment(setup), **devices}
-        if backend._forks_engines:
+        if backend.forks_engines:
             environment["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
         if target.model.trust_remote_code:
             arguments["trust_remote_code"] = True
@@ -163,16 +165,20 @@ class Lab:
                 "distributed_executor_backend": target.executor,
             }
             environment["OMP_NUM_THREADS"] = str(max(1, self._services.threads // ranks))
+        grace = backend.stop_timeout
+        if backend.forks_engines:  # only its own children need telling
+            grace = _GRACE if ranks > 1 or target.server else 0
         return Launch(
             launcher=self._services.launcher(backend),
             kind=setup.kind,
             arguments=arguments | target.model.engine_args,
             environment=environment,
-            forks=backend._forks_engines,
-            rendezvous=backend._env_rendezvous,
-            grace=_GRACE if ranks > 1 or target.server or not backend._forks_engines else 0,
-            start_timeout=timeouts.start or backend._start_timeout,
-            step_timeout=timeouts.step or backend._step_timeout,
+            forks=backend.forks_engines,
+            rendezvous=backend.env_rendezvous,
+            grace=grace,
+            compilations=backend.compilations,
+            start_timeout=timeouts.start or backend.start_timeout,
+            step_timeout=timeouts.step or backend.step_timeout,
         )
 
     def _check_memory(self, target: Target, folder: Path) -> None:
@@ -187,16 +193,16 @@ class Lab:
             )
 
 
-def _confirm(target: Target, engine: Engine) -> None:
+def _confirm(target: Target, engine: RunningEngine) -> None:
     """The engine that runs must be the one that was asked for."""
     backend, setup, facts = target.backend, target.setup, engine.facts
     for what, asked, ran in (
-        ("mode", setup.mode, backend._mode_that_ran(facts)),
+        ("mode", setup.mode, backend.mode_that_ran(facts)),
         ("dtype", setup.dtype, facts.dtype if len(backend.dtypes) > 1 else setup.dtype),
         ("tensor-parallel size", setup.tensor_parallel, facts.tensor_parallel),
     ):
         if ran != asked:
             cause = f"the {what} {asked} was asked for, and {ran or 'another'} ran: {facts}"
-            raise StartFailed(Fault(kind="mode", cause=cause), engine.log())
+            raise StartFailed(Breakdown(kind="mode", cause=cause), engine.log())
     if target.executor and facts.executor != target.executor:
         raise NotAsAsked(f"vLLM fell back from the {target.executor} executor to {facts.executor}")
