@@ -12,9 +12,9 @@ from benchmarks.measure import KIT
 from faultbank.planting import Fault, copy_plugin, planted
 from vllm_spyre_tests._data import files
 from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._runs.references import References
 from vllm_spyre_tests._runs.services import Services
-from vllm_spyre_tests._runs.verdicts import Judge
 
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SHORT_TESTS = "test_basic or test_batches or test_abort_mid or unseeded or (setting and last)"
@@ -63,7 +63,7 @@ def _smallest_offset(report: Path, references: References, every_token: bool) ->
     """The least that can be taken off the reported logprobs before the `basic` test fails."""
     case = files.load(Case, next(report.glob("transcripts/*natural_prompts*")), "transcript")
     assert case.weights
-    examiner = Judge(case.criteria, references.recorded(case.weights, None, False))
+    judge = Judge(case.criteria, references.recorded(case.weights, None, False))
     transcript, low, high = case.transcripts[0], 0.0, 8.0
     for _ in range(20):
         offset, outputs = (low + high) / 2, []
@@ -76,7 +76,7 @@ def _smallest_offset(report: Path, references: References, every_token: bool) ->
                 for at, step in enumerate(output.logprobs or ())
             ]
             outputs.append(output.but(logprobs=steps))
-        caught = examiner.judge(transcript.but(outputs=outputs)).findings
+        caught = judge.judge(transcript.but(outputs=outputs)).findings
         low, high = (low, offset) if caught else (offset, high)
     return high
 

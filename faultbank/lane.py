@@ -16,10 +16,10 @@ from vllm_spyre_tests._cli.check import run_pytest
 from vllm_spyre_tests._cli.watch import in_a_fork
 from vllm_spyre_tests._data import files
 from vllm_spyre_tests._data.cases import NOT_STARTED, Case
+from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._runs.references import References
 from vllm_spyre_tests._runs.services import Services
-from vllm_spyre_tests._runs.verdicts import Judge
 
 _LOADED_ON_IMPORT = ("platform.py",)
 
@@ -103,8 +103,8 @@ class Lane:
         for path in report.glob("transcripts/*.json"):
             case = files.load(Case, path, "transcript")
             if case.weights and not case.known_failures:
-                examiner = Judge(case.criteria, references.recorded(case.weights, None, False))
-                if top5.catches(case, examiner):
+                judge = Judge(case.criteria, references.recorded(case.weights, None, False))
+                if top5.catches(case, judge):
                     return True
         return False
 

@@ -6,10 +6,10 @@ forward pass has all that the rule needs. A crash or a hang fails under any rule
 """
 
 from vllm_spyre_tests._data.cases import Case
-from vllm_spyre_tests._runs.verdicts import Judge
+from vllm_spyre_tests._judge.transcript import Judge
 
 
-def catches(case: Case, examiner: Judge) -> bool:
+def catches(case: Case, judge: Judge) -> bool:
     for transcript in case.transcripts:
         if transcript.breakdown:
             return True
@@ -17,12 +17,12 @@ def catches(case: Case, examiner: Judge) -> bool:
             request = transcript.requests[output.request]
             if request.changes_logits or request.logprobs != 5 or not output.logprobs:
                 continue
-            expected = examiner.expected(transcript, output).tokens
+            expected = judge.expected(request, output).tokens
             for token, reported, right in zip(
                 output.tokens, output.logprobs, expected, strict=False
             ):
-                if token != right.top[0]:
-                    if token not in right.top[:5] or right.top[0] not in reported:
+                if token != right.top(1)[0]:
+                    if token not in right.top(5) or right.top(1)[0] not in reported:
                         return True
                     break
     return False

@@ -4,7 +4,8 @@ from vllm_spyre_tests._data.cases import Case, Criteria
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Capability, Shapes
 from vllm_spyre_tests._data.transcripts import Transcript
-from vllm_spyre_tests._runs.verdicts import Judge, verdict_of
+from vllm_spyre_tests._judge.transcript import Judge
+from vllm_spyre_tests._runs.verdicts import verdict_of
 
 FLOAT32 = Criteria(dtype="float32", capabilities=(Capability.RAW_LOGPROBS,))
 

@@ -3,6 +3,7 @@
 import math
 
 import pytest
+from vllm_spyre_tests._judge.constraints import breach
 
 from tests import honest
 from tests.honest import FLOAT32, shifted, spoiled, verdict
@@ -12,7 +13,6 @@ from vllm_spyre_tests._data.expected import Noise
 from vllm_spyre_tests._data.terms import Tolerance
 from vllm_spyre_tests._data.transcripts import Breakdown
 from vllm_spyre_tests._data.vectors import distance
-from vllm_spyre_tests._judge.constraints import breach
 from vllm_spyre_tests._judge.limits import limits_for
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from vllm_spyre_tests._judge.draws import Draw, check_draws
+from vllm_spyre_tests._reference.sampler import Sampler
 
 from vllm_spyre_tests import Request
 from vllm_spyre_tests._data.expected import Query
-from vllm_spyre_tests._judge.draws import Draw, check_draws
-from vllm_spyre_tests._reference.sampler import Sampler
 
 LOGITS = np.log([0.4, 0.3, 0.15, 0.1, 0.05]) + 2
 EOS = [0]

@@ -72,25 +72,25 @@ def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) ->
 def _report_finding(
     case: Case, search: Search, host: EngineHost, target: Target, report: ReportFolder, tally: Tally
 ) -> None:
-    verdict = verdict_of(case, search.examiner)
+    verdict = verdict_of(case, search.judge)
     assert verdict.failure
     if verdict.findings[0] not in NOT_STARTED:
         name = f"{FINDINGS}/{target.id}-{tally.summary['failed'] + 1}"
         scenario = Scenario(
             requests=verdict.failure.transcript.requests,
-            note=verdict.failure.judgement.findings[0].message.partition("\n")[0],
+            note=verdict.failure.findings[0].message.partition("\n")[0],
             model=target.model.id,
             backend=target.backend.name,
             mode=target.setup.mode,
             dtype=target.setup.dtype,
         )
-        source = script.plain_script(host, target, verdict.failure, search.examiner)
+        source = script.plain_script(host, target, verdict.failure, search.judge)
         report.write(lambda to: files.save(scenario, to / f"{name}.json"))
         report.write(lambda to: files.write_atomically(to / f"{name}.py", source))
         case = case.but(
             rerun=shlex.join(["vllm-spyre-tests", "replay", f"{report.path / name}.json"])
         )
-        verdict = verdict_of(case, search.examiner)
+        verdict = verdict_of(case, search.judge)
     tally.add(case, verdict)
     report.save(case)
     print(text.harmless(f"FAILED {case.id}\n{verdict.message}\n"), flush=True)

@@ -11,13 +11,14 @@ from vllm_spyre_tests._config.settings import model_dir
 from vllm_spyre_tests._data import files
 from vllm_spyre_tests._data.cases import Case, Weights
 from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._reference.client import Reference
 from vllm_spyre_tests._report import text
 from vllm_spyre_tests._report.folder import MANIFEST, TRANSCRIPTS, Manifest, ReportFolder
 from vllm_spyre_tests._report.tally import Tally
 from vllm_spyre_tests._runs.references import References
 from vllm_spyre_tests._runs.services import Services
-from vllm_spyre_tests._runs.verdicts import Judge, verdict_of
+from vllm_spyre_tests._runs.verdicts import verdict_of
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -44,11 +45,11 @@ def run(arguments: argparse.Namespace) -> int:
                 case = files.load(Case, path, "transcript")
                 if case.transcripts and not case.weights:
                     raise UsageError(f"{path}: it does not say which weights were recorded")
-                examiner = Judge(case.criteria, reference(case.weights)) if case.weights else None
+                judge = Judge(case.criteria, reference(case.weights)) if case.weights else None
             except UsageError as error:  # the other cases still get their verdicts
                 refusals[str(error)] = None
                 continue
-            verdict = verdict_of(case, examiner)
+            verdict = verdict_of(case, judge)
             tally.add(case, verdict)
             if report and report.path.resolve() not in folders:
                 report.save(case)

@@ -10,7 +10,7 @@ from vllm_spyre_tests._data.base import Record
 from vllm_spyre_tests._data.errors import suggest
 from vllm_spyre_tests._data.files import FORMAT
 from vllm_spyre_tests._data.scenarios import SETTINGS
-from vllm_spyre_tests._data.terms import Capability, Dtype, Kind, Mode, Shapes, Tolerance
+from vllm_spyre_tests._data.terms import Capability, Dtype, Kind, Mode, Precision, Shapes, Tolerance
 from vllm_spyre_tests._data.transcripts import EngineFacts, Transcript
 
 FindingKind = Literal[
@@ -54,6 +54,8 @@ class KnownFailure(Record):
     """Text that the cause of a crash, a failed start or a refusal must contain."""
     sometimes: tuple[str, ...] = ()
     """Tests in which it shows only with some models or timings, so a pass is no sign of a fix."""
+    settings: tuple[str, ...] = ()
+    """The request fields that the plugin gets wrong. If none is given, those that are avoided."""
     backends: tuple[str, ...] = ()
     modes: tuple[Mode, ...] = ()
     models: tuple[str, ...] = ()
@@ -68,13 +70,19 @@ class KnownFailure(Record):
         SpecifierSet(versions)
         return versions
 
-    @field_validator("avoid", "avoid_in_batches")
+    @field_validator("settings", "avoid", "avoid_in_batches")
     @classmethod
     def _are_fields(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         optional = (*SETTINGS, "logprobs", "ignore_eos", "arrives_at", "aborted_at")
-        if unknown := [name for name in names if name not in optional]:
-            raise ValueError(f"unknown field {unknown[0]!r}. {suggest(unknown[0], optional)}")
+        for name in names:
+            if name not in optional:
+                raise ValueError(f"unknown field {name!r}. {suggest(name, optional)}")
         return names
+
+    @property
+    def spoils_the_engine(self) -> bool:
+        """The next test would need a new one."""
+        return bool({"leak", "crash", "hang"} & set(self.findings))
 
     def narrowed_to(self, test: str) -> "KnownFailure | None":
         """With only the patterns that match this test, or None if there are none."""
@@ -102,16 +110,25 @@ class Criteria(Record):
 
     dtype: Dtype
     """What the backend declares that it computes in."""
+    precision: Precision | None = None
+    """The format that it really rounds to, if that is another."""
+    precision_by_user: bool = False
     capabilities: tuple[Capability, ...] = ()
     backend_probability: float | None = None
-    """The backend's own limit on the chosen token's probability, in place of derived limits."""
+    """The vendor's limit on a token's probability, which is the outer bound."""
+    backend_pooling: float | None = None
     tolerance: Tolerance = Tolerance()
     job_probability: float | None = None
     """From the environment. It never loosens float32 on the model's own weights."""
     min_p_last: bool = False
     """Min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
     own_weights: bool = True
+    quantized: bool = False
     liveness_only: bool = False
+
+    @property
+    def computes_in(self) -> Precision:
+        return self.precision or self.dtype
 
 
 class Case(Record):
@@ -134,6 +151,7 @@ class Case(Record):
     facts: EngineFacts | None = None
 
     transcripts: tuple[Transcript, ...] = ()
+    calibration: Transcript | None = None
     skipped: str | None = None
     inconclusive: str | None = None
     """Why the test could not see what it is there to see."""

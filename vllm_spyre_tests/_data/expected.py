@@ -1,49 +1,73 @@
-"""What the reference says about an output: the few numbers per token that the judge needs."""
+"""What the reference says about an output: numbers, and no opinion on them."""
 
 from vllm_spyre_tests._data.base import Record
 from vllm_spyre_tests._data.scenarios import Request
 
+TOP = 20
+"""How many of the likeliest tokens a measure of noise looks at. Every server gives so many."""
+TAIL_WIDTH = 1 / 16
+"""The range of logprobs that one group of `ExpectedToken.tail` covers."""
+
 
 class Query(Record):
-    """One output, as far as it affects the reference's answer."""
+    """One output, as far as it affects the reference's answer. It holds no limit."""
 
     request: Request
     sample: int = 0
     tokens: tuple[int, ...] = ()
     reported: tuple[tuple[int, ...], ...] = ()
     """For each token, the ids whose logprobs the engine gave."""
-    noise: float = 0.0
-    """How far each of the engine's logits may be from the reference's."""
     replay_seed: bool = False
-    min_p_last: bool = False
 
 
 class ExpectedToken(Record):
+    """The model's distribution at one step, in as much detail as any limit can need."""
+
     logprobs: dict[int, float]
-    """Raw logprobs of the engine's token, the reference's pick and top ids, and reported ids."""
-    top: tuple[int, ...]
-    pick: int
-    """What the settings pick. Where the draw cannot be replayed, the likeliest token."""
-    accepted: bool
-    """The engine's token is the pick, ties with it, or is in the support of the draw."""
-    draw: tuple[float, float] | None = None
-    """For an unseeded draw: the mass of all likelier tokens, and the token's own."""
-    names: tuple[str, str] = ("", "")
-    """The engine's token and the pick, as text."""
+    """Raw, and likeliest first. Listed are the top ids, those that the engine gave or a setting
+    touches, and any other that could be picked."""
+    normaliser: float = 0.0
+    """A logit is its logprob plus this."""
+    tail: tuple[tuple[float, int], ...] = ()
+    """For a sampled token, all that are not listed: the mean logprob and size of each group."""
+    race: tuple[float, ...] = ()
+    """For a seeded token, the log of each listed id's exponential noise."""
+    legal: tuple[int, ...] = ()
+    """Listed ids that every implementation of the request's grammar allows."""
     piece: str = ""
     """The text that this token completes."""
 
+    def top(self, count: int) -> list[int]:
+        return list(self.logprobs)[:count]
+
 
 class Expected(Record):
+    """The reference's answer to one query."""
+
     tokens: tuple[ExpectedToken, ...] = ()
-    tails: tuple[str, str] = ("", "")
-    """The unfinished character left over without the last token, and with it."""
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    """The request's bad words, in each spelling."""
+    unfinished: tuple[str, str] = ("", "")
+    """The part of a character that is left over without the last token, and with it."""
     ragged_start: bool = False
     """The prompt ends inside a character, so the first piece of text is not defined."""
+    rewritten: bool = False
+    """Invalid bytes made the tokenizer take back text. A stream cannot, so it drops some."""
     vector: tuple[float, ...] | None = None
 
 
+class Rounding(Record):
+    """How far one token, or one pooled result, moves when the reference rounds to a format."""
+
+    spread: float
+    """The root mean square of the top logprobs about their mean, or of the result's distance."""
+    shift: float = 0.0
+    """That of the normaliser."""
+
+
 class Vocabulary(Record):
+    """What the judge needs to know about a model's tokenizer."""
+
     size: int
     eos: tuple[int, ...]
     has_chat_template: bool = False
@@ -56,15 +80,3 @@ class Vocabulary(Record):
             return self.decoder_start
         start = self.decoder_start[:1]
         return given if given[:1] == start else start + given
-
-
-def coarseness(logprob: float) -> float:
-    """Rounding is relative, so below -4 a logprob's error counts in proportion to its size."""
-    return max(1.0, -logprob / 4)
-
-
-class Noise(Record):
-    """How far the reference moves from itself when only its precision changes."""
-
-    largest: float
-    mean: float

@@ -30,16 +30,17 @@ SETTINGS = (*LOGIT_SETTINGS, "seed", "stop", "stop_token_ids", "n")
 
 
 class Constraint(Record):
-    """Structured output: exactly one of a list of choices, a regex or a JSON schema."""
+    """Structured output: exactly one of a list of choices, a regex, a schema, or any object."""
 
     choice: tuple[str, ...] | None = None
     regex: str | None = None
     json_schema: dict[str, Any] | None = None
+    json_object: bool = False
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         if len(self.compact()) != 1:
-            raise ValueError("give exactly one of choice, regex and json_schema")
+            raise ValueError("give exactly one of choice, regex, json_schema and json_object")
         return self
 
     def for_vllm(self) -> dict[str, Any]:
@@ -86,7 +87,7 @@ class Request(Record):
     text_pair: str | None = None
     """The document that a cross-encoder scores against `text`."""
     messages: tuple[dict[str, str], ...] = ()
-    """Sent to the server's chat endpoint in place of the ids."""
+    """Sent in place of the ids: to the chat endpoint, or offline through the engine's template."""
     stream: bool = False
     omit_max_tokens: bool = False
     """Leave `max_tokens` out of an HTTP request. It is then the default that is expected."""
@@ -136,9 +137,14 @@ class Request(Record):
     def changes_logits(self) -> bool:
         return self.constraint is not None or any(name in LOGIT_SETTINGS for name in self.settings)
 
+    def seed_of(self, sample: int) -> int | None:
+        """What seeds this sample's draws. To vLLM, -1 means no seed."""
+        return None if self.seed is None or self.seed == -1 else self.seed + sample
+
     def without(self, *names: str) -> Self:
         """A copy with these fields back at their default. Several samples need a temperature."""
-        names += ("n",) * ("temperature" in names)
+        if "temperature" in names:
+            names += ("n",)
         return self.but(**{name: type(self).model_fields[name].default for name in names})
 
     def sampling_params(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ Precision = Literal["float32", "bfloat16", "float16", "dlfloat16"]
 """What an engine computes in. DLFloat16, the format of a Spyre card, has 9 fraction bits."""
 Executor = Literal["mp", "ray"]
 Kind = Literal["decoder", "embedding", "scoring", "encoder_decoder"]
+FRACTION_BITS: dict[Precision, int] = {"float32": 23, "float16": 10, "dlfloat16": 9, "bfloat16": 7}
 POOLING_KINDS: tuple[Kind, ...] = ("embedding", "scoring")
 
 
@@ -81,6 +82,6 @@ class Tolerance(Record):
     mean_logprob: _Limit | None = None
     """On the mean error over a scenario."""
     probability: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """On the chosen token's probability."""
+    """On the probability of each reported token."""
     pooling: _Limit | None = None
     """On an embedding's direction and norm, or on a score."""

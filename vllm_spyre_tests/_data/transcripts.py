@@ -19,9 +19,15 @@ class Output(Record):
     encoder_prompt: tuple[int, ...] | None = None
     tokens: tuple[int, ...] = ()
     logprobs: tuple[dict[int, float], ...] | None = None
+    ranks: tuple[dict[int, int], ...] | None = None
+    """The rank that came with each logprob. A server gives none."""
+    labelled: tuple[tuple[int, float], ...] | None = None
+    """The id and logprob that a server gave for each token, apart from its top logprobs."""
     text: str = ""
     finish_reason: str | None = None
     refusal: str | None = None
+    error: str | None = None
+    """An exception that adding the request raised, of a type that no validation would raise."""
     vector: tuple[float, ...] | None = None
     """An embedding, or a score as a vector of one."""
     usage: tuple[int, int, int] | None = None
@@ -33,6 +39,12 @@ class Output(Record):
     """The steps that worked on the prompt. The last of them gives the first token."""
     token_steps: tuple[int, ...] = ()
     cached_tokens: int = 0
+    abandoned: tuple[int, int] | None = None
+    """By the server's own count: the tokens left to do when the client hung up, and those done."""
+
+    def step_of(self, position: int) -> int | None:
+        """The step that gave this token. Over HTTP there are none."""
+        return self.token_steps[position] if position < len(self.token_steps) else None
 
 
 class Breakdown(Record):
@@ -50,8 +62,9 @@ class Transcript(Record):
     breakdown: Breakdown | None = Field(default=None, alias="fault")
     compilations: tuple[str, ...] = ()
     """Why the engine compiled again during the scenario, each time that it did."""
-    role: Literal["scenario", "baseline", "probe"] = "scenario"
-    """A baseline shows what happens without a setting. A probe looks for leaks afterwards."""
+    role: Literal["scenario", "baseline", "probe", "calibration"] = "scenario"
+    """A baseline shows what happens without a setting. A probe looks for leaks afterwards.
+    A calibration measures the engine's noise."""
 
     def __getitem__(self, request: int) -> Output:
         """The first sample of a request. Negative indices count from the end."""

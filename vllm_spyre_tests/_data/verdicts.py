@@ -17,28 +17,51 @@ class Limits(Record):
     mean_logprob: float | None = None
     probability: float | None = None
     pooling: float | None = None
+    outer_pooling: float | None = None
+    """The vendor's. For a score above 1 it is relative."""
+    slope: float | None = None
+    """On the factor by which all logits are too large or too small."""
     relative: bool = False
-    """Each logprob's error is divided by its `coarseness`."""
+    """The limits are those of a typical token. Each token's own noise stretches them."""
+    noise: float | None = None
+    """The engine's measured error on a typical token."""
+    noise_ratio: float | None = None
+    """That noise, over the noise of the format alone."""
     origin: str = ""
+
+    @property
+    def on_probability(self) -> bool:
+        """Errors are shown as probabilities, since that limit is the one that was given."""
+        return bool(self.probability) and (self.relative or not self.logprob)
 
     @property
     def headline(self) -> float | None:
         """The limit that a case's largest error is shown beside."""
-        return self.pooling or self.logprob or self.probability
-
-    @property
-    def noise(self) -> float:
-        """How far one logit may be off. Near one half, a probability moves a quarter as far."""
-        return self.logprob or 4 * (self.probability or 0.0)
+        if self.on_probability:
+            return self.probability
+        return self.pooling or self.outer_pooling or self.logprob
 
 
 class Finding(Record):
+    """One thing that is wrong."""
+
     kind: FindingKind
     message: str
     request: int | None = None
     sample: int = 0
     position: int | None = None
     """The index of the generated token."""
+
+
+class Check(Record):
+    """What one named check saw."""
+
+    name: str
+    answer: Literal["holds", "fails", "cannot tell"]
+    tokens: int = 0
+    """How many tokens it could have failed. For what has no tokens, how many requests."""
+    share: float | None = None
+    """How much of its limit the worst value took up."""
 
 
 class Trace(Record):
@@ -52,29 +75,29 @@ class Trace(Record):
 
 
 class Judgement(Record):
-    """The judge's view of one transcript."""
+    """What the checks made of one transcript. The earliest finding comes first."""
 
+    transcript: Transcript
+    checks: tuple[Check, ...] = ()
     findings: tuple[Finding, ...] = ()
     tokens_checked: int = 0
-    max_error: float | None = None
-    mean_error: float | None = None
     traces: tuple[Trace, ...] = ()
+
+    @property
+    def errors(self) -> list[float]:
+        return [error for trace in self.traces for error in trace.errors]
 
 
 class Diagnosis(Record):
+    """Where the fault is, and what shows that."""
+
     area: Area
     evidence: tuple[str, ...] = ()
 
 
-class Failure(Record):
-    """The first transcript of a case that went wrong."""
-
-    transcript: Transcript
-    judgement: Judgement
-    diagnosis: Diagnosis
-
-
 class Verdict(Record):
+    """The outcome of one test."""
+
     id: str
     outcome: Outcome
     backend: str
@@ -91,4 +114,7 @@ class Verdict(Record):
     inconclusive: bool = False
     """Nothing was seen to be wrong, nor to be right. The outcome is then "skipped"."""
     checked: Literal["compared", "liveness", "recorded", "nothing"] = "nothing"
-    failure: Failure | None = None
+    checks: tuple[Check, ...] = ()
+    failure: Judgement | None = None
+    """Of the transcript that decided against it."""
+    diagnosis: Diagnosis | None = None

@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Kind
@@ -24,7 +25,11 @@ _SECONDS_PER_STEP = 0.02
 
 
 class Driver:
+    """The client of one server."""
+
     model = ""
+    sole_client = False
+    """Nobody else uses the server, so its counters tell about our requests."""
 
     def __init__(self, url: str, kind: Kind, timeout: float, key: str = "") -> None:
         local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
@@ -53,6 +58,7 @@ class Driver:
         outputs: list[Output] = []
         breakdown = None
         for phase in sorted({request.phase for request in requests}):
+            before = self._generated() if self._watches(requests, phase) else None
             calls = [self._begin(i, r) for i, r in enumerate(requests) if r.phase == phase]
             for call in calls:
                 if error := call.exception():
@@ -61,10 +67,39 @@ class Driver:
                     outputs += call.result()
             if breakdown:
                 break
+            if before is not None and outputs[-1].aborted is not None:
+                outputs[-1] = self._with_aftermath(
+                    outputs[-1], requests[outputs[-1].request], before
+                )
         return Transcript(requests=tuple(requests), outputs=tuple(outputs), breakdown=breakdown)
 
     def close(self) -> None:
         self._client.close()
+
+    def _watches(self, requests: Sequence[Request], phase: int) -> bool:
+        """Whether the phase is one client that hangs up, with nothing left over from earlier ones."""
+        so_far = [request for request in requests if request.phase <= phase]
+        lone = len(so_far) == 1 and so_far[0].n == 1 and so_far[0].aborted_at is not None
+        return self.sole_client and lone
+
+    def _with_aftermath(self, output: Output, request: Request, before: int) -> Output:
+        """A second request as long as the first outlasts it, so no clock is needed."""
+        at_hang_up = self._generated()
+        pacer = self._begin(0, Request(request.prompt, max_tokens=request.max_tokens, logprobs=0))
+        if pacer.exception() or at_hang_up is None:
+            return output  # what is wrong with the server shows in the next request
+        done = (self._generated() or 0) - at_hang_up - len(pacer.result()[0].tokens)
+        return output.but(abandoned=(request.max_tokens - (at_hang_up - before), done))
+
+    def _generated(self) -> int | None:
+        """The server's own count of the tokens that it has generated, if it keeps one."""
+        try:
+            page = self._client.get(self._url.removesuffix("/v1") + "/metrics", cast_to=str)
+        except openai.APIError:
+            return None
+        samples = (s for family in text_string_to_metric_families(page) for s in family.samples)
+        counts = [s.value for s in samples if s.name == "vllm:generation_tokens_total"]
+        return int(sum(counts)) if counts else None
 
     def _begin(self, index: int, request: Request) -> Future[list[Output]]:
         future: Future[list[Output]] = Future()
@@ -107,7 +142,8 @@ class Driver:
         return reply.outputs()
 
     def _breakdown(self, error: BaseException) -> Breakdown:
-        if "Timeout" in type(error).__name__:
+        # In mid-stream the client lets its HTTP library raise, and versions differ in which that is.
+        if isinstance(error, openai.APITimeoutError) or "Timeout" in type(error).__name__:
             return Breakdown(kind="hang", cause=f"the server did not answer in {self._timeout:g} s")
         return Breakdown(
             kind="crash", cause=f"the server failed a request: {self._describe(error)}"

@@ -46,7 +46,7 @@ def _run(llm: Any, kind: str, requests: tuple[Request, ...], wire: Wire) -> Tran
             last_beat = time.monotonic()
             wire.send(None)
 
-    stepper, breakdown = Stepper(llm.llm_engine, requests, beat), None
+    stepper, breakdown = Stepper(llm, requests, beat), None
     try:
         if kind in POOLING_KINDS:
             return Transcript(requests=requests, outputs=tuple(_pool(llm, kind, requests)))
@@ -74,7 +74,7 @@ def _pool(llm: Any, kind: str, requests: Sequence[Request]) -> list[Output]:
                 results = llm.score(texts, [requests[i].text_pair for i in indices], use_tqdm=False)
             else:
                 results = llm.embed(texts, use_tqdm=False)
-        except Exception as error:
+        except vllm_api.refusals() as error:
             if alone < 0:
                 raise
             outputs.append(Output(request=alone, refusal=f"{type(error).__name__}: {error}"))

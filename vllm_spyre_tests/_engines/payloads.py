@@ -36,12 +36,18 @@ def arguments(request: Request) -> dict[str, Any]:
 
 @dataclass
 class _Choice:
+    """What has come so far of one sample."""
+
     ids: list[int] = field(default_factory=list)
-    named: list[int] = field(default_factory=list)
-    """The ids that the logprobs name. Old servers give no others."""
+    labelled: list[tuple[int, float]] = field(default_factory=list)
     logprobs: list[dict[int, float]] = field(default_factory=list)
     text: str = ""
     finish_reason: str | None = None
+
+    @property
+    def tokens(self) -> list[int]:
+        """Old servers give ids only through the logprobs."""
+        return self.ids or [token for token, _ in self.labelled]
 
 
 def _id(token: str) -> int:
@@ -73,21 +79,21 @@ class Reply:
             choice.finish_reason = part.get("finish_reason") or choice.finish_reason
             logprobs = part.get("logprobs") or {}
             for entry in logprobs.get("content") or ():
-                listed = [*entry["top_logprobs"], entry]
-                choice.named.append(_id(entry["token"]))
-                choice.logprobs.append({_id(item["token"]): item["logprob"] for item in listed})
+                own = _id(entry["token"]), entry["logprob"]
+                listed = [(_id(item["token"]), item["logprob"]) for item in entry["top_logprobs"]]
+                choice.labelled.append(own)
+                choice.logprobs.append(dict([own, *listed]))  # chat need not list it again
             columns = (
                 logprobs.get(key) or () for key in ("tokens", "token_logprobs", "top_logprobs")
             )
-            for token, own, top in zip(*columns, strict=True):
-                choice.named.append(_id(token))
-                choice.logprobs.append(
-                    {_id(t): v for t, v in (top or {}).items()} | {_id(token): own}
-                )
+            for token, logprob, top in zip(*columns, strict=True):
+                own = _id(token), logprob
+                choice.labelled.append(own)
+                choice.logprobs.append({_id(t): v for t, v in top.items()} if top else dict([own]))
 
     def should_hang_up(self) -> bool:
         request = self._request
-        got = max((len(c.ids or c.named) for c in self._choices.values()), default=0)
+        got = max((len(c.tokens) for c in self._choices.values()), default=0)
         return request.aborted_at is not None and got >= request.aborted_at - request.arrives_at
 
     def outputs(self, hung_up: bool = False) -> list[Output]:
@@ -96,7 +102,8 @@ class Reply:
                 request=self._index,
                 sample=sample,
                 prompt=None if self._prompt is None else tuple(self._prompt),
-                tokens=tuple(choice.ids or choice.named),
+                tokens=tuple(choice.tokens),
+                labelled=tuple(choice.labelled) or None,
                 logprobs=tuple(choice.logprobs) or None,
                 text=choice.text,
                 finish_reason=choice.finish_reason,

@@ -71,7 +71,7 @@ class OwnServer:
         deadline = time.monotonic() + launch.start_timeout
         try:
             self._driver = Driver(f"http://127.0.0.1:{port}/v1", launch.kind, launch.step_timeout)
-            self._driver.model = _SERVED_NAME
+            self._driver.model, self._driver.sole_client = _SERVED_NAME, True
             # The facts come over our own wire, so a stranger on this port cannot pass for it.
             while time.monotonic() < deadline:
                 _knock(port)

@@ -3,6 +3,7 @@
 import itertools
 import re
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,8 @@ class Stalled(Exception):
 
 @dataclass
 class _Sample:
+    """The latest completion of one sample, and the step of each of its tokens."""
+
     completion: Any = None
     steps: list[int] = field(default_factory=list)
 
@@ -36,6 +39,7 @@ class _Flight:
     arrived: int | None = None
     aborted: int | None = None
     refusal: str | None = None
+    error: str | None = None
     result: Any = None
     computed: int = 0
     cached: int = 0
@@ -44,7 +48,7 @@ class _Flight:
 
     @property
     def live(self) -> bool:
-        ended = self.aborted is not None or self.refusal is not None
+        ended = self.aborted is not None or self.refusal or self.error
         return self.arrived is not None and not (ended or (self.result and self.result.finished))
 
     def output(self, sample: int) -> Output:
@@ -57,6 +61,7 @@ class _Flight:
                 "text": completion.text,
                 "finish_reason": completion.finish_reason,
                 "logprobs": steps and [{t: v.logprob for t, v in step.items()} for step in steps],
+                "ranks": steps and [{t: v.rank or 0 for t, v in step.items()} for step in steps],
                 "prompt": self.result.prompt_token_ids,
                 "encoder_prompt": self.result.encoder_prompt_token_ids,
             }
@@ -64,6 +69,7 @@ class _Flight:
             request=self.index,
             sample=sample,
             refusal=self.refusal,
+            error=self.error,
             arrived=self.arrived,
             aborted=self.aborted,
             prefill_steps=tuple(self.prefill_steps),
@@ -74,8 +80,10 @@ class _Flight:
 
 
 class Stepper:
-    def __init__(self, engine: Any, requests: Sequence[Request], beat: Callable[[], None]) -> None:
-        self._engine = engine
+    """Runs one scenario on a `vllm.LLM`."""
+
+    def __init__(self, llm: Any, requests: Sequence[Request], beat: Callable[[], None]) -> None:
+        self._llm, self._engine = llm, llm.llm_engine
         self._beat = beat
         flights = (_Flight(index, request) for index, request in enumerate(requests))
         self._flights = {flight.id: flight for flight in flights}
@@ -124,9 +132,12 @@ class Stepper:
         flight.arrived = self._step
         try:
             params = vllm_api.sampling_params(flight.request)
-            self._engine.add_request(flight.id, vllm_api.prompt(flight.request), params)
-        except Exception as error:
+            self._engine.add_request(flight.id, vllm_api.prompt(flight.request, self._llm), params)
+        except vllm_api.refusals() as error:
             flight.refusal = f"{type(error).__name__}: {error}"
+        except Exception as error:
+            traceback.print_exc()
+            flight.error = f"{type(error).__name__}: {error}"
 
     def _advance(self) -> bool:
         """Take one step, and say whether any request got further."""

@@ -51,7 +51,22 @@ def _name(thing: Any) -> str:
     return thing if isinstance(thing, str) else f"{thing.__module__}.{thing.__name__}"
 
 
-def prompt(request: Request) -> Any:
+def refusals() -> tuple[type[Exception], ...]:
+    """What vLLM raises for a request that it will not take. Anything else is a bug."""
+    with contextlib.suppress(ImportError):
+        from vllm.exceptions import VLLMClientError
+
+        return ValueError, VLLMClientError
+    return (ValueError,)
+
+
+def prompt(request: Request, llm: Any) -> Any:
+    if request.messages:
+        tokenizer = llm.get_tokenizer()
+        text = tokenizer.apply_chat_template(
+            list(request.messages), tokenize=False, add_generation_prompt=True
+        )
+        return {"prompt_token_ids": tokenizer.encode(text, add_special_tokens=False)}
     if request.encoder_prompt is not None:
         decoder = request.decoder_prompt
         return {

@@ -4,15 +4,15 @@ import pprint
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._data.verdicts import Failure
+from vllm_spyre_tests._data.verdicts import Judgement
 from vllm_spyre_tests._engines.environment import CONTAINED
+from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._models import tiny
 from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.targets import Target
-from vllm_spyre_tests._runs.verdicts import Judge
 
 
-def plain_script(host: EngineHost, target: Target, failure: Failure, examiner: Judge) -> str:
+def plain_script(host: EngineHost, target: Target, failure: Judgement, judge: Judge) -> str:
     model, backend = target.model, target.backend
     arguments = {**backend.engine_args(target.setup), **model.engine_args}
     is_here = model.id in tiny.NAMES or host.folder(target).parent.name != "snapshots"
@@ -27,7 +27,7 @@ def plain_script(host: EngineHost, target: Target, failure: Failure, examiner: J
     }
     environment |= {**backend.environment(target.setup), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     values = {
-        "FINDING": failure.judgement.findings[0].message,
+        "FINDING": failure.findings[0].message,
         "ENVIRONMENT": environment,
         "ENGINE": arguments,
         "REQUESTS": [
@@ -35,7 +35,7 @@ def plain_script(host: EngineHost, target: Target, failure: Failure, examiner: J
             | {"prompt": list(request.prompt), "params": request.sampling_params()}
             for request in failure.transcript.requests
         ],
-        "WRONG": _wrong(failure, examiner),
+        "WRONG": _wrong(failure, judge),
     }
     literals = [
         f"{name} = {pprint.pformat(value, width=100, compact=True)}"
@@ -47,9 +47,9 @@ def plain_script(host: EngineHost, target: Target, failure: Failure, examiner: J
     return head + "\n".join(literals) + "\n" + body
 
 
-def _wrong(failure: Failure, examiner: Judge) -> dict[str, Any] | None:
+def _wrong(failure: Judgement, judge: Judge) -> dict[str, Any] | None:
     """What the script looks for: Hugging Face's values at the first wrong token, or a wrong output."""
-    first = failure.judgement.findings[0]
+    first = failure.findings[0]
     for output in failure.transcript.outputs:
         if (output.request, output.sample) == (first.request, first.sample):
             wrong: dict[str, Any] = {"request": output.request, "sample": output.sample}
@@ -57,11 +57,12 @@ def _wrong(failure: Failure, examiner: Judge) -> dict[str, Any] | None:
                 return wrong | {
                     "bad_output": [list(output.tokens), output.text, output.finish_reason]
                 }
-            expected = examiner.expected(failure.transcript, output).tokens[first.position]
+            request = failure.transcript.requests[output.request]
+            expected = judge.expected(request, output).tokens[first.position]
             return wrong | {
                 "after": list(output.tokens[: first.position]),
                 "bad_token": output.tokens[first.position] if first.kind == "token" else None,
                 "reference_logprobs": expected.logprobs if first.kind == "logprob" else {},
-                "limit": examiner.limits.noise,
+                "limit": judge.limits.logprob or 4 * (judge.limits.probability or 0),
             }
     return None

@@ -28,7 +28,7 @@ class Search:
         self._host, self._target, self._say = host, target, say
         self._recording = Recording(host, target, f"fuzz[{target.id}-seed{seed}]")
         assert self._recording.judge
-        self.examiner = self._recording.judge
+        self.judge = self._recording.judge
         self._workloads = Workloads(self._recording, seed, steer=steer)
         self._count = self._passed = self._tokens = 0
         self._max_error: float | None = None
@@ -36,6 +36,10 @@ class Search:
     def findings(self, seconds: float) -> Iterator[Case]:
         """Starting the engine and shrinking do not count against `seconds`."""
         spent, told = 0.0, 0.0
+        calibration = self._recording.calibrate()
+        if calibration and self.judge.judge(calibration).findings:
+            yield self._recording.case().but(transcripts=[calibration], facts=self._host.facts)
+            return
         while spent < seconds:
             if (
                 len(self._host.history) >= _WORKLOADS_PER_ENGINE
@@ -44,8 +48,9 @@ class Search:
                 self._host.stop()
             began = time.monotonic()
             transcript = self._host.run(self._target, self._workloads.next())
-            judgement = self.examiner.judge(transcript)
-            spent += (time.monotonic() - began) * bool(self._count)
+            judgement = self.judge.judge(transcript)
+            if self._count:
+                spent += time.monotonic() - began
             self._count += 1
             if judgement.findings:
                 yield self._finding(transcript, judgement)
@@ -54,7 +59,7 @@ class Search:
                 continue
             self._passed += 1
             self._tokens += judgement.tokens_checked
-            self._max_error = max(self._max_error or 0.0, judgement.max_error or 0.0)
+            self._max_error = max(self._max_error or 0.0, *judgement.errors, 0.0)
             if spent - told > _PROGRESS_SECONDS:
                 told = spent
                 done = f"{self._count} workloads, {self._tokens} tokens"
@@ -71,7 +76,7 @@ class Search:
                 message=f"{self._passed} workloads",
                 tokens_checked=self._tokens,
                 max_error=self._max_error,
-                limits=self.examiner.limits,
+                limits=self.judge.limits,
             )
         return case, verdict
 
@@ -83,9 +88,7 @@ class Search:
         self._say(
             f"workload {self._count} went wrong; confirming it on a fresh engine, and shrinking"
         )
-        shrinker = Shrinker(
-            Reruns(self._host, self._target, self.examiner), self._target, self._say
-        )
+        shrinker = Shrinker(Reruns(self._host, self._target, self.judge), self._target, self._say)
         if smallest := shrinker.shrink(transcript, judgement, list(self._host.history)):
             return case.but(transcripts=[smallest], isolation=shrinker.conclusion())
         return case.but(

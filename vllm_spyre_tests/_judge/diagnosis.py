@@ -7,9 +7,8 @@ from vllm_spyre_tests._data.transcripts import Output, Transcript
 from vllm_spyre_tests._data.verdicts import Area, Diagnosis, Finding, Judgement, Limits
 
 
-def diagnose(
-    transcript: Transcript, judgement: Judgement, shapes: Shapes, limits: Limits
-) -> Diagnosis:
+def diagnose(judgement: Judgement, shapes: Shapes, limits: Limits) -> Diagnosis:
+    transcript = judgement.transcript
     area, because = _area(transcript, judgement)
     if area == "sampler" and not limits.logprob:
         area, because = (
@@ -38,7 +37,8 @@ def _area(transcript: Transcript, judgement: Judgement) -> tuple[Area, str]:
 
     if "vector" in kinds:
         return "model arithmetic", "the result differs, and pooling has no sampler"
-    if wrong := [finding for finding in judgement.findings if finding.kind == "logprob"]:
+    wrong = [finding for finding in judgement.findings if finding.kind == "logprob"]
+    if wrong:
         if any(map(plain, wrong)):
             return "model arithmetic", "raw logprobs are wrong for a request with no settings"
         return "cannot tell", "logprobs are wrong, but only where settings may have changed them"
@@ -55,9 +55,12 @@ def _place(transcript: Transcript, output: Output, position: int, shapes: Shapes
     length = len(transcript.requests[output.request].prompt)
     index = length + position - 1
     if position == 0:
-        cached = f", {output.cached_tokens} of them from the cache" * bool(output.cached_tokens)
-        steps = f" in {len(output.prefill_steps)} step(s)" * bool(output.prefill_steps)
-        yield f"it first shows in prefill: {length} prompt tokens{steps}{cached}"
+        text = f"it first shows in prefill: {length} prompt tokens"
+        if output.prefill_steps:
+            text += f" in {len(output.prefill_steps)} step(s)"
+        if output.cached_tokens:
+            text += f", {output.cached_tokens} of them from the cache"
+        yield text
     else:
         yield f"it first shows in decode: tokens before token {position} pass"
     edges = [

@@ -1,155 +1,254 @@
-"""Judge one transcript."""
+"""Judge one transcript: gather the evidence, and put it to every check."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import statistics
+from collections.abc import Sequence
+from typing import Protocol
 
-from vllm_spyre_tests._data import vectors
-from vllm_spyre_tests._data.cases import Criteria
-from vllm_spyre_tests._data.expected import Expected, Query, Vocabulary
+from vllm_spyre_tests._data.cases import Criteria, Weights
+from vllm_spyre_tests._data.expected import Expected, Query, Rounding, Vocabulary
 from vllm_spyre_tests._data.scenarios import Request
-from vllm_spyre_tests._data.terms import Capability
+from vllm_spyre_tests._data.terms import Capability, Precision
 from vllm_spyre_tests._data.transcripts import Output, Transcript
-from vllm_spyre_tests._data.verdicts import Finding, Judgement, Limits, Trace
-from vllm_spyre_tests._judge import shape
-from vllm_spyre_tests._judge.draws import Draw, check_draws
-from vllm_spyre_tests._judge.endings import problem_with_ending
-from vllm_spyre_tests._judge.limits import mean_limit
-from vllm_spyre_tests._judge.tokens import Step
+from vllm_spyre_tests._data.verdicts import Check, Finding, Judgement, Limits, Trace
+from vllm_spyre_tests._judge import errors
+from vllm_spyre_tests._judge.checks import CHECKS, shape, vector
+from vllm_spyre_tests._judge.choices import choices
+from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step
+from vllm_spyre_tests._judge.limits import LONE_VALUE, is_calibrated, limits_for
 
 _TIMING = ("phase", "arrives_at", "aborted_at", "stream", "omit_max_tokens")
+_PASSES = (4, 16)
+"""Rounding passes for an output that is not clear without them, and for one that still is not."""
+_CLEAR = 0.55
+"""The share of a limit below which an output needs no closer look."""
+_UNREPORTED = 1.25
+"""The bound on a logprob that was not reported, over the limit on a token's root mean square."""
+_REMEMBERED = 64
 
 
-def judge(
-    transcript: Transcript,
-    criteria: Criteria,
-    limits: Limits,
-    vocabulary: Vocabulary,
-    expect: Callable[[Sequence[Query]], Sequence[Expected]],
-) -> Judgement:
-    """`expect` is asked once, about every output that is fit to compare."""
-    if breakdown := transcript.breakdown:
-        return Judgement(findings=(Finding(kind=breakdown.kind, message=breakdown.cause),))
-    findings = [*shape.check_census(transcript), *shape.check_usage(transcript)]
-    findings += [Finding(kind="compilation", message=cause) for cause in transcript.compilations]
-    fit: list[tuple[Request, Output]] = []
-    for output in transcript.outputs:
-        if 0 <= output.request < len(transcript.requests):
-            request = transcript.requests[output.request]
-            if problem := shape.problem_with(request, output, vocabulary):
-                findings.append(shape.about(output, problem))
-            elif not request.refused and (output.tokens or output.vector):
-                fit.append((request, output))
+class Numbers(Protocol):
+    """The reference, as the judge sees it."""
 
-    if criteria.liveness_only:
-        for request, output in fit:
-            if output.tokens and (
-                problem := problem_with_ending(request, output, vocabulary.eos, None)
-            ):
-                findings.append(shape.about(output, problem))
-        return Judgement(findings=tuple(findings))
+    weights: Weights
 
-    comparison = _Comparison(criteria, limits, vocabulary)
-    answers = expect([query_for(request, output, criteria, limits) for request, output in fit])
-    for (request, output), expected in zip(fit, answers, strict=True):
-        findings += comparison.add(request, output, expected)
-    findings = findings or [*comparison.overall()]
-    errors = [error for trace in comparison.traces for error in trace.errors]
-    return Judgement(
-        findings=tuple(sorted(findings, key=lambda finding: _when(transcript, finding))),
-        tokens_checked=sum(len(output.tokens or request.prompt) for request, output in fit),
-        max_error=max(errors, default=None),
-        mean_error=sum(errors) / len(errors) if errors else None,
-        traces=tuple(comparison.traces),
-    )
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+    def decode(self, tokens: Sequence[int]) -> str: ...
+    def expect(self, queries: Sequence[Query]) -> list[Expected]: ...
+    def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]: ...
+    def typical_rounding(self, precision: Precision) -> Rounding: ...
 
 
-def query_for(request: Request, output: Output, criteria: Criteria, limits: Limits) -> Query:
-    return Query(
-        request=request.without(*_TIMING),
-        sample=output.sample,
-        tokens=output.tokens,
-        reported=tuple(tuple(sorted(step)) for step in output.logprobs or ()),
-        noise=limits.noise,
-        replay_seed=Capability.SEEDED_REPLAY in criteria.capabilities,
-        min_p_last=criteria.min_p_last,
-    )
+class Judge:
+    """Judges transcripts of one model by one set of criteria, each of them once."""
 
+    def __init__(self, criteria: Criteria, reference: Numbers) -> None:
+        self._criteria, self._reference = criteria, reference
+        self._calibration: Transcript | None = None
+        self._limits: Limits | None = None
+        self._seen: list[Judgement] = []
 
-def _when(transcript: Transcript, finding: Finding) -> tuple[float, float]:
-    """The earliest wrong token comes first."""
-    for output in transcript.outputs:
-        if (output.request, output.sample) == (finding.request, finding.sample):
-            position = finding.position
-            if position is not None:
-                return (*output.token_steps[position:], 0)[0], position
-    return math.inf, 0
+    def calibrate(self, calibration: Transcript | None) -> None:
+        """Take the engine's noise from this transcript."""
+        if calibration != self._calibration:
+            self._calibration, self._limits, self._seen = calibration, None, []
 
+    @property
+    def limits(self) -> Limits:
+        if self._limits is None:
+            kind, typical = self._reference.weights.kind, self._reference.typical_rounding
+            self._limits = limits_for(self._criteria, kind, typical, self._noise_ratio())
+        return self._limits
 
-class _Comparison:
-    """Compares outputs one by one, and gathers what only all of them together can show."""
+    def judge(self, transcript: Transcript) -> Judgement:
+        for judgement in self._seen:
+            if judgement.transcript is transcript:
+                return judgement
+        judgement = self._judge(transcript)
+        self._seen = [*self._seen[-_REMEMBERED:], judgement]
+        return judgement
 
-    def __init__(self, criteria: Criteria, limits: Limits, vocabulary: Vocabulary) -> None:
-        self._raw = Capability.RAW_LOGPROBS in criteria.capabilities
-        self._limits = limits
-        self._eos = vocabulary.eos
-        self._draws: list[Draw] = []
-        self._logprob_errors: list[float] = []
-        self.traces: list[Trace] = []
+    def expected(self, request: Request, output: Output) -> Expected:
+        return self._reference.expect([self._query(request, output)])[0]
 
-    def add(self, request: Request, output: Output, expected: Expected) -> Iterator[Finding]:
-        if expected.vector is not None:
-            yield from self._add_vector(output, expected.vector)
-            return
-        raw = not request.constraint and (self._raw or not request.changes_logits)
-        errors, text, reference_text = [], "", None
-        found: dict[str, Finding] = {}  # a wrong token must not hide wrong logprobs after it
-        for position, (token, right) in enumerate(zip(output.tokens, expected.tokens, strict=True)):
-            reported = output.logprobs[position] if raw and output.logprobs else {}
-            step = Step(request, token, reported, right, self._limits)
-            if reported:
-                errors.append(step.error or 0.0)
-                self._logprob_errors.append(step.logprob_error or 0.0)
-            if "logprob" not in found and (problem := step.problem()) and problem[0] not in found:
-                kind, message = problem
-                found[kind] = shape.about(output, (kind, message + step.explain(text)), position)
-            if reference_text is None and not right.accepted and not request.constraint:
-                reference_text = text + right.names[1]
-            text += right.piece
-            if right.draw and not request.constraint:
-                penalty = max(request.repetition_penalty, 1 / request.repetition_penalty)
-                slack = 2 * self._limits.noise * penalty / request.temperature
-                when = (*output.token_steps[position:], None)[0]
-                row, settings = len(self.traces), str(request.settings)
-                self._draws.append(Draw(row, position, when, token, *right.draw, slack, settings))
-        self.traces.append(
-            Trace(
-                request=output.request,
-                sample=output.sample,
-                errors=tuple(errors),
-                engine_text=output.text,
-                reference_text=text if reference_text is None else reference_text,
-            )
+    def wrong_picks(self, request: Request, output: Output) -> set[int]:
+        """The positions at which this output is not what this request would pick."""
+        passes = _PASSES[-1] if self.limits.relative else 0
+        answer = self._answer(request, output, self.expected(request, output), self.limits, passes)
+        evidence = self._evidence(Transcript(requests=(request,)), [answer])
+        return {at for at, choice in enumerate(choices(evidence, answer)) if not choice.allowed}
+
+    def _judge(self, transcript: Transcript) -> Judgement:
+        if transcript.breakdown:
+            finding = Finding(kind=transcript.breakdown.kind, message=transcript.breakdown.cause)
+            return Judgement(transcript=transcript, findings=(finding,))
+        evidence = self._evidence(transcript, self._answers(transcript, self.limits, passes=0))
+        results = _ask_every_check(evidence)
+
+        # So far every token counts as a typical one, which is the strictest that it can be judged.
+        for passes in _PASSES if self.limits.relative else ():
+            unclear = _unclear(results)
+            if not unclear:
+                break
+            answers = [
+                self._answer(a.request, a.output, a.expected, self.limits, passes)
+                if a.expected and {(a.output.request, a.output.sample), None} & unclear
+                else a
+                for a in evidence.answers
+            ]
+            evidence = self._evidence(transcript, answers)
+            results = _ask_every_check(evidence)
+        return _summed_up(evidence, results)
+
+    def _noise_ratio(self) -> float | None:
+        """The engine's errors on the calibration, over the format's own on the same tokens."""
+        if not (self._calibration and is_calibrated(self._criteria, self._reference.weights.kind)):
+            return None
+        ratios = []
+        for answer in self._answers(self._calibration, Limits(), passes=0):
+            (own,) = self._rounding(answer.request, answer.output, _PASSES[0])[:1]
+            error = errors.spread(answer, answer.steps[0]) if answer.steps else vector.error(answer)
+            ratios.append(error / max(own.spread, self._typical.spread / 4))
+        if not ratios:
+            return None
+        return statistics.fmean(sorted(ratios)[: math.ceil(0.9 * len(ratios))])
+
+    @functools.cached_property
+    def _typical(self) -> Rounding:
+        measured = self._reference.typical_rounding(self._criteria.computes_in)
+        return Rounding(spread=measured.spread or 1e-30, shift=measured.shift)
+
+    def _rounding(self, request: Request, output: Output, passes: int) -> list[Rounding]:
+        query = self._query(request, output)
+        return self._reference.rounding(query, self._criteria.computes_in, passes)
+
+    def _query(self, request: Request, output: Output) -> Query:
+        return Query(
+            request=request.without(*_TIMING),
+            sample=output.sample,
+            tokens=output.tokens,
+            reported=tuple(tuple(sorted(step)) for step in output.logprobs or ()),
+            replay_seed=Capability.SEEDED_REPLAY in self._criteria.capabilities,
         )
-        yield from found.values()
-        if problem := problem_with_ending(request, output, self._eos, expected):
-            yield shape.about(output, problem)
 
-    def overall(self) -> Iterator[Finding]:
-        if self._draws:
-            yield from check_draws(self._draws)
-        if count := len(self._logprob_errors):
-            mean, limit = sum(self._logprob_errors) / count, mean_limit(self._limits, count)
-            if limit and mean > limit:
-                message = (
-                    f"the mean logprob error of {count} tokens is {mean:.3g}, over {limit:.3g}"
+    def _evidence(self, transcript: Transcript, answers: Sequence[Answer]) -> Evidence:
+        return Evidence(
+            transcript=transcript,
+            criteria=self._criteria,
+            limits=self.limits,
+            vocabulary=self._reference.vocabulary,
+            answers=answers,
+            decode=self._reference.decode,
+        )
+
+    def _answers(self, transcript: Transcript, limits: Limits, passes: int) -> list[Answer]:
+        fit = shape.fit_to_compare(transcript, self._reference.vocabulary)
+        if self._criteria.liveness_only:
+            return [Answer(request=request, output=output) for request, output in fit]
+        numbers = self._reference.expect([self._query(*pair) for pair in fit])
+        return [
+            self._answer(request, output, expected, limits, passes)
+            for (request, output), expected in zip(fit, numbers, strict=True)
+        ]
+
+    def _answer(
+        self, request: Request, output: Output, expected: Expected, limits: Limits, passes: int
+    ) -> Answer:
+        rounding = self._rounding(request, output, passes) if passes else []
+        stretches = [max(1.0, own.spread / self._typical.spread) for own in rounding]
+        stretches = stretches or [1.0] * max(1, len(output.tokens))
+        has_raw = Capability.RAW_LOGPROBS in self._criteria.capabilities
+        logprobs = output.logprobs if has_raw or not request.changes_logits else None
+        steps = []
+        for position, right in enumerate(expected.tokens):
+            # Near one half, a probability moves a quarter as far as its logit.
+            bound = shift = limits.logprob or 4 * (limits.probability or 0.0)
+            lone_bound = limits.logprob or math.inf
+            if limits.relative:
+                lone_bound *= LONE_VALUE * stretches[position]
+                bound *= _UNREPORTED * stretches[position]
+                own_shift = max(self._typical.shift, rounding[position].shift if rounding else 0)
+                shift *= _UNREPORTED * own_shift / self._typical.spread
+            steps.append(
+                Step(
+                    position=position,
+                    token=output.tokens[position],
+                    reported=logprobs[position] if logprobs else {},
+                    expected=right,
+                    stretch=stretches[position],
+                    bound=bound,
+                    lone_bound=lone_bound,
+                    normaliser_bound=shift,
                 )
-                yield Finding(kind="logprob", message=message)
+            )
+        return Answer(
+            request=request, output=output, expected=expected, steps=steps, stretch=stretches[0]
+        )
 
-    def _add_vector(self, output: Output, right: Sequence[float]) -> Iterator[Finding]:
-        got, limit = output.vector or (), self._limits.pooling or 0.0
-        error = vectors.distance(got, right)
-        self.traces.append(Trace(request=output.request, errors=(error,)))
-        if error > limit:
-            parts = ", ".join(f"{k} by {v:.3g}" for k, v in vectors.differences(got, right).items())
-            starts = f"it starts {list(got[:3])}, and the reference {list(right[:3])}"
-            yield shape.about(output, ("vector", f"off in {parts}, limit {limit:.3g}; {starts}"))
+
+def _ask_every_check(evidence: Evidence) -> dict[str, Result]:
+    results = {name: check(evidence) for name, check in CHECKS.items()}
+    return {name: result for name, result in results.items() if result}
+
+
+def _unclear(results: dict[str, Result]) -> set[tuple[int, int] | None]:
+    """The outputs whose own noise could change a result. None stands for all of them."""
+    unclear: set[tuple[int, int] | None] = set()
+    for name in results.keys() & {"arithmetic", "top", "vector", "pick", "draws", "labels"}:
+        result = results[name]
+        unclear |= {key for key, share in result.shares.items() if share > _CLEAR}
+        unclear |= {None if f.request is None else (f.request, f.sample) for f in result.findings}
+    return unclear
+
+
+def _summed_up(evidence: Evidence, results: dict[str, Result]) -> Judgement:
+    outputs = {(output.request, output.sample): output for output in evidence.transcript.outputs}
+
+    def when(finding: Finding) -> tuple[float, int]:
+        if finding.request is None or finding.position is None:
+            return math.inf, 0
+        step = outputs[finding.request, finding.sample].step_of(finding.position)
+        return step or 0, finding.position
+
+    compared = [answer for answer in evidence.answers if answer.expected]
+    return Judgement(
+        transcript=evidence.transcript,
+        checks=tuple(_named(name, result) for name, result in results.items()),
+        findings=tuple(sorted((f for r in results.values() for f in r.findings), key=when)),
+        tokens_checked=sum(len(a.output.tokens or a.request.prompt) for a in compared),
+        traces=tuple(_trace(evidence, answer) for answer in compared),
+    )
+
+
+def _named(name: str, result: Result) -> Check:
+    share = max(result.shares.values(), default=None)
+    if result.findings:
+        return Check(name=name, answer="fails", tokens=result.tokens, share=share)
+    if result.tokens:
+        return Check(name=name, answer="holds", tokens=result.tokens, share=share)
+    return Check(name=name, answer="cannot tell")
+
+
+def _trace(evidence: Evidence, answer: Answer) -> Trace:
+    output = answer.output
+    if not answer.steps:
+        return Trace(request=output.request, errors=(vector.error(answer),))
+    text = ""
+    for step, choice in zip(answer.steps, choices(evidence, answer), strict=True):
+        pick = choice.pick if answer.request.changes_logits else step.expected.top(1)[0]
+        lead = step.expected.logprobs[pick] - step.expected.logprobs[step.token]
+        if not choice.allowed or (not answer.request.changes_logits and lead > 2 * step.bound):
+            text += evidence.decode([pick])
+            break
+        text += step.expected.piece
+    return Trace(
+        request=output.request,
+        sample=output.sample,
+        errors=tuple(
+            errors.headline(answer, s, evidence.limits) for s in answer.steps if s.reported
+        ),
+        engine_text=output.text,
+        reference_text=text,
+    )

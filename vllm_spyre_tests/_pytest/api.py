@@ -7,18 +7,19 @@ import pytest
 
 from vllm_spyre_tests._data.terms import Capability
 from vllm_spyre_tests._data.transcripts import Transcript
-from vllm_spyre_tests._runs.verdicts import Judge, describe
+from vllm_spyre_tests._judge.transcript import Judge
+from vllm_spyre_tests._runs.verdicts import describe
 
-_examiners: list[Judge | None] = []
+_judges: list[Judge | None] = []
 
 
 @contextlib.contextmanager
-def judging_with(examiner: Judge | None) -> Iterator[None]:
-    _examiners.append(examiner)
+def judging_with(judge: Judge | None) -> Iterator[None]:
+    _judges.append(judge)
     try:
         yield
     finally:
-        _examiners.pop()
+        _judges.pop()
 
 
 def requires(*capabilities: Capability) -> pytest.MarkDecorator:
@@ -29,9 +30,9 @@ def requires(*capabilities: Capability) -> pytest.MarkDecorator:
 def assert_matches_reference(transcript: Transcript) -> None:
     """Judge every token now. Under `--record-only` that is left to `judge`."""
     __tracebackhide__ = True
-    if not _examiners:
+    if not _judges:
         raise RuntimeError(
             "assert_matches_reference works in a test that takes the `engine` fixture"
         )
-    if (examiner := _examiners[-1]) and (findings := examiner.judge(transcript).findings):
+    if (judge := _judges[-1]) and (findings := judge.judge(transcript).findings):
         raise AssertionError(describe(findings))

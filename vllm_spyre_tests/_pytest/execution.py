@@ -6,7 +6,7 @@ from collections.abc import Generator
 
 import pytest
 
-from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._data.cases import Case, KnownFailure
 from vllm_spyre_tests._data.verdicts import Verdict
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._processes.services import when_orphaned
@@ -42,7 +42,18 @@ def open_recording(item: pytest.Item) -> Recording:
     if os.getpid() != run.pid:  # --forked
         when_orphaned(run.pid, lambda: os._exit(1))
     recording = item.stash[_RECORDING] = Recording(run.host, target, item.nodeid)
+    if target.backend.costly_starts and not item.config.getoption("runxfail"):
+        for known in _known_failures(item, recording):
+            if known.spoils_the_engine:
+                pytest.skip(
+                    f"the known failure {known.id} would cost a restart; --runxfail runs it"
+                )
     return recording
+
+
+def _known_failures(item: pytest.Item, recording: Recording) -> list[KnownFailure]:
+    narrowed = (known.narrowed_to(test_name(item)) for known in recording.known_failures())
+    return [known for known in narrowed if known]
 
 
 def _ending_of(report: pytest.TestReport) -> dict[str, str]:
@@ -106,15 +117,13 @@ class Execution:
     ) -> tuple[Case, Verdict]:
         host, target, config = self._run.host, recording.target, self._run.config
         last = self._next is not target or os.getpid() != self._run.pid
+        known = _known_failures(item, recording)
         crashed = any(transcript.breakdown for transcript in recording.transcripts)
+        stays = target.backend.costly_starts and known  # the engine is kept, whatever it showed
         # Plain greedy requests leave nothing behind that they would not have shown themselves.
-        if not (crashed or ending or (last and item.get_closest_marker("basic"))):
-            recording.probe()
-        known = [
-            n
-            for failure in recording.known_failures()
-            if (n := failure.narrowed_to(test_name(item)))
-        ]
+        needless = last and item.get_closest_marker("basic")
+        if not (crashed or needless) and (stays or ending.keys() <= {"inconclusive"}):
+            recording.probe(every_slot=last)
         excused = [] if config.getoption("runxfail") else known
         case = recording.case().but(
             **ending, known_failures=excused, rerun=self._rerun(item, target)
@@ -138,8 +147,8 @@ class Execution:
                 isolation = Reruns(host, target, recording.judge).isolate(verdict.failure, history)
                 case = case.but(isolation=isolation)
                 verdict = verdict_of(case, recording.judge)
-        if verdict.outcome == "failed" or known:  # what it left behind is not the next test's fault
-            host.stop()
+        if verdict.outcome == "failed" or (known and not stays):
+            host.stop()  # what it left behind is not the next test's fault
         return case, verdict
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

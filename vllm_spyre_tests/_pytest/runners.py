@@ -25,11 +25,15 @@ _DTYPES = {"float": "float32", "half": "float16"}
 
 @dataclass(frozen=True)
 class Logprob:
+    """As vLLM's."""
+
     logprob: float
     rank: int
 
 
 class Runners:
+    """Makes both kinds of runner, on services that they share."""
+
     def __init__(self, config: pytest.Config) -> None:
         with usage_errors():
             self._settings = settings_of(config)
@@ -81,10 +85,12 @@ class Runners:
         )
         if dtype not in ("auto", target.setup.dtype) and len(backend.dtypes) > 1:
             target = replace(target, setup=replace(target.setup, dtype=dtype))  # type: ignore[arg-type]
-        return EngineHost(settings, self._services, print), target
+        return EngineHost(settings, self._services, print), replace(target, tests_its_edges=False)
 
 
 class _Runner:
+    """What the two runners share."""
+
     def __init__(self, host: EngineHost, target: Target) -> None:
         self._host, self._target = host, target
         self._reference = host.reference(target)
@@ -152,6 +158,8 @@ class HfRunner(_Runner):
 
 
 class VllmRunner(_Runner):
+    """Greedy decoding on the engine under test."""
+
     def generate_greedy(self, prompts: Sequence[Any], max_tokens: int) -> Greedy:
         requests = self._requests(prompts, max_tokens, None)
         starts = [self._reference.decode(request.prompt, skip_special=True) for request in requests]
@@ -178,7 +186,9 @@ class VllmRunner(_Runner):
             transcript = self._host.run(self._target, requests)
         except NotAsAsked as reason:
             pytest.skip(str(reason))
-        refusals = [out.refusal for out in transcript.outputs if out.refusal]
+        refusals = [
+            out.refusal or out.error for out in transcript.outputs if out.refusal or out.error
+        ]
         if transcript.breakdown or refusals:
             raise RuntimeError(transcript.breakdown.cause if transcript.breakdown else refusals[0])
         return transcript.outputs

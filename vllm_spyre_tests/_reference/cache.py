@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_spyre_tests._data.files import write_atomically
 
-_SHELVES = 256
+_SHELVES = 128
 
 
 class Cache:

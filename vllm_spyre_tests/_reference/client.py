@@ -10,9 +10,10 @@ from typing import Any
 
 from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._data.cases import Weights
-from vllm_spyre_tests._data.expected import Expected, Noise, Query, Vocabulary
+from vllm_spyre_tests._data.expected import Expected, Query, Rounding, Vocabulary
 from vllm_spyre_tests._data.files import cache_folder
 from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.terms import Precision
 from vllm_spyre_tests._data.transcripts import Output
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._processes.wire import Wire
@@ -21,7 +22,7 @@ from vllm_spyre_tests._reference.cache import Cache
 SERVICE = "vllm_spyre_tests._reference.service"
 LIBRARIES = ("torch", "transformers", "tokenizers", "sentence-transformers", "numpy")
 _PATIENCE = 3600
-_NEEDS_WEIGHTS = ("expect", "noise", "greedy")
+_NEEDS_WEIGHTS = ("rounding", "typical_rounding", "greedy")
 
 
 class NoReference(Exception):
@@ -37,6 +38,8 @@ def _software() -> list[str | None]:
 
 
 class Reference:
+    """Hugging Face's answers for one model, from the cache or from the service."""
+
     def __init__(
         self,
         weights: Weights,
@@ -74,12 +77,29 @@ class Reference:
     def greedy(self, request: Request) -> Output:
         return Output.model_validate(self._cached("greedy", request.compact()))
 
-    def noise(self, dtype: str) -> Noise:
-        return Noise.model_validate(self._cached("noise", dtype))
-
     def expect(self, queries: Sequence[Query]) -> list[Expected]:
-        answers = self._cached("expect", *(query.compact() for query in queries)) if queries else []
+        """Each query has its own entry in the cache, and those without one share a pass."""
+        questions = [query.compact() for query in queries]
+        keys = [self._key("expect", [question]) for question in questions]
+        answers = [self._cache.get(key) for key in keys]
+        missing = [index for index, answer in enumerate(answers) if answer is None]
+        if missing:
+            self._before_loading(self)
+            fresh = self._ask("expect", [questions[index] for index in missing])
+            for index, answer in zip(missing, fresh, strict=True):
+                answers[index] = answer
+                self._cache.put(keys[index], answer)
         return [Expected.model_validate_json(answer) for answer in answers]
+
+    def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
+        request = query.request
+        inputs = {name: getattr(request, name) for name in ("encoder_prompt", "text", "text_pair")}
+        bare = Query(request=Request(request.prompt, **inputs), tokens=query.tokens)
+        answer = self._cached("rounding", bare.compact(), precision, passes)
+        return [Rounding.model_validate(token) for token in answer]
+
+    def typical_rounding(self, precision: Precision) -> Rounding:
+        return Rounding.model_validate(self._cached("typical_rounding", precision))
 
     def preload(self) -> None:
         """Start loading the model without waiting, unless earlier runs have left answers."""

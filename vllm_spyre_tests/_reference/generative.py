@@ -1,37 +1,42 @@
-"""Raw logits from one forward pass, reduced to what the judge needs."""
+"""Forward passes of a model that generates."""
 
 import inspect
 import random
-from collections.abc import Callable, Iterator, Sequence
+import statistics
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from vllm_spyre_tests._data import corpus
-from vllm_spyre_tests._data.expected import Expected, ExpectedToken, Noise, Query, coarseness
+from vllm_spyre_tests._data.expected import TOP, Expected, Query, Rounding
 from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.terms import Precision
 from vllm_spyre_tests._data.transcripts import Output
-from vllm_spyre_tests._reference.sampler import Row, Sampler
+from vllm_spyre_tests._reference.rounding import rounding_at_random
+from vllm_spyre_tests._reference.shortlist import shortlist
 from vllm_spyre_tests._reference.text import Text
 
-_TOP = 5
 _BATCH_TOKENS = 1024
 
 
 class Generative:
+    """A decoder or an encoder-decoder model, in float32."""
+
     def __init__(self, folder: str, text: Text, seq2seq: bool, trust_remote_code: bool) -> None:
         loader = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
-        self._load: Callable[[str], Any] = lambda dtype: loader.from_pretrained(
-            folder, torch_dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code
+        self._model = loader.from_pretrained(
+            folder, torch_dtype=torch.float32, trust_remote_code=trust_remote_code
         ).eval()
-        self._model = self._load("float32")
         self._text = text
         self._seq2seq = seq2seq
 
     def expect(self, queries: Sequence[Query]) -> list[Expected]:
-        answers = {i: self._reduce(queries[i], rows) for i, rows in _logits(self._model, queries)}
+        answers = {
+            index: shortlist(queries[index], rows, self._text)
+            for index, rows in _logits(self._model, queries)
+        }
         return [answers[index] for index in range(len(queries))]
 
     def greedy(self, request: Request) -> Output:
@@ -52,65 +57,36 @@ class Generative:
         text = self._text.decode(tokens, skip_special=True)
         return Output(request=0, tokens=tuple(tokens), logprobs=tuple(steps), text=text)
 
-    def noise(self, dtype: str) -> Noise:
-        """The error of the top logprobs in `dtype`, on running text and on shuffled text."""
+    def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
+        """For each of the query's tokens."""
+        ((_, exact),) = _logits(self._model, [query])
+        top, normaliser = exact.topk(min(TOP, exact.shape[1])), exact.logsumexp(1)
+        spreads, shifts = [], []
+        with rounding_at_random(self._model, precision):
+            for _, rows in _logits(self._model, [query] * passes):
+                spreads.append((rows.gather(1, top.indices) - top.values).var(1))
+                shifts.append((rows.logsumexp(1) - normaliser).square())
+        spread, shift = (torch.stack(part).mean(0).sqrt().tolist() for part in (spreads, shifts))
+        return [Rounding(spread=a, shift=b) for a, b in zip(spread, shift, strict=True)]
+
+    def typical_rounding(self, precision: Precision) -> Rounding:
+        """The median over running text and shuffled text."""
         pool = self._text.encode(corpus.TEXT, special=False)
         shuffle = random.Random(0)
-        queries = []
-        for index in range(8):
-            run = 72 if index % 2 else 6
-            starts = [shuffle.randrange(len(pool) - run) for _ in range(72 // run)]
+        measured = []
+        for run in (6, 48, 6, 48):
+            starts = [shuffle.randrange(len(pool) - run) for _ in range(48 // run)]
             tokens = [token for start in starts for token in pool[start : start + run]]
-            prompt = self._text.encode(self._text.decode(tokens[:8]))
-            request = Request(prompt)
+            request = Request(self._text.encode(self._text.decode(tokens[:8])))
             if self._seq2seq:
                 source = self._text.encode(self._text.decode(tokens))
                 request = Request(self._text.vocabulary.decoder_start, encoder_prompt=source)
-            queries.append(Query(request=request, tokens=tuple(tokens[8:])))
-        exact = {
-            index: rows.log_softmax(-1).topk(_TOP) for index, rows in _logits(self._model, queries)
-        }
-        errors = []
-        for index, rows in _logits(self._load(dtype), queries):
-            rounded = rows.log_softmax(-1).gather(1, exact[index].indices).tolist()
-            for got, right in zip(rounded, exact[index].values.tolist(), strict=True):
-                errors.append(
-                    max(abs(a - b) / coarseness(b) for a, b in zip(got, right, strict=True))
-                )
-        return Noise(largest=max(errors), mean=sum(errors) / len(errors))
-
-    def _reduce(self, query: Query, logits: Any) -> Expected:
-        request, text = query.request, self._text
-        bad_words = [tokens for word in request.bad_words for tokens in text.spellings(word)]
-        sampler = Sampler(query, text.vocabulary.eos, bad_words, _exponentials(query))
-        pieces, tails, ragged = text.pieces(query)
-        tops = logits.topk(min(max(request.logprobs or 0, _TOP), logits.shape[1])).indices.tolist()
-        expected = []
-        for position, token in enumerate(query.tokens):
-            row = logits[position].double()
-            total, scores = float(row.logsumexp(0)), row.numpy()
-            choice = sampler.choose(scores, position)
-            reported = query.reported[position] if position < len(query.reported) else ()
-            wanted = {token, choice.pick, *tops[position], *reported}
-            expected.append(
-                ExpectedToken(
-                    logprobs={t: float(scores[t]) - total for t in sorted(wanted)},
-                    top=tuple(tops[position]),
-                    pick=choice.pick,
-                    accepted=choice.accepted,
-                    draw=choice.draw,
-                    names=(text.decode([token]), text.decode([choice.pick])),
-                    piece=pieces[position],
-                )
-            )
-        return Expected(tokens=tuple(expected), tails=tails, ragged_start=ragged)
-
-
-def _exponentials(query: Query) -> Callable[[int], Row] | None:
-    if query.request.seed is None or not query.replay_seed:
-        return None
-    generator = torch.Generator().manual_seed(query.request.seed + query.sample)
-    return lambda size: np.asarray(torch.empty(size).exponential_(generator=generator), float)
+            query = Query(request=request, tokens=tuple(tokens[8:]))
+            measured += self.rounding(query, precision, passes=2)
+        return Rounding(
+            spread=statistics.median(token.spread for token in measured),
+            shift=statistics.median(token.shift for token in measured),
+        )
 
 
 def _logits(model: Any, queries: Sequence[Query]) -> Iterator[tuple[int, Any]]:

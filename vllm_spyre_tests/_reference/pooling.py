@@ -1,5 +1,7 @@
 """Embeddings and scores from sentence-transformers."""
 
+import math
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,11 +9,16 @@ import torch
 
 from vllm_spyre_tests._data import corpus
 from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.expected import Expected, Noise, Query
+from vllm_spyre_tests._data.expected import Expected, Query, Rounding
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.terms import Precision
 from vllm_spyre_tests._data.vectors import distance
+from vllm_spyre_tests._reference.rounding import rounding_at_random
 
 
 class Pooling:
+    """An embedding model or a cross-encoder, in float32."""
+
     def __init__(self, folder: str, scoring: bool, trust_remote_code: bool) -> None:
         try:
             from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -36,21 +43,26 @@ class Pooling:
             raise UsageError("a pooling request needs `text`, and for scoring `text_pair` too")
         return [Expected(vector=self._vector(self._model, *pair)) for pair in pairs]
 
-    def noise(self, dtype: str) -> Noise:
-        """How far `dtype` is from float32. For float32 itself, how far float64 is."""
-        other = self._load("float64" if dtype == "float32" else dtype)
-        parts = corpus.TEXT.split("\n\n")
-        # Scores are most sensitive in mid-range, so most pairs are neither a match nor unrelated.
-        pairs = [
-            (part[:size], other_text)
-            for size in (20, 120)
-            for part in parts
-            for other_text in (part[10:90], " ".join(part.split()[:30:2]))
-        ]
-        errors = [
-            distance(self._vector(other, *pair), self._vector(self._model, *pair)) for pair in pairs
-        ]
-        return Noise(largest=max(errors), mean=sum(errors) / len(errors))
+    def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
+        pair = query.request.text, query.request.text_pair
+        exact = self._vector(self._model, *pair)
+        network = self._model.model if self._scoring else self._model
+        with rounding_at_random(network, precision):
+            errors = [distance(self._vector(self._model, *pair), exact) for _ in range(passes)]
+        return [Rounding(spread=math.hypot(*errors) / math.sqrt(passes))]
+
+    def typical_rounding(self, precision: Precision) -> Rounding:
+        """For float32 itself, the furthest that float64 is from it."""
+        if precision == "float32":
+            finer = self._load("float64")
+            errors = (
+                distance(self._vector(finer, *pair), self._vector(self._model, *pair))
+                for pair in _pairs()
+            )
+            return Rounding(spread=max(errors))
+        requests = [Request([0], text=text, text_pair=pair) for text, pair in _pairs()[::2]]
+        measured = [self.rounding(Query(request=r), precision, passes=2)[0] for r in requests]
+        return Rounding(spread=statistics.mean(result.spread for result in measured))
 
     def _vector(self, model: Any, text: str | None, pair: str | None) -> tuple[float, ...]:
         """One text at a time, so that no padding is involved."""
@@ -60,3 +72,13 @@ class Pooling:
         else:
             result = model.encode([text], prompt="", **options)
         return tuple(result.double().flatten().tolist())
+
+
+def _pairs() -> list[tuple[str, str]]:
+    """Scores are most sensitive in mid-range, so most pairs are neither a match nor unrelated."""
+    return [
+        (part[:size], other)
+        for size in (20, 120)
+        for part in corpus.TEXT.split("\n\n")
+        for other in (part[10:90], " ".join(part.split()[:30:2]))
+    ]

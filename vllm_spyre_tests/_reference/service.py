@@ -60,14 +60,20 @@ class _Library:
                 return bool(self._model(model))
             case "vocabulary":
                 return self._text(model).vocabulary.compact()
-            case "noise":
-                return self._model(model).noise(*arguments).compact()
+            case "typical_rounding":
+                return self._model(model).typical_rounding(*arguments).compact()
+            case "rounding":
+                query, precision, passes = Query.model_validate(arguments[0]), *arguments[1:]
+                return [r.compact() for r in self._model(model).rounding(query, precision, passes)]
             case "greedy":
                 generative: Any = self._model(model)
                 return generative.greedy(Request.model_validate(arguments[0])).compact()
             case "expect":
                 queries = [Query.model_validate(query) for query in arguments]
-                return [answer.model_dump_json() for answer in self._model(model).expect(queries)]
+                return [
+                    answer.model_dump_json(exclude_defaults=True)
+                    for answer in self._model(model).expect(queries)
+                ]
             case _:
                 return getattr(self._text(model), method)(*arguments)
 

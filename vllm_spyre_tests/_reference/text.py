@@ -1,18 +1,21 @@
 """The model's tokenizer, as Hugging Face applies it."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from vllm_spyre_tests._data.expected import Query, Vocabulary
+from vllm_spyre_tests._data.expected import Expected, Query, Vocabulary
 
 _UNFINISHED = "\ufffd"
 _CONTEXT = 16
 
 
 class Text:
+    """Turns text into ids and back."""
+
     def __init__(self, folder: str, trust_remote_code: bool) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         self._known = len(self._tokenizer)  # slow to ask for
@@ -51,22 +54,37 @@ class Text:
         bare, spaced = (self.encode(space + word.lstrip(), special=False) for space in ("", " "))
         return [bare, spaced] if len(bare) == len(spaced) and bare[0] != spaced[0] else [bare]
 
-    def pieces(self, query: Query) -> tuple[list[str], tuple[str, str], bool]:
-        """The text that each token completes, with `Expected.tails` and `ragged_start`.
+    @functools.cached_property
+    def token_pieces(self) -> list[str]:
+        """The text of each token in mid-sentence. That of a special token is empty."""
+        before = self.encode("a", special=False)
+        start = len(self.decode(before))
+        return [self.decode([*before, t], skip_special=True)[start:] for t in range(self._known)]
+
+    def pieces(self, query: Query) -> tuple[list[str], Expected]:
+        """The text that each token completes, and what `Expected` says about the whole text.
 
         Tokens are decoded after the end of the prompt, which decides about a leading space.
         """
-        request = query.request
-        context = request.prompt[-_CONTEXT:]
-        done = self.decode(context, request.skip_special_tokens)
-        ragged = done.endswith(_UNFINISHED)
+        skip_special = query.request.skip_special_tokens
+        context = query.request.prompt[-_CONTEXT:]
+        while len(context) > _CONTEXT - 4 and self.decode(context).startswith(_UNFINISHED):
+            context = context[1:]  # the cut fell inside a character
+        done = self.decode(context, skip_special)
+        ragged, rewritten = done.endswith(_UNFINISHED), False
         done = done.rstrip(_UNFINISHED)
-        pieces, tails = [], ["", ""]
-        for count in range(1, len(query.tokens) + 1):
-            text = self.decode([*context, *query.tokens[:count]], request.skip_special_tokens)
+        pieces, unfinished = [], ["", ""]
+        for count, token in enumerate(query.tokens, start=1):
+            text = self.decode([*context, *query.tokens[:count]], skip_special)
             new = text[len(done) :]
-            unfinished = new.endswith(_UNFINISHED)
-            pieces.append("" if unfinished else new)
-            tails.append(new if unfinished else "")
-            done = done if unfinished else text
-        return pieces, (tails[-2], tails[-1]), ragged
+            if text.endswith(_UNFINISHED) and text != done:
+                pieces.append("")
+                unfinished.append(new)
+                continue
+            if not text.startswith(done):
+                new, rewritten = self.decode([token], skip_special), True
+            pieces.append(new)
+            unfinished.append("")
+            done = text
+        left_over = unfinished[-2], unfinished[-1]
+        return pieces, Expected(unfinished=left_over, ragged_start=ragged, rewritten=rewritten)

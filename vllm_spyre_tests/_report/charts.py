@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from vllm_spyre_tests._data.transcripts import Output
-from vllm_spyre_tests._data.verdicts import Failure
+from vllm_spyre_tests._data.verdicts import Judgement
 
 WIDTH, LEFT, LANE, PLOT_HEIGHT = 560, 84, 16, 130
 _MOST_LANES = 24
@@ -34,9 +34,9 @@ def _ticks(count: int) -> tuple[float, list[tuple[float, int]]]:
     return unit, [(LEFT + (n + 0.5) * unit, n) for n in range(0, count, math.ceil(count / 12))]
 
 
-def _wrong(failure: Failure) -> dict[tuple[int | None, int], int | None]:
+def _wrong(failure: Judgement) -> dict[tuple[int | None, int], int | None]:
     """The position of each output's first finding."""
-    return {(f.request, f.sample): f.position for f in reversed(failure.judgement.findings)}
+    return {(f.request, f.sample): f.position for f in reversed(failure.findings)}
 
 
 def _events(output: Output, wrong_position: int | None) -> dict[int, str]:
@@ -53,7 +53,7 @@ def _events(output: Output, wrong_position: int | None) -> dict[int, str]:
     return events
 
 
-def timeline(failure: Failure) -> Chart | None:
+def timeline(failure: Judgement) -> Chart | None:
     """A lane for each request over the engine's steps. None over HTTP, which has no steps."""
     wrong = _wrong(failure)
     outputs = sorted(failure.transcript.outputs, key=lambda o: (o.request, o.sample) not in wrong)
@@ -73,9 +73,9 @@ def timeline(failure: Failure) -> Chart | None:
     )
 
 
-def errors(failure: Failure, limit: float | None) -> Chart | None:
+def errors(failure: Judgement, limit: float | None) -> Chart | None:
     """Each token's error on a logarithmic scale, with the limit."""
-    traces = failure.judgement.traces[: _MOST_LANES * 4]
+    traces = failure.traces[: _MOST_LANES * 4]
     values = [error for trace in traces for error in trace.errors]
     if not values or not limit:
         return None

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jinja2
 
-from vllm_spyre_tests._data.verdicts import Failure, Trace
+from vllm_spyre_tests._data.verdicts import Judgement, Trace
 from vllm_spyre_tests._report import charts, text
 from vllm_spyre_tests._report.tally import Tally
 
@@ -31,7 +31,7 @@ def _status(tally: Tally, complete: bool) -> tuple[str, str]:
     return ("good", "Passed") if "compared" in checked else ("unsure", "Not compared")
 
 
-def _wrong_traces(failure: Failure) -> list[Trace]:
-    wrong = {(finding.request, finding.sample) for finding in failure.judgement.findings}
-    traces = [trace for trace in failure.judgement.traces if (trace.request, trace.sample) in wrong]
+def _wrong_traces(failure: Judgement) -> list[Trace]:
+    wrong = {(finding.request, finding.sample) for finding in failure.findings}
+    traces = [trace for trace in failure.traces if (trace.request, trace.sample) in wrong]
     return [trace for trace in traces if trace.engine_text or trace.reference_text][:3]

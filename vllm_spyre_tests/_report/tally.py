@@ -127,5 +127,4 @@ class Tally:
 
 def _entry(verdict: Verdict) -> dict[str, Any]:
     entry = json.loads(verdict.model_dump_json(exclude={"failure"}))
-    diagnosis = verdict.failure.diagnosis.model_dump(mode="json") if verdict.failure else None
-    return dict(entry) | {"tolerance": verdict.limits.headline, "diagnosis": diagnosis}
+    return dict(entry) | {"tolerance": verdict.limits.headline}

@@ -19,6 +19,8 @@ from vllm_spyre_tests._runs.services import Services
 from vllm_spyre_tests._runs.targets import Target
 
 _GRACE = 4.0
+_MOST_LOGPROBS = 300
+"""Enough to judge a 16-bit engine's sampler by its own numbers: all of a tiny model's."""
 
 
 class NotAsAsked(Exception):
@@ -37,6 +39,7 @@ class EngineHost:
         self.history: list[Sequence[Request]] = []
         """What the running engine has been through."""
         self.baselines: dict[object, Transcript] = {}
+        self.calibrations: dict[Target, Transcript] = {}
         self.before_giving_way: Callable[[], None] = lambda: None
         """Called before an engine is stopped in mid-test, while what it leaked can still show."""
         self._services, self._say = services, say
@@ -154,6 +157,8 @@ class EngineHost:
             "generation_config": "vllm",
             **backend.engine_args(setup),
         }
+        if target.precision != "float32" and setup.kind == "decoder" and not target.server:
+            arguments.setdefault("max_logprobs", _MOST_LOGPROBS)
         environment = {**backend.environment(setup), **devices}
         if backend.forks_engines:
             environment["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
@@ -196,11 +201,16 @@ class EngineHost:
 def _confirm(target: Target, engine: RunningEngine) -> None:
     """The engine that runs must be the one that was asked for."""
     backend, setup, facts = target.backend, target.setup, engine.facts
-    for what, asked, ran in (
+    readings: list[tuple[str, object, object]] = [
         ("mode", setup.mode, backend.mode_that_ran(facts)),
-        ("dtype", setup.dtype, facts.dtype if len(backend.dtypes) > 1 else setup.dtype),
         ("tensor-parallel size", setup.tensor_parallel, facts.tensor_parallel),
-    ):
+    ]
+    if len(backend.dtypes) > 1:  # with only one, it need not be the one that vLLM reports
+        readings.append(("dtype", setup.dtype, facts.dtype))
+    for name, size in backend.sizes_that_ran(setup, facts).items():
+        if target.tests_its_edges:
+            readings.append((f"{name} size", getattr(setup.shapes, name), size))
+    for what, asked, ran in readings:
         if ran != asked:
             cause = f"the {what} {asked} was asked for, and {ran or 'another'} ran: {facts}"
             raise StartFailed(Breakdown(kind="mode", cause=cause), engine.log())

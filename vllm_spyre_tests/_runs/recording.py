@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._data.cases import Case, Criteria, KnownFailure
 from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.terms import Tolerance
 from vllm_spyre_tests._data.transcripts import EngineFacts, Transcript
 from vllm_spyre_tests._engines.base import StartFailed
+from vllm_spyre_tests._judge.limits import is_calibrated
+from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._reference.client import LIBRARIES
+from vllm_spyre_tests._runs import calibration, probe
 from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.prompts import Prompts
 from vllm_spyre_tests._runs.targets import Target
-from vllm_spyre_tests._runs.verdicts import Judge
-
-_PROBE_TOKENS = 3
 
 
 class EngineStopped(Exception):
@@ -31,6 +32,7 @@ def versions(plugin: str) -> dict[str, str]:
 
 def blank_case(host: EngineHost, target: Target, case_id: str) -> Case:
     model, backend = target.model, target.backend
+    outer = backend.tolerance(target.setup, target.quantized) or Tolerance()
     return Case(
         id=case_id,
         backend=backend.name,
@@ -42,14 +44,16 @@ def blank_case(host: EngineHost, target: Target, case_id: str) -> Case:
         notices=() if target.skip_reason or target.url else tuple(backend.notices()),
         criteria=Criteria(
             dtype=target.setup.dtype,
+            precision=target.precision,
+            precision_by_user=model.precision is not None,
             capabilities=tuple(sorted(target.capabilities)),
-            backend_probability=outer.probability
-            if (outer := backend.tolerance(target.setup, target.quantized))
-            else None,
+            backend_probability=outer.probability,
+            backend_pooling=outer.pooling,
             tolerance=model.tolerance,
             job_probability=host.settings.job_limits[target.quantized],
             min_p_last=backend.min_p_last,
             own_weights=model.reference is None,
+            quantized=target.quantized,
             liveness_only=model.liveness_only,
         ),
     )
@@ -65,31 +69,50 @@ class Recording:
         self._blank = blank_case(host, target, case_id).but(weights=self.reference.weights)
         self.judge = None if host.record_only else Judge(self._blank.criteria, self.reference)
         self.transcripts: list[Transcript] = []
+        self._calibration: Transcript | None = None
         host.before_giving_way = self.probe
 
     def run(self, requests: Sequence[Request]) -> Transcript:
+        self._prepare()
         return self._keep(self._host.run(self.target, requests))
 
     def baseline(self, requests: Sequence[Request]) -> Transcript:
+        self._prepare()
         key = (self.target, *(request.model_dump_json() for request in requests))
-        if not (transcript := self._host.baselines.get(key)):
+        transcript = self._host.baselines.get(key)
+        if not transcript:
             transcript = self._host.run(self.target, requests).but(role="baseline")
-        self._keep(transcript)
-        self._host.baselines[key] = transcript
+        self._host.baselines[key] = self._keep(transcript)
         return transcript
 
-    def probe(self) -> None:
-        """Fill every slot with a plain request."""
+    def calibrate(self) -> Transcript | None:
+        """Measure the engine's noise, once for each configuration, if the limits need it."""
+        target = self.target
+        if not is_calibrated(self._blank.criteria, target.setup.kind):
+            return None
+        transcript = self._host.calibrations.get(target)
+        if not transcript:
+            requests = calibration.requests_for(target, Prompts(self.reference, "calibration"))
+            transcript = self._host.run(target, requests).but(role="calibration")
+        if not transcript.breakdown:
+            self._host.calibrations[target] = transcript.but(compilations=())  # told only once
+            self._calibration = transcript
+            if self.judge:
+                self.judge.calibrate(transcript)
+        return transcript
+
+    def probe(self, every_slot: bool = False) -> None:
         due = self.transcripts and self.transcripts[-1].role != "probe"
         if due and self.target.setup.kind == "decoder":
-            transcript = self._host.run(self.target, self._probe_requests())
-            self.transcripts.append(transcript.but(role="probe"))
+            prompts = Prompts(self.reference, "probe")
+            requests = probe.requests_for(self.target, self.transcripts, prompts, every_slot)
+            self.transcripts.append(self._host.run(self.target, requests).but(role="probe"))
 
     def start(self) -> EngineFacts:
         try:
             return self._host.start(self.target).facts
         except StartFailed:
-            self._keep(self._host.run(self.target, self._probe_requests()))
+            self._keep(self._host.run(self.target, ()))
             raise
 
     def known_failures(self) -> list[KnownFailure]:
@@ -102,21 +125,16 @@ class Recording:
         )
 
     def case(self) -> Case:
-        facts = self._host.facts if self.transcripts else None
-        return self._blank.but(transcripts=tuple(self.transcripts), facts=facts)
+        if not self.transcripts:
+            return self._blank.but(calibration=self._calibration)
+        return self._blank.but(
+            transcripts=self.transcripts, calibration=self._calibration, facts=self._host.facts
+        )
 
-    def _probe_requests(self) -> list[Request]:
-        """A leaked setting shows best on the prompt that it was chosen for, so those go first."""
-        target = self.target
-        used = [r for t in self.transcripts if t.role == "scenario" for r in t.requests]
-        block = target.setup.shapes.block
-        fit = [r.prompt for r in used if r.changes_logits and len(r.prompt) < block]
-        fixed = Prompts(self.reference, "probe")
-        prompts = [*dict.fromkeys(fit), *(fixed.of_length(9) for _ in range(target.slots))]
-        return [
-            Request(p, max_tokens=min(_PROBE_TOKENS, target.room(len(p))))
-            for p in prompts[: target.slots]
-        ]
+    def _prepare(self) -> None:
+        transcript = None if self._calibration else self.calibrate()
+        if transcript and transcript.breakdown:
+            self._keep(transcript)
 
     def _keep(self, transcript: Transcript) -> Transcript:
         self.transcripts.append(transcript)

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.transcripts import Transcript
-from vllm_spyre_tests._data.verdicts import Failure, Judgement
+from vllm_spyre_tests._data.verdicts import Judgement
+from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.targets import Target
-from vllm_spyre_tests._runs.verdicts import Judge
 
 
 def one_after_another(scenarios: Iterable[Sequence[Request]]) -> list[Request]:
@@ -23,18 +23,18 @@ def one_after_another(scenarios: Iterable[Sequence[Request]]) -> list[Request]:
 class Reruns:
     """Runs and judges scenarios, each on an engine of its own."""
 
-    def __init__(self, host: EngineHost, target: Target, examiner: Judge) -> None:
-        self._host, self._target, self._examiner = host, target, examiner
+    def __init__(self, host: EngineHost, target: Target, judge: Judge) -> None:
+        self._host, self._target, self._judge = host, target, judge
 
     def run(self, requests: Sequence[Request]) -> tuple[Transcript, Judgement]:
         self._host.stop()
         transcript = self._host.run(self._target, requests)
         self._host.stop()
-        return transcript, self._examiner.judge(transcript)
+        return transcript, self._judge.judge(transcript)
 
-    def isolate(self, failure: Failure, history: Sequence[Sequence[Request]]) -> str:
+    def isolate(self, failure: Judgement, history: Sequence[Sequence[Request]]) -> str:
         """`history` is all that the engine ran, the failing scenario included."""
-        requests, index = failure.transcript.requests, failure.judgement.findings[0].request
+        requests, index = failure.transcript.requests, failure.findings[0].request
         suspects = requests if index is None else [requests[index]]
         batch = [r for r in requests if r.phase in {suspect.phase for suspect in suspects}]
         experiments = [

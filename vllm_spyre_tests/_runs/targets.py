@@ -43,6 +43,8 @@ class Target:
     float32_weights: bool = False
     smallest: bool = True
     """No smaller tensor-parallel size is configured, so the whole suite runs at this one."""
+    tests_its_edges: bool = True
+    """Its tests derive lengths from the shapes, so the engine must really have those."""
     serves: Literal["all", "suite", "prompts"] = "all"
     """If the user's prompts outgrow the shapes, they get an engine of their own."""
 

@@ -1,168 +1,217 @@
 """From a case's record to its verdict. A live run and `judge` both come through here."""
 
-import functools
 from collections.abc import Sequence
 
-from vllm_spyre_tests._data.cases import NOT_STARTED, Case, Criteria, FindingKind, KnownFailure
-from vllm_spyre_tests._data.expected import Expected
-from vllm_spyre_tests._data.transcripts import Output, Transcript
-from vllm_spyre_tests._data.verdicts import Failure, Finding, Judgement, Limits, Verdict
+from vllm_spyre_tests._data.cases import NOT_STARTED, Case, KnownFailure
+from vllm_spyre_tests._data.verdicts import Check, Finding, Judgement, Verdict
 from vllm_spyre_tests._judge.diagnosis import diagnose
-from vllm_spyre_tests._judge.limits import limits_for
-from vllm_spyre_tests._judge.transcript import judge, query_for
-from vllm_spyre_tests._reference.client import NoReference, Reference
+from vllm_spyre_tests._judge.excuses import excuse_for
+from vllm_spyre_tests._judge.transcript import Judge
+from vllm_spyre_tests._reference.client import NoReference
 
 _SHOWN_FINDINGS = 3
-_WITHOUT_REFERENCE: set[FindingKind] = {"start", "crash", "hang"}
+_NEED_NO_REFERENCE = {"start", "crash", "hang"}
 _LEAK = "The test's own requests passed. A plain probe after them did not, so something leaked."
-
-
-class Judge:
-    """Judges transcripts of one model to one criteria, each of them once."""
-
-    def __init__(self, criteria: Criteria, reference: Reference) -> None:
-        self._criteria, self._reference = criteria, reference
-        self._seen: list[tuple[Transcript, Judgement]] = []
-
-    @functools.cached_property
-    def limits(self) -> Limits:
-        if self._criteria.liveness_only:
-            return Limits(origin="liveness only")
-        return limits_for(self._criteria, self._reference.weights.kind, self._reference.noise)
-
-    def judge(self, transcript: Transcript) -> Judgement:
-        for seen, judgement in self._seen:
-            if seen is transcript:
-                return judgement
-        reference = self._reference
-        judgement = judge(
-            transcript, self._criteria, self.limits, reference.vocabulary, reference.expect
-        )
-        self._seen = [*self._seen[-63:], (transcript, judgement)]
-        return judgement
-
-    def expected(self, transcript: Transcript, output: Output) -> Expected:
-        request = transcript.requests[output.request]
-        return self._reference.expect([query_for(request, output, self._criteria, self.limits)])[0]
+_LEAK_OR_QUIET = (
+    "A plain probe after the test went wrong. Either something leaked, or the same fault stayed "
+    "under the noise in the test's own requests."
+)
 
 
 def describe(findings: Sequence[Finding]) -> str:
-    shown = [f"[{finding.kind}] {finding.message}" for finding in findings[:_SHOWN_FINDINGS]]
-    more = len(findings) - len(shown)
-    return "\n".join([*shown, *[f"... and {more} more"] * bool(more)])
+    lines = [f"[{finding.kind}] {finding.message}" for finding in findings[:_SHOWN_FINDINGS]]
+    if len(findings) > len(lines):
+        lines.append(f"... and {len(findings) - len(lines)} more")
+    return "\n".join(lines)
 
 
-def verdict_of(case: Case, examiner: Judge | None) -> Verdict:
-    """Without an examiner the case is only recorded, and fails only on what needs no reference."""
+def verdict_of(case: Case, judge: Judge | None) -> Verdict:
+    """Without a judge the case is only recorded, and fails only on what needs no reference."""
     names = {key: getattr(case, key) for key in ("id", "backend", "mode", "model", "variant")}
     verdict = Verdict(**names, outcome="passed")
-    findings: Sequence[Finding] = ()
-    if examiner and case.transcripts:
-        try:
-            verdict = _compare(case, examiner, verdict)
-        except NoReference as error:
-            findings = [Finding(kind="error", message=str(error))]
-    elif breakdown := next((t.breakdown for t in case.transcripts if t.breakdown), None):
-        findings = [Finding(kind=breakdown.kind, message=breakdown.cause)]
-
-    if verdict.failure:
-        findings = verdict.failure.judgement.findings
-    elif case.error and not findings:
-        findings = [Finding(kind="error", message=case.error)]
-    elif case.assertion and not findings:
-        findings = [Finding(kind="assertion", message=case.assertion)]
-
-    if not findings and case.inconclusive:
-        return verdict.but(outcome="skipped", inconclusive=True, message=case.inconclusive)
-    if not findings and (case.skipped is not None or not case.transcripts):
-        return verdict.but(outcome="skipped", message=case.skipped or "the test ran no request")
-    if not examiner and (
-        not findings or findings[0].kind == "assertion" or _excuses(case, findings)
-    ):
-        started = not findings or findings[0].kind != "start"
-        checked = "recorded" if started else "nothing"
-        return verdict.but(outcome="skipped", checked=checked, message="recorded, not judged yet")
-    return _conclude(case, verdict, findings)
+    if case.transcripts and case.transcripts[0].role == "probe":
+        return _failed(
+            case,
+            verdict,
+            Finding(
+                kind="error", message="the record has lost its scenario, and holds only the probe"
+            ),
+        )
+    if not (judge and case.transcripts):
+        return _unjudged(case, verdict)
+    try:
+        return _judged(case, verdict, judge)
+    except NoReference as error:
+        return _failed(case, verdict, Finding(kind="error", message=str(error)))
 
 
-def _compare(case: Case, examiner: Judge, verdict: Verdict) -> Verdict:
-    """Stops at the first transcript that goes wrong: what follows it proves nothing."""
-    counted, failure = [], None
+def _unjudged(case: Case, verdict: Verdict) -> Verdict:
+    recorded = verdict.but(
+        outcome="skipped", checked="recorded", message="recorded, not judged yet"
+    )
     for transcript in case.transcripts:
-        judgement = examiner.judge(transcript)
-        if transcript.role == "scenario" or judgement.findings:
-            counted.append(judgement)
-        if judgement.findings:
-            diagnosis = diagnose(transcript, judgement, case.shapes, examiner.limits)
-            if case.isolation:
-                diagnosis = diagnosis.but(evidence=(*diagnosis.evidence, case.isolation))
-            failure = Failure(transcript=transcript, judgement=judgement, diagnosis=diagnosis)
-            break
-    errors = [error for j in counted for trace in j.traces for error in trace.errors]
-    answered = any(o.tokens or o.vector or o.refusal for t in case.transcripts for o in t.outputs)
-    started = failure.judgement.findings[0].kind not in NOT_STARTED if failure else answered
+        if transcript.breakdown:
+            finding = Finding(kind=transcript.breakdown.kind, message=transcript.breakdown.cause)
+            if not excuse_for(finding, None, case, None):
+                return _failed(case, verdict, finding)
+            return recorded.but(checked="nothing") if finding.kind == "start" else recorded
+    if case.error:
+        return _failed(case, verdict, Finding(kind="error", message=case.error))
+    if case.transcripts and case.skipped is None:
+        return recorded
+    if case.assertion:
+        return _failed(case, verdict, Finding(kind="assertion", message=case.assertion))
+    if case.inconclusive:
+        return _inconclusive(verdict, case.inconclusive)
+    return verdict.but(outcome="skipped", message=case.skipped or "the test ran no request")
+
+
+def _judged(case: Case, verdict: Verdict, judge: Judge) -> Verdict:
+    """The first of these that applies is the outcome."""
+    judge.calibrate(case.calibration)
+    judgements: list[Judgement] = []
+    excused: list[tuple[Judgement, KnownFailure]] = []
+    for transcript in filter(None, [*case.transcripts, case.calibration]):
+        judgement = judge.judge(transcript)
+        judgements.append(judgement)
+        excuses = [excuse_for(finding, transcript, case, judge) for finding in judgement.findings]
+        new = [f for f, excuse in zip(judgement.findings, excuses, strict=True) if not excuse]
+        if new:  # what follows a wrong transcript proves nothing
+            verdict = _with_figures(case, verdict, judgements, judge)
+            return _went_wrong(case, verdict, judgement.but(findings=new), None)
+        excused += [(judgement, excuse) for excuse in excuses[:1] if excuse]
+    verdict = _with_figures(case, verdict, judgements, judge)
+
+    if excused:
+        return _went_wrong(case, verdict, *excused[0])
+    if case.error:
+        return _failed(case, verdict, Finding(kind="error", message=case.error))
+    if case.assertion:
+        return _failed(case, verdict, Finding(kind="assertion", message=case.assertion))
+    if case.skipped is not None:
+        return verdict.but(outcome="skipped", message=case.skipped)
+    unseen = case.inconclusive or _unseen(case, verdict)
+    if unseen:
+        return _inconclusive(verdict, unseen)
+    if _due(case):
+        return _fixed(case, verdict)
+    if case.criteria.liveness_only:
+        return verdict.but(message="liveness only: not compared with Hugging Face")
+    return verdict
+
+
+def _with_figures(
+    case: Case, verdict: Verdict, judgements: list[Judgement], judge: Judge
+) -> Verdict:
+    counted = [j for j in judgements if j.transcript.role == "scenario" or j.findings]
+    errors = [error for judgement in counted for error in judgement.errors]
+    findings = [finding for judgement in counted for finding in judgement.findings]
+    outputs = [output for judgement in counted for output in judgement.transcript.outputs]
+    if findings:
+        ran = findings[0].kind not in NOT_STARTED
+    else:
+        ran = any(output.tokens or output.vector or output.refusal for output in outputs)
+    checked = "liveness" if case.criteria.liveness_only else "compared"
+    checks = [check for judgement in counted for check in judgement.checks]
+    checks += [c for j in judgements if not j.findings for c in j.checks if c.name == "noise"]
     return verdict.but(
         tokens_checked=sum(judgement.tokens_checked for judgement in counted),
         max_error=max(errors, default=None),
         mean_error=sum(errors) / len(errors) if errors else None,
-        limits=examiner.limits,
-        checked=("liveness" if case.criteria.liveness_only else "compared")
-        if started
-        else "nothing",
-        failure=failure,
+        limits=judge.limits,
+        checked=checked if ran else "nothing",
+        checks=_merged(checks),
     )
 
 
-def _excuses(case: Case, findings: Sequence[Finding], leak: bool = False) -> list[KnownFailure]:
-    """The known failures that account for these findings, or none if any is left over."""
-
-    def explains(known: KnownFailure, finding: Finding) -> bool:
-        kind = "leak" if leak and finding.kind not in _WITHOUT_REFERENCE else finding.kind
-        worded = (
-            finding.kind not in (*_WITHOUT_REFERENCE, "refusal") or known.message in finding.message
+def _merged(checks: list[Check]) -> list[Check]:
+    """One for each name. It fails if it ever did, and otherwise holds if it ever did."""
+    merged = []
+    for name in dict.fromkeys(check.name for check in checks):
+        same = [check for check in checks if check.name == name]
+        order = ["cannot tell", "holds", "fails"]
+        merged.append(
+            Check(
+                name=name,
+                answer=max(same, key=lambda check: order.index(check.answer)).answer,
+                tokens=sum(check.tokens for check in same),
+                share=max((c.share for c in same if c.share is not None), default=None),
+            )
         )
-        return kind in known.findings and worded
-
-    if not all(any(explains(known, f) for known in case.known_failures) for f in findings):
-        return []
-    return [known for known in case.known_failures if any(explains(known, f) for f in findings)]
+    return merged
 
 
-def _conclude(case: Case, verdict: Verdict, findings: Sequence[Finding]) -> Verdict:
-    liveness = case.criteria.liveness_only
-    due = [
-        known
-        for known in case.known_failures
-        if known.tests and (not liveness or set(known.findings) <= _WITHOUT_REFERENCE)
-    ]
-    if not findings and not due:
-        return verdict.but(message="liveness only: not compared with Hugging Face" * liveness)
-    if not findings:
-        retired = ", ".join(f'"{known.id}"' for known in due)
-        message = (
-            f"This test passes, and is listed as a known failure: {due[0].reason}\n"
-            "If you have fixed that, add this line at the top of vllm-spyre-tests.toml:\n"
-            f"  retired_failures = [{retired}]"
-        )
-        return verdict.but(outcome="failed", message=message)
+def _unseen(case: Case, verdict: Verdict) -> str | None:
+    """Why a case in which nothing was wrong has still not been seen to be right."""
+    scenarios = [transcript for transcript in case.transcripts if transcript.role == "scenario"]
+    if not scenarios:
+        return "the test ran only baselines"
+    outputs = [(t.requests[output.request], output) for t in scenarios for output in t.outputs]
+    if not any(output.tokens or output.vector or request.refused for request, output in outputs):
+        return "no token was generated"
+    blind = [check.name for check in verdict.checks if check.answer == "cannot tell"]
+    return f"the check {blind[0]!r} could not have failed" if blind else None
 
-    failure = verdict.failure
-    leak = bool(failure and failure.transcript.role == "probe")
-    lines = [*[_LEAK] * leak, describe(findings)]
-    started = findings[0].kind not in NOT_STARTED
-    if failure and started:
-        lines += [
-            f"diagnosis: {failure.diagnosis.area}",
-            *(f"  {e}" for e in failure.diagnosis.evidence),
-        ]
-    in_baseline = started and failure and failure.transcript.role == "baseline"
-    if excuses := [] if in_baseline else _excuses(case, findings, leak):
-        lines.insert(0, f"known failure {excuses[0].id}: {excuses[0].reason}")
-    elif due:
-        lines.append(f"This is not the known failure {due[0].id} ({', '.join(due[0].findings)}).")
+
+def _inconclusive(verdict: Verdict, reason: str) -> Verdict:
+    return verdict.but(outcome="skipped", inconclusive=True, message=f"inconclusive: {reason}")
+
+
+def _due(case: Case) -> list[KnownFailure]:
+    """The known failures that this test must show."""
+    due = [known for known in case.known_failures if known.tests]
+    if case.criteria.liveness_only:
+        return [known for known in due if set(known.findings) <= _NEED_NO_REFERENCE]
+    return due
+
+
+def _fixed(case: Case, verdict: Verdict) -> Verdict:
+    due = _due(case)
+    retired = ", ".join(f'"{known.id}"' for known in due)
+    message = (
+        f"This test passes, and is listed as a known failure: {due[0].reason}\n"
+        "If you have fixed that, add this line at the top of vllm-spyre-tests.toml:\n"
+        f"  retired_failures = [{retired}]"
+    )
+    return verdict.but(outcome="failed", message=message)
+
+
+def _failed(case: Case, verdict: Verdict, finding: Finding) -> Verdict:
+    """On something that no transcript shows."""
+    verdict = verdict.but(findings=[finding.kind])
+    return _told(case, verdict, [describe([finding])], excuse_for(finding, None, case, None))
+
+
+def _went_wrong(
+    case: Case, verdict: Verdict, failure: Judgement, excuse: KnownFailure | None
+) -> Verdict:
+    kinds = list(dict.fromkeys(finding.kind for finding in failure.findings))
+    diagnosis = diagnose(failure, case.shapes, verdict.limits)
+    if case.isolation:
+        diagnosis = diagnosis.but(evidence=(*diagnosis.evidence, case.isolation))
+    lines = [describe(failure.findings)]
+    if failure.transcript.role == "probe":
+        if verdict.limits.relative and "logprob" in kinds:
+            lines.insert(0, _LEAK_OR_QUIET)
+        else:
+            lines.insert(0, _LEAK)
+            kinds = ["leak"]
+    if kinds[0] not in NOT_STARTED:
+        lines += [f"diagnosis: {diagnosis.area}", *(f"  {line}" for line in diagnosis.evidence)]
+    verdict = verdict.but(findings=kinds, failure=failure, diagnosis=diagnosis)
+    return _told(case, verdict, lines, excuse)
+
+
+def _told(case: Case, verdict: Verdict, lines: list[str], excuse: KnownFailure | None) -> Verdict:
+    if excuse:
+        lines.insert(0, f"known failure {excuse.id}: {excuse.reason}")
+    else:
+        for known in _due(case)[:1]:
+            lines.append(f"This is not the known failure {known.id} ({', '.join(known.findings)}).")
+    if case.rerun:
+        lines.append(f"rerun: {case.rerun}")
     return verdict.but(
-        outcome="known_failure" if excuses else "failed",
-        known_failure=excuses[0].id if excuses else None,
-        findings=("leak",) if leak else tuple(dict.fromkeys(finding.kind for finding in findings)),
-        message="\n".join([*lines, *[f"rerun: {case.rerun}"] * bool(case.rerun)]),
+        outcome="known_failure" if excuse else "failed",
+        known_failure=excuse.id if excuse else None,
+        message="\n".join(lines),
     )

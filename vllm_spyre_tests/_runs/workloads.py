@@ -3,6 +3,7 @@
 import random
 from typing import Any
 
+from vllm_spyre_tests._data.expected import TOP
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Capability
 from vllm_spyre_tests._runs.prompts import Prompts
@@ -22,6 +23,7 @@ class Workloads:
         self._random = random.Random(seed)
         self._prompts = Prompts(recording.reference, f"workload {seed}")
         self._unseeded = unseeded
+        self._logprobs = 5 if target.precision == "float32" else TOP
         known = recording.known_failures() if steer else []
         self._never = {name for failure in known for name in failure.avoid}
         if Capability.SEEDS not in target.capabilities:
@@ -46,7 +48,7 @@ class Workloads:
             wanted = rng.choice([1, 2, 3, 6, 10, 16, 20, 20, self._target.setup.shapes.block + 2])
             fields: dict[str, Any] = {
                 "max_tokens": min(wanted, self._target.room(len(prompt))),
-                "logprobs": rng.choice([5, 5, 5, 5, 5, 1, 0, None]),
+                "logprobs": rng.choice([*[self._logprobs] * 5, 1, 0, None]),
                 "arrives_at": rng.choice([0, 0, rng.randrange(12)]),
             }
             if rng.random() < 0.15:
@@ -69,7 +71,10 @@ class Workloads:
         """Unseeded rows with one prompt, which would say the same if they shared their noise."""
         prompt = self._prompts.of_length(min(self._random.randint(1, 24), self._longest))
         tokens = min(20, self._target.room(len(prompt)))
-        return [Request(prompt, max_tokens=tokens, temperature=self._random.choice([0.7, 1.5]))] * 4
+        temperature = self._random.choice([0.7, 1.5])
+        return [
+            Request(prompt, max_tokens=tokens, logprobs=self._logprobs, temperature=temperature)
+        ] * 4
 
     def _prompt(self) -> tuple[int, ...]:
         rng, shapes = self._random, self._target.setup.shapes

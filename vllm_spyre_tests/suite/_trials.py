@@ -16,6 +16,8 @@ from vllm_spyre_tests.suite._inputs import SHORT
 
 TOKENS = 16
 _PILOTS = 8
+_MOST_WORDS, _MOST_STOPS = 64, 120
+"""vLLM takes 128 spellings of bad words, of which a word has two, and 128 stop ids with EOS."""
 _HOT = {"temperature": 2.0, "seed": 20}
 
 
@@ -102,10 +104,10 @@ class Trials:
 
         def hits(_: Request, output: Output) -> int:
             banned = [bool(self._word(token)) for token in output.tokens]
-            return TOKENS * banned[0] + sum(banned)
+            return sum(banned) + (TOKENS if banned[0] else 0)
 
         words = list({word: None for token in self._liked() if (word := self._word(token))})
-        return _trial(self._best(hits), {"bad_words": words[:2]}, bad_words=words)
+        return _trial(self._best(hits), {"bad_words": words[:2]}, bad_words=words[:_MOST_WORDS])
 
     def bad_phrase(self) -> Trial:
         """Two tokens, of which only the second is banned, and only after the first."""
@@ -127,7 +129,7 @@ class Trials:
 
     def min_tokens(self) -> Trial:
         """Most likely tokens would stop it, so they are masked at every step up to the minimum."""
-        stops = self._liked()
+        stops = self._liked()[:_MOST_STOPS]
         rival = {"min_tokens": 3, "stop_token_ids": stops[:20]}
         return _trial(self._plain.but(stop_token_ids=stops), rival, min_tokens=TOKENS - 4)
 
@@ -163,7 +165,7 @@ class Trials:
     def _liked(self) -> list[int]:
         """The tokens that the model favours, its actual answers first."""
         said = [token for _, output in self._pilots for token in output.tokens]
-        near = [token for step in self._answer.logprobs or () for token in step]
+        near = [token for step in self._answer.logprobs or () for token in list(step)[:5]]
         return [
             t for t in dict.fromkeys([*said[:TOKENS], *near, *said]) if t not in self._prompts.eos
         ]

@@ -59,10 +59,9 @@ def test_long_and_short_mix(engine, prompts, leaver):
 def test_slots_and_blocks_are_reused(engine, prompts):
     """One request stays while more tokens than the cache can hold pass through the other slots."""
     need_slots(engine, 2)
-    steps = 48 + 3 * (engine.shapes.context // engine.shapes.chunk - 4) * engine.has(
-        Capability.CHUNKED_PREFILL
-    )
-    steps = max(steps, 48)  # a longer prompt takes more chunks
+    steps = 48
+    if engine.has(Capability.CHUNKED_PREFILL):  # a longer prompt takes more chunks
+        steps += 3 * max(0, engine.shapes.context // engine.shapes.chunk - 4)
     need_room(engine, SHORT, engine.shapes.block + steps)
     long = engine.longest_prompt(engine.shapes.block + steps) - 1
     passing = [max(long - 3 * n, SHORT) if n % 3 else SHORT for n in range(2 * engine.slots + 2)]
@@ -113,7 +112,9 @@ def test_abort_the_whole_batch(engine, prompts):
 def test_aborts_give_their_blocks_back(engine, prompts):
     """More is aborted than a cache for slots x context can hold."""
     length = engine.longest_prompt(16)
-    steps = 2 + (length // engine.shapes.chunk + 1) * engine.has(Capability.CHUNKED_PREFILL)
+    steps = 2
+    if engine.has(Capability.CHUNKED_PREFILL):
+        steps += length // engine.shapes.chunk + 1
     count = engine.slots + 2
     aborted = [
         Request(prompts.of_length(length), max_tokens=16, aborted_at=steps, phase=n)

@@ -43,6 +43,17 @@ def test_requests_join_around_a_block_edge(engine, prompts):
     assert all(transcript.shared_a_step(0, n + 1) for n in range(len(steps)))
 
 
+@requires(Capability.JOIN_MID_DECODE)
+def test_answers_after_long_prompts(engine, prompts):
+    """In 16 bits one wrong key among hundreds is quiet, and shows only in the mean of many tokens."""
+    block, tokens = engine.shapes.block, 32
+    longest = min(engine.longest_prompt(tokens), 6 * max(block, 64))
+    need_room(engine, 2 * block, tokens)
+    lengths = (longest - 3, longest * 2 // 3, longest // 2)
+    transcript = engine.run(Request(prompts.of_length(n), max_tokens=tokens) for n in lengths)
+    assert_matches_reference(transcript)
+
+
 def test_requests_reach_the_limit(engine, prompts):
     longest = engine.longest_prompt()
     transcript = engine.run(

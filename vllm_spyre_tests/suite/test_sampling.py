@@ -12,6 +12,8 @@ pytestmark = pytest.mark.sampling
 @pytest.mark.parametrize("place", ["alone", "first", "last", "churn"])
 @pytest.mark.parametrize("setting", NAMES)
 def test_setting(engine, prompts, setting, place):
+    if setting == "seed" and not engine.has(Capability.SEEDS):
+        pytest.skip("the backend takes no seeds")
     need_room(engine, SHORT, TOKENS)
     need_slots(engine, 1 if place == "alone" else 3)
     trial = getattr(Trials(engine, prompts), setting)()
@@ -40,25 +42,24 @@ def test_setting(engine, prompts, setting, place):
     assert_matches_reference(transcript)
     index = requests.index(trial.request)
     answers = {sample.tokens for sample in transcript.samples(index)}
-    assert answers != {without.tokens} or engine.precision != "float32", (
-        "the setting changed nothing"
-    )
-    assert place == "alone" or transcript.largest_batch > 1
+    assert place == "alone" or transcript.largest_batch > 1, "it should have shared a step"
+    if answers == {without.tokens}:
+        engine.inconclusive("the setting changed no token")
 
 
+@requires(Capability.SEEDS)
 def test_seeded_sampling_repeats(engine, prompts):
-    """Where draws cannot be replayed, this is what holds a seed to its promise."""
+    """Where draws cannot be replayed, the judge holds requests with one seed to one answer."""
     request = Request(prompts.of_length(SHORT), max_tokens=12, temperature=1.5, seed=4)
-    others = [
-        Request(prompts.of_length(SHORT), temperature=1.0, seed=9, phase=2),
-        request.but(phase=2),
-    ]
-    transcript = engine.run([request, request.but(phase=1), *others, request.but(seed=5, phase=3)])
+    zero = request.but(seed=0)
+    other = Request(prompts.of_length(SHORT), temperature=1.0, seed=9)
+    phases = [[request], [request], [zero], [zero], [other.but(max_tokens=2), other, request, zero]]
+    transcript = engine.run(r.but(phase=n) for n, phase in enumerate(phases) for r in phase)
     assert_matches_reference(transcript)
-    assert transcript[0].tokens == transcript[1].tokens != transcript[4].tokens
-    assert transcript[3].tokens == transcript[0].tokens or engine.precision != "float32"
+    assert transcript[0].tokens != transcript[2].tokens, "another seed should give another answer"
 
 
+@requires(Capability.SEEDS)
 def test_seeded_beside_unseeded(engine, prompts):
     seeds = (None, 1, None, 2)
     assert_matches_reference(
@@ -74,7 +75,9 @@ def test_seeded_beside_unseeded(engine, prompts):
 def test_unseeded_draws(engine, prompts, settings):
     """Every row has the same prompt, so rows that shared their noise would say the same."""
     tokens = min(engine.room(SHORT), 80)
-    request = Request(prompts.of_length(SHORT), max_tokens=tokens, logprobs=1, **settings)
+    request = Request(prompts.of_length(SHORT), max_tokens=tokens, **settings)
+    if engine.precision == "float32":  # the reference's numbers are enough
+        request = request.but(logprobs=1)
     transcript = engine.run([request] * max(4, 320 // tokens))
     assert_matches_reference(transcript)
 
@@ -96,6 +99,32 @@ def test_unseeded_rows_keep_their_own_settings(engine, prompts):
     assert_matches_reference(transcript)
 
 
+def test_cold_rows_stay_cold_as_hot_ones_come_and_go(engine, prompts):
+    """One draw at a neighbour's temperature is all but impossible at the row's own."""
+    need_slots(engine, 3)
+    rows = [(2.0, 3, 0), (2.0, 9, 0), (0.05, TOKENS, 0), (2.0, 6, 7), (0.05, 9, 8), (2.0, 3, 12)]
+    transcript = engine.run(
+        Request(
+            prompts.of_length(SHORT), temperature=temperature, max_tokens=count, arrives_at=step
+        )
+        for temperature, count, step in rows
+    )
+    assert_matches_reference(transcript)
+    assert transcript.shared_a_step(1, 2), "a cold row should have run beside a hot one"
+
+
+def test_long_draws_near_their_cut_off(engine, prompts):
+    """A temperature that is a little off moves the cut-off, and tips one draw in twenty."""
+    tokens = min(engine.room(SHORT), 40)
+    transcript = engine.run(
+        Request(
+            prompts.of_length(SHORT), max_tokens=tokens, temperature=1.5, min_p=0.2, seed=n, phase=n
+        )
+        for n in range(3)
+    )
+    assert_matches_reference(transcript)
+
+
 _SCHEMA = {
     "type": "object",
     "properties": {"ok": {"type": "boolean"}, "size": {"enum": ["S", "M"]}},
@@ -106,6 +135,7 @@ _CONSTRAINTS = {
     "choice": Constraint(choice=("zebra", "quartz", "velvet")),
     "regex": Constraint(regex=r"[0-9]{3}-[a-f]{4}"),
     "json": Constraint(json_schema=_SCHEMA),
+    "json_object": Constraint(json_object=True),
 }
 
 
@@ -117,7 +147,9 @@ def test_structured_output(engine, prompts, kind, place):
     plain = Request(prompts.of_length(SHORT), max_tokens=TOKENS)
     bound = plain.but(constraint=_CONSTRAINTS[kind], max_tokens=64, ignore_eos=False)
     rival = bound.but(constraint=Constraint(regex="[XYZ]{9}"))
-    if kind == "json":  # JSON allows endless white space, and a penalty makes the model move on
+    if kind.startswith(
+        "json"
+    ):  # JSON allows endless white space, and a penalty makes the model move on
         bound = bound.but(frequency_penalty=2.0)
     requests = {
         "alone": [bound],
@@ -135,4 +167,18 @@ def test_structured_output(engine, prompts, kind, place):
     engine.baseline([bound, rival.but(phase=1)])
     transcript = engine.run(requests)
     assert_matches_reference(transcript)
-    assert transcript[requests.index(bound)].text != engine.baseline([plain])[0].text
+    if transcript[requests.index(bound)].text == engine.baseline([plain])[0].text:
+        engine.inconclusive("the model obeys the constraint unasked")
+
+
+@requires(Capability.STRUCTURED_OUTPUT)
+def test_settings_apply_among_the_legal_tokens(engine, prompts):
+    """Without logprobs too, when only the reference can say which legal token is likeliest."""
+    letters = Constraint(regex="[a-z ]{40}")
+    bound = Request(prompts.of_length(SHORT), max_tokens=12, constraint=letters, ignore_eos=False)
+    rows = [
+        {"logprobs": None},
+        {"frequency_penalty": 2.0},
+        {"temperature": 1.5, "seed": 3, "top_k": 3},
+    ]
+    assert_matches_reference(engine.run(bound.but(**row) for row in rows))

@@ -1,0 +1,43 @@
+"""The named checks, one in each file. Each gives a `Result`, or None where it does not apply."""
+
+from collections.abc import Callable
+
+from vllm_spyre_tests._judge.checks import (
+    arithmetic,
+    compilation,
+    disconnect,
+    draws,
+    ending,
+    grammar,
+    labels,
+    noise,
+    pick,
+    seeds,
+    shape,
+    slope,
+    text,
+    top,
+    vector,
+)
+from vllm_spyre_tests._judge.evidence import Evidence, Result
+
+CHECKS: dict[str, Callable[[Evidence], Result | None]] = {
+    module.__name__.rpartition(".")[2]: module.check
+    for module in (
+        shape,
+        arithmetic,
+        top,
+        slope,
+        noise,
+        vector,
+        pick,
+        draws,
+        seeds,
+        ending,
+        text,
+        grammar,
+        labels,
+        disconnect,
+        compilation,
+    )
+}

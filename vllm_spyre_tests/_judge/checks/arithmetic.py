@@ -1,0 +1,76 @@
+"""The logprobs that the engine reports are the model's: each token's, and their mean."""
+
+import statistics
+
+from vllm_spyre_tests._data.verdicts import Finding, Limits
+from vllm_spyre_tests._judge import errors
+from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step
+from vllm_spyre_tests._judge.limits import LONE_VALUE, mean_limit
+
+
+def check(evidence: Evidence) -> Result | None:
+    limits, result = evidence.limits, Result()
+    measure = errors.spread if limits.relative else errors.largest
+    pooled: list[float] = []
+    for answer in evidence.answers:
+        steps = [step for step in answer.steps if step.reported]
+        measured = [measure(answer, step) for step in steps]
+        pooled += measured
+        wrong = _wrong_token(answer, steps, measured, limits, result)
+        if not wrong and limits.relative:
+            wrong = _wrong_stretch(answer, steps, measured, limits, result)
+        if wrong:
+            step, text = wrong
+            text += evidence.explain(answer, step, step.expected.top(1)[0])
+            result.fail(answer.output, "logprob", text, step.position)
+    if not pooled:
+        return None
+    result.tokens = len(pooled)
+    mean, limit = statistics.fmean(pooled), mean_limit(limits, len(pooled))
+    if not result.findings and result.over(None, mean, limit):
+        text = f"the mean logprob error of {len(pooled)} tokens is {mean:.3g}, over {limit:.3g}"
+        result.findings.append(Finding(kind="logprob", message=text))
+    return result
+
+
+def _wrong_token(
+    answer: Answer, steps: list[Step], measured: list[float], limits: Limits, result: Result
+) -> tuple[Step, str] | None:
+    """The first token that is wrong by itself."""
+    for step, error in zip(steps, measured, strict=True):
+        limit = limits.logprob or 0.0
+        if limits.relative and not result.over(answer.output, error, limit):
+            error, limit = errors.largest(answer, step) / step.stretch, LONE_VALUE * limit
+        if result.over(answer.output, error, limit):
+            return step, f"{_worst(answer, step)} (error {error:.3g}, limit {limit:.3g})"
+        if limits.probability:
+            error = errors.in_probability(answer, step)
+            if not error <= limits.probability:
+                return step, f"a probability is off by {error:.3g}, over {limits.probability:g}"
+    return None
+
+
+def _wrong_stretch(
+    answer: Answer, steps: list[Step], measured: list[float], limits: Limits, result: Result
+) -> tuple[Step, str] | None:
+    """A wrong key or position stays, so look at the mean from each token to the end."""
+    total, worst = 0.0, (0.0, 0, 0.0, 0.0)
+    for count, error in enumerate(reversed(measured), start=1):
+        total += error
+        limit = mean_limit(limits, count) or 0.0
+        worst = max(worst, (total / count / limit, count, total / count, limit))
+    _, count, mean, limit = worst
+    if count and result.over(answer.output, mean, limit):
+        text = f"from here on, the mean error of {count} tokens is {mean:.3g}, over {limit:.3g}"
+        return steps[-count], text
+    return None
+
+
+def _worst(answer: Answer, step: Step) -> str:
+    differences = errors.differences(answer, step)
+    token = max(differences, key=lambda token: abs(differences[token]))
+    got, right = step.reported[token], step.expected.logprobs[token]
+    text = f"the logprob of id {token} is {got:.6f}, and the reference's is {right:.6f}"
+    if answer.request.constraint:
+        text += f", which beside the other legal tokens is off by {differences[token]:.6f}"
+    return text

@@ -1,0 +1,15 @@
+"""After warm-up the engine compiles nothing. On a card that stalls a server for minutes."""
+
+from vllm_spyre_tests._data.verdicts import Finding
+from vllm_spyre_tests._judge.evidence import Evidence, Result
+
+
+def check(evidence: Evidence) -> Result | None:
+    causes = evidence.transcript.compilations
+    if not causes:
+        return None
+    findings = [
+        Finding(kind="compilation", message=f"the engine compiled after warm-up: {cause}")
+        for cause in causes
+    ]
+    return Result(tokens=sum(len(a.output.tokens) for a in evidence.answers), findings=findings)

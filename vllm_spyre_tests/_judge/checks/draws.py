@@ -1,0 +1,128 @@
+"""Draws that cannot be replayed follow their distributions, and are independent.
+
+Each test is a bet against the hypothesis that the engine samples correctly. A bet multiplies its
+stake by a factor whose expectation is at most 1 under that hypothesis, whatever came before. By
+Markov's inequality the stake ends above 1/a with probability at most a, for any number of draws.
+Outputs with one seed share their noise, so no bet takes more than one of them.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from vllm_spyre_tests._data.verdicts import Finding
+from vllm_spyre_tests._judge.choices import choices
+from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._judge.sampler import Draw
+
+FALSE_ALARM_RATE = 1e-9
+_POWERS = (0.35, 0.5, 0.7, 0.85, 1.2, 1.4, 2.0, 3.0)
+_STAKES = (0.03, 0.1, 0.5, 0.9)
+_TINY = 1e-300
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drawn:
+    """A draw, and where it happened."""
+
+    draw: Draw
+    token: int
+    row: int
+    position: int
+    step: int | None = None
+    seed: int | None = None
+    settings: str = ""
+
+
+def check(evidence: Evidence) -> Result | None:
+    drawn, applies = [], False
+    for row, answer in enumerate(evidence.answers):
+        request, output = answer.request, answer.output
+        settings = str(request.without("seed", "n").settings) if request.temperature else ""
+        for step, choice in zip(answer.steps, choices(evidence, answer), strict=True):
+            if request.temperature and not step.expected.race and not request.constraint:
+                applies = True
+            if choice.draw:
+                drawn.append(
+                    Drawn(
+                        draw=choice.draw,
+                        token=step.token,
+                        row=row,
+                        position=step.position,
+                        step=output.step_of(step.position),
+                        seed=request.seed_of(output.sample),
+                        settings=settings,
+                    )
+                )
+    if not applies:
+        return None
+    return Result(tokens=sum(one.draw.sharp for one in drawn), findings=lost_bets(drawn))
+
+
+def lost_bets(drawn: Sequence[Drawn]) -> list[Finding]:
+    groups = defaultdict(list)  # dull draws lose a little each, so they do not share a stake
+    for one in drawn:
+        groups[one.settings, one.draw.sharp].append(one)
+    bets = [
+        (f"{len(group)} draws with {settings} do not follow the distribution", _fit(_apart(group)))
+        for (settings, _), group in groups.items()
+    ]
+    apart = _apart(drawn)
+    bets += [
+        (
+            "requests draw the same tokens at the same position too often",
+            _echo(apart, lambda d: (d.position, d.row)),
+        ),
+        (
+            "requests draw the same tokens in the same step too often",
+            _echo(apart, lambda d: (d.step or d.position, d.row)),
+        ),
+        ("a request repeats its last draw too often", _echo(apart, lambda d: (d.row, d.position))),
+    ]
+    return [
+        Finding(
+            kind="distribution", message=f"{claim} (by chance: under 1e-{won / math.log(10):.0f})"
+        )
+        for claim, won in bets
+        if won > math.log(len(bets) / FALSE_ALARM_RATE)
+    ]
+
+
+def _apart(drawn: Sequence[Drawn]) -> list[Drawn]:
+    """Without the rows whose seed an earlier row has."""
+    first: dict[int, int] = {}
+    return [d for d in drawn if d.seed is None or first.setdefault(d.seed, d.row) == d.row]
+
+
+def _fit(drawn: Sequence[Drawn]) -> float:
+    """A right draw falls uniformly on [0, 1]. Bet on a tilt to either end, or away from it."""
+    mass = np.array([max(one.draw.mass, _TINY) for one in drawn])
+    slack = sum(one.draw.slack for one in drawn)
+    winnings = []
+    for distances in ([one.draw.before for one in drawn], [one.draw.after for one in drawn]):
+        far = np.array(distances) + mass
+        share = np.minimum(mass / far, 1 - 1e-16)
+        for power in _POWERS:
+            # The mean of the density `power * u ** (power - 1)` over the token's own stretch.
+            gains = power * np.log(far) + np.log(-np.expm1(power * np.log1p(-share))) - np.log(mass)
+            winnings.append(float(gains.sum()) - slack)
+    return _mixture(winnings)
+
+
+def _echo(drawn: Sequence[Drawn], place: Callable[[Drawn], tuple[int, int]]) -> float:
+    """Bet that each draw repeats the one before it, among draws that share `place(draw)[0]`."""
+    neighbours = itertools.pairwise(sorted(drawn, key=place))
+    payouts = [
+        math.exp(-b.draw.slack) / max(b.draw.mass, _TINY) if a.token == b.token else 0.0
+        for a, b in neighbours
+        if place(a)[0] == place(b)[0]
+    ]
+    return _mixture([sum(math.log(1 - s + s * payout) for payout in payouts) for s in _STAKES])
+
+
+def _mixture(logs: Sequence[float]) -> float:
+    return float(np.logaddexp.reduce(logs)) - math.log(len(logs))

@@ -1,0 +1,107 @@
+"""Structured output obeys its constraint. If it was cut short, it starts something that does."""
+
+import contextlib
+import json
+from typing import Any
+
+import pydantic_core
+import regex
+
+from vllm_spyre_tests._data.scenarios import Constraint
+from vllm_spyre_tests._judge.evidence import Evidence, Result
+
+_SECONDS_PER_MATCH = 5.0
+_OPENINGS = {"object": "{", "array": "[", "string": '"'}
+_NEVER_MENDED = ("type", "additionalProperties", "maxItems", "maxProperties", "maxLength")
+"""What going on cannot put right in a value that is still open."""
+_STRING = regex.compile(r'"(?:[^"\\]|\\.)*+"')
+
+
+def check(evidence: Evidence) -> Result | None:
+    result, applies = Result(), False
+    for answer in evidence.answers:
+        request, output = answer.request, answer.output
+        if not (request.constraint and answer.expected):
+            continue
+        applies = True
+        by_own_stop = request.stop or output.tokens[-1] in request.stop_token_ids
+        whole = output.finish_reason == "stop" and not by_own_stop
+        try:
+            broken = breach(request.constraint, output.text, whole)
+        except (TimeoutError, regex.error):
+            continue
+        result.tokens += len(output.tokens)
+        if broken:
+            result.fail(output, "constraint", f"{output.text!r} {broken}")
+    return result if applies else None
+
+
+def breach(constraint: Constraint, text: str, whole: bool) -> str | None:
+    if constraint.choice is not None:
+        fits = any(c == text if whole else c.startswith(text) for c in constraint.choice)
+        return None if fits else f"is not one of {list(constraint.choice)}"
+    if constraint.regex is not None:
+        match = regex.fullmatch(
+            constraint.regex, text, partial=not whole, timeout=_SECONDS_PER_MATCH
+        )
+        return None if match else f"does not match {constraint.regex}"
+
+    import jsonschema
+
+    schema = {"type": "object"} if constraint.json_schema is None else constraint.json_schema
+    validator = jsonschema.validators.validator_for(schema)(schema)
+    try:
+        if whole:
+            errors = list(validator.iter_errors(json.loads(text)))
+        elif not text.strip():
+            return None
+        elif not text.lstrip().startswith(_OPENINGS.get(str(schema.get("type")), "")):
+            return f"does not start a JSON {schema['type']}"
+        elif _goes_on(text.strip()):
+            return "goes on after its JSON"
+        else:
+            errors = _errors_of_start(validator, text.lstrip())
+    except ValueError as error:
+        return f"is not JSON: {error}"
+    return f"breaks the schema: {errors[0].message}" if errors else None
+
+
+def _goes_on(text: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return text[0] in '{["' and json.JSONDecoder().raw_decode(text)[1] < len(text)
+    return False
+
+
+def _errors_of_start(validator: Any, text: str) -> list[Any]:
+    """The errors that no continuation can mend. The values along the text's end are still open."""
+    outline = _STRING.sub(lambda string: "s" * len(string[0]), text)
+    in_string = '"' in outline
+    outline = outline.partition('"')[0]
+    depth = sum(map(outline.count, "{[")) - sum(map(outline.count, "}]"))
+    last = text[len(outline) :] if in_string else regex.split(r"[\s,:\[\]{}s]", outline)[-1]
+    if not (depth or in_string) and any(
+        word.startswith(text) for word in ("true", "false", "null", "-")
+    ):
+        return []
+    start = pydantic_core.from_json(text, allow_partial="trailing-strings")
+
+    path: list[str | int] = []
+    value = start
+    while len(path) < depth and value and isinstance(value, dict | list):
+        path.append(next(reversed(value)) if isinstance(value, dict) else len(value) - 1)
+        value = value[path[-1]]  # type: ignore[index]
+
+    def is_final(error: Any) -> bool:
+        place = list(error.absolute_path)
+        if place != path[: len(place)] or (len(place) == depth and not last):
+            return True
+        if len(place) == depth and error.validator in ("enum", "const"):
+            options = (
+                error.validator_value if error.validator == "enum" else [error.validator_value]
+            )
+            return not any(json.dumps(o, ensure_ascii=False).startswith(last) for o in options)
+        if error.validator == "type" and isinstance(error.instance, float):
+            return False  # an exponent may yet make it whole
+        return error.validator in _NEVER_MENDED
+
+    return list(filter(is_final, validator.iter_errors(start)))

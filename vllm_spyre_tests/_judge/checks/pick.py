@@ -1,0 +1,28 @@
+"""Each token is one that the request's settings and grammar pick, from the engine's own logits."""
+
+from vllm_spyre_tests._judge.choices import choices
+from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step
+
+
+def check(evidence: Evidence) -> Result | None:
+    result, applies = Result(), False
+    for answer in evidence.answers:
+        first = True
+        for step, choice in zip(answer.steps, choices(evidence, answer), strict=True):
+            applies = applies or not choice.draw or choice.decisive  # or it is up to `draws`
+            if choice.decisive:
+                result.tokens += 1
+            if first and not choice.allowed:
+                first = False
+                text = _complaint(answer, step) + evidence.explain(answer, step, choice.pick)
+                result.fail(answer.output, "token", text, step.position)
+    return result if applies else None
+
+
+def _complaint(answer: Answer, step: Step) -> str:
+    if answer.request.constraint:
+        return "this is not the token that the request's settings pick among the legal ones"
+    if answer.request.changes_logits:
+        return "this is not a token that the request's settings pick"
+    whose = "engine's own" if step.reported else "model's"
+    return f"greedy decoding passed over the {whose} likeliest token"

@@ -1,0 +1,52 @@
+"""The same seed, on the same logits, draws the same token. It applies where replay does not."""
+
+from collections import defaultdict
+
+from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result
+
+_SAME = 2e-5
+"""Logprobs this close tip about one draw in 100,000."""
+_APART_FROM_THE_DRAW = ("phase", "arrives_at", "aborted_at", "stream", "seed", "n", "logprobs")
+
+
+def check(evidence: Evidence) -> Result | None:
+    twins = defaultdict(list)
+    for answer in evidence.answers:
+        request, seed = answer.request, answer.request.seed_of(answer.output.sample)
+        if (
+            request.temperature
+            and seed is not None
+            and answer.steps
+            and not answer.steps[0].expected.race
+        ):
+            twins[seed, request.without(*_APART_FROM_THE_DRAW).model_dump_json()].append(answer)
+    result = Result()
+    for first, *others in twins.values():
+        for other in others:
+            _compare(first, other, evidence.criteria.computes_in == "float32", result)
+    return result if result.tokens else None
+
+
+def _compare(first: Answer, other: Answer, exact: bool, result: Result) -> None:
+    pairs = zip(first.output.tokens, other.output.tokens, strict=False)
+    for position, (token, twin) in enumerate(pairs):
+        if exact or _same_logprobs(first, other, position):
+            result.tokens += 1
+            if token != twin:
+                text = (
+                    f"it drew {twin}, and request {first.output.request} drew {token} with the "
+                    "same seed, settings and history"
+                )
+                result.fail(other.output, "token", text, position)
+        if token != twin:
+            return
+
+
+def _same_logprobs(first: Answer, other: Answer, position: int) -> bool:
+    if not (first.output.logprobs and other.output.logprobs):
+        return False
+    ours, theirs = first.output.logprobs[position], other.output.logprobs[position]
+    shared = ours.keys() & theirs.keys()
+    return len(shared) > 1 and all(
+        abs(ours[t] - theirs[t]) <= _SAME or ours[t] == theirs[t] for t in shared
+    )

@@ -1,0 +1,135 @@
+"""Nothing is missing, extra or invalid. This needs no reference."""
+
+import math
+from collections import Counter
+
+from vllm_spyre_tests._data.cases import FindingKind
+from vllm_spyre_tests._data.expected import Vocabulary
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.transcripts import Output, Transcript
+from vllm_spyre_tests._judge.evidence import Evidence, Result
+
+_Flaw = tuple[FindingKind, str]
+_BLUNDERS = (
+    "NameError",
+    "UnboundLocalError",
+    "AttributeError",
+    "TypeError",
+    "KeyError",
+    "IndexError",
+    "AssertionError",
+    "ZeroDivisionError",
+    "RuntimeError",
+    "ImportError",
+    "ModuleNotFoundError",
+)
+"""Transcripts of format 1 call every exception a refusal, and keep only its name."""
+
+
+def check(evidence: Evidence) -> Result:
+    transcript = evidence.transcript
+    result = Result(tokens=sum(len(output.tokens) or 1 for output in transcript.outputs))
+    seen = Counter((output.request, output.sample) for output in transcript.outputs)
+    asked = Counter(
+        (i, n) for i, request in enumerate(transcript.requests) for n in range(request.n)
+    )
+    for counts, text in ((asked - seen, "there is no output"), (seen - asked, "an extra output")):
+        for index, sample in counts:
+            result.fail(Output(request=index, sample=sample), "output", text)
+
+    generated: Counter[int] = Counter()
+    for output in transcript.outputs:
+        generated[output.request] += len(output.tokens)
+    for request, output in _pairs(transcript):
+        counted = (len(request.prompt), generated[output.request])
+        usage = (*counted, sum(counted))
+        if output.sample == 0 and output.usage not in (None, usage):
+            text = f"usage (prompt, completion, total) is {output.usage}, and should be {usage}"
+            result.fail(output, "usage", text)
+        flaw = _flaw(request, output, evidence.vocabulary)
+        if flaw:
+            result.fail(output, *flaw)
+    return result
+
+
+def fit_to_compare(transcript: Transcript, vocabulary: Vocabulary) -> list[tuple[Request, Output]]:
+    return [
+        (request, output)
+        for request, output in _pairs(transcript)
+        if (output.tokens or output.vector)
+        and not request.refused
+        and not _flaw(request, output, vocabulary)
+    ]
+
+
+def _pairs(transcript: Transcript) -> list[tuple[Request, Output]]:
+    requests = transcript.requests
+    return [(requests[o.request], o) for o in transcript.outputs if 0 <= o.request < len(requests)]
+
+
+def _flaw(request: Request, output: Output, vocabulary: Vocabulary) -> _Flaw | None:
+    if output.error or (output.refusal or "").partition(":")[0] in _BLUNDERS:
+        return "refusal", f"adding it raised {output.error or output.refusal}, which is no refusal"
+    if request.refused:
+        dismissed = output.finish_reason not in (None, "error") and not output.tokens
+        if output.refusal is None and not dismissed:
+            return "refusal", "it should have been refused, and was not"
+        return None
+    if output.refusal is not None:
+        return "refusal", f"a valid request was refused: {output.refusal}"
+    return (
+        _wrong_prompt("prompt", output.prompt, request.prompt)
+        or _wrong_prompt("encoder prompt", output.encoder_prompt, request.encoder_prompt)
+        or _wrong_abort(request, output)
+        or _wrong_result(request, output, vocabulary)
+    )
+
+
+def _wrong_prompt(
+    name: str, got: tuple[int, ...] | None, sent: tuple[int, ...] | None
+) -> _Flaw | None:
+    if got is None or sent is None or got == sent:
+        return None
+    shorter = min(len(got), len(sent))
+    at = next((index for index in range(shorter) if got[index] != sent[index]), shorter)
+    return "prompt", (
+        f"the {name} has {len(got)} ids for {len(sent)}, and from index {at} reads "
+        f"{list(got[at : at + 8])} for {list(sent[at : at + 8])}"
+    )
+
+
+def _wrong_abort(request: Request, output: Output) -> _Flaw | None:
+    if output.aborted is None:
+        return None
+    if request.aborted_at is None or output.aborted < request.aborted_at:
+        return "output", f"it was aborted at step {output.aborted}, and nobody asked for that"
+    if any(step >= output.aborted for step in output.token_steps):
+        return "output", f"tokens kept coming after the abort at step {output.aborted}"
+    return None
+
+
+def _wrong_result(request: Request, output: Output, vocabulary: Vocabulary) -> _Flaw | None:
+    if output.vector is not None:
+        whole = output.vector and all(map(math.isfinite, output.vector))
+        return None if whole else ("vector", "the result is empty, NaN or infinite")
+    if output.aborted is None and not output.tokens:
+        return "output", "the engine returned nothing"
+    steps, count = output.logprobs or (), request.logprobs
+    for token in (*output.tokens, *(token for step in steps for token in step)):
+        if not 0 <= token < vocabulary.size:
+            return "output", f"id {token} is outside the vocabulary of {vocabulary.size}"
+    if count is None:
+        return ("output", "logprobs came back unasked") if any(steps) else None
+    if len(steps) != len(output.tokens):
+        return "output", f"there are logprobs for {len(steps)} of {len(output.tokens)} tokens"
+    for position, (token, step) in enumerate(zip(output.tokens, steps, strict=True)):
+        if not all(value < math.inf for value in step.values()):
+            return "logprob", f"a logprob of token {position} is NaN or infinite"
+        if token not in step:
+            return "output", f"token {position} ({token}) is missing from its own logprobs"
+        if not count <= len(step) <= count + 1:
+            return (
+                "output",
+                f"token {position} has {len(step)} logprobs, and {count} were asked for",
+            )
+    return None

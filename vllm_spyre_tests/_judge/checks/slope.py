@@ -1,0 +1,45 @@
+"""The logits are not all too large, or too small, by one factor.
+
+Rounding does not do that, so over many tokens it shows far below the noise of any one.
+"""
+
+import math
+import statistics
+
+from vllm_spyre_tests._data.expected import TOP
+from vllm_spyre_tests._data.verdicts import Finding
+from vllm_spyre_tests._judge import errors
+from vllm_spyre_tests._judge.evidence import Evidence, Result
+
+_FEWEST_TOKENS, _FEWEST_LOGPROBS = 16, 5
+_STANDARD_ERRORS = 8
+
+
+def check(evidence: Evidence) -> Result | None:
+    if not evidence.limits.slope:
+        return None
+    slopes = {}  # by context, since a token that is repeated is no new evidence
+    for answer in evidence.answers:
+        context = hash((answer.request.prompt, answer.request.encoder_prompt))
+        for step in answer.steps:
+            differences = errors.differences(answer, step)
+            ids = list(differences)[: min(TOP, answer.top_count)]
+            # Against the mean of both sides, so that noise in either tilts nothing.
+            levels = [step.expected.logprobs[token] + differences[token] / 2 for token in ids]
+            if len(ids) >= _FEWEST_LOGPROBS and max(levels) - min(levels) > 1:
+                fit = statistics.linear_regression(levels, [differences[token] for token in ids])
+                slopes[context] = fit.slope
+            context = hash((context, step.token))
+    if len(slopes) < _FEWEST_TOKENS:
+        return None
+    slope = statistics.fmean(slopes.values())
+    doubt = statistics.stdev(slopes.values()) / math.sqrt(len(slopes))
+    limit = evidence.limits.slope + _STANDARD_ERRORS * doubt
+    result = Result(tokens=len(slopes))
+    if result.over(None, abs(slope), limit):
+        text = (
+            f"over {len(slopes)} tokens the logits are {abs(slope):.2%} too "
+            f"{'large' if slope > 0 else 'small'}, and rounding explains {limit:.2%}"
+        )
+        result.findings.append(Finding(kind="logprob", message=text))
+    return result

@@ -1,0 +1,48 @@
+"""The tokens that the engine lists as its likeliest are the model's, near-ties aside."""
+
+import math
+
+from vllm_spyre_tests._data.expected import TOP
+from vllm_spyre_tests._data.verdicts import Limits
+from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step
+
+_FEWEST_LISTED = 4
+
+
+def check(evidence: Evidence) -> Result | None:
+    result = Result()
+    for answer in evidence.answers:
+        if answer.request.constraint or not answer.top_count:
+            continue
+        steps = [step for step in answer.steps if step.reported]
+        result.tokens += len(steps)
+        wrong = next((s for s in steps if _lacks_one(s, answer.top_count, evidence.limits)), None)
+        if not wrong and not evidence.limits.logprob and _are_junk(answer, steps):
+            wrong = steps[0]
+        if wrong:
+            right = wrong.expected.top(5)
+            text = f"the top {answer.request.logprobs} lack one of the reference's, which start {right}"
+            text += evidence.explain(answer, wrong, right[0])
+            result.fail(answer.output, "logprob", text, wrong.position)
+    return result if result.tokens else None
+
+
+def _lacks_one(step: Step, count: int, limits: Limits) -> bool:
+    right = step.expected.logprobs
+    listed = sorted((right[token] for token in step.reported), reverse=True)
+    for token, got in zip(step.expected.top(count), listed, strict=False):
+        if right[token] - got > 2 * step.lone_bound:
+            return True
+        if limits.probability and math.exp(right[token]) - math.exp(got) > 2 * limits.probability:
+            return True
+    return False
+
+
+def _are_junk(answer: Answer, steps: list[Step]) -> bool:
+    """A limit on probability says nothing of rare tokens. Most must still be near the top."""
+    near, count = [], answer.top_count
+    for step in steps:
+        top = step.expected.top(TOP)
+        listed = sorted(step.reported, key=lambda token: -step.reported[token])[: min(count, 5)]
+        near += [token in top for token in listed if token != step.token]
+    return len(near) >= _FEWEST_LISTED and 2 * sum(near) < len(near)

@@ -1,0 +1,31 @@
+"""An embedding or a score is that of sentence-transformers."""
+
+from vllm_spyre_tests._data import vectors
+from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result
+
+
+def check(evidence: Evidence) -> Result | None:
+    limits, result = evidence.limits, Result()
+    for answer in evidence.answers:
+        if not (answer.expected and answer.expected.vector):
+            continue
+        result.tokens += len(answer.request.prompt)
+        got, right = answer.output.vector or (), answer.expected.vector
+        limit = None
+        if result.over(answer.output, error(answer), limits.pooling):
+            limit = (limits.pooling or 0) * answer.stretch
+        elif limits.outer_pooling:
+            outer = limits.outer_pooling * (max(1, abs(right[0])) if len(right) == 1 else 1)
+            limit = outer if vectors.distance(got, right) > outer else None
+        if limit:
+            parts = ", ".join(f"{k} by {v:.3g}" for k, v in vectors.differences(got, right).items())
+            starts = f"it starts {list(got[:3])}, and the reference {list(right[:3])}"
+            result.fail(answer.output, "vector", f"off in {parts}, limit {limit:.3g}; {starts}")
+    return result if result.tokens else None
+
+
+def error(answer: Answer) -> float:
+    """As it would be on a typical input."""
+    assert answer.expected
+    distance = vectors.distance(answer.output.vector or (), answer.expected.vector or ())
+    return distance / answer.stretch

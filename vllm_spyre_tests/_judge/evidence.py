@@ -1,0 +1,111 @@
+"""What every check is given, and what it gives back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from vllm_spyre_tests._data.cases import Criteria, FindingKind
+from vllm_spyre_tests._data.expected import Expected, ExpectedToken, Vocabulary
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.transcripts import Output, Transcript
+from vllm_spyre_tests._data.verdicts import Finding, Limits
+
+MASKED = -9999.0
+"""A server reports no logprob below this."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One generated token, with the engine's numbers and the reference's."""
+
+    position: int
+    token: int
+    reported: dict[int, float]
+    """Empty unless the engine's logprobs are raw ones."""
+    expected: ExpectedToken
+    stretch: float
+    """How much noisier than a typical token this one is, and at least 1."""
+    bound: float
+    """How far a logprob that the engine did not report may be from the reference's."""
+    lone_bound: float
+    """How far the worst of all the logprobs may be."""
+    normaliser_bound: float
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Answer:
+    """An output that is fit to compare. Under `liveness_only` nothing is expected of it."""
+
+    request: Request
+    output: Output
+    expected: Expected | None = None
+    steps: Sequence[Step] = ()
+    stretch: float = 1.0
+    """That of a pooled result."""
+
+    @property
+    def top_count(self) -> int:
+        """How many of its likeliest tokens the engine must list. Chat may swap the last one out."""
+        count = self.request.logprobs or 0
+        return max(count - 1, 0) if self.request.messages else count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """All that is known about one transcript."""
+
+    transcript: Transcript
+    criteria: Criteria
+    limits: Limits
+    vocabulary: Vocabulary
+    answers: Sequence[Answer]
+    decode: Callable[[Sequence[int]], str]
+
+    def explain(self, answer: Answer, step: Step, pick: int) -> str:
+        """The lines under a finding about one token. `pick` is the reference's."""
+        lines = [""]
+        for who, token in (("engine", step.token), ("reference", pick)):
+            got = f"{step.reported[token]:.6f}" if token in step.reported else "not reported"
+            lines.append(
+                f"  {who + ' token:':17}{token} {self.decode([token])!r}, engine logprob {got}, "
+                f"reference logprob {step.expected.logprobs[token]:.6f}"
+            )
+        if answer.request.settings:
+            lines.append(f"  settings: {str(answer.request.settings)[:300]}")
+        text = "".join(earlier.expected.piece for earlier in answer.steps[: step.position])
+        return "\n".join([*lines, f"  text so far: {text[-300:]!r}"])
+
+
+@dataclass
+class Result:
+    """What a check found. With no finding and no token that could have failed, it cannot tell."""
+
+    tokens: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    shares: dict[tuple[int, int] | None, float] = field(default_factory=dict)
+    """How much of a limit each output took up, by request and sample. None is all together."""
+
+    def fail(
+        self, output: Output, kind: FindingKind, text: str, position: int | None = None
+    ) -> None:
+        where = f"request {output.request}"
+        if output.sample:
+            where += f", sample {output.sample}"
+        if position is not None:
+            where += f", token {position}"
+        self.findings.append(
+            Finding(
+                kind=kind,
+                message=f"{where}: {text}",
+                request=output.request,
+                sample=output.sample,
+                position=position,
+            )
+        )
+
+    def over(self, output: Output | None, value: float, limit: float | None) -> bool:
+        """Whether the value breaks the limit, if there is one. NaN does."""
+        if not limit:
+            return False
+        key = (output.request, output.sample) if output else None
+        self.shares[key] = max(self.shares.get(key, 0.0), value / limit)
+        return not value <= limit

@@ -1,0 +1,113 @@
+"""Tokens that a grammar surely allows.
+
+Implementations differ on white space, on the order of properties and on much else. So a constraint
+becomes a regex for a part of its language that all of them accept, one for each way of spacing
+JSON. A token that is not found legal here may still be, and the judge allows for that.
+"""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import regex
+
+from vllm_spyre_tests._data.scenarios import Constraint
+
+_SECONDS_PER_MATCH = 1.0
+_SPACINGS = (  # around a bracket, and after a comma or a colon
+    (r"[ \n\t]*", r"[ \n\t]*"),
+    (" ?", " ?"),
+    ("", " "),
+    ("", ""),
+)
+_STRING = r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
+_INTEGER = r"(?:0|-?[1-9][0-9]*)"
+_SCALARS = {
+    "string": _STRING,
+    "integer": _INTEGER,
+    "number": _INTEGER + r"(?:\.[0-9]+)?",
+    "boolean": "(?:true|false)",
+    "null": "null",
+}
+_REMARKS = {"title", "description", "$schema"}
+
+
+class _Unknown(Exception):
+    """The schema uses something that is not translated here."""
+
+
+class Grammar:
+    """One output's constraint, in each spacing that the whole of its text fits."""
+
+    def __init__(self, constraint: Constraint, whole_text: str) -> None:
+        try:
+            patterns = [regex.compile(pattern) for pattern in _patterns(constraint)]
+        except (_Unknown, regex.error):
+            patterns = []
+        self._patterns = [p for p in patterns if _matches(p, whole_text, partial=True)]
+
+    def allows(self, text: str, piece: str) -> bool:
+        """Pieces beyond ASCII, escapes, and white space that runs on are left in doubt."""
+        if not (piece and piece.isascii() and piece.isprintable()) or "\\" in piece:
+            return False
+        if "  " in text[-1:].replace("\n", " ").replace("\t", " ") + piece:
+            return False
+        return self._all_match(text + piece, partial=True)
+
+    def may_end(self, text: str) -> bool:
+        return self._all_match(text, partial=False)
+
+    def _all_match(self, text: str, partial: bool) -> bool:
+        return bool(self._patterns) and all(_matches(p, text, partial) for p in self._patterns)
+
+
+def _matches(pattern: Any, text: str, partial: bool) -> bool:
+    try:
+        return bool(pattern.fullmatch(text, partial=partial, timeout=_SECONDS_PER_MATCH))
+    except TimeoutError:
+        return False
+
+
+def _patterns(constraint: Constraint) -> list[str]:
+    if constraint.choice is not None:
+        return [_either(map(regex.escape, constraint.choice))]
+    if constraint.regex is not None:
+        return [constraint.regex]
+    if constraint.json_schema is not None:
+        return [_value(constraint.json_schema, *spacing) for spacing in _SPACINGS]
+    return [_any_object(*spacing) for spacing in _SPACINGS]
+
+
+def _either(options: Iterable[str]) -> str:
+    return f"(?:{'|'.join(options)})"
+
+
+def _value(schema: Any, around: str, after: str) -> str:
+    if not isinstance(schema, dict):
+        raise _Unknown
+    keys, kind = schema.keys() - _REMARKS, str(schema.get("type"))
+    comma, colon = f"{around},{after}", f"{around}:{after}"
+    if keys - {"type"} == {"enum"} and all(isinstance(v, str | int) for v in schema["enum"]):
+        return _either(regex.escape(json.dumps(v, ensure_ascii=False)) for v in schema["enum"])
+    if keys == {"type"} and kind in _SCALARS:
+        return _SCALARS[kind]
+    if keys == {"type", "items"} and kind == "array":
+        item = _value(schema["items"], around, after)
+        return rf"\[{around}{item}(?:{comma}{item})*{around}\]"
+    if keys - {"required", "additionalProperties"} == {"type", "properties"} and kind == "object":
+        if not schema["properties"] or set(schema.get("required", ())) - set(schema["properties"]):
+            raise _Unknown
+        members = (
+            regex.escape(json.dumps(name, ensure_ascii=False)) + colon + _value(part, around, after)
+            for name, part in schema["properties"].items()
+        )
+        return rf"\{{{around}{comma.join(members)}{around}\}}"
+    raise _Unknown
+
+
+def _any_object(around: str, after: str) -> str:
+    comma, member = f"{around},{after}", f"{_STRING}{around}:{after}(?&value)"
+    array = rf"\[{around}(?&value)(?:{comma}(?&value))*{around}\]"
+    value = _either([*_SCALARS.values(), array, "(?&object)"])
+    members = rf"\{{{around}{member}(?:{comma}{member})*{around}\}}"
+    return f"(?(DEFINE)(?P<value>{value})(?P<object>{members}))(?&object)"

@@ -1,0 +1,39 @@
+"""Make a float32 model as noisy as a 16-bit one, with no second copy of its weights."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from vllm_spyre_tests._data.terms import FRACTION_BITS, Precision
+
+
+@contextlib.contextmanager
+def rounding_at_random(model: Any, precision: Precision) -> Iterator[None]:
+    """Round what each layer, and each part of a layer, gives. Every use has the same seed.
+
+    A value goes up or down with the odds that make the mean right, so two passes differ as two
+    implementations do, and neither is biased.
+    """
+    step = 1 << (FRACTION_BITS["float32"] - FRACTION_BITS[precision])
+    generator = torch.Generator().manual_seed(0)
+
+    def rounded(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(rounded, value))
+        if not isinstance(value, torch.Tensor) or value.dtype != torch.float32:
+            return value
+        bits = torch.randint(step, value.shape, generator=generator, dtype=torch.int32)
+        return bits.add_(value.view(torch.int32)).bitwise_and_(-step).view(torch.float32)
+
+    parts = []
+    for module in model.modules():
+        if isinstance(module, torch.nn.ModuleList):
+            parts += module
+        elif not any(module.children()) and not isinstance(module, torch.nn.Dropout):
+            parts.append(module)
+    with contextlib.ExitStack() as hooks:
+        for part in parts:
+            hooks.enter_context(part.register_forward_hook(lambda _, __, out: rounded(out)))
+        yield

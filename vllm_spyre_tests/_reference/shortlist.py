@@ -1,0 +1,118 @@
+"""From a row of logits over the whole vocabulary to the few numbers that the judge needs.
+
+Nothing here depends on a limit, so the judge can change its mind without a forward pass.
+"""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vllm_spyre_tests._data.expected import TAIL_WIDTH, TOP, Expected, ExpectedToken, Query
+from vllm_spyre_tests._reference.grammar import Grammar
+from vllm_spyre_tests._reference.text import Text
+
+_SAMPLED = 300
+"""How many tokens are listed one by one for a draw, beyond those that a setting touches."""
+_MOST_TOP_K = 2000
+_LEGAL = 3
+_DECIMALS = 7
+Floats = NDArray[np.float64]
+Ids = NDArray[np.intp]
+
+
+def shortlist(query: Query, logits: torch.Tensor, text: Text) -> Expected:
+    request = query.request
+    bad_words = [tokens for word in request.bad_words for tokens in text.spellings(word)]
+    pieces, told = text.pieces(query)
+    grammar = Grammar(request.constraint, "".join(pieces)) if request.constraint else None
+    race = _race(query)
+    touched = {*request.logit_bias, *request.allowed_token_ids, *(word[-1] for word in bad_words)}
+    if request.min_tokens or grammar:
+        touched |= {*text.vocabulary.eos, *request.stop_token_ids}
+    if request.repetition_penalty != 1:
+        touched |= set(request.prompt)
+    penalised = {"repetition_penalty", "presence_penalty", "frequency_penalty"} & {
+        *request.settings
+    }
+
+    tokens = []
+    for position, token in enumerate(query.tokens):
+        row = logits[position].double()
+        normaliser = float(row.logsumexp(0))
+        logprobs = row.numpy() - normaliser
+        listed = {token, *(t for t in touched if t < len(row))}
+        if position < len(query.reported):
+            listed.update(query.reported[position])
+        if penalised:
+            listed.update(query.tokens[:position])
+
+        # What no setting touches keeps its order, so the head of the others is all that can win.
+        count = max(TOP, request.logprobs or 0)
+        if request.temperature:
+            count = max(count, _SAMPLED, min(request.top_k, _MOST_TOP_K) + 1)
+        wanted = len(row) if request.temperature or grammar else min(len(row), count + len(listed))
+        order = row.topk(wanted).indices.numpy()
+        others = order[~np.isin(order, list(listed))]
+        listed.update(others[:count].tolist())
+
+        noise = race(len(row)) if race else None
+        if noise is not None:
+            listed.update(_leaders(others, logprobs / request.temperature - noise))
+        legal: list[int] = []
+        if grammar and not set(query.tokens[:position]) & set(text.vocabulary.eos):
+            legal = _legal(grammar, "".join(pieces[:position]), listed, others, text)
+            listed.update(legal)
+
+        ids = sorted(listed, key=lambda t: -logprobs[t])
+        rest = logprobs[others[~np.isin(others, ids)]] if request.temperature else np.empty(0)
+        tokens.append(
+            ExpectedToken(
+                logprobs=dict(zip(ids, logprobs[ids].round(_DECIMALS).tolist(), strict=True)),
+                normaliser=normaliser,
+                tail=_grouped(rest),
+                race=() if noise is None else tuple(noise[ids].round(_DECIMALS).tolist()),
+                legal=tuple(legal),
+                piece=pieces[position],
+            )
+        )
+    return told.but(tokens=tokens, bad_words=bad_words)
+
+
+def _race(query: Query) -> Callable[[int], Floats] | None:
+    """Gives the log of the next row of noise, where the engine's draws can be replayed."""
+    seed = query.request.seed_of(query.sample)
+    if seed is None or not (query.replay_seed and query.request.temperature):
+        return None
+    generator = torch.Generator().manual_seed(seed)
+    return lambda size: np.log(torch.empty(size).exponential_(generator=generator).double().numpy())
+
+
+def _leaders(order: Ids, scores: Floats) -> list[int]:
+    """The tokens that beat all likelier ones. Wherever a cut-off falls, one of these wins."""
+    ranked = scores[order]
+    return list(order[ranked >= np.maximum.accumulate(ranked)].tolist())
+
+
+def _legal(grammar: Grammar, done: str, listed: set[int], others: Ids, text: Text) -> list[int]:
+    """The legal ones among the listed tokens, and the likeliest of the rest."""
+    starts = {chr(code) for code in range(32, 127) if grammar.allows(done, chr(code))}
+    pieces = text.token_pieces
+
+    def legal(token: int) -> bool:
+        piece = pieces[token] if token < len(pieces) else ""
+        return piece[:1] in starts and grammar.allows(done, piece)
+
+    found = [*filter(legal, listed), *itertools.islice(filter(legal, others.tolist()), _LEGAL)]
+    if grammar.may_end(done):
+        found += text.vocabulary.eos[:1]
+    return sorted(set(found))
+
+
+def _grouped(logprobs: Floats) -> tuple[tuple[float, int], ...]:
+    logprobs = logprobs[np.isfinite(logprobs)]
+    _, groups, sizes = np.unique(logprobs // TAIL_WIDTH, return_inverse=True, return_counts=True)
+    means = np.bincount(groups, logprobs) / sizes
+    return tuple(zip(means.round(_DECIMALS).tolist(), sizes.tolist(), strict=True))

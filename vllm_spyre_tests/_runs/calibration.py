@@ -1,0 +1,31 @@
+"""The requests that show how noisy an engine is on its simplest path."""
+
+from vllm_spyre_tests._data.expected import TOP
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._runs.prompts import Prompts
+from vllm_spyre_tests._runs.targets import Target
+
+_REQUESTS = 24
+_LONGEST = 64
+_DECODER_PROMPT = 8
+
+
+def requests_for(target: Target, prompts: Prompts) -> list[Request]:
+    """One at a time, one block each, and only the first token: no batch, padding, cache or decode."""
+    return [_request(target, prompts, number).but(phase=number) for number in range(_REQUESTS)]
+
+
+def _request(target: Target, prompts: Prompts, number: int) -> Request:
+    kind = target.setup.kind
+    if kind in ("embedding", "scoring"):
+        words = prompts.corpus.split()[11 * number :]
+        text, pair = " ".join(words[:8]), " ".join(words[4:16]) if kind == "scoring" else None
+        return Request(prompts.encode(text, pair), text=text, text_pair=pair)
+    prompt = prompts.of_length(min(target.setup.shapes.block, target.longest_prompt(), _LONGEST))
+    request = Request(prompt, max_tokens=1, logprobs=TOP)
+    if kind == "encoder_decoder":
+        given = prompts.of_length(_DECODER_PROMPT)
+        return request.but(
+            prompt=prompts.decoder_prompt(given), encoder_prompt=prompt, decoder_prompt=given
+        )
+    return request
