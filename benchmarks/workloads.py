@@ -22,7 +22,12 @@ def _requests(engine: Engine, prompts: Prompts, seed: int) -> list[Request]:
         if draw.random() < 0.5:
             start = draw.randrange(len(text) - len(prompt))
             prompt = (prompt[0], *text[start : start + len(prompt) - 1])
-        request = Request(prompt, max_tokens=tokens, logprobs=draw.choice([*[20] * 6, 5, 5, 1, None]), arrives_at=row)
+        request = Request(
+            prompt,
+            max_tokens=tokens,
+            logprobs=draw.choice([*[20] * 6, 5, 5, 1, None]),
+            arrives_at=row,
+        )
         if draw.random() < (0.6 if engine.has(Capability.RAW_LOGPROBS) else 0.2):
             request = request.but(
                 temperature=draw.choice([0.3, 1.0, 1.5]),
@@ -42,4 +47,6 @@ def test_decoder(engine: Engine, prompts: Prompts, seed: int) -> None:
 @pytest.mark.encoder_decoder
 def test_encoder_decoder(engine: Engine, prompts: Prompts, seed: int) -> None:
     start = prompts.decoder_prompt(None)
-    engine.run(r.but(prompt=start, encoder_prompt=r.prompt) for r in _requests(engine, prompts, seed))
+    engine.run(
+        r.but(prompt=start, encoder_prompt=r.prompt) for r in _requests(engine, prompts, seed)
+    )

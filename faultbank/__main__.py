@@ -8,11 +8,13 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from faultbank.lane import Lane, Result
+from faultbank.lane import Lane, Result, Setting
 from faultbank.planting import Fault, bank
+from vllm_spyre_tests import Precision, installed_version
 from vllm_spyre_tests._processes import machine
 
-_SHARE = 0.8
+_PRECISIONS: tuple[Precision, ...] = ("float32", "dlfloat16", "bfloat16")
+_FUZZED_SHARE, _BFLOAT16_SHARE = 0.8, 0.9
 _LARGEST_FINDING = 3
 
 
@@ -22,56 +24,96 @@ def _lane(parent: Path) -> Lane:
     return Lane(Path(tempfile.mkdtemp(dir=parent, prefix="lane-")))
 
 
-def _attempt(parent: Path, minutes: float | None, fault: Fault) -> Result:
-    return _lane(parent).fuzz(fault, minutes) if minutes else _lane(parent).check(fault)
+def _attempt(parent: Path, setting: Setting, minutes: float | None, fault: Fault) -> Result:
+    lane = _lane(parent)
+    lane.use(setting)
+    return lane.fuzz(fault, minutes) if minutes else lane.check(fault)
 
 
-def _row(result: Result, fuzzing: bool) -> str:
-    cells = [result.fault.what, result.fault.mode, result.caught_by or "MISSED"]
-    cells += [] if fuzzing else ["caught" if result.top5 else "missed"]
-    return f"| `{result.fault.id}` | {' | '.join([*cells, result.diagnosis])} |"
-
-
-def main() -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m faultbank", description=__doc__)
-    parser.add_argument("ids", nargs="*", help="faults from faultbank/faults.toml (default: all)")
-    parser.add_argument(
-        "--fuzz", type=float, metavar="MINUTES", help="use the fuzzer, not the suite"
+    add = parser.add_argument
+    add("ids", nargs="*", help="faults from faultbank/*.toml (default: all for this plugin)")
+    add(
+        "--precision",
+        choices=[*_PRECISIONS, "all"],
+        default="float32",
+        help="what the plugin rounds to",
     )
-    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the reports and logs here")
-    options = parser.parse_args()
-    every = bank()
-    if unknown := [name for name in options.ids if name not in every]:
-        parser.error(f"unknown fault {unknown[0]!r}. Valid: {', '.join(every)}")
-    faults = [every[name] for name in options.ids or every]
-    faults = [fault for fault in faults if fault.part == "decoder" or not options.fuzz]
+    add(
+        "--no-replay", action="store_true", help="take SEEDED_REPLAY away, and plant sampler faults"
+    )
+    add("--model", help="in place of tiny-llama")
+    add("--fuzz", type=float, metavar="MINUTES", help="use the fuzzer, not the suite")
+    add("--keep", type=Path, metavar="DIR", help="keep the reports and logs here")
+    return parser
 
-    headings = ["Shrunk to"] if options.fuzz else ["First test to fail", "Top-5 rule"]
-    print(f"| Fault | What is wrong | Mode | {' | '.join(headings)} | Diagnosis |")
-    print("|---" * (len(headings) + 4) + "|", flush=True)
-    results = []
-    with contextlib.ExitStack() as stack:
-        parent = options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        parent.mkdir(parents=True, exist_ok=True)
-        pool = stack.enter_context(ProcessPoolExecutor(min(machine.cores(), 4)))
-        for result in pool.map(
-            functools.partial(_attempt, parent.absolute(), options.fuzz), faults
-        ):
-            results.append(result)
-            print(_row(result, bool(options.fuzz)), flush=True)
 
+def _applies(fault: Fault, setting: Setting, fuzzing: bool) -> bool:
+    if fault.plugin != setting.plugin or (not setting.replay and fault.area != "sampler"):
+        return False
+    if fault.backend != "eager":  # it has a precision of its own
+        return setting.precision == "float32" and not fuzzing
+    return fault.part == "decoder" or not fuzzing
+
+
+def _is_enough(results: list[Result], setting: Setting, fuzzing: bool) -> bool:
+    """Print the totals, and say whether they meet the bar."""
     caught = [result for result in results if result.caught_by]
     right = sum(result.diagnosis == result.fault.area for result in caught)
     unsure = sum(result.diagnosis == "cannot tell" for result in caught)
     wrong = len(caught) - right - unsure
     print(f"\ncaught {len(caught)} of {len(results)}")
     print(f"diagnosis: {right} right, {unsure} cannot tell, {wrong} wrong")
-    if options.fuzz:
+    missed = [result.fault for result in results if not result.caught_by]
+    if fuzzing:
         largest = max((result.requests for result in caught), default=0)
         print(f"the largest finding has {largest} request(s)")
-        return int(bool(wrong) or len(caught) < _SHARE * len(results) or largest > _LARGEST_FINDING)
-    print(f"vLLM's top-5 rule catches {sum(result.top5 for result in results)}")
-    return int(bool(wrong) or len(caught) < len(results))
+        enough = len(caught) >= _FUZZED_SHARE * len(results) and largest <= _LARGEST_FINDING
+    elif setting.precision == "bfloat16":
+        others = sum(result.fault.area != "sampler" for result in results)
+        enough = all(fault.area != "sampler" for fault in missed)
+        enough = enough and others - len(missed) >= _BFLOAT16_SHARE * others
+    else:
+        enough = all(setting.precision in fault.under_the_rounding_of for fault in missed)
+    if setting == Setting("vllm-spyre") and not fuzzing:
+        print(f"vLLM's top-5 rule catches {sum(result.top5 for result in results)}")
+    return enough and bool(results) and not wrong
+
+
+def main() -> int:
+    parser = _parser()
+    options, every = parser.parse_args(), bank()
+    for name in options.ids:
+        if name not in every:
+            parser.error(f"unknown fault {name!r}. Valid: {', '.join(every)}")
+    plugin = "sendnn-inference" if installed_version("sendnn-inference") else "vllm-spyre"
+    if options.precision != "float32" and (options.fuzz or plugin != "vllm-spyre"):
+        parser.error("--precision goes with the suite on vllm-spyre")
+
+    fuzzing, enough = bool(options.fuzz), True
+    with contextlib.ExitStack() as stack:
+        parent = options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        parent.mkdir(parents=True, exist_ok=True)
+        pool = stack.enter_context(ProcessPoolExecutor(min(machine.cores(), 4)))
+        for precision in _PRECISIONS if options.precision == "all" else [options.precision]:
+            setting = Setting(plugin, precision, replay=not options.no_replay, model=options.model)
+            faults = [
+                every[n] for n in options.ids or every if _applies(every[n], setting, fuzzing)
+            ]
+            print(
+                f"\n| Fault, in {precision} | {'Shrunk to' if fuzzing else 'Caught by'} | Checks | Diagnosis |"
+            )
+            print("|---|---|---|---|", flush=True)
+            results = []
+            for result in pool.map(
+                functools.partial(_attempt, parent.absolute(), setting, options.fuzz), faults
+            ):
+                results.append(result)
+                cells = [result.caught_by or "MISSED", ", ".join(result.checks), result.diagnosis]
+                print(f"| `{result.fault.id}` | {' | '.join(cells)} |", flush=True)
+            enough = _is_enough(results, setting, fuzzing) and enough
+    return int(not enough)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from faultbank import top5
-from faultbank.planting import Fault, copy_plugin, planted
+from faultbank.planting import Fault, copy_plugin, planted, round_like
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._cli import fuzz, main
 from vllm_spyre_tests._cli.check import run_pytest
@@ -17,6 +18,7 @@ from vllm_spyre_tests._cli.watch import in_a_fork
 from vllm_spyre_tests._data import files
 from vllm_spyre_tests._data.cases import NOT_STARTED, Case
 from vllm_spyre_tests._judge.transcript import Judge
+from vllm_spyre_tests._data.terms import Capability, Precision
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._runs.references import References
 from vllm_spyre_tests._runs.services import Services
@@ -25,36 +27,74 @@ _LOADED_ON_IMPORT = ("platform.py",)
 
 
 @dataclass(frozen=True)
+class Setting:
+    """What a pass over the bank is run with."""
+
+    plugin: str
+    precision: Precision = "float32"
+    replay: bool = True
+    """Whether the backend keeps `SEEDED_REPLAY`."""
+    model: str | None = None
+    """In place of `tiny-llama`."""
+
+
+@dataclass(frozen=True)
 class Result:
+    """What became of one fault."""
+
     fault: Fault
     caught_by: str = ""
     """The test, or for the fuzzer the size of its finding. Empty if the fault was missed."""
+    checks: tuple[str, ...] = ()
     top5: bool = False
     diagnosis: str = ""
     requests: int = 0
 
 
 class Lane:
+    """One scratch copy of the plugin, and the services that import it."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._plugin = copy_plugin(folder / "plugin")
-        os.environ["PYTHONPATH"] = str(self._plugin.parent)
+        self._setting: Setting | None = None
+        os.environ["PYTHONPATH"] = str(folder / "plugin")
         self._services = Services(workers=machine.cores())
+        self._passed: set[str] = set()
+
+    def use(self, setting: Setting) -> None:
+        if setting != self._setting:
+            self._setting, self._passed = setting, set()
+            self._services.close()
+            shutil.rmtree(self._folder / "plugin", ignore_errors=True)
+            self._plugin = copy_plugin(self._folder / "plugin", setting.plugin.replace("-", "_"))
+            if setting.precision != "float32":
+                round_like(setting.precision, self._plugin)
 
     def check(self, fault: Fault) -> Result:
         """A catch counts only if the engine started, and the test passes without the fault."""
-        with planted(fault, self._plugin):
-            report = self._pytest(fault, "planted", "-x")
-        for case in _failures(report):
-            name = case["id"].partition("::")[2]
-            control = _cases(self._pytest(fault, "control", "-k", name))
-            if [c["outcome"] for c in control] == ["passed"]:
-                area = (case["diagnosis"] or {}).get("area", "cannot tell")
-                test = name.replace(f"eager-{fault.mode}-{fault.model.rpartition('/')[2]}", "")
-                return Result(
-                    fault, test.replace("[]", "").replace("[-", "["), self._top5(report), area
-                )
+        selections = [fault.try_first, f"not ({fault.try_first})"] if fault.try_first else [""]
+        for selection in selections:
+            with planted(fault, self._plugin):
+                report = self._pytest(fault, "planted", "-x", "-k", selection)
+            for case in _failures(report):
+                name = case["id"].partition("::")[2]
+                if self._passes(fault, name):
+                    engine = f"{case['backend']}-{fault.mode}-{case['model'].rpartition('/')[2]}"
+                    return Result(
+                        fault,
+                        caught_by=name.replace(engine, "").replace("[]", "").replace("[-", "["),
+                        checks=tuple(c["name"] for c in case["checks"] if c["answer"] == "fails"),
+                        top5=self._top5(report),
+                        diagnosis=(case["diagnosis"] or {}).get("area", "cannot tell"),
+                    )
         return Result(fault)
+
+    def _passes(self, fault: Fault, name: str) -> bool:
+        if name not in self._passed:
+            control = _cases(self._pytest(fault, "control", "-k", name))
+            if [case["outcome"] for case in control] == ["passed"]:
+                self._passed.add(name)
+        return name in self._passed
 
     def fuzz(self, fault: Fault, minutes: float) -> Result:
         report = self._folder / f"{fault.id}-fuzz"
@@ -71,8 +111,13 @@ class Lane:
         return Result(fault)
 
     def _pytest(self, fault: Fault, label: str, *extra: str) -> Path:
-        report = self._folder / f"{fault.id}-{label}"
-        options = {"model": fault.model, "mode": fault.mode, "backend": "eager", "report": report}
+        assert self._setting
+        precision, model = self._setting.precision, self._setting.model or fault.model
+        report = self._folder / f"{fault.id}-{precision}-{label}"
+        options = {"model": model, "mode": fault.mode, "backend": fault.backend, "report": report}
+        if precision != "float32":
+            options["config"] = config = self._folder / "precision.toml"
+            config.write_text(f'hardware.cpu.precision = "{precision}"')
         arguments = [
             *(f"--vllm-{k}={v}" for k, v in options.items()),
             "-m",
@@ -83,15 +128,19 @@ class Lane:
         return report
 
     def _logged(self, fault: Fault, report: Path, action: Callable[[], int]) -> None:
+        backend = registry.load(fault.backend)
+
         def quietly() -> int:
             with Path(f"{report}.log").open("w") as log:
                 for stream in (sys.stdout, sys.stderr):
                     os.dup2(log.fileno(), stream.fileno())
+            if self._setting and not self._setting.replay:
+                backend.capabilities = set(backend.capabilities) - {Capability.SEEDED_REPLAY}
             return action()
 
         if fault.file in _LOADED_ON_IMPORT:
             self._services.close()
-        self._services.launcher(registry.load("eager"))
+        self._services.launcher(backend)
         self._services.reference().close()
         in_a_fork(quietly)
         if fault.file in _LOADED_ON_IMPORT:
@@ -99,6 +148,8 @@ class Lane:
 
     def _top5(self, report: Path) -> bool:
         """On every transcript up to the kit's catch, those of known failures aside."""
+        if self._setting != Setting("vllm-spyre"):
+            return False
         references = References(self._services, None, print)
         for path in report.glob("transcripts/*.json"):
             case = files.load(Case, path, "transcript")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from vllm_spyre_tests._data.base import Record
+from vllm_spyre_tests._data.terms import FRACTION_BITS, Precision
 
 _MODELS = {
     "embedding": "ibm-granite/granite-embedding-30m-english",
@@ -17,8 +18,15 @@ _MODELS = {
 
 
 class Fault(Record):
+    """A few edits to one file of a plugin, and what the kit should make of them."""
+
     id: str
     what: str
+    try_first: str = ""
+    under_the_rounding_of: tuple[Precision, ...] = ()
+    """The formats whose own rounding is as large as the fault, so that it may be missed."""
+    plugin: str = "vllm-spyre"
+    backend: str = "eager"
     mode: str
     area: str
     part: Literal["decoder", "server", "embedding", "scoring"] = "decoder"
@@ -35,7 +43,8 @@ class Fault(Record):
 
 
 def bank() -> dict[str, Fault]:
-    listed = tomllib.loads(Path(__file__).with_name("faults.toml").read_text())["faults"]
+    paths = sorted(Path(__file__).parent.glob("*faults.toml"))
+    listed = [fault for path in paths for fault in tomllib.loads(path.read_text())["faults"]]
     return {fault["id"]: Fault.model_validate(fault) for fault in listed}
 
 
@@ -60,6 +69,14 @@ def planted(fault: Fault, plugin: Path) -> Iterator[None]:
         yield
     finally:
         _write(path, original)
+
+
+def round_like(precision: Precision, plugin: Path) -> None:
+    """From now on, the models of this copy of vllm-spyre round to this format."""
+    source = Path(__file__).with_name("rounding.py.txt").read_text()
+    _write(plugin / "rounding.py", source.replace("FRACTION_BITS", str(FRACTION_BITS[precision])))
+    runner = plugin / "v1/worker/spyre_model_runner.py"
+    _write(runner, runner.read_text() + "\nimport vllm_spyre.rounding\n")
 
 
 def _write(path: Path, text: str) -> None:

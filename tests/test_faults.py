@@ -45,7 +45,7 @@ def test_done(engine, prompts):
 def test_waits(engine, prompts):
     pathlib.Path("waiting").touch()
     while True:
-        engine._recording._host.run(engine._target, [Request(prompts.of_length(5), max_tokens=200)])
+        engine._recording._host.run(engine._recording.target, [Request(prompts.of_length(5), max_tokens=200)])
 """
 
 

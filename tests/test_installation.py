@@ -4,10 +4,12 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import tomllib
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from packaging.requirements import Requirement
 
 from tests.kit import ONE_ENGINE
@@ -75,21 +77,20 @@ def test_from_a_wheel_with_another_teams_backend(kit, image, source):
     (wheel,) = kit.folder.glob("dist/*.whl")
     example = shutil.copytree(ROOT / "examples" / "backend", kit.folder / "example")
     assert install(kit, image, wheel, example) == ["example_backend", "vllm_spyre_tests"]
-    result = kit(
-        "check",
-        "--backend",
-        "example",
-        "--model",
-        "tiny-llama",
-        "-k",
-        "natural_prompts or chunk_edges",
-        "-m",
-        "not multi",
+    kit.write(
+        "vllm-spyre-tests.toml", 'retired_failures = ["allowed-token-ids"]\ntimeouts.cards = 0.2'
     )
-    assert (result.code, [case["backend"] for case in result.report["cases"]]) == (
+    example_run = ("check", "--backend", "example", "-m", "not multi", "-k")
+    result = kit(*example_run, "natural_prompts or chunk_edges or allowed_token_ids-alone")
+    assert (
+        result.code,
+        [(c["backend"], c["model"], c["known_failure"]) for c in result.report["cases"]],
+    ) == (
         0,
-        ["example"] * 2,
+        [("example", "tiny-llama", known) for known in (None, None, "example-token-mask")],
     )
+    with FileLock(Path(tempfile.gettempdir(), "example-device-0.lock")):
+        assert "which another run holds" in kit(*example_run, "natural_prompts").output
     unrelated = kit.write("project/test_unrelated.py", _UNRELATED)
     assert (
         subprocess.run([kit.python, "-m", "pytest", unrelated], cwd=unrelated.parent).returncode

@@ -3,17 +3,19 @@
 import math
 
 import pytest
-from vllm_spyre_tests._judge.constraints import breach
+from vllm_spyre_tests._judge.checks.grammar import breach
 
 from tests import honest
-from tests.honest import FLOAT32, shifted, spoiled, verdict
-from vllm_spyre_tests import Constraint, Request
+from tests.honest import FLOAT32, asking, shifted, spoiled, verdict
+from vllm_spyre_tests import Constraint, Output, Request, Transcript
 from vllm_spyre_tests._data.cases import KnownFailure
-from vllm_spyre_tests._data.expected import Noise
+from vllm_spyre_tests._data.expected import Rounding
 from vllm_spyre_tests._data.terms import Tolerance
 from vllm_spyre_tests._data.transcripts import Breakdown
 from vllm_spyre_tests._data.vectors import distance
 from vllm_spyre_tests._judge.limits import limits_for
+from vllm_spyre_tests._models import locate
+from vllm_spyre_tests._reference.client import Reference
 
 
 @pytest.fixture
@@ -25,6 +27,8 @@ def test_a_right_output_passes(tiny, right):
     result = verdict(tiny, right)
     assert (result.outcome, result.tokens_checked, result.limits.headline) == ("passed", 8, 1e-3)
     assert result.max_error < 1e-4
+    names = ["shape", "arithmetic", "top", "pick", "ending", "text"]
+    assert [(c.name, c.answer, c.tokens) for c in result.checks] == [(n, "holds", 8) for n in names]
 
 
 def _runner_up(output):
@@ -49,7 +53,14 @@ SPOILS = {
     "prompt": ("prompt", lambda o: {"prompt": o.prompt[1:]}),
     "refused": ("refusal", lambda o: {"refusal": "no"}),
     "usage": ("usage", lambda o: {"usage": (1, 8, 9)}),
-    "after abort": ("output", lambda o: {"aborted": 3, "token_steps": range(8)}),
+    "abort unasked": ("output", lambda o: {"aborted": 9, "finish_reason": None}),
+    "rank": ("output", lambda o: {"ranks": [dict.fromkeys(step, 1) for step in o.logprobs]}),
+    "named id": (
+        "output",
+        lambda o: {"labelled": [(t ^ 1, s[t]) for t, s in zip(o.tokens, o.logprobs, strict=True)]},
+    ),
+    "own logprob": ("output", lambda o: {"labelled": [(t, -0.5) for t in o.tokens]}),
+    "fewer labels": ("output", lambda o: {"labelled": [(o.tokens[0], o.logprobs[0][o.tokens[0]])]}),
     "other request": ("output", lambda o: {"request": 1}),
 }
 
@@ -67,7 +78,7 @@ def test_the_limit_is_sharp_and_the_message_names_the_token(tiny, right):
     for part in ("request 0, token 5", f"{right[0].tokens[5]} '", "limit 0.001", "text so far"):
         assert part in result.message
     assert result.message.endswith("rerun: the command")
-    assert result.failure.diagnosis.area == "model arithmetic"
+    assert result.diagnosis.area == "model arithmetic"
 
 
 def test_a_top_five_with_right_values_and_wrong_members_fails(tiny):
@@ -81,7 +92,7 @@ def test_tokens_are_judged_without_logprobs(tiny, right):
     bare = spoiled(right, logprobs=None).but(requests=[right.requests[0].but(logprobs=None)])
     assert verdict(tiny, bare).outcome == "passed"
     result = verdict(tiny, spoiled(bare, tokens=(*right[0].tokens[:-1], _runner_up(right[0]))))
-    assert (result.findings[0], result.failure.diagnosis.area) == ("token", "cannot tell")
+    assert (result.findings[0], result.diagnosis.area) == ("token", "cannot tell")
 
 
 @pytest.mark.parametrize("stop", ["id", "text"])
@@ -98,6 +109,46 @@ def test_a_request_that_should_be_refused_must_be(tiny, right):
     assert verdict(tiny, asked).findings == ("refusal",)
 
 
+@pytest.mark.parametrize(
+    ("how", "outcome"),
+    [
+        ({"refusal": "ValueError: too long"}, "passed"),
+        ({"error": "OddError: x"}, "failed"),
+        ({"refusal": "NameError: name 'x' is not defined"}, "failed"),
+        ({"finish_reason": "error"}, "failed"),
+    ],
+)
+def test_not_every_exception_is_a_refusal(tiny, how, outcome):
+    asked = Transcript(requests=[Request([1], refused=True)], outputs=[Output(request=0, **how)])
+    assert verdict(tiny, asked).outcome == outcome
+
+
+def test_tokens_after_an_abort_fail(tiny, right):
+    late = spoiled(asking(right, aborted_at=3), aborted=3, token_steps=range(8))
+    assert "kept coming" in verdict(tiny, late).message
+
+
+def test_the_rank_of_a_token_outside_the_top_is_held_to_the_references(tiny):
+    bare = honest.written(tiny, [Request([1, 2], logprobs=0)], honest.greedily)
+    for rank, outcome in ((1, "passed"), (2, "failed"), (0, "failed")):
+        ranks = [{token: rank} for token in bare[0].tokens]
+        assert verdict(tiny, spoiled(bare, ranks=ranks)).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("counts", "answer"), [((90, 2), "holds"), ((90, 90), "fails"), ((3, 3), "cannot tell")]
+)
+def test_a_server_must_stop_for_a_client_that_has_gone(tiny, right, counts, answer):
+    left = spoiled(
+        asking(right, aborted_at=8, max_tokens=99), aborted=8, finish_reason=None, abandoned=counts
+    )
+    result = verdict(tiny, left)
+    assert (honest.answers(result)["disconnect"], result.inconclusive) == (
+        answer,
+        answer == "cannot tell",
+    )
+
+
 def test_liveness_says_that_it_did_not_compare(tiny, right):
     lax = FLOAT32.but(liveness_only=True)
     result = verdict(tiny, shifted(right, -3), criteria=lax)
@@ -109,6 +160,17 @@ def test_liveness_says_that_it_did_not_compare(tiny, right):
 
 def test_a_wrong_probe_is_a_leak(tiny, right):
     assert verdict(tiny, right, shifted(right, -1).but(role="probe")).findings == ("leak",)
+
+
+def test_a_case_without_its_scenario_does_not_pass(tiny, right):
+    assert verdict(tiny, right.but(role="probe")).outcome == "failed"
+    result = verdict(tiny, right.but(role="baseline"), right.but(role="probe"))
+    assert (result.outcome, result.inconclusive) == ("skipped", True)
+
+
+def test_inconclusive_hides_no_failure(tiny, right):
+    assert verdict(tiny, right, inconclusive="why").message == "inconclusive: why"
+    assert verdict(tiny, shifted(right, -1), inconclusive="why").outcome == "failed"
 
 
 def test_a_test_that_ran_nothing_does_not_pass(tiny):
@@ -152,23 +214,65 @@ def test_a_known_failure_hides_nothing_else(tiny, right):
         assert verdict(tiny, worse, **known).outcome == "failed"
 
 
+@pytest.mark.parametrize("cause", [{}, {"settings": ["logit_bias"]}, {"avoid": ["logit_bias"]}])
+def test_a_known_failure_excuses_a_neighbour_only_for_what_its_cause_does(tiny, right, cause):
+    known = {"known_failures": [KNOWN.but(findings=["token"], **cause)]}
+    plain, first = right.requests[0].but(max_tokens=1), right[0].tokens[0]
+    biased = plain.but(logit_bias={first: -100})
+
+    def outcome(place):
+        both = honest.written(tiny, [plain, biased], lambda row, _: row.argsort()[-place])
+        return verdict(tiny, both, **known).outcome
+
+    assert outcome(2) == "known_failure"  # the plain request got its neighbour's bias
+    assert outcome(3) == "failed"
+
+
+def test_a_known_failure_hides_no_later_transcript(tiny, right):
+    banned = asking(right, logit_bias={right[0].tokens[0]: -100})
+    result = verdict(
+        tiny, banned, shifted(right, -1), known_failures=[KNOWN.but(findings=["token"])]
+    )
+    assert (result.outcome, result.findings) == ("failed", ("logprob",))
+
+
 def test_a_scenario_without_tokens_checks_nothing(tiny, right):
     aborted = spoiled(right, tokens=(), logprobs=None, text="", finish_reason=None, aborted=0)
-    assert verdict(tiny, aborted).checked == "nothing"
+    result = verdict(tiny, asking(aborted, aborted_at=0))
+    assert (result.checked, result.outcome, result.inconclusive) == ("nothing", "skipped", True)
 
 
 def test_limits():
-    def limits(kind="decoder", **fields):
-        return limits_for(FLOAT32.but(**fields), kind, lambda _: Noise(largest=0.25, mean=0.05))
+    def limits(kind="decoder", ratio=None, **fields):
+        return limits_for(FLOAT32.but(**fields), kind, lambda _: Rounding(spread=0.01), ratio)
 
     assert limits(job_probability=0.5).headline == 1e-3
-    assert limits(dtype="float16", backend_probability=0.08).probability == 0.08
-    assert limits(dtype="float16", backend_probability=0.08, job_probability=0.2).probability == 0.2
-    derived = limits(dtype="bfloat16")
-    assert (derived.logprob, derived.mean_logprob) == pytest.approx((2.5, 0.3))
+    card = {"dtype": "float16", "precision": "dlfloat16", "backend_probability": 0.08}
+    assert (limits(**card).headline, limits(**card).logprob) == (0.08, None)
+    assert limits(**card, job_probability=0.2).probability == 0.2
     assert limits(tolerance=Tolerance(logprob=0.5)).origin == "set by the user"
-    assert limits(tolerance=Tolerance(logprob=0.5, pooling=0.1)).headline == 0.5
-    assert limits("embedding", dtype="bfloat16").pooling == 1.0
+    assert limits(dtype="bfloat16", tolerance=Tolerance(logprob=0.5, pooling=0.1)).headline == 0.5
+    assert "set by the user" in limits(precision="bfloat16", precision_by_user=True).origin
+
+    usual = limits(dtype="bfloat16", ratio=1).logprob
+    assert limits(dtype="bfloat16", ratio=2).logprob == pytest.approx(2 * usual)
+    assert limits(dtype="bfloat16", ratio=50).logprob == limits(dtype="bfloat16", ratio=9).logprob
+    noisy = limits(**card, ratio=50)
+    assert (noisy.logprob, noisy.probability) == pytest.approx((50 * usual, 0.08))
+
+
+def test_a_changed_limit_asks_the_reference_nothing_new(tiny):
+    requests = [Request([1, 2], temperature=1.0, top_p=0.9, max_tokens=3)]
+    drawn = honest.written(tiny, requests, honest.greedily)
+    assert verdict(tiny, drawn).outcome == "passed"
+
+    def unreachable(*_):
+        raise AssertionError("the reference was asked")
+
+    folder = locate.on_disk("tiny-llama", None, None)
+    cut_off = Reference(tiny.weights, folder, unreachable, unreachable)
+    looser = FLOAT32.but(tolerance=Tolerance(logprob=0.02))
+    assert verdict(cut_off, drawn, criteria=looser).outcome == "passed"
 
 
 def test_a_small_error_on_every_token_fails_on_the_mean(tiny):
@@ -184,37 +288,23 @@ def test_a_probability_limit(tiny, right):
     assert verdict(tiny, shifted(right, 1.5), criteria=card).outcome == "failed"
 
 
+@pytest.mark.parametrize("values", ["right", "invented"])
+def test_a_top_five_of_junk_fails_under_a_probability_limit(tiny, values):
+    wide = honest.transcript(tiny, logprobs=200)
+    steps = [dict([*step.items()][:1] + [*step.items()][-4:]) for step in wide[0].logprobs]
+    if values == "invented":
+        steps = [{t: v if n == 0 else -5.0 for n, (t, v) in enumerate(s.items())} for s in steps]
+    junk = asking(spoiled(wide, logprobs=steps), logprobs=5)
+    for given in ({"backend_probability": 0.08}, {"tolerance": Tolerance(probability=0.3)}):
+        result = verdict(tiny, junk, criteria=FLOAT32.but(dtype="float16", **given))
+        assert honest.answers(result)["top"] == "fails"
+
+
 def test_embeddings_differ_in_direction_or_norm():
     assert distance([3, 4], [3, 4]) == 0
     assert distance([6, 8], [3, 4]) == pytest.approx(1)
     assert distance([4, 3], [3, 4]) == pytest.approx(math.sqrt(0.08))
     assert distance([3], [3, 4]) == distance([math.nan, 1], [3, 4]) == math.inf
-
-
-_SCHEMA = Constraint(
-    json_schema={"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
-)
-
-
-@pytest.mark.parametrize(
-    ("constraint", "text", "whole", "fine"),
-    [
-        (Constraint(choice=["yes"]), "yes", True, True),
-        (Constraint(choice=["yes"]), "ye", True, False),
-        (Constraint(choice=["yes"]), "ye", False, True),
-        (Constraint(regex="a{3}"), "aaab", True, False),
-        (Constraint(regex="a{3}"), "b", False, False),
-        (_SCHEMA, '{"a": 1}', True, True),
-        (_SCHEMA, "{}", True, False),
-        (_SCHEMA, '{ "a" \n', False, True),
-        (_SCHEMA, '{"a": "x", ', False, False),
-        (_SCHEMA, "{ once upon", False, False),
-        (_SCHEMA, '{"a": 1} and so on', False, False),
-        (_SCHEMA, "Once upon", False, False),
-    ],
-)
-def test_constraints(constraint, text, whole, fine):
-    assert (breach(constraint, text, whole) is None) == fine
 
 
 def test_an_invalid_request_is_an_error_of_the_test():

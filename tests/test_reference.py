@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from tests import honest
-from vllm_spyre_tests import Request
+from vllm_spyre_tests import Output, Request
+from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._data.expected import Query
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._processes import machine
@@ -40,17 +41,18 @@ def test_it_picks_what_generate_picks(references, tiny, copy):
     command = [sys.executable, "-c", _GENERATE, json.dumps(prompt), *folders]
     runs = [json.loads(line) for line in subprocess.check_output(command).splitlines()]
 
-    def picks(folder, tokens, **settings):
-        query = Query(request=Request(prompt, max_tokens=40, **settings), tokens=tokens)
-        (expected,) = references.of(str(folder), None, "decoder", False).expect([query])
-        return [token.pick for token in expected.tokens]
+    def is_right(folder, tokens, **settings):
+        reference = references.of(str(folder), None, "decoder", False)
+        request = Request(prompt, max_tokens=40, logprobs=None, **settings)
+        judge = Judge(honest.FLOAT32, reference)
+        return not judge.wrong_picks(request, Output(request=0, tokens=tokens))
 
     for folder, (plain, _) in zip(folders, runs, strict=True):
-        assert picks(folder, plain) == plain
+        assert is_right(folder, plain)
     plain, penalised = runs[0]
     assert penalised != plain
-    assert picks(copy, penalised) != penalised
-    assert picks(copy, penalised, repetition_penalty=1.8) == penalised
+    assert not is_right(copy, penalised)
+    assert is_right(copy, penalised, repetition_penalty=1.8)
 
 
 def test_a_batch_gives_what_each_query_gives_alone(tiny):
@@ -58,8 +60,9 @@ def test_a_batch_gives_what_each_query_gives_alone(tiny):
         Query(request=Request(range(n)), tokens=range(5, 5 + m))
         for n, m in ((30, 4), (22, 9), (2, 1))
     ]
+    # Another sample is another entry in the cache.
     for query, together in zip(queries, tiny.expect(queries), strict=True):
-        for a, b in zip(tiny.expect([query])[0].tokens, together.tokens, strict=True):
+        for a, b in zip(tiny.expect([query.but(sample=1)])[0].tokens, together.tokens, strict=True):
             assert a.logprobs == pytest.approx(b.logprobs, abs=1e-4)
 
 
@@ -67,7 +70,7 @@ def test_split_characters_become_text_when_they_are_whole(tiny):
     tokens = (*"a🎉".encode(), 258, 0xE6)
     (expected,) = tiny.expect([Query(request=Request([65]), tokens=tokens)])
     assert [token.piece for token in expected.tokens] == ["a", "", "", "", "🎉", "", ""]
-    assert expected.tails == ("", "\ufffd")
+    assert expected.unfinished == ("", "\ufffd")
 
 
 def test_a_hit_loads_nothing(tiny):

@@ -4,23 +4,52 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from vllm_spyre_tests._judge.draws import Draw, check_draws
-from vllm_spyre_tests._reference.sampler import Sampler
 
-from vllm_spyre_tests import Request
-from vllm_spyre_tests._data.expected import Query
+from tests import honest
+from vllm_spyre_tests import Capability, Output, Request
+from vllm_spyre_tests._data.expected import Expected, ExpectedToken
+from vllm_spyre_tests._judge.checks.draws import Drawn, lost_bets
+from vllm_spyre_tests._judge.evidence import Answer, Step
+from vllm_spyre_tests._judge.sampler import Draw, choose
+from vllm_spyre_tests._reference.shortlist import _grouped
 
 LOGITS = np.log([0.4, 0.3, 0.15, 0.1, 0.05]) + 2
 EOS = [0]
 
 
-def accepted(logits=LOGITS, history=(), noise=0.0, bad_words=(), race=None, last=False, **fields):
-    request = Request(fields.pop("prompt", [4]), **fields)
+def accepted(
+    logits=LOGITS,
+    history=(),
+    noise=0.0,
+    bad_words=(),
+    race=None,
+    last=False,
+    reported=None,
+    tail=(),
+    **fields,
+):
+    request = Request(fields.pop("prompt", [4]), bad_words=["a"] * len(bad_words), **fields)
+    normaliser = np.logaddexp.reduce([*logits, *tail])
+    expected = ExpectedToken(
+        logprobs=dict(enumerate(logits - normaliser)),
+        normaliser=normaliser,
+        tail=_grouped(np.array(tail) - normaliser),
+        race=() if race is None else tuple(np.log(race)),
+    )
+    bounds = dict.fromkeys(["bound", "lone_bound", "normaliser_bound"], noise)
 
     def accepts(token):
-        query = Query(request=request, tokens=(*history, token), noise=noise, min_p_last=last)
-        exponentials = None if race is None else lambda _: race
-        return Sampler(query, EOS, bad_words, exponentials).choose(logits, len(history)).accepted
+        output = Output(request=0, tokens=(*history, token))
+        answer = Answer(request=request, output=output, expected=Expected(bad_words=bad_words))
+        step = Step(
+            position=len(history),
+            token=token,
+            reported=reported or {},
+            expected=expected,
+            stretch=1,
+            **bounds,
+        )
+        return choose(answer, step, EOS, last).allowed
 
     return [token for token in range(len(logits)) if accepts(token)]
 
@@ -30,6 +59,8 @@ def accepted(logits=LOGITS, history=(), noise=0.0, bad_words=(), race=None, last
     [
         ({}, [0]),
         ({"noise": 0.15}, [0, 1]),
+        ({"noise": 1, "reported": {0: -1.11, 1: -1.101}, "logprobs": 2}, [1]),
+        ({"noise": 1, "reported": {0: -1.11, 1: -1.11}, "logprobs": 2}, [0, 1, 2]),
         ({"temperature": 1}, [0, 1, 2, 3, 4]),
         ({"temperature": 1, "top_k": 2}, [0, 1]),
         ({"temperature": 1, "top_p": 0.69}, [0, 1]),
@@ -79,6 +110,21 @@ def test_whatever_noise_could_cause_is_accepted(seed, noise, **fields):
         assert set(drawn) <= set(accepted(logits, noise=noise, **fields, **extra))
 
 
+@settings(derandomize=True, max_examples=5, deadline=None, database=None)
+@given(
+    seed=st.integers(0, 10**6),
+    temperature=st.sampled_from([0.5, 2.0]),
+    top_k=st.sampled_from([0, 30]),
+    top_p=st.sampled_from([0.9, 0.5]),
+)
+def test_a_grouped_tail_loses_no_token_and_adds_few(seed, **fields):
+    logits = np.sort(np.random.default_rng(seed).normal(size=400))[::-1]
+    exact = {token for token in accepted(logits, **fields) if token < 40}
+    grouped = set(accepted(logits[:40], tail=logits[40:], **fields))
+    assert exact <= grouped
+    assert len(grouped - exact) <= 1
+
+
 def draws(seed, power=1.0, shared=False, frozen=False):
     random = np.random.default_rng(seed)
     for position in range(80):
@@ -87,15 +133,53 @@ def draws(seed, power=1.0, shared=False, frozen=False):
         noise = random.exponential(size=(4, 200))
         for row in range(4):
             token = 0 if frozen else int((mass**power / noise[0 if shared else row]).argmax())
-            yield Draw(row, position, position, token, mass[:token].sum(), mass[token], 0.002, "")
+            draw = Draw(
+                before=mass[:token].sum(),
+                mass=mass[token],
+                after=mass[token + 1 :].sum(),
+                slack=0.002,
+                sharp=True,
+            )
+            yield Drawn(draw=draw, token=token, row=row, position=position, step=position)
 
 
 def test_right_draws_raise_no_alarm():
-    assert not [finding for seed in range(40) for finding in check_draws(list(draws(seed)))]
+    assert not [finding for seed in range(40) for finding in lost_bets(list(draws(seed)))]
 
 
 @pytest.mark.parametrize(
     "fault", [{"power": 1.6}, {"power": 0.6}, {"shared": True}, {"frozen": True}]
 )
 def test_wrong_draws_are_caught(fault):
-    assert all(list(check_draws(list(draws(seed, **fault)))) for seed in range(5))
+    assert all(list(lost_bets(list(draws(seed, **fault)))) for seed in range(5))
+
+
+def test_a_cold_row_that_is_sampled_hot_fails(tiny):
+    cold = [Request([1, 2], temperature=0.05, max_tokens=6)]
+    right = honest.written(tiny, cold, honest.at_temperature(0.05))
+    assert honest.verdict(tiny, right).outcome == "passed"
+    for seed in range(5):
+        hot = honest.written(tiny, cold, honest.at_temperature(2.0, seed))
+        assert honest.verdict(tiny, hot).findings == ("distribution",)
+
+
+def test_seeded_draws_are_judged_without_replay(tiny):
+    seeded = [Request([1, 2], temperature=1.0, seed=3, max_tokens=12)]
+    least_likely = honest.written(tiny, seeded, lambda row, _: row.argmin())
+    assert honest.verdict(tiny, least_likely).findings == ("distribution",)
+
+    right = honest.written(tiny, seeded, honest.at_temperature(1.0))
+    twins = right.but(requests=seeded * 9, outputs=[right[0].but(request=n) for n in range(9)])
+    assert honest.answers(honest.verdict(tiny, twins)).items() >= {
+        ("seeds", "holds"),
+        ("draws", "holds"),
+    }
+    apart = honest.written(tiny, seeded * 2, honest.at_temperature(1.0))
+    assert honest.answers(honest.verdict(tiny, apart))["seeds"] == "fails"
+
+
+def test_a_seed_of_minus_one_is_no_seed(tiny):
+    requests = [Request([1, 2], temperature=1.0, seed=-1, max_tokens=4)] * 2
+    drawn = honest.written(tiny, requests, honest.at_temperature(1.0))
+    replayed = honest.FLOAT32.but(capabilities=[Capability.SEEDED_REPLAY])
+    assert honest.verdict(tiny, drawn, criteria=replayed).outcome == "passed"

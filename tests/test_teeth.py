@@ -42,7 +42,7 @@ def run(tmp_path, scratch):
 
 def test_every_fault_of_the_bank_still_applies(plugin):
     assert len(FAULTS) >= 20
-    for fault in FAULTS.values():
+    for fault in (fault for fault in FAULTS.values() if fault.plugin == "vllm-spyre"):
         original = (plugin / fault.file).read_text()
         with planted(fault, plugin):
             changed = (plugin / fault.file).read_text()

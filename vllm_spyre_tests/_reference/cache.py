@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_spyre_tests._data.files import write_atomically
 
-_SHELVES = 128
+_SHELVES = 64
 
 
 class Cache:
@@ -42,7 +42,7 @@ class Cache:
 
     def _path(self, question: Any) -> Path:
         key = _digest(json.dumps(question, sort_keys=True))
-        return self._folder / key[:2] / key
+        return self._folder / f"{int(key, 16) % _SHELVES:02x}" / key
 
 
 def _digest(text: str) -> str:

@@ -1,0 +1,74 @@
+"""The verdict in 16 bits, on the reference's numbers with noise of a known size added."""
+
+import numpy as np
+import pytest
+
+from tests import honest
+from vllm_spyre_tests import Request
+
+NINE_BITS = honest.FLOAT32.but(dtype="float16", precision="dlfloat16")
+CARD = NINE_BITS.but(backend_probability=0.08)
+GREEDY = [Request([257, 40 + n, 70], max_tokens=16, logprobs=20) for n in range(2)]
+
+
+@pytest.fixture
+def judged(tiny):
+    unit, random = tiny.typical_rounding("dlfloat16").spread, np.random.default_rng(0)
+
+    def noisy(size, slope=1.0):
+        return lambda row: slope * row + random.normal(0, size * unit, len(row))
+
+    def verdict(
+        requests=GREEDY, pick=honest.greedily, *, usual=1, size=None, slope=1, criteria=NINE_BITS
+    ):
+        singles = [Request([257, 65, 66, n], max_tokens=1, logprobs=20) for n in range(12)]
+        calibration = honest.written(tiny, singles, honest.greedily, noisy(usual))
+        scenario = honest.written(tiny, requests, pick, noisy(size or usual, slope))
+        return honest.verdict(
+            tiny, scenario, criteria=criteria, calibration=calibration.but(role="calibration")
+        )
+
+    return verdict
+
+
+def test_the_scale_is_the_engines_own(judged):
+    for usual in (1, 2.5):
+        result = judged(usual=usual)
+        assert result.outcome == "passed"
+        assert result.limits.noise_ratio == pytest.approx(usual, rel=0.3)
+    assert honest.answers(judged(usual=0.8, size=2.5))["arithmetic"] == "fails"
+
+
+def test_a_fault_that_is_everywhere_buys_no_tolerance(judged):
+    result = judged(usual=6)
+    assert (result.outcome, honest.answers(result)["noise"]) == ("failed", "fails")
+
+
+def test_a_noisy_card_is_reported_and_still_judged(judged):
+    result = judged(usual=6, criteria=CARD)
+    assert (result.outcome, result.limits.headline) == ("passed", 0.08)
+    assert result.limits.noise_ratio > 4
+    assert judged(usual=1, size=6, criteria=CARD).outcome == "failed"
+
+
+def test_a_slope_shows_under_the_noise(judged):
+    long = [request.but(max_tokens=32) for request in GREEDY]
+    answers = honest.answers(judged(long, usual=2, slope=1.015))
+    assert (answers["arithmetic"], answers["slope"]) == ("holds", "fails")
+
+
+def test_the_sampler_is_judged_by_the_engines_own_logprobs(judged):
+    def penalised(penalty):
+        return lambda row, said: (row - penalty * np.bincount(said, minlength=len(row))).argmax()
+
+    requests = [r.but(frequency_penalty=-2.0, logprobs=259) for r in GREEDY]
+    assert judged(requests, penalised(-2.0), usual=3).outcome == "passed"
+    result = judged(requests, penalised(-1.8), usual=3)
+    assert (result.findings, result.diagnosis.area) == (("token",), "sampler")
+
+
+def test_draws_that_nothing_can_be_said_of_are_inconclusive(judged):
+    blind = [Request([257, 40], temperature=0.3, logprobs=None)]
+    assert judged(blind, honest.at_temperature(0.3), usual=3).inconclusive
+    seen = [blind[0].but(logprobs=259)]
+    assert judged(seen, honest.at_temperature(0.3), usual=3).outcome == "passed"
