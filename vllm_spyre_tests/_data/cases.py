@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 
 from vllm_spyre_tests._data.base import Record
 from vllm_spyre_tests._data.errors import suggest
-from vllm_spyre_tests._data.files import FORMAT
+from vllm_spyre_tests._data.files import RECORDING_FORMAT
 from vllm_spyre_tests._data.scenarios import SETTINGS
 from vllm_spyre_tests._data.terms import Capability, Dtype, Kind, Mode, Shapes, Tolerance
 from vllm_spyre_tests._data.transcripts import EngineFacts, Transcript
@@ -117,7 +117,7 @@ class Criteria(Record):
 class Case(Record):
     """One test on one engine: what ran, what it is held to, and how the test ended."""
 
-    format: int = FORMAT
+    format: int = RECORDING_FORMAT
     id: str
     backend: str
     mode: str

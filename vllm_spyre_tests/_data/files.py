@@ -15,7 +15,9 @@ from vllm_spyre_tests._data.base import R, Record, validate
 from vllm_spyre_tests._data.errors import UsageError
 
 FORMAT = 1
-"""The version of every stored format."""
+"""The version of configuration files, scenario files and `report.json`."""
+RECORDING_FORMAT = 2
+"""The version of transcripts and `run.json`. Every earlier one still loads."""
 
 SIZE_LIMITS_MIB = {"configuration": 1, "prompt": 16, "scenario": 16, "transcript": 128}
 
@@ -43,11 +45,17 @@ def read_text(path: Path, kind: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def check_format(version: object, path: Path) -> None:
-    if version != FORMAT:
+def check_format(version: object, path: Path, newest: int = FORMAT) -> None:
+    readable = range(1, newest + 1)
+    if version not in readable:
+        known = " and ".join(map(str, readable))
         raise UsageError(
-            f"{path}: 'format' is {version!r}, and this version of the kit reads format {FORMAT}"
+            f"{path}: 'format' is {version!r}, and this version of the kit reads format {known}"
         )
+
+
+def _newest_format(record: type[Record]) -> int:
+    return int(record.model_fields["format"].default)
 
 
 def load(record: type[R], path: Path, kind: str) -> R:
@@ -58,14 +66,15 @@ def load(record: type[R], path: Path, kind: str) -> R:
         raise UsageError(f"{path}: this {kind} file is not valid JSON: {error}") from None
     if not isinstance(data, dict):
         raise UsageError(f"{path}: a {kind} file holds one JSON object")
-    check_format(data.get("format"), path)
+    check_format(data.get("format"), path, _newest_format(record))
     return validate(record, data, path)
 
 
 def save(record: Record, path: Path) -> None:
-    """Write a versioned JSON file. Fields at their default are left out."""
+    """Write a JSON file in the record's newest format. Fields at their default are left out."""
     fields = json.loads(record.model_dump_json(exclude_defaults=True, by_alias=True))
-    write_atomically(path, json.dumps({"format": FORMAT} | fields) + "\n")
+    fields.pop("format", None)
+    write_atomically(path, json.dumps({"format": _newest_format(type(record))} | fields) + "\n")
 
 
 def write_atomically(path: Path, text: str | Iterable[str]) -> None:
