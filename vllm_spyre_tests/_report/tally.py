@@ -11,7 +11,17 @@ from vllm_spyre_tests._data.cases import Case
 from vllm_spyre_tests._data.verdicts import Limits, Verdict
 
 _DETAILED_FAILURES = 40
-OUTCOMES = ("passed", "failed", "known_failure", "skipped")
+OUTCOMES = ("passed", "failed", "known_failure", "inconclusive", "skipped")
+"""As they are shown. In `report.json` an inconclusive case is one of the skipped."""
+
+
+def is_checked(verdict: Verdict) -> bool:
+    """It ran to a verdict on some token, or did all that a run without a comparison can do."""
+    if verdict.checked == "recorded":
+        return True
+    if verdict.outcome == "skipped":
+        return False
+    return verdict.checked == "liveness" or verdict.tokens_checked > 0
 
 
 @dataclass
@@ -53,11 +63,18 @@ class Row:
 
 
 class Tally:
+    """Counts by engine, the first failures in full, and what every report must say."""
+
     def __init__(self) -> None:
         self._rows: dict[tuple[str, str, str, str], Row] = {}
         self._spool = tempfile.SpooledTemporaryFile(2**20, "w+")  # noqa: SIM115
         self.failures: list[Verdict] = []
         self.known: Counter[str] = Counter()
+        self.inconclusive: Counter[str] = Counter()
+        """How many cases each reason left inconclusive."""
+        self.left: list[str] = []
+        """The ids of the planned tests that have no case."""
+        self.checked_something = False
         self.notices: dict[str, None] = {}
         self.versions: dict[str, str] = {}
         self.settings: dict[str, dict[str, Any]] = {}
@@ -67,9 +84,12 @@ class Tally:
         row = self._rows.setdefault(
             key, Row(verdict.backend, verdict.mode, verdict.model, verdict.variant)
         )
-        row.outcomes[verdict.outcome] += 1
+        row.outcomes["inconclusive" if verdict.inconclusive else verdict.outcome] += 1
+        self.checked_something |= is_checked(verdict)
         row.tokens += verdict.tokens_checked
-        if verdict.outcome != "skipped" or verdict.checked == "recorded":
+        if verdict.inconclusive:
+            self.inconclusive[verdict.message.partition("\n")[0]] += 1
+        elif verdict.outcome != "skipped" or verdict.checked == "recorded":
             row.checked.add(verdict.checked)
         else:
             row.skip_reason = verdict.message
@@ -89,14 +109,29 @@ class Tally:
         return [self._rows[key] for key in sorted(self._rows)]
 
     @property
-    def summary(self) -> dict[str, int]:
+    def counts(self) -> dict[str, int]:
+        """Each case is in one of these."""
         counts = {name: sum(row.outcomes[name] for row in self._rows.values()) for name in OUTCOMES}
         counts["known_failures"] = counts.pop("known_failure")
-        return counts | {"tokens_checked": sum(row.tokens for row in self._rows.values())}
+        return counts
 
     @property
-    def checked_something(self) -> bool:
-        return any(row.checked - {"nothing"} for row in self._rows.values())
+    def summary(self) -> dict[str, int]:
+        """For `report.json`, whose `skipped` includes the inconclusive."""
+        summary = self.counts
+        summary["skipped"] += summary["inconclusive"]
+        return summary | {"tokens_checked": sum(row.tokens for row in self._rows.values())}
+
+    def why_nothing(self) -> str:
+        """For a run that checked nothing."""
+        if not self._rows:
+            return "there is no case"
+        ran = {name for name, count in self.counts.items() if count} - {"skipped"}
+        if not ran:
+            return "every test skipped"
+        if ran == {"inconclusive"} and self.summary["tokens_checked"]:
+            return "every test that ran was inconclusive"
+        return "no token was checked"
 
     def cases(self) -> Iterator[str]:
         """Each case's entry in `report.json`."""

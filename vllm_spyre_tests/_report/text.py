@@ -4,15 +4,17 @@ import contextlib
 import io
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_spyre_tests._report.tally import OUTCOMES, Row, Tally
 
 HEADINGS = (
-    *("backend", "mode", "model", "passed", "failed", "known", "skipped"),
+    *("backend", "mode", "model", "passed", "failed", "known", "inconclusive", "skipped"),
     *("tokens", "max error", "limit", "headroom"),
 )
+_LEFT_BY_ID = 12
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -24,7 +26,9 @@ def harmless(text: str) -> str:
 
 
 def cells(row: Row) -> list[str]:
-    model = row.model.rpartition("/")[2] + f" ({row.variant})" * bool(row.variant)
+    model = row.model.rpartition("/")[2]
+    if row.variant:
+        model += f" ({row.variant})"
     counts = [str(row.outcomes[outcome]) for outcome in OUTCOMES]
     return [row.backend, row.mode, model, *counts, str(row.tokens), *row.figures()]
 
@@ -49,10 +53,28 @@ def terminal(tally: Tally) -> str:
     return harmless("\n".join([*lines, *footnotes, *_remarks(tally)]))
 
 
+def totals(tally: Tally) -> str:
+    figures = tally.counts | {"tokens_checked": tally.summary["tokens_checked"]}
+    return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in figures.items())
+
+
+def _left(ids: list[str]) -> str:
+    """A few by id, and many by the name of their function."""
+    names = [name.rpartition("::")[2] for name in ids]
+    if len(names) > _LEFT_BY_ID:
+        functions = Counter(name.partition("[")[0] for name in names)
+        names = [f"{name} ({count})" for name, count in functions.items()]
+    return f"NOT A WHOLE RUN: {len(ids)} test(s) left: {', '.join(names)}"
+
+
 def _remarks(tally: Tally) -> Iterator[str]:
     yield from (
         f"known failure in {n} test(s): {reason}" for reason, n in sorted(tally.known.items())
     )
+    for reason, count in sorted(tally.inconclusive.items()):
+        yield f"inconclusive in {count} test(s): {reason}"
+    if tally.left:
+        yield _left(tally.left)
     yield from (f"NOTICE: {notice}" for notice in tally.notices)
     if path := tally.versions.get("plugin_path"):
         yield f"plugin: {path}"
