@@ -29,11 +29,15 @@ from vllm_spyre_tests._processes.services import IMPORTED, ServiceEnd
 from vllm_spyre_tests._processes.wire import Wire
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_LAST_GRACE = 2.5
+"""Seconds for the children that are still there when the run is over."""
 _attempted: set[str] = set()
 
 
 @dataclass
 class _Child:
+    """A running child, and the client that it lives for."""
+
     pid: int
     client: Wire
     grace: float
@@ -43,23 +47,24 @@ class _Child:
 
 
 class _Launcher:
+    """The loop that accepts orders, stops children and reaps them."""
+
     def __init__(self, end: ServiceEnd) -> None:
         self._end = end
         self._children: dict[int, _Child] = {}
         self._selector = selectors.DefaultSelector()
         self._selector.register(end.listener, selectors.EVENT_READ)
-        self._closing = False
 
     def serve(self) -> NoReturn:
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_closing", True))
+        signal.signal(signal.SIGTERM, self._end.dismiss)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphaned grandchildren come here, not to init
-        while not (self._closing or self._end.abandoned()):
+        while not self._end.abandoned():
             self._turn()
         self._selector.unregister(self._end.listener)
         self._end.listener.close()
         for child in self._children.values():
             self._stop(child)
-        deadline = time.monotonic() + 6
+        deadline = time.monotonic() + _LAST_GRACE
         while self._children and time.monotonic() < deadline:
             self._turn()
         _kill(psutil.Process().children(recursive=True))
@@ -177,6 +182,7 @@ def _preload(end: ServiceEnd, modules: list[str]) -> None:
     def leave_if_abandoned() -> None:
         while not loaded.wait(0.2):
             if end.abandoned():
+                _kill(psutil.Process().children(recursive=True))
                 end.leave()
 
     watcher = threading.Thread(target=leave_if_abandoned)

@@ -23,6 +23,8 @@ _LONGEST_SOCKET_FOLDER = 70
 
 
 class Service:
+    """The owner's handle on a service, which it starts."""
+
     def __init__(self, module: str, arguments: Sequence[str], env: Mapping[str, str]) -> None:
         short = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER
         self.folder = Path(tempfile.mkdtemp(prefix="vllm-tests-", dir=None if short else "/tmp"))
@@ -83,9 +85,15 @@ class ServiceEnd:
         self.owner = int(owner)
         self.listener = socket.socket(fileno=int(listener))
         self.folder = Path(folder)
+        self._dismissed = False
+
+    def dismiss(self, *_: object) -> None:
+        """A signal handler, for a service that has clean-up to do."""
+        self._dismissed = True
 
     def abandoned(self) -> bool:
-        return os.getppid() != self.owner
+        """The owner has died, or has no more use for it."""
+        return self._dismissed or os.getppid() != self.owner
 
     def leave(self) -> NoReturn:
         shutil.rmtree(self.folder, ignore_errors=True)

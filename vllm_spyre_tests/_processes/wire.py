@@ -7,6 +7,8 @@ from typing import Any
 
 
 class Wire:
+    """One end of a connection."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self._buffer = bytearray()

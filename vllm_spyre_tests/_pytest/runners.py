@@ -25,11 +25,15 @@ _DTYPES = {"float": "float32", "half": "float16"}
 
 @dataclass(frozen=True)
 class Logprob:
+    """Stands in for vLLM's class of this name."""
+
     logprob: float
     rank: int
 
 
 class Runners:
+    """Makes the runners of one session, which share its services."""
+
     def __init__(self, config: pytest.Config) -> None:
         with usage_errors():
             self._settings = settings_of(config)
@@ -85,6 +89,8 @@ class Runners:
 
 
 class _Runner:
+    """What both runners need: prompts in any of vLLM's forms, as requests."""
+
     def __init__(self, host: EngineHost, target: Target) -> None:
         self._host, self._target = host, target
         self._reference = host.reference(target)
@@ -152,6 +158,8 @@ class HfRunner(_Runner):
 
 
 class VllmRunner(_Runner):
+    """An engine in a child process, which stops when the `with` block ends."""
+
     def generate_greedy(self, prompts: Sequence[Any], max_tokens: int) -> Greedy:
         requests = self._requests(prompts, max_tokens, None)
         starts = [self._reference.decode(request.prompt, skip_special=True) for request in requests]
