@@ -47,6 +47,10 @@ class Result:
     def outcomes(self):
         return {case["id"].rpartition("::")[2]: case["outcome"] for case in self.report["cases"]}
 
+    @property
+    def manifest(self):
+        return json.loads((self.folder / "run.json").read_text())
+
     def case(self, name):
         (case,) = [case for case in self.report["cases"] if name in case["id"]]
         return case

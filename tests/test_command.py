@@ -21,6 +21,9 @@ BASIC = ("-m", "basic")
         (["check", "--config", "absent.toml"], "absent.toml"),
         (["check", "--record-only", "--model", "tiny-llama"], "--report"),
         (["check", "--base-url", "http://user:secret@127.0.0.1:1"], "VLLM_API_KEY"),
+        (["check", "--resume", *ONE_ENGINE], "--report"),
+        (["check", "--resume", *ONE_ENGINE, "--report", "absent"], "no run to resume"),
+        (["check", "--budget", "0"], "positive number"),
         (["fuzz", "--minutes", "-1"], "positive number"),
         (["judge", "."], "transcripts"),
         (["replay", "absent.json"], "absent.json"),
@@ -63,6 +66,16 @@ def test_doctor_says_where_each_setting_came_from(kit):
     assert "vllm-spyre-tests.toml [hardware.cpu] override" in result.output
     assert "vllm-spyre 1.10.0" in result.output
     assert kit("doctor", "--backend", "sendnn", AIU_WORLD_SIZE="0").code == 1
+
+
+def test_doctor_shows_the_plan_without_the_network(kit):
+    kit.write("vllm-spyre-tests.toml", 'models = [{ id = "tiny-llama", tests = "basic" }]')
+    result = kit("doctor", "--mode", "static,prefix")
+    assert "2 engine(s) to start, for 2 test(s)" in result.output
+    assert "eager-prefix-tiny-llama: 1 test(s)" in result.output
+    result = kit("doctor", "--model", "nobody/absent", HF_ENDPOINT="http://127.0.0.1:1")
+    assert "not known from what is on this machine" in result.output
+    assert "HF_HUB_OFFLINE is set" in result.output
 
 
 def test_eager_is_held_to_float32_on_a_bfloat16_checkpoint(warm):

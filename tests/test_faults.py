@@ -80,6 +80,28 @@ def test_nothing_outlives_a_killed_run(kit, name, marks, extra):
     assert kit("judge", "report", report=None).code == 2
 
 
+_STUBBORN = """
+import pathlib, time
+
+def test_never_ends(engine):
+    while True:
+        try:
+            pathlib.Path("waiting").touch()
+            time.sleep(600)
+        except KeyboardInterrupt:
+            pass
+"""
+
+
+def test_a_worker_that_will_not_stop_is_not_waited_for(warm):
+    """xdist alone would wait for 10 s, whatever the machine's speed."""
+    process = warm.start("check", *ONE_ENGINE, warm.write("test_it.py", HEADER + _STUBBORN), "-n1")
+    wait_for((warm.folder / "waiting").exists)
+    process.terminate()
+    assert process.wait(9.5) == 2
+    wait_for(lambda: not warm.processes(), seconds=10)
+
+
 def _lives(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE

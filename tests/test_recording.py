@@ -70,6 +70,49 @@ def test_a_damaged_or_missing_transcript_is_never_green(warm, recorded):
     assert warm("judge", recorded).code == 2
 
 
+@pytest.mark.parametrize("stored_format", [1, 2])
+@pytest.mark.parametrize("damage", ["no run.json", "a duplicate"])
+def test_judge_wants_every_case_by_id(warm, recorded, stored_format, damage):
+    if stored_format == 1:
+        recorded = shutil.copytree(STORED / "format-1" / "run", warm.folder / "old")
+    first, second = sorted(recorded.glob("transcripts/*"))
+    if damage == "a duplicate":
+        shutil.copy(first, second)
+    else:
+        (recorded / "run.json").unlink()
+    result = warm("judge", recorded)
+    assert (result.code, result.report["complete"]) == (2, False)
+    assert ("are missing" if damage == "a duplicate" else "no run.json") in result.output
+
+
+def test_recordings_are_format_2_and_the_report_is_format_1(warm):
+    result = warm("judge", STORED / "format-1" / "run")
+    written = [result.folder / "run.json", *result.folder.glob("transcripts/*")]
+    assert [json.loads(path.read_text())["format"] for path in written] == [2, 2, 2]
+    assert result.report["format"] == 1
+    assert warm("judge", result.folder, report=None).code == 0
+    written[0].write_text('{"format": 3}')
+    assert "reads format 1 and 2" in warm("judge", result.folder, report=None).output
+
+
+def test_inconclusive_cases_are_shown_apart(warm, tiny):
+    folder, reason = ReportFolder(warm.folder / "run", print), "the setting changed no token"
+    endings = {"passes": {}, "skips": {"skipped": "no room"}, "unsure": {"inconclusive": reason}}
+    for name, ending in endings.items():
+        folder.save(honest.case(tiny, honest.transcript(tiny), id=name, **ending))
+    folder.finish(Tally(), complete=True)
+    result = warm("judge", "run", GITHUB_STEP_SUMMARY=str(warm.folder / "job.md"))
+    summary = result.report["summary"]
+    assert (summary["passed"], summary["inconclusive"], summary["skipped"]) == (1, 1, 2)
+    assert [case["inconclusive"] for case in result.report["cases"]] == [False, False, True]
+    page = (result.folder / "report.html").read_text()
+    assert "1 inconclusive, 1 skipped" in result.output.splitlines()[-1]
+    assert "1 inconclusive, 1 skipped" in page
+    job = (warm.folder / "job.md").read_text()
+    assert "| 1 | 0 | 0 | 1 | 1 |" in job
+    assert all(reason in shown for shown in (result.output, page, job))
+
+
 def test_files_stored_in_format_1_still_open(warm):
     result = warm("judge", STORED / "format-1" / "run")
     assert (result.code, sorted(result.outcomes.values())) == (0, ["known_failure", "passed"])

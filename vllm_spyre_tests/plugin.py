@@ -7,8 +7,13 @@ from vllm_spyre_tests._processes import machine as _machine
 from vllm_spyre_tests._pytest import collection as _collection
 from vllm_spyre_tests._pytest import execution as _execution
 from vllm_spyre_tests._pytest import run as _run
+from vllm_spyre_tests._pytest.budget import Budget as _Budget
+from vllm_spyre_tests._pytest.items import test_name as _test_name
 from vllm_spyre_tests._pytest.options import SUITE as _SUITE
+from vllm_spyre_tests._pytest.own_inputs import OwnInputs as _OwnInputs
+from vllm_spyre_tests._pytest.preview import Preview as _Preview
 from vllm_spyre_tests._pytest.reporting import Reporting as _Reporting
+from vllm_spyre_tests._pytest.workers import Workers as _Workers
 from vllm_spyre_tests._runs.engine import Engine as _Engine
 from vllm_spyre_tests._runs.prompts import Prompts as _Prompts
 from vllm_spyre_tests._runs.recording import Recording as _Recording
@@ -40,10 +45,19 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     with _run.usage_errors():
         run = config.stash[_run.KEY] = _run.Run(config)
-    for part in (run, _collection.Collection(run), _execution.Execution(run)):
-        config.pluginmanager.register(part)
+    parts: list[object] = [
+        run,
+        _collection.Collection(run),
+        _OwnInputs(run),
+        _execution.Execution(run),
+        _Budget(run),
+    ]
     if not run.is_worker:
-        config.pluginmanager.register(_Reporting(run))
+        parts += [_Reporting(run), _Workers(run)]
+    if run.from_front and config.option.collectonly:
+        parts.append(_Preview())
+    for part in parts:
+        config.pluginmanager.register(part)
 
 
 @pytest.fixture
@@ -60,4 +74,4 @@ def engine(_vllm_recording: _Recording) -> _Engine:
 @pytest.fixture
 def prompts(request: pytest.FixtureRequest, _vllm_recording: _Recording) -> _Prompts:
     """Token ids for the model under test."""
-    return _Prompts(_vllm_recording.reference, _collection.test_name(request.node))
+    return _Prompts(_vllm_recording.reference, _test_name(request.node))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from vllm_spyre_tests._cli.common import say, settings_from
 from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.files import cache_folder
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._processes import machine
@@ -27,16 +28,18 @@ _CHOOSES_PROCESSES = re.compile(
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.resume and arguments.watch:
+        raise UsageError("--resume needs the plugin as it was, so it cannot go with --watch")
     settings = settings_from(arguments)
     targets = [target for target in plan(settings, say) if not target.skip_reason]
     given = [*arguments.rest, *os.environ.get("PYTEST_ADDOPTS", "").split()]
     if any(map(_ONLY_LOOKS.match, given)):
-        return run_pytest(_pytest_arguments(arguments), Services())
+        return run_pytest(forwarded(arguments), Services())
     chosen = any(map(_CHOOSES_PROCESSES.match, given))
     workers = 1 if chosen or arguments.watch else _workers(settings, targets)
     pytest_arguments = [
         *(["-n", str(workers)] if workers > 1 else []),
-        *_pytest_arguments(arguments),
+        *forwarded(arguments),
     ]
     services = Services(workers)
     try:
@@ -68,13 +71,14 @@ def run_pytest(arguments: Sequence[str], services: Services) -> int:
     return pytest.main([*fixed, *plugin, *arguments])
 
 
-def _pytest_arguments(arguments: argparse.Namespace) -> list[str]:
-    forwarded = []
+def forwarded(arguments: argparse.Namespace, prefix: str = "--vllm-") -> list[str]:
+    """The options that were given, as a command line again."""
+    words = []
     for name in OPTIONS:
-        value = getattr(arguments, name.replace("-", "_"))
+        value = getattr(arguments, name.replace("-", "_"), None)
         for item in value if isinstance(value, list) else filter(None, [value]):
-            forwarded.append(f"--vllm-{name}" if item is True else f"--vllm-{name}={item}")
-    return [*forwarded, *arguments.rest]
+            words.append(f"{prefix}{name}" if item is True else f"{prefix}{name}={item}")
+    return [*words, *arguments.rest]
 
 
 def _workers(settings: Settings, targets: list[Target]) -> int:

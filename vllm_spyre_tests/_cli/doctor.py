@@ -1,13 +1,16 @@
-"""`doctor`: what would run here, and what is wrong. It starts nothing and needs no network."""
+"""`doctor`: what would run here, and what is wrong. It starts no engine and needs no network."""
 
 import argparse
 import importlib.util
 import os
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_spyre_tests._backends import cards, registry
 from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
+from vllm_spyre_tests._cli.check import forwarded
 from vllm_spyre_tests._cli.common import settings_from
 from vllm_spyre_tests._config.models import Model
 from vllm_spyre_tests._config.settings import Settings
@@ -16,6 +19,7 @@ from vllm_spyre_tests._data.files import cache_folder
 from vllm_spyre_tests._data.terms import POOLING_KINDS
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._processes import machine
+from vllm_spyre_tests._pytest.options import PLAN_PREFIX
 from vllm_spyre_tests._report.text import harmless
 from vllm_spyre_tests._runs.planning import shapes_of
 from vllm_spyre_tests._runs.recording import versions
@@ -32,6 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     }
     for backend in {backend.hardware: backend for backend in settings.backends}.values():
         sections[f"Models on {backend.hardware}"] = _models(settings, backend, problems)
+    sections["Plan of `check`"] = _plan(arguments)
     for title, lines in sections.items():
         print(harmless("\n  ".join([title, *lines])))
     print(harmless("\n  ".join(["Problems", *(dict.fromkeys(problems) or ["none"])])))
@@ -94,6 +99,23 @@ def _models(settings: Settings, backend: Backend, problems: list[str]) -> Iterat
             )
             if problem := backend.shape_problem(setup):
                 problems.append(f"the shapes of {entry.id}: {problem}")
+
+
+def _plan(arguments: argparse.Namespace) -> Iterator[str]:
+    """From a process of its own, which is kept off the network."""
+    check = [sys.executable, "-P", "-m", "vllm_spyre_tests", "check", "--collect-only", "-q"]
+    result = subprocess.run(
+        [*check, *forwarded(arguments, prefix="--")],
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    lines = [line for line in result.stdout.splitlines() if line.startswith(PLAN_PREFIX)]
+    yield from (line.removeprefix(PLAN_PREFIX) for line in lines)
+    if not lines:
+        cause = result.stderr.strip().rpartition("\n")[2].removeprefix("ERROR: ")
+        yield f"not known from what is on this machine: {cause}"
 
 
 def _state(settings: Settings, model: Model, problems: list[str]) -> str:

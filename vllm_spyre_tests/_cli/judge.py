@@ -13,7 +13,8 @@ from vllm_spyre_tests._data.cases import Case, Weights
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._reference.client import Reference
 from vllm_spyre_tests._report import text
-from vllm_spyre_tests._report.folder import MANIFEST, TRANSCRIPTS, Manifest, ReportFolder
+from vllm_spyre_tests._report.folder import MANIFEST, TRANSCRIPTS, ReportFolder, transcripts_in
+from vllm_spyre_tests._report.manifest import Manifest
 from vllm_spyre_tests._report.tally import Tally
 from vllm_spyre_tests._runs.references import References
 from vllm_spyre_tests._runs.services import Services
@@ -24,8 +25,8 @@ def run(arguments: argparse.Namespace) -> int:
     here = Path.cwd()
     folders = list(dict.fromkeys(path_from(name, here).resolve() for name in arguments.folders))
     tally, services = Tally(), Services()
-    gaps = [gap for folder in folders if (gap := _gap(folder))]
-    tally.notices |= dict.fromkeys(gaps)
+    manifests = {folder: _manifest(folder) for folder in folders}
+    present: dict[Path, list[str]] = {folder: [] for folder in folders}
     report = None
     if arguments.report:
         path = path_from(arguments.report, here)
@@ -39,9 +40,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     refusals: dict[str, None] = {}
     try:
-        for path in (path for folder in folders for path in _transcripts(folder)):
+        for folder, path in ((f, path) for f in folders for path in transcripts_in(f)):
             try:
                 case = files.load(Case, path, "transcript")
+                present[folder].append(case.id)
                 if case.transcripts and not case.weights:
                     raise UsageError(f"{path}: it does not say which weights were recorded")
                 examiner = Judge(case.criteria, reference(case.weights)) if case.weights else None
@@ -57,35 +59,47 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         services.close()
 
+    gaps = []
+    for folder, manifest in manifests.items():
+        if manifest:
+            tally.left += manifest.missing(present[folder])
+        if gap := _gap(folder, manifest, present[folder]):
+            gaps.append(gap)
+    tally.notices |= dict.fromkeys(gaps)
     tally.notices |= dict.fromkeys(f"not judged: {refusal}" for refusal in refusals)
     print(text.terminal(tally))
-    print(", ".join(f"{count} {name.replace('_', ' ')}" for name, count in tally.summary.items()))
+    if not tally.checked_something:
+        print(f"Nothing was checked: {tally.why_nothing()}.")
+    print(text.totals(tally))
     text.write_job_summary(tally)
     if report:
         finish = report.write_reports if report.path.resolve() in folders else report.finish
         finish(tally, not (gaps or refusals))
     if refusals:
         raise UsageError(next(iter(refusals)))
-    return exit_code(tally, report) or (exits.INCOMPLETE if gaps else exits.PASSED)
+    code = exit_code(tally, report)
+    return exits.INCOMPLETE if gaps and code in (exits.PASSED, exits.NOTHING_CHECKED) else code
 
 
-def _transcripts(folder: Path) -> list[Path]:
-    return sorted((folder / TRANSCRIPTS).glob("[!.]*.json"))
-
-
-def _gap(folder: Path) -> str | None:
-    """Why this folder is less than a whole run, if it is."""
-    if not ((folder / TRANSCRIPTS).is_dir() or (folder / MANIFEST).is_file()):
+def _manifest(folder: Path) -> Manifest | None:
+    if (folder / MANIFEST).is_file():
+        return files.load(Manifest, folder / MANIFEST, "transcript")
+    if not (folder / TRANSCRIPTS).is_dir():
         raise UsageError(
             f"{folder}: there is no {TRANSCRIPTS} folder here. Give what --report wrote"
         )
-    if not (folder / MANIFEST).is_file():
-        return None
-    manifest = files.load(Manifest, folder / MANIFEST, "transcript")
+    return None
+
+
+def _gap(folder: Path, manifest: Manifest | None, present: list[str]) -> str | None:
+    """Why this folder is less than a whole run, if it is."""
+    if not manifest:
+        return f"{folder} has no {MANIFEST}, so nothing shows that the run is whole"
     if not manifest.complete:
         return f"the run in {folder} did not reach its end"
-    missing = manifest.cases - len(_transcripts(folder))
-    return f"{missing} transcript(s) are missing from {folder}" if missing > 0 else None
+    if missing := manifest.count_missing(present):
+        return f"{missing} transcript(s) are missing from {folder}"
+    return None
 
 
 def _source(given: list[str], recorded: str) -> str | None:

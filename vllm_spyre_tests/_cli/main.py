@@ -3,15 +3,14 @@
 import argparse
 import importlib
 import io
-import math
-import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from vllm_spyre_tests._cli import exits
 from vllm_spyre_tests._data.errors import UsageError, suggest
-from vllm_spyre_tests._pytest.options import OPTIONS
+from vllm_spyre_tests._processes.signals import interrupt_once
+from vllm_spyre_tests._pytest.options import OPTIONS, minutes
 
 _ENGINE = ("model", "backend", "mode", "dtype", "config")
 _COMMANDS = {
@@ -24,24 +23,18 @@ _COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises its errors, so that they exit with 4."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}\n{self.format_usage().strip()}")
-
-
-def _minutes(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise ValueError(text)
-    return float(text)
-
-
-_minutes.__name__ = "positive number"
 
 
 def parser() -> _Parser:
     front = _Parser(
         prog="vllm-spyre-tests",
         description="Check a vLLM hardware plugin against Hugging Face, token by token.",
-        epilog="Exit codes: 0 passed, 1 a check failed, 4 bad usage, 5 nothing was checked.",
+        epilog="Exit codes: 0 passed, 1 a check failed, 2 not a whole run, 4 bad usage, "
+        "5 nothing was checked.",
     )
     commands = front.add_subparsers(dest="command", required=True)
     made = {}
@@ -66,9 +59,7 @@ def parser() -> _Parser:
     judge("--trust-remote-code", action="store_true", help="let a recorded model run its own code")
     made["replay"].add_argument("files", nargs="+", metavar="FILE")
     fuzz = made["fuzz"].add_argument
-    fuzz(
-        "--minutes", type=_minutes, default=3.0, metavar="N", help="how long to search (default 3)"
-    )
+    fuzz("--minutes", type=minutes, default=3.0, metavar="N", help="how long to search (default 3)")
     fuzz("--seed", type=int, metavar="S", help="repeat an earlier search")
     fuzz("--include-known", action="store_true", help="do not steer round known failures")
     fuzz("--keep-going", action="store_true", help="search on after the first finding")
@@ -77,7 +68,7 @@ def parser() -> _Parser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_once()
     if isinstance(sys.stdout, io.TextIOWrapper):  # models say things that a locale may lack
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -62,6 +62,7 @@ class Settings:
             registry.load(choose(name, registry.names(), "backend", self.backend_origin))
             for name in names
         ] or registry.defaults()
+        self.named_backends = self.backends if self.backend_origin == _COMMAND_LINE else []
 
         modes = [
             Mode(choose(m, map(str, Mode), "mode", _COMMAND_LINE)) for m in _split(options.mode)
@@ -75,6 +76,10 @@ class Settings:
         self.prompt_file = self._path(options.prompts, folder, user.content.prompts)
         self.prompts = files.read_prompts(self.prompt_file) if self.prompt_file else ()
         paths = [folder / name for name in options.scenario]
+        self.named_inputs = dict.fromkeys(paths, "--scenario")
+        """The files that the command line gave, each with its option."""
+        if self.prompt_file and options.prompts is not None:
+            self.named_inputs[self.prompt_file] = "--prompts"
         if not paths and (regressions := self._path(None, folder, user.content.scenarios)):
             if not regressions.is_dir():
                 raise UsageError(f"{user.origin}: scenarios: {regressions} is not a folder")

@@ -4,10 +4,18 @@ from collections.abc import Iterator
 
 import pytest
 
-from vllm_spyre_tests._data.terms import MODE_CAPABILITIES, POOLING_KINDS, Capability
-from vllm_spyre_tests._pytest import own_inputs
+from vllm_spyre_tests._data.terms import MODE_CAPABILITIES, POOLING_KINDS
+from vllm_spyre_tests._pytest.items import (
+    PROMPTS_MARKER,
+    SCENARIOS_MARKER,
+    TARGET_PARAMETER,
+    input_of,
+    needs,
+    takes_input,
+    target_of,
+)
+from vllm_spyre_tests._pytest.ordering import in_order
 from vllm_spyre_tests._pytest.run import Run
-from vllm_spyre_tests._runs.targets import Target
 
 MARKERS = {
     "cpu": "runs on a CPU backend",
@@ -30,51 +38,37 @@ MARKERS = {
     "server": "goes through the OpenAI server",
     "vllm_pooling": "a test for both embedding and scoring models",
     "vllm_requires": "the capabilities that a test needs; use vllm_spyre_tests.requires",
+    PROMPTS_MARKER: "runs for each batch of the user's prompts, which it takes as `own_prompts`",
+    SCENARIOS_MARKER: "runs for each scenario file that suits the engine, taken as `scenario`",
 }
-_PARAMETER = "_vllm_target"
 _KINDS = {"decoder", "embedding", "scoring", "encoder_decoder"}
 _LEFT_OUT = ("slow", "full_model")
 _OF_MODES = frozenset().union(*MODE_CAPABILITIES.values())
 
 
-def target_of(item: pytest.Item) -> Target | None:
-    callspec = getattr(item, "callspec", None)
-    return callspec.params.get(_PARAMETER) if callspec else None
-
-
-def test_name(item: pytest.Item) -> str:
-    """The name and the test's own parameters, the same on every engine."""
-    target = target_of(item)
-    prefix = f"[{target.id}" if target else "["
-    return item.name.replace(f"{prefix}]", "").replace(f"{prefix}-", "[")
-
-
-def needs(node: pytest.Item) -> set[Capability]:
-    return {need for mark in node.iter_markers("vllm_requires") for need in mark.args}
-
-
 def _has_work(item: pytest.Item) -> bool:
-    if _PARAMETER not in getattr(item, "fixturenames", ()):
-        return True
-    return bool(target_of(item)) and not own_inputs.is_empty(item)
+    if takes_input(item) and not input_of(item):
+        return False
+    return TARGET_PARAMETER not in getattr(item, "fixturenames", ()) or bool(target_of(item))
 
 
 class Collection:
+    """Makes a test for each engine that suits it, and settles which of them run."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
 
     @pytest.hookimpl(tryfirst=True)  # so that the engine comes first in the id
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        if _PARAMETER in metafunc.fixturenames:
-            params = list(self._params(metafunc.definition, metafunc.fixturenames))
-            metafunc.parametrize(_PARAMETER, params or [pytest.param(None, id="none")])
+        if TARGET_PARAMETER in metafunc.fixturenames:
+            params = list(self._params(metafunc.definition))
+            metafunc.parametrize(TARGET_PARAMETER, params or [pytest.param(None, id="none")])
 
-    def _params(self, test: pytest.Item, fixtures: list[str]) -> Iterator[object]:
+    def _params(self, test: pytest.Item) -> Iterator[object]:
         """A test's own markers choose the kind of model, the server and tensor parallelism."""
         own = {mark.name for mark in test.iter_markers()}
         kinds = set(POOLING_KINDS) if "vllm_pooling" in own else own & _KINDS or {"decoder"}
-        own_prompts = "own_prompts" in fixtures
-        users_input = own_prompts or "scenario" in fixtures
+        own_prompts, users_input = PROMPTS_MARKER in own, takes_input(test)
         for target in self._run.targets:
             ranks = target.setup.tensor_parallel
             if (
@@ -84,8 +78,10 @@ class Collection:
                 and (ranks > 1 if "multi" in own else target.smallest)
                 and (target.url or needs(test) & _OF_MODES <= target.capabilities)
             ):
-                slow = target.model.tests == "basic" and not ("basic" in own or users_input)
-                marks = [self._mark(name) for name in sorted({*target.marks, *["slow"] * slow})]
+                names = set(target.marks)
+                if target.model.tests == "basic" and not ("basic" in own or users_input):
+                    names.add("slow")
+                marks = [self._mark(name) for name in sorted(names)]
                 yield pytest.param(target, id=target.id, marks=marks)
 
     def _mark(self, name: str) -> pytest.MarkDecorator:
@@ -98,7 +94,7 @@ class Collection:
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Iterator[None]:
-        """Leave out what was not asked for. Last of all, group the rest by engine."""
+        """Leave out what was not asked for, or has finished. Last of all, order the rest."""
         items[:] = filter(_has_work, items)
         unasked = [mark for mark in _LEFT_OUT if mark not in config.getoption("markexpr")]
         left_out = {
@@ -107,13 +103,8 @@ class Collection:
         items[:] = [item for item in items if item not in left_out]
         config.hook.pytest_deselected(items=list(left_out))
         yield
+        if finished := [item for item in items if item.nodeid in self._run.finished]:
+            items[:] = [item for item in items if item.nodeid not in self._run.finished]
+            config.hook.pytest_deselected(items=finished)
         if any(map(target_of, items)):
-            order: dict[Target | None, int] = {t: n for n, t in enumerate(self._run.targets)}
-            items.sort(key=lambda item: order.get(target_of(item), -1))
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> None:
-        selected = [target for item in session.items if (target := target_of(item))]
-        if selected and not (session.config.option.collectonly or self._run.is_worker):
-            self._run.get_ready(selected)
-            self._run.start_services(selected)
+            items[:] = in_order(self._run, items)

@@ -11,7 +11,7 @@ from vllm_spyre_tests._data.verdicts import Verdict
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._pytest import api
-from vllm_spyre_tests._pytest.collection import needs, target_of, test_name
+from vllm_spyre_tests._pytest.items import input_of, needs, target_of, test_name
 from vllm_spyre_tests._pytest.options import SUITE
 from vllm_spyre_tests._pytest.run import KEY, Run
 from vllm_spyre_tests._report.text import harmless
@@ -162,6 +162,7 @@ class Execution:
         vars(report)["vllm_record"] = [
             r.model_dump_json(exclude_defaults=True) for r in (case, verdict)
         ]
+        vars(report)["vllm_input"] = input_of(item)
         figures = verdict.model_dump(
             include={"backend", "mode", "model", "tokens_checked", "max_error"}
         )
@@ -176,14 +177,19 @@ class Execution:
             "backend": target.backend.name,
             "mode": target.setup.mode,
         }
-        named |= {name: option(f"--vllm-{name}") for name in ("config", "prompts", "base-url")}
+        named |= {name: option(f"--vllm-{name}") for name in ("config", "base-url")}
         named["dtype"] = target.setup.dtype if option("--vllm-dtype") else ""
         in_suite = item.path.parent == SUITE
         command = ["vllm-spyre-tests", "check"] if in_suite else ["pytest", str(item.path)]
         for name, value in named.items():
             command += [f"--{name}" if in_suite else f"--vllm-{name}", str(value)] if value else []
-        for path in option("--vllm-scenario"):
-            command += ["--scenario" if in_suite else "--vllm-scenario", path]
+        selection = item.name
+        # Only the test's own file: one that the command names and does not check makes it exit 5.
+        for path, flag in self._run.settings.named_inputs.items():
+            if str(path) == input_of(item):
+                command += [flag if in_suite else flag.replace("--", "--vllm-"), str(path)]
+                if flag == "--scenario":  # beside a file of the same name, its id has a number
+                    selection = f"{item.name.partition('[')[0]}[{target.id}-"
         if marks := [mark for mark in ("slow", "full_model") if item.get_closest_marker(mark)]:
             command += ["-m", " or ".join([*marks, "e2e"])]
-        return shlex.join([*command, "-k", item.name])
+        return shlex.join([*command, "-k", selection])

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import json
 import os
-import signal
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,6 +14,7 @@ import pytest
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._processes.services import when_orphaned
+from vllm_spyre_tests._processes.signals import interrupt_once
 from vllm_spyre_tests._report.text import harmless
 from vllm_spyre_tests._runs import planning
 from vllm_spyre_tests._runs.host import EngineHost
@@ -37,14 +38,24 @@ def settings_of(config: pytest.Config) -> Settings:
 
 
 class Run:
+    """The settings, the engines that they call for, and the host that runs one at a time."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.pid = os.getpid()
         self.settings = settings_of(config)
         if config.getoption("vllm_record_only") and not config.getoption("vllm_report"):
             raise UsageError("--record-only needs --report DIR, where the transcripts go")
+        if config.getoption("vllm_resume") and not config.getoption("vllm_report"):
+            raise UsageError("--resume needs --report DIR, where the run to go on with is")
         worker: dict[str, Any] = getattr(config, "workerinput", {})
         self.is_worker = bool(worker)
+        self.finished: frozenset[str] = frozenset(worker.get("vllm_finished", ()))
+        """The ids of the tests that ran before `--resume`."""
+        self.deadline: float | None = worker.get("vllm_deadline")
+        """When `--budget` runs out, in seconds since the epoch."""
+        if (budget := config.getoption("vllm_budget")) and not worker:
+            self.deadline = time.time() + 60 * budget
         self.from_front = config.getoption("vllm_front") is not None
         lent = worker.get("vllm_services") or json.loads(config.getoption("vllm_front") or "{}")
         workers = worker.get("workercount") or getattr(config.option, "numprocesses", None)
@@ -52,9 +63,10 @@ class Run:
         self._terminal = os.dup(2)  # taken while pytest is not capturing
         self.host = EngineHost(self.settings, self.services, self.say)
         self.host.record_only = config.getoption("vllm_record_only")
-        self._previous_handler: Any = None
+        self._undo = contextlib.ExitStack()
         if worker.get("vllm_controller") == os.getppid():
             when_orphaned(os.getppid(), lambda: os._exit(1))
+            self._take_signals()
 
     @functools.cached_property
     def targets(self) -> list[Target]:
@@ -71,21 +83,25 @@ class Run:
         with contextlib.suppress(OSError):
             os.write(self._terminal, f"\n[vllm-spyre-tests] {harmless(text)} ".encode())
 
-    def get_ready(self, selected: Iterable[Target | None]) -> None:
+    @property
+    def time_is_up(self) -> bool:
+        return self.deadline is not None and time.time() >= self.deadline
+
+    def get_ready(self, selected: Iterable[Target]) -> None:
         """Fetch every model before any engine starts, and have SIGTERM act like Ctrl-C."""
-        runnable = [
-            target for target in dict.fromkeys(selected) if target and not target.skip_reason
-        ]
-        with usage_errors():
-            for target in runnable:
-                self.host.reference(target)
-                if not target.url:
-                    self.host.folder(target)
+        runnable = [target for target in dict.fromkeys(selected) if not target.skip_reason]
+        if runnable:
+            self._take_signals()
+        for target in runnable:
+            self.host.reference(target)
+            if not target.url:
+                self.host.folder(target)
         for notice in {n: None for t in runnable if not t.url for n in t.backend.notices()}:
             self.say(f"NOTICE: {notice}")
-        if runnable and threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            self._previous_handler = self._previous_handler or previous or signal.SIG_DFL
+
+    def _take_signals(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._undo.callback(interrupt_once())
 
     def start_services(self, selected: Iterable[Target]) -> None:
         """Ahead of any fork or worker, so that all of them share these."""
@@ -94,43 +110,14 @@ class Run:
         self.services.reference().close()
 
     def pytest_sessionstart(self) -> None:
-        if self.settings.named or self.settings.file:
+        if self.settings.named or self.settings.named_backends or self.settings.file:
             _ = self.targets  # a wrong name is a usage error, and not one of collection
 
     def pytest_unconfigure(self) -> None:
-        if self._previous_handler is not None:
-            signal.signal(signal.SIGTERM, self._previous_handler)
-        self.host.stop()
-        self.services.close()
-        os.close(self._terminal)
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_configure_node(self, node: Any) -> None:
-        if node.gateway.spec.popen and not node.gateway.spec.python and not node.gateway.spec.env:
-            self.start_services(self.targets)
-            node.workerinput["vllm_services"] = self.services.addresses
-        node.workerinput["vllm_controller"] = self.pid
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_node_collection_finished(self, node: Any, ids: list[str]) -> None:
-        if node.gateway.spec.popen:
-            self.get_ready(map(self.target_of, ids))
-
-    @pytest.hookimpl(optionalhook=True, tryfirst=True)
-    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
-        if config.getoption("dist") == "each":
-            return None
-
-        from xdist.scheduler import LoadScopeScheduling
-
-        target_of = self.target_of
-
-        class ByEngine(LoadScopeScheduling):  # type: ignore[misc]
-            def _split_scope(self, nodeid: str) -> str:
-                target = target_of(nodeid)
-                return target.id if target else nodeid.partition("::")[0]
-
-        return ByEngine(config, log)
+        with self._undo:
+            self.host.stop()
+            self.services.close()
+            os.close(self._terminal)
 
 
 KEY = pytest.StashKey[Run]()

@@ -7,24 +7,22 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.base import Record
 from vllm_spyre_tests._data.cases import Case
 from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._report.manifest import Manifest
 from vllm_spyre_tests._report.tally import Tally
 
 MANIFEST, TRANSCRIPTS, FINDINGS = "run.json", "transcripts", "findings"
 _OURS = (MANIFEST, TRANSCRIPTS, FINDINGS, "report.json", "report.html")
 
 
-class Manifest(Record):
-    format: int = files.FORMAT
-    complete: bool = False
-    """The run reached its end."""
-    cases: int = 0
+def transcripts_in(folder: Path) -> list[Path]:
+    return sorted((folder / TRANSCRIPTS).glob("[!.]*.json"))
 
 
 class ReportFolder:
@@ -33,26 +31,41 @@ class ReportFolder:
     def __init__(self, path: Path, say: Callable[[str], None], set_aside: bool = True) -> None:
         self.path = path
         self.trouble = ""
+        self.manifest = Manifest()
         self._say = say
-        self._saved = 0
+        self._saved: list[str] = []
+        self._number = 0
+        """Of the last transcript."""
         self._lock = FileLock(path / ".lock")
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(blocking=False)
             if set_aside:
                 self._set_earlier_run_aside()
-                files.save(Manifest(), path / MANIFEST)
+                files.save(self.manifest, path / MANIFEST)
         except Timeout:
             raise UsageError(f"{path}: another run is writing its report here") from None
         except OSError as error:
             raise UsageError(f"{path}: cannot write a report here: {error.strerror}") from None
 
+    def read_back(self) -> None:
+        """Go on from the run that is in the folder."""
+        self.manifest = files.load(Manifest, self.path / MANIFEST, "transcript")
+        numbers = (path.name.partition("-")[0] for path in transcripts_in(self.path))
+        self._number = max((int(number) for number in numbers if number.isdecimal()), default=0)
+
+    def update(self, **changes: Any) -> None:
+        """Change fields of `run.json`."""
+        self.manifest = self.manifest.but(**changes)
+        self.write(lambda to: files.save(self.manifest, to / MANIFEST))
+
     def save(self, case: Case) -> None:
-        self._saved += 1
+        self._saved.append(case.id)
+        self._number += 1
         name = re.sub(r"[^\w.-]+", "-", case.id.rpartition("::")[2], flags=re.ASCII)[:150]
         digest = hashlib.sha256(case.id.encode()).hexdigest()[:8]
         self.write(
-            lambda to: files.save(case, to / TRANSCRIPTS / f"{self._saved:05}-{name}{digest}.json")
+            lambda to: files.save(case, to / TRANSCRIPTS / f"{self._number:05}-{name}{digest}.json")
         )
 
     def write_reports(self, tally: Tally, complete: bool) -> None:
@@ -64,9 +77,10 @@ class ReportFolder:
         )
 
     def finish(self, tally: Tally, complete: bool) -> None:
-        self.write(
-            lambda to: files.save(Manifest(complete=complete, cases=self._saved), to / MANIFEST)
-        )
+        planned = self.manifest.planned
+        if planned is None and (complete or self._saved):  # `fuzz` and `judge` plan as they go
+            planned = (*self._saved, *tally.left)
+        self.update(complete=complete, cases=self._number, planned=planned)
         self.write_reports(tally, complete)
         self._lock.release()
 
@@ -97,11 +111,12 @@ def _json(tally: Tally, complete: bool) -> Iterator[str]:
         "format": files.FORMAT,
         "complete": complete,
         "summary": tally.summary,
+        "left": tally.left,
         "notices": list(tally.notices),
         "versions": tally.versions,
         "settings": tally.settings,
     }
     yield json.dumps(head, indent=2).removesuffix("\n}") + ',\n  "cases": ['
     for index, entry in enumerate(tally.cases()):
-        yield f"{',' * bool(index)}\n    {entry}"
+        yield f",\n    {entry}" if index else f"\n    {entry}"
     yield "\n  ]\n}\n"

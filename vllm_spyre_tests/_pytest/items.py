@@ -1,0 +1,38 @@
+"""What the kit reads from a collected test."""
+
+import pytest
+
+from vllm_spyre_tests._data.terms import Capability
+from vllm_spyre_tests._runs.targets import Target
+
+TARGET_PARAMETER = "_vllm_target"
+PROMPTS_MARKER, SCENARIOS_MARKER = "vllm_prompts", "vllm_scenarios"
+
+
+def target_of(item: pytest.Item) -> Target | None:
+    callspec = getattr(item, "callspec", None)
+    return callspec.params.get(TARGET_PARAMETER) if callspec else None
+
+
+def test_name(item: pytest.Item) -> str:
+    """The name and the test's own parameters, the same on every engine."""
+    target = target_of(item)
+    prefix = f"[{target.id}" if target else "["
+    return item.name.replace(f"{prefix}]", "").replace(f"{prefix}-", "[")
+
+
+def needs(node: pytest.Item) -> set[Capability]:
+    return {need for mark in node.iter_markers("vllm_requires") for need in mark.args}
+
+
+def takes_input(item: pytest.Item) -> bool:
+    """Whether it runs the user's prompts or scenarios."""
+    return any(map(item.get_closest_marker, (PROMPTS_MARKER, SCENARIOS_MARKER)))
+
+
+def input_of(item: pytest.Item) -> str | None:
+    """The path of the file that it got them from."""
+    for mark in item.iter_markers():
+        if mark.name in (PROMPTS_MARKER, SCENARIOS_MARKER) and "file" in mark.kwargs:
+            return str(mark.kwargs["file"])
+    return None

@@ -1,0 +1,88 @@
+"""pytest-xdist's workers: what they are told, which tests each gets, and how they are ended."""
+
+import contextlib
+import functools
+import itertools
+from typing import Any
+
+import psutil
+import pytest
+
+from vllm_spyre_tests._pytest.run import Run
+
+_TIME_TO_LEAVE = 1.0
+
+
+class Workers:
+    """The controller's hooks. Without xdist they do nothing."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._local: dict[str, psutil.Process] = {}
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        run, spec = self._run, node.gateway.spec
+        if spec.popen and not spec.python and not spec.env:
+            run.start_services(run.targets)
+            node.workerinput["vllm_services"] = run.services.addresses
+        if spec.popen and not spec.via:
+            channel = node.gateway.remote_exec("import os; channel.send(os.getpid())")
+            self._local[node.gateway.id] = psutil.Process(channel.receive())
+            channel.waitclose()
+        node.workerinput["vllm_controller"] = run.pid
+        node.workerinput["vllm_deadline"] = run.deadline
+        node.workerinput["vllm_finished"] = sorted(run.finished)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._local.pop(node.gateway.id, None)
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
+        if config.getoption("dist") == "each":
+            return None
+
+        from xdist.scheduler import LoadScopeScheduling
+
+        run = self._run
+        if run.deadline is not None:
+            config.option.loadscopereorder = False  # or the longest stretch would go first
+
+        def engine_or_file(node_id: str) -> str:
+            target = run.target_of(node_id)
+            return target.id if target else node_id.partition("::")[0]
+
+        class ByEngine(LoadScopeScheduling):  # type: ignore[misc]
+            """Gives each unbroken stretch of one engine's tests to one worker."""
+
+            @functools.cached_property
+            def _stretches(self) -> dict[str, str]:
+                stretches = enumerate(itertools.groupby(self.collection, engine_or_file))
+                return {node_id: str(number) for number, (_, ids) in stretches for node_id in ids}
+
+            def _split_scope(self, nodeid: str) -> str:
+                return self._stretches[nodeid]
+
+        return ByEngine(config, log)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_keyboard_interrupt(self) -> None:
+        """Before pytest formats the traceback, which is slow while engines take every core."""
+        self._end_workers()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, exitstatus: int) -> None:
+        if exitstatus == pytest.ExitCode.USAGE_ERROR:
+            self._end_workers()
+
+    def _end_workers(self) -> None:
+        """xdist would let a busy worker go on for 10 s, though nobody reads its results."""
+        workers, self._local = list(self._local.values()), {}
+        for worker in workers:
+            with contextlib.suppress(psutil.Error):
+                worker.terminate()
+        _, alive = psutil.wait_procs(workers, timeout=_TIME_TO_LEAVE)
+        for worker in alive:
+            with contextlib.suppress(psutil.Error):
+                worker.kill()
