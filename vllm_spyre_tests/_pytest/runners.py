@@ -25,14 +25,14 @@ _DTYPES = {"float": "float32", "half": "float16"}
 
 @dataclass(frozen=True)
 class Logprob:
-    """As vLLM's."""
+    """Stands in for vLLM's class of this name."""
 
     logprob: float
     rank: int
 
 
 class Runners:
-    """Makes both kinds of runner, on services that they share."""
+    """Makes the runners of one session, which share its services."""
 
     def __init__(self, config: pytest.Config) -> None:
         with usage_errors():
@@ -89,7 +89,7 @@ class Runners:
 
 
 class _Runner:
-    """What the two runners share."""
+    """What both runners need: prompts in any of vLLM's forms, as requests."""
 
     def __init__(self, host: EngineHost, target: Target) -> None:
         self._host, self._target = host, target
@@ -158,7 +158,7 @@ class HfRunner(_Runner):
 
 
 class VllmRunner(_Runner):
-    """Greedy decoding on the engine under test."""
+    """An engine in a child process, which stops when the `with` block ends."""
 
     def generate_greedy(self, prompts: Sequence[Any], max_tokens: int) -> Greedy:
         requests = self._requests(prompts, max_tokens, None)
