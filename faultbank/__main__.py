@@ -101,9 +101,8 @@ def main() -> int:
             faults = [
                 every[n] for n in options.ids or every if _applies(every[n], setting, fuzzing)
             ]
-            print(
-                f"\n| Fault, in {precision} | {'Shrunk to' if fuzzing else 'Caught by'} | Checks | Diagnosis |"
-            )
+            catch = "Shrunk to" if fuzzing else "Caught by"
+            print(f"\n| Fault, in {precision} | {catch} | Checks | Diagnosis |")
             print("|---|---|---|---|", flush=True)
             results = []
             for result in pool.map(

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models
 
 from tests.kit import HEADER, ONE_ENGINE
 from vllm_spyre_tests import Request
-from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._data.transcripts import Transcript
 from vllm_spyre_tests._engines.payloads import Reply
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._runs import probe
@@ -18,7 +18,6 @@ from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.planning import plan
 from vllm_spyre_tests._runs.prompts import Prompts
 from vllm_spyre_tests._runs.recording import Recording
-from vllm_spyre_tests._data.transcripts import Transcript
 
 CASES = Path(__file__).with_name("cases")
 _CHANGE_EAGER = """

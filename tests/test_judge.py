@@ -3,11 +3,10 @@
 import math
 
 import pytest
-from vllm_spyre_tests._judge.checks.grammar import breach
 
 from tests import honest
 from tests.honest import FLOAT32, asking, shifted, spoiled, verdict
-from vllm_spyre_tests import Constraint, Output, Request, Transcript
+from vllm_spyre_tests import Output, Request, Transcript
 from vllm_spyre_tests._data.cases import KnownFailure
 from vllm_spyre_tests._data.expected import Rounding
 from vllm_spyre_tests._data.terms import Tolerance

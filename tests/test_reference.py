@@ -9,8 +9,8 @@ import pytest
 
 from tests import honest
 from vllm_spyre_tests import Output, Request
-from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._data.expected import Query
+from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._reference.cache import Cache

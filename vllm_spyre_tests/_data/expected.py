@@ -63,6 +63,8 @@ class Rounding(Record):
     """The root mean square of the top logprobs about their mean, or of the result's distance."""
     shift: float = 0.0
     """That of the normaliser."""
+    burst: float = 0.0
+    """The error of the worst logprob. For a whole model, the worst but for one token in 50."""
 
 
 class Vocabulary(Record):

@@ -12,12 +12,13 @@ FLOAT32 = 1e-3
 _FLOAT32_POOLING_FACTOR, _FLOAT32_EPSILON = 100.0, 2.0**-23
 
 # In 16 bits, limits are multiples of the engine's noise. docs/measurements.md has the headroom.
-_TOKEN, _MEAN, _POOLING = 7.0, 2.0, 8.0
-LONE_VALUE = 2.5
+_TOKEN, _MEAN, _POOLING = 5.0, 2.0, 8.0
+LONE_VALUE = 3.0
 """The limit on one logprob, over that on the root mean square of a token's."""
-_SLOPE_IN_ULPS = 2.5
 _LEAST_RATIO, _MOST_RATIO = 0.7, 4.0
 """The engine's noise is taken to lie between these multiples of its format's."""
+_EVEN_BURST, _ROUGHEST = 4.0, 2.5
+_MOST_SLOPE = 4.0
 _USERS = "set by the user"
 
 
@@ -87,7 +88,8 @@ def _derived(
     if ratio is None and outer.headline:
         return outer
 
-    of_format = max(typical(precision).spread, _FLOAT32_EPSILON)
+    rounding = typical(precision)
+    of_format = max(rounding.spread, _FLOAT32_EPSILON)
     scale = _MOST_RATIO if ratio is None else min(max(ratio, _LEAST_RATIO), most or math.inf)
     noise = scale * of_format
     limits = outer.but(relative=True, origin=f"from the noise of {precision}")
@@ -95,5 +97,13 @@ def _derived(
         limits = limits.but(noise=ratio * of_format, noise_ratio=ratio)
     if pooling:
         return limits.but(pooling=_POOLING * noise)
-    slope = _SLOPE_IN_ULPS * 2.0 ** -FRACTION_BITS[precision]
-    return limits.but(logprob=_TOKEN * noise, mean_logprob=_MEAN * noise, slope=slope)
+
+    # Random weights spread rounding errors evenly. Trained ones gather them in a few logits.
+    roughness = min(max(rounding.burst / of_format / _EVEN_BURST, 1.0), _ROUGHEST)
+    # A kernel that truncates shrinks the logits, and is noisy by the same token.
+    last_places = min(max(scale, 1.0) ** 1.5, _MOST_SLOPE)
+    return limits.but(
+        logprob=_TOKEN * roughness * noise,
+        mean_logprob=_MEAN * roughness**0.4 * noise,
+        slope=last_places * 2.0 ** -FRACTION_BITS[precision],
+    )

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import statistics
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -19,11 +18,10 @@ from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step
 from vllm_spyre_tests._judge.limits import LONE_VALUE, is_calibrated, limits_for
 
 _TIMING = ("phase", "arrives_at", "aborted_at", "stream", "omit_max_tokens")
-_PASSES = (4, 16)
-"""Rounding passes for an output that is not clear without them, and for one that still is not."""
-_CLEAR = 0.55
-"""The share of a limit below which an output needs no closer look."""
-_UNREPORTED = 1.25
+_CLOSER_LOOKS = ((0.6, 4), (0.66, 12))
+"""An output that takes up more than this share of a limit gets so many rounding passes."""
+_CALIBRATION_PASSES = 2
+_UNREPORTED = 1.5
 """The bound on a logprob that was not reported, over the limit on a token's root mean square."""
 _REMEMBERED = 64
 
@@ -75,7 +73,7 @@ class Judge:
 
     def wrong_picks(self, request: Request, output: Output) -> set[int]:
         """The positions at which this output is not what this request would pick."""
-        passes = _PASSES[-1] if self.limits.relative else 0
+        passes = _CLOSER_LOOKS[-1][1] if self.limits.relative else 0
         answer = self._answer(request, output, self.expected(request, output), self.limits, passes)
         evidence = self._evidence(Transcript(requests=(request,)), [answer])
         return {at for at, choice in enumerate(choices(evidence, answer)) if not choice.allowed}
@@ -88,8 +86,8 @@ class Judge:
         results = _ask_every_check(evidence)
 
         # So far every token counts as a typical one, which is the strictest that it can be judged.
-        for passes in _PASSES if self.limits.relative else ():
-            unclear = _unclear(results)
+        for share, passes in _CLOSER_LOOKS if self.limits.relative else ():
+            unclear = _unclear(results, share)
             if not unclear:
                 break
             answers = [
@@ -106,14 +104,15 @@ class Judge:
         """The engine's errors on the calibration, over the format's own on the same tokens."""
         if not (self._calibration and is_calibrated(self._criteria, self._reference.weights.kind)):
             return None
-        ratios = []
+        of_engine = of_format = 0.0
         for answer in self._answers(self._calibration, Limits(), passes=0):
-            (own,) = self._rounding(answer.request, answer.output, _PASSES[0])[:1]
-            error = errors.spread(answer, answer.steps[0]) if answer.steps else vector.error(answer)
-            ratios.append(error / max(own.spread, self._typical.spread / 4))
-        if not ratios:
-            return None
-        return statistics.fmean(sorted(ratios)[: math.ceil(0.9 * len(ratios))])
+            of_engine += (
+                errors.spread(answer, answer.steps[0]) if answer.steps else vector.error(answer)
+            )
+            of_format += self._rounding(answer.request, answer.output, _CALIBRATION_PASSES)[
+                0
+            ].spread
+        return of_engine / of_format if of_format > 0 and math.isfinite(of_engine) else None
 
     @functools.cached_property
     def _typical(self) -> Rounding:
@@ -193,12 +192,12 @@ def _ask_every_check(evidence: Evidence) -> dict[str, Result]:
     return {name: result for name, result in results.items() if result}
 
 
-def _unclear(results: dict[str, Result]) -> set[tuple[int, int] | None]:
+def _unclear(results: dict[str, Result], clear: float) -> set[tuple[int, int] | None]:
     """The outputs whose own noise could change a result. None stands for all of them."""
     unclear: set[tuple[int, int] | None] = set()
     for name in results.keys() & {"arithmetic", "top", "vector", "pick", "draws", "labels"}:
         result = results[name]
-        unclear |= {key for key, share in result.shares.items() if share > _CLEAR}
+        unclear |= {key for key, share in result.shares.items() if share > clear}
         unclear |= {None if f.request is None else (f.request, f.sample) for f in result.findings}
     return unclear
 

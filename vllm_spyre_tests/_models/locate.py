@@ -70,7 +70,7 @@ def fetch(
     except Exception as error:
         raise UsageError(f"model {name!r}: {_why(error, revision)}") from None
     if not contents.is_whole(folder, weights):
-        hint = " It cannot be downloaded while HF_HUB_OFFLINE is set." * offline()
+        hint = " It cannot be downloaded while HF_HUB_OFFLINE is set." if offline() else ""
         raise UsageError(f"model {name!r} lacks config.json, a tokenizer or weights.{hint}")
     return folder
 

@@ -94,7 +94,8 @@ class Reference:
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
         request = query.request
         inputs = {name: getattr(request, name) for name in ("encoder_prompt", "text", "text_pair")}
-        bare = Query(request=Request(request.prompt, **inputs), tokens=query.tokens)
+        read = (*query.tokens[:-1], 0)  # the model never sees the last token
+        bare = Query(request=Request(request.prompt, **inputs), tokens=read)
         answer = self._cached("rounding", bare.compact(), precision, passes)
         return [Rounding.model_validate(token) for token in answer]
 

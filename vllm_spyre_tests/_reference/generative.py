@@ -61,13 +61,21 @@ class Generative:
         """For each of the query's tokens."""
         ((_, exact),) = _logits(self._model, [query])
         top, normaliser = exact.topk(min(TOP, exact.shape[1])), exact.logsumexp(1)
-        spreads, shifts = [], []
         with rounding_at_random(self._model, precision):
-            for _, rows in _logits(self._model, [query] * passes):
-                spreads.append((rows.gather(1, top.indices) - top.values).var(1))
-                shifts.append((rows.logsumexp(1) - normaliser).square())
-        spread, shift = (torch.stack(part).mean(0).sqrt().tolist() for part in (spreads, shifts))
-        return [Rounding(spread=a, shift=b) for a, b in zip(spread, shift, strict=True)]
+            pairs = [
+                (rows.gather(1, top.indices) - top.values, rows.logsumexp(1) - normaliser)
+                for _, rows in _logits(self._model, [query] * passes)
+            ]
+        errors, shifts = (torch.stack(part) for part in zip(*pairs, strict=True))
+        errors = errors - errors.mean(2, keepdim=True)  # by pass, token and id
+        columns = (
+            errors.var(2).mean(0).sqrt(),
+            shifts.square().mean(0).sqrt(),
+            errors.abs().amax((0, 2)),
+        )
+        return [
+            Rounding(spread=a, shift=b, burst=c) for a, b, c in torch.stack(columns, 1).tolist()
+        ]
 
     def typical_rounding(self, precision: Precision) -> Rounding:
         """The median over running text and shuffled text."""
@@ -86,6 +94,7 @@ class Generative:
         return Rounding(
             spread=statistics.median(token.spread for token in measured),
             shift=statistics.median(token.shift for token in measured),
+            burst=statistics.quantiles([token.burst for token in measured], n=50)[-1],
         )
 
 

@@ -12,6 +12,8 @@ _MOST_LANES = 24
 
 @dataclass(frozen=True)
 class Mark:
+    """A bar, or without a width a dot."""
+
     x: float
     y: float
     kind: str
@@ -21,6 +23,8 @@ class Mark:
 
 @dataclass(frozen=True)
 class Chart:
+    """What the template draws, in the SVG's own units."""
+
     marks: list[Mark]
     rows: list[tuple[float, str]]
     """Labels down the left side."""
@@ -67,7 +71,9 @@ def timeline(failure: Judgement) -> Chart | None:
         for row, lane in enumerate(lanes)
         for step, kind in lane.items()
     ]
-    names = [f"request {o.request}" + f".{o.sample}" * bool(o.sample) for o in outputs]
+    names = [
+        f"request {o.request}.{o.sample}" if o.sample else f"request {o.request}" for o in outputs
+    ]
     return Chart(
         marks, [(n * LANE + 7, name) for n, name in enumerate(names)], ticks, len(lanes) * LANE
     )

@@ -57,9 +57,28 @@ class Row:
         limits = self.limits
         if limits.origin in ("", "float32"):
             return ""
+        if limits.relative:
+            return _what_was_seen(limits)
         on = "probability " if limits.probability and not limits.logprob else ""
         mean = f", and {limits.mean_logprob:.2g} on the mean" if limits.mean_logprob else ""
         return f"{on}limit {limits.origin}{mean}"
+
+
+def _what_was_seen(limits: Limits) -> str:
+    """The engine's noise, and the smallest fault that would have shown above it."""
+    parts = [f"limits {limits.origin}"]
+    if limits.noise is not None and limits.noise_ratio is not None:
+        parts.append(f"measured noise {limits.noise:.2g}, {limits.noise_ratio:.1f} times the format's")
+    if limits.pooling:
+        parts.append(f"errors under {limits.pooling:.2g} stay hidden")
+    else:
+        parts.append(
+            f"hidden are logprob errors under {limits.logprob:.2g} on one token or "
+            f"{limits.mean_logprob:.2g} on the mean, and a slope under {limits.slope:.1%}"
+        )
+    if limits.probability or limits.outer_pooling:
+        parts.append(f"outer bound {limits.probability or limits.outer_pooling:.2g}")
+    return "; ".join(parts)
 
 
 class Tally:
@@ -88,7 +107,7 @@ class Tally:
         self.checked_something |= is_checked(verdict)
         row.tokens += verdict.tokens_checked
         if verdict.inconclusive:
-            self.inconclusive[verdict.message.partition("\n")[0]] += 1
+            self.inconclusive[verdict.message.partition("\n")[0].removeprefix("inconclusive: ")] += 1
         elif verdict.outcome != "skipped" or verdict.checked == "recorded":
             row.checked.add(verdict.checked)
         else:
@@ -153,7 +172,7 @@ class Tally:
             self.settings[
                 " ".join(filter(None, [case.backend, case.mode, case.model, case.variant]))
             ] = {
-                "computes_in": case.criteria.dtype,
+                "computes_in": case.criteria.computes_in,
                 "shapes": case.shapes.model_dump(mode="json"),
                 "engine": case.facts.compact(),
                 "reference": case.weights.compact(),
