@@ -5,6 +5,7 @@ import pytest
 
 from tests import honest
 from vllm_spyre_tests import Constraint, Request
+from vllm_spyre_tests._data.expected import Query
 from vllm_spyre_tests._judge.checks.grammar import breach
 from vllm_spyre_tests._reference.grammar import Grammar
 
@@ -29,6 +30,12 @@ def test_the_least_likely_legal_token_fails(tiny, logprobs):
         digits(tiny, honest.greedily, logprobs, sign=-1),
     ):
         assert honest.verdict(tiny, wrong).outcome == "failed"
+
+
+def test_no_letter_is_legal_inside_a_character(tiny):
+    request = Request([1, 2], constraint=Constraint(regex=".*"))
+    (expected,) = tiny.expect([Query(request=request, tokens=list("é".encode()))])
+    assert [bool(token.legal) for token in expected.tokens] == [True, False]
 
 
 def test_ids_must_spell_the_text(tiny):

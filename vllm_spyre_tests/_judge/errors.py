@@ -49,7 +49,7 @@ def spread(answer: Answer, step: Step) -> float:
     variance = sum((error - mean) ** 2 for error in errors.values()) / max(len(errors) - 1, 1)
     weights = [math.exp(max(step.expected.logprobs[token], -500)) for token in errors]
     offset = 0.0 if answer.request.constraint else statistics.fmean(errors.values(), weights)
-    luck = (1 + len(errors) ** -0.75) / (1 + TOP**-0.75)  # fewer logprobs scatter more
+    luck: float = (1 + len(errors) ** -0.75) / (1 + TOP**-0.75)  # fewer logprobs scatter more
     return math.sqrt(variance + offset**2) / step.stretch / luck
 
 

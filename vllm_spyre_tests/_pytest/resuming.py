@@ -7,9 +7,10 @@ from vllm_spyre_tests._data import files
 from vllm_spyre_tests._data.cases import Case
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.verdicts import Verdict
+from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._pytest.run import Run
 from vllm_spyre_tests._report.folder import MANIFEST, ReportFolder, transcripts_in
-from vllm_spyre_tests._runs.verdicts import Judge, verdict_of
+from vllm_spyre_tests._runs.verdicts import verdict_of
 
 _ADVICE = "Give the options of the first run, or leave --resume out to start again"
 _SHOWN = 4

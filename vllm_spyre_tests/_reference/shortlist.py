@@ -62,7 +62,9 @@ def shortlist(query: Query, logits: torch.Tensor, text: Text) -> Expected:
         if noise is not None:
             listed.update(_leaders(others, logprobs / request.temperature - noise))
         legal: list[int] = []
-        if grammar and not set(query.tokens[:position]) & set(text.vocabulary.eos):
+        between_characters = position == 0 or pieces[position - 1]
+        ended = set(query.tokens[:position]) & set(text.vocabulary.eos)
+        if grammar and between_characters and not ended:
             legal = _legal(grammar, "".join(pieces[:position]), listed, others, text)
             listed.update(legal)
 

@@ -68,7 +68,9 @@ def _what_was_seen(limits: Limits) -> str:
     """The engine's noise, and the smallest fault that would have shown above it."""
     parts = [f"limits {limits.origin}"]
     if limits.noise is not None and limits.noise_ratio is not None:
-        parts.append(f"measured noise {limits.noise:.2g}, {limits.noise_ratio:.1f} times the format's")
+        parts.append(
+            f"measured noise {limits.noise:.2g}, {limits.noise_ratio:.1f} times the format's"
+        )
     if limits.pooling:
         parts.append(f"errors under {limits.pooling:.2g} stay hidden")
     else:
@@ -107,7 +109,9 @@ class Tally:
         self.checked_something |= is_checked(verdict)
         row.tokens += verdict.tokens_checked
         if verdict.inconclusive:
-            self.inconclusive[verdict.message.partition("\n")[0].removeprefix("inconclusive: ")] += 1
+            self.inconclusive[
+                verdict.message.partition("\n")[0].removeprefix("inconclusive: ")
+            ] += 1
         elif verdict.outcome != "skipped" or verdict.checked == "recorded":
             row.checked.add(verdict.checked)
         else:
