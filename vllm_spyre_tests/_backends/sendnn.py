@@ -14,6 +14,7 @@ _SHORTEST_CONTEXT = 512
 class Sendnn(Spyre):
     """The plugin on cards."""
 
+    compiler = "sendnn"
     costly_starts = True
     hardware = "spyre"
     dtypes: Sequence[Dtype] = ("float16",)

@@ -1,4 +1,4 @@
-"""The Spyre plugin under both its names, and its two CPU backends."""
+"""The Spyre plugin under both its names, and the two CPU backends that it has itself."""
 
 import math
 import os
@@ -28,6 +28,8 @@ def spyre_plugin() -> str | None:
 class Spyre(Backend):
     """What all of the plugin's backends share."""
 
+    compiler = ""
+    """The plugin's name for the dynamo backend."""
     shapes = Shapes()
     env_rendezvous = True
     caps_max_tokens = False
@@ -49,9 +51,6 @@ class Spyre(Backend):
         if not spyre_plugin():
             return "the Spyre plugin (sendnn-inference or vllm-spyre) is not installed"
         return super().unavailable()
-
-    def device_count(self) -> int:
-        return max(2, len(os.sched_getaffinity(0)))  # two ranks can share a core
 
     def environment(self, setup: EngineSetup) -> Mapping[str, str]:
         variables = {}
@@ -79,7 +78,7 @@ class Spyre(Backend):
         return setup.shapes.context - math.ceil(prompt_length / _BLOCK) * _BLOCK
 
     def import_environment(self) -> Mapping[str, str]:
-        return {f"{self._prefix}DYNAMO_BACKEND": self.name}
+        return {f"{self._prefix}DYNAMO_BACKEND": self.compiler}
 
     def modes_for(self, kind: Kind) -> Sequence[Mode]:
         return (Mode.STATIC,) if kind in ("embedding", "scoring") else super().modes_for(kind)
@@ -110,7 +109,7 @@ class Spyre(Backend):
         return None
 
 
-class _OnCpu(Spyre):
+class OnCpu(Spyre):
     """It opens no device, so its engines can be forked."""
 
     forks_engines = True
@@ -121,6 +120,9 @@ class _OnCpu(Spyre):
         "transformers.models.mistral3.configuration_mistral3",
     )
 
+    def device_count(self) -> int:
+        return max(2, len(os.sched_getaffinity(0)))  # two ranks can share a core
+
     def import_environment(self) -> Mapping[str, str]:
         # The simple compile covers only the gathering of logprobs, and costs many seconds.
         # Left to itself, the plugin gives every engine all the cores.
@@ -130,8 +132,10 @@ class _OnCpu(Spyre):
         return {**super().import_environment(), **chosen}
 
 
-class Eager(_OnCpu):
+class Eager(OnCpu):
     """The CPU stand-in for a card. It computes in float32 whatever dtype vLLM reports."""
+
+    compiler = "eager"
 
     def import_environment(self) -> Mapping[str, str]:
         # The model is not compiled here. Dynamo would only trace vLLM's count of logprob ranks,
@@ -140,9 +144,10 @@ class Eager(_OnCpu):
         return {**super().import_environment(), **tracing}
 
 
-class Inductor(_OnCpu):
+class Inductor(OnCpu):
     """The plugin on CPU, compiled by torch."""
 
+    compiler = "inductor"
     dtypes: Sequence[Dtype] = ("float16",)
     runs_by_default = False
     start_timeout = 1800.0

@@ -1,0 +1,49 @@
+"""The plugin's card path on CPU, with a stand-in for the card's compiler."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from vllm_spyre_tests._backends.sendnn import Sendnn
+from vllm_spyre_tests._backends.spyre import OnCpu, Spyre
+
+STAND_IN = Path(__file__).with_name("stand_in")
+"""The folder that holds the stand-in `torch_sendnn`."""
+_LATE_GRAPH = re.compile(r"\[rehearsal\] (graph \d+ was compiled after warm-up: .*)")
+
+
+class Rehearsal(OnCpu, Sendnn):
+    """The `sendnn` backend with no card: it looks for none, claims none and opens none."""
+
+    hardware = "cpu"
+    runs_by_default = False
+    start_timeout = 1800.0
+
+    def unavailable(self) -> str | None:
+        return Spyre.unavailable(self)
+
+    def import_environment(self) -> Mapping[str, str]:
+        path = [str(STAND_IN), os.environ.get("PYTHONPATH", "")]
+        return {
+            **super().import_environment(),
+            "PYTHONPATH": os.pathsep.join(filter(None, path)),
+            "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # or torch would start a real runtime
+            "TORCHDYNAMO_DISABLE": "0",
+            "TORCH_SENDNN_CACHE_ENABLE": "1",  # only then does the plugin check the compiler's sizes
+        }
+
+    def notices(self) -> Sequence[str]:
+        return [
+            "NO CARD RAN: rehearsal is the plugin's card path on CPU, with a stand-in for the "
+            "card's compiler."
+        ]
+
+    def claim_devices(
+        self, count: int, timeout: float, say: Callable[[str], None]
+    ) -> contextlib.AbstractContextManager[Mapping[str, str]]:
+        return contextlib.nullcontext({})
+
+    def compilations(self, log: str) -> Sequence[str]:
+        return list(dict.fromkeys(_LATE_GRAPH.findall(log)))  # every worker logs the same ones

@@ -1,0 +1,67 @@
+"""A stand-in for the card's compiler, on the path of `rehearsal` engines and of nothing else.
+
+It runs each graph on CPU with the card's rounding, and logs the graphs that it is handed.
+"""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from torch._dynamo import guard_failures, register_backend
+
+from .rounding import round_each_operation
+
+_LONGEST_REASON = 200
+_READ_AT_IMPORT = {
+    "vllm_chunk_length": "VLLM_DT_CHUNK_LEN",
+    "vllm_max_context_length": "VLLM_DT_MAX_CONTEXT_LEN",
+    "vllm_max_batch_size": "VLLM_DT_MAX_BATCH_SIZE",
+    "vllm_max_batch_tkv_limit": "VLLM_DT_MAX_BATCH_TKV_LIMIT",
+}
+_graph_numbers = itertools.count(1)
+
+
+class warmup_mode(contextlib.AbstractContextManager[None]):
+    """The only time at which a graph is expected. The plugin patches `__exit__`, so it is a class."""
+
+    active = False
+
+    def __enter__(self) -> None:
+        warmup_mode.active = True
+
+    def __exit__(self, *_: object) -> None:
+        warmup_mode.active = False
+
+
+def _compile(graph: Any, example_inputs: object, **options: object) -> Callable[..., Any]:
+    number, guards = next(_graph_numbers), _broken_guards()
+    if warmup_mode.active:
+        line = f"graph {number} was compiled in warm-up"
+    else:
+        line = f"graph {number} was compiled after warm-up: {guards}"
+    os.write(2, f"[rehearsal] {line}\n".encode())  # in one piece, since workers share the log
+    return round_each_operation(graph)
+
+
+def _broken_guards() -> str:
+    """Why each earlier graph did not fit the call that is being compiled."""
+    reasons = [reason for listed in guard_failures.values() for reason in listed]
+    guard_failures.clear()
+    short = [
+        " ".join(str(reason).partition("  #")[0].split())[:_LONGEST_REASON] for reason in reasons
+    ]
+    return "; ".join(short) or "warm-up never ran this code"
+
+
+def _backends() -> SimpleNamespace:
+    """The real module reads its sizes once, at import. The plugin checks them at this address."""
+    sizes = {key: os.environ.get(variable) for key, variable in _READ_AT_IMPORT.items()}
+    state = SimpleNamespace(spyre_graph_cache=SimpleNamespace(deeptools_config={"config": sizes}))
+    return SimpleNamespace(sendnn_backend=SimpleNamespace(__state=state))
+
+
+backends = _backends()
+register_backend(_compile, name="sendnn")
