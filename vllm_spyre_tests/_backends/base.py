@@ -142,6 +142,15 @@ class Backend:
         """Why an engine of these shapes must not be started, if there is a reason."""
         return None
 
+    def registered_shapes(
+        self, setup: EngineSetup, model: str, config: Mapping[str, Any]
+    ) -> Shapes | None:
+        """The shapes that the vendor ships for a model, in this mode and tensor-parallel size.
+
+        `model` is its id, and `config` its `config.json`. None means that there are none.
+        """
+        return None
+
     def notices(self) -> Sequence[str]:
         """What every summary and report must say about a run on this backend."""
         return ()
@@ -154,6 +163,10 @@ class Backend:
         Raise `DevicesBusy` after `timeout` seconds. `say` tells the user about a wait.
         """
         return contextlib.nullcontext({})
+
+    def met_busy_device(self, log: str) -> bool:
+        """Whether a failed start, with this log, met a device still in use. It is tried again."""
+        return False
 
     def mode_that_ran(self, facts: EngineFacts) -> Mode | None:
         if not facts.chunked_prefill:

@@ -1,6 +1,7 @@
 """Find Spyre cards and share them out, without ever opening one."""
 
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -12,8 +13,11 @@ from filelock import FileLock, Timeout
 
 from vllm_spyre_tests import DevicesBusy, UsageError
 
-_VFIO = Path("/dev/vfio")
 LOCKS_VARIABLE = "VLLM_SPYRE_TESTS_LOCKS"
+ROOT_VARIABLE = "VLLM_SPYRE_TESTS_DEVICE_ROOT"
+"""A folder to take for `/` when looking for `dev/vfio` and `sys`, so that files can play cards."""
+_SETUP_SCRIPT = "/etc/profile.d/ibm-aiu-setup.sh"
+_DEVICE_HANDLE = Path("anon_inode:[vfio-device]")
 _OURS = "in use by another worker of this run"
 _LETTING_GO = 1.0
 
@@ -27,19 +31,23 @@ class Card:
 
 
 def why_none() -> str | None:
-    if not _devices():
-        return f"no Spyre card: there is no device in {_VFIO}"
-    if _world_size() < 1:
-        return "no Spyre card: AIU_WORLD_SIZE is unset or 0"
-    return None
+    if not _groups():
+        reason = f"there is no device in {_vfio()}"
+    elif _world_size() < 1:
+        reason = "AIU_WORLD_SIZE is unset or 0"
+    elif not _cards():
+        reason = f"no address in AIU_WORLD_RANK_n has its group in {_vfio()}"
+    else:
+        return None
+    return f"no Spyre card: {reason}. In IBM's image, first source {_SETUP_SCRIPT}"
 
 
 def present() -> list[Card]:
-    """The cards of this job. Card n is taken to be the n-th VFIO group in numeric order."""
+    """The cards of this job."""
     if why_none():
         return []
-    cards = {str(index): Card(index, device) for index, device in enumerate(_devices())}
-    chosen = os.environ.get("SPYRE_DEVICES", "").replace(",", " ").split()
+    cards = {str(card.index): card for card in _cards()}
+    chosen = _indices(os.environ)
     if unknown := [index for index in chosen if index not in cards]:
         raise UsageError(
             f"SPYRE_DEVICES names {unknown[0]!r}, and the cards are {', '.join(cards)}"
@@ -52,9 +60,24 @@ def holders(card: Card) -> list[str]:
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(OSError, psutil.Error):
-            if any(_target(fd) == card.device for fd in Path(f"/proc/{process.pid}/fd").iterdir()):
+            if _holds(process, card):
                 found.append(f"pid {process.pid} ({process.name()})")
     return found
+
+
+def _holds(process: psutil.Process, card: Card) -> bool:
+    """A process can hold a card through handles that do not say which one it is.
+
+    It is then taken to hold those that its `SPYRE_DEVICES` names, or else all of them.
+    """
+    opened = {_target(descriptor) for descriptor in Path(f"/proc/{process.pid}/fd").iterdir()}
+    vfio = card.device.parent
+    if any(path and path.parent == vfio and path.name.isdigit() for path in opened):
+        return card.device in opened
+    if vfio / "vfio" in opened or _DEVICE_HANDLE in opened:
+        named = _indices(process.environ())
+        return not named or str(card.index) in named
+    return False
 
 
 @contextlib.contextmanager
@@ -120,9 +143,36 @@ def _target(descriptor: Path) -> Path | None:
     return None
 
 
-def _devices() -> list[Path]:
-    groups = [path for path in _VFIO.glob("*") if path.name.isdigit()]
+def _indices(environment: Mapping[str, str]) -> list[str]:
+    return environment.get("SPYRE_DEVICES", "").replace(",", " ").split()
+
+
+def _cards() -> list[Card]:
+    """Card n has the PCI address in `AIU_WORLD_RANK_n`, and sysfs gives that address's group.
+
+    Where either is missing, the best guess is the n-th group in numeric order.
+    """
+    names = (f"AIU_WORLD_RANK_{index}" for index in itertools.count())
+    addresses = itertools.takewhile(bool, (os.environ.get(name, "").strip() for name in names))
+    devices = _root() / "sys/bus/pci/devices"
+    links = [_target(devices / address.lower() / "iommu_group") for address in addresses]
+    nodes = [_vfio() / link.name for link in links if link]
+    if not nodes or len(nodes) < len(links):
+        nodes = _groups()
+    return [Card(index, node) for index, node in enumerate(nodes) if node.exists()]
+
+
+def _groups() -> list[Path]:
+    groups = [path for path in _vfio().glob("*") if path.name.isdigit()]
     return sorted(groups, key=lambda path: int(path.name))
+
+
+def _root() -> Path:
+    return Path(os.environ.get(ROOT_VARIABLE) or "/").resolve()
+
+
+def _vfio() -> Path:
+    return _root() / "dev/vfio"
 
 
 def _world_size() -> int:

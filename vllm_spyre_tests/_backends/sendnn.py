@@ -1,7 +1,9 @@
-"""The Spyre plugin on real cards. Written from the plugin's source; it has not run on a card."""
+"""The Spyre plugin on real cards. It has run with a stand-in compiler, and never on a card."""
 
 import contextlib
+import math
 import os
+import platform
 from collections.abc import Callable, Mapping, Sequence
 
 from vllm_spyre_tests import Dtype, EngineSetup, Mode, Precision, Tolerance
@@ -9,6 +11,9 @@ from vllm_spyre_tests._backends import cards
 from vllm_spyre_tests._backends.spyre import Spyre
 
 _SHORTEST_CONTEXT = 512
+_REAL_DEVICES = ("PF", "VF")
+_LEAST_COSINE = 0.95
+_QUANTIZED_LIMITS = {"ppc64le": 0.24, "s390x": 0.29}
 
 
 class Sendnn(Spyre):
@@ -20,6 +25,7 @@ class Sendnn(Spyre):
     dtypes: Sequence[Dtype] = ("float16",)
     start_timeout = 7200.0
     step_timeout = 600.0
+    stop_timeout = 60.0
 
     def unavailable(self) -> str | None:
         return super().unavailable() or cards.why_none()
@@ -27,16 +33,21 @@ class Sendnn(Spyre):
     def device_count(self) -> int:
         return len(cards.present())
 
+    def environment(self, setup: EngineSetup) -> Mapping[str, str]:
+        variables = dict(super().environment(setup))
+        # vllm-spyre puts this variable before the chunk that it is asked for. Without the
+        # variable, it gives Granite on 4 cards chunks of 1,024.
+        overruled = "VLLM_DT_CHUNK_LEN" in os.environ or setup.tensor_parallel == 4
+        if self.legacy and overruled and setup.mode in (Mode.CHUNKED, Mode.PREFIX):
+            variables["VLLM_DT_CHUNK_LEN"] = str(setup.shapes.chunk)
+        return variables
+
     def shape_problem(self, setup: EngineSetup) -> str | None:
-        shapes = setup.shapes
         if setup.mode is not Mode.STATIC:
-            cap = os.environ.get("VLLM_DT_MAX_BATCH_TKV_LIMIT", "")
-            if shapes.context < _SHORTEST_CONTEXT:
+            if setup.shapes.context < _SHORTEST_CONTEXT:
                 return f"a context under {_SHORTEST_CONTEXT} can fail to compile on a card"
-            if shapes.slots < 2:
+            if setup.shapes.slots < 2:
                 return "a card needs at least 2 slots"
-            if cap.isdigit() and shapes.slots * shapes.context > int(cap):
-                return f"slots x context exceeds VLLM_DT_MAX_BATCH_TKV_LIMIT ({cap})"
         return super().shape_problem(setup)
 
     def precision(self, setup: EngineSetup) -> Precision:
@@ -44,20 +55,30 @@ class Sendnn(Spyre):
 
     def tolerance(self, setup: EngineSetup, quantized: bool) -> Tolerance:
         """The limits of the plugin's own suite."""
-        return Tolerance(probability=0.17 if quantized else 0.08)
+        if setup.kind == "embedding":  # the distance between unit vectors at that cosine
+            return Tolerance(pooling=math.sqrt(2 * (1 - _LEAST_COSINE)))
+        if setup.kind == "scoring":
+            return Tolerance(pooling=0.02)
+        if quantized:
+            return Tolerance(probability=_QUANTIZED_LIMITS.get(platform.machine(), 0.17))
+        return Tolerance(probability=0.08)
 
     def notices(self) -> Sequence[str]:
         compute, device = os.environ.get("FLEX_COMPUTE"), os.environ.get("FLEX_DEVICE")
+        needed = "Real hardware needs FLEX_COMPUTE=SENTIENT, and FLEX_DEVICE=PF or VF."
+        if files := [card.device for card in cards.present() if not card.device.is_char_device()]:
+            return [f"NO CARD RAN: {files[0]} is not a device node."]
         if compute != "SENTIENT":
-            return [
-                f"THE SIMULATOR WOULD RUN, NOT THE CARD: FLEX_COMPUTE is {compute or 'unset'}. "
-                "Real hardware needs FLEX_COMPUTE=SENTIENT and FLEX_DEVICE=PF."
-            ]
-        if device != "PF":
-            return [f"FLEX_DEVICE is {device or 'unset'}. Real hardware needs FLEX_DEVICE=PF."]
+            state = compute or "unset"
+            return [f"THE SIMULATOR WOULD RUN, NOT THE CARD: FLEX_COMPUTE is {state}. {needed}"]
+        if device not in _REAL_DEVICES:
+            return [f"FLEX_DEVICE is {device or 'unset'}. {needed}"]
         return ()
 
     def claim_devices(
         self, count: int, timeout: float, say: Callable[[str], None]
     ) -> contextlib.AbstractContextManager[Mapping[str, str]]:
         return cards.claim(count, timeout, say)
+
+    def met_busy_device(self, log: str) -> bool:
+        return "device or resource busy" in log.lower()

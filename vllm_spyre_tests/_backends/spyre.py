@@ -1,8 +1,10 @@
 """The Spyre plugin under both its names, and the two CPU backends that it has itself."""
 
+import importlib.util
 import math
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from vllm_spyre_tests import (
@@ -16,8 +18,10 @@ from vllm_spyre_tests import (
     Shapes,
     installed_version,
 )
+from vllm_spyre_tests._backends import registered
 
 _PREFIXES = {"sendnn-inference": "SENDNN_INFERENCE_", "vllm-spyre": "VLLM_SPYRE_"}
+_SERVERS_CHUNK = {"sendnn-inference": 512, "vllm-spyre": 1024}
 _BLOCK = 64
 
 
@@ -37,14 +41,15 @@ class Spyre(Backend):
     def __init__(self) -> None:
         self.plugin = spyre_plugin() or "vllm-spyre"
         self._prefix = _PREFIXES[self.plugin]
-        self._legacy = self.plugin == "vllm-spyre"
-        self.modes = tuple(Mode) if self._legacy else (Mode.CHUNKED, Mode.PREFIX)
+        self.legacy = self.plugin == "vllm-spyre"
+        """The plugin is a 1.x release."""
+        self.modes = tuple(Mode) if self.legacy else (Mode.CHUNKED, Mode.PREFIX)
         self.capabilities = (
             Capability.RAW_LOGPROBS,
             Capability.SEEDED_REPLAY,
             Capability.POOLING,
             Capability.QUANTIZED,
-            *(() if self._legacy else (Capability.STRUCTURED_OUTPUT,)),
+            *(() if self.legacy else (Capability.STRUCTURED_OUTPUT,)),
         )
 
     def unavailable(self) -> str | None:
@@ -54,7 +59,7 @@ class Spyre(Backend):
 
     def environment(self, setup: EngineSetup) -> Mapping[str, str]:
         variables = {}
-        if self._legacy:
+        if self.legacy:
             variables["USE_CB"] = str(int(setup.mode is not Mode.STATIC))
             variables["USE_CHUNKED_PREFILL"] = str(int(setup.mode in (Mode.CHUNKED, Mode.PREFIX)))
         if setup.mode is Mode.STATIC:
@@ -85,7 +90,7 @@ class Spyre(Backend):
 
     def dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
         """2.x loads embedding models in float16 on every backend."""
-        return ("float16",) if kind == "embedding" and not self._legacy else self.dtypes
+        return ("float16",) if kind == "embedding" and not self.legacy else self.dtypes
 
     def mode_that_ran(self, facts: EngineFacts) -> Mode | None:
         schedulers = {
@@ -95,6 +100,17 @@ class Spyre(Backend):
             "ChunkedPrefillSpyreScheduler": Mode.PREFIX if facts.prefix_caching else Mode.CHUNKED,
         }
         return schedulers.get(facts.scheduler.rpartition(".")[2])
+
+    def registered_shapes(
+        self, setup: EngineSetup, model: str, config: Mapping[str, Any]
+    ) -> Shapes | None:
+        spec = importlib.util.find_spec(self.plugin.replace("-", "_"))
+        if not (spec and spec.origin):
+            return None
+        own = Path(spec.origin).parent / "config" / "model_configs.yaml"
+        listing = Path(os.environ.get(f"{self._prefix}MODEL_CONFIG_FILE") or own)
+        shapes = registered.shapes_in(listing, model, config, setup)
+        return shapes.but(chunk=_SERVERS_CHUNK[self.plugin]) if shapes else None
 
     def shape_problem(self, setup: EngineSetup) -> str | None:
         shapes = setup.shapes
@@ -156,5 +172,5 @@ class Inductor(OnCpu):
     def dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
         """1.x casts only a decoder's bfloat16 weights to float16, and leaves float32 ones alone."""
         return (
-            ("float32",) if self._legacy and kind == "decoder" and float32_weights else self.dtypes
+            ("float32",) if self.legacy and kind == "decoder" and float32_weights else self.dtypes
         )

@@ -29,6 +29,7 @@ class ModelSettings(Record):
     kind: Kind | None = None
     engine_args: dict[str, Any] = {}
     shapes: Shapes = Shapes()
+    registered_shapes: bool = False
     marks: tuple[Annotated[str, StringConstraints(pattern=r"^[A-Za-z]\w*$")], ...] = ()
     tolerance: Tolerance = Tolerance()
     reference: Name | None = None

@@ -19,6 +19,8 @@ from vllm_spyre_tests._runs.services import Services
 from vllm_spyre_tests._runs.targets import Target
 
 _GRACE = 4.0
+_BUSY_PAUSES = (2, 10, 30)
+"""Seconds before each new try, after a start that met a busy device."""
 
 
 class NotAsAsked(Exception):
@@ -75,6 +77,9 @@ class EngineHost:
         except StartFailed as failure:
             self._last_log = failure.log
             return Transcript(requests=tuple(requests), breakdown=failure.breakdown)
+        except KeyboardInterrupt:
+            self.abandon()
+            raise
         self.history.append(requests)
         if transcript.breakdown:
             self.stop()
@@ -106,6 +111,11 @@ class EngineHost:
         self._last_log, self._running = self.log(), None
         self._held.close()
 
+    def abandon(self) -> None:
+        """Let go of the engine without waiting out its `stop_timeout`. Its launcher ends it."""
+        self._running = None
+        self._held.pop_all()
+
     def _give_way(self) -> None:
         if self._running:
             self._say("memory is short: stopping the engine for the reference (see --record-only)")
@@ -117,7 +127,7 @@ class EngineHost:
         self._announced.add(target)
         if first:
             self._say(f"starting {target.id}")
-        engine = self._construct(target)
+        engine = self._construct_patiently(target)
         self._held.callback(engine.close)
         self.facts = engine.facts
         if not target.url:
@@ -125,6 +135,19 @@ class EngineHost:
         if first and (took := time.monotonic() - began) > 30:
             self._say(f"started {target.id} in {took:.0f} s")
         return engine
+
+    def _construct_patiently(self, target: Target) -> RunningEngine:
+        """A device can stay busy for a while after its last holder has gone."""
+        for pause in _BUSY_PAUSES:
+            try:
+                return self._construct(target)
+            except StartFailed as failure:
+                if not target.backend.met_busy_device(failure.log):
+                    raise
+            self._held.close()
+            self._say(f"a device was busy: starting {target.id} again in {pause} s")
+            time.sleep(pause)
+        return self._construct(target)
 
     def _construct(self, target: Target) -> RunningEngine:
         if not target.server:

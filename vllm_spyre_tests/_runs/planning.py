@@ -31,13 +31,39 @@ def plan(settings: Settings, say: Callable[[str], None]) -> list[Target]:
     for backend in backends:
         entries = [model.entry for model in settings.models(backend)]
         for entry, short_name in zip(entries, _short_names(entries), strict=True):
-            for target in variants(settings, backend, entry, short_name, say):
+            of_model = list(variants(settings, backend, entry, short_name, say))
+            if backend.costly_starts and not settings.modes:
+                of_model = _with_few_starts(of_model)
+            for target in of_model:
                 targets += _with_room_for_prompts(settings, target, say)
     for target in targets:
         starts = not (target.url or target.skip_reason)
         if starts and (problem := target.backend.shape_problem(target.setup)):
             raise UsageError(f"the shapes of {target.model.id} on {target.backend.name}: {problem}")
     return targets
+
+
+def _with_few_starts(targets: list[Target]) -> list[Target]:
+    """Marks most of one model's sharded engines `slow`, which leaves them out unless asked for.
+
+    What stays is each size in the last mode, which builds on the others, and the largest size's
+    server. The smallest size keeps every engine.
+    """
+    runnable = [target.setup for target in targets if not target.skip_reason]
+    if not runnable:
+        return targets
+    last_mode = runnable[-1].mode
+    largest = max(setup.tensor_parallel for setup in runnable if setup.mode is last_mode)
+
+    def stays(target: Target) -> bool:
+        if target.smallest or target.skip_reason:
+            return True
+        if target.server and target.setup.tensor_parallel < largest:
+            return False
+        return target.setup.mode is last_mode
+
+    slow = targets[0].model.but(marks=(*targets[0].model.marks, "slow"))
+    return [target if stays(target) else replace(target, model=slow) for target in targets]
 
 
 def _with_room_for_prompts(
@@ -69,9 +95,28 @@ def _with_room_for_prompts(
 
 
 def shapes_of(backend: Backend, entry: ModelEntry) -> Shapes:
-    return backend.shapes.but(
-        **{k: getattr(entry.shapes, k) for k in entry.shapes.model_fields_set}
-    )
+    return _as_configured(backend.shapes, entry)
+
+
+def _as_configured(shapes: Shapes, entry: ModelEntry) -> Shapes:
+    return shapes.but(**{k: getattr(entry.shapes, k) for k in entry.shapes.model_fields_set})
+
+
+def _registered(
+    backend: Backend, entry: ModelEntry, folder: Path, setups: list[EngineSetup]
+) -> list[EngineSetup]:
+    """Those that the plugin registers for the model, each with its shapes."""
+    config, found = contents.config(folder), []
+    for setup in setups:
+        if shapes := backend.registered_shapes(setup, entry.id, config):
+            found.append(replace(setup, shapes=_as_configured(shapes, entry)))
+    if not found:
+        modes = ", ".join(dict.fromkeys(setup.mode for setup in setups))
+        raise UsageError(
+            f"{entry.id} has registered_shapes, but {backend.plugin} registers none for it "
+            f"(modes: {modes}; tensor_parallel: {list(entry.tensor_parallel)}). Give `shapes` instead"
+        )
+    return found
 
 
 def _short_names(entries: list[ModelEntry]) -> Iterator[str]:
@@ -85,10 +130,10 @@ def _short_names(entries: list[ModelEntry]) -> Iterator[str]:
 def _folder_to_read(
     settings: Settings, backend: Backend, entry: ModelEntry, say: Callable[[str], None]
 ) -> Path | None:
-    """Only a model whose kind is not given is downloaded, and only its small files."""
+    """Only a model whose kind or shapes must be looked up is downloaded, and only its small files."""
     if backend.unavailable() and not settings.base_url:
         return None
-    if entry.kind is None:
+    if entry.kind is None or entry.registered_shapes:
         return locate.fetch(entry.id, entry.revision, settings.model_dir, say, weights=False)
     if entry.id in settings.default_models and backend.runs_by_default:
         return None  # they hold no surprise there, and looking takes a second
@@ -116,20 +161,27 @@ def variants(
     if settings.base_url:
         modes, dtypes, sizes = modes[:1], dtypes[:1], [1]
 
-    for mode, dtype, size, server in itertools.product(modes, dtypes, sizes, (False, True)):
+    setups = [
+        EngineSetup(mode=mode, shapes=shapes, dtype=dtype, kind=kind, tensor_parallel=size)
+        for mode, dtype, size in itertools.product(modes, dtypes, sizes)
+    ]
+    if entry.registered_shapes and folder and not settings.base_url:
+        setups = _registered(backend, entry, folder, setups)
+
+    for setup, server in itertools.product(setups, (False, True)):
+        size = setup.tensor_parallel
+        least = min(other.tensor_parallel for other in setups if other.mode is setup.mode)
         executors: list[Executor | None] = [*dict.fromkeys(entry.executors)] if size > 1 else [None]
         for executor in executors:
             yield Target(
                 backend=backend,
                 model=entry,
                 short_name=name,
-                setup=EngineSetup(
-                    mode=mode, shapes=shapes, dtype=dtype, kind=kind, tensor_parallel=size
-                ),
+                setup=setup,
                 executor=executor,
                 server=server,
                 url=settings.base_url,
                 quantized=quantized,
                 float32_weights=float32_weights,
-                smallest=size == sizes[0] and executor == executors[0],
+                smallest=size == least and executor == executors[0],
             )

@@ -1,0 +1,61 @@
+"""The shapes that the installed Spyre plugin registers for each model, read from its own list."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vllm_spyre_tests import EngineSetup, Mode, Shapes, UsageError
+
+_Table = Mapping[str, Any]
+
+
+def shapes_in(listing: Path, model: str, config: _Table, setup: EngineSetup) -> Shapes | None:
+    """The largest that are listed for the mode and the tensor-parallel size, if any are."""
+    try:
+        entry = _entry_for(yaml.safe_load(listing.read_bytes())["models"], model, config)
+        if setup.mode is Mode.STATIC:
+            return _static(entry.get("static_batching_configs", []), setup)
+        return _continuous(entry.get("continuous_batching_configs", []), setup)
+    except (OSError, yaml.YAMLError, LookupError, AttributeError, TypeError, ValueError) as error:
+        raise UsageError(f"{listing}: the plugin's models cannot be read: {error!r}") from None
+
+
+def _entry_for(models: Mapping[str, _Table], model: str, config: _Table) -> _Table:
+    """By name, or else by the most detailed architecture that fits, so that a folder is found."""
+    if model in models:
+        return models[model]
+    fitting = [entry for entry in models.values() if _fits(entry["architecture"], config)]
+    return max(fitting, key=lambda entry: len(entry["architecture"]), default={})
+
+
+def _fits(pattern: object, value: object) -> bool:
+    if isinstance(pattern, dict) and isinstance(value, dict):
+        return all(_fits(part, value.get(key)) for key, part in pattern.items())
+    return pattern == value
+
+
+def _static(offers: list[_Table], setup: EngineSetup) -> Shapes | None:
+    choices = [
+        # A pooling model generates nothing, and its engine ignores the number of new tokens.
+        [
+            (s["prompt_len"], s.get("new_tokens") or 1, s["batch_size"])
+            for s in offer["warmup_shapes"]
+        ]
+        for offer in offers
+        if offer["tp_size"] == setup.tensor_parallel
+    ]
+    if not choices:
+        return None
+    largest = max(choices, key=lambda warmup: sum(length * batch for length, _, batch in warmup))
+    return setup.shapes.but(warmup=largest)
+
+
+def _continuous(offers: list[_Table], setup: EngineSetup) -> Shapes | None:
+    choices = [
+        setup.shapes.but(slots=offer["max_num_seqs"], context=offer["max_model_len"])
+        for offer in offers
+        if offer["tp_size"] == setup.tensor_parallel
+    ]
+    return max(choices, key=lambda shapes: shapes.slots * shapes.context, default=None)
