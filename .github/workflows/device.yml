@@ -23,9 +23,12 @@ jobs:
     runs-on: [self-hosted, spyre]
     timeout-minutes: 360
     env:
-      FLEX_COMPUTE: SENTIENT
-      FLEX_DEVICE: PF
       MARKERS: ${{ inputs.markers || 'spyre' }}
+      PLUGIN_PYTHON: ${{ vars.PLUGIN_PYTHON }}
+      SETUP_SCRIPT: /etc/profile.d/ibm-aiu-setup.sh
+    defaults:
+      run:
+        shell: bash
     steps:
       - uses: actions/checkout@v4
         with:
@@ -33,14 +36,35 @@ jobs:
           persist-credentials: false
       - name: Install the kit beside the runner's plugin
         run: |
-          python3 -m venv --system-site-packages "$RUNNER_TEMP/kit"
-          "$RUNNER_TEMP/kit/bin/pip" install ".[pooling]"
-          echo "$RUNNER_TEMP/kit/bin" >> "$GITHUB_PATH"
-      - run: vllm-spyre-tests doctor --backend sendnn
-        continue-on-error: true
-      - run: vllm-spyre-tests check --backend sendnn --report report --junitxml=report/junit.xml -m "$MARKERS"
+          python=${PLUGIN_PYTHON:-$(command -v /opt/vllm/bin/python || command -v python3)}
+          "$python" -m venv --clear "$RUNNER_TEMP/kit"
+          # --system-site-packages would not reach a plugin that is itself in a virtual environment.
+          site=$("$RUNNER_TEMP/kit/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+          "$python" - > "$site/plugin.pth" <<'PYTHON'
+          import sys
+          for folder in sys.path:
+              if folder.endswith("-packages"):
+                  print(f"import site; site.addsitedir({folder!r})")
+          PYTHON
+          "$RUNNER_TEMP/kit/bin/python" -m pip install ".[pooling]"
+      - name: Check
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
+        run: |
+          if [ -f "$SETUP_SCRIPT" ]; then
+            set +e  # some of its commands fail, and it sets its variables all the same
+            # shellcheck source=/dev/null
+            source "$SETUP_SCRIPT"
+            set -e
+            cd "$GITHUB_WORKSPACE"
+          fi
+          export FLEX_COMPUTE=${FLEX_COMPUTE:-SENTIENT} FLEX_DEVICE=${FLEX_DEVICE:-PF}
+          export TORCH_SENDNN_CACHE_ENABLE=1
+          export TORCH_SENDNN_CACHE_DIR=${TORCH_SENDNN_CACHE_DIR:-$RUNNER_TOOL_CACHE/torch-sendnn}
+          mkdir -p "$TORCH_SENDNN_CACHE_DIR"
+          kit=$RUNNER_TEMP/kit/bin/vllm-spyre-tests
+          "$kit" doctor --backend sendnn || true
+          "$kit" check --backend sendnn --report report --junitxml=report/junit.xml -m "$MARKERS"
       - uses: actions/upload-artifact@v4
         if: always()
         with:
