@@ -1,8 +1,10 @@
-"""The Spyre plugin under both its names, and its two CPU backends."""
+"""The Spyre plugin under both its names, and the two CPU backends that it has itself."""
 
+import importlib.util
 import math
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from vllm_spyre_tests import (
@@ -16,8 +18,10 @@ from vllm_spyre_tests import (
     Shapes,
     installed_version,
 )
+from vllm_spyre_tests._backends import registered
 
 _PREFIXES = {"sendnn-inference": "SENDNN_INFERENCE_", "vllm-spyre": "VLLM_SPYRE_"}
+_SERVERS_CHUNK = {"sendnn-inference": 512, "vllm-spyre": 1024}
 _BLOCK = 64
 
 
@@ -28,6 +32,8 @@ def spyre_plugin() -> str | None:
 class Spyre(Backend):
     """What all of the plugin's backends share."""
 
+    compiler = ""
+    """The plugin's name for the dynamo backend."""
     shapes = Shapes()
     env_rendezvous = True
     caps_max_tokens = False
@@ -35,14 +41,15 @@ class Spyre(Backend):
     def __init__(self) -> None:
         self.plugin = spyre_plugin() or "vllm-spyre"
         self._prefix = _PREFIXES[self.plugin]
-        self._legacy = self.plugin == "vllm-spyre"
-        self.modes = tuple(Mode) if self._legacy else (Mode.CHUNKED, Mode.PREFIX)
+        self.legacy = self.plugin == "vllm-spyre"
+        """The plugin is a 1.x release."""
+        self.modes = tuple(Mode) if self.legacy else (Mode.CHUNKED, Mode.PREFIX)
         self.capabilities = (
             Capability.RAW_LOGPROBS,
             Capability.SEEDED_REPLAY,
             Capability.POOLING,
             Capability.QUANTIZED,
-            *(() if self._legacy else (Capability.STRUCTURED_OUTPUT,)),
+            *(() if self.legacy else (Capability.STRUCTURED_OUTPUT,)),
         )
 
     def unavailable(self) -> str | None:
@@ -50,12 +57,9 @@ class Spyre(Backend):
             return "the Spyre plugin (sendnn-inference or vllm-spyre) is not installed"
         return super().unavailable()
 
-    def device_count(self) -> int:
-        return max(2, len(os.sched_getaffinity(0)))  # two ranks can share a core
-
     def environment(self, setup: EngineSetup) -> Mapping[str, str]:
         variables = {}
-        if self._legacy:
+        if self.legacy:
             variables["USE_CB"] = str(int(setup.mode is not Mode.STATIC))
             variables["USE_CHUNKED_PREFILL"] = str(int(setup.mode in (Mode.CHUNKED, Mode.PREFIX)))
         if setup.mode is Mode.STATIC:
@@ -79,14 +83,14 @@ class Spyre(Backend):
         return setup.shapes.context - math.ceil(prompt_length / _BLOCK) * _BLOCK
 
     def import_environment(self) -> Mapping[str, str]:
-        return {f"{self._prefix}DYNAMO_BACKEND": self.name}
+        return {f"{self._prefix}DYNAMO_BACKEND": self.compiler}
 
     def modes_for(self, kind: Kind) -> Sequence[Mode]:
         return (Mode.STATIC,) if kind in ("embedding", "scoring") else super().modes_for(kind)
 
     def dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
         """2.x loads embedding models in float16 on every backend."""
-        return ("float16",) if kind == "embedding" and not self._legacy else self.dtypes
+        return ("float16",) if kind == "embedding" and not self.legacy else self.dtypes
 
     def mode_that_ran(self, facts: EngineFacts) -> Mode | None:
         schedulers = {
@@ -96,6 +100,17 @@ class Spyre(Backend):
             "ChunkedPrefillSpyreScheduler": Mode.PREFIX if facts.prefix_caching else Mode.CHUNKED,
         }
         return schedulers.get(facts.scheduler.rpartition(".")[2])
+
+    def registered_shapes(
+        self, setup: EngineSetup, model: str, config: Mapping[str, Any]
+    ) -> Shapes | None:
+        spec = importlib.util.find_spec(self.plugin.replace("-", "_"))
+        if not (spec and spec.origin):
+            return None
+        own = Path(spec.origin).parent / "config" / "model_configs.yaml"
+        listing = Path(os.environ.get(f"{self._prefix}MODEL_CONFIG_FILE") or own)
+        shapes = registered.shapes_in(listing, model, config, setup)
+        return shapes.but(chunk=_SERVERS_CHUNK[self.plugin]) if shapes else None
 
     def shape_problem(self, setup: EngineSetup) -> str | None:
         shapes = setup.shapes
@@ -110,7 +125,7 @@ class Spyre(Backend):
         return None
 
 
-class _OnCpu(Spyre):
+class OnCpu(Spyre):
     """It opens no device, so its engines can be forked."""
 
     forks_engines = True
@@ -121,6 +136,9 @@ class _OnCpu(Spyre):
         "transformers.models.mistral3.configuration_mistral3",
     )
 
+    def device_count(self) -> int:
+        return max(2, len(os.sched_getaffinity(0)))  # two ranks can share a core
+
     def import_environment(self) -> Mapping[str, str]:
         # The simple compile covers only the gathering of logprobs, and costs many seconds.
         # Left to itself, the plugin gives every engine all the cores.
@@ -130,8 +148,10 @@ class _OnCpu(Spyre):
         return {**super().import_environment(), **chosen}
 
 
-class Eager(_OnCpu):
+class Eager(OnCpu):
     """The CPU stand-in for a card. It computes in float32 whatever dtype vLLM reports."""
+
+    compiler = "eager"
 
     def import_environment(self) -> Mapping[str, str]:
         # The model is not compiled here. Dynamo would only trace vLLM's count of logprob ranks,
@@ -140,9 +160,10 @@ class Eager(_OnCpu):
         return {**super().import_environment(), **tracing}
 
 
-class Inductor(_OnCpu):
+class Inductor(OnCpu):
     """The plugin on CPU, compiled by torch."""
 
+    compiler = "inductor"
     dtypes: Sequence[Dtype] = ("float16",)
     runs_by_default = False
     start_timeout = 1800.0
@@ -151,5 +172,5 @@ class Inductor(_OnCpu):
     def dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
         """1.x casts only a decoder's bfloat16 weights to float16, and leaves float32 ones alone."""
         return (
-            ("float32",) if self._legacy and kind == "decoder" and float32_weights else self.dtypes
+            ("float32",) if self.legacy and kind == "decoder" and float32_weights else self.dtypes
         )

@@ -21,6 +21,8 @@ from vllm_spyre_tests._runs.targets import Target
 _GRACE = 4.0
 _MOST_LOGPROBS = 300
 """Enough to judge a 16-bit engine's sampler by its own numbers: all of a tiny model's."""
+_BUSY_PAUSES = (2, 10, 30)
+"""Seconds before each new try, after a start that met a busy device."""
 
 
 class NotAsAsked(Exception):
@@ -78,6 +80,9 @@ class EngineHost:
         except StartFailed as failure:
             self._last_log = failure.log
             return Transcript(requests=tuple(requests), breakdown=failure.breakdown)
+        except KeyboardInterrupt:
+            self.abandon()
+            raise
         self.history.append(requests)
         if transcript.breakdown:
             self.stop()
@@ -109,6 +114,11 @@ class EngineHost:
         self._last_log, self._running = self.log(), None
         self._held.close()
 
+    def abandon(self) -> None:
+        """Let go of the engine without waiting out its `stop_timeout`. Its launcher ends it."""
+        self._running = None
+        self._held.pop_all()
+
     def _give_way(self) -> None:
         if self._running:
             self._say("memory is short: stopping the engine for the reference (see --record-only)")
@@ -120,7 +130,7 @@ class EngineHost:
         self._announced.add(target)
         if first:
             self._say(f"starting {target.id}")
-        engine = self._construct(target)
+        engine = self._construct_patiently(target)
         self._held.callback(engine.close)
         self.facts = engine.facts
         if not target.url:
@@ -128,6 +138,19 @@ class EngineHost:
         if first and (took := time.monotonic() - began) > 30:
             self._say(f"started {target.id} in {took:.0f} s")
         return engine
+
+    def _construct_patiently(self, target: Target) -> RunningEngine:
+        """A device can stay busy for a while after its last holder has gone."""
+        for pause in _BUSY_PAUSES:
+            try:
+                return self._construct(target)
+            except StartFailed as failure:
+                if not target.backend.met_busy_device(failure.log):
+                    raise
+            self._held.close()
+            self._say(f"a device was busy: starting {target.id} again in {pause} s")
+            time.sleep(pause)
+        return self._construct(target)
 
     def _construct(self, target: Target) -> RunningEngine:
         if not target.server:
