@@ -1,11 +1,15 @@
 """How `judge` grows: a report folder's transcripts, once and ten times over."""
 
-import shutil
+import itertools
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.measure import KIT, measure
+from vllm_spyre_tests._data import files
+from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._report.folder import ReportFolder
+from vllm_spyre_tests._report.tally import Tally
 
 
 def main(source: Path, folder: Path) -> None:
@@ -13,11 +17,13 @@ def main(source: Path, folder: Path) -> None:
     measure([*KIT, "judge", source], folder)  # both sizes then find the reference's answers cached
     print("| Transcripts | Time | Peak memory |\n|---|---|---|")
     for copies in (1, 10):
-        (run := folder / str(copies) / "transcripts").mkdir(parents=True)
-        for copy in range(copies):
-            for path in transcripts:
-                shutil.copy(path, run / f"{copy}-{path.name}")
-        result = measure([*KIT, "judge", run.parent], folder, memory_every=0.2)
+        run = folder / str(copies)
+        report = ReportFolder(run, print)
+        for copy, path in itertools.product(range(copies), transcripts):
+            case = files.load(Case, path, "transcript")
+            report.save(case.but(id=f"{case.id}-{copy}"))
+        report.finish(Tally(), complete=True)
+        result = measure([*KIT, "judge", run], folder, memory_every=0.2)
         print(
             f"| {copies * len(transcripts)} | {result.seconds:.0f} s | {result.peak_bytes / 1e6:.0f} MB |"
         )

@@ -9,6 +9,8 @@ import pytest
 
 from tests.kit import HEADER, ONE_ENGINE, wait_for
 from vllm_spyre_tests._engines.logs import root_cause
+from vllm_spyre_tests._processes.children import LAUNCHER, Child
+from vllm_spyre_tests._processes.services import Service
 
 _SIGNALLING = """
 import os, signal
@@ -132,3 +134,23 @@ def test_a_leak_shows_although_the_engine_gives_way_to_the_reference(warm):
     result = warm("check", *ONE_ENGINE, warm.write("test_it.py", HEADER + _SHORT_OF_MEMORY))
     assert "memory is short" in result.output
     assert result.case("test_it")["findings"] == ["leak"]
+
+
+def test_an_engine_in_a_process_of_its_own_runs_its_exit_handlers(tmp_path):
+    """A card's runtime lets go of the card in one."""
+    (tmp_path / "runtime.py").write_text(
+        "import atexit, pathlib, time\n"
+        "def main(wire):\n"
+        f"    atexit.register(lambda: (time.sleep(0.3), pathlib.Path({str(tmp_path / 'done')!r}).touch()))\n"
+        "    wire.send('up')\n"
+        "    time.sleep(60)\n"
+    )
+    launcher = Service(LAUNCHER, [], {"PYTHONPATH": str(tmp_path)})
+    try:
+        child = Child(launcher.folder, "runtime:main", {}, grace=30)
+        assert child.receive(30) == "up"
+        child.ending(wait=0.2)
+        child.close()
+    finally:
+        launcher.close()
+    assert (tmp_path / "done").exists()

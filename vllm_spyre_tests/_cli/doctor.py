@@ -77,8 +77,12 @@ def _backends(settings: Settings, problems: list[str]) -> Iterator[str]:
         chosen, reason = backend in settings.backends, backend.unavailable()
         state = f"{', '.join(backend.modes)}; computes in {', '.join(backend.dtypes)}"
         yield f"{'*' if chosen else ' '} {backend.name}: {f'not available: {reason}' if reason else state}"
-        if chosen:
-            problems += [f"{backend.name} cannot run: {reason}"] if reason else backend.notices()
+        if chosen and reason:
+            problems.append(f"{backend.name} cannot run: {reason}")
+        elif chosen and backend.hardware == "cpu":  # no device can be set up wrongly
+            yield from (f"    {notice}" for notice in backend.notices())
+        elif chosen:
+            problems += backend.notices()
 
 
 def _models(settings: Settings, backend: Backend, problems: list[str]) -> Iterator[str]:

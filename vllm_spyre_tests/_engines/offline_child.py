@@ -1,5 +1,6 @@
 """The process that holds an offline engine."""
 
+import signal
 import sys
 import time
 import traceback
@@ -33,6 +34,7 @@ def main(wire: Wire) -> None:
     except EOFError:
         pass
     finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it is already shutting down
         if core := getattr(llm.llm_engine, "engine_core", None):
             core.shutdown()
 

@@ -162,6 +162,9 @@ def _become_child(order: dict[str, Any], wire: Wire) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
+        if not _attempted:  # all that is loaded is the child's own, a device's runtime included
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            sys.exit(status)  # so that exit handlers run
         os._exit(status)
 
 

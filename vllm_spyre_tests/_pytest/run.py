@@ -113,6 +113,9 @@ class Run:
         if self.settings.named or self.settings.named_backends or self.settings.file:
             _ = self.targets  # a wrong name is a usage error, and not one of collection
 
+    def pytest_keyboard_interrupt(self) -> None:
+        self.host.abandon()
+
     def pytest_unconfigure(self) -> None:
         with self._undo:
             self.host.stop()

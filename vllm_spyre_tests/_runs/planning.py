@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from vllm_spyre_tests._backends.base import Backend, EngineSetup
+from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, Backend, EngineSetup
 from vllm_spyre_tests._config.schema import ModelEntry
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._data.errors import UsageError
@@ -102,6 +102,19 @@ def _as_configured(shapes: Shapes, entry: ModelEntry) -> Shapes:
     return shapes.but(**{k: getattr(entry.shapes, k) for k in entry.shapes.model_fields_set})
 
 
+def _with_sizes_from_arguments(backend: Backend, entry: ModelEntry, setup: EngineSetup) -> EngineSetup:
+    """An engine argument that overrules one of the shapes becomes that shape."""
+    own = backend.engine_args(setup)
+    sizes = {
+        name: entry.engine_args[argument]
+        for name, argument in SIZE_ARGUMENTS.items()
+        if own.get(argument) == getattr(setup.shapes, name)
+        and isinstance(entry.engine_args.get(argument), int)
+        and entry.engine_args[argument] > 0
+    }
+    return replace(setup, shapes=setup.shapes.but(**sizes))
+
+
 def _registered(
     backend: Backend, entry: ModelEntry, folder: Path, setups: list[EngineSetup]
 ) -> list[EngineSetup]:
@@ -165,6 +178,7 @@ def variants(
         EngineSetup(mode=mode, shapes=shapes, dtype=dtype, kind=kind, tensor_parallel=size)
         for mode, dtype, size in itertools.product(modes, dtypes, sizes)
     ]
+    setups = [_with_sizes_from_arguments(backend, entry, setup) for setup in setups]
     if entry.registered_shapes and folder and not settings.base_url:
         setups = _registered(backend, entry, folder, setups)
 
