@@ -73,6 +73,8 @@ class Lane:
     def check(self, fault: Fault) -> Result:
         """A catch counts only if the engine started, and the test passes without the fault."""
         selections = [fault.try_first, f"not ({fault.try_first})"] if fault.try_first else [""]
+        if self._setting and self._setting.precision in fault.under_the_rounding_of:
+            del selections[1:]  # the rest of the suite would take minutes to miss it too
         for selection in selections:
             with planted(fault, self._plugin):
                 report = self._pytest(fault, "planted", "-x", "-k", selection)

@@ -17,6 +17,8 @@ LONE_VALUE = 3.0
 """The limit on one logprob, over that on the root mean square of a token's."""
 _LEAST_RATIO, _MOST_RATIO = 0.7, 4.0
 """The engine's noise is taken to lie between these multiples of its format's."""
+_USUAL_RATIO = 1.2
+"""That of an engine which rounds every operation to nearest."""
 _EVEN_BURST, _ROUGHEST = 4.0, 2.5
 _MOST_SLOPE = 4.0
 _USERS = "set by the user"
@@ -101,7 +103,7 @@ def _derived(
     # Random weights spread rounding errors evenly. Trained ones gather them in a few logits.
     roughness = min(max(rounding.burst / of_format / _EVEN_BURST, 1.0), _ROUGHEST)
     # A kernel that truncates shrinks the logits, and is noisy by the same token.
-    last_places = min(max(scale, 1.0) ** 1.5, _MOST_SLOPE)
+    last_places = min(max(scale / _USUAL_RATIO, 1.0) ** 2, _MOST_SLOPE)
     return limits.but(
         logprob=_TOKEN * roughness * noise,
         mean_logprob=_MEAN * roughness**0.4 * noise,

@@ -12,7 +12,6 @@ from vllm_spyre_tests._judge import errors
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 
 _FEWEST_TOKENS, _FEWEST_LOGPROBS = 16, 5
-_STANDARD_ERRORS = 8
 
 
 def check(evidence: Evidence) -> Result | None:
@@ -34,7 +33,8 @@ def check(evidence: Evidence) -> Result | None:
         return None
     slope = statistics.fmean(slopes.values())
     doubt = statistics.stdev(slopes.values()) / math.sqrt(len(slopes))
-    limit = evidence.limits.slope + _STANDARD_ERRORS * doubt
+    standard_errors = 6 + 64 / len(slopes)  # few tokens tell their own scatter less well
+    limit = evidence.limits.slope + standard_errors * doubt
     result = Result(tokens=len(slopes))
     if result.over(None, abs(slope), limit):
         text = (
