@@ -16,6 +16,8 @@ KIT = (sys.executable, "-m", "vllm_spyre_tests")
 
 @dataclass(frozen=True)
 class Measurement:
+    """What one whole process cost."""
+
     seconds: float
     peak_bytes: int
     """Of all the processes together. Pages that forks share are counted once."""

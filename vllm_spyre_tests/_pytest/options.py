@@ -22,7 +22,11 @@ minutes.__name__ = "positive number"  # what argparse calls the type in an error
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "model": {**_MANY, "metavar": "M", "help": "a Hub id, a folder, tiny-llama or tiny-granite"},
-    "backend": {**_MANY, "metavar": "B", "help": "eager, inductor, rehearsal, sendnn, native or an added one"},
+    "backend": {
+        **_MANY,
+        "metavar": "B",
+        "help": "eager, inductor, rehearsal, sendnn, native or an added one",
+    },
     "mode": {**_MANY, "metavar": "M", "help": "static, continuous, chunked or prefix"},
     "dtype": {**_MANY, "metavar": "D", "help": "float32, bfloat16 or float16"},
     "config": {"metavar": "FILE", "help": "use this in place of the nearest vllm-spyre-tests.toml"},

@@ -102,7 +102,9 @@ def _as_configured(shapes: Shapes, entry: ModelEntry) -> Shapes:
     return shapes.but(**{k: getattr(entry.shapes, k) for k in entry.shapes.model_fields_set})
 
 
-def _with_sizes_from_arguments(backend: Backend, entry: ModelEntry, setup: EngineSetup) -> EngineSetup:
+def _with_sizes_from_arguments(
+    backend: Backend, entry: ModelEntry, setup: EngineSetup
+) -> EngineSetup:
     """An engine argument that overrules one of the shapes becomes that shape."""
     own = backend.engine_args(setup)
     sizes = {

@@ -20,6 +20,8 @@ def memory_for(float32_size: int) -> int:
 
 
 class References:
+    """The references that this process has open, by model."""
+
     def __init__(
         self, services: Services, model_dir: Path | None, say: Callable[[str], None]
     ) -> None:
