@@ -18,7 +18,7 @@ from vllm_spyre_tests import installed_version
 from vllm_spyre_tests._processes import machine
 
 _SMOL, _BART = "HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/bart-base"
-_FIRST_SEED = 1000
+_FIRST_SEED = 20_000
 """The limits were chosen on seeds below this."""
 _MOST_SHARE = 2 / 3
 
@@ -34,12 +34,12 @@ class Row(NamedTuple):
 
 
 _ROWS = (
-    Row("rehearsal", "continuous", "float16", _SMOL, 2),
+    Row("rehearsal", "continuous", "float16", _SMOL, 3),
     Row("rehearsal", "chunked", "float16", "tiny-llama", 24),
-    Row("native", "continuous", "bfloat16", _SMOL, 4),
-    Row("native", "continuous", "float16", _SMOL, 3),
-    Row("native", "continuous", "bfloat16", _BART, 3),
-    Row("native", "continuous", "float16", _BART, 3),
+    Row("native", "continuous", "bfloat16", _SMOL, 6),
+    Row("native", "continuous", "float16", _SMOL, 6),
+    Row("native", "continuous", "bfloat16", _BART, 6),
+    Row("native", "continuous", "float16", _BART, 6),
     Row("native", "continuous", "bfloat16", "tiny-llama", 100),
     Row("native", "continuous", "float16", "tiny-llama", 100),
     Row("native", "continuous", "bfloat16", "tiny-granite", 100),
@@ -50,7 +50,7 @@ _ROWS = (
 def _measure(row: Row, folder: Path) -> bool:
     """Print the row, and say whether it is clean."""
     report = folder / f"{row.backend}-{row.dtype}-{row.model.rpartition('/')[2]}"
-    first = _FIRST_SEED * (1 + _ROWS.index(row))
+    first = _FIRST_SEED + 1000 * _ROWS.index(row)
     seeds = {"PRECISION_FIRST": str(first), "PRECISION_COUNT": str(row.workloads)}
     engine = [f"--{name}={getattr(row, name)}" for name in ("backend", "mode", "dtype", "model")]
     tests = str(Path(__file__).with_name("workloads.py"))

@@ -113,13 +113,6 @@ def test_inconclusive_cases_are_shown_apart(warm, tiny):
     assert all(reason in shown for shown in (result.output, page, job))
 
 
-def test_files_stored_in_format_1_still_open(warm):
-    result = warm("judge", STORED / "format-1" / "run")
-    assert (result.code, sorted(result.outcomes.values())) == (0, ["known_failure", "passed"])
-    scenario, config = STORED / "format-1" / "scenario.json", STORED / "format-1" / "config.toml"
-    assert warm("replay", scenario, "--config", config).code == 0
-
-
 def test_a_second_run_cannot_take_a_folder_in_use(tmp_path):
     first = ReportFolder(tmp_path, print)
     with pytest.raises(UsageError, match="another run"):

@@ -61,6 +61,8 @@ class Backend:
     modes: Sequence[Mode] = (Mode.CONTINUOUS, Mode.CHUNKED, Mode.PREFIX)
     dtypes: Sequence[Dtype] = ("float32",)
     """What it computes in. Each is tested, and the limits follow from it."""
+    optional_dtypes: Sequence[Dtype] = ()
+    """These are tested only when they are named."""
     capabilities: Collection[Capability] = (Capability.RAW_LOGPROBS,)
     shapes: Shapes = Shapes(block=16, chunk=64)
     configuration: Path | None = None

@@ -15,6 +15,7 @@ class Native(Backend):
     """Whatever platform vLLM picks, with vLLM's own scheduler."""
 
     dtypes = ("float32", "bfloat16")
+    optional_dtypes = ("float16",)
 
     def __init__(self) -> None:
         version = Version(installed_version("vllm") or "0")

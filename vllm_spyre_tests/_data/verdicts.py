@@ -21,6 +21,7 @@ class Limits(Record):
     """The vendor's. For a score above 1 it is relative."""
     slope: float | None = None
     """On the factor by which all logits are too large or too small."""
+    downward_slope: float | None = None
     relative: bool = False
     """The limits are those of a typical token. Each token's own noise stretches them."""
     noise: float | None = None

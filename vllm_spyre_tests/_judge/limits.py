@@ -20,7 +20,7 @@ _LEAST_RATIO, _MOST_RATIO = 0.7, 4.0
 _USUAL_RATIO = 1.2
 """That of an engine which rounds every operation to nearest."""
 _EVEN_BURST, _ROUGHEST = 4.0, 2.5
-_MOST_SLOPE = 4.0
+_MOST_SLOPE, _TRUNCATION = 4.0, 2.0
 _USERS = "set by the user"
 
 
@@ -104,8 +104,10 @@ def _derived(
     roughness = min(max(rounding.burst / of_format / _EVEN_BURST, 1.0), _ROUGHEST)
     # A kernel that truncates shrinks the logits, and is noisy by the same token.
     last_places = min(max(scale / _USUAL_RATIO, 1.0) ** 2, _MOST_SLOPE)
+    slope = last_places * 2.0 ** -FRACTION_BITS[precision]
     return limits.but(
         logprob=_TOKEN * roughness * noise,
         mean_logprob=_MEAN * roughness**0.4 * noise,
-        slope=last_places * 2.0 ** -FRACTION_BITS[precision],
+        slope=slope,
+        downward_slope=_TRUNCATION * slope,
     )

@@ -76,7 +76,8 @@ def _what_was_seen(limits: Limits) -> str:
     else:
         parts.append(
             f"hidden are logprob errors under {limits.logprob:.2g} on one token or "
-            f"{limits.mean_logprob:.2g} on the mean, and a slope under {limits.slope:.1%}"
+            f"{limits.mean_logprob:.2g} on the mean, and logits under {limits.slope:.1%} too large "
+            f"or {limits.downward_slope:.1%} too small"
         )
     if limits.probability or limits.outer_pooling:
         parts.append(f"outer bound {limits.probability or limits.outer_pooling:.2g}")

@@ -54,7 +54,7 @@ class Target:
 
     @property
     def variant(self) -> str:
-        parts: list[str] = [self.setup.dtype] if len(self.backend.dtypes) > 1 else []
+        parts: list[str] = [self.setup.dtype] if len({*self.backend.dtypes, *self.backend.optional_dtypes}) > 1 else []
         if self.executor:
             parts += [f"tp{self.setup.tensor_parallel}", self.executor]
         if self.server:
@@ -121,7 +121,8 @@ class Target:
             return (
                 f"{backend.name} has no {setup.mode} mode for {setup.kind} models in this version"
             )
-        if setup.dtype not in backend.dtypes_for(setup.kind, self.float32_weights):
+        usual = backend.dtypes_for(setup.kind, self.float32_weights)
+        if setup.dtype not in (*usual, *backend.optional_dtypes):
             return f"{backend.name} does not compute in {setup.dtype}"
         needs = [*self.model.requires, _KIND_NEEDS.get(setup.kind)]
         for need in filter(None, [*needs, Capability.QUANTIZED if self.quantized else None]):

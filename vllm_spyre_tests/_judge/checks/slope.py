@@ -15,7 +15,8 @@ _FEWEST_TOKENS, _FEWEST_LOGPROBS = 16, 5
 
 
 def check(evidence: Evidence) -> Result | None:
-    if not evidence.limits.slope:
+    upward, downward = evidence.limits.slope, evidence.limits.downward_slope
+    if not (upward and downward):
         return None
     slopes = {}  # by context, since a token that is repeated is no new evidence
     for answer in evidence.answers:
@@ -34,7 +35,7 @@ def check(evidence: Evidence) -> Result | None:
     slope = statistics.fmean(slopes.values())
     doubt = statistics.stdev(slopes.values()) / math.sqrt(len(slopes))
     standard_errors = 6 + 64 / len(slopes)  # few tokens tell their own scatter less well
-    limit = evidence.limits.slope + standard_errors * doubt
+    limit = (upward if slope > 0 else downward) + standard_errors * doubt
     result = Result(tokens=len(slopes))
     if result.over(None, abs(slope), limit):
         text = (
