@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from vllm_spyre_tests._backends.base import Backend, DevicesBusy, EngineSetup, installed_version
     from vllm_spyre_tests._data.errors import UsageError
     from vllm_spyre_tests._data.scenarios import Constraint, Request
+    from vllm_spyre_tests._data.schedules import EngineStep
     from vllm_spyre_tests._data.terms import (
         Capability,
         Dtype,
@@ -37,6 +38,7 @@ __all__ = [
     "Engine",
     "EngineFacts",
     "EngineSetup",
+    "EngineStep",
     "Kind",
     "Mode",
     "Output",
@@ -56,6 +58,7 @@ _HOMES = {
     "_backends.base": ("Backend", "DevicesBusy", "EngineSetup", "installed_version"),
     "_data.errors": ("UsageError",),
     "_data.scenarios": ("Constraint", "Request"),
+    "_data.schedules": ("EngineStep",),
     "_data.terms": ("Capability", "Dtype", "Kind", "Mode", "Precision", "Shapes", "Tolerance"),
     "_data.transcripts": ("EngineFacts", "Output", "Transcript"),
     "_pytest.api": ("assert_matches_reference", "requires"),

@@ -13,6 +13,7 @@ from vllm_spyre_tests._pytest.options import SUITE as _SUITE
 from vllm_spyre_tests._pytest.own_inputs import OwnInputs as _OwnInputs
 from vllm_spyre_tests._pytest.preview import Preview as _Preview
 from vllm_spyre_tests._pytest.reporting import Reporting as _Reporting
+from vllm_spyre_tests._pytest.variables import Variables as _Variables
 from vllm_spyre_tests._pytest.workers import Workers as _Workers
 from vllm_spyre_tests._runs.engine import Engine as _Engine
 from vllm_spyre_tests._runs.prompts import Prompts as _Prompts
@@ -50,6 +51,7 @@ def pytest_configure(config: pytest.Config) -> None:
         _collection.Collection(run),
         _OwnInputs(run),
         _execution.Execution(run),
+        _Variables(run),
         _Budget(run),
     ]
     if not run.is_worker:

@@ -74,6 +74,8 @@ class Backend:
     """A `max_tokens` beyond the room is cut down. Otherwise the request is refused."""
     min_p_last = False
     """Min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
+    volume_variable: str | None = None
+    """The variable that holds the platform's limit on batch times length, if it has one."""
 
     forks_engines = False
     """Engines may be forked from a process that has imported vLLM with `import_environment`."""
@@ -152,6 +154,14 @@ class Backend:
         `model` is its id, and `config` its `config.json`. None means that there are none.
         """
         return None
+
+    def tight_shapes(self, setup: EngineSetup) -> Mapping[str, Shapes]:
+        """Under "pool" and "volume", small shapes in which a full batch exceeds that limit."""
+        return {}
+
+    def switches(self, setup: EngineSetup) -> Mapping[str, Mapping[str, str]]:
+        """By name, the variables of each other way of scheduling that is worth a test."""
+        return {}
 
     def notices(self) -> Sequence[str]:
         """What every summary and report must say about a run on this backend."""

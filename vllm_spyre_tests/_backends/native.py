@@ -7,7 +7,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from vllm_spyre_tests import Backend, Capability, EngineSetup, Mode, installed_version
+from vllm_spyre_tests import Backend, Capability, EngineSetup, Mode, Shapes, installed_version
 from vllm_spyre_tests._backends.spyre import spyre_plugin
 
 
@@ -58,6 +58,11 @@ class Native(Backend):
         if self._v0:
             arguments["swap_space"] = 0
         return arguments
+
+    def tight_shapes(self, setup: EngineSetup) -> Mapping[str, Shapes]:
+        """Room for one whole context, and hardly more."""
+        block = setup.shapes.block
+        return {"pool": self.shapes.but(block=block, pool=self.shapes.context // block + 2)}
 
     def import_environment(self) -> Mapping[str, str]:
         variables = {"VLLM_USE_V1": "0"} if self._v0 else {}

@@ -37,6 +37,7 @@ class Spyre(Backend):
     shapes = Shapes()
     env_rendezvous = True
     caps_max_tokens = False
+    volume_variable = "VLLM_DT_MAX_BATCH_TKV_LIMIT"
 
     def __init__(self) -> None:
         self.plugin = spyre_plugin() or "vllm-spyre"
@@ -111,6 +112,22 @@ class Spyre(Backend):
         listing = Path(os.environ.get(f"{self._prefix}MODEL_CONFIG_FILE") or own)
         shapes = registered.shapes_in(listing, model, config, setup)
         return shapes.but(chunk=_SERVERS_CHUNK[self.plugin]) if shapes else None
+
+    def tight_shapes(self, setup: EngineSetup) -> Mapping[str, Shapes]:
+        if setup.mode is Mode.STATIC:
+            return {}
+        bound = Shapes(volume=12 * _BLOCK)
+        # With chunks, the plugin wants a pool that holds the whole volume.
+        scarce = Shapes(pool=12) if setup.mode is Mode.CONTINUOUS else bound.but(pool=16)
+        return {"pool": scarce, "volume": bound}
+
+    def switches(self, setup: EngineSetup) -> Mapping[str, Mapping[str, str]]:
+        if setup.mode not in (Mode.CHUNKED, Mode.PREFIX):
+            return {}
+        switches = {"no_interleaving": {f"{self._prefix}CP_INTERLEAVE_STEPS": "0"}}
+        if not self.legacy:
+            switches["no_pausing"] = {f"{self._prefix}PAUSING_ENABLED": "0"}
+        return switches
 
     def shape_problem(self, setup: EngineSetup) -> str | None:
         shapes = setup.shapes

@@ -88,9 +88,10 @@ def _backends(settings: Settings, problems: list[str]) -> Iterator[str]:
 def _models(settings: Settings, backend: Backend, problems: list[str]) -> Iterator[str]:
     for model in settings.models(backend):
         entry = model.entry
-        yield f"{entry.id} ({model.origins['id'].strip()}): {_state(settings, model, problems)}"
+        title = f"{entry.name}: {entry.id}" if entry.name else entry.id
+        yield f"{title} ({model.origins['id'].strip()}): {_state(settings, model, problems)}"
         values = entry.model_dump(mode="json", exclude_unset=True)
-        for key in sorted(values.keys() - {"id"}):
+        for key in sorted(values.keys() - {"id", "name"}):
             yield f"    {key} = {values[key]}  ({model.origins[key].strip()})"
         kind = entry.kind or "decoder"
         if kind in POOLING_KINDS and not installed_version("sentence-transformers"):

@@ -61,35 +61,36 @@ def for_hardware(
     listed: list[_Listed] = [(entry, base, "[[models]]") for entry in base.content.models or ()]
     _refuse_repeats(listed)
     edited = _edit(listed, editors, label)
-    known = {_id(item): item for item in (*listed, *edited)}
+    known = {_key(item): item for item in (*listed, *edited)}
+    by_id = {_id(item): item for item in (*listed, *edited)}
     shipped = {entry.id: entry.kind for entry in defaults.content.models or ()}
 
     if named:
+        configured = [item for item in known.values() if item[1] is not defaults]
         edited = []
-        for name in (located(name, namer) for name in named):
-            bare = (
-                ModelEntry(id=name, kind=shipped[name]) if name in shipped else ModelEntry(id=name)
-            )
-            configured = name in known and known[name][1] is not defaults
-            edited.append(known[name] if configured else (bare, namer, ""))
+        for name in named:
+            path = located(name, namer)
+            bare = ModelEntry(id=path, **({"kind": shipped[path]} if path in shipped else {}))
+            found = [item for item in configured if {name, path} & _names(item)]
+            edited += found or [(bare, namer, "")]
 
     models = {}
     for item in edited:
         entry, layer, section = item
-        model = models[_id(item)] = Model(ModelEntry(id=_id(item)))
+        model = models[_key(item)] = Model(ModelEntry(id=_id(item), name=entry.name))
         model.origins["id"] = namer.origin if named else f"{layer.origin} {section}"
         for source, settings in sections:
             model.apply(settings, source, label)
         model.apply(entry, layer, section)
     for layer, edits in sections:
         for name, override in edits.override.items():
-            name = located(name, layer)
+            name = name if name in known else located(name, layer)
             if layer is user:
-                choose(
-                    name, {*known, *models, *shipped}, "model", f"{user.origin}: {label} override"
-                )
-            if name in models:
-                models[name].apply(override, layer, f"{label} override")
+                valid = {*known, *by_id, *models, *shipped}
+                choose(name, valid, "model", f"{user.origin}: {label} override")
+            for model in models.values():
+                if name in (model.entry.id, model.entry.name):
+                    model.apply(override, layer, f"{label} override")
     for model in models.values():
         _check(model)
     return list(models.values())
@@ -99,14 +100,23 @@ def _id(item: _Listed) -> str:
     return located(item[0].id, item[1])
 
 
+def _key(item: _Listed) -> str:
+    return item[0].name or _id(item)
+
+
+def _names(item: _Listed) -> set[str]:
+    """An edit by id reaches every entry of that model, and one by name only that entry."""
+    return {_id(item), _key(item)}
+
+
 def _refuse_repeats(listed: list[_Listed]) -> None:
     first: dict[str, ModelEntry] = {}
     for item in listed:
         entry, layer, section = item
-        if first.setdefault(_id(item), entry) != entry:
+        if first.setdefault(_key(item), entry) != entry:
             raise UsageError(
-                f"{layer.origin}: {section} lists {entry.id} twice, with different settings. "
-                "Put the second in another file, and run it with --config"
+                f"{layer.origin}: {section} lists {entry.name or entry.id} twice, with different "
+                "settings. Give each a `name` of its own"
             )
 
 
@@ -114,22 +124,26 @@ def _edit(
     listed: list[_Listed], editors: Sequence[tuple[Layer, Hardware]], label: str
 ) -> list[_Listed]:
     """An edit may name a model as it was listed, or as an earlier file replaced it."""
-    rows = [({_id(item)}, item) for item in listed]
-    valid = {_id(item) for item in listed}
+    rows = [(_names(item), item) for item in listed]
+    valid = {name for names, _ in rows for name in names}
+
+    def meant(name: str, layer: Layer, where: str) -> str:
+        return name if name in valid else choose(located(name, layer), valid, "model", where)
+
     for layer, section in editors:
         where = f"{layer.origin}: {label}"
         for name, entry in section.replace.items():
-            name = choose(located(name, layer), valid, "model", f"{where} replace")
+            name = meant(name, layer, f"{where} replace")
             new = (entry, layer, f"{label} replace")
-            rows = [({*ids, _id(new)}, new) if name in ids else (ids, old) for ids, old in rows]
-        valid |= {_id(item) for _, item in rows}
+            rows = [(ids | _names(new), new) if name in ids else (ids, old) for ids, old in rows]
+        valid |= {name for _, item in rows for name in _names(item)}
         for name in section.drop:
-            name = choose(located(name, layer), valid, "model", f"{where} drop")
+            name = meant(name, layer, f"{where} drop")
             rows = [(ids, item) for ids, item in rows if name not in ids]
         added = [(entry, layer, f"{label} add") for entry in section.add]
         _refuse_repeats(added)
-        rows += [({_id(item)}, item) for item in added]
-        valid |= {_id(item) for item in added}
+        rows += [(_names(item), item) for item in added]
+        valid |= {name for item in added for name in _names(item)}
     return [item for _, item in rows]
 
 

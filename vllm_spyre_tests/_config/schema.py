@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StringC
 from vllm_spyre_tests._data.base import Record
 from vllm_spyre_tests._data.cases import KnownFailure
 from vllm_spyre_tests._data.files import FORMAT
+from vllm_spyre_tests._data.options import Label, Variables
 from vllm_spyre_tests._data.terms import (
     Capability,
     Dtype,
@@ -27,6 +28,7 @@ class ModelSettings(Record):
 
     revision: Name | None = None
     kind: Kind | None = None
+    env: Variables = {}
     engine_args: dict[str, Any] = {}
     shapes: Shapes = Shapes()
     registered_shapes: bool = False
@@ -35,7 +37,7 @@ class ModelSettings(Record):
     reference: Name | None = None
     trust_remote_code: bool = False
     liveness_only: bool = False
-    tests: Literal["all", "basic"] = "all"
+    tests: Literal["all", "basic", "pressure"] = "all"
     dtypes: tuple[Dtype, ...] = ()
     precision: Precision | None = None
     tensor_parallel: Annotated[tuple[PositiveInt, ...], _Filled] = (1,)
@@ -47,6 +49,7 @@ class ModelEntry(ModelSettings):
     """A model and its settings."""
 
     id: Name
+    name: Label | None = None
 
 
 _Entry = Annotated[ModelEntry, BeforeValidator(lambda v: {"id": v} if isinstance(v, str) else v)]

@@ -27,6 +27,11 @@ FindingKind = Literal[
     "usage",
     "vector",
     "compilation",
+    "schedule",
+    "blocks",
+    "growth",
+    "metrics",
+    "isolation",
     "leak",
     "start",
     "mode",
@@ -37,6 +42,10 @@ FindingKind = Literal[
 ]
 NOT_STARTED: tuple[FindingKind, ...] = ("start", "mode")
 """The findings which say that the engine asked for never ran."""
+
+
+SITUATIONS = ("next_turn_at_edge", "abort_with_blocks_to_come")
+"""What `avoid` can name besides a request's fields."""
 
 
 class KnownFailure(Record):
@@ -73,7 +82,8 @@ class KnownFailure(Record):
     @field_validator("settings", "avoid", "avoid_in_batches")
     @classmethod
     def _are_fields(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        optional = (*SETTINGS, "logprobs", "ignore_eos", "arrives_at", "aborted_at")
+        others = "logprobs", "ignore_eos", "arrives_at", "aborted_at", "cache_salt"
+        optional = (*SETTINGS, *others, *SITUATIONS)
         for name in names:
             if name not in optional:
                 raise ValueError(f"unknown field {name!r}. {suggest(name, optional)}")

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from vllm_spyre_tests._data.base import Record
 from vllm_spyre_tests._data.files import FORMAT
+from vllm_spyre_tests._data.options import EngineOptions
 from vllm_spyre_tests._data.terms import Dtype, Mode
 
 Tokens = tuple[NonNegativeInt, ...]
@@ -81,6 +82,7 @@ class Request(Record):
     bad_words: tuple[str, ...] = ()
     n: PositiveInt = 1
     constraint: Constraint | None = None
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
 
     text: str | None = None
     """Sent in place of the ids."""
@@ -164,3 +166,4 @@ class Scenario(Record):
     backend: str | None = None
     mode: Mode | None = None
     dtype: Dtype | None = None
+    engine: EngineOptions = EngineOptions()

@@ -69,6 +69,10 @@ class Shapes(Record):
         (128, 24, 2),
     )
     """For static batching: (prompt length, new tokens, batch size) of each compiled shape."""
+    pool: PositiveInt | None = None
+    """Blocks in the KV cache. None leaves it to the platform."""
+    volume: PositiveInt | None = None
+    """The most that a decode batch times its longest sequence may come to."""
 
 
 _Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from vllm_spyre_tests._data.base import Record
 from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.schedules import Bounds, Counts, EngineStep
 
 
 class Output(Record):
@@ -39,6 +40,8 @@ class Output(Record):
     """The steps that worked on the prompt. The last of them gives the first token."""
     token_steps: tuple[int, ...] = ()
     cached_tokens: int = 0
+    new_salt: bool = False
+    """No request before it on this engine had its `cache_salt`."""
     abandoned: tuple[int, int] | None = None
     """By the server's own count: the tokens left to do when the client hung up, and those done."""
 
@@ -62,6 +65,14 @@ class Transcript(Record):
     breakdown: Breakdown | None = Field(default=None, alias="fault")
     compilations: tuple[str, ...] = ()
     """Why the engine compiled again during the scenario, each time that it did."""
+    steps: tuple[EngineStep, ...] = ()
+    """Empty over HTTP, and where the scheduler cannot be read."""
+    bounds: Bounds | None = None
+    blocks_kept: int | None = None
+    """How many more blocks the idle engine has in use than before the scenario."""
+    held: tuple[dict[str, int], ...] = ()
+    """After each phase of a long scenario, the size of each of the engine's containers that grew."""
+    counts: Counts | None = None
     role: Literal["scenario", "baseline", "probe", "calibration"] = "scenario"
     """A baseline shows what happens without a setting. A probe looks for leaks afterwards.
     A calibration measures the engine's noise."""
@@ -96,6 +107,8 @@ class EngineFacts(Record):
     slots: int = 0
     context: int = 0
     block: int = 0
+    pool: int | None = None
+    volume: int | None = None
     max_logprobs: int = 20
     tensor_parallel: int = 1
     executor: str = ""

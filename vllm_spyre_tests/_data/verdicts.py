@@ -7,7 +7,7 @@ from vllm_spyre_tests._data.cases import FindingKind
 from vllm_spyre_tests._data.transcripts import Transcript
 
 Outcome = Literal["passed", "failed", "skipped", "known_failure"]
-Area = Literal["model arithmetic", "sampler", "detokeniser", "cannot tell"]
+Area = Literal["model arithmetic", "sampler", "detokeniser", "scheduler", "cannot tell"]
 
 
 class Limits(Record):
@@ -20,8 +20,9 @@ class Limits(Record):
     outer_pooling: float | None = None
     """The vendor's. For a score above 1 it is relative."""
     slope: float | None = None
-    """On the factor by which all logits are too large or too small."""
+    """On the factor by which all logits are too large."""
     downward_slope: float | None = None
+    """The same, for logits that are too small."""
     relative: bool = False
     """The limits are those of a typical token. Each token's own noise stretches them."""
     noise: float | None = None

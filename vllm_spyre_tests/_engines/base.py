@@ -26,6 +26,9 @@ class Launch:
     grace: float
     compilations: Callable[[str], Sequence[str]]
     """Finds them in a part of the log."""
+    volume_variable: str | None
+    warmup: tuple[tuple[int, int, int], ...]
+    """Empty unless batching is static."""
     start_timeout: float
     step_timeout: float
 

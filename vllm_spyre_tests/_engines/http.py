@@ -16,12 +16,13 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.schedules import Counts
 from vllm_spyre_tests._data.terms import Kind
 from vllm_spyre_tests._data.transcripts import Breakdown, Output, Transcript
-from vllm_spyre_tests._engines import payloads
+from vllm_spyre_tests._engines import metrics, payloads
 from vllm_spyre_tests._engines.base import StartFailed
 
-_SECONDS_PER_STEP = 0.02
+_SECONDS_PER_STEP, _SECONDS_TO_COUNT = 0.02, 5.0
 
 
 class Driver:
@@ -43,6 +44,8 @@ class Driver:
             http_client=openai.DefaultHttpxClient(trust_env=not local, follow_redirects=False),
         )
         self._url, self._kind, self._timeout, self._key = url, kind, timeout, key
+        self._stragglers = False
+        """A request whose client hung up may still be at work."""
 
     def models(self) -> list[dict[str, Any]]:
         try:
@@ -53,6 +56,21 @@ class Driver:
             raise StartFailed(Breakdown(kind="start", cause=cause)) from None
 
     def run(self, requests: Sequence[Request]) -> Transcript:
+        hangs_up = any(request.aborted_at is not None for request in requests)
+        countable = self.sole_client and self._kind == "decoder" and not hangs_up
+        before = self._metrics() if countable and not self._stragglers else None
+        transcript = self._run(requests)
+        if transcript.breakdown:
+            return transcript
+        if countable and self._stragglers:
+            self._stragglers = not metrics.is_idle(self._metrics() or metrics.Reading())
+        self._stragglers |= hangs_up
+        return transcript.but(counts=before and self._counts_since(before, transcript.outputs))
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _run(self, requests: Sequence[Request]) -> Transcript:
         # The client warns that OpenAI has retired completions. vLLM has not.
         warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning, __name__)
         outputs: list[Output] = []
@@ -73,9 +91,6 @@ class Driver:
                 )
         return Transcript(requests=tuple(requests), outputs=tuple(outputs), breakdown=breakdown)
 
-    def close(self) -> None:
-        self._client.close()
-
     def _watches(self, requests: Sequence[Request], phase: int) -> bool:
         """Whether the phase is one client that hangs up, with nothing left over from earlier ones."""
         so_far = [request for request in requests if request.phase <= phase]
@@ -93,13 +108,27 @@ class Driver:
 
     def _generated(self) -> int | None:
         """The server's own count of the tokens that it has generated, if it keeps one."""
+        reading = self._metrics()
+        return reading[metrics.GENERATED] if reading else None
+
+    def _metrics(self) -> metrics.Reading | None:
         try:
             page = self._client.get(self._url.removesuffix("/v1") + "/metrics", cast_to=str)
         except openai.APIError:
             return None
-        samples = (s for family in text_string_to_metric_families(page) for s in family.samples)
-        counts = [s.value for s in samples if s.name == "vllm:generation_tokens_total"]
-        return int(sum(counts)) if counts else None
+        counters = (line for line in page.splitlines() if "_bucket{" not in line)  # slow to parse
+        return metrics.read(text_string_to_metric_families("\n".join(counters)))
+
+    def _counts_since(self, before: metrics.Reading, outputs: Sequence[Output]) -> Counts | None:
+        """A server answers first and counts afterwards, so give it a moment to catch up."""
+        ended = sum(output.finish_reason is not None for output in outputs)
+        deadline = time.monotonic() + _SECONDS_TO_COUNT
+        while after := self._metrics():
+            counts = metrics.between(before, after)
+            if sum(counts.finished.values()) >= ended or time.monotonic() > deadline:
+                return counts
+            time.sleep(0.05)
+        return None
 
     def _begin(self, index: int, request: Request) -> Future[list[Output]]:
         future: Future[list[Output]] = Future()

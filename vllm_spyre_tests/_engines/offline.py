@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.schedules import Bounds
 from vllm_spyre_tests._data.transcripts import Breakdown, EngineFacts, Transcript
 from vllm_spyre_tests._engines.base import Launch, StartFailed
 from vllm_spyre_tests._engines.logs import with_cause
@@ -24,6 +25,7 @@ class OfflineEngine:
             "arguments": launch.arguments,
             "kind": launch.kind,
             "rendezvous": launch.rendezvous,
+            "volume_variable": launch.volume_variable,
         }
         self._child.send(order)
         try:
@@ -36,6 +38,8 @@ class OfflineEngine:
             else:
                 cause = with_cause(f"the engine {error} while starting", log)
             raise StartFailed(Breakdown(kind="start", cause=cause), log) from None
+        sizes = self.facts.model_dump(include={"slots", "context", "block", "pool", "volume"})
+        self._bounds = Bounds(tokens=self.facts.step_budget, warmup=launch.warmup, **sizes)
 
     def run(self, requests: Sequence[Request]) -> Transcript:
         start = self._child.log_size()
@@ -44,7 +48,7 @@ class OfflineEngine:
             while (reply := self._child.receive(self._timeout)) is None:
                 pass
             compilations = self._compilations(self._child.log(start, whole=True))
-            added = {"requests": requests, "compilations": compilations}
+            added = {"requests": requests, "compilations": compilations, "bounds": self._bounds}
             return Transcript.model_validate(json.loads(reply) | added)
         except ChildEnded as ended:
             breakdown = Breakdown(

@@ -1,5 +1,6 @@
 """The process that holds an offline engine."""
 
+import os
 import signal
 import sys
 import time
@@ -7,12 +8,19 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
+from prometheus_client import REGISTRY
+
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import POOLING_KINDS
 from vllm_spyre_tests._data.transcripts import Breakdown, Output, Transcript
-from vllm_spyre_tests._engines import vllm_api
+from vllm_spyre_tests._engines import metrics, vllm_api
+from vllm_spyre_tests._engines.census import census
+from vllm_spyre_tests._engines.scheduling import Scheduling
 from vllm_spyre_tests._engines.stepper import Stalled, Stepper
 from vllm_spyre_tests._processes.wire import Wire
+
+_FEWEST_PHASES, _FEWEST_IN_A_PHASE = 4, 8
+"""In a scenario that can show growth."""
 
 
 def main(wire: Wire) -> None:
@@ -24,13 +32,16 @@ def main(wire: Wire) -> None:
     from vllm import LLM
 
     llm = LLM(**order["arguments"])
-    wire.send(vllm_api.facts(llm.llm_engine.vllm_config).compact())
+    scheduling = Scheduling(llm.llm_engine)
+    facts = vllm_api.facts(llm.llm_engine.vllm_config)
+    pool = next((size for size, _ in scheduling.pools()), None)
+    volume = os.environ.get(order["volume_variable"] or "")
+    wire.send(facts.but(pool=pool, volume=volume or None).compact())
     try:
         while True:
             requests = tuple(Request.model_validate(request) for request in wire.receive())
-            wire.send(
-                _run(llm, order["kind"], requests, wire).model_dump_json(exclude={"requests"})
-            )
+            transcript = _run(llm, scheduling, order["kind"], requests, wire)
+            wire.send(transcript.model_dump_json(exclude={"requests"}, exclude_defaults=True))
     except EOFError:
         pass
     finally:
@@ -39,7 +50,9 @@ def main(wire: Wire) -> None:
             core.shutdown()
 
 
-def _run(llm: Any, kind: str, requests: tuple[Request, ...], wire: Wire) -> Transcript:
+def _run(
+    llm: Any, scheduling: Scheduling, kind: str, requests: tuple[Request, ...], wire: Wire
+) -> Transcript:
     last_beat = 0.0
 
     def beat() -> None:
@@ -48,11 +61,11 @@ def _run(llm: Any, kind: str, requests: tuple[Request, ...], wire: Wire) -> Tran
             last_beat = time.monotonic()
             wire.send(None)
 
-    stepper, breakdown = Stepper(llm, requests, beat), None
+    stepper = Stepper(llm, scheduling, requests, beat)
     try:
         if kind in POOLING_KINDS:
             return Transcript(requests=requests, outputs=tuple(_pool(llm, kind, requests)))
-        stepper.run()
+        return _generate(llm.llm_engine, scheduling, stepper, requests)
     except Stalled as stall:
         breakdown = Breakdown(kind="hang", cause=str(stall))
     except Exception as error:
@@ -60,7 +73,37 @@ def _run(llm: Any, kind: str, requests: tuple[Request, ...], wire: Wire) -> Tran
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{frame.name} ({frame.filename.rpartition('/')[2]}:{frame.lineno})"
         breakdown = Breakdown(kind="crash", cause=f"the engine raised in {place}: {error!r:.1000}")
-    return Transcript(requests=requests, outputs=tuple(stepper.outputs()), breakdown=breakdown)
+    return Transcript(
+        requests=requests,
+        outputs=tuple(stepper.outputs()),
+        steps=tuple(stepper.steps),
+        breakdown=breakdown,
+    )
+
+
+def _generate(
+    engine: Any, scheduling: Scheduling, stepper: Stepper, requests: tuple[Request, ...]
+) -> Transcript:
+    """Run the scenario, and read what the engine holds and has counted."""
+    sizes: list[dict[str, int]] = []
+    phases = len({request.phase for request in requests})
+
+    def count_entries() -> None:
+        if scheduling.readable and _FEWEST_PHASES <= phases <= len(requests) / _FEWEST_IN_A_PHASE:
+            sizes.append(census({**scheduling.parts, "engine": engine}, vllm_api.plugin_package()))
+
+    before = metrics.read(REGISTRY.collect()) if engine.log_stats else None
+    stepper.run(after_phase=count_entries)
+    after = before and metrics.read(REGISTRY.collect())
+    grew = [path for last in sizes[-1:] for path in last if last[path] > sizes[0].get(path, 0)]
+    return Transcript(
+        requests=requests,
+        outputs=tuple(stepper.outputs()),
+        steps=tuple(stepper.steps),
+        blocks_kept=max(stepper.blocks_in_use(), default=None),
+        held=tuple({path: size.get(path, 0) for path in grew} for size in sizes),
+        counts=metrics.between(before, after) if before and after else None,
+    )
 
 
 def _pool(llm: Any, kind: str, requests: Sequence[Request]) -> list[Output]:

@@ -20,6 +20,8 @@ def arguments(request: Request) -> dict[str, Any]:
     """For the client's `create`."""
     body = {name: getattr(request, name) for name in _ALWAYS} | request.sampling_params()
     body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
+    if request.cache_salt:
+        body["cache_salt"] = request.cache_salt
     if request.omit_max_tokens:
         del body["max_tokens"]
     if request.constraint:

@@ -9,12 +9,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.schedules import EngineStep
 from vllm_spyre_tests._data.transcripts import Output
 from vllm_spyre_tests._engines import vllm_api
+from vllm_spyre_tests._engines.scheduling import Scheduling
 
 _IDLE_STEPS, _IDLE_SECONDS, _GRAMMAR_SECONDS = 500, 1.0, 120.0
 _ID = re.compile(r"kit\d+x")
 _serial = itertools.count()
+_salts: set[str | None] = {None}
 
 
 class Stalled(Exception):
@@ -43,6 +46,7 @@ class _Flight:
     result: Any = None
     computed: int = 0
     cached: int = 0
+    new_salt: bool = False
     prefill_steps: list[int] = field(default_factory=list)
     samples: dict[int, _Sample] = field(default_factory=dict)
 
@@ -75,6 +79,7 @@ class _Flight:
             prefill_steps=tuple(self.prefill_steps),
             token_steps=tuple(seen.steps),
             cached_tokens=self.cached,
+            new_salt=self.new_salt,
             **fields,
         )
 
@@ -82,21 +87,37 @@ class _Flight:
 class Stepper:
     """Runs one scenario on a `vllm.LLM`."""
 
-    def __init__(self, llm: Any, requests: Sequence[Request], beat: Callable[[], None]) -> None:
-        self._llm, self._engine = llm, llm.llm_engine
+    def __init__(
+        self,
+        llm: Any,
+        scheduling: Scheduling,
+        requests: Sequence[Request],
+        beat: Callable[[], None],
+    ) -> None:
+        self._llm, self._engine, self._scheduling = llm, llm.llm_engine, scheduling
+        self._free = [free for _, free in scheduling.pools()]
+        self.steps: list[EngineStep] = []
         self._beat = beat
         flights = (_Flight(index, request) for index, request in enumerate(requests))
         self._flights = {flight.id: flight for flight in flights}
         self._step = 0
 
-    def run(self) -> None:
+    def run(self, after_phase: Callable[[], None]) -> None:
         for phase in sorted({flight.request.phase for flight in self._flights.values()}):
             self._run_phase([f for f in self._flights.values() if f.request.phase == phase])
+            after_phase()
         for _ in range(3):  # an abort that was not honoured shows here
             if self._engine.has_unfinished_requests():
                 self._advance()
         if self._engine.has_unfinished_requests():
             raise Stalled("every request has ended, and the engine still has unfinished work")
+        # As a server does. It is in the next step that workers hear of the last requests' end.
+        self._engine.step()
+
+    def blocks_in_use(self) -> list[int]:
+        """For each pool, beyond those that were in use at the start."""
+        pools = zip(self._free, self._scheduling.pools(), strict=True)
+        return [before - free for before, (_, free) in pools]
 
     def outputs(self) -> list[Output]:
         """What there is so far, also after a crash."""
@@ -130,6 +151,8 @@ class Stepper:
 
     def _add(self, flight: _Flight) -> None:
         flight.arrived = self._step
+        flight.new_salt = flight.request.cache_salt not in _salts
+        _salts.add(flight.request.cache_salt)
         try:
             params = vllm_api.sampling_params(flight.request)
             self._engine.add_request(flight.id, vllm_api.prompt(flight.request, self._llm), params)
@@ -141,12 +164,15 @@ class Stepper:
 
     def _advance(self) -> bool:
         """Take one step, and say whether any request got further."""
-        hits = vllm_api.cache_hits(self._engine)
+        live = [flight for flight in self._flights.values() if flight.live]
+        hits = self._scheduling.cache_hits()
         results = self._engine.step()
-        hits = vllm_api.cache_hits(self._engine) - hits
+        hits = self._scheduling.cache_hits() - hits
+        if self._scheduling.readable:
+            self._note_step(live)
         moved: dict[str, _Flight] = {}
         prefilling = {flight.id for flight in self._flights.values() if not flight.samples}
-        for name, computed in vllm_api.computed_tokens(self._engine).items():
+        for name, computed in self._scheduling.computed_tokens().items():
             if (flight := self._flight(name)) and computed > flight.computed:
                 flight.computed = computed
                 moved[flight.id] = flight
@@ -160,6 +186,28 @@ class Stepper:
         self._step += 1
         self._beat()
         return bool(moved)
+
+    def _note_step(self, live: list[_Flight]) -> None:
+        scheduled = ((self._flight(work.name), work) for work in self._scheduling.take_work())
+        ran = [(flight.index, work) for flight, work in scheduled if flight]
+        computed = self._scheduling.computed_tokens()
+        cached = {f.index for name, n in computed.items() if n and (f := self._flight(name))}
+        idle = [flight for flight in live if all(flight.index != index for index, _ in ran)]
+        step = EngineStep(
+            number=self._step,
+            prefilled=tuple(index for index, work in ran if not work.decodes),
+            decoded=tuple(index for index, work in ran if work.decodes),
+            waiting=tuple(flight.index for flight in idle if not flight.prefill_steps),
+            paused=tuple(flight.index for flight in idle if flight.prefill_steps),
+            preempted=tuple(f.index for f in idle if f.prefill_steps and f.index not in cached),
+            tokens=sum(work.tokens for _, work in ran),
+            longest=max((work.length for _, work in ran if work.decodes), default=0),
+            blocks=next(iter(self.blocks_in_use()), None),
+        )
+        if (
+            step.ran or not self.steps or self.steps[-1].ran
+        ):  # one idle step stands for a run of them
+            self.steps.append(step)
 
     def _record(self, flight: _Flight, result: Any) -> bool:
         flight.result = result

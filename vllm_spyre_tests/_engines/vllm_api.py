@@ -29,7 +29,7 @@ def facts(config: Any) -> EngineFacts:
     from vllm.platforms import current_platform
 
     scheduling, platform = config.scheduler_config, type(current_platform)
-    package = sys.modules[platform.__module__.partition(".")[0]]
+    package = sys.modules[plugin_package()]
     return EngineFacts(
         scheduler=_name(scheduling.scheduler_cls or ""),
         chunked_prefill=bool(scheduling.enable_chunked_prefill),
@@ -47,6 +47,12 @@ def facts(config: Any) -> EngineFacts:
     )
 
 
+def plugin_package() -> str:
+    from vllm.platforms import current_platform
+
+    return type(current_platform).__module__.partition(".")[0]
+
+
 def _name(thing: Any) -> str:
     return thing if isinstance(thing, str) else f"{thing.__module__}.{thing.__name__}"
 
@@ -61,6 +67,15 @@ def refusals() -> tuple[type[Exception], ...]:
 
 
 def prompt(request: Request, llm: Any) -> Any:
+    given = _unsalted_prompt(request, llm)
+    if request.cache_salt is None:
+        return given
+    return ({"prompt": given} if isinstance(given, str) else given) | {
+        "cache_salt": request.cache_salt
+    }
+
+
+def _unsalted_prompt(request: Request, llm: Any) -> Any:
     if request.messages:
         tokenizer = llm.get_tokenizer()
         text = tokenizer.apply_chat_template(
@@ -87,21 +102,3 @@ def sampling_params(request: Request) -> Any:
         else:
             arguments["guided_decoding"] = module.GuidedDecodingParams(**kind)
     return module.SamplingParams(**arguments)
-
-
-def computed_tokens(engine: Any) -> dict[str, int]:
-    """How far the scheduler has got with each request, by its internal id. This only reads."""
-    with contextlib.suppress(AttributeError):
-        requests = engine.engine_core.engine_core.scheduler.requests
-        return {name: request.num_computed_tokens for name, request in requests.items()}
-    with contextlib.suppress(AttributeError):
-        groups = engine.scheduler[0].running
-        return {g.request_id: g.first_seq.data.get_num_computed_tokens() for g in groups}
-    return {}
-
-
-def cache_hits(engine: Any) -> int:
-    """A running count of cached tokens, for schedulers that leave it out of their outputs."""
-    with contextlib.suppress(AttributeError):
-        return int(engine.engine_core.engine_core.scheduler.prefix_cache_stats.hits)
-    return 0

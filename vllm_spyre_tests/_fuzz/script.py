@@ -13,8 +13,7 @@ from vllm_spyre_tests._runs.targets import Target
 
 
 def plain_script(host: EngineHost, target: Target, failure: Judgement, judge: Judge) -> str:
-    model, backend = target.model, target.backend
-    arguments = {**backend.engine_args(target.setup), **model.engine_args}
+    model, arguments = target.model, target.engine_args
     is_here = model.id in tiny.NAMES or host.folder(target).parent.name != "snapshots"
     arguments["model"] = str(host.folder(target)) if is_here else model.id
     arguments |= {
@@ -25,13 +24,13 @@ def plain_script(host: EngineHost, target: Target, failure: Judgement, judge: Ju
     environment = {
         name: value for name, value in CONTAINED.items() if not name.startswith(("HF_", "RAY_"))
     }
-    environment |= {**backend.environment(target.setup), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    environment |= {**target.environment, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     values = {
         "FINDING": failure.findings[0].message,
         "ENVIRONMENT": environment,
         "ENGINE": arguments,
         "REQUESTS": [
-            request.model_dump(include={"phase", "arrives_at", "aborted_at"})
+            request.model_dump(include={"phase", "arrives_at", "aborted_at", "cache_salt"})
             | {"prompt": list(request.prompt), "params": request.sampling_params()}
             for request in failure.transcript.requests
         ],

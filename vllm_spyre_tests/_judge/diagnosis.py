@@ -46,6 +46,8 @@ def _area(transcript: Transcript, judgement: Judgement) -> tuple[Area, str]:
         return "sampler", "the logprobs are right up to and including the wrong token"
     if kinds == {"distribution"} and measured:
         return "sampler", "the logprobs are right, and the draws are not"
+    if kinds <= {"schedule", "blocks", "isolation"}:
+        return "scheduler", "the tokens are right, and the steps or the use of blocks are not"
     if kinds == {"text"}:
         return "detokeniser", "the ids are right, and the text is not"
     return "cannot tell", f"the findings ({', '.join(sorted(kinds))}) fit more than one area"

@@ -1,13 +1,13 @@
 """Which findings a known failure accounts for. It excuses only what its cause explains."""
 
-from vllm_spyre_tests._data.cases import Case, KnownFailure
+from vllm_spyre_tests._data.cases import SITUATIONS, Case, KnownFailure
 from vllm_spyre_tests._data.scenarios import LOGIT_SETTINGS, Request
 from vllm_spyre_tests._data.transcripts import Output, Transcript
 from vllm_spyre_tests._data.verdicts import Finding
 from vllm_spyre_tests._judge.transcript import Judge
 
 _OF_THE_ENGINE = ("start", "crash", "hang")
-_WORDED = (*_OF_THE_ENGINE, "refusal", "compilation")
+_WORDED = (*_OF_THE_ENGINE, "refusal", "compilation", "schedule", "growth", "metrics")
 
 
 def excuse_for(
@@ -50,7 +50,7 @@ def _explains(
 
 def _causes(known: KnownFailure, requests: list[Request]) -> set[str]:
     """An entry that names none, and only wrong picks, can mean any setting that the test uses."""
-    named = {*known.settings} or {*known.avoid, *known.avoid_in_batches}
+    named = {*known.settings} or {*known.avoid, *known.avoid_in_batches} - {*SITUATIONS}
     if named or not set(known.findings) <= {"token", "distribution", *_OF_THE_ENGINE}:
         return named
     return {name for request in requests for name in request.settings} & {*LOGIT_SETTINGS}

@@ -17,7 +17,7 @@ from vllm_spyre_tests._judge.choices import choices
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step
 from vllm_spyre_tests._judge.limits import LONE_VALUE, is_calibrated, limits_for
 
-_TIMING = ("phase", "arrives_at", "aborted_at", "stream", "omit_max_tokens")
+_TIMING = ("phase", "arrives_at", "aborted_at", "stream", "omit_max_tokens", "cache_salt")
 _CLOSER_LOOKS = ((0.6, 4), (0.66, 12))
 """An output that takes up more than this share of a limit gets so many rounding passes."""
 _CALIBRATION_PASSES = 2

@@ -4,8 +4,11 @@ from collections.abc import Iterator
 
 import pytest
 
+from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.terms import MODE_CAPABILITIES, POOLING_KINDS
+from vllm_spyre_tests._pytest.engine_marker import engines_for
 from vllm_spyre_tests._pytest.items import (
+    ENGINE_MARKER,
     PROMPTS_MARKER,
     SCENARIOS_MARKER,
     TARGET_PARAMETER,
@@ -36,6 +39,8 @@ MARKERS = {
     "e2e": "runs a real engine",
     "sampling": "per-request sampling settings",
     "server": "goes through the OpenAI server",
+    "pressure": "a scarce pool, a limit that binds, many slots or a long context",
+    ENGINE_MARKER: "an engine of the test's own: env, engine_args, shapes, tight, switches, name",
     "vllm_pooling": "a test for both embedding and scoring models",
     "vllm_requires": "the capabilities that a test needs; use vllm_spyre_tests.requires",
     PROMPTS_MARKER: "runs for each batch of the user's prompts, which it takes as `own_prompts`",
@@ -61,7 +66,10 @@ class Collection:
     @pytest.hookimpl(tryfirst=True)  # so that the engine comes first in the id
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if TARGET_PARAMETER in metafunc.fixturenames:
-            params = list(self._params(metafunc.definition))
+            try:
+                params = list(self._params(metafunc.definition))
+            except UsageError as error:
+                raise pytest.Collector.CollectError(str(error)) from None
             metafunc.parametrize(TARGET_PARAMETER, params or [pytest.param(None, id="none")])
 
     def _params(self, test: pytest.Item) -> Iterator[object]:
@@ -75,14 +83,19 @@ class Collection:
                 target.setup.kind in kinds
                 and target.serves in ("all", "prompts" if own_prompts else "suite")
                 and target.server == bool("server" in own or (users_input and target.url))
+                and (target.model.tests != "pressure" or "pressure" in own)
                 and (ranks > 1 if "multi" in own else target.smallest)
                 and (target.url or needs(test) & _OF_MODES <= target.capabilities)
             ):
                 names = set(target.marks)
                 if target.model.tests == "basic" and not ("basic" in own or users_input):
                     names.add("slow")
-                marks = [self._mark(name) for name in sorted(names)]
-                yield pytest.param(target, id=target.id, marks=marks)
+                for engine in engines_for(self._run, test, target):
+                    dear = (
+                        "pressure" in own and engine is not target and engine.backend.costly_starts
+                    )
+                    marks = map(self._mark, sorted(names | {"slow"} if dear else names))
+                    yield pytest.param(engine, id=engine.id, marks=list(marks))
 
     def _mark(self, name: str) -> pytest.MarkDecorator:
         if name not in MARKERS:

@@ -11,7 +11,7 @@ from vllm_spyre_tests._data.verdicts import Verdict
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._pytest import api
-from vllm_spyre_tests._pytest.items import input_of, needs, target_of, test_name
+from vllm_spyre_tests._pytest.items import input_of, needs, scenario_of, target_of, test_name
 from vllm_spyre_tests._pytest.options import SUITE
 from vllm_spyre_tests._pytest.run import KEY, Run
 from vllm_spyre_tests._report.text import harmless
@@ -30,6 +30,8 @@ _LOG_LINES = 40
 def open_recording(item: pytest.Item) -> Recording:
     run, target = item.config.stash[KEY], target_of(item)
     assert target
+    if scenario := scenario_of(item):
+        target = run.host.own_engines.with_options(target, scenario.engine)
     if target.skip_reason:
         pytest.skip(target.skip_reason)
     if lacking := sorted(needs(item) - target.capabilities):
@@ -39,6 +41,10 @@ def open_recording(item: pytest.Item) -> Recording:
         heads = contents.config(run.host.folder(target)).get("num_attention_heads", ranks)
         if heads % ranks:
             pytest.skip(f"the model's {heads} attention heads do not divide among {ranks} workers")
+    if target.options.label:
+        most = contents.context_limit(run.host.folder(target))
+        if most and target.longest_prompt() > most:
+            pytest.skip(f"the model takes only {most} tokens")
     if os.getpid() != run.pid:  # --forked
         when_orphaned(run.pid, lambda: os._exit(1))
     recording = item.stash[_RECORDING] = Recording(run.host, target, item.nodeid)
@@ -107,7 +113,7 @@ class Execution:
             pytest.skip(message)
         if verdict.outcome == "failed":
             if raised and not verdict.failure:
-                raised.add_note(f"rerun: {self._rerun(item, recording.target)}")
+                raised.add_note(f"rerun: {self._rerun(item)}")
                 raise raised
             raise pytest.fail.Exception(message, pytrace=False) from None
         return None
@@ -116,7 +122,7 @@ class Execution:
         self, item: pytest.Item, recording: Recording, ending: dict[str, str]
     ) -> tuple[Case, Verdict]:
         host, target, config = self._run.host, recording.target, self._run.config
-        last = self._next is not target or os.getpid() != self._run.pid
+        last = self._next is not target_of(item) or os.getpid() != self._run.pid
         known = _known_failures(item, recording)
         crashed = any(transcript.breakdown for transcript in recording.transcripts)
         stays = target.backend.costly_starts and known  # the engine is kept, whatever it showed
@@ -125,9 +131,7 @@ class Execution:
         if not (crashed or needless) and (stays or ending.keys() <= {"inconclusive"}):
             recording.probe(every_slot=last)
         excused = [] if config.getoption("runxfail") else known
-        case = recording.case().but(
-            **ending, known_failures=excused, rerun=self._rerun(item, target)
-        )
+        case = recording.case().but(**ending, known_failures=excused, rerun=self._rerun(item))
         log, history = host.log(), host.history
         if last:
             host.stop()  # a card is free while the reference works
@@ -179,10 +183,11 @@ class Execution:
         report.user_properties = list(item.user_properties)
         return report
 
-    def _rerun(self, item: pytest.Item, target: Target) -> str:
-        option = self._run.config.getoption
+    def _rerun(self, item: pytest.Item) -> str:
+        option, target = self._run.config.getoption, target_of(item)
+        assert target
         named = {
-            "model": target.model.id,
+            "model": target.model.name or target.model.id,
             "backend": target.backend.name,
             "mode": target.setup.mode,
         }

@@ -2,16 +2,24 @@
 
 import pytest
 
+from vllm_spyre_tests._data.scenarios import Scenario
 from vllm_spyre_tests._data.terms import Capability
 from vllm_spyre_tests._runs.targets import Target
 
 TARGET_PARAMETER = "_vllm_target"
+ENGINE_MARKER = "vllm_engine"
 PROMPTS_MARKER, SCENARIOS_MARKER = "vllm_prompts", "vllm_scenarios"
 
 
 def target_of(item: pytest.Item) -> Target | None:
     callspec = getattr(item, "callspec", None)
     return callspec.params.get(TARGET_PARAMETER) if callspec else None
+
+
+def scenario_of(item: pytest.Item) -> Scenario | None:
+    callspec = getattr(item, "callspec", None)
+    marked = callspec and item.get_closest_marker(SCENARIOS_MARKER)
+    return callspec.params.get("scenario") if callspec and marked else None
 
 
 def test_name(item: pytest.Item) -> str:

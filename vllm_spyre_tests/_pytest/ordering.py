@@ -20,7 +20,9 @@ def in_order(run: Run, items: Sequence[pytest.Item]) -> list[pytest.Item]:
 
 def _by_engine(run: Run, items: Sequence[pytest.Item]) -> Groups:
     """In the order of the plan. What a known failure leaves behind meets no sound test."""
-    groups: Groups = {target: [] for target in (None, *run.targets)}
+    groups: Groups = {None: []}
+    for planned in run.targets:
+        groups |= {target: [] for target in (planned, *run.host.own_engines.of(planned))}
     for item in sorted(items, key=lambda item: _has_known_failure(run, item)):
         groups[target_of(item)].append(item)
     return {target: group for target, group in groups.items() if group}

@@ -30,7 +30,7 @@ class OwnInputs:
         if not (target and path and item.get_closest_marker(SCENARIOS_MARKER)):
             return
         scenario = self._run.settings.scenarios[Path(path)]
-        if reason := target.skip_reason or scenario_fit.why_skip(self._run.host, target, scenario):
+        if reason := scenario_fit.why_skip(self._run.host, target, scenario):
             pytest.skip(reason)
 
     def _prompts(self) -> Iterator[object]:

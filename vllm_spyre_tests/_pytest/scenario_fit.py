@@ -25,8 +25,9 @@ _MAX_LOGPROBS = 20
 
 def refuse_invalid(host: EngineHost, selected: Iterable[Target]) -> None:
     """A file must suit what it was made for. One from the command line must suit some engine."""
-    targets = list(filter(_runs_scenarios, selected))
+    planned = list(filter(_runs_scenarios, selected))
     for path, scenario in host.settings.scenarios.items():
+        targets = [host.own_engines.with_options(target, scenario.engine) for target in planned]
         named = path in host.settings.named_inputs
         suits_none = named and all(_problem(host, target, scenario) for target in targets)
         for target in targets:
@@ -40,7 +41,10 @@ def refuse_invalid(host: EngineHost, selected: Iterable[Target]) -> None:
                 raise UsageError(f"{path}: this scenario is invalid for {target.id}: {problem}")
 
 
-def why_skip(host: EngineHost, target: Target, scenario: Scenario) -> str | None:
+def why_skip(host: EngineHost, planned: Target, scenario: Scenario) -> str | None:
+    target = host.own_engines.with_options(planned, scenario.engine)
+    if target.skip_reason:
+        return target.skip_reason
     requests = _to_be_answered(scenario).values()
     lacks = set(Capability) - target.capabilities
     if Capability.STRUCTURED_OUTPUT in lacks and any(r.constraint for r in scenario.requests):
@@ -55,7 +59,7 @@ def why_skip(host: EngineHost, target: Target, scenario: Scenario) -> str | None
 
 
 def _runs_scenarios(target: Target) -> bool:
-    whole_suite = target.smallest and target.serves != "prompts"
+    whole_suite = target.smallest and target.serves != "prompts" and not target.options.label
     usual_door = target.server == bool(target.url)
     return target.setup.kind == "decoder" and whole_suite and usual_door and not target.skip_reason
 
@@ -137,7 +141,6 @@ def _room_problems(target: Target, request: Request) -> Iterator[str]:
 
 
 def _logprob_problems(target: Target, request: Request) -> Iterator[str]:
-    arguments = {**target.backend.engine_args(target.setup), **target.model.engine_args}
-    most = arguments.get("max_logprobs", _MAX_LOGPROBS)
+    most = target.engine_args.get("max_logprobs", _MAX_LOGPROBS)
     if 0 <= most < (request.logprobs or 0):
         yield f"it asks for {request.logprobs} logprobs, and the engine's max_logprobs is {most}"

@@ -4,23 +4,25 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from vllm_spyre_tests._backends.base import DevicesBusy
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.terms import Mode
 from vllm_spyre_tests._data.transcripts import Breakdown, EngineFacts, Transcript
 from vllm_spyre_tests._engines.base import Launch, RunningEngine, StartFailed
+from vllm_spyre_tests._engines.environment import CONTAINED
 from vllm_spyre_tests._engines.offline import OfflineEngine
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._runs.own_engines import OwnEngines
 from vllm_spyre_tests._runs.references import References, memory_for
 from vllm_spyre_tests._runs.services import Services
 from vllm_spyre_tests._runs.targets import Target
 
 _GRACE = 4.0
-_MOST_LOGPROBS = 300
-"""Enough to judge a 16-bit engine's sampler by its own numbers: all of a tiny model's."""
 _BUSY_PAUSES = (2, 10, 30)
 """Seconds before each new try, after a start that met a busy device."""
 
@@ -35,6 +37,7 @@ class EngineHost:
     def __init__(self, settings: Settings, services: Services, say: Callable[[str], None]) -> None:
         self.settings = settings
         self.record_only = False
+        self.own_engines = OwnEngines()
         self.references = References(services, settings.model_dir, say)
         self.references.free_up = self._give_way
         self.facts: EngineFacts | None = None
@@ -68,7 +71,7 @@ class EngineHost:
     def prepare(self, target: Target) -> None:
         """Begin the slow imports, so that they overlap."""
         if not target.url:
-            self._services.launcher(target.backend)
+            self._launcher(target)
         reference = self.reference(target)
         compares = not (self.record_only or target.model.liveness_only)
         if compares and machine.free_memory() > 3 * memory_for(reference.size):
@@ -175,15 +178,11 @@ class EngineHost:
         except DevicesBusy as busy:
             raise StartFailed(Breakdown(kind="start", cause=str(busy))) from busy
         self._waited_in_vain = False
-        arguments = {
-            "model": str(folder),
-            "generation_config": "vllm",
-            **backend.engine_args(setup),
-        }
-        if target.precision != "float32" and setup.kind == "decoder" and not target.server:
-            arguments.setdefault("max_logprobs", _MOST_LOGPROBS)
-        environment = {**backend.environment(setup), **devices}
-        if backend.forks_engines:
+        arguments: dict[str, Any] = {"model": str(folder), "generation_config": "vllm"}
+        environment = {**target.environment, **devices}
+        if target.model.env:
+            environment |= CONTAINED
+        if target.forks:
             environment["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
         if target.model.trust_remote_code:
             arguments["trust_remote_code"] = True
@@ -194,20 +193,27 @@ class EngineHost:
             }
             environment["OMP_NUM_THREADS"] = str(max(1, self._services.threads // ranks))
         grace = backend.stop_timeout
-        if backend.forks_engines:  # only its own children need telling
+        if target.forks:  # only its own children need telling
             grace = _GRACE if ranks > 1 or target.server else 0
         return Launch(
-            launcher=self._services.launcher(backend),
+            launcher=self._launcher(target),
             kind=setup.kind,
-            arguments=arguments | target.model.engine_args,
+            arguments=arguments | target.engine_args,
             environment=environment,
-            forks=backend.forks_engines,
+            forks=target.forks,
             rendezvous=backend.env_rendezvous,
             grace=grace,
             compilations=backend.compilations,
+            volume_variable=backend.volume_variable,
+            warmup=setup.shapes.warmup if setup.mode is Mode.STATIC else (),
             start_timeout=timeouts.start or backend.start_timeout,
             step_timeout=timeouts.step or backend.step_timeout,
         )
+
+    def _launcher(self, target: Target) -> Path:
+        if target.model.env or target.patched:
+            return self._services.launcher_with(target.backend, target.model.env, target.patched)
+        return self._services.launcher(target.backend)
 
     def _check_memory(self, target: Target, folder: Path) -> None:
         need = memory_for(

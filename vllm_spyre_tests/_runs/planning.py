@@ -102,7 +102,7 @@ def _as_configured(shapes: Shapes, entry: ModelEntry) -> Shapes:
     return shapes.but(**{k: getattr(entry.shapes, k) for k in entry.shapes.model_fields_set})
 
 
-def _with_sizes_from_arguments(
+def with_sizes_from_arguments(
     backend: Backend, entry: ModelEntry, setup: EngineSetup
 ) -> EngineSetup:
     """An engine argument that overrules one of the shapes becomes that shape."""
@@ -137,7 +137,8 @@ def _registered(
 def _short_names(entries: list[ModelEntry]) -> Iterator[str]:
     seen: Counter[str] = Counter()
     for entry in entries:
-        name = re.sub(r"[^\w.-]", "_", entry.id.rstrip("/").rpartition("/")[2], flags=re.ASCII)
+        last = entry.id.rstrip("/").rpartition("/")[2]
+        name = entry.name or re.sub(r"[^\w.-]", "_", last, flags=re.ASCII)
         seen[name] += 1
         yield name if seen[name] == 1 else f"{name}.{seen[name]}"
 
@@ -180,7 +181,7 @@ def variants(
         EngineSetup(mode=mode, shapes=shapes, dtype=dtype, kind=kind, tensor_parallel=size)
         for mode, dtype, size in itertools.product(modes, dtypes, sizes)
     ]
-    setups = [_with_sizes_from_arguments(backend, entry, setup) for setup in setups]
+    setups = [with_sizes_from_arguments(backend, entry, setup) for setup in setups]
     if entry.registered_shapes and folder and not settings.base_url:
         setups = _registered(backend, entry, folder, setups)
 

@@ -38,7 +38,7 @@ def blank_case(host: EngineHost, target: Target, case_id: str) -> Case:
         backend=backend.name,
         mode=target.mode_name,
         model=model.id,
-        variant=target.variant,
+        variant="-".join(filter(None, [model.name, target.variant])),
         shapes=target.setup.shapes,
         versions=versions(backend.plugin),
         notices=() if target.skip_reason or target.url else tuple(backend.notices()),
@@ -63,7 +63,7 @@ class Recording:
     """Runs a test's scenarios, and keeps their transcripts."""
 
     def __init__(self, host: EngineHost, target: Target, case_id: str) -> None:
-        self._host, self.target = host, target
+        self._host, self._asked, self.target = host, target, target
         host.prepare(target)
         self.reference = host.reference(target)
         self._blank = blank_case(host, target, case_id).but(weights=self.reference.weights)
@@ -109,6 +109,7 @@ class Recording:
             self.transcripts.append(self._host.run(self.target, requests).but(role="probe"))
 
     def start(self) -> EngineFacts:
+        self._follow_the_variables()
         try:
             return self._host.start(self.target).facts
         except StartFailed:
@@ -131,7 +132,14 @@ class Recording:
             transcripts=self.transcripts, calibration=self._calibration, facts=self._host.facts
         )
 
+    def _follow_the_variables(self) -> None:
+        target = self._host.own_engines.with_changed_variables(self._asked)
+        if target is not self.target:
+            self.probe()  # the engine that it has used so far is about to go
+            self.target = target
+
     def _prepare(self) -> None:
+        self._follow_the_variables()
         transcript = None if self._calibration else self.calibrate()
         if transcript and transcript.breakdown:
             self._keep(transcript)

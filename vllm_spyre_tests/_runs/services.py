@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vllm_spyre_tests._backends.base import Backend
+from vllm_spyre_tests._data.options import digest
 from vllm_spyre_tests._engines import environment
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._processes.children import LAUNCHER
@@ -28,6 +29,11 @@ class Services:
         return self._ensure(
             f"launcher {backend.name}", LAUNCHER, modules, backend.import_environment()
         )
+
+    def launcher_with(self, backend: Backend, variables: Mapping[str, str], tag: str) -> Path:
+        """One that imports nothing, and has had these variables from its start."""
+        env = {**backend.import_environment(), **variables, **environment.CONTAINED}
+        return self._ensure(f"launcher {backend.name} {digest(variables)} {tag}", LAUNCHER, [], env)
 
     def reference(self) -> socket.socket:
         return connect(self._ensure(_REFERENCE, SERVICE, [], {}))

@@ -1,11 +1,12 @@
 """One engine configuration: its id, its markers, and whether it can run here."""
 
 import functools
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
 from vllm_spyre_tests._config.schema import ModelEntry
+from vllm_spyre_tests._data.options import EngineOptions
 from vllm_spyre_tests._data.terms import (
     MODE_CAPABILITIES,
     Capability,
@@ -20,6 +21,8 @@ _MODE_MARKS = {
     Mode.CHUNKED: "chunked_prefill",
     Mode.PREFIX: "prefix_caching",
 }
+_MOST_LOGPROBS = 300
+"""Enough to judge a 16-bit engine's sampler by its own numbers: all of a tiny model's."""
 _KIND_NEEDS = {
     "embedding": Capability.POOLING,
     "scoring": Capability.POOLING,
@@ -47,6 +50,12 @@ class Target:
     """Its tests derive lengths from the shapes, so the engine must really have those."""
     serves: Literal["all", "suite", "prompts"] = "all"
     """If the user's prompts outgrow the shapes, they get an engine of their own."""
+    options: EngineOptions = field(default_factory=EngineOptions)
+    """What a test asked for. `model` and `setup` have already taken it in."""
+    unfit: str | None = None
+    """Why it cannot be had."""
+    patched: str = ""
+    """A digest of the variables that a running test has changed."""
 
     @property
     def mode_name(self) -> str:
@@ -54,14 +63,18 @@ class Target:
 
     @property
     def variant(self) -> str:
-        parts: list[str] = [self.setup.dtype] if len({*self.backend.dtypes, *self.backend.optional_dtypes}) > 1 else []
+        parts: list[str] = (
+            [self.setup.dtype]
+            if len({*self.backend.dtypes, *self.backend.optional_dtypes}) > 1
+            else []
+        )
         if self.executor:
             parts += [f"tp{self.setup.tensor_parallel}", self.executor]
         if self.server:
             parts.append("server")
         if self.serves == "prompts":
             parts.append("long")
-        return "-".join(parts)
+        return "-".join(filter(None, [*parts, self.options.label]))
 
     @functools.cached_property
     def id(self) -> str:
@@ -76,6 +89,30 @@ class Target:
         if self.backend.accepts_seeds:
             return declared | {Capability.SEEDS}
         return declared - {Capability.SEEDS, Capability.SEEDED_REPLAY}
+
+    @property
+    def forks(self) -> bool:
+        """A user's variable may be one that is read on import, so it needs a new process."""
+        return self.backend.forks_engines and not (self.model.env or self.patched)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        backend, setup = self.backend, self.setup
+        variables = dict(backend.environment(setup))
+        if setup.shapes.volume and backend.volume_variable:
+            variables[backend.volume_variable] = str(setup.shapes.volume)
+        if self.options.switch:
+            variables |= backend.switches(setup)[self.options.switch]
+        return variables | self.model.env
+
+    @property
+    def engine_args(self) -> dict[str, Any]:
+        arguments = dict(self.backend.engine_args(self.setup))
+        if self.precision != "float32" and self.setup.kind == "decoder" and not self.server:
+            arguments.setdefault("max_logprobs", _MOST_LOGPROBS)
+        if self.setup.shapes.pool:
+            arguments["num_gpu_blocks_override"] = self.setup.shapes.pool
+        return arguments | self.model.engine_args
 
     @property
     def precision(self) -> Precision:
@@ -112,9 +149,8 @@ class Target:
     def skip_reason(self) -> str | None:
         backend, setup = self.backend, self.setup
         if self.url:
-            return (
-                None if self.server else "it needs control of the engine, and --base-url gives none"
-            )
+            as_it_is = self.server and not self.options.label
+            return None if as_it_is else "it needs control of the engine, and --base-url gives none"
         if reason := backend.unavailable():
             return f"{backend.name} is not available: {reason}"
         if setup.mode not in backend.modes_for(setup.kind):
@@ -132,4 +168,4 @@ class Target:
             return f"tensor parallelism {setup.tensor_parallel} needs more than {devices} device(s)"
         if self.executor == "ray" and not installed_version("ray"):
             return "Ray is not installed"
-        return None
+        return self.unfit

@@ -3,17 +3,19 @@
 import random
 from typing import Any
 
+from vllm_spyre_tests._data.cases import SITUATIONS
 from vllm_spyre_tests._data.expected import TOP
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Capability
+from vllm_spyre_tests._data.transcripts import Transcript
 from vllm_spyre_tests._runs.prompts import Prompts
 from vllm_spyre_tests._runs.recording import Recording
 
-_REMEMBERED_PROMPTS = 6
+_REMEMBERED_PROMPTS, _WIDEST = 6, 16
 
 
 class Workloads:
-    """The sequence depends only on the seed, the model's tokenizer and the engine's shapes."""
+    """The sequence depends only on the seed, the tokenizer, the shapes and the answers so far."""
 
     def __init__(
         self, recording: Recording, seed: int, unseeded: bool = True, steer: bool = True
@@ -25,34 +27,60 @@ class Workloads:
         self._unseeded = unseeded
         self._logprobs = 5 if target.precision == "float32" else TOP
         known = recording.known_failures() if steer else []
-        self._never = {name for failure in known for name in failure.avoid}
+        self._avoided = {name for failure in known for name in failure.avoid}
+        self._never = self._avoided - {*SITUATIONS}
         if Capability.SEEDS not in target.capabilities:
             self._never.add("seed")
         self._only_alone = {name for failure in known for name in failure.avoid_in_batches}
+        if target.server:  # a client that has hung up may still share the next phase's steps
+            self._never |= self._only_alone
         self._longest = target.longest_prompt()
         self._recent: list[tuple[int, ...]] = []
+        self._turns: list[tuple[int, ...]] = []
         self._size = self._prompts.vocabulary_size
+
+    def learn(self, transcript: Transcript) -> None:
+        """Later prompts go on from these answers, as a conversation does."""
+        for output in transcript.outputs:
+            request = transcript.requests[output.request]
+            turn = (*request.prompt, *output.tokens)
+            repeatable = not request.temperature or request.seed is not None
+            on_edge = len(turn) % self._target.setup.shapes.block == 0
+            if on_edge and "next_turn_at_edge" in self._avoided:
+                continue
+            if repeatable and output.finish_reason and len(turn) < self._longest:
+                self._turns = [*self._turns[-_REMEMBERED_PROMPTS:], turn]
 
     def next(self) -> list[Request]:
         rng = self._random
         may_sample = "temperature" not in self._never | self._only_alone
         if self._unseeded and may_sample and rng.random() < 0.04:
             return self._twins()
-        count = rng.choice([1, 2, 3, 3, 4, 5, min(self._target.slots, 8) + 2])
+        count = rng.choice([1, 2, 3, 3, 4, 5, min(self._target.slots, _WIDEST) + 2])
+        logprobs = [None] if rng.random() < 0.15 else [*[self._logprobs] * 5, 1, 0, None]
+        common_end = rng.choice([2, 4, 7])  # so that several leave in one step
         # Each workload leans on a few settings, so that they meet one another in a batch.
         kinds = [self._sampled, self._penalised, self._biased, self._restricted, self._stopped]
         favoured = rng.sample(kinds, rng.choice([0, 1, 1, 2, 3]))
         requests = []
         for index in range(count):
             prompt = self._prompt()
-            wanted = rng.choice([1, 2, 3, 6, 10, 16, 20, 20, self._target.setup.shapes.block + 2])
+            block = self._target.setup.shapes.block
+            to_the_edge = -len(prompt) % block + rng.choice([0, 0, 1])
+            wanted = rng.choice([1, 2, 3, 6, 10, 16, 20, block + 2, *[common_end] * 3])
+            if 0 < to_the_edge < 20 and rng.random() < 0.4:
+                wanted = to_the_edge
             fields: dict[str, Any] = {
                 "max_tokens": min(wanted, self._target.room(len(prompt))),
-                "logprobs": rng.choice([*[self._logprobs] * 5, 1, 0, None]),
+                "logprobs": rng.choice(logprobs),
                 "arrives_at": rng.choice([0, 0, rng.randrange(12)]),
             }
             if rng.random() < 0.15:
                 fields["aborted_at"] = fields["arrives_at"] + rng.randrange(8)
+                if rng.random() < 0.3:  # it asks for far more room than it will use
+                    fields["max_tokens"] = self._target.room(len(prompt))
+            if Capability.PREFIX_CACHING in self._target.capabilities and rng.random() < 0.15:
+                fields["cache_salt"] = f"salt {rng.choice([0, rng.getrandbits(31)])}"
             for kind in favoured:
                 if rng.random() < 0.65:
                     fields |= kind(fields["max_tokens"])
@@ -61,11 +89,21 @@ class Workloads:
 
     def _steered(self, request: Request, own_phase: int) -> Request:
         request = request.without(*self._never)
+        if "abort_with_blocks_to_come" in self._avoided and request.aborted_at is not None:
+            request = self._without_blocks_to_come(request)
         if request.allowed_token_ids:  # other masks could leave it nothing to say
             request = request.without("bad_words", "min_tokens")
         if self._only_alone & request.settings.keys() and self._random.random() < 0.5:
             return request.but(phase=own_phase, n=1)
         return request.without(*self._only_alone)
+
+    def _without_blocks_to_come(self, request: Request) -> Request:
+        """An aborted request gets all its blocks in its first step. Any other is not aborted."""
+        shapes, length = self._target.setup.shapes, len(request.prompt)
+        tokens = min(request.max_tokens, -length % shapes.block or 20)
+        request = request.but(max_tokens=tokens, min_tokens=min(request.min_tokens, tokens))
+        whole = length <= shapes.chunk and length % shapes.block
+        return request if whole else request.without("aborted_at")
 
     def _twins(self) -> list[Request]:
         """Unseeded rows with one prompt, which would say the same if they shared their noise."""
@@ -79,15 +117,17 @@ class Workloads:
     def _prompt(self) -> tuple[int, ...]:
         rng, shapes = self._random, self._target.setup.shapes
         edge = rng.choice([shapes.block * rng.randint(1, 4), shapes.chunk * rng.randint(1, 3)])
-        near = rng.choice([edge, edge, edge, self._longest]) + rng.choice([-2, -1, 0, 0, 1, 2])
+        near = rng.choice([edge, edge, edge, self._longest]) + rng.choice([-5, -2, -1, 0, 0, 1, 2])
         length = rng.choice(
             [near, near, rng.randint(1, 24), rng.randint(1, 24), rng.randint(1, edge)]
         )
         length = max(1, length if length <= self._longest else rng.randint(1, self._longest))
         start: tuple[int, ...] = ()
-        if self._recent and rng.random() < (
-            0.5 if Capability.PREFIX_CACHING in self._target.capabilities else 0.1
-        ):
+        reuse = 0.5 if Capability.PREFIX_CACHING in self._target.capabilities else 0.1
+        if self._turns and rng.random() < reuse / 2:
+            start = rng.choice(self._turns)
+            length = min(len(start) + rng.choice([1, 3, shapes.chunk]), self._longest)
+        elif self._recent and rng.random() < reuse:
             earlier = rng.choice(self._recent)
             start = earlier[
                 : rng.choice([len(earlier), max(1, near), rng.randint(1, len(earlier))])
@@ -115,13 +155,13 @@ class Workloads:
     def _sampled(self, _: int) -> dict[str, Any]:
         rng = self._random
         fields = {
-            "temperature": rng.choice([0.3, 0.8, 1.0, 2.0]),
+            "temperature": rng.choice([0.05, 0.3, 0.8, 1.0, 2.0, 5.0]),
             "seed": rng.choice([0, rng.getrandbits(31)]),
         }
         options: dict[str, list[Any]] = {
-            "top_k": [1, 2, 5, 40],
-            "top_p": [0.2, 0.9],
-            "min_p": [0.1, 0.5],
+            "top_k": [1, 2, 5, 40, 65, 200],
+            "top_p": [0.01, 0.2, 0.9],
+            "min_p": [0.1, 0.5, 0.95],
         }
         fields |= {
             name: rng.choice(values) for name, values in options.items() if rng.random() < 0.35

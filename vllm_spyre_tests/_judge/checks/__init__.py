@@ -3,15 +3,20 @@
 from collections.abc import Callable
 
 from vllm_spyre_tests._judge.checks import (
+    accounting,
     arithmetic,
+    blocks,
     compilation,
     disconnect,
     draws,
     ending,
     grammar,
+    growth,
+    isolation,
     labels,
     noise,
     pick,
+    schedule,
     seeds,
     shape,
     slope,
@@ -39,5 +44,10 @@ CHECKS: dict[str, Callable[[Evidence], Result | None]] = {
         labels,
         disconnect,
         compilation,
+        schedule,
+        blocks,
+        growth,
+        accounting,
+        isolation,
     )
 }

@@ -1,0 +1,51 @@
+"""What an engine did in each step, and the limits that it ran under."""
+
+from vllm_spyre_tests._data.base import Record
+
+
+class EngineStep(Record):
+    """One step. Requests go by their index, and one that ran is listed once for each sample."""
+
+    number: int
+    prefilled: tuple[int, ...] = ()
+    decoded: tuple[int, ...] = ()
+    waiting: tuple[int, ...] = ()
+    """They have arrived, and not begun."""
+    paused: tuple[int, ...] = ()
+    """They have begun, and got no work in this step."""
+    preempted: tuple[int, ...] = ()
+    """Those of the paused that have lost their cache, and must be computed again."""
+    tokens: int = 0
+    """How many were computed, padding aside."""
+    longest: int = 0
+    """The length of the longest sequence that was decoded."""
+    blocks: int | None = None
+    """In use after the step, where that can be read."""
+
+    @property
+    def ran(self) -> tuple[int, ...]:
+        return self.prefilled + self.decoded
+
+
+class Bounds(Record):
+    """What no step may exceed, as the running engine has it."""
+
+    slots: int
+    tokens: int
+    context: int
+    block: int
+    pool: int | None = None
+    volume: int | None = None
+    warmup: tuple[tuple[int, int, int], ...] = ()
+    """Only in static batching."""
+
+
+class Counts(Record):
+    """What vLLM's own metrics added up to over one scenario."""
+
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    finished: dict[str, int] = {}
+    """By finish reason."""
+    cache_queries: int = 0
+    cache_hits: int = 0

@@ -1,0 +1,38 @@
+"""Counts the entries that an engine holds. Its resident memory would be too noisy."""
+
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_CONTAINERS = (dict, list, set, deque)
+_DEEPEST = 4
+_NOT_ENTERED = ("block_pool", "model", "tokenizer")
+"""A pool keeps what it has cached, up to its own size."""
+
+
+def census(parts: Mapping[str, Any], plugin: str) -> dict[str, int]:
+    """By path, from these objects and from the globals of the package `plugin`."""
+    packages, seen = {"vllm", plugin}, set[int]()
+    own = [name for name in sys.modules if name.partition(".")[0] == plugin != "vllm"]
+    roots = {**parts, **{name: sys.modules[name] for name in own}}
+
+    def walk(path: str, holder: Any, depth: int) -> Iterator[tuple[str, int]]:
+        members = {**vars(type(holder)), **getattr(holder, "__dict__", {})}
+        for name, value in members.items():
+            if name.startswith("__") or name in _NOT_ENTERED or id(value) in seen:
+                continue
+            package = str(type(value).__module__).partition(".")[0]
+            if isinstance(value, _CONTAINERS) and not (isinstance(value, deque) and value.maxlen):
+                seen.add(id(value))
+                yield f"{path}.{name}", _entries(value)
+            elif package in packages and depth < _DEEPEST and not isinstance(value, type):
+                seen.add(id(value))
+                yield from walk(f"{path}.{name}", value, depth + 1)
+
+    return dict(entry for name, root in roots.items() for entry in walk(name, root, 1))
+
+
+def _entries(container: Any) -> int:
+    inner = container.values() if isinstance(container, dict) else container
+    return len(container) + sum(len(part) for part in list(inner) if isinstance(part, _CONTAINERS))

@@ -1,0 +1,53 @@
+"""vLLM's own metrics agree with the transcript."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from vllm_spyre_tests._data.schedules import Counts
+from vllm_spyre_tests._data.terms import Capability
+from vllm_spyre_tests._data.transcripts import Transcript
+from vllm_spyre_tests._data.verdicts import Finding
+from vllm_spyre_tests._judge.evidence import Evidence, Result
+
+
+def check(evidence: Evidence) -> Result | None:
+    """vLLM's versions differ in what they count of an aborted request, so there must be none."""
+    transcript, counts = evidence.transcript, evidence.transcript.counts
+    tokens = sum(len(output.tokens) for output in transcript.outputs)
+    if not (counts and tokens) or any(out.aborted is not None for out in transcript.outputs):
+        return None
+    result = Result(tokens=tokens)
+    caches = Capability.PREFIX_CACHING in evidence.criteria.capabilities
+    for name, counted, least, most in _ranges(transcript, counts, caches):
+        if not least <= counted <= most:
+            right = least if least == most else f"{least} to {most}"
+            text = f"the metrics count {counted} {name}, and the transcript has {right}"
+            result.findings.append(Finding(kind="metrics", message=text))
+    return result
+
+
+def _ranges(
+    transcript: Transcript, counts: Counts, caches: bool
+) -> Iterator[tuple[str, int, int, int]]:
+    """Each count, with the least and the most that it may be."""
+    outputs = [output for output in transcript.outputs if output.tokens]
+    lengths = [len(transcript.requests[output.request].prompt) for output in outputs]
+    generated = sum(len(output.tokens) for output in outputs)
+    reasons = Counter(output.finish_reason or "" for output in outputs)
+    yield "generated tokens", counts.generated_tokens, generated, generated
+    for reason in sorted({*reasons, *counts.finished}):
+        ended = reasons[reason]
+        yield f"requests that ended by {reason!r}", counts.finished.get(reason, 0), ended, ended
+    if any(step.preempted for step in transcript.steps):
+        return  # a prompt that is computed again may be counted again
+    yield "prompt tokens", counts.prompt_tokens, sum(lengths), sum(lengths)
+    if not caches:
+        yield "cache hits", counts.cache_hits, 0, 0
+        return
+    yield "cache queries", counts.cache_queries, sum(lengths), sum(lengths)
+    if transcript.bounds and all(request.n == 1 for request in transcript.requests):
+        # A plugin may leave out the part of a chunk that it found and computed all the same.
+        cached, chunk = [output.cached_tokens for output in outputs], transcript.bounds.tokens
+        yield "cache hits", counts.cache_hits, sum(max(0, n - chunk) for n in cached), sum(cached)
+    else:
+        yield "cache hits", counts.cache_hits, 0, sum(lengths)

@@ -1,0 +1,20 @@
+"""What an engine holds does not grow with the number of requests that it has finished."""
+
+import itertools
+
+from vllm_spyre_tests._data.verdicts import Finding
+from vllm_spyre_tests._judge.evidence import Evidence, Result
+
+
+def check(evidence: Evidence) -> Result | None:
+    """A container that follows the batch levels off. One that leaks grows in every phase."""
+    transcript = evidence.transcript
+    if not transcript.held:
+        return None
+    result = Result(tokens=sum(len(output.tokens) for output in transcript.outputs))
+    for path in transcript.held[-1]:
+        sizes = [held[path] for held in transcript.held]
+        if all(earlier < later for earlier, later in itertools.pairwise(sizes)):
+            text = f"{path} grows with each phase of requests: {', '.join(map(str, sizes))} entries"
+            result.findings.append(Finding(kind="growth", message=text))
+    return result

@@ -1,0 +1,20 @@
+"""The first request with a `cache_salt` finds nothing in the cache."""
+
+from vllm_spyre_tests._judge.evidence import Evidence, Result
+
+
+def check(evidence: Evidence) -> Result | None:
+    result = Result()
+    for answer in evidence.answers:
+        request, output = answer.request, answer.output
+        if not (output.new_salt and output.prefill_steps):
+            continue
+        mates = (r for r in evidence.transcript.requests if r.phase == request.phase)
+        if sum(r.n for r in mates if r.cache_salt == request.cache_salt) == 1:  # or they may share
+            result.tokens += len(request.prompt)
+            if output.cached_tokens:
+                text = (
+                    f"its cache_salt is new, and {output.cached_tokens} tokens came from the cache"
+                )
+                result.fail(output, "isolation", text)
+    return result if result.tokens else None

@@ -1,0 +1,110 @@
+"""No step exceeds a limit, a batch that could be filled is filled, and no request starves."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.schedules import Bounds, EngineStep
+from vllm_spyre_tests._data.transcripts import Transcript
+from vllm_spyre_tests._data.verdicts import Finding
+from vllm_spyre_tests._judge.evidence import Evidence, Result
+
+_PATIENCE = 3
+"""Steps that a scheduler may let pass before it fills a free slot."""
+_PADDING_BLOCKS = 2
+
+
+def check(evidence: Evidence) -> Result | None:
+    transcript, bounds = evidence.transcript, evidence.transcript.bounds
+    if not (bounds and any(step.ran for step in transcript.steps)):
+        return None
+    unfilled = _unfilled_shape if bounds.warmup else _unfilled_slot
+    rules = (rule(transcript, bounds) for rule in (_excess, unfilled, _starved))
+    firsts = (text for complaints in rules for text in itertools.islice(complaints, 1))
+    return Result(
+        tokens=sum(step.tokens for step in transcript.steps),
+        findings=[Finding(kind="schedule", message=text) for text in firsts],
+    )
+
+
+def _excess(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
+    for step in transcript.steps:
+        at, batch = f"step {step.number}", len(step.decoded)
+        if len(step.ran) > bounds.slots:
+            yield f"{at} ran {len(step.ran)} sequences, and there are {bounds.slots} slots"
+        if step.tokens > bounds.tokens:
+            yield f"{at} computed {step.tokens} tokens, over the budget of {bounds.tokens}"
+        if bounds.volume and batch * step.longest > bounds.volume:
+            yield (
+                f"{at} decoded {batch} sequences of up to {step.longest} tokens, "
+                f"over the volume limit of {bounds.volume}"
+            )
+
+
+def _ready(transcript: Transcript, indices: Sequence[int]) -> list[int]:
+    """A request with a grammar also waits for that to compile."""
+    return [index for index in indices if not transcript.requests[index].constraint]
+
+
+def _unfilled_shape(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
+    for step in (step for step in transcript.steps if step.prefilled):
+        for index in _ready(transcript, step.waiting):
+            batch = [transcript.requests[member] for member in (*step.prefilled, index)]
+            for shape in bounds.warmup:
+                if all(_fits(request, len(batch), shape) for request in batch):
+                    yield f"step {step.number} left out request {index}, which fits the shape {shape}"
+
+
+def _fits(request: Request, batch: int, shape: tuple[int, int, int]) -> bool:
+    needs = len(request.prompt), request.max_tokens, batch
+    return all(need <= size for need, size in zip(needs, shape, strict=True))
+
+
+def _unfilled_slot(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
+    by_room = itertools.groupby(transcript.steps, lambda step: _has_room(step, transcript, bounds))
+    for steps in (list(group) for has_room, group in by_room if has_room):
+        if len(steps) > _PATIENCE:
+            first = steps[0]
+            yield (
+                f"request {first.waiting[0]} waited through steps {first.number} to "
+                f"{steps[-1].number}, with {len(first.decoded)} of {bounds.slots} slots in use "
+                "and room to spare"
+            )
+
+
+def _has_room(step: EngineStep, transcript: Transcript, bounds: Bounds) -> bool:
+    """Even if every sequence were padded to the longest, and ran on as long as any may."""
+    if step.prefilled or step.paused or not (step.decoded and step.waiting):
+        return False
+    requests = [transcript.requests[index] for index in (*step.decoded, *step.waiting)]
+    if any(request.constraint or request.n > 1 for request in requests):
+        return False
+    longest = max(step.longest, *(len(request.prompt) for request in requests))
+    blocks = math.ceil((longest + max(r.max_tokens for r in requests)) / bounds.block)
+    blocks, batch = blocks + _PADDING_BLOCKS, len(step.decoded) + 1
+    return (
+        batch <= bounds.slots
+        and blocks * bounds.block <= bounds.context
+        and longest <= bounds.tokens
+        and batch * blocks < (bounds.pool or math.inf)
+        and batch * blocks * bounds.block <= (bounds.volume or math.inf)
+    )
+
+
+def _starved(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
+    """It got no work while two whole batches of later arrivals began."""
+    begun: set[int] = set()
+    overtaken = dict.fromkeys(range(len(transcript.requests)), 0)
+    arrived = {output.request: output.arrived or 0 for output in transcript.outputs}
+    for step in transcript.steps:
+        new = set(step.ran) - begun
+        begun |= new
+        overtaken |= dict.fromkeys(step.ran, 0)
+        for index in _ready(transcript, step.waiting + step.paused):
+            overtaken[index] += sum(arrived[other] > arrived[index] for other in new)
+            if overtaken[index] > 2 * bounds.slots:
+                yield (
+                    f"request {index} starves: by step {step.number}, {overtaken[index]} requests "
+                    "that arrived later had begun while it got no work"
+                )
