@@ -14,6 +14,7 @@ from vllm_spyre_tests._data.cases import NOT_STARTED, Case
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.scenarios import Scenario
 from vllm_spyre_tests._fuzz import script
+from vllm_spyre_tests._fuzz.engines import engines_to_search
 from vllm_spyre_tests._fuzz.search import Search
 from vllm_spyre_tests._reference.client import NoReference
 from vllm_spyre_tests._report import text
@@ -30,9 +31,9 @@ _DEFAULT_MODEL, _DEFAULT_REPORT = "tiny-llama", "fuzz-report"
 
 def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) -> int:
     settings = settings_from(arguments)
-    planned = [
-        t for t in plan(settings, say) if t.setup.kind == "decoder" and t.smallest and not t.server
-    ]
+    over_http = bool(arguments.server or settings.base_url)
+    decoders = (t for t in plan(settings, say) if t.setup.kind == "decoder" and t.smallest)
+    planned = [target for target in decoders if target.server == over_http]
     targets = [target for target in planned if not target.skip_reason]
     if targets and not settings.named:
         models = [target.model.id for target in targets]
@@ -48,9 +49,9 @@ def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) ->
     tally, services, complete = Tally(), Services(lent=lent), False
     host = EngineHost(settings, services, say)
     try:
-        for target in targets:
+        for target, share in (e for t in targets for e in engines_to_search(host, t, seed)):
             search = Search(host, target, seed, steer=not arguments.include_known, say=say)
-            for case in search.findings(arguments.minutes * 60 / len(targets)):
+            for case in search.findings(arguments.minutes * 60 * share / len(targets)):
                 _report_finding(case, search, host, target, report, tally)
                 if not arguments.keep_going:
                     break
@@ -80,16 +81,17 @@ def _report_finding(
             requests=verdict.failure.transcript.requests,
             note=verdict.failure.findings[0].message.partition("\n")[0],
             model=target.model.id,
-            backend=target.backend.name,
-            mode=target.setup.mode,
-            dtype=target.setup.dtype,
         )
-        source = script.plain_script(host, target, verdict.failure, search.judge)
+        command = ["vllm-spyre-tests", "replay", f"{report.path / name}.json"]
+        if target.url:
+            command += ["--base-url", target.url]
+        else:
+            where = {"backend": target.backend.name, "mode": target.setup.mode}
+            scenario = scenario.but(**where, dtype=target.setup.dtype, engine=target.options)
+            source = script.plain_script(host, target, verdict.failure, search.judge)
+            report.write(lambda to: files.write_atomically(to / f"{name}.py", source))
         report.write(lambda to: files.save(scenario, to / f"{name}.json"))
-        report.write(lambda to: files.write_atomically(to / f"{name}.py", source))
-        case = case.but(
-            rerun=shlex.join(["vllm-spyre-tests", "replay", f"{report.path / name}.json"])
-        )
+        case = case.but(rerun=shlex.join(command))
         verdict = verdict_of(case, search.judge)
     tally.add(case, verdict)
     report.save(case)

@@ -13,11 +13,12 @@ from vllm_spyre_tests._processes.signals import interrupt_once
 from vllm_spyre_tests._pytest.options import OPTIONS, minutes
 
 _ENGINE = ("model", "backend", "mode", "dtype", "config")
+_RUN = ("report", "base-url")
 _COMMANDS = {
     "check": ("run the suite; other arguments go to pytest", tuple(OPTIONS)),
     "judge": ("judge recorded runs, with no vLLM needed", ("report",)),
-    "replay": ("run scenario files and judge them", (*_ENGINE, "report", "diagnose")),
-    "fuzz": ("search for faults with random workloads, and shrink them", (*_ENGINE, "report")),
+    "replay": ("run scenario files and judge them", (*_ENGINE, *_RUN, "diagnose")),
+    "fuzz": ("search for faults with random workloads, and shrink them", (*_ENGINE, *_RUN)),
     "doctor": ("show what would run here, and what is wrong", _ENGINE),
 }
 
@@ -61,6 +62,7 @@ def parser() -> _Parser:
     fuzz = made["fuzz"].add_argument
     fuzz("--minutes", type=minutes, default=3.0, metavar="N", help="how long to search (default 3)")
     fuzz("--seed", type=int, metavar="S", help="repeat an earlier search")
+    fuzz("--server", action="store_true", help="keep a concurrent load on vLLM's own server")
     fuzz("--include-known", action="store_true", help="do not steer round known failures")
     fuzz("--keep-going", action="store_true", help="search on after the first finding")
     return front

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from vllm_spyre_tests._data.cases import NOT_STARTED, Case
+from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.transcripts import Transcript
 from vllm_spyre_tests._data.verdicts import Judgement, Verdict
 from vllm_spyre_tests._fuzz.shrink import Shrinker
@@ -16,7 +17,7 @@ from vllm_spyre_tests._runs.workloads import Workloads
 
 _WORKLOADS_PER_ENGINE = 40
 """This bounds the history that a finding may depend on."""
-_PROGRESS_SECONDS = 5
+_WORKLOADS_AT_ONCE, _PROGRESS_SECONDS = 3, 5
 
 
 class Search:
@@ -41,13 +42,11 @@ class Search:
             yield self._recording.case().but(transcripts=[calibration], facts=self._host.facts)
             return
         while spent < seconds:
-            if (
-                len(self._host.history) >= _WORKLOADS_PER_ENGINE
-                and self._target.backend.forks_engines
-            ):
+            worn = len(self._host.history) >= _WORKLOADS_PER_ENGINE
+            if worn and self._target.forks and not self._target.server:
                 self._host.stop()
             began = time.monotonic()
-            transcript = self._host.run(self._target, self._workloads.next())
+            transcript = self._host.run(self._target, self._next())
             judgement = self.judge.judge(transcript)
             if self._count:
                 spent += time.monotonic() - began
@@ -57,6 +56,7 @@ class Search:
                 if judgement.findings[0].kind in NOT_STARTED:
                     return
                 continue
+            self._workloads.learn(transcript)
             self._passed += 1
             self._tokens += judgement.tokens_checked
             self._max_error = max(self._max_error or 0.0, *judgement.errors, 0.0)
@@ -80,11 +80,21 @@ class Search:
             )
         return case, verdict
 
+    def _next(self) -> list[Request]:
+        """A server gets several workloads at once, so that clients queue for its slots."""
+        count = _WORKLOADS_AT_ONCE if self._target.server else 1
+        requests = [request for _ in range(count) for request in self._workloads.next()]
+        if self._target.server:
+            return [request.but(stream=index % 2 == 0) for index, request in enumerate(requests)]
+        return requests
+
     def _finding(self, transcript: Transcript, judgement: Judgement) -> Case:
         case = self._recording.case()
         case = case.but(id=f"{case.id[:-1]}-workload{self._count}]", facts=self._host.facts)
         if judgement.findings[0].kind in NOT_STARTED:
             return case.but(transcripts=[transcript])
+        if self._target.server:
+            return case.but(transcripts=[transcript], isolation="over HTTP it is not shrunk")
         self._say(
             f"workload {self._count} went wrong; confirming it on a fresh engine, and shrinking"
         )
