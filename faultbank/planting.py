@@ -30,12 +30,13 @@ class Fault(Record):
     mode: str
     area: str
     part: Literal["decoder", "server", "embedding", "scoring"] = "decoder"
+    on_model: str | None = None
     file: str
     edits: tuple[tuple[str, str], ...]
 
     @property
     def model(self) -> str:
-        return _MODELS.get(self.part, "tiny-llama")
+        return self.on_model or _MODELS.get(self.part, "tiny-llama")
 
     @property
     def selection(self) -> str:

@@ -24,7 +24,9 @@ def test_a_server_that_dies_while_starting_gives_its_cause_and_command(warm):
         "vllm-spyre-tests.toml",
         'models = [{ id = "tiny-llama", engine_args.worker_cls = "absent.Worker" }]',
     )
-    result = warm("check", *ONE_ENGINE, "-m", "server", "-k", "test_concurrent_clients or test_chat")
+    result = warm(
+        "check", *ONE_ENGINE, "-m", "server", "-k", "test_concurrent_clients or test_chat"
+    )
     assert result.code == 1
     for case in result.report["cases"]:
         assert "No module named 'absent'" in case["message"]

@@ -59,7 +59,9 @@ def test_a_slope_shows_under_the_noise(judged):
 
 def test_truncation_may_shrink_the_logits_further_than_anything_may_grow_them(judged):
     long = [Request([257, 40 + n, 70], max_tokens=40, logprobs=20) for n in range(6)]
-    slopes = [honest.answers(judged(long, slope=s, size=0.2))["slope"] for s in (1.003, 0.997, 0.99)]
+    slopes = [
+        honest.answers(judged(long, slope=s, size=0.2))["slope"] for s in (1.003, 0.997, 0.99)
+    ]
     assert slopes == ["fails", "holds", "fails"]
 
 

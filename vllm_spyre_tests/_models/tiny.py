@@ -10,6 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from vllm_spyre_tests._models import tiny_embedding
+
 _REVISION = 2
 """Part of the folder's name. Stored transcripts need these exact files: add models, change none."""
 
@@ -28,8 +30,14 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
         "residual_multiplier": 0.6,
         "logits_scaling": 0.8,
     },
+    "tiny-long": {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "max_position_embeddings": 65536,
+        "rope_theta": 500000.0,
+    },
 }
-NAMES = tuple(_ARCHITECTURES)
+NAMES = (*_ARCHITECTURES, tiny_embedding.NAME)
 
 _CHAT_TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role[0] }}:{{ message.content }}</s>{% endfor %}"
@@ -41,27 +49,31 @@ _FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_confi
 def build(name: str, parent: Path) -> Path:
     """Return the model's folder under `parent`, generating it if it is not there."""
     folder = parent / f"{name}-r{_REVISION}"
-    if _is_whole(folder):
+    files = (*_FILES, *(tiny_embedding.FILES if name == tiny_embedding.NAME else ()))
+    if _is_whole(folder, files):
         return folder
     draft = Path(tempfile.mkdtemp(dir=parent, prefix=".draft-"))
     try:
-        _write_config(name, draft)
-        _write_weights(NAMES.index(name), draft)
+        if name == tiny_embedding.NAME:
+            tiny_embedding.write(draft, _VOCABULARY, _PAD)
+        else:
+            _write_config(name, draft)
+            _write_weights(NAMES.index(name), draft)
         _write_tokenizer(draft)
-        folder.mkdir(exist_ok=True)
         # File by file: a run that builds at the same time puts the same bytes in place.
-        for file in _FILES:
+        for file in files:
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (draft / file).replace(folder / file)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return folder
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_whole(folder: Path, files: tuple[str, ...]) -> bool:
     from safetensors import SafetensorError, safe_open
 
     try:
-        for file in _FILES:
+        for file in files:
             if file.endswith(".json"):
                 json.loads((folder / file).read_bytes())
             else:
@@ -89,7 +101,7 @@ def _write_config(name: str, folder: Path) -> None:
         "eos_token_id": _EOS,
         "torch_dtype": "float32",
     }
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    (folder / "config.json").write_text(json.dumps(config | _ARCHITECTURES[name], indent=2))
 
 
 def _write_weights(seed: int, folder: Path) -> None:

@@ -19,13 +19,18 @@ def ask(engine, prompts):
         first, second = (_QUERY, text) if scoring else (text, None)
         return Request(prompts.encode(first, second), text=first, text_pair=second, **fields)
 
+    def length_of(words):
+        return len(of_text(" ".join(words)).prompt)
+
     def request(wanted, start=0, **fields):
         if isinstance(wanted, str):
             return of_text(wanted, **fields)
         words = (all_words * 9)[start : start + wanted]
-        while (over := len(of_text(" ".join(words)).prompt) - wanted) > 0 and len(words) > 1:
-            words = words[: -max(1, min(over // 2, len(words) - 1))]
-        return of_text(" ".join(words + ["a"] * -over), **fields)
+        while (size := length_of(words)) > wanted and len(words) > 1:
+            words = words[: max(1, len(words) * wanted // size)]
+        # Where a token is a byte, a word of one letter costs two.
+        more, odd = divmod(max(0, wanted - size), length_of([*words, "a"]) - size)
+        return of_text(" ".join(words + ["a"] * more) + "a" * odd, **fields)
 
     return request
 
@@ -66,6 +71,14 @@ def test_every_pooling_shape_in_full(engine, ask):
     )
     assert_matches_reference(transcript)
     assert {length for length, _, _ in shapes} <= {len(r.prompt) for r in transcript.requests}
+
+
+@pytest.mark.pressure
+@pytest.mark.vllm_engine(name="3k", shapes={"slots": 2, "context": 3072, "warmup": [(3072, 1, 2)]})
+def test_inputs_of_thousands_of_tokens(engine, ask):
+    transcript = engine.run(ask(length, start=length % 50) for length in (3070, 12, 2049))
+    assert_matches_reference(transcript)
+    assert len(transcript.requests[0].prompt) > 3000
 
 
 @pytest.mark.server

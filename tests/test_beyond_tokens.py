@@ -1,0 +1,97 @@
+"""The checks of the schedule, the blocks, growth, the metrics and isolation."""
+
+import itertools
+
+import pytest
+
+from tests import honest
+from vllm_spyre_tests import EngineStep, Transcript
+from vllm_spyre_tests._data.schedules import Bounds, Counts
+from vllm_spyre_tests.suite import test_crossings
+
+BOUNDS = Bounds(slots=2, tokens=128, context=512, block=64, pool=36, volume=1024)
+
+
+@pytest.fixture
+def judged(tiny):
+    """Eight right answers, with whatever is said of how they came about."""
+    right = honest.transcript(tiny)
+
+    def verdict(*steps, bounds=BOUNDS, output=None, **fields):
+        outputs = [right[0].but(request=n, arrived=n, **output or {}) for n in range(8)]
+        numbered = [EngineStep(number=n, **{"tokens": 1, **step}) for n, step in enumerate(steps)]
+        transcript = Transcript(
+            requests=right.requests * 8, outputs=outputs, steps=numbered, bounds=bounds, **fields
+        )
+        return honest.verdict(tiny, transcript)
+
+    return verdict
+
+
+_ONE_WAITS = [{"decoded": [0], "waiting": [1], "longest": 20}] * 4
+_OVERTAKEN = [{"prefilled": [n], "waiting": [0]} for n in range(1, 6)]
+
+
+@pytest.mark.parametrize(
+    ("steps", "bounds", "cause"),
+    [
+        ([{"decoded": [0, 1, 2]}], {}, "2 slots"),
+        ([{"prefilled": [0], "tokens": 129}], {}, "budget of 128"),
+        ([{"decoded": [0, 1], "longest": 513}], {}, "volume limit of 1024"),
+        ([{"decoded": [0, 1], "longest": 512}], {}, None),
+        (_ONE_WAITS, {}, "room to spare"),
+        (_ONE_WAITS[:3], {}, None),
+        (_ONE_WAITS, {"pool": 6}, None),
+        (_ONE_WAITS, {"volume": 320}, None),
+        (_ONE_WAITS, {"slots": 1}, None),
+        ([{"prefilled": [0], "waiting": [1]}], {"warmup": [(64, 20, 2)]}, "fits the shape"),
+        ([{"prefilled": [0], "waiting": [1]}], {"warmup": [(64, 20, 1), (4, 20, 2)]}, None),
+        (_OVERTAKEN, {}, "request 0 starves"),
+        (_OVERTAKEN[:4], {}, None),
+    ],
+)
+def test_the_schedule(judged, steps, bounds, cause):
+    result = judged(*steps, bounds=BOUNDS.but(**bounds))
+    assert honest.answers(result)["schedule"] == ("fails" if cause else "holds")
+    assert (cause or "") in result.message
+
+
+def test_a_block_that_is_kept(judged):
+    assert judged({"decoded": [0]}, blocks_kept=0).outcome == "passed"
+    result = judged({"decoded": [0]}, blocks_kept=1)
+    assert (result.findings, result.diagnosis.area) == (("blocks",), "scheduler")
+
+
+def test_growth_must_go_on_in_every_phase(judged):
+    assert judged(held=[{"a": n} for n in (1, 5, 9, 9)]).outcome == "passed"
+    assert "a grows" in judged(held=[{"a": n} for n in (1, 2, 3, 4)]).message
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {},
+        {"prompt_tokens": 1},
+        {"generated_tokens": 65},
+        {"finished": {"stop": 8}},
+        {"cache_hits": 1},
+    ],
+)
+def test_the_metrics(judged, wrong):
+    right = Counts(prompt_tokens=8 * 15, generated_tokens=64, finished={"length": 8})
+    assert judged(counts=right.but(**wrong)).findings == (("metrics",) if wrong else ())
+
+
+@pytest.mark.parametrize(("cached", "findings"), [(0, ()), (64, ("isolation",))])
+def test_a_new_salt_hits_nothing(tiny, cached, findings):
+    right = honest.transcript(tiny, cache_salt="a")
+    seen = honest.spoiled(right, new_salt=True, prefill_steps=[0], cached_tokens=cached)
+    assert honest.verdict(tiny, seen).findings == findings
+
+
+def test_the_crossings_cover_every_pair():
+    dimensions, rows = test_crossings.DIMENSIONS, test_crossings.ROWS
+    for first, second in itertools.combinations(dimensions, 2):
+        wanted = set(itertools.product(dimensions[first], dimensions[second]))
+        assert {(row[first], row[second]) for row in rows} == wanted
+    assert len(rows) <= 50

@@ -1,0 +1,99 @@
+"""Each setting, crossed with all that can happen to its batch. A row of the cover is one phase."""
+
+import pytest
+
+from vllm_spyre_tests import Capability, Request, assert_matches_reference
+from vllm_spyre_tests.suite._crossings import pairwise
+from vllm_spyre_tests.suite._inputs import SHORT, need_room, need_slots
+
+pytestmark = pytest.mark.sampling
+TOKENS = 12
+_HOT = {"temperature": 2.0, "seed": 8}
+_LEVELS = ("low", "middle", "high")
+
+
+def _values(ids):
+    """Low, middle and high. `ids` are tokens that the model likes."""
+    return {
+        "temperature": [{"temperature": t, "seed": 8} for t in (0.02, 1.0, 6.0)],
+        "seed": [_HOT | {"seed": seed} for seed in (0, 2**31, 2**62)],
+        "top_k": [_HOT | {"top_k": k, "temperature": 5.0} for k in (1, 50, 150)],
+        "top_p": [_HOT | {"top_p": p} for p in (0.001, 0.5, 0.95)],
+        "min_p": [_HOT | {"min_p": p} for p in (0.02, 0.3, 1.0)],
+        "repetition_penalty": [{"repetition_penalty": p} for p in (0.3, 0.8, 4.0)],
+        "presence_penalty": [{"presence_penalty": p} for p in (-2.0, -1.0, 2.0)],
+        "frequency_penalty": [{"frequency_penalty": p} for p in (-2.0, -1.0, 2.0)],
+        "logit_bias": [
+            {"logit_bias": dict.fromkeys(ids[:count], bias)}
+            for count, bias in ((len(ids), -100), (len(ids), 2.5), (1, 100))
+        ],
+        "min_tokens": [{"min_tokens": n, "stop_token_ids": ids} for n in (1, 3, TOKENS)],
+        "allowed_token_ids": [{"allowed_token_ids": ids[:count]} for count in (1, 3, len(ids))],
+    }
+
+
+DIMENSIONS = {
+    "setting": list(_values([0])),
+    "value": _LEVELS,
+    "logprobs": ("on", "off", "off_for_all"),
+    "neighbours": ("greedy", "rivals", "sampled"),
+    "departure": ("none", "one_before", "two_at_once", "itself"),
+    "abort": ("none", "before", "after"),
+    "room": ("used", "unused"),
+    "edge": ("none", "prompt_ends_on_it", "answer_crosses_it"),
+}
+ROWS = pairwise(DIMENSIONS)
+
+
+@pytest.mark.parametrize("setting", DIMENSIONS["setting"])
+def test_crossed(engine, prompts, setting):
+    if setting == "seed" and not engine.has(Capability.SEEDS):
+        pytest.skip("the backend takes no seeds")
+    need_slots(engine, 4)
+    need_room(engine, engine.shapes.block, TOKENS)
+    shared = prompts.reseeded("crossings")
+    pilot = engine.baseline(Request(shared.of_length(SHORT), max_tokens=TOKENS) for _ in range(4))
+    rows = [row for row in ROWS if row["setting"] == setting]
+    transcript = engine.run(
+        request.but(phase=phase)
+        for phase, row in enumerate(rows)
+        for request in _batch(engine, prompts, pilot, row)
+    )
+    assert_matches_reference(transcript)
+    assert transcript.largest_batch > 2
+
+
+def _batch(engine, prompts, pilot, row):
+    """Four requests, of which the second has the setting. The pilot tells their steps."""
+    liked = [
+        token for output in pilot.outputs for token in output.tokens if token not in prompts.eos
+    ]
+    values, level = _values(list(dict.fromkeys(liked)))[row["setting"]], _LEVELS.index(row["value"])
+    block = engine.shapes.block
+    length = {"none": SHORT, "prompt_ends_on_it": block, "answer_crosses_it": block - 3}[
+        row["edge"]
+    ]
+    beside = {"greedy": {}, "rivals": values[level - 1], "sampled": {"temperature": 0.9, "seed": 7}}
+    batch = [
+        Request(prompts.of_length(SHORT), max_tokens=TOKENS, **beside[row["neighbours"]]),
+        Request(prompts.of_length(length), max_tokens=TOKENS, **values[level]),
+        Request(prompts.of_length(SHORT), max_tokens=TOKENS, **beside[row["neighbours"]]),
+        Request(pilot.requests[3].prompt, max_tokens=TOKENS),
+    ]
+    if row["room"] == "unused":
+        most = min(engine.room(SHORT), engine.room(length), 3 * block)
+        batch[3] = batch[3].but(max_tokens=most, stop_token_ids=pilot[3].tokens[TOKENS // 2 :])
+
+    step = pilot[3].token_steps[2]
+    leavers = {"none": [], "one_before": [0], "two_at_once": [0, 2], "itself": [1]}
+    for index in leavers[row["departure"]]:
+        count = sum(earlier <= step for earlier in pilot[index].token_steps)
+        least = min(batch[index].min_tokens, count)
+        batch[index] = batch[index].but(max_tokens=count, min_tokens=least)
+    if row["departure"] == "itself":  # its slot goes to the same prompt, without the setting
+        batch.append(Request(batch[1].prompt, max_tokens=3, arrives_at=step + 1))
+    for index in {"none": [], "before": [0], "after": [2]}[row["abort"]]:
+        batch[index] = batch[index].but(aborted_at=step - 1)
+
+    silent = {"on": [], "off": [1], "off_for_all": range(len(batch))}[row["logprobs"]]
+    return [r.but(logprobs=None) if n in silent else r for n, r in enumerate(batch)]

@@ -1,0 +1,222 @@
+"""The answers stay right when blocks are scarce, limits bind, and batches are wide or long."""
+
+import pytest
+
+from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
+from vllm_spyre_tests.suite._inputs import SHORT, need_slots
+
+pytestmark = pytest.mark.pressure
+joins = requires(Capability.JOIN_MID_DECODE)
+scarce_pool = pytest.mark.vllm_engine(tight="pool")
+binding_volume = pytest.mark.vllm_engine(tight="volume", switches=True)
+
+
+def own_shapes(name, **shapes):
+    return pytest.mark.vllm_engine(name=name, shapes=shapes)
+
+
+def held_back(engine, transcript):
+    """The requests that waited or paused in a decode step which had a slot for them."""
+    steps = (s for s in transcript.steps if 0 < len(s.decoded) < engine.slots and not s.prefilled)
+    idle = [(step.number, index) for step in steps for index in step.waiting + step.paused]
+
+    def is_held(number, index):
+        """A prompt takes turns with the others in any case, so it must miss two steps in a row."""
+        decoding = any(step < number for step in transcript[index].token_steps)
+        return decoding or (number + 1, index) in idle
+
+    return {index for number, index in idle if is_held(number, index)}
+
+
+def prove_pressure(engine, transcript):
+    assert_matches_reference(transcript)
+    if not held_back(engine, transcript):
+        engine.inconclusive("no request had to wait or pause")
+
+
+def crowd(engine, prompts, **fields):
+    """A full batch whose prompts fit the pool between them, and whose answers do not."""
+    need_slots(engine, 2)
+    block = engine.shapes.block
+    length = (engine.shapes.pool - 1) // engine.slots * block - 6
+    return [
+        Request(prompts.of_length(length - row), **{"max_tokens": 20 - 2 * row, **fields})
+        for row in range(engine.slots)
+    ]
+
+
+@joins
+@scarce_pool
+def test_pool_too_small_for_the_batch(engine, prompts):
+    prove_pressure(engine, engine.run(crowd(engine, prompts)))
+
+
+@joins
+@scarce_pool
+@pytest.mark.sampling
+def test_settings_survive_waiting_and_preemption(engine, prompts):
+    rows = [
+        {"temperature": 1.3, "seed": 5},
+        {"frequency_penalty": -2.0},
+        {"repetition_penalty": 0.6, "logprobs": None},
+        {"temperature": 1.3, "seed": 6, "top_k": 5, "presence_penalty": -1.5},
+    ]
+    requests = [r.but(**rows[n % 4]) for n, r in enumerate(crowd(engine, prompts))]
+    prove_pressure(engine, engine.run(requests))
+
+
+@joins
+@scarce_pool
+@pytest.mark.parametrize("ending", ["stop", "refusal", "abort"])
+def test_everything_is_given_back(engine, prompts, ending):
+    """The same work takes the same steps, before and after requests have ended in this way."""
+
+    def schedule(transcript):
+        prove_pressure(engine, transcript)
+        return [(sorted(step.prefilled), sorted(step.decoded)) for step in transcript.steps]
+
+    first = engine.run(crowd(engine, prompts, max_tokens=9))
+    before = schedule(first)
+    if ending == "stop":  # long before the blocks that they asked for are used
+        rows = enumerate(first.requests)
+        engine.run(r.but(max_tokens=20, stop_token_ids=first[row].tokens[:2]) for row, r in rows)
+    elif ending == "refusal":
+        too_long = Request(prompts.of_length(engine.shapes.context + 1), refused=True)
+        engine.run([too_long] * engine.slots)
+    else:  # while they wait, prefill and decode
+        engine.run(
+            request.but(phase=phase, aborted_at=step + row)
+            for phase, step in enumerate((0, 3))
+            for row, request in enumerate(crowd(engine, prompts))
+        )
+    after = schedule(engine.run(crowd(engine, prompts, max_tokens=9)))
+    assert after == before, "the engine takes less at once than it did before"
+
+
+@requires(Capability.PREFIX_CACHING)
+@scarce_pool
+def test_shared_blocks_outlast_eviction(engine, prompts):
+    """Others churn through the whole pool while two requests read the same blocks."""
+    block, chunk = engine.shapes.block, engine.shapes.chunk
+    shared = prompts.of_length(chunk + block + 3)
+    others = [prompts.of_length(engine.longest_prompt(block) // 2) for _ in range(6)]
+    transcript = engine.run(
+        [
+            Request(shared, max_tokens=6),
+            Request(prompts.of_length(len(shared) + 5, start=shared), max_tokens=24, arrives_at=3),
+            *(Request(prompt, max_tokens=2, arrives_at=4) for prompt in others),
+            Request(others[0], max_tokens=3, phase=1),
+            Request(shared, max_tokens=3, phase=1),
+        ]
+    )
+    assert_matches_reference(transcript)
+    if not transcript[1].cached_tokens or transcript[-2].cached_tokens:
+        engine.inconclusive("nothing was shared, or nothing was evicted")
+
+
+def long_beside_short(engine, prompts, **fields):
+    """Padded to the first, a full batch is over the volume, and half a batch is not."""
+    need_slots(engine, 3)
+    length = engine.shapes.volume // engine.slots + engine.shapes.block // 2
+    lengths = [length, *[SHORT] * (engine.slots - 1)]
+    return [Request(prompts.of_length(n), max_tokens=16, **fields) for n in lengths]
+
+
+@joins
+@binding_volume
+@pytest.mark.parametrize("long_one", ["first", "last"])
+def test_volume_limit_binds(engine, prompts, long_one):
+    requests = long_beside_short(engine, prompts)
+    prove_pressure(engine, engine.run(requests if long_one == "first" else requests[::-1]))
+
+
+@joins
+@binding_volume
+@pytest.mark.sampling
+def test_batch_grows_into_the_volume_limit(engine, prompts):
+    """It fits when it begins. Whoever then pauses must come back with its own settings."""
+    length = engine.shapes.volume // engine.slots - 6
+    rows = [{"temperature": 1.3, "seed": 1}, {"frequency_penalty": -2.0}, {}]
+    requests = [
+        Request(prompts.of_length(length - row), max_tokens=16, **rows[row % 3])
+        for row in range(engine.slots)
+    ]
+    prove_pressure(engine, engine.run(requests))
+
+
+@joins
+@binding_volume
+def test_abort_while_held_back(engine, prompts):
+    pilot = engine.baseline(long_beside_short(engine, prompts.reseeded("pilot")))
+    held = held_back(engine, pilot)
+    steps = [s for s in pilot.steps if s.decoded and held & {*s.waiting, *s.paused}]
+    if not steps:
+        engine.inconclusive("no request had to wait or pause")
+    step = steps[len(steps) * 2 // 3]
+    requests = [
+        request.but(aborted_at=step.number + 1) if index in step.waiting + step.paused else request
+        for index, request in enumerate(long_beside_short(engine, prompts))
+    ]
+    transcript = engine.run([*requests, Request(prompts.of_length(SHORT), arrives_at=step.number)])
+    assert_matches_reference(transcript)
+    assert any(output.aborted is not None for output in transcript.outputs)
+
+
+@joins
+@binding_volume
+def test_a_stream_of_short_requests_starves_no_long_one(engine, prompts):
+    long = engine.longest_prompt(engine.shapes.block)
+    stream = [
+        Request(prompts.of_length(SHORT), max_tokens=7, arrives_at=2 * n, logprobs=1)
+        for n in range(4 * engine.slots)
+    ]
+    transcript = engine.run([Request(prompts.of_length(long), max_tokens=3, arrives_at=5), *stream])
+    prove_pressure(engine, transcript)
+
+
+@joins
+@own_shapes("wide", slots=32, context=512)
+def test_32_slots(engine, prompts):
+    """They fill up, leave from all over the batch, and are filled again."""
+    rows = [{}, {"temperature": 1.2, "seed": 3}, {}, {"frequency_penalty": -1.5}]
+    transcript = engine.run(
+        Request(prompts.of_length(3 + n % 7), max_tokens=max(4, 36 - n + n * 7 % 5), **rows[n % 4])
+        for n in range(40)
+    )
+    assert_matches_reference(transcript)
+    assert transcript.largest_batch == 32
+
+
+def long_context(engine, prompts, length):
+    """Decoding crosses `length`, beside a short request that is padded all the way."""
+    start = prompts.of_length(length - 2)
+    transcript = engine.run(
+        [
+            Request(start, max_tokens=5),
+            Request(prompts.of_length(SHORT), max_tokens=3),
+            Request(prompts.of_length(length + 70, start=start), max_tokens=2, phase=1),
+        ]
+    )
+    assert_matches_reference(transcript)
+    assert len(start) + len(transcript[0].tokens) > length
+
+
+@joins
+@own_shapes("4k", slots=2, context=4096 + 256, chunk=1024)
+def test_past_4096_tokens(engine, prompts):
+    long_context(engine, prompts, 4096)
+
+
+@pytest.mark.slow
+@requires(Capability.CHUNKED_PREFILL)
+@own_shapes("32k", slots=2, context=32768 + 256, chunk=1024)
+def test_past_32768_tokens(engine, prompts):
+    long_context(engine, prompts, 32768)
+
+
+@requires(Capability.WARMUP_SHAPES)
+@own_shapes("2k", warmup=[(2304, 20, 2)])
+def test_static_batch_of_thousands_of_tokens(engine, prompts):
+    transcript = engine.run(Request(prompts.of_length(n), max_tokens=4) for n in (2300, SHORT))
+    assert_matches_reference(transcript)
+    assert transcript.shared_a_step(0, 1)

@@ -1,0 +1,83 @@
+"""What an engine promises beyond its tokens, in scenarios where a breach would show."""
+
+import pytest
+
+from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
+from vllm_spyre_tests.suite._inputs import need_room
+
+
+def test_nothing_grows_with_the_requests(engine, prompts):
+    """Each phase has requests of every kind, which end in every way."""
+    kinds = [
+        {},
+        {"logprobs": None},
+        {"temperature": 1.0, "seed": 1, "top_k": 5},
+        {"temperature": 1.0, "seed": 2, "n": 2},
+        {"presence_penalty": 1.0, "repetition_penalty": 1.2},
+        {"stop_token_ids": range(120)},
+        {"aborted_at": 1, "max_tokens": 9},
+        {"aborted_at": 0},
+    ]
+    transcript = engine.run(
+        Request(prompts.of_length(5), **{"max_tokens": 2, "phase": phase, **kind})
+        for phase in range(4)
+        for kind in (kinds[-2], *kinds)
+    )
+    assert_matches_reference(transcript)
+    if not transcript.held:
+        engine.inconclusive("the engine's containers cannot be read")
+
+
+@pytest.fixture
+def cacheable(engine, prompts):
+    length = 3 * engine.shapes.chunk - 3
+    need_room(engine, length, 2)
+    return Request(prompts.of_length(length), max_tokens=2)
+
+
+@requires(Capability.PREFIX_CACHING)
+def test_another_cache_salt_hits_nothing(engine, cacheable):
+    salts = ("first", "second", None, "first", "third")
+    transcript = engine.run(cacheable.but(cache_salt=s, phase=n) for n, s in enumerate(salts))
+    assert_matches_reference(transcript)
+    assert not transcript[2].cached_tokens, "a request with no salt hit the blocks of a salted one"
+    if not transcript[3].cached_tokens:
+        engine.inconclusive("the same salt hit nothing either")
+
+
+@pytest.mark.vllm_engine(name="metrics", engine_args={"disable_log_stats": False})
+@pytest.mark.parametrize("prompt", ["short", "long"])
+def test_metrics_offline(engine, prompts, prompt):
+    length = 5 if prompt == "short" else min(3 * engine.shapes.chunk, engine.longest_prompt(8)) - 3
+    request = Request(prompts.of_length(length), max_tokens=4)
+    stopped = request.but(stop_token_ids=engine.run([request])[0].tokens[:1])
+    several = Request(prompts.of_length(5), max_tokens=3, temperature=1.0, n=2, phase=1)
+    transcript = engine.run([request, stopped, Request(prompts.of_length(length)), several])
+    assert_matches_reference(transcript)
+    if not transcript.counts:
+        engine.inconclusive("this engine keeps no metrics")
+
+
+@pytest.mark.server
+@requires(Capability.PREFIX_CACHING)
+def test_metrics_count_cache_hits(engine, cacheable):
+    first, again = (engine.run([cacheable]) for _ in range(2))
+    assert_matches_reference(again)
+    if not (first.counts and again.counts):
+        engine.inconclusive("the server's metrics cannot be told from other requests'")
+    assert first.counts.cache_hits == 0
+    assert 0 < again.counts.cache_hits < len(cacheable.prompt)
+
+
+@requires(Capability.PREFIX_CACHING)
+@pytest.mark.parametrize("past_the_edge", [-1, 0, 1], ids=["before", "on", "after"])
+def test_next_turn_at_a_block_edge(engine, prompts, past_the_edge):
+    """The last token of an answer is never computed, so a block that it fills is not whole."""
+    edge, answer = 2 * engine.shapes.chunk, 5
+    need_room(engine, edge + engine.shapes.chunk, 4)
+    first = Request(prompts.of_length(edge + past_the_edge - answer), max_tokens=answer)
+    turn = (*first.prompt, *engine.run([first])[0].tokens)
+    transcript = engine.run([Request(prompts.of_length(len(turn) + 3, start=turn), max_tokens=4)])
+    assert_matches_reference(transcript)
+    if not transcript[0].cached_tokens:
+        engine.inconclusive("the next turn hit nothing")
