@@ -88,7 +88,7 @@ def test_a_wrong_marker_names_its_cause(warm, given, cause):
 
 def test_a_scenario_file_has_an_engine_of_its_own(warm):
     requests = [{"prompt": [1, 2]}] * 3
-    scenario = {"model": "tiny-llama", "mode": "continuous", "requests": requests}
+    scenario = {"format": 1, "model": "tiny-llama", "mode": "continuous", "requests": requests}
     warm.write("it.json", json.dumps(scenario | {"engine": {"shapes": {"slots": 2}}}))
     result = warm("replay", "it.json")
     (path,) = result.folder.glob("transcripts/*")

@@ -190,6 +190,7 @@ class Stepper:
     def _note_step(self, live: list[_Flight]) -> None:
         scheduled = ((self._flight(work.name), work) for work in self._scheduling.take_work())
         ran = [(flight.index, work) for flight, work in scheduled if flight]
+        ran.sort(key=lambda entry: entry[0])
         computed = self._scheduling.computed_tokens()
         cached = {f.index for name, n in computed.items() if n and (f := self._flight(name))}
         idle = [flight for flight in live if all(flight.index != index for index, _ in ran)]

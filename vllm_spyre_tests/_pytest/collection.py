@@ -17,6 +17,7 @@ from vllm_spyre_tests._pytest.items import (
     takes_input,
     target_of,
 )
+from vllm_spyre_tests._pytest.options import SUITE
 from vllm_spyre_tests._pytest.ordering import in_order
 from vllm_spyre_tests._pytest.run import Run
 
@@ -90,12 +91,10 @@ class Collection:
                 names = set(target.marks)
                 if target.model.tests == "basic" and not ("basic" in own or users_input):
                     names.add("slow")
+                rationed = target.backend.costly_starts and test.path.is_relative_to(SUITE)
                 for engine in engines_for(self._run, test, target):
-                    dear = (
-                        "pressure" in own and engine is not target and engine.backend.costly_starts
-                    )
-                    marks = map(self._mark, sorted(names | {"slow"} if dear else names))
-                    yield pytest.param(engine, id=engine.id, marks=list(marks))
+                    marks = sorted(names | {"slow"} if rationed and engine is not target else names)
+                    yield pytest.param(engine, id=engine.id, marks=[*map(self._mark, marks)])
 
     def _mark(self, name: str) -> pytest.MarkDecorator:
         if name not in MARKERS:

@@ -73,7 +73,7 @@ def test_everything_is_given_back(engine, prompts, ending):
 
     def schedule(transcript):
         prove_pressure(engine, transcript)
-        return [(sorted(step.prefilled), sorted(step.decoded)) for step in transcript.steps]
+        return [(step.prefilled, step.decoded) for step in transcript.steps]
 
     first = engine.run(crowd(engine, prompts, max_tokens=9))
     before = schedule(first)
