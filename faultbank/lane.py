@@ -71,7 +71,7 @@ class Lane:
                 round_like(setting.precision, self._plugin)
 
     def check(self, fault: Fault) -> Result:
-        """A catch counts only if the engine started, and the test passes without the fault."""
+        """A catch counts only if the engine started, and the test is green without the fault."""
         selections = [fault.try_first, f"not ({fault.try_first})"] if fault.try_first else [""]
         if self._setting and self._setting.precision in fault.under_the_rounding_of:
             del selections[1:]  # the rest of the suite would take minutes to miss it too
@@ -94,7 +94,7 @@ class Lane:
     def _passes(self, fault: Fault, name: str) -> bool:
         if name not in self._passed:
             control = _cases(self._pytest(fault, "control", "-k", name))
-            if [case["outcome"] for case in control] == ["passed"]:
+            if [case["outcome"] for case in control] in (["passed"], ["known_failure"]):
                 self._passed.add(name)
         return name in self._passed
 

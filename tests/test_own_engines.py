@@ -16,6 +16,7 @@ two = pytest.mark.vllm_engine(shapes={"slots": 2}, engine_args={"max_logprobs": 
 def test_first(engine):
     transcript = engine.run([Request([1, 2], max_tokens=3)] * 3)
     assert (engine.facts.slots, engine.facts.max_logprobs) == (2, 7)
+    assert transcript.bounds.block == 64
     assert [(s.prefilled, s.decoded, s.waiting, s.blocks) for s in transcript.steps[:3]] == [
         ((0,), (), (1, 2), 1),
         ((1,), (), (2,), 2),

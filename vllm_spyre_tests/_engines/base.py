@@ -27,6 +27,7 @@ class Launch:
     compilations: Callable[[str], Sequence[str]]
     """Finds them in a part of the log."""
     volume_variable: str | None
+    block: int
     warmup: tuple[tuple[int, int, int], ...]
     """Empty unless batching is static."""
     start_timeout: float

@@ -38,8 +38,13 @@ class OfflineEngine:
             else:
                 cause = with_cause(f"the engine {error} while starting", log)
             raise StartFailed(Breakdown(kind="start", cause=cause), log) from None
-        sizes = self.facts.model_dump(include={"slots", "context", "block", "pool", "volume"})
-        self._bounds = Bounds(tokens=self.facts.step_budget, warmup=launch.warmup, **sizes)
+        self._bounds = Bounds(
+            tokens=self.facts.step_budget,
+            # A plugin that pages for itself tells vLLM that a block is a whole context.
+            block=min(self.facts.block, launch.block),
+            warmup=launch.warmup,
+            **self.facts.model_dump(include={"slots", "context", "pool", "volume"}),
+        )
 
     def run(self, requests: Sequence[Request]) -> Transcript:
         start = self._child.log_size()

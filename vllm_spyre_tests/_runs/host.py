@@ -205,6 +205,7 @@ class EngineHost:
             grace=grace,
             compilations=backend.compilations,
             volume_variable=backend.volume_variable,
+            block=setup.shapes.block,
             warmup=setup.shapes.warmup if setup.mode is Mode.STATIC else (),
             start_timeout=timeouts.start or backend.start_timeout,
             step_timeout=timeouts.step or backend.step_timeout,

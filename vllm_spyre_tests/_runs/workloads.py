@@ -155,7 +155,7 @@ class Workloads:
     def _sampled(self, _: int) -> dict[str, Any]:
         rng = self._random
         fields = {
-            "temperature": rng.choice([0.05, 0.3, 0.8, 1.0, 2.0, 5.0]),
+            "temperature": rng.choice([0.05, 0.3, 0.8, 1.0, 1.5, 2.0]),
             "seed": rng.choice([0, rng.getrandbits(31)]),
         }
         options: dict[str, list[Any]] = {

@@ -9,15 +9,16 @@ from vllm_spyre_tests.suite._inputs import SHORT, need_room, need_slots
 pytestmark = pytest.mark.sampling
 TOKENS = 12
 _HOT = {"temperature": 2.0, "seed": 8}
+"""vLLM 0.28 refuses any higher temperature."""
 _LEVELS = ("low", "middle", "high")
 
 
 def _values(ids):
     """Low, middle and high. `ids` are tokens that the model likes."""
     return {
-        "temperature": [{"temperature": t, "seed": 8} for t in (0.02, 1.0, 6.0)],
+        "temperature": [{"temperature": t, "seed": 8} for t in (0.02, 1.0, 2.0)],
         "seed": [_HOT | {"seed": seed} for seed in (0, 2**31, 2**62)],
-        "top_k": [_HOT | {"top_k": k, "temperature": 5.0} for k in (1, 50, 150)],
+        "top_k": [_HOT | {"top_k": k} for k in (1, 50, 150)],
         "top_p": [_HOT | {"top_p": p} for p in (0.001, 0.5, 0.95)],
         "min_p": [_HOT | {"min_p": p} for p in (0.02, 0.3, 1.0)],
         "repetition_penalty": [{"repetition_penalty": p} for p in (0.3, 0.8, 4.0)],

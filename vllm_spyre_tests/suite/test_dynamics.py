@@ -39,6 +39,28 @@ def test_requests_leave_a_running_batch(engine, prompts, rows):
 
 
 @requires(Capability.JOIN_MID_DECODE)
+@pytest.mark.sampling
+def test_settings_stay_when_several_leave_in_one_step(engine, prompts):
+    """vLLM hands those that leave over as a set, so each case is repeated to meet each order."""
+    need_slots(engine, 4)
+    pilot = engine.baseline([Request(prompts.eos[:1] * 2 or (1, 2), max_tokens=10)] * 4)
+    leave_at = pilot[3].token_steps[1]
+    cases = [(0, 2), (0, 3), (1, 3), (0, 1, 3), (0, 2, 3)] * 3
+    transcript = engine.run(
+        Request(
+            prompts.of_length(3),
+            max_tokens=sum(s <= leave_at for s in pilot[row].token_steps) + (row not in leaving),
+            logit_bias={40 + row: 100},
+            phase=phase,
+        )
+        for phase, leaving in enumerate(cases)
+        for row in range(4)
+    )
+    assert_matches_reference(transcript)
+    assert transcript[0].token_steps[-1] == transcript[2].token_steps[-1], "they left in turn"
+
+
+@requires(Capability.JOIN_MID_DECODE)
 @pytest.mark.parametrize("leaver", ["longest", "shortest"])
 def test_long_and_short_mix(engine, prompts, leaver):
     """When the longest leaves, the padding that the others needed goes with it."""
