@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from prometheus_client import REGISTRY
@@ -64,7 +64,7 @@ def _run(
     stepper = Stepper(llm, scheduling, requests, beat)
     try:
         if kind in POOLING_KINDS:
-            return Transcript(requests=requests, outputs=tuple(_pool(llm, kind, requests)))
+            return Transcript(requests=requests, outputs=tuple(_pool(llm, kind, requests, beat)))
         return _generate(llm.llm_engine, scheduling, stepper, requests)
     except Stalled as stall:
         breakdown = Breakdown(kind="hang", cause=str(stall))
@@ -106,13 +106,16 @@ def _generate(
     )
 
 
-def _pool(llm: Any, kind: str, requests: Sequence[Request]) -> list[Output]:
+def _pool(
+    llm: Any, kind: str, requests: Sequence[Request], beat: Callable[[], None]
+) -> list[Output]:
     """Each phase is one call. A request that should be refused gets a call of its own."""
     calls: dict[tuple[int, int], list[int]] = {}
     for index, request in enumerate(requests):
         calls.setdefault((request.phase, index if request.refused else -1), []).append(index)
     outputs = []
     for (_, alone), indices in sorted(calls.items()):
+        beat()
         texts = [requests[index].text for index in indices]
         try:
             if kind == "scoring":

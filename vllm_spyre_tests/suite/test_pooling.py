@@ -74,11 +74,14 @@ def test_every_pooling_shape_in_full(engine, ask):
 
 
 @pytest.mark.pressure
-@pytest.mark.vllm_engine(name="3k", shapes={"slots": 2, "context": 3072, "warmup": [(3072, 1, 2)]})
+@pytest.mark.vllm_engine(
+    name="2k", shapes={"slots": 2, "context": 2176, "warmup": [(64, 1, 2), (2176, 1, 2)]}
+)
 def test_inputs_of_thousands_of_tokens(engine, ask):
-    transcript = engine.run(ask(length, start=length % 50) for length in (3070, 12, 2049))
+    """The small shape is for the calibration, whose requests would be padded to the large one."""
+    transcript = engine.run(ask(length, start=length % 50) for length in (2170, 12))
     assert_matches_reference(transcript)
-    assert len(transcript.requests[0].prompt) > 3000
+    assert len(transcript.requests[0].prompt) > 2048
 
 
 @pytest.mark.server

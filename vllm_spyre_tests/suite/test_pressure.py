@@ -215,8 +215,9 @@ def test_past_32768_tokens(engine, prompts):
 
 
 @requires(Capability.WARMUP_SHAPES)
-@own_shapes("2k", warmup=[(2304, 20, 2)])
+@own_shapes("2k", warmup=[(64, 20, 2), (2304, 20, 2)])
 def test_static_batch_of_thousands_of_tokens(engine, prompts):
+    """The small shape is for the calibration, whose requests would be padded to the large one."""
     transcript = engine.run(Request(prompts.of_length(n), max_tokens=4) for n in (2300, SHORT))
     assert_matches_reference(transcript)
     assert transcript.shared_a_step(0, 1)
