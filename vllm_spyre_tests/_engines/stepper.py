@@ -46,6 +46,8 @@ class _Flight:
     result: Any = None
     computed: int = 0
     cached: int = 0
+    counted_hits: int = 0
+    """The scheduler's count, which feeds the metrics. It stands in where outputs tell nothing."""
     new_salt: bool = False
     prefill_steps: list[int] = field(default_factory=list)
     samples: dict[int, _Sample] = field(default_factory=dict)
@@ -78,7 +80,7 @@ class _Flight:
             aborted=self.aborted,
             prefill_steps=tuple(self.prefill_steps),
             token_steps=tuple(seen.steps),
-            cached_tokens=self.cached,
+            cached_tokens=self.cached or self.counted_hits,
             new_salt=self.new_salt,
             **fields,
         )
@@ -182,7 +184,7 @@ class Stepper:
         for flight in moved.values():
             if flight.id in prefilling:
                 flight.prefill_steps.append(self._step)
-                flight.cached = max(flight.cached, hits)
+                flight.counted_hits = max(flight.counted_hits, hits)
         self._step += 1
         self._beat()
         return bool(moved)

@@ -47,7 +47,8 @@ def _ranges(
     yield "cache queries", counts.cache_queries, sum(lengths), sum(lengths)
     if transcript.bounds and all(request.n == 1 for request in transcript.requests):
         # A plugin may leave out the part of a chunk that it found and computed all the same.
-        cached, chunk = [output.cached_tokens for output in outputs], transcript.bounds.tokens
+        cached = [min(out.cached_tokens, n) for out, n in zip(outputs, lengths, strict=True)]
+        chunk = transcript.bounds.tokens
         yield "cache hits", counts.cache_hits, sum(max(0, n - chunk) for n in cached), sum(cached)
     else:
         yield "cache hits", counts.cache_hits, 0, sum(lengths)
