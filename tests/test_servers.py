@@ -94,3 +94,15 @@ def test_base_url(warm, by_hand):
     assert "VLLM_API_KEY" in wrong_key.output
     stored = [path.read_text() for path in result.folder.rglob("*.*") if path.is_file()]
     assert not any(KEY in text for text in [result.output, other_weights.output, *stored])
+
+    load = ("fuzz", "--base-url", by_hand, "--model", "tiny-granite", "--seed", "1")
+    assert warm(*load, report="found", VLLM_API_KEY=KEY).code == 1
+    (finding,) = (warm.folder / "found/findings").iterdir()
+    again = warm("replay", finding, "--base-url", by_hand, VLLM_API_KEY=KEY)
+    assert (again.code, "logprob" in again.report["cases"][0]["findings"]) == (1, True)
+
+
+def test_the_fuzzer_keeps_a_load_on_a_server(warm):
+    result = warm("fuzz", "--server", "--mode", "prefix", "--minutes", "0.1", "--seed", "1")
+    (case,) = result.report["cases"]
+    assert (result.code, case["variant"], case["tokens_checked"] > 20) == (0, "server", True)

@@ -44,7 +44,7 @@ NOT_STARTED: tuple[FindingKind, ...] = ("start", "mode")
 """The findings which say that the engine asked for never ran."""
 
 
-SITUATIONS = ("next_turn_at_edge", "abort_with_blocks_to_come")
+SITUATIONS = ("next_turn_at_edge", "abort_with_blocks_to_come", "seed_in_a_scarce_pool")
 """What `avoid` can name besides a request's fields."""
 
 

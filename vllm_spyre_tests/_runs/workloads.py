@@ -29,7 +29,8 @@ class Workloads:
         known = recording.known_failures() if steer else []
         self._avoided = {name for failure in known for name in failure.avoid}
         self._never = self._avoided - {*SITUATIONS}
-        if Capability.SEEDS not in target.capabilities:
+        reseeds = "seed_in_a_scarce_pool" in self._avoided and target.setup.shapes.pool
+        if reseeds or Capability.SEEDS not in target.capabilities:
             self._never.add("seed")
         self._only_alone = {name for failure in known for name in failure.avoid_in_batches}
         if target.server:  # a client that has hung up may still share the next phase's steps

@@ -53,7 +53,7 @@ def test_metrics_offline(engine, prompts, prompt):
     stopped = request.but(stop_token_ids=engine.run([request])[0].tokens[:1])
     transcript = engine.run([request, stopped, Request(prompts.of_length(length))])
     assert_matches_reference(transcript)
-    engine.run([Request(prompts.of_length(5), max_tokens=3, temperature=1.0, n=2)])
+    engine.run([Request(prompts.of_length(5), max_tokens=3, temperature=1.0, seed=1, n=2)])
     if not transcript.counts:
         engine.inconclusive("this engine keeps no metrics")
 
