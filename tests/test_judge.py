@@ -227,6 +227,14 @@ def test_a_known_failure_excuses_a_neighbour_only_for_what_its_cause_does(tiny, 
     assert outcome(3) == "failed"
 
 
+def test_a_known_failure_of_seeds_excuses_no_greedy_neighbour(tiny, right):
+    known = {"known_failures": [KNOWN.but(findings=["token"], settings=["seed"])]}
+    plain = right.requests[0].but(max_tokens=1)
+    requests = [plain, plain.but(temperature=1.0, top_k=1, seed=1)]
+    both = honest.written(tiny, requests, lambda row, _: row.argsort()[-2])
+    assert verdict(tiny, both, **known).outcome == "failed"
+
+
 def test_a_known_failure_hides_no_later_transcript(tiny, right):
     banned = asking(right, logit_bias={right[0].tokens[0]: -100})
     result = verdict(

@@ -41,7 +41,8 @@ def _explains(
     request = transcript.requests[finding.request]
     if _uses(request, causes):
         return True
-    if any(_uses(other, causes - set(LOGIT_SETTINGS)) for other in requests):
+    unmodelled = causes - set(LOGIT_SETTINGS) - (set() if request.temperature else {"seed"})
+    if any(_uses(other, unmodelled) for other in requests):
         return True  # there is no telling what such a neighbour does to it
     if finding.kind != "token":
         return False
