@@ -69,8 +69,12 @@ def test_seeded_beside_unseeded(engine, prompts):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"temperature": 0.6}, {"temperature": 1.6}, {"temperature": 1.3, "top_k": 6, "top_p": 0.9}],
-    ids=["cool", "hot", "cut"],
+    [
+        pytest.param({"temperature": 0.6}, id="cool"),
+        pytest.param({"temperature": 1.6}, id="hot"),
+        pytest.param({"temperature": 1.3, "top_k": 6, "top_p": 0.9}, id="cut"),
+        pytest.param({"temperature": 2.0, "top_k": 150}, id="long_tail"),
+    ],
 )
 def test_unseeded_draws(engine, prompts, settings):
     """Every row has the same prompt, so rows that shared their noise would say the same."""
