@@ -20,6 +20,8 @@ from vllm_spyre_tests._processes import machine
 _SMOL, _BART = "HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/bart-base"
 _FIRST_SEED = 20_000
 """The limits were chosen on seeds below this."""
+_FIRST_TINY_SEED = 40_000
+"""The tiny models' number of rounding passes was chosen on seeds below this."""
 _MOST_SHARE = 2 / 3
 
 
@@ -50,7 +52,8 @@ _ROWS = (
 def _measure(row: Row, folder: Path) -> bool:
     """Print the row, and say whether it is clean."""
     report = folder / f"{row.backend}-{row.dtype}-{row.model.rpartition('/')[2]}"
-    first = _FIRST_SEED + 1000 * _ROWS.index(row)
+    first = _FIRST_TINY_SEED if row.model.startswith("tiny-") else _FIRST_SEED
+    first += 1000 * _ROWS.index(row)
     seeds = {"PRECISION_FIRST": str(first), "PRECISION_COUNT": str(row.workloads)}
     engine = [f"--{name}={getattr(row, name)}" for name in ("backend", "mode", "dtype", "model")]
     tests = str(Path(__file__).with_name("workloads.py"))

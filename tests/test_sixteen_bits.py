@@ -39,6 +39,20 @@ def test_the_scale_is_the_engines_own(judged):
     assert honest.answers(judged(usual=0.8, size=2.5))["arithmetic"] == "fails"
 
 
+@pytest.mark.parametrize(("size", "most"), [(4_000_000, 64), (32_000_000_000, 12)])
+def test_rounding_passes_go_where_they_matter_and_are_cheap(judged, tiny, monkeypatch, size, most):
+    asked, rounding = set(), tiny.rounding
+
+    def counted(query, precision, passes):
+        asked.add(passes)
+        return rounding(query, precision, passes)
+
+    monkeypatch.setattr(tiny, "rounding", counted)
+    monkeypatch.setattr(tiny, "size", size)
+    assert (judged(size=0.3).outcome, asked) == ("passed", {2})  # the calibration's
+    assert (judged(size=4).outcome, asked) == ("failed", {2, 4, most})
+
+
 def test_a_fault_that_is_everywhere_buys_no_tolerance(judged):
     result = judged(usual=6)
     assert (result.outcome, honest.answers(result)["noise"]) == ("failed", "fails")

@@ -20,6 +20,8 @@ from vllm_spyre_tests._judge.limits import LONE_VALUE, is_calibrated, limits_for
 _TIMING = ("phase", "arrives_at", "aborted_at", "stream", "omit_max_tokens", "cache_salt")
 _CLOSER_LOOKS = ((0.6, 4), (0.66, 12))
 """An output that takes up more than this share of a limit gets so many rounding passes."""
+_SMALL_MODEL_BYTES, _SMALL_MODEL_PASSES = 40_000_000, 64
+"""Twelve passes can misjudge a token's noise by a sixth, so the last look takes more if they are cheap."""
 _CALIBRATION_PASSES = 2
 _UNREPORTED = 1.5
 """The bound on a logprob that was not reported, over the limit on a token's root mean square."""
@@ -30,6 +32,8 @@ class Numbers(Protocol):
     """The reference, as the judge sees it."""
 
     weights: Weights
+    size: int
+    """In bytes, as float32."""
 
     @property
     def vocabulary(self) -> Vocabulary: ...
@@ -73,7 +77,7 @@ class Judge:
 
     def wrong_picks(self, request: Request, output: Output) -> set[int]:
         """The positions at which this output is not what this request would pick."""
-        passes = _CLOSER_LOOKS[-1][1] if self.limits.relative else 0
+        passes = max((passes for _, passes in self._closer_looks()), default=0)
         answer = self._answer(request, output, self.expected(request, output), self.limits, passes)
         evidence = self._evidence(Transcript(requests=(request,)), [answer])
         return {at for at, choice in enumerate(choices(evidence, answer)) if not choice.allowed}
@@ -86,7 +90,7 @@ class Judge:
         results = _ask_every_check(evidence)
 
         # So far every token counts as a typical one, which is the strictest that it can be judged.
-        for share, passes in _CLOSER_LOOKS if self.limits.relative else ():
+        for share, passes in self._closer_looks():
             unclear = _unclear(results, share)
             if not unclear:
                 break
@@ -99,6 +103,13 @@ class Judge:
             evidence = self._evidence(transcript, answers)
             results = _ask_every_check(evidence)
         return _summed_up(evidence, results)
+
+    def _closer_looks(self) -> Sequence[tuple[float, int]]:
+        if not self.limits.relative:
+            return ()
+        first, (share, passes) = _CLOSER_LOOKS
+        small = self._reference.size < _SMALL_MODEL_BYTES
+        return first, (share, _SMALL_MODEL_PASSES if small else passes)
 
     def _noise_ratio(self) -> float | None:
         """The engine's errors on the calibration, over the format's own on the same tokens."""
