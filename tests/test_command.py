@@ -170,9 +170,9 @@ def test_small_shapes_and_a_missing_capability_skip(warm):
 def test_fuzz_covers_every_mode_of_the_first_model(warm):
     warm.write("vllm-spyre-tests.toml", 'models = ["tiny-granite"]')
     result = warm("fuzz", "--mode", "static,continuous", "--minutes", "0.001", "--seed", "1")
-    engines = {(case["model"], case["mode"]) for case in result.report["cases"]}
+    engines = [(case["model"], case["mode"]) for case in result.report["cases"]]
     assert result.code == 0
-    assert engines == {("tiny-granite", "static"), ("tiny-granite", "continuous")}
+    assert engines == [("tiny-granite", "static"), *[("tiny-granite", "continuous")] * 4]
 
 
 def test_a_test_of_ones_own_is_judged_even_if_it_forgets_to_ask(warm):

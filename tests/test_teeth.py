@@ -86,7 +86,7 @@ def test_fixing_a_known_failure_tells_the_line_to_add(run, plugin):
         result = run(*selection)
         assert result.code == 1
         run.write("vllm-spyre-tests.toml", result.report["cases"][0]["message"].splitlines()[-1])
-        assert run(*selection).outcomes == dict.fromkeys(result.outcomes, "passed")
+        assert [*run(*selection).outcomes.values()] == ["passed"] * 5
 
 
 def test_the_fuzzer_finds_shrinks_and_saves(run, plugin):
