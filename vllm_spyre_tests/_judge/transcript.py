@@ -20,8 +20,9 @@ from vllm_spyre_tests._judge.limits import LONE_VALUE, is_calibrated, limits_for
 _TIMING = ("phase", "arrives_at", "aborted_at", "stream", "omit_max_tokens", "cache_salt")
 _CLOSER_LOOKS = ((0.6, 4), (0.66, 12))
 """An output that takes up more than this share of a limit gets so many rounding passes."""
-_SMALL_MODEL_BYTES, _SMALL_MODEL_PASSES = 40_000_000, 64
+_SMALL_MODEL_LOOKS = ((0.6, 4), (0.66, 64))
 """Twelve passes can misjudge a token's noise by a sixth, so the last look takes more if they are cheap."""
+_SMALL_MODEL_BYTES = 40_000_000
 _CALIBRATION_PASSES = 2
 _UNREPORTED = 1.5
 """The bound on a logprob that was not reported, over the limit on a token's root mean square."""
@@ -107,9 +108,7 @@ class Judge:
     def _closer_looks(self) -> Sequence[tuple[float, int]]:
         if not self.limits.relative:
             return ()
-        first, (share, passes) = _CLOSER_LOOKS
-        small = self._reference.size < _SMALL_MODEL_BYTES
-        return first, (share, _SMALL_MODEL_PASSES if small else passes)
+        return _SMALL_MODEL_LOOKS if self._reference.size < _SMALL_MODEL_BYTES else _CLOSER_LOOKS
 
     def _noise_ratio(self) -> float | None:
         """The engine's errors on the calibration, over the format's own on the same tokens."""
