@@ -11,6 +11,7 @@ from pathlib import Path
 from faultbank.lane import Lane, Result, Setting
 from faultbank.planting import Fault, bank
 from vllm_spyre_tests import Precision, installed_version
+from vllm_spyre_tests._models import zoo
 from vllm_spyre_tests._processes import machine
 
 _PRECISIONS: tuple[Precision, ...] = ("float32", "dlfloat16", "bfloat16")
@@ -54,7 +55,7 @@ def _applies(fault: Fault, setting: Setting, fuzzing: bool) -> bool:
         return False
     if fault.backend != "eager":  # it has a precision of its own
         return setting.precision == "float32" and not fuzzing
-    return fault.part == "decoder" or not fuzzing
+    return (fault.part == "decoder" and fault.model not in zoo.NAMES) or not fuzzing
 
 
 def _is_enough(results: list[Result], setting: Setting, fuzzing: bool) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from faultbank import top5
-from faultbank.planting import Fault, copy_plugin, planted, round_like
+from faultbank.planting import Fault, copy_plugin, mend_for, planted, round_like
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._cli import fuzz, main
 from vllm_spyre_tests._cli.check import run_pytest
@@ -71,6 +71,16 @@ class Lane:
                 round_like(setting.precision, self._plugin)
 
     def check(self, fault: Fault) -> Result:
+        """A mend counts only if all of the model's tests then pass, with its failure retired."""
+        if not (mend := mend_for(fault)):
+            return self._catch(fault)
+        with planted(mend, self._plugin):
+            cases = _cases(self._pytest(fault, "mended"))
+            hidden = [case for case in cases if case["outcome"] == "failed"]
+            self._passed |= {c["id"].partition("::")[2] for c in cases if c["outcome"] == "passed"}
+            return Result(fault) if hidden else self._catch(fault)
+
+    def _catch(self, fault: Fault) -> Result:
         """A catch counts only if the engine started, and the test is green without the fault."""
         selections = [fault.try_first, f"not ({fault.try_first})"] if fault.try_first else [""]
         if self._setting and self._setting.precision in fault.under_the_rounding_of:
@@ -117,9 +127,12 @@ class Lane:
         precision, model = self._setting.precision, self._setting.model or fault.model
         report = self._folder / f"{fault.id}-{precision}-{label}"
         options = {"model": model, "mode": fault.mode, "backend": fault.backend, "report": report}
+        lines = [f'retired_failures = ["{fault.after_mending}"]'] if fault.after_mending else []
         if precision != "float32":
-            options["config"] = config = self._folder / "precision.toml"
-            config.write_text(f'hardware.cpu.precision = "{precision}"')
+            lines.append(f'hardware.cpu.precision = "{precision}"')
+        if lines:
+            options["config"] = config = self._folder / "settings.toml"
+            config.write_text("\n".join(lines))
         arguments = [
             *(f"--vllm-{k}={v}" for k, v in options.items()),
             "-m",

@@ -10,6 +10,7 @@ from typing import Literal
 
 from vllm_spyre_tests._data.base import Record
 from vllm_spyre_tests._data.terms import FRACTION_BITS, Precision
+from vllm_spyre_tests._models import zoo
 
 _MODELS = {
     "embedding": "ibm-granite/granite-embedding-30m-english",
@@ -17,11 +18,20 @@ _MODELS = {
 }
 
 
-class Fault(Record):
-    """A few edits to one file of a plugin, and what the kit should make of them."""
+class Patch(Record):
+    """A few edits to one file of a plugin."""
 
     id: str
+    file: str
+    edits: tuple[tuple[str, str], ...]
+
+
+class Fault(Patch):
+    """A patch that does harm, and what the kit should make of it."""
+
     what: str
+    after_mending: str | None = None
+    """A known failure that would hide it. `mends.toml` has the cure."""
     try_first: str = ""
     under_the_rounding_of: tuple[Precision, ...] = ()
     """The formats whose own rounding is as large as the fault, so that it may be missed."""
@@ -31,8 +41,6 @@ class Fault(Record):
     area: str
     part: Literal["decoder", "server", "embedding", "scoring"] = "decoder"
     on_model: str | None = None
-    file: str
-    edits: tuple[tuple[str, str], ...]
 
     @property
     def model(self) -> str:
@@ -40,6 +48,8 @@ class Fault(Record):
 
     @property
     def selection(self) -> str:
+        if self.model in zoo.NAMES:
+            return "(architecture or multimodal) and not multi"
         return "server and not multi" if self.part == "server" else "not server and not multi"
 
 
@@ -47,6 +57,13 @@ def bank() -> dict[str, Fault]:
     paths = sorted(Path(__file__).parent.glob("*faults.toml"))
     listed = [fault for path in paths for fault in tomllib.loads(path.read_text())["faults"]]
     return {fault["id"]: Fault.model_validate(fault) for fault in listed}
+
+
+def mend_for(fault: Fault) -> Patch | None:
+    if not fault.after_mending:
+        return None
+    mends = tomllib.loads(Path(__file__).with_name("mends.toml").read_text())
+    return Patch(id=fault.after_mending, **mends[fault.after_mending])
 
 
 def copy_plugin(parent: Path, package: str = "vllm_spyre") -> Path:
@@ -59,11 +76,11 @@ def copy_plugin(parent: Path, package: str = "vllm_spyre") -> Path:
 
 
 @contextlib.contextmanager
-def planted(fault: Fault, plugin: Path) -> Iterator[None]:
-    path = plugin / fault.file
+def planted(patch: Patch, plugin: Path) -> Iterator[None]:
+    path = plugin / patch.file
     text = original = path.read_text()
-    for old, new in fault.edits:
-        assert old in text, f"{fault.id}: {fault.file} does not contain {old!r}"
+    for old, new in patch.edits:
+        assert old in text, f"{patch.id}: {patch.file} does not contain {old!r}"
         text = text.replace(old, new, 1)
     try:
         _write(path, text)

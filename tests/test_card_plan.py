@@ -54,7 +54,7 @@ def _four_cards(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-@pytest.mark.parametrize(("plugin", "starts"), [("sendnn-inference", 11), ("vllm-spyre", 15)])
+@pytest.mark.parametrize(("plugin", "starts"), [("sendnn-inference", 12), ("vllm-spyre", 16)])
 def test_the_default_plan_has_the_starts_that_the_docs_give(tmp_path, plugin, starts):
     subprocess.run([sys.executable, "-c", _COUNT, plugin], cwd=tmp_path, check=True)
     engines = json.loads((tmp_path / "engines.json").read_text())

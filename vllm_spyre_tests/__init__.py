@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vllm_spyre_tests._backends.base import Backend, DevicesBusy, EngineSetup, installed_version
     from vllm_spyre_tests._data.errors import UsageError
+    from vllm_spyre_tests._data.images import Image
     from vllm_spyre_tests._data.scenarios import Constraint, Request
     from vllm_spyre_tests._data.schedules import EngineStep
     from vllm_spyre_tests._data.terms import (
@@ -39,6 +40,7 @@ __all__ = [
     "EngineFacts",
     "EngineSetup",
     "EngineStep",
+    "Image",
     "Kind",
     "Mode",
     "Output",
@@ -57,6 +59,7 @@ __all__ = [
 _HOMES = {
     "_backends.base": ("Backend", "DevicesBusy", "EngineSetup", "installed_version"),
     "_data.errors": ("UsageError",),
+    "_data.images": ("Image",),
     "_data.scenarios": ("Constraint", "Request"),
     "_data.schedules": ("EngineStep",),
     "_data.terms": ("Capability", "Dtype", "Kind", "Mode", "Precision", "Shapes", "Tolerance"),

@@ -21,6 +21,8 @@ class EngineSetup:
     dtype: Dtype
     kind: Kind = "decoder"
     tensor_parallel: int = 1
+    multimodal: bool = False
+    """The model takes images."""
 
 
 SIZE_ARGUMENTS = {
@@ -130,6 +132,13 @@ class Backend:
 
     def dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
         return self.dtypes
+
+    def architectures(self, setup: EngineSetup) -> Collection[str] | None:
+        """The values of `model_type` that the plugin claims, or None for all that vLLM has.
+
+        Any other is still tried, and its tests skip if the engine does not start.
+        """
+        return None
 
     def precision(self, setup: EngineSetup) -> Precision:
         """The format that the arithmetic really rounds to."""

@@ -3,7 +3,7 @@
 import importlib.util
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from vllm_spyre_tests import (
     EngineSetup,
     Kind,
     Mode,
+    Precision,
     Shapes,
     installed_version,
 )
@@ -23,6 +24,8 @@ from vllm_spyre_tests._backends import registered
 _PREFIXES = {"sendnn-inference": "SENDNN_INFERENCE_", "vllm-spyre": "VLLM_SPYRE_"}
 _SERVERS_CHUNK = {"sendnn-inference": 512, "vllm-spyre": 1024}
 _BLOCK = 64
+_DECODERS = ("llama", "granite", "granitemoehybrid", "gpt_bigcode", "llava_next", "mistral3")
+_NEW_DECODERS = ("qwen3", "granite_swa")
 
 
 def spyre_plugin() -> str | None:
@@ -92,6 +95,11 @@ class Spyre(Backend):
     def dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
         """2.x loads embedding models in float16 on every backend."""
         return ("float16",) if kind == "embedding" and not self.legacy else self.dtypes
+
+    def architectures(self, setup: EngineSetup) -> Collection[str] | None:
+        if setup.kind != "decoder":
+            return None
+        return _DECODERS if self.legacy else (*_DECODERS, *_NEW_DECODERS)
 
     def mode_that_ran(self, facts: EngineFacts) -> Mode | None:
         schedulers = {
@@ -175,6 +183,10 @@ class Eager(OnCpu):
         # at a second for each engine.
         tracing = {"TORCHDYNAMO_DISABLE": os.environ.get("TORCHDYNAMO_DISABLE", "1")}
         return {**super().import_environment(), **tracing}
+
+    def precision(self, setup: EngineSetup) -> Precision:
+        """The plugin encodes images in float16 even here."""
+        return "float16" if setup.multimodal else setup.dtype
 
 
 class Inductor(OnCpu):

@@ -128,6 +128,8 @@ def _state(settings: Settings, model: Model, problems: list[str]) -> str:
     try:
         folder = locate.on_disk(entry.id, entry.revision, settings.model_dir)
         if not (folder and contents.is_whole(folder, weights=True)):
+            if folder and locate.is_generated(entry.id):
+                return f"{contents.kind(folder)}, generated when it is needed"
             if locate.offline() and not {"slow", "full_model"} & set(entry.marks):
                 problems.append(f"{entry.id} is not cached, and HF_HUB_OFFLINE is set")
             return "not downloaded"

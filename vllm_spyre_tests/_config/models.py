@@ -9,7 +9,10 @@ from vllm_spyre_tests._config.schema import Hardware, ModelEntry, ModelSettings
 from vllm_spyre_tests._data.base import Record
 from vllm_spyre_tests._data.errors import UsageError, choose
 from vllm_spyre_tests._data.terms import Tolerance
-from vllm_spyre_tests._models import tiny
+from vllm_spyre_tests._models import miniature
+
+_NEVER_FOLDERS = ("tiny-llama", "tiny-granite")
+"""Any other built-in name gives way to a user's folder, which may have had it first."""
 
 
 @dataclass
@@ -38,9 +41,11 @@ def _merged(old: Any, new: Any) -> Any:
 
 def located(name: str, layer: Layer) -> str:
     """A folder becomes an absolute path. Any other name stays as it is."""
+    if name.startswith(miniature.PREFIX):
+        return miniature.PREFIX + located(name.removeprefix(miniature.PREFIX), layer)
     path = path_from(name, layer.folder)
     is_folder = name.startswith((".", "~", "/")) or (path / "config.json").exists()
-    return str(path) if is_folder and name not in tiny.NAMES else name
+    return str(path) if is_folder and name not in _NEVER_FOLDERS else name
 
 
 _Listed = tuple[ModelEntry, Layer, str]

@@ -37,7 +37,7 @@ class ModelSettings(Record):
     reference: Name | None = None
     trust_remote_code: bool = False
     liveness_only: bool = False
-    tests: Literal["all", "basic", "pressure"] = "all"
+    tests: Literal["all", "basic", "pressure", "architecture"] = "all"
     dtypes: tuple[Dtype, ...] = ()
     precision: Precision | None = None
     tensor_parallel: Annotated[tuple[PositiveInt, ...], _Filled] = (1,)

@@ -35,10 +35,13 @@ class Record(BaseModel):
 R = TypeVar("R", bound=Record)
 
 
-def validate(kind: type[R], data: object, origin: str | Path) -> R:
-    """Build a record, or raise an error that names the origin, the key and the nearest valid one."""
+def validate(kind: type[R], data: object, origin: str | Path, folder: Path | None = None) -> R:
+    """Build a record, or raise an error that names the origin, the key and the nearest valid one.
+
+    Only with a `folder` may the data name other files, which are then relative to it.
+    """
     try:
-        return kind.model_validate(data)
+        return kind.model_validate(data, context=folder and {"folder": folder})
     except ValidationError as error:
         problems = [_explain(kind, problem) for problem in error.errors()[:5]]
         raise UsageError("\n".join(f"{origin}: {text}" for text in problems)) from None

@@ -1,10 +1,10 @@
 """A test's whole record: enough to judge it later, on another machine."""
 
 import re
-from typing import Literal
+from typing import Literal, Self
 
 from packaging.specifiers import SpecifierSet
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from vllm_spyre_tests._data.base import Record
 from vllm_spyre_tests._data.errors import suggest
@@ -44,6 +44,8 @@ NOT_STARTED: tuple[FindingKind, ...] = ("start", "mode")
 """The findings which say that the engine asked for never ran."""
 
 
+UNSUPPORTED = "does not support the architecture"
+"""Part of the reason of a test that skips for that."""
 SITUATIONS = ("next_turn_at_edge", "abort_with_blocks_to_come", "seed_in_a_scarce_pool")
 """What `avoid` can name besides a request's fields."""
 
@@ -65,6 +67,8 @@ class KnownFailure(Record):
     """Tests in which it shows only with some models or timings, so a pass is no sign of a fix."""
     settings: tuple[str, ...] = ()
     """The request fields that the plugin gets wrong. If none is given, those that are avoided."""
+    in_every_request: bool = False
+    """The model is built wrongly, so probes go wrong too, and a new engine would be no better."""
     backends: tuple[str, ...] = ()
     modes: tuple[Mode, ...] = ()
     models: tuple[str, ...] = ()
@@ -82,12 +86,18 @@ class KnownFailure(Record):
     @field_validator("settings", "avoid", "avoid_in_batches")
     @classmethod
     def _are_fields(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        others = "logprobs", "ignore_eos", "arrives_at", "aborted_at", "cache_salt"
+        others = "logprobs", "ignore_eos", "arrives_at", "aborted_at", "cache_salt", "images"
         optional = (*SETTINGS, *others, *SITUATIONS)
         for name in names:
             if name not in optional:
                 raise ValueError(f"unknown field {name!r}. {suggest(name, optional)}")
         return names
+
+    @model_validator(mode="after")
+    def _names_its_models(self) -> Self:
+        if self.in_every_request and not self.models:
+            raise ValueError("in_every_request needs the models that it is about")
+        return self
 
     @property
     def spoils_the_engine(self) -> bool:
@@ -112,6 +122,8 @@ class Weights(Record):
     revision: str | None = None
     fingerprint: str
     kind: Kind
+    architecture: str = ""
+    """The `model_type` of its `config.json`."""
     trust_remote_code: bool = False
 
 

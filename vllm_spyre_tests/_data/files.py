@@ -67,7 +67,7 @@ def load(record: type[R], path: Path, kind: str) -> R:
     if not isinstance(data, dict):
         raise UsageError(f"{path}: a {kind} file holds one JSON object")
     check_format(data.get("format"), path, _newest_format(record))
-    return validate(record, data, path)
+    return validate(record, data, path, path.parent if kind == "scenario" else None)
 
 
 def save(record: Record, path: Path) -> None:

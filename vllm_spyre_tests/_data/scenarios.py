@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from vllm_spyre_tests._data.base import Record
 from vllm_spyre_tests._data.files import FORMAT
+from vllm_spyre_tests._data.images import MARK, Image
 from vllm_spyre_tests._data.options import EngineOptions
 from vllm_spyre_tests._data.terms import Dtype, Mode
 
@@ -90,6 +91,8 @@ class Request(Record):
     """The document that a cross-encoder scores against `text`."""
     messages: tuple[dict[str, str], ...] = ()
     """Sent in place of the ids: to the chat endpoint, or offline through the engine's template."""
+    images: tuple[Image, ...] = ()
+    """One for each `<image>` in `messages`."""
     stream: bool = False
     omit_max_tokens: bool = False
     """Leave `max_tokens` out of an HTTP request. It is then the default that is expected."""
@@ -107,6 +110,9 @@ class Request(Record):
     def _is_valid_for_vllm(self) -> Self:
         if self.aborted_at is not None and self.aborted_at < self.arrives_at:
             raise ValueError("aborted_at must not come before arrives_at")
+        marks = sum(message.get("content", "").count(MARK) for message in self.messages)
+        if self.images and marks != len(self.images):
+            raise ValueError(f"there are {len(self.images)} images, and {marks} {MARK} in messages")
         rules = {
             "temperature must be 0, or at least 0.01": self.temperature == 0
             or self.temperature >= 0.01,

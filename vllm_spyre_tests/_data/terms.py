@@ -8,11 +8,14 @@ from pydantic import Field, PositiveInt
 from vllm_spyre_tests._data.base import Record
 
 Dtype = Literal["float32", "bfloat16", "float16"]
-Precision = Literal["float32", "bfloat16", "float16", "dlfloat16"]
-"""What an engine computes in. DLFloat16, the format of a Spyre card, has 9 fraction bits."""
+Precision = Literal["float32", "bfloat16", "float16", "dlfloat16", "float8"]
+"""What an engine computes in. DLFloat16, the format of a Spyre card, has 9 fraction bits.
+
+In float8, what goes into each layer's products and into the KV cache is E4M3.
+"""
 Executor = Literal["mp", "ray"]
 Kind = Literal["decoder", "embedding", "scoring", "encoder_decoder"]
-FRACTION_BITS: dict[Precision, int] = {"float32": 23, "float16": 10, "dlfloat16": 9, "bfloat16": 7}
+FRACTION_BITS: dict[Precision, int] = {"float32": 23, "float16": 10, "dlfloat16": 9, "bfloat16": 7, "float8": 3}
 POOLING_KINDS: tuple[Kind, ...] = ("embedding", "scoring")
 
 

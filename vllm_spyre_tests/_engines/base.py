@@ -22,7 +22,8 @@ class Launch:
     environment: Mapping[str, str]
     forks: bool
     """The launcher has imported vLLM, and may import more of it."""
-    rendezvous: bool
+    preparations: Mapping[str, bool]
+    """For `vllm_api.prepare`."""
     grace: float
     compilations: Callable[[str], Sequence[str]]
     """Finds them in a part of the log."""

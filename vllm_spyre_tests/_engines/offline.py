@@ -24,7 +24,7 @@ class OfflineEngine:
         order = {
             "arguments": launch.arguments,
             "kind": launch.kind,
-            "rendezvous": launch.rendezvous,
+            **launch.preparations,
             "volume_variable": launch.volume_variable,
         }
         self._child.send(order)

@@ -26,8 +26,7 @@ _FEWEST_PHASES, _FEWEST_IN_A_PHASE = 4, 8
 def main(wire: Wire) -> None:
     """Sends the engine's facts, then for each scenario heartbeats (null) and a transcript."""
     order = wire.receive()
-    if order["rendezvous"]:
-        vllm_api.host_rendezvous()
+    vllm_api.prepare(order)
 
     from vllm import LLM
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm_spyre_tests._data.images import Image, with_images
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.transcripts import Output
 
@@ -29,11 +30,17 @@ def arguments(request: Request) -> dict[str, Any]:
     given: dict[str, Any] = {"prompt": request.text or list(request.prompt)}
     if request.messages:
         given = {"messages": request.messages}
+        if request.images:
+            given = {"messages": with_images(request.messages, request.images, _image_part)}
         if (count := body.pop("logprobs")) is not None:
             body |= {"logprobs": True, "top_logprobs": count}
     if streams(request):
         given |= {"stream": True, "stream_options": {"include_usage": True}}
     return given | {"extra_body": body}
+
+
+def _image_part(image: Image) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": image.data_url()}}
 
 
 @dataclass

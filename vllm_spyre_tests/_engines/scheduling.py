@@ -45,6 +45,10 @@ class Scheduling:
         work, self._work = self._work, []
         return work
 
+    def request_names(self) -> list[str] | None:
+        """The internal id of each request that it holds, where that can be read."""
+        return list(self._core.scheduler.requests) if self._core else None
+
     def computed_tokens(self) -> dict[str, int]:
         """How far each request has got, by its internal id."""
         if self._core:

@@ -67,7 +67,7 @@ class OwnServer:
         environment = {**launch.environment, "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
         preload = _PRELOAD if launch.forks else ()
         self._child = Child(launch.launcher, _MAIN, environment, launch.grace, preload)
-        self._child.send({"command": command, "rendezvous": launch.rendezvous})
+        self._child.send({"command": command, **launch.preparations})
         deadline = time.monotonic() + launch.start_timeout
         try:
             self._driver = Driver(f"http://127.0.0.1:{port}/v1", launch.kind, launch.step_timeout)

@@ -13,8 +13,7 @@ _wires: list[Wire] = []
 def main(wire: Wire) -> None:
     order = wire.receive()
     _wires.append(wire)
-    if order["rendezvous"]:
-        vllm_api.host_rendezvous()
+    vllm_api.prepare(order)
 
     from vllm.entrypoints.cli.main import main as vllm
 

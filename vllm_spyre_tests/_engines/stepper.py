@@ -14,7 +14,7 @@ from vllm_spyre_tests._data.transcripts import Output
 from vllm_spyre_tests._engines import vllm_api
 from vllm_spyre_tests._engines.scheduling import Scheduling
 
-_IDLE_STEPS, _IDLE_SECONDS, _GRAMMAR_SECONDS = 500, 1.0, 120.0
+_IDLE_STEPS, _IDLE_SECONDS, _BACKGROUND_SECONDS = 500, 1.0, 120.0
 _ID = re.compile(r"kit\d+x")
 _serial = itertools.count()
 _salts: set[str | None] = {None}
@@ -131,7 +131,9 @@ class Stepper:
 
     def _run_phase(self, flights: list[_Flight]) -> None:
         start, idle, progressed = self._step, 0, time.monotonic()
-        patience = _GRAMMAR_SECONDS if any(f.request.constraint for f in flights) else _IDLE_SECONDS
+        # A grammar is compiled, and an image may be encoded, while the engine steps.
+        in_background = any(f.request.constraint or f.request.images for f in flights)
+        patience = _BACKGROUND_SECONDS if in_background else _IDLE_SECONDS
         while True:
             for flight in flights:
                 if flight.request.arrives_at == self._step - start:
@@ -146,10 +148,20 @@ class Stepper:
                 self._step = start + min(due)
             elif self._advance():
                 idle, progressed = 0, time.monotonic()
+            elif idle > 2 and (lost := self._lost(flights)):
+                raise Stalled(f"the scheduler dropped requests {lost}, and told nobody")
             elif (idle := idle + 1) > _IDLE_STEPS and time.monotonic() - progressed > patience:
                 raise Stalled(f"the engine kept stepping, and requests {live} got nowhere")
             elif idle > 2:
                 time.sleep(0.001)
+
+    def _lost(self, flights: list[_Flight]) -> list[int]:
+        """Those whose client would wait for ever."""
+        names = self._scheduling.request_names()
+        if names is None:
+            return []
+        held = {flight.id for flight in map(self._flight, names) if flight}
+        return [flight.index for flight in flights if flight.live and flight.id not in held]
 
     def _add(self, flight: _Flight) -> None:
         flight.arrived = self._step

@@ -1,16 +1,26 @@
 """The one adapter over vLLM's versions, from 0.9 to 0.28. It runs in the engine's process."""
 
 import contextlib
+import functools
 import os
 import socket
 import sys
 from pathlib import Path
 from typing import Any
 
+from vllm_spyre_tests._data.images import with_images
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.transcripts import EngineFacts
 
 _stores: list[Any] = []
+
+
+def prepare(order: dict[str, Any]) -> None:
+    """What a process does before it starts its engine. `order` has `Launch.preparations`."""
+    if order["rendezvous"]:
+        host_rendezvous()
+    if order["forks_with_images"]:
+        _prepare_for_images()
 
 
 def host_rendezvous() -> None:
@@ -22,6 +32,16 @@ def host_rendezvous() -> None:
     options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
     _stores.append(TCPStore("127.0.0.1", port, **options))
     os.environ |= {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+
+
+def _prepare_for_images() -> None:
+    import torch
+
+    # vLLM processes an image before it forks its workers, which would hang on the thread pool.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    # `torch.empty` now gives NaN, so reading what was never written fails every time.
+    torch.use_deterministic_algorithms(True, warn_only=True)
 
 
 def facts(config: Any) -> EngineFacts:
@@ -76,6 +96,15 @@ def prompt(request: Request, llm: Any) -> Any:
 
 
 def _unsalted_prompt(request: Request, llm: Any) -> Any:
+    if request.images:
+        config = llm.llm_engine.model_config
+        text = _processor(config.model, config.trust_remote_code).apply_chat_template(
+            with_images(request.messages, request.images), tokenize=False, add_generation_prompt=True
+        )
+        return {
+            "prompt_token_ids": llm.get_tokenizer().encode(text, add_special_tokens=False),
+            "multi_modal_data": {"image": [image.pixels() for image in request.images]},
+        }
     if request.messages:
         tokenizer = llm.get_tokenizer()
         text = tokenizer.apply_chat_template(
@@ -89,6 +118,14 @@ def _unsalted_prompt(request: Request, llm: Any) -> Any:
             "decoder_prompt": None if decoder is None else {"prompt_token_ids": list(decoder)},
         }
     return request.text or {"prompt_token_ids": list(request.prompt)}
+
+
+@functools.cache
+def _processor(folder: str, trust_remote_code: bool) -> Any:
+    """Only for its chat template. It is vLLM that turns images into tokens."""
+    from transformers import AutoProcessor
+
+    return AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
 def sampling_params(request: Request) -> Any:

@@ -7,14 +7,13 @@ from typing import Any
 from vllm_spyre_tests._data.verdicts import Judgement
 from vllm_spyre_tests._engines.environment import CONTAINED
 from vllm_spyre_tests._judge.transcript import Judge
-from vllm_spyre_tests._models import tiny
 from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.targets import Target
 
 
 def plain_script(host: EngineHost, target: Target, failure: Judgement, judge: Judge) -> str:
     model, arguments = target.model, target.engine_args
-    is_here = model.id in tiny.NAMES or host.folder(target).parent.name != "snapshots"
+    is_here = host.folder(target).parent.name != "snapshots"
     arguments["model"] = str(host.folder(target)) if is_here else model.id
     arguments |= {
         key: getattr(model, key) for key in ("revision", "trust_remote_code") if getattr(model, key)

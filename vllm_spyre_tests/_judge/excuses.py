@@ -13,6 +13,9 @@ _WORDED = (*_OF_THE_ENGINE, "refusal", "compilation", "schedule", "growth", "met
 def excuse_for(
     finding: Finding, transcript: Transcript | None, case: Case, judge: Judge | None
 ) -> KnownFailure | None:
+    for known in case.known_failures:
+        if known.in_every_request and finding.kind in set(known.findings) - {*_WORDED}:
+            return known
     role = transcript.role if transcript else "scenario"
     if role in ("baseline", "calibration") and finding.kind not in ("start", "mode"):
         return None  # nothing in these is meant to set a known failure off

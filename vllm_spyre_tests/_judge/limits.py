@@ -26,7 +26,9 @@ _USERS = "set by the user"
 
 def is_calibrated(criteria: Criteria, kind: Kind) -> bool:
     """Whether the limits follow from a measurement of the engine."""
-    if criteria.liveness_only or criteria.quantized or not criteria.own_weights:
+    if criteria.liveness_only or not criteria.own_weights:
+        return False
+    if criteria.quantized and criteria.computes_in != "float8":  # the scheme is not emulated
         return False
     return criteria.computes_in != "float32" and _given(criteria, kind) is None
 

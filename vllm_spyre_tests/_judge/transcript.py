@@ -111,17 +111,24 @@ class Judge:
         return _SMALL_MODEL_LOOKS if self._reference.size < _SMALL_MODEL_BYTES else _CLOSER_LOOKS
 
     def _noise_ratio(self) -> float | None:
-        """The engine's errors on the calibration, over the format's own on the same tokens."""
+        """The engine's errors on the calibration, over the format's own on the same tokens.
+
+        Text and images are measured apart, and the noisier counts.
+        """
         if not (self._calibration and is_calibrated(self._criteria, self._reference.weights.kind)):
             return None
+        answers = self._answers(self._calibration, Limits(), passes=0)
+        paths = ([a for a in answers if bool(a.request.images) == has] for has in (False, True))
+        return max((r for path in paths if (r := self._ratio_of(path)) is not None), default=None)
+
+    def _ratio_of(self, answers: Sequence[Answer]) -> float | None:
         of_engine = of_format = 0.0
-        for answer in self._answers(self._calibration, Limits(), passes=0):
+        for answer in answers:
             of_engine += (
                 errors.spread(answer, answer.steps[0]) if answer.steps else vector.error(answer)
             )
-            of_format += self._rounding(answer.request, answer.output, _CALIBRATION_PASSES)[
-                0
-            ].spread
+            rounding = self._rounding(answer.request, answer.output, _CALIBRATION_PASSES)
+            of_format += rounding[0].spread
         return of_engine / of_format if of_format > 0 and math.isfinite(of_engine) else None
 
     @functools.cached_property

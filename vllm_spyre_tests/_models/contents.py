@@ -58,6 +58,30 @@ def is_quantized(folder: Path) -> bool:
     return bool(config(folder).get("quantization_config"))
 
 
+def is_fp8(settings: dict[str, Any]) -> bool:
+    """Whether this `config.json` is of compressed-tensors' FP8, by tensor or by channel."""
+    quantization = settings.get("quantization_config") or {}
+    weights = [g.get("weights") or {} for g in (quantization.get("config_groups") or {}).values()]
+    schemes = {(w.get("type"), w.get("num_bits"), w.get("strategy")) for w in weights}
+    known = {("float", 8, "channel"), ("float", 8, "tensor")}
+    return quantization.get("quant_method") == "compressed-tensors" and set() < schemes <= known
+
+
+def takes_images(folder: Path) -> bool:
+    return "vision_config" in config(folder)
+
+
+def image_patches(folder: Path) -> int:
+    """How many the vision tower cuts its largest input into. 0 if there is none, or it does not say."""
+    tower = config(folder).get("vision_config") or {}
+    size, patch = tower.get("image_size"), tower.get("patch_size")
+    return (size // patch) ** 2 if isinstance(size, int) and isinstance(patch, int) else 0
+
+
+def architecture(folder: Path) -> str:
+    return str(config(folder).get("model_type") or "")
+
+
 def is_float32(folder: Path) -> bool:
     settings = config(folder)
     return (settings.get("dtype") or settings.get("torch_dtype")) == "float32"
@@ -103,9 +127,18 @@ def float32_size(folder: Path) -> int:
     return total
 
 
+def defining_files(folder: Path) -> list[Path]:
+    """All but the main weights and the processor's, which stored fingerprints do not cover."""
+    return sorted({path for glob in _DEFINING for path in folder.glob(glob) if path.is_file()})
+
+
+def processor_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*processor_config.json"))
+
+
 def fingerprint(folder: Path) -> str:
     """A hash of the weights, the configuration and the tokenizer, wherever the folder is."""
-    paths = {*_weight_files(folder), *(p for glob in _DEFINING for p in folder.glob(glob))}
+    paths = {*_weight_files(folder), *defining_files(folder)}
     lines = [f"{p.relative_to(folder)} {_hash(p)}" for p in sorted(paths) if p.is_file()]
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 

@@ -7,17 +7,28 @@ from pathlib import Path
 
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.files import cache_folder
-from vllm_spyre_tests._models import contents, tiny
+from vllm_spyre_tests._models import contents, generated, miniature, tiny, zoo
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "original/*", "runs/*", "coreml/*", "consolidated*"]
 _HUB_TIMEOUT = 15
+BUILT_IN = (*tiny.NAMES, *zoo.NAMES)
+
+
+def is_generated(name: str) -> bool:
+    return name in BUILT_IN or name.startswith(miniature.PREFIX)
 
 
 def on_disk(name: str, revision: str | None, model_dir: Path | None) -> Path | None:
     """The model's folder if it is here already. Its weights may still be missing."""
     if name in tiny.NAMES:
         return tiny.build(name, cache_folder("models"))
+    if name in zoo.NAMES:
+        return generated.of_the_zoo(name)
+    if name.startswith(miniature.PREFIX):
+        original = on_disk(name.removeprefix(miniature.PREFIX), revision, model_dir)
+        whole = original and contents.is_whole(original, weights=False)
+        return generated.miniature_of(original, name) if original and whole else None
     if Path(name).is_absolute():
         if not (Path(name) / "config.json").is_file():
             raise UsageError(f"model {name}: there is no config.json in this folder")
@@ -42,6 +53,25 @@ def fetch(
     weights: bool = True,
 ) -> Path:
     """The model's folder, downloaded if need be. Without `weights`, only its small files."""
+    if name in zoo.NAMES:
+        folder = generated.of_the_zoo(name)
+    elif name.startswith(miniature.PREFIX):
+        original = fetch(name.removeprefix(miniature.PREFIX), revision, model_dir, say, False)
+        folder = generated.miniature_of(original, name)
+    else:
+        return _downloaded(name, revision, model_dir, say, weights)
+    if weights:
+        generated.add_weights(name, folder, say)
+    return folder
+
+
+def _downloaded(
+    name: str,
+    revision: str | None,
+    model_dir: Path | None,
+    say: Callable[[str], None],
+    weights: bool,
+) -> Path:
     folder = on_disk(name, revision, model_dir)
     if folder and contents.is_whole(folder, weights):
         return folder
@@ -88,7 +118,7 @@ def _why(error: BaseException, revision: str | None) -> str:
         return f"it has no revision {revision!r}"
     if kinds & {"RepositoryNotFoundError", "HFValidationError"}:
         return (
-            f"it is not a folder, a built-in model ({', '.join(tiny.NAMES)}) or a repository on "
+            f"it is not a folder, a built-in model ({', '.join(BUILT_IN)}) or a repository on "
             "the Hub. Check the spelling, or set HF_TOKEN if it is private"
         )
     if offline():

@@ -1,4 +1,4 @@
-"""The built-in tiny models, generated from a seed.
+"""The tiny models that carry the whole suite, generated from a seed.
 
 They are written with numpy alone, so every stack gets the same bytes and no torch is loaded.
 The weights are wide enough that one wrong position moves logprobs by whole units.
@@ -39,7 +39,7 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
 }
 NAMES = (*_ARCHITECTURES, tiny_embedding.NAME)
 
-_CHAT_TEMPLATE = (
+CHAT_TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role[0] }}:{{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>a:{% endif %}"
 )
@@ -50,7 +50,7 @@ def build(name: str, parent: Path) -> Path:
     """Return the model's folder under `parent`, generating it if it is not there."""
     folder = parent / f"{name}-r{_REVISION}"
     files = (*_FILES, *(tiny_embedding.FILES if name == tiny_embedding.NAME else ()))
-    if _is_whole(folder, files):
+    if is_whole(folder, files):
         return folder
     draft = Path(tempfile.mkdtemp(dir=parent, prefix=".draft-"))
     try:
@@ -59,7 +59,7 @@ def build(name: str, parent: Path) -> Path:
         else:
             _write_config(name, draft)
             _write_weights(NAMES.index(name), draft)
-        _write_tokenizer(draft)
+        write_tokenizer(draft)
         # File by file: a run that builds at the same time puts the same bytes in place.
         for file in files:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +69,7 @@ def build(name: str, parent: Path) -> Path:
     return folder
 
 
-def _is_whole(folder: Path, files: tuple[str, ...]) -> bool:
+def is_whole(folder: Path, files: tuple[str, ...]) -> bool:
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -136,7 +136,8 @@ def _write_weights(seed: int, folder: Path) -> None:
     (folder / "model.safetensors").write_bytes(save(weights, metadata={"format": "pt"}))
 
 
-def _write_tokenizer(folder: Path) -> None:
+def write_tokenizer(folder: Path, more_tokens: tuple[str, ...] = ()) -> None:
+    """Ids 0 to 255 are bytes, and the special tokens follow."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
     # Token n is byte n. Byte-level vocabularies spell unprintable bytes from U+0100 upwards.
@@ -146,7 +147,7 @@ def _write_tokenizer(folder: Path) -> None:
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(list(_SPECIAL_TOKENS))
+    tokenizer.add_special_tokens([*_SPECIAL_TOKENS, *more_tokens])
     tokenizer.post_processor = processors.TemplateProcessing(
         single="<s> $A", special_tokens=[("<s>", _BOS)]
     )
@@ -154,7 +155,7 @@ def _write_tokenizer(folder: Path) -> None:
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,
-        "chat_template": _CHAT_TEMPLATE,
+        "chat_template": CHAT_TEMPLATE,
         **dict(zip(("pad_token", "bos_token", "eos_token"), _SPECIAL_TOKENS, strict=True)),
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))

@@ -20,6 +20,7 @@ from vllm_spyre_tests._pytest.items import (
 from vllm_spyre_tests._pytest.options import SUITE
 from vllm_spyre_tests._pytest.ordering import in_order
 from vllm_spyre_tests._pytest.run import Run
+from vllm_spyre_tests._runs.targets import Target
 
 MARKERS = {
     "cpu": "runs on a CPU backend",
@@ -33,6 +34,8 @@ MARKERS = {
     "chunked_prefill": "chunked prefill",
     "prefix_caching": "prefix caching",
     "quantized": "quantised weights",
+    "multimodal": "requests with images; runs on the models that take them",
+    "architecture": "depends on the model's own code, so each model of the zoo gets it",
     "full_model": "a full-size model; left out unless -m names it",
     "slow": "too long for every pull request; left out unless -m names it",
     "multi": "tensor parallelism",
@@ -56,6 +59,15 @@ def _has_work(item: pytest.Item) -> bool:
     if takes_input(item) and not input_of(item):
         return False
     return TARGET_PARAMETER not in getattr(item, "fixturenames", ()) or bool(target_of(item))
+
+
+def _is_in_its_tier(target: Target, marks: set[str]) -> bool:
+    """Whether the key `tests` of the target's model takes in a test with these markers."""
+    if target.model.tests == "architecture":
+        if "multi" in marks and not target.quantized:  # only scales make sharding differ
+            return False
+        return bool(marks & {"architecture", "multimodal"})
+    return target.model.tests != "pressure" or "pressure" in marks
 
 
 class Collection:
@@ -84,7 +96,8 @@ class Collection:
                 target.setup.kind in kinds
                 and target.serves in ("all", "prompts" if own_prompts else "suite")
                 and target.server == bool("server" in own or (users_input and target.url))
-                and (target.model.tests != "pressure" or "pressure" in own)
+                and _is_in_its_tier(target, own)
+                and (target.setup.multimodal or "multimodal" not in own)
                 and (ranks > 1 if "multi" in own else target.smallest)
                 and (target.url or needs(test) & _OF_MODES <= target.capabilities)
             ):

@@ -38,7 +38,8 @@ def open_recording(item: pytest.Item) -> Recording:
         holder = "a running server cannot show" if target.url else f"{target.backend.name} lacks"
         pytest.skip(f"{holder} the capability {lacking[0]}")
     if (ranks := target.setup.tensor_parallel) > 1:
-        heads = contents.config(run.host.folder(target)).get("num_attention_heads", ranks)
+        config = contents.config(run.host.folder(target))
+        heads = config.get("text_config", config).get("num_attention_heads", ranks)
         if heads % ranks:
             pytest.skip(f"the model's {heads} attention heads do not divide among {ranks} workers")
     if target.options.label:
@@ -125,7 +126,8 @@ class Execution:
         last = self._next is not target_of(item) or os.getpid() != self._run.pid
         known = _known_failures(item, recording)
         crashed = any(transcript.breakdown for transcript in recording.transcripts)
-        stays = target.backend.costly_starts and known  # the engine is kept, whatever it showed
+        # Such an engine is kept, whatever it showed.
+        stays = known and (target.backend.costly_starts or all(k.in_every_request for k in known))
         # Plain greedy requests leave nothing behind that they would not have shown themselves.
         needless = last and item.get_closest_marker("basic")
         if not (crashed or needless) and (stays or ending.keys() <= {"inconclusive"}):

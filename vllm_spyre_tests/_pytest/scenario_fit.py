@@ -87,6 +87,8 @@ def _problem(
             problems = list(_model_problems(reference, request))
         except NoReference as error:  # such as a chat template that rejects the messages
             problems = [str(error)]
+        if request.images and not target.setup.multimodal:
+            problems = ["it has images, and the model takes none"]
         if request.constraint:
             problems += _constraint_problems(request.constraint)
         if sizes and not target.url:  # a running server's sizes are not known
@@ -108,7 +110,10 @@ def _model_problems(reference: Reference, request: Request) -> Iterator[str]:
             yield f"a decoder takes no {name}"
     if request.text is not None and reference.encode(request.text) != request.prompt:
         yield "text does not encode to prompt"
-    if request.messages and not vocabulary.has_chat_template:
+    if request.images:
+        if (ids := reference.chat(request.messages, request.images)) != request.prompt:
+            yield f"messages and images do not encode to prompt, but to {list(ids)}"
+    elif request.messages and not vocabulary.has_chat_template:
         yield "it has messages, and the model has no chat template"
     elif request.messages and reference.chat(request.messages) != request.prompt:
         yield "messages do not encode to prompt"

@@ -12,6 +12,7 @@ from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._data.cases import Weights
 from vllm_spyre_tests._data.expected import Expected, Query, Rounding, Vocabulary
 from vllm_spyre_tests._data.files import cache_folder
+from vllm_spyre_tests._data.images import Image
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Precision
 from vllm_spyre_tests._data.transcripts import Output
@@ -53,8 +54,10 @@ class Reference:
         self._connect = connect
         self._before_loading = before_loading
         self._cache = Cache(cache_folder("reference"))
+        processor = hashlib.sha256(b"".join(map(Path.read_bytes, contents.processor_files(folder))))
+        identity = weights.fingerprint, processor.hexdigest(), weights.kind
         self._model = {
-            "key": f"{weights.fingerprint} {weights.kind} {weights.trust_remote_code}",
+            "key": f"{identity} {weights.trust_remote_code}",
             "folder": str(folder),
             "kind": weights.kind,
             "trust": weights.trust_remote_code,
@@ -68,7 +71,11 @@ class Reference:
     def encode(self, text: str, pair: str | None = None, special: bool = True) -> tuple[int, ...]:
         return tuple(self._cached("encode", text, pair, special))
 
-    def chat(self, messages: Sequence[dict[str, str]]) -> tuple[int, ...]:
+    def chat(
+        self, messages: Sequence[dict[str, str]], images: Sequence[Image] = ()
+    ) -> tuple[int, ...]:
+        if images:
+            return tuple(self._cached("chat_with_images", messages, [i.compact() for i in images]))
         return tuple(self._cached("chat", messages))
 
     def decode(self, tokens: Sequence[int], skip_special: bool = False) -> str:
@@ -94,6 +101,8 @@ class Reference:
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
         request = query.request
         inputs = {name: getattr(request, name) for name in ("encoder_prompt", "text", "text_pair")}
+        if request.images:
+            inputs |= {"messages": request.messages, "images": request.images}
         read = (*query.tokens[:-1], 0)  # the model never sees the last token
         bare = Query(request=Request(request.prompt, **inputs), tokens=read)
         answer = self._cached("rounding", bare.compact(), precision, passes)

@@ -4,16 +4,17 @@ import inspect
 import random
 import statistics
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from vllm_spyre_tests._data import corpus
 from vllm_spyre_tests._data.expected import TOP, Expected, Query, Rounding
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Precision
 from vllm_spyre_tests._data.transcripts import Output
+from vllm_spyre_tests._reference.loading import load
 from vllm_spyre_tests._reference.rounding import rounding_at_random
 from vllm_spyre_tests._reference.shortlist import shortlist
 from vllm_spyre_tests._reference.text import Text
@@ -25,17 +26,14 @@ class Generative:
     """A decoder or an encoder-decoder model, in float32."""
 
     def __init__(self, folder: str, text: Text, seq2seq: bool, trust_remote_code: bool) -> None:
-        loader = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
-        self._model = loader.from_pretrained(
-            folder, torch_dtype=torch.float32, trust_remote_code=trust_remote_code
-        ).eval()
+        self._model = load(Path(folder), seq2seq, trust_remote_code)
         self._text = text
         self._seq2seq = seq2seq
 
     def expect(self, queries: Sequence[Query]) -> list[Expected]:
         answers = {
             index: shortlist(queries[index], rows, self._text)
-            for index, rows in _logits(self._model, queries)
+            for index, rows in self._logits(queries)
         }
         return [answers[index] for index in range(len(queries))]
 
@@ -59,12 +57,12 @@ class Generative:
 
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
         """For each of the query's tokens."""
-        ((_, exact),) = _logits(self._model, [query])
+        ((_, exact),) = self._logits([query])
         top, normaliser = exact.topk(min(TOP, exact.shape[1])), exact.logsumexp(1)
         with rounding_at_random(self._model, precision):
             pairs = [
                 (rows.gather(1, top.indices) - top.values, rows.logsumexp(1) - normaliser)
-                for _, rows in _logits(self._model, [query] * passes)
+                for _, rows in self._logits([query] * passes)
             ]
         errors, shifts = (torch.stack(part) for part in zip(*pairs, strict=True))
         errors = errors - errors.mean(2, keepdim=True)  # by pass, token and id
@@ -97,12 +95,33 @@ class Generative:
             burst=statistics.quantiles([token.burst for token in measured], n=50)[-1],
         )
 
+    def _logits(self, queries: Sequence[Query]) -> Iterator[tuple[int, Any]]:
+        """Each query's index with its float32 logits, one row per generated token."""
+        of_text = [index for index, query in enumerate(queries) if not query.request.images]
+        for number, rows in _text_logits(self._model, [queries[index] for index in of_text]):
+            yield of_text[number], rows
+        for index, query in enumerate(queries):
+            if query.request.images:
+                yield index, self._image_logits(query)
 
-def _logits(model: Any, queries: Sequence[Query]) -> Iterator[tuple[int, Any]]:
-    """Each query's index with its float32 logits, one row per generated token.
+    def _image_logits(self, query: Query) -> Any:
+        """An image token that the engine generated is a plain token, with no image behind it."""
+        request, read = query.request, query.tokens[:-1]
+        inputs = dict(self._text.processed(request.messages, request.images))
+        del inputs["attention_mask"]
+        inputs["input_ids"] = torch.tensor([[*request.prompt, *[0] * len(read)]])
+        ids = torch.tensor([[*request.prompt, *read]])
+        table = self._model.get_input_embeddings()
+        with torch.inference_mode(), table.register_forward_pre_hook(lambda *_: (ids,)):
+            logits = self._model(**inputs, use_cache=False).logits
+        return logits[0, len(request.prompt) - 1 :].float()
 
-    Sequences of about one length share a pass. They are padded on the right, which no earlier
-    position can see, so there is no mask or position to get wrong.
+
+def _text_logits(model: Any, queries: Sequence[Query]) -> Iterator[tuple[int, Any]]:
+    """Sequences of about one length share a pass.
+
+    They are padded on the right, which no earlier position can see, so there is no mask or position
+    to get wrong.
     """
     inputs = [[*query.request.prompt, *query.tokens[:-1]] for query in queries]
     batches: list[list[int]] = []

@@ -1,4 +1,4 @@
-"""Make a float32 model as noisy as a 16-bit one, with no second copy of its weights."""
+"""Make a float32 model as noisy as a 16-bit or an FP8 one, with no second copy of its weights."""
 
 import contextlib
 from collections.abc import Iterator
@@ -27,13 +27,31 @@ def rounding_at_random(model: Any, precision: Precision) -> Iterator[None]:
         bits = torch.randint(step, value.shape, generator=generator, dtype=torch.int32)
         return bits.add_(value.view(torch.int32)).bitwise_and_(-step).view(torch.float32)
 
+    with contextlib.ExitStack() as hooks:
+        inputs, outputs = _fp8_places(model) if precision == "float8" else ([], _every_part(model))
+        for part in inputs:
+            hooks.enter_context(part.register_forward_pre_hook(lambda _, given: rounded(given)))
+        for part in outputs:
+            hooks.enter_context(part.register_forward_hook(lambda _, __, out: rounded(out)))
+        yield
+
+
+def _fp8_places(model: Any) -> tuple[list[Any], list[Any]]:
+    """The layers' products, and those that feed the cache. A scale does not change how FP8 rounds."""
+    products = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear) and module is not model.get_output_embeddings()
+    }
+    cached = [module for name, module in products.items() if name.endswith(("k_proj", "v_proj"))]
+    return list(products.values()), cached
+
+
+def _every_part(model: Any) -> list[Any]:
     parts = []
     for module in model.modules():
         if isinstance(module, torch.nn.ModuleList):
             parts += module
         elif not any(module.children()) and not isinstance(module, torch.nn.Dropout):
             parts.append(module)
-    with contextlib.ExitStack() as hooks:
-        for part in parts:
-            hooks.enter_context(part.register_forward_hook(lambda _, __, out: rounded(out)))
-        yield
+    return parts

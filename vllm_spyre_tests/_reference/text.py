@@ -1,13 +1,14 @@
-"""The model's tokenizer, as Hugging Face applies it."""
+"""The model's tokenizer and processor, as Hugging Face applies them."""
 
 import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
 
 from vllm_spyre_tests._data.expected import Expected, Query, Vocabulary
+from vllm_spyre_tests._data.images import Image, with_images
 
 _UNFINISHED = "\ufffd"
 _CONTEXT = 16
@@ -18,9 +19,12 @@ class Text:
 
     def __init__(self, folder: str, trust_remote_code: bool) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        self._folder, self._trust = folder, trust_remote_code
         self._known = len(self._tokenizer)  # slow to ask for
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         ends = getattr(config, "eos_token_id", None)
+        if hasattr(config, "vision_config"):
+            ends = ends or getattr(config.get_text_config(), "eos_token_id", None)
         with contextlib.suppress(OSError):
             ends = GenerationConfig.from_pretrained(folder).eos_token_id
         eos = [self._tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
@@ -40,6 +44,26 @@ class Text:
             messages, tokenize=False, add_generation_prompt=True
         )
         return self.encode(text, special=False)
+
+    def chat_with_images(
+        self, messages: Sequence[dict[str, str]], images: Sequence[dict[str, Any]]
+    ) -> list[int]:
+        inputs = self.processed(messages, [Image.model_validate(image) for image in images])
+        return list(inputs["input_ids"][0].tolist())
+
+    def processed(self, messages: Sequence[dict[str, str]], images: Sequence[Image]) -> Any:
+        """All of the model's inputs."""
+        text = self._processor.apply_chat_template(
+            with_images(messages, images), tokenize=False, add_generation_prompt=True
+        )
+        pixels = [image.pixels() for image in images]
+        return self._processor(
+            text=text, images=pixels, add_special_tokens=False, return_tensors="pt"
+        )
+
+    @functools.cached_property
+    def _processor(self) -> Any:
+        return AutoProcessor.from_pretrained(self._folder, trust_remote_code=self._trust)
 
     def decode(self, tokens: Sequence[int], skip_special: bool = False) -> str:
         known = [token for token in tokens if token < self._known]

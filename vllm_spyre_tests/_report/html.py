@@ -5,7 +5,7 @@ from pathlib import Path
 import jinja2
 
 from vllm_spyre_tests._data.verdicts import Judgement, Trace
-from vllm_spyre_tests._report import charts, text
+from vllm_spyre_tests._report import architectures, charts, text
 from vllm_spyre_tests._report.tally import Tally
 
 
@@ -16,7 +16,7 @@ def page(tally: Tally, complete: bool) -> str:
     environment.filters["harmless"] = text.harmless
     template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
     return template.render(
-        tally=tally, status=_status(tally, complete), charts=charts, text=text, wrong=_wrong_traces
+        tally=tally, status=_status(tally, complete), charts=charts, text=text, wrong=_wrong_traces, architectures=architectures.table(tally.rows)
     )
 
 

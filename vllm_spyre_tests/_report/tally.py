@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm_spyre_tests._data.cases import Case
 from vllm_spyre_tests._data.verdicts import Limits, Verdict
+from vllm_spyre_tests._models import miniature
 
 _DETAILED_FAILURES = 40
 OUTCOMES = ("passed", "failed", "known_failure", "inconclusive", "skipped")
@@ -38,6 +39,13 @@ class Row:
     max_error: float | None = None
     limits: Limits = field(default_factory=Limits)
     skip_reason: str = ""
+    architecture: str = ""
+
+    @property
+    def short_model(self) -> str:
+        """Without its owner or folder. A miniature is never shown as its original."""
+        prefix = miniature.PREFIX if self.model.startswith(miniature.PREFIX) else ""
+        return prefix + self.model.removeprefix(prefix).rpartition("/")[2]
 
     def figures(self) -> tuple[str, str, str]:
         """The largest error, its limit, and the headroom between them."""
@@ -108,6 +116,7 @@ class Tally:
         )
         row.outcomes["inconclusive" if verdict.inconclusive else verdict.outcome] += 1
         self.checked_something |= is_checked(verdict)
+        row.architecture = case.weights.architecture if case.weights else row.architecture
         row.tokens += verdict.tokens_checked
         if verdict.inconclusive:
             self.inconclusive[

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from vllm_spyre_tests._report import architectures
 from vllm_spyre_tests._report.tally import OUTCOMES, Row, Tally
 
 HEADINGS = (
@@ -26,7 +27,7 @@ def harmless(text: str) -> str:
 
 
 def cells(row: Row) -> list[str]:
-    model = row.model.rpartition("/")[2]
+    model = row.short_model
     if row.variant:
         model += f" ({row.variant})"
     counts = [str(row.outcomes[outcome]) for outcome in OUTCOMES]
@@ -34,23 +35,31 @@ def cells(row: Row) -> list[str]:
 
 
 def terminal(tally: Tally) -> str:
+    notes: dict[str, int] = {}
+    engines = [[*HEADINGS, ""]]
+    for row in tally.rows:
+        mark = f"[{notes.setdefault(row.note(), len(notes) + 1)}]" if row.note() else ""
+        engines.append([*cells(row), mark])
+    lines = _aligned(engines, figures=range(3, len(HEADINGS)))
+    lines += [f"[{number}] {note}" for note, number in notes.items()]
+    if by_architecture := architectures.table(tally.rows):
+        lines += ["", *_aligned(by_architecture, figures=range(0)), ""]
+    return harmless("\n".join([*lines, *_remarks(tally)]))
+
+
+def _aligned(rows: list[list[str]], figures: range) -> list[str]:
     from rich import box
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
-    for index, heading in enumerate(HEADINGS):
-        table.add_column(heading, justify="left" if index < 3 else "right")
-    table.add_column()
-    notes: dict[str, int] = {}
-    for row in tally.rows:
-        mark = f"[{notes.setdefault(row.note(), len(notes) + 1)}]" if row.note() else ""
-        table.add_row(*map(Text, [*cells(row), mark]))
+    for index, heading in enumerate(rows[0]):
+        table.add_column(Text(heading), justify="right" if index in figures else "left")
+    for row in rows[1:]:
+        table.add_row(*map(Text, row))
     Console(file=(output := io.StringIO()), width=240, color_system=None).print(table)
-    lines = [line.rstrip() for line in output.getvalue().splitlines()]
-    footnotes = [f"[{number}] {note}" for note, number in notes.items()]
-    return harmless("\n".join([*lines, *footnotes, *_remarks(tally)]))
+    return [line.rstrip() for line in output.getvalue().splitlines()]
 
 
 def totals(tally: Tally) -> str:
@@ -89,10 +98,12 @@ def write_job_summary(tally: Tally) -> None:
     def plain(text: str) -> str:
         return re.sub(r"[^\w ,.]|_", lambda match: f"&#{ord(match[0])};", harmless(text))
 
-    table = [[*HEADINGS, "note"], *([*cells(row), row.note()] for row in tally.rows)]
-    lines = ["| " + " | ".join(map(plain, row)) + " |" for row in table]
-    lines.insert(1, "|---" * len(table[0]) + "|")
-    lines += ["", *(f"- {plain(remark)}" for remark in _remarks(tally)), ""]
+    engines = [[*HEADINGS, "note"], *([*cells(row), row.note()] for row in tally.rows)]
+    lines = []
+    for table in filter(None, [engines, architectures.table(tally.rows)]):
+        head, *body = ["| " + " | ".join(map(plain, row)) + " |" for row in table]
+        lines += [head, "|---" * len(table[0]) + "|", *body, ""]
+    lines += [*(f"- {plain(remark)}" for remark in _remarks(tally)), ""]
     for verdict in tally.failures:
         summary = f"<summary>{plain(verdict.id)}</summary>"
         lines += [f"<details>{summary}<pre>{plain(verdict.message[:3000])}</pre></details>", ""]

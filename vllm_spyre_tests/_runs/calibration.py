@@ -1,18 +1,32 @@
 """The requests that show how noisy an engine is on its simplest path."""
 
 from vllm_spyre_tests._data.expected import TOP
+from vllm_spyre_tests._data.images import Image
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._runs.prompts import Prompts
 from vllm_spyre_tests._runs.targets import Target
 
-_REQUESTS = 24
+_REQUESTS, _WITH_IMAGES = 24, 12
 _LONGEST = 64
 _DECODER_PROMPT = 8
 
 
-def requests_for(target: Target, prompts: Prompts) -> list[Request]:
+def requests_for(target: Target, prompts: Prompts, images: bool) -> list[Request]:
     """One at a time, one block each, and only the first token: no batch, padding, cache or decode."""
-    return [_request(target, prompts, number).but(phase=number) for number in range(_REQUESTS)]
+    requests = [_request(target, prompts, number) for number in range(_REQUESTS)]
+    if images:
+        requests += [_with_an_image(target, prompts, number) for number in range(_WITH_IMAGES)]
+    return [request.but(phase=number) for number, request in enumerate(requests)]
+
+
+def _with_an_image(target: Target, prompts: Prompts, number: int) -> Request:
+    """An encoder has kernels of its own, and may have its own format."""
+    images = [Image(seed=number, width=64, height=64)]
+    messages = prompts.filled("...<image>", images, target.setup.shapes.chunk)
+    if target.room(len(prompts.chat(messages, images))) < 1:
+        messages = prompts.filled("<image>", images, 1)
+    prompt = prompts.chat(messages, images)
+    return Request(prompt, messages=messages, images=images, max_tokens=1, logprobs=TOP)
 
 
 def _request(target: Target, prompts: Prompts, number: int) -> Request:

@@ -8,6 +8,7 @@ from typing import Any
 
 from vllm_spyre_tests._backends.base import DevicesBusy
 from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._data.cases import UNSUPPORTED
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Mode
 from vllm_spyre_tests._data.transcripts import Breakdown, EngineFacts, Transcript
@@ -28,7 +29,7 @@ _BUSY_PAUSES = (2, 10, 30)
 
 
 class NotAsAsked(Exception):
-    """vLLM fell back to something else in a way that is no breakdown, so the test skips."""
+    """The engine cannot be had, in a way that is no breakdown, so the test skips."""
 
 
 class EngineHost:
@@ -44,7 +45,7 @@ class EngineHost:
         self.history: list[Sequence[Request]] = []
         """What the running engine has been through."""
         self.baselines: dict[object, Transcript] = {}
-        self.calibrations: dict[Target, Transcript] = {}
+        self.calibrations: dict[tuple[Target, bool], Transcript] = {}
         self.before_giving_way: Callable[[], None] = lambda: None
         """Called before an engine is stopped in mid-test, while what it leaked can still show."""
         self._services, self._say = services, say
@@ -133,7 +134,12 @@ class EngineHost:
         self._announced.add(target)
         if first:
             self._say(f"starting {target.id}")
-        engine = self._construct_patiently(target)
+        try:
+            engine = self._construct_patiently(target)
+        except StartFailed as failure:
+            if not isinstance(failure.__cause__, DevicesBusy):
+                self._skip_if_unclaimed(target, failure)
+            raise
         self._held.callback(engine.close)
         self.facts = engine.facts
         if not target.url:
@@ -141,6 +147,14 @@ class EngineHost:
         if first and (took := time.monotonic() - began) > 30:
             self._say(f"started {target.id} in {took:.0f} s")
         return engine
+
+    def _skip_if_unclaimed(self, target: Target, failure: StartFailed) -> None:
+        claimed = target.backend.architectures(target.setup)
+        if claimed is None or target.url:
+            return
+        if (architecture := contents.architecture(self.folder(target))) not in claimed:
+            cause = " ".join(failure.breakdown.cause.split())[:300]
+            raise NotAsAsked(f"{target.backend.name} {UNSUPPORTED} {architecture}: {cause}")
 
     def _construct_patiently(self, target: Target) -> RunningEngine:
         """A device can stay busy for a while after its last holder has gone."""
@@ -194,14 +208,17 @@ class EngineHost:
             environment["OMP_NUM_THREADS"] = str(max(1, self._services.threads // ranks))
         grace = backend.stop_timeout
         if target.forks:  # only its own children need telling
-            grace = _GRACE if ranks > 1 or target.server else 0
+            grace = _GRACE if ranks > 1 or target.server or setup.multimodal else 0
         return Launch(
             launcher=self._launcher(target),
             kind=setup.kind,
             arguments=arguments | target.engine_args,
             environment=environment,
             forks=target.forks,
-            rendezvous=backend.env_rendezvous,
+            preparations={
+                "rendezvous": backend.env_rendezvous,
+                "forks_with_images": target.forks and setup.multimodal,
+            },
             grace=grace,
             compilations=backend.compilations,
             volume_variable=backend.volume_variable,

@@ -16,13 +16,13 @@ from vllm_spyre_tests._data.terms import (
     Executor,
     Shapes,
 )
-from vllm_spyre_tests._models import contents, locate
+from vllm_spyre_tests._models import contents, locate, miniature, zoo
 from vllm_spyre_tests._runs.targets import Target
 
 PROMPT_ANSWER = 20
 """The most tokens generated for each of the user's own prompts."""
 _SPECIAL_TOKENS = 4
-_USUAL_CONTEXT = 2048
+_USUAL_CONTEXT, _CONTEXT_WITH_IMAGES = 2048, 4096
 
 
 def plan(settings: Settings, say: Callable[[str], None]) -> list[Target]:
@@ -138,6 +138,8 @@ def _short_names(entries: list[ModelEntry]) -> Iterator[str]:
     seen: Counter[str] = Counter()
     for entry in entries:
         last = entry.id.rstrip("/").rpartition("/")[2]
+        if entry.id.startswith(miniature.PREFIX):
+            last = miniature.PREFIX + last.removeprefix(miniature.PREFIX)
         name = entry.name or re.sub(r"[^\w.-]", "_", last, flags=re.ASCII)
         seen[name] += 1
         yield name if seen[name] == 1 else f"{name}.{seen[name]}"
@@ -151,9 +153,20 @@ def _folder_to_read(
         return None
     if entry.kind is None or entry.registered_shapes:
         return locate.fetch(entry.id, entry.revision, settings.model_dir, say, weights=False)
+    if entry.id in zoo.NAMES:
+        return locate.on_disk(entry.id, None, None)
     if entry.id in settings.default_models and backend.runs_by_default:
         return None  # they hold no surprise there, and looking takes a second
     return locate.on_disk(entry.id, entry.revision, settings.model_dir)
+
+
+def _context_for(folder: Path, shapes: Shapes) -> int:
+    """Enough for an image of a few tiles, and no more than the model takes."""
+    context = shapes.context
+    if 2 * contents.image_patches(folder) > context:
+        context = max(context, _CONTEXT_WITH_IMAGES)
+    most = (contents.context_limit(folder) or 0) // shapes.block * shapes.block
+    return min(context, most or context)
 
 
 def variants(
@@ -161,17 +174,20 @@ def variants(
 ) -> Iterator[Target]:
     kind, quantized = entry.kind or "decoder", "quantized" in entry.marks
     shapes, float32_weights = shapes_of(backend, entry), False
+    fp8, multimodal = quantized, False  # until its files are here
     if folder := _folder_to_read(settings, backend, entry, say):
         kind, float32_weights = entry.kind or contents.kind(folder), contents.is_float32(folder)
         quantized = quantized or contents.is_quantized(folder)
-        most = (contents.context_limit(folder) or 0) // shapes.block * shapes.block
-        if 0 < most < shapes.context and "context" not in entry.shapes.model_fields_set:
-            shapes = shapes.but(context=most)
+        fp8, multimodal = contents.is_fp8(contents.config(folder)), contents.takes_images(folder)
+        if "context" not in entry.shapes.model_fields_set:
+            shapes = shapes.but(context=_context_for(folder, shapes))
 
     modes = list(backend.modes_for(kind))
     if settings.modes:  # a mode that it lacks stays in, to be skipped with the reason
         offered = [mode for mode in modes if mode in settings.modes] or settings.modes[:1]
         modes = settings.modes if kind == "decoder" else offered
+    elif entry.tests == "architecture":
+        modes = modes[-1:]
     dtypes = settings.dtypes or entry.dtypes or backend.dtypes_for(kind, float32_weights)
     sizes = sorted(set(entry.tensor_parallel))
     if settings.base_url:
@@ -181,6 +197,7 @@ def variants(
         EngineSetup(mode=mode, shapes=shapes, dtype=dtype, kind=kind, tensor_parallel=size)
         for mode, dtype, size in itertools.product(modes, dtypes, sizes)
     ]
+    setups = [replace(setup, multimodal=multimodal) for setup in setups]
     setups = [with_sizes_from_arguments(backend, entry, setup) for setup in setups]
     if entry.registered_shapes and folder and not settings.base_url:
         setups = _registered(backend, entry, folder, setups)
@@ -199,6 +216,7 @@ def variants(
                 server=server,
                 url=settings.base_url,
                 quantized=quantized,
+                fp8=fp8 and not entry.reference,
                 float32_weights=float32_weights,
                 smallest=size == least and executor == executors[0],
             )

@@ -5,9 +5,10 @@ import random
 from collections.abc import Sequence
 
 from vllm_spyre_tests._data import corpus
+from vllm_spyre_tests._data.images import Image
 from vllm_spyre_tests._reference.client import Reference
 
-_RUN = 7
+_RUN, _TRIES = 7, 4
 
 
 class Prompts:
@@ -51,8 +52,23 @@ class Prompts:
         """With the special tokens that the tokenizer adds, if `special`."""
         return self._reference.encode(text, pair, special)
 
-    def chat(self, messages: Sequence[dict[str, str]]) -> tuple[int, ...]:
-        return self._reference.chat(messages)
+    def chat(
+        self, messages: Sequence[dict[str, str]], images: Sequence[Image] = ()
+    ) -> tuple[int, ...]:
+        """Each `<image>` becomes the tokens that the model's processor gives the next image."""
+        return self._reference.chat(messages, images)
+
+    def filled(self, text: str, images: Sequence[Image], multiple: int) -> list[dict[str, str]]:
+        """A user's message, with words at `...` so that its ids come to a multiple, if they can."""
+        filler = 0
+        for _ in range(_TRIES):
+            words = self.decode(self.of_length(filler + 1)[1:], skip_special=True)
+            messages = [{"role": "user", "content": text.replace("...", words)}]
+            lacking = -len(self.chat(messages, images)) % multiple
+            if not lacking:
+                break
+            filler = (filler + lacking) % multiple
+        return messages
 
     def decode(self, tokens: Sequence[int], skip_special: bool = False) -> str:
         return self._reference.decode(tokens, skip_special)

@@ -73,11 +73,11 @@ class Recording:
         host.before_giving_way = self.probe
 
     def run(self, requests: Sequence[Request]) -> Transcript:
-        self._prepare()
+        self._prepare(requests)
         return self._keep(self._host.run(self.target, requests))
 
     def baseline(self, requests: Sequence[Request]) -> Transcript:
-        self._prepare()
+        self._prepare(requests)
         key = (self.target, *(request.model_dump_json() for request in requests))
         transcript = self._host.baselines.get(key)
         if not transcript:
@@ -85,17 +85,17 @@ class Recording:
         self._host.baselines[key] = self._keep(transcript)
         return transcript
 
-    def calibrate(self) -> Transcript | None:
+    def calibrate(self, images: bool = False) -> Transcript | None:
         """Measure the engine's noise, once for each configuration, if the limits need it."""
         target = self.target
         if not is_calibrated(self._blank.criteria, target.setup.kind):
             return None
-        transcript = self._host.calibrations.get(target)
+        transcript = self._host.calibrations.get((target, images))
         if not transcript:
-            requests = calibration.requests_for(target, Prompts(self.reference, "calibration"))
+            requests = calibration.requests_for(target, Prompts(self.reference, "calibration"), images)
             transcript = self._host.run(target, requests).but(role="calibration")
         if not transcript.breakdown:
-            self._host.calibrations[target] = transcript.but(compilations=())  # told only once
+            self._host.calibrations[target, images] = transcript.but(compilations=())  # told once
             self._calibration = transcript
             if self.judge:
                 self.judge.calibrate(transcript)
@@ -138,9 +138,12 @@ class Recording:
             self.probe()  # the engine that it has used so far is about to go
             self.target = target
 
-    def _prepare(self) -> None:
+    def _prepare(self, requests: Sequence[Request]) -> None:
         self._follow_the_variables()
-        transcript = None if self._calibration else self.calibrate()
+        images = _has_images(requests)
+        if self._calibration and (_has_images(self._calibration.requests) or not images):
+            return
+        transcript = self.calibrate(images)
         if transcript and transcript.breakdown:
             self._keep(transcript)
 
@@ -149,3 +152,7 @@ class Recording:
         if transcript.breakdown:
             raise EngineStopped(transcript.breakdown.cause)
         return transcript
+
+
+def _has_images(requests: Sequence[Request]) -> bool:
+    return any(request.images for request in requests)

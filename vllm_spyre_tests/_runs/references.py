@@ -38,6 +38,7 @@ class References:
                 revision=folder.name if folder.parent.name == "snapshots" else revision,
                 fingerprint=contents.fingerprint(folder),
                 kind=kind,
+                architecture=contents.architecture(folder),
                 trust_remote_code=trust,
             )
             self._open[key] = Reference(weights, folder, self._services.reference, self._make_room)

@@ -43,6 +43,8 @@ class Target:
     url: str | None = None
     """Of a server that is already running."""
     quantized: bool = False
+    fp8: bool = False
+    """It is judged against its own weights, dequantised."""
     float32_weights: bool = False
     smallest: bool = True
     """No smaller tensor-parallel size is configured, so the whole suite runs at this one."""
@@ -116,7 +118,7 @@ class Target:
 
     @property
     def precision(self) -> Precision:
-        return self.model.precision or self.backend.precision(self.setup)
+        return self.model.precision or ("float8" if self.fp8 else self.backend.precision(self.setup))
 
     @property
     def slots(self) -> int:

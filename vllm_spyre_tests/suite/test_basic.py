@@ -7,6 +7,7 @@ from vllm_spyre_tests.suite._inputs import NATURAL
 
 
 @pytest.mark.basic
+@pytest.mark.architecture
 def test_natural_prompts(engine, prompts):
     encoded = [prompts.encode(text) for text in NATURAL]
     transcript = engine.run(Request(p, max_tokens=min(20, engine.room(len(p)))) for p in encoded)

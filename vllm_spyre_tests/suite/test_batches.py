@@ -10,6 +10,13 @@ def test_one_request(engine, prompts):
     assert_matches_reference(engine.run([Request(prompts.of_length(SHORT), max_tokens=16)]))
 
 
+@pytest.mark.architecture
+def test_longest_prompt(engine, prompts):
+    """Windows and rotary scaling show only far into a sequence."""
+    prompt = prompts.of_length(engine.longest_prompt(8))
+    assert_matches_reference(engine.run([Request(prompt)]))
+
+
 def test_full_batch(engine, prompts):
     slots = engine.slots
     tokens = min(
@@ -52,6 +59,7 @@ def test_identical_requests(engine, prompts):
     assert_matches_reference(engine.run([Request(prompts.of_length(SHORT))] * 3))
 
 
+@pytest.mark.architecture
 def test_special_tokens_inside_a_prompt(engine, prompts):
     """Ids that look like padding are real tokens when a prompt holds them."""
     odd = [0, *prompts.eos, 0]
@@ -60,6 +68,7 @@ def test_special_tokens_inside_a_prompt(engine, prompts):
     assert_matches_reference(transcript)
 
 
+@pytest.mark.architecture
 def test_text_prompts(engine, prompts):
     transcript = engine.run(
         Request(prompts.encode(t), text=t, skip_special_tokens=False) for t in NATURAL
@@ -67,6 +76,7 @@ def test_text_prompts(engine, prompts):
     assert_matches_reference(transcript)
 
 
+@pytest.mark.architecture
 def test_chat_messages(engine, prompts):
     if not prompts.has_chat_template:
         pytest.skip("the model has no chat template")

@@ -8,10 +8,12 @@ from vllm_spyre_tests.suite._inputs import NATURAL, SHORT
 pytestmark = pytest.mark.multi
 
 
+@pytest.mark.architecture
 def test_sharded_natural_prompts(engine, prompts):
     assert_matches_reference(engine.run(Request(prompts.encode(t), max_tokens=12) for t in NATURAL))
 
 
+@pytest.mark.architecture
 def test_sharded_batch_changes(engine, prompts):
     """Every rank must see the same arrivals, aborts and cache hits."""
     long = prompts.of_length(engine.longest_prompt(engine.shapes.block // 4) * 3 // 4)

@@ -58,6 +58,7 @@ def test_same_blocks_after_another_start(engine, prompts, original):
     assert transcript[1].cached_tokens == 0
 
 
+@pytest.mark.architecture
 def test_hits_and_misses_in_one_batch(engine, prompts, original):
     """The first owner of the shared blocks leaves while the others still read them."""
     need_slots(engine, 3)

@@ -20,7 +20,9 @@ def check(evidence: Evidence) -> Result | None:
         return None
     slopes = {}  # by context, since a token that is repeated is no new evidence
     for answer in evidence.answers:
-        context = hash((answer.request.prompt, answer.request.encoder_prompt))
+        request = answer.request
+        pictures = tuple(image.model_dump_json() for image in request.images)
+        context = hash((request.prompt, request.encoder_prompt, pictures))
         for step in answer.steps:
             differences = errors.differences(answer, step)
             ids = list(differences)[: min(TOP, answer.top_count)]

@@ -1,0 +1,115 @@
+"""Miniatures, the zoo, and what is said of each architecture."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from vllm_spyre_tests import UsageError
+from vllm_spyre_tests._backends import registry
+from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._data.cases import UNSUPPORTED
+from vllm_spyre_tests._models import contents, locate, miniature, zoo
+from vllm_spyre_tests._report import architectures
+from vllm_spyre_tests._report.tally import Row
+
+FINGERPRINTS = FPS
+LARGE = {
+    "architectures": ["GraniteForCausalLM"],
+    "model_type": "granite",
+    "num_hidden_layers": 40,
+    "hidden_size": 1024,
+    "intermediate_size": 12800,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 259,
+    "rope_theta": 1e7,
+    "attention_multiplier": 0.0078125,
+    "logits_scaling": 16.0,
+    "tie_word_embeddings": True,
+    "bos_token_id": 257,
+    "eos_token_id": 258,
+}
+
+
+def test_the_zoo_keeps_the_bytes_that_stored_transcripts_need():
+    folders = {name: locate.fetch(name, None, None, print) for name in zoo.NAMES}
+    assert {name: contents.fingerprint(f)[:16] for name, f in folders.items()} == FINGERPRINTS
+
+
+def test_a_miniature_differs_only_in_its_sizes():
+    small = miniature.shrunk(LARGE)
+    assert {key: value for key, value in small.items() if LARGE[key] != value} == {
+        "num_hidden_layers": 2,
+        "hidden_size": 256,
+        "intermediate_size": 512,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+    }
+
+
+def test_a_miniature_has_a_layer_of_each_type():
+    types = ["mamba"] * 30 + ["sliding_attention"] * 9 + ["attention"]
+    small = miniature.shrunk(LARGE | {"layer_types": types})
+    assert small["layer_types"] == ["mamba", "sliding_attention", "attention"]
+    assert small["num_hidden_layers"] == 3
+
+
+def original(folder, **changes):
+    """A model's small files, and no weights."""
+    (folder / "big").mkdir()
+    for path in locate.on_disk("tiny-llama", None, None).glob("tokenizer*"):
+        (folder / "big" / path.name).write_bytes(path.read_bytes())
+    (folder / "big/config.json").write_text(json.dumps(LARGE | changes))
+    return f"tiny:{folder / 'big'}"
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"num_hidden_layers": None}, "cannot be shrunk: .* no number of layers"),
+        ({"num_key_value_heads": 5}, "32 heads do not form 5 groups"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "it is quantised"),
+    ],
+)
+def test_what_cannot_be_shrunk_says_why(tmp_path, changes, cause):
+    with pytest.raises(UsageError, match=cause):
+        locate.fetch(original(tmp_path, **changes), None, None, print)
+
+
+def test_a_miniature_of_a_folder_runs_and_is_not_shown_as_its_original(warm):
+    original(warm.folder)
+    result = warm("check", "--model", "tiny:./big", "--mode", "chunked", "-m", "basic")
+    assert result.code == 0
+    assert result.report["summary"]["tokens_checked"] == 80
+    assert " tiny:big " in result.output
+
+
+def test_a_users_folder_keeps_a_name_that_the_zoo_has_too(tmp_path):
+    (tmp_path / "tiny-qwen3").mkdir()
+    (tmp_path / "tiny-qwen3/config.json").write_text("{}")
+    (model,) = Settings(Options(model=["tiny-qwen3"]), tmp_path).models(registry.load("eager"))
+    assert model.entry.id == str(tmp_path / "tiny-qwen3")
+
+
+def test_the_table_of_architectures_calls_passed_only_what_was_compared():
+    def row(backend, architecture, checked=(), reason="", **outcomes):
+        known = {"outcomes": Counter(outcomes), "checked": set(checked), "skip_reason": reason}
+        return Row(backend, "prefix", f"my/{architecture}", "", architecture=architecture, **known)
+
+    rows = [
+        row("eager", "a", ["compared"], passed=3),
+        row("eager", "b", ["compared"], passed=3),
+        row("eager", "b", ["compared"], failed=1),
+        row("eager", "c", reason=f"eager {UNSUPPORTED} c", skipped=3),
+        row("eager", "d", ["compared"], known_failure=3),
+        row("other", "a", ["liveness"], passed=3),
+        row("other", "b", inconclusive=3),
+    ]
+    assert architectures.table(rows) == [
+        ["architecture", "model", "eager", "other"],
+        ["a", "a", "passed", "not compared"],
+        ["b", "b", "failed", "not checked"],
+        ["c", "c", "not supported", "not checked"],
+        ["d", "d", "only known failures", "not checked"],
+    ]

@@ -1,0 +1,123 @@
+"""A miniature of a model: fewer and narrower layers, and all else as it was."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._models import contents
+
+PREFIX = "tiny:"
+
+_DEPTHS = ("num_hidden_layers", "n_layer", "encoder_layers", "decoder_layers")
+_WIDTHS = ("hidden_size", "n_embd", "d_model")
+_HEADS = ("num_attention_heads", "n_head", "encoder_attention_heads", "decoder_attention_heads")
+_INNER_WIDTHS = (
+    "intermediate_size",
+    "shared_intermediate_size",
+    "shared_expert_intermediate_size",
+    "n_inner",
+    "encoder_ffn_dim",
+    "decoder_ffn_dim",
+    "ffn_dim",
+)
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_PERIODS = ("sliding_window_pattern", "full_attention_interval", "decoder_sparse_step")
+"""Every so many layers, one is of another type."""
+_THRESHOLDS = ("first_k_dense_replace", "max_window_layers")
+"""From this layer on, they are of another type."""
+_LEAST_DEPTH, _KV_HEADS, _MULTI_QUERY_HEADS, _EXPERT_WIDTH = 2, 2, 4, 64
+
+Config = dict[str, Any]
+
+
+def files_of(original: Path) -> list[Path]:
+    """Those that a miniature is made from."""
+    paths = [*contents.defining_files(original), *contents.processor_files(original)]
+    return [path for path in paths if path.suffix not in (".safetensors", ".bin", ".py")]
+
+
+def write(original: Path, folder: Path) -> None:
+    """All but the weights."""
+    config = shrunk(contents.config(original))
+    for path in files_of(original):
+        copy = folder / path.relative_to(original)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+    if any(folder.glob("[0-9]_Dense")):
+        raise UsageError("it has a dense layer after its pooling")
+    for path in folder.glob("[0-9]_Pooling/config.json"):
+        width = {"word_embedding_dimension": config[_keys(config, _WIDTHS, "width")[0]]}
+        path.write_text(json.dumps(json.loads(path.read_bytes()) | width, indent=2))
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def shrunk(config: Config) -> Config:
+    if config.get("quantization_config") and not contents.is_fp8(config):
+        raise UsageError("it is quantised, and not in compressed-tensors' FP8")
+    config = {key: value for key, value in config.items() if key != "auto_map"}
+    if "text_config" not in config:
+        return _narrower(_shallower(config, _LEAST_DEPTH))
+    config["text_config"] = _narrower(_shallower(config["text_config"], _LEAST_DEPTH))
+    if "vision_config" in config:
+        taps = config.get("vision_feature_layer")
+        if isinstance(taps, list):
+            config["vision_feature_layer"] = taps = list(range(-len(taps), 0))
+        elif isinstance(taps, int):
+            config["vision_feature_layer"] = max(taps, -_LEAST_DEPTH) if taps < 0 else -1
+        depth = max(_LEAST_DEPTH, len(taps) if isinstance(taps, list) else 0)
+        config["vision_config"] = _narrower(_shallower(config["vision_config"], depth))
+    return config
+
+
+def _keys(config: Config, names: tuple[str, ...], what: str = "") -> list[str]:
+    """Those of these names that hold a size. If it says `what` they give, there must be one."""
+    keys = [name for name in names if type(config.get(name)) is int and config[name] > 0]
+    if what and not keys:
+        raise UsageError(f"its config.json gives no {what}, which is one of {', '.join(names)}")
+    return keys
+
+
+def _shallower(config: Config, least: int) -> Config:
+    """The first layer of each type stays."""
+    keys = _keys(config, _DEPTHS, "number of layers")
+    depth = config[keys[0]]
+    per_layer = {
+        key: value
+        for key, value in config.items()
+        if isinstance(value, list) and len(value) == depth and "layer" in key
+    }
+    types = [[values[layer] for values in per_layer.values()] for layer in range(depth)]
+    if not per_layer:
+        least = max([least, *(config[key] for key in _keys(config, _PERIODS))])
+    firsts = [layer for layer in range(depth) if types[layer] not in types[:layer]]
+    others = [layer for layer in range(depth) if layer not in firsts]
+    kept = sorted(firsts + others[: max(0, least - len(firsts))])
+    return (
+        config
+        | dict.fromkeys(keys, len(kept))
+        | {key: [values[layer] for layer in kept] for key, values in per_layer.items()}
+        | {key: 1 if config[key] < depth else len(kept) for key in _keys(config, _THRESHOLDS)}
+    )
+
+
+def _narrower(config: Config) -> Config:
+    """Heads keep their size and their groups. Two groups stay, so that it can be sharded."""
+    widths, counts = _keys(config, _WIDTHS, "width"), _keys(config, _HEADS, "number of heads")
+    width, heads = config[widths[0]], config[counts[0]]
+    groups = 1 if config.get("multi_query") else config.get("num_key_value_heads") or heads
+    if type(groups) is not int or heads % groups:
+        raise UsageError(f"its {heads} heads do not form {groups} groups")
+    new_groups = min(groups, _KV_HEADS)
+    new_heads = heads // groups * new_groups if groups > 1 else min(heads, _MULTI_QUERY_HEADS)
+    new_width = width * new_heads // heads
+    sizes = dict.fromkeys(widths, new_width) | dict.fromkeys(counts, new_heads)
+    sizes |= dict.fromkeys(_keys(config, ("num_key_value_heads",)), new_groups)
+    sizes |= {key: min(config[key], 2 * new_width) for key in _keys(config, _INNER_WIDTHS)}
+    if _keys(config, _EXPERT_COUNTS):
+        (*_, of_an_expert) = _keys(config, ("intermediate_size", "moe_intermediate_size"), "width")
+        sizes[of_an_expert] = min(config[of_an_expert], _EXPERT_WIDTH)
+    for key in _keys(config, ("mamba_n_heads", "word_embed_proj_dim")):  # tied to the width
+        sizes[key] = max(1, config[key] * new_width // width)
+    return config | sizes

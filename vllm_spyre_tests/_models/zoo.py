@@ -1,0 +1,69 @@
+"""The built-in models that `zoo.toml` describes, all but their weights."""
+
+import json
+import string
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from vllm_spyre_tests._models import tiny
+
+_DESCRIPTION = tomllib.loads(Path(__file__).with_name("zoo.toml").read_text("utf-8"))
+NAMES = tuple(_DESCRIPTION["models"])
+
+_TEMPLATE_WITH_IMAGES = (
+    "{% for message in messages %}<s>{{ message.role[0] }}:"
+    "{% if message['content'] is string %}{{ message['content'] }}{% else %}"
+    "{% for part in message['content'] %}"
+    "{% if part['type'] == 'text' %}{{ part['text'] }}{% else %}IMAGE{% endif %}"
+    "{% endfor %}{% endif %}</s>{% endfor %}{% if add_generation_prompt %}<s>a:{% endif %}"
+)
+_SPACE = "\u2581"
+
+
+def write(name: str, folder: Path) -> None:
+    config: dict[str, Any] = {"torch_dtype": "float32", **_DESCRIPTION["models"][name]}
+    files, tokens = dict(config.pop("files", {})), tuple(config.pop("tokens", ()))
+    if config.pop("byte_fallback", False):
+        _write_sentencepiece(folder)
+    else:
+        tiny.write_tokenizer(folder, tokens)
+    if "text_config" in config:
+        config["text_config"] = _DESCRIPTION["decoder"] | config["text_config"]
+        template = _TEMPLATE_WITH_IMAGES.replace("IMAGE", tokens[0])
+        (folder / "chat_template.jinja").write_text(template)
+    elif not config.pop("standalone", False):
+        config = _DESCRIPTION["decoder"] | config
+    for group in config.get("quantization_config", {}).get("config_groups", {}).values():
+        group["output_activations"] = None  # FMS needs the key, and TOML has no null
+    for file, content in (files | {"config.json": config}).items():
+        (folder / file).write_text(json.dumps(content, indent=2))
+
+
+def _write_sentencepiece(folder: Path) -> None:
+    """As Llama 2's: a mark for each space, and a token for each byte of any other character."""
+    from tokenizers import Tokenizer, decoders, models, normalizers, processors
+
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    merges = [(_SPACE, letter) for letter in string.ascii_letters]
+    pieces = [*special.values(), *(f"<0x{byte:02X}>" for byte in range(256)), _SPACE]
+    pieces += [*string.ascii_letters, *string.digits, *".,:;?!()'-", *map("".join, merges)]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.add_special_tokens(list(special.values()))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)]
+    )
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", vocabulary["<s>"])]
+    )
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        "chat_template": tiny.CHAT_TEMPLATE,
+        **special,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))

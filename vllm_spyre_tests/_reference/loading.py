@@ -1,0 +1,49 @@
+"""A generative model's weights in float32."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from vllm_spyre_tests._models import contents
+
+_WITH_IMAGES = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def load(folder: Path, seq2seq: bool, trust_remote_code: bool) -> Any:
+    loader = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if contents.takes_images(folder) and type(config) in _WITH_IMAGES:
+        loader = transformers.AutoModelForImageTextToText
+    if contents.is_fp8(contents.config(folder)):
+        model = _dequantised(folder, config, loader)
+    else:
+        model = loader.from_pretrained(
+            folder, torch_dtype=torch.float32, trust_remote_code=trust_remote_code
+        )
+    if config.model_type == "llava_next":  # this wrapper leaves out a step of its Granite's
+        scaling = getattr(config.text_config, "logits_scaling", 1)
+        model.get_output_embeddings().register_forward_hook(lambda _, __, out: out / scaling)
+    return model.eval()
+
+
+def _dequantised(folder: Path, config: Any, loader: Any) -> Any:
+    """Each weight times its scale. Nothing is rounded as it runs."""
+    stored: dict[str, torch.Tensor] = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        stored |= load_file(path)
+    weights = {
+        name: tensor.float() * stored.get(f"{name}_scale", torch.ones(())).float()
+        for name, tensor in stored.items()
+        if not name.endswith(("_scale", "_zero_point"))
+    }
+    plain = copy.deepcopy(config)
+    del plain.quantization_config
+    with torch.device("meta"):
+        model_class = type(loader.from_config(plain))
+    return model_class.from_pretrained(
+        None, config=plain, state_dict=weights, torch_dtype=torch.float32
+    )

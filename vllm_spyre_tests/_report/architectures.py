@@ -1,0 +1,36 @@
+"""What became of each architecture on each backend."""
+
+from collections import defaultdict
+
+from vllm_spyre_tests._data.cases import UNSUPPORTED
+from vllm_spyre_tests._report.tally import Row
+
+_LEAST = 3
+"""With fewer architectures, the table of engines says it all."""
+
+
+def table(rows: list[Row]) -> list[list[str]]:
+    """Headings, then a line for each architecture and its models. Empty for a small run."""
+    grouped: dict[tuple[str, str], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    architectures = {row.model: row.architecture for row in rows if row.architecture}
+    for row in rows:
+        if row.model in architectures:
+            grouped[architectures[row.model], row.short_model][row.backend].append(row)
+    if len(set(architectures.values())) < _LEAST:
+        return []
+    backends = sorted({row.backend for row in rows})
+    lines = [[*key, *(_state(grouped[key][name]) for name in backends)] for key in sorted(grouped)]
+    return [["architecture", "model", *backends], *lines]
+
+
+def _state(rows: list[Row]) -> str:
+    seen = {outcome for row in rows for outcome in +row.outcomes}
+    if "failed" in seen:
+        return "failed"
+    if "known_failure" in seen:
+        return "known failures" if "passed" in seen else "only known failures"
+    if "passed" in seen:
+        return "passed" if any("compared" in row.checked for row in rows) else "not compared"
+    if any(UNSUPPORTED in row.skip_reason for row in rows):
+        return "not supported"
+    return "not checked"
