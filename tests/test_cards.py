@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from vllm_spyre_tests import DevicesBusy, EngineFacts, EngineSetup, Mode, Request, Shapes
-from vllm_spyre_tests._backends import cards, registry
+from vllm_spyre_tests._backends import cards, locks, registry
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._data.transcripts import Breakdown
 from vllm_spyre_tests._engines.base import StartFailed
@@ -35,7 +35,7 @@ def vfio(tmp_path, monkeypatch):
     monkeypatch.setenv(cards.ROOT_VARIABLE, str(tmp_path))
     monkeypatch.delenv("AIU_WORLD_RANK_0", raising=False)
     monkeypatch.setenv("AIU_WORLD_SIZE", "2")
-    monkeypatch.setenv(cards.LOCKS_VARIABLE, str(tmp_path))
+    monkeypatch.setenv(locks.LOCKS_VARIABLE, str(tmp_path))
     monkeypatch.delenv("SPYRE_DEVICES", raising=False)
     return folder
 

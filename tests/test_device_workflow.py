@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml
 
-from vllm_spyre_tests._backends import cards
+from vllm_spyre_tests._backends import cards, locks
 from vllm_spyre_tests._backends.rehearsal import STAND_IN
 
 ROOT = Path(__file__).parent.parent
@@ -38,7 +38,7 @@ def test_the_workflow_finds_a_plugin_in_a_virtual_environment(kit):
     }
     no_card = {
         cards.ROOT_VARIABLE: kit.folder / "machine",
-        cards.LOCKS_VARIABLE: kit.folder,
+        locks.LOCKS_VARIABLE: kit.folder,
         "PYTHONPATH": STAND_IN,
         "TORCH_DEVICE_BACKEND_AUTOLOAD": 0,
         "VLLM_SPYRE_TEST_MODEL_LIST": "tiny-llama",

@@ -13,7 +13,18 @@ from vllm_spyre_tests._models import contents, locate, miniature, zoo
 from vllm_spyre_tests._report import architectures
 from vllm_spyre_tests._report.tally import Row
 
-FINGERPRINTS = FPS
+FINGERPRINTS = {
+    "tiny-qwen3": "b7a9d5facb31ccfe",
+    "tiny-granitemoehybrid": "fcf1fdfc0372f028",
+    "tiny-gpt-bigcode": "f39763d4298041a7",
+    "tiny-mistral": "0bd2a402b3b155e0",
+    "tiny-mixtral": "bfa9d6c609200c16",
+    "tiny-llama3": "42f02587c08bd38d",
+    "tiny-llama2": "2b9752b118f8b775",
+    "tiny-fp8": "208dd0a3382867f9",
+    "tiny-llava-next": "9291b22d49cd6193",
+    "tiny-mistral3": "a46c9747fa25ae99",
+}
 LARGE = {
     "architectures": ["GraniteForCausalLM"],
     "model_type": "granite",

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vllm_spyre_tests._backends.base import Backend, DevicesBusy, EngineSetup, installed_version
+    from vllm_spyre_tests._data.adapters import Adapter
     from vllm_spyre_tests._data.errors import UsageError
     from vllm_spyre_tests._data.images import Image
     from vllm_spyre_tests._data.scenarios import Constraint, Request
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from vllm_spyre_tests._runs.prompts import Prompts
 
 __all__ = [
+    "Adapter",
     "Backend",
     "Capability",
     "Constraint",
@@ -58,6 +60,7 @@ __all__ = [
 
 _HOMES = {
     "_backends.base": ("Backend", "DevicesBusy", "EngineSetup", "installed_version"),
+    "_data.adapters": ("Adapter",),
     "_data.errors": ("UsageError",),
     "_data.images": ("Image",),
     "_data.scenarios": ("Constraint", "Request"),

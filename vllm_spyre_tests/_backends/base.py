@@ -56,6 +56,8 @@ class Backend:
 
     name: str = ""
     """Set by the kit, from the entry point."""
+    description: str = ""
+    """What it found on this machine, for `doctor`."""
     hardware: str = "cpu"
     """The `[hardware.NAME]` section of the configuration that applies."""
     plugin: str = "vllm"
@@ -118,6 +120,10 @@ class Backend:
             "enable_chunked_prefill": chunked,
             "enable_prefix_caching": setup.mode is Mode.PREFIX,
         }
+
+    def memory_args(self, need: int) -> Mapping[str, Any]:
+        """More arguments, which hold an engine to about `need` bytes on each of its devices."""
+        return {}
 
     def room(self, setup: EngineSetup, prompt_length: int) -> int:
         """The most tokens that can follow a prompt of this length. Below 1, it does not fit."""

@@ -1,25 +1,22 @@
 """Find Spyre cards and share them out, without ever opening one."""
 
 import contextlib
+import functools
 import itertools
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from filelock import FileLock, Timeout
 
-from vllm_spyre_tests import DevicesBusy, UsageError
+from vllm_spyre_tests import UsageError
+from vllm_spyre_tests._backends import locks
 
-LOCKS_VARIABLE = "VLLM_SPYRE_TESTS_LOCKS"
 ROOT_VARIABLE = "VLLM_SPYRE_TESTS_DEVICE_ROOT"
 """A folder to take for `/` when looking for `dev/vfio` and `sys`, so that files can play cards."""
 _SETUP_SCRIPT = "/etc/profile.d/ibm-aiu-setup.sh"
 _DEVICE_HANDLE = Path("anon_inode:[vfio-device]")
-_OURS = "in use by another worker of this run"
-_LETTING_GO = 1.0
 
 
 @dataclass(frozen=True)
@@ -82,59 +79,13 @@ def _holds(process: psutil.Process, card: Card) -> bool:
 
 @contextlib.contextmanager
 def claim(count: int, timeout: float, say: Callable[[str], None]) -> Iterator[Mapping[str, str]]:
-    """Lock `count` cards that nobody has open. A holder is waited for, never signalled.
-
-    Cards are taken all together or not at all, so two runs cannot each wait for the other's. The
-    check for holders also covers the seconds in which an engine of ours is still letting go.
-    """
-    deadline = time.monotonic() + timeout
-    announced = ""
-    while True:
-        with contextlib.ExitStack() as locks:
-            free: list[Card] = []
-            busy: list[str] = []
-            for card in present():
-                if len(free) < count:
-                    if reason := _take(card, locks):
-                        busy.append(f"card {card.index} is {reason}")
-                    else:
-                        free.append(card)
-            if len(free) == count:
-                yield {"SPYRE_DEVICES": ",".join(str(card.index) for card in free)}
-                return
-        state = "; ".join(busy) or f"there are only {len(free)}"
-        if _OURS in state:  # its work is bounded, and takes as long as it takes
-            deadline = time.monotonic() + max(timeout, _LETTING_GO)
-        if time.monotonic() >= deadline:
-            raise DevicesBusy(f"waited {timeout:g} s for {count} card(s): {state}")
-        if state != announced:
-            say(f"waiting for {count} card(s): {state}")
-            announced = state
-        time.sleep(0.2 + os.getpid() % 10 / 50)  # runs that collide do not retry in step
-
-
-def _take(card: Card, locks: contextlib.ExitStack) -> str | None:
-    # Not the temporary folder that TMPDIR names: all users and jobs must meet at the same file.
-    folder = Path(os.environ.get(LOCKS_VARIABLE, "/tmp"))
-    lock = FileLock(folder / f"vllm-spyre-tests-card-{card.device.name}.lock", mode=0o666)
-    run = os.environ.get("PYTEST_XDIST_TESTRUNUID")
-    note = folder / f"vllm-spyre-tests-card-{card.device.name}-{run}.pid"
-    try:
-        lock.acquire(blocking=False)
-    except (Timeout, PermissionError):
-        with contextlib.suppress(OSError, ValueError):
-            if run and psutil.pid_exists(int(note.read_text())):
-                return _OURS
-        return " and ".join(["locked by another run", *(f"open in {h}" for h in holders(card))])
-    if held := holders(card):
-        lock.release()
-        return f"held by {', '.join(held)}"
-    locks.callback(lock.release)
-    if run:
-        with contextlib.suppress(OSError):
-            note.write_text(str(os.getpid()))
-            locks.callback(note.unlink, missing_ok=True)
-    return None
+    """Lock `count` cards that nobody has open, and give the variable that selects them."""
+    devices = [
+        locks.Device(str(card.index), card.device.name, functools.partial(holders, card))
+        for card in present()
+    ]
+    with locks.claim("card", devices, count, timeout, say) as indices:
+        yield {"SPYRE_DEVICES": indices}
 
 
 def _target(descriptor: Path) -> Path | None:

@@ -1,77 +1,137 @@
 """vLLM's platform as installed: its own CPU or GPU backend, or another team's plugin."""
 
+import contextlib
+import importlib.util
 import os
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from packaging.version import Version
 
-from vllm_spyre_tests import Backend, Capability, EngineSetup, Mode, Shapes, installed_version
+from vllm_spyre_tests import (
+    Backend,
+    Capability,
+    Dtype,
+    EngineSetup,
+    Mode,
+    Shapes,
+    UsageError,
+    installed_version,
+)
+from vllm_spyre_tests._backends import locks, platform
 from vllm_spyre_tests._backends.spyre import spyre_plugin
+
+_LITTLE_MEMORY = {"VLLM_CPU_KVCACHE_SPACE": "1"}
+_ANY_CORE = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+"""Otherwise engines that run side by side all bind to the same cores."""
+_TRUE_FLOAT32 = {"TRITON_F32_DEFAULT": "ieee", "NVIDIA_TF32_OVERRIDE": "0"}
+"""Otherwise a GPU's products keep 10 fraction bits."""
+_CPU_WORKER = (
+    "vllm.v1.worker.cpu_worker",
+    "vllm.v1.worker.cpu_model_runner",
+    "vllm.v1.attention.backends.cpu_attn",
+    "vllm.model_executor.models.llama",
+)
+_MOST_MEMORY = 0.9
+_OF_V0 = (Capability.SEEDED_REPLAY, Capability.ENCODER_DECODER)
+_OF_V1 = (
+    Capability.RAW_LOGPROBS,
+    Capability.STRUCTURED_OUTPUT,
+    Capability.QUANTIZED,
+    Capability.PROMPT_LOGPROBS,
+)
 
 
 class Native(Backend):
     """Whatever platform vLLM picks, with vLLM's own scheduler."""
 
-    dtypes = ("float32", "bfloat16")
-    optional_dtypes = ("float16",)
+    dtypes: Sequence[Dtype] = ("float32", "bfloat16", "float16")
 
     def __init__(self) -> None:
-        version = Version(installed_version("vllm") or "0")
-        self._gpus = 0 if version.local == "cpu" else _count_gpus()
-        self.hardware = "gpu" if self._gpus else "cpu"
-        self.forks_engines = not self._gpus
-        # On CPU, 0.9 has BART only in its V0 engine, which needs Intel's extension for chunks.
-        self._v0 = not self._gpus and Version("0.1") < version < Version("0.10")
-        if self._v0:
-            self.modes = (Mode.CONTINUOUS,)
-            self.min_p_last = True
-            self.capabilities = (
-                Capability.SEEDED_REPLAY,
-                Capability.ENCODER_DECODER,
-                Capability.POOLING,
-            )
+        self._why_not: str | None = None
+        self._v0 = False
+        if plugin := spyre_plugin():
+            self._why_not = f"{plugin} replaces vLLM's own platform here"
+        elif not importlib.util.find_spec("vllm"):
+            self._why_not = "vllm is not installed"
         else:
-            self.capabilities = (
-                Capability.RAW_LOGPROBS,
-                Capability.STRUCTURED_OUTPUT,
-                Capability.POOLING,
-                Capability.QUANTIZED,
-            )
+            try:
+                self._fit(platform.active())
+            except UsageError as error:
+                self._why_not = str(error)
+
+    def _fit(self, found: platform.Platform) -> None:
+        self._platform, on_cpu = found, found.hardware == "cpu"
+        self.description = str(found)
+        self.hardware, self.plugin, self.dtypes = found.hardware, found.distribution, found.dtypes
+        self.forks_engines, self.costly_starts = on_cpu, not on_cpu
+        self.accepts_seeds = found.hardware != "tpu"
+        block = min(found.blocks, default=self.shapes.block)
+        self.shapes = Shapes(block=block, chunk=max(2 * block, 64), context=max(8 * block, 512))
+
+        # On CPU, 0.9 has BART only in its V0 engine, which needs Intel's extension for chunks.
+        version = Version(installed_version("vllm") or "0")
+        self._v0 = on_cpu and Version("0.1") < version < Version("0.10")
+        capabilities = [
+            Capability.POOLING,
+            Capability.PREEMPTION,
+            *(_OF_V0 if self._v0 else _OF_V1),
+        ]
+        if self._v0:
+            self.modes, self.min_p_last = (Mode.CONTINUOUS,), True
+        else:
+            self.preload = _CPU_WORKER if on_cpu else ()
+            if found.has_lora:
+                capabilities.append(Capability.LORA)
+            if found.distribution == "vllm":  # a platform has no way to say that it speculates
+                capabilities.append(Capability.SPECULATION)
+        self.capabilities = capabilities
 
     def unavailable(self) -> str | None:
-        if plugin := spyre_plugin():
-            return f"{plugin} replaces vLLM's own platform here"
-        return super().unavailable()
+        return self._why_not
 
     def device_count(self) -> int:
-        return self._gpus or max(2, len(os.sched_getaffinity(0)))
+        if self.hardware == "cpu":
+            return max(2, len(os.sched_getaffinity(0)))  # two ranks can share a core
+        return self._platform.devices
+
+    def import_environment(self) -> Mapping[str, str]:
+        variables = _TRUE_FLOAT32
+        if self.hardware == "cpu":
+            variables = _LITTLE_MEMORY | ({"VLLM_USE_V1": "0"} if self._v0 else _ANY_CORE)
+        return {name: os.environ.get(name, value) for name, value in variables.items()}
 
     def environment(self, setup: EngineSetup) -> Mapping[str, str]:
         return self.import_environment()
 
     def engine_args(self, setup: EngineSetup) -> Mapping[str, Any]:
         arguments = dict(super().engine_args(setup))
-        if not self._gpus:
+        if self.hardware == "cpu":
             arguments["enforce_eager"] = True
         if self._v0:
             arguments["swap_space"] = 0
         return arguments
+
+    def memory_args(self, need: int) -> Mapping[str, Any]:
+        if self.hardware == "cpu" or not self._platform.memory:
+            return {}
+        return {"gpu_memory_utilization": round(min(need / self._platform.memory, _MOST_MEMORY), 3)}
 
     def tight_shapes(self, setup: EngineSetup) -> Mapping[str, Shapes]:
         """Room for one whole context, and hardly more."""
         block = setup.shapes.block
         return {"pool": self.shapes.but(block=block, pool=self.shapes.context // block + 2)}
 
-    def import_environment(self) -> Mapping[str, str]:
-        variables = {"VLLM_USE_V1": "0"} if self._v0 else {}
-        if not self._gpus:
-            variables["VLLM_CPU_KVCACHE_SPACE"] = os.environ.get("VLLM_CPU_KVCACHE_SPACE", "1")
-        return variables
-
-
-def _count_gpus() -> int:
-    count = len(list(Path("/dev").glob("nvidia[0-9]*")))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return count if visible is None else min(count, len(visible.replace(",", " ").split()))
+    @contextlib.contextmanager
+    def claim_devices(
+        self, count: int, timeout: float, say: Callable[[str], None]
+    ) -> Iterator[Mapping[str, str]]:
+        if self.hardware == "cpu":
+            yield {}
+            return
+        variable = self._platform.device_variable
+        visible = os.environ.get(variable, "").replace(",", " ").split()
+        indices = visible or [str(index) for index in range(self._platform.devices)]
+        devices = [locks.Device(index, index.replace("/", "-")) for index in indices]
+        with locks.claim(self.hardware, devices, count, timeout, say) as chosen:
+            yield {variable: chosen}

@@ -90,7 +90,9 @@ def _workers(settings: Settings, targets: list[Target]) -> int:
         folder = locate.on_disk(model.id, model.revision, settings.model_dir)
         if folder and contents.is_whole(folder, weights=True):
             sizes.append(contents.float32_size(folder))
-        elif model.kind is None and model.id not in locate.BUILT_IN:  # not one of the small defaults
+        elif (
+            model.kind is None and model.id not in locate.BUILT_IN
+        ):  # not one of the small defaults
             return 1
     fit = machine.free_memory() // (memory_for(max(sizes)) + 2**30) - 1
     engines = sum(target.smallest and not target.server for target in targets)

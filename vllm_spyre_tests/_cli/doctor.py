@@ -77,6 +77,8 @@ def _backends(settings: Settings, problems: list[str]) -> Iterator[str]:
         chosen, reason = backend in settings.backends, backend.unavailable()
         state = f"{', '.join(backend.modes)}; computes in {', '.join(backend.dtypes)}"
         yield f"{'*' if chosen else ' '} {backend.name}: {f'not available: {reason}' if reason else state}"
+        if backend.description:
+            yield f"    {backend.description}"
         if chosen and reason:
             problems.append(f"{backend.name} cannot run: {reason}")
         elif chosen and backend.hardware == "cpu":  # no device can be set up wrongly

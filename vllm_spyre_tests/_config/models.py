@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from vllm_spyre_tests._config.files import Layer, path_from
 from vllm_spyre_tests._config.schema import Hardware, ModelEntry, ModelSettings
-from vllm_spyre_tests._data.base import Record
+from vllm_spyre_tests._data.adapters import Adapter
+from vllm_spyre_tests._data.base import Record, validate
 from vllm_spyre_tests._data.errors import UsageError, choose
 from vllm_spyre_tests._data.terms import Tolerance
-from vllm_spyre_tests._models import miniature
+from vllm_spyre_tests._models import adapters, miniature
 
 _NEVER_FOLDERS = ("tiny-llama", "tiny-granite")
 """Any other built-in name gives way to a user's folder, which may have had it first."""
@@ -30,6 +32,10 @@ class Model:
             self.origins[key] = f"{layer.origin} {section}"
         if reference := changes.get("reference"):
             changes["reference"] = located(reference, layer)
+        if "adapters" in changes:
+            changes["adapters"] = [
+                str(path_from(name, layer.folder)) for name in changes["adapters"]
+            ]
         self.entry = self.entry.but(**changes)
 
 
@@ -154,6 +160,9 @@ def _edit(
 
 def _check(model: Model) -> None:
     entry = model.entry
+    for folder in entry.adapters:
+        validate(Adapter, {"folder": folder}, model.origins["adapters"])
+    adapters.rank_to_allow([Path(folder) for folder in entry.adapters])
     if entry.reference and entry.tolerance == Tolerance() and not entry.liveness_only:
         raise UsageError(
             f"{model.origins['reference']}: {entry.id} is judged against another model's weights, "

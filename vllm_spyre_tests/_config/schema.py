@@ -37,11 +37,12 @@ class ModelSettings(Record):
     reference: Name | None = None
     trust_remote_code: bool = False
     liveness_only: bool = False
-    tests: Literal["all", "basic", "pressure", "architecture"] = "all"
+    tests: Literal["all", "basic", "brief", "pressure", "architecture"] = "all"
     dtypes: tuple[Dtype, ...] = ()
     precision: Precision | None = None
     tensor_parallel: Annotated[tuple[PositiveInt, ...], _Filled] = (1,)
     executors: Annotated[tuple[Executor, ...], _Filled] = ("mp", "ray")
+    adapters: tuple[Name, ...] = ()
     requires: tuple[Capability, ...] = ()
 
 

@@ -46,7 +46,15 @@ NOT_STARTED: tuple[FindingKind, ...] = ("start", "mode")
 
 UNSUPPORTED = "does not support the architecture"
 """Part of the reason of a test that skips for that."""
-SITUATIONS = ("next_turn_at_edge", "abort_with_blocks_to_come", "seed_in_a_scarce_pool")
+SITUATIONS = (
+    "next_turn_at_edge",
+    "abort_with_blocks_to_come",
+    "seed_in_a_scarce_pool",
+    "seed_in_chunks",
+    "no_adapter_beside_full_slots",
+    "prompt_logprobs_with_adapters",
+    "min_tokens_with_drafts",
+)
 """What `avoid` can name besides a request's fields."""
 
 
@@ -87,7 +95,7 @@ class KnownFailure(Record):
     @classmethod
     def _are_fields(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         others = "logprobs", "ignore_eos", "arrives_at", "aborted_at", "cache_salt", "images"
-        optional = (*SETTINGS, *others, *SITUATIONS)
+        optional = (*SETTINGS, *others, "prompt_logprobs", "adapter", *SITUATIONS)
         for name in names:
             if name not in optional:
                 raise ValueError(f"unknown field {name!r}. {suggest(name, optional)}")

@@ -64,7 +64,9 @@ class Image(Record):
             assert height
             cells = random.randint(0, 192, (height // _CELL + 1, width // _CELL + 1, 3))
             colours = cells.repeat(_CELL, 0).repeat(_CELL, 1)[:height, :width]
-            return PIL.Image.fromarray((colours + random.randint(0, 64, colours.shape)).astype("u1"))
+            return PIL.Image.fromarray(
+                (colours + random.randint(0, 64, colours.shape)).astype("u1")
+            )
         content = base64.b64decode(self.data, validate=True)
         if len(content) > _MOST_BYTES:
             raise ValueError(f"an image file may be at most {_MOST_BYTES // 2**20} MiB")

@@ -33,6 +33,7 @@ class EngineOptions(Record):
     """Start from the backend's shapes in which this runs out."""
     switch: Label | None = None
     """One of the backend's switches."""
+    speculation: Literal["ngram", "draft_model"] | None = None
 
     @field_validator("shapes")
     @classmethod
@@ -45,6 +46,7 @@ class EngineOptions(Record):
 
     @property
     def label(self) -> str:
-        unnamed = self.but(tight=None, switch=None).compact()
+        unnamed = self.but(tight=None, switch=None, speculation=None).compact()
         own = self.name or (f"own_{digest(unnamed)}" if unnamed else "")
-        return "-".join(filter(None, [self.tight and f"tight_{self.tight}", own, self.switch]))
+        parts = [self.tight and f"tight_{self.tight}", self.speculation, own, self.switch]
+        return "-".join(filter(None, parts))

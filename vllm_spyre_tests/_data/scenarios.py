@@ -4,11 +4,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from vllm_spyre_tests._data.adapters import Adapter
 from vllm_spyre_tests._data.base import Record
 from vllm_spyre_tests._data.files import FORMAT
 from vllm_spyre_tests._data.images import MARK, Image
 from vllm_spyre_tests._data.options import EngineOptions
-from vllm_spyre_tests._data.terms import Dtype, Mode
+from vllm_spyre_tests._data.terms import Capability, Dtype, Mode
 
 Tokens = tuple[NonNegativeInt, ...]
 
@@ -56,6 +57,8 @@ class Request(Record):
     """The token ids that the model must see, however the request is sent."""
     max_tokens: PositiveInt = 8
     logprobs: NonNegativeInt | None = 5
+    prompt_logprobs: NonNegativeInt | None = None
+    adapter: Adapter | None = None
     ignore_eos: bool = True
     skip_special_tokens: bool = True
 
@@ -113,6 +116,8 @@ class Request(Record):
         marks = sum(message.get("content", "").count(MARK) for message in self.messages)
         if self.images and marks != len(self.images):
             raise ValueError(f"there are {len(self.images)} images, and {marks} {MARK} in messages")
+        if self.prompt_logprobs is not None and (self.images or self.encoder_prompt):
+            raise ValueError("prompt_logprobs are judged only for a decoder's prompt of text")
         rules = {
             "temperature must be 0, or at least 0.01": self.temperature == 0
             or self.temperature >= 0.01,
@@ -145,6 +150,12 @@ class Request(Record):
     def changes_logits(self) -> bool:
         return self.constraint is not None or any(name in LOGIT_SETTINGS for name in self.settings)
 
+    @property
+    def features(self) -> set[Capability]:
+        """What it asks for that a backend may lack, and must then refuse."""
+        asked = {Capability.PROMPT_LOGPROBS: self.prompt_logprobs, Capability.LORA: self.adapter}
+        return {feature for feature, value in asked.items() if value is not None}
+
     def seed_of(self, sample: int) -> int | None:
         """What seeds this sample's draws. To vLLM, -1 means no seed."""
         return None if self.seed is None or self.seed == -1 else self.seed + sample
@@ -158,6 +169,8 @@ class Request(Record):
     def sampling_params(self) -> dict[str, Any]:
         """Keyword arguments for vLLM's `SamplingParams`, the constraint aside."""
         settings = {k: list(v) if isinstance(v, tuple) else v for k, v in self.settings.items()}
+        if self.prompt_logprobs is not None:
+            settings["prompt_logprobs"] = self.prompt_logprobs
         always = ("max_tokens", "temperature", "logprobs", "ignore_eos", "skip_special_tokens")
         return {name: getattr(self, name) for name in always} | settings
 

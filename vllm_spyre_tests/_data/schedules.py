@@ -49,3 +49,6 @@ class Counts(Record):
     """By finish reason."""
     cache_queries: int = 0
     cache_hits: int = 0
+    preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0

@@ -15,7 +15,13 @@ In float8, what goes into each layer's products and into the KV cache is E4M3.
 """
 Executor = Literal["mp", "ray"]
 Kind = Literal["decoder", "embedding", "scoring", "encoder_decoder"]
-FRACTION_BITS: dict[Precision, int] = {"float32": 23, "float16": 10, "dlfloat16": 9, "bfloat16": 7, "float8": 3}
+FRACTION_BITS: dict[Precision, int] = {
+    "float32": 23,
+    "float16": 10,
+    "dlfloat16": 9,
+    "bfloat16": 7,
+    "float8": 3,
+}
 POOLING_KINDS: tuple[Kind, ...] = ("embedding", "scoring")
 
 
@@ -46,6 +52,11 @@ class Capability(StrEnum):
     POOLING = "pooling"
     ENCODER_DECODER = "encoder_decoder"
     QUANTIZED = "quantized"
+    PROMPT_LOGPROBS = "prompt_logprobs"
+    LORA = "lora"
+    SPECULATION = "speculation"
+    PREEMPTION = "preemption"
+    """When blocks run out, a running request gives up its own, and is computed again later."""
 
 
 _CHUNKED = frozenset({Capability.JOIN_MID_DECODE, Capability.CHUNKED_PREFILL})

@@ -24,6 +24,10 @@ class Output(Record):
     """The rank that came with each logprob. A server gives none."""
     labelled: tuple[tuple[int, float], ...] | None = None
     """The id and logprob that a server gave for each token, apart from its top logprobs."""
+    prompt_logprobs: tuple[dict[int, float], ...] | None = None
+    """One for each token of the prompt. The first token has none, so its table is empty."""
+    drafts: dict[int, int] = {}
+    """By the position of its first token, the length of each draft. A server does not tell."""
     text: str = ""
     finish_reason: str | None = None
     refusal: str | None = None
@@ -110,6 +114,7 @@ class EngineFacts(Record):
     pool: int | None = None
     volume: int | None = None
     max_logprobs: int = 20
+    async_scheduling: bool = False
     tensor_parallel: int = 1
     executor: str = ""
     dtype: str = ""

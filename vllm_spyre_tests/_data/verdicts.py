@@ -64,6 +64,8 @@ class Check(Record):
     """How many tokens it could have failed. For what has no tokens, how many requests."""
     share: float | None = None
     """How much of its limit the worst value took up."""
+    reason: str = ""
+    """Why it cannot tell, if there is more to say than that."""
 
 
 class Trace(Record):

@@ -1,4 +1,4 @@
-"""The variables that keep an engine on loopback, silent and within its cores."""
+"""What a launcher imports, and the variables that it starts with."""
 
 import hashlib
 import os
@@ -6,22 +6,7 @@ import sys
 
 from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._data.files import cache_folder
-
-CONTAINED = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOOPBACK_IP": "127.0.0.1",
-    "MASTER_ADDR": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_NO_USAGE_STATS": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for staying on 127.0.0.1
-    "RAY_ADDRESS": "local",
-    "HF_HUB_OFFLINE": "1",  # models arrive as folders
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "OTEL_SDK_DISABLED": "true",  # transformers 4.53 exports metrics as soon as it is imported
-    "VLLM_API_KEY": "",
-    "TOKENIZERS_PARALLELISM": "false",
-}
+from vllm_spyre_tests._processes.containment import CONTAINED
 
 PRELOAD = (
     "vllm.entrypoints.llm",

@@ -4,10 +4,12 @@ HTTP has no steps. An arrival becomes a short delay, and an abort becomes a clie
 after that many tokens.
 """
 
+import contextlib
 import time
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from threading import Thread
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,6 +17,7 @@ from urllib.parse import urlsplit
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from vllm_spyre_tests._data.adapters import Adapter
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.schedules import Counts
 from vllm_spyre_tests._data.terms import Kind
@@ -44,6 +47,8 @@ class Driver:
             http_client=openai.DefaultHttpxClient(trust_env=not local, follow_redirects=False),
         )
         self._url, self._kind, self._timeout, self._key = url, kind, timeout, key
+        self._adapters: dict[Adapter, str] = {}
+        """The name that the server has each under."""
         self._stragglers = False
         """A request whose client hung up may still be at work."""
 
@@ -66,6 +71,14 @@ class Driver:
             self._stragglers = not metrics.is_idle(self._metrics() or metrics.Reading())
         self._stragglers |= hangs_up
         return transcript.but(counts=before and self._counts_since(before, transcript.outputs))
+
+    def load_adapter(self, adapter: Adapter, folder: Path) -> None:
+        """If the server turns it down, so it does the requests that name it."""
+        if adapter not in self._adapters:
+            name = self._adapters[adapter] = f"adapter-{len(self._adapters) + 1}"
+            body = {"lora_name": name, "lora_path": str(folder)}
+            with contextlib.suppress(openai.APIError):
+                self._client.post("/load_lora_adapter", body=body, cast_to=str)
 
     def close(self) -> None:
         self._client.close()
@@ -132,12 +145,13 @@ class Driver:
 
     def _begin(self, index: int, request: Request) -> Future[list[Output]]:
         future: Future[list[Output]] = Future()
+        refusals = (openai.BadRequestError, *([openai.NotFoundError] if request.adapter else []))
 
         def call() -> None:
             time.sleep(min(request.arrives_at * _SECONDS_PER_STEP, 5))
             try:
                 future.set_result(self._send(index, request))
-            except openai.BadRequestError as error:
+            except refusals as error:
                 refusal = self._describe(error)
                 future.set_result(
                     [Output(request=index, sample=n, refusal=refusal) for n in range(request.n)]
@@ -159,7 +173,8 @@ class Driver:
             return reply.pooled([scored["data"][0]["score"]], scored)
 
         endpoint: Any = client.chat.completions if request.messages else client.completions
-        response = endpoint.create(model=self.model, **payloads.arguments(request))
+        model = self._adapters.get(request.adapter, "adapter") if request.adapter else self.model
+        response = endpoint.create(model=model, **payloads.arguments(request))
         if not payloads.streams(request):
             reply.add(response.to_dict(warnings=False))
             return reply.outputs()

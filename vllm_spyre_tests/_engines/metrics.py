@@ -14,6 +14,9 @@ _TOTALS = {
     "generated_tokens": GENERATED,
     "cache_queries": "vllm:prefix_cache_queries_total",
     "cache_hits": "vllm:prefix_cache_hits_total",
+    "preemptions": "vllm:num_preemptions_total",
+    "drafted_tokens": "vllm:spec_decode_num_draft_tokens_total",
+    "accepted_tokens": "vllm:spec_decode_num_accepted_tokens_total",
 }
 _AT_WORK = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 Reading = Counter[str]

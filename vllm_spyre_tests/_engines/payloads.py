@@ -14,7 +14,8 @@ _ALWAYS = ("top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def streams(request: Request) -> bool:
-    return request.stream or request.aborted_at is not None
+    """vLLM gives a prompt's logprobs only in a whole response."""
+    return request.prompt_logprobs is None and (request.stream or request.aborted_at is not None)
 
 
 def arguments(request: Request) -> dict[str, Any]:
@@ -50,6 +51,7 @@ class _Choice:
     ids: list[int] = field(default_factory=list)
     labelled: list[tuple[int, float]] = field(default_factory=list)
     logprobs: list[dict[int, float]] = field(default_factory=list)
+    prompt_logprobs: tuple[dict[int, float], ...] | None = None
     text: str = ""
     finish_reason: str | None = None
 
@@ -86,6 +88,11 @@ class Reply:
             choice.text += part.get("text") or message.get("content") or ""
             choice.ids += part.get("token_ids") or ()
             choice.finish_reason = part.get("finish_reason") or choice.finish_reason
+            if of_prompt := part.get("prompt_logprobs") or body.get("prompt_logprobs"):
+                choice.prompt_logprobs = tuple(
+                    {int(token): entry["logprob"] for token, entry in (step or {}).items()}
+                    for step in of_prompt
+                )
             logprobs = part.get("logprobs") or {}
             for entry in logprobs.get("content") or ():
                 own = _id(entry["token"]), entry["logprob"]
@@ -114,6 +121,7 @@ class Reply:
                 tokens=tuple(choice.tokens),
                 labelled=tuple(choice.labelled) or None,
                 logprobs=tuple(choice.logprobs) or None,
+                prompt_logprobs=choice.prompt_logprobs,
                 text=choice.text,
                 finish_reason=choice.finish_reason,
                 usage=None if hung_up else self._usage,

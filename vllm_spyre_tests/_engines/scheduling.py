@@ -1,6 +1,7 @@
 """Reads vLLM's scheduler, in either of its engines. Nothing that it computes is changed."""
 
 import contextlib
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ class Work:
     tokens: int
     length: int
     decodes: bool
+    drafted: int = 0
+    """How many of its tokens are a draft."""
 
 
 class Scheduling:
@@ -23,12 +26,17 @@ class Scheduling:
     def __init__(self, engine: Any) -> None:
         self._work: list[Work] = []
         self._reported_hits = 0
+        self.step = 0
+        """The caller's number for the step that is being scheduled."""
+        self._in_flight: deque[int] = deque()
+        self._settled: int | None = None
         self._core = getattr(getattr(engine, "engine_core", None), "engine_core", None)
         self._v0 = None if self._core else next(iter(getattr(engine, "scheduler", ())), None)
         self.readable = bool(self._core or self._v0)
         if self._core:
             _overhear(self._core.scheduler, "schedule", self._scheduled)
             _overhear(self._core.scheduler, "make_stats", self._reported)
+            _overhear(self._core.scheduler, "update_from_output", self._came_back)
         elif self._v0:
             _overhear(self._v0, "schedule", self._scheduled_in_v0)
 
@@ -44,6 +52,16 @@ class Scheduling:
         """What has been scheduled since the last call."""
         work, self._work = self._work, []
         return work
+
+    def take_settled(self) -> int:
+        """The step whose results have just come. Under async scheduling it is an earlier one."""
+        settled, self._settled = self._settled, None
+        return self.step if settled is None else settled
+
+    @property
+    def in_flight(self) -> bool:
+        """Whether a step has been scheduled, and its results have not come."""
+        return bool(self._in_flight)
 
     def request_names(self) -> list[str] | None:
         """The internal id of each request that it holds, where that can be read."""
@@ -73,13 +91,23 @@ class Scheduling:
         return [(pool.num_gpu_blocks, pool.get_num_free_blocks()) for pool in reversed(pools)]
 
     def _scheduled(self, output: Any) -> None:
+        self._in_flight.append(self.step)
         for name, tokens in output.num_scheduled_tokens.items():
             request = self.parts["scheduler"].requests[name]
-            caught_up = request.num_computed_tokens - tokens >= request.num_tokens - 1
-            decodes = request.num_output_tokens > 0 and caught_up
-            self._work.append(
-                Work(name=name, tokens=tokens, length=request.num_tokens, decodes=decodes)
+            start = request.num_computed_tokens - tokens
+            awaited = getattr(request, "num_output_placeholders", 0)
+            begun = request.num_output_tokens or (awaited and start >= request.num_prompt_tokens)
+            work = Work(
+                name=name,
+                tokens=tokens,
+                length=request.num_tokens,
+                decodes=bool(begun) and start >= request.num_tokens - 1,
+                drafted=len(output.scheduled_spec_decode_tokens.get(name, ())),
             )
+            self._work.append(work)
+
+    def _came_back(self, _: Any) -> None:
+        self._settled = self._in_flight.popleft()
 
     def _scheduled_in_v0(self, result: Any) -> None:
         for scheduled in result[1].scheduled_seq_groups:

@@ -7,6 +7,7 @@ import shlex
 import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from vllm_spyre_tests._data.scenarios import Request
@@ -15,6 +16,7 @@ from vllm_spyre_tests._data.transcripts import Breakdown, EngineFacts, Transcrip
 from vllm_spyre_tests._engines.base import Launch, StartFailed
 from vllm_spyre_tests._engines.http import Driver
 from vllm_spyre_tests._engines.logs import with_cause
+from vllm_spyre_tests._models import adapters
 from vllm_spyre_tests._processes.children import Child, ChildEnded
 
 _MAIN = "vllm_spyre_tests._engines.server_child:main"
@@ -50,7 +52,7 @@ class OwnServer:
     """The handle on a child that runs `vllm serve`."""
 
     def __init__(self, launch: Launch) -> None:
-        self._compilations = launch.compilations
+        self._compilations, self._model = launch.compilations, Path(launch.arguments["model"])
         for attempts_left in reversed(range(_PORT_ATTEMPTS)):
             try:
                 self._start(launch, _free_port())
@@ -65,6 +67,8 @@ class OwnServer:
         arguments |= {"host": "127.0.0.1", "port": port, "served_model_name": _SERVED_NAME}
         command = ["vllm", "serve", model, *_flags(arguments)]
         environment = {**launch.environment, "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+        if arguments.get("enable_lora"):
+            environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         preload = _PRELOAD if launch.forks else ()
         self._child = Child(launch.launcher, _MAIN, environment, launch.grace, preload)
         self._child.send({"command": command, **launch.preparations})
@@ -87,6 +91,8 @@ class OwnServer:
 
     def run(self, requests: Sequence[Request]) -> Transcript:
         start = self._child.log_size()
+        for adapter in filter(None, (request.adapter for request in requests)):
+            self._driver.load_adapter(adapter, adapters.folder_of(adapter, self._model))
         transcript = self._driver.run(requests)
         if (breakdown := transcript.breakdown) and breakdown.kind == "crash":
             ending = self._child.ending(wait=1)

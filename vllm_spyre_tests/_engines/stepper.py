@@ -12,9 +12,10 @@ from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.schedules import EngineStep
 from vllm_spyre_tests._data.transcripts import Output
 from vllm_spyre_tests._engines import vllm_api
-from vllm_spyre_tests._engines.scheduling import Scheduling
+from vllm_spyre_tests._engines.scheduling import Scheduling, Work
 
 _IDLE_STEPS, _IDLE_SECONDS, _BACKGROUND_SECONDS = 500, 1.0, 120.0
+_DEEPEST_QUEUE = 4
 _ID = re.compile(r"kit\d+x")
 _serial = itertools.count()
 _salts: set[str | None] = {None}
@@ -50,6 +51,8 @@ class _Flight:
     """The scheduler's count, which feeds the metrics. It stands in where outputs tell nothing."""
     new_salt: bool = False
     prefill_steps: list[int] = field(default_factory=list)
+    drafts: dict[int, int] = field(default_factory=dict)
+    """By step, the length of each."""
     samples: dict[int, _Sample] = field(default_factory=dict)
 
     @property
@@ -57,18 +60,28 @@ class _Flight:
         ended = self.aborted is not None or self.refusal or self.error
         return self.arrived is not None and not (ended or (self.result and self.result.finished))
 
+    def note_prefill(self, step: int, hits: int) -> None:
+        """Only the steps up to its first token count."""
+        if not self.samples and step not in self.prefill_steps:
+            self.prefill_steps.append(step)
+            self.counted_hits = max(self.counted_hits, hits)
+
     def output(self, sample: int) -> Output:
         seen = self.samples.get(sample, _Sample())
         fields: dict[str, Any] = {}
         if completion := seen.completion:
-            steps = completion.logprobs
+            steps, of_prompt = completion.logprobs, self.result.prompt_logprobs or None
             fields = {
                 "tokens": completion.token_ids,
                 "text": completion.text,
                 "finish_reason": completion.finish_reason,
-                "logprobs": steps and [{t: v.logprob for t, v in step.items()} for step in steps],
+                "logprobs": steps and [_values(step) for step in steps],
                 "ranks": steps and [{t: v.rank or 0 for t, v in step.items()} for step in steps],
                 "prompt": self.result.prompt_token_ids,
+                "prompt_logprobs": of_prompt and [_values(step) for step in of_prompt],
+                "drafts": {
+                    seen.steps.index(s): n for s, n in self.drafts.items() if s in seen.steps
+                },
                 "encoder_prompt": self.result.encoder_prompt_token_ids,
             }
         return Output(
@@ -84,6 +97,10 @@ class _Flight:
             new_salt=self.new_salt,
             **fields,
         )
+
+
+def _values(logprobs: Any) -> dict[int, float]:
+    return {token: entry.logprob for token, entry in (logprobs or {}).items()}
 
 
 class Stepper:
@@ -115,6 +132,10 @@ class Stepper:
             raise Stalled("every request has ended, and the engine still has unfinished work")
         # As a server does. It is in the next step that workers hear of the last requests' end.
         self._engine.step()
+        for _ in range(_DEEPEST_QUEUE):
+            if self._scheduling.in_flight:
+                self._engine.step()
+        self._scheduling.take_settled()
 
     def blocks_in_use(self) -> list[int]:
         """For each pool, beyond those that were in use at the start."""
@@ -169,7 +190,9 @@ class Stepper:
         _salts.add(flight.request.cache_salt)
         try:
             params = vllm_api.sampling_params(flight.request)
-            self._engine.add_request(flight.id, vllm_api.prompt(flight.request, self._llm), params)
+            prompt = vllm_api.prompt(flight.request, self._llm)
+            adapter = vllm_api.adapter(flight.request, self._llm)
+            self._engine.add_request(flight.id, prompt, params, **adapter)
         except vllm_api.refusals() as error:
             flight.refusal = f"{type(error).__name__}: {error}"
         except Exception as error:
@@ -180,30 +203,35 @@ class Stepper:
         """Take one step, and say whether any request got further."""
         live = [flight for flight in self._flights.values() if flight.live]
         hits = self._scheduling.cache_hits()
+        self._scheduling.step = self._step
         results = self._engine.step()
         hits = self._scheduling.cache_hits() - hits
+        scheduled = ((self._flight(work.name), work) for work in self._scheduling.take_work())
+        ran = [(flight, work) for flight, work in scheduled if flight]
         if self._scheduling.readable:
-            self._note_step(live)
-        moved: dict[str, _Flight] = {}
-        prefilling = {flight.id for flight in self._flights.values() if not flight.samples}
+            self._note_step(live, [(flight.index, work) for flight, work in ran])
+        for flight, work in ran:
+            if work.drafted:
+                flight.drafts[self._step] = work.drafted
+
+        moved = False
+        decoding = {flight.id for flight, work in ran if work.decodes}
         for name, computed in self._scheduling.computed_tokens().items():
             if (flight := self._flight(name)) and computed > flight.computed:
-                flight.computed = computed
-                moved[flight.id] = flight
+                flight.computed, moved = computed, True
+                if flight.id not in decoding:
+                    flight.note_prefill(self._step, hits)
+        settled = self._scheduling.take_settled()
         for result in results:
-            if (flight := self._flight(result.request_id)) and self._record(flight, result):
-                moved[flight.id] = flight
-        for flight in moved.values():
-            if flight.id in prefilling:
-                flight.prefill_steps.append(self._step)
-                flight.counted_hits = max(flight.counted_hits, hits)
+            if flight := self._flight(result.request_id):
+                if any(out.token_ids or out.finish_reason for out in result.outputs):
+                    flight.note_prefill(settled, hits)
+                moved |= self._record(flight, result, settled)
         self._step += 1
         self._beat()
-        return bool(moved)
+        return moved
 
-    def _note_step(self, live: list[_Flight]) -> None:
-        scheduled = ((self._flight(work.name), work) for work in self._scheduling.take_work())
-        ran = [(flight.index, work) for flight, work in scheduled if flight]
+    def _note_step(self, live: list[_Flight], ran: list[tuple[int, Work]]) -> None:
         ran.sort(key=lambda entry: entry[0])
         computed = self._scheduling.computed_tokens()
         cached = {f.index for name, n in computed.items() if n and (f := self._flight(name))}
@@ -224,7 +252,7 @@ class Stepper:
         ):  # one idle step stands for a run of them
             self.steps.append(step)
 
-    def _record(self, flight: _Flight, result: Any) -> bool:
+    def _record(self, flight: _Flight, result: Any, step: int) -> bool:
         flight.result = result
         flight.cached = max(flight.cached, result.num_cached_tokens or 0)
         grew = False
@@ -233,7 +261,7 @@ class Stepper:
                 sample = flight.samples.setdefault(completion.index, _Sample())
                 new = len(completion.token_ids) - len(sample.steps)
                 sample.completion = completion
-                sample.steps += [self._step] * new
+                sample.steps += [step] * new
                 grew |= new > 0
         if any(len(s.steps) > flight.request.max_tokens + 100 for s in flight.samples.values()):
             raise Stalled(f"request {flight.index} runs on far past its max_tokens")

@@ -1,4 +1,4 @@
-"""The one adapter over vLLM's versions, from 0.9 to 0.28. It runs in the engine's process."""
+"""The one adapter over vLLM's versions, from 0.9 to 0.32. It runs in the engine's process."""
 
 import contextlib
 import functools
@@ -11,14 +11,18 @@ from typing import Any
 from vllm_spyre_tests._data.images import with_images
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.transcripts import EngineFacts
+from vllm_spyre_tests._models import adapters
 
 _stores: list[Any] = []
+_adapter_numbers: dict[Path, int] = {}
 
 
 def prepare(order: dict[str, Any]) -> None:
     """What a process does before it starts its engine. `order` has `Launch.preparations`."""
     if order["rendezvous"]:
         host_rendezvous()
+    if order["forks"]:
+        _keep_forking()
     if order["forks_with_images"]:
         _prepare_for_images()
 
@@ -32,6 +36,14 @@ def host_rendezvous() -> None:
     options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
     _stores.append(TCPStore("127.0.0.1", port, **options))
     os.environ |= {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+
+
+def _keep_forking() -> None:
+    """vLLM's CPU platform sets this variable to spawn, and each worker would import vLLM anew."""
+    from vllm import envs
+
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+    envs.environment_variables["VLLM_WORKER_MULTIPROC_METHOD"] = lambda: "fork"
 
 
 def _prepare_for_images() -> None:
@@ -59,6 +71,7 @@ def facts(config: Any) -> EngineFacts:
         context=config.model_config.max_model_len,
         block=config.cache_config.block_size or 0,
         max_logprobs=config.model_config.max_logprobs,
+        async_scheduling=bool(getattr(scheduling, "async_scheduling", False)),
         tensor_parallel=config.parallel_config.tensor_parallel_size,
         executor=_name(config.parallel_config.distributed_executor_backend or ""),
         dtype=str(config.model_config.dtype).removeprefix("torch."),
@@ -99,7 +112,9 @@ def _unsalted_prompt(request: Request, llm: Any) -> Any:
     if request.images:
         config = llm.llm_engine.model_config
         text = _processor(config.model, config.trust_remote_code).apply_chat_template(
-            with_images(request.messages, request.images), tokenize=False, add_generation_prompt=True
+            with_images(request.messages, request.images),
+            tokenize=False,
+            add_generation_prompt=True,
         )
         return {
             "prompt_token_ids": llm.get_tokenizer().encode(text, add_special_tokens=False),
@@ -126,6 +141,17 @@ def _processor(folder: str, trust_remote_code: bool) -> Any:
     from transformers import AutoProcessor
 
     return AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def adapter(request: Request, llm: Any) -> dict[str, Any]:
+    """What `add_request` takes for the request's adapter."""
+    if not request.adapter:
+        return {}
+    from vllm.lora.request import LoRARequest
+
+    folder = adapters.folder_of(request.adapter, Path(llm.llm_engine.model_config.model))
+    number = _adapter_numbers.setdefault(folder, len(_adapter_numbers) + 1)
+    return {"lora_request": LoRARequest(f"adapter-{number}", number, str(folder))}
 
 
 def sampling_params(request: Request) -> Any:

@@ -1,11 +1,12 @@
 """The engines that one search covers, and each one's share of the time."""
 
 import random
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from vllm_spyre_tests._data.options import EngineOptions
-from vllm_spyre_tests._data.terms import Mode
+from vllm_spyre_tests._data.terms import Capability, Mode
 from vllm_spyre_tests._engines.base import StartFailed
 from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.targets import Target
@@ -21,7 +22,7 @@ def engines_to_search(host: EngineHost, planned: Target, seed: int) -> list[tupl
         return [(planned, 1.0)]
     draw = random.Random(f"{seed} {planned.id}")
     tight = [*planned.backend.tight_shapes(planned.setup), None, None, None][:_DRAWN]
-    wishes = (_options(planned, kind, draw) for kind in tight)
+    wishes = [*(_options(planned, kind, draw) for kind in tight), *_with_features(planned, draw)]
     drawn = (host.own_engines.with_options(planned, wish) for wish in wishes)
     others = [target for target in dict.fromkeys(drawn) if not target.skip_reason]
     return [(planned, 0.5 if others else 1.0), *((target, 0.5 / len(others)) for target in others)]
@@ -37,6 +38,16 @@ def _options(planned: Target, tight: str | None, draw: random.Random) -> EngineO
     return EngineOptions.model_validate(
         {"name": name, "tight": tight, "switch": switch, "shapes": shapes}
     )
+
+
+def _with_features(planned: Target, draw: random.Random) -> Iterator[EngineOptions]:
+    if Capability.LORA in planned.capabilities:
+        slots = draw.choice([1, 2, 8])
+        arguments = {"enable_lora": True, "max_loras": slots}
+        yield EngineOptions(name=f"lora{slots}", engine_args=arguments)
+    if Capability.SPECULATION in planned.capabilities:
+        yield EngineOptions(speculation="ngram")
+        yield EngineOptions(speculation="draft_model")
 
 
 def _within_its_context(host: EngineHost, target: Target) -> Target:

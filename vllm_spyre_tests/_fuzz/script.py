@@ -4,22 +4,21 @@ import pprint
 from pathlib import Path
 from typing import Any
 
+from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.verdicts import Judgement
-from vllm_spyre_tests._engines.environment import CONTAINED
 from vllm_spyre_tests._judge.transcript import Judge
+from vllm_spyre_tests._models import adapters
+from vllm_spyre_tests._processes.containment import CONTAINED
+from vllm_spyre_tests._runs.arguments import engine_arguments
 from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.targets import Target
 
 
 def plain_script(host: EngineHost, target: Target, failure: Judgement, judge: Judge) -> str:
-    model, arguments = target.model, target.engine_args
-    is_here = host.folder(target).parent.name != "snapshots"
-    arguments["model"] = str(host.folder(target)) if is_here else model.id
-    arguments |= {
-        key: getattr(model, key) for key in ("revision", "trust_remote_code") if getattr(model, key)
-    }
-    if target.setup.tensor_parallel > 1:
-        arguments["tensor_parallel_size"] = target.setup.tensor_parallel
+    model, folder = target.model, host.folder(target)
+    arguments = engine_arguments(target, folder)
+    if folder.parent.name == "snapshots":
+        arguments |= {"model": model.id, "revision": model.revision}
     environment = {
         name: value for name, value in CONTAINED.items() if not name.startswith(("HF_", "RAY_"))
     }
@@ -31,6 +30,7 @@ def plain_script(host: EngineHost, target: Target, failure: Judgement, judge: Ju
         "REQUESTS": [
             request.model_dump(include={"phase", "arrives_at", "aborted_at", "cache_salt"})
             | {"prompt": list(request.prompt), "params": request.sampling_params()}
+            | {"adapter": request.adapter and str(adapters.folder_of(request.adapter, folder))}
             for request in failure.transcript.requests
         ],
         "WRONG": _wrong(failure, judge),
@@ -48,19 +48,26 @@ def plain_script(host: EngineHost, target: Target, failure: Judgement, judge: Ju
 def _wrong(failure: Judgement, judge: Judge) -> dict[str, Any] | None:
     """What the script looks for: Hugging Face's values at the first wrong token, or a wrong output."""
     first = failure.findings[0]
+    limit = judge.limits.logprob or 4 * (judge.limits.probability or 0)
     for output in failure.transcript.outputs:
         if (output.request, output.sample) == (first.request, first.sample):
             wrong: dict[str, Any] = {"request": output.request, "sample": output.sample}
+            request = failure.transcript.requests[output.request]
+            if first.position is None and first.kind == "logprob" and output.prompt_logprobs:
+                start = Request(request.prompt[:1], adapter=request.adapter)
+                read = output.but(tokens=request.prompt[1:], logprobs=output.prompt_logprobs[1:])
+                steps = zip(read.tokens, judge.expected(start, read).tokens, strict=True)
+                own = [right.logprobs[token] for token, right in steps]
+                return wrong | {"prompt_logprobs": own, "limit": limit}
             if first.position is None:
                 return wrong | {
                     "bad_output": [list(output.tokens), output.text, output.finish_reason]
                 }
-            request = failure.transcript.requests[output.request]
             expected = judge.expected(request, output).tokens[first.position]
             return wrong | {
                 "after": list(output.tokens[: first.position]),
                 "bad_token": output.tokens[first.position] if first.kind == "token" else None,
                 "reference_logprobs": expected.logprobs if first.kind == "logprob" else {},
-                "limit": judge.limits.logprob or 4 * (judge.limits.probability or 0),
+                "limit": limit,
             }
     return None

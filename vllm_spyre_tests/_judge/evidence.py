@@ -58,6 +58,8 @@ class Evidence:
     limits: Limits
     vocabulary: Vocabulary
     answers: Sequence[Answer]
+    prompts: Sequence[Answer] = ()
+    """Each prompt that came with logprobs, as the answer to its own first token."""
     decode: Callable[[Sequence[int]], str]
 
     def explain(self, answer: Answer, step: Step, pick: int) -> str:
@@ -83,6 +85,8 @@ class Result:
     findings: list[Finding] = field(default_factory=list)
     shares: dict[tuple[int, int] | None, float] = field(default_factory=dict)
     """How much of a limit each output took up, by request and sample. None is all together."""
+    reason: str = ""
+    """Why it cannot tell, if there is more to say than that."""
 
     def fail(
         self, output: Output, kind: FindingKind, text: str, position: int | None = None

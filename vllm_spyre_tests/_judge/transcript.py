@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from vllm_spyre_tests._data.cases import Criteria, Weights
@@ -27,6 +28,10 @@ _CALIBRATION_PASSES = 2
 _UNREPORTED = 1.5
 """The bound on a logprob that was not reported, over the limit on a token's root mean square."""
 _REMEMBERED = 64
+_NOISY_CHECKS = {"arithmetic", "top", "vector", "pick", "draws", "labels"}
+
+_Outputs = set[tuple[int, int] | None]
+"""By request and sample. None stands for all of them."""
 
 
 class Numbers(Protocol):
@@ -87,23 +92,30 @@ class Judge:
         if transcript.breakdown:
             finding = Finding(kind=transcript.breakdown.kind, message=transcript.breakdown.cause)
             return Judgement(transcript=transcript, findings=(finding,))
-        evidence = self._evidence(transcript, self._answers(transcript, self.limits, passes=0))
+        answers = self._answers(transcript, self.limits)
+        evidence = replace(self._evidence(transcript, answers), prompts=self._prompts(answers))
         results = _ask_every_check(evidence)
-
         # So far every token counts as a typical one, which is the strictest that it can be judged.
         for share, passes in self._closer_looks():
-            unclear = _unclear(results, share)
-            if not unclear:
+            of_answers = _unclear(results, _NOISY_CHECKS, share)
+            of_prompts = _unclear(results, {"prompt_logprobs"}, share)
+            if not (of_answers or of_prompts):
                 break
-            answers = [
-                self._answer(a.request, a.output, a.expected, self.limits, passes)
-                if a.expected and {(a.output.request, a.output.sample), None} & unclear
-                else a
-                for a in evidence.answers
-            ]
-            evidence = self._evidence(transcript, answers)
+            evidence = replace(
+                evidence,
+                answers=self._looked_at(evidence.answers, of_answers, passes),
+                prompts=self._looked_at(evidence.prompts, of_prompts, passes),
+            )
             results = _ask_every_check(evidence)
         return _summed_up(evidence, results)
+
+    def _looked_at(self, answers: Sequence[Answer], unclear: _Outputs, passes: int) -> list[Answer]:
+        return [
+            self._answer(a.request, a.output, a.expected, self.limits, passes)
+            if a.expected and {(a.output.request, a.output.sample), None} & unclear
+            else a
+            for a in answers
+        ]
 
     def _closer_looks(self) -> Sequence[tuple[float, int]]:
         if not self.limits.relative:
@@ -117,7 +129,7 @@ class Judge:
         """
         if not (self._calibration and is_calibrated(self._criteria, self._reference.weights.kind)):
             return None
-        answers = self._answers(self._calibration, Limits(), passes=0)
+        answers = self._answers(self._calibration, Limits())
         paths = ([a for a in answers if bool(a.request.images) == has] for has in (False, True))
         return max((r for path in paths if (r := self._ratio_of(path)) is not None), default=None)
 
@@ -142,7 +154,7 @@ class Judge:
 
     def _query(self, request: Request, output: Output) -> Query:
         return Query(
-            request=request.without(*_TIMING),
+            request=request.without(*_TIMING, "prompt_logprobs"),
             sample=output.sample,
             tokens=output.tokens,
             reported=tuple(tuple(sorted(step)) for step in output.logprobs or ()),
@@ -159,14 +171,37 @@ class Judge:
             decode=self._reference.decode,
         )
 
-    def _answers(self, transcript: Transcript, limits: Limits, passes: int) -> list[Answer]:
-        fit = shape.fit_to_compare(transcript, self._reference.vocabulary)
+    def _answers(self, transcript: Transcript, limits: Limits) -> list[Answer]:
+        fit = shape.fit_to_compare(transcript, self._reference.vocabulary, self._criteria)
         if self._criteria.liveness_only:
             return [Answer(request=request, output=output) for request, output in fit]
-        numbers = self._reference.expect([self._query(*pair) for pair in fit])
+        return self._compared([(self._as_served(r, output), output) for r, output in fit], limits)
+
+    def _prompts(self, answers: Sequence[Answer]) -> list[Answer]:
+        pairs = []
+        for answer in answers:
+            asked, output = answer.request, answer.output
+            if answer.expected and output.prompt_logprobs and len(asked.prompt) > 1:
+                start = Request(
+                    asked.prompt[:1], logprobs=asked.prompt_logprobs, adapter=asked.adapter
+                )
+                rest = output.but(tokens=asked.prompt[1:], logprobs=output.prompt_logprobs[1:])
+                pairs.append((start, rest))
+        return self._compared(pairs, self.limits)
+
+    def _as_served(self, request: Request, output: Output) -> Request:
+        """Without its adapter, if the backend declares no LoRA and gave the base model's logprobs."""
+        if not request.adapter or Capability.LORA in self._criteria.capabilities:
+            return request
+        (base,) = self._compared([(request.without("adapter"), output)], self.limits)
+        near = [errors.largest(base, step) <= step.bound for step in base.steps if step.reported]
+        return base.request if 2 * sum(near) > len(near) else request
+
+    def _compared(self, pairs: Sequence[tuple[Request, Output]], limits: Limits) -> list[Answer]:
+        numbers = self._reference.expect([self._query(*pair) for pair in pairs])
         return [
-            self._answer(request, output, expected, limits, passes)
-            for (request, output), expected in zip(fit, numbers, strict=True)
+            self._answer(request, output, expected, limits, passes=0)
+            for (request, output), expected in zip(pairs, numbers, strict=True)
         ]
 
     def _answer(
@@ -209,10 +244,10 @@ def _ask_every_check(evidence: Evidence) -> dict[str, Result]:
     return {name: result for name, result in results.items() if result}
 
 
-def _unclear(results: dict[str, Result], clear: float) -> set[tuple[int, int] | None]:
-    """The outputs whose own noise could change a result. None stands for all of them."""
-    unclear: set[tuple[int, int] | None] = set()
-    for name in results.keys() & {"arithmetic", "top", "vector", "pick", "draws", "labels"}:
+def _unclear(results: dict[str, Result], checks: set[str], clear: float) -> _Outputs:
+    """The outputs whose own noise could change the result of one of these checks."""
+    unclear: _Outputs = set()
+    for name in results.keys() & checks:
         result = results[name]
         unclear |= {key for key, share in result.shares.items() if share > clear}
         unclear |= {None if f.request is None else (f.request, f.sample) for f in result.findings}
@@ -233,7 +268,9 @@ def _summed_up(evidence: Evidence, results: dict[str, Result]) -> Judgement:
         transcript=evidence.transcript,
         checks=tuple(_named(name, result) for name, result in results.items()),
         findings=tuple(sorted((f for r in results.values() for f in r.findings), key=when)),
-        tokens_checked=sum(len(a.output.tokens or a.request.prompt) for a in compared),
+        tokens_checked=sum(
+            len(a.output.tokens or a.request.prompt) for a in (*compared, *evidence.prompts)
+        ),
         traces=tuple(_trace(evidence, answer) for answer in compared),
     )
 
@@ -244,7 +281,7 @@ def _named(name: str, result: Result) -> Check:
         return Check(name=name, answer="fails", tokens=result.tokens, share=share)
     if result.tokens:
         return Check(name=name, answer="holds", tokens=result.tokens, share=share)
-    return Check(name=name, answer="cannot tell")
+    return Check(name=name, answer="cannot tell", reason=result.reason)
 
 
 def _trace(evidence: Evidence, answer: Answer) -> Trace:

@@ -114,17 +114,39 @@ def is_whole(folder: Path, weights: bool) -> bool:
     return bool(present)
 
 
+def _shapes_in(path: Path) -> dict[str, tuple[int, ...]] | None:
+    """None if the file is not safetensors."""
+    try:
+        with path.open("rb") as file:
+            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 2**26)))
+    except ValueError:
+        return None
+    return {name: tuple(tensor["shape"]) for name, tensor in header.items() if "shape" in tensor}
+
+
+def tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    files = (_shapes_in(path) or {} for path in _weight_files(folder))
+    return {name: shape for shapes in files for name, shape in shapes.items()}
+
+
 def float32_size(folder: Path) -> int:
     """The bytes that the weights take in float32."""
     total = 0
     for path in _weight_files(folder):
-        try:
-            with path.open("rb") as file:
-                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 2**26)))
-            total += 4 * sum(math.prod(t["shape"]) for t in header.values() if "shape" in t)
-        except ValueError:  # not safetensors
-            total += 2 * path.stat().st_size
+        shapes = _shapes_in(path)
+        total += 4 * sum(map(math.prod, shapes.values())) if shapes else 2 * path.stat().st_size
     return total
+
+
+def float32_cache_size(folder: Path, tokens: int) -> int:
+    """The bytes of their keys and values, or more."""
+    settings = config(folder)
+    settings |= settings.get("text_config") or {}
+    layers = settings.get("num_hidden_layers") or settings.get("n_layer") or 0
+    width = settings.get("hidden_size") or settings.get("n_embd") or 0
+    if settings.get("head_dim") and settings.get("num_key_value_heads"):
+        width = settings["head_dim"] * settings["num_key_value_heads"]
+    return int(2 * 4 * layers * width * tokens)
 
 
 def defining_files(folder: Path) -> list[Path]:

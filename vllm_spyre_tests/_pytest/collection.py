@@ -43,8 +43,10 @@ MARKERS = {
     "e2e": "runs a real engine",
     "sampling": "per-request sampling settings",
     "server": "goes through the OpenAI server",
+    "lora": "requests with LoRA adapters",
+    "speculative": "speculative decoding",
     "pressure": "a scarce pool, a limit that binds, many slots or a long context",
-    ENGINE_MARKER: "an engine of the test's own: env, engine_args, shapes, tight, switches, name",
+    ENGINE_MARKER: "a test's own engine: env, engine_args, shapes, tight, switches, speculation, name",
     "vllm_pooling": "a test for both embedding and scoring models",
     "vllm_requires": "the capabilities that a test needs; use vllm_spyre_tests.requires",
     PROMPTS_MARKER: "runs for each batch of the user's prompts, which it takes as `own_prompts`",
@@ -68,6 +70,13 @@ def _is_in_its_tier(target: Target, marks: set[str]) -> bool:
             return False
         return bool(marks & {"architecture", "multimodal"})
     return target.model.tests != "pressure" or "pressure" in marks
+
+
+def _is_dear(engine: Target, planned: Target) -> bool:
+    """Whether a start of its own costs more than a test's engine is likely to show."""
+    if engine is planned:
+        return False
+    return planned.backend.costly_starts or bool(engine.features and not planned.last_mode)
 
 
 class Collection:
@@ -104,9 +113,13 @@ class Collection:
                 names = set(target.marks)
                 if target.model.tests == "basic" and not ("basic" in own or users_input):
                     names.add("slow")
-                rationed = target.backend.costly_starts and test.path.is_relative_to(SUITE)
+                repeats = target.model.tests == "brief" and not (
+                    own & {"architecture", "multimodal"} or users_input
+                )
                 for engine in engines_for(self._run, test, target):
-                    marks = sorted(names | {"slow"} if rationed and engine is not target else names)
+                    dear = repeats or _is_dear(engine, target)
+                    rationed = dear and test.path.is_relative_to(SUITE)
+                    marks = sorted(names | {"slow"} if rationed else names)
                     yield pytest.param(engine, id=engine.id, marks=[*map(self._mark, marks)])
 
     def _mark(self, name: str) -> pytest.MarkDecorator:

@@ -89,6 +89,8 @@ def _problem(
             problems = [str(error)]
         if request.images and not target.setup.multimodal:
             problems = ["it has images, and the model takes none"]
+        if request.adapter and Capability.LORA not in target.features:
+            problems.append("it has an adapter, and engine.engine_args has no enable_lora")
         if request.constraint:
             problems += _constraint_problems(request.constraint)
         if sizes and not target.url:  # a running server's sizes are not known

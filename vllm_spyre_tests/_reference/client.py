@@ -21,7 +21,7 @@ from vllm_spyre_tests._processes.wire import Wire
 from vllm_spyre_tests._reference.cache import Cache
 
 SERVICE = "vllm_spyre_tests._reference.service"
-LIBRARIES = ("torch", "transformers", "tokenizers", "sentence-transformers", "numpy")
+LIBRARIES = ("torch", "transformers", "tokenizers", "sentence-transformers", "peft", "numpy")
 _PATIENCE = 3600
 _NEEDS_WEIGHTS = ("rounding", "typical_rounding", "greedy")
 
@@ -100,7 +100,8 @@ class Reference:
 
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
         request = query.request
-        inputs = {name: getattr(request, name) for name in ("encoder_prompt", "text", "text_pair")}
+        names = ("encoder_prompt", "text", "text_pair", "adapter")
+        inputs = {name: getattr(request, name) for name in names}
         if request.images:
             inputs |= {"messages": request.messages, "images": request.images}
         read = (*query.tokens[:-1], 0)  # the model never sees the last token

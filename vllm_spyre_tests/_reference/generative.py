@@ -14,6 +14,7 @@ from vllm_spyre_tests._data.expected import TOP, Expected, Query, Rounding
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Precision
 from vllm_spyre_tests._data.transcripts import Output
+from vllm_spyre_tests._reference.adapting import adapted
 from vllm_spyre_tests._reference.loading import load
 from vllm_spyre_tests._reference.rounding import rounding_at_random
 from vllm_spyre_tests._reference.shortlist import shortlist
@@ -27,14 +28,16 @@ class Generative:
 
     def __init__(self, folder: str, text: Text, seq2seq: bool, trust_remote_code: bool) -> None:
         self._model = load(Path(folder), seq2seq, trust_remote_code)
-        self._text = text
+        self._folder, self._text = Path(folder), text
         self._seq2seq = seq2seq
 
     def expect(self, queries: Sequence[Query]) -> list[Expected]:
-        answers = {
-            index: shortlist(queries[index], rows, self._text)
-            for index, rows in self._logits(queries)
-        }
+        answers = {}
+        for adapter in dict.fromkeys(query.request.adapter for query in queries):
+            own = [index for index, query in enumerate(queries) if query.request.adapter == adapter]
+            with adapted(self._model, self._folder, adapter):
+                for number, rows in self._logits([queries[index] for index in own]):
+                    answers[own[number]] = shortlist(queries[own[number]], rows, self._text)
         return [answers[index] for index in range(len(queries))]
 
     def greedy(self, request: Request) -> Output:
@@ -57,6 +60,10 @@ class Generative:
 
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
         """For each of the query's tokens."""
+        with adapted(self._model, self._folder, query.request.adapter):
+            return self._rounding(query, precision, passes)
+
+    def _rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
         ((_, exact),) = self._logits([query])
         top, normaliser = exact.topk(min(TOP, exact.shape[1])), exact.logsumexp(1)
         with rounding_at_random(self._model, precision):

@@ -16,7 +16,12 @@ def page(tally: Tally, complete: bool) -> str:
     environment.filters["harmless"] = text.harmless
     template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
     return template.render(
-        tally=tally, status=_status(tally, complete), charts=charts, text=text, wrong=_wrong_traces, architectures=architectures.table(tally.rows)
+        tally=tally,
+        status=_status(tally, complete),
+        charts=charts,
+        text=text,
+        wrong=_wrong_traces,
+        architectures=architectures.table(tally.rows),
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
+from vllm_spyre_tests._data.adapters import Adapter
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Capability, Kind, Precision, Shapes
 from vllm_spyre_tests._data.transcripts import EngineFacts, Transcript
@@ -54,6 +55,11 @@ class Engine:
     def caps_max_tokens(self) -> bool:
         """A `max_tokens` beyond the room is cut down. Otherwise the request is refused."""
         return self._target.backend.caps_max_tokens
+
+    @property
+    def adapters(self) -> list[Adapter]:
+        """Four or more to test with: the user's, then seeded ones. Empty if none fits the model."""
+        return self._recording.adapters()
 
     def has(self, capability: Capability) -> bool:
         return capability in self._target.capabilities

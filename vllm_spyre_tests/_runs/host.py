@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from vllm_spyre_tests._backends.base import DevicesBusy
 from vllm_spyre_tests._config.settings import Settings
@@ -13,11 +12,12 @@ from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Mode
 from vllm_spyre_tests._data.transcripts import Breakdown, EngineFacts, Transcript
 from vllm_spyre_tests._engines.base import Launch, RunningEngine, StartFailed
-from vllm_spyre_tests._engines.environment import CONTAINED
 from vllm_spyre_tests._engines.offline import OfflineEngine
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._processes import machine
+from vllm_spyre_tests._processes.containment import CONTAINED
 from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._runs.arguments import engine_arguments
 from vllm_spyre_tests._runs.own_engines import OwnEngines
 from vllm_spyre_tests._runs.references import References, memory_for
 from vllm_spyre_tests._runs.services import Services
@@ -149,12 +149,15 @@ class EngineHost:
         return engine
 
     def _skip_if_unclaimed(self, target: Target, failure: StartFailed) -> None:
-        claimed = target.backend.architectures(target.setup)
-        if claimed is None or target.url:
+        if target.url:
             return
-        if (architecture := contents.architecture(self.folder(target))) not in claimed:
-            cause = " ".join(failure.breakdown.cause.split())[:300]
-            raise NotAsAsked(f"{target.backend.name} {UNSUPPORTED} {architecture}: {cause}")
+        name, cause = target.backend.name, " ".join(failure.breakdown.cause.split())[:300]
+        if undeclared := sorted(target.features - target.capabilities):
+            raise NotAsAsked(f"{name} refuses {undeclared[0]}: {cause}")
+        claimed = target.backend.architectures(target.setup)
+        architecture = contents.architecture(self.folder(target))
+        if claimed is not None and architecture not in claimed:
+            raise NotAsAsked(f"{name} {UNSUPPORTED} {architecture}: {cause}")
 
     def _construct_patiently(self, target: Target) -> RunningEngine:
         """A device can stay busy for a while after its last holder has gone."""
@@ -192,19 +195,10 @@ class EngineHost:
         except DevicesBusy as busy:
             raise StartFailed(Breakdown(kind="start", cause=str(busy))) from busy
         self._waited_in_vain = False
-        arguments: dict[str, Any] = {"model": str(folder), "generation_config": "vllm"}
         environment = {**target.environment, **devices}
         if target.model.env:
             environment |= CONTAINED
-        if target.forks:
-            environment["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
-        if target.model.trust_remote_code:
-            arguments["trust_remote_code"] = True
         if target.executor:
-            arguments |= {
-                "tensor_parallel_size": ranks,
-                "distributed_executor_backend": target.executor,
-            }
             environment["OMP_NUM_THREADS"] = str(max(1, self._services.threads // ranks))
         grace = backend.stop_timeout
         if target.forks:  # only its own children need telling
@@ -212,11 +206,12 @@ class EngineHost:
         return Launch(
             launcher=self._launcher(target),
             kind=setup.kind,
-            arguments=arguments | target.engine_args,
+            arguments=engine_arguments(target, folder),
             environment=environment,
             forks=target.forks,
             preparations={
                 "rendezvous": backend.env_rendezvous,
+                "forks": target.forks,
                 "forks_with_images": target.forks and setup.multimodal,
             },
             grace=grace,
@@ -254,6 +249,9 @@ def _confirm(target: Target, engine: RunningEngine) -> None:
     ]
     if len(backend.dtypes) > 1:  # with only one, it need not be the one that vLLM reports
         readings.append(("dtype", setup.dtype, facts.dtype))
+    if (wish := target.engine_args.get("async_scheduling")) is not None:
+        words = {True: "on", False: "off"}
+        readings.append(("async scheduling", words[bool(wish)], words[facts.async_scheduling]))
     for name, size in backend.sizes_that_ran(setup, facts).items():
         if target.tests_its_edges:
             readings.append((f"{name} size", getattr(setup.shapes, name), size))

@@ -4,11 +4,11 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, Backend, EngineSetup
+from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, Backend, EngineSetup, installed_version
 from vllm_spyre_tests._config.schema import ModelEntry
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._data.errors import UsageError
@@ -169,6 +169,12 @@ def _context_for(folder: Path, shapes: Shapes) -> int:
     return min(context, most or context)
 
 
+def _executors(entry: ModelEntry) -> list[Executor]:
+    """Ray only where it is installed, or is all that was asked for."""
+    listed = list(dict.fromkeys(entry.executors))
+    return [name for name in listed if name != "ray" or installed_version("ray")] or listed
+
+
 def variants(
     settings: Settings, backend: Backend, entry: ModelEntry, name: str, say: Callable[[str], None]
 ) -> Iterator[Target]:
@@ -205,11 +211,13 @@ def variants(
     for setup, server in itertools.product(setups, (False, True)):
         size = setup.tensor_parallel
         least = min(other.tensor_parallel for other in setups if other.mode is setup.mode)
-        executors: list[Executor | None] = [*dict.fromkeys(entry.executors)] if size > 1 else [None]
+        executors: Sequence[Executor | None] = _executors(entry) if size > 1 else [None]
+        last_mode = setup.mode is modes[-1]
+        repeats = not (last_mode or setup.dtype == dtypes[0] or settings.dtypes or settings.modes)
         for executor in executors:
             yield Target(
                 backend=backend,
-                model=entry,
+                model=entry.but(marks=(*entry.marks, "slow")) if repeats else entry,
                 short_name=name,
                 setup=setup,
                 executor=executor,
@@ -218,5 +226,6 @@ def variants(
                 quantized=quantized,
                 fp8=fp8 and not entry.reference,
                 float32_weights=float32_weights,
+                last_mode=last_mode,
                 smallest=size == least and executor == executors[0],
             )

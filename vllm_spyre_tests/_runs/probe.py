@@ -41,6 +41,6 @@ def _reach(transcript: Transcript) -> int:
     special = (
         r.phase
         for r in transcript.requests
-        if r.settings or r.constraint or r.refused or r.aborted_at is not None
+        if r.settings or r.constraint or r.features or r.refused or r.aborted_at is not None
     )
     return max((widths[phase] for phase in special), default=1)

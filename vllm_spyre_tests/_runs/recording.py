@@ -5,6 +5,7 @@ import platform
 from collections.abc import Sequence
 
 from vllm_spyre_tests._backends.base import installed_version
+from vllm_spyre_tests._data.adapters import Adapter
 from vllm_spyre_tests._data.cases import Case, Criteria, KnownFailure
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Tolerance
@@ -12,11 +13,14 @@ from vllm_spyre_tests._data.transcripts import EngineFacts, Transcript
 from vllm_spyre_tests._engines.base import StartFailed
 from vllm_spyre_tests._judge.limits import is_calibrated
 from vllm_spyre_tests._judge.transcript import Judge
+from vllm_spyre_tests._models.adapters import products_of
 from vllm_spyre_tests._reference.client import LIBRARIES
 from vllm_spyre_tests._runs import calibration, probe
 from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.prompts import Prompts
 from vllm_spyre_tests._runs.targets import Target
+
+_RANKS = (8, 16, 2, 8)
 
 
 class EngineStopped(Exception):
@@ -92,7 +96,9 @@ class Recording:
             return None
         transcript = self._host.calibrations.get((target, images))
         if not transcript:
-            requests = calibration.requests_for(target, Prompts(self.reference, "calibration"), images)
+            requests = calibration.requests_for(
+                target, Prompts(self.reference, "calibration"), images
+            )
             transcript = self._host.run(target, requests).but(role="calibration")
         if not transcript.breakdown:
             self._host.calibrations[target, images] = transcript.but(compilations=())  # told once
@@ -115,6 +121,12 @@ class Recording:
         except StartFailed:
             self._keep(self._host.run(self.target, ()))
             raise
+
+    def adapters(self) -> list[Adapter]:
+        own = [Adapter(folder=folder) for folder in self.target.model.adapters]
+        if self.target.url or not products_of(self._host.folder(self.target)):
+            return own
+        return [*own, *(Adapter(seed=n, rank=rank) for n, rank in enumerate(_RANKS))]
 
     def known_failures(self) -> list[KnownFailure]:
         """None for a running server, whose plugin need not be the one installed here."""

@@ -9,6 +9,7 @@ from vllm_spyre_tests._data.options import digest
 from vllm_spyre_tests._engines import environment
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._processes.children import LAUNCHER
+from vllm_spyre_tests._processes.containment import CONTAINED
 from vllm_spyre_tests._processes.services import Service, connect
 from vllm_spyre_tests._reference.client import SERVICE
 
@@ -32,7 +33,7 @@ class Services:
 
     def launcher_with(self, backend: Backend, variables: Mapping[str, str], tag: str) -> Path:
         """One that imports nothing, and has had these variables from its start."""
-        env = {**backend.import_environment(), **variables, **environment.CONTAINED}
+        env = {**backend.import_environment(), **variables, **CONTAINED}
         return self._ensure(f"launcher {backend.name} {digest(variables)} {tag}", LAUNCHER, [], env)
 
     def reference(self) -> socket.socket:

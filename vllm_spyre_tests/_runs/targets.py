@@ -48,6 +48,8 @@ class Target:
     float32_weights: bool = False
     smallest: bool = True
     """No smaller tensor-parallel size is configured, so the whole suite runs at this one."""
+    last_mode: bool = True
+    """Its mode builds on all the others that are planned."""
     tests_its_edges: bool = True
     """Its tests derive lengths from the shapes, so the engine must really have those."""
     serves: Literal["all", "suite", "prompts"] = "all"
@@ -93,6 +95,16 @@ class Target:
         return declared - {Capability.SEEDS, Capability.SEEDED_REPLAY}
 
     @property
+    def features(self) -> set[Capability]:
+        """What its engine is started with that a backend may lack."""
+        given = self.model.engine_args
+        asked = {
+            Capability.LORA: given.get("enable_lora"),
+            Capability.SPECULATION: self.options.speculation or given.get("speculative_config"),
+        }
+        return {feature for feature, value in asked.items() if value}
+
+    @property
     def forks(self) -> bool:
         """A user's variable may be one that is read on import, so it needs a new process."""
         return self.backend.forks_engines and not (self.model.env or self.patched)
@@ -118,7 +130,9 @@ class Target:
 
     @property
     def precision(self) -> Precision:
-        return self.model.precision or ("float8" if self.fp8 else self.backend.precision(self.setup))
+        return self.model.precision or (
+            "float8" if self.fp8 else self.backend.precision(self.setup)
+        )
 
     @property
     def slots(self) -> int:

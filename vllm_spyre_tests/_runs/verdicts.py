@@ -135,6 +135,7 @@ def _merged(checks: list[Check]) -> list[Check]:
                 name=name,
                 answer=max(same, key=lambda check: order.index(check.answer)).answer,
                 tokens=sum(check.tokens for check in same),
+                reason=max(check.reason for check in same),
                 share=max((c.share for c in same if c.share is not None), default=None),
             )
         )
@@ -149,8 +150,10 @@ def _unseen(case: Case, verdict: Verdict) -> str | None:
     outputs = [(t.requests[output.request], output) for t in scenarios for output in t.outputs]
     if not any(output.tokens or output.vector or request.refused for request, output in outputs):
         return "no token was generated"
-    blind = [check.name for check in verdict.checks if check.answer == "cannot tell"]
-    return f"the check {blind[0]!r} could not have failed" if blind else None
+    for check in verdict.checks:
+        if check.answer == "cannot tell":
+            return check.reason or f"the check {check.name!r} could not have failed"
+    return None
 
 
 def _inconclusive(verdict: Verdict, reason: str) -> Verdict:

@@ -30,8 +30,23 @@ class Workloads:
         self._avoided = {name for failure in known for name in failure.avoid}
         self._never = self._avoided - {*SITUATIONS}
         reseeds = "seed_in_a_scarce_pool" in self._avoided and target.setup.shapes.pool
-        if reseeds or Capability.SEEDS not in target.capabilities:
+        chunks = Capability.CHUNKED_PREFILL in target.capabilities
+        if (
+            reseeds
+            or (chunks and "seed_in_chunks" in self._avoided)
+            or Capability.SEEDS not in target.capabilities
+        ):
             self._never.add("seed")
+        if Capability.SPECULATION in target.features:  # vLLM refuses these there
+            self._never |= {"min_p", "logit_bias"}
+            if "min_tokens_with_drafts" in self._avoided:
+                self._never.add("min_tokens")
+        serves_adapters = Capability.LORA in target.features & target.capabilities
+        self._adapters = recording.adapters() if serves_adapters else []
+        if self._adapters and "prompt_logprobs_with_adapters" in self._avoided:
+            self._never.add("prompt_logprobs")
+        fills_slots = target.engine_args.get("max_loras", 1) <= len(self._adapters)
+        self._always_adapts = fills_slots and "no_adapter_beside_full_slots" in self._avoided
         self._only_alone = {name for failure in known for name in failure.avoid_in_batches}
         if target.server:  # a client that has hung up may still share the next phase's steps
             self._never |= self._only_alone
@@ -82,19 +97,30 @@ class Workloads:
                     fields["max_tokens"] = self._target.room(len(prompt))
             if Capability.PREFIX_CACHING in self._target.capabilities and rng.random() < 0.15:
                 fields["cache_salt"] = f"salt {rng.choice([0, rng.getrandbits(31)])}"
+            fields |= self._features()
             for kind in favoured:
                 if rng.random() < 0.65:
                     fields |= kind(fields["max_tokens"])
             requests.append(self._steered(Request(prompt, **fields), own_phase=index + 1))
         return requests
 
+    def _features(self) -> dict[str, Any]:
+        rng, fields = self._random, dict[str, Any]()
+        if Capability.PROMPT_LOGPROBS in self._target.capabilities and rng.random() < 0.1:
+            fields["prompt_logprobs"] = rng.choice([0, self._logprobs])
+        if self._adapters and (self._always_adapts or rng.random() < 0.7):
+            fields["adapter"] = rng.choice(self._adapters)
+        return fields
+
     def _steered(self, request: Request, own_phase: int) -> Request:
         request = request.without(*self._never)
+        if not self._unseeded and request.seed is None:
+            request = request.without("temperature", "top_k", "top_p", "min_p")
         if "abort_with_blocks_to_come" in self._avoided and request.aborted_at is not None:
             request = self._without_blocks_to_come(request)
         if request.allowed_token_ids:  # other masks could leave it nothing to say
             request = request.without("bad_words", "min_tokens")
-        if self._only_alone & request.settings.keys() and self._random.random() < 0.5:
+        if self._only_alone & request.compact().keys() and self._random.random() < 0.5:
             return request.but(phase=own_phase, n=1)
         return request.without(*self._only_alone)
 

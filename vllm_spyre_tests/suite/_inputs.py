@@ -1,8 +1,10 @@
 """What several parts of the suite share."""
 
+from typing import Any
+
 import pytest
 
-from vllm_spyre_tests import Engine
+from vllm_spyre_tests import Engine, Prompts, Request
 
 NATURAL = (
     "The lighthouse keeper opened the door and saw",
@@ -24,3 +26,15 @@ def need_slots(engine: Engine, count: int) -> None:
 def need_room(engine: Engine, prompt_length: int, max_tokens: int) -> None:
     if engine.room(prompt_length) < max_tokens:
         pytest.skip(f"the engine has no room for {prompt_length} + {max_tokens} tokens")
+
+
+def crowd(engine: Engine, prompts: Prompts, **fields: Any) -> list[Request]:
+    """A full batch whose prompts fit the pool between them, and whose answers do not."""
+    need_slots(engine, 2)
+    assert engine.shapes.pool
+    block = engine.shapes.block
+    length = (engine.shapes.pool - 1) // engine.slots * block - 6
+    return [
+        Request(prompts.of_length(length - row), **{"max_tokens": 20 - 2 * row, **fields})
+        for row in range(engine.slots)
+    ]

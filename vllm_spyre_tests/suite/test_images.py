@@ -109,6 +109,7 @@ def test_same_text_with_another_image(engine, prompts, ask):
 @pytest.mark.server
 def test_images_through_the_chat_endpoint(engine, prompts, ask):
     pictured = [
-        ask("What is in <image> here? ...", size, stream=n % 2) for n, size in enumerate(_SIZES[1:5])
+        ask("What is in <image> here? ...", size, stream=n % 2)
+        for n, size in enumerate(_SIZES[1:5])
     ]
     assert_matches_reference(engine.run([*pictured, Request(prompts.of_length(SHORT))]))

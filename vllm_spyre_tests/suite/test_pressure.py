@@ -3,7 +3,7 @@
 import pytest
 
 from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import SHORT, need_slots
+from vllm_spyre_tests.suite._inputs import SHORT, crowd, need_slots
 
 pytestmark = pytest.mark.pressure
 joins = requires(Capability.JOIN_MID_DECODE)
@@ -32,17 +32,6 @@ def prove_pressure(engine, transcript):
     assert_matches_reference(transcript)
     if not held_back(engine, transcript):
         engine.inconclusive("no request had to wait or pause")
-
-
-def crowd(engine, prompts, **fields):
-    """A full batch whose prompts fit the pool between them, and whose answers do not."""
-    need_slots(engine, 2)
-    block = engine.shapes.block
-    length = (engine.shapes.pool - 1) // engine.slots * block - 6
-    return [
-        Request(prompts.of_length(length - row), **{"max_tokens": 20 - 2 * row, **fields})
-        for row in range(engine.slots)
-    ]
 
 
 @joins
@@ -75,7 +64,8 @@ def test_everything_is_given_back(engine, prompts, ending):
         prove_pressure(engine, transcript)
         return [(step.prefilled, step.decoded) for step in transcript.steps]
 
-    first = engine.run(crowd(engine, prompts, max_tokens=9))
+    tokens = 20 if engine.has(Capability.PREEMPTION) else 9  # it waits only once the pool is full
+    first = engine.run(crowd(engine, prompts, max_tokens=tokens))
     before = schedule(first)
     if ending == "stop":  # long before the blocks that they asked for are used
         rows = enumerate(first.requests)
@@ -89,7 +79,7 @@ def test_everything_is_given_back(engine, prompts, ending):
             for phase, step in enumerate((0, 3))
             for row, request in enumerate(crowd(engine, prompts))
         )
-    after = schedule(engine.run(crowd(engine, prompts, max_tokens=9)))
+    after = schedule(engine.run(crowd(engine, prompts, max_tokens=tokens)))
     assert after == before, "the engine takes less at once than it did before"
 
 

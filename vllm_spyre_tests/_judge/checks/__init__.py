@@ -12,10 +12,12 @@ from vllm_spyre_tests._judge.checks import (
     ending,
     grammar,
     growth,
+    ignored,
     isolation,
     labels,
     noise,
     pick,
+    prompt_logprobs,
     schedule,
     seeds,
     shape,
@@ -32,6 +34,7 @@ CHECKS: dict[str, Callable[[Evidence], Result | None]] = {
         shape,
         arithmetic,
         top,
+        prompt_logprobs,
         slope,
         noise,
         vector,
@@ -49,5 +52,6 @@ CHECKS: dict[str, Callable[[Evidence], Result | None]] = {
         growth,
         accounting,
         isolation,
+        ignored,
     )
 }

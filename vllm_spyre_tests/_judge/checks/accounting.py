@@ -38,13 +38,15 @@ def _ranges(
     for reason in sorted({*reasons, *counts.finished}):
         ended = reasons[reason]
         yield f"requests that ended by {reason!r}", counts.finished.get(reason, 0), ended, ended
-    if any(step.preempted for step in transcript.steps):
+    if counts.preemptions or any(step.preempted for step in transcript.steps):
         return  # a prompt that is computed again may be counted again
     yield "prompt tokens", counts.prompt_tokens, sum(lengths), sum(lengths)
     if not caches:
         yield "cache hits", counts.cache_hits, 0, 0
         return
-    yield "cache queries", counts.cache_queries, sum(lengths), sum(lengths)
+    asked = [transcript.requests[output.request] for output in outputs]
+    looked_up = sum(len(request.prompt) for request in asked if request.prompt_logprobs is None)
+    yield "cache queries", counts.cache_queries, looked_up, sum(lengths)
     if transcript.bounds and all(request.n == 1 for request in transcript.requests):
         # A plugin may leave out the part of a chunk that it found and computed all the same.
         cached = [min(out.cached_tokens, n) for out, n in zip(outputs, lengths, strict=True)]

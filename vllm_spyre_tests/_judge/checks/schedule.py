@@ -43,8 +43,12 @@ def _excess(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
 
 
 def _ready(transcript: Transcript, indices: Sequence[int]) -> list[int]:
-    """A request with a grammar also waits for that to compile."""
-    return [index for index in indices if not transcript.requests[index].constraint]
+    """A request also waits for its grammar to compile, its image's encoder or its adapter's slot."""
+    return [index for index in indices if not _has_other_needs(transcript.requests[index])]
+
+
+def _has_other_needs(request: Request) -> bool:
+    return bool(request.constraint or request.images or request.adapter)
 
 
 def _unfilled_shape(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
@@ -78,7 +82,7 @@ def _has_room(step: EngineStep, transcript: Transcript, bounds: Bounds) -> bool:
     if step.prefilled or step.paused or not (step.decoded and step.waiting):
         return False
     requests = [transcript.requests[index] for index in (*step.decoded, *step.waiting)]
-    if any(request.constraint or request.n > 1 for request in requests):
+    if any(_has_other_needs(request) or request.n > 1 for request in requests):
         return False
     longest = max(step.longest, *(len(request.prompt) for request in requests))
     blocks = math.ceil((longest + max(r.max_tokens for r in requests)) / bounds.block)

@@ -10,6 +10,8 @@ _APART_FROM_THE_DRAW = ("phase", "arrives_at", "aborted_at", "stream", "seed", "
 
 
 def check(evidence: Evidence) -> Result | None:
+    if any(output.drafts for output in evidence.transcript.outputs):
+        return None  # how many draws a token takes then depends on its draft
     twins = defaultdict(list)
     for answer in evidence.answers:
         request, seed = answer.request, answer.request.seed_of(answer.output.sample)

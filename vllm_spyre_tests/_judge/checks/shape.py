@@ -2,10 +2,12 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
-from vllm_spyre_tests._data.cases import FindingKind
+from vllm_spyre_tests._data.cases import Criteria, FindingKind
 from vllm_spyre_tests._data.expected import Vocabulary
 from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.terms import Capability
 from vllm_spyre_tests._data.transcripts import Output, Transcript
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 
@@ -46,19 +48,21 @@ def check(evidence: Evidence) -> Result:
         if output.sample == 0 and output.usage not in (None, usage):
             text = f"usage (prompt, completion, total) is {output.usage}, and should be {usage}"
             result.fail(output, "usage", text)
-        flaw = _flaw(request, output, evidence.vocabulary)
+        flaw = _flaw(request, output, evidence.vocabulary, evidence.criteria)
         if flaw:
             result.fail(output, *flaw)
     return result
 
 
-def fit_to_compare(transcript: Transcript, vocabulary: Vocabulary) -> list[tuple[Request, Output]]:
+def fit_to_compare(
+    transcript: Transcript, vocabulary: Vocabulary, criteria: Criteria
+) -> list[tuple[Request, Output]]:
     return [
         (request, output)
         for request, output in _pairs(transcript)
         if (output.tokens or output.vector)
         and not request.refused
-        and not _flaw(request, output, vocabulary)
+        and not _flaw(request, output, vocabulary, criteria)
     ]
 
 
@@ -67,7 +71,9 @@ def _pairs(transcript: Transcript) -> list[tuple[Request, Output]]:
     return [(requests[o.request], o) for o in transcript.outputs if 0 <= o.request < len(requests)]
 
 
-def _flaw(request: Request, output: Output, vocabulary: Vocabulary) -> _Flaw | None:
+def _flaw(
+    request: Request, output: Output, vocabulary: Vocabulary, criteria: Criteria
+) -> _Flaw | None:
     if output.error or (output.refusal or "").partition(":")[0] in _BLUNDERS:
         return "refusal", f"adding it raised {output.error or output.refusal}, which is no refusal"
     if request.refused:
@@ -75,13 +81,17 @@ def _flaw(request: Request, output: Output, vocabulary: Vocabulary) -> _Flaw | N
         if output.refusal is None and not dismissed:
             return "refusal", "it should have been refused, and was not"
         return None
+    undeclared = request.features.difference(criteria.capabilities)
     if output.refusal is not None:
-        return "refusal", f"a valid request was refused: {output.refusal}"
+        return None if undeclared else ("refusal", f"a valid request was refused: {output.refusal}")
+    if output.prompt_logprobs is None and Capability.PROMPT_LOGPROBS in undeclared:
+        request = request.without("prompt_logprobs")  # `ignored` tells of it
     return (
         _wrong_prompt("prompt", output.prompt, request.prompt)
         or _wrong_prompt("encoder prompt", output.encoder_prompt, request.encoder_prompt)
         or _wrong_abort(request, output)
         or _wrong_result(request, output, vocabulary)
+        or _wrong_prompt_logprobs(request, output, vocabulary)
     )
 
 
@@ -114,15 +124,35 @@ def _wrong_result(request: Request, output: Output, vocabulary: Vocabulary) -> _
         return None if whole else ("vector", "the result is empty, NaN or infinite")
     if output.aborted is None and not output.tokens:
         return "output", "the engine returned nothing"
-    steps, count = output.logprobs or (), request.logprobs
-    for token in (*output.tokens, *(token for step in steps for token in step)):
+    return _wrong_logprobs(output.tokens, output.logprobs or (), request.logprobs, vocabulary)
+
+
+def _wrong_prompt_logprobs(
+    request: Request, output: Output, vocabulary: Vocabulary
+) -> _Flaw | None:
+    steps, count = output.prompt_logprobs or (), request.prompt_logprobs
+    if not output.tokens:
+        return None
+    if count is not None and (not steps or steps[0]):
+        return "output", "the prompt's logprobs are missing, or do not start with an empty entry"
+    flaw = _wrong_logprobs(request.prompt[1:] if steps else (), steps[1:], count, vocabulary)
+    return flaw and (flaw[0], f"in the prompt after its first token, {flaw[1]}")
+
+
+def _wrong_logprobs(
+    tokens: Sequence[int],
+    steps: Sequence[dict[int, float]],
+    count: int | None,
+    vocabulary: Vocabulary,
+) -> _Flaw | None:
+    for token in (*tokens, *(token for step in steps for token in step)):
         if not 0 <= token < vocabulary.size:
             return "output", f"id {token} is outside the vocabulary of {vocabulary.size}"
     if count is None:
         return ("output", "logprobs came back unasked") if any(steps) else None
-    if len(steps) != len(output.tokens):
-        return "output", f"there are logprobs for {len(steps)} of {len(output.tokens)} tokens"
-    for position, (token, step) in enumerate(zip(output.tokens, steps, strict=True)):
+    if len(steps) != len(tokens):
+        return "output", f"there are logprobs for {len(steps)} of {len(tokens)} tokens"
+    for position, (token, step) in enumerate(zip(tokens, steps, strict=True)):
         if not all(value < math.inf for value in step.values()):
             return "logprob", f"a logprob of token {position} is NaN or infinite"
         if token not in step:

@@ -1,0 +1,50 @@
+"""What vLLM 0.32.0's CPU backend needs in this stack. vLLM loads it as a general plugin."""
+
+from typing import Any
+
+
+def apply() -> None:
+    _mend_the_slot_mapping()
+    _mend_the_expansion()
+    _allow_async_scheduling()
+
+
+def _mend_the_slot_mapping() -> None:
+    """Without Triton, the fallback takes an argument that its caller no longer passes."""
+    import torch
+    from vllm.utils import cpu_triton_utils
+
+    def fill_slots(*arguments: Any, **_: Any) -> None:
+        starts, positions, table, _stride, slots, block = arguments[2:8]
+        torch.ops._C.compute_slot_mapping_kernel_impl(starts, positions, table, slots, block)  # noqa: SLF001
+
+    cpu_triton_utils._compute_slot_mapping_kernel_impl = fill_slots  # noqa: SLF001
+
+
+def _mend_the_expansion() -> None:
+    """Without Triton, drafts' temperatures and cut-offs are written to a copy, and never arrive."""
+    from vllm.utils import cpu_triton_utils
+
+    def expand(output: Any, values: Any, ends: Any, old: int, new: int, *_: Any) -> None:
+        counts = ends.diff(prepend=ends.new_zeros(1))
+        output.copy_(values.masked_fill(values == old, new).repeat_interleave(counts))
+
+    cpu_triton_utils._expand_kernel_impl = expand  # noqa: SLF001
+
+
+def _allow_async_scheduling() -> None:
+    """The CPU platform always turns it off. Here it stays on if it is asked for by name."""
+    from vllm.config import VllmConfig
+
+    plain = VllmConfig.__post_init__
+    if getattr(plain, "keeps_async", False):
+        return
+
+    def keeping_async(config: Any) -> None:
+        asked = config.scheduler_config.async_scheduling
+        plain(config)
+        if asked:
+            config.scheduler_config.async_scheduling = True
+
+    keeping_async.keeps_async = True  # type: ignore[attr-defined]
+    VllmConfig.__post_init__ = keeping_async

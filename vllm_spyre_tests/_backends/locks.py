@@ -1,0 +1,86 @@
+"""Share a machine's devices between runs, with a lock file for each."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from filelock import FileLock, Timeout
+
+from vllm_spyre_tests import DevicesBusy
+
+LOCKS_VARIABLE = "VLLM_SPYRE_TESTS_LOCKS"
+_OURS = "in use by another worker of this run"
+_LETTING_GO = 1.0
+
+
+@dataclass(frozen=True)
+class Device:
+    """How an engine selects it, what its lock is called, and who has it open."""
+
+    index: str
+    name: str
+    holders: Callable[[], Sequence[str]] = tuple
+
+
+@contextlib.contextmanager
+def claim(
+    noun: str, devices: Sequence[Device], count: int, timeout: float, say: Callable[[str], None]
+) -> Iterator[str]:
+    """Lock `count` devices, and give their indices. A holder is waited for, never signalled.
+
+    They are taken all together or not at all, so two runs cannot each wait for the other's. The
+    check for holders also covers the seconds in which an engine of ours is still letting go.
+    """
+    deadline = time.monotonic() + timeout
+    announced = ""
+    while True:
+        with contextlib.ExitStack() as held:
+            free: list[Device] = []
+            busy: list[str] = []
+            for device in devices:
+                if len(free) < count:
+                    if reason := _take(noun, device, held):
+                        busy.append(f"{noun} {device.index} is {reason}")
+                    else:
+                        free.append(device)
+            if len(free) == count:
+                yield ",".join(device.index for device in free)
+                return
+        state = "; ".join(busy) or f"there are only {len(free)}"
+        if _OURS in state:  # its work is bounded, and takes as long as it takes
+            deadline = time.monotonic() + max(timeout, _LETTING_GO)
+        if time.monotonic() >= deadline:
+            raise DevicesBusy(f"waited {timeout:g} s for {count} {noun}(s): {state}")
+        if state != announced:
+            say(f"waiting for {count} {noun}(s): {state}")
+            announced = state
+        time.sleep(0.2 + os.getpid() % 10 / 50)  # runs that collide do not retry in step
+
+
+def _take(noun: str, device: Device, held: contextlib.ExitStack) -> str | None:
+    """Why it cannot be had, if it cannot."""
+    # Not the temporary folder that TMPDIR names: all users and jobs must meet at the same file.
+    folder, name = Path(os.environ.get(LOCKS_VARIABLE, "/tmp")), f"{noun}-{device.name}"
+    lock = FileLock(folder / f"vllm-spyre-tests-{name}.lock", mode=0o666)
+    run = os.environ.get("PYTEST_XDIST_TESTRUNUID")
+    note = folder / f"vllm-spyre-tests-{name}-{run}.pid"
+    try:
+        lock.acquire(blocking=False)
+    except (Timeout, PermissionError):
+        with contextlib.suppress(OSError, ValueError):
+            if run and psutil.pid_exists(int(note.read_text())):
+                return _OURS
+        return " and ".join(["locked by another run", *(f"open in {h}" for h in device.holders())])
+    if holders := device.holders():
+        lock.release()
+        return f"held by {', '.join(holders)}"
+    held.callback(lock.release)
+    if run:
+        with contextlib.suppress(OSError):
+            note.write_text(str(os.getpid()))
+            held.callback(note.unlink, missing_ok=True)
+    return None

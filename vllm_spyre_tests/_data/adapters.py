@@ -1,0 +1,48 @@
+"""A request's LoRA adapter: drawn from a seed, or a folder in PEFT's format."""
+
+import hashlib
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, PositiveInt, ValidationInfo, model_validator
+
+from vllm_spyre_tests._data.base import Record
+
+SETTINGS_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+
+
+class Adapter(Record):
+    """Either a `seed` and perhaps a `rank`, or a `folder`."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    rank: PositiveInt = 8
+    folder: str | None = None
+    """In a scenario file, relative to that file."""
+    fingerprint: str | None = None
+    """Of the folder's files. It is filled in if it is not given."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _find_the_folder(cls, given: Any, info: ValidationInfo) -> Any:
+        if not (isinstance(given, dict) and given.get("folder")) or given.get("fingerprint"):
+            return given
+        folder = (info.context["folder"] if info.context else Path()) / str(given["folder"])
+        return given | {"folder": str(folder.absolute()), "fingerprint": fingerprint_of(folder)}
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.seed is None) == (self.folder is None):
+            raise ValueError("give either a seed or a folder")
+        return self
+
+
+def fingerprint_of(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for name in (SETTINGS_FILE, WEIGHTS_FILE):
+        try:
+            digest.update((folder / name).read_bytes())
+        except OSError as error:
+            raise ValueError(
+                f"{folder / name}: cannot read this adapter: {error.strerror}"
+            ) from None
+    return digest.hexdigest()

@@ -1,0 +1,15 @@
+"""A request for what the backend does not declare is refused or served. If not, that is said."""
+
+from vllm_spyre_tests._judge.evidence import Evidence, Result
+
+
+def check(evidence: Evidence) -> Result | None:
+    for answer in evidence.answers:
+        asked = evidence.transcript.requests[answer.output.request]
+        if asked.adapter and not answer.request.adapter:
+            return Result(
+                reason="the engine ignored a LoRA adapter, and gave the base model's answer"
+            )
+        if asked.prompt_logprobs is not None and answer.output.prompt_logprobs is None:
+            return Result(reason="the engine ignored prompt_logprobs")
+    return None

@@ -1,0 +1,128 @@
+"""Each request gets its own adapter, or none, whatever the others in its batch have."""
+
+import itertools
+
+import pytest
+
+from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
+from vllm_spyre_tests.suite._inputs import SHORT, need_room, need_slots
+
+pytestmark = pytest.mark.lora
+declared = requires(Capability.LORA)
+defaults = pytest.mark.vllm_engine(name="lora", engine_args={"enable_lora": True})
+two_slots = pytest.mark.vllm_engine(name="lora2", engine_args={"enable_lora": True, "max_loras": 2})
+roomy = pytest.mark.vllm_engine(name="lora8", engine_args={"enable_lora": True, "max_loras": 8})
+
+
+@pytest.fixture
+def adapters(engine):
+    """Always four."""
+    if not engine.adapters:
+        pytest.skip("no adapter can be generated for this model: name yours in `adapters`")
+    return list(itertools.islice(itertools.cycle(engine.adapters), 4))
+
+
+def churn(prompts, adapters):
+    """They join and leave at different steps, so that rows and slots change hands."""
+    order = [*adapters, *adapters[::-1]]
+    return [
+        Request(
+            prompts.of_length(3 + 5 * n % 17),
+            adapter=adapter,
+            max_tokens=3 + 4 * n % 9,
+            arrives_at=n,
+            aborted_at=n + 3 if n == 1 else None,
+        )
+        for n, adapter in enumerate(order)
+    ]
+
+
+@defaults
+def test_lora_is_applied_or_refused(engine, prompts, adapters):
+    """A backend that lacks it may refuse, and its other requests must not notice."""
+    plain = Request(prompts.of_length(SHORT))
+    order = [None, adapters[0], None]
+    assert_matches_reference(engine.run(plain.but(adapter=a, phase=n) for n, a in enumerate(order)))
+
+
+@declared
+@defaults
+def test_each_lora_in_turn(engine, prompts, adapters):
+    plain = Request(prompts.of_length(SHORT))
+    order = [*engine.adapters, None, adapters[0]]
+    transcript = engine.run(plain.but(adapter=one, phase=n) for n, one in enumerate(order))
+    assert_matches_reference(transcript)
+    if transcript[0].logprobs == transcript[-2].logprobs:
+        engine.inconclusive("the adapter changed nothing")
+
+
+@declared
+@defaults
+def test_lora_and_none_with_default_settings(engine, prompts, adapters):
+    """There is one slot, so no spare one can stand for a request without an adapter."""
+    assert_matches_reference(engine.run(churn(prompts, [adapters[0], None])))
+
+
+@declared
+@roomy
+def test_loras_in_a_changing_batch(engine, prompts, adapters):
+    assert_matches_reference(engine.run(churn(prompts, [None, *adapters])))
+
+
+@declared
+@roomy
+def test_different_loras_and_none_in_one_batch(engine, prompts, adapters):
+    need_slots(engine, 4)
+    plain = Request(prompts.of_length(SHORT), max_tokens=12)
+    transcript = engine.run(plain.but(adapter=one) for one in (adapters[0], None, *adapters[1:3]))
+    assert_matches_reference(transcript)
+    assert transcript.shared_a_step(0, 1, 2, 3), "all four should have run in one step"
+
+
+@declared
+@two_slots
+def test_more_loras_than_slots(engine, prompts, adapters):
+    assert_matches_reference(engine.run(churn(prompts, adapters)))
+
+
+@declared
+@roomy
+@requires(Capability.CHUNKED_PREFILL)
+def test_lora_across_chunks(engine, prompts, adapters):
+    length = engine.shapes.chunk + 9
+    need_room(engine, length, 8)
+    running = Request(prompts.of_length(SHORT), adapter=adapters[0])
+    long = Request(prompts.of_length(length), adapter=adapters[1], arrives_at=2)
+    assert_matches_reference(engine.run([running, long]))
+
+
+@declared
+@roomy
+@requires(Capability.PROMPT_LOGPROBS)
+def test_lora_with_prompt_logprobs(engine, prompts, adapters):
+    asking = Request(prompts.of_length(SHORT), prompt_logprobs=5)
+    assert_matches_reference(engine.run(asking.but(adapter=one) for one in adapters[:2]))
+
+
+@declared
+@roomy
+@requires(Capability.PREFIX_CACHING)
+def test_no_cache_hit_across_loras(engine, prompts, adapters):
+    length = 2 * engine.shapes.chunk + 3
+    need_room(engine, length, 2)
+    plain = Request(prompts.of_length(length), max_tokens=2)
+    order = [*engine.adapters[:2], None, adapters[0]]
+    transcript = engine.run(plain.but(adapter=one, phase=n) for n, one in enumerate(order))
+    assert_matches_reference(transcript)
+    hits = [output.cached_tokens for output in transcript.outputs]
+    assert not any(hits[:-1]), f"another adapter's blocks were reused: {hits}"
+    if not hits[-1]:
+        engine.inconclusive("the same adapter hit nothing either")
+
+
+@declared
+@roomy
+@pytest.mark.server
+def test_lora_over_http(engine, prompts, adapters):
+    requests = churn(prompts, [None, *adapters])
+    assert_matches_reference(engine.run(r.but(stream=n % 2) for n, r in enumerate(requests)))

@@ -1,0 +1,65 @@
+"""A request that loses its blocks is computed again, and goes on as if it had not."""
+
+import pytest
+
+from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
+from vllm_spyre_tests.suite._inputs import SHORT, crowd
+
+pytestmark = [
+    requires(Capability.PREEMPTION),
+    pytest.mark.pressure,
+    pytest.mark.vllm_engine(tight="pool"),
+]
+
+
+def preempted(transcript):
+    return {index for step in transcript.steps for index in step.preempted}
+
+
+def prove_preemption(engine, transcript):
+    assert_matches_reference(transcript)
+    if not (preempted(transcript) or (transcript.counts and transcript.counts.preemptions)):
+        engine.inconclusive("no request was preempted")
+
+
+def test_preempted_again_and_again(engine, prompts):
+    """The answers take several blocks each, so every edge finds the pool full."""
+    requests = crowd(engine, prompts, max_tokens=2 * engine.shapes.block + 9)
+    prove_preemption(engine, engine.run(requests))
+
+
+@pytest.mark.sampling
+def test_preempted_requests_keep_their_counts(engine, prompts):
+    """Penalties and `min_tokens` count what was generated before, though it is read as a prompt."""
+    rows = [{"frequency_penalty": -1.0}, {"min_tokens": 16, "stop_token_ids": range(30, 130)}]
+    requests = crowd(engine, prompts, max_tokens=20)
+    transcript = engine.run(
+        request.but(phase=phase, prompt=prompts.of_length(len(request.prompt)), **row)
+        for phase, row in enumerate(rows)
+        for request in requests
+    )
+    prove_preemption(engine, transcript)
+
+
+@requires(Capability.PROMPT_LOGPROBS)
+def test_prompt_logprobs_of_a_preempted_request(engine, prompts):
+    prove_preemption(engine, engine.run(crowd(engine, prompts, prompt_logprobs=2)))
+
+
+def test_abort_while_preempted(engine, prompts):
+    pilot = engine.baseline(crowd(engine, prompts.reseeded("pilot")))
+    step = next((step for step in pilot.steps if step.preempted), None)
+    if not step:
+        engine.inconclusive("no request was preempted")
+    requests = [
+        request.but(aborted_at=step.number + 1) if index in step.preempted else request
+        for index, request in enumerate(crowd(engine, prompts))
+    ]
+    late = Request(prompts.of_length(SHORT), arrives_at=step.number + 1)
+    prove_preemption(engine, engine.run([*requests, late]))
+
+
+@pytest.mark.server
+def test_preemption_over_http(engine, prompts):
+    requests = crowd(engine, prompts, max_tokens=3 * engine.shapes.block)
+    prove_preemption(engine, engine.run(r.but(stream=n % 2) for n, r in enumerate(requests)))

@@ -1,0 +1,93 @@
+"""Each token of a prompt gets the model's logprobs, however the prompt is cut up or cached."""
+
+import pytest
+
+from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
+from vllm_spyre_tests.suite._inputs import SHORT, need_room
+
+declared = requires(Capability.PROMPT_LOGPROBS)
+
+
+@pytest.fixture
+def top(engine):
+    return 3 if engine.precision == "float32" else 20
+
+
+def test_prompt_logprobs_are_given_or_refused(engine, prompts, top):
+    """A backend that lacks them may refuse, and its other requests must not notice."""
+    asking = Request(prompts.of_length(SHORT), prompt_logprobs=top, arrives_at=1)
+    assert_matches_reference(engine.run([Request(prompts.of_length(SHORT)), asking]))
+
+
+@declared
+def test_prompt_logprobs_in_a_changing_batch(engine, prompts, top):
+    rows = [
+        (SHORT, None, 0),
+        (SHORT + 5, top, 0),
+        (1, top, 1),
+        (2, 1, 1),
+        (SHORT, 0, 3),
+        (7, 20, 4),
+    ]
+    requests = [
+        Request(prompts.of_length(length), prompt_logprobs=count, arrives_at=step)
+        for length, count, step in rows
+    ]
+    requests[1] = requests[1].but(temperature=1.5, seed=1, presence_penalty=2.0, max_tokens=3)
+    assert_matches_reference(engine.run(requests))
+
+
+@declared
+@requires(Capability.CHUNKED_PREFILL)
+@pytest.mark.parametrize("beside", [0, 1], ids=["alone", "beside_a_decode"])
+def test_prompt_logprobs_across_chunks(engine, prompts, top, beside):
+    """The last token of a chunk gives the logprobs of the next chunk's first."""
+    chunk = engine.shapes.chunk
+    need_room(engine, 2 * chunk + 2, 2)
+    requests = []
+    for phase, length in enumerate((chunk, chunk + 1, 2 * chunk + 2)):
+        asking = Request(prompts.of_length(length), prompt_logprobs=top, max_tokens=2, phase=phase)
+        if beside:
+            requests.append(Request(prompts.of_length(SHORT), phase=phase))
+        requests.append(asking.but(arrives_at=beside))
+    transcript = engine.run(requests)
+    assert_matches_reference(transcript)
+    assert len(transcript[-1].prefill_steps) > 2, "the last prompt should have taken three chunks"
+
+
+@declared
+@requires(Capability.CHUNKED_PREFILL)
+def test_prompt_logprobs_after_an_abort_between_chunks(engine, prompts, top):
+    length = 2 * engine.shapes.chunk + 2
+    need_room(engine, length, 2)
+    asking = Request(prompts.of_length(length), prompt_logprobs=top, max_tokens=2)
+    other = asking.but(prompt=prompts.of_length(length - 1), arrives_at=1)
+    transcript = engine.run([asking.but(aborted_at=1), other])
+    assert_matches_reference(transcript)
+    assert transcript[0].aborted is not None, "it should have been aborted between chunks"
+
+
+@declared
+@requires(Capability.PREFIX_CACHING)
+def test_prompt_logprobs_of_a_cached_prompt(engine, prompts, top):
+    """The cache holds no logits, so what it has must be computed again."""
+    length = 2 * engine.shapes.chunk + 3
+    need_room(engine, length, 2)
+    plain = Request(prompts.of_length(length), max_tokens=2)
+    transcript = engine.run([plain, plain.but(prompt_logprobs=top, phase=1), plain.but(phase=2)])
+    assert_matches_reference(transcript)
+    if not transcript[2].cached_tokens:
+        engine.inconclusive("the prompt was not in the cache")
+
+
+@declared
+@pytest.mark.server
+def test_prompt_logprobs_over_http(engine, prompts, top):
+    lengths = [SHORT, min(2 * engine.shapes.chunk + 2, engine.longest_prompt(8))]
+    requests = [Request(prompts.of_length(length), prompt_logprobs=top) for length in lengths]
+    if prompts.has_chat_template:
+        messages = [{"role": "user", "content": "Name a colour."}]
+        requests.append(Request(prompts.chat(messages), messages=messages, prompt_logprobs=top))
+    assert_matches_reference(
+        engine.run([*requests, Request(prompts.of_length(SHORT), stream=True)])
+    )

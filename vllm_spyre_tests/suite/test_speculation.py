@@ -1,0 +1,129 @@
+"""Drafts change how many tokens a step gives, and nothing else."""
+
+import random
+
+import pytest
+
+from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
+from vllm_spyre_tests.suite._inputs import SHORT, need_room
+
+pytestmark = pytest.mark.speculative
+_LENGTH, _TOKENS = 24, 20
+
+
+def prove_drafts(engine, transcript):
+    """Some were accepted, and some were rejected."""
+    assert_matches_reference(transcript)
+    if counts := transcript.counts:
+        drafted, accepted = counts.drafted_tokens, counts.accepted_tokens
+    else:
+        outputs = transcript.outputs
+        drafted = sum(sum(output.drafts.values()) for output in outputs)
+        accepted = sum(len(out.token_steps) - len(set(out.token_steps)) for out in outputs)
+    if not 0 < accepted < drafted:
+        engine.inconclusive(f"{accepted} of {drafted} drafted tokens were accepted")
+
+
+@pytest.mark.vllm_engine(speculation="ngram")
+def test_speculation_is_done_or_refused(engine, prompts):
+    """A backend that lacks it may refuse to start."""
+    transcript = engine.run([Request(prompts.of_length(4) * 6, max_tokens=_TOKENS)] * 2)
+    assert_matches_reference(transcript)
+    if not any(output.drafts for output in transcript.outputs):
+        engine.inconclusive("the engine ignored speculative_config, or found nothing to draft")
+
+
+@requires(Capability.SPECULATION)
+class Speculation:
+    """What each way of drafting is held to. `ask` makes a request that it can draft for."""
+
+    def test_speculation_in_a_changing_batch(self, engine, prompts):
+        requests = [self.ask(prompts, n, arrives_at=n, max_tokens=_TOKENS - n) for n in range(6)]
+        requests[1] = requests[1].but(aborted_at=5)
+        requests[2] = requests[2].but(logprobs=None)
+        plain = Request(prompts.of_length(SHORT), max_tokens=_TOKENS, arrives_at=1)
+        prove_drafts(engine, engine.run([*requests, plain]))
+
+    def test_speculation_across_block_edges_and_at_the_limit(self, engine, prompts):
+        """A rejected draft leaves keys behind, and the last one has no room."""
+        block = engine.shapes.block
+        need_room(engine, 2 * block, _TOKENS)
+        lengths = [block - 5, 2 * block - 6, block - 2, engine.longest_prompt(_TOKENS)]
+        short = [self.ask(prompts, n) for n in range(len(lengths))]
+        transcript = engine.run(
+            request.but(prompt=(prompts.of_length(length) + request.prompt)[-length:])
+            for request, length in zip(short, lengths, strict=True)
+        )
+        prove_drafts(engine, transcript)
+
+    @pytest.mark.sampling
+    @pytest.mark.parametrize("stop", ["max_tokens", "stop_token_ids", "stop"])
+    def test_speculation_stops_inside_a_draft(self, engine, prompts, stop):
+        prompts = prompts.reseeded("stops")
+        pilot = engine.baseline(self.ask(prompts, n) for n in range(16))
+        requests = []
+        for request, output in zip(pilot.requests, pilot.outputs, strict=True):
+            for at, token in enumerate(output.tokens[:-1]):
+                text = prompts.decode([token])
+                inside = output.step_of(at) == output.step_of(at + 1)
+                new = text.strip() and text not in prompts.decode(output.tokens[:at])
+                if inside and (new or stop == "max_tokens"):
+                    value = {"max_tokens": at + 1, "stop_token_ids": [token], "stop": [text]}[stop]
+                    requests.append(request.but(**{stop: value}))
+                    break
+        if not requests:
+            engine.inconclusive("no draft was accepted")
+        assert_matches_reference(engine.run(requests))
+
+    @pytest.mark.sampling
+    def test_speculation_with_penalties(self, engine, prompts):
+        """Each token of a draft is judged with those before it counted."""
+        rows = [{"frequency_penalty": 0.5}, {"presence_penalty": 2.0}, {"repetition_penalty": 1.5}]
+        requests = [self.ask(prompts, n, **rows[n % 3]) for n in range(6)]
+        prove_drafts(engine, engine.run(requests))
+
+    @pytest.mark.sampling
+    def test_speculation_with_min_tokens(self, engine, prompts):
+        """Each would stop on the very token at which it first may."""
+        pilot = engine.baseline(self.ask(prompts.reseeded("minimum"), n) for n in range(8))
+        requests = [
+            request.but(min_tokens=2 + n, stop_token_ids=[pilot[n].tokens[2 + n]])
+            for n, request in enumerate(pilot.requests)
+        ]
+        prove_drafts(engine, engine.run(requests))
+
+    @pytest.mark.sampling
+    @pytest.mark.parametrize("cut", [{}, {"top_k": 2}], ids=["whole", "cut"])
+    def test_speculative_draws_follow_the_distribution(self, engine, prompts, cut):
+        """Accepting too readily makes a draft's tokens likelier than the model has them."""
+        tokens = min(engine.room(_LENGTH), 60)
+        requests = [
+            self.ask(prompts, n, temperature=0.7, max_tokens=tokens, **cut) for n in range(8)
+        ]
+        prove_drafts(engine, engine.run([*requests, self.ask(prompts, 8)]))
+
+    @pytest.mark.server
+    def test_speculation_over_http(self, engine, prompts):
+        requests = [self.ask(prompts, n, stream=n % 2, arrives_at=n) for n in range(6)]
+        plain = Request(prompts.of_length(SHORT), max_tokens=_TOKENS)
+        prove_drafts(engine, engine.run([*requests, plain]))
+
+
+@pytest.mark.vllm_engine(speculation="ngram")
+class TestNgram(Speculation):
+    """Drafts are looked up in the request's own tokens."""
+
+    def ask(self, prompts, number, **fields):
+        """It may say only the few tokens that its prompt is made of, so an n-gram is often right."""
+        draw = random.Random(number)
+        words = draw.sample(sorted(set(prompts.encode(prompts.corpus, special=False))), 4)
+        prompt = prompts.of_length(_LENGTH, start=draw.choices(words, k=_LENGTH))
+        return Request(prompt, allowed_token_ids=words, **{"max_tokens": _TOKENS, **fields})
+
+
+@pytest.mark.vllm_engine(speculation="draft_model")
+class TestDraftModel(Speculation):
+    """Drafts come from a model that is nearly the same."""
+
+    def ask(self, prompts, number, **fields):
+        return Request(prompts.of_length(_LENGTH - number), **{"max_tokens": _TOKENS, **fields})
