@@ -10,7 +10,8 @@ from pathlib import Path
 
 from faultbank.lane import Lane, Result, Setting
 from faultbank.planting import Fault, bank
-from vllm_spyre_tests import Precision, installed_version
+from vllm_spyre_tests import Precision
+from vllm_spyre_tests._backends.spyre import spyre_plugin
 from vllm_spyre_tests._models import zoo
 from vllm_spyre_tests._processes import machine
 
@@ -88,7 +89,7 @@ def main() -> int:
     for name in options.ids:
         if name not in every:
             parser.error(f"unknown fault {name!r}. Valid: {', '.join(every)}")
-    plugin = "sendnn-inference" if installed_version("sendnn-inference") else "vllm-spyre"
+    plugin = spyre_plugin() or "vllm"
     if options.precision != "float32" and (options.fuzz or plugin != "vllm-spyre"):
         parser.error("--precision goes with the suite on vllm-spyre")
 

@@ -127,6 +127,8 @@ class Lane:
         precision, model = self._setting.precision, self._setting.model or fault.model
         report = self._folder / f"{fault.id}-{precision}-{label}"
         options = {"model": model, "mode": fault.mode, "backend": fault.backend, "report": report}
+        if fault.backend == "native":
+            options["dtype"] = precision
         lines = [f'retired_failures = ["{fault.after_mending}"]'] if fault.after_mending else []
         if precision != "float32":
             lines.append(f'hardware.cpu.precision = "{precision}"')
@@ -144,6 +146,7 @@ class Lane:
 
     def _logged(self, fault: Fault, report: Path, action: Callable[[], int]) -> None:
         backend = registry.load(fault.backend)
+        on_import = fault.plugin == "vllm" or fault.file in _LOADED_ON_IMPORT
 
         def quietly() -> int:
             with Path(f"{report}.log").open("w") as log:
@@ -153,12 +156,12 @@ class Lane:
                 backend.capabilities = set(backend.capabilities) - {Capability.SEEDED_REPLAY}
             return action()
 
-        if fault.file in _LOADED_ON_IMPORT:
+        if on_import:
             self._services.close()
         self._services.launcher(backend)
         self._services.reference().close()
         in_a_fork(quietly)
-        if fault.file in _LOADED_ON_IMPORT:
+        if on_import:
             self._services.close()
 
     def _top5(self, report: Path) -> bool:

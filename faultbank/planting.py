@@ -72,7 +72,16 @@ def copy_plugin(parent: Path, package: str = "vllm_spyre") -> Path:
     assert spec, f"{package} is not installed"
     assert spec.origin
     ignore = shutil.ignore_patterns("__pycache__")
-    return Path(shutil.copytree(Path(spec.origin).parent, parent / package, ignore=ignore))
+    original = Path(spec.origin).parent
+    return Path(shutil.copytree(original, parent / package, ignore=ignore, copy_function=_copy))
+
+
+def _copy(source: str, copy: str) -> None:
+    """vLLM's kernels are large, and are never edited."""
+    if source.endswith(".so"):
+        Path(copy).symlink_to(source)
+    else:
+        shutil.copy2(source, copy)
 
 
 @contextlib.contextmanager

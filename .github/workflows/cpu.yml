@@ -27,6 +27,10 @@ jobs:
         with:
           version: 0.13.15
           enable-cache: false
+      - uses: mamba-org/setup-micromamba@v2
+        if: endsWith(inputs.job, 'vllm-current')
+        with:
+          init-shell: none
       - name: Make room for a stack, which takes up to 9 GB
         if: inputs.job != 'lint'
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
