@@ -45,7 +45,10 @@ def test_engines_get_different_devices_among_the_visible_ones(fitted, monkeypatc
     backend = fitted(GPUS)
     with backend.claim_devices(1, 0, print) as first, backend.claim_devices(1, 0, print) as second:
         assert [*first.values(), *second.values()] == ["5", "GPU-ab"]
-        with pytest.raises(DevicesBusy, match="gpu 5 is locked"), backend.claim_devices(1, 0, print):
+        with (
+            pytest.raises(DevicesBusy, match="gpu 5 is locked"),
+            backend.claim_devices(1, 0, print),
+        ):
             pass
 
 

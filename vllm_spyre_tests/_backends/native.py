@@ -3,7 +3,7 @@
 import contextlib
 import importlib.util
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from packaging.version import Version
@@ -34,18 +34,15 @@ _CPU_WORKER = (
 )
 _MOST_MEMORY = 0.9
 _OF_V0 = (Capability.SEEDED_REPLAY, Capability.ENCODER_DECODER)
-_OF_V1 = (
-    Capability.RAW_LOGPROBS,
-    Capability.STRUCTURED_OUTPUT,
-    Capability.QUANTIZED,
-    Capability.PROMPT_LOGPROBS,
-)
+_OF_V1 = (Capability.RAW_LOGPROBS, Capability.STRUCTURED_OUTPUT, Capability.QUANTIZED)
 
 
 class Native(Backend):
     """Whatever platform vLLM picks, with vLLM's own scheduler."""
 
     dtypes: Sequence[Dtype] = ("float32", "bfloat16", "float16")
+    capabilities: Collection[Capability] = (Capability.POOLING, *_OF_V1)
+    """Without a platform here, what the server of `--base-url` is taken to have."""
 
     def __init__(self) -> None:
         self._why_not: str | None = None
@@ -81,6 +78,7 @@ class Native(Backend):
             self.modes, self.min_p_last = (Mode.CONTINUOUS,), True
         else:
             self.preload = _CPU_WORKER if on_cpu else ()
+            capabilities.append(Capability.PROMPT_LOGPROBS)
             if found.has_lora:
                 capabilities.append(Capability.LORA)
             if found.distribution == "vllm":  # a platform has no way to say that it speculates

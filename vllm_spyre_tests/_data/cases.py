@@ -54,6 +54,7 @@ SITUATIONS = (
     "no_adapter_beside_full_slots",
     "prompt_logprobs_with_adapters",
     "min_tokens_with_drafts",
+    "top_k_with_drafts",
 )
 """What `avoid` can name besides a request's fields."""
 

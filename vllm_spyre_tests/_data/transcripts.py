@@ -113,6 +113,8 @@ class EngineFacts(Record):
     block: int = 0
     pool: int | None = None
     volume: int | None = None
+    window: int | None = None
+    """Of a model whose attention slides."""
     max_logprobs: int = 20
     async_scheduling: bool = False
     tensor_parallel: int = 1

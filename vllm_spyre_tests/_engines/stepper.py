@@ -210,9 +210,9 @@ class Stepper:
         ran = [(flight, work) for flight, work in scheduled if flight]
         if self._scheduling.readable:
             self._note_step(live, [(flight.index, work) for flight, work in ran])
-        for flight, work in ran:
+        for drafter, work in ran:
             if work.drafted:
-                flight.drafts[self._step] = work.drafted
+                drafter.drafts[self._step] = work.drafted
 
         moved = False
         decoding = {flight.id for flight, work in ran if work.decodes}

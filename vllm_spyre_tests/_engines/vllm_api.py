@@ -62,6 +62,7 @@ def facts(config: Any) -> EngineFacts:
 
     scheduling, platform = config.scheduler_config, type(current_platform)
     package = sys.modules[plugin_package()]
+    window = config.model_config.get_sliding_window()
     return EngineFacts(
         scheduler=_name(scheduling.scheduler_cls or ""),
         chunked_prefill=bool(scheduling.enable_chunked_prefill),
@@ -70,6 +71,7 @@ def facts(config: Any) -> EngineFacts:
         slots=scheduling.max_num_seqs,
         context=config.model_config.max_model_len,
         block=config.cache_config.block_size or 0,
+        window=window if isinstance(window, int) else None,
         max_logprobs=config.model_config.max_logprobs,
         async_scheduling=bool(getattr(scheduling, "async_scheduling", False)),
         tensor_parallel=config.parallel_config.tensor_parallel_size,

@@ -142,6 +142,7 @@ def float32_cache_size(folder: Path, tokens: int) -> int:
     """The bytes of their keys and values, or more."""
     settings = config(folder)
     settings |= settings.get("text_config") or {}
+    settings = {key: value for key, value in settings.items() if isinstance(value, int)}
     layers = settings.get("num_hidden_layers") or settings.get("n_layer") or 0
     width = settings.get("hidden_size") or settings.get("n_embd") or 0
     if settings.get("head_dim") and settings.get("num_key_value_heads"):

@@ -100,7 +100,7 @@ def _write(folder: Path) -> None:
     tied = not any("lm_head" in name for name in shapes)
     dtype = getattr(torch, config.get("dtype") or config.get("torch_dtype") or "float32")
     quantization = config.get("quantization_config") or {}
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, shape in shapes.items():
         values = torch.from_numpy(np.asarray(_drawn(name, shape, config, tied), np.float32))
         if quantization and _IN_A_LAYER.search(name) and not _is_ignored(name, quantization):

@@ -213,7 +213,8 @@ def variants(
         least = min(other.tensor_parallel for other in setups if other.mode is setup.mode)
         executors: Sequence[Executor | None] = _executors(entry) if size > 1 else [None]
         last_mode = setup.mode is modes[-1]
-        repeats = not (last_mode or setup.dtype == dtypes[0] or settings.dtypes or settings.modes)
+        named = settings.dtypes or entry.dtypes or settings.modes
+        repeats = not (last_mode or setup.dtype == dtypes[0] or named)
         for executor in executors:
             yield Target(
                 backend=backend,

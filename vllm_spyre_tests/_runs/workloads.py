@@ -39,8 +39,9 @@ class Workloads:
             self._never.add("seed")
         if Capability.SPECULATION in target.features:  # vLLM refuses these there
             self._never |= {"min_p", "logit_bias"}
-            if "min_tokens_with_drafts" in self._avoided:
-                self._never.add("min_tokens")
+            self._never |= {
+                n for n in ("min_tokens", "top_k") if f"{n}_with_drafts" in self._avoided
+            }
         serves_adapters = Capability.LORA in target.features & target.capabilities
         self._adapters = recording.adapters() if serves_adapters else []
         if self._adapters and "prompt_logprobs_with_adapters" in self._avoided:

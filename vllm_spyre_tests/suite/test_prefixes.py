@@ -16,6 +16,14 @@ def original(engine, prompts):
     return prompts.of_length(length)
 
 
+def prove_hits(engine, transcript, *rows):
+    """Under a sliding window, an engine may keep only the blocks that a whole prompt ends on."""
+    missed = [row for row in rows if not transcript[row].cached_tokens]
+    if missed and engine.facts.window and engine.facts.window < engine.shapes.context:
+        engine.inconclusive("a shared prefix was not kept, which a sliding window allows")
+    assert not missed, f"requests {missed} should have hit the cache"
+
+
 @pytest.mark.parametrize("shared", ["all", "two_chunks", "just_over_a_chunk", "chunk_and_block"])
 def test_prefix_is_reused(engine, prompts, original, shared):
     """The followers' lengths differ by a block, so their chunks are padded differently."""
@@ -26,8 +34,8 @@ def test_prefix_is_reused(engine, prompts, original, shared):
     transcript = engine.run(Request(p, phase=n) for n, p in enumerate([original, *followers]))
     assert_matches_reference(transcript)
     assert transcript[0].cached_tokens == 0
-    assert 0 < transcript[1].cached_tokens <= len(start)
-    assert transcript[2].cached_tokens > 0
+    assert transcript[1].cached_tokens <= len(start)
+    prove_hits(engine, transcript, 1, 2)
 
 
 @pytest.mark.parametrize("shared", ["under_a_block", "under_a_chunk"])
@@ -47,7 +55,7 @@ def test_prompt_is_a_prefix_of_a_cached_one(engine, prompts, original):
         Request(original[:n], max_tokens=4, phase=i) for i, n in enumerate(lengths)
     )
     assert_matches_reference(transcript)
-    assert transcript[1].cached_tokens > 0
+    prove_hits(engine, transcript, 1)
 
 
 def test_same_blocks_after_another_start(engine, prompts, original):
@@ -72,14 +80,15 @@ def test_hits_and_misses_in_one_batch(engine, prompts, original):
         ]
     )
     assert_matches_reference(transcript)
-    assert [output.cached_tokens > 0 for output in transcript.outputs] == [False, True, False, True]
+    assert transcript[0].cached_tokens == transcript[2].cached_tokens == 0
     assert transcript.shared_a_step(0, 1, 2)
+    prove_hits(engine, transcript, 1, 3)
 
 
 def test_identical_prompts_arrive_together(engine, original):
     transcript = engine.run(Request(original, max_tokens=tokens) for tokens in (3, 9, 6))
     assert_matches_reference(transcript)
-    assert transcript[2].cached_tokens > 0
+    prove_hits(engine, transcript, 2)
 
 
 def test_next_turn_reuses_the_answer(engine, prompts):
@@ -90,7 +99,7 @@ def test_next_turn_reuses_the_answer(engine, prompts):
     answered = (*first.prompt, *engine.run([first])[0].tokens)
     transcript = engine.run([Request(prompts.of_length(3 * chunk - 2, start=answered))])
     assert_matches_reference(transcript)
-    assert transcript[0].cached_tokens > 0
+    prove_hits(engine, transcript, 0)
 
 
 def test_prefix_comes_back_after_eviction(engine, prompts, original):
@@ -107,4 +116,4 @@ def test_sampling_after_a_cache_hit(engine, original):
     settings = [{}, {"temperature": 1.2, "seed": 5}, {"repetition_penalty": 1.8}]
     transcript = engine.run(Request(original, phase=n, **given) for n, given in enumerate(settings))
     assert_matches_reference(transcript)
-    assert transcript[1].cached_tokens > 0
+    prove_hits(engine, transcript, 1)

@@ -93,7 +93,9 @@ class Speculation:
         prove_drafts(engine, engine.run(requests))
 
     @pytest.mark.sampling
-    @pytest.mark.parametrize("cut", [{}, {"top_k": 2}], ids=["whole", "cut"])
+    @pytest.mark.parametrize(
+        "cut", [{}, {"top_p": 0.7}, {"top_k": 2}], ids=["whole", "top_p", "top_k"]
+    )
     def test_speculative_draws_follow_the_distribution(self, engine, prompts, cut):
         """Accepting too readily makes a draft's tokens likelier than the model has them."""
         tokens = min(engine.room(_LENGTH), 60)
