@@ -111,6 +111,7 @@ class Settings:
             known
             for known in self._known_failures
             if known.plugin in (backend.plugin, "vllm")
+            and backend.hardware in (known.hardware or [backend.hardware])
             and backend.name in (known.backends or [backend.name])
             and mode in (known.modes or [mode])
             and model in (known.models or [model])

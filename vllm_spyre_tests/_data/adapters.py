@@ -24,10 +24,11 @@ class Adapter(Record):
     @model_validator(mode="before")
     @classmethod
     def _find_the_folder(cls, given: Any, info: ValidationInfo) -> Any:
-        if not (isinstance(given, dict) and given.get("folder")) or given.get("fingerprint"):
+        if not (isinstance(given, dict) and given.get("folder")):
             return given
         folder = (info.context["folder"] if info.context else Path()) / str(given["folder"])
-        return given | {"folder": str(folder.absolute()), "fingerprint": fingerprint_of(folder)}
+        fingerprint = given.get("fingerprint") or fingerprint_of(folder)
+        return given | {"folder": str(folder.absolute()), "fingerprint": fingerprint}
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

@@ -60,7 +60,7 @@ SITUATIONS = (
 
 
 class KnownFailure(Record):
-    """A fault in a released plugin. An empty list of backends, modes or models means all."""
+    """A fault in a released plugin. An empty list of where it applies means everywhere."""
 
     id: str
     plugin: str
@@ -72,12 +72,15 @@ class KnownFailure(Record):
     """The kinds of finding that it causes. Any other kind is a new failure."""
     message: str = ""
     """Text that the cause of a crash, a failed start or a refusal must contain."""
+    symptom: str = ""
+    """Text that a finding of any kind must contain."""
     sometimes: tuple[str, ...] = ()
     """Tests in which it shows only with some models or timings, so a pass is no sign of a fix."""
     settings: tuple[str, ...] = ()
     """The request fields that the plugin gets wrong. If none is given, those that are avoided."""
     in_every_request: bool = False
     """The model is built wrongly, so probes go wrong too, and a new engine would be no better."""
+    hardware: tuple[str, ...] = ()
     backends: tuple[str, ...] = ()
     modes: tuple[Mode, ...] = ()
     models: tuple[str, ...] = ()

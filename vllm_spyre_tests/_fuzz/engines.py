@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._data.options import EngineOptions
 from vllm_spyre_tests._data.terms import Capability, Mode
 from vllm_spyre_tests._engines.base import StartFailed
@@ -41,7 +42,7 @@ def _options(planned: Target, tight: str | None, draw: random.Random) -> EngineO
 
 
 def _with_features(planned: Target, draw: random.Random) -> Iterator[EngineOptions]:
-    if Capability.LORA in planned.capabilities:
+    if Capability.LORA in planned.capabilities and installed_version("peft"):
         slots = draw.choice([1, 2, 8])
         arguments = {"enable_lora": True, "max_loras": slots}
         yield EngineOptions(name=f"lora{slots}", engine_args=arguments)

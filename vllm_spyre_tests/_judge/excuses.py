@@ -21,7 +21,7 @@ def excuse_for(
         return None  # nothing in these is meant to set a known failure off
     kind = "leak" if role == "probe" and finding.kind not in _OF_THE_ENGINE else finding.kind
     for known in case.known_failures:
-        if kind not in known.findings:
+        if kind not in known.findings or known.symptom not in finding.message:
             continue
         if finding.kind in _WORDED:
             if known.message in finding.message:
@@ -35,6 +35,8 @@ def _explains(
     known: KnownFailure, finding: Finding, transcript: Transcript, case: Case, judge: Judge
 ) -> bool:
     """The request has a setting that the plugin gets wrong, or was given another's."""
+    if "no_adapter_beside_full_slots" in known.avoid and finding.request is not None:
+        return not transcript.requests[finding.request].adapter
     requests = [request for used in case.transcripts for request in used.requests]
     causes = _causes(known, requests)
     if not causes:

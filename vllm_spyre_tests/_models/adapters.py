@@ -9,7 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from vllm_spyre_tests._data.adapters import SETTINGS_FILE, WEIGHTS_FILE, Adapter, fingerprint_of
+from vllm_spyre_tests._data.adapters import SETTINGS_FILE, WEIGHTS_FILE, Adapter
+from vllm_spyre_tests._data.base import validate
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.files import cache_folder
 from vllm_spyre_tests._data.options import digest
@@ -27,7 +28,8 @@ _RANKS = (16, 32, 64, 128, 256, 320, 512)
 @functools.cache
 def folder_of(adapter: Adapter, model: Path) -> Path:
     if adapter.folder:
-        if fingerprint_of(Path(adapter.folder)) != adapter.fingerprint:
+        present = validate(Adapter, {"folder": adapter.folder}, "adapter")
+        if present.fingerprint != adapter.fingerprint:
             raise UsageError(f"the adapter in {adapter.folder} differs from the one recorded")
         return Path(adapter.folder)
     products = products_of(model)

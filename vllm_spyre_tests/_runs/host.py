@@ -149,10 +149,12 @@ class EngineHost:
         return engine
 
     def _skip_if_unclaimed(self, target: Target, failure: StartFailed) -> None:
-        if target.url:
+        """Only an engine that ended by itself has refused. One that hung or was killed has not."""
+        if target.url or "exited with status" not in failure.breakdown.cause:
             return
         name, cause = target.backend.name, " ".join(failure.breakdown.cause.split())[:300]
-        if undeclared := sorted(target.features - target.capabilities):
+        undeclared = sorted(target.features - target.capabilities)
+        if undeclared and target.options.label:  # a test asked for it, and not the user
             raise NotAsAsked(f"{name} refuses {undeclared[0]}: {cause}")
         claimed = target.backend.architectures(target.setup)
         architecture = contents.architecture(self.folder(target))

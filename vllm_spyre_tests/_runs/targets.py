@@ -23,6 +23,8 @@ _MODE_MARKS = {
 }
 _MOST_LOGPROBS = 300
 """Enough to judge a 16-bit engine's sampler by its own numbers: all of a tiny model's."""
+_OF_THIS_PLATFORM = {Capability.PROMPT_LOGPROBS, Capability.LORA, Capability.SPECULATION}
+"""A running server need not have these, whatever is installed here."""
 _KIND_NEEDS = {
     "embedding": Capability.POOLING,
     "scoring": Capability.POOLING,
@@ -90,6 +92,8 @@ class Target:
     def capabilities(self) -> frozenset[Capability]:
         of_mode = frozenset() if self.url else MODE_CAPABILITIES[self.setup.mode]
         declared = of_mode | frozenset(self.backend.capabilities)
+        if self.url:
+            declared -= _OF_THIS_PLATFORM
         if self.backend.accepts_seeds:
             return declared | {Capability.SEEDS}
         return declared - {Capability.SEEDS, Capability.SEEDED_REPLAY}

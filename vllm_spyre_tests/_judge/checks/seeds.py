@@ -10,7 +10,8 @@ _APART_FROM_THE_DRAW = ("phase", "arrives_at", "aborted_at", "stream", "seed", "
 
 
 def check(evidence: Evidence) -> Result | None:
-    if any(output.drafts for output in evidence.transcript.outputs):
+    outputs, counts = evidence.transcript.outputs, evidence.transcript.counts
+    if (counts and counts.drafted_tokens) or any(output.drafts for output in outputs):
         return None  # how many draws a token takes then depends on its draft
     twins = defaultdict(list)
     for answer in evidence.answers:
