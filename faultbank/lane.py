@@ -77,7 +77,7 @@ class Lane:
         with planted(mend, self._plugin):
             cases = _cases(self._pytest(fault, "mended"))
             hidden = [case for case in cases if case["outcome"] == "failed"]
-            self._passed |= {c["id"].partition("::")[2] for c in cases if c["outcome"] == "passed"}
+            self._passed |= {c["id"].rpartition("::")[2] for c in cases if c["outcome"] == "passed"}
             return Result(fault) if hidden else self._catch(fault)
 
     def _catch(self, fault: Fault) -> Result:
@@ -89,7 +89,7 @@ class Lane:
             with planted(fault, self._plugin):
                 report = self._pytest(fault, "planted", "-x", "-k", selection)
             for case in _failures(report):
-                name = case["id"].partition("::")[2]
+                name = case["id"].rpartition("::")[2]
                 if self._passes(fault, name):
                     engine = f"{case['backend']}-{fault.mode}-{case['model'].rpartition('/')[2]}"
                     return Result(

@@ -176,10 +176,9 @@ class Tally:
 
     def _note_setting(self, case: Case) -> None:
         self.notices |= dict.fromkeys(case.notices)
-        path = (
-            {"plugin_path": case.facts.plugin_path} if case.facts and case.facts.plugin_path else {}
-        )
-        for name, value in (case.versions | path).items():
+        told = case.facts.compact() if case.facts else {}
+        found = {name: told[name] for name in ("plugin_path", "platform") if name in told}
+        for name, value in (case.versions | found).items():
             if value not in (seen := self.versions.setdefault(name, value)).split(", "):
                 self.versions[name] = f"{seen}, {value}"
         if case.facts and case.weights:

@@ -87,6 +87,8 @@ def _remarks(tally: Tally) -> Iterator[str]:
     yield from (f"NOTICE: {notice}" for notice in tally.notices)
     if path := tally.versions.get("plugin_path"):
         yield f"plugin: {path}"
+    if platform := tally.versions.get("platform"):
+        yield f"platform: {platform}"
     if not tally.checked_something:
         yield "NOTHING WAS CHECKED"
 

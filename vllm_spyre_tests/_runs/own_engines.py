@@ -70,6 +70,8 @@ def _with_options(planned: Target, options: EngineOptions) -> Target:
         if getattr(shapes, name) != getattr(setup.shapes, name)
     }
     kept = {name: value for name, value in model.engine_args.items() if name not in resized}
+    if options.speculation == "ngram":  # vLLM needs a step's tokens before it can look a draft up
+        kept.pop("async_scheduling", None)
     model = model.but(env=model.env | options.env, engine_args=kept | options.engine_args)
     setup = with_sizes_from_arguments(backend, model, replace(setup, shapes=shapes))
     unfit = f"{backend.name} has no {lacks} in this mode" if lacks else backend.shape_problem(setup)
