@@ -100,7 +100,8 @@ class Speculation:
         """Accepting too readily makes a draft's tokens likelier than the model has them."""
         tokens = min(engine.room(_LENGTH), 60)
         requests = [
-            self.ask(prompts, n, temperature=0.7, max_tokens=tokens, **cut) for n in range(8)
+            self.ask(prompts, n % 8, temperature=0.7, max_tokens=tokens, **cut)
+            for n in range(8 if cut else 32)
         ]
         prove_drafts(engine, engine.run([*requests, self.ask(prompts, 8)]))
 
