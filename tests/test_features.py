@@ -116,7 +116,16 @@ def test_a_known_failure_with_a_symptom_excuses_nothing_else(tiny):
     names = {"id": "nan", "plugin": "vllm", "reason": "NaN.", "tests": [], "findings": ["logprob"]}
     known = [KnownFailure(**names, symptom="NaN")]
     outcomes = [
-        honest.verdict(tiny, honest.shifted(honest.transcript(tiny), by), known_failures=known).outcome
+        honest.verdict(
+            tiny, honest.shifted(honest.transcript(tiny), by), known_failures=known
+        ).outcome
         for by in (float("nan"), 0.5)
     ]
     assert outcomes == ["known_failure", "failed"]
+
+
+def test_an_undeclared_adapter_that_changes_the_answer_is_no_pass(tiny):
+    changed = honest.shifted(honest.transcript(tiny), 0.5)
+    verdict = honest.verdict(tiny, honest.asking(changed, adapter=Adapter(seed=0)))
+    assert verdict.inconclusive
+    assert "declare LORA" in verdict.message

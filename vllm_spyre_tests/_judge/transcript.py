@@ -175,7 +175,10 @@ class Judge:
         fit = shape.fit_to_compare(transcript, self._reference.vocabulary, self._criteria)
         if self._criteria.liveness_only:
             return [Answer(request=request, output=output) for request, output in fit]
-        return self._compared([(self._as_served(r, output), output) for r, output in fit], limits)
+        if Capability.LORA in self._criteria.capabilities:
+            return self._compared(fit, limits)
+        plain = self._compared([pair for pair in fit if not pair[0].adapter], limits)
+        return [*plain, *(self._undeclared(*pair) for pair in fit if pair[0].adapter)]
 
     def _prompts(self, answers: Sequence[Answer]) -> list[Answer]:
         pairs = []
@@ -189,13 +192,11 @@ class Judge:
                 pairs.append((start, rest))
         return self._compared(pairs, self.limits)
 
-    def _as_served(self, request: Request, output: Output) -> Request:
-        """Without its adapter, if the backend declares no LoRA and gave the base model's logprobs."""
-        if not request.adapter or Capability.LORA in self._criteria.capabilities:
-            return request
+    def _undeclared(self, request: Request, output: Output) -> Answer:
+        """The base model's answer, if the adapter was ignored. Otherwise nothing is expected."""
         (base,) = self._compared([(request.without("adapter"), output)], self.limits)
         near = [errors.largest(base, step) <= step.bound for step in base.steps if step.reported]
-        return base.request if 2 * sum(near) > len(near) else request
+        return base if 2 * sum(near) > len(near) else Answer(request=request, output=output)
 
     def _compared(self, pairs: Sequence[tuple[Request, Output]], limits: Limits) -> list[Answer]:
         numbers = self._reference.expect([self._query(*pair) for pair in pairs])

@@ -24,6 +24,7 @@ def prove_drafts(engine, transcript):
         engine.inconclusive(f"{accepted} of {drafted} drafted tokens were accepted")
 
 
+@requires(Capability.RAW_LOGPROBS)  # vLLM's V0 gives placeholders for logprobs when it speculates
 @pytest.mark.vllm_engine(speculation="ngram")
 def test_speculation_is_done_or_refused(engine, prompts):
     """A backend that lacks it may refuse to start."""

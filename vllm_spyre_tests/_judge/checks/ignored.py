@@ -1,5 +1,6 @@
 """A request for what the backend does not declare is refused or served. If not, that is said."""
 
+from vllm_spyre_tests._data.terms import Capability
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 
 
@@ -10,6 +11,8 @@ def check(evidence: Evidence) -> Result | None:
             return Result(
                 reason="the engine ignored a LoRA adapter, and gave the base model's answer"
             )
+        if asked.adapter and Capability.LORA not in evidence.criteria.capabilities:
+            return Result(reason="the engine took an adapter: declare LORA to have that judged")
         if asked.prompt_logprobs is not None and answer.output.prompt_logprobs is None:
             return Result(reason="the engine ignored prompt_logprobs")
     return None
