@@ -8,7 +8,6 @@ import pytest
 
 from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._data.cases import Case, KnownFailure
-from vllm_spyre_tests._data.terms import Capability
 from vllm_spyre_tests._data.verdicts import Verdict
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._processes.services import when_orphaned
@@ -39,8 +38,7 @@ def open_recording(item: pytest.Item) -> Recording:
     if lacking := sorted(needs(item) - target.capabilities):
         holder = "a running server cannot show" if target.url else f"{target.backend.name} lacks"
         pytest.skip(f"{holder} the capability {lacking[0]}")
-    serves_adapters = Capability.LORA in target.features & target.capabilities
-    if serves_adapters and not (run.host.record_only or installed_version("peft")):
+    if target.serves_adapters and not (run.host.record_only or installed_version("peft")):
         pytest.skip("adapters are judged by PEFT: install vllm-spyre-tests[lora]")
     if (ranks := target.setup.tensor_parallel) > 1:
         config = contents.config(run.host.folder(target))

@@ -109,6 +109,10 @@ class Target:
         return {feature for feature, value in asked.items() if value}
 
     @property
+    def serves_adapters(self) -> bool:
+        return Capability.LORA in self.features & self.capabilities
+
+    @property
     def forks(self) -> bool:
         """A user's variable may be one that is read on import, so it needs a new process."""
         return self.backend.forks_engines and not (self.model.env or self.patched)

@@ -42,8 +42,7 @@ class Workloads:
             self._never |= {
                 n for n in ("min_tokens", "top_k") if f"{n}_with_drafts" in self._avoided
             }
-        serves_adapters = Capability.LORA in target.features & target.capabilities
-        self._adapters = recording.adapters() if serves_adapters else []
+        self._adapters = recording.adapters() if target.serves_adapters else []
         if self._adapters and "prompt_logprobs_with_adapters" in self._avoided:
             self._never.add("prompt_logprobs")
         fills_slots = target.engine_args.get("max_loras", 1) <= len(self._adapters)
