@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from faultbank.planting import copy_plugin
 from tests.kit import Kit
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._runs.references import References
@@ -50,4 +51,30 @@ def warm(tmp_path, services):
     services.launcher(registry.load("eager"))
     services.reference().close()
     with Kit(tmp_path, services.addresses) as runner:
+        yield runner
+
+
+@pytest.fixture(scope="session")
+def scratch(tmp_path_factory, services):
+    plugin = copy_plugin(tmp_path_factory.mktemp("plugin"))
+    services.reference().close()
+    own = Services(workers=2, lent={"reference": services.addresses["reference"]})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(plugin.parent))
+        own.launcher(registry.load("eager"))
+    yield plugin, own.addresses
+    own.close()
+
+
+@pytest.fixture
+def plugin(scratch):
+    """A copy of the plugin, to plant faults in."""
+    return scratch[0]
+
+
+@pytest.fixture
+def run(tmp_path, scratch):
+    """Like `warm`, with that copy."""
+    with Kit(tmp_path, scratch[1]) as runner:
+        runner.env["PYTHONPATH"] = str(scratch[0].parent)
         yield runner

@@ -1,11 +1,13 @@
 """Run the kit in a process of its own, and read what it leaves."""
 
 import contextlib
+import http.server
 import json
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import uuid
 from dataclasses import dataclass
@@ -77,18 +79,26 @@ class Kit:
         path.write_text(text)
         return path
 
-    def start(self, *arguments, **env):
+    def command(self, *arguments):
         how = ["-c", _WARM, json.dumps(self._lent)] if self._lent else ["-m", "vllm_spyre_tests"]
+        return [self.python, *how, *map(str, arguments)]
+
+    @staticmethod
+    def allow_ctrl_c():
+        """A shell starts background jobs with Ctrl-C ignored, and children inherit that."""
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    def start(self, *arguments, **env):
         with (self.folder / "output.txt").open("w") as output:
             return subprocess.Popen(
-                [self.python, *how, *map(str, arguments)],
+                self.command(*arguments),
                 cwd=self.folder,
                 env=os.environ | self.env | env,
+                stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
-                # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                preexec_fn=self.allow_ctrl_c,
             )
 
     def output(self):
@@ -116,3 +126,35 @@ def wait_for(condition, seconds=300):
         assert time.monotonic() < deadline, "the wait ran out"
         time.sleep(0.1)
     return value
+
+
+@contextlib.contextmanager
+def serving(answer):
+    """A server on loopback. `answer` takes the handler of each request."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            with contextlib.suppress(ConnectionError):
+                answer(self)
+
+        do_POST = do_HEAD = do_GET
+
+        def reply(self, body, status=200, **headers):
+            data = body if isinstance(body, bytes) else json.dumps(body).encode()
+            self.send_response(status)
+            usual = {"Content-Type": "application/json", "Content-Length": len(data)}
+            for name, value in (usual | headers).items():
+                self.send_header(name.replace("_", "-"), str(value))
+            self.end_headers()
+            self.wfile.write(b"" if self.command == "HEAD" else data)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -4,12 +4,14 @@ import codecs
 import json
 import shutil
 
+import huggingface_hub.errors
 import pytest
 
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._config.files import read_prompts
+from vllm_spyre_tests._config.prompt_files import read_prompts
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._data import files
+from vllm_spyre_tests._data.cases import KnownFailure
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.scenarios import Scenario
 from vllm_spyre_tests._models import contents, locate
@@ -174,7 +176,7 @@ def test_kinds(tmp_path, config, kind):
 )
 def test_hub_errors_become_one_message(monkeypatch, name, words):
     def refuse(*_, **__):
-        raise type(name, (Exception,), {})("401")
+        raise OSError.__new__(getattr(huggingface_hub.errors, name))
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
     with pytest.raises(UsageError, match=f"o/absent.*{words}.*HF_TOKEN"):
@@ -224,3 +226,21 @@ def test_inductor_is_held_to_what_it_makes_of_the_weights(load, tmp_path, stored
     )
     target = plan(load(model=[str(folder)], backend=["inductor"]), print)[0]
     assert (target.setup.dtype, target.skip_reason) == (held_to, None)
+
+
+@pytest.mark.parametrize(
+    ("versions", "installed", "carried"),
+    [
+        ("==2.6.3", "2.6.3", False),
+        ("==2.6.3", "2.6.4.dev3+gabc", True),
+        ("==2.6.3", "3.0.0", True),
+        ("==2.6.3", "0.1.dev1", True),
+        ("==2.6.3", "2.6.2", False),
+        ("==2.6.*", "2.7.0", True),
+        (">=2.6,<2.7", "2.7.1.dev1", False),
+        ("", "2.7.0", False),
+    ],
+)
+def test_a_pin_carries_on_and_a_range_does_not(versions, installed, carried):
+    known = KnownFailure(id="a", plugin="p", versions=versions, reason="", tests=[], findings=[])
+    assert known.is_carried_to(installed) == carried

@@ -11,7 +11,7 @@ from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._data.cases import UNSUPPORTED
 from vllm_spyre_tests._models import contents, locate, miniature, zoo
 from vllm_spyre_tests._report import architectures
-from vllm_spyre_tests._report.tally import Row
+from vllm_spyre_tests._report.rows import Row
 
 FINGERPRINTS = {
     "tiny-qwen3": "b7a9d5facb31ccfe",

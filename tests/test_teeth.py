@@ -9,35 +9,14 @@ import sys
 import pytest
 
 from faultbank.planting import bank, copy_plugin, planted
-from tests.kit import ONE_ENGINE, Kit, wait_for
-from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._runs.services import Services
+from tests.kit import ONE_ENGINE, wait_for
 
 FAULTS = bank()
-
-
-@pytest.fixture(scope="module")
-def scratch(tmp_path_factory, services):
-    plugin = copy_plugin(tmp_path_factory.mktemp("plugin"))
-    services.reference().close()
-    own = Services(workers=2, lent={"reference": services.addresses["reference"]})
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(plugin.parent))
-        own.launcher(registry.load("eager"))
-    yield plugin, own.addresses
-    own.close()
-
-
-@pytest.fixture
-def plugin(scratch):
-    return scratch[0]
-
-
-@pytest.fixture
-def run(tmp_path, scratch):
-    with Kit(tmp_path, scratch[1]) as runner:
-        runner.env["PYTHONPATH"] = str(scratch[0].parent)
-        yield runner
+_DEV = "1.10.1.dev3+gabc"
+_MASK = "self.allowed_token_ids_mask[req_index][sampling_params.allowed_token_ids] = "
+_MENDED_MASK = FAULTS["top-k"].but(
+    edits=[(f"{_MASK}True", f"self.allowed_token_ids_mask[req_index] = True; {_MASK}False")]
+)
 
 
 def test_every_fault_of_the_bank_still_applies(plugin):
@@ -64,7 +43,7 @@ def test_a_position_off_by_one_is_pinned_to_the_first_decoded_token(run, plugin)
         "wrong alone",
     ):
         assert part in message
-    assert "vLLM log" in result.output
+    assert "INFO" not in result.output, "the start-up log says nothing about wrong tokens"
 
 
 @pytest.mark.parametrize(
@@ -79,10 +58,8 @@ def test_diagnose_tells_what_a_failure_depends_on(run, test, conclusion):
 
 
 def test_fixing_a_known_failure_tells_the_line_to_add(run, plugin):
-    old = "self.allowed_token_ids_mask[req_index][sampling_params.allowed_token_ids] = True"
-    new = "self.allowed_token_ids_mask[req_index] = True; " + old.replace("True", "False")
     selection = ("check", *ONE_ENGINE, "-k", "allowed_token_ids")
-    with planted(FAULTS["top-k"].but(edits=[(old, new)]), plugin):
+    with planted(_MENDED_MASK, plugin):
         result = run(*selection)
         assert result.code == 1
         run.write("vllm-spyre-tests.toml", result.report["cases"][0]["message"].splitlines()[-1])
@@ -126,3 +103,17 @@ def test_watch_recovers_from_a_file_that_failed_on_import(kit):
     wait_for(lambda: kit.output().count("exit code") == 2)
     assert "imported again" in kit.output()
     assert "exit code 0" in kit.output()
+
+
+def test_on_a_development_version_known_failures_hold_and_a_fix_is_a_notice(run, plugin):
+    run.write("dev/vllm_spyre-1.10.1.dist-info/METADATA", f"Name: vllm-spyre\nVersion: {_DEV}\n")
+    run.env["PYTHONPATH"] += f":{run.folder / 'dev'}"
+    selection = ("check", *ONE_ENGINE, "-k", "allowed_token_ids-alone")
+    result = run(*selection)
+    assert (result.code, [*result.outcomes.values()]) == (0, ["known_failure"])
+    assert f"vllm-spyre==1.10.0 are carried on to {_DEV}" in result.output
+    with planted(_MENDED_MASK, plugin):
+        result = run(*selection)
+    assert (result.code, [*result.outcomes.values()]) == (0, ["passed"])
+    for shown in (result, run("judge", result.folder, report=None)):
+        assert 'retired_failures = ["allowed-token-ids"]' in shown.output

@@ -8,6 +8,7 @@ from vllm_spyre_tests._pytest import collection as _collection
 from vllm_spyre_tests._pytest import execution as _execution
 from vllm_spyre_tests._pytest import run as _run
 from vllm_spyre_tests._pytest.budget import Budget as _Budget
+from vllm_spyre_tests._pytest.debugging import Debugging as _Debugging
 from vllm_spyre_tests._pytest.items import test_name as _test_name
 from vllm_spyre_tests._pytest.options import SUITE as _SUITE
 from vllm_spyre_tests._pytest.own_inputs import OwnInputs as _OwnInputs
@@ -51,6 +52,7 @@ def pytest_configure(config: pytest.Config) -> None:
         _collection.Collection(run),
         _OwnInputs(run),
         _execution.Execution(run),
+        _Debugging(run),
         _Variables(run),
         _Budget(run),
     ]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_spyre_tests._cli.common import say, settings_from
+from vllm_spyre_tests._config.prompt_files import rereadable
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.files import cache_folder
@@ -23,13 +24,15 @@ from vllm_spyre_tests._runs.targets import Target
 _MOST_WORKERS = 4
 _ONLY_LOOKS = re.compile(r"--(co|collect-only|markers|fixtures|version)$")
 _CHOOSES_PROCESSES = re.compile(
-    r"-n|-s$|-d$|--(numprocesses|tx|dist|forked|pdb|trace|capture)|.*no:xdist"
+    r"-n|-[qvxl]*s[qvxl]*$|-d$|--(numprocesses|tx|dist|forked|pdb|trace|capture)|.*no:xdist"
 )
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.resume and arguments.watch:
         raise UsageError("--resume needs the plugin as it was, so it cannot go with --watch")
+    if arguments.prompts:
+        arguments.prompts = rereadable(arguments.prompts, Path.cwd())
     settings = settings_from(arguments)
     targets = [target for target in plan(settings, say) if not target.skip_reason]
     given = [*arguments.rest, *os.environ.get("PYTEST_ADDOPTS", "").split()]

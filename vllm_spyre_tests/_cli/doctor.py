@@ -17,7 +17,7 @@ from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.files import cache_folder
 from vllm_spyre_tests._data.terms import POOLING_KINDS
-from vllm_spyre_tests._models import contents, locate
+from vllm_spyre_tests._models import contents, hub, locate
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._pytest.options import PLAN_PREFIX
 from vllm_spyre_tests._report.text import harmless
@@ -129,12 +129,23 @@ def _state(settings: Settings, model: Model, problems: list[str]) -> str:
     entry = model.entry
     try:
         folder = locate.on_disk(entry.id, entry.revision, settings.model_dir)
-        if not (folder and contents.is_whole(folder, weights=True)):
-            if folder and locate.is_generated(entry.id):
-                return f"{contents.kind(folder)}, generated when it is needed"
-            if locate.offline() and not {"slow", "full_model"} & set(entry.marks):
+        whole = folder and contents.is_whole(folder, weights=True)
+        if folder and not whole and locate.is_generated(entry.id):
+            return f"{contents.kind(folder)}, generated when it is needed"
+        stuck = hub.offline() and not {"slow", "full_model"} & set(entry.marks)
+        if not folder:
+            if stuck:
                 problems.append(f"{entry.id} is not cached, and HF_HUB_OFFLINE is set")
             return "not downloaded"
+        if locate.can_be_downloaded(entry.id, folder):
+            if not (whole or stuck):
+                return "not downloaded in full"
+            if "modules.json" in hub.in_doubt(folder, entry.kind):
+                if stuck:
+                    raise UsageError(hub.pooling_doubt(entry.id, folder))
+                return "perhaps not downloaded in full: it has no modules.json"
+        if not locate.is_generated(entry.id):
+            locate.refuse_unusable(entry.id, folder, weights=True)
         if (need := memory_for(contents.float32_size(folder))) > machine.free_memory():
             problems.append(
                 f"the reference for {entry.id} needs {need / 1e9:.0f} GB: use --record-only"

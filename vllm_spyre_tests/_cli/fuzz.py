@@ -13,12 +13,13 @@ from vllm_spyre_tests._data import files
 from vllm_spyre_tests._data.cases import NOT_STARTED, Case
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.scenarios import Scenario
+from vllm_spyre_tests._engines.base import Throttled
 from vllm_spyre_tests._fuzz import script
 from vllm_spyre_tests._fuzz.engines import engines_to_search
 from vllm_spyre_tests._fuzz.search import Search
 from vllm_spyre_tests._reference.client import NoReference
 from vllm_spyre_tests._report import text
-from vllm_spyre_tests._report.folder import FINDINGS, ReportFolder
+from vllm_spyre_tests._report.folder import FINDINGS, LOGS, ReportFolder
 from vllm_spyre_tests._report.tally import Tally
 from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.planning import plan
@@ -48,6 +49,7 @@ def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) ->
     report = ReportFolder(path_from(arguments.report or _DEFAULT_REPORT, Path.cwd()), say)
     tally, services, complete = Tally(), Services(lent=lent), False
     host = EngineHost(settings, services, say)
+    host.journal.folder = report.path / LOGS
     try:
         for target, share in (e for t in targets for e in engines_to_search(host, t, seed)):
             search = Search(host, target, seed, steer=not arguments.include_known, say=say)
@@ -59,7 +61,7 @@ def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) ->
             if tally.summary["failed"] and not arguments.keep_going:
                 break
         complete = True
-    except NoReference as error:
+    except (NoReference, Throttled) as error:
         raise UsageError(str(error)) from None
     finally:
         host.stop()

@@ -55,8 +55,6 @@ def run(arguments: argparse.Namespace) -> int:
             tally.add(case, verdict)
             if report and report.path.resolve() not in folders:
                 report.save(case)
-            if verdict.outcome == "failed":
-                print(text.harmless(f"FAILED {verdict.id}\n{verdict.message}\n"))
     finally:
         services.close()
 
@@ -68,7 +66,9 @@ def run(arguments: argparse.Namespace) -> int:
             gaps.append(gap)
     tally.notices |= dict.fromkeys(gaps)
     tally.notices |= dict.fromkeys(f"not judged: {refusal}" for refusal in refusals)
-    print(text.terminal(tally))
+    for cause in tally.causes.smallest_first():
+        print(text.told(cause), end="\n\n")
+    print(text.terminal(tally, arguments.verbose))
     if not tally.checked_something:
         print(f"Nothing was checked: {tally.why_nothing()}.")
     print(text.totals(tally))

@@ -1,8 +1,10 @@
 """The `vllm-spyre-tests` command. Each subcommand's module loads only when it runs."""
 
 import argparse
+import errno
 import importlib
 import io
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -17,6 +19,7 @@ _RUN = ("report", "base-url")
 _COMMANDS = {
     "check": ("run the suite; other arguments go to pytest", tuple(OPTIONS)),
     "judge": ("judge recorded runs, with no vLLM needed", ("report",)),
+    "compare": ("tell what a change did, from the reports of two runs", ()),
     "replay": ("run scenario files and judge them", (*_ENGINE, *_RUN, "diagnose")),
     "fuzz": ("search for faults with random workloads, and shrink them", (*_ENGINE, *_RUN)),
     "doctor": ("show what would run here, and what is wrong", _ENGINE),
@@ -58,6 +61,12 @@ def parser() -> _Parser:
         help="where the recorded model's weights are on this machine",
     )
     judge("--trust-remote-code", action="store_true", help="let a recorded model run its own code")
+    judge("-v", "--verbose", action="store_true", help="show a row for each engine")
+    made["compare"].add_argument("before", metavar="BEFORE", help="what --report wrote")
+    made["compare"].add_argument("after", metavar="AFTER", help="the same, after the change")
+    made["compare"].add_argument(
+        "--report", metavar="DIR", help="write compare.html here (default: AFTER)"
+    )
     made["replay"].add_argument("files", nargs="+", metavar="FILE")
     fuzz = made["fuzz"].add_argument
     fuzz("--minutes", type=minutes, default=3.0, metavar="N", help="how long to search (default 3)")
@@ -89,6 +98,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         print(f"ERROR: {harmless(str(error))}", file=sys.stderr)
         return exits.BAD_USAGE
+    except BrokenPipeError:  # `| head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return exits.INCOMPLETE
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        print(f"ERROR: the disk is full: {error}", file=sys.stderr)
+        return exits.UNWRITTEN
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return exits.INCOMPLETE

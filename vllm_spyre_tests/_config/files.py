@@ -1,6 +1,5 @@
-"""Find and read configuration and prompt files."""
+"""Find and read configuration files."""
 
-import json
 import os
 import tomllib
 from dataclasses import dataclass
@@ -72,28 +71,3 @@ def _read(path: Path) -> Layer:
     if isinstance(data, dict):
         files.check_format(data.get("format", files.FORMAT), path)
     return Layer(validate(ConfigFile, data, path), str(path), path.parent)
-
-
-def read_prompts(path: Path) -> tuple[str, ...]:
-    """One prompt a line: plain text, or in JSON Lines a string or an object with `prompt`."""
-    lines = enumerate(files.read_text(path, "prompt").split("\n"), start=1)
-    as_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    prompts = tuple(
-        _json_prompt(line, f"{path}: line {number}") if as_json else line
-        for number, line in lines
-        if line.strip()
-    )
-    if not prompts:
-        raise UsageError(f"{path}: there is no prompt in this file")
-    return prompts
-
-
-def _json_prompt(line: str, where: str) -> str:
-    try:
-        value = json.loads(line)
-        prompt = value.get("prompt") if isinstance(value, dict) else value
-        if isinstance(prompt, str) and prompt.encode():
-            return prompt
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{where} is not valid JSON text: {error}") from None
-    raise UsageError(f'{where} must be a string that is not empty, or an object with "prompt"')

@@ -1,10 +1,10 @@
 """What a configuration file may hold."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StringConstraints
 
-from vllm_spyre_tests._data.base import Record
+from vllm_spyre_tests._data.base import Record, Table
 from vllm_spyre_tests._data.cases import KnownFailure
 from vllm_spyre_tests._data.files import FORMAT
 from vllm_spyre_tests._data.options import Label, Variables
@@ -29,7 +29,7 @@ class ModelSettings(Record):
     revision: Name | None = None
     kind: Kind | None = None
     env: Variables = {}
-    engine_args: dict[str, Any] = {}
+    engine_args: Table = {}
     shapes: Shapes = Shapes()
     registered_shapes: bool = False
     marks: tuple[Annotated[str, StringConstraints(pattern=r"^[A-Za-z]\w*$")], ...] = ()

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import get_args
 from urllib.parse import urlsplit
 
-from packaging.specifiers import SpecifierSet
-
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._backends.base import Backend, installed_version
 from vllm_spyre_tests._config import files, models
 from vllm_spyre_tests._config.models import Model
+from vllm_spyre_tests._config.prompt_files import read_prompts
 from vllm_spyre_tests._config.schema import ConfigFile
 from vllm_spyre_tests._data.cases import KnownFailure
 from vllm_spyre_tests._data.errors import UsageError, choose
@@ -74,7 +73,7 @@ class Settings:
         ]
 
         self.prompt_file = self._path(options.prompts, folder, user.content.prompts)
-        self.prompts = files.read_prompts(self.prompt_file) if self.prompt_file else ()
+        self.prompts = read_prompts(self.prompt_file) if self.prompt_file else ()
         paths = [folder / name for name in options.scenario]
         self.named_inputs = dict.fromkeys(paths, "--scenario")
         """The files that the command line gave, each with its option."""
@@ -148,7 +147,7 @@ class Settings:
             for known in every
             if known.id not in user.retired_failures
             and (version := versions[known.plugin])
-            and SpecifierSet(known.versions).contains(version, prereleases=True)
+            and (known.is_listed_for(version) or known.is_carried_to(version))
         ]
 
 

@@ -4,9 +4,9 @@ import enum
 import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
 from vllm_spyre_tests._data.errors import UsageError, suggest
 
@@ -32,6 +32,19 @@ class Record(BaseModel):
         return self.model_dump(mode="json", exclude_defaults=True)
 
 
+def _is_shallow(table: dict[str, Any]) -> dict[str, Any]:
+    level: list[Any] = [table]
+    for _ in range(DEEPEST):
+        inner = (v for part in level for v in (part.values() if isinstance(part, dict) else part))
+        level = [value for value in inner if isinstance(value, dict | list | tuple)]
+        if not level:
+            return table
+    raise ValueError(f"values may be nested at most {DEEPEST} deep")
+
+
+DEEPEST = 64
+Table = Annotated[dict[str, Any], AfterValidator(_is_shallow)]
+"""Of values whose form is not the kit's to say."""
 R = TypeVar("R", bound=Record)
 
 

@@ -4,6 +4,7 @@ import re
 from typing import Literal, Self
 
 from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
 from pydantic import Field, field_validator, model_validator
 
 from vllm_spyre_tests._data.base import Record
@@ -57,6 +58,8 @@ SITUATIONS = (
     "top_k_with_drafts",
 )
 """What `avoid` can name besides a request's fields."""
+LIBRARIES = ("torch", "transformers", "tokenizers", "sentence-transformers", "peft", "numpy")
+"""Those that the reference's answers depend on."""
 
 
 class KnownFailure(Record):
@@ -115,6 +118,23 @@ class KnownFailure(Record):
     def spoils_the_engine(self) -> bool:
         """The next test would need a new one."""
         return bool({"leak", "crash", "hang"} & set(self.findings))
+
+    def is_listed_for(self, version: str) -> bool:
+        return SpecifierSet(self.versions).contains(version, prereleases=True)
+
+    def is_carried_to(self, version: str) -> bool:
+        """A pin says where it was seen, and not where it ends, as a range does.
+
+        Any development version counts as later: a clone without tags calls itself 0.1.dev1.
+        """
+        pins = [part.version for part in SpecifierSet(self.versions) if part.operator == "=="]
+        try:
+            installed = Version(version)
+        except InvalidVersion:
+            return False
+        if not pins or self.is_listed_for(version):
+            return False
+        return installed.is_devrelease or installed > Version(pins[0].removesuffix(".*"))
 
     def narrowed_to(self, test: str) -> "KnownFailure | None":
         """With only the patterns that match this test, or None if there are none."""
@@ -195,3 +215,15 @@ class Case(Record):
     """Any other exception."""
     isolation: str = ""
     """What reruns on fresh engines showed."""
+
+    @property
+    def plugin(self) -> str:
+        """The distribution under test, with its version. Empty if it was not installed."""
+        others = {"python", "vllm-spyre-tests", "vllm", *LIBRARIES}
+        name = min(self.versions.keys() - others, default="vllm")
+        return f"{name} {self.versions[name]}" if name in self.versions else ""
+
+    @property
+    def carried_failures(self) -> list[KnownFailure]:
+        """Those that were listed for another version than the one that ran."""
+        return [k for k in self.known_failures if k.is_carried_to(self.versions.get(k.plugin, ""))]

@@ -6,7 +6,7 @@ import json
 import os
 import tempfile
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import platformdirs
@@ -19,9 +19,18 @@ FORMAT = 1
 RECORDING_FORMAT = 2
 """The version of transcripts and `run.json`. Every earlier one still loads."""
 
-SIZE_LIMITS_MIB = {"configuration": 1, "prompt": 16, "scenario": 16, "transcript": 128}
+SIZE_LIMITS_MIB = {
+    "configuration": 1,
+    "prompt": 16,
+    "scenario": 16,
+    "transcript": 128,
+    "report": 512,
+}
 
 CACHE_VARIABLE = "VLLM_SPYRE_TESTS_CACHE"
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+LFS_ADVICE = "is a Git LFS pointer, and not the file itself. Run `git lfs pull`"
 
 
 def read_text(path: Path, kind: str) -> str:
@@ -34,6 +43,8 @@ def read_text(path: Path, kind: str) -> str:
         raise UsageError(f"{path}: cannot read this {kind} file: {error.strerror}") from None
     if len(data) > limit * 2**20:
         raise UsageError(f"{path}: a {kind} file may be at most {limit} MiB")
+    if data.startswith(LFS_POINTER):
+        raise UsageError(f"{path} {LFS_ADVICE}")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")
@@ -91,14 +102,31 @@ def write_atomically(path: Path, text: str | Iterable[str]) -> None:
 
 def cache_folder(name: str) -> Path:
     """A writable folder in the kit's cache, or in the temporary folder if the cache is not."""
-    root = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("vllm-spyre-tests")
+    root = _cache_root()
     with contextlib.suppress(OSError):
         return _writable(Path(root).expanduser().absolute() / name)
-    spare = Path(tempfile.gettempdir()) / f"vllm-spyre-tests-{os.getuid()}"
-    spare.mkdir(mode=0o700, exist_ok=True)
-    if spare.lstat().st_uid != os.getuid():
-        raise UsageError(f"{root} is not writable. Set {CACHE_VARIABLE} to a folder that is")
-    return _writable(spare / name)
+    with writing_to_the_cache():
+        spare = Path(tempfile.gettempdir()) / f"vllm-spyre-tests-{os.getuid()}"
+        spare.mkdir(mode=0o700, exist_ok=True)
+        if spare.lstat().st_uid != os.getuid():
+            raise UsageError(f"{root} is not writable. Set {CACHE_VARIABLE} to a folder that is")
+        return _writable(spare / name)
+
+
+def _cache_root() -> str:
+    return os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("vllm-spyre-tests")
+
+
+@contextlib.contextmanager
+def writing_to_the_cache(*others: type[Exception]) -> Iterator[None]:
+    """`others` are what a library raises in place of `OSError`."""
+    refusals: tuple[type[Exception], ...] = (OSError, *others)
+    try:
+        yield
+    except refusals as error:
+        raise UsageError(
+            f"cannot write to the cache {_cache_root()}: {error}. Make room, or set {CACHE_VARIABLE}"
+        ) from None
 
 
 def _writable(folder: Path) -> Path:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StringConstraints, field_validator
 
-from vllm_spyre_tests._data.base import Record, validate
+from vllm_spyre_tests._data.base import Record, Table, validate
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.terms import Shapes
 
@@ -27,8 +27,8 @@ class EngineOptions(Record):
 
     name: Label | None = None
     env: Variables = {}
-    engine_args: dict[str, Any] = {}
-    shapes: dict[str, Any] = {}
+    engine_args: Table = {}
+    shapes: Table = {}
     tight: Literal["pool", "volume"] | None = None
     """Start from the backend's shapes in which this runs out."""
     switch: Label | None = None

@@ -2,16 +2,18 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from vllm_spyre_tests._data.adapters import Adapter
-from vllm_spyre_tests._data.base import Record
+from vllm_spyre_tests._data.base import Record, Table
 from vllm_spyre_tests._data.files import FORMAT
 from vllm_spyre_tests._data.images import MARK, Image
 from vllm_spyre_tests._data.options import EngineOptions
 from vllm_spyre_tests._data.terms import Capability, Dtype, Mode
 
 Tokens = tuple[NonNegativeInt, ...]
+MOST_REQUESTS = 20_000
+"""In one scenario, where each of a request's `n` samples counts."""
 
 LOGIT_SETTINGS = (
     "temperature",
@@ -37,7 +39,7 @@ class Constraint(Record):
 
     choice: tuple[str, ...] | None = None
     regex: str | None = None
-    json_schema: dict[str, Any] | None = None
+    json_schema: Table | None = None
     json_object: bool = False
 
     @model_validator(mode="after")
@@ -84,7 +86,7 @@ class Request(Record):
     stop_token_ids: Tokens = ()
     allowed_token_ids: Tokens = ()
     bad_words: tuple[str, ...] = ()
-    n: PositiveInt = 1
+    n: Annotated[int, Field(gt=0, le=MOST_REQUESTS)] = 1
     constraint: Constraint | None = None
     cache_salt: Annotated[str, Field(min_length=1)] | None = None
 
@@ -175,11 +177,22 @@ class Request(Record):
         return {name: getattr(self, name) for name in always} | settings
 
 
+def _are_not_too_many(requests: tuple[Request, ...]) -> tuple[Request, ...]:
+    if (count := sum(request.n for request in requests)) > MOST_REQUESTS:
+        raise ValueError(f"there are {count:,} samples, and at most {MOST_REQUESTS:,} may be")
+    return requests
+
+
+Requests = Annotated[
+    tuple[Request, ...], Field(max_length=MOST_REQUESTS), AfterValidator(_are_not_too_many)
+]
+
+
 class Scenario(Record):
     """A scenario file. The optional fields say where `replay` runs it unless told otherwise."""
 
     format: int = FORMAT
-    requests: Annotated[tuple[Request, ...], Field(min_length=1)]
+    requests: Annotated[Requests, Field(min_length=1)]
     note: str = ""
     model: str | None = None
     backend: str | None = None

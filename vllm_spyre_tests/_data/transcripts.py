@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from vllm_spyre_tests._data.base import Record
-from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.scenarios import Requests
 from vllm_spyre_tests._data.schedules import Bounds, Counts, EngineStep
 
 
@@ -64,7 +64,7 @@ class Breakdown(Record):
 class Transcript(Record):
     """A scenario's requests, and all that came back."""
 
-    requests: tuple[Request, ...]
+    requests: Requests
     outputs: tuple[Output, ...] = ()
     breakdown: Breakdown | None = Field(default=None, alias="fault")
     compilations: tuple[str, ...] = ()

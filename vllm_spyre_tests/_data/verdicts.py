@@ -1,5 +1,7 @@
 """What the judge concluded."""
 
+import json
+from collections.abc import Iterable
 from typing import Literal
 
 from vllm_spyre_tests._data.base import Record
@@ -108,6 +110,8 @@ class Verdict(Record):
     mode: str
     model: str
     variant: str = ""
+    plugin: str = ""
+    """Its distribution and version."""
     tokens_checked: int = 0
     max_error: float | None = None
     mean_error: float | None = None
@@ -115,6 +119,8 @@ class Verdict(Record):
     message: str = ""
     findings: tuple[FindingKind, ...] = ()
     known_failure: str | None = None
+    fixed: tuple[str, ...] = ()
+    """The known failures that this test should have shown, and did not."""
     inconclusive: bool = False
     """Nothing was seen to be wrong, nor to be right. The outcome is then "skipped"."""
     checked: Literal["compared", "liveness", "recorded", "nothing"] = "nothing"
@@ -122,3 +128,7 @@ class Verdict(Record):
     failure: Judgement | None = None
     """Of the transcript that decided against it."""
     diagnosis: Diagnosis | None = None
+
+
+def retiring_line(ids: Iterable[str]) -> str:
+    return f"retired_failures = {json.dumps(list(dict.fromkeys(ids)), ensure_ascii=False)}"

@@ -8,12 +8,16 @@ from typing import Any, Protocol
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Kind
 from vllm_spyre_tests._data.transcripts import Breakdown, EngineFacts, Transcript
+from vllm_spyre_tests._processes.children import Child
+from vllm_spyre_tests._processes.journal import Journal
 
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
     """The order for one engine."""
 
+    name: str
+    journal: Journal
     launcher: Path
     """The service that forks the engine's process."""
     kind: Kind
@@ -33,6 +37,14 @@ class Launch:
     """Empty unless batching is static."""
     start_timeout: float
     step_timeout: float
+
+    def child(self, main: str, variables: Mapping[str, str], preload: Sequence[str] = ()) -> Child:
+        environment = {**self.environment, **variables}
+        return Child(self.launcher, main, environment, self.grace, preload, self.journal, self.name)
+
+
+class Throttled(Exception):
+    """A server keeps answering 429. That says nothing about its tokens."""
 
 
 class StartFailed(Exception):

@@ -7,10 +7,9 @@ after that many tokens.
 import contextlib
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from threading import Thread
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,35 +17,45 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from vllm_spyre_tests._data.adapters import Adapter
+from vllm_spyre_tests._data.api_key import api_key, without_key
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.schedules import Counts
 from vllm_spyre_tests._data.terms import Kind
 from vllm_spyre_tests._data.transcripts import Breakdown, Output, Transcript
 from vllm_spyre_tests._engines import metrics, payloads
-from vllm_spyre_tests._engines.base import StartFailed
+from vllm_spyre_tests._engines.base import StartFailed, Throttled
+from vllm_spyre_tests._engines.calls import Calls
 
 _SECONDS_PER_STEP, _SECONDS_TO_COUNT = 0.02, 5.0
+_NO_ANSWER = (openai.APIError, TimeoutError, Throttled)
 
 
 class Driver:
     """The client of one server."""
 
     model = ""
-    sole_client = False
-    """Nobody else uses the server, so its counters tell about our requests."""
 
-    def __init__(self, url: str, kind: Kind, timeout: float, key: str = "") -> None:
+    def __init__(
+        self,
+        url: str,
+        kind: Kind,
+        timeout: float,
+        ours: bool,
+        is_paused: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """A server that is `ours` has no key and no other client, so its counters are about us."""
         local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
         self._client = openai.OpenAI(
             base_url=url,
-            api_key=key or "none",
-            timeout=timeout,
+            api_key=("" if ours else api_key()) or "none",
+            timeout=None,
             max_retries=0,
             # After a 400 the server drops the connection, which would fail the next request on it.
             default_headers={"Connection": "close"},
             http_client=openai.DefaultHttpxClient(trust_env=not local, follow_redirects=False),
         )
-        self._url, self._kind, self._timeout, self._key = url, kind, timeout, key
+        self._url, self._kind, self._sole_client = url, kind, ours
+        self._calls = Calls(timeout, is_paused)
         self._adapters: dict[Adapter, str] = {}
         """The name that the server has each under."""
         self._stragglers = False
@@ -54,7 +63,10 @@ class Driver:
 
     def models(self) -> list[dict[str, Any]]:
         try:
-            return [model.to_dict() for model in self._client.models.list(timeout=30).data]
+            listed = self._calls.result(lambda: self._client.models.list(timeout=30).data)
+            return [model.to_dict(warnings=False) for model in listed]
+        except Throttled:
+            raise
         except Exception as error:
             hint = " Set VLLM_API_KEY." if isinstance(error, openai.AuthenticationError) else ""
             cause = f"{self._url} did not list its models: {self._describe(error)}{hint}"
@@ -62,7 +74,7 @@ class Driver:
 
     def run(self, requests: Sequence[Request]) -> Transcript:
         hangs_up = any(request.aborted_at is not None for request in requests)
-        countable = self.sole_client and self._kind == "decoder" and not hangs_up
+        countable = self._sole_client and self._kind == "decoder" and not hangs_up
         before = self._metrics() if countable and not self._stragglers else None
         transcript = self._run(requests)
         if transcript.breakdown:
@@ -77,8 +89,10 @@ class Driver:
         if adapter not in self._adapters:
             name = self._adapters[adapter] = f"adapter-{len(self._adapters) + 1}"
             body = {"lora_name": name, "lora_path": str(folder)}
-            with contextlib.suppress(openai.APIError):
-                self._client.post("/load_lora_adapter", body=body, cast_to=str)
+            with contextlib.suppress(*_NO_ANSWER):
+                self._calls.result(
+                    lambda: self._client.post("/load_lora_adapter", body=body, cast_to=str)
+                )
 
     def close(self) -> None:
         self._client.close()
@@ -91,12 +105,10 @@ class Driver:
         for phase in sorted({request.phase for request in requests}):
             before = self._generated() if self._watches(requests, phase) else None
             calls = [self._begin(i, r) for i, r in enumerate(requests) if r.phase == phase]
-            for call in calls:
-                if error := call.exception():
-                    breakdown = breakdown or self._breakdown(error)
-                else:
-                    outputs += call.result()
-            if breakdown:
+            errors = self._errors_of(calls)
+            outputs += [o for c in calls if c.done() and not c.exception() for o in c.result()]
+            if errors:
+                breakdown = self._breakdown(errors)
                 break
             if before is not None and outputs[-1].aborted is not None:
                 outputs[-1] = self._with_aftermath(
@@ -104,17 +116,26 @@ class Driver:
                 )
         return Transcript(requests=tuple(requests), outputs=tuple(outputs), breakdown=breakdown)
 
+    def _errors_of(self, calls: Sequence[Future[list[Output]]]) -> list[BaseException]:
+        """Waits for them."""
+        silence: list[BaseException] = []
+        try:
+            self._calls.wait(calls)
+        except TimeoutError as error:
+            silence.append(error)
+        return [*filter(None, (call.exception() for call in calls if call.done())), *silence]
+
     def _watches(self, requests: Sequence[Request], phase: int) -> bool:
         """Whether the phase is one client that hangs up, with nothing left over from earlier ones."""
         so_far = [request for request in requests if request.phase <= phase]
         lone = len(so_far) == 1 and so_far[0].n == 1 and so_far[0].aborted_at is not None
-        return self.sole_client and lone
+        return self._sole_client and lone
 
     def _with_aftermath(self, output: Output, request: Request, before: int) -> Output:
         """A second request as long as the first outlasts it, so no clock is needed."""
         at_hang_up = self._generated()
         pacer = self._begin(0, Request(request.prompt, max_tokens=request.max_tokens, logprobs=0))
-        if pacer.exception() or at_hang_up is None:
+        if self._errors_of([pacer]) or at_hang_up is None:
             return output  # what is wrong with the server shows in the next request
         done = (self._generated() or 0) - at_hang_up - len(pacer.result()[0].tokens)
         return output.but(abandoned=(request.max_tokens - (at_hang_up - before), done))
@@ -125,9 +146,10 @@ class Driver:
         return reading[metrics.GENERATED] if reading else None
 
     def _metrics(self) -> metrics.Reading | None:
+        url = self._url.removesuffix("/v1") + "/metrics"
         try:
-            page = self._client.get(self._url.removesuffix("/v1") + "/metrics", cast_to=str)
-        except openai.APIError:
+            page = self._calls.result(lambda: self._client.get(url, cast_to=str))
+        except _NO_ANSWER:
             return None
         counters = (line for line in page.splitlines() if "_bucket{" not in line)  # slow to parse
         return metrics.read(text_string_to_metric_families("\n".join(counters)))
@@ -144,23 +166,16 @@ class Driver:
         return None
 
     def _begin(self, index: int, request: Request) -> Future[list[Output]]:
-        future: Future[list[Output]] = Future()
         refusals = (openai.BadRequestError, *([openai.NotFoundError] if request.adapter else []))
 
-        def call() -> None:
-            time.sleep(min(request.arrives_at * _SECONDS_PER_STEP, 5))
+        def call() -> list[Output]:
             try:
-                future.set_result(self._send(index, request))
+                return self._send(index, request)
             except refusals as error:
                 refusal = self._describe(error)
-                future.set_result(
-                    [Output(request=index, sample=n, refusal=refusal) for n in range(request.n)]
-                )
-            except Exception as error:
-                future.set_exception(error)
+                return [Output(request=index, sample=n, refusal=refusal) for n in range(request.n)]
 
-        Thread(target=call, daemon=True).start()  # a daemon, so that Ctrl-C does not wait for it
-        return future
+        return self._calls.begin(call, delay=min(request.arrives_at * _SECONDS_PER_STEP, 5))
 
     def _send(self, index: int, request: Request) -> list[Output]:
         client, reply = self._client, payloads.Reply(index, request)
@@ -180,19 +195,22 @@ class Driver:
             return reply.outputs()
         with response:
             for chunk in response:
-                reply.add(chunk.to_dict(warnings=False))
+                if reply.add(chunk.to_dict(warnings=False)):
+                    self._calls.progress()
                 if reply.should_hang_up():
                     return reply.outputs(hung_up=True)
         return reply.outputs()
 
-    def _breakdown(self, error: BaseException) -> Breakdown:
-        # In mid-stream the client lets its HTTP library raise, and versions differ in which that is.
-        if isinstance(error, openai.APITimeoutError) or "Timeout" in type(error).__name__:
-            return Breakdown(kind="hang", cause=f"the server did not answer in {self._timeout:g} s")
+    def _breakdown(self, errors: Sequence[BaseException]) -> Breakdown:
+        error = next((error for error in errors if not isinstance(error, Throttled)), None)
+        if error is None:
+            raise errors[0] from None
+        if isinstance(error, TimeoutError | payloads.Endless):
+            return Breakdown(kind="hang", cause=f"the server did not finish a request: {error}")
         return Breakdown(
             kind="crash", cause=f"the server failed a request: {self._describe(error)}"
         )
 
     def _describe(self, error: BaseException) -> str:
-        text = f"{type(error).__name__}: {error}"
-        return (text.replace(self._key, "[API key]") if self._key else text)[:1000]
+        text = without_key(f"{type(error).__name__}: {error}", however_short=not self._sole_client)
+        return payloads.storable(text)[:1000]

@@ -8,7 +8,7 @@ from vllm_spyre_tests._data.schedules import Bounds
 from vllm_spyre_tests._data.transcripts import Breakdown, EngineFacts, Transcript
 from vllm_spyre_tests._engines.base import Launch, StartFailed
 from vllm_spyre_tests._engines.logs import with_cause
-from vllm_spyre_tests._processes.children import Child, ChildEnded
+from vllm_spyre_tests._processes.children import ChildEnded
 
 _MAIN = "vllm_spyre_tests._engines.offline_child:main"
 
@@ -19,8 +19,7 @@ class OfflineEngine:
     def __init__(self, launch: Launch) -> None:
         self._compilations = launch.compilations
         self._timeout = launch.step_timeout
-        environment = {**launch.environment, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-        self._child = Child(launch.launcher, _MAIN, environment, launch.grace)
+        self._child = launch.child(_MAIN, {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
         order = {
             "arguments": launch.arguments,
             "kind": launch.kind,

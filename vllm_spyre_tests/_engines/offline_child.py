@@ -17,6 +17,7 @@ from vllm_spyre_tests._engines import metrics, vllm_api
 from vllm_spyre_tests._engines.census import census
 from vllm_spyre_tests._engines.scheduling import Scheduling
 from vllm_spyre_tests._engines.stepper import Stalled, Stepper
+from vllm_spyre_tests._processes import debugger
 from vllm_spyre_tests._processes.wire import Wire
 
 _FEWEST_PHASES, _FEWEST_IN_A_PHASE = 4, 8
@@ -30,7 +31,12 @@ def main(wire: Wire) -> None:
 
     from vllm import LLM
 
-    llm = LLM(**order["arguments"])
+    debugger.install()
+    try:
+        llm = LLM(**order["arguments"])
+    except Exception as error:
+        debugger.post_mortem(error)
+        raise
     scheduling = Scheduling(llm.llm_engine)
     facts = vllm_api.facts(llm.llm_engine.vllm_config)
     pool = next((size for size, _ in scheduling.pools()), None)
@@ -69,6 +75,7 @@ def _run(
         breakdown = Breakdown(kind="hang", cause=str(stall))
     except Exception as error:
         traceback.print_exc(file=sys.stderr)
+        debugger.post_mortem(error)
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{frame.name} ({frame.filename.rpartition('/')[2]}:{frame.lineno})"
         breakdown = Breakdown(kind="crash", cause=f"the engine raised in {place}: {error!r:.1000}")

@@ -5,12 +5,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm_spyre_tests._data.api_key import without_key
 from vllm_spyre_tests._data.images import Image, with_images
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.transcripts import Output
 
 _ALWAYS = ("top_k", "top_p", "min_p", "repetition_penalty")
 """Sent even at their defaults, or the server would take them from the model's own file."""
+_OVERRUN = 100
+"""Tokens past `max_tokens` that are kept for the judge, before a stream is cut off."""
+
+
+class Endless(Exception):
+    """A stream goes on far beyond what was asked for."""
+
+
+def storable(text: str) -> str:
+    """A server may echo the API key, and JSON lets it send half of a surrogate pair."""
+    return without_key(text).encode(errors="backslashreplace").decode()
 
 
 def streams(request: Request) -> bool:
@@ -76,7 +88,19 @@ class Reply:
         self._prompt: list[int] | None = None
         self._usage = (0, 0, 0)
 
-    def add(self, body: dict[str, Any]) -> None:
+    def add(self, body: dict[str, Any]) -> bool:
+        """Say whether it brought a token."""
+        before = self._count()
+        self._take_in(body)
+        request = self._request
+        if streams(request) and self._count() > request.n * (request.max_tokens + _OVERRUN):
+            raise Endless(f"request {self._index} runs on far past its max_tokens")
+        return self._count() > before
+
+    def _count(self) -> int:
+        return sum(max(len(c.ids), len(c.labelled)) for c in self._choices.values())
+
+    def _take_in(self, body: dict[str, Any]) -> None:
         if usage := body.get("usage"):
             generated = usage.get("completion_tokens") or 0
             self._usage = (usage["prompt_tokens"], generated, usage["total_tokens"])
@@ -122,8 +146,8 @@ class Reply:
                 labelled=tuple(choice.labelled) or None,
                 logprobs=tuple(choice.logprobs) or None,
                 prompt_logprobs=choice.prompt_logprobs,
-                text=choice.text,
-                finish_reason=choice.finish_reason,
+                text=storable(choice.text),
+                finish_reason=choice.finish_reason and storable(choice.finish_reason),
                 usage=None if hung_up else self._usage,
                 aborted=self._request.aborted_at if hung_up else None,
             )

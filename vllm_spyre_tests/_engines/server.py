@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import shlex
 import socket
 import time
@@ -16,8 +15,9 @@ from vllm_spyre_tests._data.transcripts import Breakdown, EngineFacts, Transcrip
 from vllm_spyre_tests._engines.base import Launch, StartFailed
 from vllm_spyre_tests._engines.http import Driver
 from vllm_spyre_tests._engines.logs import with_cause
+from vllm_spyre_tests._engines.payloads import storable
 from vllm_spyre_tests._models import adapters
-from vllm_spyre_tests._processes.children import Child, ChildEnded
+from vllm_spyre_tests._processes.children import ChildEnded
 
 _MAIN = "vllm_spyre_tests._engines.server_child:main"
 _PRELOAD = (
@@ -66,18 +66,26 @@ class OwnServer:
         model = arguments.pop("model")
         arguments |= {"host": "127.0.0.1", "port": port, "served_model_name": _SERVED_NAME}
         command = ["vllm", "serve", model, *_flags(arguments)]
-        environment = {**launch.environment, "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+        environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
         if arguments.get("enable_lora"):
             environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         preload = _PRELOAD if launch.forks else ()
-        self._child = Child(launch.launcher, _MAIN, environment, launch.grace, preload)
+        self._child = launch.child(_MAIN, environment, preload)
         self._child.send({"command": command, **launch.preparations})
         deadline = time.monotonic() + launch.start_timeout
         try:
-            self._driver = Driver(f"http://127.0.0.1:{port}/v1", launch.kind, launch.step_timeout)
-            self._driver.model, self._driver.sole_client = _SERVED_NAME, True
+            self._driver = Driver(
+                f"http://127.0.0.1:{port}/v1",
+                launch.kind,
+                launch.step_timeout,
+                ours=True,
+                is_paused=self._child.is_paused,
+            )
+            self._driver.model = _SERVED_NAME
             # The facts come over our own wire, so a stranger on this port cannot pass for it.
             while time.monotonic() < deadline:
+                if self._child.is_paused():
+                    deadline = time.monotonic() + launch.start_timeout
                 _knock(port)
                 with contextlib.suppress(TimeoutError):
                     self.facts = EngineFacts.model_validate(self._child.receive(0))
@@ -117,20 +125,17 @@ def _knock(port: int) -> None:
 
 
 class RunningServer:
-    """A server that someone else started. The API key stays in this object."""
+    """A server that someone else started."""
 
     def __init__(self, url: str, model: str, kind: Kind, timeout: float) -> None:
-        key = os.environ.get("VLLM_API_KEY") or os.environ.get("OPENAI_API_KEY") or ""
-        self._driver = Driver(url, kind, timeout, key.strip())
-        served = self._driver.models()
-        matches = [m for m in served if model in (m["id"], m.get("root"))] or served
-        if len(matches) != 1:
-            names = [m["id"] for m in served]
-            raise StartFailed(
-                Breakdown(kind="start", cause=f"{url} serves {names}, and not {model!r}")
-            )
-        self._driver.model = matches[0]["id"]
-        self.facts = EngineFacts(context=matches[0].get("max_model_len") or 0, platform=url)
+        self._driver = Driver(url, kind, timeout, ours=False)
+        try:
+            entry = _entry_for(model, self._driver.models(), url)
+        except BaseException:
+            self._driver.close()
+            raise
+        self._driver.model, context = entry["id"], entry.get("max_model_len")
+        self.facts = EngineFacts(context=context if isinstance(context, int) else 0, platform=url)
 
     def run(self, requests: Sequence[Request]) -> Transcript:
         return self._driver.run(requests)
@@ -140,3 +145,21 @@ class RunningServer:
 
     def close(self) -> None:
         self._driver.close()
+
+
+def _entry_for(model: str, listed: list[dict[str, Any]], url: str) -> dict[str, Any]:
+    """vLLM lists each `--served-model-name` with the same `root`, and each adapter with a `parent`."""
+    served = [entry for entry in listed if isinstance(entry.get("id"), str)]
+    bases = [entry for entry in served if not entry.get("parent")]
+    only_one = len({str(entry.get("root") or entry["id"]) for entry in bases}) == 1
+    matches = (
+        [entry for entry in served if entry["id"] == model]
+        or [entry for entry in bases if entry.get("root") == model]
+        or (bases if only_one else [])
+    )
+    if matches:
+        return matches[0]
+    cause = f"{url} lists no model with an id"
+    if served:
+        cause = f"{url} serves {[entry['id'] for entry in served]}, and not {model!r}"
+    raise StartFailed(Breakdown(kind="start", cause=storable(cause)))

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from vllm_spyre_tests._engines import vllm_api
+from vllm_spyre_tests._processes import debugger
 from vllm_spyre_tests._processes.wire import Wire
 
 _wires: list[Wire] = []
@@ -17,6 +18,7 @@ def main(wire: Wire) -> None:
 
     from vllm.entrypoints.cli.main import main as vllm
 
+    debugger.install()
     sys.argv = [*order["command"], "--middleware", f"{__name__}.{ReportFacts.__name__}"]
     vllm()
 

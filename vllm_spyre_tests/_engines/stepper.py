@@ -13,6 +13,7 @@ from vllm_spyre_tests._data.schedules import EngineStep
 from vllm_spyre_tests._data.transcripts import Output
 from vllm_spyre_tests._engines import vllm_api
 from vllm_spyre_tests._engines.scheduling import Scheduling, Work
+from vllm_spyre_tests._processes import debugger
 
 _IDLE_STEPS, _IDLE_SECONDS, _BACKGROUND_SECONDS = 500, 1.0, 120.0
 _DEEPEST_QUEUE = 4
@@ -197,6 +198,7 @@ class Stepper:
             flight.refusal = f"{type(error).__name__}: {error}"
         except Exception as error:
             traceback.print_exc()
+            debugger.post_mortem(error)
             flight.error = f"{type(error).__name__}: {error}"
 
     def _advance(self) -> bool:

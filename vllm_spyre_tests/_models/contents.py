@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from vllm_spyre_tests._data.files import cache_folder, write_atomically
 from vllm_spyre_tests._data.terms import Kind
 
 _TOKENIZERS = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken")
+_NUMBERED = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.\w+)")
 _DEFINING = (
     "config.json",
     "generation_config.json",
@@ -97,21 +99,52 @@ def context_limit(folder: Path) -> int | None:
     return min((limit for limit in limits if isinstance(limit, int)), default=None)
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
 
 def is_whole(folder: Path, weights: bool) -> bool:
-    if not (folder / "config.json").exists() or not any(any(folder.glob(p)) for p in _TOKENIZERS):
-        return False
-    if not weights:
-        return True
-    present = _weight_files(folder)
+    return not what_is_missing(folder, weights)
+
+
+def what_is_missing(folder: Path, weights: bool) -> str | None:
+    """In words that follow the folder's name."""
+    needed = [folder / "config.json", *(path for glob in _DEFINING for path in folder.glob(glob))]
+    needed += _modules(folder)
+    if weights:
+        needed += [*weight_files(folder), *_shards(folder)]
+    for path in needed:
+        if not path.exists():
+            name = path.relative_to(folder)
+            return f"has a dangling link for {name}" if path.is_symlink() else f"lacks {name}"
+    if not any(any(folder.glob(pattern)) for pattern in _TOKENIZERS):
+        return "lacks a tokenizer"
+    return "lacks weights" if weights and not weight_files(folder) else None
+
+
+def _modules(folder: Path) -> list[Path]:
+    """The settings of each step that sentence-transformers takes after the model."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        modules = json.loads((folder / "modules.json").read_bytes())
+        steps = [m["path"] for m in modules if m["type"].endswith(("Pooling", "Dense"))]
+        return [folder / step / "config.json" for step in steps]
+    return []
+
+
+def _shards(folder: Path) -> list[Path]:
+    """Those that the index names, and those that the others' numbers imply."""
+    present, names = weight_files(folder), set[str]()
     for index in folder.glob(f"*{present[0].suffix}.index.json") if present else ():
-        shards = json.loads(index.read_bytes())["weight_map"].values()
-        if not all((folder / shard).exists() for shard in shards):
-            return False
-    return bool(present)
+        try:
+            names |= set(map(str, json.loads(index.read_bytes())["weight_map"].values()))
+        except FileNotFoundError:
+            names.add(index.name)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise UsageError(f"{index} is no index of shards: {error!r}") from None
+    for match in filter(None, [_NUMBERED.fullmatch(path.name) for path in present if not names]):
+        stem, last, suffix = match.groups()
+        names |= {f"{stem}-{number:05}-of-{last}{suffix}" for number in range(1, int(last) + 1)}
+    return [folder / name for name in sorted(names)]
 
 
 def _shapes_in(path: Path) -> dict[str, tuple[int, ...]] | None:
@@ -125,14 +158,14 @@ def _shapes_in(path: Path) -> dict[str, tuple[int, ...]] | None:
 
 
 def tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
-    files = (_shapes_in(path) or {} for path in _weight_files(folder))
+    files = (_shapes_in(path) or {} for path in weight_files(folder))
     return {name: shape for shapes in files for name, shape in shapes.items()}
 
 
 def float32_size(folder: Path) -> int:
     """The bytes that the weights take in float32."""
     total = 0
-    for path in _weight_files(folder):
+    for path in weight_files(folder):
         shapes = _shapes_in(path)
         total += 4 * sum(map(math.prod, shapes.values())) if shapes else 2 * path.stat().st_size
     return total
@@ -161,7 +194,7 @@ def processor_files(folder: Path) -> list[Path]:
 
 def fingerprint(folder: Path) -> str:
     """A hash of the weights, the configuration and the tokenizer, wherever the folder is."""
-    paths = {*_weight_files(folder), *defining_files(folder)}
+    paths = {*weight_files(folder), *defining_files(folder)}
     lines = [f"{p.relative_to(folder)} {_hash(p)}" for p in sorted(paths) if p.is_file()]
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 

@@ -1,17 +1,14 @@
 """From a model's name to a folder on this machine. What is cached needs no network."""
 
-import json
-import os
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.files import cache_folder
-from vllm_spyre_tests._models import contents, generated, miniature, tiny, zoo
+from vllm_spyre_tests._data.files import cache_folder, writing_to_the_cache
+from vllm_spyre_tests._data.terms import Kind
+from vllm_spyre_tests._models import contents, damage, generated, hub, miniature, tiny, zoo
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
-_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "original/*", "runs/*", "coreml/*", "consolidated*"]
-_HUB_TIMEOUT = 15
 BUILT_IN = (*tiny.NAMES, *zoo.NAMES)
 
 
@@ -21,28 +18,24 @@ def is_generated(name: str) -> bool:
 
 def on_disk(name: str, revision: str | None, model_dir: Path | None) -> Path | None:
     """The model's folder if it is here already. Its weights may still be missing."""
-    if name in tiny.NAMES:
-        return tiny.build(name, cache_folder("models"))
-    if name in zoo.NAMES:
-        return generated.of_the_zoo(name)
+    if name in BUILT_IN:
+        with _generating():
+            if name in zoo.NAMES:
+                return generated.of_the_zoo(name)
+            return tiny.build(name, cache_folder("models"))
     if name.startswith(miniature.PREFIX):
         original = on_disk(name.removeprefix(miniature.PREFIX), revision, model_dir)
-        whole = original and contents.is_whole(original, weights=False)
-        return generated.miniature_of(original, name) if original and whole else None
+        if not (original and contents.is_whole(original, weights=False)):
+            return None
+        with _generating():
+            return generated.miniature_of(original, name)
     if Path(name).is_absolute():
         if not (Path(name) / "config.json").is_file():
             raise UsageError(f"model {name}: there is no config.json in this folder")
         return Path(name)
     if model_dir and (model_dir / name / "config.json").is_file():
         return model_dir / name
-
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        config = try_to_load_from_cache(name, "config.json", revision=revision)
-    except ValueError:
-        raise UsageError(f"model {name!r} is neither a folder nor a valid Hub id") from None
-    return Path(config).parent if isinstance(config, str) else None
+    return hub.cached(name, revision)
 
 
 def fetch(
@@ -51,18 +44,35 @@ def fetch(
     model_dir: Path | None,
     say: Callable[[str], None],
     weights: bool = True,
+    kind: Kind | None = None,
 ) -> Path:
     """The model's folder, downloaded if need be. Without `weights`, only its small files."""
-    if name in zoo.NAMES:
-        folder = generated.of_the_zoo(name)
-    elif name.startswith(miniature.PREFIX):
+    if not is_generated(name):
+        return _downloaded(name, revision, model_dir, say, weights, kind)
+    if name.startswith(miniature.PREFIX):
         original = fetch(name.removeprefix(miniature.PREFIX), revision, model_dir, say, False)
-        folder = generated.miniature_of(original, name)
+        with _generating():
+            folder: Path | None = generated.miniature_of(original, name)
     else:
-        return _downloaded(name, revision, model_dir, say, weights)
-    if weights:
-        generated.add_weights(name, folder, say)
+        folder = on_disk(name, None, None)
+    assert folder
+    if weights and name not in tiny.NAMES:
+        with _generating():
+            generated.add_weights(name, folder, say)
     return folder
+
+
+def can_be_downloaded(name: str, folder: Path) -> bool:
+    """A folder that the user names is taken as it is, even if it is in the Hub's cache."""
+    return hub.is_snapshot(folder) and not Path(name).is_absolute()
+
+
+def refuse_unusable(name: str, folder: Path, weights: bool) -> None:
+    if missing := contents.what_is_missing(folder, weights):
+        stuck = hub.offline() and can_be_downloaded(name, folder)
+        hint = ", and HF_HUB_OFFLINE is set" if stuck else ""
+        raise UsageError(f"model {name}: {folder} {missing}{hint}")
+    damage.refuse_damaged(folder, weights)
 
 
 def _downloaded(
@@ -71,57 +81,25 @@ def _downloaded(
     model_dir: Path | None,
     say: Callable[[str], None],
     weights: bool,
+    kind: Kind | None,
 ) -> Path:
     folder = on_disk(name, revision, model_dir)
-    if folder and contents.is_whole(folder, weights):
-        return folder
-    if folder and folder.parent.name != "snapshots":
-        raise UsageError(f"model {name}: {folder} lacks its tokenizer or some of its weights")
-
-    from huggingface_hub import snapshot_download
-
-    def download(patterns: list[str]) -> Path:
-        return Path(
-            snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=patterns,
-                ignore_patterns=_OTHER_RUNTIMES,
-                etag_timeout=_HUB_TIMEOUT,
-            )
-        )
-
-    say(f"downloading {name}" if weights else f"looking up {name}")
-    try:
-        folder = download(_SMALL_FILES)
-        for pattern in ("*.safetensors", "pytorch_model*.bin") if weights else ():
-            if not contents.is_whole(folder, weights):
-                folder = download([pattern])
-    except Exception as error:
-        raise UsageError(f"model {name!r}: {_why(error, revision)}") from None
-    if not contents.is_whole(folder, weights):
-        hint = " It cannot be downloaded while HF_HUB_OFFLINE is set." if offline() else ""
-        raise UsageError(f"model {name!r} lacks config.json, a tokenizer or weights.{hint}")
+    if not folder or (can_be_downloaded(name, folder) and _may_get_more(folder, weights)):
+        others = f"a folder, a built-in model ({', '.join(BUILT_IN)})"
+        folder = hub.download(name, revision, weights, say, others)
+    if can_be_downloaded(name, folder) and contents.is_whole(folder, weights):
+        hub.fill_in(name, folder, kind)
+    refuse_unusable(name, folder, weights)
     return folder
 
 
-def offline() -> bool:
-    return os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "on", "yes")
+def _may_get_more(folder: Path, weights: bool) -> bool:
+    return not (contents.is_whole(folder, weights) or hub.offline())
 
 
-def _why(error: BaseException, revision: str | None) -> str:
-    chain = [error, *filter(None, [error.__cause__])]
-    kinds = {kind.__name__ for link in chain for kind in type(link).__mro__}
-    if "GatedRepoError" in kinds:
-        return "it is gated. Accept its terms on huggingface.co, and set HF_TOKEN"
-    if "RevisionNotFoundError" in kinds:
-        return f"it has no revision {revision!r}"
-    if kinds & {"RepositoryNotFoundError", "HFValidationError"}:
-        return (
-            f"it is not a folder, a built-in model ({', '.join(BUILT_IN)}) or a repository on "
-            "the Hub. Check the spelling, or set HF_TOKEN if it is private"
-        )
-    if offline():
-        return "it is not a folder, it is not cached, and HF_HUB_OFFLINE is set"
-    cause = json.dumps(str(chain[-1]).strip().partition("\n")[0][:200])
-    return f"it is not cached, and the download failed. Check the spelling and HF_TOKEN: {cause}"
+@contextlib.contextmanager
+def _generating() -> Iterator[None]:
+    from safetensors import SafetensorError
+
+    with writing_to_the_cache(SafetensorError):
+        yield

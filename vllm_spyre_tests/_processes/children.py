@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._processes import services
+from vllm_spyre_tests._processes import debugger, services
+from vllm_spyre_tests._processes.journal import Journal
 from vllm_spyre_tests._processes.wire import Wire
 
 LAUNCHER = "vllm_spyre_tests._processes.launcher"
@@ -30,11 +31,15 @@ class Child:
         env: Mapping[str, str],
         grace: float,
         preload: Sequence[str] = (),
+        journal: Journal | None = None,
+        name: str = "",
     ) -> None:
         """The launcher imports `preload` first, so that later children have it too."""
         self._launcher = launcher
         self._log = launcher / f"{uuid.uuid4().hex}.log"
         self._grace = grace
+        self._journal = journal or Journal()
+        env = {**env, **self._journal.follow(self._log, name)}
         self._control = Wire(services.connect(launcher))
         self._ending: str | None = None
         self.pid: int | None = None
@@ -50,7 +55,10 @@ class Child:
             self._wire.send(message)
 
     def receive(self, timeout: float) -> Any:
-        """The child's next message. Raises `TimeoutError` or `ChildEnded`."""
+        """The child's next message. Raises `TimeoutError` or `ChildEnded`.
+
+        The time starts again when a debugger leaves its prompt.
+        """
         deadline = time.monotonic() + timeout
         while True:
             # A dead child's own children can hold the wire open, so also ask the launcher.
@@ -62,8 +70,13 @@ class Child:
             except TimeoutError:
                 if ending:
                     raise ChildEnded(ending) from None
-                if time.monotonic() >= deadline:
+                if timeout and self.is_paused():
+                    deadline = time.monotonic() + timeout
+                elif time.monotonic() >= deadline:
                     raise
+
+    def is_paused(self) -> bool:
+        return debugger.is_prompting(self._launcher)
 
     def ending(self, wait: float = 0) -> str | None:
         """How the child ended, or None while it runs."""
@@ -98,6 +111,7 @@ class Child:
             self.ending(wait=self._grace + 2)
         self._control.close()
         self._ending = self._ending or "was closed"
+        self._journal.release()
         self._log.unlink(missing_ok=True)
 
 

@@ -26,8 +26,11 @@ class Service:
     """The owner's handle on a service, which it starts."""
 
     def __init__(self, module: str, arguments: Sequence[str], env: Mapping[str, str]) -> None:
-        short = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER
+        short = len(tempfile.gettempdirb()) <= _LONGEST_SOCKET_FOLDER
         self.folder = Path(tempfile.mkdtemp(prefix="vllm-tests-", dir=None if short else "/tmp"))
+        if not short:  # vLLM's sockets get a short path, and all files stay on the user's disk
+            (self.folder / "tmp").symlink_to(tempfile.gettempdir())
+            env = {"TMPDIR": str(self.folder / "tmp"), **env}
         self._owner = os.getpid()
         with socket.socket(socket.AF_UNIX) as listener, log_of(self.folder).open("wb") as log:
             listener.bind(str(self.folder / "socket"))

@@ -7,12 +7,20 @@ from collections.abc import Generator
 import pytest
 
 from vllm_spyre_tests._backends.base import installed_version
-from vllm_spyre_tests._data.cases import Case, KnownFailure
+from vllm_spyre_tests._data.api_key import without_key
+from vllm_spyre_tests._data.cases import Case
 from vllm_spyre_tests._data.verdicts import Verdict
+from vllm_spyre_tests._engines.base import Throttled
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._pytest import api
-from vllm_spyre_tests._pytest.items import input_of, needs, scenario_of, target_of, test_name
+from vllm_spyre_tests._pytest.items import (
+    input_of,
+    known_failures_of,
+    needs,
+    scenario_of,
+    target_of,
+)
 from vllm_spyre_tests._pytest.options import SUITE
 from vllm_spyre_tests._pytest.run import KEY, Run
 from vllm_spyre_tests._report.text import harmless
@@ -25,7 +33,6 @@ from vllm_spyre_tests._runs.verdicts import verdict_of
 
 _RECORDING = pytest.StashKey[Recording]()
 _RESULT = pytest.StashKey[tuple[Case, Verdict]]()
-_LOG_LINES = 40
 
 
 def open_recording(item: pytest.Item) -> Recording:
@@ -53,7 +60,7 @@ def open_recording(item: pytest.Item) -> Recording:
         when_orphaned(run.pid, lambda: os._exit(1))
     recording = item.stash[_RECORDING] = Recording(run.host, target, item.nodeid)
     if target.backend.costly_starts and not item.config.getoption("runxfail"):
-        for known in _known_failures(item, recording):
+        for known in known_failures_of(item, run.settings):
             if known.spoils_the_engine:
                 pytest.skip(
                     f"the known failure {known.id} would cost a restart; --runxfail runs it"
@@ -61,9 +68,10 @@ def open_recording(item: pytest.Item) -> Recording:
     return recording
 
 
-def _known_failures(item: pytest.Item, recording: Recording) -> list[KnownFailure]:
-    narrowed = (known.narrowed_to(test_name(item)) for known in recording.known_failures())
-    return [known for known in narrowed if known]
+def _hide_the_api_key(report: pytest.TestReport) -> None:
+    """`--showlocals` prints whatever a frame holds, copies of the environment included."""
+    if report.failed and (text := without_key(report.longreprtext)) != report.longreprtext:
+        report.longrepr = text
 
 
 def _ending_of(report: pytest.TestReport) -> dict[str, str]:
@@ -101,12 +109,12 @@ class Execution:
             pass
         except (pytest.skip.Exception, pytest.xfail.Exception, NotAsAsked) as skip:
             ending = {"skipped": str(skip)}
-        except Inconclusive as reason:
+        except (Inconclusive, Throttled) as reason:
             ending = {"inconclusive": str(reason)}
         except (AssertionError, pytest.fail.Exception) as error:
-            ending, raised = {"assertion": str(error) or "an assertion failed"}, error
+            ending, raised = {"assertion": without_key(str(error)) or "an assertion failed"}, error
         except Exception as error:
-            ending, raised = {"error": f"{type(error).__name__}: {error}"}, error
+            ending, raised = {"error": without_key(f"{type(error).__name__}: {error}")}, error
         del item.stash[_RECORDING]
         _, verdict = item.stash[_RESULT] = self._conclude(item, recording, ending)
 
@@ -127,17 +135,20 @@ class Execution:
     ) -> tuple[Case, Verdict]:
         host, target, config = self._run.host, recording.target, self._run.config
         last = self._next is not target_of(item) or os.getpid() != self._run.pid
-        known = _known_failures(item, recording)
+        known = known_failures_of(item, self._run.settings)
         crashed = any(transcript.breakdown for transcript in recording.transcripts)
         # Such an engine is kept, whatever it showed.
         stays = known and (target.backend.costly_starts or all(k.in_every_request for k in known))
         # Plain greedy requests leave nothing behind that they would not have shown themselves.
         needless = last and item.get_closest_marker("basic")
         if not (crashed or needless) and (stays or ending.keys() <= {"inconclusive"}):
-            recording.probe(every_slot=last)
+            try:
+                recording.probe(every_slot=last)
+            except Throttled as reason:
+                ending = {"inconclusive": str(reason), **ending}
         excused = [] if config.getoption("runxfail") else known
         case = recording.case().but(**ending, known_failures=excused, rerun=self._rerun(item))
-        log, history = host.log(), host.history
+        history = host.history
         if last:
             host.stop()  # a card is free while the reference works
         verdict = verdict_of(case, recording.judge)
@@ -145,8 +156,6 @@ class Execution:
         if verdict.outcome == "failed":
             if verdict.failure and verdict.failure.transcript.role == "baseline":
                 host.baselines.clear()
-            tail = "\n".join(log.splitlines()[-_LOG_LINES:])
-            item.add_report_section("call", "vLLM log", harmless(tail))
             if (
                 config.getoption("vllm_diagnose")
                 and verdict.failure
@@ -166,6 +175,7 @@ class Execution:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         """The record rides on the report, which is how it gets out of a worker or a fork."""
         report = yield
+        _hide_the_api_key(report)
         target = target_of(item)
         if not target or (report.passed and report.when != "call") or report.when == "teardown":
             return report

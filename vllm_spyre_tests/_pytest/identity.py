@@ -23,7 +23,7 @@ def identity_of(run: Run, targets: Iterable[Target]) -> dict[str, str]:
     parts: dict[str, object] = {
         "the setting --record-only": option("vllm_record_only"),
         "the setting --runxfail": option("runxfail"),
-        "the prompts": settings.prompts,
+        "the prompts": [getattr(text, "messages", text) for text in settings.prompts],
         "the scenarios": [scenario.compact() for scenario in settings.scenarios.values()],
     }
     plugins = set()

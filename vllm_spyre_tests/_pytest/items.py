@@ -2,6 +2,8 @@
 
 import pytest
 
+from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._data.cases import KnownFailure
 from vllm_spyre_tests._data.scenarios import Scenario
 from vllm_spyre_tests._data.terms import Capability
 from vllm_spyre_tests._runs.targets import Target
@@ -44,3 +46,12 @@ def input_of(item: pytest.Item) -> str | None:
         if mark.name in (PROMPTS_MARKER, SCENARIOS_MARKER) and "file" in mark.kwargs:
             return str(mark.kwargs["file"])
     return None
+
+
+def known_failures_of(item: pytest.Item, settings: Settings) -> list[KnownFailure]:
+    """None for a running server, whose plugin need not be the one installed here."""
+    target = target_of(item)
+    if not target or target.url:
+        return []
+    known = settings.known_failures(target.backend, target.setup.mode, target.model.id)
+    return list(filter(None, (failure.narrowed_to(test_name(item)) for failure in known)))

@@ -31,7 +31,10 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "dtype": {**_MANY, "metavar": "D", "help": "float32, bfloat16 or float16"},
     "config": {"metavar": "FILE", "help": "use this in place of the nearest vllm-spyre-tests.toml"},
     "report": {"metavar": "DIR", "help": "write report.json, report.html and transcripts here"},
-    "prompts": {"metavar": "FILE", "help": "also check these prompts (text or JSON Lines)"},
+    "prompts": {
+        "metavar": "FILE",
+        "help": "also check these prompts (lines, CSV, TSV or JSON; - for a pipe)",
+    },
     "scenario": {**_MANY, "metavar": "FILE", "help": "also run this scenario file"},
     "base-url": {"metavar": "URL", "help": "judge a running server; its key is VLLM_API_KEY"},
     "record-only": {

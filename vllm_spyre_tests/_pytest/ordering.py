@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pytest
 
-from vllm_spyre_tests._pytest.items import takes_input, target_of, test_name
+from vllm_spyre_tests._pytest.items import known_failures_of, takes_input, target_of
 from vllm_spyre_tests._pytest.run import Run
 from vllm_spyre_tests._runs.targets import Target
 
@@ -23,17 +23,9 @@ def _by_engine(run: Run, items: Sequence[pytest.Item]) -> Groups:
     groups: Groups = {None: []}
     for planned in run.targets:
         groups |= {target: [] for target in (planned, *run.host.own_engines.of(planned))}
-    for item in sorted(items, key=lambda item: _has_known_failure(run, item)):
+    for item in sorted(items, key=lambda item: bool(known_failures_of(item, run.settings))):
         groups[target_of(item)].append(item)
     return {target: group for target, group in groups.items() if group}
-
-
-def _has_known_failure(run: Run, item: pytest.Item) -> bool:
-    target = target_of(item)
-    if not target or target.url:
-        return False
-    known = run.settings.known_failures(target.backend, target.setup.mode, target.model.id)
-    return any(failure.narrowed_to(test_name(item)) for failure in known)
 
 
 def _most_valuable_first(groups: Groups) -> list[pytest.Item]:

@@ -1,6 +1,6 @@
 """In the controlling process: fix the plan, gather every record, and write the reports."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import pytest
@@ -13,6 +13,7 @@ from vllm_spyre_tests._pytest.identity import identity_of
 from vllm_spyre_tests._pytest.items import target_of
 from vllm_spyre_tests._pytest.run import Run, usage_errors
 from vllm_spyre_tests._report import text
+from vllm_spyre_tests._report.causes import Cause
 from vllm_spyre_tests._report.folder import ReportFolder
 from vllm_spyre_tests._report.tally import Tally, is_checked
 from vllm_spyre_tests._runs.recording import blank_case
@@ -88,8 +89,8 @@ class Reporting:
         self._run.say(f"resuming: {len(self._run.finished)} test(s) have finished already")
         for case, verdict in resuming.finished_cases(self._run, folder):
             self._count(case, verdict, folder.manifest.inputs.get(case.id))
-            if verdict.outcome == "failed":
-                self._last_words.append(f"FAILED before --resume: {case.id}\n{verdict.message}")
+        for cause in self._tally.causes.smallest_first():
+            self._last_words.append(text.told(cause, "FAILED before --resume:"))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if record := vars(report).pop("vllm_record", None):
@@ -120,7 +121,23 @@ class Reporting:
         if source and is_checked(verdict):
             self._checked_inputs.add(source)
 
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        """pytest writes `--junitxml` and its own cache now, and would end on a full disk."""
+        refused = None
+        try:
+            yield
+        except OSError as error:
+            refused = error
+        self._finish(session)
+        if refused:
+            junit = session.config.getoption("xmlpath", None)
+            what = f"{junit} or pytest's cache" if junit else "pytest's cache"
+            self._last_words.append(f"cannot write {what}: {refused.strerror}")
+            if session.exitstatus == _Exit.OK:
+                session.exitstatus = _Exit.INTERNAL_ERROR
+
+    def _finish(self, session: pytest.Session) -> None:
         tally, folder = self._tally, self._folder
         if self._planned is None and self._resumes:
             self._folder = None  # it was refused, or never began, so the folder stays as it is
@@ -159,10 +176,21 @@ class Reporting:
             return _Exit.NO_TESTS_COLLECTED
         return _Exit.OK if tally.rows else status
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
+        """pytest prints one failure for each cause, and then counts them all."""
+        verbose = terminalreporter.verbosity > (-1 if self._run.from_front else 0)
+        stats = terminalreporter.stats
+        every = {key: stats[key] for key in ("failed", "error") if key in stats and not verbose}
+        causes = self._tally.causes.smallest_first()
+        stats |= {key: _one_for_each_cause(reports, causes) for key, reports in every.items()}
+        try:
+            yield
+        finally:
+            stats |= every
         if self._tally.rows and self._planned is not None:
             terminalreporter.section("vllm-spyre-tests")
-            terminalreporter.line(text.terminal(self._tally))
+            terminalreporter.line(text.terminal(self._tally, verbose))
         for line in self._last_words:
             terminalreporter.line(text.harmless(line))
         if self._folder:
@@ -172,3 +200,16 @@ class Reporting:
 
     def pytest_unconfigure(self) -> None:
         self._tally.close()
+
+
+def _one_for_each_cause(reports: list[Any], causes: list[Cause]) -> list[Any]:
+    """Tests that are not the kit's stay, and so does a cause whose smallest ran before `--resume`."""
+    by_id = {getattr(report, "nodeid", ""): report for report in reports}
+    chosen, told = [], set[str]()
+    for cause in causes:
+        if report := by_id.get(cause.smallest.id):
+            if others := cause.others():
+                report.sections.append(("the same cause", text.harmless(others)))
+            chosen.append(report)
+            told.update(cause.ids)
+    return [*chosen, *(report for report in reports if getattr(report, "nodeid", "") not in told)]

@@ -11,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from vllm_spyre_tests._config.prompt_files import rereadable
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._processes.services import when_orphaned
@@ -43,12 +44,14 @@ class Run:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.pid = os.getpid()
+        worker: dict[str, Any] = getattr(config, "workerinput", {})
+        if prompts := worker.get("vllm_prompts") or config.getoption("vllm_prompts"):
+            config.option.vllm_prompts = rereadable(prompts, config.invocation_params.dir)
         self.settings = settings_of(config)
         if config.getoption("vllm_record_only") and not config.getoption("vllm_report"):
             raise UsageError("--record-only needs --report DIR, where the transcripts go")
         if config.getoption("vllm_resume") and not config.getoption("vllm_report"):
             raise UsageError("--resume needs --report DIR, where the run to go on with is")
-        worker: dict[str, Any] = getattr(config, "workerinput", {})
         self.is_worker = bool(worker)
         self.finished: frozenset[str] = frozenset(worker.get("vllm_finished", ()))
         """The ids of the tests that ran before `--resume`."""
@@ -82,6 +85,11 @@ class Run:
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError):
             os.write(self._terminal, f"\n[vllm-spyre-tests] {harmless(text)} ".encode())
+
+    def echo(self, text: str) -> None:
+        """A worker's standard output goes nowhere."""
+        with contextlib.suppress(OSError):
+            os.write(self._terminal if self.is_worker else 1, harmless(text).encode())
 
     @property
     def time_is_up(self) -> bool:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
+from vllm_spyre_tests._data.constraints import problem_with
 from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.scenarios import Constraint, Request, Scenario
+from vllm_spyre_tests._data.scenarios import Request, Scenario
 from vllm_spyre_tests._data.terms import Capability
 from vllm_spyre_tests._reference.client import NoReference, Reference
 from vllm_spyre_tests._runs.host import EngineHost
@@ -91,8 +92,8 @@ def _problem(
             problems = ["it has images, and the model takes none"]
         if request.adapter and Capability.LORA not in target.features:
             problems.append("it has an adapter, and engine.engine_args has no enable_lora")
-        if request.constraint:
-            problems += _constraint_problems(request.constraint)
+        if request.constraint and (problem := problem_with(request.constraint)):
+            problems.append(problem)
         if sizes and not target.url:  # a running server's sizes are not known
             problems += [*_room_problems(target, request), *_logprob_problems(target, request)]
         if problems:
@@ -119,23 +120,6 @@ def _model_problems(reference: Reference, request: Request) -> Iterator[str]:
         yield "it has messages, and the model has no chat template"
     elif request.messages and reference.chat(request.messages) != request.prompt:
         yield "messages do not encode to prompt"
-
-
-def _constraint_problems(constraint: Constraint) -> Iterator[str]:
-    # Imported late, because they are slow to load and few scenarios need them.
-    import jsonschema
-    import regex
-
-    if constraint.choice == ():
-        yield "constraint has no choice"
-    try:
-        regex.compile(constraint.regex or "")
-        schema = constraint.json_schema or {}
-        jsonschema.validators.validator_for(schema).check_schema(schema)
-    except regex.error as error:
-        yield f"constraint has an invalid regex: {error}"
-    except jsonschema.SchemaError as error:
-        yield f"constraint has an invalid schema: {error.message}"
 
 
 def _room_problems(target: Target, request: Request) -> Iterator[str]:

@@ -14,6 +14,8 @@ class Variables:
 
     def __init__(self, run: Run) -> None:
         self._engines = run.host.own_engines
+        self._before: dict[str, str] = {}
+        """No local, because `--showlocals` would print the secrets in it."""
         self._by_the_body: dict[str, str | None] = {}
 
     def pytest_collection_finish(self) -> None:
@@ -21,11 +23,11 @@ class Variables:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
-        before = dict(os.environ)
+        self._before = dict(os.environ)
         try:
             return (yield)
         finally:
-            self._by_the_body = changed_since(before)
+            self._by_the_body = changed_since(self._before)
 
     def pytest_runtest_logfinish(self) -> None:
         """What a test's body set and nobody undid, as an import does, is not meant for later ones."""

@@ -31,6 +31,7 @@ class Workers:
             self._local[node.gateway.id] = psutil.Process(channel.receive())
             channel.waitclose()
         node.workerinput["vllm_controller"] = run.pid
+        node.workerinput["vllm_prompts"] = run.config.getoption("vllm_prompts")
         node.workerinput["vllm_deadline"] = run.deadline
         node.workerinput["vllm_finished"] = sorted(run.finished)
 

@@ -17,6 +17,8 @@ class Cache:
     def __init__(self, folder: Path, limit: int = 256 * 2**20) -> None:
         self._folder = folder
         self._share = limit // _SHELVES
+        self._room: dict[Path, int] = {}
+        """The bytes that may go on each shelf before it is looked over again."""
 
     def get(self, question: Any) -> Any:
         """The stored answer, or None."""
@@ -33,12 +35,19 @@ class Cache:
         path, body = self._path(question), json.dumps(answer)
         with contextlib.suppress(OSError):
             write_atomically(path, f"{_digest(path.name + body)}\n{body}")
-            used = 0
-            entries = [(entry.stat(), entry) for entry in path.parent.iterdir()]
-            for stat, entry in sorted(entries, key=lambda pair: -pair[0].st_mtime_ns):
-                used += stat.st_size
-                if used > self._share:
-                    entry.unlink()
+            self._room[path.parent] = self._room.get(path.parent, 0) - path.stat().st_size
+            if self._room[path.parent] < 0:
+                self._make_room(path.parent)
+
+    def _make_room(self, shelf: Path) -> None:
+        """For many entries at once: listing the shelf for each would be quadratic."""
+        self._room[shelf] = spare = self._share // 8
+        used = 0
+        entries = [(entry.stat(), entry) for entry in shelf.iterdir()]
+        for stat, entry in sorted(entries, key=lambda pair: -pair[0].st_mtime_ns):
+            used += stat.st_size
+            if used > self._share - spare:
+                entry.unlink()
 
     def _path(self, question: Any) -> Path:
         key = _digest(json.dumps(question, sort_keys=True))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_spyre_tests._backends.base import installed_version
-from vllm_spyre_tests._data.cases import Weights
+from vllm_spyre_tests._data.cases import LIBRARIES, Weights
 from vllm_spyre_tests._data.expected import Expected, Query, Rounding, Vocabulary
 from vllm_spyre_tests._data.files import cache_folder
 from vllm_spyre_tests._data.images import Image
@@ -21,7 +21,6 @@ from vllm_spyre_tests._processes.wire import Wire
 from vllm_spyre_tests._reference.cache import Cache
 
 SERVICE = "vllm_spyre_tests._reference.service"
-LIBRARIES = ("torch", "transformers", "tokenizers", "sentence-transformers", "peft", "numpy")
 _PATIENCE = 3600
 _NEEDS_WEIGHTS = ("rounding", "typical_rounding", "greedy")
 

@@ -5,15 +5,21 @@ becomes a regex for a part of its language that all of them accept, one for each
 JSON. A token that is not found legal here may still be, and the judge allows for that.
 """
 
+import contextlib
 import json
+import time
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 import regex
 
+from vllm_spyre_tests._data.constraints import problem_with
 from vllm_spyre_tests._data.scenarios import Constraint
 
-_SECONDS_PER_MATCH = 1.0
+_SLOW_MATCH, _PATIENCE = 0.01, 2.0
+"""Seconds. A pattern whose slow matches add up to the second is given up on."""
+_time_lost: defaultdict[str, float] = defaultdict(float)
 _SPACINGS = (  # around a bracket, and after a comma or a colon
     (r"[ \n\t]*", r"[ \n\t]*"),
     (" ?", " ?"),
@@ -40,10 +46,10 @@ class Grammar:
     """One output's constraint, in each spacing that the whole of its text fits."""
 
     def __init__(self, constraint: Constraint, whole_text: str) -> None:
-        try:
-            patterns = [regex.compile(pattern) for pattern in _patterns(constraint)]
-        except (_Unknown, regex.error):
-            patterns = []
+        patterns = []
+        if not problem_with(constraint):
+            with contextlib.suppress(_Unknown, regex.error):
+                patterns = [regex.compile(pattern) for pattern in _patterns(constraint)]
         self._patterns = [p for p in patterns if _matches(p, whole_text, partial=True)]
 
     def allows(self, text: str, piece: str) -> bool:
@@ -62,10 +68,17 @@ class Grammar:
 
 
 def _matches(pattern: Any, text: str, partial: bool) -> bool:
-    try:
-        return bool(pattern.fullmatch(text, partial=partial, timeout=_SECONDS_PER_MATCH))
-    except TimeoutError:
+    if _time_lost[pattern.pattern] >= _PATIENCE:
         return False
+    began = time.thread_time()
+    try:
+        return bool(pattern.fullmatch(text, partial=partial, timeout=_PATIENCE))
+    except (TimeoutError, MemoryError):
+        _time_lost[pattern.pattern] = _PATIENCE
+        return False
+    finally:
+        if (took := time.thread_time() - began) > _SLOW_MATCH:
+            _time_lost[pattern.pattern] += took
 
 
 def _patterns(constraint: Constraint) -> list[str]:

@@ -1,9 +1,10 @@
 """What became of each architecture on each backend."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from vllm_spyre_tests._data.cases import UNSUPPORTED
-from vllm_spyre_tests._report.tally import Row
+from vllm_spyre_tests._report.rows import Row
 
 _LEAST = 3
 """With fewer architectures, the table of engines says it all."""
@@ -34,3 +35,14 @@ def _state(rows: list[Row]) -> str:
     if any(UNSUPPORTED in row.skip_reason for row in rows):
         return "not supported"
     return "not checked"
+
+
+def lines(rows: list[Row]) -> Iterator[str]:
+    """The table in a line for each backend and state."""
+    headings, *body = table(rows) or [[]]
+    for column, backend in list(enumerate(headings))[2:]:
+        states: dict[str, list[str]] = defaultdict(list)
+        for line in body:
+            states[line[column]].append(line[1])
+        for state, models in sorted(states.items()):
+            yield f"architectures on {backend}, {state}: {', '.join(models)}"

@@ -18,7 +18,8 @@ from vllm_spyre_tests._report.manifest import Manifest
 from vllm_spyre_tests._report.tally import Tally
 
 MANIFEST, TRANSCRIPTS, FINDINGS = "run.json", "transcripts", "findings"
-_OURS = (MANIFEST, TRANSCRIPTS, FINDINGS, "report.json", "report.html")
+LOGS, COMPARISON = "engine-logs", "compare.html"
+_OURS = (MANIFEST, TRANSCRIPTS, FINDINGS, LOGS, COMPARISON, "report.json", "report.html")
 
 
 def transcripts_in(folder: Path) -> list[Path]:
@@ -112,7 +113,7 @@ def _json(tally: Tally, complete: bool) -> Iterator[str]:
         "complete": complete,
         "summary": tally.summary,
         "left": tally.left,
-        "notices": list(tally.notices),
+        "notices": tally.all_notices,
         "versions": tally.versions,
         "settings": tally.settings,
     }

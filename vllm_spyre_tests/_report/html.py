@@ -1,4 +1,4 @@
-"""One self-contained page. It has no script, and everything put into it is escaped."""
+"""Self-contained pages. They have no script, and everything put into them is escaped."""
 
 from pathlib import Path
 
@@ -9,14 +9,22 @@ from vllm_spyre_tests._report import architectures, charts, text
 from vllm_spyre_tests._report.tally import Tally
 
 
-def page(tally: Tally, complete: bool) -> str:
+def render(template: str, **values: object) -> str:
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
     )
     environment.filters["harmless"] = text.harmless
-    template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
-    return template.render(
+    return environment.get_template(template).render(**values)
+
+
+def page(tally: Tally, complete: bool) -> str:
+    return render(
+        "page.html",
         tally=tally,
+        causes=tally.causes.smallest_first(),
         status=_status(tally, complete),
         charts=charts,
         text=text,

@@ -4,16 +4,13 @@ import json
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 from vllm_spyre_tests._data.cases import Case
-from vllm_spyre_tests._data.verdicts import Limits, Verdict
-from vllm_spyre_tests._models import miniature
-
-_DETAILED_FAILURES = 40
-OUTCOMES = ("passed", "failed", "known_failure", "inconclusive", "skipped")
-"""As they are shown. In `report.json` an inconclusive case is one of the skipped."""
+from vllm_spyre_tests._data.verdicts import Verdict, retiring_line
+from vllm_spyre_tests._report.causes import Causes
+from vllm_spyre_tests._report.rows import OUTCOMES, Row
 
 
 def is_checked(verdict: Verdict) -> bool:
@@ -25,81 +22,16 @@ def is_checked(verdict: Verdict) -> bool:
     return verdict.checked == "liveness" or verdict.tokens_checked > 0
 
 
-@dataclass
-class Row:
-    """One engine configuration."""
-
-    backend: str
-    mode: str
-    model: str
-    variant: str
-    outcomes: Counter[str] = field(default_factory=Counter)
-    checked: set[str] = field(default_factory=set)
-    tokens: int = 0
-    max_error: float | None = None
-    limits: Limits = field(default_factory=Limits)
-    skip_reason: str = ""
-    architecture: str = ""
-
-    @property
-    def short_model(self) -> str:
-        """Without its owner or folder. A miniature is never shown as its original."""
-        prefix = miniature.PREFIX if self.model.startswith(miniature.PREFIX) else ""
-        return prefix + self.model.removeprefix(prefix).rpartition("/")[2]
-
-    def figures(self) -> tuple[str, str, str]:
-        """The largest error, its limit, and the headroom between them."""
-        limit, error = self.limits.headline, self.max_error
-        headroom = (
-            f"{limit / error:.{0 if limit > 10 * error else 1}f}x" if limit and error else "-"
-        )
-        return "-" if error is None else f"{error:.1e}", f"{limit:.1e}" if limit else "-", headroom
-
-    def note(self) -> str:
-        if "liveness" in self.checked:
-            return "liveness only: NOT COMPARED with Hugging Face"
-        if "recorded" in self.checked:
-            return "recorded, not judged yet"
-        if self.outcomes.keys() == {"skipped"}:
-            return f"skipped: {self.skip_reason}"
-        limits = self.limits
-        if limits.origin in ("", "float32"):
-            return ""
-        if limits.relative:
-            return _what_was_seen(limits)
-        on = "probability " if limits.probability and not limits.logprob else ""
-        mean = f", and {limits.mean_logprob:.2g} on the mean" if limits.mean_logprob else ""
-        return f"{on}limit {limits.origin}{mean}"
-
-
-def _what_was_seen(limits: Limits) -> str:
-    """The engine's noise, and the smallest fault that would have shown above it."""
-    parts = [f"limits {limits.origin}"]
-    if limits.noise is not None and limits.noise_ratio is not None:
-        parts.append(
-            f"measured noise {limits.noise:.2g}, {limits.noise_ratio:.1f} times the format's"
-        )
-    if limits.pooling:
-        parts.append(f"errors under {limits.pooling:.2g} stay hidden")
-    else:
-        parts.append(
-            f"hidden are logprob errors under {limits.logprob:.2g} on one token or "
-            f"{limits.mean_logprob:.2g} on the mean, and logits under {limits.slope:.1%} too large "
-            f"or {limits.downward_slope:.1%} too small"
-        )
-    if limits.probability or limits.outer_pooling:
-        parts.append(f"outer bound {limits.probability or limits.outer_pooling:.2g}")
-    return "; ".join(parts)
-
-
 class Tally:
-    """Counts by engine, the first failures in full, and what every report must say."""
+    """Counts by engine, the failures by cause, and what every report must say."""
 
     def __init__(self) -> None:
-        self._rows: dict[tuple[str, str, str, str], Row] = {}
+        self._rows: dict[tuple[str, str, str, str, str], Row] = {}
         self._spool = tempfile.SpooledTemporaryFile(2**20, "w+")  # noqa: SIM115
-        self.failures: list[Verdict] = []
+        self.causes = Causes()
         self.known: Counter[str] = Counter()
+        """How many cases showed each known failure, by its id and reason."""
+        self._fixed: dict[str, None] = {}
         self.inconclusive: Counter[str] = Counter()
         """How many cases each reason left inconclusive."""
         self.left: list[str] = []
@@ -110,7 +42,7 @@ class Tally:
         self.settings: dict[str, dict[str, Any]] = {}
 
     def add(self, case: Case, verdict: Verdict) -> None:
-        key = (verdict.backend, verdict.model, verdict.mode, verdict.variant)
+        key = (verdict.backend, verdict.plugin, verdict.model, verdict.mode, verdict.variant)
         row = self._rows.setdefault(
             key, Row(verdict.backend, verdict.mode, verdict.model, verdict.variant)
         )
@@ -130,8 +62,10 @@ class Tally:
             row.limits = verdict.limits
         if verdict.max_error is not None and verdict.outcome != "known_failure":
             row.max_error = max(row.max_error or 0.0, verdict.max_error)
-        if verdict.outcome == "failed" and len(self.failures) < _DETAILED_FAILURES:
-            self.failures.append(verdict)
+        if verdict.outcome == "failed":
+            self.causes.add(verdict)
+        if verdict.outcome == "passed":
+            self._fixed |= dict.fromkeys(verdict.fixed)
         if verdict.outcome == "known_failure":
             self.known[verdict.message.partition("\n")[0].removeprefix("known failure ")] += 1
         self._note_setting(case)
@@ -139,7 +73,24 @@ class Tally:
 
     @property
     def rows(self) -> list[Row]:
-        return [self._rows[key] for key in sorted(self._rows)]
+        """A backend that ran with several plugins is named with each."""
+        plugins = Counter(backend for backend, _ in {key[:2] for key in self._rows})
+        return [
+            replace(row, backend=f"{backend} ({plugin})") if plugins[backend] > 1 else row
+            for (backend, plugin, *_), row in sorted(self._rows.items())
+        ]
+
+    @property
+    def all_notices(self) -> list[str]:
+        """With the known failures that a later version no longer showed anywhere."""
+        shown = {known.partition(":")[0] for known in self.known}
+        if not (gone := [name for name in self._fixed if name not in shown]):
+            return list(self.notices)
+        return [
+            *self.notices,
+            f"{len(gone)} known failure(s) did not show. If you have fixed them, add this line at "
+            f"the top of vllm-spyre-tests.toml: {retiring_line(gone)}",
+        ]
 
     @property
     def counts(self) -> dict[str, int]:
@@ -176,15 +127,20 @@ class Tally:
 
     def _note_setting(self, case: Case) -> None:
         self.notices |= dict.fromkeys(case.notices)
+        for known in case.carried_failures:
+            listed, ran = known.plugin + known.versions, case.versions[known.plugin]
+            self.notices[f"the known failures of {listed} are carried on to {ran}"] = None
         told = case.facts.compact() if case.facts else {}
         found = {name: told[name] for name in ("plugin_path", "platform") if name in told}
         for name, value in (case.versions | found).items():
             if value not in (seen := self.versions.setdefault(name, value)).split(", "):
                 self.versions[name] = f"{seen}, {value}"
         if case.facts and case.weights:
-            self.settings[
-                " ".join(filter(None, [case.backend, case.mode, case.model, case.variant]))
-            ] = {
+            name = " ".join(filter(None, [case.backend, case.mode, case.model, case.variant]))
+            if self.settings.get(name, {}).get("plugin", case.plugin) != case.plugin:
+                name += f" ({case.plugin})"
+            self.settings[name] = {
+                "plugin": case.plugin,
                 "computes_in": case.criteria.computes_in,
                 "shapes": case.shapes.model_dump(mode="json"),
                 "engine": case.facts.compact(),

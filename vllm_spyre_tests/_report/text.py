@@ -5,17 +5,22 @@ import io
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from vllm_spyre_tests._report import architectures
-from vllm_spyre_tests._report.tally import OUTCOMES, Row, Tally
+from vllm_spyre_tests._report.causes import Cause
+from vllm_spyre_tests._report.rows import OUTCOMES, Row, folded
+from vllm_spyre_tests._report.tally import Tally
 
 HEADINGS = (
     *("backend", "mode", "model", "passed", "failed", "known", "inconclusive", "skipped"),
     *("tokens", "max error", "limit", "headroom"),
 )
-_LEFT_BY_ID = 12
+DETAILED_CAUSES = 40
+_MOST_ROWS = 12
+"""With more, the terminal gets them folded."""
+_LEFT_BY_ID, _SKIP_REASONS = 12, 2
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -34,20 +39,50 @@ def cells(row: Row) -> list[str]:
     return [row.backend, row.mode, model, *counts, str(row.tokens), *row.figures()]
 
 
-def terminal(tally: Tally) -> str:
+def terminal(tally: Tally, verbose: bool = False) -> str:
+    rows = tally.rows
+    brief = not verbose and len(rows) > _MOST_ROWS
     notes: dict[str, int] = {}
     engines = [[*HEADINGS, ""]]
-    for row in tally.rows:
+    for row in folded(rows) if brief else rows:
         mark = f"[{notes.setdefault(row.note(), len(notes) + 1)}]" if row.note() else ""
         engines.append([*cells(row), mark])
-    lines = _aligned(engines, figures=range(3, len(HEADINGS)))
+    lines = aligned(engines, figures=range(3, len(HEADINGS)))
     lines += [f"[{number}] {note}" for note, number in notes.items()]
-    if by_architecture := architectures.table(tally.rows):
-        lines += ["", *_aligned(by_architecture, figures=range(0)), ""]
+    if brief:
+        lines += [*architectures.lines(rows), *_in_brief(tally)]
+    else:
+        if by_architecture := architectures.table(rows):
+            lines += ["", *aligned(by_architecture, figures=range(0)), ""]
+        lines += _known_failures(tally)
     return harmless("\n".join([*lines, *_remarks(tally)]))
 
 
-def _aligned(rows: list[list[str]], figures: range) -> list[str]:
+def told(cause: Cause, heading: str = "FAILED") -> str:
+    lines = [f"{heading} {cause.smallest.id}", cause.smallest.message, cause.others()]
+    return harmless("\n".join(filter(None, lines)))
+
+
+def _in_brief(tally: Tally) -> Iterator[str]:
+    idle = [row for row in tally.rows if row.outcomes.keys() == {"skipped"}]
+    if idle:
+        reasons = Counter(row.skip_reason.partition("\n")[0][:60] for row in idle)
+        shown = "; ".join(reason for reason, _ in reasons.most_common(_SKIP_REASONS))
+        more = "; ..." if len(reasons) > _SKIP_REASONS else ""
+        tests = sum(row.outcomes["skipped"] for row in idle)
+        yield f"{len(idle)} more engine(s) skipped all {tests} of their tests: {shown}{more}"
+    if tally.known:
+        ids = sorted({reason.partition(":")[0] for reason in tally.known})
+        yield f"known failures in {tally.known.total()} test(s): {', '.join(ids)}"
+    yield "-v, or report.html, shows each engine and each reason"
+
+
+def _known_failures(tally: Tally) -> Iterator[str]:
+    for reason, count in sorted(tally.known.items()):
+        yield f"known failure in {count} test(s): {reason}"
+
+
+def aligned(rows: list[list[str]], figures: range) -> list[str]:
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -77,14 +112,11 @@ def _left(ids: list[str]) -> str:
 
 
 def _remarks(tally: Tally) -> Iterator[str]:
-    yield from (
-        f"known failure in {n} test(s): {reason}" for reason, n in sorted(tally.known.items())
-    )
     for reason, count in sorted(tally.inconclusive.items()):
         yield f"inconclusive in {count} test(s): {reason}"
     if tally.left:
         yield _left(tally.left)
-    yield from (f"NOTICE: {notice}" for notice in tally.notices)
+    yield from (f"NOTICE: {notice}" for notice in tally.all_notices)
     if path := tally.versions.get("plugin_path"):
         yield f"plugin: {path}"
     if platform := tally.versions.get("platform"):
@@ -94,20 +126,36 @@ def _remarks(tally: Tally) -> Iterator[str]:
 
 
 def write_job_summary(tally: Tally) -> None:
+    engines = [[*HEADINGS, "note"], *([*cells(row), row.note()] for row in tally.rows)]
+    causes = tally.causes.smallest_first()[:DETAILED_CAUSES]
+    add_to_job_summary(
+        "vllm-spyre-tests",
+        tables=[engines, architectures.table(tally.rows)],
+        remarks=[*_known_failures(tally), *_remarks(tally)],
+        details=[(c.smallest.id, f"{c.smallest.message[:3000]}\n{c.others()}") for c in causes],
+    )
+
+
+def add_to_job_summary(
+    title: str,
+    tables: Iterable[list[list[str]]],
+    remarks: Iterable[str],
+    details: Iterable[tuple[str, str]] = (),
+) -> None:
+    """On GitHub, and nowhere else."""
     if not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
         return
 
     def plain(text: str) -> str:
         return re.sub(r"[^\w ,.]|_", lambda match: f"&#{ord(match[0])};", harmless(text))
 
-    engines = [[*HEADINGS, "note"], *([*cells(row), row.note()] for row in tally.rows)]
-    lines = []
-    for table in filter(None, [engines, architectures.table(tally.rows)]):
+    lines = [f"## {title}", ""]
+    for table in filter(None, tables):
         head, *body = ["| " + " | ".join(map(plain, row)) + " |" for row in table]
         lines += [head, "|---" * len(table[0]) + "|", *body, ""]
-    lines += [*(f"- {plain(remark)}" for remark in _remarks(tally)), ""]
-    for verdict in tally.failures:
-        summary = f"<summary>{plain(verdict.id)}</summary>"
-        lines += [f"<details>{summary}<pre>{plain(verdict.message[:3000])}</pre></details>", ""]
+    lines += [*(f"- {plain(remark)}" for remark in remarks), ""]
+    for name, body_text in details:
+        summary = f"<summary>{plain(name)}</summary>"
+        lines += [f"<details>{summary}<pre>{plain(body_text)}</pre></details>", ""]
     with contextlib.suppress(OSError), Path(path).open("a", encoding="utf-8") as file:
-        file.write("\n".join(["## vllm-spyre-tests", "", *lines]) + "\n")
+        file.write("\n".join(lines) + "\n")

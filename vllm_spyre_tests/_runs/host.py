@@ -16,6 +16,7 @@ from vllm_spyre_tests._engines.offline import OfflineEngine
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._processes.containment import CONTAINED
+from vllm_spyre_tests._processes.journal import Journal
 from vllm_spyre_tests._reference.client import Reference
 from vllm_spyre_tests._runs.arguments import engine_arguments
 from vllm_spyre_tests._runs.own_engines import OwnEngines
@@ -26,6 +27,9 @@ from vllm_spyre_tests._runs.targets import Target
 _GRACE = 4.0
 _BUSY_PAUSES = (2, 10, 30)
 """Seconds before each new try, after a start that met a busy device."""
+_PATIENT_VLLM = dict.fromkeys(
+    ["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "VLLM_ENGINE_READY_TIMEOUT_S"], str(24 * 3600)
+)
 
 
 class NotAsAsked(Exception):
@@ -41,6 +45,9 @@ class EngineHost:
         self.own_engines = OwnEngines()
         self.references = References(services, settings.model_dir, say)
         self.references.free_up = self._give_way
+        self.journal = Journal()
+        self.debugging = False
+        """The user may keep a worker at a prompt for longer than vLLM would wait for it."""
         self.facts: EngineFacts | None = None
         self.history: list[Sequence[Request]] = []
         """What the running engine has been through."""
@@ -53,7 +60,6 @@ class EngineHost:
         self._held = contextlib.ExitStack()
         self._failed_starts: dict[Target, StartFailed | NotAsAsked] = {}
         self._announced: set[Target] = set()
-        self._last_log = ""
         self._waited_in_vain = False
         """Until cards are had again, each test looks for them once, and does not wait."""
 
@@ -82,7 +88,6 @@ class EngineHost:
         try:
             transcript = self.start(target).run(requests)
         except StartFailed as failure:
-            self._last_log = failure.log
             return Transcript(requests=tuple(requests), breakdown=failure.breakdown)
         except KeyboardInterrupt:
             self.abandon()
@@ -111,17 +116,15 @@ class EngineHost:
                     self._held.close()
         raise self._failed_starts[target].with_traceback(None)
 
-    def log(self) -> str:
-        return self._running[1].log() if self._running else self._last_log
-
     def stop(self) -> None:
-        self._last_log, self._running = self.log(), None
+        self._running = None
         self._held.close()
 
     def abandon(self) -> None:
         """Let go of the engine without waiting out its `stop_timeout`. Its launcher ends it."""
         self._running = None
         self._held.pop_all()
+        self.journal.release()
 
     def _give_way(self) -> None:
         if self._running:
@@ -144,6 +147,7 @@ class EngineHost:
         self.facts = engine.facts
         if not target.url:
             _confirm(target, engine)
+        self.journal.started()
         if first and (took := time.monotonic() - began) > 30:
             self._say(f"started {target.id} in {took:.0f} s")
         return engine
@@ -198,6 +202,8 @@ class EngineHost:
             raise StartFailed(Breakdown(kind="start", cause=str(busy))) from busy
         self._waited_in_vain = False
         environment = {**target.environment, **devices}
+        if self.debugging:
+            environment = _PATIENT_VLLM | environment
         if target.model.env:
             environment |= CONTAINED
         if target.executor:
@@ -206,6 +212,8 @@ class EngineHost:
         if target.forks:  # only its own children need telling
             grace = _GRACE if ranks > 1 or target.server or setup.multimodal else 0
         return Launch(
+            name=target.id,
+            journal=self.journal,
             launcher=self._launcher(target),
             kind=setup.kind,
             arguments=engine_arguments(target, folder),

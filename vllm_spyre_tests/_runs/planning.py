@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, Backend, EngineSetup, installed_version
+from vllm_spyre_tests._config.prompt_entries import Conversation
 from vllm_spyre_tests._config.schema import ModelEntry
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._data.errors import UsageError
@@ -22,6 +23,8 @@ from vllm_spyre_tests._runs.targets import Target
 PROMPT_ANSWER = 20
 """The most tokens generated for each of the user's own prompts."""
 _SPECIAL_TOKENS = 4
+_TEMPLATE_TOKENS = 64
+"""For each message, and for the one that a chat template may add."""
 _USUAL_CONTEXT, _CONTEXT_WITH_IMAGES = 2048, 4096
 
 
@@ -66,10 +69,15 @@ def _with_few_starts(targets: list[Target]) -> list[Target]:
     return [target if stays(target) else replace(target, model=slow) for target in targets]
 
 
+def most_tokens(prompt: str) -> int:
+    """Nothing is tokenised yet, so a prompt is taken to have as many tokens as bytes."""
+    messages = len(prompt.messages) + 1 if isinstance(prompt, Conversation) else 0
+    return len(prompt.encode()) + _SPECIAL_TOKENS + messages * _TEMPLATE_TOKENS
+
+
 def _with_room_for_prompts(
     settings: Settings, target: Target, say: Callable[[str], None]
 ) -> list[Target]:
-    """Nothing is tokenised yet, so a prompt is taken to have as many tokens as bytes."""
     setup, model = target.setup, target.model
     if (
         not settings.prompts
@@ -79,7 +87,7 @@ def _with_room_for_prompts(
         or not target.smallest
     ):
         return [target]
-    longest = max(len(prompt.encode()) for prompt in settings.prompts) + _SPECIAL_TOKENS
+    longest = max(map(most_tokens, settings.prompts))
     if target.skip_reason or target.backend.room(setup, longest) >= PROMPT_ANSWER:
         return [target]
     folder = locate.fetch(model.id, model.revision, settings.model_dir, say, weights=False)

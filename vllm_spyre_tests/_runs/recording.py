@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._data.adapters import Adapter
-from vllm_spyre_tests._data.cases import Case, Criteria, KnownFailure
+from vllm_spyre_tests._data.cases import LIBRARIES, Case, Criteria, KnownFailure
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Tolerance
 from vllm_spyre_tests._data.transcripts import EngineFacts, Transcript
@@ -14,7 +14,6 @@ from vllm_spyre_tests._engines.base import StartFailed
 from vllm_spyre_tests._judge.limits import is_calibrated
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._models.adapters import products_of
-from vllm_spyre_tests._reference.client import LIBRARIES
 from vllm_spyre_tests._runs import calibration, probe
 from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.prompts import Prompts

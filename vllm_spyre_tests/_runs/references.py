@@ -6,7 +6,7 @@ from pathlib import Path
 from vllm_spyre_tests._data.cases import Weights
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.terms import Kind
-from vllm_spyre_tests._models import contents, locate
+from vllm_spyre_tests._models import contents, hub, locate
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._reference.client import NoReference, Reference
 from vllm_spyre_tests._runs.services import Services
@@ -32,10 +32,10 @@ class References:
 
     def of(self, source: str, revision: str | None, kind: Kind, trust: bool) -> Reference:
         if (key := (source, revision, kind, trust)) not in self._open:
-            folder = locate.fetch(source, revision, self._model_dir, self._say)
+            folder = locate.fetch(source, revision, self._model_dir, self._say, kind=kind)
             weights = Weights(
                 source=source,
-                revision=folder.name if folder.parent.name == "snapshots" else revision,
+                revision=folder.name if hub.is_snapshot(folder) else revision,
                 fingerprint=contents.fingerprint(folder),
                 kind=kind,
                 architecture=contents.architecture(folder),

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from vllm_spyre_tests._data.cases import NOT_STARTED, Case, KnownFailure
-from vllm_spyre_tests._data.verdicts import Check, Finding, Judgement, Verdict
+from vllm_spyre_tests._data.verdicts import Check, Finding, Judgement, Verdict, retiring_line
 from vllm_spyre_tests._judge.diagnosis import diagnose
-from vllm_spyre_tests._judge.excuses import excuse_for
+from vllm_spyre_tests._judge.excuses import Excuses
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._reference.client import NoReference
 
@@ -27,7 +27,8 @@ def describe(findings: Sequence[Finding]) -> str:
 
 def verdict_of(case: Case, judge: Judge | None) -> Verdict:
     """Without a judge the case is only recorded, and fails only on what needs no reference."""
-    names = {key: getattr(case, key) for key in ("id", "backend", "mode", "model", "variant")}
+    keys = ("id", "backend", "mode", "model", "variant", "plugin")
+    names = {key: getattr(case, key) for key in keys}
     verdict = Verdict(**names, outcome="passed")
     if case.transcripts and case.transcripts[0].role == "probe":
         return _failed(
@@ -52,7 +53,7 @@ def _unjudged(case: Case, verdict: Verdict) -> Verdict:
     for transcript in case.transcripts:
         if transcript.breakdown:
             finding = Finding(kind=transcript.breakdown.kind, message=transcript.breakdown.cause)
-            if not excuse_for(finding, None, case, None):
+            if not Excuses(case).of(finding):
                 return _failed(case, verdict, finding)
             return recorded.but(checked="nothing") if finding.kind == "start" else recorded
     if case.error:
@@ -69,12 +70,13 @@ def _unjudged(case: Case, verdict: Verdict) -> Verdict:
 def _judged(case: Case, verdict: Verdict, judge: Judge) -> Verdict:
     """The first of these that applies is the outcome."""
     judge.calibrate(case.calibration)
+    known = Excuses(case, judge)
     judgements: list[Judgement] = []
     excused: list[tuple[Judgement, KnownFailure]] = []
     for transcript in filter(None, [*case.transcripts, case.calibration]):
         judgement = judge.judge(transcript)
         judgements.append(judgement)
-        excuses = [excuse_for(finding, transcript, case, judge) for finding in judgement.findings]
+        excuses = [known.of(finding, transcript) for finding in judgement.findings]
         new = [f for f, excuse in zip(judgement.findings, excuses, strict=True) if not excuse]
         if new:  # what follows a wrong transcript proves nothing
             verdict = _with_figures(case, verdict, judgements, judge)
@@ -169,20 +171,23 @@ def _due(case: Case) -> list[KnownFailure]:
 
 
 def _fixed(case: Case, verdict: Verdict) -> Verdict:
+    """On a version that it was only carried on to, a fix is to be hoped for, so it is no failure."""
     due = _due(case)
-    retired = ", ".join(f'"{known.id}"' for known in due)
+    verdict = verdict.but(fixed=[known.id for known in due])
     message = (
         f"This test passes, and is listed as a known failure: {due[0].reason}\n"
         "If you have fixed that, add this line at the top of vllm-spyre-tests.toml:\n"
-        f"  retired_failures = [{retired}]"
+        f"  {retiring_line(verdict.fixed)}"
     )
+    if all(known in case.carried_failures for known in due):
+        return verdict.but(message=message)
     return verdict.but(outcome="failed", message=message)
 
 
 def _failed(case: Case, verdict: Verdict, finding: Finding) -> Verdict:
     """On something that no transcript shows."""
     verdict = verdict.but(findings=[finding.kind])
-    return _told(case, verdict, [describe([finding])], excuse_for(finding, None, case, None))
+    return _told(case, verdict, [describe([finding])], Excuses(case).of(finding))
 
 
 def _went_wrong(

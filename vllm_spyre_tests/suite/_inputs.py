@@ -31,7 +31,7 @@ def need_room(engine: Engine, prompt_length: int, max_tokens: int) -> None:
 def crowd(engine: Engine, prompts: Prompts, **fields: Any) -> list[Request]:
     """A full batch whose prompts fit the pool between them, and whose answers do not."""
     need_slots(engine, 2)
-    assert engine.shapes.pool
+    assert engine.shapes.pool, "the engine's pool should have a size"
     block = engine.shapes.block
     length = (engine.shapes.pool - 1) // engine.slots * block - 6
     return [

@@ -25,7 +25,7 @@ def test_full_batch(engine, prompts):
     transcript = engine.run(
         Request(prompts.of_length(5 + n % 9), max_tokens=tokens) for n in range(slots)
     )
-    assert transcript.largest_batch == slots
+    assert transcript.largest_batch == slots, "every slot should have decoded in one step"
     assert_matches_reference(transcript)
 
 
@@ -33,14 +33,16 @@ def test_part_filled_batch(engine, prompts):
     need_slots(engine, 2)
     count = min(engine.slots - 1, 5)
     transcript = engine.run(Request(prompts.of_length(SHORT - n)) for n in range(count))
-    assert transcript.largest_batch == count
+    assert transcript.largest_batch == count, "all the requests should have decoded in one step"
     assert_matches_reference(transcript)
 
 
 def test_more_requests_than_slots(engine, prompts):
     count = 2 * engine.slots + 1
     transcript = engine.run(Request(prompts.of_length(3 + 5 * n % 13)) for n in range(count))
-    assert transcript[-1].token_steps[0] >= transcript[0].token_steps[-1], "nothing had to wait"
+    assert transcript[-1].token_steps[0] >= transcript[0].token_steps[-1], (
+        "the last request should have waited for a slot"
+    )
     assert_matches_reference(transcript)
 
 
@@ -152,7 +154,9 @@ def test_every_warmup_shape_in_full(engine, prompts):
         for phase, (length, new, batch) in enumerate(engine.shapes.warmup)
         for row in range(batch)
     )
-    assert transcript.largest_batch == engine.slots
+    assert transcript.largest_batch == engine.slots, (
+        "the largest warm-up shape should have run with a full batch"
+    )
     assert_matches_reference(transcript)
 
 

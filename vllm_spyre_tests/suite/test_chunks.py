@@ -21,7 +21,9 @@ def test_decode_goes_on_between_chunks(engine, prompts, three_chunks):
     transcript = engine.run([running, Request(prompts.of_length(three_chunks), arrives_at=2)])
     assert_matches_reference(transcript)
     first, *_, last = transcript[1].prefill_steps
-    assert any(first < step < last for step in transcript[0].token_steps)
+    assert any(first < step < last for step in transcript[0].token_steps), (
+        "the running request should have got a token between the other's chunks"
+    )
 
 
 def test_request_arrives_between_chunks(engine, prompts, three_chunks):
@@ -33,7 +35,9 @@ def test_request_arrives_between_chunks(engine, prompts, three_chunks):
         ]
     )
     assert_matches_reference(transcript)
-    assert transcript[0].prefill_steps[0] < transcript[1].arrived <= transcript[0].prefill_steps[-1]
+    assert (
+        transcript[0].prefill_steps[0] < transcript[1].arrived <= transcript[0].prefill_steps[-1]
+    ), "request 1 should have arrived between the chunks of request 0"
 
 
 def test_request_leaves_between_chunks(engine, prompts, three_chunks):
@@ -44,7 +48,7 @@ def test_request_leaves_between_chunks(engine, prompts, three_chunks):
         transcript[1].prefill_steps[0]
         <= transcript[0].token_steps[-1]
         < transcript[1].prefill_steps[-1]
-    )
+    ), "request 0 should have left between the chunks of request 1"
 
 
 @pytest.mark.parametrize("beside", [0, 1], ids=["alone", "beside_a_decode"])
@@ -60,15 +64,17 @@ def test_abort_mid_prefill(engine, prompts, three_chunks, beside):
         ]
     )
     assert_matches_reference(transcript)
-    assert transcript[0].prefill_steps
-    assert not transcript[0].tokens
+    assert transcript[0].prefill_steps, "request 0 should have begun its prefill before the abort"
+    assert not transcript[0].tokens, "request 0 should have been aborted before its first token"
 
 
 def test_abort_of_a_neighbour_between_chunks(engine, prompts, three_chunks):
     neighbour = Request(prompts.of_length(SHORT), max_tokens=16, aborted_at=4)
     transcript = engine.run([neighbour, Request(prompts.of_length(three_chunks), arrives_at=2)])
     assert_matches_reference(transcript)
-    assert transcript[1].prefill_steps[0] < transcript[0].aborted <= transcript[1].prefill_steps[-1]
+    assert (
+        transcript[1].prefill_steps[0] < transcript[0].aborted <= transcript[1].prefill_steps[-1]
+    ), "request 0 should have been aborted between the chunks of request 1"
 
 
 @pytest.mark.sampling
@@ -82,4 +88,6 @@ def test_sampling_after_several_chunks(engine, prompts, three_chunks):
         ]
     )
     assert_matches_reference(transcript)
-    assert all(len(output.prefill_steps) > 1 for output in transcript.outputs)
+    assert all(len(output.prefill_steps) > 1 for output in transcript.outputs), (
+        "each prompt should have taken several chunks"
+    )

@@ -61,7 +61,7 @@ def test_crossed(engine, prompts, setting):
         for request in _batch(engine, prompts, pilot, row)
     )
     assert_matches_reference(transcript)
-    assert transcript.largest_batch > 2
+    assert transcript.largest_batch > 2, "three or more requests should have decoded in one step"
 
 
 def _batch(engine, prompts, pilot, row):

@@ -15,8 +15,10 @@ def test_request_joins_a_running_batch(engine, prompts, order):
     first, second = map(prompts.of_length, lengths)
     transcript = engine.run([Request(first, max_tokens=16), Request(second, arrives_at=5)])
     assert_matches_reference(transcript)
-    assert transcript[0].token_steps[1] < transcript[1].token_steps[0], "it did not join mid-decode"
-    assert transcript.shared_a_step(0, 1)
+    assert transcript[0].token_steps[1] < transcript[1].token_steps[0], (
+        "request 1 should have joined while request 0 decoded"
+    )
+    assert transcript.shared_a_step(0, 1), "the two requests should have decoded in one step"
 
 
 @pytest.mark.parametrize("rows", ["0", "1", "2", "01", "02", "12"])
@@ -34,8 +36,12 @@ def test_requests_leave_a_running_batch(engine, prompts, rows):
     transcript = engine.run(requests)
     assert_matches_reference(transcript)
     (last_step,) = {transcript[row].token_steps[-1] for row in leaving}
-    assert transcript.shared_a_step(*range(count))
-    assert all(transcript[n].token_steps[-1] > last_step for n in range(count) if n not in leaving)
+    assert transcript.shared_a_step(*range(count)), (
+        "all the requests should have decoded in one step"
+    )
+    assert all(
+        transcript[n].token_steps[-1] > last_step for n in range(count) if n not in leaving
+    ), "the other requests should have outlasted those that left"
 
 
 @requires(Capability.JOIN_MID_DECODE)
@@ -57,7 +63,9 @@ def test_settings_stay_when_several_leave_in_one_step(engine, prompts):
         for row in range(4)
     )
     assert_matches_reference(transcript)
-    assert transcript[0].token_steps[-1] == transcript[2].token_steps[-1], "they left in turn"
+    assert transcript[0].token_steps[-1] == transcript[2].token_steps[-1], (
+        "requests 0 and 2 should have left in one step"
+    )
 
 
 @requires(Capability.JOIN_MID_DECODE)
@@ -74,8 +82,10 @@ def test_long_and_short_mix(engine, prompts, leaver):
         for length, tokens in zip(lengths, (9, 14, 18), strict=True)
     )
     assert_matches_reference(transcript)
-    assert transcript.shared_a_step(0, 1, 2)
-    assert transcript[0].token_steps[-1] < transcript[1].token_steps[-1]
+    assert transcript.shared_a_step(0, 1, 2), "the three requests should have decoded in one step"
+    assert transcript[0].token_steps[-1] < transcript[1].token_steps[-1], (
+        "request 0 should have left first"
+    )
 
 
 @requires(Capability.JOIN_MID_DECODE)
@@ -93,7 +103,9 @@ def test_slots_and_blocks_are_reused(engine, prompts):
         [stayer, *(Request(prompts.of_length(n), max_tokens=3) for n in passing)]
     )
     assert_matches_reference(transcript)
-    assert sum(transcript.shared_a_step(0, n + 1) for n in range(len(passing))) >= 3
+    assert sum(transcript.shared_a_step(0, n + 1) for n in range(len(passing))) >= 3, (
+        "three or more requests should have passed by while request 0 ran"
+    )
 
 
 def test_abort_while_waiting(engine, prompts):
@@ -101,8 +113,8 @@ def test_abort_while_waiting(engine, prompts):
     waiting = [Request(prompts.of_length(SHORT), aborted_at=step) for step in (0, 2, None)]
     transcript = engine.run([*running, *waiting])
     assert_matches_reference(transcript)
-    assert transcript[-2].aborted is not None
-    assert not transcript[-2].prefill_steps, "it was no longer waiting"
+    assert transcript[-2].aborted is not None, "the waiting request should have been aborted"
+    assert not transcript[-2].prefill_steps, "it should still have been waiting at its abort"
 
 
 @pytest.mark.parametrize("row", [0, 1, 2])
@@ -113,7 +125,9 @@ def test_abort_mid_decode(engine, prompts, row):
     requests[row] = requests[row].but(aborted_at=7)
     transcript = engine.run([*requests, Request(prompts.of_length(SHORT), arrives_at=7)])
     assert_matches_reference(transcript)
-    assert 0 < len(transcript[row].tokens) < 14
+    assert 0 < len(transcript[row].tokens) < 14, (
+        "the abort should have come after its first token and before its last"
+    )
 
 
 @pytest.mark.sampling
@@ -121,7 +135,9 @@ def test_abort_a_request_with_several_samples(engine, prompts):
     several = Request(prompts.of_length(SHORT), max_tokens=14, temperature=1.0, seed=1, n=2)
     transcript = engine.run([several.but(aborted_at=6), several.but(arrives_at=6)])
     assert_matches_reference(transcript)
-    assert transcript[0].aborted is not None
+    assert transcript[0].aborted is not None, (
+        "request 0 should still have been running at its abort"
+    )
 
 
 def test_abort_the_whole_batch(engine, prompts):
@@ -129,7 +145,9 @@ def test_abort_the_whole_batch(engine, prompts):
     aborted = [Request(prompts.of_length(SHORT), max_tokens=14, aborted_at=6) for _ in range(count)]
     transcript = engine.run([*aborted, Request(prompts.of_length(SHORT - 2), arrives_at=6)])
     assert_matches_reference(transcript)
-    assert all(0 < len(transcript[n].tokens) < 14 for n in range(count))
+    assert all(0 < len(transcript[n].tokens) < 14 for n in range(count)), (
+        "each abort should have come after the first token and before the last"
+    )
 
 
 @requires(Capability.JOIN_MID_DECODE)
@@ -146,4 +164,6 @@ def test_aborts_give_their_blocks_back(engine, prompts):
     ]
     transcript = engine.run([*aborted, Request(prompts.of_length(length), phase=count)])
     assert_matches_reference(transcript)
-    assert all(0 < len(transcript[n].tokens) < 16 for n in range(count))
+    assert all(0 < len(transcript[n].tokens) < 16 for n in range(count)), (
+        "each abort should have come after the first token and before the last"
+    )

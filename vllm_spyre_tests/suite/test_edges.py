@@ -40,7 +40,9 @@ def test_requests_join_around_a_block_edge(engine, prompts):
     joiners = [Request(prompts.of_length(SHORT), max_tokens=3, arrives_at=step) for step in steps]
     transcript = engine.run([runner, *joiners])
     assert_matches_reference(transcript)
-    assert all(transcript.shared_a_step(0, n + 1) for n in range(len(steps)))
+    assert all(transcript.shared_a_step(0, n + 1) for n in range(len(steps))), (
+        "each later request should have decoded in a step with request 0"
+    )
 
 
 @requires(Capability.JOIN_MID_DECODE)
@@ -88,4 +90,4 @@ def test_prompts_around_chunk_edges(engine, prompts):
     assert_matches_reference(transcript)
     assert [len(out.prefill_steps) for out in transcript.outputs] == [
         -(-n // chunk) for n in lengths
-    ]
+    ], "each prompt should have taken one step for each of its chunks"

@@ -31,7 +31,9 @@ def test_decoder_prompt(engine, ask, sources, decoder_prompt):
     text = _DECODER_PROMPTS[decoder_prompt]
     transcript = engine.run(ask(source, text, max_tokens=64) for source in sources)
     assert_matches_reference(transcript)
-    assert [out.prompt for out in transcript.outputs] == [r.prompt for r in transcript.requests]
+    assert [out.prompt for out in transcript.outputs] == [r.prompt for r in transcript.requests], (
+        "the engine should have reported each decoder prompt"
+    )
 
 
 def test_sources_join_and_leave(engine, ask, sources):
@@ -42,7 +44,7 @@ def test_sources_join_and_leave(engine, ask, sources):
         for n, source in enumerate(sources * 2)
     )
     assert_matches_reference(transcript)
-    assert transcript.largest_batch > 1
+    assert transcript.largest_batch > 1, "some requests should have decoded in one step"
 
 
 @pytest.mark.multi

@@ -60,7 +60,9 @@ def test_image_across_a_chunk_edge(engine, prompts, ask):
     text = f"{_words(prompts, engine.shapes.chunk - 12)}<image>..."
     transcript = engine.run(ask(text, size) for size in _SIZES[1:3])
     assert_matches_reference(transcript)
-    assert any(len(output.prefill_steps) > 1 for output in transcript.outputs), "no chunks"
+    assert any(len(output.prefill_steps) > 1 for output in transcript.outputs), (
+        "a prompt should have taken several chunks"
+    )
 
 
 def test_images_in_padded_prompts(engine, prompts, ask):
@@ -91,7 +93,9 @@ def test_abort_while_an_image_is_encoded(engine, ask):
     again = aborted[1].but(aborted_at=None, phase=1)
     transcript = engine.run([*aborted, ask("So <image>? ...", _SIZES[1], arrives_at=1), again])
     assert_matches_reference(transcript)
-    assert all(transcript[row].aborted is not None for row in range(3)), "they ended too soon"
+    assert all(transcript[row].aborted is not None for row in range(3)), (
+        "the three requests should still have been running at their aborts"
+    )
 
 
 @requires(Capability.PREFIX_CACHING)

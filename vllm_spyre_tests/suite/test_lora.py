@@ -115,7 +115,7 @@ def test_no_cache_hit_across_loras(engine, prompts, adapters):
     transcript = engine.run(plain.but(adapter=one, phase=n) for n, one in enumerate(order))
     assert_matches_reference(transcript)
     hits = [output.cached_tokens for output in transcript.outputs]
-    assert not any(hits[:-1]), f"another adapter's blocks were reused: {hits}"
+    assert not any(hits[:-1]), f"no adapter should have hit another's blocks: {hits}"
     if not hits[-1]:
         engine.inconclusive("the same adapter hit nothing either")
 

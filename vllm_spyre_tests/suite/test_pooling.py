@@ -70,7 +70,9 @@ def test_every_pooling_shape_in_full(engine, ask):
         for row in range(batch)
     )
     assert_matches_reference(transcript)
-    assert {length for length, _, _ in shapes} <= {len(r.prompt) for r in transcript.requests}
+    assert {length for length, _, _ in shapes} <= {len(r.prompt) for r in transcript.requests}, (
+        "an input should have filled each warm-up shape"
+    )
 
 
 @pytest.mark.pressure
@@ -81,7 +83,9 @@ def test_inputs_of_thousands_of_tokens(engine, ask):
     """The small shape is for the calibration, whose requests would be padded to the large one."""
     transcript = engine.run(ask(length, start=length % 50) for length in (2170, 12))
     assert_matches_reference(transcript)
-    assert len(transcript.requests[0].prompt) > 2048
+    assert len(transcript.requests[0].prompt) > 2048, (
+        "the first input should have had over 2,048 tokens"
+    )
 
 
 @pytest.mark.server

@@ -33,8 +33,10 @@ def test_prefix_is_reused(engine, prompts, original, shared):
     followers = [prompts.of_length(len(original) + extra, start=start) for extra in (0, block)]
     transcript = engine.run(Request(p, phase=n) for n, p in enumerate([original, *followers]))
     assert_matches_reference(transcript)
-    assert transcript[0].cached_tokens == 0
-    assert transcript[1].cached_tokens <= len(start)
+    assert transcript[0].cached_tokens == 0, "a new prompt should have had no cache hit"
+    assert transcript[1].cached_tokens <= len(start), (
+        "no more than the shared prefix should have come from the cache"
+    )
     prove_hits(engine, transcript, 1, 2)
 
 
@@ -45,7 +47,9 @@ def test_short_shared_prefix(engine, prompts, original, shared):
     follower = prompts.of_length(len(original), start=start)
     transcript = engine.run([Request(original), Request(follower, phase=1)])
     assert_matches_reference(transcript)
-    assert transcript[1].cached_tokens <= count
+    assert transcript[1].cached_tokens <= count, (
+        "no more than the shared prefix should have come from the cache"
+    )
 
 
 def test_prompt_is_a_prefix_of_a_cached_one(engine, prompts, original):
@@ -63,7 +67,9 @@ def test_same_blocks_after_another_start(engine, prompts, original):
     changed = (original[0], original[1] ^ 1, *original[2:])
     transcript = engine.run([Request(original), Request(changed, phase=1)])
     assert_matches_reference(transcript)
-    assert transcript[1].cached_tokens == 0
+    assert transcript[1].cached_tokens == 0, (
+        "a prompt with another start should have had no cache hit"
+    )
 
 
 @pytest.mark.architecture
@@ -80,8 +86,12 @@ def test_hits_and_misses_in_one_batch(engine, prompts, original):
         ]
     )
     assert_matches_reference(transcript)
-    assert transcript[0].cached_tokens == transcript[2].cached_tokens == 0
-    assert transcript.shared_a_step(0, 1, 2)
+    assert transcript[0].cached_tokens == transcript[2].cached_tokens == 0, (
+        "the two new prompts should have had no cache hit"
+    )
+    assert transcript.shared_a_step(0, 1, 2), (
+        "the first three requests should have decoded in one step"
+    )
     prove_hits(engine, transcript, 1, 3)
 
 

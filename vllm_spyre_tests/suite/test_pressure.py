@@ -80,7 +80,7 @@ def test_everything_is_given_back(engine, prompts, ending):
             for row, request in enumerate(crowd(engine, prompts))
         )
     after = schedule(engine.run(crowd(engine, prompts, max_tokens=tokens)))
-    assert after == before, "the engine takes less at once than it did before"
+    assert after == before, "the engine should take as much at once as it did before"
 
 
 @requires(Capability.PREFIX_CACHING)
@@ -149,7 +149,9 @@ def test_abort_while_held_back(engine, prompts):
     ]
     transcript = engine.run([*requests, Request(prompts.of_length(SHORT), arrives_at=step.number)])
     assert_matches_reference(transcript)
-    assert any(output.aborted is not None for output in transcript.outputs)
+    assert any(output.aborted is not None for output in transcript.outputs), (
+        "a request should have been aborted while it waited or was paused"
+    )
 
 
 @joins
@@ -174,7 +176,7 @@ def test_32_slots(engine, prompts):
         for n in range(40)
     )
     assert_matches_reference(transcript)
-    assert transcript.largest_batch == 32
+    assert transcript.largest_batch == 32, "all 32 slots should have decoded in one step"
 
 
 def long_context(engine, prompts, length):
@@ -188,7 +190,9 @@ def long_context(engine, prompts, length):
         ]
     )
     assert_matches_reference(transcript)
-    assert len(start) + len(transcript[0].tokens) > length
+    assert len(start) + len(transcript[0].tokens) > length, (
+        "the answer should have run past that length"
+    )
 
 
 @joins
@@ -210,4 +214,4 @@ def test_static_batch_of_thousands_of_tokens(engine, prompts):
     """The small shape is for the calibration, whose requests would be padded to the large one."""
     transcript = engine.run(Request(prompts.of_length(n), max_tokens=4) for n in (2300, SHORT))
     assert_matches_reference(transcript)
-    assert transcript.shared_a_step(0, 1)
+    assert transcript.shared_a_step(0, 1), "the two requests should have decoded in one step"

@@ -40,7 +40,9 @@ def test_another_cache_salt_hits_nothing(engine, cacheable):
     salts = ("first", "second", None, "first", "third")
     transcript = engine.run(cacheable.but(cache_salt=s, phase=n) for n, s in enumerate(salts))
     assert_matches_reference(transcript)
-    assert not transcript[2].cached_tokens, "a request with no salt hit the blocks of a salted one"
+    assert not transcript[2].cached_tokens, (
+        "a request with no salt should not have hit the blocks of a salted one"
+    )
     if not transcript[3].cached_tokens:
         engine.inconclusive("the same salt hit nothing either")
 
@@ -65,8 +67,12 @@ def test_metrics_count_cache_hits(engine, cacheable):
     assert_matches_reference(again)
     if not (first.counts and again.counts):
         engine.inconclusive("the server's metrics cannot be told from other requests'")
-    assert first.counts.cache_hits == 0
-    assert 0 < again.counts.cache_hits < len(cacheable.prompt)
+    assert first.counts.cache_hits == 0, (
+        "the metrics should have counted no cache hit for a new prompt"
+    )
+    assert 0 < again.counts.cache_hits < len(cacheable.prompt), (
+        "the metrics should have counted part of the repeated prompt as hits"
+    )
 
 
 @requires(Capability.PREFIX_CACHING)

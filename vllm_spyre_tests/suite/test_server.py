@@ -62,7 +62,7 @@ def test_streamed_equals_unstreamed(engine, prompts):
         streamed.tokens,
         streamed.text,
         streamed.usage,
-    )
+    ), "a stream should give the tokens, text and usage of a whole response"
 
 
 @streaming
@@ -78,7 +78,9 @@ def test_split_characters_and_special_tokens(engine, prompts, stream):
     )
     transcript = engine.run([request, request.but(skip_special_tokens=False, phase=1)])
     assert_matches_reference(transcript)
-    assert set(transcript[0].tokens) <= set(pieces)
+    assert set(transcript[0].tokens) <= set(pieces), (
+        "the bias should have confined the answer to these pieces"
+    )
 
 
 @pytest.mark.sampling
@@ -170,4 +172,6 @@ def test_invalid_requests_get_a_400(engine, prompts):
         invalid.append(Request(prompts.of_length(context + 1), refused=True))
     transcript = engine.run([valid, *invalid, valid.but(phase=1)])
     assert_matches_reference(transcript)
-    assert all(transcript[n + 1].refusal for n in range(len(invalid))), "the status was not 400"
+    assert all(transcript[n + 1].refusal for n in range(len(invalid))), (
+        "each invalid request should have got the status 400"
+    )

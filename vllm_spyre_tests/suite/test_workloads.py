@@ -24,13 +24,18 @@ def _room(engine, prompt_length):
 
 @pytest.mark.vllm_prompts
 def test_own_prompts(engine, prompts, own_prompts):
-    requests = []
+    requests, too_long = [], []
     for text in own_prompts:
-        prompt = prompts.encode(text)
+        messages = getattr(text, "messages", ()) if prompts.has_chat_template else ()
+        prompt = prompts.chat(messages) if messages else prompts.encode(text)
         if (room := _room(engine, len(prompt))) < 1:
-            pytest.fail(f"{text[:40]!r}... has {len(prompt)} tokens, more than the model takes")
-        requests.append(Request(prompt, max_tokens=min(LONGEST_ANSWER, room), ignore_eos=False))
-    assert_matches_reference(engine.run(requests))
+            too_long.append(f"the prompt {text[:40]!r}... is too long, with {len(prompt)} tokens")
+        else:
+            requests.append(Request(prompt, max_tokens=min(LONGEST_ANSWER, room), ignore_eos=False))
+    if requests:
+        assert_matches_reference(engine.run(requests))
+    if too_long:
+        engine.inconclusive("; ".join(too_long))
 
 
 @pytest.mark.vllm_scenarios

@@ -2,15 +2,22 @@
 
 import contextlib
 import json
+import re
+import signal
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import pydantic_core
 import regex
+from referencing import Registry
+from referencing.exceptions import Unresolvable
 
+from vllm_spyre_tests._data.constraints import problem_with
 from vllm_spyre_tests._data.scenarios import Constraint
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 
-_SECONDS_PER_MATCH = 5.0
+_SECONDS = 2.0
 _OPENINGS = {"object": "{", "array": "[", "string": '"'}
 _NEVER_MENDED = ("type", "additionalProperties", "maxItems", "maxProperties", "maxLength")
 """What going on cannot put right in a value that is still open."""
@@ -19,21 +26,52 @@ _STRING = regex.compile(r'"(?:[^"\\]|\\.)*+"')
 
 def check(evidence: Evidence) -> Result | None:
     result, applies = Result(), False
+    # By constraint, why it cannot be judged. One that has run out of time is not tried again.
+    obstacles: dict[str, str | None] = {}
     for answer in evidence.answers:
         request, output = answer.request, answer.output
         if not (request.constraint and answer.expected):
             continue
-        applies = True
+        applies, key = True, request.constraint.model_dump_json()
+        if key not in obstacles:
+            obstacles[key] = problem_with(request.constraint)
+        if obstacles[key]:
+            continue
         by_own_stop = request.stop or output.tokens[-1] in request.stop_token_ids
         whole = output.finish_reason == "stop" and not by_own_stop
         try:
-            broken = breach(request.constraint, output.text, whole)
-        except (TimeoutError, regex.error):
-            continue
-        result.tokens += len(output.tokens)
-        if broken:
-            result.fail(output, "constraint", f"{output.text!r} {broken}")
+            with _limited_in_time():
+                broken = breach(request.constraint, output.text, whole)
+        except TimeoutError:
+            obstacles[key] = f"constraint takes over {_SECONDS:g} s to match: its regex backtracks"
+        except (RecursionError, MemoryError, Unresolvable, re.error) as error:
+            obstacles[key] = f"constraint cannot be applied: {error!r:.200}"
+        else:
+            result.tokens += len(output.tokens)
+            if broken:
+                result.fail(output, "constraint", f"{output.text!r} {broken}")
+    if (reason := next(filter(None, obstacles.values()), None)) and not result.findings:
+        return Result(reason=f"a {reason}")
     return result if applies else None
+
+
+@contextlib.contextmanager
+def _limited_in_time() -> Iterator[None]:
+    """jsonschema matches with `re`, which only a signal stops. It counts processor time."""
+
+    def give_up(*_: object) -> None:
+        raise TimeoutError
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
 
 
 def breach(constraint: Constraint, text: str, whole: bool) -> str | None:
@@ -41,15 +79,14 @@ def breach(constraint: Constraint, text: str, whole: bool) -> str | None:
         fits = any(c == text if whole else c.startswith(text) for c in constraint.choice)
         return None if fits else f"is not one of {list(constraint.choice)}"
     if constraint.regex is not None:
-        match = regex.fullmatch(
-            constraint.regex, text, partial=not whole, timeout=_SECONDS_PER_MATCH
-        )
+        match = regex.fullmatch(constraint.regex, text, partial=not whole, timeout=_SECONDS)
         return None if match else f"does not match {constraint.regex}"
 
     import jsonschema
 
     schema = {"type": "object"} if constraint.json_schema is None else constraint.json_schema
-    validator = jsonschema.validators.validator_for(schema)(schema)
+    # With a registry of its own, it fetches no `$ref` from the network.
+    validator = jsonschema.validators.validator_for(schema)(schema, registry=Registry())
     try:
         if whole:
             errors = list(validator.iter_errors(json.loads(text)))

@@ -1,16 +1,20 @@
 """The first request with a `cache_salt` finds nothing in the cache."""
 
+from collections import Counter
+
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 
 
 def check(evidence: Evidence) -> Result | None:
     result = Result()
+    samples = Counter(
+        (r.phase, r.cache_salt) for r in evidence.transcript.requests for _ in range(r.n)
+    )
     for answer in evidence.answers:
         request, output = answer.request, answer.output
         if not (output.new_salt and output.prefill_steps):
             continue
-        mates = (r for r in evidence.transcript.requests if r.phase == request.phase)
-        if sum(r.n for r in mates if r.cache_salt == request.cache_salt) == 1:  # or they may share
+        if samples[request.phase, request.cache_salt] == 1:  # or they may share
             result.tokens += len(request.prompt)
             if output.cached_tokens:
                 text = (

@@ -1,0 +1,58 @@
+name: vllm-spyre-tests
+description: Check the installed vLLM hardware plugin against Hugging Face, token by token
+
+inputs:
+  python:
+    description: The interpreter that has the plugin. The default is that of .venv, or else python3
+    default: ""
+  arguments:
+    description: For `vllm-spyre-tests check`, quoted as in a shell
+    default: ""
+  report:
+    description: The report's folder, and the name of its artifact
+    default: vllm-spyre-tests-report
+
+runs:
+  using: composite
+  steps:
+    - name: Install the kit beside the plugin
+      id: install
+      shell: bash
+      env:
+        PYTHON: ${{ inputs.python }}
+      run: |
+        if [ -z "$PYTHON" ]; then
+          PYTHON=python3
+          [ ! -x .venv/bin/python ] || PYTHON=$PWD/.venv/bin/python
+        fi
+        if command -v uv >/dev/null; then
+          uv pip install --no-config --python "$PYTHON" "${GITHUB_ACTION_PATH}[pooling,lora]"
+        else
+          "$PYTHON" -m pip install "${GITHUB_ACTION_PATH}[pooling,lora]"
+        fi
+        echo "python=$PYTHON" >>"$GITHUB_OUTPUT"
+    # A key is never written twice, so each run has its own and starts from the last one's.
+    - uses: actions/cache@v4
+      with:
+        path: |
+          ~/.cache/huggingface/hub
+          ~/.cache/vllm-spyre-tests
+        key: vllm-spyre-tests-${{ inputs.report }}-${{ github.run_id }}
+        restore-keys: vllm-spyre-tests-${{ inputs.report }}-
+    - name: Check
+      shell: bash
+      env:
+        PYTHON: ${{ steps.install.outputs.python }}
+        ARGUMENTS: ${{ inputs.arguments }}
+        REPORT: ${{ inputs.report }}
+      run: |
+        # xargs reads quotes as a shell does, and runs nothing that is in them.
+        xargs --no-run-if-empty printf '%s\0' <<<"$ARGUMENTS" >"$RUNNER_TEMP/arguments"
+        mapfile -d '' arguments <"$RUNNER_TEMP/arguments"
+        "$PYTHON" -P -m vllm_spyre_tests check --report "$REPORT" "${arguments[@]}"
+    - uses: actions/upload-artifact@v4
+      if: always()
+      with:
+        name: ${{ inputs.report }}
+        path: ${{ inputs.report }}
+        if-no-files-found: ignore

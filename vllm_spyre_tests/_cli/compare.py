@@ -1,0 +1,54 @@
+"""`compare`: what a change did, from two report folders. It needs no model and no vLLM."""
+
+import argparse
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from vllm_spyre_tests._cli import exits
+from vllm_spyre_tests._config.files import path_from
+from vllm_spyre_tests._data import files
+from vllm_spyre_tests._report import html, results, text
+from vllm_spyre_tests._report.comparison import Comparison
+from vllm_spyre_tests._report.folder import COMPARISON
+
+_EXITS = {
+    "worse": exits.FAILED,
+    "incomplete": exits.INCOMPLETE,
+    "nothing to compare": exits.NOTHING_CHECKED,
+}
+_COLOURS = {"worse": "bad", "identical": "good", "better": "good"}
+_SHOWN = 5
+"""Changes of each kind, outside the page."""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    before, after = (path_from(name, Path.cwd()) for name in (arguments.before, arguments.after))
+    comparison = Comparison(results.read(before), results.read(after))
+    headline, table = comparison.headline, comparison.table()
+    remarks = [*_some_changes(comparison), *comparison.remarks()]
+    print(text.harmless("\n".join([*text.aligned(table, figures=range(1, 5)), *remarks])))
+    text.add_to_job_summary(f"vllm-spyre-tests compare: {headline}", [table], remarks)
+
+    code = _EXITS.get(headline, exits.PASSED)
+    status = _COLOURS.get(headline, "unsure"), headline.capitalize()
+    page = (path_from(arguments.report, Path.cwd()) if arguments.report else after) / COMPARISON
+    try:
+        files.write_atomically(
+            page, html.render("comparison.html", comparison=comparison, status=status)
+        )
+        print(text.harmless(f"report: {page}"))
+    except OSError as error:
+        print(text.harmless(f"{page}: cannot write: {error.strerror}"))
+        code = code or (exits.UNWRITTEN if arguments.report else exits.PASSED)
+    print(headline)
+    return code
+
+
+def _some_changes(comparison: Comparison) -> Iterator[str]:
+    kinds = itertools.groupby(comparison.changes, lambda c: f"{c.aspect}, {c.direction}")
+    for kind, group in kinds:
+        changes = list(group)
+        yield from (f"{kind}: {c.test.rpartition('::')[2]}: {c.text}" for c in changes[:_SHOWN])
+        if len(changes) > _SHOWN:
+            yield f"{kind}: ... and {len(changes) - _SHOWN} more"

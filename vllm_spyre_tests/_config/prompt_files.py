@@ -1,0 +1,145 @@
+"""The user's prompts: plain lines, a table, or JSON. A file that could be two of them is refused."""
+
+import contextlib
+import csv
+import hashlib
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+from vllm_spyre_tests._config.files import path_from
+from vllm_spyre_tests._config.prompt_entries import NAMES, is_message, name_among, prompts_of
+from vllm_spyre_tests._data import files
+from vllm_spyre_tests._data.errors import UsageError
+
+_JSON = (".json", ".jsonl", ".ndjson")
+_DELIMITERS = {".csv": ",;\t", ".tsv": "\t", ".tab": "\t"}
+_UNREAD = (".yaml", ".yml", ".toml", ".xml", ".html")
+
+
+def read_prompts(path: Path) -> tuple[str, ...]:
+    return _prompts_in(files.read_text(path, "prompt"), path)
+
+
+def rereadable(given: str, folder: Path) -> str:
+    """Each process of a run reads the file, so what a pipe gives is copied into the cache."""
+    path = Path("/dev/stdin") if given == "-" else path_from(given, folder)
+    if not (path.is_fifo() or path.parent in map(Path, ("/dev", "/dev/fd", "/proc/self/fd"))):
+        return given
+    text = files.read_text(path, "prompt")
+    _prompts_in(text, path)  # so that an error names the pipe
+    name = hashlib.sha256(text.encode()).hexdigest()[:16] + path.suffix
+    with files.writing_to_the_cache():
+        files.write_atomically(copy := files.cache_folder("prompts") / name, text)
+    return str(copy)
+
+
+def _prompts_in(text: str, path: Path) -> tuple[str, ...]:
+    suffix = path.suffix.lower()
+    if suffix in _UNREAD:
+        raise UsageError(
+            f"{path}: prompts are read from plain lines, CSV, TSV and JSON, not {suffix}"
+        )
+    if suffix not in (*_JSON, *_DELIMITERS):
+        suffix = _looks_like(text)
+        if suffix and path.suffix.lower() == ".txt":
+            raise UsageError(
+                f"{path}: this could be plain lines or a {suffix} file. Name it {suffix}, or give "
+                "the lines as a JSON array"
+            )
+    if not text.strip():
+        prompts = []
+    elif suffix in _JSON:
+        prompts = [p for place, entry in _entries(text, path) for p in prompts_of(entry, place)]
+    elif suffix:
+        prompts = _column(text, path, _DELIMITERS[suffix])
+    else:
+        prompts = _lines(text)
+    if not prompts:
+        raise UsageError(f"{path}: there is no prompt in this file")
+    return tuple(prompts)
+
+
+def _lines(text: str) -> list[str]:
+    return [line for line in text.split("\n") if line.strip()]
+
+
+def _looks_like(text: str) -> str:
+    """The suffix that it would have. Empty for plain lines."""
+    lines = _lines(text)
+    if text.lstrip().startswith(("[", "{")) and (_is_json(text) or _is_json(lines[0])):
+        return ".json"
+    for suffix, delimiter in ((".tsv", "\t"), (".csv", ","), (".csv", ";")):
+        with contextlib.suppress(csv.Error):
+            header = next(csv.reader(lines[:1], delimiter=delimiter), [])
+            if len(header) > 1 and _has_a_name(header):
+                return suffix
+            rows = [row for _, row in _rows(text, delimiter)]
+            if len(header) > 1 and len(rows) < len(lines) and len({*map(len, rows)}) == 1:
+                return suffix  # a quoted cell runs over several lines
+    return ""
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _entries(text: str, path: Path) -> list[tuple[str, Any]]:
+    """Each with its place, from one document or from JSON Lines."""
+    lines = _lines(text)
+    if len(lines) > 1 and _is_json(lines[0]):
+        numbered = ((f"{path}: line {n}", line) for n, line in enumerate(text.split("\n"), start=1))
+        return [(place, _parse(line, place)) for place, line in numbered if line.strip()]
+    document = _parse(text, str(path))
+    if isinstance(document, dict) and isinstance(document.get("prompts"), list):
+        document = document["prompts"]
+    if not isinstance(document, list) or (document and all(map(is_message, document))):
+        document = [document]
+    return [(f"{path}: entry {number}", entry) for number, entry in enumerate(document, start=1)]
+
+
+def _parse(text: str, place: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{place} is not valid JSON text: {error}") from None
+
+
+def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    """Each with the number of its last line."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    try:
+        return [(reader.line_num, row) for row in reader if any(map(str.strip, row))]
+    except csv.Error as error:
+        raise csv.Error(f"line {reader.line_num}: {error}") from None
+
+
+def _has_a_name(header: list[str]) -> bool:
+    return any(cell.strip().lower() in NAMES for cell in header)
+
+
+def _column(text: str, path: Path, delimiters: str) -> list[str]:
+    first = _lines(text)[:1]
+    try:
+        named = (d for d in delimiters if _has_a_name(next(csv.reader(first, delimiter=d))))
+        rows = _rows(text, next(named, delimiters[0]))
+    except csv.Error as error:
+        raise UsageError(f"{path}: the quotes of this table do not pair up: {error}") from None
+    if not rows:
+        return []
+    header = rows[0][1]
+    column = header.index(name_among(header, f"{path}: the first row"))
+    for line, row in rows[1:]:
+        if len(row) > len(header):
+            raise UsageError(
+                f"{path}: line {line} has more cells than the first row. Quote its text"
+            )
+        if len(row) <= column or not row[column].strip():
+            raise UsageError(f"{path}: line {line} has no prompt")
+    return [row[column] for _, row in rows[1:]]

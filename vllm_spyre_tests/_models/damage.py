@@ -1,0 +1,55 @@
+"""Files of a model that are there, and cannot be used."""
+
+import json
+import zipfile
+from pathlib import Path
+
+from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._data.files import LFS_ADVICE, LFS_POINTER
+from vllm_spyre_tests._models import contents
+
+_sound: set[tuple[Path, int, int]] = set()
+"""Each test asks for its model again."""
+
+
+def refuse_damaged(folder: Path, weights: bool) -> None:
+    """Only headers of weights are read, so this is quick at any size."""
+    for path in [
+        *contents.defining_files(folder),
+        *(contents.weight_files(folder) if weights else ()),
+    ]:
+        state = path, path.stat().st_size, path.stat().st_mtime_ns
+        if state not in _sound and (problem := _problem(path)):
+            raise UsageError(f"{path} {problem}")
+        _sound.add(state)
+
+
+def _problem(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(LFS_POINTER))
+        if start == LFS_POINTER:
+            return LFS_ADVICE
+        _open(path, start)
+    except Exception as error:  # tokenizers raises no narrower type
+        cause = str(error).partition("\n")[0][:200]
+        return f"is cut short or damaged: {cause}. Delete it, and get it again"
+    return None
+
+
+def _open(path: Path, start: bytes) -> None:
+    if path.name == "tokenizer.json":
+        from tokenizers import Tokenizer
+
+        Tokenizer.from_file(str(path))
+    elif path.suffix == ".json":
+        json.loads(path.read_bytes())
+    elif path.suffix == ".safetensors":
+        from safetensors import safe_open
+
+        with safe_open(path, "numpy"):
+            pass
+    elif path.suffix == ".bin" and not start.startswith(b"\x80"):  # torch's old format is a pickle
+        zipfile.ZipFile(path).close()
+    elif not start and path.suffix != ".py":
+        raise ValueError("it is empty")

@@ -1,0 +1,154 @@
+"""Hugging Face's cache, which other tools fill too, and downloads into it."""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._data.terms import Kind
+from vllm_spyre_tests._models import contents
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "original/*", "runs/*", "coreml/*", "consolidated*"]
+_TIMEOUT = 15
+_POOLING = "modules.json"
+_USUAL: dict[Kind, tuple[str, ...]] = {
+    "decoder": ("tokenizer_config.json", "generation_config.json"),
+    "embedding": ("tokenizer_config.json", _POOLING, "sentence_bert_config.json"),
+}
+"""Files that a model can do without, so that only the Hub knows whether it has them."""
+_asked: set[Path] = set()
+"""The files that this process has asked about. Not every mirror's 404 leaves a note in the cache."""
+_unreachable: set[str] = set()
+
+
+def offline() -> bool:
+    return os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "on", "yes")
+
+
+def is_snapshot(folder: Path) -> bool:
+    return folder.parent.name == "snapshots"
+
+
+def cached(name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json", revision=revision)
+    except ValueError:
+        raise UsageError(f"model {name!r} is neither a folder nor a valid Hub id") from None
+    if isinstance(config, str):
+        return Path(config).parent
+    return _only_snapshot(name) if (offline() or name in _unreachable) and not revision else None
+
+
+def _only_snapshot(name: str) -> Path | None:
+    """A download of a pinned commit leaves no note of what `main` is."""
+    from huggingface_hub import constants
+
+    repository = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    found = sorted(path.parent for path in repository.glob("snapshots/*/config.json"))
+    if len(found) > 1:
+        commits = ", ".join(folder.name for folder in found)
+        raise UsageError(
+            f"model {name!r} is cached at several commits. Set `revision` to one: {commits}"
+        )
+    return found[0] if found else None
+
+
+def in_doubt(folder: Path, kind: Kind | None) -> list[str]:
+    """The usual files that are neither in the snapshot, nor known to be absent from the Hub."""
+    absent = folder.parent.with_name(".no_exist") / folder.name
+    usual = _USUAL.get(kind or contents.kind(folder), ())
+    missing = [name for name in usual if not ((folder / name).exists() or (absent / name).exists())]
+    return [name for name in missing if folder / name not in _asked]
+
+
+def fill_in(name: str, folder: Path, kind: Kind | None) -> None:
+    """Get what another tool left out. Without the Hub, only pooling cannot go on as it is."""
+    if not (doubtful := in_doubt(folder, kind)):
+        return
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    try:
+        for file in doubtful:
+            try:
+                hf_hub_download(name, file, revision=folder.name, etag_timeout=_TIMEOUT)
+            except LocalEntryNotFoundError:  # the Hub did not answer
+                raise
+            except EntryNotFoundError:
+                continue
+            _snapshot(name, folder.name, _SMALL_FILES)
+    except Exception:
+        if _POOLING in in_doubt(folder, kind):
+            raise UsageError(pooling_doubt(name, folder)) from None
+    _asked.update(folder / file for file in doubtful)
+
+
+def pooling_doubt(name: str, folder: Path) -> str:
+    return (
+        f"model {name!r}: the cache lacks {_POOLING}, which says how to pool, and the Hub cannot be "
+        f"asked for it. Run once online or, if the model has no such file, give the folder {folder}"
+    )
+
+
+def download(
+    name: str, revision: str | None, weights: bool, say: Callable[[str], None], others: str
+) -> Path:
+    """`others` says what else the name could have been."""
+    say(f"downloading {name}" if weights else f"looking up {name}")
+    try:
+        folder = _snapshot(name, revision, _SMALL_FILES)
+        for pattern in ("*.safetensors", "pytorch_model*.bin") if weights else ():
+            if not contents.is_whole(folder, weights):
+                folder = _snapshot(name, revision, [pattern])
+    except UsageError:
+        raise
+    except Exception as error:
+        with contextlib.suppress(UsageError):
+            only = None if revision else _only_snapshot(name)
+            if only and contents.is_whole(only, weights):
+                _unreachable.add(name)
+                return only
+        raise UsageError(f"model {name!r}: {_why(error, revision, others)}") from None
+    return folder
+
+
+def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(
+        snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=patterns,
+            ignore_patterns=_OTHER_RUNTIMES,
+            etag_timeout=_TIMEOUT,
+        )
+    )
+
+
+def _why(error: BaseException, revision: str | None, others: str) -> str:
+    from huggingface_hub import errors
+
+    chain = [error, *filter(None, [error.__cause__])]
+
+    def is_a(*kinds: type) -> bool:
+        return any(isinstance(link, kinds) for link in chain)
+
+    if is_a(errors.GatedRepoError):
+        return "it is gated. Accept its terms on huggingface.co, and set HF_TOKEN"
+    if is_a(errors.RevisionNotFoundError):
+        return f"it has no revision {revision!r}"
+    if is_a(errors.RepositoryNotFoundError, errors.HFValidationError):
+        return (
+            f"it is not {others} or a repository on the Hub. Check the spelling, or set HF_TOKEN if "
+            "it is private"
+        )
+    if offline():
+        return "it is not a folder, it is not cached, and HF_HUB_OFFLINE is set"
+    cause = json.dumps(str(chain[-1]).strip().partition("\n")[0][:200])
+    return f"it is not cached, and the download failed. Check the spelling and HF_TOKEN: {cause}"

@@ -1,0 +1,133 @@
+"""pdb in an engine's process, on the terminal of the run that started it.
+
+An engine has no terminal of its own, and its workers have no standard input. So the debugger opens
+the user's by its path. While it prompts it holds a lock, by which the run knows to go on waiting.
+"""
+
+import contextlib
+import fcntl
+import io
+import json
+import logging
+import os
+import pdb
+import signal
+import sys
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+SEAT_VARIABLE = "VLLM_SPYRE_TESTS_SEAT"
+"""The path of a `Seat` as JSON, in the launcher's folder."""
+_LOCK = "prompt.lock"
+_TIME_TO_ECHO = 0.3
+"""Lets what the engine has just printed come before the prompt."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seat:
+    """Where the user is."""
+
+    pid: int
+    """Of the run, which `quit` interrupts."""
+    keyboard: str | None = None
+    screen: str | None = None
+    """None is the engine's log, which `-s` shows."""
+    post_mortem: bool = False
+
+
+def is_prompting(launcher: Path) -> bool:
+    """Whether any child of this launcher stands at a prompt."""
+    try:
+        with (launcher / _LOCK).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    return False
+
+
+def install() -> None:
+    """For this process and those that it starts. Call it once vLLM has set up its logging."""
+    pdb.set_trace = set_trace
+    logging.getLogger("vllm").addHandler(_WorkerExceptions(logging.ERROR))
+
+
+def set_trace(*, header: str | None = None, **_: Any) -> None:
+    """What `breakpoint()` calls."""
+    seat, frame = _seat(), sys._getframe(1)  # noqa: SLF001
+    if not seat.keyboard:
+        place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        raise RuntimeError(f"the breakpoint at {place} needs a terminal, or the option -s")
+    debugger = _Debugger(seat)
+    if header:
+        debugger.message(header)
+    debugger.set_trace(frame)
+
+
+def post_mortem(error: BaseException) -> None:
+    """Under `--pdb`, stop in the frame that raised the first exception of the chain."""
+    while error.__cause__ and error.__cause__.__traceback__:
+        error = error.__cause__
+    seat = _seat()
+    if seat.post_mortem and seat.keyboard and error.__traceback__:
+        debugger = _Debugger(seat)
+        debugger.message("".join(["\n", *traceback.format_exception_only(error)]))
+        debugger.reset()
+        debugger.interaction(None, error.__traceback__)
+
+
+def _seat() -> Seat:
+    try:
+        return Seat(**json.loads(Path(os.environ[SEAT_VARIABLE]).read_bytes()))
+    except (KeyError, OSError):
+        return Seat(pid=os.getpid())
+
+
+class _WorkerExceptions(logging.Handler):
+    """vLLM's own processes log an exception, and pass on only its text."""
+
+    def __init__(self, level: int) -> None:
+        super().__init__(level)
+        self._parent = os.getpid()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if os.getpid() != self._parent and record.exc_info and record.exc_info[1]:
+            post_mortem(record.exc_info[1])
+
+
+class _Keyboard(io.TextIOBase):
+    """Unbuffered, so that lines which were typed ahead are left for the next prompt."""
+
+    def __init__(self, path: str) -> None:
+        self._file = io.FileIO(os.open(path, os.O_RDONLY | os.O_NOCTTY))
+
+    def readline(self, size: int = -1) -> str:  # type: ignore[override]
+        return self._file.readline().decode(errors="replace")
+
+
+class _Debugger(pdb.Pdb):
+    """One process prompts at a time, and `quit` ends the whole run."""
+
+    def __init__(self, seat: Seat) -> None:
+        assert seat.keyboard
+        screen = os.open(seat.screen, os.O_WRONLY | os.O_NOCTTY) if seat.screen else os.dup(1)
+        keyboard: Any = _Keyboard(seat.keyboard)
+        stdout = os.fdopen(screen, "w", buffering=1, errors="backslashreplace")
+        super().__init__(stdin=keyboard, stdout=stdout, nosigint=True)
+        self._run = seat.pid
+
+    def interaction(self, frame: FrameType | None, traceback: Any) -> None:
+        with Path(os.environ[SEAT_VARIABLE]).with_name(_LOCK).open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            time.sleep(_TIME_TO_ECHO)
+            super().interaction(frame, traceback)
+
+    def set_quit(self) -> None:
+        with contextlib.suppress(OSError):
+            os.kill(self._run, signal.SIGINT)
+        super().set_quit()

@@ -1,0 +1,158 @@
+"""What changed between two runs, test by test, and whether that is worse."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from vllm_spyre_tests._report.results import Result, Results
+
+Direction = Literal["worse", "changed", "better"]
+DIRECTIONS: tuple[Direction, ...] = ("worse", "changed", "better")
+ASPECTS = ("outcome", "tokens", "error", "schedule")
+_RIGHT = ("passed", "fixed")
+_JUDGED = (*_RIGHT, "known failure", "failed")
+_NOTICEABLE, _LARGE = 0.01, 0.1
+"""Shares of the limit. The number of threads moves an error by less than the first."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """One aspect of one test."""
+
+    direction: Direction
+    aspect: str
+    test: str
+    text: str
+
+
+class Comparison:
+    """Two runs, and their differences with the worse ones first."""
+
+    def __init__(self, before: Results, after: Results) -> None:
+        self.before, self.after = before, after
+        names = {**before.tests, **after.tests}
+        found = (c for n in names for c in _changes(n, before.tests.get(n), after.tests.get(n)))
+        self.changes = sorted(
+            found, key=lambda c: (DIRECTIONS.index(c.direction), ASPECTS.index(c.aspect))
+        )
+        self.gaps = [*before.gaps, *after.gaps]
+        self._pairs = [
+            (before.tests[name], new)
+            for name, new in after.tests.items()
+            if name in before.tests and before.tests[name].entry.state in _JUDGED
+        ]
+
+    @property
+    def headline(self) -> str:
+        if any(change.direction == "worse" for change in self.changes):
+            return "worse"
+        if not self._pairs:
+            return "nothing to compare"
+        if self.gaps:
+            return "incomplete"
+        if not self.changes:
+            return "identical"
+        return "better" if all(c.direction == "better" for c in self.changes) else "changed"
+
+    def table(self) -> list[list[str]]:
+        """For each aspect, the tests in which it could be compared, and those in which it moved."""
+        counts = Counter((change.aspect, change.direction) for change in self.changes)
+        same = [(old, new) for old, new in self._pairs if _same_requests(old, new)]
+        compared = {
+            "outcome": len({*self.before.tests, *self.after.tests}),
+            "tokens": sum(bool(old.tokens and new.tokens) for old, new in same),
+            "error": sum(_errors(old, new) is not None for old, new in same),
+            "schedule": sum(bool(old.schedule and new.schedule) for old, new in same),
+        }
+        lines = [[a, str(compared[a]), *(str(counts[a, d]) for d in DIRECTIONS)] for a in ASPECTS]
+        return [["aspect", "tests compared", *DIRECTIONS], *lines]
+
+    def remarks(self) -> Iterator[str]:
+        old, new = self.before.versions, self.after.versions
+        for name in sorted({*old, *new}):
+            if old.get(name) != new.get(name):
+                yield f"{name}: {old.get(name, 'none')} -> {new.get(name, 'none')}"
+        yield from (f"NOTICE: {gap}" for gap in self.gaps)
+
+
+def _changes(name: str, old: Result | None, new: Result | None) -> Iterator[Change]:
+    aspects = {"outcome": _outcome(old, new)}
+    if old and new and _same_requests(old, new):
+        aspects |= {"tokens": _tokens(old, new), "error": _error(old, new)}
+        aspects["schedule"] = _schedule(old, new, same_work=not aspects["tokens"])
+    elif old and new and old.requests and new.requests and not aspects["outcome"]:
+        aspects["tokens"] = ("changed", "it ran other requests") if old.repeats else None
+    yield from (Change(how[0], aspect, name, how[1]) for aspect, how in aspects.items() if how)
+
+
+_How = tuple[Direction, str] | None
+
+
+def _same_requests(old: Result, new: Result) -> bool:
+    return bool(old.requests) and old.requests == new.requests
+
+
+def _outcome(old: Result | None, new: Result | None) -> _How:
+    """A test that had a verdict and has none now is worse, whatever that verdict was."""
+    was, now = (result.entry.state if result else "absent" for result in (old, new))
+    if was == now == "failed" and old and new and old.entry.findings != new.entry.findings:
+        return "changed", f"failed on {old.entry.findings[0]} -> {', '.join(new.entry.findings)}"
+    if was == now:
+        return None
+    text = f"{was} -> {now}"
+    if new and now not in _RIGHT:
+        text += ": " + new.entry.message.partition("\n")[0][:200]
+    if now == "failed" or (was in _RIGHT and now not in _RIGHT):
+        return "worse", text
+    if was in (*_JUDGED, "not compared") and now not in _JUDGED:
+        return "worse", text
+    return "better" if now in _RIGHT and was not in (*_RIGHT, "absent") else "changed", text
+
+
+def _tokens(old: Result, new: Result) -> _How:
+    """Other tokens are not worse by themselves: a near tie may fall either way."""
+    differing = [key for key, ids in old.tokens.items() if new.tokens.get(key, ids) != ids]
+    if not differing:
+        return None
+    was, now = old.tokens[differing[0]], new.tokens[differing[0]]
+    at = next(n for n in range(len(was) + 1) if was[n : n + 1] != now[n : n + 1])
+    first = f"{differing[0]}, from token {at}: {list(was[at : at + 4])} -> {list(now[at : at + 4])}"
+    return "changed", f"{len(differing)} output(s) differ; {first}"
+
+
+def _errors(old: Result, new: Result) -> tuple[float, float, float] | None:
+    was, now, limit = old.entry.max_error, new.entry.max_error, old.entry.tolerance
+    if was is None or now is None or not (limit and old.repeats and new.repeats):
+        return None
+    return was, now, limit
+
+
+def _error(old: Result, new: Result) -> _How:
+    if not (errors := _errors(old, new)):
+        return None
+    was, now, limit = errors
+    if was == now or abs(now - was) <= _NOTICEABLE * limit:
+        return None
+    text = f"largest error {was:.1e} -> {now:.1e}, with a limit of {limit:.1e}"
+    if abs(now - was) <= _LARGE * limit or max(was, now) < 2 * min(was, now):
+        return "changed", text
+    return "better" if now < was else "worse", text
+
+
+def _schedule(old: Result, new: Result, same_work: bool) -> _How:
+    was, now = old.schedule, new.schedule
+    if not (was and now) or was == now:
+        return None
+    figures = {
+        "steps": (was.steps, now.steps),
+        "largest batch": (was.largest_batch, now.largest_batch),
+        "cached tokens": (was.cache_hits, now.cache_hits),
+    }
+    moved = [f"{name} {a} -> {b}" for name, (a, b) in figures.items() if a != b]
+    text = ", ".join(moved) or "the requests ran in another order"
+    if same_work and (now.steps > was.steps or now.cache_hits < was.cache_hits):
+        return "worse", text
+    if same_work and (now.steps < was.steps or now.cache_hits > was.cache_hits):
+        return "better", text
+    return "changed", text

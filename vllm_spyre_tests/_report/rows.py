@@ -1,0 +1,109 @@
+"""A line of the summary's table."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from vllm_spyre_tests._data.verdicts import Limits
+from vllm_spyre_tests._models import miniature
+
+OUTCOMES = ("passed", "failed", "known_failure", "inconclusive", "skipped")
+"""As they are shown. In `report.json` an inconclusive case is one of the skipped."""
+
+
+@dataclass
+class Row:
+    """One engine configuration."""
+
+    backend: str
+    mode: str
+    model: str
+    variant: str
+    outcomes: Counter[str] = field(default_factory=Counter)
+    checked: set[str] = field(default_factory=set)
+    tokens: int = 0
+    max_error: float | None = None
+    limits: Limits = field(default_factory=Limits)
+    skip_reason: str = ""
+    architecture: str = ""
+
+    @property
+    def short_model(self) -> str:
+        """Without its owner or folder. A miniature is never shown as its original."""
+        prefix = miniature.PREFIX if self.model.startswith(miniature.PREFIX) else ""
+        return prefix + self.model.removeprefix(prefix).rpartition("/")[2]
+
+    def figures(self) -> tuple[str, str, str]:
+        """The largest error, its limit, and the headroom between them."""
+        limit, error = self.limits.headline, self.max_error
+        headroom = (
+            f"{limit / error:.{0 if limit > 10 * error else 1}f}x" if limit and error else "-"
+        )
+        return "-" if error is None else f"{error:.1e}", f"{limit:.1e}" if limit else "-", headroom
+
+    def note(self) -> str:
+        if "liveness" in self.checked:
+            return "liveness only: NOT COMPARED with Hugging Face"
+        if "recorded" in self.checked:
+            return "recorded, not judged yet"
+        if self.outcomes.keys() == {"skipped"}:
+            return f"skipped: {self.skip_reason}"
+        limits = self.limits
+        if limits.origin in ("", "float32"):
+            return ""
+        if limits.relative:
+            return _what_was_seen(limits)
+        on = "probability " if limits.probability and not limits.logprob else ""
+        mean = f", and {limits.mean_logprob:.2g} on the mean" if limits.mean_logprob else ""
+        return f"{on}limit {limits.origin}{mean}"
+
+
+def _what_was_seen(limits: Limits) -> str:
+    """The engine's noise, and the smallest fault that would have shown above it."""
+    parts = [f"limits {limits.origin}"]
+    if limits.noise is not None and limits.noise_ratio is not None:
+        parts.append(
+            f"measured noise {limits.noise:.2g}, {limits.noise_ratio:.1f} times the format's"
+        )
+    if limits.pooling:
+        parts.append(f"errors under {limits.pooling:.2g} stay hidden")
+    else:
+        parts.append(
+            f"hidden are logprob errors under {limits.logprob:.2g} on one token or "
+            f"{limits.mean_logprob:.2g} on the mean, and logits under {limits.slope:.1%} too large "
+            f"or {limits.downward_slope:.1%} too small"
+        )
+    if limits.probability or limits.outer_pooling:
+        parts.append(f"outer bound {limits.probability or limits.outer_pooling:.2g}")
+    return "; ".join(parts)
+
+
+def folded(rows: list[Row]) -> list[Row]:
+    """One for each backend, mode and kind of limit, with the figures of its closest call.
+
+    Engines with a failure are not folded into those without. Those that only skipped are left out.
+    """
+    groups: dict[tuple[object, ...], list[Row]] = {}
+    for row in rows:
+        if row.outcomes.keys() != {"skipped"}:
+            unjudged = sorted(row.checked & {"liveness", "recorded"})
+            key = (
+                row.backend,
+                row.mode,
+                row.limits.origin,
+                bool(row.outcomes["failed"]),
+                *unjudged,
+            )
+            groups.setdefault(key, []).append(row)
+    return [_fold(group) for group in groups.values()]
+
+
+def _fold(rows: list[Row]) -> Row:
+    closest = max(rows, key=lambda row: (row.max_error or 0) / (row.limits.headline or 1))
+    models = {row.model for row in rows}
+    return replace(
+        closest,
+        model=closest.model if len(models) == 1 else f"{len(models)} models",
+        variant=closest.variant if len(rows) == 1 else f"{len(rows)} engines",
+        outcomes=sum((row.outcomes for row in rows), Counter()),
+        tokens=sum(row.tokens for row in rows),
+    )
