@@ -15,7 +15,7 @@ from vllm_spyre_tests._data.scenarios import Scenario
 
 def answered(tiny, constraint, text):
     request = Request([1, 2], max_tokens=len(text), logprobs=None, constraint=constraint)
-    output = Output(request=0, tokens=text.encode(), text=text, finish_reason="length")
+    output = Output(request=0, tokens=list(text.encode()), text=text, finish_reason="length")
     return honest.verdict(tiny, Transcript(requests=[request], outputs=[output]))
 
 

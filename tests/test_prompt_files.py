@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.kit import ONE_ENGINE
 from vllm_spyre_tests._config.prompt_files import read_prompts
 from vllm_spyre_tests._data.errors import UsageError
 
@@ -58,6 +57,8 @@ def test_samples_however_they_are_saved_or_named(read, name, prompts, encoding, 
             "p.jsonl",
             lines([_USER], [{"role": "user", "content": [{"type": "text", "text": "two, three"}]}]),
         ),
+        ("p", lines("one", {"prompt": "two, three"})),
+        ("p", lines("one", "two, three")),
         ("p.prompts", "one\n\ntwo, three\n"),
     ],
 )
@@ -68,6 +69,7 @@ def test_other_forms(read, name, text):
 def test_plain_lines_may_have_commas_quotes_and_brackets(read):
     text = ("[INST] Hello, you", '"Did you lock it, then?', 'No," she said')
     assert read("p.txt", "\n".join(text)) == text
+    assert read("p.txt", '"Hello"\n"you"') == ('"Hello"', '"you"')
 
 
 def test_a_conversation_goes_up_to_the_users_last_turn(read):
@@ -110,9 +112,9 @@ def test_a_pipe_reaches_the_workers_and_a_long_prompt_spares_the_others(warm, ti
     os.mkfifo(pipe := warm.folder / "pipe")
     text = lines("one", {"messages": [_USER]}, "long " * 20_000, "four")
     threading.Thread(target=pipe.write_text, args=[text], daemon=True).start()
-    result = warm("check", *ONE_ENGINE, "--prompts", pipe, "-k", "own_prompts", "-n1")
+    result = warm("check", "--model", "tiny-llama", "--mode", "chunked", "--prompts", pipe, "-k", "own_prompts", "-n1")
     assert (result.code, [*result.outcomes.values()]) == (0, ["passed", "skipped", "passed"])
-    assert "is too long, with 100001 tokens" in result.output
+    assert "is too long, with 100003 tokens" in result.output
     stored = json.loads(min(result.folder.glob("transcripts/*")).read_text())
     asked = [tuple(request["prompt"]) for request in stored["transcripts"][0]["requests"]]
     assert asked == [tiny.encode("one"), tiny.chat([_USER])]

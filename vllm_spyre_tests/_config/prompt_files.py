@@ -42,8 +42,9 @@ def _prompts_in(text: str, path: Path) -> tuple[str, ...]:
             f"{path}: prompts are read from plain lines, CSV, TSV and JSON, not {suffix}"
         )
     if suffix not in (*_JSON, *_DELIMITERS):
-        suffix = _looks_like(text)
-        if suffix and path.suffix.lower() == ".txt":
+        said_to_be_plain = suffix == ".txt"
+        suffix = _looks_like(text, said_to_be_plain)
+        if suffix and said_to_be_plain:
             raise UsageError(
                 f"{path}: this could be plain lines or a {suffix} file. Name it {suffix}, or give "
                 "the lines as a JSON array"
@@ -65,11 +66,15 @@ def _lines(text: str) -> list[str]:
     return [line for line in text.split("\n") if line.strip()]
 
 
-def _looks_like(text: str) -> str:
+def _looks_like(text: str, said_to_be_plain: bool) -> str:
     """The suffix that it would have. Empty for plain lines."""
     lines = _lines(text)
     if text.lstrip().startswith(("[", "{")) and (_is_json(text) or _is_json(lines[0])):
         return ".json"
+    is_json_lines = all(line.lstrip().startswith(('"', "[", "{")) and _is_json(line) for line in lines)
+    only_quoted = all(line.lstrip().startswith('"') for line in lines)
+    if is_json_lines and not (only_quoted and said_to_be_plain):
+        return ".jsonl"
     for suffix, delimiter in ((".tsv", "\t"), (".csv", ","), (".csv", ";")):
         with contextlib.suppress(csv.Error):
             header = next(csv.reader(lines[:1], delimiter=delimiter), [])

@@ -70,10 +70,11 @@ def fill_in(name: str, folder: Path, kind: Kind | None) -> None:
     """Get what another tool left out. Without the Hub, only pooling cannot go on as it is."""
     if not (doubtful := in_doubt(folder, kind)):
         return
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, model_info
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
+        model_info(name, revision=folder.name, timeout=_TIMEOUT)  # a download would retry for long
         for file in doubtful:
             try:
                 hf_hub_download(name, file, revision=folder.name, etag_timeout=_TIMEOUT)
