@@ -9,7 +9,7 @@ inputs:
     description: For `vllm-spyre-tests check`, quoted as in a shell
     default: ""
   report:
-    description: The report's folder, and the name of its artifact
+    description: The name of the report's folder and of its artifact, with no slash
     default: vllm-spyre-tests-report
 
 runs:
@@ -25,6 +25,7 @@ runs:
           PYTHON=python3
           [ ! -x .venv/bin/python ] || PYTHON=$PWD/.venv/bin/python
         fi
+        PYTHON=$("$PYTHON" -c 'import sys; print(sys.executable)')
         if command -v uv >/dev/null; then
           uv pip install --no-config --python "$PYTHON" "${GITHUB_ACTION_PATH}[pooling,lora]"
         else

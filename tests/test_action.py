@@ -18,7 +18,9 @@ def test_the_action_installs_the_kit_and_checks_the_plugin(kit):
     (site / "plugin.pth").write_text(sysconfig.get_path("purelib"))
     action = yaml.safe_load((ROOT / "action.yml").read_text())
     values = {f"inputs.{name}": spec["default"] for name, spec in action["inputs"].items()}
-    values["inputs.arguments"] = "--model tiny-llama\n--mode static -k 'test_natural or one_request'"
+    values["inputs.arguments"] = (
+        "--model tiny-llama\n--mode static -k 'test_natural or one_request'"
+    )
     outputs = kit.write("outputs", "")
     runner = {"GITHUB_ACTION_PATH": ROOT, "GITHUB_OUTPUT": outputs, "RUNNER_TEMP": kit.folder}
     runner["PATH"] = "/usr/bin:/bin"  # without uv, which would not see the plugin's packages

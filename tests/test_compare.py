@@ -98,6 +98,9 @@ def test_less_than_two_whole_runs_is_never_identical(kit, report, right):
     min(damaged.glob("transcripts/*")).unlink()
     assert kit("compare", before, damaged, report=None).code == 2
     stored = json.loads((damaged / "report.json").read_text())
+    cut_short = stored | {"complete": False, "left": ["a"], "cases": stored["cases"][1:]}
+    (damaged / "report.json").write_text(json.dumps(cut_short))
+    assert kit("compare", before, damaged, report=None).code == 2
     stored["cases"][0]["checked"] = "recorded"
     (damaged / "report.json").write_text(json.dumps(stored))
     assert "not judged" in kit("compare", before, damaged, report=None).output
@@ -120,3 +123,17 @@ def test_the_page_keeps_text_as_text(kit, report, right):
     seen = in_browser((kit.folder / "page/compare.html").read_text(), kit.folder)
     assert seen["title"].startswith("Worse")
     assert (seen["injected"], seen["shown"], seen["overflows"]) == (0, True, False)
+
+
+def test_another_failure_or_other_requests_are_a_change(report, tiny):
+    def told(before, after):
+        runs = (results.read(report(name, a=what)) for name, what in (("x", before), ("y", after)))
+        comparison = Comparison(*runs)
+        return comparison.headline, [change.text for change in comparison.changes]
+
+    assert told({"error": "ImportError: a"}, {"error": "KeyError: b"}) == (
+        "nothing to compare",
+        ["failed in another way: [error] KeyError: b"],
+    )
+    over_http = honest.transcript(tiny), honest.transcript(tiny, "Another prompt")
+    assert told(*over_http) == ("changed", ["it ran other requests"])

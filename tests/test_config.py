@@ -236,6 +236,7 @@ def test_inductor_is_held_to_what_it_makes_of_the_weights(load, tmp_path, stored
         ("==2.6.3", "3.0.0", True),
         ("==2.6.3", "0.1.dev1", True),
         ("==2.6.3", "2.6.2", False),
+        ("==2.6.3", "2.5.1.dev4", False),
         ("==2.6.*", "2.7.0", True),
         (">=2.6,<2.7", "2.7.1.dev1", False),
         ("", "2.7.0", False),

@@ -130,3 +130,11 @@ def test_a_cache_filled_at_a_pinned_commit_serves_offline(kit):
     assert fetch(kit, HF_HUB_OFFLINE="1") == fetch(kit) == str(snapshot)
     cache_with(kit, "tiny-granite", main_is_known=False, commit="b" * 40)
     assert "several commits" in fetch(kit, HF_HUB_OFFLINE="1")
+
+
+def test_a_second_form_that_nobody_reads_may_be_broken(tmp_path):
+    folder = shutil.copytree(locate.on_disk("tiny-llama", None, None), tmp_path / "mine")
+    for name in ("consolidated.safetensors", "tokenizer.model"):
+        (folder / name).write_text(_LFS)
+    (folder / "tokenizer.json.lock").touch()
+    assert locate.fetch(str(folder), None, None, print) == folder

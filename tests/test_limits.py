@@ -13,10 +13,10 @@ from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.scenarios import Scenario
 
 
-def answered(tiny, constraint, text):
+def answered(constraint, text):
     request = Request([1, 2], max_tokens=len(text), logprobs=None, constraint=constraint)
     output = Output(request=0, tokens=list(text.encode()), text=text, finish_reason="length")
-    return honest.verdict(tiny, Transcript(requests=[request], outputs=[output]))
+    return Transcript(requests=[request], outputs=[output])
 
 
 @pytest.mark.parametrize(
@@ -25,16 +25,19 @@ def answered(tiny, constraint, text):
         ({"regex": "("}, "a", "invalid regex"),
         ({"regex": "(" * 5000 + ")" * 5000}, "a", "invalid regex"),
         ({"regex": "((a{1000}){1000}){1000}"}, "a", "repeats written out"),
+        ({"regex": "(?:" * 22 + "a" + ")+" * 22}, "a", "repeats written out"),
+        ({"regex": "(?x)(?:a{2000}) (?#b){2000}"}, "a", "repeats written out"),
         ({"regex": "(a|aa|aaa|a.)+$x"}, "a" * 90 + "\n!", "backtracks"),
         ({"json_schema": {"type": "strnig"}}, "1", "invalid schema"),
         ({"json_schema": {"pattern": "^(a+)+$"}}, '"' + "a" * 60 + '!"', "backtracks"),
         ({"json_schema": {"$ref": "#"}}, "1", "RecursionError"),
         ({"json_schema": {"$ref": "other.json"}}, "1", "cannot be applied"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_constraint_that_cannot_be_judged_is_no_pass(tiny, constraint, text, words):
-    verdict = answered(tiny, Constraint(**constraint), text)
+    sound = honest.asking(honest.transcript(tiny), constraint=Constraint(regex="(?s).*"))
+    verdict = honest.verdict(tiny, sound, answered(Constraint(**constraint), text))
     (check,) = [check for check in verdict.checks if check.name == "grammar"]
     assert (check.answer, words in check.reason) == ("cannot tell", True)
     assert verdict.outcome != "passed"

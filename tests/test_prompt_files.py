@@ -2,13 +2,18 @@
 
 import json
 import os
+import shutil
 import threading
 from pathlib import Path
 
 import pytest
 
+from vllm_spyre_tests import Prompts
+from vllm_spyre_tests._config.prompt_entries import Conversation
 from vllm_spyre_tests._config.prompt_files import read_prompts
 from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._models import locate
+from vllm_spyre_tests.suite.test_workloads import _encoded
 
 CASES = Path(__file__).with_name("cases")
 _TABLE = ('Behave like a shell, and "answer" briefly.\nSecond line', "Write four lines about rain")
@@ -59,6 +64,11 @@ def test_samples_however_they_are_saved_or_named(read, name, prompts, encoding, 
         ),
         ("p", lines("one", {"prompt": "two, three"})),
         ("p", lines("one", "two, three")),
+        ("p", 'prompt\none\n"two, three"'),
+        (
+            "p.json",
+            json.dumps([{"role": "a", "prompt": "one"}, {"role": "user", "prompt": "two, three"}]),
+        ),
         ("p.prompts", "one\n\ntwo, three\n"),
     ],
 )
@@ -69,6 +79,9 @@ def test_other_forms(read, name, text):
 def test_plain_lines_may_have_commas_quotes_and_brackets(read):
     text = ("[INST] Hello, you", '"Did you lock it, then?', 'No," she said')
     assert read("p.txt", "\n".join(text)) == text
+    text = ("Given a question, text, and context, answer.", "Say a, b, c")
+    assert read("p.prompts", "\n".join(text)) == text
+    assert read("p.tsv", 'id\tprompt\n1\t"Hello" in French is') == ('"Hello" in French is',)
     assert read("p.txt", '"Hello"\n"you"') == ('"Hello"', '"you"')
 
 
@@ -91,6 +104,10 @@ def test_a_conversation_goes_up_to_the_users_last_turn(read):
         ("p.dat", 'a,b\n1,"one\ntwo"\n', "Call it"),
         ("p.txt", "id\tprompt\n1\tone\n", "plain lines or a .tsv"),
         ("p.txt", '["one", "two"]', "plain lines or a .json"),
+        ("p", "id,query\n1,hello\n2,bye\n", "Call it"),
+        ("p", '[\n "one",\n "two",\n]', "not valid JSON"),
+        ("p.tsv", 'id\tprompt\n1\t"To be\n2\tHi\n3\tA nail of 5"', "4 rows if they are text"),
+        ("p.json", '[{"conversations": []}]', "no turn of the user"),
         ("p.yaml", "- one\n", "not .yaml"),
         ("p.json", '[{"instruction": "a", "input": "b"}]', "entry 1: it is not clear"),
         ("p.json", "[[1, 2]]", "scenario file"),
@@ -112,9 +129,27 @@ def test_a_pipe_reaches_the_workers_and_a_long_prompt_spares_the_others(warm, ti
     os.mkfifo(pipe := warm.folder / "pipe")
     text = lines("one", {"messages": [_USER]}, "long " * 20_000, "four")
     threading.Thread(target=pipe.write_text, args=[text], daemon=True).start()
-    result = warm("check", "--model", "tiny-llama", "--mode", "chunked", "--prompts", pipe, "-k", "own_prompts", "-n1")
+    result = warm(
+        "check",
+        "--model",
+        "tiny-llama",
+        "--mode",
+        "chunked",
+        "--prompts",
+        pipe,
+        "-k",
+        "own_prompts",
+        "-n1",
+    )
     assert (result.code, [*result.outcomes.values()]) == (0, ["passed", "skipped", "passed"])
     assert "is too long, with 100003 tokens" in result.output
     stored = json.loads(min(result.folder.glob("transcripts/*")).read_text())
     asked = [tuple(request["prompt"]) for request in stored["transcripts"][0]["requests"]]
     assert asked == [tiny.encode("one"), tiny.chat([_USER])]
+
+
+def test_a_conversation_that_the_template_rejects_is_joined(references, tmp_path):
+    folder = shutil.copytree(locate.on_disk("tiny-llama", None, None), tmp_path / "strict")
+    (folder / "chat_template.jinja").write_text("{{ raise_exception('roles must alternate') }}")
+    prompts = Prompts(references.of(str(folder), None, "decoder", False), "")
+    assert _encoded(prompts, Conversation.of([_USER])) == prompts.encode("one")

@@ -35,7 +35,8 @@ def name_among(names: Iterable[str], where: str) -> str:
 
 
 def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
+    forms = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
+    return isinstance(value, dict) and any(keys <= value.keys() for keys in forms)
 
 
 def prompts_of(entry: Any, where: str) -> list[str]:
@@ -44,11 +45,9 @@ def prompts_of(entry: Any, where: str) -> list[str]:
         if "prompt" not in entry and isinstance(entry.get("body"), dict):
             entry = entry["body"]
         entry = entry[name_among(entry, where)]
-    if isinstance(entry, list) and entry and all(map(is_message, entry)):
+    if isinstance(entry, list) and all(map(is_message, entry)):
         return [_conversation(entry, where)]
-    return [
-        _text(part, where) for part in (entry if isinstance(entry, list) and entry else [entry])
-    ]
+    return [_text(part, where) for part in (entry if isinstance(entry, list) else [entry])]
 
 
 def _text(value: Any, where: str) -> str:
@@ -79,6 +78,8 @@ def _conversation(turns: list[dict[str, Any]], where: str) -> Conversation:
 
 def _content(turn: dict[str, Any], where: str) -> str:
     content = turn.get("content", turn.get("value"))
+    if turn.get("tool_calls"):
+        raise UsageError(f"{where}: a message may hold only text, and this one calls a tool")
     if not isinstance(content, list):
         return "" if content == "" else _text(content, where)
     if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):

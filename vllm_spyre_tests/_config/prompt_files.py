@@ -5,6 +5,7 @@ import csv
 import hashlib
 import io
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from vllm_spyre_tests._data.errors import UsageError
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _DELIMITERS = {".csv": ",;\t", ".tsv": "\t", ".tab": "\t"}
+_COLUMN_NAME = re.compile(r"([\w#.-]+( [\w-]+)?)?")
 _UNREAD = (".yaml", ".yml", ".toml", ".xml", ".html")
 
 
@@ -69,21 +71,34 @@ def _lines(text: str) -> list[str]:
 def _looks_like(text: str, said_to_be_plain: bool) -> str:
     """The suffix that it would have. Empty for plain lines."""
     lines = _lines(text)
-    if text.lstrip().startswith(("[", "{")) and (_is_json(text) or _is_json(lines[0])):
+    if not lines:
+        return ""
+    first = lines[0].strip()
+    if first in ("[", "{") or (
+        first.startswith(("[", "{")) and (_is_json(text) or _is_json(first))
+    ):
         return ".json"
-    is_json_lines = all(line.lstrip().startswith(('"', "[", "{")) and _is_json(line) for line in lines)
-    only_quoted = all(line.lstrip().startswith('"') for line in lines)
-    if is_json_lines and not (only_quoted and said_to_be_plain):
+    starts = {line.lstrip()[0] for line in lines}
+    only_quoted = starts == {'"'} and said_to_be_plain
+    if starts <= {*'"[{'} and not only_quoted and all(map(_is_json, lines)):
         return ".jsonl"
     for suffix, delimiter in ((".tsv", "\t"), (".csv", ","), (".csv", ";")):
         with contextlib.suppress(csv.Error):
-            header = next(csv.reader(lines[:1], delimiter=delimiter), [])
-            if len(header) > 1 and _has_a_name(header):
+            if _is_a_table(text, lines, delimiter):
                 return suffix
-            rows = [row for _, row in _rows(text, delimiter)]
-            if len(header) > 1 and len(rows) < len(lines) and len({*map(len, rows)}) == 1:
-                return suffix  # a quoted cell runs over several lines
     return ""
+
+
+def _is_a_table(text: str, lines: list[str], delimiter: str) -> bool:
+    """Its first row reads as names of columns, or a quoted cell runs over several lines."""
+    header = next(csv.reader(lines[:1], delimiter=delimiter))
+    are_names = all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in header)
+    if are_names and _has_a_name(header) and len(lines) > 1:
+        return True
+    rows = [row for _, row in _rows(text, delimiter)]
+    even = len(header) > 1 and len(rows) > 1 and {*map(len, rows)} == {len(header)}
+    terse = are_names and not any(" " in cell for cell in header)
+    return even and (terse or len(rows) < len(lines))
 
 
 def _is_json(text: str) -> bool:
@@ -125,6 +140,22 @@ def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
         raise csv.Error(f"line {reader.line_num}: {error}") from None
 
 
+def _tab_separated(text: str) -> list[tuple[int, list[str]]]:
+    """Spreadsheets quote the cells of such a file, and most other programs do not."""
+    numbered = enumerate(text.split("\n"), start=1)
+    raw = [(number, line.split("\t")) for number, line in numbered if line.strip()]
+    raw_is_even = len({len(row) for _, row in raw}) == 1
+    try:
+        quoted = _rows(text, "\t")
+    except csv.Error:
+        if raw_is_even:
+            return raw
+        raise
+    if raw_is_even and len(raw[0][1]) > 1 and len(quoted) != len(raw):
+        raise csv.Error(f"it has {len(raw)} rows if they are text, and {len(quoted)} if they quote")
+    return quoted
+
+
 def _has_a_name(header: list[str]) -> bool:
     return any(cell.strip().lower() in NAMES for cell in header)
 
@@ -133,9 +164,10 @@ def _column(text: str, path: Path, delimiters: str) -> list[str]:
     first = _lines(text)[:1]
     try:
         named = (d for d in delimiters if _has_a_name(next(csv.reader(first, delimiter=d))))
-        rows = _rows(text, next(named, delimiters[0]))
+        delimiter = next(named, delimiters[0])
+        rows = _tab_separated(text) if delimiter == "\t" else _rows(text, delimiter)
     except csv.Error as error:
-        raise UsageError(f"{path}: the quotes of this table do not pair up: {error}") from None
+        raise UsageError(f"{path}: the quotes of this table are not clear: {error}") from None
     if not rows:
         return []
     header = rows[0][1]

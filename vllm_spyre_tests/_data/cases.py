@@ -125,7 +125,7 @@ class KnownFailure(Record):
     def is_carried_to(self, version: str) -> bool:
         """A pin says where it was seen, and not where it ends, as a range does.
 
-        Any development version counts as later: a clone without tags calls itself 0.1.dev1.
+        A clone without tags calls itself 0.1.dev1, and is taken to be later too.
         """
         pins = [part.version for part in SpecifierSet(self.versions) if part.operator == "=="]
         try:
@@ -134,7 +134,8 @@ class KnownFailure(Record):
             return False
         if not pins or self.is_listed_for(version):
             return False
-        return installed.is_devrelease or installed > Version(pins[0].removesuffix(".*"))
+        untagged = installed.is_devrelease and installed.release < (0, 2)
+        return untagged or Version(installed.base_version) >= Version(pins[0].removesuffix(".*"))
 
     def narrowed_to(self, test: str) -> "KnownFailure | None":
         """With only the patterns that match this test, or None if there are none."""

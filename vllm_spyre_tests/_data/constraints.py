@@ -6,7 +6,9 @@ from vllm_spyre_tests._data.scenarios import Constraint
 
 _MOST_STEPS = 100_000
 """The library writes a counted repeat out in full, so `a{1000000000}` would take all memory."""
-_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{(\d{1,18})(?:,\d*)?\}|.", re.DOTALL)
+_PART = re.compile(
+    r"\(\?#[^)]*\)|\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{(\d{1,18})(?:,\d*)?\}|.", re.DOTALL
+)
 
 
 def problem_with(constraint: Constraint) -> str | None:
@@ -38,8 +40,12 @@ def _written_out(pattern: str) -> int:
         if part[0] == "(":
             open_groups.append(0)
             continue
-        if part[1]:
-            last *= max(int(part[1]), 1)
+        if part[0].isspace() or part[0].startswith("(?#"):  # a repeat may reach across these
+            continue
+        if part[0] == "+":
+            last *= 2
+        elif part[1]:
+            last *= int(part[1]) + 1
         else:
             last = open_groups.pop() if part[0] == ")" and len(open_groups) > 1 else 1
         open_groups[-1] += last

@@ -112,7 +112,7 @@ def what_is_missing(folder: Path, weights: bool) -> str | None:
     needed = [folder / "config.json", *(path for glob in _DEFINING for path in folder.glob(glob))]
     needed += _modules(folder)
     if weights:
-        needed += [*weight_files(folder), *_shards(folder)]
+        needed += [*weight_files(folder), *shards(folder)]
     for path in needed:
         if not path.exists():
             name = path.relative_to(folder)
@@ -131,7 +131,7 @@ def _modules(folder: Path) -> list[Path]:
     return []
 
 
-def _shards(folder: Path) -> list[Path]:
+def shards(folder: Path) -> list[Path]:
     """Those that the index names, and those that the others' numbers imply."""
     present, names = weight_files(folder), set[str]()
     for index in folder.glob(f"*{present[0].suffix}.index.json") if present else ():

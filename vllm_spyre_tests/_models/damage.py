@@ -1,5 +1,6 @@
 """Files of a model that are there, and cannot be used."""
 
+import importlib.util
 import json
 import zipfile
 from pathlib import Path
@@ -14,14 +15,27 @@ _sound: set[tuple[Path, int, int]] = set()
 
 def refuse_damaged(folder: Path, weights: bool) -> None:
     """Only headers of weights are read, so this is quick at any size."""
-    for path in [
-        *contents.defining_files(folder),
-        *(contents.weight_files(folder) if weights else ()),
-    ]:
+    for path in _loaded_files(folder, weights):
         state = path, path.stat().st_size, path.stat().st_mtime_ns
         if state not in _sound and (problem := _problem(path)):
             raise UsageError(f"{path} {problem}")
         _sound.add(state)
+
+
+def _loaded_files(folder: Path, weights: bool) -> list[Path]:
+    """A repository may also hold its tokenizer or its weights in a second form, which nobody reads."""
+    paths = [*contents.defining_files(folder), *contents.processor_files(folder)]
+    if (folder / "tokenizer.json").exists():
+        paths = [
+            path
+            for path in paths
+            if path.suffix == ".json" or path.parent != folder or "template" in path.name
+        ]
+    if weights:
+        present = contents.weight_files(folder)
+        usual = [path for path in present if not path.name.startswith("consolidated")]
+        paths += contents.shards(folder) or usual or present
+    return paths
 
 
 def _problem(path: Path) -> str | None:
@@ -51,5 +65,9 @@ def _open(path: Path, start: bytes) -> None:
             pass
     elif path.suffix == ".bin" and not start.startswith(b"\x80"):  # torch's old format is a pickle
         zipfile.ZipFile(path).close()
+    elif (
+        path.suffix == ".model" and importlib.util.find_spec("sentencepiece") and start[:1] == b"\n"
+    ):
+        importlib.import_module("sentencepiece").SentencePieceProcessor(model_file=str(path))
     elif not start and path.suffix != ".py":
         raise ValueError("it is empty")

@@ -46,6 +46,10 @@ class Run:
         self.pid = os.getpid()
         worker: dict[str, Any] = getattr(config, "workerinput", {})
         if prompts := worker.get("vllm_prompts") or config.getoption("vllm_prompts"):
+            if prompts in ("-", "/dev/stdin") and config.getoption("capture") == "fd":
+                raise UsageError(
+                    "pytest's capture hides the standard input. Give -s, or use `check`"
+                )
             config.option.vllm_prompts = rereadable(prompts, config.invocation_params.dir)
         self.settings = settings_of(config)
         if config.getoption("vllm_record_only") and not config.getoption("vllm_report"):

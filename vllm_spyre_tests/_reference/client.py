@@ -29,6 +29,10 @@ class NoReference(Exception):
     """The reference gave no answer, so nothing can be judged."""
 
 
+class Rejected(NoReference, ValueError):
+    """The model's chat template does not take these messages."""
+
+
 @functools.cache
 def _software() -> list[str | None]:
     here = Path(__file__).parent
@@ -147,5 +151,6 @@ class Reference:
         except (EOFError, OSError):
             reply = {"error": "its process ended, which usually means that memory ran out"}
         if "error" in reply:
-            raise NoReference(f"the reference for {self.weights.source} failed: {reply['error']}")
+            kind = Rejected if reply.get("rejected") else NoReference
+            raise kind(f"the reference for {self.weights.source} failed: {reply['error']}")
         return reply["answer"]

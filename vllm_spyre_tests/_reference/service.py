@@ -7,6 +7,8 @@ import threading
 import traceback
 from typing import TYPE_CHECKING, Any
 
+from jinja2 import TemplateError
+
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.expected import Query
 from vllm_spyre_tests._data.scenarios import Request
@@ -46,6 +48,8 @@ class _Library:
             return {"answer": self._answer(**question)}
         except UsageError as error:
             return {"error": str(error)}
+        except TemplateError as error:
+            return {"error": f"the chat template rejects the messages: {error}", "rejected": True}
         except Exception as error:
             traceback.print_exc()
             return {"error": f"{type(error).__name__}: {error}"}

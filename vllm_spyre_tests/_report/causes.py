@@ -62,6 +62,10 @@ class Causes:
         return sorted(merged.values(), key=lambda cause: _size(cause.smallest))
 
 
+def without_numbers(text: str) -> str:
+    return _PARTICULARS.sub("N", text)
+
+
 def _join(causes: dict[_Key, Cause], key: _Key, new: Cause) -> None:
     cause = causes.setdefault(key, Cause(new.smallest))
     cause.smallest = min(cause.smallest, new.smallest, key=_size)
@@ -75,7 +79,7 @@ def _key_of(verdict: Verdict) -> _Key:
     kind = "leak" if verdict.findings == ("leak",) else verdict.findings[0]
     if kind in _WORDED:
         line = (first.message if first else verdict.message).partition("\n")[0]
-        words = _PARTICULARS.sub("N", line.rpartition("while starting")[2])
+        words = without_numbers(line.rpartition("while starting")[2])
         test = verdict.id.partition("[")[0] if kind == "assertion" else ""
         return _Key(verdict.plugin, kind, test + words)
     if kind in _OF_THE_SAMPLER and "logprob" in verdict.findings:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from vllm_spyre_tests._report.causes import without_numbers
 from vllm_spyre_tests._report.results import Result, Results
 
 Direction = Literal["worse", "changed", "better"]
@@ -31,7 +32,7 @@ class Comparison:
 
     def __init__(self, before: Results, after: Results) -> None:
         self.before, self.after = before, after
-        names = {**before.tests, **after.tests}
+        names = [name for name in {**before.tests, **after.tests} if name not in after.left]
         found = (c for n in names for c in _changes(n, before.tests.get(n), after.tests.get(n)))
         self.changes = sorted(
             found, key=lambda c: (DIRECTIONS.index(c.direction), ASPECTS.index(c.aspect))
@@ -40,14 +41,14 @@ class Comparison:
         self._pairs = [
             (before.tests[name], new)
             for name, new in after.tests.items()
-            if name in before.tests and before.tests[name].entry.state in _JUDGED
+            if name in before.tests and before.tests[name].entry.state in (*_JUDGED, "not compared")
         ]
 
     @property
     def headline(self) -> str:
         if any(change.direction == "worse" for change in self.changes):
             return "worse"
-        if not self._pairs:
+        if all(new.entry.checked == "nothing" for _, new in self._pairs):
             return "nothing to compare"
         if self.gaps:
             return "incomplete"
@@ -82,7 +83,7 @@ def _changes(name: str, old: Result | None, new: Result | None) -> Iterator[Chan
         aspects |= {"tokens": _tokens(old, new), "error": _error(old, new)}
         aspects["schedule"] = _schedule(old, new, same_work=not aspects["tokens"])
     elif old and new and old.requests and new.requests and not aspects["outcome"]:
-        aspects["tokens"] = ("changed", "it ran other requests") if old.repeats else None
+        aspects["tokens"] = ("changed", "it ran other requests") if not old.has_luck else None
     yield from (Change(how[0], aspect, name, how[1]) for aspect, how in aspects.items() if how)
 
 
@@ -96,18 +97,22 @@ def _same_requests(old: Result, new: Result) -> bool:
 def _outcome(old: Result | None, new: Result | None) -> _How:
     """A test that had a verdict and has none now is worse, whatever that verdict was."""
     was, now = (result.entry.state if result else "absent" for result in (old, new))
-    if was == now == "failed" and old and new and old.entry.findings != new.entry.findings:
-        return "changed", f"failed on {old.entry.findings[0]} -> {', '.join(new.entry.findings)}"
+    if was == now == "failed" and old and new and _failure(old) != _failure(new):
+        return "changed", f"failed in another way: {new.entry.first_line}"
     if was == now:
         return None
     text = f"{was} -> {now}"
     if new and now not in _RIGHT:
-        text += ": " + new.entry.message.partition("\n")[0][:200]
+        text += f": {new.entry.first_line}"
     if now == "failed" or (was in _RIGHT and now not in _RIGHT):
         return "worse", text
     if was in (*_JUDGED, "not compared") and now not in _JUDGED:
         return "worse", text
     return "better" if now in _RIGHT and was not in (*_RIGHT, "absent") else "changed", text
+
+
+def _failure(result: Result) -> tuple[tuple[str, ...], str]:
+    return result.entry.findings, without_numbers(result.entry.first_line)
 
 
 def _tokens(old: Result, new: Result) -> _How:

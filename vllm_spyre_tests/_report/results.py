@@ -39,6 +39,10 @@ class Entry(Record):
             return "not compared"
         return "inconclusive" if self.inconclusive else self.outcome.replace("_", " ")
 
+    @property
+    def first_line(self) -> str:
+        return self.message.partition("\n")[0][:200]
+
 
 class _Report(Record):
     """`report.json`."""
@@ -48,6 +52,7 @@ class _Report(Record):
     format: int = files.FORMAT
     complete: bool = True
     versions: dict[str, str] = {}
+    left: tuple[str, ...] = ()
     cases: tuple[Entry, ...]
 
 
@@ -73,6 +78,8 @@ class Result:
     tokens: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """By the request and sample, in words."""
     schedule: Schedule | None = None
+    has_luck: bool = False
+    """A draw has no seed, and later requests may be built on it."""
     repeats: bool = False
     """All of it comes out the same each time, so its error does too."""
 
@@ -84,6 +91,8 @@ class Results:
     folder: Path
     versions: dict[str, str]
     tests: dict[str, Result]
+    left: set[str]
+    """The tests that it planned, and did not get to."""
     gaps: list[str]
     """Why it is less than a whole run."""
 
@@ -110,7 +119,8 @@ def read(folder: Path) -> Results:
     if lost := entries.keys() - tests.keys():
         gaps.append(f"{len(lost)} transcript(s) are missing from {folder}")
     tests = {name: tests.get(name) or Result(entry=entry) for name, entry in entries.items()}
-    return Results(folder=folder, versions=report.versions, tests=tests, gaps=gaps)
+    left = {_name(case_id, Counter()) for case_id in report.left}
+    return Results(folder=folder, versions=report.versions, tests=tests, left=left, gaps=gaps)
 
 
 def _name(case_id: str, seen: Counter[str]) -> str:
@@ -142,6 +152,7 @@ def _result(entry: Entry, case: Case) -> Result:
         requests=hash(json.dumps(asked, sort_keys=True)) if scenarios else 0,
         tokens=tokens,
         schedule=_schedule(timed) if timed else None,
+        has_luck=bool(unfixed),
         repeats=not unfixed and (all(fixed) or all(map(_is_pooled, scenarios))),
     )
 

@@ -55,7 +55,10 @@ class Prompts:
     def chat(
         self, messages: Sequence[dict[str, str]], images: Sequence[Image] = ()
     ) -> tuple[int, ...]:
-        """Each `<image>` becomes the tokens that the model's processor gives the next image."""
+        """Each `<image>` becomes the tokens that the model's processor gives the next image.
+
+        Raises `ValueError` if the chat template rejects the messages.
+        """
         return self._reference.chat(messages, images)
 
     def filled(self, text: str, images: Sequence[Image], multiple: int) -> list[dict[str, str]]:

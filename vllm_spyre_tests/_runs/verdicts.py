@@ -127,11 +127,16 @@ def _with_figures(
 
 
 def _merged(checks: list[Check]) -> list[Check]:
-    """One for each name. It fails if it ever did, and otherwise holds if it ever did."""
+    """One for each name. It fails if it ever did, and otherwise holds if it ever did.
+
+    But where a check met an obstacle, that it held elsewhere does not make up for it.
+    """
     merged = []
     for name in dict.fromkeys(check.name for check in checks):
         same = [check for check in checks if check.name == name]
         order = ["cannot tell", "holds", "fails"]
+        if any(check.reason for check in same):
+            order = ["holds", "cannot tell", "fails"]
         merged.append(
             Check(
                 name=name,

@@ -1,5 +1,6 @@
 """Random workloads from fixed seeds, and the user's own prompts and scenarios."""
 
+import contextlib
 import math
 
 import pytest
@@ -22,12 +23,19 @@ def _room(engine, prompt_length):
     return engine.room(prompt_length)
 
 
+def _encoded(prompts, text):
+    """A conversation that has no chat template to suit it, as one that starts with an answer, is joined."""
+    if prompts.has_chat_template and hasattr(text, "messages"):
+        with contextlib.suppress(ValueError):
+            return prompts.chat(text.messages)
+    return prompts.encode(text)
+
+
 @pytest.mark.vllm_prompts
 def test_own_prompts(engine, prompts, own_prompts):
     requests, too_long = [], []
     for text in own_prompts:
-        messages = getattr(text, "messages", ()) if prompts.has_chat_template else ()
-        prompt = prompts.chat(messages) if messages else prompts.encode(text)
+        prompt = _encoded(prompts, text)
         if (room := _room(engine, len(prompt))) < 1:
             too_long.append(f"the prompt {text[:40]!r}... is too long, with {len(prompt)} tokens")
         else:
