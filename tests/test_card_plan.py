@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer, models
 
 from vllm_spyre_tests import Mode, UsageError
 from vllm_spyre_tests._backends import cards
@@ -73,7 +74,7 @@ def registered(folder, config, more=""):
     """The offline engines of a model that is only its small files, by mode and size."""
     (folder / "model").mkdir()
     (folder / "model/config.json").write_text(json.dumps(config))
-    (folder / "model/tokenizer.json").write_text("{}")
+    Tokenizer(models.BPE()).save(str(folder / "model/tokenizer.json"))
     (folder / "vllm-spyre-tests.toml").write_text(
         f'[[models]]\nid = "./model"\nregistered_shapes = true\n{more}'
     )

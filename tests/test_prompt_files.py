@@ -142,7 +142,7 @@ def test_a_pipe_reaches_the_workers_and_a_long_prompt_spares_the_others(warm, ti
         "-n1",
     )
     assert (result.code, [*result.outcomes.values()]) == (0, ["passed", "skipped", "passed"])
-    assert "is too long, with 100003 tokens" in result.output
+    assert "is too long, with 100001 tokens" in result.output, "a token a byte, and BOS"
     stored = json.loads(min(result.folder.glob("transcripts/*")).read_text())
     asked = [tuple(request["prompt"]) for request in stored["transcripts"][0]["requests"]]
     assert asked == [tiny.encode("one"), tiny.chat([_USER])]

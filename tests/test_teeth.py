@@ -43,7 +43,9 @@ def test_a_position_off_by_one_is_pinned_to_the_first_decoded_token(run, plugin)
         "wrong alone",
     ):
         assert part in message
-    assert "INFO" not in result.output, "the start-up log says nothing about wrong tokens"
+    start_up = "Initializing a V1 LLM engine"
+    assert start_up in min(result.folder.glob("engine-logs/*")).read_text()
+    assert start_up not in result.output, "the start-up log says nothing about wrong tokens"
 
 
 @pytest.mark.parametrize(
