@@ -3,12 +3,14 @@
 import argparse
 import contextlib
 import functools
+import json
 import sys
 import tempfile
+from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from faultbank.lane import Lane, Result, Setting
+from faultbank.lane import Catch, Lane, Setting
 from faultbank.planting import Fault, bank
 from vllm_spyre_tests import Precision
 from vllm_spyre_tests._backends.spyre import spyre_plugin
@@ -26,7 +28,7 @@ def _lane(parent: Path) -> Lane:
     return Lane(Path(tempfile.mkdtemp(dir=parent, prefix="lane-")))
 
 
-def _attempt(parent: Path, setting: Setting, minutes: float | None, fault: Fault) -> Result:
+def _attempt(parent: Path, setting: Setting, minutes: float | None, fault: Fault) -> Catch:
     lane = _lane(parent)
     lane.use(setting)
     return lane.fuzz(fault, minutes) if minutes else lane.check(fault)
@@ -47,19 +49,29 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--model", help="in place of tiny-llama")
     add("--fuzz", type=float, metavar="MINUTES", help="use the fuzzer, not the suite")
-    add("--keep", type=Path, metavar="DIR", help="keep the reports and logs here")
+    add("--default-tier", action="store_true", help="only what `check` runs with no options")
+    add(
+        "--catchers",
+        type=int,
+        default=1,
+        metavar="N",
+        help="go on until so many tests have caught a fault; 0 finds them all",
+    )
+    add("--keep", type=Path, metavar="DIR", help="keep the reports, logs and catchers.json here")
     return parser
 
 
 def _applies(fault: Fault, setting: Setting, fuzzing: bool) -> bool:
     if fault.plugin != setting.plugin or (not setting.replay and fault.area != "sampler"):
         return False
+    if fault.backend == "rehearsal" and setting.default_tier:  # it runs only when asked for
+        return False
     if fault.backend != "eager":  # it has a precision of its own
         return setting.precision == "float32" and not fuzzing
     return (fault.part == "decoder" and fault.model not in zoo.NAMES) or not fuzzing
 
 
-def _is_enough(results: list[Result], setting: Setting, fuzzing: bool) -> bool:
+def _is_enough(results: list[Catch], setting: Setting, fuzzing: bool) -> bool:
     """Print the totals, and say whether they meet the bar."""
     caught = [result for result in results if result.caught_by]
     right = sum(result.diagnosis == result.fault.area for result in caught)
@@ -67,6 +79,9 @@ def _is_enough(results: list[Result], setting: Setting, fuzzing: bool) -> bool:
     wrong = len(caught) - right - unsure
     print(f"\ncaught {len(caught)} of {len(results)}")
     print(f"diagnosis: {right} right, {unsure} cannot tell, {wrong} wrong")
+    if setting.catchers != 1:
+        lone = [result.fault.id for result in caught if len(result.seconds) == 1]
+        print(f"caught by only one test: {', '.join(lone) or 'none'}")
     missed = [result.fault for result in results if not result.caught_by]
     if fuzzing:
         largest = max((result.requests for result in caught), default=0)
@@ -93,13 +108,24 @@ def main() -> int:
     if options.precision != "float32" and (options.fuzz or plugin != "vllm-spyre"):
         parser.error("--precision goes with the suite on vllm-spyre")
 
+    if options.default_tier and options.model:
+        parser.error("a model that is named gets every test, so --default-tier takes no --model")
+
     fuzzing, enough = bool(options.fuzz), True
+    catchers: dict[str, dict[str, Mapping[str, float]]] = {}
     with contextlib.ExitStack() as stack:
         parent = options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         parent.mkdir(parents=True, exist_ok=True)
         pool = stack.enter_context(ProcessPoolExecutor(min(machine.cores(), 4)))
         for precision in _PRECISIONS if options.precision == "all" else [options.precision]:
-            setting = Setting(plugin, precision, replay=not options.no_replay, model=options.model)
+            setting = Setting(
+                plugin,
+                precision,
+                replay=not options.no_replay,
+                model=options.model,
+                default_tier=options.default_tier,
+                catchers=options.catchers,
+            )
             faults = [
                 every[n] for n in options.ids or every if _applies(every[n], setting, fuzzing)
             ]
@@ -112,6 +138,8 @@ def main() -> int:
             ):
                 results.append(result)
                 cells = [result.caught_by or "MISSED", ", ".join(result.checks), result.diagnosis]
+                catchers.setdefault(precision, {})[result.fault.id] = result.seconds
+                (parent / "catchers.json").write_text(json.dumps(catchers, indent=1))
                 print(f"| `{result.fault.id}` | {' | '.join(cells)} |", flush=True)
             enough = _is_enough(results, setting, fuzzing) and enough
     return int(not enough)

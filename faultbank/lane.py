@@ -4,10 +4,11 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 from faultbank import top5
 from faultbank.planting import Fault, copy_plugin, mend_for, planted, round_like
@@ -20,10 +21,17 @@ from vllm_spyre_tests._data.cases import NOT_STARTED, Case
 from vllm_spyre_tests._data.terms import Capability, Precision
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._processes import machine
+from vllm_spyre_tests._report.folder import transcripts_in
 from vllm_spyre_tests._runs.references import References
 from vllm_spyre_tests._runs.services import Services
 
 _LOADED_ON_IMPORT = ("platform.py",)
+_MODE_MARKERS = {
+    "static": "sb",
+    "continuous": "cb",
+    "chunked": "chunked_prefill or prefix_caching",  # prefix mode runs the same code
+    "prefix": "prefix_caching",
+}
 
 
 @dataclass(frozen=True)
@@ -36,10 +44,14 @@ class Setting:
     """Whether the backend keeps `SEEDED_REPLAY`."""
     model: str | None = None
     """In place of `tiny-llama`."""
+    default_tier: bool = False
+    """Only the tests that `check` runs with no options."""
+    catchers: int = 1
+    """How many tests should catch a fault before the search ends. 0 is all that do."""
 
 
 @dataclass(frozen=True)
-class Result:
+class Catch:
     """What became of one fault."""
 
     fault: Fault
@@ -49,6 +61,8 @@ class Result:
     top5: bool = False
     diagnosis: str = ""
     requests: int = 0
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    """What each test that caught it takes, without the fault."""
 
 
 class Lane:
@@ -59,56 +73,62 @@ class Lane:
         self._setting: Setting | None = None
         os.environ["PYTHONPATH"] = str(folder / "plugin")
         self._services = Services(workers=machine.cores())
-        self._passed: set[str] = set()
+        self._passed: dict[str, float] = {}
+        """The seconds of each test that is green without a fault."""
 
     def use(self, setting: Setting) -> None:
         if setting != self._setting:
-            self._setting, self._passed = setting, set()
+            self._setting, self._passed = setting, {}
             self._services.close()
             shutil.rmtree(self._folder / "plugin", ignore_errors=True)
             self._plugin = copy_plugin(self._folder / "plugin", setting.plugin.replace("-", "_"))
             if setting.precision != "float32":
                 round_like(setting.precision, self._plugin)
 
-    def check(self, fault: Fault) -> Result:
+    def check(self, fault: Fault) -> Catch:
         """A mend counts only if all of the model's tests then pass, with its failure retired."""
         if not (mend := mend_for(fault)):
             return self._catch(fault)
         with planted(mend, self._plugin):
-            cases = _cases(self._pytest(fault, "mended"))
-            hidden = [case for case in cases if case["outcome"] == "failed"]
-            self._passed |= {c["id"].rpartition("::")[2] for c in cases if c["outcome"] == "passed"}
-            return Result(fault) if hidden else self._catch(fault)
+            report = self._pytest(fault, "mended")
+            hidden = [case for case in _cases(report) if case["outcome"] == "failed"]
+            self._passed |= _green(report)
+            return Catch(fault) if hidden else self._catch(fault)
 
-    def _catch(self, fault: Fault) -> Result:
+    def _catch(self, fault: Fault) -> Catch:
         """A catch counts only if the engine started, and the test is green without the fault."""
+        assert self._setting
+        wanted, result = self._setting.catchers, Catch(fault)
         selections = [fault.try_first, f"not ({fault.try_first})"] if fault.try_first else [""]
-        if self._setting and self._setting.precision in fault.under_the_rounding_of:
+        if self._setting.precision in fault.under_the_rounding_of:
             del selections[1:]  # the rest of the suite would take minutes to miss it too
         for selection in selections:
+            most = f"--maxfail={wanted - len(result.seconds) if wanted else 0}"
             with planted(fault, self._plugin):
-                report = self._pytest(fault, "planted", "-x", "-k", selection)
-            for case in _failures(report):
-                name = case["id"].rpartition("::")[2]
-                if self._passes(fault, name):
-                    engine = f"{case['backend']}-{fault.mode}-{case['model'].rpartition('/')[2]}"
-                    return Result(
-                        fault,
-                        caught_by=name.replace(engine, "").replace("[]", "").replace("[-", "["),
-                        checks=tuple(c["name"] for c in case["checks"] if c["answer"] == "fails"),
-                        top5=self._top5(report),
-                        diagnosis=(case["diagnosis"] or {}).get("area", "cannot tell"),
-                    )
-        return Result(fault)
+                report = self._pytest(fault, "planted", most, selection=selection)
+            failures = {_name(case): case for case in _failures(report)}
+            if untried := failures.keys() - self._passed.keys():
+                control = self._pytest(fault, "control", selection=" or ".join(untried))
+                self._passed |= _green(control)
+            seconds = {name: self._passed[name] for name in failures if name in self._passed}
+            if seconds and not result.caught_by:
+                result = self._first_catch(fault, failures[next(iter(seconds))], report)
+            result = replace(result, seconds={**result.seconds, **seconds})
+            if 0 < wanted <= len(result.seconds):
+                break
+        return result
 
-    def _passes(self, fault: Fault, name: str) -> bool:
-        if name not in self._passed:
-            control = _cases(self._pytest(fault, "control", "-k", name))
-            if [case["outcome"] for case in control] in (["passed"], ["known_failure"]):
-                self._passed.add(name)
-        return name in self._passed
+    def _first_catch(self, fault: Fault, case: dict[str, Any], report: Path) -> Catch:
+        engine = f"{case['backend']}-{fault.mode}-{case['model'].rpartition('/')[2]}"
+        return Catch(
+            fault,
+            caught_by=_name(case).replace(engine, "").replace("[]", "").replace("[-", "["),
+            checks=tuple(check["name"] for check in case["checks"] if check["answer"] == "fails"),
+            top5=self._top5(report),
+            diagnosis=(case["diagnosis"] or {}).get("area", "cannot tell"),
+        )
 
-    def fuzz(self, fault: Fault, minutes: float) -> Result:
+    def fuzz(self, fault: Fault, minutes: float) -> Catch:
         report = self._folder / f"{fault.id}-fuzz"
         where = ["--model", fault.model, "--mode", fault.mode, "--report", str(report)]
         arguments = main.parser().parse_args(
@@ -116,17 +136,31 @@ class Lane:
         )
         with planted(fault, self._plugin):
             self._logged(fault, report, lambda: fuzz.run(arguments, self._services.addresses))
-        for case, path in zip(_failures(report), report.glob("findings/*.json"), strict=False):
-            requests = json.loads(path.read_text())["requests"]
-            size = f"{len(requests)} request(s), {sum(len(r['prompt']) for r in requests)} prompt tokens"
-            return Result(fault, size, diagnosis=case["diagnosis"]["area"], requests=len(requests))
-        return Result(fault)
+        failures, findings = _failures(report), sorted(report.glob("findings/*.json"))
+        if not (failures and findings):
+            return Catch(fault)
+        requests = json.loads(findings[0].read_text())["requests"]
+        tokens = sum(len(request["prompt"]) for request in requests)
+        return Catch(
+            fault,
+            caught_by=f"{len(requests)} request(s), {tokens} prompt tokens",
+            diagnosis=failures[0]["diagnosis"]["area"],
+            requests=len(requests),
+        )
 
-    def _pytest(self, fault: Fault, label: str, *extra: str) -> Path:
+    def _pytest(self, fault: Fault, label: str, *extra: str, selection: str = "") -> Path:
         assert self._setting
         precision, model = self._setting.precision, self._setting.model or fault.model
         report = self._folder / f"{fault.id}-{precision}-{label}"
         options = {"model": model, "mode": fault.mode, "backend": fault.backend, "report": report}
+        markers = fault.selection
+        if self._setting.default_tier:  # a named model or mode would get every test
+            del options["model"], options["mode"]
+            markers += (
+                f" and ({_MODE_MARKERS[fault.mode]})" if fault.part in ("decoder", "server") else ""
+            )
+            name = model.rpartition("/")[2]
+            selection = f"({name}- or {name}]) and ({selection or 'test'})"
         if fault.backend == "native":
             options["dtype"] = precision
         lines = [f'retired_failures = ["{fault.after_mending}"]'] if fault.after_mending else []
@@ -137,8 +171,8 @@ class Lane:
             config.write_text("\n".join(lines))
         arguments = [
             *(f"--vllm-{k}={v}" for k, v in options.items()),
-            "-m",
-            fault.selection,
+            f"--junitxml={report}.xml",
+            *("-m", markers, "-k", selection),
             *extra,
         ]
         self._logged(fault, report, lambda: run_pytest(arguments, self._services))
@@ -169,7 +203,7 @@ class Lane:
         if self._setting != Setting("vllm-spyre"):
             return False
         references = References(self._services, None, print)
-        for path in report.glob("transcripts/*.json"):
+        for path in transcripts_in(report):
             case = files.load(Case, path, "transcript")
             if case.weights and not case.known_failures:
                 judge = Judge(case.criteria, references.recorded(case.weights, None, False))
@@ -185,3 +219,13 @@ def _cases(report: Path) -> list[dict[str, Any]]:
 def _failures(report: Path) -> list[dict[str, Any]]:
     failed = [case for case in _cases(report) if case["outcome"] == "failed" and case["findings"]]
     return [case for case in failed if not {*NOT_STARTED, "error"} & set(case["findings"])]
+
+
+def _name(case: dict[str, Any]) -> str:
+    return str(case["id"]).rpartition("::")[2]
+
+
+def _green(report: Path) -> dict[str, float]:
+    names = {_name(c) for c in _cases(report) if c["outcome"] in ("passed", "known_failure")}
+    tests = (test.attrib for test in ElementTree.parse(f"{report}.xml").iter("testcase"))
+    return {test["name"]: float(test["time"]) for test in tests if test["name"] in names}

@@ -1,5 +1,6 @@
 """The command line: selection, exit codes, and pytest's own options."""
 
+import re
 import shlex
 import shutil
 import xml.etree.ElementTree as ET
@@ -52,11 +53,21 @@ def test_markers_and_default_selection(kit):
         ]
 
     default = collected()
-    assert len([line for line in default if "SmolLM2" in line]) == 4
+    assert len([line for line in default if "SmolLM2" in line]) == 1
     assert not any("bart-large" in line for line in default)
-    assert len(collected("-m", "basic and cb and cpu and decoder and e2e")) == 3
+    assert len(collected("-m", "basic and cb and cpu and decoder and e2e")) == 2
     assert all("tp2" in line for line in collected("-m", "multi"))
     assert any("bart-large" in line for line in collected("-m", "slow"))
+
+    def kinds(lines):
+        """The file is the kind of promise."""
+        found = (re.match(r"(\w+)\.py.*\[eager-(\w+)-tiny-llama[]-]", line) for line in lines)
+        return {match.groups() for match in found if match}
+
+    named = collected("--model", "tiny-llama")
+    assert kinds(default) == kinds(named)
+    last = "test_sampling.py::test_setting[eager-chunked-tiny-llama-top_k-last]"
+    assert (last in default, last in named, last in collected("-m", "slow")) == (False, True, True)
 
 
 def test_doctor_says_where_each_setting_came_from(kit):

@@ -13,6 +13,7 @@ from vllm_spyre_tests._data.errors import UsageError, choose
 from vllm_spyre_tests._data.terms import Tolerance
 from vllm_spyre_tests._models import adapters, miniature
 
+_SHIPPED = "default [[models]]"
 _NEVER_FOLDERS = ("tiny-llama", "tiny-granite")
 """Any other built-in name gives way to a user's folder, which may have had it first."""
 
@@ -23,6 +24,11 @@ class Model:
 
     entry: ModelEntry
     origins: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def by_default(self) -> bool:
+        """Nobody but the kit has listed it, or said which tests it gets."""
+        return all(self.origins.get(key, _SHIPPED) == _SHIPPED for key in ("id", "tests"))
 
     def apply(self, settings: ModelSettings, layer: Layer, section: str) -> None:
         """Lay `settings` on top. Tables merge key by key, and all else is replaced."""

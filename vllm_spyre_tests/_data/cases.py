@@ -62,6 +62,11 @@ LIBRARIES = ("torch", "transformers", "tokenizers", "sentence-transformers", "pe
 """Those that the reference's answers depend on."""
 
 
+def matches(pattern: str, test: str) -> bool:
+    """Only `*` is special, since a test's name has brackets."""
+    return bool(re.fullmatch(re.escape(pattern).replace(r"\*", ".*"), test))
+
+
 class KnownFailure(Record):
     """A fault in a released plugin. An empty list of where it applies means everywhere."""
 
@@ -141,7 +146,7 @@ class KnownFailure(Record):
         """With only the patterns that match this test, or None if there are none."""
 
         def matching(patterns: tuple[str, ...]) -> list[str]:
-            return [p for p in patterns if re.fullmatch(re.escape(p).replace(r"\*", ".*"), test)]
+            return [pattern for pattern in patterns if matches(pattern, test)]
 
         narrowed = self.but(tests=matching(self.tests), sometimes=matching(self.sometimes))
         return narrowed if narrowed.tests or narrowed.sometimes else None

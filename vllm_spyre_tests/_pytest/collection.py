@@ -19,6 +19,7 @@ from vllm_spyre_tests._pytest.items import (
 )
 from vllm_spyre_tests._pytest.options import SUITE
 from vllm_spyre_tests._pytest.ordering import in_order
+from vllm_spyre_tests._pytest.repeats import is_repeat
 from vllm_spyre_tests._pytest.run import Run
 from vllm_spyre_tests._runs.targets import Target
 
@@ -72,8 +73,29 @@ def _is_in_its_tier(target: Target, marks: set[str]) -> bool:
     return target.model.tests != "pressure" or "pressure" in marks
 
 
-def _is_dear(engine: Target, planned: Target) -> bool:
-    """Whether a start of its own costs more than a test's engine is likely to show."""
+def _suits(test: pytest.Item, marks: set[str], target: Target) -> bool:
+    """A test's own markers choose the kind of model, the server and tensor parallelism."""
+    kinds = set(POOLING_KINDS) if "vllm_pooling" in marks else marks & _KINDS or {"decoder"}
+    return bool(
+        target.setup.kind in kinds
+        and target.serves in ("all", "prompts" if PROMPTS_MARKER in marks else "suite")
+        and target.server == bool("server" in marks or (target.url and takes_input(test)))
+        and _is_in_its_tier(target, marks)
+        and (target.setup.multimodal or "multimodal" not in marks)
+        and (target.setup.tensor_parallel > 1 if "multi" in marks else target.smallest)
+        and (target.url or needs(test) & _OF_MODES <= target.capabilities)
+    )
+
+
+def _is_slow(test: pytest.Item, marks: set[str], planned: Target, engine: Target) -> bool:
+    """By the key `tests` of the model, or since a start of its own costs more than it may show."""
+    tier = "all" if takes_input(test) else planned.model.tests
+    if tier == "basic" and "basic" not in marks:
+        return True
+    if not test.path.is_relative_to(SUITE):
+        return False
+    if tier == "brief" and not marks & {"architecture", "multimodal"}:
+        return True
     if engine is planned:
         return False
     return planned.backend.costly_starts or bool(engine.features and not planned.last_mode)
@@ -95,32 +117,16 @@ class Collection:
             metafunc.parametrize(TARGET_PARAMETER, params or [pytest.param(None, id="none")])
 
     def _params(self, test: pytest.Item) -> Iterator[object]:
-        """A test's own markers choose the kind of model, the server and tensor parallelism."""
         own = {mark.name for mark in test.iter_markers()}
-        kinds = set(POOLING_KINDS) if "vllm_pooling" in own else own & _KINDS or {"decoder"}
-        own_prompts, users_input = PROMPTS_MARKER in own, takes_input(test)
         for target in self._run.targets:
-            ranks = target.setup.tensor_parallel
-            if (
-                target.setup.kind in kinds
-                and target.serves in ("all", "prompts" if own_prompts else "suite")
-                and target.server == bool("server" in own or (users_input and target.url))
-                and _is_in_its_tier(target, own)
-                and (target.setup.multimodal or "multimodal" not in own)
-                and (ranks > 1 if "multi" in own else target.smallest)
-                and (target.url or needs(test) & _OF_MODES <= target.capabilities)
-            ):
-                names = set(target.marks)
-                if target.model.tests == "basic" and not ("basic" in own or users_input):
-                    names.add("slow")
-                repeats = target.model.tests == "brief" and not (
-                    own & {"architecture", "multimodal"} or users_input
-                )
+            if _suits(test, own, target):
                 for engine in engines_for(self._run, test, target):
-                    dear = repeats or _is_dear(engine, target)
-                    rationed = dear and test.path.is_relative_to(SUITE)
-                    marks = sorted(names | {"slow"} if rationed else names)
-                    yield pytest.param(engine, id=engine.id, marks=[*map(self._mark, marks)])
+                    marks = set(target.marks)
+                    if _is_slow(test, own, target, engine):
+                        marks.add("slow")
+                    yield pytest.param(
+                        engine, id=engine.id, marks=[*map(self._mark, sorted(marks))]
+                    )
 
     def _mark(self, name: str) -> pytest.MarkDecorator:
         if name not in MARKERS:
@@ -134,6 +140,8 @@ class Collection:
     ) -> Iterator[None]:
         """Leave out what was not asked for, or has finished. Last of all, order the rest."""
         items[:] = filter(_has_work, items)
+        for item in filter(is_repeat, items):
+            item.add_marker("slow")
         unasked = [mark for mark in _LEFT_OUT if mark not in config.getoption("markexpr")]
         left_out = {
             i: None for i in items if target_of(i) and any(map(i.get_closest_marker, unasked))

@@ -32,9 +32,12 @@ def plan(settings: Settings, say: Callable[[str], None]) -> list[Target]:
     backends = settings.backends[:1] if settings.base_url else settings.backends
     targets: list[Target] = []
     for backend in backends:
-        entries = [model.entry for model in settings.models(backend)]
-        for entry, short_name in zip(entries, _short_names(entries), strict=True):
-            of_model = list(variants(settings, backend, entry, short_name, say))
+        models = settings.models(backend)
+        for model, name in zip(models, _short_names([m.entry for m in models]), strict=True):
+            of_model = [
+                replace(target, by_default=model.by_default and not settings.modes)
+                for target in variants(settings, backend, model.entry, name, say)
+            ]
             if backend.costly_starts and not settings.modes:
                 of_model = _with_few_starts(of_model)
             for target in of_model:

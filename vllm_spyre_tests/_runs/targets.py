@@ -52,6 +52,8 @@ class Target:
     """No smaller tensor-parallel size is configured, so the whole suite runs at this one."""
     last_mode: bool = True
     """Its mode builds on all the others that are planned."""
+    by_default: bool = False
+    """It is the kit that chose its model and its mode, and not the user."""
     tests_its_edges: bool = True
     """Its tests derive lengths from the shapes, so the engine must really have those."""
     serves: Literal["all", "suite", "prompts"] = "all"
