@@ -47,6 +47,25 @@ def test_ids_must_spell_the_text(tiny):
     assert honest.verdict(tiny, honest.spoiled(stopped, text=other)).findings == ("text",)
 
 
+@pytest.mark.parametrize(
+    ("settings", "kind"),
+    [
+        ({"stop": ["never"]}, "constraint"),
+        ({"constraint": Constraint(regex="[0-9]+"), "min_tokens": 6}, "length"),
+    ],
+)
+def test_a_constraint_is_no_licence_to_stop_early(tiny, settings, kind):
+    stopped = honest.spoiled(digits(tiny, honest.greedily, None), finish_reason="stop")
+    assert honest.verdict(tiny, honest.asking(stopped, max_tokens=9, **settings)).findings == (
+        kind,
+    )
+
+
+def test_logits_are_not_taken_for_logprobs_under_a_mask(tiny):
+    raised = honest.shifted(digits(tiny, honest.greedily, 5), 50)
+    assert honest.verdict(tiny, raised).findings == ("logprob",)
+
+
 _SCHEMA = Constraint(
     json_schema={"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 )

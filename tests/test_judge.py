@@ -115,6 +115,9 @@ def test_a_request_that_should_be_refused_must_be(tiny, right):
         ({"error": "OddError: x"}, "failed"),
         ({"refusal": "NameError: name 'x' is not defined"}, "failed"),
         ({"finish_reason": "error"}, "failed"),
+        ({"finish_reason": "length"}, "passed"),
+        ({"finish_reason": "length", "text": "hello"}, "failed"),
+        ({"finish_reason": "stop"}, "failed"),
     ],
 )
 def test_not_every_exception_is_a_refusal(tiny, how, outcome):
@@ -135,7 +138,8 @@ def test_the_rank_of_a_token_outside_the_top_is_held_to_the_references(tiny):
 
 
 @pytest.mark.parametrize(
-    ("counts", "answer"), [((90, 2), "holds"), ((90, 90), "fails"), ((3, 3), "cannot tell")]
+    ("counts", "answer"),
+    [((90, 2), "holds"), ((90, 90), "fails"), ((3, 3), "cannot tell"), ((94, -98), "cannot tell")],
 )
 def test_a_server_must_stop_for_a_client_that_has_gone(tiny, right, counts, answer):
     left = spoiled(

@@ -1,11 +1,13 @@
 """A run that did not check what it was asked to check is not green."""
 
+import json
 import shlex
 from pathlib import Path
 
 import pytest
 
 from tests.kit import HEADER, ONE_ENGINE
+from vllm_spyre_tests import Shapes
 
 CASES = Path(__file__).with_name("cases")
 
@@ -32,6 +34,48 @@ def test_a_named_backend_or_file_that_was_not_checked_exits_5(warm):
     assert (result.code, result.report["summary"]["passed"]) == (5, 1)
     for cause in ("--backend sendnn cannot run", f"--prompts {prompts}", f"--scenario {scenario}"):
         assert f"Not checked: {cause}" in result.output
+
+
+_ONE_BACKEND_SKIPS = """
+@pytest.fixture(autouse=True)
+def only_eager(request):
+    if "eager" not in request.node.name:
+        pytest.skip("not today")
+
+def test_it(engine):
+    engine.run([Request([1, 2])])
+
+def test_without_a_reason(engine):
+    engine.run([Request([1, 2])])
+    engine.inconclusive("")
+"""
+
+
+def test_a_named_backend_whose_tests_all_skip_exits_5(warm):
+    tests = warm.write("test_it.py", HEADER + _ONE_BACKEND_SKIPS)
+    result = warm("check", *ONE_ENGINE, "--backend", "eager,inductor", tests, "-n0")
+    summary = result.report["summary"]
+    assert (result.code, summary["passed"], summary["inconclusive"]) == (5, 1, 1)
+    assert "Not checked: --backend inductor" in result.output
+
+
+_ENDS_IN_A_SKIP = """
+from vllm_spyre_tests import Capability, requires
+
+def test_sound(engine):
+    engine.run([Request([1, 2])])
+
+@requires(Capability.ENCODER_DECODER)
+def test_skipped(engine):
+    engine.run([Request([1, 2])])
+"""
+
+
+def test_every_slot_is_probed_though_the_last_test_skips(warm):
+    result = warm("check", *ONE_ENGINE, warm.write("test_it.py", HEADER + _ENDS_IN_A_SKIP))
+    assert [*result.outcomes.values()] == ["passed", "skipped"]
+    case = json.loads(next(result.folder.glob("transcripts/*test_sound*")).read_text())
+    assert len(case["transcripts"][-1]["requests"]) == Shapes().slots
 
 
 def test_a_rerun_command_names_only_the_file_of_its_own_test(warm):

@@ -85,7 +85,7 @@ def _words_at(kind: Any, path: Sequence[str | int]) -> Iterator[str]:
     elif origin is Literal:
         yield from map(str, arguments)
     elif origin in (list, tuple, frozenset, dict):
-        yield from _words_at(arguments[origin is dict], path[1:])
+        yield from _words_at(arguments[1] if origin is dict else arguments[0], path[1:])
     else:
         for argument in arguments:
             yield from _words_at(argument, path)

@@ -34,6 +34,11 @@ class Limits(Record):
     origin: str = ""
 
     @property
+    def on_a_logprob(self) -> float:
+        """Near one half, a probability moves a quarter as far as its logit."""
+        return self.logprob or 4 * (self.probability or 0.0)
+
+    @property
     def on_probability(self) -> bool:
         """Errors are shown as probabilities, since that limit is the one that was given."""
         return bool(self.probability) and (self.relative or not self.logprob)

@@ -43,6 +43,10 @@ class Launch:
         return Child(self.launcher, main, environment, self.grace, preload, self.journal, self.name)
 
 
+OVERRUN = 100
+"""Tokens past `max_tokens` that are kept for the judge, before a request is cut off."""
+
+
 class Throttled(Exception):
     """A server keeps answering 429. That says nothing about its tokens."""
 

@@ -137,7 +137,11 @@ class Driver:
         pacer = self._begin(0, Request(request.prompt, max_tokens=request.max_tokens, logprobs=0))
         if self._errors_of([pacer]) or at_hang_up is None:
             return output  # what is wrong with the server shows in the next request
-        done = (self._generated() or 0) - at_hang_up - len(pacer.result()[0].tokens)
+        if not (after := self._settled(metrics.is_idle)):
+            return output
+        done = after[metrics.GENERATED] - at_hang_up - len(pacer.result()[0].tokens)
+        if done < 0:  # its count lacks even the second request
+            return output
         return output.but(abandoned=(request.max_tokens - (at_hang_up - before), done))
 
     def _generated(self) -> int | None:
@@ -155,13 +159,18 @@ class Driver:
         return metrics.read(text_string_to_metric_families("\n".join(counters)))
 
     def _counts_since(self, before: metrics.Reading, outputs: Sequence[Output]) -> Counts | None:
-        """A server answers first and counts afterwards, so give it a moment to catch up."""
         ended = sum(output.finish_reason is not None for output in outputs)
+        after = self._settled(
+            lambda now: sum(metrics.between(before, now).finished.values()) >= ended
+        )
+        return metrics.between(before, after) if after else None
+
+    def _settled(self, has_caught_up: Callable[[metrics.Reading], bool]) -> metrics.Reading | None:
+        """A server answers first and counts afterwards, so give it a moment."""
         deadline = time.monotonic() + _SECONDS_TO_COUNT
-        while after := self._metrics():
-            counts = metrics.between(before, after)
-            if sum(counts.finished.values()) >= ended or time.monotonic() > deadline:
-                return counts
+        while reading := self._metrics():
+            if has_caught_up(reading) or time.monotonic() > deadline:
+                return reading
             time.sleep(0.05)
         return None
 

@@ -101,7 +101,8 @@ def _generate(
     before = metrics.read(REGISTRY.collect()) if engine.log_stats else None
     stepper.run(after_phase=count_entries)
     after = before and metrics.read(REGISTRY.collect())
-    grew = [path for last in sizes[-1:] for path in last if last[path] > sizes[0].get(path, 0)]
+    last = sizes[-1] if sizes else {}
+    grew = [path for path in last if last[path] > sizes[0].get(path, 0)]
     return Transcript(
         requests=requests,
         outputs=tuple(stepper.outputs()),

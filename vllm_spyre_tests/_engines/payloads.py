@@ -9,11 +9,10 @@ from vllm_spyre_tests._data.api_key import without_key
 from vllm_spyre_tests._data.images import Image, with_images
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.transcripts import Output
+from vllm_spyre_tests._engines.base import OVERRUN
 
 _ALWAYS = ("top_k", "top_p", "min_p", "repetition_penalty")
 """Sent even at their defaults, or the server would take them from the model's own file."""
-_OVERRUN = 100
-"""Tokens past `max_tokens` that are kept for the judge, before a stream is cut off."""
 
 
 class Endless(Exception):
@@ -57,7 +56,7 @@ def _image_part(image: Image) -> dict[str, Any]:
 
 
 @dataclass
-class _Choice:
+class _Sample:
     """What has come so far of one sample."""
 
     ids: list[int] = field(default_factory=list)
@@ -84,7 +83,7 @@ class Reply:
 
     def __init__(self, index: int, request: Request) -> None:
         self._index, self._request = index, request
-        self._choices: defaultdict[int, _Choice] = defaultdict(_Choice)
+        self._samples: defaultdict[int, _Sample] = defaultdict(_Sample)
         self._prompt: list[int] | None = None
         self._usage = (0, 0, 0)
 
@@ -93,12 +92,12 @@ class Reply:
         before = self._count()
         self._take_in(body)
         request = self._request
-        if streams(request) and self._count() > request.n * (request.max_tokens + _OVERRUN):
+        if streams(request) and self._count() > request.n * (request.max_tokens + OVERRUN):
             raise Endless(f"request {self._index} runs on far past its max_tokens")
         return self._count() > before
 
     def _count(self) -> int:
-        return sum(max(len(c.ids), len(c.labelled)) for c in self._choices.values())
+        return sum(max(len(s.ids), len(s.labelled)) for s in self._samples.values())
 
     def _take_in(self, body: dict[str, Any]) -> None:
         if usage := body.get("usage"):
@@ -106,54 +105,61 @@ class Reply:
             self._usage = (usage["prompt_tokens"], generated, usage["total_tokens"])
         self._prompt = body.get("prompt_token_ids") or self._prompt
         for part in body.get("choices", ()):
-            choice = self._choices[part["index"]]
             self._prompt = part.get("prompt_token_ids") or self._prompt
+            sample = self._samples[part["index"]]
+            ended, before = sample.finish_reason, len(sample.tokens)
             message = part.get("message") or part.get("delta") or {}
-            choice.text += part.get("text") or message.get("content") or ""
-            choice.ids += part.get("token_ids") or ()
-            choice.finish_reason = part.get("finish_reason") or choice.finish_reason
+            sample.text += part.get("text") or message.get("content") or ""
+            sample.ids += part.get("token_ids") or ()
+            sample.finish_reason = part.get("finish_reason") or sample.finish_reason
             if of_prompt := part.get("prompt_logprobs") or body.get("prompt_logprobs"):
-                choice.prompt_logprobs = tuple(
+                sample.prompt_logprobs = tuple(
                     {int(token): entry["logprob"] for token, entry in (step or {}).items()}
                     for step in of_prompt
                 )
-            logprobs = part.get("logprobs") or {}
-            for entry in logprobs.get("content") or ():
-                own = _id(entry["token"]), entry["logprob"]
-                listed = [(_id(item["token"]), item["logprob"]) for item in entry["top_logprobs"]]
-                choice.labelled.append(own)
-                choice.logprobs.append(dict([own, *listed]))  # chat need not list it again
-            columns = (
-                logprobs.get(key) or () for key in ("tokens", "token_logprobs", "top_logprobs")
-            )
-            for token, logprob, top in zip(*columns, strict=True):
-                own = _id(token), logprob
-                choice.labelled.append(own)
-                choice.logprobs.append({_id(t): v for t, v in top.items()} if top else dict([own]))
+            self._take_in_logprobs(sample, part.get("logprobs") or {})
+            if ended and len(sample.tokens) > before:
+                raise ValueError(f"tokens came after the finish reason {ended!r}")
+
+    def _take_in_logprobs(self, sample: _Sample, logprobs: dict[str, Any]) -> None:
+        """A token's own logprob joins the listed ones, but never makes up for one that is missing."""
+        asked = self._request.logprobs or 0
+        for entry in logprobs.get("content") or ():
+            own = _id(entry["token"]), entry["logprob"]
+            listed = {_id(item["token"]): item["logprob"] for item in entry["top_logprobs"]}
+            sample.labelled.append(own)
+            sample.logprobs.append(dict([own]) | listed if len(listed) >= asked else listed)
+        columns = (logprobs.get(key) or () for key in ("tokens", "token_logprobs", "top_logprobs"))
+        for token, logprob, top in zip(*columns, strict=True):
+            own = _id(token), logprob
+            listed = {_id(name): value for name, value in (top or {}).items()}
+            sample.labelled.append(own)
+            sample.logprobs.append(listed if listed or asked else dict([own]))
 
     def should_hang_up(self) -> bool:
         request = self._request
-        got = max((len(c.tokens) for c in self._choices.values()), default=0)
+        got = max((len(s.tokens) for s in self._samples.values()), default=0)
         return request.aborted_at is not None and got >= request.aborted_at - request.arrives_at
 
     def outputs(self, hung_up: bool = False) -> list[Output]:
-        return [
-            Output(
-                request=self._index,
-                sample=sample,
-                prompt=None if self._prompt is None else tuple(self._prompt),
-                tokens=tuple(choice.tokens),
-                labelled=tuple(choice.labelled) or None,
-                logprobs=tuple(choice.logprobs) or None,
-                prompt_logprobs=choice.prompt_logprobs,
-                text=storable(choice.text),
-                finish_reason=choice.finish_reason and storable(choice.finish_reason),
-                usage=None if hung_up else self._usage,
-                aborted=self._request.aborted_at if hung_up else None,
-            )
-            for sample in sorted({*range(self._request.n), *self._choices})
-            for choice in [self._choices[sample]]
-        ]
+        numbers = sorted({*range(self._request.n), *self._samples})
+        return [self._output(number, hung_up) for number in numbers]
+
+    def _output(self, number: int, hung_up: bool) -> Output:
+        sample = self._samples[number]
+        return Output(
+            request=self._index,
+            sample=number,
+            prompt=None if self._prompt is None else tuple(self._prompt),
+            tokens=tuple(sample.tokens),
+            labelled=tuple(sample.labelled) or None,
+            logprobs=tuple(sample.logprobs) or None,
+            prompt_logprobs=sample.prompt_logprobs,
+            text=storable(sample.text),
+            finish_reason=sample.finish_reason and storable(sample.finish_reason),
+            usage=None if hung_up else self._usage,
+            aborted=self._request.aborted_at if hung_up else None,
+        )
 
     def pooled(self, vector: Sequence[float], body: dict[str, Any]) -> list[Output]:
         self.add(body)

@@ -12,6 +12,7 @@ from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.schedules import EngineStep
 from vllm_spyre_tests._data.transcripts import Output
 from vllm_spyre_tests._engines import vllm_api
+from vllm_spyre_tests._engines.base import OVERRUN
 from vllm_spyre_tests._engines.scheduling import Scheduling, Work
 from vllm_spyre_tests._processes import debugger
 
@@ -164,17 +165,22 @@ class Stepper:
                 if flight.live and flight.request.aborted_at == self._step - start:
                     self._engine.abort_request([flight.id])
                     flight.aborted = self._step
-            if not (live := [flight.index for flight in flights if flight.live]):
-                if not (due := [f.request.arrives_at for f in flights if f.arrived is None]):
+            live = [flight.index for flight in flights if flight.live]
+            if not live:
+                due = [flight.request.arrives_at for flight in flights if flight.arrived is None]
+                if not due:
                     return
                 self._step = start + min(due)
-            elif self._advance():
+                continue
+            if self._advance():
                 idle, progressed = 0, time.monotonic()
-            elif idle > 2 and (lost := self._lost(flights)):
+                continue
+            if idle > 2 and (lost := self._lost(flights)):
                 raise Stalled(f"the scheduler dropped requests {lost}, and told nobody")
-            elif (idle := idle + 1) > _IDLE_STEPS and time.monotonic() - progressed > patience:
+            idle += 1
+            if idle > _IDLE_STEPS and time.monotonic() - progressed > patience:
                 raise Stalled(f"the engine kept stepping, and requests {live} got nowhere")
-            elif idle > 2:
+            if idle > 2:
                 time.sleep(0.001)
 
     def _lost(self, flights: list[_Flight]) -> list[int]:
@@ -265,7 +271,7 @@ class Stepper:
                 sample.completion = completion
                 sample.steps += [step] * new
                 grew |= new > 0
-        if any(len(s.steps) > flight.request.max_tokens + 100 for s in flight.samples.values()):
+        if any(len(s.steps) > flight.request.max_tokens + OVERRUN for s in flight.samples.values()):
             raise Stalled(f"request {flight.index} runs on far past its max_tokens")
         return grew or bool(result.finished)
 

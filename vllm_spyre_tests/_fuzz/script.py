@@ -4,8 +4,8 @@ import pprint
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.verdicts import Judgement
+from vllm_spyre_tests._judge.evidence import prompt_as_answer
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._models import adapters
 from vllm_spyre_tests._processes.containment import CONTAINED
@@ -48,14 +48,13 @@ def plain_script(host: EngineHost, target: Target, failure: Judgement, judge: Ju
 def _wrong(failure: Judgement, judge: Judge) -> dict[str, Any] | None:
     """What the script looks for: Hugging Face's values at the first wrong token, or a wrong output."""
     first = failure.findings[0]
-    limit = judge.limits.logprob or 4 * (judge.limits.probability or 0)
+    limit = judge.limits.on_a_logprob
     for output in failure.transcript.outputs:
         if (output.request, output.sample) == (first.request, first.sample):
             wrong: dict[str, Any] = {"request": output.request, "sample": output.sample}
             request = failure.transcript.requests[output.request]
             if first.position is None and first.kind == "logprob" and output.prompt_logprobs:
-                start = Request(request.prompt[:1], adapter=request.adapter)
-                read = output.but(tokens=request.prompt[1:], logprobs=output.prompt_logprobs[1:])
+                start, read = prompt_as_answer(request, output)
                 steps = zip(read.tokens, judge.expected(start, read).tokens, strict=True)
                 own = [right.logprobs[token] for token, right in steps]
                 return wrong | {"prompt_logprobs": own, "limit": limit}

@@ -49,6 +49,13 @@ class Answer:
         return max(count - 1, 0) if self.request.messages else count
 
 
+def prompt_as_answer(request: Request, output: Output) -> tuple[Request, Output]:
+    """A prompt that came with logprobs, as the answer to its own first token."""
+    assert output.prompt_logprobs
+    start = Request(request.prompt[:1], logprobs=request.prompt_logprobs, adapter=request.adapter)
+    return start, output.but(tokens=request.prompt[1:], logprobs=output.prompt_logprobs[1:])
+
+
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
     """All that is known about one transcript."""

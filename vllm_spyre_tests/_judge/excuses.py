@@ -72,7 +72,10 @@ class Excuses:
         request = transcript.requests[finding.request]
         if _uses(request, reach.causes):
             return True
-        if reach.used - set(LOGIT_SETTINGS) - (set() if request.temperature else {"seed"}):
+        unpredictable = reach.used - set(LOGIT_SETTINGS)
+        if not request.temperature:
+            unpredictable.discard("seed")
+        if unpredictable:
             return True  # there is no telling what such a neighbour does to it
         if finding.kind != "token":
             return False

@@ -15,7 +15,7 @@ from vllm_spyre_tests._data.verdicts import Check, Finding, Judgement, Limits, T
 from vllm_spyre_tests._judge import errors
 from vllm_spyre_tests._judge.checks import CHECKS, shape, vector
 from vllm_spyre_tests._judge.choices import choices
-from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step
+from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step, prompt_as_answer
 from vllm_spyre_tests._judge.limits import LONE_VALUE, is_calibrated, limits_for
 
 _TIMING = ("phase", "arrives_at", "aborted_at", "stream", "omit_max_tokens", "cache_salt")
@@ -181,15 +181,11 @@ class Judge:
         return [*plain, *(self._undeclared(*pair) for pair in fit if pair[0].adapter)]
 
     def _prompts(self, answers: Sequence[Answer]) -> list[Answer]:
-        pairs = []
-        for answer in answers:
-            asked, output = answer.request, answer.output
-            if answer.expected and output.prompt_logprobs and len(asked.prompt) > 1:
-                start = Request(
-                    asked.prompt[:1], logprobs=asked.prompt_logprobs, adapter=asked.adapter
-                )
-                rest = output.but(tokens=asked.prompt[1:], logprobs=output.prompt_logprobs[1:])
-                pairs.append((start, rest))
+        pairs = [
+            prompt_as_answer(answer.request, answer.output)
+            for answer in answers
+            if answer.expected and answer.output.prompt_logprobs and len(answer.request.prompt) > 1
+        ]
         return self._compared(pairs, self.limits)
 
     def _undeclared(self, request: Request, output: Output) -> Answer:
@@ -215,8 +211,7 @@ class Judge:
         logprobs = output.logprobs if has_raw or not request.changes_logits else None
         steps = []
         for position, right in enumerate(expected.tokens):
-            # Near one half, a probability moves a quarter as far as its logit.
-            bound = shift = limits.logprob or 4 * (limits.probability or 0.0)
+            bound = shift = limits.on_a_logprob
             lone_bound = limits.logprob or math.inf
             if limits.relative:
                 lone_bound *= LONE_VALUE * stretches[position]

@@ -22,6 +22,7 @@ from vllm_spyre_tests._pytest.items import (
     target_of,
 )
 from vllm_spyre_tests._pytest.options import SUITE
+from vllm_spyre_tests._pytest.ordering import last_sound_tests
 from vllm_spyre_tests._pytest.run import KEY, Run
 from vllm_spyre_tests._report.text import harmless
 from vllm_spyre_tests._runs.engine import Inconclusive
@@ -74,7 +75,7 @@ def _hide_the_api_key(report: pytest.TestReport) -> None:
         report.longrepr = text
 
 
-def _ending_of(report: pytest.TestReport) -> dict[str, str]:
+def _upshot_of(report: pytest.TestReport) -> dict[str, str]:
     """For a test whose body did not run."""
     if report.failed:
         return {"error": report.longreprtext}
@@ -88,6 +89,10 @@ class Execution:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._next: Target | None = None
+        self._last_sound_tests: set[pytest.Item] = set()
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._last_sound_tests = last_sound_tests(self._run, session.items)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(
@@ -100,7 +105,7 @@ class Execution:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         if not (recording := item.stash.get(_RECORDING, None)):
             return (yield)
-        ending: dict[str, str] = {}
+        upshot: dict[str, str] = {}
         raised: BaseException | None = None
         try:
             with api.judging_with(recording.judge):
@@ -108,15 +113,15 @@ class Execution:
         except EngineStopped:
             pass
         except (pytest.skip.Exception, pytest.xfail.Exception, NotAsAsked) as skip:
-            ending = {"skipped": str(skip)}
+            upshot = {"skipped": str(skip)}
         except (Inconclusive, Throttled) as reason:
-            ending = {"inconclusive": str(reason)}
+            upshot = {"inconclusive": str(reason) or "no reason was given"}
         except (AssertionError, pytest.fail.Exception) as error:
-            ending, raised = {"assertion": without_key(str(error)) or "an assertion failed"}, error
+            upshot, raised = {"assertion": without_key(str(error)) or "an assertion failed"}, error
         except Exception as error:
-            ending, raised = {"error": without_key(f"{type(error).__name__}: {error}")}, error
+            upshot, raised = {"error": without_key(f"{type(error).__name__}: {error}")}, error
         del item.stash[_RECORDING]
-        _, verdict = item.stash[_RESULT] = self._conclude(item, recording, ending)
+        _, verdict = item.stash[_RESULT] = self._conclude(item, recording, upshot)
 
         message = harmless(verdict.message)
         if verdict.outcome == "known_failure":
@@ -131,23 +136,25 @@ class Execution:
         return None
 
     def _conclude(
-        self, item: pytest.Item, recording: Recording, ending: dict[str, str]
+        self, item: pytest.Item, recording: Recording, upshot: dict[str, str]
     ) -> tuple[Case, Verdict]:
         host, target, config = self._run.host, recording.target, self._run.config
         last = self._next is not target_of(item) or os.getpid() != self._run.pid
         known = known_failures_of(item, self._run.settings)
         crashed = any(transcript.breakdown for transcript in recording.transcripts)
-        # Such an engine is kept, whatever it showed.
-        stays = known and (target.backend.costly_starts or all(k.in_every_request for k in known))
+        keeps_engine = known and (
+            target.backend.costly_starts or all(k.in_every_request for k in known)
+        )
+        ran_through = upshot.keys() <= {"inconclusive"}
         # Plain greedy requests leave nothing behind that they would not have shown themselves.
         needless = last and item.get_closest_marker("basic")
-        if not (crashed or needless) and (stays or ending.keys() <= {"inconclusive"}):
+        if not (crashed or needless) and (keeps_engine or ran_through):
             try:
-                recording.probe(every_slot=last)
+                recording.probe(every_slot=last or item in self._last_sound_tests)
             except Throttled as reason:
-                ending = {"inconclusive": str(reason), **ending}
+                upshot = {"inconclusive": str(reason), **upshot}
         excused = [] if config.getoption("runxfail") else known
-        case = recording.case().but(**ending, known_failures=excused, rerun=self._rerun(item))
+        case = recording.case().but(**upshot, known_failures=excused, rerun=self._rerun(item))
         history = host.history
         if last:
             host.stop()  # a card is free while the reference works
@@ -165,7 +172,7 @@ class Execution:
                 isolation = Reruns(host, target, recording.judge).isolate(verdict.failure, history)
                 case = case.but(isolation=isolation)
                 verdict = verdict_of(case, recording.judge)
-        if verdict.outcome == "failed" or (known and not stays):
+        if verdict.outcome == "failed" or (known and not keeps_engine):
             host.stop()  # what it left behind is not the next test's fault
         return case, verdict
 
@@ -183,7 +190,7 @@ class Execution:
             case, verdict = item.stash[_RESULT]
             del item.stash[_RESULT]
         else:
-            case = blank_case(self._run.host, target, item.nodeid).but(**_ending_of(report))
+            case = blank_case(self._run.host, target, item.nodeid).but(**_upshot_of(report))
             verdict = verdict_of(case, None)
         if not item.config.getoption("vllm_report"):
             case = case.but(transcripts=())

@@ -6,6 +6,7 @@ from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._data.cases import KnownFailure
 from vllm_spyre_tests._data.scenarios import Scenario
 from vllm_spyre_tests._data.terms import Capability
+from vllm_spyre_tests._runs.recording import known_failures_on
 from vllm_spyre_tests._runs.targets import Target
 
 TARGET_PARAMETER = "_vllm_target"
@@ -49,9 +50,6 @@ def input_of(item: pytest.Item) -> str | None:
 
 
 def known_failures_of(item: pytest.Item, settings: Settings) -> list[KnownFailure]:
-    """None for a running server, whose plugin need not be the one installed here."""
     target = target_of(item)
-    if not target or target.url:
-        return []
-    known = settings.known_failures(target.backend, target.setup.mode, target.model.id)
+    known = known_failures_on(target, settings) if target else []
     return list(filter(None, (failure.narrowed_to(test_name(item)) for failure in known)))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pytest
 
-from vllm_spyre_tests._pytest.items import known_failures_of, takes_input, target_of
+from vllm_spyre_tests._pytest.items import known_failures_of, needs, takes_input, target_of
 from vllm_spyre_tests._pytest.run import Run
 from vllm_spyre_tests._runs.targets import Target
 
@@ -16,6 +16,17 @@ def in_order(run: Run, items: Sequence[pytest.Item]) -> list[pytest.Item]:
     if run.deadline is None:
         return [item for group in groups.values() for item in group]
     return _most_valuable_first(groups)
+
+
+def last_sound_tests(run: Run, items: Sequence[pytest.Item]) -> set[pytest.Item]:
+    """For each engine, the last that has no known failure and lacks no capability."""
+    last: dict[Target, pytest.Item] = {}
+    for item in reversed(items):
+        target = target_of(item)
+        can_run = target and target not in last and needs(item) <= target.capabilities
+        if target and can_run and not known_failures_of(item, run.settings):
+            last[target] = item
+    return set(last.values())
 
 
 def _by_engine(run: Run, items: Sequence[pytest.Item]) -> Groups:

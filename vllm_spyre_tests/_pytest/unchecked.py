@@ -17,7 +17,7 @@ def causes(run: Run, tally: Tally, checked_inputs: Collection[str]) -> Iterator[
         return
     if tally.rows and not tally.checked_something:
         yield f"Nothing was checked: {tally.why_nothing()}."
-    yield from _idle_backends(run)
+    yield from _idle_backends(run, tally)
     for path, flag in run.settings.named_inputs.items():
         if str(path) not in checked_inputs:
             yield (
@@ -26,7 +26,7 @@ def causes(run: Run, tally: Tally, checked_inputs: Collection[str]) -> Iterator[
             )
 
 
-def _idle_backends(run: Run) -> Iterator[str]:
+def _idle_backends(run: Run, tally: Tally) -> Iterator[str]:
     if run.settings.base_url:
         return
     for backend in run.settings.named_backends:
@@ -34,3 +34,5 @@ def _idle_backends(run: Run) -> Iterator[str]:
         if all(reasons):
             reason = reasons[0] if reasons else "it has no model"
             yield f"Not checked: --backend {backend.name} cannot run: {reason}."
+        elif backend.name in {row.backend for row in tally.rows} - tally.checked_backends:
+            yield f"Not checked: --backend {backend.name}. None of its tests judged a token."

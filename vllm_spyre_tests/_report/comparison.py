@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vllm_spyre_tests._report.causes import without_numbers
-from vllm_spyre_tests._report.results import Result, Results
+from vllm_spyre_tests._report.results import Results, StoredTest
 
 Direction = Literal["worse", "changed", "better"]
 DIRECTIONS: tuple[Direction, ...] = ("worse", "changed", "better")
@@ -77,7 +77,7 @@ class Comparison:
         yield from (f"NOTICE: {gap}" for gap in self.gaps)
 
 
-def _changes(name: str, old: Result | None, new: Result | None) -> Iterator[Change]:
+def _changes(name: str, old: StoredTest | None, new: StoredTest | None) -> Iterator[Change]:
     aspects = {"outcome": _outcome(old, new)}
     if old and new and _same_requests(old, new):
         aspects |= {"tokens": _tokens(old, new), "error": _error(old, new)}
@@ -90,11 +90,11 @@ def _changes(name: str, old: Result | None, new: Result | None) -> Iterator[Chan
 _How = tuple[Direction, str] | None
 
 
-def _same_requests(old: Result, new: Result) -> bool:
+def _same_requests(old: StoredTest, new: StoredTest) -> bool:
     return bool(old.requests) and old.requests == new.requests
 
 
-def _outcome(old: Result | None, new: Result | None) -> _How:
+def _outcome(old: StoredTest | None, new: StoredTest | None) -> _How:
     """A test that had a verdict and has none now is worse, whatever that verdict was."""
     was, now = (result.entry.state if result else "absent" for result in (old, new))
     if was == now == "failed" and old and new and _failure(old) != _failure(new):
@@ -111,11 +111,11 @@ def _outcome(old: Result | None, new: Result | None) -> _How:
     return "better" if now in _RIGHT and was not in (*_RIGHT, "absent") else "changed", text
 
 
-def _failure(result: Result) -> tuple[tuple[str, ...], str]:
+def _failure(result: StoredTest) -> tuple[tuple[str, ...], str]:
     return result.entry.findings, without_numbers(result.entry.first_line)
 
 
-def _tokens(old: Result, new: Result) -> _How:
+def _tokens(old: StoredTest, new: StoredTest) -> _How:
     """Other tokens are not worse by themselves: a near tie may fall either way."""
     differing = [key for key, ids in old.tokens.items() if new.tokens.get(key, ids) != ids]
     if not differing:
@@ -126,14 +126,14 @@ def _tokens(old: Result, new: Result) -> _How:
     return "changed", f"{len(differing)} output(s) differ; {first}"
 
 
-def _errors(old: Result, new: Result) -> tuple[float, float, float] | None:
+def _errors(old: StoredTest, new: StoredTest) -> tuple[float, float, float] | None:
     was, now, limit = old.entry.max_error, new.entry.max_error, old.entry.tolerance
     if was is None or now is None or not (limit and old.repeats and new.repeats):
         return None
     return was, now, limit
 
 
-def _error(old: Result, new: Result) -> _How:
+def _error(old: StoredTest, new: StoredTest) -> _How:
     if not (errors := _errors(old, new)):
         return None
     was, now, limit = errors
@@ -145,7 +145,7 @@ def _error(old: Result, new: Result) -> _How:
     return "better" if now < was else "worse", text
 
 
-def _schedule(old: Result, new: Result, same_work: bool) -> _How:
+def _schedule(old: StoredTest, new: StoredTest, same_work: bool) -> _How:
     was, now = old.schedule, new.schedule
     if not (was and now) or was == now:
         return None

@@ -69,8 +69,8 @@ class Schedule:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
-    """Of one test. What differs from run to run by itself is left out."""
+class StoredTest:
+    """What one test did. What differs from run to run by itself is left out."""
 
     entry: Entry
     requests: int = 0
@@ -90,7 +90,7 @@ class Results:
 
     folder: Path
     versions: dict[str, str]
-    tests: dict[str, Result]
+    tests: dict[str, StoredTest]
     left: set[str]
     """The tests that it planned, and did not get to."""
     gaps: list[str]
@@ -118,7 +118,7 @@ def read(folder: Path) -> Results:
     gaps = [] if report.complete else [f"the run in {folder} is not whole"]
     if lost := entries.keys() - tests.keys():
         gaps.append(f"{len(lost)} transcript(s) are missing from {folder}")
-    tests = {name: tests.get(name) or Result(entry=entry) for name, entry in entries.items()}
+    tests = {name: tests.get(name) or StoredTest(entry=entry) for name, entry in entries.items()}
     left = {_name(case_id, Counter()) for case_id in report.left}
     return Results(folder=folder, versions=report.versions, tests=tests, left=left, gaps=gaps)
 
@@ -131,7 +131,7 @@ def _name(case_id: str, seen: Counter[str]) -> str:
     return name if seen[name] == 1 else f"{name} ({seen[name]})"
 
 
-def _result(entry: Entry, case: Case) -> Result:
+def _result(entry: Entry, case: Case) -> StoredTest:
     scenarios = [t for t in case.transcripts if t.role == "scenario"]
     fixed = [_has_a_fixed_schedule(transcript) for transcript in scenarios]
     timed = list(itertools.compress(scenarios, fixed))
@@ -147,7 +147,7 @@ def _result(entry: Entry, case: Case) -> Result:
                 sample = f", sample {output.sample}" if output.sample else ""
                 tokens[f"{where}request {output.request}{sample}"] = output.tokens
     asked = [[request.compact() for request in t.requests] for t in scenarios]
-    return Result(
+    return StoredTest(
         entry=entry,
         requests=hash(json.dumps(asked, sort_keys=True)) if scenarios else 0,
         tokens=tokens,

@@ -36,7 +36,7 @@ class Tally:
         """How many cases each reason left inconclusive."""
         self.left: list[str] = []
         """The ids of the planned tests that have no case."""
-        self.checked_something = False
+        self.checked_backends: set[str] = set()
         self.notices: dict[str, None] = {}
         self.versions: dict[str, str] = {}
         self.settings: dict[str, dict[str, Any]] = {}
@@ -47,7 +47,8 @@ class Tally:
             key, Row(verdict.backend, verdict.mode, verdict.model, verdict.variant)
         )
         row.outcomes["inconclusive" if verdict.inconclusive else verdict.outcome] += 1
-        self.checked_something |= is_checked(verdict)
+        if is_checked(verdict):
+            self.checked_backends.add(verdict.backend)
         row.architecture = case.weights.architecture if case.weights else row.architecture
         row.tokens += verdict.tokens_checked
         if verdict.inconclusive:
@@ -70,6 +71,10 @@ class Tally:
             self.known[verdict.message.partition("\n")[0].removeprefix("known failure ")] += 1
         self._note_setting(case)
         self._spool.write(json.dumps(_entry(verdict)) + "\n")
+
+    @property
+    def checked_something(self) -> bool:
+        return bool(self.checked_backends)
 
     @property
     def rows(self) -> list[Row]:

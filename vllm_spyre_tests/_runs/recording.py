@@ -5,6 +5,7 @@ import platform
 from collections.abc import Sequence
 
 from vllm_spyre_tests._backends.base import installed_version
+from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._data.adapters import Adapter
 from vllm_spyre_tests._data.cases import LIBRARIES, Case, Criteria, KnownFailure
 from vllm_spyre_tests._data.scenarios import Request
@@ -31,6 +32,13 @@ def versions(plugin: str) -> dict[str, str]:
     names = dict.fromkeys(["vllm-spyre-tests", plugin, "vllm", *LIBRARIES])
     found = {name: version for name in names if (version := installed_version(name))}
     return {"python": platform.python_version(), **found}
+
+
+def known_failures_on(target: Target, settings: Settings) -> list[KnownFailure]:
+    """None for a running server, whose plugin need not be the one installed here."""
+    if target.url:
+        return []
+    return settings.known_failures(target.backend, target.setup.mode, target.model.id)
 
 
 def blank_case(host: EngineHost, target: Target, case_id: str) -> Case:
@@ -128,13 +136,7 @@ class Recording:
         return [*own, *(Adapter(seed=n, rank=rank) for n, rank in enumerate(_RANKS))]
 
     def known_failures(self) -> list[KnownFailure]:
-        """None for a running server, whose plugin need not be the one installed here."""
-        target = self.target
-        if target.url:
-            return []
-        return self._host.settings.known_failures(
-            target.backend, target.setup.mode, target.model.id
-        )
+        return known_failures_on(self.target, self._host.settings)
 
     def case(self) -> Case:
         if not self.transcripts:

@@ -62,8 +62,8 @@ class References:
         return reference
 
     def unload(self) -> None:
-        for reference in list(self._open.values())[:1]:
-            reference.unload()
+        if self._open:  # all share one service
+            next(iter(self._open.values())).unload()
 
     def _make_room(self, reference: Reference) -> None:
         need = memory_for(reference.size)

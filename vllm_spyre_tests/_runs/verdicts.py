@@ -81,7 +81,8 @@ def _judged(case: Case, verdict: Verdict, judge: Judge) -> Verdict:
         if new:  # what follows a wrong transcript proves nothing
             verdict = _with_figures(case, verdict, judgements, judge)
             return _went_wrong(case, verdict, judgement.but(findings=new), None)
-        excused += [(judgement, excuse) for excuse in excuses[:1] if excuse]
+        if excuses and excuses[0]:
+            excused.append((judgement, excuses[0]))
     verdict = _with_figures(case, verdict, judgements, judge)
 
     if excused:
@@ -134,15 +135,13 @@ def _merged(checks: list[Check]) -> list[Check]:
     merged = []
     for name in dict.fromkeys(check.name for check in checks):
         same = [check for check in checks if check.name == name]
-        order = ["cannot tell", "holds", "fails"]
-        if any(check.reason for check in same):
-            order = ["holds", "cannot tell", "fails"]
+        failed = [check for check in same if check.answer == "fails"]
+        hindered = [check for check in same if check.reason]
+        held = [check for check in same if check.answer == "holds"]
+        deciding = (failed or hindered or held or same)[0]
         merged.append(
-            Check(
-                name=name,
-                answer=max(same, key=lambda check: order.index(check.answer)).answer,
+            deciding.but(
                 tokens=sum(check.tokens for check in same),
-                reason=max(check.reason for check in same),
                 share=max((c.share for c in same if c.share is not None), default=None),
             )
         )
@@ -218,9 +217,8 @@ def _went_wrong(
 def _told(case: Case, verdict: Verdict, lines: list[str], excuse: KnownFailure | None) -> Verdict:
     if excuse:
         lines.insert(0, f"known failure {excuse.id}: {excuse.reason}")
-    else:
-        for known in _due(case)[:1]:
-            lines.append(f"This is not the known failure {known.id} ({', '.join(known.findings)}).")
+    elif due := _due(case):
+        lines.append(f"This is not the known failure {due[0].id} ({', '.join(due[0].findings)}).")
     if case.rerun:
         lines.append(f"rerun: {case.rerun}")
     return verdict.but(

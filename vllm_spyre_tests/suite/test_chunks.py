@@ -51,7 +51,7 @@ def test_request_leaves_between_chunks(engine, prompts, three_chunks):
     ), "request 0 should have left between the chunks of request 1"
 
 
-@pytest.mark.parametrize("beside", [0, 1], ids=["alone", "beside_a_decode"])
+@pytest.mark.parametrize("beside", [False, True], ids=["alone", "beside_a_decode"])
 def test_abort_mid_prefill(engine, prompts, three_chunks, beside):
     """The same prompt then comes again, and must not trust what was left half done."""
     prompt = prompts.of_length(three_chunks)
@@ -60,7 +60,7 @@ def test_abort_mid_prefill(engine, prompts, three_chunks, beside):
             Request(prompt, arrives_at=2, aborted_at=4),
             Request(prompts.of_length(SHORT), arrives_at=4),
             Request(prompt, arrives_at=5),
-            *[Request(prompts.of_length(SHORT), max_tokens=16)] * beside,
+            *([Request(prompts.of_length(SHORT), max_tokens=16)] if beside else []),
         ]
     )
     assert_matches_reference(transcript)

@@ -25,7 +25,8 @@ def test_request_joins_a_running_batch(engine, prompts, order):
 def test_requests_leave_a_running_batch(engine, prompts, rows):
     """The named rows of three leave in one step. With two slots more, a fourth stays on."""
     need_slots(engine, 3)
-    count, leaving = min(engine.slots, 3 + (len(rows) > 1)), [int(row) for row in rows]
+    leaving = [int(row) for row in rows]
+    count = min(engine.slots, 4 if len(leaving) > 1 else 3)
     requests = [Request(prompts.of_length(SHORT + 3 * n), max_tokens=10) for n in range(count)]
     pilot = engine.baseline([Request(prompts.eos[:1] * 2 or (1, 2), max_tokens=10)] * count)
     leave_at = pilot[-1].token_steps[2]

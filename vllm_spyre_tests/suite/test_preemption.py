@@ -56,7 +56,10 @@ def test_abort_while_preempted(engine, prompts):
         for index, request in enumerate(crowd(engine, prompts))
     ]
     late = Request(prompts.of_length(SHORT), arrives_at=step.number + 1)
-    prove_preemption(engine, engine.run([*requests, late]))
+    transcript = engine.run([*requests, late])
+    prove_preemption(engine, transcript)
+    if not any(transcript[index].aborted for index in preempted(transcript)):
+        engine.inconclusive("no request was both preempted and aborted")
 
 
 @pytest.mark.server

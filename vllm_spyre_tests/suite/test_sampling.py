@@ -57,6 +57,8 @@ def test_seeded_sampling_repeats(engine, prompts):
     transcript = engine.run(r.but(phase=n) for n, phase in enumerate(phases) for r in phase)
     assert_matches_reference(transcript)
     assert transcript[0].tokens != transcript[2].tokens, "another seed should give another answer"
+    if transcript[0].tokens != transcript[1].tokens and not engine.has(Capability.SEEDED_REPLAY):
+        engine.inconclusive("one seed gave two answers, from logprobs that were not the same")
 
 
 @requires(Capability.SEEDS)

@@ -13,7 +13,7 @@ def check(evidence: Evidence) -> Result | None:
             continue
         applies = True
         left, done = answer.output.abandoned
-        if left > _IN_FLIGHT:
+        if left > _IN_FLIGHT and done >= 0:
             result.tokens += left
             if done >= left:
                 text = f"its client hung up, and the server still generated the other {done} tokens"

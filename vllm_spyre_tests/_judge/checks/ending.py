@@ -16,7 +16,8 @@ def check(evidence: Evidence) -> Result | None:
         missed = [ending for ending in possible if ending.binding and ending.length < length]
         reasons = [ending.reason for ending in possible if ending.length == length]
         # A grammar may stop it once the text is whole, which `grammar` checks.
-        if request.constraint or (request.stop and not answer.expected):
+        may_stop = request.constraint or (request.stop and not answer.expected)
+        if may_stop and length >= request.min_tokens:
             reasons.append("stop")
 
         if missed:

@@ -15,6 +15,7 @@ from referencing.exceptions import Unresolvable
 
 from vllm_spyre_tests._data.constraints import problem_with
 from vllm_spyre_tests._data.scenarios import Constraint
+from vllm_spyre_tests._judge.endings import endings
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 
 _SECONDS = 2.0
@@ -37,7 +38,7 @@ def check(evidence: Evidence) -> Result | None:
             obstacles[key] = problem_with(request.constraint)
         if obstacles[key]:
             continue
-        by_own_stop = request.stop or output.tokens[-1] in request.stop_token_ids
+        by_own_stop = any(e.reason == "stop" for e in endings(answer, eos=()))
         whole = output.finish_reason == "stop" and not by_own_stop
         try:
             with _limited_in_time():

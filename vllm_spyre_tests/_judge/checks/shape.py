@@ -12,6 +12,10 @@ from vllm_spyre_tests._data.transcripts import Output, Transcript
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 
 _Flaw = tuple[FindingKind, str]
+_DISMISSALS = ("length", "abort")
+"""The reasons with which a scheduler ends a request that it will not run."""
+_HIGHEST_LOGPROB = 0.01
+"""Zero, with room for rounding in 16 bits."""
 _BLUNDERS = (
     "NameError",
     "UnboundLocalError",
@@ -77,7 +81,7 @@ def _flaw(
     if output.error or (output.refusal or "").partition(":")[0] in _BLUNDERS:
         return "refusal", f"adding it raised {output.error or output.refusal}, which is no refusal"
     if request.refused:
-        dismissed = output.finish_reason not in (None, "error") and not output.tokens
+        dismissed = output.finish_reason in _DISMISSALS and not (output.tokens or output.text)
         if output.refusal is None and not dismissed:
             return "refusal", "it should have been refused, and was not"
         return None
@@ -153,8 +157,8 @@ def _wrong_logprobs(
     if len(steps) != len(tokens):
         return "output", f"there are logprobs for {len(steps)} of {len(tokens)} tokens"
     for position, (token, step) in enumerate(zip(tokens, steps, strict=True)):
-        if not all(value < math.inf for value in step.values()):
-            return "logprob", f"a logprob of token {position} is NaN or infinite"
+        if not all(value <= _HIGHEST_LOGPROB for value in step.values()):
+            return "logprob", f"a logprob of token {position} is NaN or above zero"
         if token not in step:
             return "output", f"token {position} ({token}) is missing from its own logprobs"
         if not count <= len(step) <= count + 1:
