@@ -140,8 +140,9 @@ class Collection:
     ) -> Iterator[None]:
         """Leave out what was not asked for, or has finished. Last of all, order the rest."""
         items[:] = filter(_has_work, items)
-        for item in filter(is_repeat, items):
-            item.add_marker("slow")
+        for item in items:
+            if is_repeat(item, self._run.settings):
+                item.add_marker("slow")
         unasked = [mark for mark in _LEFT_OUT if mark not in config.getoption("markexpr")]
         left_out = {
             i: None for i in items if target_of(i) and any(map(i.get_closest_marker, unasked))

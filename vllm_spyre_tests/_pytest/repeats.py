@@ -5,13 +5,16 @@ On the default models these are `slow`. `python -m faultbank --default-tier` sho
 
 import pytest
 
+from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._data.cases import matches
 from vllm_spyre_tests._data.terms import Mode
-from vllm_spyre_tests._pytest.items import takes_input, target_of, test_name
+from vllm_spyre_tests._pytest.items import known_failures_of, takes_input, target_of, test_name
 from vllm_spyre_tests._pytest.options import SUITE
 
-_MIRRORS = ("test_setting[*-last]",)
-"""Each is another test with its rows the other way round."""
+_IN_EVERY_EARLIER_MODE = (
+    "test_setting[*-last]",  # it is `first`, with its rows the other way round
+    "test_sharded_server",  # each mode has the server, and sharding, apart
+)
 _STAY_IN_CHUNKS = (
     "test_setting[*-churn]",
     "test_structured_output[*-churn]",
@@ -29,7 +32,7 @@ _STAY_IN_CHUNKS = (
 """Prefix mode is chunked mode with a cache. So each kind of promise needs only a sample there."""
 
 
-def is_repeat(item: pytest.Item) -> bool:
+def is_repeat(item: pytest.Item, settings: Settings) -> bool:
     target = target_of(item)
     if not (target and target.by_default and item.path.parent == SUITE):
         return False
@@ -40,7 +43,9 @@ def is_repeat(item: pytest.Item) -> bool:
         return True
     if target.model.tests == "brief":
         return in_chunks or target.setup.tensor_parallel > 1
+    if any(known.tests and not known.modes for known in known_failures_of(item, settings)):
+        return True  # it fails alike in every mode, and each time costs a restart
     if not in_chunks:
-        return any(matches(pattern, name) for pattern in _MIRRORS)
+        return any(matches(pattern, name) for pattern in _IN_EVERY_EARLIER_MODE)
     stays = item.path.name == "test_chunks.py" or item.get_closest_marker("architecture")
     return not (stays or any(matches(pattern, name) for pattern in _STAY_IN_CHUNKS))
