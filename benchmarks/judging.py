@@ -8,12 +8,12 @@ from pathlib import Path
 from benchmarks.measure import KIT, measure
 from vllm_spyre_tests._data import files
 from vllm_spyre_tests._data.cases import Case
-from vllm_spyre_tests._report.folder import ReportFolder
+from vllm_spyre_tests._report.folder import ReportFolder, transcripts_in
 from vllm_spyre_tests._report.tally import Tally
 
 
 def main(source: Path, folder: Path) -> None:
-    transcripts = sorted(source.glob("transcripts/*.json"))
+    transcripts = transcripts_in(source)
     measure([*KIT, "judge", source], folder)  # both sizes then find the reference's answers cached
     print("| Transcripts | Time | Peak memory |\n|---|---|---|")
     for copies in (1, 10):

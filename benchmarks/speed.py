@@ -1,6 +1,9 @@
-"""Measure the speed targets, and print them as a table. Run it on an otherwise idle machine."""
+"""Measure speed and memory, and print a table. Run it on an otherwise idle machine."""
 
 import argparse
+import itertools
+import json
+import math
 import os
 import signal
 import statistics
@@ -16,18 +19,51 @@ from benchmarks.measure import KIT, measure
 from faultbank.planting import bank, copy_plugin, planted
 from vllm_spyre_tests import EngineSetup, Mode
 from vllm_spyre_tests._backends import registry
+from vllm_spyre_tests._data.files import CACHE_VARIABLE, cache_folder
 from vllm_spyre_tests._engines import environment, vllm_api
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests.suite._inputs import NATURAL
 
 _QUICK = (*KIT, "check", "--model", "tiny-llama", "--mode", "continuous", "-m", "basic")
-Row = tuple[str, str, str, bool]
+_FIRST_RELEASE = "e664d5b"
+_LARGE = "hardware.cpu.shapes = { slots = 32, context = 4096, chunk = 1024 }"
+_PATIENCE = 50
+"""Seconds to wait for a first failure. The median needs no figure for the slow half."""
+Row = tuple[str, str]
 median = statistics.median
 
 
 def _ratio(tops: list[float], bottoms: list[float]) -> float:
     return median(top / bottom for top, bottom in zip(tops, bottoms, strict=True))
+
+
+def _against(tops: list[float], bottoms: list[float]) -> str:
+    return (
+        f"{_ratio(tops, bottoms):.2f} times ({median(tops):.0f} s against {median(bottoms):.0f} s)"
+    )
+
+
+def default_run(folder: Path, pairs: int) -> Iterator[Row]:
+    """The earlier side has an environment and a cache of its own, which a first run fills."""
+    earlier = cache_folder("earlier") / _FIRST_RELEASE
+    own_cache = {CACHE_VARIABLE: str(earlier / "cache")}
+    theirs = (earlier / ".venv/bin/vllm-spyre-tests", "check")
+    if not (earlier / "warm").exists():
+        earlier.mkdir(exist_ok=True)
+        root = Path(__file__).parent.parent
+        archive = subprocess.check_output(["git", "archive", _FIRST_RELEASE], cwd=root)
+        subprocess.run(["tar", "--extract"], input=archive, cwd=earlier, check=True)
+        measure(["uv", "sync", "--project", earlier], folder, {"VIRTUAL_ENV": ""})
+        measure(theirs, folder, own_cache)
+        (earlier / "warm").touch()
+    now, then = [], []
+    for _ in range(pairs):
+        now.append(measure([*KIT, "check"], folder, memory_every=5))
+        then.append(measure(theirs, folder, own_cache, memory_every=5))
+    times = ([run.seconds for run in runs] for runs in (now, then))
+    yield f"The default `check`, against that of {_FIRST_RELEASE}", _against(*times)
+    yield "Its peak memory", f"{median(run.peak_bytes for run in now) / 1e9:.1f} GB"
 
 
 def against_peer(folder: Path, pairs: int) -> Iterator[Row]:
@@ -38,34 +74,89 @@ def against_peer(folder: Path, pairs: int) -> Iterator[Row]:
     del contained["OMP_NUM_THREADS"]
     env = contained | {"VLLM_SPYRE_TEST_MODEL_LIST": peer.MODEL}
     same = (*KIT, "check", "--model", peer.MODEL, "-m", "basic and not server and not multi")
-    whole = (*KIT, "check", "--model", "tiny-llama", "-m", "not server and not multi")
-    theirs, ours, suite = [], [], []
+    theirs, ours = [], []
     for _ in range(pairs):
         theirs.append(measure(peer.COMMAND, source, env).seconds)
         ours.append(measure(same, folder).seconds)
-        suite.append(measure(whole, folder).seconds)
-    speed, share = _ratio(theirs, ours), _ratio(suite, theirs)
-    times = f"{median(ours):.0f} s against {median(theirs):.0f} s"
-    yield "The same work as the peer", "2.5x as fast", f"{speed:.2f}x ({times})", speed >= 2.5
-    measured = f"{share:.2f} of its time ({median(suite):.0f} s)"
-    yield "The offline suite on `tiny-llama`, four modes", "Less than the peer", measured, share < 1
+    yield "The peer, against the same work in the kit", _against(theirs, ours)
 
 
-def against_bare(folder: Path, pairs: int) -> Iterator[Row]:
+def large_shapes(folder: Path, pairs: int) -> Iterator[Row]:
+    (folder / "large.toml").write_text(_LARGE)
+    suite = [*KIT, "check", "--model=tiny-llama", "--mode=prefix", "-m", "not server and not multi"]
+    large, usual = [], []
+    for _ in range(pairs):
+        large.append(measure([*suite, "--config", "large.toml"], folder).seconds)
+        usual.append(measure(suite, folder).seconds)
+    yield "The offline suite at large shapes, against the default ones", _against(large, usual)
+
+
+def long_reference(folder: Path, pairs: int) -> Iterator[Row]:
+    runs: dict[int, list[dict[str, float]]] = {32_768: [], 3_276: []}
+    for _, length in itertools.product(range(pairs), runs):
+        script = Path(__file__).with_name("reference.py")
+        measure([sys.executable, "-P", script, str(length)], folder)
+        runs[length].append(json.loads((folder / "last.log").read_text().splitlines()[-1]))
+    long, short = (
+        "{:.2f} GB, {:.0f} MB of it for the pass, in {:.1f} s".format(
+            median(run["peak"] for run in of_length) / 1e9,
+            median(run["peak"] - run["loaded"] for run in of_length) / 1e6,
+            median(run["seconds"] for run in of_length),
+        )
+        for of_length in runs.values()
+    )
+    yield "The reference on 32,768 tokens, against 3,276", f"{long}; against {short}"
+
+
+def _bare_script(folder: Path) -> float:
     eager = registry.load("eager")
     setup = EngineSetup(mode=Mode.CONTINUOUS, shapes=eager.shapes, dtype="float32")
     env = {**environment.for_services(machine.cores()), **eager.environment(setup)}
     env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     model = str(locate.on_disk("tiny-llama", None, None))
     script = (sys.executable, str(Path(__file__).with_name("bare.py")), model, *NATURAL)
+    return measure(script, folder, env).seconds
+
+
+def against_bare(folder: Path, pairs: int) -> Iterator[Row]:
     measure(_QUICK, folder)  # a rerun is what is measured
     bare, ours = [], []
     for _ in range(pairs):
-        bare.append(measure(script, folder, env).seconds)
+        bare.append(_bare_script(folder))
         ours.append(measure(_QUICK, folder).seconds)
-    ratio = _ratio(ours, bare)
-    measured = f"{ratio:.2f}x ({median(ours):.1f} s against {median(bare):.1f} s)"
-    yield "`basic` on `tiny-llama`, one mode", "Within 1.3x a bare script", measured, ratio <= 1.3
+    yield "`basic` on `tiny-llama` in one mode, against a bare script", _against(ours, bare)
+
+
+def first_failure(folder: Path, pairs: int) -> Iterator[Row]:
+    """Every third fault that the default run can reach, once each."""
+    plugin = copy_plugin(folder / "faulty")
+    faults = [f for f in bank().values() if (f.plugin, f.backend) == ("vllm-spyre", "eager")][::3]
+    times = []
+    for fault in faults:
+        with planted(fault, plugin):
+            times.append(_until_a_failure(folder, plugin))
+        print(f"{times[-1]:7.1f} s  {fault.id}", file=sys.stderr)
+    bare = [_bare_script(folder) for _ in range(pairs)]
+    late = f"{times.count(math.inf)} of {len(times)} faults take over {_PATIENCE} s"
+    yield (
+        "From the start of the default `check` to its first failure, against a bare script",
+        f"{_against([median(times)], [median(bare)])}. {late}",
+    )
+
+
+def _until_a_failure(folder: Path, plugin: Path) -> float:
+    env = os.environ | {"PYTHONPATH": str(plugin.parent), "PYTHONUNBUFFERED": "1"}
+    command = ["timeout", "--foreground", str(_PATIENCE), *KIT, "check", "-v"]
+    began = time.monotonic()
+    with subprocess.Popen(
+        command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as process:
+        assert process.stdout
+        failed = any("FAILED" in line for line in process.stdout)
+        seconds = time.monotonic() - began
+        process.terminate()
+        process.stdout.read()
+    return seconds if failed else math.inf
 
 
 def after_an_edit(folder: Path, pairs: int) -> Iterator[Row]:
@@ -91,56 +182,41 @@ def after_an_edit(folder: Path, pairs: int) -> Iterator[Row]:
     finally:
         process.send_signal(signal.SIGTERM)
         process.wait()
-    yield (
-        "The same after an edit, with `--watch`",
-        "Under 10 s",
-        f"{median(times):.1f} s",
-        median(times) < 10,
-    )
+    yield "The verdict on an edit, with `--watch`", f"{median(times):.1f} s"
 
 
 def start_up(folder: Path, pairs: int) -> Iterator[Row]:
     commands = (["--help"], ["doctor"], ["check", "--collect-only"])
     times = [median(measure([*KIT, *c], folder).seconds for _ in range(pairs)) for c in commands]
     measured = ", ".join(f"{seconds:.1f} s" for seconds in times)
-    yield "`--help`, `doctor`, collecting the suite", "Under 2 s each", measured, max(times) < 2
+    yield "`--help`, `doctor`, collecting the suite", measured
 
 
-def default_run(folder: Path, _: int) -> Iterator[Row]:
-    result = measure([*KIT, "check"], folder, memory_every=2)
-    peak = result.peak_bytes / 1e9
-    yield "Peak memory of the default run", "Under 6 GB", f"{peak:.1f} GB", peak < 6
-    yield (
-        "Time of the default run",
-        "Under 10 min",
-        f"{result.seconds / 60:.1f} min",
-        result.seconds < 600,
-    )
+_PARTS: dict[str, Callable[[Path, int], Iterator[Row]]] = {
+    "default": default_run,
+    "peer": against_peer,
+    "bare": against_bare,
+    "failure": first_failure,
+    "edit": after_an_edit,
+    "shapes": large_shapes,
+    "reference": long_reference,
+    "start": start_up,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", help="peer, bare, edit, start or default (default: all)"
-    )
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(_PARTS)} (default: all)")
     parser.add_argument("--pairs", type=int, default=3)
-
     options = parser.parse_args()
-    parts: dict[str, Callable[[Path, int], Iterator[Row]]] = {
-        "peer": against_peer,
-        "bare": against_bare,
-        "edit": after_an_edit,
-        "start": start_up,
-        "default": default_run,
-    }
-    if unknown := set(options.parts) - parts.keys():
+    if unknown := set(options.parts) - _PARTS.keys():
         parser.error(f"unknown part {unknown.pop()!r}")
     vllm_api.host_rendezvous()  # for the engines of the peer and the bare script
-    print("| Work | Target | Measured | Met |\n|---|---|---|---|", flush=True)
-    for name in options.parts or parts:
+    print("| Work | Measured |\n|---|---|", flush=True)
+    for name in options.parts or _PARTS:
         with tempfile.TemporaryDirectory() as folder:
-            for *cells, met in parts[name](Path(folder), options.pairs):
-                print(f"| {' | '.join(cells)} | {'yes' if met else 'NO'} |", flush=True)
+            for work, measured in _PARTS[name](Path(folder), options.pairs):
+                print(f"| {work} | {measured} |", flush=True)
 
 
 if __name__ == "__main__":
