@@ -146,7 +146,7 @@ def first_failure(folder: Path, pairs: int) -> Iterator[Row]:
 
 def _until_a_failure(folder: Path, plugin: Path) -> float:
     env = os.environ | {"PYTHONPATH": str(plugin.parent), "PYTHONUNBUFFERED": "1"}
-    command = ["timeout", "--foreground", str(_PATIENCE), *KIT, "check", "-v"]
+    command = ["timeout", "--foreground", str(_PATIENCE), *KIT, "check", "-vv"]  # it starts from -q
     began = time.monotonic()
     with subprocess.Popen(
         command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -132,3 +133,10 @@ def test_short_memory_stops_the_engine_and_then_says_so(services, copy, monkeypa
     monkeypatch.setattr(machine, "free_memory", lambda: 10**10 if stopped else 10**6)
     assert reference.expect([query])
     assert stopped
+
+
+def test_a_long_sequence_needs_no_square_of_memory():
+    script, length = Path(__file__).parents[1] / "benchmarks/reference.py", 12_000
+    printed = subprocess.check_output([sys.executable, "-P", script, str(length)])
+    memory = json.loads(printed.splitlines()[-1])
+    assert memory["peak"] - memory["loaded"] < 3 * length**2, "a float32 mask alone would take 4"

@@ -146,9 +146,13 @@ def _text_logits(model: Any, queries: Sequence[Query]) -> Iterator[tuple[int, An
         arguments: dict[str, Any] = {"input_ids": ids, "use_cache": False}
         if source := queries[batch[0]].request.encoder_prompt:
             arguments |= {"input_ids": torch.tensor([source]), "decoder_input_ids": ids}
-        elif can_trim:
-            shortest = min(len(queries[index].request.prompt) for index in batch)
-            arguments["logits_to_keep"] = width - shortest + 1
+        else:
+            arguments["attention_mask"] = torch.ones_like(
+                ids
+            )  # or transformers builds a square one
+            if can_trim:
+                shortest = min(len(queries[index].request.prompt) for index in batch)
+                arguments["logits_to_keep"] = width - shortest + 1
         with torch.inference_mode():
             logits = model(**arguments).logits.float()
         for row, index in enumerate(batch):
