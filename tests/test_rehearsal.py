@@ -66,3 +66,19 @@ def test_a_compilation_after_warm_up_fails_its_test_with_the_guard(kit):
     assert case["findings"] == ["compilation"]
     assert "size mismatch" in case["message"]
     assert "NO CARD RAN" in (result.folder / "report.html").read_text()
+
+
+def test_no_job_turns_the_compiler_off(monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    for name in ("sendnn", "rehearsal", "inductor"):
+        assert registry.load(name).import_environment()["TORCHDYNAMO_DISABLE"] == "0"
+
+
+def test_a_plugin_that_compiles_nothing_fails(kit):
+    plugin = copy_plugin(kit.folder / "plugin")
+    loader = plugin / "model_executor/model_loader/spyre.py"
+    loader.write_text(loader.read_text().replace("torch.compile(", "(lambda model, **_: model)("))
+    engine = ("--backend", "rehearsal", "--model", "tiny-llama", "--mode", "static")
+    result = kit("check", *engine, "-m", "basic", PYTHONPATH=str(plugin.parent))
+    assert (result.code, result.case("test_natural_prompts")["findings"]) == (1, ["mode"])
+    assert "handed no graph" in result.output

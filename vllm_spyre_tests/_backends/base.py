@@ -212,6 +212,10 @@ class Backend:
             if asked.get(SIZE_ARGUMENTS[name]) == getattr(setup.shapes, name)
         }
 
+    def start_problem(self, log: str) -> str | None:
+        """What the log of a start shows to be other than was asked for, such as a fallback."""
+        return None
+
     def compilations(self, log: str) -> Sequence[str]:
         """The cause of each compilation after warm-up, from what one scenario added to the log."""
         return ()

@@ -30,7 +30,6 @@ class Rehearsal(OnCpu, Sendnn):
             **super().import_environment(),
             "PYTHONPATH": os.pathsep.join(filter(None, path)),
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # or torch would start a real runtime
-            "TORCHDYNAMO_DISABLE": "0",
             "TORCH_SENDNN_CACHE_ENABLE": "1",  # only then does the plugin check the compiler's sizes
         }
 
@@ -44,6 +43,11 @@ class Rehearsal(OnCpu, Sendnn):
         self, count: int, timeout: float, say: Callable[[str], None]
     ) -> contextlib.AbstractContextManager[Mapping[str, str]]:
         return contextlib.nullcontext({})
+
+    def start_problem(self, log: str) -> str | None:
+        if "[rehearsal] graph " not in log:
+            return "the plugin handed no graph to the card's compiler, so it would not use a card"
+        return None
 
     def compilations(self, log: str) -> Sequence[str]:
         return list(dict.fromkeys(_LATE_GRAPH.findall(log)))  # every worker logs the same ones

@@ -87,7 +87,7 @@ class Spyre(Backend):
         return setup.shapes.context - math.ceil(prompt_length / _BLOCK) * _BLOCK
 
     def import_environment(self) -> Mapping[str, str]:
-        return {f"{self._prefix}DYNAMO_BACKEND": self.compiler}
+        return {f"{self._prefix}DYNAMO_BACKEND": self.compiler, "TORCHDYNAMO_DISABLE": "0"}
 
     def modes_for(self, kind: Kind) -> Sequence[Mode]:
         return (Mode.STATIC,) if kind in ("embedding", "scoring") else super().modes_for(kind)

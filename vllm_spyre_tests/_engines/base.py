@@ -68,7 +68,7 @@ class RunningEngine(Protocol):
     def run(self, requests: Sequence[Request]) -> Transcript:
         """A crash or a hang comes back as the transcript's breakdown."""
 
-    def log(self) -> str:
-        """The end of vLLM's log."""
+    def log(self, whole: bool = False) -> str:
+        """vLLM's log. Unless `whole`, only its end."""
 
     def close(self) -> None: ...

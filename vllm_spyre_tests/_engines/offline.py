@@ -64,8 +64,8 @@ class OfflineEngine:
             )
         return Transcript(requests=tuple(requests), breakdown=breakdown)
 
-    def log(self) -> str:
-        return self._child.log()
+    def log(self, whole: bool = False) -> str:
+        return self._child.log(whole=whole)
 
     def close(self) -> None:
         self._child.close()

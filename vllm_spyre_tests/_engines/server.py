@@ -110,8 +110,8 @@ class OwnServer:
             )
         return transcript.but(compilations=self._compilations(self._child.log(start, whole=True)))
 
-    def log(self) -> str:
-        return self._child.log()
+    def log(self, whole: bool = False) -> str:
+        return self._child.log(whole=whole)
 
     def close(self) -> None:
         self._driver.close()
@@ -140,7 +140,7 @@ class RunningServer:
     def run(self, requests: Sequence[Request]) -> Transcript:
         return self._driver.run(requests)
 
-    def log(self) -> str:
+    def log(self, whole: bool = False) -> str:
         return ""
 
     def close(self) -> None:

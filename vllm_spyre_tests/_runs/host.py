@@ -269,5 +269,7 @@ def _confirm(target: Target, engine: RunningEngine) -> None:
         if ran != asked:
             cause = f"the {what} {asked} was asked for, and {ran or 'another'} ran: {facts}"
             raise StartFailed(Breakdown(kind="mode", cause=cause), engine.log())
+    if problem := backend.start_problem(engine.log(whole=True)):
+        raise StartFailed(Breakdown(kind="mode", cause=problem), engine.log())
     if target.executor and facts.executor != target.executor:
         raise NotAsAsked(f"vLLM fell back from the {target.executor} executor to {facts.executor}")
