@@ -59,6 +59,18 @@ def test_a_named_backend_whose_tests_all_skip_exits_5(warm):
     assert "Not checked: --backend inductor" in result.output
 
 
+def test_a_named_backend_whose_tests_are_deselected_exits_5(warm):
+    result = warm("check", *ONE_ENGINE, "--backend", "eager,inductor", "-k", "test_basic and eager")
+    assert (result.code, result.report["summary"]["passed"]) == (5, 1)
+    assert "Not checked: --backend inductor" in result.output
+
+
+def test_a_named_model_whose_tests_all_skip_exits_5(warm):
+    result = warm("check", *ONE_ENGINE, "--model", "tiny-mixtral", "-m", "basic", "-n0")
+    assert (result.code, result.report["summary"]["passed"]) == (5, 1)
+    assert "Not checked: --model tiny-mixtral" in result.output
+
+
 _ENDS_IN_A_SKIP = """
 from vllm_spyre_tests import Capability, requires
 

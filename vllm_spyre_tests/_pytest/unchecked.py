@@ -17,6 +17,10 @@ def causes(run: Run, tally: Tally, checked_inputs: Collection[str]) -> Iterator[
         return
     if tally.rows and not tally.checked_something:
         yield f"Nothing was checked: {tally.why_nothing()}."
+    elif run.settings.named:
+        idle = {row.model for row in tally.rows} - {model for _, model in tally.checked}
+        for model in sorted(idle):
+            yield f"Not checked: --model {model}. None of its tests judged a token."
     yield from _idle_backends(run, tally)
     for path, flag in run.settings.named_inputs.items():
         if str(path) not in checked_inputs:
@@ -34,5 +38,5 @@ def _idle_backends(run: Run, tally: Tally) -> Iterator[str]:
         if all(reasons):
             reason = reasons[0] if reasons else "it has no model"
             yield f"Not checked: --backend {backend.name} cannot run: {reason}."
-        elif backend.name in {row.backend for row in tally.rows} - tally.checked_backends:
+        elif tally.rows and backend.name not in {name for name, _ in tally.checked}:
             yield f"Not checked: --backend {backend.name}. None of its tests judged a token."

@@ -36,7 +36,8 @@ class Tally:
         """How many cases each reason left inconclusive."""
         self.left: list[str] = []
         """The ids of the planned tests that have no case."""
-        self.checked_backends: set[str] = set()
+        self.checked: set[tuple[str, str]] = set()
+        """Each backend and model on which a test checked something."""
         self.notices: dict[str, None] = {}
         self.versions: dict[str, str] = {}
         self.settings: dict[str, dict[str, Any]] = {}
@@ -48,7 +49,7 @@ class Tally:
         )
         row.outcomes["inconclusive" if verdict.inconclusive else verdict.outcome] += 1
         if is_checked(verdict):
-            self.checked_backends.add(verdict.backend)
+            self.checked.add((verdict.backend, verdict.model))
         row.architecture = case.weights.architecture if case.weights else row.architecture
         row.tokens += verdict.tokens_checked
         if verdict.inconclusive:
@@ -74,7 +75,7 @@ class Tally:
 
     @property
     def checked_something(self) -> bool:
-        return bool(self.checked_backends)
+        return bool(self.checked)
 
     @property
     def rows(self) -> list[Row]:
