@@ -321,3 +321,18 @@ def test_embeddings_differ_in_direction_or_norm():
 def test_an_invalid_request_is_an_error_of_the_test():
     with pytest.raises(ValueError, match="top_p"):
         Request([1], top_p=0)
+
+
+def test_a_known_crash_does_not_hide_the_wrong_tokens_before_it(tiny, right):
+    known = KnownFailure(
+        id="bug", plugin="p", reason="r", tests=["*"], findings=["crash"], message="boom"
+    )
+
+    def cut_short(transcript):
+        unfinished = spoiled(asking(transcript, max_tokens=20), finish_reason=None)
+        crashed = unfinished.but(breakdown=Breakdown(kind="crash", cause="a boom"))
+        return verdict(tiny, crashed, known_failures=[known])
+
+    assert cut_short(right).outcome == "known_failure"
+    wrong = cut_short(shifted(right, -0.1, position=2))
+    assert (wrong.outcome, wrong.findings) == ("failed", ("logprob",))

@@ -89,9 +89,16 @@ class Judge:
         return {at for at, choice in enumerate(choices(evidence, answer)) if not choice.allowed}
 
     def _judge(self, transcript: Transcript) -> Judgement:
-        if transcript.breakdown:
-            finding = Finding(kind=transcript.breakdown.kind, message=transcript.breakdown.cause)
-            return Judgement(transcript=transcript, findings=(finding,))
+        if not transcript.breakdown:
+            return self._checked(transcript)
+        finding = Finding(kind=transcript.breakdown.kind, message=transcript.breakdown.cause)
+        if any(output.tokens for output in transcript.outputs):
+            so_far = self._checked(transcript)  # of which only the tokens that did come count
+            if wrong := [f for f in so_far.findings if f.kind in ("logprob", "token")]:
+                return so_far.but(checks=(), findings=(finding, *wrong))
+        return Judgement(transcript=transcript, findings=(finding,))
+
+    def _checked(self, transcript: Transcript) -> Judgement:
         answers = self._answers(transcript, self.limits)
         evidence = replace(self._evidence(transcript, answers), prompts=self._prompts(answers))
         results = _ask_every_check(evidence)
