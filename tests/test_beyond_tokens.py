@@ -1,12 +1,14 @@
 """The checks of the schedule, the blocks, growth, the metrics and isolation."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
 from tests import honest
 from vllm_spyre_tests import EngineStep, Transcript
 from vllm_spyre_tests._data.schedules import Bounds, Counts
+from vllm_spyre_tests._engines.census import census
 from vllm_spyre_tests.suite import test_crossings
 
 BOUNDS = Bounds(slots=2, tokens=128, context=512, block=64, pool=36, volume=1024)
@@ -56,6 +58,31 @@ def test_the_schedule(judged, steps, bounds, cause):
     assert (cause or "") in result.message
 
 
+@pytest.mark.parametrize(
+    ("last", "findings"), [(2, ()), (3, ("schedule",))], ids=["before", "after"]
+)
+def test_work_on_an_aborted_request(tiny, last, findings):
+    asked = honest.asking(honest.transcript(tiny, max_tokens=3), max_tokens=9, aborted_at=3)
+    aborted = honest.spoiled(asked, aborted=3, finish_reason=None, text="", token_steps=[0, 1, 2])
+    steps = [EngineStep(number=n, decoded=[0], tokens=1) for n in range(last + 1)]
+    assert honest.verdict(tiny, aborted.but(steps=steps, bounds=BOUNDS)).findings == findings
+
+
+@pytest.mark.parametrize(("steps", "findings"), [(11, ()), (12, ("schedule",))])
+def test_work_on_a_request_that_has_ended(judged, steps, findings):
+    result = judged(*[{"decoded": [0]}] * steps, output={"token_steps": range(8)})
+    assert result.findings == findings
+
+
+def test_the_census_enters_lists_of_objects_and_the_model():
+    class Part(SimpleNamespace):
+        __module__ = "plugin.worker"
+
+    runner = Part(processors=[Part(kept={1: 0}), Part(kept={2: 0, 3: 0})], model=Part(kept=[4]))
+    sizes = census({"runner": runner}, "plugin")
+    assert sizes == {"runner.processors": 2, "runner.processors.kept": 3, "runner.model.kept": 1}
+
+
 def test_a_block_that_is_kept(judged):
     assert judged({"decoded": [0]}, blocks_kept=0).outcome == "passed"
     result = judged({"decoded": [0]}, blocks_kept=1)
@@ -80,6 +107,12 @@ def test_growth_must_go_on_in_every_phase(judged):
 def test_the_metrics(judged, wrong):
     right = Counts(prompt_tokens=8 * 15, generated_tokens=64, finished={"length": 8})
     assert judged(counts=right.but(**wrong)).findings == (("metrics",) if wrong else ())
+
+
+def test_the_metrics_say_which_way_they_are_wrong(judged):
+    right = Counts(prompt_tokens=8 * 15, generated_tokens=64, finished={"length": 8})
+    assert "too many cache hits" in judged(counts=right.but(cache_hits=1)).message
+    assert "too few prompt tokens" in judged(counts=right.but(prompt_tokens=1)).message
 
 
 @pytest.mark.parametrize(("cached", "findings"), [(0, ()), (64, ("isolation",))])

@@ -110,9 +110,9 @@ class Trials:
         return _trial(self._best(hits), {"bad_words": words[:2]}, bad_words=words[:_MOST_WORDS])
 
     def bad_phrase(self) -> Trial:
-        """Two tokens, of which only the second is banned, and only after the first."""
+        """Two tokens, of which only the second is banned, and only after the first. It is listed last."""
         request, _, phrase = self._latest(self._phrases())
-        return _trial(request, {"bad_words": [phrase + phrase]}, bad_words=[phrase])
+        return _trial(request, {"bad_words": [phrase + phrase]}, bad_words=[phrase * 3, phrase])
 
     def stop(self) -> Trial:
         request, _, phrase = self._latest(self._phrases())

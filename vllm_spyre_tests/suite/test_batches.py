@@ -147,6 +147,19 @@ def test_answer_too_long_is_refused(engine, prompts):
     assert_matches_reference(engine.run([too_long, fits]))
 
 
+def test_short_prompts_that_ask_for_too_much(engine, prompts):
+    """Padding, or none, decides where the limit lies. They arrive while another request decodes."""
+    if engine.caps_max_tokens:
+        pytest.skip("this backend cuts such an answer short")
+    lengths = (SHORT, engine.shapes.block, engine.shapes.block + 1)
+    too_long = (
+        Request(prompts.of_length(n), max_tokens=engine.room(n) + 1, refused=True, arrives_at=2)
+        for n in lengths
+        if engine.room(n) > 0
+    )
+    assert_matches_reference(engine.run([Request(prompts.of_length(SHORT)), *too_long]))
+
+
 @requires(Capability.WARMUP_SHAPES)
 def test_every_warmup_shape_in_full(engine, prompts):
     transcript = engine.run(

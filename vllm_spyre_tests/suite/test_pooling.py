@@ -75,12 +75,22 @@ def test_every_pooling_shape_in_full(engine, ask):
     )
 
 
-@pytest.mark.pressure
-@pytest.mark.vllm_engine(
+long_inputs = pytest.mark.vllm_engine(
     name="2k", shapes={"slots": 2, "context": 2176, "warmup": [(64, 1, 2), (2176, 1, 2)]}
 )
+"""The small shape is for the calibration, whose requests would be padded to the large one."""
+
+
+@pytest.mark.pressure
+@long_inputs
+def test_inputs_of_hundreds_of_tokens(engine, ask):
+    """Both are mostly padding, and lie just past a power of two."""
+    assert_matches_reference(engine.run(ask(length, start=length % 50) for length in (530, 1040)))
+
+
+@pytest.mark.pressure
+@long_inputs
 def test_inputs_of_thousands_of_tokens(engine, ask):
-    """The small shape is for the calibration, whose requests would be padded to the large one."""
     transcript = engine.run(ask(length, start=length % 50) for length in (2170, 12))
     assert_matches_reference(transcript)
     assert len(transcript.requests[0].prompt) > 2048, (

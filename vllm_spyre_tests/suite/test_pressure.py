@@ -15,6 +15,12 @@ def own_shapes(name, **shapes):
     return pytest.mark.vllm_engine(name=name, shapes=shapes)
 
 
+wide = own_shapes("wide", slots=32, context=512)
+past_4k = own_shapes("4k", slots=2, context=4096 + 256, chunk=1024)
+static_2k = own_shapes("2k", warmup=[(64, 20, 2), (2304, 20, 2)])
+"""The small shape is for the calibration, whose requests would be padded to the large one."""
+
+
 def held_back(engine, transcript):
     """The requests that waited or paused in a decode step which had a slot for them."""
     steps = (s for s in transcript.steps if 0 < len(s.decoded) < engine.slots and not s.prefilled)
@@ -167,7 +173,7 @@ def test_a_stream_of_short_requests_starves_no_long_one(engine, prompts):
 
 
 @joins
-@own_shapes("wide", slots=32, context=512)
+@wide
 def test_32_slots(engine, prompts):
     """They fill up, leave from all over the batch, and are filled again."""
     rows = [{}, {"temperature": 1.2, "seed": 3}, {}, {"frequency_penalty": -1.5}]
@@ -179,15 +185,26 @@ def test_32_slots(engine, prompts):
     assert transcript.largest_batch == 32, "all 32 slots should have decoded in one step"
 
 
-def long_context(engine, prompts, length):
-    """Decoding crosses `length`, beside a short request that is padded all the way."""
-    start = prompts.of_length(length - 2)
+@joins
+@wide
+def test_several_leave_a_wide_batch_at_once(engine, prompts):
+    """The last rows must move into the gaps. A request joins on each step, or every other."""
+    count = 19
+    requests = [Request(prompts.of_length(3), max_tokens=count + 6 - n) for n in range(count)]
+    pilot = engine.baseline(r.but(max_tokens=2) for r in requests[:2])
+    step = count * max(1, pilot[1].token_steps[0] - pilot[0].token_steps[0]) + 2
     transcript = engine.run(
-        [
-            Request(start, max_tokens=5),
-            Request(prompts.of_length(SHORT), max_tokens=3),
-            Request(prompts.of_length(length + 70, start=start), max_tokens=2, phase=1),
-        ]
+        request if n % 6 else request.but(aborted_at=step) for n, request in enumerate(requests)
+    )
+    assert_matches_reference(transcript)
+    assert transcript.largest_batch == count, "all the requests should have decoded in one step"
+
+
+def answer_past(engine, prompts, length):
+    """Decoding crosses `length`, beside a short request that is padded all the way."""
+    start = prompts.reseeded("long").of_length(length - 2)
+    transcript = engine.run(
+        [Request(start, max_tokens=5), Request(prompts.of_length(SHORT), max_tokens=3)]
     )
     assert_matches_reference(transcript)
     assert len(start) + len(transcript[0].tokens) > length, (
@@ -195,23 +212,41 @@ def long_context(engine, prompts, length):
     )
 
 
+def prompt_past(engine, prompts, length):
+    """It begins as that of `answer_past` does, so a prefix cache has most of it."""
+    prompt = prompts.of_length(length + 70, start=prompts.reseeded("long").of_length(length - 2))
+    assert_matches_reference(engine.run([Request(prompt, max_tokens=2)]))
+
+
 @joins
-@own_shapes("4k", slots=2, context=4096 + 256, chunk=1024)
+@past_4k
 def test_past_4096_tokens(engine, prompts):
-    long_context(engine, prompts, 4096)
+    answer_past(engine, prompts, 4096)
+
+
+@joins
+@past_4k
+def test_prompt_past_4096_tokens(engine, prompts):
+    prompt_past(engine, prompts, 4096)
 
 
 @pytest.mark.slow
 @requires(Capability.CHUNKED_PREFILL)
 @own_shapes("32k", slots=2, context=32768 + 256, chunk=1024)
 def test_past_32768_tokens(engine, prompts):
-    long_context(engine, prompts, 32768)
+    answer_past(engine, prompts, 32768)
+    prompt_past(engine, prompts, 32768)
 
 
 @requires(Capability.WARMUP_SHAPES)
-@own_shapes("2k", warmup=[(64, 20, 2), (2304, 20, 2)])
+@static_2k
+def test_static_answer_past_2048_tokens(engine, prompts):
+    answer_past(engine, prompts, 2048)
+
+
+@requires(Capability.WARMUP_SHAPES)
+@static_2k
 def test_static_batch_of_thousands_of_tokens(engine, prompts):
-    """The small shape is for the calibration, whose requests would be padded to the large one."""
     transcript = engine.run(Request(prompts.of_length(n), max_tokens=4) for n in (2300, SHORT))
     assert_matches_reference(transcript)
     assert transcript.shared_a_step(0, 1), "the two requests should have decoded in one step"

@@ -6,14 +6,20 @@ from vllm_spyre_tests import Capability, Request, assert_matches_reference, requ
 from vllm_spyre_tests.suite._inputs import need_room
 
 
+def prove_no_growth(engine, transcript):
+    assert_matches_reference(transcript)
+    if not transcript.held:
+        engine.inconclusive("the engine's containers cannot be read")
+
+
 def test_nothing_grows_with_the_requests(engine, prompts):
     """Each phase has requests of every kind, which end in every way."""
     kinds = [
         {},
         {"logprobs": None},
-        {"temperature": 1.0, "seed": 1, "top_k": 5},
+        {"temperature": 1.0, "seed": 1, "top_k": 5, "min_p": 1e-9},
         {"temperature": 1.0, "seed": 2, "n": 2},
-        {"presence_penalty": 1.0, "repetition_penalty": 1.2},
+        {"presence_penalty": 1.0, "repetition_penalty": 1.2, "logit_bias": {0: 1e-9}},
         {"stop_token_ids": range(120)},
         {"aborted_at": 1, "max_tokens": 9},
         {"aborted_at": 0},
@@ -23,9 +29,18 @@ def test_nothing_grows_with_the_requests(engine, prompts):
         for phase in range(4)
         for kind in (kinds[-2], *kinds)
     )
-    assert_matches_reference(transcript)
-    if not transcript.held:
-        engine.inconclusive("the engine's containers cannot be read")
+    prove_no_growth(engine, transcript)
+
+
+def test_nothing_grows_with_prompts_of_two_blocks(engine, prompts):
+    """They share the first, and each ends with its prefill."""
+    block = engine.shapes.block
+    need_room(engine, block + 3, 1)
+    start = prompts.of_length(block)
+    transcript = engine.run(
+        Request(prompts.of_length(block + 3, start), max_tokens=1, phase=n // 8) for n in range(32)
+    )
+    prove_no_growth(engine, transcript)
 
 
 @pytest.fixture
@@ -70,8 +85,22 @@ def test_metrics_count_cache_hits(engine, cacheable):
     assert first.counts.cache_hits == 0, (
         "the metrics should have counted no cache hit for a new prompt"
     )
-    assert 0 < again.counts.cache_hits < len(cacheable.prompt), (
-        "the metrics should have counted part of the repeated prompt as hits"
+    assert engine.shapes.chunk <= again.counts.cache_hits < len(cacheable.prompt), (
+        "the metrics should have counted a chunk or more of the repeated prompt as hits"
+    )
+
+
+@pytest.mark.server
+@requires(Capability.PREFIX_CACHING)
+def test_metrics_count_only_the_shared_start(engine, prompts, cacheable):
+    shared = cacheable.prompt[: 2 * engine.shapes.chunk + 3]
+    engine.run([cacheable])
+    other = engine.run([cacheable.but(prompt=prompts.of_length(len(cacheable.prompt), shared))])
+    assert_matches_reference(other)
+    if not other.counts:
+        engine.inconclusive("the server's metrics cannot be told from other requests'")
+    assert engine.shapes.chunk <= other.counts.cache_hits <= len(shared), (
+        "the metrics should have counted a chunk or more as hits, and no more than was shared"
     )
 
 

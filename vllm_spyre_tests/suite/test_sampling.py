@@ -47,6 +47,17 @@ def test_setting(engine, prompts, setting, place):
         engine.inconclusive("the setting changed no token")
 
 
+@pytest.mark.parametrize("setting", ["min_p", "cut_offs", "min_tokens", "logit_bias"])
+def test_setting_in_a_steady_batch(engine, prompts, setting):
+    """It joins a greedy request that outlasts it, so no fault of joining or leaving hides another."""
+    need_slots(engine, 2)
+    trial = getattr(Trials(engine, prompts), setting)()
+    greedy = Request(prompts.of_length(SHORT), max_tokens=TOKENS + 4)
+    transcript = engine.run([greedy, trial.request])
+    assert_matches_reference(transcript)
+    assert transcript.shared_a_step(0, 1), "the two requests should have decoded in one step"
+
+
 @requires(Capability.SEEDS)
 def test_seeded_sampling_repeats(engine, prompts):
     """Where draws cannot be replayed, the judge holds requests with one seed to one answer."""

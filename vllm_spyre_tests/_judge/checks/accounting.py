@@ -21,7 +21,8 @@ def check(evidence: Evidence) -> Result | None:
     for name, counted, least, most in _ranges(transcript, counts, caches):
         if not least <= counted <= most:
             right = least if least == most else f"{least} to {most}"
-            text = f"the metrics count {counted} {name}, and the transcript has {right}"
+            way = f"too {'few' if counted < least else 'many'} {name}"
+            text = f"the metrics count {counted} {name}, and the transcript has {right} ({way})"
             result.findings.append(Finding(kind="metrics", message=text))
     return result
 

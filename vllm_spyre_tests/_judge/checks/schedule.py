@@ -1,4 +1,4 @@
-"""No step exceeds a limit, a batch that could be filled is filled, and no request starves."""
+"""No step exceeds a limit or serves a request that has ended, a batch is filled, and none starves."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ def check(evidence: Evidence) -> Result | None:
     if not (bounds and any(step.ran for step in transcript.steps)):
         return None
     unfilled = _unfilled_shape if bounds.warmup else _unfilled_slot
-    rules = (rule(transcript, bounds) for rule in (_excess, unfilled, _starved))
+    rules = (rule(transcript, bounds) for rule in (_excess, _overtime, unfilled, _starved))
     firsts = (text for complaints in rules for text in itertools.islice(complaints, 1))
     return Result(
         tokens=sum(step.tokens for step in transcript.steps),
@@ -40,6 +40,21 @@ def _excess(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
                 f"{at} decoded {batch} sequences of up to {step.longest} tokens, "
                 f"over the volume limit of {bounds.volume}"
             )
+
+
+def _overtime(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
+    """vLLM drops the tokens of such a request, so only the steps show the work."""
+    ends: dict[int, int] = {}
+    for output in transcript.outputs:
+        if output.aborted is not None:
+            ends[output.request] = output.aborted
+        elif output.token_steps:  # a scheduler that runs ahead hears of the end a little late
+            end = output.token_steps[-1] + 1 + _PATIENCE
+            ends[output.request] = max(end, ends.get(output.request, 0))
+    for step in transcript.steps:
+        for index in step.ran:
+            if step.number >= ends.get(index, math.inf):
+                yield f"step {step.number} ran request {index}, which had ended or been aborted"
 
 
 def _ready(transcript: Transcript, indices: Sequence[int]) -> list[int]:
