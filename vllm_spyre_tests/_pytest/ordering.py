@@ -5,10 +5,13 @@ from collections.abc import Sequence
 import pytest
 
 from vllm_spyre_tests._pytest.items import known_failures_of, needs, takes_input, target_of
+from vllm_spyre_tests._pytest.options import SUITE
 from vllm_spyre_tests._pytest.run import Run
 from vllm_spyre_tests._runs.targets import Target
 
 Groups = dict[Target | None, list[pytest.Item]]
+_LIKELY_CATCHERS = ("test_natural_prompts", "test_random_workload", "test_crossed")
+"""Between them they take seconds, and catch most of the fault bank."""
 
 
 def in_order(run: Run, items: Sequence[pytest.Item]) -> list[pytest.Item]:
@@ -23,8 +26,9 @@ def last_sound_tests(run: Run, items: Sequence[pytest.Item]) -> set[pytest.Item]
     last: dict[Target, pytest.Item] = {}
     for item in reversed(items):
         target = target_of(item)
-        can_run = target and target not in last and needs(item) <= target.capabilities
-        if target and can_run and not known_failures_of(item, run.settings):
+        if not target or target in last:
+            continue
+        if needs(item) <= target.capabilities and not known_failures_of(item, run.settings):
             last[target] = item
     return set(last.values())
 
@@ -34,9 +38,17 @@ def _by_engine(run: Run, items: Sequence[pytest.Item]) -> Groups:
     groups: Groups = {None: []}
     for planned in run.targets:
         groups |= {target: [] for target in (planned, *run.host.own_engines.of(planned))}
-    for item in sorted(items, key=lambda item: bool(known_failures_of(item, run.settings))):
+    for item in sorted(items, key=lambda i: (bool(known_failures_of(i, run.settings)), _rank(i))):
         groups[target_of(item)].append(item)
     return {target: group for target, group in groups.items() if group}
+
+
+def _rank(item: pytest.Item) -> int:
+    """A user's own tests keep their order."""
+    name = item.name.partition("[")[0]
+    if item.path.parent == SUITE and name in _LIKELY_CATCHERS:
+        return _LIKELY_CATCHERS.index(name)
+    return len(_LIKELY_CATCHERS)
 
 
 def _most_valuable_first(groups: Groups) -> list[pytest.Item]:
