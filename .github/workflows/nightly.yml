@@ -13,7 +13,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        job: [nightly-default, nightly-sendnn, nightly-vllm-cpu, nightly-vllm-current]
+        job: [nightly-default, nightly-bank, nightly-sendnn, nightly-vllm-cpu, nightly-vllm-current]
     uses: ./.github/workflows/cpu.yml
     with:
       job: ${{ matrix.job }}
