@@ -86,7 +86,8 @@ def _is_enough(results: list[Catch], setting: Setting, fuzzing: bool) -> bool:
     if fuzzing:
         largest = max((result.requests for result in caught), default=0)
         print(f"the largest finding has {largest} request(s)")
-        enough = len(caught) >= _FUZZED_SHARE * len(results) and largest <= _LARGEST_FINDING
+        shrunk = all(r.requests <= max(_LARGEST_FINDING, r.fault.fewest_requests) for r in caught)
+        enough = len(caught) >= _FUZZED_SHARE * len(results) and shrunk
     elif setting.precision == "bfloat16":
         others = sum(result.fault.area != "sampler" for result in results)
         enough = all(fault.area != "sampler" for fault in missed)

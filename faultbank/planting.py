@@ -35,6 +35,8 @@ class Fault(Patch):
     try_first: str = ""
     under_the_rounding_of: tuple[Precision, ...] = ()
     """The formats whose own rounding is as large as the fault, so that it may be missed."""
+    fewest_requests: int = 1
+    """That can show it, and so the least that the fuzzer's finding can be shrunk to."""
     plugin: str = "vllm-spyre"
     backend: str = "eager"
     mode: str

@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+from faultbank.__main__ import _is_enough
+from faultbank.lane import Catch, Setting
 from faultbank.planting import bank, copy_plugin, planted
 from tests.kit import ONE_ENGINE, wait_for
 
@@ -84,6 +86,20 @@ def test_the_fuzzer_finds_shrinks_and_saves(run, plugin):
         assert run("replay", path).code == 1
         assert "FAULT: request 0, token 1" in script().stderr
     assert run("replay", path).code == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "requests", "enough"),
+    [
+        ("top-k", 3, True),
+        ("top-k", 4, False),
+        ("slot-left-empty", 4, True),
+        ("slot-left-empty", 5, False),
+    ],
+)
+def test_a_finding_has_three_requests_unless_its_fault_needs_more(name, requests, enough):
+    catch = Catch(FAULTS[name], caught_by="the fuzzer", diagnosis="cannot tell", requests=requests)
+    assert _is_enough([catch], Setting("vllm-spyre"), fuzzing=True) == enough
 
 
 def test_watch_runs_the_edit(run, plugin):
