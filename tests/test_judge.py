@@ -137,6 +137,17 @@ def test_the_rank_of_a_token_outside_the_top_is_held_to_the_references(tiny):
         assert verdict(tiny, spoiled(bare, ranks=ranks)).outcome == outcome
 
 
+def test_a_rank_that_only_follows_from_wrong_logprobs_is_no_finding_of_its_own(tiny):
+    def first_takes_second(row):
+        second, first = row.argsort()[-2:]
+        row[first], row[second] = math.log(math.exp(row[first]) + math.exp(row[second])), -50
+        return row
+
+    wrong = honest.written(tiny, [Request([1, 2], logprobs=5)], honest.greedily, first_takes_second)
+    ranks = [{token: n for n, token in enumerate(step, 1)} for step in wrong[0].logprobs]
+    assert set(verdict(tiny, spoiled(wrong, ranks=ranks)).findings) == {"logprob"}
+
+
 @pytest.mark.parametrize(
     ("counts", "answer"),
     [((90, 2), "holds"), ((90, 90), "fails"), ((3, 3), "cannot tell"), ((94, -98), "cannot tell")],

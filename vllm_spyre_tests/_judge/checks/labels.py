@@ -64,9 +64,10 @@ def _rank_in_reference(answer: Answer, position: int, token: int) -> tuple[int, 
         return 1, float("inf")
     step = answer.steps[position]
     own, margin = step.reported[token], step.lone_bound
-    if abs(own - step.expected.logprobs[token]) > margin:
-        return 1, float("inf")  # a wrong logprob is for `arithmetic` to tell
-    levels = list(step.expected.logprobs.values())
+    right = step.expected.logprobs
+    if any(abs(value - right[listed]) > margin for listed, value in step.reported.items()):
+        return 1, float("inf")  # a wrong logprob moves every rank, and is for `arithmetic` to tell
+    levels = list(right.values())
     surely = sum(level - margin > own for level in levels)
     if levels[min(TOP, len(levels)) - 1] + margin >= own:  # beyond the top, not all are listed
         return 1 + surely, float("inf")
