@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--model", help="in place of tiny-llama")
     add("--fuzz", type=float, metavar="MINUTES", help="use the fuzzer, not the suite")
-    add("--default-tier", action="store_true", help="only what `check` runs with no options")
+    add("--default-tier", action="store_true", help="only the tests that are not `slow`")
     add(
         "--catchers",
         type=int,
@@ -63,8 +63,6 @@ def _parser() -> argparse.ArgumentParser:
 
 def _applies(fault: Fault, setting: Setting, fuzzing: bool) -> bool:
     if fault.plugin != setting.plugin or (not setting.replay and fault.area != "sampler"):
-        return False
-    if fault.backend == "rehearsal" and setting.default_tier:  # it runs only when asked for
         return False
     if fault.backend != "eager":  # it has a precision of its own
         return setting.precision == "float32" and not fuzzing
