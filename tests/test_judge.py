@@ -220,6 +220,21 @@ def test_a_known_failed_start_excuses_a_baseline_too(tiny, right):
     assert (result.outcome, result.checked) == ("known_failure", "nothing")
 
 
+@pytest.mark.parametrize("role", ["scenario", "baseline", "calibration", "probe"])
+def test_a_failure_in_every_request_is_excused_anywhere_and_only_by_its_words(tiny, right, role):
+    known = KNOWN.but(findings=["text", "crash"], models=["m"], in_every_request=True)
+
+    def outcome(transcript, **words):
+        both = right, transcript.but(role=role)
+        return verdict(tiny, *both, known_failures=[known.but(**words)]).outcome
+
+    crashed = right.but(breakdown=Breakdown(kind="crash", cause="a boom"))
+    assert outcome(crashed) == "known_failure"
+    assert outcome(crashed, message="a bang") == "failed"
+    assert outcome(spoiled(right, text="[IMG]"), symptom="[IMG") == "known_failure"
+    assert outcome(spoiled(right, text="other"), symptom="[IMG") == "failed"
+
+
 def test_a_known_failure_hides_nothing_else(tiny, right):
     known = {"known_failures": [KNOWN.but(findings=["token"])]}
     banned = right.but(requests=[right.requests[0].but(logit_bias={right[0].tokens[0]: -100})])

@@ -87,7 +87,7 @@ class KnownFailure(Record):
     settings: tuple[str, ...] = ()
     """The request fields that the plugin gets wrong. If none is given, those that are avoided."""
     in_every_request: bool = False
-    """The model is built wrongly, so probes go wrong too, and a new engine would be no better."""
+    """Any request to the model can show it, a probe too, and a new engine would be no better."""
     hardware: tuple[str, ...] = ()
     backends: tuple[str, ...] = ()
     modes: tuple[Mode, ...] = ()

@@ -38,19 +38,18 @@ class Excuses:
 
     def of(self, finding: Finding, transcript: Transcript | None = None) -> KnownFailure | None:
         for known in self._case.known_failures:
-            if known.in_every_request and finding.kind in set(known.findings) - {*_WORDED}:
+            if known.in_every_request and _describes(known, finding.kind, finding):
                 return known
         role = transcript.role if transcript else "scenario"
         if role in ("baseline", "calibration") and finding.kind not in ("start", "mode"):
             return None  # nothing in these is meant to set a known failure off
         kind = "leak" if role == "probe" and finding.kind not in _OF_THE_ENGINE else finding.kind
         for known in self._case.known_failures:
-            if kind not in known.findings or known.symptom not in finding.message:
+            if not _describes(known, kind, finding):
                 continue
-            if finding.kind in _WORDED:
-                if known.message in finding.message:
-                    return known
-            elif not (transcript and self._judge) or self._explains(known, finding, transcript):
+            if finding.kind in _WORDED or not (transcript and self._judge):
+                return known
+            if self._explains(known, finding, transcript):
                 return known
         return None
 
@@ -97,6 +96,11 @@ class Excuses:
             if not unexplained:
                 return True
         return False
+
+
+def _describes(known: KnownFailure, kind: str, finding: Finding) -> bool:
+    words = (known.symptom, known.message if finding.kind in _WORDED else "")
+    return kind in known.findings and all(text in finding.message for text in words)
 
 
 def _causes(known: KnownFailure, requests: list[Request]) -> set[str]:
