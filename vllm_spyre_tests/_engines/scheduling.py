@@ -85,7 +85,9 @@ class Scheduling:
         if self._v0:
             with contextlib.suppress(AttributeError):
                 manager = self._v0.block_manager
-                return [(manager.num_total_gpu_blocks, manager.get_num_free_gpu_blocks())]
+                # A sliding window takes one block for good, to stand for those that it has left.
+                filler = manager.block_allocator._null_block is not None  # noqa: SLF001
+                return [(manager.num_total_gpu_blocks, manager.get_num_free_gpu_blocks() + filler)]
         managers = (getattr(part, "kv_cache_manager", None) for part in self.parts.values())
         pools = [manager.block_pool for manager in managers if hasattr(manager, "block_pool")]  # type: ignore[union-attr]
         return [(pool.num_gpu_blocks, pool.get_num_free_blocks()) for pool in reversed(pools)]
