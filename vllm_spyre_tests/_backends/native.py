@@ -33,6 +33,8 @@ _CPU_WORKER = (
     "vllm.model_executor.models.llama",
 )
 _MOST_MEMORY = 0.9
+_IMAGES_IN_V1 = 999
+"""The most in one prompt, by default. V0 takes only one unless it is told otherwise."""
 _OF_V0 = (Capability.SEEDED_REPLAY, Capability.ENCODER_DECODER)
 _OF_V1 = (Capability.RAW_LOGPROBS, Capability.STRUCTURED_OUTPUT, Capability.QUANTIZED)
 
@@ -108,6 +110,8 @@ class Native(Backend):
             arguments["enforce_eager"] = True
         if self._v0:
             arguments["swap_space"] = 0
+            if setup.multimodal:
+                arguments["limit_mm_per_prompt"] = {"image": _IMAGES_IN_V1}
         return arguments
 
     def memory_args(self, need: int) -> Mapping[str, Any]:
