@@ -8,6 +8,7 @@ import pytest
 from tests.kit import HEADER, serving
 from vllm_spyre_tests import Request
 from vllm_spyre_tests._engines.base import StartFailed, Throttled
+from vllm_spyre_tests._engines.http import Driver
 from vllm_spyre_tests._engines.server import RunningServer
 
 KEY = "a-key-that-must-stay-secret"
@@ -143,3 +144,22 @@ def test_the_key_is_in_no_output(warm, where):
     stored = [path.read_text() for path in result.folder.rglob("*.*") if path.is_file()]
     assert "[API key]" in json.dumps(result.report["cases"][0])
     assert not any(KEY[:12] in text or KEY[-12:] in text for text in [result.output, *stored])
+
+
+@pytest.mark.parametrize(
+    ("page", "preemptions"), [(b"vllm:num_preemptions_total 2", 2), (b"", None)]
+)
+def test_counters_that_the_first_request_makes_start_from_zero(page, preemptions):
+    pages = [b""]
+
+    def answer(handler):
+        if handler.path == "/metrics":
+            return handler.reply(pages[-1], Content_Type="text/plain")
+        pages.append(page)
+        return handler.reply({"error": {"message": "no"}}, 400)
+
+    with server(answer) as url:
+        client = Driver(f"{url}/v1", "decoder", 30, ours=True)
+        client.model = "m"
+        counts = client.run([Request([1, 2], max_tokens=1)]).counts
+    assert (counts and counts.preemptions) == preemptions

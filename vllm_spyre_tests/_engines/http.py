@@ -82,7 +82,9 @@ class Driver:
         if countable and self._stragglers:
             self._stragglers = not metrics.is_idle(self._metrics() or metrics.Reading())
         self._stragglers |= hangs_up
-        return transcript.but(counts=before and self._counts_since(before, transcript.outputs))
+        if before is None:
+            return transcript
+        return transcript.but(counts=self._counts_since(before, transcript.outputs))
 
     def load_adapter(self, adapter: Adapter, folder: Path) -> None:
         """If the server turns it down, so it does the requests that name it."""
@@ -145,9 +147,9 @@ class Driver:
         return output.but(abandoned=(request.max_tokens - (at_hang_up - before), done))
 
     def _generated(self) -> int | None:
-        """The server's own count of the tokens that it has generated, if it keeps one."""
+        """The server's own count of the tokens that it has generated, if it has a page of metrics."""
         reading = self._metrics()
-        return reading[metrics.GENERATED] if reading else None
+        return None if reading is None else reading[metrics.GENERATED]
 
     def _metrics(self) -> metrics.Reading | None:
         url = self._url.removesuffix("/v1") + "/metrics"

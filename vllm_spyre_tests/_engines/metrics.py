@@ -22,15 +22,15 @@ _AT_WORK = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 Reading = Counter[str]
 
 
-def read(families: Iterable[Metric]) -> Reading | None:
-    """None if vLLM keeps no metrics there."""
+def read(families: Iterable[Metric]) -> Reading:
+    """Empty if vLLM keeps no metrics there, or none yet: V0 makes them in its first step."""
     reading = Reading()
     for sample in (sample for family in families for sample in family.samples):
         if sample.name == _FINISHED:
             reading[f"{_FINISHED} {sample.labels['finished_reason']}"] += int(sample.value)
         elif sample.name in (*_TOTALS.values(), *_AT_WORK):
             reading[sample.name] += int(sample.value)
-    return reading or None
+    return reading
 
 
 def is_idle(reading: Reading) -> bool:

@@ -98,9 +98,9 @@ def _generate(
         if scheduling.readable and _FEWEST_PHASES <= phases <= len(requests) / _FEWEST_IN_A_PHASE:
             sizes.append(census({**scheduling.parts, "engine": engine}, vllm_api.plugin_package()))
 
-    before = metrics.read(REGISTRY.collect()) if engine.log_stats else None
+    before = metrics.read(REGISTRY.collect())
     stepper.run(after_phase=count_entries)
-    after = before and metrics.read(REGISTRY.collect())
+    after = metrics.read(REGISTRY.collect()) if engine.log_stats else None
     last = sizes[-1] if sizes else {}
     grew = [path for path in last if last[path] > sizes[0].get(path, 0)]
     return Transcript(
@@ -109,7 +109,7 @@ def _generate(
         steps=tuple(stepper.steps),
         blocks_kept=max(stepper.blocks_in_use(), default=None),
         held=tuple({path: size.get(path, 0) for path in grew} for size in sizes),
-        counts=metrics.between(before, after) if before and after else None,
+        counts=metrics.between(before, after) if after else None,
     )
 
 
