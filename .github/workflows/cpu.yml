@@ -28,7 +28,7 @@ jobs:
           version: 0.13.15
           enable-cache: false
       - uses: mamba-org/setup-micromamba@v2
-        if: endsWith(inputs.job, 'vllm-current')
+        if: contains(inputs.job, 'vllm-current')
         with:
           init-shell: none
       - name: Make room for a stack, which takes up to 9 GB

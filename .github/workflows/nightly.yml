@@ -13,7 +13,15 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        job: [nightly-default, nightly-bank, nightly-sendnn, nightly-vllm-cpu, nightly-vllm-current]
+        job:
+          - nightly-default
+          - nightly-bank
+          - nightly-sendnn
+          - nightly-vllm-cpu
+          - nightly-vllm-current
+          - nightly-vllm-current-bfloat16
+          - nightly-vllm-current-float16
+          - nightly-vllm-current-float32
     uses: ./.github/workflows/cpu.yml
     with:
       job: ${{ matrix.job }}
