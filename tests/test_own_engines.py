@@ -1,6 +1,7 @@
 """A test's own engine: the marker, a model's `env` and `name`, and changed variables."""
 
 import json
+import re
 
 import pytest
 
@@ -64,6 +65,13 @@ def test_tests_with_the_same_marker_share_one_engine(warm):
     assert [*result.outcomes.values()] == ["passed"] * 3
     assert [name.partition("[")[0] for name in result.outcomes][1:] == ["test_first", "test_second"]
     assert result.output.count("starting eager") == 2
+
+
+def test_a_marked_engine_goes_whole_to_a_worker_of_its_own(warm):
+    result = warm("check", *ONE_ENGINE, "-n2", "-vv", warm.write("test_it.py", HEADER + _MARKED))
+    passes = re.findall(r"\[(gw\d)\] \[ *\d+%\] PASSED \S*::(\w+)", result.output)
+    worker = {test: name for name, test in passes}
+    assert worker["test_first"] == worker["test_second"] != worker["test_plain"]
 
 
 def test_variables_reach_the_engine_and_no_later_one(warm):

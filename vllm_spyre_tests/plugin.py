@@ -15,6 +15,7 @@ from vllm_spyre_tests._pytest.own_inputs import OwnInputs as _OwnInputs
 from vllm_spyre_tests._pytest.preview import Preview as _Preview
 from vllm_spyre_tests._pytest.reporting import Reporting as _Reporting
 from vllm_spyre_tests._pytest.variables import Variables as _Variables
+from vllm_spyre_tests._pytest.workers import Worker as _Worker
 from vllm_spyre_tests._pytest.workers import Workers as _Workers
 from vllm_spyre_tests._runs.engine import Engine as _Engine
 from vllm_spyre_tests._runs.prompts import Prompts as _Prompts
@@ -56,8 +57,7 @@ def pytest_configure(config: pytest.Config) -> None:
         _Variables(run),
         _Budget(run),
     ]
-    if not run.is_worker:
-        parts += [_Reporting(run), _Workers(run)]
+    parts += [_Worker()] if run.is_worker else [_Reporting(run), _Workers(run)]
     if run.from_front and config.option.collectonly:
         parts.append(_Preview())
     for part in parts:

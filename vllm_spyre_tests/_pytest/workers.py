@@ -8,9 +8,20 @@ from typing import Any
 import psutil
 import pytest
 
+from vllm_spyre_tests._pytest.items import target_of
 from vllm_spyre_tests._pytest.run import Run
 
 _TIME_TO_LEAVE = 1.0
+
+
+class Worker:
+    """A worker's hooks."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: Any) -> None:
+        """xdist sends only the ids next, and an id does not show where an engine's name ends."""
+        engines = {item.nodeid: target.id for item in session.items if (target := target_of(item))}
+        session.config.workerinput["vllm_engines"].send(engines)
 
 
 class Workers:
@@ -19,6 +30,8 @@ class Workers:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._local: dict[str, psutil.Process] = {}
+        self._engines: dict[str, str] = {}
+        """The engine of each test that has one, as the workers tell it."""
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -34,6 +47,8 @@ class Workers:
         node.workerinput["vllm_prompts"] = run.config.getoption("vllm_prompts")
         node.workerinput["vllm_deadline"] = run.deadline
         node.workerinput["vllm_finished"] = sorted(run.finished)
+        node.workerinput["vllm_engines"] = engines = node.gateway.newchannel()
+        engines.setcallback(self._engines.update)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -46,13 +61,11 @@ class Workers:
 
         from xdist.scheduler import LoadScopeScheduling
 
-        run = self._run
-        if run.deadline is not None:
+        if self._run.deadline is not None:
             config.option.loadscopereorder = False  # or the longest stretch would go first
 
         def engine_or_file(node_id: str) -> str:
-            target = run.target_of(node_id)
-            return target.id if target else node_id.partition("::")[0]
+            return self._engines.get(node_id) or node_id.partition("::")[0]
 
         class ByEngine(LoadScopeScheduling):  # type: ignore[misc]
             """Gives each unbroken stretch of one engine's tests to one worker."""
