@@ -20,7 +20,7 @@ from faultbank.planting import bank, copy_plugin, planted
 from vllm_spyre_tests import EngineSetup, Mode
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._data.files import CACHE_VARIABLE, cache_folder
-from vllm_spyre_tests._engines import environment, vllm_api
+from vllm_spyre_tests._engines import environment, rendezvous
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests.suite._inputs import NATURAL
@@ -211,7 +211,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.parts) - _PARTS.keys():
         parser.error(f"unknown part {unknown.pop()!r}")
-    vllm_api.host_rendezvous()  # for the engines of the peer and the bare script
+    rendezvous.host()  # for the engines of the peer and the bare script
     print("| Work | Measured |\n|---|---|", flush=True)
     for name in options.parts or _PARTS:
         with tempfile.TemporaryDirectory() as folder:

@@ -57,7 +57,7 @@ def by_hand(kit):
     flags = f"--host 127.0.0.1 --port {port} --max-model-len 512 --max-num-seqs 4 --no-enable-prefix-caching"
     # The plugin's workers meet on loopback, as they do when the kit starts them.
     start = (
-        "from vllm_spyre_tests._engines.vllm_api import host_rendezvous; host_rendezvous();"
+        "from vllm_spyre_tests._engines import rendezvous; rendezvous.host();"
         "from vllm.entrypoints.cli.main import main; main()"
     )
     env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import socket
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,31 +10,22 @@ from typing import Any
 from vllm_spyre_tests._data.images import with_images
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.transcripts import EngineFacts
+from vllm_spyre_tests._engines import rendezvous
 from vllm_spyre_tests._models import adapters
 
-_stores: list[Any] = []
 _adapter_numbers: dict[Path, int] = {}
 
 
 def prepare(order: dict[str, Any]) -> None:
     """What a process does before it starts its engine. `order` has `Launch.preparations`."""
     if order["rendezvous"]:
-        host_rendezvous()
+        rendezvous.host()
+    else:
+        rendezvous.confine()
     if order["forks"]:
         _keep_forking()
     if order["forks_with_images"]:
         _prepare_for_images()
-
-
-def host_rendezvous() -> None:
-    """Give the workers a meeting point on loopback. Left to itself, torch listens everywhere."""
-    from torch.distributed import TCPStore
-
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
-    _stores.append(TCPStore("127.0.0.1", port, **options))
-    os.environ |= {"MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
 
 
 def _keep_forking() -> None:

@@ -1,0 +1,42 @@
+"""What depends on the versions of vLLM and torch. CI runs these in the stacks of vLLM itself too."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.kit import HEADER, ONE_ENGINE
+
+_LISTS_LISTENERS = """
+import json, os, pathlib
+import psutil
+
+def test_listeners(engine, prompts):
+    engine.run([Request(prompts.of_length(5))])
+    hosts = []
+    for process in psutil.process_iter(["environ", "net_connections"]):
+        if (process.info["environ"] or {}).get("LISTENERS") == os.environ["LISTENERS"]:
+            hosts += [c.laddr.ip for c in process.info["net_connections"] if c.status == "LISTEN"]
+    pathlib.Path(os.environ["LISTENERS"]).write_text(json.dumps(hosts))
+"""
+
+
+def test_an_engine_listens_only_on_loopback(kit):
+    own, found = kit.write("test_own.py", HEADER + _LISTS_LISTENERS), kit.folder / "listeners.json"
+    command = [sys.executable, "-m", "pytest", own, "--vllm-model=tiny-llama"]
+    command += ["--vllm-mode=continuous", "--vllm-dtype=float32"]
+    env = os.environ | kit.env | {"LISTENERS": str(found)}
+    subprocess.run(command, cwd=kit.folder, env=env, timeout=600, check=True)
+    assert set(json.loads(found.read_text())) == {"127.0.0.1"}
+
+
+@pytest.mark.slow
+def test_the_script_of_a_finding_runs(kit):
+    """No engine keeps this limit, so the first workload is a finding."""
+    kit.write("vllm-spyre-tests.toml", '[[models]]\nid = "tiny-llama"\ntolerance.logprob = 1e-12')
+    assert kit("fuzz", *ONE_ENGINE, "--dtype", "float32", "--seed", "1").code == 1
+    (script,) = kit.folder.glob("report/findings/*.py")
+    ran = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
+    assert "FAULT: request 0" in ran.stderr
