@@ -7,6 +7,7 @@ import shutil
 import huggingface_hub.errors
 import pytest
 
+from vllm_spyre_tests import EngineSetup, Mode
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._config.prompt_files import read_prompts
 from vllm_spyre_tests._config.settings import Options, Settings
@@ -208,10 +209,15 @@ def test_a_known_failure_names_models_and_backends_as_the_rest_of_the_file_does(
         entry = 'id = "ours", plugin = "vllm", reason = "r", tests = [], findings = []'
         return load(f"known_failures = [{{ {entry}, {where} }}]")
 
-    found = with_known('models = ["./mine"]').known_failures(
-        registry.load("eager"), "static", str(tmp_path / "mine")
-    )
-    assert "ours" in [known.id for known in found]
+    def applies(where, dtype="float32"):
+        eager = registry.load("eager")
+        setup = EngineSetup(mode=Mode.STATIC, shapes=eager.shapes, dtype=dtype)
+        found = with_known(where).known_failures(eager, setup, str(tmp_path / "mine"))
+        return "ours" in [known.id for known in found]
+
+    assert applies('models = ["./mine"]')
+    assert applies('dtypes = ["bfloat16"]', "bfloat16")
+    assert not applies('dtypes = ["bfloat16"]', "float32")
     with pytest.raises(UsageError, match="Did you mean 'eager'"):
         with_known('backends = ["eagr"]')
     with pytest.raises(UsageError, match="Did you mean 'min_p'"):

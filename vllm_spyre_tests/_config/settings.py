@@ -8,7 +8,7 @@ from typing import get_args
 from urllib.parse import urlsplit
 
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._backends.base import Backend, installed_version
+from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
 from vllm_spyre_tests._config import files, models
 from vllm_spyre_tests._config.models import Model
 from vllm_spyre_tests._config.prompt_files import read_prompts
@@ -105,14 +105,17 @@ class Settings:
     def models(self, backend: Backend) -> list[Model]:
         return self._models[backend.name]
 
-    def known_failures(self, backend: Backend, mode: Mode, model: str) -> list[KnownFailure]:
+    def known_failures(
+        self, backend: Backend, setup: EngineSetup, model: str
+    ) -> list[KnownFailure]:
         return [
             known
             for known in self._known_failures
             if known.plugin in (backend.plugin, "vllm")
             and backend.hardware in (known.hardware or [backend.hardware])
             and backend.name in (known.backends or [backend.name])
-            and mode in (known.modes or [mode])
+            and setup.mode in (known.modes or [setup.mode])
+            and setup.dtype in (known.dtypes or [setup.dtype])
             and model in (known.models or [model])
         ]
 

@@ -92,6 +92,7 @@ class KnownFailure(Record):
     backends: tuple[str, ...] = ()
     modes: tuple[Mode, ...] = ()
     models: tuple[str, ...] = ()
+    dtypes: tuple[Dtype, ...] = ()
     avoid: tuple[str, ...] = ()
     """Request fields that random workloads leave alone, so that they do not find it again."""
     avoid_in_batches: tuple[str, ...] = ()

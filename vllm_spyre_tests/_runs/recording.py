@@ -38,7 +38,7 @@ def known_failures_on(target: Target, settings: Settings) -> list[KnownFailure]:
     """None for a running server, whose plugin need not be the one installed here."""
     if target.url:
         return []
-    return settings.known_failures(target.backend, target.setup.mode, target.model.id)
+    return settings.known_failures(target.backend, target.setup, target.model.id)
 
 
 def blank_case(host: EngineHost, target: Target, case_id: str) -> Case:
