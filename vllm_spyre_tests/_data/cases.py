@@ -50,6 +50,7 @@ UNSUPPORTED = "does not support the architecture"
 SITUATIONS = (
     "next_turn_at_edge",
     "abort_with_blocks_to_come",
+    "batch_past_the_pool",
     "seed_in_a_scarce_pool",
     "seed_in_chunks",
     "no_adapter_beside_full_slots",

@@ -1,5 +1,6 @@
 """Random, valid workloads for one engine, with lengths drawn towards its edges."""
 
+import math
 import random
 from typing import Any
 
@@ -102,7 +103,7 @@ class Workloads:
                 if rng.random() < 0.65:
                     fields |= kind(fields["max_tokens"])
             requests.append(self._steered(Request(prompt, **fields), own_phase=index + 1))
-        return requests
+        return self._within_the_pool(requests)
 
     def _features(self) -> dict[str, Any]:
         rng, fields = self._random, dict[str, Any]()
@@ -123,6 +124,19 @@ class Workloads:
         if self._only_alone & request.compact().keys() and self._random.random() < 0.5:
             return request.but(phase=own_phase, n=1)
         return request.without(*self._only_alone)
+
+    def _within_the_pool(self, requests: list[Request]) -> list[Request]:
+        """A request for which the ones before it may leave no blocks runs alone."""
+        shapes = self._target.setup.shapes
+        if not (shapes.pool and "batch_past_the_pool" in self._avoided):
+            return requests
+        free, fitted = shapes.pool - 1, []
+        for index, request in enumerate(requests):
+            need = request.n * math.ceil((len(request.prompt) + request.max_tokens) / shapes.block)
+            fits = need <= free and not request.phase
+            free -= need if fits else 0
+            fitted.append(request if fits else request.but(phase=index + 1, n=1))
+        return fitted
 
     def _without_blocks_to_come(self, request: Request) -> Request:
         """An aborted request gets all its blocks in its first step. Any other is not aborted."""

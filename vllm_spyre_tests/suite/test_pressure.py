@@ -48,6 +48,17 @@ def test_pool_too_small_for_the_batch(engine, prompts):
 
 @joins
 @scarce_pool
+def test_pool_too_small_for_the_next_prompt(engine, prompts):
+    """Its first chunk fits beside the two that decode, and the whole of it does not."""
+    need_slots(engine, 3)
+    length = max((engine.shapes.pool - 1) * 2 // 5 * engine.shapes.block - 21, SHORT)
+    decoding = [Request(prompts.of_length(length), max_tokens=20) for _ in range(2)]
+    longest = Request(prompts.of_length(engine.longest_prompt(2)), max_tokens=2)
+    prove_pressure(engine, engine.run([*decoding, longest]))
+
+
+@joins
+@scarce_pool
 @pytest.mark.sampling
 def test_settings_survive_waiting_and_preemption(engine, prompts):
     rows = [
