@@ -1,7 +1,6 @@
 """What depends on the versions of vLLM and torch. CI runs these in the stacks of vLLM itself too."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -25,10 +24,7 @@ def test_listeners(engine, prompts):
 
 def test_an_engine_listens_only_on_loopback(kit):
     own, found = kit.write("test_own.py", HEADER + _LISTS_LISTENERS), kit.folder / "listeners.json"
-    command = [sys.executable, "-m", "pytest", own, "--vllm-model=tiny-llama"]
-    command += ["--vllm-mode=continuous", "--vllm-dtype=float32"]
-    env = os.environ | kit.env | {"LISTENERS": str(found)}
-    subprocess.run(command, cwd=kit.folder, env=env, timeout=600, check=True)
+    assert kit("check", own, *ONE_ENGINE, "--dtype", "float32", LISTENERS=str(found)).code == 0
     assert set(json.loads(found.read_text())) == {"127.0.0.1"}
 
 
