@@ -24,10 +24,21 @@ def load(folder: Path, seq2seq: bool, trust_remote_code: bool) -> Any:
         model = loader.from_pretrained(
             folder, torch_dtype=torch.float32, trust_remote_code=trust_remote_code
         )
-    if config.model_type == "llava_next":  # this wrapper leaves out a step of its Granite's
-        scaling = getattr(config.text_config, "logits_scaling", 1)
+    model.eval()
+    scaling = getattr(getattr(config, "text_config", None), "logits_scaling", 1)
+    if scaling != 1 and _gives_its_heads_output(model):
         model.get_output_embeddings().register_forward_hook(lambda _, __, out: out / scaling)
-    return model.eval()
+    return model
+
+
+def _gives_its_heads_output(model: Any) -> bool:
+    """Whether a wrapper leaves out its Granite's last step, as LLaVA-NeXT does in some versions."""
+    ids, of_text = torch.tensor([[1, 2]]), type(model.config.text_config)
+    whole = (part for part in model.modules() if isinstance(part, transformers.PreTrainedModel))
+    *_, innermost = (part for part in whole if isinstance(part.config, of_text))
+    with torch.inference_mode():
+        plain = model.get_output_embeddings()(innermost(input_ids=ids)[0])
+        return bool(torch.allclose(model(input_ids=ids).logits, plain, rtol=1e-4, atol=1e-6))
 
 
 def _dequantised(folder: Path, config: Any, loader: Any) -> Any:
