@@ -25,7 +25,7 @@ def test_the_workflow_finds_a_plugin_in_a_virtual_environment(kit):
     assert sys.prefix != sys.base_prefix, "the plugin should be in a virtual environment"
     checkout = kit.folder / "checkout"
     shutil.copytree(ROOT / "vllm_spyre_tests", checkout / "vllm_spyre_tests")
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore", "install.py"):
         shutil.copy(ROOT / name, checkout)
     node = kit.write("machine/dev/vfio/7", "")
     runner = {

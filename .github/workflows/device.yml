@@ -46,7 +46,7 @@ jobs:
               if folder.endswith("-packages"):
                   print(f"import site; site.addsitedir({folder!r})")
           PYTHON
-          "$RUNNER_TEMP/kit/bin/python" -m pip install ".[pooling]"
+          "$RUNNER_TEMP/kit/bin/python" install.py --extras pooling
       - name: Check
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
