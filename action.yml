@@ -20,25 +20,25 @@ runs:
       shell: bash
       env:
         PYTHON: ${{ inputs.python }}
+        ARGUMENTS: ${{ inputs.arguments }}
       run: |
         if [ -z "$PYTHON" ]; then
           PYTHON=python3
           [ ! -x .venv/bin/python ] || PYTHON=$PWD/.venv/bin/python
         fi
         PYTHON=$("$PYTHON" -c 'import sys; print(sys.executable)')
-        if command -v uv >/dev/null; then
-          uv pip install --no-config --python "$PYTHON" "${GITHUB_ACTION_PATH}[pooling,lora]"
-        else
-          "$PYTHON" -m pip install "${GITHUB_ACTION_PATH}[pooling,lora]"
-        fi
+        "$PYTHON" "$GITHUB_ACTION_PATH/install.py"
         echo "python=$PYTHON" >>"$GITHUB_OUTPUT"
-    # A key is never written twice, so each run has its own and starts from the last one's.
+        software='from vllm_spyre_tests._reference.client import software; print(software())'
+        digest=$({ "$PYTHON" -P -c "$software" && echo "$ARGUMENTS"; } | sha256sum | cut -c 1-16)
+        echo "digest=$digest" >>"$GITHUB_OUTPUT"
+    # It is saved only under a new key: when the models or the reference's answers may be others.
     - uses: actions/cache@v4
       with:
         path: |
           ~/.cache/huggingface/hub
           ~/.cache/vllm-spyre-tests
-        key: vllm-spyre-tests-${{ inputs.report }}-${{ github.run_id }}
+        key: vllm-spyre-tests-${{ inputs.report }}-${{ steps.install.outputs.digest }}-${{ hashFiles('vllm-spyre-tests.toml', 'pyproject.toml') }}
         restore-keys: vllm-spyre-tests-${{ inputs.report }}-
     - name: Check
       shell: bash

@@ -8,7 +8,8 @@ from pathlib import Path
 from benchmarks.measure import KIT, measure
 from vllm_spyre_tests._data import files
 from vllm_spyre_tests._data.cases import Case
-from vllm_spyre_tests._report.folder import ReportFolder, transcripts_in
+from vllm_spyre_tests._report.folder import ReportFolder
+from vllm_spyre_tests._report.ownership import transcripts_in
 from vllm_spyre_tests._report.tally import Tally
 
 

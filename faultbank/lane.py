@@ -17,11 +17,12 @@ from vllm_spyre_tests._cli import fuzz, main
 from vllm_spyre_tests._cli.check import run_pytest
 from vllm_spyre_tests._cli.watch import in_a_fork
 from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.cases import NOT_STARTED, Case
+from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._data.findings import NOT_STARTED
 from vllm_spyre_tests._data.terms import Capability, Precision
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._processes import machine
-from vllm_spyre_tests._report.folder import transcripts_in
+from vllm_spyre_tests._report.ownership import transcripts_in
 from vllm_spyre_tests._runs.references import References
 from vllm_spyre_tests._runs.services import Services
 

@@ -4,6 +4,7 @@ import contextlib
 import http.server
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+ROOT = Path(__file__).parent.parent
 ONE_ENGINE = ("--model", "tiny-llama", "--mode", "continuous")
 OFFLINE = ("-m", "not server and not multi")
 HEADER = """
@@ -118,6 +120,13 @@ class Kit:
                 if process.environ().get(_TAG) == self.env[_TAG] and process.status() != "zombie":
                     found.append(process)
         return found
+
+
+def beside(folder, *requirements):
+    """A folder for PYTHONPATH, with other versions of packages than the stack's."""
+    command = [shutil.which("uv"), "pip", "install", "--quiet", "--python", sys.executable]
+    subprocess.run([*command, "--target", folder, *requirements], check=True, cwd=ROOT)
+    return str(folder)
 
 
 def wait_for(condition, seconds=300):

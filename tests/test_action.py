@@ -25,6 +25,8 @@ def test_the_action_installs_the_kit_and_checks_the_plugin(kit):
     runner = {"GITHUB_ACTION_PATH": ROOT, "GITHUB_OUTPUT": outputs, "RUNNER_TEMP": kit.folder}
     runner["PATH"] = "/usr/bin:/bin"  # without uv, which would not see the plugin's packages
 
+    assert "run_id" not in action["runs"]["steps"][1]["with"]["key"], "each run would save a cache"
+
     for step in (step for step in action["runs"]["steps"] if "run" in step):
         assert "${{" not in step["run"], "inputs should reach a script as variables"
         given = {name: values[value.strip("${} ")] for name, value in step["env"].items()}

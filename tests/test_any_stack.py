@@ -28,6 +28,14 @@ def test_an_engine_listens_only_on_loopback(kit):
     assert set(json.loads(found.read_text())) == {"127.0.0.1"}
 
 
+def test_spawned_workers_listen_only_on_loopback(kit):
+    own, found = kit.write("test_own.py", HEADER + _LISTS_LISTENERS), kit.folder / "listeners.json"
+    model = '[[models]]\nid = "tiny-llama"\ntensor_parallel = [2]\nexecutors = ["mp"]\n'
+    kit.write("vllm-spyre-tests.toml", f'{model}env.VLLM_WORKER_MULTIPROC_METHOD = "spawn"')
+    assert kit("check", own, *ONE_ENGINE, "--dtype", "float32", LISTENERS=str(found)).code == 0
+    assert set(json.loads(found.read_text())) == {"127.0.0.1"}
+
+
 @pytest.mark.slow
 def test_the_script_of_a_finding_runs(kit):
     """No engine keeps this limit, so the first workload is a finding."""

@@ -12,8 +12,8 @@ from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._config.prompt_files import read_prompts
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.cases import KnownFailure
 from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._data.known_failures import Where
 from vllm_spyre_tests._data.scenarios import Scenario
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._runs.planning import plan
@@ -120,7 +120,7 @@ def test_files_as_people_save_them(load, tmp_path, encoding, newline):
         ('retired_failures = ["allowed-token-id"]', ["'allowed-token-ids'"]),
         ('models = [{ id = "a", reference = "b" }]', ["tolerance"]),
         ('models = [{ id = "a", tolerance = { logprob = nan } }]', ["logprob"]),
-        ("format = 2", ["format 1"]),
+        ("format = 3", ["format 1 to 2"]),
         ("models = [", ["not valid TOML"]),
         (b"# caf\xe9", ["UTF-8"]),
     ],
@@ -191,7 +191,7 @@ def test_a_model_listed_twice_with_other_settings_is_refused(load):
 
 
 def test_a_model_that_lacks_the_mode_is_skipped_and_not_dropped(load):
-    settings = load('models = [{ id = "o/a", kind = "embedding" }]', mode=["chunked"])
+    settings = load('models = [{ id = "tiny-embedding", kind = "embedding" }]', mode=["chunked"])
     assert "no chunked mode for embedding" in plan(settings, print)[0].skip_reason
 
 
@@ -212,7 +212,7 @@ def test_a_known_failure_names_models_and_backends_as_the_rest_of_the_file_does(
     def applies(where, dtype="float32"):
         eager = registry.load("eager")
         setup = EngineSetup(mode=Mode.STATIC, shapes=eager.shapes, dtype=dtype)
-        found = with_known(where).known_failures(eager, setup, str(tmp_path / "mine"))
+        found = with_known(where).known_failures.on(eager, setup, str(tmp_path / "mine"))
         return "ours" in [known.id for known in found]
 
     assert applies('models = ["./mine"]')
@@ -249,5 +249,18 @@ def test_inductor_is_held_to_what_it_makes_of_the_weights(load, tmp_path, stored
     ],
 )
 def test_a_pin_carries_on_and_a_range_does_not(versions, installed, carried):
-    known = KnownFailure(id="a", plugin="p", versions=versions, reason="", tests=[], findings=[])
-    assert known.is_carried_to(installed) == carried
+    assert Where(plugin="p", versions=versions).is_carried_to(installed) == carried
+
+
+@pytest.mark.parametrize(
+    ("place", "precisions"),
+    [
+        ("hardware.cpu", ["dlfloat16", "float8"]),
+        ('hardware.cpu.override."tiny-fp8"', ["float32", "dlfloat16"]),
+    ],
+)
+def test_an_fp8_model_takes_only_a_precision_of_its_own(load, place, precisions):
+    settings = load(
+        f'{place}.precision = "dlfloat16"', model=["tiny-llama,tiny-fp8"], backend=["eager"]
+    )
+    assert [*{t.model.id: t.precision for t in plan(settings, print)}.values()] == precisions

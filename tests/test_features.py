@@ -8,7 +8,6 @@ from tests import honest
 from vllm_spyre_tests import Adapter, Capability, Output, Request, UsageError
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.cases import KnownFailure
 from vllm_spyre_tests._data.expected import Query
 from vllm_spyre_tests._data.scenarios import Scenario
 from vllm_spyre_tests._models import adapters, contents, locate
@@ -110,18 +109,6 @@ def test_a_configured_adapter_that_is_missing_is_named(tmp_path):
 def test_the_bound_on_a_models_cache():
     folder = locate.fetch("tiny-qwen3", None, None, print, weights=False)
     assert contents.float32_cache_size(folder, 10) == 2 * 4 * 2 * (2 * 64) * 10
-
-
-def test_a_known_failure_with_a_symptom_excuses_nothing_else(tiny):
-    names = {"id": "nan", "plugin": "vllm", "reason": "NaN.", "tests": [], "findings": ["logprob"]}
-    known = [KnownFailure(**names, symptom="NaN")]
-    outcomes = [
-        honest.verdict(
-            tiny, honest.shifted(honest.transcript(tiny), by), known_failures=known
-        ).outcome
-        for by in (float("nan"), 0.5)
-    ]
-    assert outcomes == ["known_failure", "failed"]
 
 
 def test_an_undeclared_adapter_that_changes_the_answer_is_no_pass(tiny):

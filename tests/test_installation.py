@@ -1,5 +1,6 @@
 """The kit beside an existing plugin, outside the checkout."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -40,7 +41,7 @@ def source(tmp_path_factory):
     """A git repository with what a package is built from."""
     folder = tmp_path_factory.mktemp("source")
     shutil.copytree(ROOT / "vllm_spyre_tests", folder / "vllm_spyre_tests")
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore", "install.py"):
         shutil.copy(ROOT / name, folder)
     who = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init", "-q"], ["add", "."], [*who, "commit", "-qm", "source"]):
@@ -102,6 +103,26 @@ def test_from_a_git_url(kit, image, source):
     assert install(kit, image, f"git+{source.as_uri()}") == ["vllm_spyre_tests"]
     kit.write("conftest.py", "raise SystemExit('the conftest of the working directory was loaded')")
     assert kit("check", *ONE_ENGINE, "-m", "basic").code == 0
+
+
+def test_the_installer_changes_no_package_that_is_there(kit, image, source):
+    """The newest sentence-transformers would bring transformers 5, which breaks this plugin."""
+    (extra,) = image.glob("sentence_transformers-*.dist-info")
+    shutil.rmtree(extra)
+    (image / "borrowed.pth").unlink()
+    before = set(image.glob("*.dist-info"))
+    subprocess.run([kit.python, source / "install.py"], check=True)
+    after = set(image.glob("*.dist-info"))
+    added = {path.name.partition("-")[0] for path in after - before}
+    assert before <= after
+    assert {"vllm_spyre_tests", "sentence_transformers", "peft"} <= added
+
+
+def test_every_documented_install_of_the_kit_is_the_installer():
+    places = [ROOT / "README.md", ROOT / "action.yml", *ROOT.glob("docs/*.md")]
+    for path in (*places, *ROOT.glob(".github/workflows/*.yml")):
+        for line in path.read_text().splitlines():
+            assert not re.search(r"pip install.*(vllm-spyre-tests|\[(pooling|lora))", line), path
 
 
 def test_the_package_needs_no_vllm_and_caps_nothing():

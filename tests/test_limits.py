@@ -8,7 +8,6 @@ import pytest
 from tests import honest
 from vllm_spyre_tests import Constraint, Output, Request, Transcript
 from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.cases import KnownFailure
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.scenarios import Scenario
 
@@ -69,9 +68,14 @@ def test_the_work_of_judging_grows_in_step_with_the_failing_requests(tiny):
     wrong = right[0].but(tokens=[right[0].tokens[0], 7], logprobs=None, text="?", arrived=0)
     wrong = wrong.but(prefill_steps=[0], token_steps=[0, 1], new_salt=True)
     request = right.requests[0].but(logprobs=None)
-    known = KnownFailure(
-        id="k", plugin="p", reason="", tests=["*"], findings=["token"], settings=["top_k", "stop"]
-    )
+    known = {
+        "id": "k",
+        "plugin": "p",
+        "reason": "",
+        "tests": ["*"],
+        "findings": ["token"],
+        "settings": ["top_k", "stop"],
+    }
 
     def work(count):
         requests = [request.but(cache_salt=str(n)) for n in range(count)]

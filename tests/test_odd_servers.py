@@ -5,9 +5,10 @@ import time
 
 import pytest
 
+from tests import honest
 from tests.kit import HEADER, serving
-from vllm_spyre_tests import Request
-from vllm_spyre_tests._engines.base import StartFailed, Throttled
+from vllm_spyre_tests import Output, Request, Transcript
+from vllm_spyre_tests._engines.base import NoAnswer, StartFailed
 from vllm_spyre_tests._engines.http import Driver
 from vllm_spyre_tests._engines.server import RunningServer
 
@@ -26,6 +27,11 @@ def test_it(engine, prompts, number):
 def test_own_assertion(engine):
     held = os.environ["VLLM_API_KEY"]
     assert not held
+"""
+_TWO = """
+@pytest.mark.server
+def test_two(engine):
+    engine.run([Request([1], max_tokens=1, logprobs=None)] * 2)
 """
 
 
@@ -54,10 +60,10 @@ def too_many(handler):
     handler.reply({}, 429, Retry_After=0)
 
 
-def check(warm, url, *arguments):
+def check(warm, url, *arguments, key=KEY):
     test = warm.write("test_it.py", HEADER + _TEST)
     return warm(
-        "check", "--base-url", url, "--model", "tiny-llama", test, *arguments, VLLM_API_KEY=KEY
+        "check", "--base-url", url, "--model", "tiny-llama", test, *arguments, VLLM_API_KEY=key
     )
 
 
@@ -114,7 +120,7 @@ def test_a_429_is_waited_out():
     with server(lambda handler: answers.pop(0)(handler)) as url:
         running = RunningServer(f"{url}/v1", "m", "decoder", 30)
         assert running.run([Request([1])])[0].tokens == (65,)
-        with pytest.raises(Throttled):
+        with pytest.raises(NoAnswer):
             running.run([Request([1])])
         running.close()
 
@@ -133,17 +139,102 @@ def test_a_lone_surrogate_fails_its_test_and_the_run_goes_on(warm):
     assert all("text" in case["findings"] for case in result.report["cases"])
 
 
+def test_a_429_on_one_request_hides_no_wrong_answer_of_another(warm):
+    answers = [saying("not what the id spells"), *[too_many] * 4]
+    with server(lambda handler: answers.pop(0)(handler)) as url:
+        test = warm.write("test_two.py", HEADER + _TWO)
+        result = warm("check", "--base-url", url, "--model", "tiny-llama", test)
+    (case,) = result.report["cases"]
+    assert (result.code, "text" in case["findings"], "output" in case["findings"]) == (
+        1,
+        True,
+        False,
+    )
+
+
+def page(handler):
+    handler.reply(b"<!doctype html><title>Log in</title>", Content_Type="text/html")
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"stream": True}, {"messages": [{"role": "user", "content": "a"}]}]
+)
+def test_a_page_in_place_of_an_answer_is_named(fields):
+    with server(page) as url:
+        running = RunningServer(f"{url}/v1", "m", "decoder", 30)
+        cause = running.run([Request([1], **fields)]).breakdown.cause
+        running.close()
+    assert "no JSON object, and starts '<!doctype html>" in cause
+    with serving(page) as url, pytest.raises(StartFailed, match="no JSON object"):
+        RunningServer(f"{url}/v1", "m", "decoder", 30)
+
+
+def answer_to(choice, **fields):
+    with server(lambda handler: handler.reply({"choices": [choice]})) as url:
+        running = RunningServer(f"{url}/v1", "m", "decoder", 30)
+        try:
+            return running.run([Request([1], max_tokens=1, **fields)])[0]
+        finally:
+            running.close()
+
+
+def test_ids_beside_the_text_are_read_as_llama_cpp_gives_them():
+    entry = {"id": 65, "token": "A", "bytes": [65], "logprob": -0.5}
+    logprobs = {"content": [entry | {"top_logprobs": [entry]}]}
+    output = answer_to({"text": "A", "logprobs": logprobs, "finish_reason": "length"}, logprobs=1)
+    assert (output.tokens, output.logprobs) == ((65,), ({65: -0.5},))
+
+
+@pytest.mark.parametrize(
+    "logprobs",
+    [None, {"tokens": ["A"], "token_logprobs": [-0.5], "top_logprobs": [], "text_offset": [-1]}],
+)
+def test_tokens_as_text_alone_as_sglang_gives_them_cannot_be_judged(logprobs):
+    with pytest.raises(NoAnswer, match="needs their ids"):
+        answer_to({"index": 0, "text": "A", "logprobs": logprobs, "matched_stop": None})
+
+
+@pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
+def test_a_replys_reasoning_is_kept(key):
+    output = answer_to({"index": 0, "token_ids": [65], "message": {key: "A", "content": None}})
+    assert (output.reasoning, output.text) == ("A", "")
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "said", "answer"),
+    [
+        ("so", "yes", "holds"),
+        ("so", "no", "fails"),
+        ("oh", "yes", "fails"),
+        ("so", "es", "cannot tell"),
+    ],
+)
+def test_reasoning_and_text_together_are_what_the_ids_spell(tiny, reasoning, said, answer):
+    ids = tiny.encode("<think>so</think> yes", special=False)
+    output = Output(request=0, tokens=ids, text=said, reasoning=reasoning, finish_reason="length")
+    request = Request([1], max_tokens=len(ids), logprobs=None)
+    result = honest.verdict(tiny, Transcript(requests=[request], outputs=[output]))
+    assert honest.answers(result)["text"] == answer
+
+
+def test_a_short_key_that_the_model_spells_is_its_own_word(warm):
+    with server(saying("A")) as url:
+        result = check(warm, url, "-k", "not assertion", key="A")
+    assert not any("text" in case["findings"] for case in result.report["cases"])
+
+
+@pytest.mark.parametrize("key", [KEY, "k3y-z"])
 @pytest.mark.parametrize("where", ["text", "error", "list"])
-def test_the_key_is_in_no_output(warm, where):
+def test_the_key_is_in_no_output(warm, where, key):
     def refuse(handler):
         handler.reply({"error": {"message": handler.headers["Authorization"]}}, 500)
 
-    models = [{"id": KEY}, {"id": "other"}] if where == "list" else _ONE_MODEL
-    with server(refuse if where == "error" else saying(KEY), models) as url:
-        result = check(warm, url, "-l", "--tb=long", "--junitxml=report/junit.xml")
+    models = [{"id": key}, {"id": "other"}] if where == "list" else _ONE_MODEL
+    with server(refuse if where == "error" else saying(key), models) as url:
+        result = check(warm, url, "-l", "--tb=long", "--junitxml=report/junit.xml", key=key)
     stored = [path.read_text() for path in result.folder.rglob("*.*") if path.is_file()]
     assert "[API key]" in json.dumps(result.report["cases"][0])
-    assert not any(KEY[:12] in text or KEY[-12:] in text for text in [result.output, *stored])
+    assert not any(key[:12] in text or key[-12:] in text for text in [result.output, *stored])
 
 
 @pytest.mark.parametrize(

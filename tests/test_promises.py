@@ -1,18 +1,20 @@
 """What users wrote or stored with an earlier version still works. Never edit `stored/`: add to it."""
 
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
 
 from tests.kit import ONE_ENGINE
+from vllm_spyre_tests._config import files
 from vllm_spyre_tests._config.settings import Options, Settings
 
 STORED = Path(__file__).with_name("stored")
 FIRST = STORED / "format-1"
 
 
-@pytest.mark.parametrize("version", ["format-1", "format-2"])
+@pytest.mark.parametrize("version", ["format-1", "format-2", "format-3"])
 def test_a_stored_run_is_judged_as_it_was(warm, version):
     result = warm("judge", STORED / version / "run")
     assert (result.code, sorted(result.outcomes.values())) == (0, ["known_failure", "passed"])
@@ -31,6 +33,14 @@ def test_the_documented_configurations_load(tmp_path):
     settings = Settings(Options(backend=["sendnn"]), tmp_path)
     _, quantized, _ = (model.entry for model in settings.models(settings.backends[0]))
     assert (quantized.shapes.slots, quantized.tolerance.probability) == (32, 0.17)
+
+
+def test_the_known_failures_that_were_shipped_in_format_1_load(tmp_path):
+    """A user may have copied any of them, in format 1 or 2."""
+    for path in (FIRST / "shipped-known-failures.toml", STORED / "format-3" / "config.toml"):
+        entries = files.find(str(path), tmp_path).content.known_failures
+        stored = tomllib.loads(path.read_text())["known_failures"]
+        assert {entry.id for entry in entries} == {entry["id"] for entry in stored}
 
 
 def test_the_documented_tests_pass(warm):

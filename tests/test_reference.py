@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests import honest
+from tests.kit import ROOT, beside
 from vllm_spyre_tests import Output, Request
 from vllm_spyre_tests._data.expected import Query
 from vllm_spyre_tests._judge.transcript import Judge
@@ -140,3 +141,11 @@ def test_a_long_sequence_needs_no_square_of_memory():
     printed = subprocess.check_output([sys.executable, "-P", script, str(length)])
     memory = json.loads(printed.splitlines()[-1])
     assert memory["peak"] - memory["loaded"] < 3 * length**2, "a float32 mask alone would take 4"
+
+
+@pytest.mark.parametrize("version", ["==4.53.0", ">=5.26"], ids=["oldest", "newest"])
+def test_the_reference_holds_on_each_end_of_the_transformers_that_the_kit_allows(kit, version):
+    """The stored run has a real engine's answers on Llama, and on LLaVA-NeXT with its Granite."""
+    path = beside(kit.folder / "other", f"transformers{version}")
+    result = kit("judge", ROOT / "tests/stored/format-3/run", PYTHONPATH=path)
+    assert (result.code, sorted(result.outcomes.values())) == (0, ["known_failure", "passed"])

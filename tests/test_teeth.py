@@ -10,7 +10,7 @@ import pytest
 
 from faultbank.__main__ import _is_enough
 from faultbank.lane import Catch, Setting
-from faultbank.planting import bank, copy_plugin, planted
+from faultbank.planting import Patch, bank, copy_plugin, planted
 from tests.kit import ONE_ENGINE, wait_for
 
 FAULTS = bank()
@@ -109,6 +109,18 @@ def test_watch_runs_the_edit(run, plugin):
         wait_for(lambda: "exit code 1" in run.output())
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 1
+
+
+def test_watch_runs_an_edit_to_a_library_under_the_plugin(kit):
+    library = copy_plugin(kit.folder / "copy", "fms")
+    scaled = Patch(
+        id="scaled", file="modules/layernorm.py", edits=[("return x\n", "return x * 1.1\n")]
+    )
+    kit.start("check", *ONE_ENGINE, "-m", "basic", "--watch", PYTHONPATH=str(library.parent))
+    wait_for(lambda: "exit code 0" in kit.output())
+    with planted(scaled, library):
+        wait_for(lambda: kit.output().count("exit code") == 2)
+    assert ("changed: layernorm.py" in kit.output(), "exit code 1" in kit.output()) == (True, True)
 
 
 def test_watch_recovers_from_a_file_that_failed_on_import(kit):

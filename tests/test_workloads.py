@@ -41,18 +41,35 @@ def test_workloads_fit_the_engine_and_repeat_from_their_seed(recording):
     assert any(0 in request.prompt for request in requests)
 
 
-def test_a_setting_that_breaks_beside_a_neighbour_runs_alone(recording):
-    lone = Counter()
+def test_a_setting_keeps_away_from_only_the_neighbours_that_break_it(recording):
+    seen = Counter()
     for workload in draw(recording, 1):
         for request in workload:
-            assert not request.allowed_token_ids
-            for name in {"min_p", "min_tokens"} & request.settings.keys():
-                assert sum(other.n for other in workload if other.phase == request.phase) == 1
-                lone[name] += 1
-    assert lone.keys() == {"min_p", "min_tokens"}
+            assert not {"allowed_token_ids", "bad_words"} & request.settings.keys()
+            others = [r for r in workload if r.phase == request.phase and r is not request]
+            if request.min_p and request.max_tokens > 1:
+                assert all(other.temperature for other in others)
+                seen["min_p", bool(others)] += 1
+            if 0 < request.min_tokens < request.max_tokens:
+                assert (others, request.n) == ([], 1)
+                seen["min_tokens", False] += 1
+    assert seen.keys() == {("min_p", True), ("min_p", False), ("min_tokens", False)}
     assert any(
         r.allowed_token_ids for workload in draw(recording, 1, steer=False) for r in workload
     )
+
+
+def test_a_running_server_is_spared_what_would_stop_any_known_plugin(services, tmp_path):
+    options = Options(model=["tiny-llama"], base_url="http://127.0.0.1:1", backend=["eager"])
+    host = EngineHost(Settings(options, tmp_path), services, print)
+    (target,) = (target for target in plan(host.settings, print) if target.server)
+    requests = [r for workload in draw(Recording(host, target, "server"), 1) for r in workload]
+    assert not any(request.bad_words for request in requests)
+    aborted = [request for request in requests if request.aborted_at is not None]
+    assert aborted
+    for request in aborted:
+        blocks = math.ceil(len(request.prompt) / 64)
+        assert len(request.prompt) + request.max_tokens <= 64 * blocks
 
 
 @pytest.mark.parametrize(("steer", "fits"), [(True, True), (False, False)])

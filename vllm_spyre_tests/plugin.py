@@ -1,5 +1,8 @@
 """The pytest plugin. To use its fixtures in tests of your own, name it in `pytest_plugins`."""
 
+import os as _os
+from collections.abc import Iterator as _Iterator
+
 import pytest
 
 from vllm_spyre_tests._backends import cards as _cards
@@ -9,6 +12,7 @@ from vllm_spyre_tests._pytest import execution as _execution
 from vllm_spyre_tests._pytest import run as _run
 from vllm_spyre_tests._pytest.budget import Budget as _Budget
 from vllm_spyre_tests._pytest.debugging import Debugging as _Debugging
+from vllm_spyre_tests._pytest.forking import mend_pytest_forked as _mend_pytest_forked
 from vllm_spyre_tests._pytest.items import test_name as _test_name
 from vllm_spyre_tests._pytest.options import SUITE as _SUITE
 from vllm_spyre_tests._pytest.own_inputs import OwnInputs as _OwnInputs
@@ -36,8 +40,10 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
 
 
 @pytest.hookimpl(optionalhook=True)
-def pytest_xdist_auto_num_workers() -> int:
+def pytest_xdist_auto_num_workers() -> int | None:
     """With cards, `-n auto` means no workers: they would only wait for one another."""
+    if _os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
+        return None  # xdist reads it
     return _machine.cores() if _cards.why_none() else 0
 
 
@@ -46,6 +52,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", f"{name}: {meaning}")
     if config.getoption("help") or config.getoption("markers"):
         return
+    _mend_pytest_forked()
     with _run.usage_errors():
         run = config.stash[_run.KEY] = _run.Run(config)
     parts: list[object] = [
@@ -57,16 +64,17 @@ def pytest_configure(config: pytest.Config) -> None:
         _Variables(run),
         _Budget(run),
     ]
-    parts += [_Worker()] if run.is_worker else [_Reporting(run), _Workers(run)]
+    parts += [_Worker(run)] if run.is_worker else [_Reporting(run), _Workers(run)]
     if run.from_front and config.option.collectonly:
-        parts.append(_Preview())
+        parts.append(_Preview(run))
     for part in parts:
         config.pluginmanager.register(part)
 
 
 @pytest.fixture
-def _vllm_recording(request: pytest.FixtureRequest, _vllm_target: object) -> _Recording:
-    return _execution.open_recording(request.node)
+def _vllm_recording(request: pytest.FixtureRequest, _vllm_target: object) -> _Iterator[_Recording]:
+    yield (recording := _execution.open_recording(request.node))
+    _execution.judge_the_teardown(request.node, recording)
 
 
 @pytest.fixture

@@ -174,6 +174,13 @@ class Backend:
         """Under "pool" and "volume", small shapes in which a full batch exceeds that limit."""
         return {}
 
+    def pads_by_blocks(self, setup: EngineSetup) -> bool:
+        """Whole blocks go before each sequence of a decode batch, until all end in the same one.
+
+        The limit on batch times length then counts them.
+        """
+        return False
+
     def switches(self, setup: EngineSetup) -> Mapping[str, Mapping[str, str]]:
         """By name, the variables of each other way of scheduling that is worth a test."""
         return {}
@@ -194,6 +201,10 @@ class Backend:
     def met_busy_device(self, log: str) -> bool:
         """Whether a failed start, with this log, met a device still in use. It is tried again."""
         return False
+
+    def missing_package(self, error: str) -> str | None:
+        """The optional package for want of which a start ended with this error. Its tests skip."""
+        return None
 
     def mode_that_ran(self, facts: EngineFacts) -> Mode | None:
         if not facts.chunked_prefill:

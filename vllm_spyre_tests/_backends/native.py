@@ -33,6 +33,7 @@ _CPU_WORKER = (
     "vllm.model_executor.models.llama",
 )
 _MOST_MEMORY = 0.9
+_IPEX = "intel_extension_for_pytorch"
 _IMAGES_IN_V1 = 999
 """The most in one prompt, by default. V0 takes only one unless it is told otherwise."""
 _OF_V0 = (Capability.SEEDED_REPLAY, Capability.ENCODER_DECODER)
@@ -118,6 +119,11 @@ class Native(Backend):
         if self.hardware == "cpu" or not self._platform.memory:
             return {}
         return {"gpu_memory_utilization": round(min(need / self._platform.memory, _MOST_MEMORY), 3)}
+
+    def missing_package(self, error: str) -> str | None:
+        """On CPU, V0 leaves a model's experts to Intel's extension."""
+        lacking = self._v0 and f"No module named '{_IPEX}'" in error
+        return _IPEX if lacking and not installed_version(_IPEX) else None
 
     def tight_shapes(self, setup: EngineSetup) -> Mapping[str, Shapes]:
         """Room for one whole context, and hardly more."""

@@ -129,6 +129,9 @@ class Spyre(Backend):
         scarce = Shapes(pool=12) if setup.mode is Mode.CONTINUOUS else bound.but(pool=16)
         return {"pool": scarce, "volume": bound}
 
+    def pads_by_blocks(self, setup: EngineSetup) -> bool:
+        return setup.mode in (Mode.CHUNKED, Mode.PREFIX)
+
     def switches(self, setup: EngineSetup) -> Mapping[str, Mapping[str, str]]:
         if setup.mode not in (Mode.CHUNKED, Mode.PREFIX):
             return {}

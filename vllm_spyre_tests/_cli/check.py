@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_spyre_tests._cli.common import say, settings_from
+from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._config.prompt_files import rereadable
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._data.errors import UsageError
@@ -16,6 +17,7 @@ from vllm_spyre_tests._data.files import cache_folder
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._pytest.options import OPTIONS, SUITE
+from vllm_spyre_tests._report.folder import make_room
 from vllm_spyre_tests._runs.planning import plan
 from vllm_spyre_tests._runs.references import memory_for
 from vllm_spyre_tests._runs.services import Services
@@ -34,9 +36,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.prompts:
         arguments.prompts = rereadable(arguments.prompts, Path.cwd())
     settings = settings_from(arguments)
-    targets = [target for target in plan(settings, say) if not target.skip_reason]
     given = [*arguments.rest, *os.environ.get("PYTEST_ADDOPTS", "").split()]
-    if any(map(_ONLY_LOOKS.match, given)):
+    only_looks = any(map(_ONLY_LOOKS.match, given))
+    if arguments.report and not (only_looks or arguments.resume):
+        make_room(path_from(arguments.report, Path.cwd()))
+    targets = [target for target in plan(settings, say) if not target.skip_reason]
+    if only_looks:
         return run_pytest(forwarded(arguments), Services())
     chosen = any(map(_CHOOSES_PROCESSES.match, given))
     workers = 1 if chosen or arguments.watch else _workers(settings, targets)
@@ -99,4 +104,6 @@ def _workers(settings: Settings, targets: list[Target]) -> int:
             return 1
     fit = machine.free_memory() // (memory_for(max(sizes)) + 2**30) - 1
     engines = sum(target.smallest and not target.server for target in targets)
-    return max(1, min(machine.cores(), engines, fit, _MOST_WORKERS))
+    asked = os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS", "")
+    most = int(asked) if asked.isdecimal() else min(machine.cores(), _MOST_WORKERS)
+    return max(1, min(most, engines, fit))

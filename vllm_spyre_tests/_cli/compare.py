@@ -10,7 +10,7 @@ from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._data import files
 from vllm_spyre_tests._report import html, results, text
 from vllm_spyre_tests._report.comparison import Comparison
-from vllm_spyre_tests._report.folder import COMPARISON
+from vllm_spyre_tests._report.ownership import COMPARISON
 
 _EXITS = {
     "worse": exits.FAILED,

@@ -10,16 +10,18 @@ from vllm_spyre_tests._cli import exits
 from vllm_spyre_tests._cli.common import exit_code, say, settings_from
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.cases import NOT_STARTED, Case
+from vllm_spyre_tests._data.cases import Case
 from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._data.findings import NOT_STARTED
 from vllm_spyre_tests._data.scenarios import Scenario
-from vllm_spyre_tests._engines.base import Throttled
+from vllm_spyre_tests._engines.base import NoAnswer
 from vllm_spyre_tests._fuzz import script
 from vllm_spyre_tests._fuzz.engines import engines_to_search
 from vllm_spyre_tests._fuzz.search import Search
 from vllm_spyre_tests._reference.client import NoReference
 from vllm_spyre_tests._report import text
-from vllm_spyre_tests._report.folder import FINDINGS, LOGS, ReportFolder
+from vllm_spyre_tests._report.folder import ReportFolder, make_room
+from vllm_spyre_tests._report.ownership import FINDINGS, LOGS
 from vllm_spyre_tests._report.tally import Tally
 from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.planning import plan
@@ -32,6 +34,7 @@ _DEFAULT_MODEL, _DEFAULT_REPORT = "tiny-llama", "fuzz-report"
 
 def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) -> int:
     settings = settings_from(arguments)
+    make_room(folder := path_from(arguments.report or _DEFAULT_REPORT, Path.cwd()))
     over_http = bool(arguments.server or settings.base_url)
     decoders = (t for t in plan(settings, say) if t.setup.kind == "decoder" and t.smallest)
     planned = [target for target in decoders if target.server == over_http]
@@ -46,8 +49,9 @@ def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) ->
 
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
     say(f"seed {seed}")
-    report = ReportFolder(path_from(arguments.report or _DEFAULT_REPORT, Path.cwd()), say)
+    report = ReportFolder(folder, say)
     tally, services, complete = Tally(), Services(lent=lent), False
+    tally.notices |= dict.fromkeys(settings.notices)
     host = EngineHost(settings, services, say)
     host.journal.folder = report.path / LOGS
     try:
@@ -61,7 +65,7 @@ def run(arguments: argparse.Namespace, lent: Mapping[str, str] | None = None) ->
             if tally.summary["failed"] and not arguments.keep_going:
                 break
         complete = True
-    except (NoReference, Throttled) as error:
+    except (NoReference, NoAnswer) as error:
         raise UsageError(str(error)) from None
     finally:
         host.stop()

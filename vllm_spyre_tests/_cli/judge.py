@@ -14,8 +14,9 @@ from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._reference.client import Reference
 from vllm_spyre_tests._report import text
-from vllm_spyre_tests._report.folder import MANIFEST, TRANSCRIPTS, ReportFolder, transcripts_in
+from vllm_spyre_tests._report.folder import ReportFolder
 from vllm_spyre_tests._report.manifest import Manifest
+from vllm_spyre_tests._report.ownership import MANIFEST, TRANSCRIPTS, transcripts_in
 from vllm_spyre_tests._report.tally import Tally
 from vllm_spyre_tests._runs.references import References
 from vllm_spyre_tests._runs.services import Services

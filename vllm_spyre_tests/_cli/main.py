@@ -33,6 +33,16 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}\n{self.format_usage().strip()}")
 
 
+class _Version(argparse.Action):
+    """Looks it up only when it is asked for, which takes a moment."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
+        from importlib.metadata import version
+
+        print(parser.prog, version(parser.prog))
+        parser.exit()
+
+
 def parser() -> _Parser:
     front = _Parser(
         prog="vllm-spyre-tests",
@@ -40,6 +50,7 @@ def parser() -> _Parser:
         epilog="Exit codes: 0 passed, 1 a check failed, 2 not a whole run, 4 bad usage, "
         "5 nothing was checked.",
     )
+    front.add_argument("--version", action=_Version, nargs=0, help="show the kit's version")
     commands = front.add_subparsers(dest="command", required=True)
     made = {}
     for name, (summary, options) in _COMMANDS.items():

@@ -1,14 +1,14 @@
-"""`check --watch`: keep vLLM imported, and run again whenever the plugin is edited.
+"""`check --watch`: keep vLLM imported, and run again whenever the engines' code is edited.
 
-Each engine is forked afresh and imports the plugin's worker code itself, so it runs the edit.
-The few plugin files that vLLM loads on import are already in the launcher. An edit to one of
-those, or to a data file that they may have read, starts a new launcher.
+That is any file of the plugin, and any source that an engine or its launcher has loaded. Each engine
+is forked afresh, so it runs an edit to what it imports itself. An edit to what the launcher holds,
+or to a data file that it may have read, starts a new launcher.
 """
 
 import contextlib
 import importlib.util
-import json
 import os
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -16,7 +16,9 @@ from pathlib import Path
 
 from vllm_spyre_tests._cli.common import say
 from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._processes.services import IMPORTED, when_orphaned
+from vllm_spyre_tests._processes import sources
+from vllm_spyre_tests._processes.services import when_orphaned
+from vllm_spyre_tests._processes.sources import Stamp, stamp_of
 from vllm_spyre_tests._runs.services import Services
 from vllm_spyre_tests._runs.targets import Target
 
@@ -30,52 +32,49 @@ def watch(targets: Sequence[Target], services: Services, run_tests: Callable[[],
     if not folders:
         raise UsageError("--watch found no plugin to watch. See `vllm-spyre-tests doctor`")
     importlib.import_module("pytest")
-    before = _snapshot(folders)
-    while True:
-        for target in targets:
-            services.launcher(target.backend)
-        services.reference().close()
-        status = in_a_fork(run_tests)
-        say(f"exit code {status}; watching {', '.join(map(str, folders))} (Ctrl-C ends this)")
-        try:
-            while (after := _snapshot(folders)) == before:
-                time.sleep(_POLL)
-        except KeyboardInterrupt:
-            return status
-        changed = {p for p in before.keys() | after.keys() if before.get(p) != after.get(p)}
-        before = after
-        say(f"changed: {', '.join(sorted(path.name for path in changed))}")
-        for path in changed:  # Python trusts bytecode of the same size and second
-            with contextlib.suppress(OSError):
-                Path(importlib.util.cache_from_source(str(path))).unlink()
-        imported = _imported(services)
-        if any(path.suffix != ".py" or _module(path, folders) in imported for path in changed):
-            say("vLLM may load that file on import, so it is imported again")
-            services.close()
+    with tempfile.TemporaryDirectory(prefix="vllm-tests-", ignore_cleanup_errors=True) as lists:
+        os.environ[sources.VARIABLE] = lists
+        held: dict[str, Stamp] = {}
+        while True:
+            of_plugin = _snapshot(folders)
+            for target in targets:
+                services.launcher(target.backend)
+            services.reference().close()
+            status = in_a_fork(run_tests)
+            held |= sources.take(Path(lists, sources.OF_LAUNCHERS))
+            loaded = sources.take(Path(lists, sources.OF_ENGINES)) | held
+            loaded = {path: stamp for path, stamp in loaded.items() if stamp_of(path)}
+            places = f"{', '.join(map(str, folders))} and {len(loaded)} imported files"
+            say(f"exit code {status}; watching {places} (Ctrl-C ends this)")
+            try:
+                while not (changed := _changes(folders, of_plugin, loaded)):
+                    time.sleep(_POLL)
+            except KeyboardInterrupt:
+                return status
+            say(f"changed: {', '.join(sorted(Path(path).name for path in changed))}")
+            for path in changed:  # Python trusts bytecode of the same size and second
+                with contextlib.suppress(OSError):
+                    Path(importlib.util.cache_from_source(path)).unlink()
+            of_engines = {
+                path for path in (*of_plugin, *loaded) if path.endswith(".py")
+            } - held.keys()
+            if changed - of_engines:
+                say("vLLM may load that file on import, so it is imported again")
+                services.close()
+                held = {}
 
 
-def _module(path: Path, folders: Sequence[Path]) -> str:
-    package = next(folder for folder in folders if path.is_relative_to(folder))
-    return ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(
-        ".__init__"
-    )
+def _changes(
+    folders: Sequence[Path], of_plugin: dict[str, Stamp], loaded: dict[str, Stamp]
+) -> set[str]:
+    edited = {path for path, _ in _snapshot(folders).items() ^ of_plugin.items()}
+    return edited | {path for path, stamp in loaded.items() if stamp_of(path) != stamp}
 
 
-def _imported(services: Services) -> set[str]:
-    modules: set[str] = set()
-    for folder in services.addresses.values():
-        with contextlib.suppress(OSError, ValueError):
-            modules |= set(json.loads(Path(folder, IMPORTED).read_text()))
-    return modules
-
-
-def _snapshot(folders: Sequence[Path]) -> dict[Path, tuple[int, int]]:
-    state = {}
-    for path in (path for folder in folders for path in folder.rglob("[!.]*")):
-        if path.suffix in (".py", ".yaml", ".json"):
-            with contextlib.suppress(OSError):
-                state[path] = (path.stat().st_mtime_ns, path.stat().st_size)
-    return state
+def _snapshot(folders: Sequence[Path]) -> dict[str, Stamp]:
+    paths = (path for folder in folders for path in folder.rglob("[!.]*"))
+    names = (str(path) for path in paths if path.suffix in (".py", ".yaml", ".json"))
+    return {name: stamp for name in names if (stamp := stamp_of(name))}
 
 
 def in_a_fork(run_tests: Callable[[], int]) -> int:

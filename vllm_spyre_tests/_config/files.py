@@ -1,6 +1,9 @@
 """Find and read configuration files."""
 
+import contextlib
+import difflib
 import os
+import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +11,16 @@ from typing import Any
 
 from vllm_spyre_tests._config.schema import ConfigFile
 from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.base import validate
+from vllm_spyre_tests._data.base import DEEPEST, validate
 from vllm_spyre_tests._data.errors import UsageError
 
 _NAME = "vllm-spyre-tests"
+_LOOKALIKE = re.compile(
+    r"\.?vllm[-_ ]?spyre[-_ ]?tests?\.(toml(\.txt|\.toml)?|ya?ml|json|ini|cfg)", re.I
+)
+_KEY_PART = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
+_DEEP_KEY = re.compile(rf"(?:\.[ \t]*+(?:{_KEY_PART})[ \t]*+){{{DEEPEST}}}")
+"""The time that tomllib takes grows with the square of a key's parts."""
 
 
 @dataclass(frozen=True)
@@ -41,33 +50,62 @@ def find(given: str | None, start: Path) -> Layer:
     if given is not None:
         return _read(path_from(given, start))
     for folder in (start, *start.parents):
-        if (path := folder / f"{_NAME}.toml").exists():
-            return _read(path)
-        if (path := folder / "pyproject.toml").is_file() and _section(_parse(path)) is not None:
-            return _read(path)
+        own, project = folder / f"{_NAME}.toml", folder / "pyproject.toml"
+        if os.path.lexists(own):
+            return _read(own)
+        if os.path.lexists(project) and _section(_parse(project), project) is not None:
+            return _read(project)
+        for path in folder.glob("*"):
+            if _LOOKALIKE.fullmatch(path.name):
+                raise UsageError(f"{path}: the configuration is TOML, in a file named {own.name}")
         if (folder / ".git").exists():
             break
     return Layer(ConfigFile(), "", start)
 
 
+def overruled_by(layer: Layer) -> Path | None:
+    """A `pyproject.toml` whose table is not read, because the kit's own file stands beside it."""
+    project = layer.folder / "pyproject.toml"
+    if Path(layer.origin).name == f"{_NAME}.toml" and project.is_file():
+        with contextlib.suppress(UsageError):
+            return None if _section(_parse(project), project) is None else project
+    return None
+
+
 def _parse(path: Path) -> dict[str, Any]:
+    if path.is_symlink() and not path.exists():
+        raise UsageError(f"{path}: this is a link to {path.readlink()}, which does not exist")
+    text = files.read_text(path, "configuration")
+    if deep := _DEEP_KEY.search(text):
+        line = text.count("\n", 0, deep.start()) + 1
+        raise UsageError(f"{path}: line {line}: a key may have at most {DEEPEST} parts")
     try:
-        return tomllib.loads(files.read_text(path, "configuration"))
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path}: this is not valid TOML: {error}") from None
 
 
-def _section(data: dict[str, Any]) -> Any:
-    tools = data.get("tool")
-    return tools.get(_NAME) if isinstance(tools, dict) else None
+def _section(data: dict[str, Any], path: Path) -> Any:
+    """The kit's table, if there is one. All of the kit's keys must then be in it."""
+    tools = data["tool"] if isinstance(data.get("tool"), dict) else {}
+    for prefix, names in (("tool.", tools.keys() - {_NAME}), ("", data)):
+        for name in names:
+            if difflib.get_close_matches(name.lower().replace("_", "-"), [_NAME], cutoff=0.9):
+                raise UsageError(f"{path}: the table is [tool.{_NAME}], and not [{prefix}{name}]")
+    if _NAME in tools and (outside := sorted(data.keys() & ConfigFile.model_fields.keys())):
+        raise UsageError(
+            f"{path}: {outside[0]!r} is at the top of the file, and the other keys are in "
+            f"[tool.{_NAME}]. Keep them all in one place"
+        )
+    return tools.get(_NAME)
 
 
 def _read(path: Path) -> Layer:
     data = _parse(path)
-    if (section := _section(data)) is not None:
+    if (section := _section(data, path)) is not None:
         data = section
     elif path.name == "pyproject.toml":
         raise UsageError(f"{path}: there is no [tool.{_NAME}] table")
     if isinstance(data, dict):
-        files.check_format(data.get("format", files.FORMAT), path)
+        files.check_format(data.get("format", 1), path, files.CONFIGURATION_FORMAT)
     return Layer(validate(ConfigFile, data, path), str(path), path.parent)

@@ -24,6 +24,8 @@ class Model:
 
     entry: ModelEntry
     origins: dict[str, str] = field(default_factory=dict)
+    general: set[str] = field(default_factory=set)
+    """The keys whose values are for every model of the hardware, and not for this one."""
 
     @property
     def by_default(self) -> bool:
@@ -36,6 +38,7 @@ class Model:
         for key in settings.model_fields_set & ModelSettings.model_fields.keys():
             changes[key] = _merged(getattr(self.entry, key), getattr(settings, key))
             self.origins[key] = f"{layer.origin} {section}"
+            (self.general.add if isinstance(settings, Hardware) else self.general.discard)(key)
         if reference := changes.get("reference"):
             changes["reference"] = located(reference, layer)
         if "adapters" in changes:

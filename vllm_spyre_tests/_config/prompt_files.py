@@ -91,7 +91,7 @@ def _looks_like(text: str, said_to_be_plain: bool) -> str:
 
 def _is_a_table(text: str, lines: list[str], delimiter: str) -> bool:
     """Its first row reads as names of columns, or a quoted cell runs over several lines."""
-    header = next(csv.reader(lines[:1], delimiter=delimiter))
+    header = _header(text, delimiter)
     are_names = all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in header)
     if are_names and _has_a_name(header) and len(lines) > 1:
         return True
@@ -131,9 +131,12 @@ def _parse(text: str, place: str) -> Any:
 
 
 def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    """Each with the number of its last line."""
+    """Each with the number of its last line. The first row tells whether a space follows each comma."""
+    spaced = delimiter != "\t" and f"{delimiter} " in "".join(_lines(text)[:1])
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=spaced
+    )
     try:
         return [(reader.line_num, row) for row in reader if any(map(str.strip, row))]
     except csv.Error as error:
@@ -156,14 +159,17 @@ def _tab_separated(text: str) -> list[tuple[int, list[str]]]:
     return quoted
 
 
+def _header(text: str, delimiter: str) -> list[str]:
+    return next(csv.reader(_lines(text)[:1], delimiter=delimiter, skipinitialspace=True))
+
+
 def _has_a_name(header: list[str]) -> bool:
     return any(cell.strip().lower() in NAMES for cell in header)
 
 
 def _column(text: str, path: Path, delimiters: str) -> list[str]:
-    first = _lines(text)[:1]
     try:
-        named = (d for d in delimiters if _has_a_name(next(csv.reader(first, delimiter=d))))
+        named = (d for d in delimiters if _has_a_name(_header(text, d)))
         delimiter = next(named, delimiters[0])
         rows = _tab_separated(text) if delimiter == "\t" else _rows(text, delimiter)
     except csv.Error as error:

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StringConstraints
 
 from vllm_spyre_tests._data.base import Record, Table
-from vllm_spyre_tests._data.cases import KnownFailure
-from vllm_spyre_tests._data.files import FORMAT
+from vllm_spyre_tests._data.files import CONFIGURATION_FORMAT
+from vllm_spyre_tests._data.known_failures import KnownFailures
 from vllm_spyre_tests._data.options import Label, Variables
 from vllm_spyre_tests._data.terms import (
     Capability,
@@ -76,12 +76,12 @@ class Timeouts(Record):
 class ConfigFile(Record):
     """A user's file, a backend's, or the kit's defaults."""
 
-    format: int = FORMAT
+    format: int = CONFIGURATION_FORMAT
     models: tuple[_Entry, ...] | None = None
     hardware: dict[str, Hardware] = {}
     backends: tuple[Name, ...] = ()
     modes: tuple[Mode, ...] = ()
-    known_failures: tuple[KnownFailure, ...] = ()
+    known_failures: KnownFailures = ()
     retired_failures: tuple[Name, ...] = ()
     prompts: Name | None = None
     scenarios: Name | None = None

@@ -8,12 +8,13 @@ from typing import get_args
 from urllib.parse import urlsplit
 
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
+from vllm_spyre_tests._backends.base import Backend
 from vllm_spyre_tests._config import files, models
+from vllm_spyre_tests._config.known_failures import KnownFailureList
 from vllm_spyre_tests._config.models import Model
 from vllm_spyre_tests._config.prompt_files import read_prompts
+from vllm_spyre_tests._config.scenario_files import scenarios_in
 from vllm_spyre_tests._config.schema import ConfigFile
-from vllm_spyre_tests._data.cases import KnownFailure
 from vllm_spyre_tests._data.errors import UsageError, choose
 from vllm_spyre_tests._data.files import load
 from vllm_spyre_tests._data.scenarios import Scenario
@@ -43,8 +44,14 @@ class Settings:
     def __init__(self, options: Options, folder: Path) -> None:
         self._defaults = files.shipped("defaults")
         self.default_models = {entry.id for entry in self._defaults.content.models or ()}
+        self.shipped_models = _listed_in(self._defaults)
+        """With those of other hardware."""
         self._user = user = files.find(options.config, folder)
         self.file = user.origin
+        self.notices: list[str] = []
+        """What is odd about the settings, and may be right all the same."""
+        if project := files.overruled_by(user):
+            self.notices.append(f"{project}: its table is not read, since {user.origin} is")
         self.timeouts = user.content.timeouts
         self.base_url = _url(options.base_url)
 
@@ -80,9 +87,8 @@ class Settings:
         if self.prompt_file and options.prompts is not None:
             self.named_inputs[self.prompt_file] = "--prompts"
         if not paths and (regressions := self._path(None, folder, user.content.scenarios)):
-            if not regressions.is_dir():
-                raise UsageError(f"{user.origin}: scenarios: {regressions} is not a folder")
-            paths = sorted(regressions.rglob("*.json"))
+            paths, left_out = scenarios_in(regressions, user.origin)
+            self.notices += left_out
         self.scenarios = {path: load(Scenario, path, "scenario") for path in paths}
 
         installed = [registry.load(name) for name in registry.names()]
@@ -91,7 +97,7 @@ class Settings:
             for backend in installed
             if backend.configuration
         }
-        self._known_failures = self._read_known_failures()
+        self.known_failures = KnownFailureList(self._packaged, user)
         kinds = {"cpu", "gpu", "spyre", *(backend.hardware for backend in installed)}
         for hardware in user.content.hardware:
             choose(hardware, kinds, "hardware", f"{user.origin}: hardware")
@@ -99,25 +105,19 @@ class Settings:
         for hardware in user.content.hardware.keys() - {b.hardware for b in self.backends}:
             owners = [b.name for b in installed if b.hardware == hardware]
             self._read_models(hardware, owners[0] if owners else "")  # only to find mistakes
+        self.notices += self.known_failures.doubts(kinds, self._listed_models())
         if self.base_url and len(self.models(self.backends[0])) != 1:
             raise UsageError("--base-url needs exactly one --model: the one to judge the server by")
 
     def models(self, backend: Backend) -> list[Model]:
         return self._models[backend.name]
 
-    def known_failures(
-        self, backend: Backend, setup: EngineSetup, model: str
-    ) -> list[KnownFailure]:
-        return [
-            known
-            for known in self._known_failures
-            if known.plugin in (backend.plugin, "vllm")
-            and backend.hardware in (known.hardware or [backend.hardware])
-            and backend.name in (known.backends or [backend.name])
-            and setup.mode in (known.modes or [setup.mode])
-            and setup.dtype in (known.dtypes or [setup.dtype])
-            and model in (known.models or [model])
-        ]
+    def _listed_models(self) -> set[str]:
+        """On any hardware, whatever this run has chosen."""
+        listed = {model.entry.id for chosen in self._models.values() for model in chosen}
+        return listed.union(
+            *map(_listed_in, (self._defaults, self._user, *self._packaged.values()))
+        )
 
     def _read_models(self, hardware: str, backend: str) -> list[Model]:
         layers = [self._defaults, self._user]
@@ -130,34 +130,22 @@ class Settings:
             return files.path_from(given, folder)
         return files.path_from(configured, self._user.folder) if configured else None
 
-    def _read_known_failures(self) -> list[KnownFailure]:
-        """Those of the installed plugins, less the retired ones."""
-        user = self._user.content
-        every = list(files.shipped("known_failures").content.known_failures)
-        for name, layer in self._packaged.items():
-            for known in layer.content.known_failures:
-                every.append(known.but(backends=known.backends or [name]))
-        for known in user.known_failures:
-            for name in known.backends:
-                choose(name, registry.names(), "backend", f"{self.file}: known failure {known.id}")
-            every.append(known.but(models=[models.located(m, self._user) for m in known.models]))
-        for retired in user.retired_failures:
-            ids = (known.id for known in every)
-            choose(retired, ids, "known failure", f"{self.file}: retired_failures")
-        versions = {plugin: installed_version(plugin) for plugin in {k.plugin for k in every}}
-        return [
-            known
-            for known in every
-            if known.id not in user.retired_failures
-            and (version := versions[known.plugin])
-            and (known.is_listed_for(version) or known.is_carried_to(version))
-        ]
+
+def _listed_in(layer: files.Layer) -> set[str]:
+    entries = list(layer.content.models or ())
+    for section in layer.content.hardware.values():
+        entries += [*section.add, *section.replace.values()]
+    return {models.located(entry.id, layer) for entry in entries}
 
 
 def model_dir(folder: Path) -> Path | None:
     """Where a job keeps its models, each under its Hub id."""
-    value, _ = _variable("MODEL_DIR")
-    return files.path_from(value, folder) if value else None
+    value, origin = _variable("MODEL_DIR")
+    if not value:
+        return None
+    if not (path := files.path_from(value, folder)).is_dir():
+        raise UsageError(f"{origin}: {path} is not a folder")
+    return path
 
 
 def _split(values: Iterable[str]) -> list[str]:

@@ -15,8 +15,9 @@ from vllm_spyre_tests._data.base import R, Record, validate
 from vllm_spyre_tests._data.errors import UsageError
 
 FORMAT = 1
-"""The version of configuration files, scenario files and `report.json`."""
-RECORDING_FORMAT = 2
+"""The version of scenario files and `report.json`."""
+CONFIGURATION_FORMAT = 2
+RECORDING_FORMAT = 3
 """The version of transcripts and `run.json`. Every earlier one still loads."""
 
 SIZE_LIMITS_MIB = {
@@ -56,10 +57,10 @@ def read_text(path: Path, kind: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def check_format(version: object, path: Path, newest: int = FORMAT) -> None:
+def check_format(version: object, path: Path, newest: int) -> None:
     readable = range(1, newest + 1)
     if version not in readable:
-        known = " and ".join(map(str, readable))
+        known = f"1 to {newest}" if newest > 1 else "1"
         raise UsageError(
             f"{path}: 'format' is {version!r}, and this version of the kit reads format {known}"
         )
@@ -104,7 +105,9 @@ def cache_folder(name: str) -> Path:
     """A writable folder in the kit's cache, or in the temporary folder if the cache is not."""
     root = _cache_root()
     with contextlib.suppress(OSError):
-        return _writable(Path(root).expanduser().absolute() / name)
+        own = Path(root).expanduser().absolute()
+        own.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds the user's prompts
+        return _writable(own / name)
     with writing_to_the_cache():
         spare = Path(tempfile.gettempdir()) / f"vllm-spyre-tests-{os.getuid()}"
         spare.mkdir(mode=0o700, exist_ok=True)

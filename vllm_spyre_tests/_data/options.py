@@ -31,6 +31,8 @@ class EngineOptions(Record):
     shapes: Table = {}
     tight: Literal["pool", "volume"] | None = None
     """Start from the backend's shapes in which this runs out."""
+    off_grid: bool = False
+    """Move each limit off the multiples of the others, as far as the backend allows."""
     switch: Label | None = None
     """One of the backend's switches."""
     speculation: Literal["ngram", "draft_model"] | None = None
@@ -46,7 +48,8 @@ class EngineOptions(Record):
 
     @property
     def label(self) -> str:
-        unnamed = self.but(tight=None, switch=None, speculation=None).compact()
+        unnamed = self.but(tight=None, off_grid=False, switch=None, speculation=None).compact()
         own = self.name or (f"own_{digest(unnamed)}" if unnamed else "")
-        parts = [self.tight and f"tight_{self.tight}", self.speculation, own, self.switch]
+        limits = [self.tight and f"tight_{self.tight}", "off_grid" if self.off_grid else ""]
+        parts = [*limits, self.speculation, own, self.switch]
         return "-".join(filter(None, parts))

@@ -19,6 +19,8 @@ class EngineStep(Record):
     """How many were computed, padding aside."""
     longest: int = 0
     """The length of the longest sequence that was decoded."""
+    lengths: tuple[int, ...] = ()
+    """That of each."""
     blocks: int | None = None
     """In use after the step, where that can be read."""
 
@@ -36,6 +38,7 @@ class Bounds(Record):
     block: int
     pool: int | None = None
     volume: int | None = None
+    pads_by_blocks: bool = False
     warmup: tuple[tuple[int, int, int], ...] = ()
     """Only in static batching."""
 
@@ -52,3 +55,16 @@ class Counts(Record):
     preemptions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+
+
+METRICS = {
+    "prompt_tokens": "vllm:prompt_tokens_total",
+    "generated_tokens": "vllm:generation_tokens_total",
+    "finished": "vllm:request_success_total",
+    "cache_queries": "vllm:prefix_cache_queries_total",
+    "cache_hits": "vllm:prefix_cache_hits_total",
+    "preemptions": "vllm:num_preemptions_total",
+    "drafted_tokens": "vllm:spec_decode_num_draft_tokens_total",
+    "accepted_tokens": "vllm:spec_decode_num_accepted_tokens_total",
+}
+"""vLLM's name for each of the `Counts`."""

@@ -6,8 +6,11 @@ from typing import Literal
 from pydantic import Field
 
 from vllm_spyre_tests._data.base import Record
+from vllm_spyre_tests._data.findings import Finding
 from vllm_spyre_tests._data.scenarios import Requests
 from vllm_spyre_tests._data.schedules import Bounds, Counts, EngineStep
+
+Inside = Literal["scheduler", "pool", "containers", "metrics", "cache_hits"]
 
 
 class Output(Record):
@@ -29,7 +32,11 @@ class Output(Record):
     drafts: dict[int, int] = {}
     """By the position of its first token, the length of each draft. A server does not tell."""
     text: str = ""
+    reasoning: str | None = None
+    """What a server's reasoning parser took out of the text."""
     finish_reason: str | None = None
+    unanswered: bool = False
+    """A running server gave nothing that could be judged, or it was never sent."""
     refusal: str | None = None
     error: str | None = None
     """An exception that adding the request raised, of a type that no validation would raise."""
@@ -59,6 +66,18 @@ class Breakdown(Record):
 
     kind: Literal["start", "mode", "crash", "hang"]
     cause: str
+    words: str | None = None
+    """The engine's own part of the cause. Before format 3 it was not kept apart."""
+    way: Literal["dropped", "stalled", "overrun"] | None = None
+    """Of a hang, other than silence."""
+    exit_code: int | None = None
+    """Of a process that ended by itself."""
+
+    @property
+    def finding(self) -> Finding:
+        code = f"{self.kind}.{self.way}" if self.way else self.kind
+        words = self.cause if self.words is None else self.words
+        return Finding.model_validate({"code": code, "message": self.cause, "words": words})
 
 
 class Transcript(Record):
@@ -77,6 +96,8 @@ class Transcript(Record):
     held: tuple[dict[str, int], ...] = ()
     """After each phase of a long scenario, the size of each of the engine's containers that grew."""
     counts: Counts | None = None
+    unreadable: dict[Inside, str] = {}
+    """What the kit tried to read in the engine and could not, and why."""
     role: Literal["scenario", "baseline", "probe", "calibration"] = "scenario"
     """A baseline shows what happens without a setting. A probe looks for leaks afterwards.
     A calibration measures the engine's noise."""
@@ -116,6 +137,8 @@ class EngineFacts(Record):
     window: int | None = None
     """Of a model whose attention slides."""
     max_logprobs: int = 20
+    adapter_slots: int = 0
+    speculates: bool = False
     async_scheduling: bool = False
     tensor_parallel: int = 1
     executor: str = ""

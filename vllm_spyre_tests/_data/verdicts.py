@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from vllm_spyre_tests._data.base import Record
-from vllm_spyre_tests._data.cases import FindingKind
+from vllm_spyre_tests._data.findings import Code, Finding
 from vllm_spyre_tests._data.transcripts import Transcript
 
 Outcome = Literal["passed", "failed", "skipped", "known_failure"]
@@ -51,17 +51,6 @@ class Limits(Record):
         return self.pooling or self.outer_pooling or self.logprob
 
 
-class Finding(Record):
-    """One thing that is wrong."""
-
-    kind: FindingKind
-    message: str
-    request: int | None = None
-    sample: int = 0
-    position: int | None = None
-    """The index of the generated token."""
-
-
 class Check(Record):
     """What one named check saw."""
 
@@ -91,6 +80,8 @@ class Judgement(Record):
     transcript: Transcript
     checks: tuple[Check, ...] = ()
     findings: tuple[Finding, ...] = ()
+    repeats: tuple[Finding, ...] = ()
+    """An output's later wrong picks, which count when a known failure explains its first."""
     tokens_checked: int = 0
     traces: tuple[Trace, ...] = ()
 
@@ -122,7 +113,11 @@ class Verdict(Record):
     mean_error: float | None = None
     limits: Limits = Limits()
     message: str = ""
-    findings: tuple[FindingKind, ...] = ()
+    reason: str = ""
+    """Why it is inconclusive, or what its known failure is."""
+    findings: tuple[str, ...] = ()
+    """Their kinds."""
+    codes: tuple[Code, ...] = ()
     known_failure: str | None = None
     fixed: tuple[str, ...] = ()
     """The known failures that this test should have shown, and did not."""

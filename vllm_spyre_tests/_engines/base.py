@@ -32,6 +32,7 @@ class Launch:
     compilations: Callable[[str], Sequence[str]]
     """Finds them in a part of the log."""
     volume_variable: str | None
+    pads_by_blocks: bool
     block: int
     warmup: tuple[tuple[int, int, int], ...]
     """Empty unless batching is static."""
@@ -47,8 +48,11 @@ OVERRUN = 100
 """Tokens past `max_tokens` that are kept for the judge, before a request is cut off."""
 
 
-class Throttled(Exception):
-    """A server keeps answering 429. That says nothing about its tokens."""
+class NoAnswer(Exception):
+    """A running server keeps answering 429, or gives no token ids. That says nothing of its tokens."""
+
+    transcript: Transcript | None = None
+    """With the answers that did come, which are judged as usual."""
 
 
 class StartFailed(Exception):

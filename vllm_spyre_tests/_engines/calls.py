@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import openai
 
-from vllm_spyre_tests._engines.base import Throttled
+from vllm_spyre_tests._engines.base import NoAnswer
 
 T = TypeVar("T")
 _POLL = 0.2
@@ -67,4 +67,4 @@ class Calls:
                 self.progress()
                 asked = error.response.headers.get("retry-after", "")
                 pause = float(asked) if asked.isdecimal() else 0.5
-        raise Throttled(f"the server limits the rate of requests: it answered 429 {_TRIES} times")
+        raise NoAnswer(f"the server limits the rate of requests: it answered 429 {_TRIES} times")

@@ -23,11 +23,11 @@ from vllm_spyre_tests._data.schedules import Counts
 from vllm_spyre_tests._data.terms import Kind
 from vllm_spyre_tests._data.transcripts import Breakdown, Output, Transcript
 from vllm_spyre_tests._engines import metrics, payloads
-from vllm_spyre_tests._engines.base import StartFailed, Throttled
+from vllm_spyre_tests._engines.base import NoAnswer, StartFailed
 from vllm_spyre_tests._engines.calls import Calls
 
 _SECONDS_PER_STEP, _SECONDS_TO_COUNT = 0.02, 5.0
-_NO_ANSWER = (openai.APIError, TimeoutError, Throttled)
+_NO_ANSWER = (openai.APIError, TimeoutError, NoAnswer)
 
 
 class Driver:
@@ -63,9 +63,9 @@ class Driver:
 
     def models(self) -> list[dict[str, Any]]:
         try:
-            listed = self._calls.result(lambda: self._client.models.list(timeout=30).data)
-            return [model.to_dict(warnings=False) for model in listed]
-        except Throttled:
+            page = self._calls.result(lambda: self._client.get("/models", cast_to=str))
+            return [dict(model) for model in payloads.parsed(page)["data"]]
+        except NoAnswer:
             raise
         except Exception as error:
             hint = " Set VLLM_API_KEY." if isinstance(error, openai.AuthenticationError) else ""
@@ -75,16 +75,21 @@ class Driver:
     def run(self, requests: Sequence[Request]) -> Transcript:
         hangs_up = any(request.aborted_at is not None for request in requests)
         countable = self._sole_client and self._kind == "decoder" and not hangs_up
-        before = self._metrics() if countable and not self._stragglers else None
+        counted = countable and not self._stragglers
+        before = self._metrics() if counted else None
         transcript = self._run(requests)
         if transcript.breakdown:
             return transcript
         if countable and self._stragglers:
             self._stragglers = not metrics.is_idle(self._metrics() or metrics.Reading())
         self._stragglers |= hangs_up
-        if before is None:
+        if not counted:
             return transcript
-        return transcript.but(counts=self._counts_since(before, transcript.outputs))
+        if before is not None and (counts := self._counts_since(before, transcript.outputs)):
+            return transcript.but(counts=counts)
+        return transcript.but(
+            unreadable={"metrics": "the server's page has none of vLLM's metrics"}
+        )
 
     def load_adapter(self, adapter: Adapter, folder: Path) -> None:
         """If the server turns it down, so it does the requests that name it."""
@@ -109,8 +114,11 @@ class Driver:
             calls = [self._begin(i, r) for i, r in enumerate(requests) if r.phase == phase]
             errors = self._errors_of(calls)
             outputs += [o for c in calls if c.done() and not c.exception() for o in c.result()]
+            if errors and isinstance(first := errors[0], NoAnswer):
+                first.transcript = _cut_short(requests, outputs)
+                raise first from None
             if errors:
-                breakdown = self._breakdown(errors)
+                breakdown = self._breakdown(errors[0])
                 break
             if before is not None and outputs[-1].aborted is not None:
                 outputs[-1] = self._with_aftermath(
@@ -119,13 +127,14 @@ class Driver:
         return Transcript(requests=tuple(requests), outputs=tuple(outputs), breakdown=breakdown)
 
     def _errors_of(self, calls: Sequence[Future[list[Output]]]) -> list[BaseException]:
-        """Waits for them."""
+        """Waits for them. What is the server's fault comes first."""
         silence: list[BaseException] = []
         try:
             self._calls.wait(calls)
         except TimeoutError as error:
             silence.append(error)
-        return [*filter(None, (call.exception() for call in calls if call.done())), *silence]
+        errors = [*filter(None, (call.exception() for call in calls if call.done())), *silence]
+        return sorted(errors, key=lambda error: isinstance(error, NoAnswer))
 
     def _watches(self, requests: Sequence[Request], phase: int) -> bool:
         """Whether the phase is one client that hangs up, with nothing left over from earlier ones."""
@@ -182,6 +191,10 @@ class Driver:
         def call() -> list[Output]:
             try:
                 return self._send(index, request)
+            except payloads.NoIds as error:
+                if self._sole_client:
+                    raise
+                raise NoAnswer(self._describe(error)) from None
             except refusals as error:
                 refusal = self._describe(error)
                 return [Output(request=index, sample=n, refusal=refusal) for n in range(request.n)]
@@ -189,39 +202,55 @@ class Driver:
         return self._calls.begin(call, delay=min(request.arrives_at * _SECONDS_PER_STEP, 5))
 
     def _send(self, index: int, request: Request) -> list[Output]:
-        client, reply = self._client, payloads.Reply(index, request)
+        client, reply = (
+            self._client,
+            payloads.Reply(index, request, needs_ids=not self._sole_client),
+        )
         if self._kind == "embedding":
-            result = client.embeddings.create(model=self.model, input=request.text or "")
-            return reply.pooled(result.data[0].embedding, result.to_dict())
+            raw = client.embeddings.with_raw_response.create(
+                model=self.model, input=request.text or ""
+            )
+            body = payloads.parsed(raw.text)
+            return reply.pooled(raw.parse().data[0].embedding, body)
         if self._kind == "scoring":
-            body = {"model": self.model, "text_1": request.text, "text_2": request.text_pair}
-            scored: Any = client.post("/score", body=body, cast_to=object)
-            return reply.pooled([scored["data"][0]["score"]], scored)
+            pair = {"model": self.model, "text_1": request.text, "text_2": request.text_pair}
+            body = payloads.parsed(client.post("/score", body=pair, cast_to=str))
+            return reply.pooled([body["data"][0]["score"]], body)
 
         endpoint: Any = client.chat.completions if request.messages else client.completions
         model = self._adapters.get(request.adapter, "adapter") if request.adapter else self.model
-        response = endpoint.create(model=model, **payloads.arguments(request))
-        if not payloads.streams(request):
-            reply.add(response.to_dict(warnings=False))
+        raw = endpoint.with_raw_response.create(model=model, **payloads.arguments(request))
+        if not (
+            payloads.streams(request) and "event-stream" in raw.headers.get("content-type", "")
+        ):
+            raw.http_response.read()
+            reply.add(payloads.parsed(raw.text))
             return reply.outputs()
-        with response:
-            for chunk in response:
+        with raw.parse() as stream:
+            for chunk in stream:
                 if reply.add(chunk.to_dict(warnings=False)):
                     self._calls.progress()
                 if reply.should_hang_up():
                     return reply.outputs(hung_up=True)
         return reply.outputs()
 
-    def _breakdown(self, errors: Sequence[BaseException]) -> Breakdown:
-        error = next((error for error in errors if not isinstance(error, Throttled)), None)
-        if error is None:
-            raise errors[0] from None
+    def _breakdown(self, error: BaseException) -> Breakdown:
         if isinstance(error, TimeoutError | payloads.Endless):
             return Breakdown(kind="hang", cause=f"the server did not finish a request: {error}")
-        return Breakdown(
-            kind="crash", cause=f"the server failed a request: {self._describe(error)}"
-        )
+        words = self._describe(error)
+        return Breakdown(kind="crash", cause=f"the server failed a request: {words}", words=words)
 
     def _describe(self, error: BaseException) -> str:
-        text = without_key(f"{type(error).__name__}: {error}", however_short=not self._sole_client)
-        return payloads.storable(text)[:1000]
+        text = str(error) if isinstance(error, payloads.Odd) else f"{type(error).__name__}: {error}"
+        return payloads.storable(text if self._sole_client else without_key(text, True))[:1000]
+
+
+def _cut_short(requests: Sequence[Request], outputs: Sequence[Output]) -> Transcript:
+    answered = {output.request for output in outputs}
+    others = [
+        Output(request=index, sample=sample, unanswered=True)
+        for index, request in enumerate(requests)
+        for sample in range(request.n)
+        if index not in answered
+    ]
+    return Transcript(requests=tuple(requests), outputs=(*outputs, *others))

@@ -1,6 +1,9 @@
 """The cause of a death, from vLLM's log."""
 
 import re
+from typing import Literal
+
+from vllm_spyre_tests._data.transcripts import Breakdown
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _EXCEPTION = re.compile(
@@ -21,6 +24,10 @@ def root_cause(log: str) -> str:
     return lines[-1][:300] if lines and start is not None else ""
 
 
-def with_cause(event: str, log: str) -> str:
-    cause = root_cause(log)
-    return f"{event}: {cause}" if cause else event
+def breakdown_of(
+    kind: Literal["start", "crash"], event: str, log: str, exit_code: int | None = None
+) -> Breakdown:
+    """`event` is what the kit saw of it."""
+    words = root_cause(log)
+    cause = f"{event}: {words}" if words else event
+    return Breakdown(kind=kind, cause=cause, words=words, exit_code=exit_code)

@@ -5,19 +5,10 @@ from collections.abc import Iterable
 
 from prometheus_client import Metric
 
-from vllm_spyre_tests._data.schedules import Counts
+from vllm_spyre_tests._data.schedules import METRICS, Counts
 
-GENERATED = "vllm:generation_tokens_total"
-_FINISHED = "vllm:request_success_total"
-_TOTALS = {
-    "prompt_tokens": "vllm:prompt_tokens_total",
-    "generated_tokens": GENERATED,
-    "cache_queries": "vllm:prefix_cache_queries_total",
-    "cache_hits": "vllm:prefix_cache_hits_total",
-    "preemptions": "vllm:num_preemptions_total",
-    "drafted_tokens": "vllm:spec_decode_num_draft_tokens_total",
-    "accepted_tokens": "vllm:spec_decode_num_accepted_tokens_total",
-}
+GENERATED, _FINISHED = METRICS["generated_tokens"], METRICS["finished"]
+_TOTALS = {key: name for key, name in METRICS.items() if name != _FINISHED}
 _AT_WORK = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 Reading = Counter[str]
 

@@ -7,7 +7,7 @@ from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.schedules import Bounds
 from vllm_spyre_tests._data.transcripts import Breakdown, EngineFacts, Transcript
 from vllm_spyre_tests._engines.base import Launch, StartFailed
-from vllm_spyre_tests._engines.logs import with_cause
+from vllm_spyre_tests._engines.logs import breakdown_of
 from vllm_spyre_tests._processes.children import ChildEnded
 
 _MAIN = "vllm_spyre_tests._engines.offline_child:main"
@@ -30,18 +30,19 @@ class OfflineEngine:
         try:
             self.facts = EngineFacts.model_validate(self._child.receive(launch.start_timeout))
         except (ChildEnded, TimeoutError) as error:
-            log = self.log()
+            log, exit_code = self.log(), self._child.exit_code
             self.close()
             if isinstance(error, TimeoutError):
-                cause = f"the engine did not start in {launch.start_timeout:g} s"
-            else:
-                cause = with_cause(f"the engine {error} while starting", log)
-            raise StartFailed(Breakdown(kind="start", cause=cause), log) from None
+                event = f"the engine did not start in {launch.start_timeout:g} s"
+                raise StartFailed(breakdown_of("start", event, ""), log) from None
+            event = f"the engine {error} while starting"
+            raise StartFailed(breakdown_of("start", event, log, exit_code), log) from None
         self._bounds = Bounds(
             tokens=self.facts.step_budget,
             # A plugin that pages for itself tells vLLM that a block is a whole context.
             block=min(self.facts.block, launch.block),
             warmup=launch.warmup,
+            pads_by_blocks=launch.pads_by_blocks,
             **self.facts.model_dump(include={"slots", "context", "pool", "volume"}),
         )
 
@@ -55,9 +56,8 @@ class OfflineEngine:
             added = {"requests": requests, "compilations": compilations, "bounds": self._bounds}
             return Transcript.model_validate(json.loads(reply) | added)
         except ChildEnded as ended:
-            breakdown = Breakdown(
-                kind="crash", cause=with_cause(f"the engine {ended}", self._child.log(start))
-            )
+            log, exit_code = self._child.log(start), self._child.exit_code
+            breakdown = breakdown_of("crash", f"the engine {ended}", log, exit_code)
         except TimeoutError:
             breakdown = Breakdown(
                 kind="hang", cause=f"the engine did not finish a step in {self._timeout:g} s"

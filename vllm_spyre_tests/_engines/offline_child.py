@@ -12,7 +12,7 @@ from prometheus_client import REGISTRY
 
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import POOLING_KINDS
-from vllm_spyre_tests._data.transcripts import Breakdown, Output, Transcript
+from vllm_spyre_tests._data.transcripts import Breakdown, Inside, Output, Transcript
 from vllm_spyre_tests._engines import metrics, vllm_api
 from vllm_spyre_tests._engines.census import census
 from vllm_spyre_tests._engines.scheduling import Scheduling
@@ -72,13 +72,14 @@ def _run(
             return Transcript(requests=requests, outputs=tuple(_pool(llm, kind, requests, beat)))
         return _generate(llm.llm_engine, scheduling, stepper, requests)
     except Stalled as stall:
-        breakdown = Breakdown(kind="hang", cause=str(stall))
+        breakdown = stall.breakdown
     except Exception as error:
         traceback.print_exc(file=sys.stderr)
         debugger.post_mortem(error)
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{frame.name} ({frame.filename.rpartition('/')[2]}:{frame.lineno})"
-        breakdown = Breakdown(kind="crash", cause=f"the engine raised in {place}: {error!r:.1000}")
+        words = f"{place}: {error!r:.1000}"
+        breakdown = Breakdown(kind="crash", cause=f"the engine raised in {words}", words=words)
     return Transcript(
         requests=requests,
         outputs=tuple(stepper.outputs()),
@@ -93,9 +94,10 @@ def _generate(
     """Run the scenario, and read what the engine holds and has counted."""
     sizes: list[dict[str, int]] = []
     phases = len({request.phase for request in requests})
+    shows_growth = _FEWEST_PHASES <= phases <= len(requests) / _FEWEST_IN_A_PHASE
 
     def count_entries() -> None:
-        if scheduling.readable and _FEWEST_PHASES <= phases <= len(requests) / _FEWEST_IN_A_PHASE:
+        if shows_growth:
             sizes.append(census({**scheduling.parts, "engine": engine}, vllm_api.plugin_package()))
 
     before = metrics.read(REGISTRY.collect())
@@ -103,7 +105,7 @@ def _generate(
     after = metrics.read(REGISTRY.collect()) if engine.log_stats else None
     last = sizes[-1] if sizes else {}
     grew = [path for path in last if last[path] > sizes[0].get(path, 0)]
-    return Transcript(
+    transcript = Transcript(
         requests=requests,
         outputs=tuple(stepper.outputs()),
         steps=tuple(stepper.steps),
@@ -111,6 +113,22 @@ def _generate(
         held=tuple({path: size.get(path, 0) for path in grew} for size in sizes),
         counts=metrics.between(before, after) if after else None,
     )
+    unreadable: dict[Inside, str] = {}
+    if scheduling.trouble:
+        unreadable["scheduler"] = scheduling.trouble
+    elif any(out.tokens for out in transcript.outputs) and not any(s.ran for s in stepper.steps):
+        unreadable["scheduler"] = (
+            "tokens came, and the scheduler that the kit reads gave out no work"
+        )
+    if transcript.blocks_kept is None:
+        unreadable["pool"] = "the kit cannot read this engine's pool of blocks"
+    if shows_growth and (lacking := sorted({"scheduler", "runner"} - scheduling.parts.keys())):
+        unreadable["containers"] = f"the kit finds no {lacking[0]} in the engine's process"
+    if engine.log_stats and not after:
+        unreadable["metrics"] = "the kit finds none of vLLM's metrics in the engine's process"
+    if not stepper.heard_of_hits:
+        unreadable["cache_hits"] = "the engine does not tell how many tokens came from its cache"
+    return transcript.but(unreadable=unreadable)
 
 
 def _pool(

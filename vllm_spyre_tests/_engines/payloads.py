@@ -1,5 +1,7 @@
 """Between requests and the OpenAI protocol's JSON. Tokens travel as ids in both directions."""
 
+import json
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,9 +21,34 @@ class Endless(Exception):
     """A stream goes on far beyond what was asked for."""
 
 
+class Odd(ValueError):
+    """A reply is not what the protocol says. The message says how."""
+
+
+class NoIds(Odd):
+    """A reply does not tell which tokens it is made of."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "the server gives its tokens as text alone. Judging needs their ids, as vLLM gives them "
+            "for return_token_ids and return_tokens_as_token_ids"
+        )
+
+
 def storable(text: str) -> str:
-    """A server may echo the API key, and JSON lets it send half of a surrogate pair."""
-    return without_key(text).encode(errors="backslashreplace").decode()
+    """JSON lets a server send half of a surrogate pair."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def parsed(page: str) -> dict[str, Any]:
+    """A proxy's page for logging in comes with the status 200 too."""
+    try:
+        body = json.loads(page)
+    except ValueError:
+        body = None
+    if not isinstance(body, dict):
+        raise Odd(f"its reply is no JSON object, and starts {without_key(page, True)[:80]!r}")
+    return body
 
 
 def streams(request: Request) -> bool:
@@ -64,6 +91,7 @@ class _Sample:
     logprobs: list[dict[int, float]] = field(default_factory=list)
     prompt_logprobs: tuple[dict[int, float], ...] | None = None
     text: str = ""
+    reasoning: str | None = None
     finish_reason: str | None = None
 
     @property
@@ -74,15 +102,22 @@ class _Sample:
 
 def _id(token: str) -> int:
     if not token.startswith("token_id:"):
-        raise ValueError(f"the server gave the token {token!r} as text, though ids were asked for")
+        raise NoIds
     return int(token.removeprefix("token_id:"))
+
+
+def _entry(entry: dict[str, Any]) -> tuple[int, float]:
+    """llama.cpp gives the id beside the text, and null for a logprob of minus infinity."""
+    token = entry["id"] if isinstance(entry.get("id"), int) else _id(entry["token"])
+    return token, -math.inf if entry["logprob"] is None else entry["logprob"]
 
 
 class Reply:
     """Gathers one response, or the chunks of a stream."""
 
-    def __init__(self, index: int, request: Request) -> None:
-        self._index, self._request = index, request
+    def __init__(self, index: int, request: Request, needs_ids: bool = False) -> None:
+        """With `needs_ids`, text that comes without them raises `NoIds`."""
+        self._index, self._request, self._needs_ids = index, request, needs_ids
         self._samples: defaultdict[int, _Sample] = defaultdict(_Sample)
         self._prompt: list[int] | None = None
         self._usage = (0, 0, 0)
@@ -104,12 +139,18 @@ class Reply:
             generated = usage.get("completion_tokens") or 0
             self._usage = (usage["prompt_tokens"], generated, usage["total_tokens"])
         self._prompt = body.get("prompt_token_ids") or self._prompt
-        for part in body.get("choices", ()):
+        if error := body.get("error"):
+            raise Odd(f"its reply is an error, with the status 200: {error}")
+        for part in body.get("choices") or ():
             self._prompt = part.get("prompt_token_ids") or self._prompt
-            sample = self._samples[part["index"]]
+            sample = self._samples[part.get("index") or 0]
             ended, before = sample.finish_reason, len(sample.tokens)
             message = part.get("message") or part.get("delta") or {}
             sample.text += part.get("text") or message.get("content") or ""
+            for thought in (message.get("reasoning"), message.get("reasoning_content")):
+                if isinstance(thought, str):
+                    sample.reasoning = (sample.reasoning or "") + thought
+                    break
             sample.ids += part.get("token_ids") or ()
             sample.finish_reason = part.get("finish_reason") or sample.finish_reason
             if of_prompt := part.get("prompt_logprobs") or body.get("prompt_logprobs"):
@@ -125,13 +166,15 @@ class Reply:
         """A token's own logprob joins the listed ones, but never makes up for one that is missing."""
         asked = self._request.logprobs or 0
         for entry in logprobs.get("content") or ():
-            own = _id(entry["token"]), entry["logprob"]
-            listed = {_id(item["token"]): item["logprob"] for item in entry["top_logprobs"]}
+            own, listed = _entry(entry), dict(map(_entry, entry.get("top_logprobs") or ()))
             sample.labelled.append(own)
             sample.logprobs.append(dict([own]) | listed if len(listed) >= asked else listed)
-        columns = (logprobs.get(key) or () for key in ("tokens", "token_logprobs", "top_logprobs"))
-        for token, logprob, top in zip(*columns, strict=True):
-            own = _id(token), logprob
+        ids = [_id(token) for token in logprobs.get("tokens") or ()]
+        tops = logprobs.get("top_logprobs") or [None] * len(ids)
+        for token, logprob, top in zip(
+            ids, logprobs.get("token_logprobs") or (), tops, strict=True
+        ):
+            own = token, logprob
             listed = {_id(name): value for name, value in (top or {}).items()}
             sample.labelled.append(own)
             sample.logprobs.append(listed if listed or asked else dict([own]))
@@ -147,6 +190,8 @@ class Reply:
 
     def _output(self, number: int, hung_up: bool) -> Output:
         sample = self._samples[number]
+        if self._needs_ids and (sample.text or sample.reasoning) and not sample.tokens:
+            raise NoIds
         return Output(
             request=self._index,
             sample=number,
@@ -156,6 +201,7 @@ class Reply:
             logprobs=tuple(sample.logprobs) or None,
             prompt_logprobs=sample.prompt_logprobs,
             text=storable(sample.text),
+            reasoning=sample.reasoning and storable(sample.reasoning),
             finish_reason=sample.finish_reason and storable(sample.finish_reason),
             usage=None if hung_up else self._usage,
             aborted=self._request.aborted_at if hung_up else None,

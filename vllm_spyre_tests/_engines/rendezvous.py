@@ -6,6 +6,8 @@ import os
 import socket
 from typing import Any
 
+from vllm_spyre_tests._processes.containment import SPAWN_HOOK
+
 _LOOPBACK = "127.0.0.1"
 _stores: list[Any] = []
 
@@ -17,7 +19,8 @@ def host() -> None:
 
 
 def confine() -> None:
-    """For a store that vLLM opens itself, in this process or in one forked from it."""
+    """For a store that vLLM opens itself, in this process or in any worker that it starts."""
+    os.environ[SPAWN_HOOK] = f"{__name__}:{confine.__name__}"
     importlib.import_module("vllm")  # it sets variables that torch reads on import
     vars(importlib.import_module("torch.distributed.rendezvous"))["TCPStore"] = _store
 

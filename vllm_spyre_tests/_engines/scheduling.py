@@ -1,8 +1,10 @@
 """Reads vLLM's scheduler, in either of its engines. Nothing that it computes is changed."""
 
 import contextlib
+import functools
+import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +22,17 @@ class Work:
     """How many of its tokens are a draft."""
 
 
+_RUNNERS = (
+    "model_executor.driver_worker.worker.model_runner",
+    "model_executor.driver_worker.model_runner",
+)
+
+
 class Scheduling:
-    """A view of one offline engine's scheduler and block pools."""
+    """A view of one offline engine's scheduler and block pools.
+
+    vLLM promises none of this. Where a read fails, the engine goes on, and `trouble` says why.
+    """
 
     def __init__(self, engine: Any) -> None:
         self._work: list[Work] = []
@@ -30,23 +41,29 @@ class Scheduling:
         """The caller's number for the step that is being scheduled."""
         self._in_flight: deque[int] = deque()
         self._settled: int | None = None
+        self.trouble: str | None = None
         self._core = getattr(getattr(engine, "engine_core", None), "engine_core", None)
         self._v0 = None if self._core else next(iter(getattr(engine, "scheduler", ())), None)
-        self.readable = bool(self._core or self._v0)
-        if self._core:
-            _overhear(self._core.scheduler, "schedule", self._scheduled)
-            _overhear(self._core.scheduler, "make_stats", self._reported)
-            _overhear(self._core.scheduler, "update_from_output", self._came_back)
+        self.runner = _runner_of(self._core or engine)
+        """None if it is in another process."""
+        if not (self._core or self._v0):
+            self.trouble = "the kit finds no scheduler in the engine's process"
         elif self._v0:
-            _overhear(self._v0, "schedule", self._scheduled_in_v0)
+            self._overhear("schedule", self._scheduled_in_v0)
+        else:
+            self._overhear("schedule", self._scheduled)
+            self._overhear("make_stats", self._reported)
+            self._overhear("update_from_output", self._came_back)
+
+    @property
+    def readable(self) -> bool:
+        return self.trouble is None
 
     @property
     def parts(self) -> dict[str, Any]:
-        """The scheduler, and the model runner if it is in this process."""
-        parts = {"scheduler": self._core.scheduler if self._core else self._v0}
-        with contextlib.suppress(AttributeError):
-            parts["runner"] = self._core.model_executor.driver_worker.worker.model_runner  # type: ignore[union-attr]
-        return parts
+        """The scheduler and the model runner, as far as they were found."""
+        parts = {"scheduler": getattr(self._core, "scheduler", self._v0), "runner": self.runner}
+        return {name: part for name, part in parts.items() if part is not None}
 
     def take_work(self) -> list[Work]:
         """What has been scheduled since the last call."""
@@ -65,32 +82,47 @@ class Scheduling:
 
     def request_names(self) -> list[str] | None:
         """The internal id of each request that it holds, where that can be read."""
-        return list(self._core.scheduler.requests) if self._core else None
+        with self._reading():
+            if self._core and self.readable:
+                return list(self._core.scheduler.requests)
+        return None
 
     def computed_tokens(self) -> dict[str, int]:
         """How far each request has got, by its internal id."""
-        if self._core:
-            requests = self._core.scheduler.requests
-            return {name: request.num_computed_tokens for name, request in requests.items()}
-        groups = self._v0.running if self._v0 else ()
-        return {g.request_id: g.first_seq.data.get_num_computed_tokens() for g in groups}
+        with self._reading():
+            if self._core:
+                requests = self._core.scheduler.requests
+                return {name: request.num_computed_tokens for name, request in requests.items()}
+            groups = self._v0.running if self._v0 else ()
+            return {g.request_id: g.first_seq.data.get_num_computed_tokens() for g in groups}
+        return {}
+
+    @property
+    def counts_hits(self) -> bool:
+        return hasattr(getattr(self.parts.get("scheduler"), "prefix_cache_stats", None), "hits")
 
     def cache_hits(self) -> int:
         """A running count of cached tokens, for schedulers that leave it out of their outputs."""
-        stats = getattr(self.parts["scheduler"], "prefix_cache_stats", None)
-        return self._reported_hits + int(stats.hits) if stats else 0
+        if not self.counts_hits:
+            return 0
+        return self._reported_hits + int(self.parts["scheduler"].prefix_cache_stats.hits)
 
     def pools(self) -> list[tuple[int, int]]:
-        """The size and the free blocks of each. A plugin's own pool, which binds, comes first."""
-        if self._v0:
-            with contextlib.suppress(AttributeError):
+        """The size and the free blocks of each. A plugin's own pool, which binds, comes first.
+
+        Empty if any of them cannot be read.
+        """
+        with contextlib.suppress(AttributeError):
+            if self._v0:
                 manager = self._v0.block_manager
                 # A sliding window takes one block for good, to stand for those that it has left.
                 filler = manager.block_allocator._null_block is not None  # noqa: SLF001
                 return [(manager.num_total_gpu_blocks, manager.get_num_free_gpu_blocks() + filler)]
-        managers = (getattr(part, "kv_cache_manager", None) for part in self.parts.values())
-        pools = [manager.block_pool for manager in managers if hasattr(manager, "block_pool")]  # type: ignore[union-attr]
-        return [(pool.num_gpu_blocks, pool.get_num_free_blocks()) for pool in reversed(pools)]
+            own = getattr(self.runner, "kv_cache_manager", None)
+            managers = [*filter(None, [own]), self._core.scheduler.kv_cache_manager]  # type: ignore[union-attr]
+            pools = [manager.block_pool for manager in managers]
+            return [(pool.num_gpu_blocks, pool.get_num_free_blocks()) for pool in pools]
+        return []
 
     def _scheduled(self, output: Any) -> None:
         self._in_flight.append(self.step)
@@ -128,13 +160,30 @@ class Scheduling:
         if stats and stats.prefix_cache_stats:
             self._reported_hits += stats.prefix_cache_stats.hits
 
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (AttributeError, LookupError, TypeError) as error:
+            self.trouble = self.trouble or f"the kit cannot read this scheduler: {error!r:.200}"
 
-def _overhear(owner: Any, method: str, listener: Callable[[Any], None]) -> None:
-    plain = getattr(owner, method)
+    def _overhear(self, method: str, listener: Callable[[Any], None]) -> None:
+        with self._reading():
+            scheduler = self._v0 or self._core.scheduler  # type: ignore[union-attr]
+            plain = getattr(scheduler, method)
 
-    def overheard(*args: Any, **kwargs: Any) -> Any:
-        result = plain(*args, **kwargs)
-        listener(result)
-        return result
+            @functools.wraps(plain)
+            def overheard(*args: Any, **kwargs: Any) -> Any:
+                result = plain(*args, **kwargs)
+                with self._reading():
+                    listener(result)
+                return result
 
-    setattr(owner, method, overheard)
+            setattr(scheduler, method, overheard)
+
+
+def _runner_of(holder: Any) -> Any:
+    for path in _RUNNERS:
+        with contextlib.suppress(AttributeError):
+            return operator.attrgetter(path)(holder)
+    return None

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from vllm_spyre_tests._data.api_key import without_key
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Kind
 from vllm_spyre_tests._data.transcripts import Breakdown, EngineFacts, Transcript
 from vllm_spyre_tests._engines.base import Launch, StartFailed
 from vllm_spyre_tests._engines.http import Driver
-from vllm_spyre_tests._engines.logs import with_cause
+from vllm_spyre_tests._engines.logs import breakdown_of
 from vllm_spyre_tests._engines.payloads import storable
 from vllm_spyre_tests._models import adapters
 from vllm_spyre_tests._processes.children import ChildEnded
@@ -90,12 +91,15 @@ class OwnServer:
                 with contextlib.suppress(TimeoutError):
                     self.facts = EngineFacts.model_validate(self._child.receive(0))
                     return
-            event = f"the server did not start in {launch.start_timeout:g} s"
+            failure = breakdown_of(
+                "start", f"the server did not start in {launch.start_timeout:g} s", ""
+            )
         except ChildEnded as ended:
-            event = with_cause(f"the server {ended} while starting", self.log())
+            event = f"the server {ended} while starting"
+            failure = breakdown_of("start", event, self.log(), self._child.exit_code)
         log = self.log()
         self.close()
-        raise StartFailed(Breakdown(kind="start", cause=f"{event}\n  {shlex.join(command)}"), log)
+        raise StartFailed(failure.but(cause=f"{failure.cause}\n  {shlex.join(command)}"), log)
 
     def run(self, requests: Sequence[Request]) -> Transcript:
         start = self._child.log_size()
@@ -105,9 +109,8 @@ class OwnServer:
         if (breakdown := transcript.breakdown) and breakdown.kind == "crash":
             ending = self._child.ending(wait=1)
             event = f"the server {ending}" if ending else breakdown.cause
-            return transcript.but(
-                breakdown=breakdown.but(cause=with_cause(event, self._child.log(start)))
-            )
+            logged = breakdown_of("crash", event, self._child.log(start), self._child.exit_code)
+            return transcript.but(breakdown=logged.but(words=logged.words or breakdown.words))
         return transcript.but(compilations=self._compilations(self._child.log(start, whole=True)))
 
     def log(self, whole: bool = False) -> str:
@@ -162,4 +165,4 @@ def _entry_for(model: str, listed: list[dict[str, Any]], url: str) -> dict[str, 
     cause = f"{url} lists no model with an id"
     if served:
         cause = f"{url} serves {[entry['id'] for entry in served]}, and not {model!r}"
-    raise StartFailed(Breakdown(kind="start", cause=storable(cause)))
+    raise StartFailed(Breakdown(kind="start", cause=storable(without_key(cause))))

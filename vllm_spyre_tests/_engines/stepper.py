@@ -6,11 +6,11 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.schedules import EngineStep
-from vllm_spyre_tests._data.transcripts import Output
+from vllm_spyre_tests._data.transcripts import Breakdown, Output
 from vllm_spyre_tests._engines import vllm_api
 from vllm_spyre_tests._engines.base import OVERRUN
 from vllm_spyre_tests._engines.scheduling import Scheduling, Work
@@ -25,6 +25,10 @@ _salts: set[str | None] = {None}
 
 class Stalled(Exception):
     """The engine keeps stepping and gets nowhere."""
+
+    def __init__(self, way: Literal["dropped", "stalled", "overrun"], cause: str) -> None:
+        super().__init__(cause)
+        self.breakdown = Breakdown(kind="hang", way=way, cause=cause)
 
 
 @dataclass
@@ -118,6 +122,7 @@ class Stepper:
         self._llm, self._engine, self._scheduling = llm, llm.llm_engine, scheduling
         self._free = [free for _, free in scheduling.pools()]
         self.steps: list[EngineStep] = []
+        self.heard_of_hits = scheduling.counts_hits
         self._beat = beat
         flights = (_Flight(index, request) for index, request in enumerate(requests))
         self._flights = {flight.id: flight for flight in flights}
@@ -131,7 +136,9 @@ class Stepper:
             if self._engine.has_unfinished_requests():
                 self._advance()
         if self._engine.has_unfinished_requests():
-            raise Stalled("every request has ended, and the engine still has unfinished work")
+            raise Stalled(
+                "stalled", "every request has ended, and the engine still has unfinished work"
+            )
         # As a server does. It is in the next step that workers hear of the last requests' end.
         self._engine.step()
         for _ in range(_DEEPEST_QUEUE):
@@ -141,8 +148,10 @@ class Stepper:
 
     def blocks_in_use(self) -> list[int]:
         """For each pool, beyond those that were in use at the start."""
-        pools = zip(self._free, self._scheduling.pools(), strict=True)
-        return [before - free for before, (_, free) in pools]
+        pools = self._scheduling.pools()
+        if len(pools) != len(self._free):
+            return []
+        return [before - free for before, (_, free) in zip(self._free, pools, strict=True)]
 
     def outputs(self) -> list[Output]:
         """What there is so far, also after a crash."""
@@ -176,10 +185,12 @@ class Stepper:
                 idle, progressed = 0, time.monotonic()
                 continue
             if idle > 2 and (lost := self._lost(flights)):
-                raise Stalled(f"the scheduler dropped requests {lost}, and told nobody")
+                raise Stalled("dropped", f"the scheduler dropped requests {lost}, and told nobody")
             idle += 1
             if idle > _IDLE_STEPS and time.monotonic() - progressed > patience:
-                raise Stalled(f"the engine kept stepping, and requests {live} got nowhere")
+                raise Stalled(
+                    "stalled", f"the engine kept stepping, and requests {live} got nowhere"
+                )
             if idle > 2:
                 time.sleep(0.001)
 
@@ -253,6 +264,7 @@ class Stepper:
             preempted=tuple(f.index for f in idle if f.prefill_steps and f.index not in cached),
             tokens=sum(work.tokens for _, work in ran),
             longest=max((work.length for _, work in ran if work.decodes), default=0),
+            lengths=tuple(work.length for _, work in ran if work.decodes),
             blocks=next(iter(self.blocks_in_use()), None),
         )
         if (
@@ -263,6 +275,7 @@ class Stepper:
     def _record(self, flight: _Flight, result: Any, step: int) -> bool:
         flight.result = result
         flight.cached = max(flight.cached, result.num_cached_tokens or 0)
+        self.heard_of_hits |= result.num_cached_tokens is not None
         grew = False
         for completion in result.outputs:
             if completion.token_ids or completion.finish_reason:
@@ -272,7 +285,7 @@ class Stepper:
                 sample.steps += [step] * new
                 grew |= new > 0
         if any(len(s.steps) > flight.request.max_tokens + OVERRUN for s in flight.samples.values()):
-            raise Stalled(f"request {flight.index} runs on far past its max_tokens")
+            raise Stalled("overrun", f"request {flight.index} runs on far past its max_tokens")
         return grew or bool(result.finished)
 
     def _flight(self, name: str) -> _Flight | None:

@@ -63,6 +63,8 @@ def facts(config: Any) -> EngineFacts:
         block=config.cache_config.block_size or 0,
         window=window if isinstance(window, int) else None,
         max_logprobs=config.model_config.max_logprobs,
+        adapter_slots=config.lora_config.max_loras if config.lora_config else 0,
+        speculates=config.speculative_config is not None,
         async_scheduling=bool(getattr(scheduling, "async_scheduling", False)),
         tensor_parallel=config.parallel_config.tensor_parallel_size,
         executor=_name(config.parallel_config.distributed_executor_backend or ""),

@@ -3,10 +3,12 @@
 import time
 from collections.abc import Callable, Iterator
 
-from vllm_spyre_tests._data.cases import NOT_STARTED, Case
+from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._data.findings import NOT_STARTED
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.transcripts import Transcript
 from vllm_spyre_tests._data.verdicts import Judgement, Verdict
+from vllm_spyre_tests._engines.base import NoAnswer
 from vllm_spyre_tests._fuzz.shrink import Shrinker
 from vllm_spyre_tests._runs.host import EngineHost
 from vllm_spyre_tests._runs.recording import Recording
@@ -46,7 +48,7 @@ class Search:
             if worn and self._target.forks and not self._target.server:
                 self._host.stop()
             began = time.monotonic()
-            transcript = self._host.run(self._target, self._next())
+            transcript = self._run(self._next())
             judgement = self.judge.judge(transcript)
             if self._count:
                 spent += time.monotonic() - began
@@ -79,6 +81,14 @@ class Search:
                 limits=self.judge.limits,
             )
         return case, verdict
+
+    def _run(self, requests: list[Request]) -> Transcript:
+        try:
+            return self._host.run(self._target, requests)
+        except NoAnswer as silence:
+            if silence.transcript and self.judge.judge(silence.transcript).findings:
+                return silence.transcript
+            raise
 
     def _next(self) -> list[Request]:
         """A server gets several workloads at once, so that clients queue for its slots."""

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from vllm_spyre_tests._data.findings import Finding
 from vllm_spyre_tests._data.terms import Shapes
 from vllm_spyre_tests._data.transcripts import Output, Transcript
-from vllm_spyre_tests._data.verdicts import Area, Diagnosis, Finding, Judgement, Limits
+from vllm_spyre_tests._data.verdicts import Area, Diagnosis, Judgement, Limits
 
 
 def diagnose(judgement: Judgement, shapes: Shapes, limits: Limits) -> Diagnosis:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from vllm_spyre_tests._data.cases import Criteria, FindingKind
+from vllm_spyre_tests._data.cases import Criteria
 from vllm_spyre_tests._data.expected import Expected, ExpectedToken, Vocabulary
+from vllm_spyre_tests._data.findings import Code, Finding
 from vllm_spyre_tests._data.scenarios import Request
-from vllm_spyre_tests._data.transcripts import Output, Transcript
-from vllm_spyre_tests._data.verdicts import Finding, Limits
+from vllm_spyre_tests._data.transcripts import Inside, Output, Transcript
+from vllm_spyre_tests._data.verdicts import Limits
 
 MASKED = -9999.0
 """A server reports no logprob below this."""
@@ -67,10 +69,19 @@ class Evidence:
     answers: Sequence[Answer]
     prompts: Sequence[Answer] = ()
     """Each prompt that came with logprobs, as the answer to its own first token."""
+    of_prompts: bool = False
+    """`answers` holds those."""
     decode: Callable[[Sequence[int]], str]
+
+    def blind_to(self, *insides: Inside) -> "Result | None":
+        """The answer of a check that needs these, if one of them could not be read."""
+        reasons = filter(None, map(self.transcript.unreadable.get, insides))
+        return next((Result(reason=reason) for reason in reasons), None)
 
     def explain(self, answer: Answer, step: Step, pick: int) -> str:
         """The lines under a finding about one token. `pick` is the reference's."""
+        if self.of_prompts:
+            return ""
         lines = [""]
         for who, token in (("engine", step.token), ("reference", pick)):
             got = f"{step.reported[token]:.6f}" if token in step.reported else "not reported"
@@ -94,22 +105,28 @@ class Result:
     """How much of a limit each output took up, by request and sample. None is all together."""
     reason: str = ""
     """Why it cannot tell, if there is more to say than that."""
+    of_prompts: bool = False
+    """The answers that it looks at are prompts."""
 
     def fail(
-        self, output: Output, kind: FindingKind, text: str, position: int | None = None
+        self, output: Output, code: Code, text: str, position: int | None = None, **fields: Any
     ) -> None:
         where = f"request {output.request}"
         if output.sample:
             where += f", sample {output.sample}"
-        if position is not None:
+        if position is not None and self.of_prompts:
+            where += f", prompt token {position + 1}"
+            fields["prompt_position"], position = position + 1, None
+        elif position is not None:
             where += f", token {position}"
         self.findings.append(
             Finding(
-                kind=kind,
+                code="logprob.prompt" if self.of_prompts else code,
                 message=f"{where}: {text}",
                 request=output.request,
                 sample=output.sample,
                 position=position,
+                **fields,
             )
         )
 

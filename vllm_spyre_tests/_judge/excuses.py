@@ -1,127 +1,191 @@
-"""Which findings a known failure accounts for. It excuses only what its cause explains."""
+"""Which findings the known failures account for. Each excuses one behaviour, and nothing else."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from vllm_spyre_tests._data.cases import SITUATIONS, Case, KnownFailure
-from vllm_spyre_tests._data.scenarios import LOGIT_SETTINGS, Request
-from vllm_spyre_tests._data.transcripts import Output, Transcript
-from vllm_spyre_tests._data.verdicts import Finding
-from vllm_spyre_tests._judge.transcript import Judge
+from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._data.conditions import OF_A_FINDING, CannotEvaluate, evaluate, names_in
+from vllm_spyre_tests._data.findings import BREAKDOWNS, LEAK, NOT_STARTED, Finding
+from vllm_spyre_tests._data.known_failures import KnownFailure
+from vllm_spyre_tests._data.scenarios import SETTINGS, Request
+from vllm_spyre_tests._data.transcripts import EngineFacts, Output, Transcript
+from vllm_spyre_tests._data.verdicts import Judgement
+from vllm_spyre_tests._judge.moments import History, Moment, engine_of, outputs_of
+from vllm_spyre_tests._judge.transcript import Judge, first_picks
 
-_OF_THE_ENGINE = ("start", "crash", "hang")
-_WORDED = (*_OF_THE_ENGINE, "refusal", "compilation", "schedule", "growth", "metrics")
-_MOST_LOANS = 64
+_MOST_NEIGHBOURS = 64
 """Each costs a question to the reference. Leaving one out can only withhold an excuse."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Reach:
-    """What one known failure can touch in a case."""
-
-    causes: set[str]
-    """The request fields that the plugin gets wrong."""
-    used: set[str]
-    """Those of them that some request has."""
-    loans: list[dict[str, Any]]
-    """The values of them that could have reached another request."""
-
-
 class Excuses:
-    """The known failures of one case. What holds for the whole case is worked out once."""
+    """The known failures of one case."""
 
     def __init__(self, case: Case, judge: Judge | None = None) -> None:
         self._case, self._judge = case, judge
-        self._reach = functools.cache(self._reach_of)
-        self._outputs: dict[int, dict[tuple[int, int], Output]] = {}
+        self.troubles: dict[str, None] = {}
+        """Why an entry could not be applied."""
+        self._outputs: dict[int, dict[tuple[int | None, int], Output]] = {}
+        self._wrong_picks: dict[tuple[str, int], set[int]] = {}
 
-    def of(self, finding: Finding, transcript: Transcript | None = None) -> KnownFailure | None:
+    def split(self, judgement: Judgement) -> tuple[list[Finding], KnownFailure | None]:
+        """The findings that are new, and the known failure that explains the first of the others."""
+        findings = [*judgement.findings, *judgement.repeats]
+        if not (findings and self._case.known_failures):
+            return list(judgement.findings), None
+        spoilt = {(f.request, f.sample): f for f in reversed(findings) if f.kind == "logprob"}
+        misread = self._misread(judgement)
+        excuses = [
+            misread
+            if misread and misread.shows.lists(f)
+            else self.of(f, judgement.transcript, spoilt.get((f.request, f.sample)))
+            for f in findings
+        ]
+        new = [finding for finding, excuse in zip(findings, excuses, strict=True) if not excuse]
+        return first_picks(new)[0], next(filter(None, excuses), None)
+
+    def of(
+        self, finding: Finding, transcript: Transcript | None = None, after: Finding | None = None
+    ) -> KnownFailure | None:
+        """`after` is the first wrong logprob of the same output."""
         for known in self._case.known_failures:
-            if known.in_every_request and _describes(known, finding.kind, finding):
-                return known
-        role = transcript.role if transcript else "scenario"
-        if role in ("baseline", "calibration") and finding.kind not in ("start", "mode"):
-            return None  # nothing in these is meant to set a known failure off
-        kind = "leak" if role == "probe" and finding.kind not in _OF_THE_ENGINE else finding.kind
-        for known in self._case.known_failures:
-            if not _describes(known, kind, finding):
-                continue
-            if finding.kind in _WORDED or not (transcript and self._judge):
-                return known
-            if self._explains(known, finding, transcript):
-                return known
+            try:
+                if not known.shows.config and self._explains(known, finding, transcript, after):
+                    return known
+            except CannotEvaluate as error:
+                self.troubles[f"The known failure {known.id} does not apply: {error}."] = None
         return None
 
-    def _reach_of(self, known: KnownFailure) -> _Reach:
-        requests = [request for used in self._case.transcripts for request in used.requests]
-        causes = _causes(known, requests)
-        used = causes & {name for request in requests for name in request.compact()}
-        return _Reach(causes=causes, used=used, loans=_loans(requests, causes))
+    def _misread(self, judgement: Judgement) -> KnownFailure | None:
+        """The entry whose `config` gives a model for which this transcript has nothing new."""
+        rest = [known for known in self._case.known_failures if not known.shows.config]
+        for known in self._case.known_failures:
+            if not (known.shows.config and self._judge):
+                continue
+            try:
+                changes = {key: evaluate(value, {}) for key, value in known.shows.config.items()}
+            except CannotEvaluate as error:
+                self.troubles[f"The known failure {known.id} does not apply: {error}."] = None
+                continue
+            if judge := self._judge.configured(changes):
+                others = Excuses(self._case.model_copy(update={"known_failures": rest}), judge)
+                if not others.split(judge.judge(judgement.transcript))[0]:
+                    return known
+        return None
 
-    def _explains(self, known: KnownFailure, finding: Finding, transcript: Transcript) -> bool:
-        """The request has a setting that the plugin gets wrong, or was given another's."""
-        if "no_adapter_beside_full_slots" in known.avoid and finding.request is not None:
-            return not transcript.requests[finding.request].adapter
-        reach = self._reach(known)
-        if not reach.causes:
-            return True
-        if finding.request is None or not 0 <= finding.request < len(transcript.requests):
-            return any(_uses(request, reach.causes) for request in transcript.requests)
-        request = transcript.requests[finding.request]
-        if _uses(request, reach.causes):
-            return True
-        unpredictable = reach.used - set(LOGIT_SETTINGS)
-        if not request.temperature:
-            unpredictable.discard("seed")
-        if unpredictable:
-            return True  # there is no telling what such a neighbour does to it
-        if finding.kind != "token":
+    def _explains(
+        self,
+        known: KnownFailure,
+        finding: Finding,
+        transcript: Transcript | None,
+        after: Finding | None,
+    ) -> bool:
+        if not _fits(known, finding, transcript.role if transcript else "scenario"):
             return False
-        if id(transcript) not in self._outputs:
-            self._outputs[id(transcript)] = {(o.request, o.sample): o for o in transcript.outputs}
-        output = self._outputs[id(transcript)][finding.request, finding.sample]
-        return self._borrowed(request, output, reach.loans)
+        if not (transcript and transcript.requests):
+            return not known.shows.as_if
+        output = self._output_of(finding, transcript)
+        if known.when and not self._was_due(known.when, finding, transcript, output, after):
+            return False
+        if not known.shows.as_if:
+            return True
+        if not (output and finding.code == "token.pick" and finding.position is not None):
+            return False
+        return self._is_as_if(known, transcript, output, finding.position)
 
-    def _borrowed(self, request: Request, output: Output, loans: list[dict[str, Any]]) -> bool:
-        """Whether each wrong token is what this request would pick with another's settings."""
+    def _was_due(
+        self,
+        when: str,
+        finding: Finding,
+        transcript: Transcript,
+        output: Output | None,
+        after: Finding | None,
+    ) -> bool:
+        """A wrong pick is of its moment. A wrong number stays in the cache, and shows from then on."""
+        history = self._history
+        if not output:
+            companies = (history.company(transcript, out) for out in outputs_of(transcript))
+            return any(company.could_meet(when) for company in companies)
+        if not output.tokens:
+            return history.company(transcript, output).could_meet(when)
+        positions = range(len(output.tokens))
+        if finding.position is not None and finding.code != "logprob.mean":
+            stays = after and (after.position or 0) <= finding.position
+            positions = range(0 if stays else finding.position, finding.position + 1)
+        return any(evaluate(when, history.moment(transcript, output, at)) for at in positions)
+
+    def _is_as_if(
+        self, known: KnownFailure, transcript: Transcript, output: Output, position: int
+    ) -> bool:
+        request, positions = transcript.requests[output.request], {position}
+        moment = functools.partial(self._history.moment, transcript, output)
+        if known.shows.always:
+            every = range(len(output.tokens))
+            positions |= {at for at in every if evaluate(known.when or "True", moment(at))}
+        return all(
+            any(
+                at not in self._wrong_for(other, output)
+                for other in self._as_if(known.shows.as_if, request, moment(at))
+            )
+            for at in positions
+        )
+
+    def _as_if(
+        self, changes: dict[str, str], request: Request, moment: Moment
+    ) -> Iterator[Request]:
+        """The request with these settings, once for each value that `other` can give them."""
+        names = {name for expression in changes.values() for name in names_in(expression)}
+        facts: dict[str, Any] = {name: moment[name] for name in names & moment.keys()}
+        for other in self._neighbours if "other" in names else [None]:
+            values = {name: evaluate(v, facts | {"other": other}) for name, v in changes.items()}
+            try:
+                yield request.but(**values)
+            except ValueError as error:
+                raise CannotEvaluate(f"as_if gives no valid request: {error}") from None
+
+    def _wrong_for(self, request: Request, output: Output) -> set[int]:
         assert self._judge
-        unexplained = self._judge.wrong_picks(request, output)
-        if not unexplained:
-            return False
-        for loan in loans:
-            if "min_tokens" in loan:  # the mask is of the other's stop ids, by the other's count
-                loan = loan | {"min_tokens": request.max_tokens}
-            unexplained &= self._judge.wrong_picks(request.but(**loan), output)
-            if not unexplained:
-                return True
+        key = request.model_dump_json(), id(output)
+        if key not in self._wrong_picks:
+            self._wrong_picks[key] = self._judge.wrong_picks(request, output)
+        return self._wrong_picks[key]
+
+    def _output_of(self, finding: Finding, transcript: Transcript) -> Output | None:
+        if id(transcript) not in self._outputs:
+            self._outputs[id(transcript)] = {
+                (o.request, o.sample): o for o in outputs_of(transcript)
+            }
+        return self._outputs[id(transcript)].get((finding.request, finding.sample))
+
+    @functools.cached_property
+    def _history(self) -> History:
+        case = self._case
+        transcripts: Sequence[Transcript] = [*filter(None, [case.calibration]), *case.transcripts]
+        return History(transcripts, engine_of(case.shapes, case.facts or EngineFacts()))
+
+    @functools.cached_property
+    def _neighbours(self) -> list[Any]:
+        """One for each distinct set of settings in the test."""
+        distinct = {repr([getattr(v, name) for name in SETTINGS]): v for v in self._history.views}
+        return list(distinct.values())[:_MOST_NEIGHBOURS]
+
+
+def _fits(known: KnownFailure, finding: Finding, role: str) -> bool:
+    """By all of `shows` that needs no reference.
+
+    Baselines, calibrations and probes are not meant to set a fault off. So an entry reaches them
+    only if it says when it happens, or in what words the engine breaks down.
+    """
+    shows = known.shows
+    leaks = role == "probe" and LEAK in shows.findings and finding.kind not in BREAKDOWNS
+    if not (shows.lists(finding) or (leaks and shows.findings == (LEAK,))):
         return False
-
-
-def _describes(known: KnownFailure, kind: str, finding: Finding) -> bool:
-    words = (known.symptom, known.message if finding.kind in _WORDED else "")
-    return kind in known.findings and all(text in finding.message for text in words)
-
-
-def _causes(known: KnownFailure, requests: list[Request]) -> set[str]:
-    """An entry that names none, and only wrong picks, can mean any setting that the test uses."""
-    named = {*known.settings} or {*known.avoid, *known.avoid_in_batches} - {*SITUATIONS}
-    if named or not set(known.findings) <= {"token", "distribution", *_OF_THE_ENGINE}:
-        return named
-    return {name for request in requests for name in request.settings} & {*LOGIT_SETTINGS}
-
-
-def _uses(request: Request, names: set[str]) -> bool:
-    return bool(names & request.compact().keys())
-
-
-def _loans(requests: list[Request], causes: set[str]) -> list[dict[str, Any]]:
-    loans = {}
-    for other in requests:
-        loan = {name: value for name, value in other.settings.items() if name in causes}
-        loan = {name: value for name, value in loan.items() if name in LOGIT_SETTINGS}
-        if "min_tokens" in loan:
-            loan |= {"min_tokens": 1, "stop_token_ids": other.stop_token_ids}
-        if loan:
-            loans[repr(loan)] = loan
-    return list(loans.values())[:_MOST_LOANS]
+    worded = finding.kind in BREAKDOWNS and (shows.words or shows.message or role == "probe")
+    if not (role == "scenario" or known.when or leaks or worded or finding.kind in NOT_STARTED):
+        return False
+    if shows.words and not any(text in finding.words for text in shows.words):
+        return False
+    if not all(text in finding.message for text in shows.message):
+        return False
+    facts = {name: getattr(finding, name) for name in OF_A_FINDING}
+    return not shows.such_that or bool(evaluate(shows.such_that, facts))

@@ -2,16 +2,17 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
 from vllm_spyre_tests._data.cases import Criteria, Weights
 from vllm_spyre_tests._data.expected import Expected, Query, Rounding, Vocabulary
+from vllm_spyre_tests._data.findings import Finding
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Capability, Precision
 from vllm_spyre_tests._data.transcripts import Output, Transcript
-from vllm_spyre_tests._data.verdicts import Check, Finding, Judgement, Limits, Trace
+from vllm_spyre_tests._data.verdicts import Check, Judgement, Limits, Trace
 from vllm_spyre_tests._judge import errors
 from vllm_spyre_tests._judge.checks import CHECKS, shape, vector
 from vllm_spyre_tests._judge.choices import choices
@@ -44,6 +45,7 @@ class Numbers(Protocol):
     @property
     def vocabulary(self) -> Vocabulary: ...
     def decode(self, tokens: Sequence[int]) -> str: ...
+    def configured(self, changes: Mapping[str, float | None]) -> "Numbers | None": ...
     def expect(self, queries: Sequence[Query]) -> list[Expected]: ...
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]: ...
     def typical_rounding(self, precision: Precision) -> Rounding: ...
@@ -78,6 +80,14 @@ class Judge:
         self._seen = [*self._seen[-_REMEMBERED:], judgement]
         return judgement
 
+    def configured(self, changes: Mapping[str, float | None]) -> "Judge | None":
+        """A judge by the model with these values in its `config.json`, if that has such keys."""
+        if not (reference := self._reference.configured(changes)):
+            return None
+        judge = Judge(self._criteria, reference)
+        judge.calibrate(self._calibration)
+        return judge
+
     def expected(self, request: Request, output: Output) -> Expected:
         return self._reference.expect([self._query(request, output)])[0]
 
@@ -91,7 +101,7 @@ class Judge:
     def _judge(self, transcript: Transcript) -> Judgement:
         if not transcript.breakdown:
             return self._checked(transcript)
-        finding = Finding(kind=transcript.breakdown.kind, message=transcript.breakdown.cause)
+        finding = transcript.breakdown.finding
         if any(output.tokens for output in transcript.outputs):
             so_far = self._checked(transcript)  # of which only the tokens that did come count
             if wrong := [f for f in so_far.findings if f.kind in ("logprob", "token")]:
@@ -266,16 +276,32 @@ def _summed_up(evidence: Evidence, results: dict[str, Result]) -> Judgement:
         step = outputs[finding.request, finding.sample].step_of(finding.position)
         return step or 0, finding.position
 
+    firsts, repeats = first_picks(
+        sorted((f for r in results.values() for f in r.findings), key=when)
+    )
     compared = [answer for answer in evidence.answers if answer.expected]
     return Judgement(
         transcript=evidence.transcript,
         checks=tuple(_named(name, result) for name, result in results.items()),
-        findings=tuple(sorted((f for r in results.values() for f in r.findings), key=when)),
+        findings=tuple(firsts),
+        repeats=tuple(repeats),
         tokens_checked=sum(
             len(a.output.tokens or a.request.prompt) for a in (*compared, *evidence.prompts)
         ),
         traces=tuple(_trace(evidence, answer) for answer in compared),
     )
+
+
+def first_picks(findings: Sequence[Finding]) -> tuple[list[Finding], list[Finding]]:
+    """The findings with only each output's first wrong pick, and the other wrong picks."""
+    firsts, repeats, seen = list[Finding](), list[Finding](), set()
+    for finding in findings:
+        if finding.code != "token.pick":
+            firsts.append(finding)
+            continue
+        (repeats if (finding.request, finding.sample) in seen else firsts).append(finding)
+        seen.add((finding.request, finding.sample))
+    return firsts, repeats
 
 
 def _named(name: str, result: Result) -> Check:

@@ -14,6 +14,7 @@ from vllm_spyre_tests._data.terms import Kind
 
 _TOKENIZERS = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken")
 _NUMBERED = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.\w+)")
+_BORROWED = re.compile(r'"(\w[\w.-]*(?:/[\w.-]+)?)--(\w+)\.\w+"')
 _DEFINING = (
     "config.json",
     "generation_config.json",
@@ -97,6 +98,21 @@ def context_limit(folder: Path) -> int | None:
         settings |= json.loads((folder / "sentence_bert_config.json").read_bytes())
     limits = map(settings.get, ("max_position_embeddings", "n_positions", "max_seq_length"))
     return min((limit for limit in limits if isinstance(limit, int)), default=None)
+
+
+def borrowed_code(folder: Path) -> list[tuple[str, str]]:
+    """Each other repository that an `auto_map` names, with the module's file."""
+    found = set()
+    for path in folder.glob("*config.json"):
+        with contextlib.suppress(OSError, ValueError):
+            found.update(_BORROWED.findall(json.dumps(_auto_maps(json.loads(path.read_bytes())))))
+    return sorted((repository, f"{module}.py") for repository, module in found)
+
+
+def _auto_maps(table: Any) -> list[Any]:
+    if not isinstance(table, dict):
+        return []
+    return [table.get("auto_map"), *map(_auto_maps, table.values())]
 
 
 def weight_files(folder: Path) -> list[Path]:

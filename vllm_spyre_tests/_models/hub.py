@@ -118,6 +118,20 @@ def download(
     return folder
 
 
+def fetch_borrowed_code(folder: Path, say: Callable[[str], None]) -> None:
+    """A model's `auto_map` may name modules of other repositories, and engines run offline."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for repository, module in contents.borrowed_code(folder):
+        if not isinstance(try_to_load_from_cache(repository, module), str):
+            say(f"downloading the code of {repository}")
+            try:
+                _snapshot(repository, None, ["*.py"])
+            except Exception as error:
+                why = _why(error, None, "a folder")
+                raise UsageError(f"{folder} runs the code of {repository!r}: {why}") from None
+
+
 def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 

@@ -1,6 +1,7 @@
 """From a model's name to a folder on this machine. What is cached needs no network."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -33,8 +34,8 @@ def on_disk(name: str, revision: str | None, model_dir: Path | None) -> Path | N
         if not (Path(name) / "config.json").is_file():
             raise UsageError(f"model {name}: there is no config.json in this folder")
         return Path(name)
-    if model_dir and (model_dir / name / "config.json").is_file():
-        return model_dir / name
+    if model_dir and os.path.lexists(model_dir / name):
+        return on_disk(str((model_dir / name).absolute()), None, None)
     return hub.cached(name, revision)
 
 

@@ -42,6 +42,8 @@ class Child:
         env = {**env, **self._journal.follow(self._log, name)}
         self._control = Wire(services.connect(launcher))
         self._ending: str | None = None
+        self.exit_code: int | None = None
+        """Once it has ended, unless a signal did that."""
         self.pid: int | None = None
         ours, theirs = socket.socketpair()
         self._wire = Wire(ours)
@@ -84,7 +86,8 @@ class Child:
             if self._ending is None and self.pid is None:
                 self.pid = self._control.receive(wait)
             if self._ending is None:
-                self._ending = _describe(self._control.receive(wait))
+                status = self._control.receive(wait)
+                self._ending, self.exit_code = _describe(status), status if status >= 0 else None
         except TimeoutError:
             pass
         except EOFError:

@@ -5,6 +5,7 @@ CONTAINED = {
     "VLLM_LOOPBACK_IP": "127.0.0.1",
     "MASTER_ADDR": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for staying on 127.0.0.1
@@ -15,3 +16,5 @@ CONTAINED = {
     "VLLM_API_KEY": "",
     "TOKENIZERS_PARALLELISM": "false",
 }
+SPAWN_HOOK = "VLLM_SPYRE_TESTS_SPAWN_HOOK"
+"""The `module:function` that a worker calls first, if it is spawned and so inherits no patch."""

@@ -10,8 +10,8 @@ import contextlib
 import ctypes
 import gc
 import importlib
-import json
 import os
+import pkgutil
 import selectors
 import signal
 import socket
@@ -25,7 +25,9 @@ from typing import Any, NoReturn
 
 import psutil
 
-from vllm_spyre_tests._processes.services import IMPORTED, ServiceEnd
+from vllm_spyre_tests._processes import sources
+from vllm_spyre_tests._processes.containment import SPAWN_HOOK
+from vllm_spyre_tests._processes.services import ServiceEnd
 from vllm_spyre_tests._processes.wire import Wire
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -152,8 +154,7 @@ def _become_child(order: dict[str, Any], wire: Wire) -> NoReturn:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
         os.environ.update(order["env"])
-        module, function = order["target"].split(":")
-        getattr(importlib.import_module(module), function)(wire)
+        pkgutil.resolve_name(order["target"])(wire)
         status = 0
     except SystemExit as stop:
         if not isinstance(stop.code, int | None):
@@ -166,13 +167,6 @@ def _become_child(order: dict[str, Any], wire: Wire) -> NoReturn:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             sys.exit(status)  # so that exit handlers run
         os._exit(status)
-
-
-class _Witness:
-    """Notes each module that is asked for. One that fails to load is not in `sys.modules`."""
-
-    def find_spec(self, name: str, *_: object, **__: object) -> None:
-        _attempted.add(name)
 
 
 def _preload(end: ServiceEnd, modules: list[str]) -> None:
@@ -191,20 +185,21 @@ def _preload(end: ServiceEnd, modules: list[str]) -> None:
     watcher = threading.Thread(target=leave_if_abandoned)
     watcher.start()
     gc.disable()  # imports only allocate, and frozen objects stay shared with the children
-    sys.meta_path.insert(0, witness := _Witness())
     for module in modules:
         with contextlib.suppress(Exception):
             importlib.import_module(module)
-    sys.meta_path.remove(witness)
     gc.freeze()
     gc.enable()
     loaded.set()
     watcher.join()
-    with contextlib.suppress(OSError):
-        (end.folder / IMPORTED).write_text(json.dumps(sorted(_attempted)))
 
 
 if __name__ == "__main__":
     _end = ServiceEnd()
+    sources.note_from_now_on(in_a_launcher=True)
     _preload(_end, _end.arguments)
     _Launcher(_end).serve()
+elif __name__ == "__mp_main__":  # multiprocessing runs this in each process that an engine spawns
+    sources.note_from_now_on(in_a_launcher=False)
+    if _hook := os.environ.get(SPAWN_HOOK):
+        pkgutil.resolve_name(_hook)()

@@ -17,8 +17,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-IMPORTED = "imported.json"
-"""In a launcher's folder: the modules that it has imported, or tried to."""
 _LONGEST_SOCKET_FOLDER = 70
 
 

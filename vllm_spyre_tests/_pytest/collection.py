@@ -6,9 +6,11 @@ import pytest
 
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.terms import MODE_CAPABILITIES, POOLING_KINDS
+from vllm_spyre_tests._pytest import idle_entries
 from vllm_spyre_tests._pytest.engine_marker import engines_for
 from vllm_spyre_tests._pytest.items import (
     ENGINE_MARKER,
+    NO_ENGINE,
     PROMPTS_MARKER,
     SCENARIOS_MARKER,
     TARGET_PARAMETER,
@@ -47,7 +49,7 @@ MARKERS = {
     "lora": "requests with LoRA adapters",
     "speculative": "speculative decoding",
     "pressure": "a scarce pool, a limit that binds, many slots or a long context",
-    ENGINE_MARKER: "a test's own engine: env, engine_args, shapes, tight, switches, speculation, name",
+    ENGINE_MARKER: "a test's own engine: env, engine_args, shapes, tight, off_grid, switches, speculation",
     "vllm_pooling": "a test for both embedding and scoring models",
     "vllm_requires": "the capabilities that a test needs; use vllm_spyre_tests.requires",
     PROMPTS_MARKER: "runs for each batch of the user's prompts, which it takes as `own_prompts`",
@@ -114,7 +116,7 @@ class Collection:
                 params = list(self._params(metafunc.definition))
             except UsageError as error:
                 raise pytest.Collector.CollectError(str(error)) from None
-            metafunc.parametrize(TARGET_PARAMETER, params or [pytest.param(None, id="none")])
+            metafunc.parametrize(TARGET_PARAMETER, params or [pytest.param(None, id=NO_ENGINE)])
 
     def _params(self, test: pytest.Item) -> Iterator[object]:
         own = {mark.name for mark in test.iter_markers()}
@@ -139,6 +141,7 @@ class Collection:
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Iterator[None]:
         """Leave out what was not asked for, or has finished. Last of all, order the rest."""
+        self._run.notices |= dict.fromkeys(idle_entries.notices(self._run.settings, items))
         items[:] = filter(_has_work, items)
         for item in items:
             if is_repeat(item, self._run.settings):

@@ -9,9 +9,9 @@ import pytest
 
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._processes.debugger import Seat
-from vllm_spyre_tests._pytest.items import known_failures_of, target_of
+from vllm_spyre_tests._pytest.items import KINDS_FOUND, known_failures_of, target_of
 from vllm_spyre_tests._pytest.run import Run
-from vllm_spyre_tests._report.folder import LOGS
+from vllm_spyre_tests._report.ownership import LOGS
 from vllm_spyre_tests._report.text import harmless
 
 _RAISED_IN_THE_ENGINE = {"start", "crash"}
@@ -39,7 +39,7 @@ class Debugging:
         seat = self._seat
         if seat.post_mortem and not item.config.getoption("runxfail"):
             known = known_failures_of(item, self._run.settings)
-            if any(_RAISED_IN_THE_ENGINE & {*failure.findings} for failure in known):
+            if any(_RAISED_IN_THE_ENGINE & {*failure.shows.findings} for failure in known):
                 seat = replace(seat, post_mortem=False)
         self._journal.begin(item.nodeid, seat)
 
@@ -55,9 +55,7 @@ class Debugging:
             lines.append(f"(the whole log: {self._journal.copy})")
         if lines and not self._journal.echo:
             report.sections.append(("vLLM log", harmless("\n".join(lines))))
-        had_its_prompt = report.longreprtext.startswith(
-            tuple(f"[{kind}]" for kind in _RAISED_IN_THE_ENGINE)
-        )
+        had_its_prompt = _RAISED_IN_THE_ENGINE.intersection(item.stash.get(KINDS_FOUND, ())[:1])
         if self._seat.post_mortem and had_its_prompt:
             call.excinfo = None  # pytest's own prompt would stand in the kit
         return report

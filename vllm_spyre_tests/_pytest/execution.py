@@ -10,11 +10,12 @@ from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._data.api_key import without_key
 from vllm_spyre_tests._data.cases import Case
 from vllm_spyre_tests._data.verdicts import Verdict
-from vllm_spyre_tests._engines.base import Throttled
+from vllm_spyre_tests._engines.base import NoAnswer
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._pytest import api
 from vllm_spyre_tests._pytest.items import (
+    KINDS_FOUND,
     input_of,
     known_failures_of,
     needs,
@@ -33,6 +34,8 @@ from vllm_spyre_tests._runs.targets import Target
 from vllm_spyre_tests._runs.verdicts import verdict_of
 
 _RECORDING = pytest.StashKey[Recording]()
+_JUDGED = pytest.StashKey[int]()
+"""How many of its transcripts the verdict covers."""
 _RESULT = pytest.StashKey[tuple[Case, Verdict]]()
 
 
@@ -67,6 +70,17 @@ def open_recording(item: pytest.Item) -> Recording:
                     f"the known failure {known.id} would cost a restart; --runxfail runs it"
                 )
     return recording
+
+
+def judge_the_teardown(item: pytest.Item, recording: Recording) -> None:
+    """What a fixture ran after the test's verdict. No case holds it, so it cannot wait for `judge`."""
+    late = recording.transcripts[item.stash.get(_JUDGED, len(recording.transcripts)) :]
+    if late and not recording.judge:
+        pytest.fail("--record-only cannot store what a fixture runs in its teardown", pytrace=False)
+    if late := [transcript for transcript in late if transcript.role != "probe"]:
+        verdict = verdict_of(recording.case().but(transcripts=late), recording.judge)
+        if verdict.outcome == "failed":
+            pytest.fail(harmless(verdict.message), pytrace=False)
 
 
 def _hide_the_api_key(report: pytest.TestReport) -> None:
@@ -114,7 +128,7 @@ class Execution:
             pass
         except (pytest.skip.Exception, pytest.xfail.Exception, NotAsAsked) as skip:
             upshot = {"skipped": str(skip)}
-        except (Inconclusive, Throttled) as reason:
+        except (Inconclusive, NoAnswer) as reason:
             upshot = {"inconclusive": str(reason) or "no reason was given"}
         except (AssertionError, pytest.fail.Exception) as error:
             upshot, raised = {"assertion": without_key(str(error)) or "an assertion failed"}, error
@@ -122,6 +136,8 @@ class Execution:
             upshot, raised = {"error": without_key(f"{type(error).__name__}: {error}")}, error
         del item.stash[_RECORDING]
         _, verdict = item.stash[_RESULT] = self._conclude(item, recording, upshot)
+
+        item.stash[KINDS_FOUND], item.stash[_JUDGED] = verdict.findings, len(recording.transcripts)
 
         message = harmless(verdict.message)
         if verdict.outcome == "known_failure":
@@ -143,7 +159,7 @@ class Execution:
         known = known_failures_of(item, self._run.settings)
         crashed = any(transcript.breakdown for transcript in recording.transcripts)
         keeps_engine = known and (
-            target.backend.costly_starts or all(k.in_every_request for k in known)
+            target.backend.costly_starts or all(k.is_in_every_test for k in known)
         )
         ran_through = upshot.keys() <= {"inconclusive"}
         # Plain greedy requests leave nothing behind that they would not have shown themselves.
@@ -151,7 +167,7 @@ class Execution:
         if not (crashed or needless) and (keeps_engine or ran_through):
             try:
                 recording.probe(every_slot=last or item in self._last_sound_tests)
-            except Throttled as reason:
+            except NoAnswer as reason:
                 upshot = {"inconclusive": str(reason), **upshot}
         excused = [] if config.getoption("runxfail") else known
         case = recording.case().but(**upshot, known_failures=excused, rerun=self._rerun(item))
@@ -182,7 +198,8 @@ class Execution:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         """The record rides on the report, which is how it gets out of a worker or a fork."""
         report = yield
-        _hide_the_api_key(report)
+        if {"assertion", "error"}.issuperset(item.stash.get(KINDS_FOUND, ())):
+            _hide_the_api_key(report)  # a finding's text has none, and a short one would garble it
         target = target_of(item)
         if not target or (report.passed and report.when != "call") or report.when == "teardown":
             return report

@@ -45,7 +45,7 @@ def identity_of(run: Run, targets: Iterable[Target]) -> dict[str, str]:
 
 
 def _settings(run: Run, target: Target) -> object:
-    known = run.settings.known_failures(target.backend, target.setup, target.model.id)
+    known = run.settings.known_failures.on(target.backend, target.setup, target.model.id)
     return [
         target.model.compact(),
         target.url,

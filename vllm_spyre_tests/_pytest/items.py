@@ -3,15 +3,19 @@
 import pytest
 
 from vllm_spyre_tests._config.settings import Settings
-from vllm_spyre_tests._data.cases import KnownFailure
+from vllm_spyre_tests._data.known_failures import KnownFailure
 from vllm_spyre_tests._data.scenarios import Scenario
 from vllm_spyre_tests._data.terms import Capability
 from vllm_spyre_tests._runs.recording import known_failures_on
 from vllm_spyre_tests._runs.targets import Target
 
 TARGET_PARAMETER = "_vllm_target"
+NO_ENGINE = "none"
+"""Stands in the id of a test that no planned engine suits, until that is dropped."""
 ENGINE_MARKER = "vllm_engine"
 PROMPTS_MARKER, SCENARIOS_MARKER = "vllm_prompts", "vllm_scenarios"
+KINDS_FOUND = pytest.StashKey[tuple[str, ...]]()
+"""Those of a test's findings, the first one's first."""
 
 
 def target_of(item: pytest.Item) -> Target | None:
@@ -28,7 +32,7 @@ def scenario_of(item: pytest.Item) -> Scenario | None:
 def test_name(item: pytest.Item) -> str:
     """The name and the test's own parameters, the same on every engine."""
     target = target_of(item)
-    prefix = f"[{target.id}" if target else "["
+    prefix = f"[{target.id if target else NO_ENGINE}"
     return item.name.replace(f"{prefix}]", "").replace(f"{prefix}-", "[")
 
 

@@ -6,7 +6,7 @@ On the default models these are `slow`. `python -m faultbank --default-tier` sho
 import pytest
 
 from vllm_spyre_tests._config.settings import Settings
-from vllm_spyre_tests._data.cases import matches
+from vllm_spyre_tests._data.known_failures import matches
 from vllm_spyre_tests._data.terms import Mode
 from vllm_spyre_tests._pytest.items import known_failures_of, takes_input, target_of, test_name
 from vllm_spyre_tests._pytest.options import SUITE
@@ -43,7 +43,7 @@ def is_repeat(item: pytest.Item, settings: Settings) -> bool:
         return True
     if target.model.tests == "brief":
         return in_chunks or target.setup.tensor_parallel > 1
-    if any(known.tests and not known.modes for known in known_failures_of(item, settings)):
+    if any(known.tests and not known.where.modes for known in known_failures_of(item, settings)):
         return True  # it fails alike in every mode, and each time costs a restart
     if not in_chunks:
         return any(matches(pattern, name) for pattern in _IN_EVERY_EARLIER_MODE)

@@ -42,12 +42,12 @@ class Reporting:
         run, config = self._run, self._run.config
         if (given := config.getoption("vllm_report")) and not config.option.collectonly:
             with usage_errors():
-                _ = run.targets  # before an earlier report is set aside
                 path = path_from(given, config.invocation_params.dir)
                 if self._resumes:
                     self._folder = resuming.reopen(run, path)
                 else:
                     self._folder = ReportFolder(path, run.say)
+                _ = run.targets
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
@@ -87,6 +87,7 @@ class Reporting:
 
     def _take_up(self, folder: ReportFolder) -> None:
         self._run.say(f"resuming: {len(self._run.finished)} test(s) have finished already")
+        folder.withdraw_reports()
         for case, verdict in resuming.finished_cases(self._run, folder):
             self._count(case, verdict, folder.manifest.inputs.get(case.id))
         for cause in self._tally.causes.smallest_first():
@@ -142,6 +143,7 @@ class Reporting:
         if self._planned is None and self._resumes:
             self._folder = None  # it was refused, or never began, so the folder stays as it is
             return
+        tally.notices |= self._run.notices
         if self._planned is not None:
             tally.left = [name for name in self._planned if name not in self._present]
             session.exitstatus = self._exit_status(session)

@@ -9,7 +9,8 @@ from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.verdicts import Verdict
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._pytest.run import Run
-from vllm_spyre_tests._report.folder import MANIFEST, ReportFolder, transcripts_in
+from vllm_spyre_tests._report.folder import ReportFolder
+from vllm_spyre_tests._report.ownership import MANIFEST, transcripts_in
 from vllm_spyre_tests._runs.verdicts import verdict_of
 
 _ADVICE = "Give the options of the first run, or leave --resume out to start again"

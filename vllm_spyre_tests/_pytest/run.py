@@ -56,6 +56,8 @@ class Run:
             raise UsageError("--record-only needs --report DIR, where the transcripts go")
         if config.getoption("vllm_resume") and not config.getoption("vllm_report"):
             raise UsageError("--resume needs --report DIR, where the run to go on with is")
+        self.notices = dict.fromkeys(self.settings.notices)
+        """For the summary, beside those of the cases."""
         self.is_worker = bool(worker)
         self.finished: frozenset[str] = frozenset(worker.get("vllm_finished", ()))
         """The ids of the tests that ran before `--resume`."""

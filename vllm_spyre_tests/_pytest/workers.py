@@ -17,11 +17,14 @@ _TIME_TO_LEAVE = 1.0
 class Worker:
     """A worker's hooks."""
 
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: Any) -> None:
         """xdist sends only the ids next, and an id does not show where an engine's name ends."""
         engines = {item.nodeid: target.id for item in session.items if (target := target_of(item))}
-        session.config.workerinput["vllm_engines"].send(engines)
+        session.config.workerinput["vllm_collected"].send((engines, list(self._run.notices)))
 
 
 class Workers:
@@ -47,8 +50,13 @@ class Workers:
         node.workerinput["vllm_prompts"] = run.config.getoption("vllm_prompts")
         node.workerinput["vllm_deadline"] = run.deadline
         node.workerinput["vllm_finished"] = sorted(run.finished)
-        node.workerinput["vllm_engines"] = engines = node.gateway.newchannel()
-        engines.setcallback(self._engines.update)
+        node.workerinput["vllm_collected"] = collected = node.gateway.newchannel()
+        collected.setcallback(self._take_in)
+
+    def _take_in(self, collected: tuple[dict[str, str], list[str]]) -> None:
+        engines, notices = collected
+        self._engines |= engines
+        self._run.notices |= dict.fromkeys(notices)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:

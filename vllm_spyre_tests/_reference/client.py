@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from vllm_spyre_tests._data.images import Image
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Precision
 from vllm_spyre_tests._data.transcripts import Output
-from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._models import contents, variants
 from vllm_spyre_tests._processes.wire import Wire
 from vllm_spyre_tests._reference.cache import Cache
 
@@ -34,7 +34,8 @@ class Rejected(NoReference, ValueError):
 
 
 @functools.cache
-def _software() -> list[str | None]:
+def software() -> list[str | None]:
+    """What the answers depend on, besides the model. The GitHub action keys its cache by it too."""
     here = Path(__file__).parent
     sources = sorted([*here.glob("*.py"), *here.with_name("_data").glob("*.py")])
     code = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
@@ -54,7 +55,7 @@ class Reference:
         """`before_loading` runs ahead of each question that needs the weights in memory."""
         self.weights = weights
         self.size = contents.float32_size(folder)
-        self._connect = connect
+        self._folder, self._connect = folder, connect
         self._before_loading = before_loading
         self._cache = Cache(cache_folder("reference"))
         processor = hashlib.sha256(b"".join(map(Path.read_bytes, contents.processor_files(folder))))
@@ -66,6 +67,15 @@ class Reference:
             "trust": weights.trust_remote_code,
             "size": self.size,
         }
+
+    def configured(self, changes: Mapping[str, float | None]) -> "Reference | None":
+        """With other values in `config.json`. They may come from a stored file, so they name no code."""
+        config = contents.config(self._folder)
+        if not all(k in config and isinstance(v, int | float | None) for k, v in changes.items()):
+            return None
+        folder = variants.with_config(self._folder, config | dict(changes))
+        weights = self.weights.but(fingerprint=f"{self.weights.fingerprint} {dict(changes)}")
+        return Reference(weights, folder, self._connect, self._before_loading)
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -129,7 +139,7 @@ class Reference:
         self._ask("unload", ())
 
     def _key(self, method: str, arguments: Sequence[Any]) -> Any:
-        return [self._model["key"], _software(), method, arguments]
+        return [self._model["key"], software(), method, arguments]
 
     def _cached(self, method: str, *arguments: Any) -> Any:
         key = self._key(method, arguments)

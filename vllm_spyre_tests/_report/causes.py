@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from vllm_spyre_tests._data.verdicts import Verdict
 
 _WORDED = ("start", "mode", "crash", "hang", "error", "assertion", "refusal")
-"""The kinds of finding whose message is their cause."""
+"""The kinds of finding whose cause is in their words: the engine's, or else the kit's."""
 _OF_THE_SAMPLER = ("token", "distribution")
 _PARTICULARS = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?")
 _NAMED = 4
@@ -78,8 +78,8 @@ def _key_of(verdict: Verdict) -> _Key:
     first = verdict.failure.findings[0] if verdict.failure else None
     kind = "leak" if verdict.findings == ("leak",) else verdict.findings[0]
     if kind in _WORDED:
-        line = (first.message if first else verdict.message).partition("\n")[0]
-        words = without_numbers(line.rpartition("while starting")[2])
+        text = (first.words or first.message) if first else verdict.message
+        words = without_numbers(text.partition("\n")[0])
         test = verdict.id.partition("[")[0] if kind == "assertion" else ""
         return _Key(verdict.plugin, kind, test + words)
     if kind in _OF_THE_SAMPLER and "logprob" in verdict.findings:

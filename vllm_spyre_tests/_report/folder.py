@@ -1,7 +1,7 @@
 """The folder that `--report` names: transcripts as tests finish, and the reports at the end."""
 
+import contextlib
 import hashlib
-import itertools
 import json
 import re
 import tempfile
@@ -14,16 +14,31 @@ from filelock import FileLock, Timeout
 from vllm_spyre_tests._data import files
 from vllm_spyre_tests._data.cases import Case
 from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._report import ownership
 from vllm_spyre_tests._report.manifest import Manifest
+from vllm_spyre_tests._report.ownership import MANIFEST, REPORTS, TRANSCRIPTS, transcripts_in
 from vllm_spyre_tests._report.tally import Tally
 
-MANIFEST, TRANSCRIPTS, FINDINGS = "run.json", "transcripts", "findings"
-LOGS, COMPARISON = "engine-logs", "compare.html"
-_OURS = (MANIFEST, TRANSCRIPTS, FINDINGS, LOGS, COMPARISON, "report.json", "report.html")
+
+def make_room(path: Path) -> None:
+    """Before anything slow: a run that is killed must not leave the last one's report as its own."""
+    if path.is_dir():
+        with _writing_to(path), _lock_of(path).acquire(blocking=False):
+            ownership.set_earlier_run_aside(path)
 
 
-def transcripts_in(folder: Path) -> list[Path]:
-    return sorted((folder / TRANSCRIPTS).glob("[!.]*.json"))
+def _lock_of(path: Path) -> FileLock:
+    return FileLock(path / ".vllm-spyre-tests.lock")
+
+
+@contextlib.contextmanager
+def _writing_to(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Timeout:
+        raise UsageError(f"{path}: another run is writing its report here") from None
+    except OSError as error:
+        raise UsageError(f"{path}: cannot write a report here: {error.strerror}") from None
 
 
 class ReportFolder:
@@ -37,17 +52,21 @@ class ReportFolder:
         self._saved: list[str] = []
         self._number = 0
         """Of the last transcript."""
-        self._lock = FileLock(path / ".lock")
-        try:
+        self._lock = _lock_of(path)
+        with _writing_to(path):
             path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(blocking=False)
             if set_aside:
-                self._set_earlier_run_aside()
+                ownership.set_earlier_run_aside(path)
                 files.save(self.manifest, path / MANIFEST)
-        except Timeout:
-            raise UsageError(f"{path}: another run is writing its report here") from None
-        except OSError as error:
-            raise UsageError(f"{path}: cannot write a report here: {error.strerror}") from None
+            else:
+                ownership.refuse_to_replace_others(path, REPORTS)
+
+    def withdraw_reports(self) -> None:
+        """They tell of less than the folder is about to hold, and are written again at the end."""
+        for name in REPORTS:
+            with contextlib.suppress(OSError):
+                (self.path / name).unlink()
 
     def read_back(self) -> None:
         """Go on from the run that is in the folder."""
@@ -98,13 +117,6 @@ class ReportFolder:
             except OSError:
                 self.trouble = f"{failed}. The report is incomplete"
             self._say(self.trouble)
-
-    def _set_earlier_run_aside(self) -> None:
-        if present := [self.path / name for name in _OURS if (self.path / name).exists()]:
-            folders = (self.path / "earlier" / str(number) for number in itertools.count(1))
-            (aside := next(folder for folder in folders if not folder.exists())).mkdir(parents=True)
-            for path in present:
-                path.rename(aside / path.name)
 
 
 def _json(tally: Tally, complete: bool) -> Iterator[str]:

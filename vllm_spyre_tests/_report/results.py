@@ -14,7 +14,7 @@ from vllm_spyre_tests._data.cases import Case
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.transcripts import Transcript
 from vllm_spyre_tests._data.verdicts import Outcome
-from vllm_spyre_tests._report.folder import transcripts_in
+from vllm_spyre_tests._report.ownership import transcripts_in
 
 
 class Entry(Record):

@@ -29,7 +29,7 @@ class Tally:
         self._rows: dict[tuple[str, str, str, str, str], Row] = {}
         self._spool = tempfile.SpooledTemporaryFile(2**20, "w+")  # noqa: SIM115
         self.causes = Causes()
-        self.known: Counter[str] = Counter()
+        self.known: Counter[tuple[str, str]] = Counter()
         """How many cases showed each known failure, by its id and reason."""
         self._fixed: dict[str, None] = {}
         self.inconclusive: Counter[str] = Counter()
@@ -53,9 +53,7 @@ class Tally:
         row.architecture = case.weights.architecture if case.weights else row.architecture
         row.tokens += verdict.tokens_checked
         if verdict.inconclusive:
-            self.inconclusive[
-                verdict.message.partition("\n")[0].removeprefix("inconclusive: ")
-            ] += 1
+            self.inconclusive[verdict.reason.partition("\n")[0]] += 1
         elif verdict.outcome != "skipped" or verdict.checked == "recorded":
             row.checked.add(verdict.checked)
         else:
@@ -69,7 +67,7 @@ class Tally:
         if verdict.outcome == "passed":
             self._fixed |= dict.fromkeys(verdict.fixed)
         if verdict.outcome == "known_failure":
-            self.known[verdict.message.partition("\n")[0].removeprefix("known failure ")] += 1
+            self.known[verdict.known_failure or "", verdict.reason] += 1
         self._note_setting(case)
         self._spool.write(json.dumps(_entry(verdict)) + "\n")
 
@@ -89,7 +87,7 @@ class Tally:
     @property
     def all_notices(self) -> list[str]:
         """With the known failures that a later version no longer showed anywhere."""
-        shown = {known.partition(":")[0] for known in self.known}
+        shown = {name for name, _ in self.known}
         if not (gone := [name for name in self._fixed if name not in shown]):
             return list(self.notices)
         return [
@@ -134,7 +132,10 @@ class Tally:
     def _note_setting(self, case: Case) -> None:
         self.notices |= dict.fromkeys(case.notices)
         for known in case.carried_failures:
-            listed, ran = known.plugin + known.versions, case.versions[known.plugin]
+            listed, ran = (
+                known.where.plugin + known.where.versions,
+                case.version_of(known.where.plugin),
+            )
             self.notices[f"the known failures of {listed} are carried on to {ran}"] = None
         told = case.facts.compact() if case.facts else {}
         found = {name: told[name] for name in ("plugin_path", "platform") if name in told}

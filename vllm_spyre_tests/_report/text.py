@@ -20,7 +20,7 @@ HEADINGS = (
 DETAILED_CAUSES = 40
 _MOST_ROWS = 12
 """With more, the terminal gets them folded."""
-_LEFT_BY_ID, _SKIP_REASONS = 12, 2
+_LEFT_BY_ID, _LEFT_FUNCTIONS, _SKIP_REASONS = 4, 4, 2
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -72,14 +72,14 @@ def _in_brief(tally: Tally) -> Iterator[str]:
         tests = sum(row.outcomes["skipped"] for row in idle)
         yield f"{len(idle)} more engine(s) skipped all {tests} of their tests: {shown}{more}"
     if tally.known:
-        ids = sorted({reason.partition(":")[0] for reason in tally.known})
+        ids = sorted({name for name, _ in tally.known})
         yield f"known failures in {tally.known.total()} test(s): {', '.join(ids)}"
     yield "-v, or report.html, shows each engine and each reason"
 
 
 def _known_failures(tally: Tally) -> Iterator[str]:
-    for reason, count in sorted(tally.known.items()):
-        yield f"known failure in {count} test(s): {reason}"
+    for (name, reason), count in sorted(tally.known.items()):
+        yield f"known failure in {count} test(s): {name}: {reason}"
 
 
 def aligned(rows: list[list[str]], figures: range) -> list[str]:
@@ -103,11 +103,13 @@ def totals(tally: Tally) -> str:
 
 
 def _left(ids: list[str]) -> str:
-    """A few by id, and many by the name of their function."""
+    """A few by id, and of many the commonest functions. `report.json` has them all."""
     names = [name.rpartition("::")[2] for name in ids]
     if len(names) > _LEFT_BY_ID:
         functions = Counter(name.partition("[")[0] for name in names)
-        names = [f"{name} ({count})" for name, count in functions.items()]
+        names = [f"{name} ({count})" for name, count in functions.most_common(_LEFT_FUNCTIONS)]
+        if len(functions) > _LEFT_FUNCTIONS:
+            names.append(f"and those of {len(functions) - _LEFT_FUNCTIONS} more functions")
     return f"NOT A WHOLE RUN: {len(ids)} test(s) left: {', '.join(names)}"
 
 

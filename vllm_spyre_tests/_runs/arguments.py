@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._models import adapters, contents, drafts
+from vllm_spyre_tests._models import adapters, contents, variants
 from vllm_spyre_tests._runs.references import memory_for
 from vllm_spyre_tests._runs.targets import Target
 
@@ -33,7 +33,7 @@ def _speculation(method: str, folder: Path) -> dict[str, Any]:
     config = {"method": method, "num_speculative_tokens": _DRAFT_LENGTH}
     if method == "ngram":
         return config | {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
-    return config | {"model": str(drafts.folder_of(folder))}
+    return config | {"model": str(variants.draft_of(folder))}
 
 
 def _device_memory(target: Target, folder: Path) -> int:

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from vllm_spyre_tests._backends.base import DevicesBusy
 from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._data.api_key import api_key, without_key
 from vllm_spyre_tests._data.cases import UNSUPPORTED
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Mode
 from vllm_spyre_tests._data.transcripts import Breakdown, EngineFacts, Transcript
-from vllm_spyre_tests._engines.base import Launch, RunningEngine, StartFailed
+from vllm_spyre_tests._engines.base import Launch, NoAnswer, RunningEngine, StartFailed
 from vllm_spyre_tests._engines.offline import OfflineEngine
-from vllm_spyre_tests._models import contents, locate
+from vllm_spyre_tests._models import contents, hub, locate
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._processes.containment import CONTAINED
 from vllm_spyre_tests._processes.journal import Journal
@@ -64,9 +65,11 @@ class EngineHost:
         """Until cards are had again, each test looks for them once, and does not wait."""
 
     def folder(self, target: Target) -> Path:
-        return locate.fetch(
-            target.model.id, target.model.revision, self.settings.model_dir, self._say
-        )
+        model = target.model
+        folder = locate.fetch(model.id, model.revision, self.settings.model_dir, self._say)
+        if model.trust_remote_code:
+            hub.fetch_borrowed_code(folder, self._say)
+        return folder
 
     def reference(self, target: Target) -> Reference:
         model = target.model
@@ -89,13 +92,16 @@ class EngineHost:
             transcript = self.start(target).run(requests)
         except StartFailed as failure:
             return Transcript(requests=tuple(requests), breakdown=failure.breakdown)
+        except NoAnswer as silence:
+            silence.transcript = silence.transcript and self._keyless(target, silence.transcript)
+            raise
         except KeyboardInterrupt:
             self.abandon()
             raise
         self.history.append(requests)
         if transcript.breakdown:
             self.stop()
-        return transcript
+        return self._keyless(target, transcript)
 
     def start(self, target: Target) -> RunningEngine:
         """The running engine for `target`. One that has failed to start is not tried again."""
@@ -126,6 +132,25 @@ class EngineHost:
         self._held.pop_all()
         self.journal.release()
 
+    def _keyless(self, target: Target, transcript: Transcript) -> Transcript:
+        """A running server may echo the API key. Where the ids spell it, it is the model's own word."""
+        if not (target.url and (key := api_key())):
+            return transcript
+        outputs = []
+        for output in transcript.outputs:
+            texts = output.model_dump(include={"text", "reasoning", "finish_reason"})
+            echoes = {name: text for name, text in texts.items() if text and key in text}
+            if output.finish_reason in ("stop", "length", "abort"):
+                echoes.pop("finish_reason", None)
+            if echoes and key not in self._spelling(target, output.tokens):
+                output = output.but(**{name: without_key(t, True) for name, t in echoes.items()})
+            outputs.append(output)
+        return transcript.but(outputs=outputs)
+
+    def _spelling(self, target: Target, tokens: Sequence[int]) -> str:
+        reference = self.reference(target)
+        return reference.decode([t for t in tokens if 0 <= t < reference.vocabulary.size], True)
+
     def _give_way(self) -> None:
         if self._running:
             self._say("memory is short: stopping the engine for the reference (see --record-only)")
@@ -154,9 +179,11 @@ class EngineHost:
 
     def _skip_if_unclaimed(self, target: Target, failure: StartFailed) -> None:
         """Only an engine that ended by itself has refused. One that hung or was killed has not."""
-        if target.url or "exited with status" not in failure.breakdown.cause:
+        if target.url or failure.breakdown.exit_code is None:
             return
         name, cause = target.backend.name, " ".join(failure.breakdown.cause.split())[:300]
+        if package := target.backend.missing_package(failure.breakdown.words or ""):
+            raise NotAsAsked(f"{name} needs {package} for this model, and it is not installed")
         undeclared = sorted(target.features - target.capabilities)
         if undeclared and target.options.label:  # a test asked for it, and not the user
             raise NotAsAsked(f"{name} refuses {undeclared[0]}: {cause}")
@@ -227,6 +254,7 @@ class EngineHost:
             grace=grace,
             compilations=backend.compilations,
             volume_variable=backend.volume_variable,
+            pads_by_blocks=backend.pads_by_blocks(setup),
             block=setup.shapes.block,
             warmup=setup.shapes.warmup if setup.mode is Mode.STATIC else (),
             start_timeout=timeouts.start or backend.start_timeout,

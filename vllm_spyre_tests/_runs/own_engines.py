@@ -4,8 +4,9 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 
-from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS
+from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, Backend, EngineSetup
 from vllm_spyre_tests._data.options import EngineOptions, digest
+from vllm_spyre_tests._data.terms import Shapes
 from vllm_spyre_tests._runs.planning import with_sizes_from_arguments
 from vllm_spyre_tests._runs.targets import Target
 
@@ -59,6 +60,8 @@ def _with_options(planned: Target, options: EngineOptions) -> Target:
         offered = backend.tight_shapes(setup)
         shapes = offered.get(options.tight, shapes)
         lacks = None if options.tight in offered else f"way to make its {options.tight} tight"
+    if options.off_grid:
+        shapes = _off_the_grid(backend, replace(setup, shapes=shapes))
     if options.switch and options.switch not in backend.switches(setup):
         lacks = f"switch {options.switch}"
 
@@ -76,3 +79,24 @@ def _with_options(planned: Target, options: EngineOptions) -> Target:
     setup = with_sizes_from_arguments(backend, model, replace(setup, shapes=shapes))
     unfit = f"{backend.name} has no {lacks} in this mode" if lacks else backend.shape_problem(setup)
     return replace(planned, model=model, setup=setup, options=options, unfit=unfit)
+
+
+def _off_the_grid(backend: Backend, setup: EngineSetup) -> Shapes:
+    """Round sizes hide a limit that is rounded, or that leaves padding out.
+
+    Each size becomes the first of its odd forms that the backend takes.
+    """
+    shapes, block = setup.shapes, setup.shapes.block
+    odd: dict[str, list[object]] = {
+        "slots": [3],
+        "context": [shapes.context - 13, shapes.context - block],
+        "chunk": [shapes.chunk - 7, shapes.chunk + block],
+        "warmup": [[(length, new + 3, batch | 1) for length, new, batch in shapes.warmup]],
+        "pool": [shapes.pool + 1] if shapes.pool else [],
+        "volume": [shapes.volume - block * 3 // 2 - 3] if shapes.volume else [],
+    }
+    for name, sizes in odd.items():
+        forms = (shapes.but(**{name: n}) for n in sizes if not isinstance(n, int) or n > 0)
+        taken = (form for form in forms if not backend.shape_problem(replace(setup, shapes=form)))
+        shapes = next(taken, shapes)
+    return shapes

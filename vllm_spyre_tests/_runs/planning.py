@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, Backend, EngineSetup, installed_version
+from vllm_spyre_tests._config.models import Model
 from vllm_spyre_tests._config.prompt_entries import Conversation
 from vllm_spyre_tests._config.schema import ModelEntry
 from vllm_spyre_tests._config.settings import Settings
@@ -17,7 +18,7 @@ from vllm_spyre_tests._data.terms import (
     Executor,
     Shapes,
 )
-from vllm_spyre_tests._models import contents, locate, miniature, zoo
+from vllm_spyre_tests._models import contents, hub, locate, miniature, zoo
 from vllm_spyre_tests._runs.targets import Target
 
 PROMPT_ANSWER = 20
@@ -35,7 +36,7 @@ def plan(settings: Settings, say: Callable[[str], None]) -> list[Target]:
         models = settings.models(backend)
         for model, name in zip(models, _short_names([m.entry for m in models]), strict=True):
             of_model = [
-                replace(target, by_default=model.by_default and not settings.modes)
+                _with_origins(target, model, settings)
                 for target in variants(settings, backend, model.entry, name, say)
             ]
             if backend.costly_starts and not settings.modes:
@@ -47,6 +48,13 @@ def plan(settings: Settings, say: Callable[[str], None]) -> list[Target]:
         if starts and (problem := target.backend.shape_problem(target.setup)):
             raise UsageError(f"the shapes of {target.model.id} on {target.backend.name}: {problem}")
     return targets
+
+
+def _with_origins(target: Target, model: Model, settings: Settings) -> Target:
+    """An FP8 model rounds to FP8 whatever its hardware's `precision`, unless it has one of its own."""
+    if target.fp8 and "precision" in model.general:
+        target = replace(target, model=target.model.but(precision=None))
+    return replace(target, by_default=model.by_default and not settings.modes)
 
 
 def _with_few_starts(targets: list[Target]) -> list[Target]:
@@ -159,7 +167,10 @@ def _short_names(entries: list[ModelEntry]) -> Iterator[str]:
 def _folder_to_read(
     settings: Settings, backend: Backend, entry: ModelEntry, say: Callable[[str], None]
 ) -> Path | None:
-    """Only a model whose kind or shapes must be looked up is downloaded, and only its small files."""
+    """The plan depends on a model's small files, so they are downloaded, but for the kit's own list.
+
+    Offline, a model that is not here is planned by its `kind`, and refused if it is selected.
+    """
     if backend.unavailable() and not settings.base_url:
         return None
     if entry.kind is None or entry.registered_shapes:
@@ -168,7 +179,9 @@ def _folder_to_read(
         return locate.on_disk(entry.id, None, None)
     if entry.id in settings.default_models and backend.runs_by_default:
         return None  # they hold no surprise there, and looking takes a second
-    return locate.on_disk(entry.id, entry.revision, settings.model_dir)
+    if entry.id in settings.shipped_models or hub.offline():
+        return locate.on_disk(entry.id, entry.revision, settings.model_dir)
+    return locate.fetch(entry.id, entry.revision, settings.model_dir, say, False, entry.kind)
 
 
 def _context_for(folder: Path, shapes: Shapes) -> int:

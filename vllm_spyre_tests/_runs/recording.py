@@ -4,16 +4,20 @@ import functools
 import platform
 from collections.abc import Sequence
 
+from packaging.utils import canonicalize_name
+
 from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._data.adapters import Adapter
-from vllm_spyre_tests._data.cases import LIBRARIES, Case, Criteria, KnownFailure
+from vllm_spyre_tests._data.cases import LIBRARIES, Case, Criteria
+from vllm_spyre_tests._data.known_failures import KnownFailure
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Tolerance
 from vllm_spyre_tests._data.transcripts import EngineFacts, Transcript
-from vllm_spyre_tests._engines.base import StartFailed
+from vllm_spyre_tests._engines.base import NoAnswer, StartFailed
 from vllm_spyre_tests._judge.limits import is_calibrated
 from vllm_spyre_tests._judge.transcript import Judge
+from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._models.adapters import products_of
 from vllm_spyre_tests._runs import calibration, probe
 from vllm_spyre_tests._runs.host import EngineHost
@@ -28,8 +32,9 @@ class EngineStopped(Exception):
 
 
 @functools.cache
-def versions(plugin: str) -> dict[str, str]:
-    names = dict.fromkeys(["vllm-spyre-tests", plugin, "vllm", *LIBRARIES])
+def versions(*distributions: str) -> dict[str, str]:
+    """Theirs, with those of the kit, vLLM and the reference's libraries."""
+    names = dict.fromkeys(["vllm-spyre-tests", *distributions, "vllm", *LIBRARIES])
     found = {name: version for name in names if (version := installed_version(name))}
     return {"python": platform.python_version(), **found}
 
@@ -38,12 +43,13 @@ def known_failures_on(target: Target, settings: Settings) -> list[KnownFailure]:
     """None for a running server, whose plugin need not be the one installed here."""
     if target.url:
         return []
-    return settings.known_failures(target.backend, target.setup, target.model.id)
+    return settings.known_failures.on(target.backend, target.setup, target.model.id)
 
 
 def blank_case(host: EngineHost, target: Target, case_id: str) -> Case:
     model, backend = target.model, target.backend
     outer = backend.tolerance(target.setup, target.quantized) or Tolerance()
+    at_fault = {known.where.plugin for known in known_failures_on(target, host.settings)}
     return Case(
         id=case_id,
         backend=backend.name,
@@ -51,7 +57,8 @@ def blank_case(host: EngineHost, target: Target, case_id: str) -> Case:
         model=model.id,
         variant="-".join(filter(None, [model.name, target.variant])),
         shapes=target.setup.shapes,
-        versions=versions(backend.plugin),
+        versions=versions(backend.plugin, *sorted(at_fault - {canonicalize_name(backend.plugin)})),
+        distribution=backend.plugin,
         notices=() if target.skip_reason or target.url else tuple(backend.notices()),
         criteria=Criteria(
             dtype=target.setup.dtype,
@@ -85,14 +92,14 @@ class Recording:
 
     def run(self, requests: Sequence[Request]) -> Transcript:
         self._prepare(requests)
-        return self._keep(self._host.run(self.target, requests))
+        return self._keep(self._ask(requests, "scenario"))
 
     def baseline(self, requests: Sequence[Request]) -> Transcript:
         self._prepare(requests)
         key = (self.target, *(request.model_dump_json() for request in requests))
         transcript = self._host.baselines.get(key)
         if not transcript:
-            transcript = self._host.run(self.target, requests).but(role="baseline")
+            transcript = self._ask(requests, "baseline")
         self._host.baselines[key] = self._keep(transcript)
         return transcript
 
@@ -106,7 +113,7 @@ class Recording:
             requests = calibration.requests_for(
                 target, Prompts(self.reference, "calibration"), images
             )
-            transcript = self._host.run(target, requests).but(role="calibration")
+            transcript = self._ask(requests, "calibration")
         if not transcript.breakdown:
             self._host.calibrations[target, images] = transcript.but(compilations=())  # told once
             self._calibration = transcript
@@ -119,7 +126,7 @@ class Recording:
         if due and self.target.setup.kind == "decoder":
             prompts = Prompts(self.reference, "probe")
             requests = probe.requests_for(self.target, self.transcripts, prompts, every_slot)
-            self.transcripts.append(self._host.run(self.target, requests).but(role="probe"))
+            self.transcripts.append(self._ask(requests, "probe"))
 
     def start(self) -> EngineFacts:
         self._follow_the_variables()
@@ -135,7 +142,17 @@ class Recording:
             return own
         return [*own, *(Adapter(seed=n, rank=rank) for n, rank in enumerate(_RANKS))]
 
-    def known_failures(self) -> list[KnownFailure]:
+    def window(self) -> int | None:
+        """Of a model whose attention slides, without starting its engine."""
+        if self.target.url:
+            return None
+        window = contents.config(self._host.folder(self.target)).get("sliding_window")
+        return window if isinstance(window, int) else None
+
+    def failures_to_avoid(self) -> list[KnownFailure]:
+        """A running server may have any plugin, and a random workload must not be what stops it."""
+        if self.target.url:
+            return self._host.settings.known_failures.harmful
         return known_failures_on(self.target, self._host.settings)
 
     def case(self) -> Case:
@@ -159,6 +176,14 @@ class Recording:
         transcript = self.calibrate(images)
         if transcript and transcript.breakdown:
             self._keep(transcript)
+
+    def _ask(self, requests: Sequence[Request], role: str) -> Transcript:
+        try:
+            return self._host.run(self.target, requests).but(role=role)
+        except NoAnswer as silence:
+            if silence.transcript:
+                self.transcripts.append(silence.transcript.but(role=role))
+            raise
 
     def _keep(self, transcript: Transcript) -> Transcript:
         self.transcripts.append(transcript)

@@ -33,6 +33,8 @@ class References:
     def of(self, source: str, revision: str | None, kind: Kind, trust: bool) -> Reference:
         if (key := (source, revision, kind, trust)) not in self._open:
             folder = locate.fetch(source, revision, self._model_dir, self._say, kind=kind)
+            if trust:
+                hub.fetch_borrowed_code(folder, self._say)
             weights = Weights(
                 source=source,
                 revision=folder.name if hub.is_snapshot(folder) else revision,

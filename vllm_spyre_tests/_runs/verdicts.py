@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
-from vllm_spyre_tests._data.cases import NOT_STARTED, Case, KnownFailure
-from vllm_spyre_tests._data.verdicts import Check, Finding, Judgement, Verdict, retiring_line
+from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._data.findings import BREAKDOWNS, LEAK, NOT_STARTED, Finding
+from vllm_spyre_tests._data.known_failures import KnownFailure
+from vllm_spyre_tests._data.verdicts import Check, Judgement, Verdict, retiring_line
 from vllm_spyre_tests._judge.diagnosis import diagnose
 from vllm_spyre_tests._judge.excuses import Excuses
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._reference.client import NoReference
 
 _SHOWN_FINDINGS = 3
-_NEED_NO_REFERENCE = {"start", "crash", "hang"}
 _LEAK = "The test's own requests passed. A plain probe after them did not, so something leaked."
 _LEAK_OR_QUIET = (
     "A plain probe after the test went wrong. Either something leaked, or the same fault stayed "
@@ -35,7 +36,7 @@ def verdict_of(case: Case, judge: Judge | None) -> Verdict:
             case,
             verdict,
             Finding(
-                kind="error", message="the record has lost its scenario, and holds only the probe"
+                code="error", message="the record has lost its scenario, and holds only the probe"
             ),
         )
     if not (judge and case.transcripts):
@@ -43,7 +44,7 @@ def verdict_of(case: Case, judge: Judge | None) -> Verdict:
     try:
         return _judged(case, verdict, judge)
     except NoReference as error:
-        return _failed(case, verdict, Finding(kind="error", message=str(error)))
+        return _failed(case, verdict, Finding(code="error", message=str(error)))
 
 
 def _unjudged(case: Case, verdict: Verdict) -> Verdict:
@@ -52,16 +53,16 @@ def _unjudged(case: Case, verdict: Verdict) -> Verdict:
     )
     for transcript in case.transcripts:
         if transcript.breakdown:
-            finding = Finding(kind=transcript.breakdown.kind, message=transcript.breakdown.cause)
-            if not Excuses(case).of(finding):
+            finding = transcript.breakdown.finding
+            if not Excuses(case).of(finding, transcript):
                 return _failed(case, verdict, finding)
             return recorded.but(checked="nothing") if finding.kind == "start" else recorded
     if case.error:
-        return _failed(case, verdict, Finding(kind="error", message=case.error))
+        return _failed(case, verdict, Finding(code="error", message=case.error))
     if case.transcripts and case.skipped is None:
         return recorded
     if case.assertion:
-        return _failed(case, verdict, Finding(kind="assertion", message=case.assertion))
+        return _failed(case, verdict, Finding(code="assertion", message=case.assertion))
     if case.inconclusive:
         return _inconclusive(verdict, case.inconclusive)
     return verdict.but(outcome="skipped", message=case.skipped or "the test ran no request")
@@ -76,21 +77,23 @@ def _judged(case: Case, verdict: Verdict, judge: Judge) -> Verdict:
     for transcript in filter(None, [*case.transcripts, case.calibration]):
         judgement = judge.judge(transcript)
         judgements.append(judgement)
-        excuses = [known.of(finding, transcript) for finding in judgement.findings]
-        new = [f for f, excuse in zip(judgement.findings, excuses, strict=True) if not excuse]
+        new, excuse = known.split(judgement)
         if new:  # what follows a wrong transcript proves nothing
             verdict = _with_figures(case, verdict, judgements, judge)
-            return _went_wrong(case, verdict, judgement.but(findings=new), None)
-        if excuses and excuses[0]:
-            excused.append((judgement, excuses[0]))
+            verdict = _went_wrong(case, verdict, judgement.but(findings=new), None)
+            return verdict.but(message="\n".join([verdict.message, *known.troubles]))
+        if excuse:
+            excused.append((judgement, excuse))
     verdict = _with_figures(case, verdict, judgements, judge)
 
     if excused:
         return _went_wrong(case, verdict, *excused[0])
+    if (case.error or case.assertion) and (blind := _blind(case)):
+        return _inconclusive(verdict, blind)
     if case.error:
-        return _failed(case, verdict, Finding(kind="error", message=case.error))
+        return _failed(case, verdict, Finding(code="error", message=case.error))
     if case.assertion:
-        return _failed(case, verdict, Finding(kind="assertion", message=case.assertion))
+        return _failed(case, verdict, Finding(code="assertion", message=case.assertion))
     if case.skipped is not None:
         return verdict.but(outcome="skipped", message=case.skipped)
     unseen = case.inconclusive or _unseen(case, verdict)
@@ -162,22 +165,28 @@ def _unseen(case: Case, verdict: Verdict) -> str | None:
     return None
 
 
+def _blind(case: Case) -> str | None:
+    """A test's own code reads steps, so without those its failure says nothing of the engine."""
+    return next(filter(None, (t.unreadable.get("scheduler") for t in case.transcripts)), None)
+
+
 def _inconclusive(verdict: Verdict, reason: str) -> Verdict:
-    return verdict.but(outcome="skipped", inconclusive=True, message=f"inconclusive: {reason}")
+    message = f"inconclusive: {reason}"
+    return verdict.but(outcome="skipped", inconclusive=True, reason=reason, message=message)
 
 
 def _due(case: Case) -> list[KnownFailure]:
     """The known failures that this test must show."""
     due = [known for known in case.known_failures if known.tests]
     if case.criteria.liveness_only:
-        return [known for known in due if set(known.findings) <= _NEED_NO_REFERENCE]
+        return [k for k in due if {f.partition(".")[0] for f in k.shows.findings} <= {*BREAKDOWNS}]
     return due
 
 
 def _fixed(case: Case, verdict: Verdict) -> Verdict:
     """On a version that it was only carried on to, a fix is to be hoped for, so it is no failure."""
     due = _due(case)
-    verdict = verdict.but(fixed=[known.id for known in due])
+    verdict = verdict.but(fixed=list({known.id: None for known in due}))
     message = (
         f"This test passes, and is listed as a known failure: {due[0].reason}\n"
         "If you have fixed that, add this line at the top of vllm-spyre-tests.toml:\n"
@@ -190,7 +199,7 @@ def _fixed(case: Case, verdict: Verdict) -> Verdict:
 
 def _failed(case: Case, verdict: Verdict, finding: Finding) -> Verdict:
     """On something that no transcript shows."""
-    verdict = verdict.but(findings=[finding.kind])
+    verdict = verdict.but(findings=[finding.kind], codes=[finding.code])
     return _told(case, verdict, [describe([finding])], Excuses(case).of(finding))
 
 
@@ -207,22 +216,25 @@ def _went_wrong(
             lines.insert(0, _LEAK_OR_QUIET)
         else:
             lines.insert(0, _LEAK)
-            kinds = ["leak"]
+            kinds = [LEAK]
     if kinds[0] not in NOT_STARTED:
         lines += [f"diagnosis: {diagnosis.area}", *(f"  {line}" for line in diagnosis.evidence)]
-    verdict = verdict.but(findings=kinds, failure=failure, diagnosis=diagnosis)
+    codes = list(dict.fromkeys(finding.code for finding in failure.findings))
+    failure = failure.model_copy(update={"repeats": ()})
+    verdict = verdict.but(findings=kinds, codes=codes, failure=failure, diagnosis=diagnosis)
     return _told(case, verdict, lines, excuse)
 
 
 def _told(case: Case, verdict: Verdict, lines: list[str], excuse: KnownFailure | None) -> Verdict:
     if excuse:
         lines.insert(0, f"known failure {excuse.id}: {excuse.reason}")
-    elif due := _due(case):
-        lines.append(f"This is not the known failure {due[0].id} ({', '.join(due[0].findings)}).")
+    elif listed := {known.id: None for known in case.known_failures}:
+        lines.append(f"This is not what the known failure {' or '.join(listed)} shows.")
     if case.rerun:
         lines.append(f"rerun: {case.rerun}")
     return verdict.but(
         outcome="known_failure" if excuse else "failed",
         known_failure=excuse.id if excuse else None,
+        reason=excuse.reason if excuse else "",
         message="\n".join(lines),
     )

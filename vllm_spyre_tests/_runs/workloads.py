@@ -1,18 +1,17 @@
 """Random, valid workloads for one engine, with lengths drawn towards its edges."""
 
-import math
 import random
 from typing import Any
 
-from vllm_spyre_tests._data.cases import SITUATIONS
 from vllm_spyre_tests._data.expected import TOP
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Capability
 from vllm_spyre_tests._data.transcripts import Transcript
 from vllm_spyre_tests._runs.prompts import Prompts
 from vllm_spyre_tests._runs.recording import Recording
+from vllm_spyre_tests._runs.steering import Steering
 
-_REMEMBERED_PROMPTS, _WIDEST = 6, 16
+_REMEMBERED_PROMPTS, _WIDEST, _TRIES = 6, 16, 20
 
 
 class Workloads:
@@ -21,36 +20,18 @@ class Workloads:
     def __init__(
         self, recording: Recording, seed: int, unseeded: bool = True, steer: bool = True
     ) -> None:
-        """`steer` keeps the request fields that known failures name from showing them again."""
+        """`steer` keeps them from showing the known failures again."""
         self._target = target = recording.target
         self._random = random.Random(seed)
         self._prompts = Prompts(recording.reference, f"workload {seed}")
         self._unseeded = unseeded
         self._logprobs = 5 if target.precision == "float32" else TOP
-        known = recording.known_failures() if steer else []
-        self._avoided = {name for failure in known for name in failure.avoid}
-        self._never = self._avoided - {*SITUATIONS}
-        reseeds = "seed_in_a_scarce_pool" in self._avoided and target.setup.shapes.pool
-        chunks = Capability.CHUNKED_PREFILL in target.capabilities
-        if (
-            reseeds
-            or (chunks and "seed_in_chunks" in self._avoided)
-            or Capability.SEEDS not in target.capabilities
-        ):
-            self._never.add("seed")
+        known = recording.failures_to_avoid() if steer else []
+        self._steering = Steering(target, known, recording.window() if known else None)
+        self._never = set() if Capability.SEEDS in target.capabilities else {"seed"}
         if Capability.SPECULATION in target.features:  # vLLM refuses these there
             self._never |= {"min_p", "logit_bias"}
-            self._never |= {
-                n for n in ("min_tokens", "top_k") if f"{n}_with_drafts" in self._avoided
-            }
         self._adapters = recording.adapters() if target.serves_adapters else []
-        if self._adapters and "prompt_logprobs_with_adapters" in self._avoided:
-            self._never.add("prompt_logprobs")
-        fills_slots = target.engine_args.get("max_loras", 1) <= len(self._adapters)
-        self._always_adapts = fills_slots and "no_adapter_beside_full_slots" in self._avoided
-        self._only_alone = {name for failure in known for name in failure.avoid_in_batches}
-        if target.server:  # a client that has hung up may still share the next phase's steps
-            self._never |= self._only_alone
         self._longest = target.longest_prompt()
         self._recent: list[tuple[int, ...]] = []
         self._turns: list[tuple[int, ...]] = []
@@ -62,16 +43,20 @@ class Workloads:
             request = transcript.requests[output.request]
             turn = (*request.prompt, *output.tokens)
             repeatable = not request.temperature or request.seed is not None
-            on_edge = len(turn) % self._target.setup.shapes.block == 0
-            if on_edge and "next_turn_at_edge" in self._avoided:
-                continue
-            if repeatable and output.finish_reason and len(turn) < self._longest:
+            fits = output.finish_reason and len(turn) < self._longest
+            if repeatable and fits and self._steering.may_follow(request, output):
                 self._turns = [*self._turns[-_REMEMBERED_PROMPTS:], turn]
 
     def next(self) -> list[Request]:
+        """If steering leaves nothing of several in a row, the last goes as it was drawn."""
+        for _ in range(_TRIES):
+            if steered := self._steering.steered(drawn := self._drawn()):
+                return steered
+        return drawn
+
+    def _drawn(self) -> list[Request]:
         rng = self._random
-        may_sample = "temperature" not in self._never | self._only_alone
-        if self._unseeded and may_sample and rng.random() < 0.04:
+        if self._unseeded and rng.random() < 0.04:
             return self._twins()
         count = rng.choice([1, 2, 3, 3, 4, 5, min(self._target.slots, _WIDEST) + 2])
         logprobs = [None] if rng.random() < 0.15 else [*[self._logprobs] * 5, 1, 0, None]
@@ -80,7 +65,7 @@ class Workloads:
         kinds = [self._sampled, self._penalised, self._biased, self._restricted, self._stopped]
         favoured = rng.sample(kinds, rng.choice([0, 1, 1, 2, 3]))
         requests = []
-        for index in range(count):
+        for _ in range(count):
             prompt = self._prompt()
             block = self._target.setup.shapes.block
             to_the_edge = -len(prompt) % block + rng.choice([0, 0, 1])
@@ -102,49 +87,24 @@ class Workloads:
             for kind in favoured:
                 if rng.random() < 0.65:
                     fields |= kind(fields["max_tokens"])
-            requests.append(self._steered(Request(prompt, **fields), own_phase=index + 1))
-        return self._within_the_pool(requests)
+            requests.append(self._valid(Request(prompt, **fields)))
+        return requests
 
     def _features(self) -> dict[str, Any]:
         rng, fields = self._random, dict[str, Any]()
         if Capability.PROMPT_LOGPROBS in self._target.capabilities and rng.random() < 0.1:
             fields["prompt_logprobs"] = rng.choice([0, self._logprobs])
-        if self._adapters and (self._always_adapts or rng.random() < 0.7):
+        if self._adapters and rng.random() < 0.7:
             fields["adapter"] = rng.choice(self._adapters)
         return fields
 
-    def _steered(self, request: Request, own_phase: int) -> Request:
+    def _valid(self, request: Request) -> Request:
         request = request.without(*self._never)
         if not self._unseeded and request.seed is None:
             request = request.without("temperature", "top_k", "top_p", "min_p")
-        if "abort_with_blocks_to_come" in self._avoided and request.aborted_at is not None:
-            request = self._without_blocks_to_come(request)
         if request.allowed_token_ids:  # other masks could leave it nothing to say
             request = request.without("bad_words", "min_tokens")
-        if self._only_alone & request.compact().keys() and self._random.random() < 0.5:
-            return request.but(phase=own_phase, n=1)
-        return request.without(*self._only_alone)
-
-    def _within_the_pool(self, requests: list[Request]) -> list[Request]:
-        """A request for which the ones before it may leave no blocks runs alone."""
-        shapes = self._target.setup.shapes
-        if not (shapes.pool and "batch_past_the_pool" in self._avoided):
-            return requests
-        free, fitted = shapes.pool - 1, []
-        for index, request in enumerate(requests):
-            need = request.n * math.ceil((len(request.prompt) + request.max_tokens) / shapes.block)
-            fits = need <= free and not request.phase
-            free -= need if fits else 0
-            fitted.append(request if fits else request.but(phase=index + 1, n=1))
-        return fitted
-
-    def _without_blocks_to_come(self, request: Request) -> Request:
-        """An aborted request gets all its blocks in its first step. Any other is not aborted."""
-        shapes, length = self._target.setup.shapes, len(request.prompt)
-        tokens = min(request.max_tokens, -length % shapes.block or 20)
-        request = request.but(max_tokens=tokens, min_tokens=min(request.min_tokens, tokens))
-        whole = length <= shapes.chunk and length % shapes.block
-        return request if whole else request.without("aborted_at")
+        return request
 
     def _twins(self) -> list[Request]:
         """Unseeded rows with one prompt, which would say the same if they shared their noise."""

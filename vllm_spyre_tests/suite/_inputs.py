@@ -4,7 +4,7 @@ from typing import Any
 
 import pytest
 
-from vllm_spyre_tests import Engine, Prompts, Request
+from vllm_spyre_tests import Engine, Prompts, Request, Transcript, assert_matches_reference
 
 NATURAL = (
     "The lighthouse keeper opened the door and saw",
@@ -38,3 +38,22 @@ def crowd(engine: Engine, prompts: Prompts, **fields: Any) -> list[Request]:
         Request(prompts.of_length(length - row), **{"max_tokens": 20 - 2 * row, **fields})
         for row in range(engine.slots)
     ]
+
+
+def held_back(engine: Engine, transcript: Transcript) -> set[int]:
+    """The requests that waited or paused in a decode step which had a slot for them."""
+    steps = (s for s in transcript.steps if 0 < len(s.decoded) < engine.slots and not s.prefilled)
+    idle = [(step.number, index) for step in steps for index in step.waiting + step.paused]
+
+    def is_held(number: int, index: int) -> bool:
+        """A prompt takes turns with the others in any case, so it must miss two steps in a row."""
+        decoding = any(step < number for step in transcript[index].token_steps)
+        return decoding or (number + 1, index) in idle
+
+    return {index for number, index in idle if is_held(number, index)}
+
+
+def prove_pressure(engine: Engine, transcript: Transcript) -> None:
+    assert_matches_reference(transcript)
+    if not held_back(engine, transcript):
+        engine.inconclusive("no request had to wait or pause")

@@ -3,7 +3,7 @@
 import pytest
 
 from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import SHORT, crowd, need_slots
+from vllm_spyre_tests.suite._inputs import SHORT, crowd, held_back, need_slots, prove_pressure
 
 pytestmark = pytest.mark.pressure
 joins = requires(Capability.JOIN_MID_DECODE)
@@ -19,25 +19,6 @@ wide = own_shapes("wide", slots=32, context=512)
 past_4k = own_shapes("4k", slots=2, context=4096 + 256, chunk=1024)
 static_2k = own_shapes("2k", warmup=[(64, 20, 2), (2304, 20, 2)])
 """The small shape is for the calibration, whose requests would be padded to the large one."""
-
-
-def held_back(engine, transcript):
-    """The requests that waited or paused in a decode step which had a slot for them."""
-    steps = (s for s in transcript.steps if 0 < len(s.decoded) < engine.slots and not s.prefilled)
-    idle = [(step.number, index) for step in steps for index in step.waiting + step.paused]
-
-    def is_held(number, index):
-        """A prompt takes turns with the others in any case, so it must miss two steps in a row."""
-        decoding = any(step < number for step in transcript[index].token_steps)
-        return decoding or (number + 1, index) in idle
-
-    return {index for number, index in idle if is_held(number, index)}
-
-
-def prove_pressure(engine, transcript):
-    assert_matches_reference(transcript)
-    if not held_back(engine, transcript):
-        engine.inconclusive("no request had to wait or pause")
 
 
 @joins

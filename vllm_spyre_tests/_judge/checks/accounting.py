@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from vllm_spyre_tests._data.schedules import Counts
+from vllm_spyre_tests._data.findings import Finding
+from vllm_spyre_tests._data.schedules import METRICS, Counts
 from vllm_spyre_tests._data.terms import Capability
 from vllm_spyre_tests._data.transcripts import Transcript
-from vllm_spyre_tests._data.verdicts import Finding
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 
 
@@ -14,44 +14,58 @@ def check(evidence: Evidence) -> Result | None:
     """vLLM's versions differ in what they count of an aborted request, so there must be none."""
     transcript, counts = evidence.transcript, evidence.transcript.counts
     tokens = sum(len(output.tokens) for output in transcript.outputs)
-    if not (counts and tokens) or any(out.aborted is not None for out in transcript.outputs):
+    if not tokens or any(out.aborted is not None for out in transcript.outputs):
         return None
+    if not counts:
+        return evidence.blind_to("metrics")
     result = Result(tokens=tokens)
     caches = Capability.PREFIX_CACHING in evidence.criteria.capabilities
-    for name, counted, least, most in _ranges(transcript, counts, caches):
+    for metric, name, counted, least, most in _ranges(transcript, counts, caches):
         if not least <= counted <= most:
             right = least if least == most else f"{least} to {most}"
             way = f"too {'few' if counted < least else 'many'} {name}"
             text = f"the metrics count {counted} {name}, and the transcript has {right} ({way})"
-            result.findings.append(Finding(kind="metrics", message=text))
+            nearest = least if counted < least else most
+            result.findings.append(
+                Finding(code="metrics", message=text, words=metric, got=counted, expected=nearest)
+            )
     return result
 
 
 def _ranges(
     transcript: Transcript, counts: Counts, caches: bool
-) -> Iterator[tuple[str, int, int, int]]:
-    """Each count, with the least and the most that it may be."""
+) -> Iterator[tuple[str, str, int, int, int]]:
+    """Each count under vLLM's name and in words, with the least and the most that it may be."""
+
+    def count(name: str, least: int, most: int) -> tuple[str, str, int, int, int]:
+        return METRICS[name], name.replace("_", " "), getattr(counts, name), least, most
+
     outputs = [output for output in transcript.outputs if output.tokens]
     lengths = [len(transcript.requests[output.request].prompt) for output in outputs]
     generated = sum(len(output.tokens) for output in outputs)
     reasons = Counter(output.finish_reason or "" for output in outputs)
-    yield "generated tokens", counts.generated_tokens, generated, generated
+    yield count("generated_tokens", generated, generated)
     for reason in sorted({*reasons, *counts.finished}):
-        ended = reasons[reason]
-        yield f"requests that ended by {reason!r}", counts.finished.get(reason, 0), ended, ended
+        name, ended = f"requests that ended by {reason!r}", reasons[reason]
+        yield METRICS["finished"], name, counts.finished.get(reason, 0), ended, ended
     if counts.preemptions or any(step.preempted for step in transcript.steps):
         return  # a prompt that is computed again may be counted again
-    yield "prompt tokens", counts.prompt_tokens, sum(lengths), sum(lengths)
+    yield count("prompt_tokens", sum(lengths), sum(lengths))
     if not caches:
-        yield "cache hits", counts.cache_hits, 0, 0
+        yield count("cache_hits", 0, 0)
         return
     asked = [transcript.requests[output.request] for output in outputs]
     looked_up = sum(len(request.prompt) for request in asked if request.prompt_logprobs is None)
-    yield "cache queries", counts.cache_queries, looked_up, sum(lengths)
-    if transcript.bounds and all(request.n == 1 for request in transcript.requests):
+    yield count("cache_queries", looked_up, sum(lengths))
+    alone = all(request.n == 1 for request in transcript.requests)
+    if (
+        transcript.bounds
+        and alone
+        and not transcript.unreadable.keys() & {"scheduler", "cache_hits"}
+    ):
         # A plugin may leave out the part of a chunk that it found and computed all the same.
         cached = [min(out.cached_tokens, n) for out, n in zip(outputs, lengths, strict=True)]
         chunk = transcript.bounds.tokens
-        yield "cache hits", counts.cache_hits, sum(max(0, n - chunk) for n in cached), sum(cached)
+        yield count("cache_hits", sum(max(0, n - chunk) for n in cached), sum(cached))
     else:
-        yield "cache hits", counts.cache_hits, 0, sum(lengths)
+        yield count("cache_hits", 0, sum(lengths))

@@ -2,34 +2,40 @@
 
 import statistics
 
-from vllm_spyre_tests._data.verdicts import Finding, Limits
+from vllm_spyre_tests._data.findings import Code, Finding
+from vllm_spyre_tests._data.verdicts import Limits
 from vllm_spyre_tests._judge import errors
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step
 from vllm_spyre_tests._judge.limits import LONE_VALUE, mean_limit
 
 
 def check(evidence: Evidence) -> Result | None:
-    limits, result = evidence.limits, Result()
+    limits, result = evidence.limits, Result(of_prompts=evidence.of_prompts)
     measure = errors.spread if limits.relative else errors.largest
     pooled: list[float] = []
     for answer in evidence.answers:
         steps = [step for step in answer.steps if step.reported]
         measured = [measure(answer, step) for step in steps]
         pooled += measured
+        code: Code = "logprob.value"
         wrong = _wrong_token(answer, steps, measured, limits, result)
         if not wrong and limits.relative:
+            code = "logprob.mean"
             wrong = _wrong_stretch(answer, steps, measured, limits, result)
         if wrong:
             step, text = wrong
             text += evidence.explain(answer, step, step.expected.top(1)[0])
-            result.fail(answer.output, "logprob", text, step.position)
+            result.fail(answer.output, code, text, step.position)
     if not pooled:
         return None
     result.tokens = len(pooled)
     mean, limit = statistics.fmean(pooled), mean_limit(limits, len(pooled))
     if not result.findings and result.over(None, mean, limit):
         text = f"the mean logprob error of {len(pooled)} tokens is {mean:.3g}, over {limit:.3g}"
-        result.findings.append(Finding(kind="logprob", message=text))
+        code = "logprob.mean"
+        if evidence.of_prompts:
+            code, text = "logprob.prompt", f"in the prompts' logprobs, {text}"
+        result.findings.append(Finding(code=code, message=text))
     return result
 
 

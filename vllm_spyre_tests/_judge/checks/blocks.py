@@ -1,10 +1,12 @@
 """However its requests ended, the idle engine has all of their blocks back."""
 
-from vllm_spyre_tests._data.verdicts import Finding
+from vllm_spyre_tests._data.findings import Finding
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 
 
 def check(evidence: Evidence) -> Result | None:
+    if blind := evidence.blind_to("scheduler", "pool"):
+        return blind
     transcript = evidence.transcript
     kept, tokens = transcript.blocks_kept, sum(step.tokens for step in transcript.steps)
     if kept is None or not tokens:
@@ -14,5 +16,5 @@ def check(evidence: Evidence) -> Result | None:
         aborted = sorted({out.request for out in transcript.outputs if out.aborted is not None})
         text = f"every request has ended, and {kept} of their blocks are still in use"
         text += f" (requests {aborted} were aborted)" if aborted else ""
-        result.findings.append(Finding(kind="blocks", message=text))
+        result.findings.append(Finding(code="blocks", message=text))
     return result

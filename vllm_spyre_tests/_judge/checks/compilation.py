@@ -1,6 +1,6 @@
 """After warm-up the engine compiles nothing. On a card that stalls a server for minutes."""
 
-from vllm_spyre_tests._data.verdicts import Finding
+from vllm_spyre_tests._data.findings import Finding
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 
 
@@ -9,7 +9,9 @@ def check(evidence: Evidence) -> Result | None:
     if not causes:
         return None
     findings = [
-        Finding(kind="compilation", message=f"the engine compiled after warm-up: {cause}")
+        Finding(
+            code="compilation", message=f"the engine compiled after warm-up: {cause}", words=cause
+        )
         for cause in causes
     ]
     return Result(tokens=sum(len(a.output.tokens) for a in evidence.answers), findings=findings)

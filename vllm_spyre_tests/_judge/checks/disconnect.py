@@ -17,5 +17,5 @@ def check(evidence: Evidence) -> Result | None:
             result.tokens += left
             if done >= left:
                 text = f"its client hung up, and the server still generated the other {done} tokens"
-                result.fail(answer.output, "output", text)
+                result.fail(answer.output, "output.disconnect", text)
     return result if applies else None

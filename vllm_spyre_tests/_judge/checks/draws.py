@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vllm_spyre_tests._data.verdicts import Finding
+from vllm_spyre_tests._data.findings import Finding
 from vllm_spyre_tests._judge.choices import choices
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._judge.sampler import Draw
@@ -85,7 +85,7 @@ def lost_bets(drawn: Sequence[Drawn]) -> list[Finding]:
     ]
     return [
         Finding(
-            kind="distribution", message=f"{claim} (by chance: under 1e-{won / math.log(10):.0f})"
+            code="distribution", message=f"{claim} (by chance: under 1e-{won / math.log(10):.0f})"
         )
         for claim, won in bets
         if won > math.log(len(bets) / FALSE_ALARM_RATE)

@@ -22,7 +22,7 @@ def check(evidence: Evidence) -> Result | None:
 
         if missed:
             text = f"it has {length} tokens, and should end after {missed[0].length} ({missed[0].reason})"
-            result.fail(output, "length", text)
+            result.fail(output, "length.long", text)
         elif was_cut_off(answer) or reason in reasons:
             continue
         elif any(ending.length == length for ending in possible):
@@ -33,5 +33,5 @@ def check(evidence: Evidence) -> Result | None:
                 f"it ends after {length} of {request.max_tokens} tokens, with the reason "
                 f"{reason!r}, and nothing stops it there"
             )
-            result.fail(output, "length", text)
+            result.fail(output, "length.short", text)
     return result if result.tokens else None

@@ -2,7 +2,7 @@
 
 import itertools
 
-from vllm_spyre_tests._data.verdicts import Finding
+from vllm_spyre_tests._data.findings import Finding
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 
 
@@ -10,11 +10,11 @@ def check(evidence: Evidence) -> Result | None:
     """A container that follows the batch levels off. One that leaks grows in every phase."""
     transcript = evidence.transcript
     if not transcript.held:
-        return None
+        return evidence.blind_to("containers")
     result = Result(tokens=sum(len(output.tokens) for output in transcript.outputs))
     for path in transcript.held[-1]:
         sizes = [held[path] for held in transcript.held]
         if all(earlier < later for earlier, later in itertools.pairwise(sizes)):
             text = f"{path} grows with each phase of requests: {', '.join(map(str, sizes))} entries"
-            result.findings.append(Finding(kind="growth", message=text))
-    return result
+            result.findings.append(Finding(code="growth", message=text, words=path))
+    return result if result.findings else evidence.blind_to("containers") or result

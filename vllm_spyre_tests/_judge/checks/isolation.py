@@ -15,6 +15,8 @@ def check(evidence: Evidence) -> Result | None:
         if not (output.new_salt and output.prefill_steps):
             continue
         if samples[request.phase, request.cache_salt] == 1:  # or they may share
+            if not output.cached_tokens and (blind := evidence.blind_to("scheduler", "cache_hits")):
+                return blind
             result.tokens += len(request.prompt)
             if output.cached_tokens:
                 text = (

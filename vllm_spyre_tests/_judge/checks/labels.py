@@ -16,12 +16,12 @@ def check(evidence: Evidence) -> Result | None:
             continue
         result.tokens += len(output.tokens)
         if len(output.ranks or output.labelled or ()) != len(output.tokens):
-            result.fail(output, "output", "its logprobs and its ids differ in number")
+            result.fail(output, "output.malformed", "its logprobs and its ids differ in number")
             continue
         for position in range(len(output.tokens)):
             text = _wrong_label(answer, position) or _wrong_rank(answer, position)
             if text:
-                result.fail(output, "output", text, position)
+                result.fail(output, "output.malformed", text, position)
                 break
     return result if result.tokens else None
 

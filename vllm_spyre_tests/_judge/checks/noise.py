@@ -3,7 +3,7 @@
 Otherwise a fault that is everywhere would set the scale that it is judged on.
 """
 
-from vllm_spyre_tests._data.verdicts import Finding
+from vllm_spyre_tests._data.findings import Finding
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._judge.limits import most_noise
 
@@ -20,5 +20,7 @@ def check(evidence: Evidence) -> Result | None:
             "computes in a coarser format, set `precision`"
         )
         pooled = any(answer.output.vector for answer in evidence.answers)
-        result.findings.append(Finding(kind="vector" if pooled else "logprob", message=text))
+        result.findings.append(
+            Finding(code="vector.noise" if pooled else "logprob.noise", message=text)
+        )
     return result

@@ -7,15 +7,13 @@ from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step
 def check(evidence: Evidence) -> Result | None:
     result, applies = Result(), False
     for answer in evidence.answers:
-        first = True
         for step, choice in zip(answer.steps, choices(evidence, answer), strict=True):
             applies = applies or not choice.draw or choice.decisive  # or it is up to `draws`
             if choice.decisive:
                 result.tokens += 1
-            if first and not choice.allowed:
-                first = False
+            if not choice.allowed:
                 text = _complaint(answer, step) + evidence.explain(answer, step, choice.pick)
-                result.fail(answer.output, "token", text, step.position)
+                result.fail(answer.output, "token.pick", text, step.position)
     return result if applies else None
 
 

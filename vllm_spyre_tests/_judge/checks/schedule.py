@@ -4,10 +4,10 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from vllm_spyre_tests._data.findings import Code, Finding
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.schedules import Bounds, EngineStep
 from vllm_spyre_tests._data.transcripts import Transcript
-from vllm_spyre_tests._data.verdicts import Finding
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 
 _PATIENCE = 3
@@ -16,30 +16,60 @@ _PADDING_BLOCKS = 2
 
 
 def check(evidence: Evidence) -> Result | None:
+    if blind := evidence.blind_to("scheduler"):
+        return blind
     transcript, bounds = evidence.transcript, evidence.transcript.bounds
     if not (bounds and any(step.ran for step in transcript.steps)):
         return None
-    unfilled = _unfilled_shape if bounds.warmup else _unfilled_slot
-    rules = (rule(transcript, bounds) for rule in (_excess, _overtime, unfilled, _starved))
-    firsts = (text for complaints in rules for text in itertools.islice(complaints, 1))
+    rules: dict[Code, Iterator[str]] = {
+        "schedule.limit": _excess(transcript, bounds),
+        "schedule.ended": _overtime(transcript, bounds),
+        "schedule.unfilled": (_unfilled_shape if bounds.warmup else _unfilled_slot)(
+            transcript, bounds
+        ),
+        "schedule.starved": _starved(transcript, bounds),
+    }
+    findings = [
+        Finding(code=code, message=text)
+        for code, complaints in rules.items()
+        for text in itertools.islice(complaints, 1)
+    ]
     return Result(
         tokens=sum(step.tokens for step in transcript.steps),
-        findings=[Finding(kind="schedule", message=text) for text in firsts],
+        findings=[*_over_the_volume(transcript, bounds), *findings],
     )
 
 
 def _excess(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
     for step in transcript.steps:
-        at, batch = f"step {step.number}", len(step.decoded)
+        at = f"step {step.number}"
         if len(step.ran) > bounds.slots:
             yield f"{at} ran {len(step.ran)} sequences, and there are {bounds.slots} slots"
         if step.tokens > bounds.tokens:
             yield f"{at} computed {step.tokens} tokens, over the budget of {bounds.tokens}"
-        if bounds.volume and batch * step.longest > bounds.volume:
-            yield (
-                f"{at} decoded {batch} sequences of up to {step.longest} tokens, "
-                f"over the volume limit of {bounds.volume}"
-            )
+
+
+def _over_the_volume(transcript: Transcript, bounds: Bounds) -> Iterator[Finding]:
+    """The worst step, so that a known failure that goes a little over hides none that goes far."""
+    if not (bounds.volume and (steps := [step for step in transcript.steps if step.decoded])):
+        return
+    volume = bounds.volume
+    step = max(steps, key=lambda s: (_width(s, bounds) - volume // len(s.decoded), -s.number))
+    batch, width = len(step.decoded), _width(step, bounds)
+    if batch * width > volume:
+        padding = " with their padding" if width > step.longest else ""
+        text = (
+            f"step {step.number} decoded {batch} sequences of up to {width} tokens{padding}, "
+            f"over the volume limit of {volume}"
+        )
+        yield Finding(code="schedule.volume", message=text, got=width, expected=volume // batch)
+
+
+def _width(step: EngineStep, bounds: Bounds) -> int:
+    if not (bounds.pads_by_blocks and step.lengths):
+        return step.longest
+    before_the_last_block = (step.longest - 1) // bounds.block * bounds.block
+    return before_the_last_block + max((length - 1) % bounds.block + 1 for length in step.lengths)
 
 
 def _overtime(transcript: Transcript, bounds: Bounds) -> Iterator[str]:

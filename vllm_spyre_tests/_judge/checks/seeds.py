@@ -40,7 +40,7 @@ def _compare(first: Answer, other: Answer, exact: bool, result: Result) -> None:
                     f"it drew {twin}, and request {first.output.request} drew {token} with the "
                     "same seed, settings and history"
                 )
-                result.fail(other.output, "token", text, position)
+                result.fail(other.output, "token.seed", text, position)
         if token != twin:
             return
 

@@ -4,14 +4,15 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from vllm_spyre_tests._data.cases import Criteria, FindingKind
+from vllm_spyre_tests._data.cases import Criteria
 from vllm_spyre_tests._data.expected import Vocabulary
+from vllm_spyre_tests._data.findings import Code
 from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._data.terms import Capability
 from vllm_spyre_tests._data.transcripts import Output, Transcript
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 
-_Flaw = tuple[FindingKind, str]
+_Flaw = tuple[Code, str]
 _DISMISSALS = ("length", "abort")
 """The reasons with which a scheduler ends a request that it will not run."""
 _HIGHEST_LOGPROB = 0.01
@@ -39,9 +40,10 @@ def check(evidence: Evidence) -> Result:
     asked = Counter(
         (i, n) for i, request in enumerate(transcript.requests) for n in range(request.n)
     )
-    for counts, text in ((asked - seen, "there is no output"), (seen - asked, "an extra output")):
-        for index, sample in counts:
-            result.fail(Output(request=index, sample=sample), "output", text)
+    for index, sample in asked - seen:
+        result.fail(Output(request=index, sample=sample), "output.missing", "there is no output")
+    for index, sample in seen - asked:
+        result.fail(Output(request=index, sample=sample), "output.extra", "an extra output")
 
     generated: Counter[int] = Counter()
     for output in transcript.outputs:
@@ -54,7 +56,7 @@ def check(evidence: Evidence) -> Result:
             result.fail(output, "usage", text)
         flaw = _flaw(request, output, evidence.vocabulary, evidence.criteria)
         if flaw:
-            result.fail(output, *flaw)
+            result.fail(output, *flaw, words=output.error or output.refusal or "")
     return result
 
 
@@ -72,22 +74,30 @@ def fit_to_compare(
 
 def _pairs(transcript: Transcript) -> list[tuple[Request, Output]]:
     requests = transcript.requests
-    return [(requests[o.request], o) for o in transcript.outputs if 0 <= o.request < len(requests)]
+    answered = (output for output in transcript.outputs if not output.unanswered)
+    return [(requests[o.request], o) for o in answered if 0 <= o.request < len(requests)]
 
 
 def _flaw(
     request: Request, output: Output, vocabulary: Vocabulary, criteria: Criteria
 ) -> _Flaw | None:
     if output.error or (output.refusal or "").partition(":")[0] in _BLUNDERS:
-        return "refusal", f"adding it raised {output.error or output.refusal}, which is no refusal"
+        return (
+            "refusal.error",
+            f"adding it raised {output.error or output.refusal}, which is no refusal",
+        )
     if request.refused:
         dismissed = output.finish_reason in _DISMISSALS and not (output.tokens or output.text)
         if output.refusal is None and not dismissed:
-            return "refusal", "it should have been refused, and was not"
+            return "refusal.missing", "it should have been refused, and was not"
         return None
     undeclared = request.features.difference(criteria.capabilities)
     if output.refusal is not None:
-        return None if undeclared else ("refusal", f"a valid request was refused: {output.refusal}")
+        return (
+            None
+            if undeclared
+            else ("refusal.unexpected", f"a valid request was refused: {output.refusal}")
+        )
     if output.prompt_logprobs is None and Capability.PROMPT_LOGPROBS in undeclared:
         request = request.without("prompt_logprobs")  # `ignored` tells of it
     return (
@@ -116,18 +126,18 @@ def _wrong_abort(request: Request, output: Output) -> _Flaw | None:
     if output.aborted is None:
         return None
     if request.aborted_at is None or output.aborted < request.aborted_at:
-        return "output", f"it was aborted at step {output.aborted}, and nobody asked for that"
+        return "output.abort", f"it was aborted at step {output.aborted}, and nobody asked for that"
     if any(step >= output.aborted for step in output.token_steps):
-        return "output", f"tokens kept coming after the abort at step {output.aborted}"
+        return "output.abort", f"tokens kept coming after the abort at step {output.aborted}"
     return None
 
 
 def _wrong_result(request: Request, output: Output, vocabulary: Vocabulary) -> _Flaw | None:
     if output.vector is not None:
         whole = output.vector and all(map(math.isfinite, output.vector))
-        return None if whole else ("vector", "the result is empty, NaN or infinite")
+        return None if whole else ("vector.invalid", "the result is empty, NaN or infinite")
     if output.aborted is None and not output.tokens:
-        return "output", "the engine returned nothing"
+        return "output.missing", "the engine returned nothing"
     return _wrong_logprobs(output.tokens, output.logprobs or (), request.logprobs, vocabulary)
 
 
@@ -138,7 +148,10 @@ def _wrong_prompt_logprobs(
     if not output.tokens:
         return None
     if count is not None and (not steps or steps[0]):
-        return "output", "the prompt's logprobs are missing, or do not start with an empty entry"
+        return (
+            "output.malformed",
+            "the prompt's logprobs are missing, or do not start with an empty entry",
+        )
     flaw = _wrong_logprobs(request.prompt[1:] if steps else (), steps[1:], count, vocabulary)
     return flaw and (flaw[0], f"in the prompt after its first token, {flaw[1]}")
 
@@ -151,19 +164,22 @@ def _wrong_logprobs(
 ) -> _Flaw | None:
     for token in (*tokens, *(token for step in steps for token in step)):
         if not 0 <= token < vocabulary.size:
-            return "output", f"id {token} is outside the vocabulary of {vocabulary.size}"
+            return "output.malformed", f"id {token} is outside the vocabulary of {vocabulary.size}"
     if count is None:
-        return ("output", "logprobs came back unasked") if any(steps) else None
+        return ("output.malformed", "logprobs came back unasked") if any(steps) else None
     if len(steps) != len(tokens):
-        return "output", f"there are logprobs for {len(steps)} of {len(tokens)} tokens"
+        return "output.malformed", f"there are logprobs for {len(steps)} of {len(tokens)} tokens"
     for position, (token, step) in enumerate(zip(tokens, steps, strict=True)):
         if not all(value <= _HIGHEST_LOGPROB for value in step.values()):
-            return "logprob", f"a logprob of token {position} is NaN or above zero"
+            return "logprob.invalid", f"a logprob of token {position} is NaN or above zero"
         if token not in step:
-            return "output", f"token {position} ({token}) is missing from its own logprobs"
+            return (
+                "output.malformed",
+                f"token {position} ({token}) is missing from its own logprobs",
+            )
         if not count <= len(step) <= count + 1:
             return (
-                "output",
+                "output.malformed",
                 f"token {position} has {len(step)} logprobs, and {count} were asked for",
             )
     return None

@@ -7,7 +7,7 @@ import math
 import statistics
 
 from vllm_spyre_tests._data.expected import TOP
-from vllm_spyre_tests._data.verdicts import Finding
+from vllm_spyre_tests._data.findings import Finding
 from vllm_spyre_tests._judge import errors
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 
@@ -44,5 +44,5 @@ def check(evidence: Evidence) -> Result | None:
             f"over {len(slopes)} tokens the logits are {abs(slope):.2%} too "
             f"{'large' if slope > 0 else 'small'}, and rounding explains {limit:.2%}"
         )
-        result.findings.append(Finding(kind="logprob", message=text))
+        result.findings.append(Finding(code="logprob.slope", message=text))
     return result

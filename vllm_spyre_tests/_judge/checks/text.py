@@ -1,8 +1,14 @@
 """The text is what the tokenizer makes of the ids."""
 
+import re
+
 from vllm_spyre_tests._data.expected import Expected
+from vllm_spyre_tests._data.transcripts import Output
 from vllm_spyre_tests._judge.endings import endings, was_cut_off
 from vllm_spyre_tests._judge.evidence import Evidence, Result
+
+_MARKERS = re.compile(r"(?:\s|<[^<>]*>|\[[^\[\]]*\])*+")
+"""Such as `<think>`, which a reasoning parser keeps in neither part."""
 
 
 def check(evidence: Evidence) -> Result | None:
@@ -25,12 +31,33 @@ def check(evidence: Evidence) -> Result | None:
             right = any(_same(output.text, text, expected) for text in texts)
         else:
             continue  # it should not have ended there, which `ending` reports
+        if output.reasoning is not None and not right:
+            gaps = [
+                g
+                for text in texts
+                if (g := _left_out(output, text, was_cut_off(answer))) is not None
+            ]
+            right = bool(gaps)
+            if gaps and not any(_MARKERS.fullmatch(gap) for gap in gaps):
+                result.reason = "the server's reasoning parser leaves out more than tags"
+                continue
         result.tokens += len(output.tokens)
         if not right:
-            result.fail(
-                output, "text", f"the text is {output.text!r}, and its ids decode to {texts[0]!r}"
-            )
+            text = f"the text is {output.text!r}, and its ids decode to {texts[0]!r}"
+            result.fail(output, "text", text, got=output.text, expected=texts[0])
+    if result.reason and not result.findings:
+        return Result(reason=result.reason)
     return result if result.tokens else None
+
+
+def _left_out(output: Output, whole: str, cut_off: bool) -> str | None:
+    """What the ids spell besides the reasoning and the text. None if they do not spell those."""
+    thought, said = (output.reasoning or "").strip(), output.text.strip()
+    start = whole.find(thought)
+    rest = whole[start + len(thought) :]
+    if start < 0 or (at := rest.rfind(said)) < 0:
+        return None
+    return whole[:start] + rest[:at] + ("" if cut_off else rest[at + len(said) :])
 
 
 def _same(got: str, right: str, expected: Expected) -> bool:

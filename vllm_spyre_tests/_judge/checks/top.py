@@ -10,7 +10,7 @@ _FEWEST_LISTED = 4
 
 
 def check(evidence: Evidence) -> Result | None:
-    result = Result()
+    result = Result(of_prompts=evidence.of_prompts)
     for answer in evidence.answers:
         if answer.request.constraint or not answer.top_count:
             continue
@@ -23,7 +23,7 @@ def check(evidence: Evidence) -> Result | None:
             right = wrong.expected.top(5)
             text = f"the top {answer.request.logprobs} lack one of the reference's, which start {right}"
             text += evidence.explain(answer, wrong, right[0])
-            result.fail(answer.output, "logprob", text, wrong.position)
+            result.fail(answer.output, "logprob.top", text, wrong.position)
     return result if result.tokens else None
 
 

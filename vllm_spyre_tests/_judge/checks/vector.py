@@ -20,7 +20,9 @@ def check(evidence: Evidence) -> Result | None:
         if limit:
             parts = ", ".join(f"{k} by {v:.3g}" for k, v in vectors.differences(got, right).items())
             starts = f"it starts {list(got[:3])}, and the reference {list(right[:3])}"
-            result.fail(answer.output, "vector", f"off in {parts}, limit {limit:.3g}; {starts}")
+            result.fail(
+                answer.output, "vector.value", f"off in {parts}, limit {limit:.3g}; {starts}"
+            )
     return result if result.tokens else None
 
 

@@ -1,0 +1,57 @@
+"""Where the kit cannot read vLLM's insides, the checks that need them cannot tell."""
+
+import pytest
+
+from faultbank.planting import Patch, planted
+from tests.kit import HEADER, ONE_ENGINE
+
+_WORKER = "class SpyreWorker("
+_HIDE = {
+    "scheduler": """
+import sys
+from vllm.v1.engine.core_client import InprocClient
+def moved(self, name):
+    if name == "engine_core" and "vllm_spyre_tests" in sys._getframe(1).f_globals["__name__"]:
+        raise AttributeError(name)
+    return object.__getattribute__(self, name)
+InprocClient.__getattribute__ = moved
+""",
+    "field": """
+import sys
+from vllm.v1.request import Request
+plain = Request.num_output_tokens.fget
+def renamed(self):
+    if "vllm_spyre_tests" in sys._getframe(1).f_globals["__name__"]:
+        raise AttributeError("num_output_tokens")
+    return plain(self)
+Request.num_output_tokens = property(renamed)
+""",
+    "metrics": """
+import prometheus_client
+prometheus_client.REGISTRY.collect = list
+""",
+}
+_OWN = """
+@pytest.mark.vllm_engine(engine_args={"disable_log_stats": False})
+def test_steps(engine, prompts):
+    transcript = engine.run([Request(prompts.of_length(5))])
+    assert transcript.steps[-1].decoded
+"""
+
+
+@pytest.mark.parametrize(
+    ("hidden", "checks"),
+    [
+        ("scheduler", {"schedule", "blocks"}),
+        ("field", {"schedule", "blocks"}),
+        ("metrics", {"accounting"}),
+    ],
+)
+def test_a_check_without_its_observation_cannot_tell(run, plugin, hidden, checks):
+    edit = (_WORKER, _HIDE[hidden] + _WORKER)
+    with planted(Patch(id=hidden, file="v1/worker/spyre_worker.py", edits=[edit]), plugin):
+        result = run("check", *ONE_ENGINE, run.write("test_own.py", HEADER + _OWN))
+    (case,) = result.report["cases"]
+    assert {check["name"] for check in case["checks"] if check["answer"] == "cannot tell"} == checks
+    assert (result.code, case["inconclusive"]) == (5, True)
+    assert f"inconclusive in 1 test(s): {case['reason']}" in result.output

@@ -1,0 +1,102 @@
+"""The known failures of a run: the kit's, the backends' and the user's."""
+
+import difflib
+import importlib.metadata
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+from packaging.utils import canonicalize_name
+
+from vllm_spyre_tests._backends import registry
+from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
+from vllm_spyre_tests._config import files, models
+from vllm_spyre_tests._config.files import Layer
+from vllm_spyre_tests._data.errors import choose
+from vllm_spyre_tests._data.known_failures import KnownFailure
+
+
+class KnownFailureList:
+    """Those whose package is installed in a version that has them, less the retired ones."""
+
+    def __init__(self, packaged: Mapping[str, Layer], user: Layer) -> None:
+        self._origin = user.origin
+        others = list(files.shipped("known_failures").content.known_failures)
+        for name, layer in packaged.items():
+            for known in layer.content.known_failures:
+                others.append(_placed(known, backends=known.where.backends or [name]))
+        self._plugins = {canonicalize_name(registry.load(name).plugin) for name in registry.names()}
+        self._familiar = {*self._plugins, *(known.where.plugin for known in others)}
+
+        own = []
+        for known in user.content.known_failures:
+            for name in known.where.backends:
+                choose(
+                    name, registry.names(), "backend", f"{user.origin}: known failure {known.id}"
+                )
+            own.append(_placed(known, models=[models.located(m, user) for m in known.where.models]))
+        retired = user.content.retired_failures
+        for name in retired:
+            ids = [*(known.id for known in (*others, *own)), *_WITHDRAWN]
+            choose(name, ids, "known failure", f"{user.origin}: retired_failures")
+        self._own = [known for known in own if known.id not in retired]
+        self.harmful = [known for known in (*others, *own) if known.spoils_the_engine]
+        """Those that would stop or spoil a server, whatever is installed here."""
+        self._active = [k for k in (*others, *own) if k.id not in retired and _is_installed(k)]
+
+    def on(self, backend: Backend, setup: EngineSetup, model: str) -> list[KnownFailure]:
+        """An entry for a library holds under any plugin, and one for a plugin only under that."""
+        rivals = self._plugins - {"vllm", canonicalize_name(backend.plugin)}
+        return [
+            known
+            for known in self._active
+            if (where := known.where).plugin not in rivals
+            and backend.hardware in (where.hardware or [backend.hardware])
+            and backend.name in (where.backends or [backend.name])
+            and setup.mode in (where.modes or [setup.mode])
+            and setup.dtype in (where.dtypes or [setup.dtype])
+            and model in (where.models or [model])
+        ]
+
+    @property
+    def own(self) -> list[KnownFailure]:
+        """The user's that are in force."""
+        return [known for known in self._own if known in self._active]
+
+    def doubts(self, hardware: Collection[str], listed_models: Collection[str]) -> list[str]:
+        """Where an entry of the user's names what is not here. It may be meant for another machine."""
+        found = (
+            f"{self._origin}: the known failure {known.id} {doubt}"
+            for known in self._own
+            for doubt in self._doubts_about(known, hardware, listed_models)
+        )
+        return list(dict.fromkeys(found))
+
+    def _doubts_about(
+        self, known: KnownFailure, hardware: Collection[str], listed_models: Collection[str]
+    ) -> Iterator[str]:
+        where = known.where
+        if not (where.plugin in self._familiar or installed_version(where.plugin)):
+            installed = map(canonicalize_name, (d.name for d in importlib.metadata.distributions()))
+            hint = _hint(where.plugin, {*self._familiar, *installed})
+            yield f"does not apply: {where.plugin!r} is not installed.{hint}"
+        for name in set(where.hardware).difference(hardware):
+            yield f"names the hardware {name!r}, which no backend has.{_hint(name, hardware)}"
+        for name in set(where.models).difference(listed_models):
+            yield f"names the model {name!r}, which is not listed.{_hint(name, listed_models)}"
+
+
+_WITHDRAWN = ("experts-need-ipex",)
+"""Ids that were once shipped, which a stored configuration may retire."""
+
+
+def _placed(known: KnownFailure, **where: object) -> KnownFailure:
+    return known.but(where=known.where.but(**where))
+
+
+def _is_installed(known: KnownFailure) -> bool:
+    where, version = known.where, installed_version(known.where.plugin)
+    return bool(version and (where.is_listed_for(version) or where.is_carried_to(version)))
+
+
+def _hint(word: str, choices: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word, sorted(choices), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

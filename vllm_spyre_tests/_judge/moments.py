@@ -1,0 +1,189 @@
+"""The facts that a known failure's `when` reads: a request, at one token, among its neighbours."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from vllm_spyre_tests._data import conditions
+from vllm_spyre_tests._data.scenarios import Request
+from vllm_spyre_tests._data.terms import Shapes
+from vllm_spyre_tests._data.transcripts import EngineFacts, Output, Transcript
+
+Moment = Mapping[str, Any]
+_LONGEST_DRAFT = 8
+
+
+def engine_of(shapes: Shapes, facts: EngineFacts) -> SimpleNamespace:
+    source = {
+        name: shapes if name in conditions.SIZES else facts for name in conditions.OF_THE_ENGINE
+    }
+    return SimpleNamespace(**{name: getattr(owner, name) for name, owner in source.items()})
+
+
+def view_of(request: Request, output: Output, block: int) -> SimpleNamespace:
+    """One sample of a request, as plain values."""
+    fields = {name: getattr(request, name) for name in Request.model_fields}
+    return SimpleNamespace(
+        **fields
+        | {
+            "adapter": request.adapter and request.adapter.model_dump_json(),
+            "images": len(request.images),
+            "constraint": bool(request.constraint),
+            "index": output.request,
+            "given": frozenset(request.compact()),
+            "blocks": request.n * math.ceil((len(request.prompt) + request.max_tokens) / block),
+            "tokens": output.tokens,
+            "cached_tokens": output.cached_tokens,
+        }
+    )
+
+
+class _Lazily(Mapping[str, Any]):
+    """Most conditions read few facts, and a scenario may have thousands of requests."""
+
+    def __init__(self, **facts: Callable[[], Any]) -> None:
+        self._facts = facts
+        self.read: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.read:
+            self.read[name] = self._facts[name]()
+        return self.read[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._facts)
+
+    def __len__(self) -> int:
+        return len(self._facts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Company:
+    """A request's surroundings, as far as they are known without steps."""
+
+    request: SimpleNamespace
+    engine: SimpleNamespace
+    used: frozenset[str]
+    role: str = "scenario"
+    others: Callable[[], list[SimpleNamespace]]
+    earlier: Callable[[], list[SimpleNamespace]]
+
+    def at_worst(self, position: int) -> _Lazily:
+        """All that could have happened by this token has: any neighbour joined, ran and left."""
+        return _Lazily(
+            **self._always(position),
+            **dict.fromkeys(conditions.NEIGHBOURS, self.others),
+            preempted=lambda: bool(self.engine.pool and self.others()),
+            draft=lambda: min(position, _LONGEST_DRAFT) if self.engine.speculates else 0,
+        )
+
+    def could_meet(self, when: str) -> bool:
+        """Whether the condition could hold at any of the request's tokens."""
+        for position in range(self.request.max_tokens):
+            if conditions.evaluate(when, moment := self.at_worst(position)):
+                return True
+            if not moment.read.keys() & {"position", "draft"}:
+                break
+        return False
+
+    def _always(self, position: int) -> dict[str, Callable[[], Any]]:
+        return {
+            "request": lambda: self.request,
+            "position": lambda: position,
+            "engine": lambda: self.engine,
+            "used": lambda: self.used,
+            "role": lambda: self.role,
+            "earlier": self.earlier,
+        }
+
+    def at(self, position: int, **of_the_steps: Callable[[], Any]) -> Moment:
+        return _Lazily(**self._always(position), others=self.others, **of_the_steps)
+
+
+class History:
+    """All that one test ran, in order."""
+
+    def __init__(self, transcripts: Sequence[Transcript], engine: SimpleNamespace) -> None:
+        self._engine = engine
+        self.views: list[SimpleNamespace] = []
+        self._phases: dict[tuple[int, int], list[tuple[Output, SimpleNamespace]]] = defaultdict(
+            list
+        )
+        self._starts: dict[tuple[int, int], int] = {}
+        """How many views come before each phase of each transcript."""
+        self._views: dict[tuple[int, int, int], SimpleNamespace] = {}
+        for transcript in transcripts:
+            for output in outputs_of(transcript):
+                request = transcript.requests[output.request]
+                view = self._views[id(transcript), output.request, output.sample] = view_of(
+                    request, output, engine.block
+                )
+                self._starts.setdefault((id(transcript), request.phase), len(self.views))
+                self._phases[id(transcript), request.phase].append((output, view))
+                self.views.append(view)
+        self._used = frozenset().union(*(view.given for view in self.views))
+
+    def company(self, transcript: Transcript, output: Output) -> Company:
+        own = self._views[id(transcript), output.request, output.sample]
+        phase = self._phases[id(transcript), own.phase]
+
+        def earlier() -> list[SimpleNamespace]:
+            began = _first_step(output)
+            before = [v for o, v in phase if v is not own and not _first_step(o) > began]
+            return [*self.views[: self._starts[id(transcript), own.phase]], *before]
+
+        return Company(
+            request=own,
+            engine=self._engine,
+            used=self._used,
+            role=transcript.role,
+            others=lambda: [view for _, view in phase if view is not own],
+            earlier=earlier,
+        )
+
+    def moment(self, transcript: Transcript, output: Output, position: int) -> Moment:
+        """Over HTTP there are no steps, so the worst is assumed."""
+        company, step = self.company(transcript, output), output.step_of(position)
+        if step is None:
+            return company.at_worst(position)
+        first = output.token_steps.index(step)
+        since = output.token_steps[first - 1] if first else min((*output.prefill_steps, step)) - 1
+        phase = self._phases[id(transcript), company.request.phase]
+
+        def those(test: Callable[[Output], bool]) -> Callable[[], list[SimpleNamespace]]:
+            return lambda: [v for o, v in phase if v is not company.request and test(o)]
+
+        own_steps = {step} if position else {step, *output.prefill_steps}
+        return company.at(
+            position,
+            batch=those(lambda o: not own_steps.isdisjoint((*o.token_steps, *o.prefill_steps))),
+            joined=those(lambda o: since < _first_step(o) <= step),
+            left=those(lambda o: since < _end(o) <= step),
+            gone=those(lambda o: _end(o) <= step),
+            preempted=lambda: any(
+                output.request in s.preempted for s in transcript.steps if s.number <= step
+            ),
+            draft=lambda: position - first if output.drafts.get(first) == position - first else 0,
+        )
+
+
+def outputs_of(transcript: Transcript) -> list[Output]:
+    """By phase. A request of which nothing came back, as after a crash, gets an empty one."""
+    outputs = [o for o in transcript.outputs if 0 <= o.request < len(transcript.requests)]
+    lost = set(range(len(transcript.requests))) - {output.request for output in outputs}
+    outputs += [Output(request=index) for index in sorted(lost)]
+    return sorted(outputs, key=lambda output: transcript.requests[output.request].phase)
+
+
+def _first_step(output: Output) -> float:
+    return output.token_steps[0] if output.token_steps else math.nan
+
+
+def _end(output: Output) -> float:
+    """The first step that it no longer took part in. NaN if it never got a token."""
+    if not output.token_steps:
+        return math.nan
+    return output.token_steps[-1] + 1 if output.aborted is None else output.aborted

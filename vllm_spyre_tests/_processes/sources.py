@@ -1,0 +1,54 @@
+"""For `--watch`: each source file that a launcher or an engine loads, as it was at that moment."""
+
+import contextlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+VARIABLE = "VLLM_SPYRE_TESTS_SOURCES"
+"""The folder for the two lists. Without it, nothing is noted."""
+OF_LAUNCHERS, OF_ENGINES = "launchers.jsonl", "engines.jsonl"
+Stamp = tuple[int, int]
+
+
+def stamp_of(path: str) -> Stamp | None:
+    try:
+        stat = os.stat(path)  # noqa: PTH116  (thousands of these are polled)
+    except OSError:
+        return None
+    return stat.st_mtime_ns, stat.st_size
+
+
+def note_from_now_on(in_a_launcher: bool) -> None:
+    """In this process and its forks. An engine may be killed at any time, so each is written at once."""
+    if not (folder := os.environ.get(VARIABLE)):
+        return
+    launcher, seen = os.getpid() if in_a_launcher else None, set[str]()
+
+    def listen(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "exec":
+            path = getattr(arguments[0], "co_filename", None)
+        elif event in ("compile", "import"):  # one with a syntax error; one of machine code
+            path = arguments[1]
+        else:
+            return
+        if isinstance(path, str) and path not in seen and (stamp := stamp_of(path)):
+            seen.add(path)
+            listing = Path(folder, OF_LAUNCHERS if os.getpid() == launcher else OF_ENGINES)
+            with contextlib.suppress(OSError), listing.open("a", encoding="ascii") as file:
+                file.write(json.dumps([path, *stamp]) + "\n")
+
+    sys.addaudithook(listen)
+
+
+def take(listing: Path) -> dict[str, Stamp]:
+    """What has been noted since the last call."""
+    try:
+        lines = listing.read_text("ascii").splitlines(keepends=True)
+    except FileNotFoundError:
+        return {}
+    listing.unlink()
+    entries = (json.loads(line) for line in lines if line.endswith("\n"))
+    return {path: (modified, size) for path, modified, size in entries}

@@ -1,0 +1,83 @@
+"""Which files in a report folder the kit wrote. It moves and replaces no others."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from vllm_spyre_tests._data import files
+from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._report.manifest import Manifest
+
+MANIFEST, TRANSCRIPTS, FINDINGS = "run.json", "transcripts", "findings"
+LOGS, COMPARISON = "engine-logs", "compare.html"
+REPORTS = ("report.json", "report.html")
+
+_ENGINE = r".+-(static|continuous|chunked|prefix|external)-.+"
+_NAMES = {FINDINGS: rf"{_ENGINE}-\d+\.(json|py)", LOGS: rf"{_ENGINE}\.\d+\.log"}
+_TRANSCRIPT = re.compile(r"\d{5,}-.*[0-9a-f]{8}\.json")
+_REPORT = re.compile(rb'\s*\{\s*"format": ?\d+,\s*"complete": ?\w+,\s*"summary"')
+_PAGE = re.compile(rb"<title>[^<]*vllm-spyre-tests")
+
+
+def transcripts_in(folder: Path) -> list[Path]:
+    return sorted((folder / TRANSCRIPTS).glob("[!.]*.json"))
+
+
+def refuse_to_replace_others(folder: Path, names: tuple[str, ...]) -> None:
+    for path in (folder / name for name in names):
+        if (path.exists() or path.is_symlink()) and not _is_ours(path):
+            raise _in_the_way(path)
+
+
+def set_earlier_run_aside(folder: Path) -> None:
+    """Into `earlier/N`. Nothing moves if a file of the user's would be replaced, or read as ours."""
+    refuse_to_replace_others(folder, (MANIFEST, *REPORTS))
+    if not (ours := list(_written_by_us(folder))):
+        return
+    places = (folder / "earlier" / str(number) for number in itertools.count(1))
+    aside = next(place for place in places if not place.exists())
+    for path in ours:
+        (moved := aside / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+        path.rename(moved)
+    for parent in {path.parent for path in ours} - {folder}:
+        with contextlib.suppress(OSError):
+            parent.rmdir()
+
+
+def _written_by_us(folder: Path) -> Iterator[Path]:
+    """The reports come first, so that no kill leaves them without their run."""
+    yield from filter(_is_ours, (folder / name for name in (*REPORTS, COMPARISON, MANIFEST)))
+    for path in transcripts_in(folder):
+        if not (_TRANSCRIPT.fullmatch(path.name) or _loads(Case, path)):
+            raise _in_the_way(path)
+        yield path
+    for name, pattern in _NAMES.items():
+        yield from (path for path in (folder / name).glob("*") if re.fullmatch(pattern, path.name))
+
+
+def _is_ours(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    if path.name == MANIFEST:
+        return _loads(Manifest, path)
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return bool(_REPORT.match(start) if path.suffix == ".json" else _PAGE.search(start))
+
+
+def _loads(record: type[Case | Manifest], path: Path) -> bool:
+    try:
+        files.load(record, path, "transcript")
+    except UsageError:
+        return False
+    return True
+
+
+def _in_the_way(path: Path) -> UsageError:
+    return UsageError(
+        f"{path} is not as the kit writes it, so it is left alone. Move it, or give --report "
+        "another folder"
+    )
