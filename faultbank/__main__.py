@@ -10,9 +10,11 @@ from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
+
 from faultbank.lane import Catch, Lane, Setting
 from faultbank.planting import Fault, bank
-from vllm_spyre_tests import Precision
+from vllm_spyre_tests import Precision, installed_version
 from vllm_spyre_tests._backends.spyre import spyre_plugin
 from vllm_spyre_tests._models import zoo
 from vllm_spyre_tests._processes import machine
@@ -63,6 +65,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _applies(fault: Fault, setting: Setting, fuzzing: bool) -> bool:
     if fault.plugin != setting.plugin or (not setting.replay and fault.area != "sampler"):
+        return False
+    if not SpecifierSet(fault.versions).contains(installed_version(fault.plugin) or "0"):
         return False
     if fault.backend != "eager":  # it has a precision of its own
         return setting.precision == "float32" and not fuzzing

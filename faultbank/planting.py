@@ -38,6 +38,8 @@ class Fault(Patch):
     fewest_requests: int = 1
     """That can show it, and so the least that the fuzzer's finding can be shrunk to."""
     plugin: str = "vllm-spyre"
+    versions: str = ""
+    """Of that plugin, where the stacks have several."""
     backend: str = "eager"
     mode: str
     area: str

@@ -74,8 +74,10 @@ def test_a_table_that_the_kits_own_file_overrules_is_told(kit):
     kit.write("pyproject.toml", f"[tool.vllm-spyre]\n{_TABLE}")
     assert settings(kit).notices == []
     kit.write("vllm-spyre-tests.toml", _KEYS)
-    (notice,) = settings(kit).notices
-    assert "pyproject.toml: its table is not read" in notice
+    kit.write("vllm_spyre_tests.toml", _KEYS)
+    lookalike, table = settings(kit).notices
+    assert "vllm_spyre_tests.toml is not read" in lookalike
+    assert "pyproject.toml is not read" in table
 
 
 def test_scenarios_are_found_in_any_case_and_behind_links(kit):
@@ -176,3 +178,4 @@ def test_what_a_fixture_runs_in_its_teardown_is_judged(warm):
     """The plugin gets allowed_token_ids wrong."""
     result = warm("check", *ONE_ENGINE, warm.write("test_own.py", HEADER + _TEARDOWN))
     assert (result.code, "[token]" in result.output) == (1, True)
+    assert result.report["summary"]["failed"] == 1

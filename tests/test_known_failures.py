@@ -9,12 +9,21 @@ from faultbank.planting import bank, planted
 from tests import honest
 from tests.honest import shifted, spoiled, verdict
 from tests.kit import ONE_ENGINE, ROOT
-from vllm_spyre_tests import EngineFacts, EngineSetup, EngineStep, Mode, Request, Transcript
+from vllm_spyre_tests import (
+    Capability,
+    EngineFacts,
+    EngineSetup,
+    EngineStep,
+    Mode,
+    Request,
+    Transcript,
+)
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._config import files
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._data.findings import CODES
+from vllm_spyre_tests._data.schedules import Bounds
 from vllm_spyre_tests._data.transcripts import Breakdown
 
 SHIPPED = files.shipped("known_failures").content.known_failures
@@ -85,12 +94,41 @@ def test_min_tokens_is_excused_only_after_a_draft_that_was_accepted_whole(tiny, 
     assert outcome(tiny, "min-tokens-after-a-draft", spoiled(late, drafts=drafts)) == expected
 
 
-@pytest.mark.parametrize(("preempted", "expected"), [((0,), "known_failure"), ((), "failed")])
-def test_a_seed_is_excused_only_after_a_preemption(tiny, preempted, expected):
-    request = Request([1, 2], max_tokens=2, temperature=1.0, top_k=1, seed=1)
-    wrong = stepped(honest.written(tiny, [request], picking(1, 2)), (0, 2))
+@pytest.mark.parametrize(
+    ("preempted", "place", "expected"),
+    [((0,), 2, "known_failure"), ((), 2, "failed"), ((0,), 3, "failed")],
+)
+def test_a_seed_is_excused_only_after_a_preemption_and_within_the_cut_offs(
+    tiny, preempted, place, expected
+):
+    replayed = honest.FLOAT32.but(capabilities=[Capability.RAW_LOGPROBS, Capability.SEEDED_REPLAY])
+
+    def drawn(seed, *places):
+        request = Request([1, 2], max_tokens=2, temperature=1.0, top_k=2, seed=seed)
+        return stepped(honest.written(tiny, [request], picking(*places)), (0, 2))
+
+    seeds = (
+        s for s in range(99) if verdict(tiny, drawn(s, 1, 1), criteria=replayed).outcome == "passed"
+    )
+    wrong = drawn(next(seeds), 1, place)
     wrong = wrong.but(steps=[EngineStep(number=1, paused=(0,), preempted=preempted)])
-    assert outcome(tiny, "seed-restarts", wrong) == expected
+    assert outcome(tiny, "seed-restarts", wrong, criteria=replayed) == expected
+
+
+def test_a_fault_in_the_arithmetic_excuses_no_wrong_pick_from_right_logprobs(tiny):
+    wrong = honest.written(tiny, [Request([1, 0, 2], max_tokens=2)], picking(1, 4))
+    assert outcome(tiny, "bigcode-token-zero", wrong) == "failed"
+    assert outcome(tiny, "bigcode-token-zero", shifted(wrong, -0.1, 0)) == "known_failure"
+
+
+@pytest.mark.parametrize(
+    ("lengths", "expected"), [((130, 58), "known_failure"), ((190, 190), "failed")]
+)
+def test_a_volume_is_excused_only_where_a_shorter_sequence_fits_it(tiny, lengths, expected):
+    bounds = Bounds(slots=4, tokens=128, context=512, block=64, volume=285, pads_by_blocks=True)
+    step = EngineStep(number=0, decoded=(0, 0), tokens=2, longest=max(lengths), lengths=lengths)
+    over = honest.transcript(tiny).but(bounds=bounds, steps=[step])
+    assert outcome(tiny, "volume-by-the-shorter", over) == expected
 
 
 @pytest.mark.parametrize(("position", "expected"), [(6, "known_failure"), (1, "failed")])
@@ -154,6 +192,7 @@ def settings_with(tmp_path, *lines):
         ('when = "request.seed ="', "no Python expression"),
         ('when = "request.__class__"', "unknown name '__class__'"),
         ("when = \"open('x')\"", "unknown name 'open'"),
+        ('when = "left"\nshows.config.rope_theta = "1"', "goes with findings alone"),
         ('shows.as_if.topk = "0"', "Did you mean 'top_k'"),
     ],
 )
@@ -173,7 +212,7 @@ def test_a_mistake_in_an_entry_is_refused(tmp_path, line, words):
 )
 def test_an_entry_applies_to_any_installed_package(tmp_path, plugin, applies, notice):
     settings, eager = (
-        settings_with(tmp_path, f'where.plugin = "{plugin}"', _PICKS),
+        settings_with(tmp_path, f'where.plugin = "{plugin}"', _PICKS, 'tests = ["*"]'),
         registry.load("eager"),
     )
     setup = EngineSetup(mode=Mode.STATIC, shapes=eager.shapes, dtype="float32")

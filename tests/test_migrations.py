@@ -4,6 +4,7 @@ import pytest
 
 from tests import honest
 from tests.honest import asking, shifted, spoiled, verdict
+from vllm_spyre_tests import Request
 from vllm_spyre_tests._data.transcripts import Breakdown
 
 
@@ -129,3 +130,9 @@ def test_a_known_failure_with_a_symptom_excuses_nothing_else(tiny):
         for by in (float("nan"), 0.5)
     ]
     assert outcomes == ["known_failure", "failed"]
+
+
+def test_an_entry_that_names_no_setting_excuses_any_pick_of_a_test_without_settings(tiny):
+    wrong = honest.written(tiny, [Request([1, 2])], lambda row, _: row.argsort()[-2])
+    known = [dict(KNOWN, findings=["token"])]
+    assert verdict(tiny, wrong, known_failures=known).outcome == "known_failure"

@@ -40,9 +40,9 @@ def earlier_run(folder):
 def test_only_the_kits_files_are_set_aside(kit):
     ours = earlier_run(kit.folder / "out")
     theirs = {
-        "findings/bug-1.py",
+        "findings/my-static-analysis-1.py",
         "transcripts/meeting.txt",
-        "engine-logs/mine.1.log",
+        "engine-logs/my-prefix-run.1.log",
         "compare.html",
     }
     for name in theirs:
@@ -52,13 +52,20 @@ def test_only_the_kits_files_are_set_aside(kit):
 
 
 @pytest.mark.parametrize(
-    "name", ["report.json", "report.html", "run.json", "transcripts/talk.json"]
+    "name", ["report.json", "report.html", "run.json", "transcripts/20240101-call-20240102.json"]
 )
 def test_a_users_file_in_the_kits_place_is_refused_and_kept(kit, name):
     kit.write(f"out/{name}", '{"mine": 1}')
     with pytest.raises(UsageError, match=f"{name} is not as the kit writes it"):
         ReportFolder(kit.folder / "out", print)
     assert files_in(kit.folder / "out") == {name}
+
+
+def test_a_finding_that_is_replayed_stays_where_it_is(kit):
+    scenario = '{"format": 1, "requests": [{"prompt": [1]}]}'
+    kept, _ = (kit.write(f"out/findings/eager-static-m-{n}.json", scenario) for n in (1, 2))
+    ReportFolder(kit.folder / "out", print, inputs=[kept])
+    assert [*kit.folder.glob("out/findings/*")] == [kept]
 
 
 def test_a_run_that_is_killed_while_it_plans_leaves_no_earlier_report(kit):

@@ -26,6 +26,15 @@ def renamed(self):
     return plain(self)
 Request.num_output_tokens = property(renamed)
 """,
+    "runner": """
+import sys
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
+def moved(self, name):
+    if name == "driver_worker" and "vllm_spyre_tests" in sys._getframe(1).f_globals["__name__"]:
+        raise AttributeError(name)
+    return object.__getattribute__(self, name)
+UniProcExecutor.__getattribute__ = moved
+""",
     "metrics": """
 import prometheus_client
 prometheus_client.REGISTRY.collect = list
@@ -34,8 +43,7 @@ prometheus_client.REGISTRY.collect = list
 _OWN = """
 @pytest.mark.vllm_engine(engine_args={"disable_log_stats": False})
 def test_steps(engine, prompts):
-    transcript = engine.run([Request(prompts.of_length(5))])
-    assert transcript.steps[-1].decoded
+    engine.run([Request(prompts.of_length(5))])
 """
 
 
@@ -44,6 +52,7 @@ def test_steps(engine, prompts):
     [
         ("scheduler", {"schedule", "blocks"}),
         ("field", {"schedule", "blocks"}),
+        ("runner", {"blocks"}),
         ("metrics", {"accounting"}),
     ],
 )
@@ -55,3 +64,10 @@ def test_a_check_without_its_observation_cannot_tell(run, plugin, hidden, checks
     assert {check["name"] for check in case["checks"] if check["answer"] == "cannot tell"} == checks
     assert (result.code, case["inconclusive"]) == (5, True)
     assert f"inconclusive in 1 test(s): {case['reason']}" in result.output
+
+
+def test_a_test_of_the_suite_that_reads_steps_raises_no_alarm_without_them(run, plugin):
+    edit = (_WORKER, _HIDE["scheduler"] + _WORKER)
+    with planted(Patch(id="hidden", file="v1/worker/spyre_worker.py", edits=[edit]), plugin):
+        result = run("check", "--model", "tiny-llama", "--mode", "prefix", "-k", "goes_on_between")
+    assert (result.code, result.report["summary"]["inconclusive"]) == (5, 1)

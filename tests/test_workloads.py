@@ -80,3 +80,14 @@ def test_batches_keep_within_a_pool_that_the_plugin_would_overdraw(host, recordi
         for r in workload:
             blocks[number, r.phase] += r.n * math.ceil((len(r.prompt) + r.max_tokens) / 64)
     assert (max(blocks.values()) < tight.setup.shapes.pool) == fits
+
+
+@pytest.mark.parametrize(("key", "drawn"), [("settings", True), ("avoid", False)])
+def test_an_entry_of_format_1_steers_only_by_what_it_avoids(services, tmp_path, key, drawn):
+    entry = 'id = "a", plugin = "vllm", reason = "", tests = ["test_a"], findings = ["token"]'
+    (tmp_path / "vllm-spyre-tests.toml").write_text(
+        f'known_failures = [{{ {entry}, {key} = ["top_k"] }}]'
+    )
+    host = EngineHost(Settings(Options(model=["tiny-llama"]), tmp_path), services, print)
+    workloads = draw(Recording(host, plan(host.settings, print)[0], "old"), 1)
+    assert any(request.top_k for workload in workloads for request in workload) == drawn

@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     given = [*arguments.rest, *os.environ.get("PYTEST_ADDOPTS", "").split()]
     only_looks = any(map(_ONLY_LOOKS.match, given))
     if arguments.report and not (only_looks or arguments.resume):
-        make_room(path_from(arguments.report, Path.cwd()))
+        make_room(path_from(arguments.report, Path.cwd()), settings.scenarios)
     targets = [target for target in plan(settings, say) if not target.skip_reason]
     if only_looks:
         return run_pytest(forwarded(arguments), Services())

@@ -10,7 +10,7 @@ from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._data import files
 from vllm_spyre_tests._report import html, results, text
 from vllm_spyre_tests._report.comparison import Comparison
-from vllm_spyre_tests._report.ownership import COMPARISON
+from vllm_spyre_tests._report.ownership import COMPARISON, refuse_to_replace_others
 
 _EXITS = {
     "worse": exits.FAILED,
@@ -33,6 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     code = _EXITS.get(headline, exits.PASSED)
     status = _COLOURS.get(headline, "unsure"), headline.capitalize()
     page = (path_from(arguments.report, Path.cwd()) if arguments.report else after) / COMPARISON
+    refuse_to_replace_others(page.parent, (COMPARISON,))
     try:
         files.write_atomically(
             page, html.render("comparison.html", comparison=comparison, status=status)

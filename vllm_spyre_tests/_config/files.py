@@ -55,21 +55,27 @@ def find(given: str | None, start: Path) -> Layer:
             return _read(own)
         if os.path.lexists(project) and _section(_parse(project), project) is not None:
             return _read(project)
-        for path in folder.glob("*"):
-            if _LOOKALIKE.fullmatch(path.name):
-                raise UsageError(f"{path}: the configuration is TOML, in a file named {own.name}")
+        if others := _lookalikes(folder):
+            raise UsageError(f"{others[0]}: the configuration is TOML, in a file named {own.name}")
         if (folder / ".git").exists():
             break
     return Layer(ConfigFile(), "", start)
 
 
-def overruled_by(layer: Layer) -> Path | None:
-    """A `pyproject.toml` whose table is not read, because the kit's own file stands beside it."""
-    project = layer.folder / "pyproject.toml"
-    if Path(layer.origin).name == f"{_NAME}.toml" and project.is_file():
-        with contextlib.suppress(UsageError):
-            return None if _section(_parse(project), project) is None else project
-    return None
+def overruled_by(layer: Layer) -> list[Path]:
+    """What else in its folder looks like a configuration, if it has one of the usual names."""
+    name, project = Path(layer.origin).name, layer.folder / "pyproject.toml"
+    if name not in (f"{_NAME}.toml", project.name):
+        return []
+    others = [path for path in _lookalikes(layer.folder) if path.name != name]
+    with contextlib.suppress(UsageError):
+        if name != project.name and _section(_parse(project), project) is not None:
+            others.append(project)
+    return others
+
+
+def _lookalikes(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if _LOOKALIKE.fullmatch(path.name))
 
 
 def _parse(path: Path) -> dict[str, Any]:

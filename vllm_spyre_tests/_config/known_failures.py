@@ -74,6 +74,8 @@ class KnownFailureList:
         self, known: KnownFailure, hardware: Collection[str], listed_models: Collection[str]
     ) -> Iterator[str]:
         where = known.where
+        if known.shows.findings and not (known.tests or known.sometimes):
+            yield "names no test, so it excuses nothing. Give `tests` or `sometimes`."
         if not (where.plugin in self._familiar or installed_version(where.plugin)):
             installed = map(canonicalize_name, (d.name for d in importlib.metadata.distributions()))
             hint = _hint(where.plugin, {*self._familiar, *installed})

@@ -50,8 +50,8 @@ class Settings:
         self.file = user.origin
         self.notices: list[str] = []
         """What is odd about the settings, and may be right all the same."""
-        if project := files.overruled_by(user):
-            self.notices.append(f"{project}: its table is not read, since {user.origin} is")
+        for other in files.overruled_by(user):
+            self.notices.append(f"{other} is not read, since {user.origin} is")
         self.timeouts = user.content.timeouts
         self.base_url = _url(options.base_url)
 

@@ -36,6 +36,7 @@ Code = Literal[
     "compilation",
     "schedule.limit",
     "schedule.volume",
+    "schedule.padding",
     "schedule.ended",
     "schedule.unfilled",
     "schedule.starved",
@@ -78,7 +79,7 @@ class Finding(Record):
     """The engine's own: its exception, its refusal, or the name of its container or metric."""
     got: str | int | None = None
     expected: str | int | None = None
-    """The two texts; a metric's count and the nearest right one; a batch's length and the most."""
+    """For `text`, the two texts. For `metrics`, the count and the nearest right one."""
 
     @property
     def kind(self) -> str:

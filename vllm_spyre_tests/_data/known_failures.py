@@ -85,6 +85,8 @@ class Shows(Record):
     """The wrong token is the right one for a request with these settings."""
     always: bool = False
     """So is every other token of that output, wherever `when` holds."""
+    from_logprobs: bool = False
+    """A wrong pick comes with or after a wrong logprob, unless the output has none to tell by."""
     config: dict[str, Constant] = {}
     """All is right for the model that has these values in its `config.json`."""
 
@@ -113,6 +115,14 @@ class KnownFailure(Record):
     """Patterns on a test's name and own parameters, such as `test_setting[min_p-*]`."""
     sometimes: tuple[str, ...] = ()
     """Tests in which it shows only with some models or timings, so a pass is no sign of a fix."""
+
+    @model_validator(mode="after")
+    def _is_one_behaviour(self) -> Self:
+        if self.shows.config and (
+            self.when or self.shows.compact().keys() != {"findings", "config"}
+        ):
+            raise ValueError("config says all that is wrong, so it goes with findings alone")
+        return self
 
     @property
     def spoils_the_engine(self) -> bool:

@@ -100,6 +100,8 @@ def _behaviours(old: _Entry) -> Iterator[dict[str, Any]]:
             continue
         role = "probe" if "leak" in kinds else "scenario"
         reach = "not request.adapter" if without_adapter else _reaches(causes)
+        if causes == list(LOGIT_SETTINGS):  # in a test that uses none, it means any pick
+            reach += f" or not any(name in used for name in {LOGIT_SETTINGS})"
         yield {"when": f"role == {role!r} and ({reach})"} | shows(sorted(kinds))
         lent = [name for name in causes if name in LOGIT_SETTINGS]
         if lent and (picks := kinds & {"token", "leak"}):

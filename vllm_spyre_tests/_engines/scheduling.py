@@ -46,6 +46,8 @@ class Scheduling:
         self._v0 = None if self._core else next(iter(getattr(engine, "scheduler", ())), None)
         self.runner = _runner_of(self._core or engine)
         """None if it is in another process."""
+        executor = engine.vllm_config.parallel_config.distributed_executor_backend
+        self._runner_is_lost = executor == "uni" and self.runner is None
         if not (self._core or self._v0):
             self.trouble = "the kit finds no scheduler in the engine's process"
         elif self._v0:
@@ -118,11 +120,18 @@ class Scheduling:
                 # A sliding window takes one block for good, to stand for those that it has left.
                 filler = manager.block_allocator._null_block is not None  # noqa: SLF001
                 return [(manager.num_total_gpu_blocks, manager.get_num_free_gpu_blocks() + filler)]
-            own = getattr(self.runner, "kv_cache_manager", None)
-            managers = [*filter(None, [own]), self._core.scheduler.kv_cache_manager]  # type: ignore[union-attr]
-            pools = [manager.block_pool for manager in managers]
+            if self._runner_is_lost:
+                return []
+            pools = [*self._own_pools, self._core.scheduler.kv_cache_manager.block_pool]  # type: ignore[union-attr]
             return [(pool.num_gpu_blocks, pool.get_num_free_blocks()) for pool in pools]
         return []
+
+    @functools.cached_property
+    def _own_pools(self) -> list[Any]:
+        """Those that the model runner or one of its parts holds, under whatever names."""
+        parts = [*getattr(self.runner, "__dict__", {}).values()]
+        parts += [inner for part in parts for inner in getattr(part, "__dict__", {}).values()]
+        return [*{id(p): p for p in parts if hasattr(type(p), "get_num_free_blocks")}.values()]
 
     def _scheduled(self, output: Any) -> None:
         self._in_flight.append(self.step)

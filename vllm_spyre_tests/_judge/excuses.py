@@ -9,6 +9,7 @@ from vllm_spyre_tests._data.conditions import OF_A_FINDING, CannotEvaluate, eval
 from vllm_spyre_tests._data.findings import BREAKDOWNS, LEAK, NOT_STARTED, Finding
 from vllm_spyre_tests._data.known_failures import KnownFailure
 from vllm_spyre_tests._data.scenarios import SETTINGS, Request
+from vllm_spyre_tests._data.terms import Capability
 from vllm_spyre_tests._data.transcripts import EngineFacts, Output, Transcript
 from vllm_spyre_tests._data.verdicts import Judgement
 from vllm_spyre_tests._judge.moments import History, Moment, engine_of, outputs_of
@@ -87,11 +88,21 @@ class Excuses:
         output = self._output_of(finding, transcript)
         if known.when and not self._was_due(known.when, finding, transcript, output, after):
             return False
+        if known.shows.from_logprobs and output and finding.kind == "token":
+            return self._follows(after, finding, transcript.requests[output.request], output)
         if not known.shows.as_if:
             return True
         if not (output and finding.code == "token.pick" and finding.position is not None):
             return False
         return self._is_as_if(known, transcript, output, finding.position)
+
+    def _follows(
+        self, after: Finding | None, pick: Finding, request: Request, output: Output
+    ) -> bool:
+        raw = Capability.RAW_LOGPROBS in self._case.criteria.capabilities
+        if not (output.logprobs and (raw or not request.changes_logits)):
+            return True
+        return bool(after and (after.position or 0) <= (pick.position or 0))
 
     def _was_due(
         self,

@@ -134,6 +134,12 @@ class Execution:
             upshot, raised = {"assertion": without_key(str(error)) or "an assertion failed"}, error
         except Exception as error:
             upshot, raised = {"error": without_key(f"{type(error).__name__}: {error}")}, error
+        troubles = (t.unreadable.get("scheduler") for t in recording.transcripts)
+        if raised and (trouble := next(filter(None, troubles), None)):
+            if item.path.parent == SUITE:  # its own assertions are about steps
+                upshot, raised = {"inconclusive": trouble}, None
+            else:
+                raised.add_note(f"This run has no steps: {trouble}")
         del item.stash[_RECORDING]
         _, verdict = item.stash[_RESULT] = self._conclude(item, recording, upshot)
 

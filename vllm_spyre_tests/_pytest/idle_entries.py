@@ -24,7 +24,8 @@ def notices(settings: Settings, collected: Sequence[pytest.Item]) -> Iterator[st
         for pattern in (*known.tests, *known.sometimes):
             if any(matches(pattern, name) for name in names):
                 continue
-            if any(matches(pattern.partition("[")[0], name) for name in unseen):
+            meant = {name for name in seen | unseen if matches(pattern.partition("[")[0], name)}
+            if meant & unseen and not meant & seen:
                 continue
             nearest = difflib.get_close_matches(pattern, sorted(names | unseen), n=1)
             hint = f" Did you mean {nearest[0]!r}?" if nearest else ""

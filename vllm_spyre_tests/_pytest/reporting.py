@@ -46,7 +46,7 @@ class Reporting:
                 if self._resumes:
                     self._folder = resuming.reopen(run, path)
                 else:
-                    self._folder = ReportFolder(path, run.say)
+                    self._folder = ReportFolder(path, run.say, inputs=run.settings.scenarios)
                 _ = run.targets
 
     @pytest.hookimpl(tryfirst=True)

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,11 @@ from vllm_spyre_tests._report.ownership import MANIFEST, REPORTS, TRANSCRIPTS, t
 from vllm_spyre_tests._report.tally import Tally
 
 
-def make_room(path: Path) -> None:
+def make_room(path: Path, inputs: Collection[Path] = ()) -> None:
     """Before anything slow: a run that is killed must not leave the last one's report as its own."""
     if path.is_dir():
         with _writing_to(path), _lock_of(path).acquire(blocking=False):
-            ownership.set_earlier_run_aside(path)
+            ownership.set_earlier_run_aside(path, inputs)
 
 
 def _lock_of(path: Path) -> FileLock:
@@ -44,7 +44,13 @@ def _writing_to(path: Path) -> Iterator[None]:
 class ReportFolder:
     """Locked while open. If the disk refuses a file, the rest goes to a temporary folder."""
 
-    def __init__(self, path: Path, say: Callable[[str], None], set_aside: bool = True) -> None:
+    def __init__(
+        self,
+        path: Path,
+        say: Callable[[str], None],
+        set_aside: bool = True,
+        inputs: Collection[Path] = (),
+    ) -> None:
         self.path = path
         self.trouble = ""
         self.manifest = Manifest()
@@ -57,7 +63,7 @@ class ReportFolder:
             path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(blocking=False)
             if set_aside:
-                ownership.set_earlier_run_aside(path)
+                ownership.set_earlier_run_aside(path, inputs)
                 files.save(self.manifest, path / MANIFEST)
             else:
                 ownership.refuse_to_replace_others(path, REPORTS)

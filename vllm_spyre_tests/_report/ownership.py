@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from vllm_spyre_tests._data import files
@@ -16,8 +16,12 @@ LOGS, COMPARISON = "engine-logs", "compare.html"
 REPORTS = ("report.json", "report.html")
 
 _ENGINE = r".+-(static|continuous|chunked|prefix|external)-.+"
-_NAMES = {FINDINGS: rf"{_ENGINE}-\d+\.(json|py)", LOGS: rf"{_ENGINE}\.\d+\.log"}
-_TRANSCRIPT = re.compile(r"\d{5,}-.*[0-9a-f]{8}\.json")
+_FORMS = {
+    FINDINGS: (rf"{_ENGINE}-\d+\.(json|py)", rb'\{"format": \d+, "requests"|"""Reproduces a fault'),
+    LOGS: (rf"{_ENGINE}\.\d+\.log", rb"===== starting "),
+}
+"""In each folder, the names of the kit's files, and how they start."""
+_TRANSCRIPT = re.compile(rb'\{"format": \d+, "id": ')
 _REPORT = re.compile(rb'\s*\{\s*"format": ?\d+,\s*"complete": ?\w+,\s*"summary"')
 _PAGE = re.compile(rb"<title>[^<]*vllm-spyre-tests")
 
@@ -32,10 +36,14 @@ def refuse_to_replace_others(folder: Path, names: tuple[str, ...]) -> None:
             raise _in_the_way(path)
 
 
-def set_earlier_run_aside(folder: Path) -> None:
-    """Into `earlier/N`. Nothing moves if a file of the user's would be replaced, or read as ours."""
+def set_earlier_run_aside(folder: Path, inputs: Collection[Path] = ()) -> None:
+    """Into `earlier/N`, but for the new run's `inputs`.
+
+    Nothing moves if a file of the user's would be replaced, or read as the kit's.
+    """
     refuse_to_replace_others(folder, (MANIFEST, *REPORTS))
-    if not (ours := list(_written_by_us(folder))):
+    needed = {path.resolve() for path in inputs}
+    if not (ours := [path for path in _written_by_us(folder) if path.resolve() not in needed]):
         return
     places = (folder / "earlier" / str(number) for number in itertools.count(1))
     aside = next(place for place in places if not place.exists())
@@ -51,11 +59,13 @@ def _written_by_us(folder: Path) -> Iterator[Path]:
     """The reports come first, so that no kill leaves them without their run."""
     yield from filter(_is_ours, (folder / name for name in (*REPORTS, COMPARISON, MANIFEST)))
     for path in transcripts_in(folder):
-        if not (_TRANSCRIPT.fullmatch(path.name) or _loads(Case, path)):
+        if not (_TRANSCRIPT.match(_start_of(path)) or _loads(Case, path)):
             raise _in_the_way(path)
         yield path
-    for name, pattern in _NAMES.items():
-        yield from (path for path in (folder / name).glob("*") if re.fullmatch(pattern, path.name))
+    for name, (pattern, start) in _FORMS.items():
+        for path in (folder / name).glob("*"):
+            if re.fullmatch(pattern, path.name) and re.match(start, _start_of(path)):
+                yield path
 
 
 def _is_ours(path: Path) -> bool:
@@ -63,9 +73,15 @@ def _is_ours(path: Path) -> bool:
         return False
     if path.name == MANIFEST:
         return _loads(Manifest, path)
-    with path.open("rb") as file:
-        start = file.read(4096)
+    start = _start_of(path)
     return bool(_REPORT.match(start) if path.suffix == ".json" else _PAGE.search(start))
+
+
+def _start_of(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(4096)
 
 
 def _loads(record: type[Case | Manifest], path: Path) -> bool:

@@ -78,6 +78,7 @@ class Steering:
                 request=view,
                 engine=self._engine,
                 used=used,
+                role="workload",
                 others=functools.partial(self._others, view, views),
                 earlier=functools.partial(list, (*earlier, *views)),
             )

@@ -88,8 +88,6 @@ def _judged(case: Case, verdict: Verdict, judge: Judge) -> Verdict:
 
     if excused:
         return _went_wrong(case, verdict, *excused[0])
-    if (case.error or case.assertion) and (blind := _blind(case)):
-        return _inconclusive(verdict, blind)
     if case.error:
         return _failed(case, verdict, Finding(code="error", message=case.error))
     if case.assertion:
@@ -163,11 +161,6 @@ def _unseen(case: Case, verdict: Verdict) -> str | None:
         if check.answer == "cannot tell":
             return check.reason or f"the check {check.name!r} could not have failed"
     return None
-
-
-def _blind(case: Case) -> str | None:
-    """A test's own code reads steps, so without those its failure says nothing of the engine."""
-    return next(filter(None, (t.unreadable.get("scheduler") for t in case.transcripts)), None)
 
 
 def _inconclusive(verdict: Verdict, reason: str) -> Verdict:

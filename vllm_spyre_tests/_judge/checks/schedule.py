@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from vllm_spyre_tests._data.findings import Code, Finding
 from vllm_spyre_tests._data.scenarios import Request
@@ -23,12 +23,16 @@ def check(evidence: Evidence) -> Result | None:
         return None
     rules: dict[Code, Iterator[str]] = {
         "schedule.limit": _excess(transcript, bounds),
+        "schedule.volume": _over_the_volume(transcript, bounds, by=min),
+        "schedule.padding": _over_the_volume(transcript, bounds, by=max),
         "schedule.ended": _overtime(transcript, bounds),
         "schedule.unfilled": (_unfilled_shape if bounds.warmup else _unfilled_slot)(
             transcript, bounds
         ),
         "schedule.starved": _starved(transcript, bounds),
     }
+    if any(_over_the_volume(transcript, bounds, by=min)):
+        del rules["schedule.padding"]
     findings = [
         Finding(code=code, message=text)
         for code, complaints in rules.items()
@@ -36,7 +40,7 @@ def check(evidence: Evidence) -> Result | None:
     ]
     return Result(
         tokens=sum(step.tokens for step in transcript.steps),
-        findings=[*_over_the_volume(transcript, bounds), *findings],
+        findings=findings,
     )
 
 
@@ -49,27 +53,21 @@ def _excess(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
             yield f"{at} computed {step.tokens} tokens, over the budget of {bounds.tokens}"
 
 
-def _over_the_volume(transcript: Transcript, bounds: Bounds) -> Iterator[Finding]:
-    """The worst step, so that a known failure that goes a little over hides none that goes far."""
-    if not (bounds.volume and (steps := [step for step in transcript.steps if step.decoded])):
-        return
-    volume = bounds.volume
-    step = max(steps, key=lambda s: (_width(s, bounds) - volume // len(s.decoded), -s.number))
-    batch, width = len(step.decoded), _width(step, bounds)
-    if batch * width > volume:
-        padding = " with their padding" if width > step.longest else ""
-        text = (
-            f"step {step.number} decoded {batch} sequences of up to {width} tokens{padding}, "
-            f"over the volume limit of {volume}"
-        )
-        yield Finding(code="schedule.volume", message=text, got=width, expected=volume // batch)
-
-
-def _width(step: EngineStep, bounds: Bounds) -> int:
-    if not (bounds.pads_by_blocks and step.lengths):
-        return step.longest
-    before_the_last_block = (step.longest - 1) // bounds.block * bounds.block
-    return before_the_last_block + max((length - 1) % bounds.block + 1 for length in step.lengths)
+def _over_the_volume(
+    transcript: Transcript, bounds: Bounds, by: Callable[..., int]
+) -> Iterator[str]:
+    """`by` picks the padded sequence to measure with. Padding gives them lengths of their own."""
+    for step in transcript.steps:
+        lengths, batch, block = [step.longest], len(step.decoded), bounds.block
+        if bounds.pads_by_blocks and step.lengths:
+            start = (step.longest - 1) // block * block
+            lengths = [start + (length - 1) % block + 1 for length in step.lengths]
+        if bounds.volume and batch * by(lengths) > bounds.volume:
+            padding = " with their padding" if max(lengths) > step.longest else ""
+            yield (
+                f"step {step.number} decoded {batch} sequences of up to {max(lengths)} tokens"
+                f"{padding}, over the volume limit of {bounds.volume}"
+            )
 
 
 def _overtime(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
