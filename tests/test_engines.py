@@ -170,3 +170,11 @@ def test_vllms_handling_of_byte_fallback_is_not_blamed(warm):
     output["text"] = "".join(letter for letter in output["text"] if not letter.isalpha())
     path.write_text(json.dumps(stored))
     assert "[text]" in warm("judge", result.folder, report=None).output
+
+
+def test_an_engine_that_refuses_odd_sizes_skips_with_its_cause(warm):
+    careless = "eager.whole_blocks = False\neager.shape_problem = lambda setup: None"
+    warm.write("change.py", _CHANGE_EAGER + careless)
+    selection = ("--model", "tiny-llama", "--mode", "chunked", "-k", "odd_slots")
+    (case,) = warm("check", *selection, "-p", "change", PYTHONPATH=".").report["cases"]
+    assert (case["outcome"], "refuses sizes off the grid" in case["message"]) == ("skipped", True)

@@ -56,6 +56,13 @@ def test_the_example_backend_passes(kit):
         "programs/example-1.dist-info/entry_points.txt",
         "[vllm_spyre_tests.backends]\nexample = example_backend:Example\n",
     )
-    selection = ("--backend", "example", "--model", "tiny-llama", "-k", "natural or chunk_edges")
+    selection = (
+        "--backend",
+        "example",
+        "--model",
+        "tiny-llama",
+        "-k",
+        "natural or chunk_edges or odd_chunks",
+    )
     result = kit("check", *selection, PYTHONPATH=str(programs))
     assert (result.code, {*result.outcomes.values()}) == (0, {"passed"})

@@ -78,6 +78,8 @@ class Backend:
     """A `max_tokens` beyond the room is cut down. Otherwise the request is refused."""
     min_p_last = False
     """Min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
+    whole_blocks = True
+    """Its context and its chunks are multiples of the block, even off the grid."""
     volume_variable: str | None = None
     """The variable that holds the platform's limit on batch times length, if it has one."""
 

@@ -47,6 +47,8 @@ class Native(Backend):
     capabilities: Collection[Capability] = (Capability.POOLING, *_OF_V1)
     """Without a platform here, what the server of `--base-url` is taken to have."""
 
+    whole_blocks = False
+
     def __init__(self) -> None:
         self._why_not: str | None = None
         self._v0 = False

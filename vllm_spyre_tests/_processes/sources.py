@@ -37,8 +37,8 @@ def note_from_now_on(in_a_launcher: bool) -> None:
         if isinstance(path, str) and path not in seen and (stamp := stamp_of(path)):
             seen.add(path)
             listing = Path(folder, OF_LAUNCHERS if os.getpid() == launcher else OF_ENGINES)
-            with contextlib.suppress(OSError), listing.open("a", encoding="ascii") as file:
-                file.write(json.dumps([path, *stamp]) + "\n")
+            with contextlib.suppress(OSError), listing.open("ab") as file:  # a codec is an import
+                file.write(f"{json.dumps([path, *stamp])}\n".encode())
 
     sys.addaudithook(listen)
 

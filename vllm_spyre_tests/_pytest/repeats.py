@@ -21,6 +21,7 @@ _STAY_IN_CHUNKS = (
     "test_unseeded_draws[cut]",
     "test_crossed[temperature]",
     "test_prompts_around_chunk_edges",
+    "test_prompts_at_the_ends_of_odd_chunks",
     "test_pool_too_small_for_the_batch",
     "test_volume_limit_binds[first]",
     "test_preempted_again_and_again",

@@ -26,6 +26,8 @@ from vllm_spyre_tests._runs.services import Services
 from vllm_spyre_tests._runs.targets import Target
 
 _GRACE = 4.0
+_REFUSALS = ("ValueError", "ValidationError")
+"""What vLLM raises for a configuration that it will not take."""
 _BUSY_PAUSES = (2, 10, 30)
 """Seconds before each new try, after a start that met a busy device."""
 _PATIENT_VLLM = dict.fromkeys(
@@ -182,7 +184,10 @@ class EngineHost:
         if target.url or failure.breakdown.exit_code is None:
             return
         name, cause = target.backend.name, " ".join(failure.breakdown.cause.split())[:300]
-        if package := target.backend.missing_package(failure.breakdown.words or ""):
+        words = failure.breakdown.words or ""
+        if target.options.off_grid and words.partition(":")[0].endswith(_REFUSALS):
+            raise NotAsAsked(f"{name} refuses sizes off the grid: {cause}")
+        if package := target.backend.missing_package(words):
             raise NotAsAsked(f"{name} needs {package} for this model, and it is not installed")
         undeclared = sorted(target.features - target.capabilities)
         if undeclared and target.options.label:  # a test asked for it, and not the user

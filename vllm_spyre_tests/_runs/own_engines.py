@@ -1,5 +1,6 @@
 """Engines that differ from the planned ones, because a test asks for that."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -84,19 +85,19 @@ def _with_options(planned: Target, options: EngineOptions) -> Target:
 def _off_the_grid(backend: Backend, setup: EngineSetup) -> Shapes:
     """Round sizes hide a limit that is rounded, or that leaves padding out.
 
-    Each size becomes the first of its odd forms that the backend takes.
+    A size stays as it is if the backend would not take the odd one.
     """
     shapes, block = setup.shapes, setup.shapes.block
-    odd: dict[str, list[object]] = {
-        "slots": [3],
-        "context": [shapes.context - 13, shapes.context - block],
-        "chunk": [shapes.chunk - 7, shapes.chunk + block],
-        "warmup": [[(length, new + 3, batch | 1) for length, new, batch in shapes.warmup]],
-        "pool": [shapes.pool + 1] if shapes.pool else [],
-        "volume": [shapes.volume - block * 3 // 2 - 3] if shapes.volume else [],
+    odd = {
+        "slots": 3,
+        "context": shapes.context - (block if backend.whole_blocks else 13),
+        "chunk": shapes.chunk + (block if backend.whole_blocks else -7),
+        "warmup": [(length, new + 3, batch | 1) for length, new, batch in shapes.warmup],
+        "pool": shapes.pool and shapes.pool + 1,
+        "volume": shapes.volume and shapes.volume - block * 3 // 2 - 3,
     }
-    for name, sizes in odd.items():
-        forms = (shapes.but(**{name: n}) for n in sizes if not isinstance(n, int) or n > 0)
-        taken = (form for form in forms if not backend.shape_problem(replace(setup, shapes=form)))
-        shapes = next(taken, shapes)
+    for name, size in odd.items():
+        with contextlib.suppress(ValueError):  # nothing is left of a very small one
+            moved = shapes.but(**{name: size})
+            shapes = shapes if backend.shape_problem(replace(setup, shapes=moved)) else moved
     return shapes

@@ -25,7 +25,7 @@ def test_odd_context_is_reached_and_no_more(engine, prompts):
 
 
 @requires(Capability.CHUNKED_PREFILL)
-def test_prompts_around_odd_chunk_edges(engine, prompts):
+def test_prompts_at_the_ends_of_odd_chunks(engine, prompts):
     """Each begins as the one before does, so that a prefix cache is hit off the chunks' edges."""
     chunk = engine.shapes.chunk
     need_room(engine, chunk + 1, 3)
