@@ -14,17 +14,17 @@ import psutil
 
 def test_listeners(engine, prompts):
     engine.run([Request(prompts.of_length(5))])
-    hosts = []
-    for process in psutil.process_iter(["environ", "net_connections"]):
-        if (process.info["environ"] or {}).get("LISTENERS") == os.environ["LISTENERS"]:
-            hosts += [c.laddr.ip for c in process.info["net_connections"] if c.status == "LISTEN"]
+    ours = {child.pid for child in psutil.Process().children(recursive=True)}
+    hosts = [c.laddr.ip for c in psutil.net_connections() if c.pid in ours and c.status == "LISTEN"]
     pathlib.Path(os.environ["LISTENERS"]).write_text(json.dumps(hosts))
 """
 
 
 def test_an_engine_listens_only_on_loopback(kit):
     own, found = kit.write("test_own.py", HEADER + _LISTS_LISTENERS), kit.folder / "listeners.json"
-    assert kit("check", own, *ONE_ENGINE, "--dtype", "float32", LISTENERS=str(found)).code == 0
+    assert (
+        kit("check", own, *ONE_ENGINE, "--dtype", "float32", "-n0", LISTENERS=str(found)).code == 0
+    )
     assert set(json.loads(found.read_text())) == {"127.0.0.1"}
 
 
@@ -32,7 +32,9 @@ def test_spawned_workers_listen_only_on_loopback(kit):
     own, found = kit.write("test_own.py", HEADER + _LISTS_LISTENERS), kit.folder / "listeners.json"
     model = '[[models]]\nid = "tiny-llama"\ntensor_parallel = [2]\nexecutors = ["mp"]\n'
     kit.write("vllm-spyre-tests.toml", f'{model}env.VLLM_WORKER_MULTIPROC_METHOD = "spawn"')
-    assert kit("check", own, *ONE_ENGINE, "--dtype", "float32", LISTENERS=str(found)).code == 0
+    assert (
+        kit("check", own, *ONE_ENGINE, "--dtype", "float32", "-n0", LISTENERS=str(found)).code == 0
+    )
     assert set(json.loads(found.read_text())) == {"127.0.0.1"}
 
 
