@@ -106,7 +106,9 @@ class Driver:
 
     def _run(self, requests: Sequence[Request]) -> Transcript:
         # The client warns that OpenAI has retired completions. vLLM has not.
-        warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning, __name__)
+        warnings.filterwarnings(
+            "ignore", "deprecated$", DeprecationWarning, rf"{__name__}|openai\."
+        )
         outputs: list[Output] = []
         breakdown = None
         for phase in sorted({request.phase for request in requests}):
