@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measure import KIT, measure
-from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.cases import Case
+from vllm_spyre_tests._base import files
+from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._report.folder import ReportFolder
 from vllm_spyre_tests._report.ownership import transcripts_in
 from vllm_spyre_tests._report.tally import Tally
@@ -19,9 +19,9 @@ def main(source: Path, folder: Path) -> None:
     print("| Transcripts | Time | Peak memory |\n|---|---|---|")
     for copies in (1, 10):
         run = folder / str(copies)
-        report = ReportFolder(run, print)
+        report = ReportFolder(run)
         for copy, path in itertools.product(range(copies), transcripts):
-            case = files.load(Case, path, "transcript")
+            case = files.load(Recording, path, "transcript")
             report.save(case.but(id=f"{case.id}-{copy}"))
         report.finish(Tally(), complete=True)
         result = measure([*KIT, "judge", run], folder, memory_every=0.2)

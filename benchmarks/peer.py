@@ -9,7 +9,7 @@ import tomllib
 import urllib.request
 from pathlib import Path
 
-from vllm_spyre_tests._data.files import cache_folder
+from vllm_spyre_tests._base.files import cache_folder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND = (

@@ -6,9 +6,9 @@ import sys
 import time
 
 if __name__ == "__main__":
-    from vllm_spyre_tests._data.expected import Query
-    from vllm_spyre_tests._data.scenarios import Request
     from vllm_spyre_tests._models import locate
+    from vllm_spyre_tests._records.expected import Query
+    from vllm_spyre_tests._records.scenarios import Request
     from vllm_spyre_tests._reference.generative import Generative
     from vllm_spyre_tests._reference.text import Text
 
@@ -19,7 +19,7 @@ if __name__ == "__main__":
     def peak() -> int:
         return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
-    folder = str(locate.fetch("tiny-long", None, None, print))
+    folder = str(locate.fetch("tiny-long", None, None))
     model = Generative(folder, Text(folder, False), seq2seq=False, trust_remote_code=False)
     answer(16)
     loaded, began = peak(), time.monotonic()

@@ -19,10 +19,10 @@ from benchmarks.measure import KIT, measure
 from faultbank.planting import bank, copy_plugin, planted
 from vllm_spyre_tests import EngineSetup, Mode
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._data.files import CACHE_VARIABLE, cache_folder
-from vllm_spyre_tests._engines import environment, rendezvous
+from vllm_spyre_tests._base.files import CACHE_VARIABLE, cache_folder
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._processes import machine
+from vllm_spyre_tests._vllm import environment, rendezvous
 from vllm_spyre_tests.suite._inputs import NATURAL
 
 _QUICK = (*KIT, "check", "--model", "tiny-llama", "--mode", "continuous", "-m", "basic")
@@ -69,7 +69,7 @@ def default_run(folder: Path, pairs: int) -> Iterator[Row]:
 def against_peer(folder: Path, pairs: int) -> Iterator[Row]:
     """Both sides keep their cache of Hugging Face's answers, which the first pair may have to fill."""
     source = peer.fetch()
-    locate.fetch(peer.MODEL, None, None, print)
+    locate.fetch(peer.MODEL, None, None)
     contained = environment.for_services(machine.cores())
     del contained["OMP_NUM_THREADS"]
     env = contained | {"VLLM_SPYRE_TEST_MODEL_LIST": peer.MODEL}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
-from faultbank.lane import Catch, Lane, Setting
+from faultbank.bench import Bench, Catch, Setting
 from faultbank.planting import Fault, bank
 from vllm_spyre_tests import Precision, installed_version
 from vllm_spyre_tests._backends.spyre import spyre_plugin
@@ -25,15 +25,15 @@ _LARGEST_FINDING = 3
 
 
 @functools.cache
-def _lane(parent: Path) -> Lane:
+def _bench(parent: Path) -> Bench:
     """One for each worker process. Its services end with that process."""
-    return Lane(Path(tempfile.mkdtemp(dir=parent, prefix="lane-")))
+    return Bench(Path(tempfile.mkdtemp(dir=parent, prefix="bench-")))
 
 
 def _attempt(parent: Path, setting: Setting, minutes: float | None, fault: Fault) -> Catch:
-    lane = _lane(parent)
-    lane.use(setting)
-    return lane.fuzz(fault, minutes) if minutes else lane.check(fault)
+    bench = _bench(parent)
+    bench.use(setting)
+    return bench.fuzz(fault, minutes) if minutes else bench.check(fault)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from vllm_spyre_tests._data.base import Record
-from vllm_spyre_tests._data.terms import FRACTION_BITS, Precision
+from vllm_spyre_tests._base.record import Record
+from vllm_spyre_tests._base.terms import FRACTION_BITS, Precision
 from vllm_spyre_tests._models import zoo
 
 _MODELS = {
@@ -30,8 +30,8 @@ class Fault(Patch):
     """A patch that does harm, and what the kit should make of it."""
 
     what: str
-    after_mending: str | None = None
-    """A known failure that would hide it. `mends.toml` has the cure."""
+    after_fixing: str | None = None
+    """A known failure that would hide it. `fixes.toml` has the cure."""
     try_first: str = ""
     under_the_rounding_of: tuple[Precision, ...] = ()
     """The formats whose own rounding is as large as the fault, so that it may be missed."""
@@ -63,11 +63,11 @@ def bank() -> dict[str, Fault]:
     return {fault["id"]: Fault.model_validate(fault) for fault in listed}
 
 
-def mend_for(fault: Fault) -> Patch | None:
-    if not fault.after_mending:
+def fix_for(fault: Fault) -> Patch | None:
+    if not fault.after_fixing:
         return None
-    mends = tomllib.loads(Path(__file__).with_name("mends.toml").read_text())
-    return Patch(id=fault.after_mending, **mends[fault.after_mending])
+    fixes = tomllib.loads(Path(__file__).with_name("fixes.toml").read_text())
+    return Patch(id=fault.after_fixing, **fixes[fault.after_fixing])
 
 
 def copy_plugin(parent: Path, package: str = "vllm_spyre") -> Path:

@@ -5,13 +5,13 @@ token must be in the other's top 5. Up to that point both have the same history,
 forward pass has all that the rule needs. A crash or a hang fails under any rule.
 """
 
-from vllm_spyre_tests._data.cases import Case
 from vllm_spyre_tests._judge.transcript import Judge
+from vllm_spyre_tests._records.recordings import Recording
 
 
-def catches(case: Case, judge: Judge) -> bool:
-    for transcript in case.transcripts:
-        if transcript.breakdown:
+def catches(recording: Recording, judge: Judge) -> bool:
+    for transcript in recording.transcripts:
+        if transcript.crash:
             return True
         for output in transcript.outputs:
             request = transcript.requests[output.request]

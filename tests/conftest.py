@@ -7,8 +7,8 @@ import pytest
 from faultbank.planting import copy_plugin
 from tests.kit import Kit
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._runs.references import References
-from vllm_spyre_tests._runs.services import Services
+from vllm_spyre_tests._session.references import References
+from vllm_spyre_tests._session.services import Services
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,7 @@ def services():
 
 @pytest.fixture(scope="session")
 def references(services):
-    return References(services, None, print)
+    return References(services, None)
 
 
 @pytest.fixture(scope="session")
@@ -58,7 +58,7 @@ def warm(tmp_path, services):
 def scratch(tmp_path_factory, services):
     plugin = copy_plugin(tmp_path_factory.mktemp("plugin"))
     services.reference().close()
-    own = Services(workers=2, lent={"reference": services.addresses["reference"]})
+    own = Services(workers=2, shared={"reference": services.addresses["reference"]})
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(plugin.parent))
         own.launcher(registry.load("eager"))

@@ -3,12 +3,12 @@
 import numpy as np
 
 from vllm_spyre_tests import Capability, Output, Request, Shapes, Transcript
-from vllm_spyre_tests._data.cases import Case, Criteria
-from vllm_spyre_tests._data.expected import Query
 from vllm_spyre_tests._judge.transcript import Judge
-from vllm_spyre_tests._runs.verdicts import verdict_of
+from vllm_spyre_tests._judge.verdict import verdict_of
+from vllm_spyre_tests._records.expected import Query
+from vllm_spyre_tests._records.recordings import Claims, Recording
 
-FLOAT32 = Criteria(dtype="float32", capabilities=(Capability.RAW_LOGPROBS,))
+FLOAT32 = Claims(dtype="float32", capabilities=(Capability.RAW_LOGPROBS,))
 
 
 def transcript(reference, text="The ferry left", **fields):
@@ -70,15 +70,15 @@ def shifted(original, amount, position=None):
     return spoiled(original, logprobs=steps)
 
 
-def case(reference, *transcripts, criteria=FLOAT32, **fields):
+def case(reference, *transcripts, claims=FLOAT32, **fields):
     names = {"id": "test_it[x]", "backend": "eager", "mode": "static", "model": "tiny-llama"}
-    given = {"criteria": criteria, "weights": reference.weights, "transcripts": transcripts}
-    return Case(**names | fields, shapes=Shapes(), **given)
+    given = {"claims": claims, "weights": reference.weights, "transcripts": transcripts}
+    return Recording(**names | fields, shapes=Shapes(), **given)
 
 
-def verdict(reference, *transcripts, criteria=FLOAT32, **fields):
-    recorded = case(reference, *transcripts, criteria=criteria, **fields)
-    return verdict_of(recorded, Judge(criteria, reference))
+def verdict(reference, *transcripts, claims=FLOAT32, **fields):
+    recorded = case(reference, *transcripts, claims=claims, **fields)
+    return verdict_of(recorded, Judge(claims, reference))
 
 
 def answers(result):

@@ -27,11 +27,11 @@ pytest_plugins = ["vllm_spyre_tests.plugin"]
 _WARM = """
 import json, sys
 from vllm_spyre_tests._cli import main
-from vllm_spyre_tests._runs import services
+from vllm_spyre_tests._session import services
 plain = services.Services.__init__
-def lending(self, workers=1, lent=None):
-    plain(self, workers, lent or json.loads(sys.argv[1]))
-services.Services.__init__ = lending
+def sharing(self, workers=1, shared=None):
+    plain(self, workers, shared or json.loads(sys.argv[1]))
+services.Services.__init__ = sharing
 sys.exit(main.main(sys.argv[2:]))
 """
 _TAG = "KIT_TEST_RUN"
@@ -61,11 +61,11 @@ class Result:
 
 
 class Kit:
-    def __init__(self, folder, lent=None):
+    def __init__(self, folder, shared=None):
         self.folder = folder
         self.env = {_TAG: uuid.uuid4().hex}
         self.python = sys.executable
-        self._lent = lent
+        self._shared = shared
 
     def __enter__(self):
         return self
@@ -82,7 +82,9 @@ class Kit:
         return path
 
     def command(self, *arguments):
-        how = ["-c", _WARM, json.dumps(self._lent)] if self._lent else ["-m", "vllm_spyre_tests"]
+        how = (
+            ["-c", _WARM, json.dumps(self._shared)] if self._shared else ["-m", "vllm_spyre_tests"]
+        )
         return [self.python, *how, *map(str, arguments)]
 
     @staticmethod

@@ -11,10 +11,10 @@ from tests.kit import HEADER, ONE_ENGINE, beside
 from tests.test_damaged_models import hub_of
 from vllm_spyre_tests import plugin
 from vllm_spyre_tests._backends import registry
+from vllm_spyre_tests._base import files
+from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._config.prompt_files import read_prompts
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._report import text
 from vllm_spyre_tests._report.tally import Tally
@@ -108,7 +108,7 @@ def test_a_model_dir_that_is_not_there_is_no_reason_to_use_the_hub(kit, monkeypa
 
 def test_an_image_model_gets_its_image_tests_before_it_is_downloaded(kit):
     kit.write("vllm-spyre-tests.toml", 'models = [{ id = "o/m", kind = "decoder" }]')
-    with hub_of(locate.fetch("tiny-mistral3", None, None, print)) as url:
+    with hub_of(locate.fetch("tiny-mistral3", None, None)) as url:
         cold = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(kit.folder / "hub")}
         result = kit("check", "--mode", "prefix", "-m", "multimodal", "--collect-only", **cold)
     assert (result.code, "test_images.py" in result.output) == (0, True)
@@ -122,8 +122,8 @@ def test_code_in_another_repository_is_fetched_for_a_model_that_is_trusted(warm)
         "code/own.py", "from transformers import LlamaConfig\nclass Own(LlamaConfig): pass"
     )
     program = (
-        "from vllm_spyre_tests._runs.references import References, Services\n"
-        f"print(References(Services(), None, print).of({str(folder)!r}, None, 'decoder', True).vocabulary)"
+        "from vllm_spyre_tests._session.references import References, Services\n"
+        f"print(References(Services(), None).of({str(folder)!r}, None, 'decoder', True).vocabulary)"
     )
     with hub_of(code.parent) as url:
         env = {"HF_ENDPOINT": url, "HF_HOME": str(warm.folder / "hub")}

@@ -7,8 +7,8 @@ import pytest
 
 from tests import honest
 from vllm_spyre_tests import EngineStep, Transcript
-from vllm_spyre_tests._data.schedules import Bounds, Counts
-from vllm_spyre_tests._engines.census import census
+from vllm_spyre_tests._records.schedules import Bounds, Counts
+from vllm_spyre_tests._vllm.containers import container_sizes
 from vllm_spyre_tests.suite import test_crossings
 
 BOUNDS = Bounds(slots=2, tokens=128, context=512, block=64, pool=36, volume=1024)
@@ -74,12 +74,12 @@ def test_work_on_a_request_that_has_ended(judged, steps, findings):
     assert result.findings == findings
 
 
-def test_the_census_enters_lists_of_objects_and_the_model():
+def test_the_count_of_entries_enters_lists_of_objects_and_the_model():
     class Part(SimpleNamespace):
         __module__ = "plugin.worker"
 
     runner = Part(processors=[Part(kept={1: 0}), Part(kept={2: 0, 3: 0})], model=Part(kept=[4]))
-    sizes = census({"runner": runner}, "plugin")
+    sizes = container_sizes({"runner": runner}, "plugin")
     assert sizes == {"runner.processors": 2, "runner.processors.kept": 3, "runner.model.kept": 1}
 
 

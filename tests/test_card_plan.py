@@ -11,13 +11,13 @@ from tokenizers import Tokenizer, models
 from vllm_spyre_tests import Mode, UsageError
 from vllm_spyre_tests._backends import cards
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._runs.planning import plan
+from vllm_spyre_tests._plan.planning import plan
 
 # Collects the suite as either plugin would have it, and prints the engines that have a test.
 _COUNT = """
 import json, sys, pytest
 from vllm_spyre_tests._backends import base, spyre
-from vllm_spyre_tests._pytest.collection import needs, target_of
+from vllm_spyre_tests._pytest.items import planned
 from vllm_spyre_tests._pytest.options import SUITE
 
 spyre.spyre_plugin = lambda: sys.argv[1]
@@ -25,8 +25,8 @@ base.Backend.unavailable = lambda self: None
 
 class Count:
     def pytest_collection_finish(self, session):
-        tests = [(item, target_of(item)) for item in session.items]
-        ids = {t.id for item, t in tests if not t.skip_reason and needs(item) <= t.capabilities}
+        tests = planned(session.items).values()
+        ids = {s.id for test, s in tests if not s.skip_reason and test.needs <= s.capabilities}
         with open("engines.json", "w") as file:
             json.dump(sorted(ids), file)
 
@@ -66,8 +66,8 @@ def test_the_default_plan_has_the_starts_that_the_docs_give(tmp_path, plugin, st
 
 def test_a_mode_that_is_named_keeps_its_sharded_engines(tmp_path):
     options = Options(backend=["sendnn"], model=["tiny-llama"], mode=["static,chunked"])
-    targets = plan(Settings(options, tmp_path), print)
-    assert not [t.id for t in targets if "slow" in t.model.marks]
+    specs = plan(Settings(options, tmp_path))
+    assert not [t.id for t in specs if "slow" in t.model.marks]
 
 
 def registered(folder, config, more=""):
@@ -78,30 +78,30 @@ def registered(folder, config, more=""):
     (folder / "vllm-spyre-tests.toml").write_text(
         f'[[models]]\nid = "./model"\nregistered_shapes = true\n{more}'
     )
-    targets = plan(Settings(Options(backend=["sendnn"]), folder), print)
-    return {(t.setup.mode, t.setup.tensor_parallel): t for t in targets if t.executor != "ray"}
+    specs = plan(Settings(Options(backend=["sendnn"]), folder))
+    return {(t.setup.mode, t.setup.tensor_parallel): t for t in specs if t.executor != "ray"}
 
 
 def test_each_size_gets_its_registered_shapes(tmp_path):
-    targets = registered(tmp_path, _GRANITE_8B)
-    prefix = {size: t.setup.shapes for (mode, size), t in targets.items() if mode is Mode.PREFIX}
+    specs = registered(tmp_path, _GRANITE_8B)
+    prefix = {size: t.setup.shapes for (mode, size), t in specs.items() if mode is Mode.PREFIX}
     sizes = {size: (shapes.slots, shapes.context, shapes.chunk) for size, shapes in prefix.items()}
     assert sizes == {1: (16, 3072, 1024), 2: (4, 8192, 1024), 4: (32, 32768, 1024)}
-    assert targets[Mode.STATIC, 4].setup.shapes.warmup == ((7168, 1024, 4),)
+    assert specs[Mode.STATIC, 4].setup.shapes.warmup == ((7168, 1024, 4),)
 
 
 def test_the_smallest_registered_size_gets_the_suite_and_given_shapes_win(tmp_path):
     fp8 = _GRANITE_8B | {"quantization_config": {"format": "float-quantized", "ignore": []}}
-    targets = registered(tmp_path, fp8, "tensor_parallel = [2, 4]\nshapes = { chunk = 256 }")
-    assert {size for _, size in targets} == {4}
-    assert targets[Mode.PREFIX, 4].smallest
-    assert targets[Mode.PREFIX, 4].setup.shapes.chunk == 256
+    specs = registered(tmp_path, fp8, "tensor_parallel = [2, 4]\nshapes = { chunk = 256 }")
+    assert {size for _, size in specs} == {4}
+    assert specs[Mode.PREFIX, 4].smallest
+    assert specs[Mode.PREFIX, 4].setup.shapes.chunk == 256
 
 
 def test_a_pooling_model_gets_its_warmup_shape(tmp_path):
     config = {"model_type": "roberta", "num_hidden_layers": 24, "vocab_size": 50265}
-    (target,) = registered(tmp_path, config, 'kind = "embedding"').values()
-    assert [(length, batch) for length, _, batch in target.setup.shapes.warmup] == [(128, 8)]
+    (spec,) = registered(tmp_path, config, 'kind = "embedding"').values()
+    assert [(length, batch) for length, _, batch in spec.setup.shapes.warmup] == [(128, 8)]
 
 
 def test_a_model_that_the_plugin_does_not_register(tmp_path):

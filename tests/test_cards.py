@@ -11,11 +11,12 @@ import pytest
 
 from vllm_spyre_tests import DevicesBusy, EngineFacts, EngineSetup, Mode, Request, Shapes
 from vllm_spyre_tests._backends import cards, locks, registry
+from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._data.transcripts import Breakdown
-from vllm_spyre_tests._engines.base import StartFailed
-from vllm_spyre_tests._runs.host import EngineHost
-from vllm_spyre_tests._runs.planning import plan
+from vllm_spyre_tests._plan.planning import plan
+from vllm_spyre_tests._records.transcripts import Crash
+from vllm_spyre_tests._session.session import Session
+from vllm_spyre_tests._vllm.base import StartFailed
 
 _HOLD = "import sys; files = [*map(open, sys.argv[1:])]; print(flush=True); sys.stdin.read()"
 _CLAIM = """
@@ -115,13 +116,14 @@ def test_a_worker_of_the_same_run_is_waited_for_past_the_limit(vfio, monkeypatch
     assert "another worker of this run" in said[0]
 
 
-def test_busy_cards_fail_a_start_without_ruling_out_the_next(vfio, services, tmp_path):
+def test_busy_cards_fail_a_start_without_ruling_out_the_next(vfio, services, tmp_path, monkeypatch):
     (tmp_path / "vllm-spyre-tests.toml").write_text("timeouts.cards = 0.3")
     settings, said = Settings(Options(model=["tiny-llama"], backend=["sendnn"]), tmp_path), []
-    host, target = EngineHost(settings, services, said.append), plan(settings, print)[0]
+    monkeypatch.setattr(log, "info", said.append)
+    engines, spec = Session(settings, services).engines, plan(settings)[0]
     for _ in range(2):
         with running(_HOLD, vfio / "9"), running(_HOLD, vfio / "10") as stranger:
-            assert f"pid {stranger.pid}" in host.run(target, [Request([1])]).breakdown.cause
+            assert f"pid {stranger.pid}" in engines.run(spec, [Request([1])]).crash.cause
     assert sum("waiting for" in line for line in said) == 1
 
 
@@ -135,22 +137,22 @@ def test_busy_cards_fail_a_start_without_ruling_out_the_next(vfio, services, tmp
 def test_only_a_busy_card_is_tried_again(vfio, services, tmp_path, monkeypatch, logs, starts):
     claimed = []
 
-    def fail(launch):
-        claimed.append(launch.environment["SPYRE_DEVICES"])
-        log = logs[len(claimed) - 1]
-        raise StartFailed(Breakdown(kind="start", cause=log), log)
+    def fail(launcher, main, environment, *_):
+        claimed.append(environment["SPYRE_DEVICES"])
+        cause = logs[len(claimed) - 1]
+        raise StartFailed(Crash(kind="start", cause=cause), cause)
 
-    monkeypatch.setattr("vllm_spyre_tests._runs.host.OfflineEngine", fail)
-    monkeypatch.setattr("vllm_spyre_tests._runs.host._BUSY_PAUSES", (0, 0))
+    monkeypatch.setattr("vllm_spyre_tests._session.starting.Child", fail)
+    monkeypatch.setattr("vllm_spyre_tests._session.starting._BUSY_PAUSES", (0, 0))
     settings = Settings(Options(model=["tiny-llama"], backend=["sendnn"]), tmp_path)
-    transcript = EngineHost(settings, services, print).run(plan(settings, print)[0], [Request([1])])
+    transcript = Session(settings, services).engines.run(plan(settings)[0], [Request([1])])
     assert claimed == ["0"] * starts, "each try should have given its card back"
-    assert transcript.breakdown.cause == logs[starts - 1]
+    assert transcript.crash.cause == logs[starts - 1]
 
 
 def test_ctrl_c_does_not_wait_for_a_card_to_shut_down(vfio, services, tmp_path, monkeypatch):
     class Stuck:
-        def __init__(self, launch):
+        def __init__(self, spec, spawn):
             self.facts = EngineFacts(scheduler="StaticBatchingSpyreScheduler", tensor_parallel=1)
 
         def run(self, requests):
@@ -162,12 +164,12 @@ def test_ctrl_c_does_not_wait_for_a_card_to_shut_down(vfio, services, tmp_path, 
         def close(self):
             pytest.fail("this takes up to the backend's stop_timeout")
 
-    monkeypatch.setattr("vllm_spyre_tests._runs.host.OfflineEngine", Stuck)
+    monkeypatch.setattr("vllm_spyre_tests._session.starting.OfflineEngine", Stuck)
     settings = Settings(Options(model=["tiny-llama"], backend=["sendnn"]), tmp_path)
-    host = EngineHost(settings, services, print)
+    engines = Session(settings, services).engines
     with pytest.raises(KeyboardInterrupt):
-        host.run(plan(settings, print)[0], [Request([1])])
-    host.stop()
+        engines.run(plan(settings)[0], [Request([1])])
+    engines.stop()
 
 
 def test_a_foreign_holder_is_named_and_left_alone(vfio):

@@ -92,7 +92,7 @@ def test_doctor_shows_the_plan_without_the_network(kit):
 def test_eager_is_held_to_float32_on_a_bfloat16_checkpoint(warm):
     """Also with an unreachable Hub, a cache that cannot be written, and a loose job limit."""
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    locate.fetch(model, None, None, print)
+    locate.fetch(model, None, None)
     env = {"VLLM_SPYRE_TEST_ABS_TOL": "0.5", "HF_ENDPOINT": "http://127.0.0.1:1"}
     env |= {
         "VLLM_SPYRE_TESTS_CACHE": str(warm.write("file", "") / "cache"),

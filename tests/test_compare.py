@@ -9,7 +9,7 @@ import pytest
 from faultbank.planting import Patch, bank, planted
 from tests import honest
 from tests.test_page import HOSTILE, in_browser
-from vllm_spyre_tests._report import results
+from vllm_spyre_tests._report import stored
 from vllm_spyre_tests._report.comparison import Comparison
 from vllm_spyre_tests._report.folder import ReportFolder
 from vllm_spyre_tests._report.tally import Tally
@@ -54,7 +54,7 @@ def right(tiny):
 def report(tmp_path, tiny):
     def write(name, **cases):
         """Each case is a transcript, or the ending of a test that ran nothing."""
-        folder, tally = ReportFolder(tmp_path / name, print), Tally()
+        folder, tally = ReportFolder(tmp_path / name), Tally()
         for case_id, what in cases.items():
             ran, ending = ((), what) if isinstance(what, dict) else ([what], {})
             folder.save(case := honest.case(tiny, *ran, id=case_id, **ending))
@@ -85,7 +85,7 @@ def report(tmp_path, tiny):
 )
 def test_what_counts_as_worse(report, right, change, told):
     before, after = report("before", a=right), report("after", a=change(right))
-    changes = Comparison(results.read(before), results.read(after)).changes
+    changes = Comparison(stored.read(before), stored.read(after)).changes
     assert [(found.direction, found.aspect) for found in changes] == told
 
 
@@ -127,7 +127,7 @@ def test_the_page_keeps_text_as_text(kit, report, right):
 
 def test_another_failure_or_other_requests_are_a_change(report, tiny):
     def told(before, after):
-        runs = (results.read(report(name, a=what)) for name, what in (("x", before), ("y", after)))
+        runs = (stored.read(report(name, a=what)) for name, what in (("x", before), ("y", after)))
         comparison = Comparison(*runs)
         return comparison.headline, [change.text for change in comparison.changes]
 

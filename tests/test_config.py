@@ -9,14 +9,14 @@ import pytest
 
 from vllm_spyre_tests import EngineSetup, Mode
 from vllm_spyre_tests._backends import registry
+from vllm_spyre_tests._base import files
+from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._config.prompt_files import read_prompts
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.known_failures import Where
-from vllm_spyre_tests._data.scenarios import Scenario
 from vllm_spyre_tests._models import contents, locate
-from vllm_spyre_tests._runs.planning import plan
+from vllm_spyre_tests._plan.planning import plan
+from vllm_spyre_tests._records.known_failures import Where
+from vllm_spyre_tests._records.scenarios import Scenario
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MICRO = "ibm-ai-platform/micro-g3.3-8b-instruct-1b"
@@ -87,7 +87,7 @@ def test_model_dir_and_paths_relative_to_the_file(load, tmp_path, monkeypatch):
             str(folder)
         ]
     monkeypatch.setenv("VLLM_SPYRE_TEST_MODEL_DIR", "~/my models")
-    assert locate.fetch("o/m", None, load().model_dir, print) == folder
+    assert locate.fetch("o/m", None, load().model_dir) == folder
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -133,7 +133,7 @@ def test_a_mistake_names_the_file_the_key_and_the_fix(load, text, words):
 
 def test_shapes_that_spyre_cannot_take_are_refused(load):
     with pytest.raises(UsageError, match="multiple of 64"):
-        plan(load('models = [{ id = "tiny-llama", shapes = { chunk = 100 } }]'), print)
+        plan(load('models = [{ id = "tiny-llama", shapes = { chunk = 100 } }]'))
 
 
 def test_oversized_files_are_refused(tmp_path):
@@ -181,7 +181,7 @@ def test_hub_errors_become_one_message(monkeypatch, name, words):
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
     with pytest.raises(UsageError, match=f"o/absent.*{words}.*HF_TOKEN"):
-        locate.fetch("o/absent", None, None, print)
+        locate.fetch("o/absent", None, None)
 
 
 def test_a_model_listed_twice_with_other_settings_is_refused(load):
@@ -192,16 +192,16 @@ def test_a_model_listed_twice_with_other_settings_is_refused(load):
 
 def test_a_model_that_lacks_the_mode_is_skipped_and_not_dropped(load):
     settings = load('models = [{ id = "tiny-embedding", kind = "embedding" }]', mode=["chunked"])
-    assert "no chunked mode for embedding" in plan(settings, print)[0].skip_reason
+    assert "no chunked mode for embedding" in plan(settings)[0].skip_reason
 
 
 def test_a_models_files_are_read_even_if_its_kind_is_given(load, tmp_path):
     folder = shutil.copytree(locate.on_disk("tiny-llama", None, None), tmp_path / "mine")
     changes = {"n_positions": 300, "quantization_config": {"bits": 8}}
     (folder / "config.json").write_text(json.dumps(contents.config(folder) | changes))
-    target = plan(load('models = [{ id = "./mine", kind = "decoder" }]'), print)[0]
-    assert target.setup.shapes.context == 256
-    assert "quantized" in target.marks
+    spec = plan(load('models = [{ id = "./mine", kind = "decoder" }]'))[0]
+    assert spec.setup.shapes.context == 256
+    assert "quantized" in spec.marks
 
 
 def test_a_known_failure_names_models_and_backends_as_the_rest_of_the_file_does(load, tmp_path):
@@ -230,8 +230,8 @@ def test_inductor_is_held_to_what_it_makes_of_the_weights(load, tmp_path, stored
     (folder / "config.json").write_text(
         json.dumps(contents.config(folder) | {"torch_dtype": stored})
     )
-    target = plan(load(model=[str(folder)], backend=["inductor"]), print)[0]
-    assert (target.setup.dtype, target.skip_reason) == (held_to, None)
+    spec = plan(load(model=[str(folder)], backend=["inductor"]))[0]
+    assert (spec.setup.dtype, spec.skip_reason) == (held_to, None)
 
 
 @pytest.mark.parametrize(
@@ -263,4 +263,4 @@ def test_an_fp8_model_takes_only_a_precision_of_its_own(load, place, precisions)
     settings = load(
         f'{place}.precision = "dlfloat16"', model=["tiny-llama,tiny-fp8"], backend=["eager"]
     )
-    assert [*{t.model.id: t.precision for t in plan(settings, print)}.values()] == precisions
+    assert [*{t.model.id: t.precision for t in plan(settings)}.values()] == precisions

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from tests.kit import serving
+from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._cli.main import main
-from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._models import locate
 
 COMMIT = "a" * 40
@@ -64,7 +64,7 @@ def test_doctor_and_a_run_name_the_damage(kit, words, capsys, monkeypatch):
     assert main(["doctor", "--model", str(folder)]) == 1
     assert words in capsys.readouterr().out.partition("Problems")[2]
     with pytest.raises(UsageError, match=words):
-        locate.fetch(str(folder), None, None, print)
+        locate.fetch(str(folder), None, None)
 
 
 def cache_with(kit, model, without=(), main_is_known=True, commit=COMMIT):
@@ -77,9 +77,7 @@ def cache_with(kit, model, without=(), main_is_known=True, commit=COMMIT):
 
 def fetch(kit, **env):
     """In a process of its own, since the Hub's client reads its variables on import."""
-    program = (
-        "from vllm_spyre_tests._models import locate; print(locate.fetch('o/m', None, None, print))"
-    )
+    program = "from vllm_spyre_tests._models import locate; print(locate.fetch('o/m', None, None))"
     env = {"HF_HUB_CACHE": str(kit.folder / "hub"), "HF_ENDPOINT": "http://127.0.0.1:1"} | env
     result = subprocess.run(
         [sys.executable, "-c", program], env=env, capture_output=True, text=True
@@ -137,4 +135,4 @@ def test_a_second_form_that_nobody_reads_may_be_broken(tmp_path):
     for name in ("consolidated.safetensors", "tokenizer.model"):
         (folder / name).write_text(_LFS)
     (folder / "tokenizer.json.lock").touch()
-    assert locate.fetch(str(folder), None, None, print) == folder
+    assert locate.fetch(str(folder), None, None) == folder

@@ -9,15 +9,14 @@ from tokenizers import Tokenizer, decoders, models
 from tests.kit import HEADER, ONE_ENGINE
 from vllm_spyre_tests import Request
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._data.transcripts import Transcript
-from vllm_spyre_tests._engines.payloads import Reply
 from vllm_spyre_tests._models import locate
-from vllm_spyre_tests._runs import probe
-from vllm_spyre_tests._runs.engine import Engine
-from vllm_spyre_tests._runs.host import EngineHost
-from vllm_spyre_tests._runs.planning import plan
-from vllm_spyre_tests._runs.prompts import Prompts
-from vllm_spyre_tests._runs.recording import Recording
+from vllm_spyre_tests._plan.planning import plan
+from vllm_spyre_tests._pytest.fixture import Engine
+from vllm_spyre_tests._records.transcripts import Transcript
+from vllm_spyre_tests._session import probe
+from vllm_spyre_tests._session.prompts import Prompts
+from vllm_spyre_tests._session.session import Session
+from vllm_spyre_tests._vllm.payloads import Reply
 
 CASES = Path(__file__).with_name("cases")
 _CHANGE_EAGER = """
@@ -50,12 +49,12 @@ def test_sizes_in_engine_args_become_the_shapes(tmp_path):
         '{ id = "tiny-llama", engine_args = { max_num_seqs = 8, max_num_batched_tokens = 256 } }'
     )
     (tmp_path / "vllm-spyre-tests.toml").write_text(f"models = [{entry}]")
-    shapes = plan(Settings(Options(mode=["chunked"]), tmp_path), print)[0].setup.shapes
+    shapes = plan(Settings(Options(mode=["chunked"]), tmp_path))[0].setup.shapes
     assert (shapes.slots, shapes.chunk) == (8, 256)
 
 
 def test_a_backend_that_refuses_seeds_is_sent_none(warm):
-    warm.write("change.py", _CHANGE_EAGER + "eager.accepts_seeds = False")
+    warm.write("change.py", _CHANGE_EAGER + "eager.capabilities = ['raw_logprobs']")
     selection = "top_k-churn or seed-alone or sampling_repeats or (random_workload and 1)"
     result = warm("check", *ONE_ENGINE, "-k", selection, "-p", "change", PYTHONPATH=".")
     assert sorted(result.outcomes.values()) == ["passed", "passed", "skipped", "skipped"]
@@ -77,11 +76,11 @@ eager.claim_devices = lambda *args: print("START", file=open("starts", "a")) or 
 
 def test_the_probe_is_as_wide_as_what_could_have_leaked(tiny, tmp_path):
     (tmp_path / "vllm-spyre-tests.toml").write_text("hardware.cpu.shapes.slots = 32")
-    target = plan(Settings(Options(model=["tiny-llama"], mode=["chunked"]), tmp_path), print)[0]
+    spec = plan(Settings(Options(model=["tiny-llama"], mode=["chunked"]), tmp_path))[0]
 
     def width(requests, every_slot=False):
         used = [Transcript(requests=requests)]
-        return len(probe.requests_for(target, used, Prompts(tiny, ""), every_slot))
+        return len(probe.requests_for(spec, used, Prompts(tiny, ""), every_slot))
 
     plain = Request([1])
     assert width([plain] * 32) == 1
@@ -118,20 +117,22 @@ def test_a_servers_columns_are_kept_apart():
 
 
 def test_trials_stay_within_vllms_limit_on_bad_words(services, tmp_path, monkeypatch):
-    """SmolLM2 favours more words than vLLM takes. Hugging Face's answers serve as the pilot."""
+    """SmolLM2 favours more words than vLLM takes. Hugging Face's answers serve as the baseline."""
     from vllm_spyre_tests.suite._trials import Trials
 
     settings = Settings(
         Options(model=["HuggingFaceTB/SmolLM2-135M-Instruct"], mode=["chunked"]), tmp_path
     )
-    recording = Recording(EngineHost(settings, services, print), plan(settings, print)[0], "trial")
+    recorder = Session(settings, services).recorder(plan(settings)[0], "trial")
 
-    def pilot(requests):
-        outputs = [recording.reference.greedy(r).but(request=n) for n, r in enumerate(requests)]
+    def baseline(requests):
+        outputs = [recorder.reference.greedy(r).but(request=n) for n, r in enumerate(requests)]
         return Transcript(requests=requests, outputs=outputs)
 
-    monkeypatch.setattr(recording, "baseline", pilot)
-    request = Trials(Engine(recording), Prompts(recording.reference, "")).bad_words().request
+    monkeypatch.setattr(recorder, "baseline", baseline)
+    request = (
+        Trials(Engine(recorder, settings), Prompts(recorder.reference, "")).bad_words().request
+    )
     assert 100 < 2 * len(request.bad_words) <= 128
 
 

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from tests.kit import HEADER, ONE_ENGINE, wait_for
-from vllm_spyre_tests._engines.logs import root_cause
 from vllm_spyre_tests._processes.children import LAUNCHER, Child
 from vllm_spyre_tests._processes.services import Service
+from vllm_spyre_tests._vllm.logs import root_cause
 
 _SIGNALLING = """
 import os, signal
@@ -21,7 +21,7 @@ def ask(engine, prompts):
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGSEGV", "SIGSTOP"])
 def test_struck(engine, prompts, name):
     ask(engine, prompts)
-    os.kill(engine._recording._host._running[1]._child.pid, getattr(signal, name))
+    os.kill(engine._recorder._engines.running[engine._recorder.spec]._child.pid, getattr(signal, name))
     ask(engine, prompts)
 
 def test_next(engine, prompts):
@@ -47,7 +47,7 @@ def test_done(engine, prompts):
 def test_waits(engine, prompts):
     pathlib.Path("waiting").touch()
     while True:
-        engine._recording._host.run(engine._recording.target, [Request(prompts.of_length(5), max_tokens=200)])
+        engine._recorder._engines.run(engine._recorder.spec, [Request(prompts.of_length(5), max_tokens=200)])
 """
 
 
@@ -119,19 +119,25 @@ def test_the_root_cause_is_not_its_echo():
 
 
 _SHORT_OF_MEMORY = """
-def test_it(engine, prompts):
+from vllm_spyre_tests._processes import machine
+
+def test_it(engine, prompts, monkeypatch):
     plain = Request(prompts.of_length(12))
     letters = [chr(token) for token in range(33, 127)]
-    pilot = engine.run(plain.but(prompt=prompts.of_length(12)) for _ in range(12))
-    prompt = next(out.prompt for out in pilot.outputs if chr(out.tokens[0]) in letters)
-    engine.run([Request(prompt, bad_words=letters)])
-    engine._recording._host.references.free_up()
+    first = engine.run(plain.but(prompt=prompts.of_length(12)) for _ in range(12))
+    prompt = next(out.prompt for out in first.outputs if chr(out.tokens[0]) in letters)
+    transcript = engine.run([Request(prompt, bad_words=letters)])
+    engines = engine._recorder._engines
+    engine._recorder.reference.unload()
+    monkeypatch.setattr(machine, "free_memory", lambda: 10**6 if engines.running else 10**10)
+    assert_matches_reference(transcript)
 """
 
 
 def test_a_leak_shows_although_the_engine_gives_way_to_the_reference(warm):
     """In this release of the plugin, bad words outlive their request."""
-    result = warm("check", *ONE_ENGINE, warm.write("test_it.py", HEADER + _SHORT_OF_MEMORY))
+    test = warm.write("test_it.py", HEADER + _SHORT_OF_MEMORY)
+    result = warm("check", *ONE_ENGINE, test, VLLM_SPYRE_TESTS_CACHE=str(warm.folder / "cold"))
     assert "memory is short" in result.output
     assert result.case("test_it")["findings"] == ["leak"]
 

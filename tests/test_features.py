@@ -6,11 +6,11 @@ import pytest
 
 from tests import honest
 from vllm_spyre_tests import Adapter, Capability, Output, Request, UsageError
+from vllm_spyre_tests._base import files
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.expected import Query
-from vllm_spyre_tests._data.scenarios import Scenario
-from vllm_spyre_tests._models import adapters, contents, locate
+from vllm_spyre_tests._models import contents, locate
+from vllm_spyre_tests._records.expected import Query
+from vllm_spyre_tests._records.scenarios import Scenario
 
 DECLARED = honest.FLOAT32.but(capabilities=[Capability.RAW_LOGPROBS, Capability.PROMPT_LOGPROBS])
 
@@ -29,11 +29,11 @@ def right(tiny):
 
 
 def test_a_prompts_logprobs_are_judged_token_by_token(tiny, right):
-    verdict = honest.verdict(tiny, right, criteria=DECLARED)
+    verdict = honest.verdict(tiny, right, claims=DECLARED)
     assert (verdict.outcome, verdict.tokens_checked) == ("passed", 8 + 14)
     steps = list(right[0].prompt_logprobs)
     steps[5] = {token: value + 0.01 for token, value in steps[5].items()}
-    verdict = honest.verdict(tiny, honest.spoiled(right, prompt_logprobs=steps), criteria=DECLARED)
+    verdict = honest.verdict(tiny, honest.spoiled(right, prompt_logprobs=steps), claims=DECLARED)
     assert "request 0, prompt token 5: the logprob" in verdict.message
     assert [c.name for c in verdict.checks if c.answer == "fails"] == ["prompt_logprobs"]
 
@@ -49,7 +49,7 @@ def test_a_prompts_logprobs_are_judged_token_by_token(tiny, right):
 )
 def test_a_prompts_logprobs_must_be_whole(tiny, right, spoil, cause):
     wrong = honest.spoiled(right, prompt_logprobs=spoil(right[0].prompt_logprobs))
-    verdict = honest.verdict(tiny, wrong, criteria=DECLARED)
+    verdict = honest.verdict(tiny, wrong, claims=DECLARED)
     assert verdict.outcome == "failed"
     assert cause in verdict.message
 
@@ -77,11 +77,11 @@ def test_an_undeclared_feature_may_be_refused_and_is_not_ignored_in_silence(tiny
     )
     assert honest.verdict(tiny, refusing).outcome == "passed"
     declared = DECLARED.but(capabilities=[*DECLARED.capabilities, Capability.LORA])
-    assert honest.verdict(tiny, refusing, criteria=declared).findings == ("refusal",)
+    assert honest.verdict(tiny, refusing, claims=declared).findings == ("refusal",)
 
 
 def test_a_seeded_adapter_keeps_the_bytes_that_stored_transcripts_need():
-    folder = adapters.folder_of(Adapter(seed=0), locate.fetch("tiny-llama", None, None, print))
+    folder = folder_of(Adapter(seed=0), locate.fetch("tiny-llama", None, None))
     assert Adapter(folder=str(folder)).fingerprint[:16] == "379f37cc49e914b8"
 
 
@@ -93,10 +93,10 @@ def test_a_scenarios_adapter_is_found_beside_it_and_must_not_change(tmp_path):
     (tmp_path / "s.json").write_text(json.dumps({"format": 1, "requests": [request]}))
     adapter = files.load(Scenario, tmp_path / "s.json", "scenario").requests[0].adapter
     assert adapter.folder == str(tmp_path / "mine")
-    assert adapters.rank_to_allow([tmp_path / "mine"]) == 32
+    assert rank_to_allow([tmp_path / "mine"]) == 32
     (tmp_path / "mine/adapter_model.safetensors").write_bytes(b"after")
     with pytest.raises(UsageError, match="differs from the one recorded"):
-        adapters.folder_of(adapter, tmp_path)
+        folder_of(adapter, tmp_path)
 
 
 def test_a_configured_adapter_that_is_missing_is_named(tmp_path):
@@ -107,7 +107,7 @@ def test_a_configured_adapter_that_is_missing_is_named(tmp_path):
 
 
 def test_the_bound_on_a_models_cache():
-    folder = locate.fetch("tiny-qwen3", None, None, print, weights=False)
+    folder = locate.fetch("tiny-qwen3", None, None, weights=False)
     assert contents.float32_cache_size(folder, 10) == 2 * 4 * 2 * (2 * 64) * 10
 
 

@@ -27,7 +27,7 @@ def hf_runner():
 def test_it(hf_runner, pytestconfig):
     assert hf_runner == "mine"
     assert not pytestconfig.pluginmanager.has_plugin("vllm_spyre_tests.plugin")
-    assert not {"torch", "vllm", "vllm_spyre_tests._runs"} & sys.modules.keys()
+    assert not {"torch", "vllm", "vllm_spyre_tests._session"} & sys.modules.keys()
     assert not any(line.startswith("slow") for line in pytestconfig.getini("markers"))
 """
 

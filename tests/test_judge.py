@@ -7,11 +7,11 @@ import pytest
 from tests import honest
 from tests.honest import FLOAT32, asking, shifted, spoiled, verdict
 from vllm_spyre_tests import Output, Request, Transcript
-from vllm_spyre_tests._data.expected import Rounding
-from vllm_spyre_tests._data.terms import Tolerance
-from vllm_spyre_tests._data.vectors import distance
+from vllm_spyre_tests._base.terms import Tolerance
 from vllm_spyre_tests._judge.limits import limits_for
 from vllm_spyre_tests._models import locate
+from vllm_spyre_tests._records.expected import Rounding
+from vllm_spyre_tests._records.vectors import distance
 from vllm_spyre_tests._reference.client import Reference
 
 
@@ -163,11 +163,11 @@ def test_a_server_must_stop_for_a_client_that_has_gone(tiny, right, counts, answ
 
 def test_liveness_says_that_it_did_not_compare(tiny, right):
     lax = FLOAT32.but(liveness_only=True)
-    result = verdict(tiny, shifted(right, -3), criteria=lax)
+    result = verdict(tiny, shifted(right, -3), claims=lax)
     assert (result.outcome, result.checked, result.tokens_checked) == ("passed", "liveness", 0)
     assert "not compared" in result.message
     short = spoiled(right, **SPOILS["short"][1](right[0]))
-    assert verdict(tiny, short, criteria=lax).outcome == "failed"
+    assert verdict(tiny, short, claims=lax).outcome == "failed"
 
 
 def test_a_wrong_probe_is_a_leak(tiny, right):
@@ -225,20 +225,20 @@ def test_a_changed_limit_asks_the_reference_nothing_new(tiny):
     folder = locate.on_disk("tiny-llama", None, None)
     cut_off = Reference(tiny.weights, folder, unreachable, unreachable)
     looser = FLOAT32.but(tolerance=Tolerance(logprob=0.02))
-    assert verdict(cut_off, drawn, criteria=looser).outcome == "passed"
+    assert verdict(cut_off, drawn, claims=looser).outcome == "passed"
 
 
 def test_a_small_error_on_every_token_fails_on_the_mean(tiny):
-    criteria = FLOAT32.but(tolerance=Tolerance(logprob=0.2, mean_logprob=0.01))
+    claims = FLOAT32.but(tolerance=Tolerance(logprob=0.2, mean_logprob=0.01))
     right = honest.transcript(tiny, max_tokens=12)
-    assert verdict(tiny, shifted(right, -0.15, position=3), criteria=criteria).outcome == "passed"
-    assert "mean" in verdict(tiny, shifted(right, -0.15), criteria=criteria).message
+    assert verdict(tiny, shifted(right, -0.15, position=3), claims=claims).outcome == "passed"
+    assert "mean" in verdict(tiny, shifted(right, -0.15), claims=claims).message
 
 
 def test_a_probability_limit(tiny, right):
     card = FLOAT32.but(dtype="float16", backend_probability=0.08)
-    assert verdict(tiny, shifted(right, -0.05), criteria=card).outcome == "passed"
-    assert verdict(tiny, shifted(right, 1.5), criteria=card).outcome == "failed"
+    assert verdict(tiny, shifted(right, -0.05), claims=card).outcome == "passed"
+    assert verdict(tiny, shifted(right, 1.5), claims=card).outcome == "failed"
 
 
 @pytest.mark.parametrize("values", ["right", "invented"])
@@ -249,7 +249,7 @@ def test_a_top_five_of_junk_fails_under_a_probability_limit(tiny, values):
         steps = [{t: v if n == 0 else -5.0 for n, (t, v) in enumerate(s.items())} for s in steps]
     junk = asking(spoiled(wide, logprobs=steps), logprobs=5)
     for given in ({"backend_probability": 0.08}, {"tolerance": Tolerance(probability=0.3)}):
-        result = verdict(tiny, junk, criteria=FLOAT32.but(dtype="float16", **given))
+        result = verdict(tiny, junk, claims=FLOAT32.but(dtype="float16", **given))
         assert honest.answers(result)["top"] == "fails"
 
 

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 
 import pytest
+from vllm_spyre_tests._judge.registry import codes as every_code
 
 from faultbank.planting import bank, planted
 from tests import honest
@@ -19,12 +20,11 @@ from vllm_spyre_tests import (
     Transcript,
 )
 from vllm_spyre_tests._backends import registry
+from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._config import files
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.findings import CODES
-from vllm_spyre_tests._data.schedules import Bounds
-from vllm_spyre_tests._data.transcripts import Breakdown
+from vllm_spyre_tests._records.schedules import Bounds
+from vllm_spyre_tests._records.transcripts import Crash
 
 SHIPPED = files.shipped("known_failures").content.known_failures
 _ENTRY = """
@@ -108,11 +108,11 @@ def test_a_seed_is_excused_only_after_a_preemption_and_within_the_cut_offs(
         return stepped(honest.written(tiny, [request], picking(*places)), (0, 2))
 
     seeds = (
-        s for s in range(99) if verdict(tiny, drawn(s, 1, 1), criteria=replayed).outcome == "passed"
+        s for s in range(99) if verdict(tiny, drawn(s, 1, 1), claims=replayed).outcome == "passed"
     )
     wrong = drawn(next(seeds), 1, place)
     wrong = wrong.but(steps=[EngineStep(number=1, paused=(0,), preempted=preempted)])
-    assert outcome(tiny, "seed-restarts", wrong, criteria=replayed) == expected
+    assert outcome(tiny, "seed-restarts", wrong, claims=replayed) == expected
 
 
 def test_a_fault_in_the_arithmetic_excuses_no_wrong_pick_from_right_logprobs(tiny):
@@ -164,8 +164,8 @@ def test_a_stored_entry_can_put_no_code_into_a_models_configuration(tiny):
 @pytest.mark.parametrize("role", ["scenario", "calibration", "baseline"])
 def test_a_crash_is_excused_by_its_words_wherever_it_comes(tiny, role):
     def crashed(words):
-        breakdown = Breakdown(kind="crash", cause="take_draft_token_ids, says the kit", words=words)
-        return Transcript(requests=[Request([1])], breakdown=breakdown, role=role)
+        crash = Crash(kind="crash", cause="take_draft_token_ids, says the kit", words=words)
+        return Transcript(requests=[Request([1])], crash=crash, role=role)
 
     name = "speculation-not-refused"
     assert outcome(tiny, name, crashed("no take_draft_token_ids")) == "known_failure"
@@ -255,7 +255,7 @@ def test_the_docs_have_every_code_and_every_shipped_entry():
     codes, entries = (
         (ROOT / "docs" / name).read_text() for name in ("verdict.md", "known-failures.md")
     )
-    assert [code for code in CODES if f"`{code}`" not in codes] == []
+    assert [code for code in every_code() if f"`{code}`" not in codes] == []
     assert {known.id for known in SHIPPED if known.id not in entries} == set()
     ids = defaultdict(set)
     for known in SHIPPED:

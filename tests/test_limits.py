@@ -7,9 +7,9 @@ import pytest
 
 from tests import honest
 from vllm_spyre_tests import Constraint, Output, Request, Transcript
-from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.scenarios import Scenario
+from vllm_spyre_tests._base import files
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._records.scenarios import Scenario
 
 
 def answered(constraint, text):

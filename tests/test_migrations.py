@@ -5,7 +5,7 @@ import pytest
 from tests import honest
 from tests.honest import asking, shifted, spoiled, verdict
 from vllm_spyre_tests import Request
-from vllm_spyre_tests._data.transcripts import Breakdown
+from vllm_spyre_tests._records.transcripts import Crash
 
 
 @pytest.fixture(scope="module")
@@ -28,11 +28,8 @@ def test_a_known_failure_must_fail_in_its_own_way(tiny, right):
         return verdict(tiny, transcript, known_failures=[known])
 
     assert outcome(shifted(right, -1)).outcome == "known_failure"
-    assert (
-        outcome(right.but(breakdown=Breakdown(kind="crash", cause="a boom"))).outcome
-        == "known_failure"
-    )
-    assert outcome(right.but(breakdown=Breakdown(kind="crash", cause="other"))).outcome == "failed"
+    assert outcome(right.but(crash=Crash(kind="crash", cause="a boom"))).outcome == "known_failure"
+    assert outcome(right.but(crash=Crash(kind="crash", cause="other"))).outcome == "failed"
     assert outcome(spoiled(right, text="x")).outcome == "failed"
     assert outcome(right).outcome == "failed"
     assert 'retired_failures = ["bug"]' in outcome(right).message
@@ -40,9 +37,7 @@ def test_a_known_failure_must_fail_in_its_own_way(tiny, right):
 
 
 def test_a_known_failed_start_excuses_a_baseline_too(tiny, right):
-    failed = right.but(
-        breakdown=Breakdown(kind="start", cause="a boom"), role="baseline", outputs=()
-    )
+    failed = right.but(crash=Crash(kind="start", cause="a boom"), role="baseline", outputs=())
     result = verdict(tiny, failed, known_failures=[dict(KNOWN, findings=["start"])])
     assert (result.outcome, result.checked) == ("known_failure", "nothing")
 
@@ -55,7 +50,7 @@ def test_a_failure_in_every_request_is_excused_anywhere_and_only_by_its_words(ti
         both = right, transcript.but(role=role)
         return verdict(tiny, *both, known_failures=[known | words]).outcome
 
-    crashed = right.but(breakdown=Breakdown(kind="crash", cause="a boom"))
+    crashed = right.but(crash=Crash(kind="crash", cause="a boom"))
     assert outcome(crashed) == "known_failure"
     assert outcome(crashed, message="a bang") == "failed"
     assert outcome(spoiled(right, text="[IMG]"), symptom="[IMG") == "known_failure"
@@ -112,7 +107,7 @@ def test_a_known_crash_does_not_hide_the_wrong_tokens_before_it(tiny, right):
 
     def cut_short(transcript):
         unfinished = spoiled(asking(transcript, max_tokens=20), finish_reason=None)
-        crashed = unfinished.but(breakdown=Breakdown(kind="crash", cause="a boom"))
+        crashed = unfinished.but(crash=Crash(kind="crash", cause="a boom"))
         return verdict(tiny, crashed, known_failures=[known])
 
     assert cut_short(right).outcome == "known_failure"

@@ -8,8 +8,8 @@ import pytest
 from vllm_spyre_tests import UsageError
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._data.cases import UNSUPPORTED
 from vllm_spyre_tests._models import contents, locate, miniature, zoo
+from vllm_spyre_tests._records.recordings import UNSUPPORTED
 from vllm_spyre_tests._report import architectures
 from vllm_spyre_tests._report.rows import Row
 
@@ -44,7 +44,7 @@ LARGE = {
 
 
 def test_the_zoo_keeps_the_bytes_that_stored_transcripts_need():
-    folders = {name: locate.fetch(name, None, None, print) for name in zoo.NAMES}
+    folders = {name: locate.fetch(name, None, None) for name in zoo.NAMES}
     assert {name: contents.fingerprint(f)[:16] for name, f in folders.items()} == FINGERPRINTS
 
 
@@ -85,7 +85,7 @@ def original(folder, **changes):
 )
 def test_what_cannot_be_shrunk_says_why(tmp_path, changes, cause):
     with pytest.raises(UsageError, match=cause):
-        locate.fetch(original(tmp_path, **changes), None, None, print)
+        locate.fetch(original(tmp_path, **changes), None, None)
 
 
 def test_a_miniature_of_a_folder_runs_and_is_not_shown_as_its_original(warm):

@@ -2,15 +2,16 @@
 
 import json
 import time
+from pathlib import Path
 
 import pytest
 
 from tests import honest
 from tests.kit import HEADER, serving
 from vllm_spyre_tests import Output, Request, Transcript
-from vllm_spyre_tests._engines.base import NoAnswer, StartFailed
-from vllm_spyre_tests._engines.http import Driver
-from vllm_spyre_tests._engines.server import RunningServer
+from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed
+from vllm_spyre_tests._vllm.http import Driver
+from vllm_spyre_tests._vllm.server import RunningServer
 
 KEY = "a-key-that-must-stay-secret"
 _ONE_MODEL = [{"id": "m"}]
@@ -110,9 +111,9 @@ def test_a_list_without_the_model_is_a_failed_start(models, words):
 def test_an_endless_stream_is_cut_off(event, words):
     with server(endless(event)) as url:
         running = RunningServer(f"{url}/v1", "m", "decoder", 2)
-        breakdown = running.run([Request([1], stream=True)]).breakdown
+        crash = running.run([Request([1], stream=True)]).crash
         running.close()
-    assert (breakdown.kind, words in breakdown.cause) == ("hang", True)
+    assert (crash.kind, words in crash.cause) == ("hang", True)
 
 
 def test_a_429_is_waited_out():
@@ -162,7 +163,7 @@ def page(handler):
 def test_a_page_in_place_of_an_answer_is_named(fields):
     with server(page) as url:
         running = RunningServer(f"{url}/v1", "m", "decoder", 30)
-        cause = running.run([Request([1], **fields)]).breakdown.cause
+        cause = running.run([Request([1], **fields)]).crash.cause
         running.close()
     assert "no JSON object, and starts '<!doctype html>" in cause
     with serving(page) as url, pytest.raises(StartFailed, match="no JSON object"):
@@ -250,7 +251,7 @@ def test_counters_that_the_first_request_makes_start_from_zero(page, preemptions
         return handler.reply({"error": {"message": "no"}}, 400)
 
     with server(answer) as url:
-        client = Driver(f"{url}/v1", "decoder", 30, ours=True)
+        client = Driver(f"{url}/v1", "decoder", 30, folder=Path())
         client.model = "m"
         counts = client.run([Request([1, 2], max_tokens=1)]).counts
     assert (counts and counts.preemptions) == preemptions

@@ -8,7 +8,7 @@ import pytest
 from tests.kit import HEADER, ONE_ENGINE
 from vllm_spyre_tests import UsageError
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._runs.planning import plan
+from vllm_spyre_tests._plan.planning import plan
 
 _MARKED = """
 two = pytest.mark.vllm_engine(shapes={"slots": 2}, engine_args={"max_logprobs": 7})
@@ -106,8 +106,8 @@ def test_a_scenario_file_has_an_engine_of_its_own(warm):
 
 def test_a_model_can_be_listed_twice_under_two_names(tmp_path):
     def offline(*names):
-        targets = plan(Settings(Options(model=names, mode=["chunked"]), tmp_path), print)
-        return {t.id: t for t in targets if not (t.server or t.executor)}
+        specs = plan(Settings(Options(model=names, mode=["chunked"]), tmp_path))
+        return {t.id: t for t in specs if not (t.server or t.executor)}
 
     config = tmp_path / "vllm-spyre-tests.toml"
     config.write_text(_TWICE)

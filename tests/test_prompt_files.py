@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from vllm_spyre_tests import Prompts
+from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._config.prompt_entries import Conversation
 from vllm_spyre_tests._config.prompt_files import read_prompts
-from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests.suite.test_workloads import _encoded
 
@@ -128,7 +128,7 @@ def test_what_is_unclear_is_refused(read, name, text, words):
 def test_a_pipe_reaches_the_workers_and_a_long_prompt_spares_the_others(warm, tiny):
     os.mkfifo(pipe := warm.folder / "pipe")
     text = lines("one", {"messages": [_USER]}, "long " * 20_000, "four")
-    threading.Thread(target=pipe.write_text, args=[text], daemon=True).start()
+    threading.Thread(spec=pipe.write_text, args=[text], daemon=True).start()
     result = warm(
         "check",
         "--model",

@@ -9,8 +9,8 @@ import pytest
 
 from tests import honest
 from tests.kit import ONE_ENGINE
-from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._base import files
+from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._report.folder import ReportFolder
 from vllm_spyre_tests._report.tally import Tally
@@ -45,7 +45,7 @@ def test_judge_gives_the_verdicts_of_a_live_run_without_vllm(warm, kit):
 
 @pytest.fixture
 def recorded(tmp_path, tiny):
-    folder = ReportFolder(tmp_path / "run", print)
+    folder = ReportFolder(tmp_path / "run")
     for number in range(2):
         folder.save(honest.case(tiny, honest.transcript(tiny), id=f"test_{number}"))
     folder.finish(Tally(), complete=True)
@@ -96,7 +96,7 @@ def test_recordings_are_format_3_and_the_report_is_format_1(warm):
 
 
 def test_inconclusive_cases_are_shown_apart(warm, tiny):
-    folder, reason = ReportFolder(warm.folder / "run", print), "the setting changed no token"
+    folder, reason = ReportFolder(warm.folder / "run"), "the setting changed no token"
     endings = {"passes": {}, "skips": {"skipped": "no room"}, "unsure": {"inconclusive": reason}}
     for name, ending in endings.items():
         folder.save(honest.case(tiny, honest.transcript(tiny), id=name, **ending))
@@ -114,14 +114,14 @@ def test_inconclusive_cases_are_shown_apart(warm, tiny):
 
 
 def test_a_second_run_cannot_take_a_folder_in_use(tmp_path):
-    first = ReportFolder(tmp_path, print)
+    first = ReportFolder(tmp_path)
     with pytest.raises(UsageError, match="another run"):
-        ReportFolder(tmp_path, print)
+        ReportFolder(tmp_path)
     first.finish(Tally(), complete=True)
 
 
 def test_a_full_disk_moves_the_rest_elsewhere(tmp_path, tiny, monkeypatch):
-    folder, write = ReportFolder(tmp_path / "full", print), files.write_atomically
+    folder, write = ReportFolder(tmp_path / "full"), files.write_atomically
 
     def full(path, text):
         if tmp_path / "full" in path.parents:

@@ -1,9 +1,11 @@
 """The reference agrees with Hugging Face's own `generate()`, and its cache is safe."""
 
 import json
+import random
 import shutil
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -11,13 +13,14 @@ import pytest
 from tests import honest
 from tests.kit import ROOT, beside
 from vllm_spyre_tests import Output, Request
-from vllm_spyre_tests._data.expected import Query
+from vllm_spyre_tests._base.errors import NoRoom
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._processes import machine
+from vllm_spyre_tests._records.expected import Query
 from vllm_spyre_tests._reference.cache import Cache
-from vllm_spyre_tests._reference.client import NoReference, Reference
-from vllm_spyre_tests._runs.references import References
+from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._session.references import References
 
 _GENERATE = """
 import json, sys, torch
@@ -96,22 +99,28 @@ def test_the_fingerprint_follows_the_contents_and_not_the_place(tiny, copy):
     assert contents.fingerprint(copy) != tiny.weights.fingerprint
 
 
-@pytest.mark.parametrize("damage", [b"", b"\xff\x00", b"x\n[1]", None])
-def test_a_damaged_entry_is_a_miss(tmp_path, damage):
-    cache = Cache(tmp_path)
-    cache.put("question", [0.25])
-    assert cache.get("question") == [0.25]
-    (entry,) = tmp_path.glob("*/*")
-    entry.write_bytes(entry.read_bytes().replace(b"0.25", b"0.75") if damage is None else damage)
-    assert cache.get("question") is None
+@pytest.mark.parametrize("size", [1, 100_000], ids=["in_the_index", "in_a_file"])
+@pytest.mark.parametrize("damage", [b"", b"\xff\x00" * 9000, None], ids=["empty", "junk", "a_bit"])
+def test_a_damaged_entry_is_a_miss(tmp_path, damage, size):
+    answer, cache = random.Random(0).randbytes(40 + size).hex(), Cache(tmp_path)
+    cache.put("question", answer)
+    assert cache.get("question") == answer
+    cache._store.close()
+    part = zlib.compress(json.dumps(answer).encode(), 1)[20:30]
+    (path,) = (p for p in tmp_path.rglob("*") if p.is_file() and part in p.read_bytes())
+    flipped = path.read_bytes().replace(part, bytes([part[0] ^ 1]) + part[1:])
+    path.write_bytes(flipped if damage is None else damage)
+    assert Cache(tmp_path).get("question") is None
+    Cache(tmp_path).put("question", answer)
+    assert Cache(tmp_path).get("question") == answer
 
 
 def test_the_cache_is_bounded(tmp_path):
-    cache = Cache(tmp_path, limit=256 * 1000)
-    for number in range(2000):
-        cache.put(number, "x" * 300)
-    assert sum(path.stat().st_size for path in tmp_path.glob("*/*")) <= 256 * 1000
-    assert cache.get(1999)
+    cache, draw = Cache(tmp_path, limit=10**6), random.Random(0)
+    for number in range(100):
+        cache.put(number, draw.randbytes(50_000).hex())
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*.val")) <= 10**6
+    assert cache.get(99)
 
 
 def test_a_cache_that_cannot_be_written_is_only_slower(tmp_path):
@@ -121,19 +130,12 @@ def test_a_cache_that_cannot_be_written_is_only_slower(tmp_path):
     assert cache.get("question") is None
 
 
-def test_short_memory_stops_the_engine_and_then_says_so(services, copy, monkeypatch):
+def test_a_reference_that_does_not_fit_says_so(services, copy, monkeypatch):
     (copy / "generation_config.json").write_text(json.dumps({"unique": str(copy)}))
-    references, stopped = References(services, None, print), []
-    references.free_up = lambda: stopped.append(True)
-    reference = references.of(str(copy), None, "decoder", False)
-    query = Query(request=Request([1]), tokens=[2])
+    reference = References(services, None).of(str(copy), None, "decoder", False)
     monkeypatch.setattr(machine, "free_memory", lambda: 10**6)
-    with pytest.raises(NoReference, match="--record-only"):
-        reference.expect([query])
-    stopped.clear()
-    monkeypatch.setattr(machine, "free_memory", lambda: 10**10 if stopped else 10**6)
-    assert reference.expect([query])
-    assert stopped
+    with pytest.raises(NoRoom, match="--record-only"):
+        reference.expect([Query(request=Request([1]), tokens=[2])])
 
 
 def test_a_long_sequence_needs_no_square_of_memory():

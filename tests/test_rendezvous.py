@@ -7,7 +7,7 @@ from vllm_spyre_tests._processes.services import Service
 _ENGINE = """
 import multiprocessing
 import psutil
-from vllm_spyre_tests._engines import rendezvous
+from vllm_spyre_tests._vllm import rendezvous
 
 def worker(found):
     import torch.distributed

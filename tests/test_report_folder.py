@@ -9,7 +9,7 @@ import pytest
 
 from tests.kit import HEADER, ONE_ENGINE, serving, wait_for
 from tests.test_promises import STORED
-from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._report.folder import ReportFolder
 from vllm_spyre_tests._report.tally import Tally
 
@@ -31,7 +31,7 @@ def files_in(folder):
 
 def earlier_run(folder):
     shutil.copytree(STORED / "format-2" / "run", folder)
-    report, tally = ReportFolder(folder, print, set_aside=False), Tally()
+    report, tally = ReportFolder(folder, set_aside=False), Tally()
     report.finish(tally, complete=True)
     tally.close()
     return files_in(folder)
@@ -47,7 +47,7 @@ def test_only_the_kits_files_are_set_aside(kit):
     }
     for name in theirs:
         kit.write(f"out/{name}", "mine")
-    ReportFolder(kit.folder / "out", print)
+    ReportFolder(kit.folder / "out")
     assert files_in(kit.folder / "out") == {"run.json", *theirs, *(f"earlier/1/{n}" for n in ours)}
 
 
@@ -57,14 +57,14 @@ def test_only_the_kits_files_are_set_aside(kit):
 def test_a_users_file_in_the_kits_place_is_refused_and_kept(kit, name):
     kit.write(f"out/{name}", '{"mine": 1}')
     with pytest.raises(UsageError, match=f"{name} is not as the kit writes it"):
-        ReportFolder(kit.folder / "out", print)
+        ReportFolder(kit.folder / "out")
     assert files_in(kit.folder / "out") == {name}
 
 
 def test_a_finding_that_is_replayed_stays_where_it_is(kit):
     scenario = '{"format": 1, "requests": [{"prompt": [1]}]}'
     kept, _ = (kit.write(f"out/findings/eager-static-m-{n}.json", scenario) for n in (1, 2))
-    ReportFolder(kit.folder / "out", print, inputs=[kept])
+    ReportFolder(kit.folder / "out", inputs=[kept])
     assert [*kit.folder.glob("out/findings/*")] == [kept]
 
 

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from tests import honest
 from vllm_spyre_tests import Capability, Output, Request
-from vllm_spyre_tests._data.expected import Expected, ExpectedToken
 from vllm_spyre_tests._judge.checks.draws import Drawn, lost_bets
 from vllm_spyre_tests._judge.evidence import Answer, Step
 from vllm_spyre_tests._judge.sampler import Draw, choose
+from vllm_spyre_tests._records.expected import Expected, ExpectedToken
 from vllm_spyre_tests._reference.shortlist import _grouped
 
 LOGITS = np.log([0.4, 0.3, 0.15, 0.1, 0.05]) + 2
@@ -22,7 +22,7 @@ def accepted(
     history=(),
     noise=0.0,
     bad_words=(),
-    race=None,
+    seed_noise=None,
     last=False,
     reported=None,
     tail=(),
@@ -34,7 +34,7 @@ def accepted(
         logprobs=dict(enumerate(logits - normaliser)),
         normaliser=normaliser,
         tail=_grouped(np.array(tail) - normaliser),
-        race=() if race is None else tuple(np.log(race)),
+        seed_noise=() if seed_noise is None else tuple(np.log(seed_noise)),
     )
     bounds = dict.fromkeys(["bound", "lone_bound", "normaliser_bound"], noise)
 
@@ -46,7 +46,7 @@ def accepted(
             token=token,
             reported=reported or {},
             expected=expected,
-            stretch=1,
+            noise_factor=1,
             **bounds,
         )
         return choose(answer, step, EOS, last).allowed
@@ -102,9 +102,9 @@ def test_worked_examples(fields, tokens):
 )
 def test_whatever_noise_could_cause_is_accepted(seed, noise, **fields):
     random = np.random.default_rng(seed)
-    logits, race = random.normal(size=8), random.exponential(size=8)
+    logits, seed_noise = random.normal(size=8), random.exponential(size=8)
     rounded = logits + random.choice([-noise, noise], size=8) * 0.999
-    for extra in ({}, {"race": race, "seed": 1}):
+    for extra in ({}, {"race": seed_noise, "seed": 1}):
         drawn = accepted(rounded, **fields, **extra)
         assert drawn
         assert set(drawn) <= set(accepted(logits, noise=noise, **fields, **extra))
@@ -182,4 +182,4 @@ def test_a_seed_of_minus_one_is_no_seed(tiny):
     requests = [Request([1, 2], temperature=1.0, seed=-1, max_tokens=4)] * 2
     drawn = honest.written(tiny, requests, honest.at_temperature(1.0))
     replayed = honest.FLOAT32.but(capabilities=[Capability.SEEDED_REPLAY])
-    assert honest.verdict(tiny, drawn, criteria=replayed).outcome == "passed"
+    assert honest.verdict(tiny, drawn, claims=replayed).outcome == "passed"

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from tests.kit import HEADER, ONE_ENGINE
+from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._pytest import scenario_fit
-from vllm_spyre_tests._runs.host import EngineHost
-from vllm_spyre_tests._runs.planning import plan
+from vllm_spyre_tests._plan.planning import plan
+from vllm_spyre_tests._session import scenario_fit
+from vllm_spyre_tests._session.session import Session
 
 CASES = Path(__file__).with_name("cases")
 OWN = {"model": "tiny-llama", "mode": "continuous"}
@@ -19,7 +19,7 @@ BEYOND = 99999
 
 @pytest.fixture
 def load(services, tmp_path):
-    """The host, an engine and the scenario, for a file in the configured folder."""
+    """The session, an engine and the scenario, for a file in the configured folder."""
 
     def load(request, named=False, **made_for):
         path = tmp_path / "regressions" / "it.json"
@@ -31,8 +31,8 @@ def load(services, tmp_path):
             model=["tiny-llama"], mode=["continuous"], scenario=[str(path)] if named else []
         )
         settings = Settings(options, tmp_path)
-        host = EngineHost(settings, services, print)
-        return host, plan(settings, print)[0], settings.scenarios[path]
+        session = Session(settings, services)
+        return session, plan(settings)[0], settings.scenarios[path]
 
     return load
 
@@ -64,39 +64,39 @@ def test_an_invalid_file_exits_4_before_any_engine_starts(warm, how):
 )
 def test_what_makes_a_file_invalid(load, fields, cause):
     for where in (OWN, {"named": True}):
-        host, target, _ = load(fields, **where)
+        session, spec, _ = load(fields, **where)
         with pytest.raises(UsageError, match=rf"it\.json.*requests\[0\].*{cause}"):
-            scenario_fit.refuse_invalid(host, [target])
+            scenario_fit.refuse_invalid(session, [spec])
 
 
 def test_a_file_that_names_no_mode_must_still_suit_its_model(load):
-    host, target, _ = load({"prompt": [BEYOND]}, model="tiny-llama")
+    session, spec, _ = load({"prompt": [BEYOND]}, model="tiny-llama")
     with pytest.raises(UsageError, match="beyond the vocabulary"):
-        scenario_fit.refuse_invalid(host, [target])
+        scenario_fit.refuse_invalid(session, [spec])
 
 
 @pytest.mark.parametrize(
     "made_for", [{}, {"model": "tiny-llama"}, OWN | {"model": "other"}, OWN | {"mode": "static"}]
 )
 def test_a_configured_file_for_another_engine_skips(load, made_for):
-    host, target, scenario = load({"max_tokens": 5000}, **made_for)
-    scenario_fit.refuse_invalid(host, [target])
-    assert "do not fit" in scenario_fit.why_skip(host, target, scenario)
+    session, spec, scenario = load({"max_tokens": 5000}, **made_for)
+    scenario_fit.refuse_invalid(session, [spec])
+    assert "do not fit" in scenario_fit.why_skip(session, spec, scenario)
 
 
 def test_valid_text_and_a_request_that_must_be_refused_run(load, tiny):
     text = {"text": "Hi", "prompt": tiny.encode("Hi")}
     for fields in (text, {"prompt": [BEYOND], "refused": True}):
-        host, target, scenario = load(fields, **OWN)
-        scenario_fit.refuse_invalid(host, [target])
-        assert scenario_fit.why_skip(host, target, scenario) is None
+        session, spec, scenario = load(fields, **OWN)
+        scenario_fit.refuse_invalid(session, [spec])
+        assert scenario_fit.why_skip(session, spec, scenario) is None
 
 
 def test_seeds_skip_where_the_engine_takes_none(load, monkeypatch):
-    host, target, scenario = load({"temperature": 1, "seed": 3}, **OWN)
-    assert scenario_fit.why_skip(host, target, scenario) is None
-    monkeypatch.setattr(target.backend, "accepts_seeds", False)
-    assert "seeds" in scenario_fit.why_skip(host, target, scenario)
+    session, spec, scenario = load({"temperature": 1, "seed": 3}, **OWN)
+    assert scenario_fit.why_skip(session, spec, scenario) is None
+    monkeypatch.setattr(spec.backend, "capabilities", ())
+    assert "seeds" in scenario_fit.why_skip(session, spec, scenario)
 
 
 _OWN_FIXTURE = """

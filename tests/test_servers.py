@@ -11,10 +11,10 @@ import pytest
 from tests.kit import ONE_ENGINE, wait_for
 from vllm_spyre_tests import Request
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._engines import environment, server
 from vllm_spyre_tests._models import locate
-from vllm_spyre_tests._runs.host import EngineHost
-from vllm_spyre_tests._runs.planning import plan
+from vllm_spyre_tests._plan.planning import plan
+from vllm_spyre_tests._session.session import Session
+from vllm_spyre_tests._vllm import environment, server
 
 KEY = "a-key-that-must-stay-secret"
 
@@ -35,15 +35,15 @@ def test_a_server_that_dies_while_starting_gives_its_cause_and_command(warm):
 
 def test_a_port_clash_is_retried(services, tmp_path, monkeypatch):
     settings = Settings(Options(model=["tiny-llama"], mode=["static"]), tmp_path)
-    target = next(target for target in plan(settings, print) if target.server)
-    host = EngineHost(settings, services, print)
+    spec = next(spec for spec in plan(settings) if spec.server)
+    engines = Session(settings, services).engines
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ports = [server._free_port(), taken.getsockname()[1]]
         monkeypatch.setattr(server, "_free_port", ports.pop)
         try:
-            assert len(host.run(target, [Request([1, 2])])[0].tokens) == 8
+            assert len(engines.run(spec, [Request([1, 2])])[0].tokens) == 8
         finally:
-            host.stop()
+            engines.stop()
     assert not ports
 
 
@@ -57,7 +57,7 @@ def by_hand(kit):
     flags = f"--host 127.0.0.1 --port {port} --max-model-len 512 --max-num-seqs 4 --no-enable-prefix-caching"
     # The plugin's workers meet on loopback, as they do when the kit starts them.
     start = (
-        "from vllm_spyre_tests._engines import rendezvous; rendezvous.host();"
+        "from vllm_spyre_tests._vllm import rendezvous; rendezvous.host();"
         "from vllm.entrypoints.cli.main import main; main()"
     )
     env["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"

@@ -19,13 +19,13 @@ def judged(tiny):
         return lambda row: slope * row + random.normal(0, size * unit, len(row))
 
     def verdict(
-        requests=GREEDY, pick=honest.greedily, *, usual=1, size=None, slope=1, criteria=NINE_BITS
+        requests=GREEDY, pick=honest.greedily, *, usual=1, size=None, slope=1, claims=NINE_BITS
     ):
         singles = [Request([257, 65, 66, n], max_tokens=1, logprobs=20) for n in range(12)]
         calibration = honest.written(tiny, singles, honest.greedily, noisy(usual))
         scenario = honest.written(tiny, requests, pick, noisy(size or usual, slope))
         return honest.verdict(
-            tiny, scenario, criteria=criteria, calibration=calibration.but(role="calibration")
+            tiny, scenario, claims=claims, calibration=calibration.but(role="calibration")
         )
 
     return verdict
@@ -59,10 +59,10 @@ def test_a_fault_that_is_everywhere_buys_no_tolerance(judged):
 
 
 def test_a_noisy_card_is_reported_and_still_judged(judged):
-    result = judged(usual=6, criteria=CARD)
+    result = judged(usual=6, claims=CARD)
     assert (result.outcome, result.limits.headline) == ("passed", 0.08)
     assert result.limits.noise_ratio > 4
-    assert judged(usual=1, size=6, criteria=CARD).outcome == "failed"
+    assert judged(usual=1, size=6, claims=CARD).outcome == "failed"
 
 
 def test_a_slope_shows_under_the_noise(judged):

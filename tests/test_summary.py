@@ -5,7 +5,7 @@ import itertools
 from faultbank.planting import bank, planted
 from tests import honest
 from tests.kit import OFFLINE, ONE_ENGINE
-from vllm_spyre_tests._data.transcripts import Breakdown
+from vllm_spyre_tests._records.transcripts import Crash
 from vllm_spyre_tests._report import text
 from vllm_spyre_tests._report.tally import Tally
 
@@ -46,7 +46,7 @@ def test_other_causes_stay_apart_and_the_smallest_comes_first(tiny):
         return honest.asking(right, logit_bias={7: 100}, **settings)
 
     def crash(cause):
-        return honest.transcript(tiny).but(breakdown=Breakdown(kind="crash", cause=cause))
+        return honest.transcript(tiny).but(crash=Crash(kind="crash", cause=cause))
 
     transcripts = [
         honest.shifted(honest.transcript(tiny, max_tokens=12), -1),
@@ -75,7 +75,7 @@ def test_a_large_run_fits_a_screen_and_hides_no_warning(tiny):
         tiny,
         *(([right], {"mode": mode, "model": model}) for mode, model in engines),
         *(([], {"model": f"idle-{n}", "skipped": f"reason {n}"}) for n in range(18)),
-        ([right], {"model": "live", "criteria": live}),
+        ([right], {"model": "live", "claims": live}),
         ([honest.shifted(right, -1)], {"model": "broken"}),
     )
     brief = text.terminal(tally)

@@ -12,12 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vllm_spyre_tests._backends.base import Backend, DevicesBusy, EngineSetup, installed_version
-    from vllm_spyre_tests._data.adapters import Adapter
-    from vllm_spyre_tests._data.errors import UsageError
-    from vllm_spyre_tests._data.images import Image
-    from vllm_spyre_tests._data.scenarios import Constraint, Request
-    from vllm_spyre_tests._data.schedules import EngineStep
-    from vllm_spyre_tests._data.terms import (
+    from vllm_spyre_tests._base.errors import UsageError
+    from vllm_spyre_tests._base.terms import (
         Capability,
         Dtype,
         Kind,
@@ -26,10 +22,16 @@ if TYPE_CHECKING:
         Shapes,
         Tolerance,
     )
-    from vllm_spyre_tests._data.transcripts import EngineFacts, Output, Transcript
-    from vllm_spyre_tests._pytest.api import assert_matches_reference, requires
-    from vllm_spyre_tests._runs.engine import Engine
-    from vllm_spyre_tests._runs.prompts import Prompts
+    from vllm_spyre_tests._features.images import Image
+    from vllm_spyre_tests._features.lora import Adapter
+    from vllm_spyre_tests._features.structured_output import Constraint
+    from vllm_spyre_tests._judge.evidence import Evidence, Result
+    from vllm_spyre_tests._judge.registry import check
+    from vllm_spyre_tests._pytest.fixture import Engine, assert_matches_reference, requires
+    from vllm_spyre_tests._records.scenarios import Request
+    from vllm_spyre_tests._records.schedules import EngineStep
+    from vllm_spyre_tests._records.transcripts import EngineFacts, Output, Transcript
+    from vllm_spyre_tests._session.prompts import Prompts
 
 __all__ = [
     "Adapter",
@@ -42,6 +44,7 @@ __all__ = [
     "EngineFacts",
     "EngineSetup",
     "EngineStep",
+    "Evidence",
     "Image",
     "Kind",
     "Mode",
@@ -49,27 +52,31 @@ __all__ = [
     "Precision",
     "Prompts",
     "Request",
+    "Result",
     "Shapes",
     "Tolerance",
     "Transcript",
     "UsageError",
     "assert_matches_reference",
+    "check",
     "installed_version",
     "requires",
 ]
 
 _HOMES = {
     "_backends.base": ("Backend", "DevicesBusy", "EngineSetup", "installed_version"),
-    "_data.adapters": ("Adapter",),
-    "_data.errors": ("UsageError",),
-    "_data.images": ("Image",),
-    "_data.scenarios": ("Constraint", "Request"),
-    "_data.schedules": ("EngineStep",),
-    "_data.terms": ("Capability", "Dtype", "Kind", "Mode", "Precision", "Shapes", "Tolerance"),
-    "_data.transcripts": ("EngineFacts", "Output", "Transcript"),
-    "_pytest.api": ("assert_matches_reference", "requires"),
-    "_runs.engine": ("Engine",),
-    "_runs.prompts": ("Prompts",),
+    "_base.errors": ("UsageError",),
+    "_base.terms": ("Capability", "Dtype", "Kind", "Mode", "Precision", "Shapes", "Tolerance"),
+    "_features.images": ("Image",),
+    "_features.lora": ("Adapter",),
+    "_features.structured_output": ("Constraint",),
+    "_judge.evidence": ("Evidence", "Result"),
+    "_judge.registry": ("check",),
+    "_pytest.fixture": ("Engine", "assert_matches_reference", "requires"),
+    "_records.scenarios": ("Request",),
+    "_records.schedules": ("EngineStep",),
+    "_records.transcripts": ("EngineFacts", "Output", "Transcript"),
+    "_session.prompts": ("Prompts",),
 }
 
 

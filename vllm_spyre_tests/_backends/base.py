@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._data.terms import Capability, Dtype, Kind, Mode, Precision, Shapes, Tolerance
-from vllm_spyre_tests._data.transcripts import EngineFacts
+from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Mode, Precision, Shapes, Tolerance
+from vllm_spyre_tests._records.transcripts import EngineFacts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,15 +65,12 @@ class Backend:
     modes: Sequence[Mode] = (Mode.CONTINUOUS, Mode.CHUNKED, Mode.PREFIX)
     dtypes: Sequence[Dtype] = ("float32",)
     """What it computes in. Each is tested, and the limits follow from it."""
-    optional_dtypes: Sequence[Dtype] = ()
-    """These are tested only when they are named."""
-    capabilities: Collection[Capability] = (Capability.RAW_LOGPROBS,)
+    capabilities: Collection[Capability] = (Capability.RAW_LOGPROBS, Capability.SEEDS)
     shapes: Shapes = Shapes(block=16, chunk=64)
     configuration: Path | None = None
     """A configuration file with this backend's own default models and known failures."""
     runs_by_default = True
     """Otherwise it runs only when it is named."""
-    accepts_seeds = True
     caps_max_tokens = True
     """A `max_tokens` beyond the room is cut down. Otherwise the request is refused."""
     min_p_last = False

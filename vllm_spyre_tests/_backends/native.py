@@ -44,7 +44,7 @@ class Native(Backend):
     """Whatever platform vLLM picks, with vLLM's own scheduler."""
 
     dtypes: Sequence[Dtype] = ("float32", "bfloat16", "float16")
-    capabilities: Collection[Capability] = (Capability.POOLING, *_OF_V1)
+    capabilities: Collection[Capability] = (Capability.POOLING, Capability.SEEDS, *_OF_V1)
     """Without a platform here, what the server of `--base-url` is taken to have."""
 
     whole_blocks = False
@@ -67,7 +67,6 @@ class Native(Backend):
         self.description = str(found)
         self.hardware, self.plugin, self.dtypes = found.hardware, found.distribution, found.dtypes
         self.forks_engines, self.costly_starts = on_cpu, not on_cpu
-        self.accepts_seeds = found.hardware != "tpu"
         block = min(found.blocks, default=self.shapes.block)
         self.shapes = Shapes(block=block, chunk=max(2 * block, 64), context=max(8 * block, 512))
 
@@ -79,6 +78,8 @@ class Native(Backend):
             Capability.PREEMPTION,
             *(_OF_V0 if self._v0 else _OF_V1),
         ]
+        if found.hardware != "tpu":
+            capabilities.append(Capability.SEEDS)
         if self._v0:
             self.modes, self.min_p_last = (Mode.CONTINUOUS,), True
         else:

@@ -9,13 +9,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from vllm_spyre_tests._data.base import Record
-from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.files import cache_folder, write_atomically
-from vllm_spyre_tests._data.terms import Dtype
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.files import cache_folder, write_atomically
+from vllm_spyre_tests._base.record import Record
+from vllm_spyre_tests._base.terms import Dtype
 from vllm_spyre_tests._processes.containment import CONTAINED
 
-_ASKER = "vllm_spyre_tests._backends.platform_child"
+_ASKER = "vllm_spyre_tests._vllm.platform_child"
 _PATIENCE = 300
 _SELECTS = re.compile(r"VLLM_TARGET_DEVICE|VLLM_PLUGINS|PYTHONPATH|.*(VISIBLE|AFFINITY|_DEVICES).*")
 
@@ -59,7 +59,7 @@ def active() -> Platform:
 
 def _circumstances() -> str:
     """A digest of what the answer depends on: packages, variables, devices and this code."""
-    code = Path(__file__).with_name("platform_child.py")
+    code = Path(__file__).parent.with_name("_vllm") / "platform_child.py"
     places = [Path(p) for p in sys.path if p.endswith("-packages") and Path(p).exists()]
     facts = [
         [(str(path), path.stat().st_mtime_ns) for path in (code, *places)],

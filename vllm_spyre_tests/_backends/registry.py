@@ -4,7 +4,7 @@ import functools
 import importlib.metadata
 
 from vllm_spyre_tests._backends.base import Backend
-from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._base.errors import UsageError
 
 GROUP = "vllm_spyre_tests.backends"
 

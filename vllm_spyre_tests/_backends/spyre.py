@@ -50,6 +50,7 @@ class Spyre(Backend):
         self.modes = tuple(Mode) if self.legacy else (Mode.CHUNKED, Mode.PREFIX)
         self.capabilities = (
             Capability.RAW_LOGPROBS,
+            Capability.SEEDS,
             Capability.SEEDED_REPLAY,
             Capability.POOLING,
             Capability.QUANTIZED,

@@ -8,20 +8,21 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from vllm_spyre_tests._cli.common import say, settings_from
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.files import cache_folder
+from vllm_spyre_tests._cli.common import settings_from
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._config.prompt_files import rereadable
 from vllm_spyre_tests._config.settings import Settings
-from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.files import cache_folder
 from vllm_spyre_tests._models import contents, locate
+from vllm_spyre_tests._plan.planning import plan
+from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes import machine
+from vllm_spyre_tests._processes.machine import memory_for
 from vllm_spyre_tests._pytest.options import OPTIONS, SUITE
 from vllm_spyre_tests._report.folder import make_room
-from vllm_spyre_tests._runs.planning import plan
-from vllm_spyre_tests._runs.references import memory_for
-from vllm_spyre_tests._runs.services import Services
-from vllm_spyre_tests._runs.targets import Target
+from vllm_spyre_tests._session.services import Services
+from vllm_spyre_tests._session.session import Session
 
 _MOST_WORKERS = 4
 _ONLY_LOOKS = re.compile(r"--(co|collect-only|markers|fixtures|version)$")
@@ -40,11 +41,11 @@ def run(arguments: argparse.Namespace) -> int:
     only_looks = any(map(_ONLY_LOOKS.match, given))
     if arguments.report and not (only_looks or arguments.resume):
         make_room(path_from(arguments.report, Path.cwd()), settings.scenarios)
-    targets = [target for target in plan(settings, say) if not target.skip_reason]
+    specs = [spec for spec in plan(settings) if not spec.skip_reason]
     if only_looks:
         return run_pytest(forwarded(arguments), Services())
     chosen = any(map(_CHOOSES_PROCESSES.match, given))
-    workers = 1 if chosen or arguments.watch else _workers(settings, targets)
+    workers = 1 if chosen or arguments.watch else _workers(settings, specs)
     pytest_arguments = [
         *(["-n", str(workers)] if workers > 1 else []),
         *forwarded(arguments),
@@ -54,9 +55,11 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.watch:
             from vllm_spyre_tests._cli.watch import watch
 
-            return watch(targets, services, lambda: run_pytest(pytest_arguments, services))
-        for target in targets if not (chosen or settings.base_url) else ():
-            services.launcher(target.backend)  # vLLM is imported while pytest starts
+            return watch(
+                Session(settings, services), lambda: run_pytest(pytest_arguments, services)
+            )
+        for spec in specs if not (chosen or settings.base_url) else ():
+            services.launcher(spec.backend)  # vLLM is imported while pytest starts
         return run_pytest(pytest_arguments, services)
     finally:
         services.close()
@@ -89,12 +92,12 @@ def forwarded(arguments: argparse.Namespace, prefix: str = "--vllm-") -> list[st
     return [*words, *arguments.rest]
 
 
-def _workers(settings: Settings, targets: list[Target]) -> int:
+def _workers(settings: Settings, specs: list[EngineSpec]) -> int:
     """On CPU, one-thread engines side by side beat one with every core, if memory allows."""
-    if settings.base_url or any(target.backend.hardware != "cpu" for target in targets):
+    if settings.base_url or any(spec.backend.hardware != "cpu" for spec in specs):
         return 1
     sizes = [0]
-    for model in {target.model.id: target.model for target in targets}.values():
+    for model in {spec.model.id: spec.model for spec in specs}.values():
         folder = locate.on_disk(model.id, model.revision, settings.model_dir)
         if folder and contents.is_whole(folder, weights=True):
             sizes.append(contents.float32_size(folder))
@@ -103,7 +106,7 @@ def _workers(settings: Settings, targets: list[Target]) -> int:
         ):  # not one of the small defaults
             return 1
     fit = machine.free_memory() // (memory_for(max(sizes)) + 2**30) - 1
-    engines = sum(target.smallest and not target.server for target in targets)
+    engines = sum(spec.smallest and not spec.server for spec in specs)
     asked = os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS", "")
     most = int(asked) if asked.isdecimal() else min(machine.cores(), _MOST_WORKERS)
     return max(1, min(most, engines, fit))

@@ -1,18 +1,12 @@
 """What the subcommands share."""
 
 import argparse
-import sys
 from pathlib import Path
 
-from vllm_spyre_tests._cli import exits
+from vllm_spyre_tests._base import exits
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._report.folder import ReportFolder
 from vllm_spyre_tests._report.tally import Tally
-from vllm_spyre_tests._report.text import harmless
-
-
-def say(text: str) -> None:
-    print(f"[vllm-spyre-tests] {harmless(text)}", file=sys.stderr, flush=True)
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:

@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from vllm_spyre_tests._cli import exits
+from vllm_spyre_tests._base import exits, files
+from vllm_spyre_tests._base.log import harmless
 from vllm_spyre_tests._config.files import path_from
-from vllm_spyre_tests._data import files
-from vllm_spyre_tests._report import html, results, text
+from vllm_spyre_tests._report import html, stored, text
 from vllm_spyre_tests._report.comparison import Comparison
 from vllm_spyre_tests._report.ownership import COMPARISON, refuse_to_replace_others
 
@@ -24,10 +24,10 @@ _SHOWN = 5
 
 def run(arguments: argparse.Namespace) -> int:
     before, after = (path_from(name, Path.cwd()) for name in (arguments.before, arguments.after))
-    comparison = Comparison(results.read(before), results.read(after))
+    comparison = Comparison(stored.read(before), stored.read(after))
     headline, table = comparison.headline, comparison.table()
     remarks = [*_some_changes(comparison), *comparison.remarks()]
-    print(text.harmless("\n".join([*text.aligned(table, figures=range(1, 5)), *remarks])))
+    print(harmless("\n".join([*text.aligned(table, figures=range(1, 5)), *remarks])))
     text.add_to_job_summary(f"vllm-spyre-tests compare: {headline}", [table], remarks)
 
     code = _EXITS.get(headline, exits.PASSED)
@@ -38,9 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
         files.write_atomically(
             page, html.render("comparison.html", comparison=comparison, status=status)
         )
-        print(text.harmless(f"report: {page}"))
+        print(harmless(f"report: {page}"))
     except OSError as error:
-        print(text.harmless(f"{page}: cannot write: {error.strerror}"))
+        print(harmless(f"{page}: cannot write: {error.strerror}"))
         code = code or (exits.UNWRITTEN if arguments.report else exits.PASSED)
     print(headline)
     return code

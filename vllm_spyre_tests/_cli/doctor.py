@@ -10,20 +10,20 @@ from pathlib import Path
 
 from vllm_spyre_tests._backends import cards, registry
 from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.files import cache_folder
+from vllm_spyre_tests._base.log import harmless
+from vllm_spyre_tests._base.terms import POOLING_KINDS
 from vllm_spyre_tests._cli.check import forwarded
 from vllm_spyre_tests._cli.common import settings_from
 from vllm_spyre_tests._config.models import Model
 from vllm_spyre_tests._config.settings import Settings
-from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.files import cache_folder
-from vllm_spyre_tests._data.terms import POOLING_KINDS
 from vllm_spyre_tests._models import contents, hub, locate
+from vllm_spyre_tests._plan.planning import shapes_of
 from vllm_spyre_tests._processes import machine
+from vllm_spyre_tests._processes.machine import memory_for
 from vllm_spyre_tests._pytest.options import PLAN_PREFIX
-from vllm_spyre_tests._report.text import harmless
-from vllm_spyre_tests._runs.planning import shapes_of
-from vllm_spyre_tests._runs.recording import versions
-from vllm_spyre_tests._runs.references import memory_for
+from vllm_spyre_tests._session.claims import versions
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -53,7 +53,7 @@ def _versions(settings: Settings) -> Iterator[str]:
 def _machine(settings: Settings) -> Iterator[str]:
     yield f"{machine.cores()} cores, {machine.free_memory() / 1e9:.1f} GB free"
     yield f"configuration: {settings.file or 'none, so the defaults'}"
-    yield f"cache: {cache_folder('reference').parent}"
+    yield f"cache: {cache_folder('answers').parent}"
     yield f"HF_TOKEN: {'set' if os.environ.get('HF_TOKEN') else 'not set'}"
 
 
@@ -140,7 +140,7 @@ def _state(settings: Settings, model: Model, problems: list[str]) -> str:
         if locate.can_be_downloaded(entry.id, folder):
             if not (whole or stuck):
                 return "not downloaded in full"
-            if "modules.json" in hub.in_doubt(folder, entry.kind):
+            if "modules.json" in hub.in_doubt(entry.id, folder, entry.kind):
                 if stuck:
                     raise UsageError(hub.pooling_doubt(entry.id, folder))
                 return "perhaps not downloaded in full: it has no modules.json"

@@ -1,26 +1,25 @@
-"""`judge`: verdicts for recorded runs, one case in memory at a time."""
+"""`judge`: verdicts for recorded runs, one recording in memory at a time."""
 
 import argparse
 import functools
 from pathlib import Path
 
-from vllm_spyre_tests._cli import exits
-from vllm_spyre_tests._cli.common import exit_code, say
+from vllm_spyre_tests._base import exits, files
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._cli.common import exit_code
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._config.settings import model_dir
-from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.cases import Case, Weights
-from vllm_spyre_tests._data.errors import UsageError
 from vllm_spyre_tests._judge.transcript import Judge
+from vllm_spyre_tests._judge.verdict import verdict_of
+from vllm_spyre_tests._records.recordings import Recording, Weights
 from vllm_spyre_tests._reference.client import Reference
 from vllm_spyre_tests._report import text
 from vllm_spyre_tests._report.folder import ReportFolder
 from vllm_spyre_tests._report.manifest import Manifest
 from vllm_spyre_tests._report.ownership import MANIFEST, TRANSCRIPTS, transcripts_in
 from vllm_spyre_tests._report.tally import Tally
-from vllm_spyre_tests._runs.references import References
-from vllm_spyre_tests._runs.services import Services
-from vllm_spyre_tests._runs.verdicts import verdict_of
+from vllm_spyre_tests._session.references import References
+from vllm_spyre_tests._session.services import Services
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -32,8 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
     report = None
     if arguments.report:
         path = path_from(arguments.report, here)
-        report = ReportFolder(path, say, set_aside=path.resolve() not in folders)
-    references = References(services, model_dir(here), say)
+        report = ReportFolder(path, set_aside=path.resolve() not in folders)
+    references = References(services, model_dir(here))
 
     @functools.cache
     def reference(weights: Weights) -> Reference:
@@ -44,18 +43,22 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         for folder, path in ((f, path) for f in folders for path in transcripts_in(f)):
             try:
-                case = files.load(Case, path, "transcript")
-                present[folder].append(case.id)
-                if case.transcripts and not case.weights:
+                recording = files.load(Recording, path, "transcript")
+                present[folder].append(recording.id)
+                if recording.transcripts and not recording.weights:
                     raise UsageError(f"{path}: it does not say which weights were recorded")
-                judge = Judge(case.criteria, reference(case.weights)) if case.weights else None
-            except UsageError as error:  # the other cases still get their verdicts
+                judge = (
+                    Judge(recording.claims, reference(recording.weights))
+                    if recording.weights
+                    else None
+                )
+            except UsageError as error:  # the others still get their verdicts
                 refusals[str(error)] = None
                 continue
-            verdict = verdict_of(case, judge)
-            tally.add(case, verdict)
+            verdict = verdict_of(recording, judge)
+            tally.add(recording, verdict)
             if report and report.path.resolve() not in folders:
-                report.save(case)
+                report.save(recording)
     finally:
         services.close()
 

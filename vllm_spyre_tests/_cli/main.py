@@ -9,8 +9,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from vllm_spyre_tests._cli import exits
-from vllm_spyre_tests._data.errors import UsageError, suggest
+from vllm_spyre_tests._base import exits
+from vllm_spyre_tests._base.errors import UsageError, suggest
+from vllm_spyre_tests._base.log import harmless, logging_to
 from vllm_spyre_tests._processes.signals import interrupt_once
 from vllm_spyre_tests._pytest.options import OPTIONS, minutes
 
@@ -103,10 +104,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options_rest and options.command not in ("check", "replay"):
             front.error(f"unrecognized arguments: {' '.join(options_rest)}")
         options.rest = options_rest
-        return int(importlib.import_module(f"{__package__}.{options.command}").run(options))
+        with logging_to(sys.stderr):
+            return int(importlib.import_module(f"{__package__}.{options.command}").run(options))
     except UsageError as error:
-        from vllm_spyre_tests._report.text import harmless
-
         print(f"ERROR: {harmless(str(error))}", file=sys.stderr)
         return exits.BAD_USAGE
     except BrokenPipeError:  # `| head` has seen enough

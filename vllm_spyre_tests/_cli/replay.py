@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
+from vllm_spyre_tests._base import files
+from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._cli import check
 from vllm_spyre_tests._config.files import path_from
-from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.scenarios import Scenario
 from vllm_spyre_tests._pytest.options import OPTIONS
+from vllm_spyre_tests._records.scenarios import Scenario
 
 
 def run(arguments: argparse.Namespace) -> int:

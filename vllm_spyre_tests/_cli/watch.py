@@ -14,20 +14,20 @@ import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from vllm_spyre_tests._cli.common import say
-from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._processes import sources
 from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._processes.sources import Stamp, stamp_of
-from vllm_spyre_tests._runs.services import Services
-from vllm_spyre_tests._runs.targets import Target
+from vllm_spyre_tests._session.session import Session
 
 _POLL = 0.2
 
 
-def watch(targets: Sequence[Target], services: Services, run_tests: Callable[[], int]) -> int:
+def watch(session: Session, run_tests: Callable[[], int]) -> int:
     """Runs until interrupted, and returns the last run's exit code."""
-    specs = map(importlib.util.find_spec, {t.backend.plugin.replace("-", "_") for t in targets})
+    plugins = {s.backend.plugin.replace("-", "_") for s in session.specs if not s.skip_reason}
+    specs = map(importlib.util.find_spec, plugins)
     folders = [Path(spec.origin).parent for spec in specs if spec and spec.origin]
     if not folders:
         raise UsageError("--watch found no plugin to watch. See `vllm-spyre-tests doctor`")
@@ -37,21 +37,19 @@ def watch(targets: Sequence[Target], services: Services, run_tests: Callable[[],
         held: dict[str, Stamp] = {}
         while True:
             of_plugin = _snapshot(folders)
-            for target in targets:
-                services.launcher(target.backend)
-            services.reference().close()
+            session.start_services(session.specs)
             status = in_a_fork(run_tests)
             held |= sources.take(Path(lists, sources.OF_LAUNCHERS))
             loaded = sources.take(Path(lists, sources.OF_ENGINES)) | held
             loaded = {path: stamp for path, stamp in loaded.items() if stamp_of(path)}
             places = f"{', '.join(map(str, folders))} and {len(loaded)} imported files"
-            say(f"exit code {status}; watching {places} (Ctrl-C ends this)")
+            log.info(f"exit code {status}; watching {places} (Ctrl-C ends this)")
             try:
                 while not (changed := _changes(folders, of_plugin, loaded)):
                     time.sleep(_POLL)
             except KeyboardInterrupt:
                 return status
-            say(f"changed: {', '.join(sorted(Path(path).name for path in changed))}")
+            log.info(f"changed: {', '.join(sorted(Path(path).name for path in changed))}")
             for path in changed:  # Python trusts bytecode of the same size and second
                 with contextlib.suppress(OSError):
                     Path(importlib.util.cache_from_source(path)).unlink()
@@ -59,8 +57,8 @@ def watch(targets: Sequence[Target], services: Services, run_tests: Callable[[],
                 path for path in (*of_plugin, *loaded) if path.endswith(".py")
             } - held.keys()
             if changed - of_engines:
-                say("vLLM may load that file on import, so it is imported again")
-                services.close()
+                log.info("vLLM may load that file on import, so it is imported again")
+                session.services.close()
                 held = {}
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vllm_spyre_tests._base import files
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.record import DEEPEST, validate
 from vllm_spyre_tests._config.schema import ConfigFile
-from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.base import DEEPEST, validate
-from vllm_spyre_tests._data.errors import UsageError
 
 _NAME = "vllm-spyre-tests"
 _LOOKALIKE = re.compile(

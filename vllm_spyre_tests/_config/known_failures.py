@@ -8,10 +8,12 @@ from packaging.utils import canonicalize_name
 
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
+from vllm_spyre_tests._base.errors import choose
 from vllm_spyre_tests._config import files, models
 from vllm_spyre_tests._config.files import Layer
-from vllm_spyre_tests._data.errors import choose
-from vllm_spyre_tests._data.known_failures import KnownFailure
+from vllm_spyre_tests._judge.registry import codes
+from vllm_spyre_tests._records.findings import LEAK
+from vllm_spyre_tests._records.known_failures import KnownFailure
 
 
 class KnownFailureList:
@@ -26,6 +28,8 @@ class KnownFailureList:
         self._plugins = {canonicalize_name(registry.load(name).plugin) for name in registry.names()}
         self._familiar = {*self._plugins, *(known.where.plugin for known in others)}
 
+        for layer in (*packaged.values(), user):
+            _refuse_unknown_findings(layer)
         own = []
         for known in user.content.known_failures:
             for name in known.where.backends:
@@ -75,7 +79,7 @@ class KnownFailureList:
     ) -> Iterator[str]:
         where = known.where
         if known.shows.findings and not (known.tests or known.sometimes):
-            yield "names no test, so it excuses nothing. Give `tests` or `sometimes`."
+            yield "names no test, so it covers nothing. Give `tests` or `sometimes`."
         if not (where.plugin in self._familiar or installed_version(where.plugin)):
             installed = map(canonicalize_name, (d.name for d in importlib.metadata.distributions()))
             hint = _hint(where.plugin, {*self._familiar, *installed})
@@ -88,6 +92,13 @@ class KnownFailureList:
 
 _WITHDRAWN = ("experts-need-ipex",)
 """Ids that were once shipped, which a stored configuration may retire."""
+
+
+def _refuse_unknown_findings(layer: Layer) -> None:
+    for known in layer.content.known_failures:
+        valid = {LEAK, *(word for code in codes() for word in (code, code.partition(".")[0]))}
+        for name in known.shows.findings:
+            choose(name, valid, "finding", f"{layer.origin}: known failure {known.id}")
 
 
 def _placed(known: KnownFailure, **where: object) -> KnownFailure:

@@ -5,17 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from vllm_spyre_tests._base.errors import UsageError, choose
+from vllm_spyre_tests._base.record import Record, validate
+from vllm_spyre_tests._base.terms import Tolerance
 from vllm_spyre_tests._config.files import Layer, path_from
 from vllm_spyre_tests._config.schema import Hardware, ModelEntry, ModelSettings
-from vllm_spyre_tests._data.adapters import Adapter
-from vllm_spyre_tests._data.base import Record, validate
-from vllm_spyre_tests._data.errors import UsageError, choose
-from vllm_spyre_tests._data.terms import Tolerance
-from vllm_spyre_tests._models import adapters, miniature
+from vllm_spyre_tests._features.lora import Adapter, rank_to_allow
+from vllm_spyre_tests._models import miniature
 
 _SHIPPED = "default [[models]]"
-_NEVER_FOLDERS = ("tiny-llama", "tiny-granite")
-"""Any other built-in name gives way to a user's folder, which may have had it first."""
 
 
 @dataclass
@@ -60,7 +58,7 @@ def located(name: str, layer: Layer) -> str:
         return miniature.PREFIX + located(name.removeprefix(miniature.PREFIX), layer)
     path = path_from(name, layer.folder)
     is_folder = name.startswith((".", "~", "/")) or (path / "config.json").exists()
-    return str(path) if is_folder and name not in _NEVER_FOLDERS else name
+    return str(path) if is_folder else name
 
 
 _Listed = tuple[ModelEntry, Layer, str]
@@ -171,7 +169,7 @@ def _check(model: Model) -> None:
     entry = model.entry
     for folder in entry.adapters:
         validate(Adapter, {"folder": folder}, model.origins["adapters"])
-    adapters.rank_to_allow([Path(folder) for folder in entry.adapters])
+    rank_to_allow([Path(folder) for folder in entry.adapters])
     if entry.reference and entry.tolerance == Tolerance() and not entry.liveness_only:
         raise UsageError(
             f"{model.origins['reference']}: {entry.id} is judged against another model's weights, "

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
-from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._base.errors import UsageError
 
 NAMES = ("prompt", "text", "question", "instruction", "input", "messages", "conversations")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant"}

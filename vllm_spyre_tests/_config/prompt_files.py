@@ -9,10 +9,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+from vllm_spyre_tests._base import files
+from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._config.prompt_entries import NAMES, is_message, name_among, prompts_of
-from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.errors import UsageError
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _DELIMITERS = {".csv": ",;\t", ".tsv": "\t", ".tab": "\t"}

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import NoReturn
 
-from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._base.errors import UsageError
 
 _NEAR_MISSES = {".json", ".jsonl", ".jsonc", ".json5", ".yaml", ".yml"}
 

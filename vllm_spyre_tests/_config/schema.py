@@ -4,11 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StringConstraints
 
-from vllm_spyre_tests._data.base import Record, Table
-from vllm_spyre_tests._data.files import CONFIGURATION_FORMAT
-from vllm_spyre_tests._data.known_failures import KnownFailures
-from vllm_spyre_tests._data.options import Label, Variables
-from vllm_spyre_tests._data.terms import (
+from vllm_spyre_tests._base.files import CONFIGURATION_FORMAT
+from vllm_spyre_tests._base.options import Label, Variables
+from vllm_spyre_tests._base.record import Record, Table
+from vllm_spyre_tests._base.terms import (
     Capability,
     Dtype,
     Executor,
@@ -18,6 +17,7 @@ from vllm_spyre_tests._data.terms import (
     Shapes,
     Tolerance,
 )
+from vllm_spyre_tests._records.known_failures import KnownFailures
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _Filled = Field(min_length=1)

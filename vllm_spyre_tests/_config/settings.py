@@ -9,16 +9,16 @@ from urllib.parse import urlsplit
 
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._backends.base import Backend
+from vllm_spyre_tests._base.errors import UsageError, choose
+from vllm_spyre_tests._base.files import load
+from vllm_spyre_tests._base.terms import Dtype, Mode
 from vllm_spyre_tests._config import files, models
 from vllm_spyre_tests._config.known_failures import KnownFailureList
 from vllm_spyre_tests._config.models import Model
 from vllm_spyre_tests._config.prompt_files import read_prompts
 from vllm_spyre_tests._config.scenario_files import scenarios_in
 from vllm_spyre_tests._config.schema import ConfigFile
-from vllm_spyre_tests._data.errors import UsageError, choose
-from vllm_spyre_tests._data.files import load
-from vllm_spyre_tests._data.scenarios import Scenario
-from vllm_spyre_tests._data.terms import Dtype, Mode
+from vllm_spyre_tests._records.scenarios import Scenario
 
 _PREFIXES = ("SENDNN_INFERENCE_TEST_", "VLLM_SPYRE_TEST_")
 _COMMAND_LINE = "command line"

@@ -4,25 +4,24 @@ import pprint
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._data.verdicts import Judgement
+from vllm_spyre_tests._features.lora import folder_of
 from vllm_spyre_tests._judge.evidence import prompt_as_answer
 from vllm_spyre_tests._judge.transcript import Judge
-from vllm_spyre_tests._models import adapters
+from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.containment import CONTAINED
-from vllm_spyre_tests._runs.arguments import engine_arguments
-from vllm_spyre_tests._runs.host import EngineHost
-from vllm_spyre_tests._runs.targets import Target
+from vllm_spyre_tests._records.verdicts import Judgement
+from vllm_spyre_tests._vllm.arguments import engine_arguments
 
 
-def plain_script(host: EngineHost, target: Target, failure: Judgement, judge: Judge) -> str:
-    model, folder = target.model, host.folder(target)
-    arguments = engine_arguments(target, folder)
+def plain_script(spec: EngineSpec, failure: Judgement, judge: Judge) -> str:
+    model, folder = spec.model, spec.folder
+    arguments = engine_arguments(spec)
     if folder.parent.name == "snapshots":
         arguments |= {"model": model.id, "revision": model.revision}
     environment = {
         name: value for name, value in CONTAINED.items() if not name.startswith(("HF_", "RAY_"))
     }
-    environment |= {**target.environment, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    environment |= {**spec.environment, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     values = {
         "FINDING": failure.findings[0].message,
         "ENVIRONMENT": environment,
@@ -30,7 +29,7 @@ def plain_script(host: EngineHost, target: Target, failure: Judgement, judge: Ju
         "REQUESTS": [
             request.model_dump(include={"phase", "arrives_at", "aborted_at", "cache_salt"})
             | {"prompt": list(request.prompt), "params": request.sampling_params()}
-            | {"adapter": request.adapter and str(adapters.folder_of(request.adapter, folder))}
+            | {"adapter": request.adapter and str(folder_of(request.adapter, folder))}
             for request in failure.transcript.requests
         ],
         "WRONG": _wrong(failure, judge),

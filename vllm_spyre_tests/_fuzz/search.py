@@ -1,21 +1,21 @@
 """Run workloads on one warm engine until one goes wrong or the time is up."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from vllm_spyre_tests._data.cases import Case
-from vllm_spyre_tests._data.findings import NOT_STARTED
-from vllm_spyre_tests._data.scenarios import Request
-from vllm_spyre_tests._data.transcripts import Transcript
-from vllm_spyre_tests._data.verdicts import Judgement, Verdict
-from vllm_spyre_tests._engines.base import NoAnswer
+from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._fuzz.shrink import Shrinker
-from vllm_spyre_tests._runs.host import EngineHost
-from vllm_spyre_tests._runs.recording import Recording
-from vllm_spyre_tests._runs.reruns import Reruns
-from vllm_spyre_tests._runs.targets import Target
-from vllm_spyre_tests._runs.verdicts import verdict_of
-from vllm_spyre_tests._runs.workloads import Workloads
+from vllm_spyre_tests._fuzz.steering import to_avoid
+from vllm_spyre_tests._fuzz.workloads import Workloads
+from vllm_spyre_tests._judge.verdict import verdict_of
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._records.findings import NOT_STARTED
+from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.transcripts import Transcript
+from vllm_spyre_tests._records.verdicts import Judgement, Verdict
+from vllm_spyre_tests._session.session import Session
+from vllm_spyre_tests._vllm.base import NoAnswer
 
 _WORKLOADS_PER_ENGINE = 40
 """This bounds the history that a finding may depend on."""
@@ -23,33 +23,33 @@ _WORKLOADS_AT_ONCE, _PROGRESS_SECONDS = 3, 5
 
 
 class Search:
-    """The fuzzer's work on one engine configuration."""
+    """The fuzzer's work on one engine."""
 
-    def __init__(
-        self, host: EngineHost, target: Target, seed: int, steer: bool, say: Callable[[str], None]
-    ) -> None:
-        self._host, self._target, self._say = host, target, say
-        self._recording = Recording(host, target, f"fuzz[{target.id}-seed{seed}]")
-        assert self._recording.judge
-        self.judge = self._recording.judge
-        self._workloads = Workloads(self._recording, seed, steer=steer)
+    def __init__(self, session: Session, spec: EngineSpec, seed: int, steer: bool) -> None:
+        """`steer` keeps the workloads from showing the known failures again."""
+        self._engines, self._spec = session.engines, spec
+        self.recorder = session.recorder(spec, f"fuzz[{spec.id}-seed{seed}]")
+        assert self.recorder.judge
+        self.judge = self.recorder.judge
+        avoided = to_avoid(spec, session.settings) if steer else ()
+        self._workloads = Workloads(spec, self.recorder.reference, seed, avoided)
         self._count = self._passed = self._tokens = 0
         self._max_error: float | None = None
 
-    def findings(self, seconds: float) -> Iterator[Case]:
+    def findings(self, seconds: float) -> Iterator[Recording]:
         """Starting the engine and shrinking do not count against `seconds`."""
         spent, told = 0.0, 0.0
-        calibration = self._recording.calibrate()
-        if calibration and self.judge.judge(calibration).findings:
-            yield self._recording.case().but(transcripts=[calibration], facts=self._host.facts)
+        calibration = self.recorder.calibrate()
+        if calibration and self.recorder.judgement(calibration).findings:
+            yield self.recorder.recording().but(transcripts=[calibration])
             return
         while spent < seconds:
-            worn = len(self._host.history) >= _WORKLOADS_PER_ENGINE
-            if worn and self._target.forks and not self._target.server:
-                self._host.stop()
+            worn = len(self._engines.history[self._spec]) >= _WORKLOADS_PER_ENGINE
+            if worn and self._spec.forks and not self._spec.server:
+                self._engines.stop()
             began = time.monotonic()
             transcript = self._run(self._next())
-            judgement = self.judge.judge(transcript)
+            judgement = self.recorder.judgement(transcript)
             if self._count:
                 spent += time.monotonic() - began
             self._count += 1
@@ -65,52 +65,52 @@ class Search:
             if spent - told > _PROGRESS_SECONDS:
                 told = spent
                 done = f"{self._count} workloads, {self._tokens} tokens"
-                self._say(f"{self._target.id}: {done}, {spent:.0f} of {seconds:.0f} s")
+                log.info(f"{self._spec.id}: {done}, {spent:.0f} of {seconds:.0f} s")
 
-    def summary(self) -> tuple[Case, Verdict]:
-        """The workloads that passed, as one case."""
-        case = self._recording.case().but(facts=self._host.facts)
-        verdict = verdict_of(case, None)
+    def summary(self) -> tuple[Recording, Verdict]:
+        """The workloads that passed, as one recording."""
+        recording = self.recorder.recording()
+        verdict = verdict_of(recording, None)
         if self._passed:
             verdict = verdict.but(
                 outcome="passed",
-                checked="liveness" if case.criteria.liveness_only else "compared",
+                checked="liveness" if recording.claims.liveness_only else "compared",
                 message=f"{self._passed} workloads",
                 tokens_checked=self._tokens,
                 max_error=self._max_error,
                 limits=self.judge.limits,
             )
-        return case, verdict
+        return recording, verdict
 
     def _run(self, requests: list[Request]) -> Transcript:
         try:
-            return self._host.run(self._target, requests)
+            return self._engines.run(self._spec, requests)
         except NoAnswer as silence:
-            if silence.transcript and self.judge.judge(silence.transcript).findings:
+            if silence.transcript and self.recorder.judgement(silence.transcript).findings:
                 return silence.transcript
             raise
 
     def _next(self) -> list[Request]:
         """A server gets several workloads at once, so that clients queue for its slots."""
-        count = _WORKLOADS_AT_ONCE if self._target.server else 1
+        count = _WORKLOADS_AT_ONCE if self._spec.server else 1
         requests = [request for _ in range(count) for request in self._workloads.next()]
-        if self._target.server:
+        if self._spec.server:
             return [request.but(stream=index % 2 == 0) for index, request in enumerate(requests)]
         return requests
 
-    def _finding(self, transcript: Transcript, judgement: Judgement) -> Case:
-        case = self._recording.case()
-        case = case.but(id=f"{case.id[:-1]}-workload{self._count}]", facts=self._host.facts)
+    def _finding(self, transcript: Transcript, judgement: Judgement) -> Recording:
+        recording = self.recorder.recording()
+        recording = recording.but(id=f"{recording.id[:-1]}-workload{self._count}]")
         if judgement.findings[0].kind in NOT_STARTED:
-            return case.but(transcripts=[transcript])
-        if self._target.server:
-            return case.but(transcripts=[transcript], isolation="over HTTP it is not shrunk")
-        self._say(
+            return recording.but(transcripts=[transcript])
+        if self._spec.server:
+            return recording.but(transcripts=[transcript], isolation="over HTTP it is not shrunk")
+        log.info(
             f"workload {self._count} went wrong; confirming it on a fresh engine, and shrinking"
         )
-        shrinker = Shrinker(Reruns(self._host, self._target, self.judge), self._target, self._say)
-        if smallest := shrinker.shrink(transcript, judgement, list(self._host.history)):
-            return case.but(transcripts=[smallest], isolation=shrinker.conclusion())
-        return case.but(
+        shrinker = Shrinker(self.recorder.rerun, self._spec)
+        if smallest := shrinker.shrink(judgement, list(self._engines.history[self._spec])):
+            return recording.but(transcripts=[smallest], isolation=shrinker.conclusion())
+        return recording.but(
             transcripts=[transcript], isolation="on a fresh engine it did not go wrong again"
         )

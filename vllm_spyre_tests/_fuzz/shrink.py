@@ -8,16 +8,18 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pydantic import ValidationError
 
-from vllm_spyre_tests._data.scenarios import Request
-from vllm_spyre_tests._data.transcripts import Transcript
-from vllm_spyre_tests._data.verdicts import Judgement
-from vllm_spyre_tests._runs.reruns import Reruns, one_after_another
-from vllm_spyre_tests._runs.targets import Target
+from vllm_spyre_tests._base.log import log
+from vllm_spyre_tests._features import FEATURES
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.transcripts import Transcript
+from vllm_spyre_tests._records.verdicts import Judgement
+from vllm_spyre_tests._session.reruns import Rerun, one_after_another
 
 _SECONDS = 240
 _REPEATS_BY_CHANCE = 3
@@ -32,17 +34,18 @@ def _family(judgement: Judgement) -> str:
 class Shrinker:
     """Tries smaller and smaller versions of one failing scenario."""
 
-    def __init__(self, reruns: Reruns, target: Target, say: Callable[[str], None]) -> None:
-        self._reruns, self._target, self._say = reruns, target, say
-        self._shapes = target.setup.shapes
+    def __init__(self, rerun: Rerun, spec: EngineSpec) -> None:
+        self._rerun, self._spec = rerun, spec
+        self._shapes = spec.setup.shapes
         self._deadline = time.monotonic() + _SECONDS
         self._tried: set[str] = set()
 
     def shrink(
-        self, transcript: Transcript, judgement: Judgement, history: Sequence[Sequence[Request]]
+        self, judgement: Judgement, history: Sequence[Sequence[Request]]
     ) -> Transcript | None:
         """None if it does not fail again. `history` is what the engine ran, in order."""
-        self._best, self._judgement = transcript, judgement
+        transcript = self._best = judgement.transcript
+        self._judgement = judgement
         earlier = [scenario for scenario in history if tuple(scenario) != transcript.requests]
         starts = sorted({0, *(min(count, len(earlier)) for count in (1, 4, len(earlier)))})
         if not any(
@@ -68,7 +71,7 @@ class Shrinker:
                 while any(map(self._accepts, candidates(list(self._best.requests)))):
                     pass
             tokens = sum(len(r.prompt) + r.max_tokens for r in self._best.requests)
-            self._say(f"down to {len(self._best.requests)} request(s) and {tokens} tokens")
+            log.info(f"down to {len(self._best.requests)} request(s) and {tokens} tokens")
             if self._best is before:
                 break
         return self._best
@@ -92,10 +95,10 @@ class Shrinker:
         # Shrunk to where it fails only by luck, a finding would not replay.
         by_chance = any(request.temperature and request.seed is None for request in candidate)
         for _ in range(_REPEATS_BY_CHANCE if by_chance and len(candidate) <= 4 else 1):
-            transcript, judgement = self._reruns.run(candidate)
+            judgement = self._rerun(candidate)
             if not judgement.findings or _family(judgement) != _family(self._judgement):
                 return False
-        self._best, self._judgement = transcript, judgement
+        self._best, self._judgement = judgement.transcript, judgement
         return True
 
     def _cut_short(self, requests: Requests) -> Iterator[Requests]:
@@ -137,13 +140,13 @@ class Shrinker:
         """What many requests use up bit by bit, a few that each fill the engine may use up too."""
         if len(requests) <= 3 or _family(self._judgement) not in ("crash", "hang", "refusal"):
             return
-        target = self._target
-        tokens = min(self._shapes.block, target.room(1))
-        length = target.longest_prompt(tokens)
+        spec = self._spec
+        tokens = min(self._shapes.block, spec.room(1))
+        length = spec.longest_prompt(tokens)
         used = itertools.cycle(token for request in requests for token in request.prompt)
         pool = list(itertools.islice(used, length + 2))
-        all_prefilled = 2 * target.slots * math.ceil(length / self._shapes.chunk)
-        every_slot: dict[str, Any] = {"n": target.slots, "temperature": 1.0, "seed": 0}
+        all_prefilled = 2 * spec.slots * math.ceil(length / self._shapes.chunk)
+        every_slot: dict[str, Any] = {"n": spec.slots, "temperature": 1.0, "seed": 0}
         for aborted_at in (all_prefilled, None):
             yield [
                 Request(
@@ -213,13 +216,8 @@ class Shrinker:
         for count in (1, 2, length // 2, length - self._shapes.chunk, length - block):
             if 0 < count < length:
                 yield request.but(prompt=request.prompt[:count])
-        for name in ("logit_bias", "allowed_token_ids", "bad_words", "stop", "stop_token_ids"):
-            value = getattr(request, name)
-            items = list(value.items() if isinstance(value, dict) else value)
-            for half in (
-                (items[: len(items) // 2], items[len(items) // 2 :]) if len(items) > 1 else ()
-            ):
-                yield request.but(**{name: type(value)(half)})
+        for feature in FEATURES:
+            yield from (request.but(**changes) for changes in feature.smaller(request))
 
 
 def _capped(request: Request, count: int) -> Request:

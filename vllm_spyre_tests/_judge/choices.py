@@ -17,7 +17,7 @@ def choices(evidence: Evidence, answer: Answer) -> list[Choice]:
 
 
 def _choice(evidence: Evidence, answer: Answer, step: Step) -> Choice:
-    choice = choose(answer, step, evidence.vocabulary.eos, evidence.criteria.min_p_last)
+    choice = choose(answer, step, evidence.vocabulary.eos, evidence.claims.min_p_last)
     limits, right = evidence.limits, step.expected.logprobs
     if limits.probability and not (
         limits.logprob or step.reported or answer.request.changes_logits

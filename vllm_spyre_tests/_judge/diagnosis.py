@@ -2,10 +2,16 @@
 
 from collections.abc import Iterator
 
-from vllm_spyre_tests._data.findings import Finding
-from vllm_spyre_tests._data.terms import Shapes
-from vllm_spyre_tests._data.transcripts import Output, Transcript
-from vllm_spyre_tests._data.verdicts import Area, Diagnosis, Judgement, Limits
+from vllm_spyre_tests._base.terms import Shapes
+from vllm_spyre_tests._judge import registry
+from vllm_spyre_tests._records.findings import Finding
+from vllm_spyre_tests._records.transcripts import Output, Transcript
+from vllm_spyre_tests._records.verdicts import Area, Diagnosis, Judgement, Limits
+
+_ALONE = {
+    "scheduler": "the tokens are right, and the steps or the use of blocks are not",
+    "detokeniser": "the ids are right, and the text is not",
+}
 
 
 def diagnose(judgement: Judgement, shapes: Shapes, limits: Limits) -> Diagnosis:
@@ -47,10 +53,9 @@ def _area(transcript: Transcript, judgement: Judgement) -> tuple[Area, str]:
         return "sampler", "the logprobs are right up to and including the wrong token"
     if kinds == {"distribution"} and measured:
         return "sampler", "the logprobs are right, and the draws are not"
-    if kinds <= {"schedule", "blocks", "isolation"}:
-        return "scheduler", "the tokens are right, and the steps or the use of blocks are not"
-    if kinds == {"text"}:
-        return "detokeniser", "the ids are right, and the text is not"
+    area, *others = {registry.area_of(finding.code) for finding in judgement.findings}
+    if not (others or kinds & {"token", "distribution"} or area == "cannot tell"):
+        return area, _ALONE.get(area, f"nothing is wrong but {', '.join(sorted(kinds))}")
     return "cannot tell", f"the findings ({', '.join(sorted(kinds))}) fit more than one area"
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vllm_spyre_tests._data.expected import Expected
 from vllm_spyre_tests._judge.evidence import Answer
+from vllm_spyre_tests._records.expected import Expected
 
 
 @dataclass(frozen=True, kw_only=True)

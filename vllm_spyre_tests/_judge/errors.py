@@ -3,9 +3,9 @@
 import math
 import statistics
 
-from vllm_spyre_tests._data.expected import TOP
-from vllm_spyre_tests._data.verdicts import Limits
 from vllm_spyre_tests._judge.evidence import MASKED, Answer, Step
+from vllm_spyre_tests._records.expected import TOP
+from vllm_spyre_tests._records.verdicts import Limits
 
 
 def differences(answer: Answer, step: Step) -> dict[int, float]:
@@ -50,7 +50,7 @@ def spread(answer: Answer, step: Step) -> float:
     weights = [math.exp(max(step.expected.logprobs[token], -500)) for token in errors]
     offset = 0.0 if answer.request.constraint else statistics.fmean(errors.values(), weights)
     luck: float = (1 + len(errors) ** -0.75) / (1 + TOP**-0.75)  # fewer logprobs scatter more
-    return math.sqrt(variance + offset**2) / step.stretch / luck
+    return math.sqrt(variance + offset**2) / step.noise_factor / luck
 
 
 def headline(answer: Answer, step: Step, limits: Limits) -> float:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_spyre_tests._data.cases import Criteria
-from vllm_spyre_tests._data.expected import Expected, ExpectedToken, Vocabulary
-from vllm_spyre_tests._data.findings import Code, Finding
-from vllm_spyre_tests._data.scenarios import Request
-from vllm_spyre_tests._data.transcripts import Inside, Output, Transcript
-from vllm_spyre_tests._data.verdicts import Limits
+from vllm_spyre_tests._records.expected import Expected, ExpectedToken, Vocabulary
+from vllm_spyre_tests._records.findings import Finding
+from vllm_spyre_tests._records.recordings import Claims
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.transcripts import Observation, Output, Transcript
+from vllm_spyre_tests._records.verdicts import Limits
 
 MASKED = -9999.0
 """A server reports no logprob below this."""
@@ -24,7 +24,7 @@ class Step:
     reported: dict[int, float]
     """Empty unless the engine's logprobs are raw ones."""
     expected: ExpectedToken
-    stretch: float
+    noise_factor: float
     """How much noisier than a typical token this one is, and at least 1."""
     bound: float
     """How far a logprob that the engine did not report may be from the reference's."""
@@ -41,7 +41,7 @@ class Answer:
     output: Output
     expected: Expected | None = None
     steps: Sequence[Step] = ()
-    stretch: float = 1.0
+    noise_factor: float = 1.0
     """That of a pooled result."""
 
     @property
@@ -63,7 +63,7 @@ class Evidence:
     """All that is known about one transcript."""
 
     transcript: Transcript
-    criteria: Criteria
+    claims: Claims
     limits: Limits
     vocabulary: Vocabulary
     answers: Sequence[Answer]
@@ -73,9 +73,9 @@ class Evidence:
     """`answers` holds those."""
     decode: Callable[[Sequence[int]], str]
 
-    def blind_to(self, *insides: Inside) -> "Result | None":
-        """The answer of a check that needs these, if one of them could not be read."""
-        reasons = filter(None, map(self.transcript.unreadable.get, insides))
+    def blind_to(self, *observers: Observation) -> "Result | None":
+        """The answer of a check that needs these, if one of them could not read the engine."""
+        reasons = filter(None, map(self.transcript.unreadable.get, observers))
         return next((Result(reason=reason) for reason in reasons), None)
 
     def explain(self, answer: Answer, step: Step, pick: int) -> str:
@@ -109,7 +109,7 @@ class Result:
     """The answers that it looks at are prompts."""
 
     def fail(
-        self, output: Output, code: Code, text: str, position: int | None = None, **fields: Any
+        self, output: Output, code: str, text: str, position: int | None = None, **fields: Any
     ) -> None:
         where = f"request {output.request}"
         if output.sample:

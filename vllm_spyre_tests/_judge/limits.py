@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 
-from vllm_spyre_tests._data.cases import Criteria
-from vllm_spyre_tests._data.expected import Rounding
-from vllm_spyre_tests._data.terms import FRACTION_BITS, POOLING_KINDS, Kind, Precision
-from vllm_spyre_tests._data.verdicts import Limits
+from vllm_spyre_tests._base.terms import FRACTION_BITS, POOLING_KINDS, Kind, Precision
+from vllm_spyre_tests._records.expected import Rounding
+from vllm_spyre_tests._records.recordings import Claims
+from vllm_spyre_tests._records.verdicts import Limits
 
 FLOAT32 = 1e-3
 _FLOAT32_POOLING_FACTOR, _FLOAT32_EPSILON = 100.0, 2.0**-23
@@ -19,39 +19,39 @@ _LEAST_RATIO, _MOST_RATIO = 0.7, 4.0
 """The engine's noise is taken to lie between these multiples of its format's."""
 _USUAL_RATIO = 1.2
 """That of an engine which rounds every operation to nearest."""
-_EVEN_BURST, _ROUGHEST = 4.0, 2.5
+_EVEN_WORST, _ROUGHEST = 4.0, 2.5
 _MOST_SLOPE, _TRUNCATION = 4.0, 2.0
 _USERS = "set by the user"
 
 
-def is_calibrated(criteria: Criteria, kind: Kind) -> bool:
+def is_calibrated(claims: Claims, kind: Kind) -> bool:
     """Whether the limits follow from a measurement of the engine."""
-    if criteria.liveness_only or not criteria.own_weights:
+    if claims.liveness_only or not claims.own_weights:
         return False
-    if criteria.quantized and criteria.computes_in != "float8":  # the scheme is not emulated
+    if claims.quantized and claims.computes_in != "float8":  # the scheme is not emulated
         return False
-    return criteria.computes_in != "float32" and _given(criteria, kind) is None
+    return claims.computes_in != "float32" and _given(claims, kind) is None
 
 
-def most_noise(criteria: Criteria) -> float | None:
+def most_noise(claims: Claims) -> float | None:
     """A device with limits of its own may be as noisy as it is."""
-    return None if criteria.backend_probability or criteria.backend_pooling else _MOST_RATIO
+    return None if claims.backend_probability or claims.backend_pooling else _MOST_RATIO
 
 
 def limits_for(
-    criteria: Criteria, kind: Kind, typical: Callable[[Precision], Rounding], ratio: float | None
+    claims: Claims, kind: Kind, typical: Callable[[Precision], Rounding], ratio: float | None
 ) -> Limits:
     """`ratio` is the engine's noise over its format's, if it was measured."""
-    if criteria.liveness_only:
+    if claims.liveness_only:
         return Limits(origin="liveness only")
-    limits = _given(criteria, kind)
+    limits = _given(claims, kind)
     if limits:
         return limits
-    limits = _derived(criteria, kind in POOLING_KINDS, typical, ratio)
-    if criteria.precision_by_user:
+    limits = _derived(claims, kind in POOLING_KINDS, typical, ratio)
+    if claims.precision_by_user:
         limits = limits.but(origin=f"{limits.origin}; precision {_USERS}")
-    if criteria.tolerance.mean_logprob and kind not in POOLING_KINDS:
-        return limits.but(mean_logprob=criteria.tolerance.mean_logprob, origin=f"mean {_USERS}")
+    if claims.tolerance.mean_logprob and kind not in POOLING_KINDS:
+        return limits.but(mean_logprob=claims.tolerance.mean_logprob, origin=f"mean {_USERS}")
     return limits
 
 
@@ -63,26 +63,26 @@ def mean_limit(limits: Limits, tokens: int) -> float | None:
     return limits.mean_logprob + spare / math.pow(tokens, 0.75)
 
 
-def _given(criteria: Criteria, kind: Kind) -> Limits | None:
+def _given(claims: Claims, kind: Kind) -> Limits | None:
     """The user's or the job's, which replace all others."""
-    given = criteria.tolerance
+    given = claims.tolerance
     if kind in POOLING_KINDS:
         return Limits(pooling=given.pooling, origin=_USERS) if given.pooling else None
     numbers = given.but(pooling=None).compact()
-    exact = criteria.computes_in == "float32" and criteria.own_weights
-    if criteria.job_probability and not exact:
-        numbers["probability"] = criteria.job_probability
+    exact = claims.computes_in == "float32" and claims.own_weights
+    if claims.job_probability and not exact:
+        numbers["probability"] = claims.job_probability
         return Limits(**numbers, origin="set by the job's environment")
     return Limits(**numbers, origin=_USERS) if given.logprob or given.probability else None
 
 
 def _derived(
-    criteria: Criteria, pooling: bool, typical: Callable[[Precision], Rounding], ratio: float | None
+    claims: Claims, pooling: bool, typical: Callable[[Precision], Rounding], ratio: float | None
 ) -> Limits:
-    precision, most = criteria.computes_in, most_noise(criteria)
-    outer = Limits(probability=criteria.backend_probability, origin="the plugin suite's limit")
+    precision, most = claims.computes_in, most_noise(claims)
+    outer = Limits(probability=claims.backend_probability, origin="the plugin suite's limit")
     if pooling:
-        outer = Limits(outer_pooling=criteria.backend_pooling, origin=outer.origin)
+        outer = Limits(outer_pooling=claims.backend_pooling, origin=outer.origin)
     if precision == "float32" and not outer.headline:
         if pooling:
             error = max(typical(precision).spread, _FLOAT32_EPSILON)
@@ -103,7 +103,7 @@ def _derived(
         return limits.but(pooling=_POOLING * noise)
 
     # Random weights spread rounding errors evenly. Trained ones gather them in a few logits.
-    roughness = min(max(rounding.burst / of_format / _EVEN_BURST, 1.0), _ROUGHEST)
+    roughness = min(max(rounding.worst / of_format / _EVEN_WORST, 1.0), _ROUGHEST)
     # A kernel that truncates shrinks the logits, and is noisy by the same token.
     last_places = min(max(scale / _USUAL_RATIO, 1.0) ** 2, _MOST_SLOPE)
     slope = last_places * 2.0 ** -FRACTION_BITS[precision]

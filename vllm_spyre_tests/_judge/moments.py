@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from vllm_spyre_tests._data import conditions
-from vllm_spyre_tests._data.scenarios import Request
-from vllm_spyre_tests._data.terms import Shapes
-from vllm_spyre_tests._data.transcripts import EngineFacts, Output, Transcript
+from vllm_spyre_tests._base.terms import Shapes
+from vllm_spyre_tests._records import conditions
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.transcripts import EngineFacts, Output, Transcript
 
 Moment = Mapping[str, Any]
 _LONGEST_DRAFT = 8

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_spyre_tests._data.expected import TAIL_WIDTH
-from vllm_spyre_tests._data.scenarios import Request
 from vllm_spyre_tests._judge.evidence import MASKED, Answer, Step
+from vllm_spyre_tests._records.expected import TAIL_WIDTH
+from vllm_spyre_tests._records.scenarios import Request
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -76,11 +76,13 @@ def choose(answer: Answer, step: Step, eos: Sequence[int], min_p_last: bool) -> 
         return Choice(pick=likeliest, allowed=bool(allowed[own]), decisive=_one(allowed, request))
 
     sure, possible = _cut(scores, request, min_p_last)
-    if step.expected.race:
-        race = np.array(step.expected.race)
-        leader = (scores.low[listed] - race)[sure[listed]].max(initial=-np.inf)
-        allowed = possible[listed] & (scores.high[listed] - race >= leader)
-        pick = ids[int(np.where(allowed, _legal_first(scores)[listed] - race, -np.inf).argmax())]
+    if step.expected.seed_noise:
+        seed_noise = np.array(step.expected.seed_noise)
+        leader = (scores.low[listed] - seed_noise)[sure[listed]].max(initial=-np.inf)
+        allowed = possible[listed] & (scores.high[listed] - seed_noise >= leader)
+        pick = ids[
+            int(np.where(allowed, _legal_first(scores)[listed] - seed_noise, -np.inf).argmax())
+        ]
         return Choice(pick=pick, allowed=bool(allowed[own]), decisive=_one(allowed, request))
     return Choice(
         pick=likeliest,

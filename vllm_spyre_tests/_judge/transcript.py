@@ -6,20 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from vllm_spyre_tests._data.cases import Criteria, Weights
-from vllm_spyre_tests._data.expected import Expected, Query, Rounding, Vocabulary
-from vllm_spyre_tests._data.findings import Finding
-from vllm_spyre_tests._data.scenarios import Request
-from vllm_spyre_tests._data.terms import Capability, Precision
-from vllm_spyre_tests._data.transcripts import Output, Transcript
-from vllm_spyre_tests._data.verdicts import Check, Judgement, Limits, Trace
-from vllm_spyre_tests._judge import errors
-from vllm_spyre_tests._judge.checks import CHECKS, shape, vector
+from vllm_spyre_tests._base.terms import Capability, Precision
+from vllm_spyre_tests._features.base import Trait
+from vllm_spyre_tests._judge import errors, registry
+from vllm_spyre_tests._judge.checks import shape, vector
 from vllm_spyre_tests._judge.choices import choices
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step, prompt_as_answer
 from vllm_spyre_tests._judge.limits import LONE_VALUE, is_calibrated, limits_for
+from vllm_spyre_tests._records.expected import Expected, Query, Rounding, Vocabulary
+from vllm_spyre_tests._records.findings import Finding
+from vllm_spyre_tests._records.recordings import Claims, Weights
+from vllm_spyre_tests._records.scenarios import Request, fields_with
+from vllm_spyre_tests._records.transcripts import Output, Transcript
+from vllm_spyre_tests._records.verdicts import Check, Judgement, Limits, Trace
 
-_TIMING = ("phase", "arrives_at", "aborted_at", "stream", "omit_max_tokens", "cache_salt")
 _CLOSER_LOOKS = ((0.6, 4), (0.66, 12))
 """An output that takes up more than this share of a limit gets so many rounding passes."""
 _SMALL_MODEL_LOOKS = ((0.6, 4), (0.66, 64))
@@ -29,7 +29,6 @@ _CALIBRATION_PASSES = 2
 _UNREPORTED = 1.5
 """The bound on a logprob that was not reported, over the limit on a token's root mean square."""
 _REMEMBERED = 64
-_NOISY_CHECKS = {"arithmetic", "top", "vector", "pick", "draws", "labels"}
 
 _Outputs = set[tuple[int, int] | None]
 """By request and sample. None stands for all of them."""
@@ -54,11 +53,13 @@ class Numbers(Protocol):
 class Judge:
     """Judges transcripts of one model by one set of criteria, each of them once."""
 
-    def __init__(self, criteria: Criteria, reference: Numbers) -> None:
-        self._criteria, self._reference = criteria, reference
+    def __init__(self, claims: Claims, reference: Numbers) -> None:
+        self._claims, self._reference = claims, reference
         self._calibration: Transcript | None = None
         self._limits: Limits | None = None
         self._seen: list[Judgement] = []
+        added = registry.added() if claims.checks else {}
+        self._checks = registry.built_in() | {n: added[n] for n in claims.checks if n in added}
 
     def calibrate(self, calibration: Transcript | None) -> None:
         """Take the engine's noise from this transcript."""
@@ -69,7 +70,7 @@ class Judge:
     def limits(self) -> Limits:
         if self._limits is None:
             kind, typical = self._reference.weights.kind, self._reference.typical_rounding
-            self._limits = limits_for(self._criteria, kind, typical, self._noise_ratio())
+            self._limits = limits_for(self._claims, kind, typical, self._noise_ratio())
         return self._limits
 
     def judge(self, transcript: Transcript) -> Judgement:
@@ -84,7 +85,7 @@ class Judge:
         """A judge by the model with these values in its `config.json`, if that has such keys."""
         if not (reference := self._reference.configured(changes)):
             return None
-        judge = Judge(self._criteria, reference)
+        judge = Judge(self._claims, reference)
         judge.calibrate(self._calibration)
         return judge
 
@@ -99,9 +100,9 @@ class Judge:
         return {at for at, choice in enumerate(choices(evidence, answer)) if not choice.allowed}
 
     def _judge(self, transcript: Transcript) -> Judgement:
-        if not transcript.breakdown:
+        if not transcript.crash:
             return self._checked(transcript)
-        finding = transcript.breakdown.finding
+        finding = transcript.crash.finding
         if any(output.tokens for output in transcript.outputs):
             so_far = self._checked(transcript)  # of which only the tokens that did come count
             if wrong := [f for f in so_far.findings if f.kind in ("logprob", "token")]:
@@ -111,11 +112,12 @@ class Judge:
     def _checked(self, transcript: Transcript) -> Judgement:
         answers = self._answers(transcript, self.limits)
         evidence = replace(self._evidence(transcript, answers), prompts=self._prompts(answers))
-        results = _ask_every_check(evidence)
+        results = self._ask_every_check(evidence)
         # So far every token counts as a typical one, which is the strictest that it can be judged.
         for share, passes in self._closer_looks():
-            of_answers = _unclear(results, _NOISY_CHECKS, share)
-            of_prompts = _unclear(results, {"prompt_logprobs"}, share)
+            noisy = [result for name, result in results.items() if self._checks[name].noisy]
+            of_answers = _unclear([result for result in noisy if not result.of_prompts], share)
+            of_prompts = _unclear([result for result in noisy if result.of_prompts], share)
             if not (of_answers or of_prompts):
                 break
             evidence = replace(
@@ -123,8 +125,14 @@ class Judge:
                 answers=self._looked_at(evidence.answers, of_answers, passes),
                 prompts=self._looked_at(evidence.prompts, of_prompts, passes),
             )
-            results = _ask_every_check(evidence)
+            results = self._ask_every_check(evidence)
+        for name, package in self._claims.checks.items():
+            if name not in self._checks:
+                results[name] = Result(reason=f"the check {name!r} needs the package {package}")
         return _summed_up(evidence, results)
+
+    def _ask_every_check(self, evidence: Evidence) -> dict[str, Result]:
+        return {name: result for name, check in self._checks.items() if (result := check(evidence))}
 
     def _looked_at(self, answers: Sequence[Answer], unclear: _Outputs, passes: int) -> list[Answer]:
         return [
@@ -144,7 +152,7 @@ class Judge:
 
         Text and images are measured apart, and the noisier counts.
         """
-        if not (self._calibration and is_calibrated(self._criteria, self._reference.weights.kind)):
+        if not (self._calibration and is_calibrated(self._claims, self._reference.weights.kind)):
             return None
         answers = self._answers(self._calibration, Limits())
         paths = ([a for a in answers if bool(a.request.images) == has] for has in (False, True))
@@ -162,26 +170,26 @@ class Judge:
 
     @functools.cached_property
     def _typical(self) -> Rounding:
-        measured = self._reference.typical_rounding(self._criteria.computes_in)
+        measured = self._reference.typical_rounding(self._claims.computes_in)
         return Rounding(spread=measured.spread or 1e-30, shift=measured.shift)
 
     def _rounding(self, request: Request, output: Output, passes: int) -> list[Rounding]:
         query = self._query(request, output)
-        return self._reference.rounding(query, self._criteria.computes_in, passes)
+        return self._reference.rounding(query, self._claims.computes_in, passes)
 
     def _query(self, request: Request, output: Output) -> Query:
         return Query(
-            request=request.without(*_TIMING, "prompt_logprobs"),
+            request=request.without(*fields_with(Trait.DELIVERY), "prompt_logprobs"),
             sample=output.sample,
             tokens=output.tokens,
             reported=tuple(tuple(sorted(step)) for step in output.logprobs or ()),
-            replay_seed=Capability.SEEDED_REPLAY in self._criteria.capabilities,
+            replay_seed=Capability.SEEDED_REPLAY in self._claims.capabilities,
         )
 
     def _evidence(self, transcript: Transcript, answers: Sequence[Answer]) -> Evidence:
         return Evidence(
             transcript=transcript,
-            criteria=self._criteria,
+            claims=self._claims,
             limits=self.limits,
             vocabulary=self._reference.vocabulary,
             answers=answers,
@@ -189,10 +197,10 @@ class Judge:
         )
 
     def _answers(self, transcript: Transcript, limits: Limits) -> list[Answer]:
-        fit = shape.fit_to_compare(transcript, self._reference.vocabulary, self._criteria)
-        if self._criteria.liveness_only:
+        fit = shape.fit_to_compare(transcript, self._reference.vocabulary, self._claims)
+        if self._claims.liveness_only:
             return [Answer(request=request, output=output) for request, output in fit]
-        if Capability.LORA in self._criteria.capabilities:
+        if Capability.LORA in self._claims.capabilities:
             return self._compared(fit, limits)
         plain = self._compared([pair for pair in fit if not pair[0].adapter], limits)
         return [*plain, *(self._undeclared(*pair) for pair in fit if pair[0].adapter)]
@@ -222,17 +230,17 @@ class Judge:
         self, request: Request, output: Output, expected: Expected, limits: Limits, passes: int
     ) -> Answer:
         rounding = self._rounding(request, output, passes) if passes else []
-        stretches = [max(1.0, own.spread / self._typical.spread) for own in rounding]
-        stretches = stretches or [1.0] * max(1, len(output.tokens))
-        has_raw = Capability.RAW_LOGPROBS in self._criteria.capabilities
+        noise_factors = [max(1.0, own.spread / self._typical.spread) for own in rounding]
+        noise_factors = noise_factors or [1.0] * max(1, len(output.tokens))
+        has_raw = Capability.RAW_LOGPROBS in self._claims.capabilities
         logprobs = output.logprobs if has_raw or not request.changes_logits else None
         steps = []
         for position, right in enumerate(expected.tokens):
             bound = shift = limits.on_a_logprob
             lone_bound = limits.logprob or math.inf
             if limits.relative:
-                lone_bound *= LONE_VALUE * stretches[position]
-                bound *= _UNREPORTED * stretches[position]
+                lone_bound *= LONE_VALUE * noise_factors[position]
+                bound *= _UNREPORTED * noise_factors[position]
                 own_shift = max(self._typical.shift, rounding[position].shift if rounding else 0)
                 shift *= _UNREPORTED * own_shift / self._typical.spread
             steps.append(
@@ -241,27 +249,25 @@ class Judge:
                     token=output.tokens[position],
                     reported=logprobs[position] if logprobs else {},
                     expected=right,
-                    stretch=stretches[position],
+                    noise_factor=noise_factors[position],
                     bound=bound,
                     lone_bound=lone_bound,
                     normaliser_bound=shift,
                 )
             )
         return Answer(
-            request=request, output=output, expected=expected, steps=steps, stretch=stretches[0]
+            request=request,
+            output=output,
+            expected=expected,
+            steps=steps,
+            noise_factor=noise_factors[0],
         )
 
 
-def _ask_every_check(evidence: Evidence) -> dict[str, Result]:
-    results = {name: check(evidence) for name, check in CHECKS.items()}
-    return {name: result for name, result in results.items() if result}
-
-
-def _unclear(results: dict[str, Result], checks: set[str], clear: float) -> _Outputs:
-    """The outputs whose own noise could change the result of one of these checks."""
+def _unclear(results: Sequence[Result], clear: float) -> _Outputs:
+    """The outputs whose own noise could change one of these results."""
     unclear: _Outputs = set()
-    for name in results.keys() & checks:
-        result = results[name]
+    for result in results:
         unclear |= {key for key, share in result.shares.items() if share > clear}
         unclear |= {None if f.request is None else (f.request, f.sample) for f in result.findings}
     return unclear

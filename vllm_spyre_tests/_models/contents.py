@@ -8,9 +8,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.files import cache_folder, write_atomically
-from vllm_spyre_tests._data.terms import Kind
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.files import cache_folder, write_atomically
+from vllm_spyre_tests._base.terms import Kind
 
 _TOKENIZERS = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken")
 _NUMBERED = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.\w+)")

@@ -5,8 +5,8 @@ import json
 import zipfile
 from pathlib import Path
 
-from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.files import LFS_ADVICE, LFS_POINTER
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.files import LFS_ADVICE, LFS_POINTER
 from vllm_spyre_tests._models import contents
 
 _sound: set[tuple[Path, int, int]] = set()

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.files import cache_folder
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.files import cache_folder
+from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._models import contents, miniature, tiny, zoo
 
 _REVISION = 1
@@ -36,7 +37,7 @@ def miniature_of(original: Path, name: str) -> Path:
         raise UsageError(f"model {name} cannot be shrunk: {error}") from None
 
 
-def add_weights(name: str, folder: Path, say: Callable[[str], None]) -> None:
+def add_weights(name: str, folder: Path) -> None:
     """The whole zoo gets its weights at once, because the import takes longer than all of them."""
     if tiny.is_whole(folder, (_WEIGHTS,)):
         return
@@ -44,7 +45,7 @@ def add_weights(name: str, folder: Path, say: Callable[[str], None]) -> None:
         folders = map(of_the_zoo, zoo.NAMES) if name in zoo.NAMES else [folder]
         if not (lacking := [str(f) for f in folders if not tiny.is_whole(f, (_WEIGHTS,))]):
             return
-        say(f"generating {name}")
+        log.info(f"generating {name}")
         result = subprocess.run(
             [sys.executable, "-P", "-m", _WRITER, *lacking],
             env=os.environ | {"HF_HUB_OFFLINE": "1", "OTEL_SDK_DISABLED": "true"},

@@ -3,11 +3,11 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 
-from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.terms import Kind
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.log import log
+from vllm_spyre_tests._base.terms import Kind
 from vllm_spyre_tests._models import contents
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
@@ -46,10 +46,14 @@ def cached(name: str, revision: str | None) -> Path | None:
 
 def _only_snapshot(name: str) -> Path | None:
     """A download of a pinned commit leaves no note of what `main` is."""
-    from huggingface_hub import constants
+    from huggingface_hub import CacheNotFound, scan_cache_dir
 
-    repository = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-    found = sorted(path.parent for path in repository.glob("snapshots/*/config.json"))
+    try:
+        models = [r for r in scan_cache_dir().repos if (r.repo_type, r.repo_id) == ("model", name)]
+    except CacheNotFound:
+        return None
+    snapshots = (Path(revision.snapshot_path) for model in models for revision in model.revisions)
+    found = sorted(folder for folder in snapshots if (folder / "config.json").exists())
     if len(found) > 1:
         commits = ", ".join(folder.name for folder in found)
         raise UsageError(
@@ -58,17 +62,17 @@ def _only_snapshot(name: str) -> Path | None:
     return found[0] if found else None
 
 
-def in_doubt(folder: Path, kind: Kind | None) -> list[str]:
+def in_doubt(name: str, folder: Path, kind: Kind | None) -> list[str]:
     """The usual files that are neither in the snapshot, nor known to be absent from the Hub."""
-    absent = folder.parent.with_name(".no_exist") / folder.name
-    usual = _USUAL.get(kind or contents.kind(folder), ())
-    missing = [name for name in usual if not ((folder / name).exists() or (absent / name).exists())]
-    return [name for name in missing if folder / name not in _asked]
+    from huggingface_hub import try_to_load_from_cache
+
+    usual = (f for f in _USUAL.get(kind or contents.kind(folder), ()) if folder / f not in _asked)
+    return [file for file in usual if not try_to_load_from_cache(name, file, revision=folder.name)]
 
 
 def fill_in(name: str, folder: Path, kind: Kind | None) -> None:
     """Get what another tool left out. Without the Hub, only pooling cannot go on as it is."""
-    if not (doubtful := in_doubt(folder, kind)):
+    if not (doubtful := in_doubt(name, folder, kind)):
         return
     from huggingface_hub import hf_hub_download, model_info
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
@@ -84,7 +88,7 @@ def fill_in(name: str, folder: Path, kind: Kind | None) -> None:
                 continue
             _snapshot(name, folder.name, _SMALL_FILES)
     except Exception:
-        if _POOLING in in_doubt(folder, kind):
+        if _POOLING in in_doubt(name, folder, kind):
             raise UsageError(pooling_doubt(name, folder)) from None
     _asked.update(folder / file for file in doubtful)
 
@@ -96,11 +100,9 @@ def pooling_doubt(name: str, folder: Path) -> str:
     )
 
 
-def download(
-    name: str, revision: str | None, weights: bool, say: Callable[[str], None], others: str
-) -> Path:
+def download(name: str, revision: str | None, weights: bool, others: str) -> Path:
     """`others` says what else the name could have been."""
-    say(f"downloading {name}" if weights else f"looking up {name}")
+    log.info(f"downloading {name}" if weights else f"looking up {name}")
     try:
         folder = _snapshot(name, revision, _SMALL_FILES)
         for pattern in ("*.safetensors", "pytorch_model*.bin") if weights else ():
@@ -118,13 +120,13 @@ def download(
     return folder
 
 
-def fetch_borrowed_code(folder: Path, say: Callable[[str], None]) -> None:
+def fetch_borrowed_code(folder: Path) -> None:
     """A model's `auto_map` may name modules of other repositories, and engines run offline."""
     from huggingface_hub import try_to_load_from_cache
 
     for repository, module in contents.borrowed_code(folder):
         if not isinstance(try_to_load_from_cache(repository, module), str):
-            say(f"downloading the code of {repository}")
+            log.info(f"downloading the code of {repository}")
             try:
                 _snapshot(repository, None, ["*.py"])
             except Exception as error:

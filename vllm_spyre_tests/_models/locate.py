@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.files import cache_folder, writing_to_the_cache
-from vllm_spyre_tests._data.terms import Kind
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.files import cache_folder, writing_to_the_cache
+from vllm_spyre_tests._base.terms import Kind
 from vllm_spyre_tests._models import contents, damage, generated, hub, miniature, tiny, zoo
 
 BUILT_IN = (*tiny.NAMES, *zoo.NAMES)
@@ -43,15 +43,14 @@ def fetch(
     name: str,
     revision: str | None,
     model_dir: Path | None,
-    say: Callable[[str], None],
     weights: bool = True,
     kind: Kind | None = None,
 ) -> Path:
     """The model's folder, downloaded if need be. Without `weights`, only its small files."""
     if not is_generated(name):
-        return _downloaded(name, revision, model_dir, say, weights, kind)
+        return _downloaded(name, revision, model_dir, weights, kind)
     if name.startswith(miniature.PREFIX):
-        original = fetch(name.removeprefix(miniature.PREFIX), revision, model_dir, say, False)
+        original = fetch(name.removeprefix(miniature.PREFIX), revision, model_dir, weights=False)
         with _generating():
             folder: Path | None = generated.miniature_of(original, name)
     else:
@@ -59,7 +58,7 @@ def fetch(
     assert folder
     if weights and name not in tiny.NAMES:
         with _generating():
-            generated.add_weights(name, folder, say)
+            generated.add_weights(name, folder)
     return folder
 
 
@@ -80,14 +79,13 @@ def _downloaded(
     name: str,
     revision: str | None,
     model_dir: Path | None,
-    say: Callable[[str], None],
     weights: bool,
     kind: Kind | None,
 ) -> Path:
     folder = on_disk(name, revision, model_dir)
     if not folder or (can_be_downloaded(name, folder) and _may_get_more(folder, weights)):
         others = f"a folder, a built-in model ({', '.join(BUILT_IN)})"
-        folder = hub.download(name, revision, weights, say, others)
+        folder = hub.download(name, revision, weights, others)
     if can_be_downloaded(name, folder) and contents.is_whole(folder, weights):
         hub.fill_in(name, folder, kind)
     refuse_unusable(name, folder, weights)

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._models import contents
 
 PREFIX = "tiny:"

@@ -6,11 +6,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from vllm_spyre_tests._data.files import cache_folder, write_atomically
-from vllm_spyre_tests._data.options import digest
+from vllm_spyre_tests._base.files import cache_folder, write_atomically
+from vllm_spyre_tests._base.options import digest
 from vllm_spyre_tests._models import contents
-
-_SLOWER = 1.3
 
 
 def with_config(model: Path, config: dict[str, Any]) -> Path:
@@ -24,12 +22,3 @@ def with_config(model: Path, config: dict[str, Any]) -> Path:
                 link.unlink(missing_ok=True)  # the model has moved
                 link.symlink_to(path.resolve())
     return folder
-
-
-def draft_of(model: Path) -> Path:
-    """Its rotary positions turn more slowly, so its drafts are often right, and often not."""
-    config = contents.config(model)
-    for table in (config, config.get("rope_parameters") or {}):
-        if table.get("rope_theta"):
-            table["rope_theta"] *= _SLOWER
-    return with_config(model, config)

@@ -2,17 +2,17 @@
 
 import contextlib
 import signal
-import socket
 import sys
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from multiprocessing import Pipe
+from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any
 
 from vllm_spyre_tests._processes import debugger, services
-from vllm_spyre_tests._processes.journal import Journal
-from vllm_spyre_tests._processes.wire import Wire
+from vllm_spyre_tests._processes.logs import EngineLogs
 
 LAUNCHER = "vllm_spyre_tests._processes.launcher"
 
@@ -22,34 +22,31 @@ class ChildEnded(Exception):
 
 
 class Child:
-    """Runs `target`, a `module:function` that takes a `Wire`, in a process of its own."""
+    """Runs `main`, a `module:function` that takes a `Connection`, in a process of its own."""
 
     def __init__(
         self,
         launcher: Path,
-        target: str,
+        main: str,
         env: Mapping[str, str],
         grace: float,
         preload: Sequence[str] = (),
-        journal: Journal | None = None,
+        logs: EngineLogs | None = None,
         name: str = "",
     ) -> None:
         """The launcher imports `preload` first, so that later children have it too."""
-        self._launcher = launcher
+        self._launcher, self._grace, self._logs = launcher, grace, logs or EngineLogs()
         self._log = launcher / f"{uuid.uuid4().hex}.log"
-        self._grace = grace
-        self._journal = journal or Journal()
-        env = {**env, **self._journal.follow(self._log, name)}
-        self._control = Wire(services.connect(launcher))
+        env = {**env, **self._logs.follow(self._log, name)}
+        self._control = services.connect(launcher)
         self._ending: str | None = None
         self.exit_code: int | None = None
         """Once it has ended, unless a signal did that."""
         self.pid: int | None = None
-        ours, theirs = socket.socketpair()
-        self._wire = Wire(ours)
+        self._wire, theirs = Pipe()
         with theirs:
-            socket.send_fds(self._control.connection, [b"."], [theirs.fileno()])
-        order = {"target": target, "env": dict(env), "grace": grace, "preload": preload}
+            send_handle(self._control, theirs.fileno(), 0)
+        order = {"main": main, "env": env, "grace": grace, "preload": preload}
         self._control.send(order | {"log": str(self._log)})
 
     def send(self, message: Any) -> None:
@@ -66,16 +63,16 @@ class Child:
             # A dead child's own children can hold the wire open, so also ask the launcher.
             ending = self.ending()
             try:
-                return self._wire.receive(min(0.2, max(timeout, 0.05)))
-            except EOFError:
+                if self._wire.poll(min(0.2, max(timeout, 0.05))):
+                    return self._wire.recv()
+            except (EOFError, OSError):
                 raise ChildEnded(self.ending(wait=5) or "closed its connection") from None
-            except TimeoutError:
-                if ending:
-                    raise ChildEnded(ending) from None
-                if timeout and self.is_paused():
-                    deadline = time.monotonic() + timeout
-                elif time.monotonic() >= deadline:
-                    raise
+            if ending:
+                raise ChildEnded(ending)
+            if timeout and self.is_paused():
+                deadline = time.monotonic() + timeout
+            elif time.monotonic() >= deadline:
+                raise TimeoutError
 
     def is_paused(self) -> bool:
         return debugger.is_prompting(self._launcher)
@@ -83,14 +80,12 @@ class Child:
     def ending(self, wait: float = 0) -> str | None:
         """How the child ended, or None while it runs."""
         try:
-            if self._ending is None and self.pid is None:
-                self.pid = self._control.receive(wait)
-            if self._ending is None:
-                status = self._control.receive(wait)
+            if self._ending is None and self.pid is None and self._control.poll(wait):
+                self.pid = self._control.recv()
+            if self._ending is None and self.pid is not None and self._control.poll(wait):
+                status = self._control.recv()
                 self._ending, self.exit_code = _describe(status), status if status >= 0 else None
-        except TimeoutError:
-            pass
-        except EOFError:
+        except (EOFError, OSError):
             self._ending = "ended with the process that launched it"
         return self._ending
 
@@ -109,12 +104,12 @@ class Child:
         """End the child and its descendants, and wait for that."""
         self._wire.close()
         with contextlib.suppress(OSError):
-            self._control.connection.shutdown(socket.SHUT_WR)
+            self._control.send("stop")
         if self.pid is not None:
             self.ending(wait=self._grace + 2)
         self._control.close()
         self._ending = self._ending or "was closed"
-        self._journal.release()
+        self._logs.release(self._log)
         self._log.unlink(missing_ok=True)
 
 

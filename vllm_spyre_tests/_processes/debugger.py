@@ -20,15 +20,15 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-SEAT_VARIABLE = "VLLM_SPYRE_TESTS_SEAT"
-"""The path of a `Seat` as JSON, in the launcher's folder."""
+TERMINAL_VARIABLE = "VLLM_SPYRE_TESTS_TERMINAL"
+"""The path of a `Terminal` as JSON, in the launcher's folder."""
 _LOCK = "prompt.lock"
 _TIME_TO_ECHO = 0.3
 """Lets what the engine has just printed come before the prompt."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seat:
+class Terminal:
     """Where the user is."""
 
     pid: int
@@ -59,11 +59,11 @@ def install() -> None:
 
 def set_trace(*, header: str | None = None, **_: Any) -> None:
     """What `breakpoint()` calls."""
-    seat, frame = _seat(), sys._getframe(1)  # noqa: SLF001
-    if not seat.keyboard:
+    terminal, frame = _terminal(), sys._getframe(1)  # noqa: SLF001
+    if not terminal.keyboard:
         place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
         raise RuntimeError(f"the breakpoint at {place} needs a terminal, or the option -s")
-    debugger = _Debugger(seat)
+    debugger = _Debugger(terminal)
     if header:
         debugger.message(header)
     debugger.set_trace(frame)
@@ -73,19 +73,19 @@ def post_mortem(error: BaseException) -> None:
     """Under `--pdb`, stop in the frame that raised the first exception of the chain."""
     while error.__cause__ and error.__cause__.__traceback__:
         error = error.__cause__
-    seat = _seat()
-    if seat.post_mortem and seat.keyboard and error.__traceback__:
-        debugger = _Debugger(seat)
+    terminal = _terminal()
+    if terminal.post_mortem and terminal.keyboard and error.__traceback__:
+        debugger = _Debugger(terminal)
         debugger.message("".join(["\n", *traceback.format_exception_only(error)]))
         debugger.reset()
         debugger.interaction(None, error.__traceback__)
 
 
-def _seat() -> Seat:
+def _terminal() -> Terminal:
     try:
-        return Seat(**json.loads(Path(os.environ[SEAT_VARIABLE]).read_bytes()))
+        return Terminal(**json.loads(Path(os.environ[TERMINAL_VARIABLE]).read_bytes()))
     except (KeyError, OSError):
-        return Seat(pid=os.getpid())
+        return Terminal(pid=os.getpid())
 
 
 class _WorkerExceptions(logging.Handler):
@@ -113,16 +113,18 @@ class _Keyboard(io.TextIOBase):
 class _Debugger(pdb.Pdb):
     """One process prompts at a time, and `quit` ends the whole run."""
 
-    def __init__(self, seat: Seat) -> None:
-        assert seat.keyboard
-        screen = os.open(seat.screen, os.O_WRONLY | os.O_NOCTTY) if seat.screen else os.dup(1)
-        keyboard: Any = _Keyboard(seat.keyboard)
+    def __init__(self, terminal: Terminal) -> None:
+        assert terminal.keyboard
+        screen = (
+            os.open(terminal.screen, os.O_WRONLY | os.O_NOCTTY) if terminal.screen else os.dup(1)
+        )
+        keyboard: Any = _Keyboard(terminal.keyboard)
         stdout = os.fdopen(screen, "w", buffering=1, errors="backslashreplace")
         super().__init__(stdin=keyboard, stdout=stdout, nosigint=True)
-        self._run = seat.pid
+        self._run = terminal.pid
 
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
-        with Path(os.environ[SEAT_VARIABLE]).with_name(_LOCK).open("w") as lock:
+        with Path(os.environ[TERMINAL_VARIABLE]).with_name(_LOCK).open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             time.sleep(_TIME_TO_ECHO)
             super().interaction(frame, traceback)

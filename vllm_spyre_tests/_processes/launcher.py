@@ -1,7 +1,7 @@
 """A service that imports modules once, then forks a child for each connection and watches it.
 
 A client sends an order and the socket that the child will talk on. It gets back the child's pid
-and later its exit status. When the client hangs up, or the launcher's owner dies, the child and
+and later its exit status. When the client says more or hangs up, or the launcher's owner dies, the child and
 all its descendants are ended. The launcher never computes anything: forking after torch has run
 its thread pool hangs.
 """
@@ -14,12 +14,13 @@ import os
 import pkgutil
 import selectors
 import signal
-import socket
 import sys
 import threading
 import time
 import traceback
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -28,7 +29,6 @@ import psutil
 from vllm_spyre_tests._processes import sources
 from vllm_spyre_tests._processes.containment import SPAWN_HOOK
 from vllm_spyre_tests._processes.services import ServiceEnd
-from vllm_spyre_tests._processes.wire import Wire
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LAST_GRACE = 2.5
@@ -41,7 +41,7 @@ class _Child:
     """A running child, and the client that it lives for."""
 
     pid: int
-    client: Wire
+    client: Connection
     grace: float
     """Seconds between the request to stop and SIGKILL."""
     deadline: float | None = None
@@ -85,11 +85,10 @@ class _Launcher:
         self._reap()
 
     def _accept(self) -> None:
-        connection, _ = self._end.listener.accept()
-        client = Wire(connection)
+        client = self._end.accept()
         try:
-            _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
-            order = client.receive(10)  # a client that only checks that we live sends none
+            wire = Connection(recv_handle(client))  # one that only checks that we live sends none
+            order = client.recv()
         except (OSError, EOFError):
             client.close()
             return
@@ -99,16 +98,16 @@ class _Launcher:
             self._end.listener.close()
             for other in (client, *(child.client for child in self._children.values())):
                 other.close()
-            _become_child(order, Wire(socket.socket(fileno=descriptors[0])))
-        os.close(descriptors[0])
+            _become_child(order, wire)
+        wire.close()
         self._children[pid] = child = _Child(pid, client, order["grace"])
-        self._selector.register(connection, selectors.EVENT_READ, child)
+        self._selector.register(client, selectors.EVENT_READ, child)
         with contextlib.suppress(OSError):
             client.send(pid)
 
     def _stop(self, child: _Child) -> None:
         if child.deadline is None:
-            self._selector.unregister(child.client.connection)
+            self._selector.unregister(child.client)
             child.deadline = time.monotonic() + child.grace
             with contextlib.suppress(psutil.Error):
                 child.family = psutil.Process(child.pid).children(recursive=True)
@@ -119,7 +118,7 @@ class _Launcher:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if child := self._children.pop(ended[0], None):
                     if child.deadline is None:
-                        self._selector.unregister(child.client.connection)
+                        self._selector.unregister(child.client)
                     _kill_family(child)
                     with contextlib.suppress(OSError):
                         child.client.send(os.waitstatus_to_exitcode(ended[1]))
@@ -143,18 +142,18 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def _become_child(order: dict[str, Any], wire: Wire) -> NoReturn:
+def _become_child(order: dict[str, Any], wire: Connection) -> NoReturn:
     status = 1
     try:
         os.setsid()
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        wire.connection.set_inheritable(False)
+        os.set_inheritable(wire.fileno(), False)
         with Path(order["log"]).open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
         os.environ.update(order["env"])
-        pkgutil.resolve_name(order["target"])(wire)
+        pkgutil.resolve_name(order["main"])(wire)
         status = 0
     except SystemExit as stop:
         if not isinstance(stop.code, int | None):

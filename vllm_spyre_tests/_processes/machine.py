@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+_OVERHEAD = 1.25
 _CGROUP = Path("/sys/fs/cgroup")
 _MEMORY_FILES = (
     ("memory.max", "memory.stat", "anon"),
@@ -29,3 +30,8 @@ def free_memory() -> int:
             used = dict(line.split() for line in (_CGROUP / statistics).read_text().splitlines())
             free = min(free, int((_CGROUP / limit).read_text()) - int(used[key]))
     return free
+
+
+def memory_for(float32_size: int) -> int:
+    """The memory that a model of this size takes while it loads and runs."""
+    return int(float32_size * _OVERHEAD) + 2**29

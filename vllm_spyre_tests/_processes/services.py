@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import NoReturn
 
@@ -56,14 +57,8 @@ class Service:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def connect(folder: Path) -> socket.socket:
-    connection = socket.socket(socket.AF_UNIX)
-    try:
-        connection.connect(str(folder / "socket"))
-    except OSError:
-        connection.close()
-        raise
-    return connection
+def connect(folder: Path) -> Connection:
+    return Client(str(folder / "socket"))
 
 
 def log_of(folder: Path) -> Path:
@@ -87,6 +82,9 @@ class ServiceEnd:
         self.listener = socket.socket(fileno=int(listener))
         self.folder = Path(folder)
         self._dismissed = False
+
+    def accept(self) -> Connection:
+        return Connection(self.listener.accept()[0].detach())
 
     def dismiss(self, *_: object) -> None:
         """A signal handler, for a service that has clean-up to do."""

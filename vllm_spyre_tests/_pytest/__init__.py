@@ -1,1 +1,1 @@
-"""The wiring into pytest."""
+"""pytest's hooks and fixtures. They read tests and options, and leave the work to the session."""

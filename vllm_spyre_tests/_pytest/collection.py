@@ -1,29 +1,32 @@
-"""Which engines each test runs on, and in what order."""
+"""Makes a test for each engine that it applies to, leaves the slow ones out, and orders the rest."""
 
-from collections.abc import Iterator
+import itertools
+import re
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
 import pytest
 
-from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.terms import MODE_CAPABILITIES, POOLING_KINDS
-from vllm_spyre_tests._pytest import idle_entries
-from vllm_spyre_tests._pytest.engine_marker import engines_for
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.log import harmless
+from vllm_spyre_tests._base.options import EngineOptions
+from vllm_spyre_tests._base.record import validate
+from vllm_spyre_tests._plan import notices
+from vllm_spyre_tests._plan.ordering import in_order
+from vllm_spyre_tests._plan.planning import prompt_batches
+from vllm_spyre_tests._plan.selection import PROMPTS_MARKER, SCENARIOS_MARKER, applies, select
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.variations import with_options
 from vllm_spyre_tests._pytest.items import (
-    ENGINE_MARKER,
     NO_ENGINE,
-    PROMPTS_MARKER,
-    SCENARIOS_MARKER,
-    TARGET_PARAMETER,
+    SPEC_PARAMETER,
     input_of,
-    needs,
-    takes_input,
-    target_of,
+    planned,
+    spec_of,
+    test_of,
 )
-from vllm_spyre_tests._pytest.options import SUITE
-from vllm_spyre_tests._pytest.ordering import in_order
-from vllm_spyre_tests._pytest.repeats import is_repeat
+from vllm_spyre_tests._pytest.options import PLAN_PREFIX, SUITE
 from vllm_spyre_tests._pytest.run import Run
-from vllm_spyre_tests._runs.targets import Target
 
 MARKERS = {
     "cpu": "runs on a CPU backend",
@@ -49,112 +52,132 @@ MARKERS = {
     "lora": "requests with LoRA adapters",
     "speculative": "speculative decoding",
     "pressure": "a scarce pool, a limit that binds, many slots or a long context",
-    ENGINE_MARKER: "a test's own engine: env, engine_args, shapes, tight, off_grid, switches, speculation",
+    "vllm_engine": "a test's own engine: env, engine_args, shapes, tight, off_grid, switches, speculation",
     "vllm_pooling": "a test for both embedding and scoring models",
     "vllm_requires": "the capabilities that a test needs; use vllm_spyre_tests.requires",
     PROMPTS_MARKER: "runs for each batch of the user's prompts, which it takes as `own_prompts`",
     SCENARIOS_MARKER: "runs for each scenario file that suits the engine, taken as `scenario`",
 }
-_KINDS = {"decoder", "embedding", "scoring", "encoder_decoder"}
 _LEFT_OUT = ("slow", "full_model")
-_OF_MODES = frozenset().union(*MODE_CAPABILITIES.values())
-
-
-def _has_work(item: pytest.Item) -> bool:
-    if takes_input(item) and not input_of(item):
-        return False
-    return TARGET_PARAMETER not in getattr(item, "fixturenames", ()) or bool(target_of(item))
-
-
-def _is_in_its_tier(target: Target, marks: set[str]) -> bool:
-    """Whether the key `tests` of the target's model takes in a test with these markers."""
-    if target.model.tests == "architecture":
-        if "multi" in marks and not target.quantized:  # only scales make sharding differ
-            return False
-        return bool(marks & {"architecture", "multimodal"})
-    return target.model.tests != "pressure" or "pressure" in marks
-
-
-def _suits(test: pytest.Item, marks: set[str], target: Target) -> bool:
-    """A test's own markers choose the kind of model, the server and tensor parallelism."""
-    kinds = set(POOLING_KINDS) if "vllm_pooling" in marks else marks & _KINDS or {"decoder"}
-    return bool(
-        target.setup.kind in kinds
-        and target.serves in ("all", "prompts" if PROMPTS_MARKER in marks else "suite")
-        and target.server == bool("server" in marks or (target.url and takes_input(test)))
-        and _is_in_its_tier(target, marks)
-        and (target.setup.multimodal or "multimodal" not in marks)
-        and (target.setup.tensor_parallel > 1 if "multi" in marks else target.smallest)
-        and (target.url or needs(test) & _OF_MODES <= target.capabilities)
-    )
-
-
-def _is_slow(test: pytest.Item, marks: set[str], planned: Target, engine: Target) -> bool:
-    """By the key `tests` of the model, or since a start of its own costs more than it may show."""
-    tier = "all" if takes_input(test) else planned.model.tests
-    if tier == "basic" and "basic" not in marks:
-        return True
-    if not test.path.is_relative_to(SUITE):
-        return False
-    if tier == "brief" and not marks & {"architecture", "multimodal"}:
-        return True
-    if engine is planned:
-        return False
-    return planned.backend.costly_starts or bool(engine.features and not planned.last_mode)
 
 
 class Collection:
-    """Makes a test for each engine that suits it, and settles which of them run."""
+    """The hooks of pytest's collection."""
 
     def __init__(self, run: Run) -> None:
-        self._run = run
+        self._run, self._session = run, run.session
+        self._variations: dict[str, EngineSpec] = {}
+        self._preview: list[str] = []
 
-    @pytest.hookimpl(tryfirst=True)  # so that the engine comes first in the id
-    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        if TARGET_PARAMETER in metafunc.fixturenames:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None, None, None]:
+        """The engine comes first in the id. A parameter that is None drops the test."""
+        definition = metafunc.definition
+        if SPEC_PARAMETER in metafunc.fixturenames:
             try:
-                params = list(self._params(metafunc.definition))
+                params = [*map(self._param, self._specs_for(definition))]
             except UsageError as error:
                 raise pytest.Collector.CollectError(str(error)) from None
-            metafunc.parametrize(TARGET_PARAMETER, params or [pytest.param(None, id=NO_ENGINE)])
-
-    def _params(self, test: pytest.Item) -> Iterator[object]:
-        own = {mark.name for mark in test.iter_markers()}
-        for target in self._run.targets:
-            if _suits(test, own, target):
-                for engine in engines_for(self._run, test, target):
-                    marks = set(target.marks)
-                    if _is_slow(test, own, target, engine):
-                        marks.add("slow")
-                    yield pytest.param(
-                        engine, id=engine.id, marks=[*map(self._mark, sorted(marks))]
-                    )
-
-    def _mark(self, name: str) -> pytest.MarkDecorator:
-        if name not in MARKERS:
-            self._run.config.addinivalue_line("markers", f"{name}: from a model's entry")
-        mark: pytest.MarkDecorator = getattr(pytest.mark, name)
-        return mark
+            metafunc.parametrize(SPEC_PARAMETER, params or [pytest.param(None, id=NO_ENGINE)])
+        if definition.get_closest_marker(PROMPTS_MARKER):
+            metafunc.parametrize("own_prompts", list(self._prompts()) or [None])
+        elif definition.get_closest_marker(SCENARIOS_MARKER):
+            metafunc.parametrize("scenario", list(self._scenarios()) or [None])
+        return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Iterator[None]:
-        """Leave out what was not asked for, or has finished. Last of all, order the rest."""
-        self._run.notices |= dict.fromkeys(idle_entries.notices(self._run.settings, items))
+        """pytest's own `-m` and `-k` come in the middle."""
+        run, session = self._run, self._session
+        idle = notices.idle_patterns(session.settings, [*map(test_of, items)], SUITE)
+        session.notices |= dict.fromkeys(idle)
         items[:] = filter(_has_work, items)
-        for item in items:
-            if is_repeat(item, self._run.settings):
+        unasked, left_out = [m for m in _LEFT_OUT if m not in config.getoption("markexpr")], set()
+        for item, (test, spec) in planned(items).items():
+            if select(test, spec).slow:
                 item.add_marker("slow")
-        unasked = [mark for mark in _LEFT_OUT if mark not in config.getoption("markexpr")]
-        left_out = {
-            i: None for i in items if target_of(i) and any(map(i.get_closest_marker, unasked))
-        }
-        items[:] = [item for item in items if item not in left_out]
-        config.hook.pytest_deselected(items=list(left_out))
+            if any(map(item.get_closest_marker, unasked)):
+                left_out.add(item)
+        _deselect(config, items, lambda item: item in left_out)
         yield
-        if finished := [item for item in items if item.nodeid in self._run.finished]:
-            items[:] = [item for item in items if item.nodeid not in self._run.finished]
-            config.hook.pytest_deselected(items=finished)
-        if any(map(target_of, items)):
-            items[:] = in_order(self._run, items)
+        _deselect(config, items, lambda item: item.nodeid in run.finished)
+        if tests := planned(items):
+            ordered = in_order(tests, run.specs, on_a_budget=run.deadline is not None)
+            items[:] = [*(item for item in items if item not in tests), *ordered]
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """The plan ends the output of `check --collect-only`, which is where `doctor` reads it."""
+        if self._run.from_front and session.config.option.collectonly:
+            remarks = (f"NOTICE: {notice}" for notice in self._session.notices)
+            self._preview = [*notices.describe(planned(session.items).values()), *remarks]
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        for line in self._preview:
+            terminalreporter.line(PLAN_PREFIX + harmless(line))
+
+    def _specs_for(self, definition: pytest.Item) -> Iterator[EngineSpec]:
+        """The planned ones, or the variations of them that the marker `vllm_engine` asks for."""
+        test, origin = test_of(definition), f"{definition.nodeid}: vllm_engine"
+        options, every_switch = _options_of(definition, origin)
+        for base in (spec for spec in self._run.specs if applies(test, spec)):
+            switches = base.backend.switches(base.setup) if every_switch else ()
+            for wish in (options, *(options.but(switch=name) for name in switches)):
+                spec = with_options(base, wish)
+                namesakes = [other for other in self._run.specs if other.id == spec.id]
+                if spec.parent and (
+                    namesakes or self._variations.setdefault(spec.id, spec) != spec
+                ):
+                    raise UsageError(f"{origin}: another engine is already called {wish.label!r}")
+                yield self._variations[spec.id] if spec.parent else spec
+
+    def _param(self, spec: EngineSpec) -> object:
+        for name in set(spec.marks) - MARKERS.keys():
+            self._run.config.addinivalue_line("markers", f"{name}: from a model's entry")
+        marks = [getattr(pytest.mark, name) for name in sorted(set(spec.marks))]
+        return pytest.param(spec, id=spec.id, marks=marks)
+
+    def _prompts(self) -> Iterator[object]:
+        settings = self._session.settings
+        mark = getattr(pytest.mark, PROMPTS_MARKER)(file=str(settings.prompt_file))
+        for numbers in prompt_batches(settings.prompts, self._run.specs):
+            part = tuple(settings.prompts[number] for number in numbers)
+            yield pytest.param(part, id=f"{numbers[0] + 1}to{numbers[-1] + 1}", marks=mark)
+
+    def _scenarios(self) -> Iterator[object]:
+        for path, scenario in self._session.settings.scenarios.items():
+            name = re.sub(r"[^\w.-]", "_", path.stem, flags=re.ASCII)
+            mark = getattr(pytest.mark, SCENARIOS_MARKER)(file=str(path))
+            yield pytest.param(scenario, id=name, marks=mark)
+
+
+def _options_of(test: pytest.Item, origin: str) -> tuple[EngineOptions, bool]:
+    """And whether it wants every switch. The nearest marker wins, and tables merge key by key."""
+    merged: dict[str, Any] = {}
+    for mark in reversed(list(test.iter_markers("vllm_engine"))):
+        if mark.args:
+            raise UsageError(f"{origin} takes only keywords, such as env={{...}}")
+        for key, value in mark.kwargs.items():
+            tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+            merged[key] = merged[key] | value if tables else value
+    every_switch = merged.pop("switches", False)
+    options = validate(EngineOptions, merged, origin)
+    try:
+        options.compact()
+    except ValueError:
+        raise UsageError(f"{origin}: engine_args must be values that JSON can hold") from None
+    return options, every_switch
+
+
+def _has_work(item: pytest.Item) -> bool:
+    if test_of(item).takes_input and not input_of(item):
+        return False
+    return SPEC_PARAMETER not in getattr(item, "fixturenames", ()) or bool(spec_of(item))
+
+
+def _deselect(
+    config: pytest.Config, items: list[pytest.Item], unwanted: Callable[[pytest.Item], bool]
+) -> None:
+    config.hook.pytest_deselected(items=list(filter(unwanted, items)))
+    items[:] = itertools.filterfalse(unwanted, items)

@@ -27,9 +27,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture(scope="session")
 def _vllm_runners(pytestconfig: pytest.Config) -> Iterator[Any]:
-    from vllm_spyre_tests._pytest.runners import Runners
+    from vllm_spyre_tests._pytest.run import settings_of, usage_errors
+    from vllm_spyre_tests._session.runners import Runners
 
-    runners = Runners(pytestconfig)
+    with usage_errors():
+        runners = Runners(settings_of(pytestconfig))
     yield runners
     runners.close()
 

@@ -1,224 +1,170 @@
-"""After a test's body: probe for leaks, judge what was recorded, and make that the outcome."""
+"""Around each test that takes the `engine` fixture: its recorder, and its verdict as its outcome."""
 
+import contextlib
 import os
-import shlex
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
 
 import pytest
 
-from vllm_spyre_tests._backends.base import installed_version
-from vllm_spyre_tests._data.api_key import without_key
-from vllm_spyre_tests._data.cases import Case
-from vllm_spyre_tests._data.verdicts import Verdict
-from vllm_spyre_tests._engines.base import NoAnswer
-from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._base.api_key import without_key
+from vllm_spyre_tests._base.log import harmless
+from vllm_spyre_tests._judge.verdict import verdict_of
+from vllm_spyre_tests._plan.ordering import last_sound_tests
+from vllm_spyre_tests._plan.selection import SCENARIOS_MARKER, misfit, select
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.variations import with_options
 from vllm_spyre_tests._processes.services import when_orphaned
-from vllm_spyre_tests._pytest import api
+from vllm_spyre_tests._pytest.fixture import Inconclusive, judged_by
 from vllm_spyre_tests._pytest.items import (
     KINDS_FOUND,
     input_of,
-    known_failures_of,
-    needs,
-    scenario_of,
-    target_of,
+    planned,
+    rerun_command,
+    spec_of,
+    test_of,
 )
-from vllm_spyre_tests._pytest.options import SUITE
-from vllm_spyre_tests._pytest.ordering import last_sound_tests
-from vllm_spyre_tests._pytest.run import KEY, Run
-from vllm_spyre_tests._report.text import harmless
-from vllm_spyre_tests._runs.engine import Inconclusive
-from vllm_spyre_tests._runs.host import NotAsAsked
-from vllm_spyre_tests._runs.recording import EngineStopped, Recording, blank_case
-from vllm_spyre_tests._runs.reruns import Reruns
-from vllm_spyre_tests._runs.targets import Target
-from vllm_spyre_tests._runs.verdicts import verdict_of
+from vllm_spyre_tests._pytest.run import Run
+from vllm_spyre_tests._pytest.variables import ChangedVariables
+from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._records.verdicts import Verdict
+from vllm_spyre_tests._session import scenario_fit
+from vllm_spyre_tests._session.claims import blank_recording
+from vllm_spyre_tests._session.recorder import EngineStopped, Recorder
+from vllm_spyre_tests._session.starting import NotAsAsked
+from vllm_spyre_tests._vllm.base import NoAnswer
 
-_RECORDING = pytest.StashKey[Recording]()
+_RECORDER = pytest.StashKey[Recorder]()
 _JUDGED = pytest.StashKey[int]()
 """How many of its transcripts the verdict covers."""
-_RESULT = pytest.StashKey[tuple[Case, Verdict]]()
-
-
-def open_recording(item: pytest.Item) -> Recording:
-    run, target = item.config.stash[KEY], target_of(item)
-    assert target
-    if scenario := scenario_of(item):
-        target = run.host.own_engines.with_options(target, scenario.engine)
-    if target.skip_reason:
-        pytest.skip(target.skip_reason)
-    if lacking := sorted(needs(item) - target.capabilities):
-        holder = "a running server cannot show" if target.url else f"{target.backend.name} lacks"
-        pytest.skip(f"{holder} the capability {lacking[0]}")
-    if target.serves_adapters and not (run.host.record_only or installed_version("peft")):
-        pytest.skip("adapters are judged by PEFT: install vllm-spyre-tests[lora]")
-    if (ranks := target.setup.tensor_parallel) > 1:
-        config = contents.config(run.host.folder(target))
-        heads = config.get("text_config", config).get("num_attention_heads", ranks)
-        if heads % ranks:
-            pytest.skip(f"the model's {heads} attention heads do not divide among {ranks} workers")
-    if target.options.label:
-        most = contents.context_limit(run.host.folder(target))
-        if most and target.longest_prompt() > most:
-            pytest.skip(f"the model takes only {most} tokens")
-    if os.getpid() != run.pid:  # --forked
-        when_orphaned(run.pid, lambda: os._exit(1))
-    recording = item.stash[_RECORDING] = Recording(run.host, target, item.nodeid)
-    if target.backend.costly_starts and not item.config.getoption("runxfail"):
-        for known in known_failures_of(item, run.settings):
-            if known.spoils_the_engine:
-                pytest.skip(
-                    f"the known failure {known.id} would cost a restart; --runxfail runs it"
-                )
-    return recording
-
-
-def judge_the_teardown(item: pytest.Item, recording: Recording) -> None:
-    """What a fixture ran after the test's verdict. No case holds it, so it cannot wait for `judge`."""
-    late = recording.transcripts[item.stash.get(_JUDGED, len(recording.transcripts)) :]
-    if late and not recording.judge:
-        pytest.fail("--record-only cannot store what a fixture runs in its teardown", pytrace=False)
-    if late := [transcript for transcript in late if transcript.role != "probe"]:
-        verdict = verdict_of(recording.case().but(transcripts=late), recording.judge)
-        if verdict.outcome == "failed":
-            pytest.fail(harmless(verdict.message), pytrace=False)
-
-
-def _hide_the_api_key(report: pytest.TestReport) -> None:
-    """`--showlocals` prints whatever a frame holds, copies of the environment included."""
-    if report.failed and (text := without_key(report.longreprtext)) != report.longreprtext:
-        report.longrepr = text
-
-
-def _upshot_of(report: pytest.TestReport) -> dict[str, str]:
-    """For a test whose body did not run."""
-    if report.failed:
-        return {"error": report.longreprtext}
-    reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "not run"
-    return {"skipped": reason.removeprefix("Skipped: ")}
+_RESULT = pytest.StashKey[tuple[Recording, Verdict]]()
+_NOT_SEEN = (Inconclusive, NoAnswer, NotAsAsked)
+_ENDINGS = (Exception, pytest.skip.Exception, pytest.fail.Exception)
 
 
 class Execution:
-    """The hooks around each test that takes the `engine` fixture."""
+    """The hooks of a test's set-up, body and report."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._next: Target | None = None
+    def __init__(self, run: Run, variables: ChangedVariables) -> None:
+        self._run, self._session, self._variables = run, run.session, variables
+        self._runxfail: bool = run.config.getoption("runxfail")
+        self._began = False
+        self._next: EngineSpec | None = None
         self._last_sound_tests: set[pytest.Item] = set()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self._last_sound_tests = last_sound_tests(self._run, session.items)
+        self._last_sound_tests = last_sound_tests(planned(session.items))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, nextitem: pytest.Item | None) -> bool | None:
+        """Once `--budget` is spent, True leaves the test out, with neither report nor recording.
+
+        A process always runs its first test, so that a run gets on with each `--resume`.
+        """
+        if self._began and self._run.time_is_up:
+            return True
+        self._began, self._next = True, spec_of(nextitem) if nextitem else None
+        return None
+
+    @contextlib.contextmanager
+    def recording(self, item: pytest.Item, spec: EngineSpec) -> Iterator[Recorder]:
+        """For as long as the test's fixtures live."""
+        session, reason = self._session, None
+        if item.get_closest_marker(SCENARIOS_MARKER):
+            scenario = session.settings.scenarios[Path(input_of(item) or "")]
+            reason = scenario_fit.why_skip(session, spec, scenario)
+            spec = with_options(spec, scenario.engine)
+        reason = reason or select(test_of(item), spec, self._runxfail).skip
+        if reason := reason or misfit(spec, judged=not session.record_only):
+            pytest.skip(reason)
+        if os.getpid() != self._run.pid:  # --forked
+            when_orphaned(self._run.pid, lambda: os._exit(1))
+        recorder = item.stash[_RECORDER] = session.recorder(spec, item.nodeid)
+        recorder.changed_variables = self._variables.changed
+        try:
+            with judged_by(recorder):
+                yield recorder
+        finally:
+            del item.stash[_RECORDER]
+        _judge_the_teardown(recorder, item.stash.get(_JUDGED, len(recorder.transcripts)))
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(
-        self, nextitem: pytest.Item | None
-    ) -> Generator[None, object, object]:
-        self._next = target_of(nextitem) if nextitem else None
-        return (yield)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        """A fixture that ends the test has what it ran judged too."""
+        try:
+            return (yield)
+        except _ENDINGS as error:
+            recorder = item.stash.get(_RECORDER, None)
+            if not (recorder and (recorder.transcripts or isinstance(error, _NOT_SEEN))):
+                raise
+            self._finish(item, recorder, error)
+            raise
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        if not (recording := item.stash.get(_RECORDING, None)):
+        if not (recorder := item.stash.get(_RECORDER, None)):
             return (yield)
-        upshot: dict[str, str] = {}
-        raised: BaseException | None = None
+        raised = None
         try:
-            with api.judging_with(recording.judge):
-                yield
-        except EngineStopped:
-            pass
-        except (pytest.skip.Exception, pytest.xfail.Exception, NotAsAsked) as skip:
-            upshot = {"skipped": str(skip)}
-        except (Inconclusive, NoAnswer) as reason:
-            upshot = {"inconclusive": str(reason) or "no reason was given"}
-        except (AssertionError, pytest.fail.Exception) as error:
-            upshot, raised = {"assertion": without_key(str(error)) or "an assertion failed"}, error
-        except Exception as error:
-            upshot, raised = {"error": without_key(f"{type(error).__name__}: {error}")}, error
-        troubles = (t.unreadable.get("scheduler") for t in recording.transcripts)
-        if raised and (trouble := next(filter(None, troubles), None)):
-            if item.path.parent == SUITE:  # its own assertions are about steps
-                upshot, raised = {"inconclusive": trouble}, None
+            yield
+        except _ENDINGS as error:
+            raised = error
+        return self._finish(item, recorder, raised)
+
+    def _finish(self, item: pytest.Item, recorder: Recorder, raised: BaseException | None) -> None:
+        test, ending, run = test_of(item), _ending_of(raised), self._run
+        troubles = (transcript.unreadable.get("scheduler") for transcript in recorder.transcripts)
+        if not ending.keys() & {"assertion", "error"}:
+            raised = None
+        elif raised and (trouble := next(filter(None, troubles), None)):
+            if test.suite_file:  # its own assertions are about steps
+                ending, raised = {"inconclusive": trouble}, None
             else:
                 raised.add_note(f"This run has no steps: {trouble}")
-        del item.stash[_RECORDING]
-        _, verdict = item.stash[_RESULT] = self._conclude(item, recording, upshot)
-
-        item.stash[KINDS_FOUND], item.stash[_JUDGED] = verdict.findings, len(recording.transcripts)
+        known = [] if self._runxfail else test.known_failures(recorder.spec)
+        rerun = rerun_command(item, spec_of(item) or recorder.spec, self._session.settings)
+        _, verdict = item.stash[_RESULT] = recorder.finish(
+            test,
+            {**ending, "known_failures": known, "rerun": rerun},
+            last=self._next != spec_of(item) or os.getpid() != run.pid,
+            last_sound=item in self._last_sound_tests,
+            diagnose=run.config.getoption("vllm_diagnose"),
+        )
+        item.stash[KINDS_FOUND], item.stash[_JUDGED] = verdict.findings, len(recorder.transcripts)
 
         message = harmless(verdict.message)
         if verdict.outcome == "known_failure":
             pytest.xfail(message.partition("\n")[0])
         if verdict.outcome == "skipped":
             pytest.skip(message)
+        if verdict.outcome == "failed" and raised and not verdict.failure:
+            raised.add_note(f"rerun: {rerun}")
+            raise raised
         if verdict.outcome == "failed":
-            if raised and not verdict.failure:
-                raised.add_note(f"rerun: {self._rerun(item)}")
-                raise raised
             raise pytest.fail.Exception(message, pytrace=False) from None
-        return None
-
-    def _conclude(
-        self, item: pytest.Item, recording: Recording, upshot: dict[str, str]
-    ) -> tuple[Case, Verdict]:
-        host, target, config = self._run.host, recording.target, self._run.config
-        last = self._next is not target_of(item) or os.getpid() != self._run.pid
-        known = known_failures_of(item, self._run.settings)
-        crashed = any(transcript.breakdown for transcript in recording.transcripts)
-        keeps_engine = known and (
-            target.backend.costly_starts or all(k.is_in_every_test for k in known)
-        )
-        ran_through = upshot.keys() <= {"inconclusive"}
-        # Plain greedy requests leave nothing behind that they would not have shown themselves.
-        needless = last and item.get_closest_marker("basic")
-        if not (crashed or needless) and (keeps_engine or ran_through):
-            try:
-                recording.probe(every_slot=last or item in self._last_sound_tests)
-            except NoAnswer as reason:
-                upshot = {"inconclusive": str(reason), **upshot}
-        excused = [] if config.getoption("runxfail") else known
-        case = recording.case().but(**upshot, known_failures=excused, rerun=self._rerun(item))
-        history = host.history
-        if last:
-            host.stop()  # a card is free while the reference works
-        verdict = verdict_of(case, recording.judge)
-
-        if verdict.outcome == "failed":
-            if verdict.failure and verdict.failure.transcript.role == "baseline":
-                host.baselines.clear()
-            if (
-                config.getoption("vllm_diagnose")
-                and verdict.failure
-                and recording.judge
-                and not target.url
-            ):
-                isolation = Reruns(host, target, recording.judge).isolate(verdict.failure, history)
-                case = case.but(isolation=isolation)
-                verdict = verdict_of(case, recording.judge)
-        if verdict.outcome == "failed" or (known and not keeps_engine):
-            host.stop()  # what it left behind is not the next test's fault
-        return case, verdict
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        """The record rides on the report, which is how it gets out of a worker or a fork."""
+        """The recording rides on the report, which is how it gets out of a worker or a fork."""
         report = yield
         if {"assertion", "error"}.issuperset(item.stash.get(KINDS_FOUND, ())):
             _hide_the_api_key(report)  # a finding's text has none, and a short one would garble it
-        target = target_of(item)
-        if not target or (report.passed and report.when != "call") or report.when == "teardown":
+        spec = spec_of(item)
+        if not spec or (report.passed and report.when != "call") or report.when == "teardown":
             return report
         if _RESULT in item.stash:
-            case, verdict = item.stash[_RESULT]
+            recording, verdict = item.stash[_RESULT]
             del item.stash[_RESULT]
         else:
-            case = blank_case(self._run.host, target, item.nodeid).but(**_upshot_of(report))
-            verdict = verdict_of(case, None)
+            recording = blank_recording(spec, item.nodeid).but(**_ending_in(report))
+            verdict = verdict_of(recording, None)
         if not item.config.getoption("vllm_report"):
-            case = case.but(transcripts=())
+            recording = recording.but(transcripts=())
         vars(report)["vllm_record"] = [
-            r.model_dump_json(exclude_defaults=True) for r in (case, verdict)
+            r.model_dump_json(exclude_defaults=True) for r in (recording, verdict)
         ]
         vars(report)["vllm_input"] = input_of(item)
         figures = verdict.model_dump(
@@ -228,27 +174,39 @@ class Execution:
         report.user_properties = list(item.user_properties)
         return report
 
-    def _rerun(self, item: pytest.Item) -> str:
-        option, target = self._run.config.getoption, target_of(item)
-        assert target
-        named = {
-            "model": target.model.name or target.model.id,
-            "backend": target.backend.name,
-            "mode": target.setup.mode,
-        }
-        named |= {name: option(f"--vllm-{name}") for name in ("config", "base-url")}
-        named["dtype"] = target.setup.dtype if option("--vllm-dtype") else ""
-        in_suite = item.path.parent == SUITE
-        command = ["vllm-spyre-tests", "check"] if in_suite else ["pytest", str(item.path)]
-        for name, value in named.items():
-            command += [f"--{name}" if in_suite else f"--vllm-{name}", str(value)] if value else []
-        selection = item.name
-        # Only the test's own file: one that the command names and does not check makes it exit 5.
-        for path, flag in self._run.settings.named_inputs.items():
-            if str(path) == input_of(item):
-                command += [flag if in_suite else flag.replace("--", "--vllm-"), str(path)]
-                if flag == "--scenario":  # beside a file of the same name, its id has a number
-                    selection = f"{item.name.partition('[')[0]}[{target.id}-"
-        if marks := [mark for mark in ("slow", "full_model") if item.get_closest_marker(mark)]:
-            command += ["-m", " or ".join([*marks, "e2e"])]
-        return shlex.join([*command, "-k", selection])
+
+def _ending_of(raised: BaseException | None) -> dict[str, Any]:
+    """The field of a `Recording` that says how its test ended. A crash is in its transcript."""
+    if raised is None or isinstance(raised, EngineStopped):
+        return {}
+    if isinstance(raised, pytest.skip.Exception | pytest.xfail.Exception | NotAsAsked):
+        return {"skipped": str(raised)}
+    if isinstance(raised, Inconclusive | NoAnswer):
+        return {"inconclusive": str(raised) or "no reason was given"}
+    if isinstance(raised, AssertionError | pytest.fail.Exception):
+        return {"assertion": without_key(str(raised)) or "an assertion failed"}
+    return {"error": without_key(f"{type(raised).__name__}: {raised}")}
+
+
+def _ending_in(report: pytest.TestReport) -> dict[str, str]:
+    """For a test whose body did not run."""
+    if report.failed:
+        return {"error": report.longreprtext}
+    reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "not run"
+    return {"skipped": reason.removeprefix("Skipped: ")}
+
+
+def _judge_the_teardown(recorder: Recorder, judged: int) -> None:
+    """What a fixture ran after the verdict. No recording holds it, so it cannot wait for `judge`."""
+    if (late := recorder.transcripts[judged:]) and not recorder.judge:
+        pytest.fail("--record-only cannot store what a fixture runs in its teardown", pytrace=False)
+    if late := [transcript for transcript in late if transcript.role != "probe"]:
+        verdict = recorder.verdict(recorder.recording().but(transcripts=late))
+        if verdict.outcome == "failed":
+            pytest.fail(harmless(verdict.message), pytrace=False)
+
+
+def _hide_the_api_key(report: pytest.TestReport) -> None:
+    """`--showlocals` prints whatever a frame holds, copies of the environment included."""
+    if report.failed and (text := without_key(report.longreprtext)) != report.longreprtext:
+        report.longrepr = text

@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 
-def mend_pytest_forked() -> None:
+def fix_pytest_forked() -> None:
     """A report's id is now an object, which marshal does not take."""
     if not (forked := sys.modules.get("pytest_forked")):
         return

@@ -1,59 +1,71 @@
 """What the kit reads from a collected test."""
 
+import shlex
+from collections.abc import Iterable
+
 import pytest
 
 from vllm_spyre_tests._config.settings import Settings
-from vllm_spyre_tests._data.known_failures import KnownFailure
-from vllm_spyre_tests._data.scenarios import Scenario
-from vllm_spyre_tests._data.terms import Capability
-from vllm_spyre_tests._runs.recording import known_failures_on
-from vllm_spyre_tests._runs.targets import Target
+from vllm_spyre_tests._plan.selection import PROMPTS_MARKER, SCENARIOS_MARKER, Test
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._pytest.options import SUITE
 
-TARGET_PARAMETER = "_vllm_target"
+SPEC_PARAMETER = "_vllm_spec"
 NO_ENGINE = "none"
 """Stands in the id of a test that no planned engine suits, until that is dropped."""
-ENGINE_MARKER = "vllm_engine"
-PROMPTS_MARKER, SCENARIOS_MARKER = "vllm_prompts", "vllm_scenarios"
 KINDS_FOUND = pytest.StashKey[tuple[str, ...]]()
 """Those of a test's findings, the first one's first."""
 
 
-def target_of(item: pytest.Item) -> Target | None:
+def spec_of(item: pytest.Item) -> EngineSpec | None:
     callspec = getattr(item, "callspec", None)
-    return callspec.params.get(TARGET_PARAMETER) if callspec else None
+    return callspec.params.get(SPEC_PARAMETER) if callspec else None
 
 
-def scenario_of(item: pytest.Item) -> Scenario | None:
-    callspec = getattr(item, "callspec", None)
-    marked = callspec and item.get_closest_marker(SCENARIOS_MARKER)
-    return callspec.params.get("scenario") if callspec and marked else None
+def test_of(item: pytest.Item) -> Test:
+    spec, marks = spec_of(item), list(item.iter_markers())
+    prefix = f"[{spec.id if spec else NO_ENGINE}"
+    return Test(
+        name=item.name.replace(f"{prefix}]", "").replace(f"{prefix}-", "["),
+        marks=frozenset(mark.name for mark in marks),
+        needs=frozenset(n for mark in marks if mark.name == "vllm_requires" for n in mark.args),
+        suite_file=item.path.name if item.path.parent == SUITE else None,
+    )
 
 
-def test_name(item: pytest.Item) -> str:
-    """The name and the test's own parameters, the same on every engine."""
-    target = target_of(item)
-    prefix = f"[{target.id if target else NO_ENGINE}"
-    return item.name.replace(f"{prefix}]", "").replace(f"{prefix}-", "[")
-
-
-def needs(node: pytest.Item) -> set[Capability]:
-    return {need for mark in node.iter_markers("vllm_requires") for need in mark.args}
-
-
-def takes_input(item: pytest.Item) -> bool:
-    """Whether it runs the user's prompts or scenarios."""
-    return any(map(item.get_closest_marker, (PROMPTS_MARKER, SCENARIOS_MARKER)))
+def planned(items: Iterable[pytest.Item]) -> dict[pytest.Item, tuple[Test, EngineSpec]]:
+    """Those that have an engine."""
+    return {item: (test_of(item), spec) for item in items if (spec := spec_of(item))}
 
 
 def input_of(item: pytest.Item) -> str | None:
-    """The path of the file that it got them from."""
+    """The path of the user's file that it runs: of prompts, or a scenario."""
     for mark in item.iter_markers():
         if mark.name in (PROMPTS_MARKER, SCENARIOS_MARKER) and "file" in mark.kwargs:
             return str(mark.kwargs["file"])
     return None
 
 
-def known_failures_of(item: pytest.Item, settings: Settings) -> list[KnownFailure]:
-    target = target_of(item)
-    known = known_failures_on(target, settings) if target else []
-    return list(filter(None, (failure.narrowed_to(test_name(item)) for failure in known)))
+def rerun_command(item: pytest.Item, spec: EngineSpec, settings: Settings) -> str:
+    option = item.config.getoption
+    named = {
+        "model": spec.model.name or spec.model.id,
+        "backend": spec.backend.name,
+        "mode": spec.setup.mode,
+    }
+    named |= {name: option(f"--vllm-{name}") for name in ("config", "base-url")}
+    named["dtype"] = spec.setup.dtype if option("--vllm-dtype") else ""
+    in_suite = item.path.parent == SUITE
+    command = ["vllm-spyre-tests", "check"] if in_suite else ["pytest", str(item.path)]
+    for name, value in named.items():
+        command += [f"--{name}" if in_suite else f"--vllm-{name}", str(value)] if value else []
+    selection = item.name
+    # Only the test's own file: one that the command names and does not check makes it exit 5.
+    for path, flag in settings.named_inputs.items():
+        if str(path) == input_of(item):
+            command += [flag if in_suite else flag.replace("--", "--vllm-"), str(path)]
+            if flag == "--scenario":  # beside a file of the same name, its id has a number
+                selection = f"{item.name.partition('[')[0]}[{spec.id}-"
+    if marks := [mark for mark in ("slow", "full_model") if item.get_closest_marker(mark)]:
+        command += ["-m", " or ".join([*marks, "e2e"])]
+    return shlex.join([*command, "-k", selection])

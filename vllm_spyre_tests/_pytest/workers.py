@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import pytest
 
-from vllm_spyre_tests._pytest.items import target_of
+from vllm_spyre_tests._pytest.items import spec_of
 from vllm_spyre_tests._pytest.run import Run
 
 _TIME_TO_LEAVE = 1.0
@@ -23,8 +23,10 @@ class Worker:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: Any) -> None:
         """xdist sends only the ids next, and an id does not show where an engine's name ends."""
-        engines = {item.nodeid: target.id for item in session.items if (target := target_of(item))}
-        session.config.workerinput["vllm_collected"].send((engines, list(self._run.notices)))
+        engines = {item.nodeid: spec.id for item in session.items if (spec := spec_of(item))}
+        session.config.workerinput["vllm_collected"].send(
+            (engines, list(self._run.session.notices))
+        )
 
 
 class Workers:
@@ -40,8 +42,8 @@ class Workers:
     def pytest_configure_node(self, node: Any) -> None:
         run, spec = self._run, node.gateway.spec
         if spec.popen and not spec.python and not spec.env:
-            run.start_services(run.targets)
-            node.workerinput["vllm_services"] = run.services.addresses
+            run.session.start_services(run.specs)
+            node.workerinput["vllm_services"] = run.session.services.addresses
         if spec.popen and not spec.via:
             channel = node.gateway.remote_exec("import os; channel.send(os.getpid())")
             self._local[node.gateway.id] = psutil.Process(channel.receive())
@@ -56,7 +58,7 @@ class Workers:
     def _take_in(self, collected: tuple[dict[str, str], list[str]]) -> None:
         engines, notices = collected
         self._engines |= engines
-        self._run.notices |= dict.fromkeys(notices)
+        self._run.session.notices |= dict.fromkeys(notices)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -70,21 +72,21 @@ class Workers:
         from xdist.scheduler import LoadScopeScheduling
 
         if self._run.deadline is not None:
-            config.option.loadscopereorder = False  # or the longest stretch would go first
+            config.option.loadscopereorder = False  # or the longest part would go first
 
         def engine_or_file(node_id: str) -> str:
             return self._engines.get(node_id) or node_id.partition("::")[0]
 
         class ByEngine(LoadScopeScheduling):  # type: ignore[misc]
-            """Gives each unbroken stretch of one engine's tests to one worker."""
+            """Gives each unbroken run of one engine's tests to one worker."""
 
             @functools.cached_property
-            def _stretches(self) -> dict[str, str]:
-                stretches = enumerate(itertools.groupby(self.collection, engine_or_file))
-                return {node_id: str(number) for number, (_, ids) in stretches for node_id in ids}
+            def _parts(self) -> dict[str, str]:
+                parts = enumerate(itertools.groupby(self.collection, engine_or_file))
+                return {node_id: str(number) for number, (_, ids) in parts for node_id in ids}
 
             def _split_scope(self, nodeid: str) -> str:
-                return self._stretches[nodeid]
+                return self._parts[nodeid]
 
         return ByEngine(config, log)
 

@@ -1,58 +1,52 @@
-"""Reference answers on disk: bounded, written atomically, and ignored when damaged."""
+"""Reference answers on disk. A cache that is damaged, busy or full only makes a run slower."""
 
 import contextlib
 import hashlib
 import json
+import shutil
+import sqlite3
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._data.files import write_atomically
+import diskcache
 
-_SHELVES = 64
+_TROUBLES = (OSError, ValueError, zlib.error, sqlite3.OperationalError, diskcache.Timeout)
 
 
 class Cache:
-    """Entries are spread over shelves, each with its share of the limit. The least used go first."""
+    """Answers are stored as compressed JSON, whose checksum shows any damage."""
 
     def __init__(self, folder: Path, limit: int = 256 * 2**20) -> None:
         self._folder = folder
-        self._share = limit // _SHELVES
-        self._room: dict[Path, int] = {}
-        """The bytes that may go on each shelf before it is looked over again."""
+        self._store: Any = None
+        with self._despite_trouble():
+            self._store = diskcache.Cache(
+                str(folder), 1, diskcache.JSONDisk, size_limit=limit, sqlite_mmap_size=0
+            )
 
     def get(self, question: Any) -> Any:
         """The stored answer, or None."""
-        path = self._path(question)
-        with contextlib.suppress(OSError, ValueError):
-            checksum, _, body = path.read_text(encoding="ascii").partition("\n")
-            if checksum == _digest(path.name + body):
-                with contextlib.suppress(OSError):
-                    path.touch()
-                return json.loads(body)
+        with self._despite_trouble():
+            return None if self._store is None else self._store.get(_key(question))
         return None
 
     def put(self, question: Any, answer: Any) -> None:
-        path, body = self._path(question), json.dumps(answer)
-        with contextlib.suppress(OSError):
-            write_atomically(path, f"{_digest(path.name + body)}\n{body}")
-            self._room[path.parent] = self._room.get(path.parent, 0) - path.stat().st_size
-            if self._room[path.parent] < 0:
-                self._make_room(path.parent)
+        with self._despite_trouble():
+            if self._store is not None:
+                self._store.set(_key(question), answer)
 
-    def _make_room(self, shelf: Path) -> None:
-        """For many entries at once: listing the shelf for each would be quadratic."""
-        self._room[shelf] = spare = self._share // 8
-        used = 0
-        entries = [(entry.stat(), entry) for entry in shelf.iterdir()]
-        for stat, entry in sorted(entries, key=lambda pair: -pair[0].st_mtime_ns):
-            used += stat.st_size
-            if used > self._share - spare:
-                entry.unlink()
-
-    def _path(self, question: Any) -> Path:
-        key = _digest(json.dumps(question, sort_keys=True))
-        return self._folder / f"{int(key, 16) % _SHELVES:02x}" / key
+    @contextlib.contextmanager
+    def _despite_trouble(self) -> Iterator[None]:
+        try:
+            yield
+        except _TROUBLES:
+            pass
+        except sqlite3.DatabaseError:  # the index is damaged, so the next run starts a new one
+            self._store = None
+            shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+def _key(question: Any) -> str:
+    return hashlib.sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()

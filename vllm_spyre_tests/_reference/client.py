@@ -3,30 +3,27 @@
 import contextlib
 import functools
 import hashlib
-import socket
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from vllm_spyre_tests._backends.base import installed_version
-from vllm_spyre_tests._data.cases import LIBRARIES, Weights
-from vllm_spyre_tests._data.expected import Expected, Query, Rounding, Vocabulary
-from vllm_spyre_tests._data.files import cache_folder
-from vllm_spyre_tests._data.images import Image
-from vllm_spyre_tests._data.scenarios import Request
-from vllm_spyre_tests._data.terms import Precision
-from vllm_spyre_tests._data.transcripts import Output
+from vllm_spyre_tests._base.errors import NoReference
+from vllm_spyre_tests._base.files import cache_folder
+from vllm_spyre_tests._base.terms import Precision
+from vllm_spyre_tests._features.base import Trait
+from vllm_spyre_tests._features.images import Image
 from vllm_spyre_tests._models import contents, variants
-from vllm_spyre_tests._processes.wire import Wire
+from vllm_spyre_tests._records.expected import Expected, Query, Rounding, Vocabulary
+from vllm_spyre_tests._records.recordings import LIBRARIES, Weights
+from vllm_spyre_tests._records.scenarios import Request, fields_with
+from vllm_spyre_tests._records.transcripts import Output
 from vllm_spyre_tests._reference.cache import Cache
 
 SERVICE = "vllm_spyre_tests._reference.service"
 _PATIENCE = 3600
 _NEEDS_WEIGHTS = ("rounding", "typical_rounding", "greedy")
-
-
-class NoReference(Exception):
-    """The reference gave no answer, so nothing can be judged."""
 
 
 class Rejected(NoReference, ValueError):
@@ -36,8 +33,8 @@ class Rejected(NoReference, ValueError):
 @functools.cache
 def software() -> list[str | None]:
     """What the answers depend on, besides the model. The GitHub action keys its cache by it too."""
-    here = Path(__file__).parent
-    sources = sorted([*here.glob("*.py"), *here.with_name("_data").glob("*.py")])
+    kit, parts = Path(__file__).parents[1], ("_reference", "_records", "_features", "_base")
+    sources = sorted(path for part in parts for path in (kit / part).glob("*.py"))
     code = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     return [code, *map(installed_version, LIBRARIES)]
 
@@ -49,7 +46,7 @@ class Reference:
         self,
         weights: Weights,
         folder: Path,
-        connect: Callable[[], socket.socket],
+        connect: Callable[[], Connection],
         before_loading: Callable[["Reference"], None],
     ) -> None:
         """`before_loading` runs ahead of each question that needs the weights in memory."""
@@ -57,7 +54,7 @@ class Reference:
         self.size = contents.float32_size(folder)
         self._folder, self._connect = folder, connect
         self._before_loading = before_loading
-        self._cache = Cache(cache_folder("reference"))
+        self._cache = Cache(cache_folder("answers"))
         processor = hashlib.sha256(b"".join(map(Path.read_bytes, contents.processor_files(folder))))
         identity = weights.fingerprint, processor.hexdigest(), weights.kind
         self._model = {
@@ -89,7 +86,7 @@ class Reference:
     ) -> tuple[int, ...]:
         if images:
             return tuple(self._cached("chat_with_images", messages, [i.compact() for i in images]))
-        return tuple(self._cached("chat", messages))
+        return tuple(self._cached("chat", list(messages)))
 
     def decode(self, tokens: Sequence[int], skip_special: bool = False) -> str:
         return str(self._cached("decode", tokens, skip_special))
@@ -112,13 +109,9 @@ class Reference:
         return [Expected.model_validate_json(answer) for answer in answers]
 
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
-        request = query.request
-        names = ("encoder_prompt", "text", "text_pair", "adapter")
-        inputs = {name: getattr(request, name) for name in names}
-        if request.images:
-            inputs |= {"messages": request.messages, "images": request.images}
+        inputs = {name: getattr(query.request, name) for name in fields_with(Trait.INPUT)}
         read = (*query.tokens[:-1], 0)  # the model never sees the last token
-        bare = Query(request=Request(request.prompt, **inputs), tokens=read)
+        bare = Query(request=Request(**inputs), tokens=read)
         answer = self._cached("rounding", bare.compact(), precision, passes)
         return [Rounding.model_validate(token) for token in answer]
 
@@ -130,7 +123,7 @@ class Reference:
         if self._cache.get(self._key("load", ())) is None:
             self._cache.put(self._key("load", ()), True)
             with contextlib.suppress(OSError), self._connect() as connection:
-                Wire(connection).send({"model": self._model, "method": "load", "arguments": []})
+                connection.send({"model": self._model, "method": "load", "arguments": []})
 
     def is_loaded(self) -> bool:
         return bool(self._ask("is_loaded", ()))
@@ -153,11 +146,9 @@ class Reference:
     def _ask(self, method: str, arguments: Sequence[Any]) -> Any:
         try:
             with self._connect() as connection:
-                wire = Wire(connection)
-                wire.send({"model": self._model, "method": method, "arguments": arguments})
-                reply = wire.receive(_PATIENCE)
-        except TimeoutError:
-            reply = {"error": f"it gave no answer in {_PATIENCE} s"}
+                connection.send({"model": self._model, "method": method, "arguments": arguments})
+                silence = {"error": f"it gave no answer in {_PATIENCE} s"}
+                reply: dict[str, Any] = connection.recv() if connection.poll(_PATIENCE) else silence
         except (EOFError, OSError):
             reply = {"error": "its process ended, which usually means that memory ran out"}
         if "error" in reply:

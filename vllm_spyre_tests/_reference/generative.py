@@ -1,20 +1,23 @@
 """Forward passes of a model that generates."""
 
+import contextlib
 import inspect
 import random
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from vllm_spyre_tests._data import corpus
-from vllm_spyre_tests._data.expected import TOP, Expected, Query, Rounding
-from vllm_spyre_tests._data.scenarios import Request
-from vllm_spyre_tests._data.terms import Precision
-from vllm_spyre_tests._data.transcripts import Output
-from vllm_spyre_tests._reference.adapting import adapted
+from vllm_spyre_tests._base import corpus
+from vllm_spyre_tests._base.terms import Precision
+from vllm_spyre_tests._features import FEATURES
+from vllm_spyre_tests._features.base import Trait
+from vllm_spyre_tests._records.expected import TOP, Expected, Query, Rounding
+from vllm_spyre_tests._records.scenarios import Request, fields_with
+from vllm_spyre_tests._records.transcripts import Output
 from vllm_spyre_tests._reference.loading import load
 from vllm_spyre_tests._reference.rounding import rounding_at_random
 from vllm_spyre_tests._reference.shortlist import shortlist
@@ -33,9 +36,13 @@ class Generative:
 
     def expect(self, queries: Sequence[Query]) -> list[Expected]:
         answers = {}
-        for adapter in dict.fromkeys(query.request.adapter for query in queries):
-            own = [index for index, query in enumerate(queries) if query.request.adapter == adapter]
-            with adapted(self._model, self._folder, adapter):
+        groups = defaultdict(list)
+        for index, query in enumerate(queries):
+            groups[tuple(getattr(query.request, n) for n in fields_with(Trait.WEIGHTS))].append(
+                index
+            )
+        for own in groups.values():
+            with self._changed_for(queries[own[0]].request):
                 for number, rows in self._logits([queries[index] for index in own]):
                     answers[own[number]] = shortlist(queries[own[number]], rows, self._text)
         return [answers[index] for index in range(len(queries))]
@@ -60,8 +67,15 @@ class Generative:
 
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
         """For each of the query's tokens."""
-        with adapted(self._model, self._folder, query.request.adapter):
+        with self._changed_for(query.request):
             return self._rounding(query, precision, passes)
+
+    @contextlib.contextmanager
+    def _changed_for(self, request: Request) -> Iterator[None]:
+        with contextlib.ExitStack() as changes:
+            for feature in FEATURES:
+                changes.enter_context(feature.in_reference(request, self._model, self._folder))
+            yield
 
     def _rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
         ((_, exact),) = self._logits([query])
@@ -79,7 +93,7 @@ class Generative:
             errors.abs().amax((0, 2)),
         )
         return [
-            Rounding(spread=a, shift=b, burst=c) for a, b, c in torch.stack(columns, 1).tolist()
+            Rounding(spread=a, shift=b, worst=c) for a, b, c in torch.stack(columns, 1).tolist()
         ]
 
     def typical_rounding(self, precision: Precision) -> Rounding:
@@ -99,7 +113,7 @@ class Generative:
         return Rounding(
             spread=statistics.median(token.spread for token in measured),
             shift=statistics.median(token.shift for token in measured),
-            burst=statistics.quantiles([token.burst for token in measured], n=50)[-1],
+            worst=statistics.quantiles([token.worst for token in measured], n=50)[-1],
         )
 
     def _logits(self, queries: Sequence[Query]) -> Iterator[tuple[int, Any]]:
@@ -147,9 +161,8 @@ def _text_logits(model: Any, queries: Sequence[Query]) -> Iterator[tuple[int, An
         if source := queries[batch[0]].request.encoder_prompt:
             arguments |= {"input_ids": torch.tensor([source]), "decoder_input_ids": ids}
         else:
-            arguments["attention_mask"] = torch.ones_like(
-                ids
-            )  # or transformers builds a square one
+            # Without a mask, transformers builds a square one.
+            arguments["attention_mask"] = torch.ones_like(ids)
             if can_trim:
                 shortest = min(len(queries[index].request.prompt) for index in batch)
                 arguments["logits_to_keep"] = width - shortest + 1

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from vllm_spyre_tests._data import corpus
-from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.expected import Expected, Query, Rounding
-from vllm_spyre_tests._data.scenarios import Request
-from vllm_spyre_tests._data.terms import Precision
-from vllm_spyre_tests._data.vectors import distance
+from vllm_spyre_tests._base import corpus
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.terms import Precision
+from vllm_spyre_tests._records.expected import Expected, Query, Rounding
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.vectors import distance
 from vllm_spyre_tests._reference.rounding import rounding_at_random
 
 

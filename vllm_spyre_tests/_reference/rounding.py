@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vllm_spyre_tests._data.terms import FRACTION_BITS, Precision
+from vllm_spyre_tests._base.terms import FRACTION_BITS, Precision
 
 
 @contextlib.contextmanager

@@ -5,16 +5,16 @@ import gc
 import sys
 import threading
 import traceback
+from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
-from vllm_spyre_tests._data.errors import UsageError
-from vllm_spyre_tests._data.expected import Query
-from vllm_spyre_tests._data.scenarios import Request
-from vllm_spyre_tests._data.terms import POOLING_KINDS
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.terms import POOLING_KINDS
 from vllm_spyre_tests._processes.services import ServiceEnd, when_orphaned
-from vllm_spyre_tests._processes.wire import Wire
+from vllm_spyre_tests._records.expected import Query
+from vllm_spyre_tests._records.scenarios import Request
 
 if TYPE_CHECKING:
     from vllm_spyre_tests._reference.generative import Generative
@@ -33,10 +33,10 @@ class _Library:
         self._texts: dict[str, Text] = {}
         self._models: dict[str, tuple[Generative | Pooling, int]] = {}
 
-    def serve(self, wire: Wire) -> None:
+    def serve(self, wire: Connection) -> None:
         try:
             while True:
-                question = wire.receive()
+                question = wire.recv()
                 with self._lock:
                     reply = self._reply(question)
                 wire.send(reply)
@@ -118,5 +118,4 @@ if __name__ == "__main__":
     when_orphaned(_end.owner, _end.leave)
     _library = _Library()
     while True:
-        _wire = Wire(_end.listener.accept()[0])
-        threading.Thread(target=_library.serve, args=[_wire], daemon=True).start()
+        threading.Thread(target=_library.serve, args=[_end.accept()], daemon=True).start()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from vllm_spyre_tests._data.expected import TAIL_WIDTH, TOP, Expected, ExpectedToken, Query
+from vllm_spyre_tests._records.expected import TAIL_WIDTH, TOP, Expected, ExpectedToken, Query
 from vllm_spyre_tests._reference.grammar import Grammar
 from vllm_spyre_tests._reference.text import Text
 
@@ -28,7 +28,7 @@ def shortlist(query: Query, logits: torch.Tensor, text: Text) -> Expected:
     bad_words = [tokens for word in request.bad_words for tokens in text.spellings(word)]
     pieces, told = text.pieces(query)
     grammar = Grammar(request.constraint, "".join(pieces)) if request.constraint else None
-    race = _race(query)
+    seed_noise = _seed_noise(query)
     touched = {*request.logit_bias, *request.allowed_token_ids, *(word[-1] for word in bad_words)}
     if request.min_tokens or grammar:
         touched |= {*text.vocabulary.eos, *request.stop_token_ids}
@@ -58,7 +58,7 @@ def shortlist(query: Query, logits: torch.Tensor, text: Text) -> Expected:
         others = order[~np.isin(order, list(listed))]
         listed.update(others[:count].tolist())
 
-        noise = race(len(row)) if race else None
+        noise = seed_noise(len(row)) if seed_noise else None
         if noise is not None:
             listed.update(_leaders(others, logprobs / request.temperature - noise))
         legal: list[int] = []
@@ -75,7 +75,7 @@ def shortlist(query: Query, logits: torch.Tensor, text: Text) -> Expected:
                 logprobs=dict(zip(ids, logprobs[ids].round(_DECIMALS).tolist(), strict=True)),
                 normaliser=normaliser,
                 tail=_grouped(rest),
-                race=() if noise is None else tuple(noise[ids].round(_DECIMALS).tolist()),
+                seed_noise=() if noise is None else tuple(noise[ids].round(_DECIMALS).tolist()),
                 legal=tuple(legal),
                 piece=pieces[position],
             )
@@ -83,7 +83,7 @@ def shortlist(query: Query, logits: torch.Tensor, text: Text) -> Expected:
     return told.but(tokens=tokens, bad_words=bad_words)
 
 
-def _race(query: Query) -> Callable[[int], Floats] | None:
+def _seed_noise(query: Query) -> Callable[[int], Floats] | None:
     """Gives the log of the next row of noise, where the engine's draws can be replayed."""
     seed = query.request.seed_of(query.sample)
     if seed is None or not (query.replay_seed and query.request.temperature):

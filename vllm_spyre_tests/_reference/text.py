@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
 
-from vllm_spyre_tests._data.expected import Expected, Query, Vocabulary
-from vllm_spyre_tests._data.images import Image, with_images
+from vllm_spyre_tests._features.images import Image, with_images
+from vllm_spyre_tests._records.expected import Expected, Query, Vocabulary
 
 _UNFINISHED = "\ufffd"
 _CONTEXT = 16

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from vllm_spyre_tests._data.cases import UNSUPPORTED
+from vllm_spyre_tests._records.recordings import UNSUPPORTED
 from vllm_spyre_tests._report.rows import Row
 
 _LEAST = 3

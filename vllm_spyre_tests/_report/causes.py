@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from vllm_spyre_tests._data.verdicts import Verdict
+from vllm_spyre_tests._records.verdicts import Verdict
 
 _WORDED = ("start", "mode", "crash", "hang", "error", "assertion", "refusal")
 """The kinds of finding whose cause is in their words: the engine's, or else the kit's."""

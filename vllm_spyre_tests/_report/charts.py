@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from vllm_spyre_tests._data.transcripts import Output
-from vllm_spyre_tests._data.verdicts import Judgement
+from vllm_spyre_tests._records.transcripts import Output
+from vllm_spyre_tests._records.verdicts import Judgement
 
 WIDTH, LEFT, LANE, PLOT_HEIGHT = 560, 84, 16, 130
 _MOST_LANES = 24

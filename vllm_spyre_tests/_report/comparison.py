@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vllm_spyre_tests._report.causes import without_numbers
-from vllm_spyre_tests._report.results import Results, StoredTest
+from vllm_spyre_tests._report.stored import StoredRun, StoredTest
 
 Direction = Literal["worse", "changed", "better"]
 DIRECTIONS: tuple[Direction, ...] = ("worse", "changed", "better")
@@ -30,7 +30,7 @@ class Change:
 class Comparison:
     """Two runs, and their differences with the worse ones first."""
 
-    def __init__(self, before: Results, after: Results) -> None:
+    def __init__(self, before: StoredRun, after: StoredRun) -> None:
         self.before, self.after = before, after
         names = [name for name in {**before.tests, **after.tests} if name not in after.left]
         found = (c for n in names for c in _changes(n, before.tests.get(n), after.tests.get(n)))

@@ -11,9 +11,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.cases import Case
-from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._base import files
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.log import log
+from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._report import ownership
 from vllm_spyre_tests._report.manifest import Manifest
 from vllm_spyre_tests._report.ownership import MANIFEST, REPORTS, TRANSCRIPTS, transcripts_in
@@ -44,17 +45,10 @@ def _writing_to(path: Path) -> Iterator[None]:
 class ReportFolder:
     """Locked while open. If the disk refuses a file, the rest goes to a temporary folder."""
 
-    def __init__(
-        self,
-        path: Path,
-        say: Callable[[str], None],
-        set_aside: bool = True,
-        inputs: Collection[Path] = (),
-    ) -> None:
+    def __init__(self, path: Path, set_aside: bool = True, inputs: Collection[Path] = ()) -> None:
         self.path = path
         self.trouble = ""
         self.manifest = Manifest()
-        self._say = say
         self._saved: list[str] = []
         self._number = 0
         """Of the last transcript."""
@@ -85,13 +79,15 @@ class ReportFolder:
         self.manifest = self.manifest.but(**changes)
         self.write(lambda to: files.save(self.manifest, to / MANIFEST))
 
-    def save(self, case: Case) -> None:
-        self._saved.append(case.id)
+    def save(self, recording: Recording) -> None:
+        self._saved.append(recording.id)
         self._number += 1
-        name = re.sub(r"[^\w.-]+", "-", case.id.rpartition("::")[2], flags=re.ASCII)[:150]
-        digest = hashlib.sha256(case.id.encode()).hexdigest()[:8]
+        name = re.sub(r"[^\w.-]+", "-", recording.id.rpartition("::")[2], flags=re.ASCII)[:150]
+        digest = hashlib.sha256(recording.id.encode()).hexdigest()[:8]
         self.write(
-            lambda to: files.save(case, to / TRANSCRIPTS / f"{self._number:05}-{name}{digest}.json")
+            lambda to: files.save(
+                recording, to / TRANSCRIPTS / f"{self._number:05}-{name}{digest}.json"
+            )
         )
 
     def write_reports(self, tally: Tally, complete: bool) -> None:
@@ -122,7 +118,7 @@ class ReportFolder:
                 self.trouble = f"{failed}. The rest of the report is in {spare}"
             except OSError:
                 self.trouble = f"{failed}. The report is incomplete"
-            self._say(self.trouble)
+            log.info(self.trouble)
 
 
 def _json(tally: Tally, complete: bool) -> Iterator[str]:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import jinja2
 
-from vllm_spyre_tests._data.verdicts import Judgement, Trace
+from vllm_spyre_tests._base.log import harmless
+from vllm_spyre_tests._records.verdicts import Judgement, Trace
 from vllm_spyre_tests._report import architectures, charts, text
 from vllm_spyre_tests._report.tally import Tally
 
@@ -16,7 +17,7 @@ def render(template: str, **values: object) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    environment.filters["harmless"] = text.harmless
+    environment.filters["harmless"] = harmless
     return environment.get_template(template).render(**values)
 
 

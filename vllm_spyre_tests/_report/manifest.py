@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.base import Record
+from vllm_spyre_tests._base import files
+from vllm_spyre_tests._base.record import Record
 
 
 class Manifest(Record):

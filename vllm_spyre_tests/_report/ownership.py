@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from vllm_spyre_tests._data import files
-from vllm_spyre_tests._data.cases import Case
-from vllm_spyre_tests._data.errors import UsageError
+from vllm_spyre_tests._base import files
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._report.manifest import Manifest
 
 MANIFEST, TRANSCRIPTS, FINDINGS = "run.json", "transcripts", "findings"
@@ -59,7 +59,7 @@ def _written_by_us(folder: Path) -> Iterator[Path]:
     """The reports come first, so that no kill leaves them without their run."""
     yield from filter(_is_ours, (folder / name for name in (*REPORTS, COMPARISON, MANIFEST)))
     for path in transcripts_in(folder):
-        if not (_TRANSCRIPT.match(_start_of(path)) or _loads(Case, path)):
+        if not (_TRANSCRIPT.match(_start_of(path)) or _loads(Recording, path)):
             raise _in_the_way(path)
         yield path
     for name, (pattern, start) in _FORMS.items():
@@ -84,7 +84,7 @@ def _start_of(path: Path) -> bytes:
         return file.read(4096)
 
 
-def _loads(record: type[Case | Manifest], path: Path) -> bool:
+def _loads(record: type[Recording | Manifest], path: Path) -> bool:
     try:
         files.load(record, path, "transcript")
     except UsageError:

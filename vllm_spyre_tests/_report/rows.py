@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from vllm_spyre_tests._data.verdicts import Limits
 from vllm_spyre_tests._models import miniature
+from vllm_spyre_tests._records.verdicts import Limits
 
 OUTCOMES = ("passed", "failed", "known_failure", "inconclusive", "skipped")
 """As they are shown. In `report.json` an inconclusive case is one of the skipped."""

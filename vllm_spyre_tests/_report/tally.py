@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from vllm_spyre_tests._data.cases import Case
-from vllm_spyre_tests._data.verdicts import Verdict, retiring_line
+from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._records.verdicts import Verdict, retiring_line
 from vllm_spyre_tests._report.causes import Causes
 from vllm_spyre_tests._report.rows import OUTCOMES, Row
 
@@ -42,7 +42,7 @@ class Tally:
         self.versions: dict[str, str] = {}
         self.settings: dict[str, dict[str, Any]] = {}
 
-    def add(self, case: Case, verdict: Verdict) -> None:
+    def add(self, recording: Recording, verdict: Verdict) -> None:
         key = (verdict.backend, verdict.plugin, verdict.model, verdict.mode, verdict.variant)
         row = self._rows.setdefault(
             key, Row(verdict.backend, verdict.mode, verdict.model, verdict.variant)
@@ -50,7 +50,7 @@ class Tally:
         row.outcomes["inconclusive" if verdict.inconclusive else verdict.outcome] += 1
         if is_checked(verdict):
             self.checked.add((verdict.backend, verdict.model))
-        row.architecture = case.weights.architecture if case.weights else row.architecture
+        row.architecture = recording.weights.architecture if recording.weights else row.architecture
         row.tokens += verdict.tokens_checked
         if verdict.inconclusive:
             self.inconclusive[verdict.reason.partition("\n")[0]] += 1
@@ -68,7 +68,7 @@ class Tally:
             self._fixed |= dict.fromkeys(verdict.fixed)
         if verdict.outcome == "known_failure":
             self.known[verdict.known_failure or "", verdict.reason] += 1
-        self._note_setting(case)
+        self._note_setting(recording)
         self._spool.write(json.dumps(_entry(verdict)) + "\n")
 
     @property
@@ -129,29 +129,33 @@ class Tally:
     def close(self) -> None:
         self._spool.close()
 
-    def _note_setting(self, case: Case) -> None:
-        self.notices |= dict.fromkeys(case.notices)
-        for known in case.carried_failures:
+    def _note_setting(self, recording: Recording) -> None:
+        self.notices |= dict.fromkeys(recording.notices)
+        for known in recording.carried_failures:
             listed, ran = (
                 known.where.plugin + known.where.versions,
-                case.version_of(known.where.plugin),
+                recording.version_of(known.where.plugin),
             )
             self.notices[f"the known failures of {listed} are carried on to {ran}"] = None
-        told = case.facts.compact() if case.facts else {}
+        told = recording.facts.compact() if recording.facts else {}
         found = {name: told[name] for name in ("plugin_path", "platform") if name in told}
-        for name, value in (case.versions | found).items():
+        for name, value in (recording.versions | found).items():
             if value not in (seen := self.versions.setdefault(name, value)).split(", "):
                 self.versions[name] = f"{seen}, {value}"
-        if case.facts and case.weights:
-            name = " ".join(filter(None, [case.backend, case.mode, case.model, case.variant]))
-            if self.settings.get(name, {}).get("plugin", case.plugin) != case.plugin:
-                name += f" ({case.plugin})"
+        if recording.facts and recording.weights:
+            name = " ".join(
+                filter(
+                    None, [recording.backend, recording.mode, recording.model, recording.variant]
+                )
+            )
+            if self.settings.get(name, {}).get("plugin", recording.plugin) != recording.plugin:
+                name += f" ({recording.plugin})"
             self.settings[name] = {
-                "plugin": case.plugin,
-                "computes_in": case.criteria.computes_in,
-                "shapes": case.shapes.model_dump(mode="json"),
-                "engine": case.facts.compact(),
-                "reference": case.weights.compact(),
+                "plugin": recording.plugin,
+                "computes_in": recording.claims.computes_in,
+                "shapes": recording.shapes.model_dump(mode="json"),
+                "engine": recording.facts.compact(),
+                "reference": recording.weights.compact(),
             }
 
 

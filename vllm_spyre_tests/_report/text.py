@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from vllm_spyre_tests._base.log import harmless
 from vllm_spyre_tests._report import architectures
 from vllm_spyre_tests._report.causes import Cause
 from vllm_spyre_tests._report.rows import OUTCOMES, Row, folded
@@ -21,14 +22,6 @@ DETAILED_CAUSES = 40
 _MOST_ROWS = 12
 """With more, the terminal gets them folded."""
 _LEFT_BY_ID, _LEFT_FUNCTIONS, _SKIP_REASONS = 4, 4, 2
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-
-
-def harmless(text: str) -> str:
-    """Text that a terminal shows and does not obey, and that a CI runner takes no command from."""
-    text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))
-    return re.sub(r"(?m)^(\s*):(?=:)", r"\1\\x3a", text).replace("##[", "#\\x23[")
 
 
 def cells(row: Row) -> list[str]:

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import pytest
-
 from vllm_spyre_tests import Engine, Prompts, Request, Transcript, assert_matches_reference
 
 NATURAL = (
@@ -18,19 +16,9 @@ SHORT = 12
 """A prompt length for tests that are not about length."""
 
 
-def need_slots(engine: Engine, count: int) -> None:
-    if engine.slots < count:
-        pytest.skip(f"it needs {count} slots, and the engine has {engine.slots}")
-
-
-def need_room(engine: Engine, prompt_length: int, max_tokens: int) -> None:
-    if engine.room(prompt_length) < max_tokens:
-        pytest.skip(f"the engine has no room for {prompt_length} + {max_tokens} tokens")
-
-
 def crowd(engine: Engine, prompts: Prompts, **fields: Any) -> list[Request]:
     """A full batch whose prompts fit the pool between them, and whose answers do not."""
-    need_slots(engine, 2)
+    engine.need_slots(2)
     assert engine.shapes.pool, "the engine's pool should have a size"
     block = engine.shapes.block
     length = (engine.shapes.pool - 1) // engine.slots * block - 6
@@ -55,5 +43,4 @@ def held_back(engine: Engine, transcript: Transcript) -> set[int]:
 
 def prove_pressure(engine: Engine, transcript: Transcript) -> None:
     assert_matches_reference(transcript)
-    if not held_back(engine, transcript):
-        engine.inconclusive("no request had to wait or pause")
+    engine.inconclusive("no request had to wait or pause", unless=(held_back(engine, transcript)))

@@ -15,7 +15,7 @@ from vllm_spyre_tests import Engine, Output, Prompts, Request
 from vllm_spyre_tests.suite._inputs import SHORT
 
 TOKENS = 16
-_PILOTS = 8
+_BASELINES = 8
 _MOST_WORDS, _MOST_STOPS = 64, 120
 """vLLM takes 128 spellings of bad words, of which a word has two, and 128 stop ids with EOS."""
 _HOT = {"temperature": 2.0, "seed": 20}
@@ -37,11 +37,11 @@ class Trials:
 
     def __init__(self, engine: Engine, prompts: Prompts) -> None:
         self._prompts = prompts = prompts.reseeded("trials")
-        requests = [Request(prompts.of_length(SHORT), max_tokens=TOKENS) for _ in range(_PILOTS)]
+        requests = [Request(prompts.of_length(SHORT), max_tokens=TOKENS) for _ in range(_BASELINES)]
         requests[-1] = requests[-1].but(prompt=requests[-1].prompt[-3:] * 4)  # it invites repeats
-        pilot = engine.baseline(requests)
-        self._pilots = [(request, pilot[index]) for index, request in enumerate(requests)]
-        self._plain, self._answer = self._pilots[0]
+        baseline = engine.baseline(requests)
+        self._baselines = [(request, baseline[index]) for index, request in enumerate(requests)]
+        self._plain, self._answer = self._baselines[0]
 
     def temperature(self) -> Trial:
         return _trial(
@@ -121,7 +121,7 @@ class Trials:
     def stop_token_ids(self) -> Trial:
         request, _, token = self._latest(
             (request, position, token)
-            for request, output in self._pilots
+            for request, output in self._baselines
             for position, token in enumerate(output.tokens)
             if token not in output.tokens[:position]
         )
@@ -141,7 +141,7 @@ class Trials:
         return _trial(self._plain.but(**eager), eager | {"min_tokens": 3}, min_tokens=TOKENS - 4)
 
     def _best(self, score: Callable[[Request, Output], float]) -> Request:
-        request, output = max(self._pilots, key=lambda pilot: score(*pilot))
+        request, output = max(self._baselines, key=lambda baseline: score(*baseline))
         if score(request, output) <= 0:
             pytest.skip("none of the model's answers gives this setting anything to change")
         return request
@@ -158,13 +158,13 @@ class Trials:
                 count += max(scores.values()) > scores[output.tokens[position]] + 0.3
             return count
 
-        penalty = max((2.0, -2.0), key=lambda p: max(changes(out, p) for _, out in self._pilots))
+        penalty = max((2.0, -2.0), key=lambda p: max(changes(out, p) for _, out in self._baselines))
         request = self._best(lambda _, output: changes(output, penalty))
         return _trial(request, {name: -penalty}, **{name: penalty})
 
     def _liked(self) -> list[int]:
         """The tokens that the model favours, its actual answers first."""
-        said = [token for _, output in self._pilots for token in output.tokens]
+        said = [token for _, output in self._baselines for token in output.tokens]
         near = [token for step in self._answer.logprobs or () for token in list(step)[:5]]
         return [
             t for t in dict.fromkeys([*said[:TOKENS], *near, *said]) if t not in self._prompts.eos
@@ -184,7 +184,7 @@ class Trials:
         )
 
     def _phrases(self) -> Iterator[tuple[Request, int, str]]:
-        for request, output in self._pilots:
+        for request, output in self._baselines:
             for position in range(1, len(output.tokens)):
                 phrase = self._word(*output.tokens[position - 1 : position + 1])
                 if phrase and phrase not in self._prompts.decode(output.tokens[:position]):

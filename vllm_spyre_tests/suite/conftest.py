@@ -1,38 +1,18 @@
 import pytest
 
-from vllm_spyre_tests import Capability, Engine, Prompts, Request
-from vllm_spyre_tests.suite._inputs import SHORT, need_room
+from vllm_spyre_tests import Engine
+from vllm_spyre_tests.suite._inputs import SHORT
 
 _SHORT_ANSWER = 20
-_TOP = 20
 
 
 @pytest.fixture(autouse=True)
-def _room_for_short_answers(request: pytest.FixtureRequest, engine: Engine) -> None:
-    """Most tests take this much for granted. `basic` adapts to any shapes."""
+def _fit_the_test_to_the_engine(request: pytest.FixtureRequest, engine: Engine) -> None:
+    """Most tests take short answers for granted, but not `basic`. A user's scenario stays as it is."""
     if engine.kind == "decoder" and not request.node.get_closest_marker("basic"):
-        need_room(engine, SHORT, _SHORT_ANSWER)
-
-
-@pytest.fixture(autouse=True)
-def _fit_requests_to_the_engine(
-    request: pytest.FixtureRequest, engine: Engine, prompts: Prompts
-) -> None:
-    """In 16 bits, more logprobs make the verdict sharper. A user's scenario stays as it is."""
-
-    def fitted(asked: Request) -> Request:
-        if not engine.has(Capability.SEEDS):
-            asked = asked.without("seed")
-        if engine.precision == "float32" or "logprobs" in asked.model_fields_set:
-            return asked
-        if asked.changes_logits and engine.has(Capability.RAW_LOGPROBS):
-            return asked.but(
-                logprobs=min(max(engine.facts.max_logprobs, 5), prompts.vocabulary_size)
-            )
-        return asked.but(logprobs=_TOP)
-
+        engine.need_room(SHORT, _SHORT_ANSWER)
     if "scenario" not in request.fixturenames:
-        engine.adapt = fitted
+        engine.adapt = engine.fit
 
 
 def pytest_configure(config: pytest.Config) -> None:

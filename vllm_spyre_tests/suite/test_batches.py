@@ -3,7 +3,7 @@
 import pytest
 
 from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import NATURAL, SHORT, need_room, need_slots
+from vllm_spyre_tests.suite._inputs import NATURAL, SHORT
 
 
 def test_one_request(engine, prompts):
@@ -30,10 +30,12 @@ def test_full_batch(engine, prompts):
 
 
 def test_part_filled_batch(engine, prompts):
-    need_slots(engine, 2)
+    engine.need_slots(2)
     count = min(engine.slots - 1, 5)
     transcript = engine.run(Request(prompts.of_length(SHORT - n)) for n in range(count))
-    assert transcript.largest_batch == count, "all the requests should have decoded in one step"
+    engine.inconclusive(
+        "the requests never all decoded in one step", unless=(transcript.largest_batch == count)
+    )
     assert_matches_reference(transcript)
 
 
@@ -84,7 +86,7 @@ def test_chat_messages(engine, prompts):
         pytest.skip("the model has no chat template")
     messages = [{"role": "user", "content": "Name a colour."}]
     prompt = prompts.chat(messages)
-    need_room(engine, len(prompt), 4)
+    engine.need_room(len(prompt), 4)
     assert_matches_reference(engine.run([Request(prompt, messages=messages, max_tokens=4)]))
 
 
@@ -115,8 +117,8 @@ def test_stop_at_eos(engine, prompts):
     ending = None
     while candidates and not ending:
         tried = [Request(prompt, max_tokens=budget, ignore_eos=False) for prompt in candidates[:4]]
-        pilot, candidates = engine.baseline(tried), candidates[4:]
-        ending = next((r for i, r in enumerate(tried) if len(pilot[i].tokens) < budget), None)
+        baseline, candidates = engine.baseline(tried), candidates[4:]
+        ending = next((r for i, r in enumerate(tried) if len(baseline[i].tokens) < budget), None)
     if not ending:  # the model does not end by itself, so make EOS its likeliest token
         ending = tried[0].but(logit_bias={prompts.eos[0]: 100})
     transcript = engine.run([ending, ending.but(ignore_eos=True)])

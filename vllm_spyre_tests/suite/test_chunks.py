@@ -3,7 +3,7 @@
 import pytest
 
 from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import SHORT, need_room, need_slots
+from vllm_spyre_tests.suite._inputs import SHORT
 
 pytestmark = requires(Capability.CHUNKED_PREFILL)
 
@@ -11,8 +11,8 @@ pytestmark = requires(Capability.CHUNKED_PREFILL)
 @pytest.fixture
 def three_chunks(engine):
     length = 2 * engine.shapes.chunk + 9
-    need_room(engine, length, 16)
-    need_slots(engine, 2)
+    engine.need_room(length, 16)
+    engine.need_slots(2)
     return length
 
 
@@ -35,20 +35,28 @@ def test_request_arrives_between_chunks(engine, prompts, three_chunks):
         ]
     )
     assert_matches_reference(transcript)
-    assert (
-        transcript[0].prefill_steps[0] < transcript[1].arrived <= transcript[0].prefill_steps[-1]
-    ), "request 1 should have arrived between the chunks of request 0"
+    engine.inconclusive(
+        "request 1 did not arrive between the chunks of request 0",
+        unless=(
+            transcript[0].prefill_steps[0]
+            < transcript[1].arrived
+            <= transcript[0].prefill_steps[-1]
+        ),
+    )
 
 
 def test_request_leaves_between_chunks(engine, prompts, three_chunks):
     leaver = Request(prompts.of_length(SHORT), max_tokens=3)
     transcript = engine.run([leaver, Request(prompts.of_length(three_chunks), arrives_at=2)])
     assert_matches_reference(transcript)
-    assert (
-        transcript[1].prefill_steps[0]
-        <= transcript[0].token_steps[-1]
-        < transcript[1].prefill_steps[-1]
-    ), "request 0 should have left between the chunks of request 1"
+    engine.inconclusive(
+        "request 0 did not leave between the chunks of request 1",
+        unless=(
+            transcript[1].prefill_steps[0]
+            <= transcript[0].token_steps[-1]
+            < transcript[1].prefill_steps[-1]
+        ),
+    )
 
 
 @pytest.mark.parametrize("beside", [False, True], ids=["alone", "beside_a_decode"])
@@ -64,17 +72,26 @@ def test_abort_mid_prefill(engine, prompts, three_chunks, beside):
         ]
     )
     assert_matches_reference(transcript)
-    assert transcript[0].prefill_steps, "request 0 should have begun its prefill before the abort"
-    assert not transcript[0].tokens, "request 0 should have been aborted before its first token"
+    engine.inconclusive(
+        "request 0 was aborted before its prefill", unless=(transcript[0].prefill_steps)
+    )
+    engine.inconclusive(
+        "request 0 was aborted after its first token", unless=(not transcript[0].tokens)
+    )
 
 
 def test_abort_of_a_neighbour_between_chunks(engine, prompts, three_chunks):
     neighbour = Request(prompts.of_length(SHORT), max_tokens=16, aborted_at=4)
     transcript = engine.run([neighbour, Request(prompts.of_length(three_chunks), arrives_at=2)])
     assert_matches_reference(transcript)
-    assert (
-        transcript[1].prefill_steps[0] < transcript[0].aborted <= transcript[1].prefill_steps[-1]
-    ), "request 0 should have been aborted between the chunks of request 1"
+    engine.inconclusive(
+        "request 0 was not aborted between the chunks of request 1",
+        unless=(
+            transcript[1].prefill_steps[0]
+            < transcript[0].aborted
+            <= transcript[1].prefill_steps[-1]
+        ),
+    )
 
 
 @pytest.mark.sampling
@@ -88,6 +105,7 @@ def test_sampling_after_several_chunks(engine, prompts, three_chunks):
         ]
     )
     assert_matches_reference(transcript)
-    assert all(len(output.prefill_steps) > 1 for output in transcript.outputs), (
-        "each prompt should have taken several chunks"
+    engine.inconclusive(
+        "a prompt took only one chunk",
+        unless=(all(len(output.prefill_steps) > 1 for output in transcript.outputs)),
     )

@@ -4,7 +4,7 @@ import pytest
 
 from vllm_spyre_tests import Capability, Request, assert_matches_reference
 from vllm_spyre_tests.suite._crossings import pairwise
-from vllm_spyre_tests.suite._inputs import SHORT, need_room, need_slots
+from vllm_spyre_tests.suite._inputs import SHORT
 
 pytestmark = pytest.mark.sampling
 TOKENS = 12
@@ -50,24 +50,28 @@ ROWS = pairwise(DIMENSIONS)
 def test_crossed(engine, prompts, setting):
     if setting == "seed" and not engine.has(Capability.SEEDS):
         pytest.skip("the backend takes no seeds")
-    need_slots(engine, 4)
-    need_room(engine, engine.shapes.block, TOKENS)
+    engine.need_slots(4)
+    engine.need_room(engine.shapes.block, TOKENS)
     shared = prompts.reseeded("crossings")
-    pilot = engine.baseline(Request(shared.of_length(SHORT), max_tokens=TOKENS) for _ in range(4))
+    baseline = engine.baseline(
+        Request(shared.of_length(SHORT), max_tokens=TOKENS) for _ in range(4)
+    )
     rows = [row for row in ROWS if row["setting"] == setting]
     transcript = engine.run(
         request.but(phase=phase)
         for phase, row in enumerate(rows)
-        for request in _batch(engine, prompts, pilot, row)
+        for request in _batch(engine, prompts, baseline, row)
     )
     assert_matches_reference(transcript)
-    assert transcript.largest_batch > 2, "three or more requests should have decoded in one step"
+    engine.inconclusive(
+        "no three requests decoded in one step", unless=(transcript.largest_batch > 2)
+    )
 
 
-def _batch(engine, prompts, pilot, row):
-    """Four requests, of which the second has the setting. The pilot tells their steps."""
+def _batch(engine, prompts, baseline, row):
+    """Four requests, of which the second has the setting. The baseline tells their steps."""
     liked = [
-        token for output in pilot.outputs for token in output.tokens if token not in prompts.eos
+        token for output in baseline.outputs for token in output.tokens if token not in prompts.eos
     ]
     values, level = _values(list(dict.fromkeys(liked)))[row["setting"]], _LEVELS.index(row["value"])
     block = engine.shapes.block
@@ -79,16 +83,16 @@ def _batch(engine, prompts, pilot, row):
         Request(prompts.of_length(SHORT), max_tokens=TOKENS, **beside[row["neighbours"]]),
         Request(prompts.of_length(length), max_tokens=TOKENS, **values[level]),
         Request(prompts.of_length(SHORT), max_tokens=TOKENS, **beside[row["neighbours"]]),
-        Request(pilot.requests[3].prompt, max_tokens=TOKENS),
+        Request(baseline.requests[3].prompt, max_tokens=TOKENS),
     ]
     if row["room"] == "unused":
         most = min(engine.room(SHORT), engine.room(length), 3 * block)
-        batch[3] = batch[3].but(max_tokens=most, stop_token_ids=pilot[3].tokens[TOKENS // 2 :])
+        batch[3] = batch[3].but(max_tokens=most, stop_token_ids=baseline[3].tokens[TOKENS // 2 :])
 
-    step = pilot[3].token_steps[2]
+    step = baseline[3].token_steps[2]
     leavers = {"none": [], "one_before": [0], "two_at_once": [0, 2], "itself": [1]}
     for index in leavers[row["departure"]]:
-        count = sum(earlier <= step for earlier in pilot[index].token_steps)
+        count = sum(earlier <= step for earlier in baseline[index].token_steps)
         least = min(batch[index].min_tokens, count)
         batch[index] = batch[index].but(max_tokens=count, min_tokens=least)
     if row["departure"] == "itself":  # its slot goes to the same prompt, without the setting

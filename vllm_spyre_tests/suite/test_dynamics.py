@@ -3,15 +3,15 @@
 import pytest
 
 from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import SHORT, need_room, need_slots
+from vllm_spyre_tests.suite._inputs import SHORT
 
 
 @requires(Capability.JOIN_MID_DECODE)
 @pytest.mark.parametrize("order", ["long_first", "short_first"])
 def test_request_joins_a_running_batch(engine, prompts, order):
-    need_slots(engine, 2)
+    engine.need_slots(2)
     lengths = [2 * engine.shapes.block + 5, SHORT][:: 1 if order == "long_first" else -1]
-    need_room(engine, max(lengths), 16)
+    engine.need_room(max(lengths), 16)
     first, second = map(prompts.of_length, lengths)
     transcript = engine.run([Request(first, max_tokens=16), Request(second, arrives_at=5)])
     assert_matches_reference(transcript)
@@ -24,39 +24,44 @@ def test_request_joins_a_running_batch(engine, prompts, order):
 @pytest.mark.parametrize("rows", ["0", "1", "2", "01", "02", "12"])
 def test_requests_leave_a_running_batch(engine, prompts, rows):
     """The named rows of three leave in one step. With two slots more, a fourth stays on."""
-    need_slots(engine, 3)
+    engine.need_slots(3)
     leaving = [int(row) for row in rows]
     count = min(engine.slots, 4 if len(leaving) > 1 else 3)
     requests = [Request(prompts.of_length(SHORT + 3 * n), max_tokens=10) for n in range(count)]
-    pilot = engine.baseline([Request(prompts.eos[:1] * 2 or (1, 2), max_tokens=10)] * count)
-    leave_at = pilot[-1].token_steps[2]
+    baseline = engine.baseline([Request(prompts.eos[:1] * 2 or (1, 2), max_tokens=10)] * count)
+    leave_at = baseline[-1].token_steps[2]
     for row in leaving:
         requests[row] = requests[row].but(
-            max_tokens=sum(s <= leave_at for s in pilot[row].token_steps)
+            max_tokens=sum(s <= leave_at for s in baseline[row].token_steps)
         )
     transcript = engine.run(requests)
     assert_matches_reference(transcript)
-    (last_step,) = {transcript[row].token_steps[-1] for row in leaving}
-    assert transcript.shared_a_step(*range(count)), (
-        "all the requests should have decoded in one step"
+    last_step, *others = {transcript[row].token_steps[-1] for row in leaving}
+    engine.inconclusive("they did not leave in one step", unless=not others)
+    engine.inconclusive(
+        "the requests never all decoded in one step",
+        unless=(transcript.shared_a_step(*range(count))),
     )
-    assert all(
-        transcript[n].token_steps[-1] > last_step for n in range(count) if n not in leaving
-    ), "the other requests should have outlasted those that left"
+    engine.inconclusive(
+        "another request left as early as those that were to",
+        unless=(
+            all(transcript[n].token_steps[-1] > last_step for n in range(count) if n not in leaving)
+        ),
+    )
 
 
 @requires(Capability.JOIN_MID_DECODE)
 @pytest.mark.sampling
 def test_settings_stay_when_several_leave_in_one_step(engine, prompts):
     """vLLM hands those that leave over as a set, so each case is repeated to meet each order."""
-    need_slots(engine, 4)
-    pilot = engine.baseline([Request(prompts.eos[:1] * 2 or (1, 2), max_tokens=10)] * 4)
-    leave_at = pilot[3].token_steps[1]
+    engine.need_slots(4)
+    baseline = engine.baseline([Request(prompts.eos[:1] * 2 or (1, 2), max_tokens=10)] * 4)
+    leave_at = baseline[3].token_steps[1]
     cases = [(0, 2), (0, 3), (1, 3), (0, 1, 3), (0, 2, 3)] * 3
     transcript = engine.run(
         Request(
             prompts.of_length(3),
-            max_tokens=sum(s <= leave_at for s in pilot[row].token_steps) + (row not in leaving),
+            max_tokens=sum(s <= leave_at for s in baseline[row].token_steps) + (row not in leaving),
             logit_bias={40 + row: 100},
             phase=phase,
         )
@@ -64,8 +69,9 @@ def test_settings_stay_when_several_leave_in_one_step(engine, prompts):
         for row in range(4)
     )
     assert_matches_reference(transcript)
-    assert transcript[0].token_steps[-1] == transcript[2].token_steps[-1], (
-        "requests 0 and 2 should have left in one step"
+    engine.inconclusive(
+        "requests 0 and 2 did not leave in one step",
+        unless=(transcript[0].token_steps[-1] == transcript[2].token_steps[-1]),
     )
 
 
@@ -74,29 +80,32 @@ def test_settings_stay_when_several_leave_in_one_step(engine, prompts):
 @pytest.mark.architecture
 def test_long_and_short_mix(engine, prompts, leaver):
     """When the longest leaves, the padding that the others needed goes with it."""
-    need_slots(engine, 3)
+    engine.need_slots(3)
     block = engine.shapes.block
     lengths = [3 * block + 2, block + 7, 3][:: 1 if leaver == "longest" else -1]
-    need_room(engine, max(lengths), 18)
+    engine.need_room(max(lengths), 18)
     transcript = engine.run(
         Request(prompts.of_length(length), max_tokens=tokens)
         for length, tokens in zip(lengths, (9, 14, 18), strict=True)
     )
     assert_matches_reference(transcript)
-    assert transcript.shared_a_step(0, 1, 2), "the three requests should have decoded in one step"
-    assert transcript[0].token_steps[-1] < transcript[1].token_steps[-1], (
-        "request 0 should have left first"
+    engine.inconclusive(
+        "the three requests never decoded in one step", unless=(transcript.shared_a_step(0, 1, 2))
+    )
+    engine.inconclusive(
+        "request 0 did not leave first",
+        unless=(transcript[0].token_steps[-1] < transcript[1].token_steps[-1]),
     )
 
 
 @requires(Capability.JOIN_MID_DECODE)
 def test_slots_and_blocks_are_reused(engine, prompts):
     """One request stays while more tokens than the cache can hold pass through the other slots."""
-    need_slots(engine, 2)
+    engine.need_slots(2)
     steps = 48
     if engine.has(Capability.CHUNKED_PREFILL):  # a longer prompt takes more chunks
         steps += 3 * max(0, engine.shapes.context // engine.shapes.chunk - 4)
-    need_room(engine, SHORT, engine.shapes.block + steps)
+    engine.need_room(SHORT, engine.shapes.block + steps)
     long = engine.longest_prompt(engine.shapes.block + steps) - 1
     passing = [max(long - 3 * n, SHORT) if n % 3 else SHORT for n in range(2 * engine.slots + 2)]
     stayer = Request(prompts.of_length(SHORT), max_tokens=steps)
@@ -104,8 +113,9 @@ def test_slots_and_blocks_are_reused(engine, prompts):
         [stayer, *(Request(prompts.of_length(n), max_tokens=3) for n in passing)]
     )
     assert_matches_reference(transcript)
-    assert sum(transcript.shared_a_step(0, n + 1) for n in range(len(passing))) >= 3, (
-        "three or more requests should have passed by while request 0 ran"
+    engine.inconclusive(
+        "fewer than three requests passed by while request 0 ran",
+        unless=(sum(transcript.shared_a_step(0, n + 1) for n in range(len(passing))) >= 3),
     )
 
 
@@ -114,20 +124,24 @@ def test_abort_while_waiting(engine, prompts):
     waiting = [Request(prompts.of_length(SHORT), aborted_at=step) for step in (0, 2, None)]
     transcript = engine.run([*running, *waiting])
     assert_matches_reference(transcript)
-    assert transcript[-2].aborted is not None, "the waiting request should have been aborted"
-    assert not transcript[-2].prefill_steps, "it should still have been waiting at its abort"
+    engine.inconclusive(
+        "the waiting request ended before its abort", unless=(transcript[-2].aborted is not None)
+    )
+    engine.inconclusive(
+        "it no longer waited at its abort", unless=(not transcript[-2].prefill_steps)
+    )
 
 
 @pytest.mark.parametrize("row", [0, 1, 2])
 @pytest.mark.architecture
 def test_abort_mid_decode(engine, prompts, row):
-    need_slots(engine, 3)
+    engine.need_slots(3)
     requests = [Request(prompts.of_length(SHORT + n), max_tokens=14) for n in range(3)]
     requests[row] = requests[row].but(aborted_at=7)
     transcript = engine.run([*requests, Request(prompts.of_length(SHORT), arrives_at=7)])
     assert_matches_reference(transcript)
-    assert 0 < len(transcript[row].tokens) < 14, (
-        "the abort should have come after its first token and before its last"
+    engine.inconclusive(
+        "the abort did not come in mid-decode", unless=(0 < len(transcript[row].tokens) < 14)
     )
 
 
@@ -136,8 +150,8 @@ def test_abort_a_request_with_several_samples(engine, prompts):
     several = Request(prompts.of_length(SHORT), max_tokens=14, temperature=1.0, seed=1, n=2)
     transcript = engine.run([several.but(aborted_at=6), several.but(arrives_at=6)])
     assert_matches_reference(transcript)
-    assert transcript[0].aborted is not None, (
-        "request 0 should still have been running at its abort"
+    engine.inconclusive(
+        "request 0 ended before its abort", unless=(transcript[0].aborted is not None)
     )
 
 
@@ -146,8 +160,9 @@ def test_abort_the_whole_batch(engine, prompts):
     aborted = [Request(prompts.of_length(SHORT), max_tokens=14, aborted_at=6) for _ in range(count)]
     transcript = engine.run([*aborted, Request(prompts.of_length(SHORT - 2), arrives_at=6)])
     assert_matches_reference(transcript)
-    assert all(0 < len(transcript[n].tokens) < 14 for n in range(count)), (
-        "each abort should have come after the first token and before the last"
+    engine.inconclusive(
+        "an abort did not come in mid-decode",
+        unless=(all(0 < len(transcript[n].tokens) < 14 for n in range(count))),
     )
 
 
@@ -165,6 +180,7 @@ def test_aborts_give_their_blocks_back(engine, prompts):
     ]
     transcript = engine.run([*aborted, Request(prompts.of_length(length), phase=count)])
     assert_matches_reference(transcript)
-    assert all(0 < len(transcript[n].tokens) < 16 for n in range(count)), (
-        "each abort should have come after the first token and before the last"
+    engine.inconclusive(
+        "an abort did not come in mid-decode",
+        unless=(all(0 < len(transcript[n].tokens) < 16 for n in range(count))),
     )

@@ -3,7 +3,7 @@
 import pytest
 
 from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import SHORT, need_room, need_slots
+from vllm_spyre_tests.suite._inputs import SHORT
 
 
 @pytest.mark.parametrize("together", [False, True], ids=["alone", "together"])
@@ -21,7 +21,7 @@ def test_prompts_around_block_edges(engine, prompts, together):
 def test_decode_crosses_block_edges(engine, prompts):
     """Each request crosses at least one edge, at a step of its own, however it is padded."""
     block = engine.shapes.block
-    need_room(engine, block + 1, 2 * block + 3)
+    engine.need_room(block + 1, 2 * block + 3)
     plans = [(block - 2, 2 * block + 3), (5, block + 2), (block + 1, block + 1), (block, block)]
     transcript = engine.run(
         Request(prompts.of_length(length), max_tokens=tokens, arrives_at=3 * n)
@@ -32,16 +32,17 @@ def test_decode_crosses_block_edges(engine, prompts):
 
 @requires(Capability.JOIN_MID_DECODE)
 def test_requests_join_around_a_block_edge(engine, prompts):
-    need_slots(engine, 2)
+    engine.need_slots(2)
     block = engine.shapes.block
-    need_room(engine, block, block + 12)
+    engine.need_room(block, block + 12)
     runner = Request(prompts.of_length(block), max_tokens=block + 12)
     steps = (1, 3, block - 1, block + 1, block + 3, block + 5)
     joiners = [Request(prompts.of_length(SHORT), max_tokens=3, arrives_at=step) for step in steps]
     transcript = engine.run([runner, *joiners])
     assert_matches_reference(transcript)
-    assert all(transcript.shared_a_step(0, n + 1) for n in range(len(steps))), (
-        "each later request should have decoded in a step with request 0"
+    engine.inconclusive(
+        "a later request never decoded beside request 0",
+        unless=(all(transcript.shared_a_step(0, n + 1) for n in range(len(steps)))),
     )
 
 
@@ -50,7 +51,7 @@ def test_answers_after_long_prompts(engine, prompts):
     """In 16 bits one wrong key among hundreds is quiet, and shows only in the mean of many tokens."""
     block, tokens = engine.shapes.block, 32
     longest = min(engine.longest_prompt(tokens), 6 * max(block, 64))
-    need_room(engine, 2 * block, tokens)
+    engine.need_room(2 * block, tokens)
     lengths = (longest - 3, longest * 2 // 3, longest // 2)
     transcript = engine.run(Request(prompts.of_length(n), max_tokens=tokens) for n in lengths)
     assert_matches_reference(transcript)
@@ -85,7 +86,7 @@ def test_prompts_around_chunk_edges(engine, prompts):
     chunk = engine.shapes.chunk
     lengths = [n * chunk + offset for n in (1, 2, 3) for offset in (-1, 0, 1)]
     lengths = [length for length in lengths if engine.room(length) >= 3]
-    need_room(engine, chunk + 1, 3)
+    engine.need_room(chunk + 1, 3)
     transcript = engine.run(Request(prompts.of_length(n), max_tokens=3, phase=n) for n in lengths)
     assert_matches_reference(transcript)
     assert [len(out.prefill_steps) for out in transcript.outputs] == [

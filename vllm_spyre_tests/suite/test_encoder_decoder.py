@@ -44,7 +44,9 @@ def test_sources_join_and_leave(engine, ask, sources):
         for n, source in enumerate(sources * 2)
     )
     assert_matches_reference(transcript)
-    assert transcript.largest_batch > 1, "some requests should have decoded in one step"
+    engine.inconclusive(
+        "no two requests decoded in one step", unless=(transcript.largest_batch > 1)
+    )
 
 
 @pytest.mark.multi

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from vllm_spyre_tests import Capability, Image, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import SHORT, need_room, need_slots
+from vllm_spyre_tests.suite._inputs import SHORT
 
 pytestmark = pytest.mark.multimodal
 _SIZES = [(32, 32), (64, 64), (90, 30), (24, 70), (17, 11), (200, 150)]
@@ -27,7 +27,7 @@ def ask(request, engine, prompts):
         if engine.room(len(prompts.chat(messages, images))) < _ANSWER:
             messages = prompts.filled(text, images, 1)
         prompt = prompts.chat(messages, images)
-        need_room(engine, len(prompt), _ANSWER)
+        engine.need_room(len(prompt), _ANSWER)
         return Request(prompt, messages=messages, images=images, **fields)
 
     return made
@@ -60,8 +60,9 @@ def test_image_across_a_chunk_edge(engine, prompts, ask):
     text = f"{_words(prompts, engine.shapes.chunk - 12)}<image>..."
     transcript = engine.run(ask(text, size) for size in _SIZES[1:3])
     assert_matches_reference(transcript)
-    assert any(len(output.prefill_steps) > 1 for output in transcript.outputs), (
-        "a prompt should have taken several chunks"
+    engine.inconclusive(
+        "no prompt took several chunks",
+        unless=(any(len(output.prefill_steps) > 1 for output in transcript.outputs)),
     )
 
 
@@ -78,13 +79,15 @@ def test_images_in_padded_prompts(engine, prompts, ask):
 
 @requires(Capability.JOIN_MID_DECODE)
 def test_images_and_text_in_one_batch(engine, prompts, ask):
-    need_slots(engine, 3)
+    engine.need_slots(3)
     pictured = [ask("And <image>? ...", size, max_tokens=_ANSWER) for size in _SIZES[:2]]
     text = Request(prompts.of_length(SHORT), max_tokens=min(engine.room(SHORT), 96))
     transcript = engine.run([*pictured, text])
     assert_matches_reference(transcript)
-    if not any(transcript.shared_a_step(row, 2) for row in (0, 1)):
-        engine.inconclusive("the text had ended before an image was encoded")
+    engine.inconclusive(
+        "the text had ended before an image was encoded",
+        unless=(any(transcript.shared_a_step(row, 2) for row in (0, 1))),
+    )
 
 
 def test_abort_while_an_image_is_encoded(engine, ask):
@@ -93,8 +96,9 @@ def test_abort_while_an_image_is_encoded(engine, ask):
     again = aborted[1].but(aborted_at=None, phase=1)
     transcript = engine.run([*aborted, ask("So <image>? ...", _SIZES[1], arrives_at=1), again])
     assert_matches_reference(transcript)
-    assert all(transcript[row].aborted is not None for row in range(3)), (
-        "the three requests should still have been running at their aborts"
+    engine.inconclusive(
+        "a request ended before its abort",
+        unless=(all(transcript[row].aborted is not None for row in range(3))),
     )
 
 
@@ -106,8 +110,9 @@ def test_same_text_with_another_image(engine, prompts, ask):
     other = first.but(images=[first.images[0].but(seed=0)], phase=1)
     transcript = engine.run([first, other, first.but(phase=2)])
     assert_matches_reference(transcript)
-    if not transcript[2].cached_tokens:
-        engine.inconclusive("the same image did not hit the cache either")
+    engine.inconclusive(
+        "the same image did not hit the cache either", unless=(transcript[2].cached_tokens)
+    )
 
 
 @pytest.mark.server

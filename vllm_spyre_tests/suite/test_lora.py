@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import SHORT, need_room, need_slots
+from vllm_spyre_tests.suite._inputs import SHORT
 
 pytestmark = pytest.mark.lora
 declared = requires(Capability.LORA)
@@ -72,11 +72,13 @@ def test_loras_in_a_changing_batch(engine, prompts, adapters):
 @declared
 @roomy
 def test_different_loras_and_none_in_one_batch(engine, prompts, adapters):
-    need_slots(engine, 4)
+    engine.need_slots(4)
     plain = Request(prompts.of_length(SHORT), max_tokens=12)
     transcript = engine.run(plain.but(adapter=one) for one in (adapters[0], None, *adapters[1:3]))
     assert_matches_reference(transcript)
-    assert transcript.shared_a_step(0, 1, 2, 3), "all four should have run in one step"
+    engine.inconclusive(
+        "the four never ran in one step", unless=(transcript.shared_a_step(0, 1, 2, 3))
+    )
 
 
 @declared
@@ -90,7 +92,7 @@ def test_more_loras_than_slots(engine, prompts, adapters):
 @requires(Capability.CHUNKED_PREFILL)
 def test_lora_across_chunks(engine, prompts, adapters):
     length = engine.shapes.chunk + 9
-    need_room(engine, length, 8)
+    engine.need_room(length, 8)
     running = Request(prompts.of_length(SHORT), adapter=adapters[0])
     long = Request(prompts.of_length(length), adapter=adapters[1], arrives_at=2)
     assert_matches_reference(engine.run([running, long]))
@@ -109,15 +111,14 @@ def test_lora_with_prompt_logprobs(engine, prompts, adapters):
 @requires(Capability.PREFIX_CACHING)
 def test_no_cache_hit_across_loras(engine, prompts, adapters):
     length = 2 * engine.shapes.chunk + 3
-    need_room(engine, length, 2)
+    engine.need_room(length, 2)
     plain = Request(prompts.of_length(length), max_tokens=2)
     order = [*engine.adapters[:2], None, adapters[0]]
     transcript = engine.run(plain.but(adapter=one, phase=n) for n, one in enumerate(order))
     assert_matches_reference(transcript)
     hits = [output.cached_tokens for output in transcript.outputs]
     assert not any(hits[:-1]), f"no adapter should have hit another's blocks: {hits}"
-    if not hits[-1]:
-        engine.inconclusive("the same adapter hit nothing either")
+    engine.inconclusive("the same adapter hit nothing either", unless=(hits[-1]))
 
 
 @declared

@@ -3,7 +3,7 @@
 import pytest
 
 from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import SHORT, crowd, need_room, prove_pressure
+from vllm_spyre_tests.suite._inputs import SHORT, crowd, prove_pressure
 
 pytestmark = [pytest.mark.pressure, pytest.mark.vllm_engine(off_grid=True)]
 joins = requires(Capability.JOIN_MID_DECODE)
@@ -28,7 +28,7 @@ def test_odd_context_is_reached_and_no_more(engine, prompts):
 def test_prompts_at_the_ends_of_odd_chunks(engine, prompts):
     """Each begins as the one before does, so that a prefix cache is hit off the chunks' edges."""
     chunk = engine.shapes.chunk
-    need_room(engine, chunk + 1, 3)
+    engine.need_room(chunk + 1, 3)
     lengths = [n * chunk + offset for n in (1, 2) for offset in (-1, 0, 1)]
     whole = prompts.of_length(max(lengths))
     fitting = [length for length in lengths if engine.room(length) >= 3]
@@ -51,7 +51,7 @@ def test_padding_counts_towards_the_volume(engine, prompts, long_one):
     for batch in range(2, engine.slots + 1):
         share = engine.shapes.volume // batch
         lengths = [share // block * block + 1, *[block - tokens - 1] * (batch - 1)]
-        need_room(engine, lengths[0], tokens)
+        engine.need_room(lengths[0], tokens)
         for length in lengths if long_one == "first" else lengths[::-1]:
             requests.append(Request(prompts.of_length(length), max_tokens=tokens, phase=batch))
     prove_pressure(engine, engine.run(requests))

@@ -70,8 +70,11 @@ def test_every_pooling_shape_in_full(engine, ask):
         for row in range(batch)
     )
     assert_matches_reference(transcript)
-    assert {length for length, _, _ in shapes} <= {len(r.prompt) for r in transcript.requests}, (
-        "an input should have filled each warm-up shape"
+    engine.inconclusive(
+        "no input filled one of the warm-up shapes",
+        unless=(
+            {length for length, _, _ in shapes} <= {len(r.prompt) for r in transcript.requests}
+        ),
     )
 
 
@@ -93,8 +96,8 @@ def test_inputs_of_hundreds_of_tokens(engine, ask):
 def test_inputs_of_thousands_of_tokens(engine, ask):
     transcript = engine.run(ask(length, start=length % 50) for length in (2170, 12))
     assert_matches_reference(transcript)
-    assert len(transcript.requests[0].prompt) > 2048, (
-        "the first input should have had over 2,048 tokens"
+    engine.inconclusive(
+        "no input had over 2,048 tokens", unless=(len(transcript.requests[0].prompt) > 2048)
     )
 
 

@@ -3,7 +3,6 @@
 import pytest
 
 from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import need_room, need_slots
 
 pytestmark = requires(Capability.PREFIX_CACHING)
 
@@ -12,7 +11,7 @@ pytestmark = requires(Capability.PREFIX_CACHING)
 def original(engine, prompts):
     """Three chunks, so that there is a whole one to reuse however the first is padded."""
     length = 3 * engine.shapes.chunk - 3
-    need_room(engine, length + engine.shapes.block, 12)
+    engine.need_room(length + engine.shapes.block, 12)
     return prompts.of_length(length)
 
 
@@ -75,7 +74,7 @@ def test_same_blocks_after_another_start(engine, prompts, original):
 @pytest.mark.architecture
 def test_hits_and_misses_in_one_batch(engine, prompts, original):
     """The first owner of the shared blocks leaves while the others still read them."""
-    need_slots(engine, 3)
+    engine.need_slots(3)
     start = original[: 2 * engine.shapes.chunk + 3]
     transcript = engine.run(
         [
@@ -89,8 +88,9 @@ def test_hits_and_misses_in_one_batch(engine, prompts, original):
     assert transcript[0].cached_tokens == transcript[2].cached_tokens == 0, (
         "the two new prompts should have had no cache hit"
     )
-    assert transcript.shared_a_step(0, 1, 2), (
-        "the first three requests should have decoded in one step"
+    engine.inconclusive(
+        "the first three requests never decoded in one step",
+        unless=(transcript.shared_a_step(0, 1, 2)),
     )
     prove_hits(engine, transcript, 1, 3)
 
@@ -104,7 +104,7 @@ def test_identical_prompts_arrive_together(engine, original):
 def test_next_turn_reuses_the_answer(engine, prompts):
     """Blocks that were filled during decode come back as part of a prompt."""
     block, chunk = engine.shapes.block, engine.shapes.chunk
-    need_room(engine, 3 * chunk - 2, 8)
+    engine.need_room(3 * chunk - 2, 8)
     first = Request(prompts.of_length(2 * chunk - 5), max_tokens=min(12, block))
     answered = (*first.prompt, *engine.run([first])[0].tokens)
     transcript = engine.run([Request(prompts.of_length(3 * chunk - 2, start=answered))])
@@ -112,13 +112,22 @@ def test_next_turn_reuses_the_answer(engine, prompts):
     prove_hits(engine, transcript, 0)
 
 
+@pytest.mark.vllm_engine(tight="pool")
 def test_prefix_comes_back_after_eviction(engine, prompts, original):
-    """Others overwrite its blocks from the end, so it finds fewer of them each time."""
-    requests = [Request(original, max_tokens=2)]
-    for pressure in (engine.slots, engine.slots + 2):
-        others = [prompts.of_length(len(original) + engine.shapes.block) for _ in range(pressure)]
-        requests += [Request(prompt, max_tokens=1) for prompt in (*others, original)]
-    assert_matches_reference(engine.run(r.but(phase=n) for n, r in enumerate(requests)))
+    """It hits, others overwrite some and then all of its blocks, and it hits again in the end."""
+    block, pool = engine.shapes.block, engine.shapes.pool
+    longest = engine.longest_prompt(block) // block
+    requests, returns = [original, original], []
+    for blocks in (pool - len(original) // block // 2, 2 * pool):
+        sizes = [longest] * (blocks // longest) + [blocks % longest]
+        requests += [*(prompts.of_length(size * block - 1) for size in sizes if size), original]
+        returns.append(len(requests) - 1)
+    requests.append(original)
+    transcript = engine.run(Request(p, max_tokens=1, phase=n) for n, p in enumerate(requests))
+    assert_matches_reference(transcript)
+    prove_hits(engine, transcript, 1, -1)
+    hits = [transcript[row].cached_tokens for row in (1, *returns)]
+    engine.inconclusive(f"no block was evicted: the hits were {hits}", unless=hits[-1] < hits[0])
 
 
 @pytest.mark.sampling

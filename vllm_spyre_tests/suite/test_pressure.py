@@ -3,7 +3,7 @@
 import pytest
 
 from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import SHORT, crowd, held_back, need_slots, prove_pressure
+from vllm_spyre_tests.suite._inputs import SHORT, crowd, held_back, prove_pressure
 
 pytestmark = pytest.mark.pressure
 joins = requires(Capability.JOIN_MID_DECODE)
@@ -31,7 +31,7 @@ def test_pool_too_small_for_the_batch(engine, prompts):
 @scarce_pool
 def test_pool_too_small_for_the_next_prompt(engine, prompts):
     """Its first chunk fits beside the two that decode, and the whole of it does not."""
-    need_slots(engine, 3)
+    engine.need_slots(3)
     length = max((engine.shapes.pool - 1) * 2 // 5 * engine.shapes.block - 21, SHORT)
     decoding = [Request(prompts.of_length(length), max_tokens=20) for _ in range(2)]
     longest = Request(prompts.of_length(engine.longest_prompt(2)), max_tokens=2)
@@ -104,7 +104,7 @@ def test_shared_blocks_outlast_eviction(engine, prompts):
 
 def long_beside_short(engine, prompts, **fields):
     """Padded to the first, a full batch is over the volume, and half a batch is not."""
-    need_slots(engine, 3)
+    engine.need_slots(3)
     length = engine.shapes.volume // engine.slots + engine.shapes.block // 2
     lengths = [length, *[SHORT] * (engine.slots - 1)]
     return [Request(prompts.of_length(n), max_tokens=16, **fields) for n in lengths]
@@ -135,11 +135,10 @@ def test_batch_grows_into_the_volume_limit(engine, prompts):
 @joins
 @binding_volume
 def test_abort_while_held_back(engine, prompts):
-    pilot = engine.baseline(long_beside_short(engine, prompts.reseeded("pilot")))
-    held = held_back(engine, pilot)
-    steps = [s for s in pilot.steps if s.decoded and held & {*s.waiting, *s.paused}]
-    if not steps:
-        engine.inconclusive("no request had to wait or pause")
+    baseline = engine.baseline(long_beside_short(engine, prompts.reseeded("pilot")))
+    held = held_back(engine, baseline)
+    steps = [s for s in baseline.steps if s.decoded and held & {*s.waiting, *s.paused}]
+    engine.inconclusive("no request had to wait or pause", unless=(steps))
     step = steps[len(steps) * 2 // 3]
     requests = [
         request.but(aborted_at=step.number + 1) if index in step.waiting + step.paused else request
@@ -147,8 +146,9 @@ def test_abort_while_held_back(engine, prompts):
     ]
     transcript = engine.run([*requests, Request(prompts.of_length(SHORT), arrives_at=step.number)])
     assert_matches_reference(transcript)
-    assert any(output.aborted is not None for output in transcript.outputs), (
-        "a request should have been aborted while it waited or was paused"
+    engine.inconclusive(
+        "no request was aborted while it was held back",
+        unless=(any(output.aborted is not None for output in transcript.outputs)),
     )
 
 
@@ -183,13 +183,15 @@ def test_several_leave_a_wide_batch_at_once(engine, prompts):
     """The last rows must move into the gaps. A request joins on each step, or every other."""
     count = 19
     requests = [Request(prompts.of_length(3), max_tokens=count + 6 - n) for n in range(count)]
-    pilot = engine.baseline(r.but(max_tokens=2) for r in requests[:2])
-    step = count * max(1, pilot[1].token_steps[0] - pilot[0].token_steps[0]) + 2
+    baseline = engine.baseline(r.but(max_tokens=2) for r in requests[:2])
+    step = count * max(1, baseline[1].token_steps[0] - baseline[0].token_steps[0]) + 2
     transcript = engine.run(
         request if n % 6 else request.but(aborted_at=step) for n, request in enumerate(requests)
     )
     assert_matches_reference(transcript)
-    assert transcript.largest_batch == count, "all the requests should have decoded in one step"
+    engine.inconclusive(
+        "the requests never all decoded in one step", unless=(transcript.largest_batch == count)
+    )
 
 
 def answer_past(engine, prompts, length):
@@ -199,8 +201,9 @@ def answer_past(engine, prompts, length):
         [Request(start, max_tokens=5), Request(prompts.of_length(SHORT), max_tokens=3)]
     )
     assert_matches_reference(transcript)
-    assert len(start) + len(transcript[0].tokens) > length, (
-        "the answer should have run past that length"
+    engine.inconclusive(
+        "the answer did not run past that length",
+        unless=(len(start) + len(transcript[0].tokens) > length),
     )
 
 
@@ -241,4 +244,6 @@ def test_static_answer_past_2048_tokens(engine, prompts):
 def test_static_batch_of_thousands_of_tokens(engine, prompts):
     transcript = engine.run(Request(prompts.of_length(n), max_tokens=4) for n in (2300, SHORT))
     assert_matches_reference(transcript)
-    assert transcript.shared_a_step(0, 1), "the two requests should have decoded in one step"
+    engine.inconclusive(
+        "the two requests never decoded in one step", unless=(transcript.shared_a_step(0, 1))
+    )

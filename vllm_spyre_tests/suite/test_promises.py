@@ -3,13 +3,11 @@
 import pytest
 
 from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import need_room
 
 
 def prove_no_growth(engine, transcript):
     assert_matches_reference(transcript)
-    if not transcript.held:
-        engine.inconclusive("the engine's containers cannot be read")
+    engine.inconclusive("the engine's containers cannot be read", unless=(transcript.held))
 
 
 def test_nothing_grows_with_the_requests(engine, prompts):
@@ -35,7 +33,7 @@ def test_nothing_grows_with_the_requests(engine, prompts):
 def test_nothing_grows_with_prompts_of_two_blocks(engine, prompts):
     """They share the first, and each ends with its prefill."""
     block = engine.shapes.block
-    need_room(engine, block + 3, 1)
+    engine.need_room(block + 3, 1)
     start = prompts.of_length(block)
     transcript = engine.run(
         Request(prompts.of_length(block + 3, start), max_tokens=1, phase=n // 8) for n in range(32)
@@ -46,7 +44,7 @@ def test_nothing_grows_with_prompts_of_two_blocks(engine, prompts):
 @pytest.fixture
 def cacheable(engine, prompts):
     length = 3 * engine.shapes.chunk - 3
-    need_room(engine, length, 2)
+    engine.need_room(length, 2)
     return Request(prompts.of_length(length), max_tokens=2)
 
 
@@ -58,8 +56,7 @@ def test_another_cache_salt_hits_nothing(engine, cacheable):
     assert not transcript[2].cached_tokens, (
         "a request with no salt should not have hit the blocks of a salted one"
     )
-    if not transcript[3].cached_tokens:
-        engine.inconclusive("the same salt hit nothing either")
+    engine.inconclusive("the same salt hit nothing either", unless=(transcript[3].cached_tokens))
 
 
 @pytest.mark.vllm_engine(name="metrics", engine_args={"disable_log_stats": False})
@@ -71,8 +68,7 @@ def test_metrics_offline(engine, prompts, prompt):
     transcript = engine.run([request, stopped, Request(prompts.of_length(length))])
     assert_matches_reference(transcript)
     engine.run([Request(prompts.of_length(5), max_tokens=3, temperature=1.0, seed=1, n=2)])
-    if not transcript.counts:
-        engine.inconclusive("this engine keeps no metrics")
+    engine.inconclusive("this engine keeps no metrics", unless=(transcript.counts))
 
 
 @pytest.mark.server
@@ -80,8 +76,10 @@ def test_metrics_offline(engine, prompts, prompt):
 def test_metrics_count_cache_hits(engine, cacheable):
     first, again = (engine.run([cacheable]) for _ in range(2))
     assert_matches_reference(again)
-    if not (first.counts and again.counts):
-        engine.inconclusive("the server's metrics cannot be told from other requests'")
+    engine.inconclusive(
+        "the server's metrics cannot be told from other requests'",
+        unless=(first.counts and again.counts),
+    )
     assert first.counts.cache_hits == 0, (
         "the metrics should have counted no cache hit for a new prompt"
     )
@@ -97,8 +95,9 @@ def test_metrics_count_only_the_shared_start(engine, prompts, cacheable):
     engine.run([cacheable])
     other = engine.run([cacheable.but(prompt=prompts.of_length(len(cacheable.prompt), shared))])
     assert_matches_reference(other)
-    if not other.counts:
-        engine.inconclusive("the server's metrics cannot be told from other requests'")
+    engine.inconclusive(
+        "the server's metrics cannot be told from other requests'", unless=(other.counts)
+    )
     assert engine.shapes.chunk <= other.counts.cache_hits <= len(shared), (
         "the metrics should have counted a chunk or more as hits, and no more than was shared"
     )
@@ -109,10 +108,9 @@ def test_metrics_count_only_the_shared_start(engine, prompts, cacheable):
 def test_next_turn_at_a_block_edge(engine, prompts, past_the_edge):
     """The last token of an answer is never computed, so a block that it fills is not whole."""
     edge, answer = 2 * engine.shapes.chunk, 5
-    need_room(engine, edge + engine.shapes.chunk, 4)
+    engine.need_room(edge + engine.shapes.chunk, 4)
     first = Request(prompts.of_length(edge + past_the_edge - answer), max_tokens=answer)
     turn = (*first.prompt, *engine.run([first])[0].tokens)
     transcript = engine.run([Request(prompts.of_length(len(turn) + 3, start=turn), max_tokens=4)])
     assert_matches_reference(transcript)
-    if not transcript[0].cached_tokens:
-        engine.inconclusive("the next turn hit nothing")
+    engine.inconclusive("the next turn hit nothing", unless=(transcript[0].cached_tokens))

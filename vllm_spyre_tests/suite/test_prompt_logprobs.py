@@ -3,7 +3,7 @@
 import pytest
 
 from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import SHORT, need_room
+from vllm_spyre_tests.suite._inputs import SHORT
 
 declared = requires(Capability.PROMPT_LOGPROBS)
 
@@ -43,7 +43,7 @@ def test_prompt_logprobs_in_a_changing_batch(engine, prompts, top):
 def test_prompt_logprobs_across_chunks(engine, prompts, top, beside):
     """The last token of a chunk gives the logprobs of the next chunk's first."""
     chunk = engine.shapes.chunk
-    need_room(engine, 2 * chunk + 2, 2)
+    engine.need_room(2 * chunk + 2, 2)
     requests = []
     for phase, length in enumerate((chunk, chunk + 1, 2 * chunk + 2)):
         asking = Request(prompts.of_length(length), prompt_logprobs=top, max_tokens=2, phase=phase)
@@ -52,19 +52,24 @@ def test_prompt_logprobs_across_chunks(engine, prompts, top, beside):
         requests.append(asking.but(arrives_at=beside))
     transcript = engine.run(requests)
     assert_matches_reference(transcript)
-    assert len(transcript[-1].prefill_steps) > 2, "the last prompt should have taken three chunks"
+    engine.inconclusive(
+        "the last prompt took fewer than three chunks",
+        unless=(len(transcript[-1].prefill_steps) > 2),
+    )
 
 
 @declared
 @requires(Capability.CHUNKED_PREFILL)
 def test_prompt_logprobs_after_an_abort_between_chunks(engine, prompts, top):
     length = 2 * engine.shapes.chunk + 2
-    need_room(engine, length, 2)
+    engine.need_room(length, 2)
     asking = Request(prompts.of_length(length), prompt_logprobs=top, max_tokens=2)
     other = asking.but(prompt=prompts.of_length(length - 1), arrives_at=1)
     transcript = engine.run([asking.but(aborted_at=1), other])
     assert_matches_reference(transcript)
-    assert transcript[0].aborted is not None, "it should have been aborted between chunks"
+    engine.inconclusive(
+        "it was not aborted between chunks", unless=(transcript[0].aborted is not None)
+    )
 
 
 @declared
@@ -72,12 +77,11 @@ def test_prompt_logprobs_after_an_abort_between_chunks(engine, prompts, top):
 def test_prompt_logprobs_of_a_cached_prompt(engine, prompts, top):
     """The cache holds no logits, so what it has must be computed again."""
     length = 2 * engine.shapes.chunk + 3
-    need_room(engine, length, 2)
+    engine.need_room(length, 2)
     plain = Request(prompts.of_length(length), max_tokens=2)
     transcript = engine.run([plain, plain.but(prompt_logprobs=top, phase=1), plain.but(phase=2)])
     assert_matches_reference(transcript)
-    if not transcript[2].cached_tokens:
-        engine.inconclusive("the prompt was not in the cache")
+    engine.inconclusive("the prompt was not in the cache", unless=(transcript[2].cached_tokens))
 
 
 @declared

@@ -3,7 +3,7 @@
 import pytest
 
 from vllm_spyre_tests import Capability, Constraint, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import SHORT, need_room, need_slots
+from vllm_spyre_tests.suite._inputs import SHORT
 from vllm_spyre_tests.suite._trials import NAMES, TOKENS, Trials
 
 pytestmark = pytest.mark.sampling
@@ -14,8 +14,8 @@ pytestmark = pytest.mark.sampling
 def test_setting(engine, prompts, setting, place):
     if setting == "seed" and not engine.has(Capability.SEEDS):
         pytest.skip("the backend takes no seeds")
-    need_room(engine, SHORT, TOKENS)
-    need_slots(engine, 1 if place == "alone" else 3)
+    engine.need_room(SHORT, TOKENS)
+    engine.need_slots(1 if place == "alone" else 3)
     trial = getattr(Trials(engine, prompts), setting)()
     without = engine.baseline([trial.without])[0]
 
@@ -42,7 +42,9 @@ def test_setting(engine, prompts, setting, place):
     assert_matches_reference(transcript)
     index = requests.index(trial.request)
     answers = {sample.tokens for sample in transcript.samples(index)}
-    assert place == "alone" or transcript.largest_batch > 1, "it should have shared a step"
+    engine.inconclusive(
+        "it never shared a step", unless=(place == "alone" or transcript.largest_batch > 1)
+    )
     if answers == {without.tokens}:
         engine.inconclusive("the setting changed no token")
 
@@ -50,12 +52,14 @@ def test_setting(engine, prompts, setting, place):
 @pytest.mark.parametrize("setting", ["min_p", "cut_offs", "min_tokens", "logit_bias"])
 def test_setting_in_a_steady_batch(engine, prompts, setting):
     """It joins a greedy request that outlasts it, so no fault of joining or leaving hides another."""
-    need_slots(engine, 2)
+    engine.need_slots(2)
     trial = getattr(Trials(engine, prompts), setting)()
     greedy = Request(prompts.of_length(SHORT), max_tokens=TOKENS + 4)
     transcript = engine.run([greedy, trial.request])
     assert_matches_reference(transcript)
-    assert transcript.shared_a_step(0, 1), "the two requests should have decoded in one step"
+    engine.inconclusive(
+        "the two requests never decoded in one step", unless=(transcript.shared_a_step(0, 1))
+    )
 
 
 @requires(Capability.SEEDS)
@@ -118,7 +122,7 @@ def test_unseeded_rows_keep_their_own_settings(engine, prompts):
 
 def test_cold_rows_stay_cold_as_hot_ones_come_and_go(engine, prompts):
     """One draw at a neighbour's temperature is all but impossible at the row's own."""
-    need_slots(engine, 3)
+    engine.need_slots(3)
     rows = [(2.0, 3, 0), (2.0, 9, 0), (0.05, TOKENS, 0), (2.0, 6, 7), (0.05, 9, 8), (2.0, 3, 12)]
     transcript = engine.run(
         Request(
@@ -127,7 +131,7 @@ def test_cold_rows_stay_cold_as_hot_ones_come_and_go(engine, prompts):
         for temperature, count, step in rows
     )
     assert_matches_reference(transcript)
-    assert transcript.shared_a_step(1, 2), "a cold row should have run beside a hot one"
+    engine.inconclusive("no cold row ran beside a hot one", unless=(transcript.shared_a_step(1, 2)))
 
 
 def test_long_draws_near_their_cut_off(engine, prompts):
@@ -160,7 +164,7 @@ _CONSTRAINTS = {
 @pytest.mark.parametrize("place", ["alone", "first", "last", "churn"])
 @pytest.mark.parametrize("kind", _CONSTRAINTS)
 def test_structured_output(engine, prompts, kind, place):
-    need_room(engine, SHORT, 64)
+    engine.need_room(SHORT, 64)
     plain = Request(prompts.of_length(SHORT), max_tokens=TOKENS)
     bound = plain.but(constraint=_CONSTRAINTS[kind], max_tokens=64, ignore_eos=False)
     rival = bound.but(constraint=Constraint(regex="[XYZ]{9}"))

@@ -3,7 +3,7 @@
 import pytest
 
 from vllm_spyre_tests import Capability, Constraint, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import NATURAL, SHORT, need_room
+from vllm_spyre_tests.suite._inputs import NATURAL, SHORT
 
 pytestmark = pytest.mark.server
 streaming = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -167,7 +167,7 @@ def test_client_disconnects_mid_stream(engine, prompts):
 def hang_up(engine, request):
     if engine.external:
         pytest.skip("other clients of a running server would be in its counts too")
-    need_room(engine, len(request.prompt), 96)
+    engine.need_room(len(request.prompt), 96)
     transcript = engine.run([request.but(max_tokens=96, aborted_at=2)])
     assert_matches_reference(transcript)
     if transcript[0].abandoned is None:

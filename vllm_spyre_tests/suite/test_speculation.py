@@ -5,7 +5,7 @@ import random
 import pytest
 
 from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import SHORT, need_room
+from vllm_spyre_tests.suite._inputs import SHORT
 
 pytestmark = pytest.mark.speculative
 _LENGTH, _TOKENS = 24, 20
@@ -20,8 +20,9 @@ def prove_drafts(engine, transcript):
         outputs = transcript.outputs
         drafted = sum(sum(output.drafts.values()) for output in outputs)
         accepted = sum(len(out.token_steps) - len(set(out.token_steps)) for out in outputs)
-    if not 0 < accepted < drafted:
-        engine.inconclusive(f"{accepted} of {drafted} drafted tokens were accepted")
+    engine.inconclusive(
+        f"{accepted} of {drafted} drafted tokens were accepted", unless=(0 < accepted < drafted)
+    )
 
 
 @requires(Capability.RAW_LOGPROBS)  # vLLM's V0 gives placeholders for logprobs when it speculates
@@ -30,8 +31,10 @@ def test_speculation_is_done_or_refused(engine, prompts):
     """A backend that lacks it may refuse to start."""
     transcript = engine.run([Request(prompts.of_length(4) * 6, max_tokens=_TOKENS)] * 2)
     assert_matches_reference(transcript)
-    if not any(output.drafts for output in transcript.outputs):
-        engine.inconclusive("the engine ignored speculative_config, or found nothing to draft")
+    engine.inconclusive(
+        "the engine ignored speculative_config, or found nothing to draft",
+        unless=(any(output.drafts for output in transcript.outputs)),
+    )
 
 
 @requires(Capability.SPECULATION)
@@ -48,7 +51,7 @@ class Speculation:
     def test_speculation_across_block_edges_and_at_the_limit(self, engine, prompts):
         """A rejected draft leaves keys behind, and the last one has no room."""
         block = engine.shapes.block
-        need_room(engine, 2 * block, _TOKENS)
+        engine.need_room(2 * block, _TOKENS)
         lengths = [block - 5, 2 * block - 6, block - 2, engine.longest_prompt(_TOKENS)]
         short = [self.ask(prompts, n) for n in range(len(lengths))]
         transcript = engine.run(
@@ -61,9 +64,9 @@ class Speculation:
     @pytest.mark.parametrize("stop", ["max_tokens", "stop_token_ids", "stop"])
     def test_speculation_stops_inside_a_draft(self, engine, prompts, stop):
         prompts = prompts.reseeded("stops")
-        pilot = engine.baseline(self.ask(prompts, n) for n in range(16))
+        baseline = engine.baseline(self.ask(prompts, n) for n in range(16))
         requests = []
-        for request, output in zip(pilot.requests, pilot.outputs, strict=True):
+        for request, output in zip(baseline.requests, baseline.outputs, strict=True):
             for at, token in enumerate(output.tokens[:-1]):
                 text = prompts.decode([token])
                 inside = output.step_of(at) == output.step_of(at + 1)
@@ -72,8 +75,7 @@ class Speculation:
                     value = {"max_tokens": at + 1, "stop_token_ids": [token], "stop": [text]}[stop]
                     requests.append(request.but(**{stop: value}))
                     break
-        if not requests:
-            engine.inconclusive("no draft was accepted")
+        engine.inconclusive("no draft was accepted", unless=(requests))
         assert_matches_reference(engine.run(requests))
 
     @pytest.mark.sampling
@@ -86,10 +88,10 @@ class Speculation:
     @pytest.mark.sampling
     def test_speculation_with_min_tokens(self, engine, prompts):
         """Each would stop on the very token at which it first may."""
-        pilot = engine.baseline(self.ask(prompts.reseeded("minimum"), n) for n in range(8))
+        baseline = engine.baseline(self.ask(prompts.reseeded("minimum"), n) for n in range(8))
         requests = [
-            request.but(min_tokens=2 + n, stop_token_ids=[pilot[n].tokens[2 + n]])
-            for n, request in enumerate(pilot.requests)
+            request.but(min_tokens=2 + n, stop_token_ids=[baseline[n].tokens[2 + n]])
+            for n, request in enumerate(baseline.requests)
         ]
         prove_drafts(engine, engine.run(requests))
 

@@ -3,23 +3,23 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from vllm_spyre_tests._data.findings import Finding
-from vllm_spyre_tests._data.schedules import METRICS, Counts
-from vllm_spyre_tests._data.terms import Capability
-from vllm_spyre_tests._data.transcripts import Transcript
+from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._judge.registry import check
+from vllm_spyre_tests._records.findings import Finding
+from vllm_spyre_tests._records.schedules import METRICS, Counts
+from vllm_spyre_tests._records.transcripts import Transcript
 
 
-def check(evidence: Evidence) -> Result | None:
+@check(codes=["metrics"], needs=["metrics"])
+def accounting(evidence: Evidence) -> Result | None:
     """vLLM's versions differ in what they count of an aborted request, so there must be none."""
     transcript, counts = evidence.transcript, evidence.transcript.counts
     tokens = sum(len(output.tokens) for output in transcript.outputs)
-    if not tokens or any(out.aborted is not None for out in transcript.outputs):
+    if not (counts and tokens) or any(out.aborted is not None for out in transcript.outputs):
         return None
-    if not counts:
-        return evidence.blind_to("metrics")
     result = Result(tokens=tokens)
-    caches = Capability.PREFIX_CACHING in evidence.criteria.capabilities
+    caches = Capability.PREFIX_CACHING in evidence.claims.capabilities
     for metric, name, counted, least, most in _ranges(transcript, counts, caches):
         if not least <= counted <= most:
             right = least if least == most else f"{least} to {most}"

@@ -2,14 +2,16 @@
 
 import statistics
 
-from vllm_spyre_tests._data.findings import Code, Finding
-from vllm_spyre_tests._data.verdicts import Limits
 from vllm_spyre_tests._judge import errors
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step
 from vllm_spyre_tests._judge.limits import LONE_VALUE, mean_limit
+from vllm_spyre_tests._judge.registry import check
+from vllm_spyre_tests._records.findings import Finding
+from vllm_spyre_tests._records.verdicts import Limits
 
 
-def check(evidence: Evidence) -> Result | None:
+@check(codes=["logprob.value", "logprob.mean"], area="model arithmetic", noisy=True)
+def arithmetic(evidence: Evidence) -> Result | None:
     limits, result = evidence.limits, Result(of_prompts=evidence.of_prompts)
     measure = errors.spread if limits.relative else errors.largest
     pooled: list[float] = []
@@ -17,11 +19,11 @@ def check(evidence: Evidence) -> Result | None:
         steps = [step for step in answer.steps if step.reported]
         measured = [measure(answer, step) for step in steps]
         pooled += measured
-        code: Code = "logprob.value"
+        code = "logprob.value"
         wrong = _wrong_token(answer, steps, measured, limits, result)
         if not wrong and limits.relative:
             code = "logprob.mean"
-            wrong = _wrong_stretch(answer, steps, measured, limits, result)
+            wrong = _wrong_tail(answer, steps, measured, limits, result)
         if wrong:
             step, text = wrong
             text += evidence.explain(answer, step, step.expected.top(1)[0])
@@ -46,7 +48,7 @@ def _wrong_token(
     for step, error in zip(steps, measured, strict=True):
         limit = limits.logprob or 0.0
         if limits.relative and not result.over(answer.output, error, limit):
-            error, limit = errors.largest(answer, step) / step.stretch, LONE_VALUE * limit
+            error, limit = errors.largest(answer, step) / step.noise_factor, LONE_VALUE * limit
         if result.over(answer.output, error, limit):
             return step, f"{_worst(answer, step)} (error {error:.3g}, limit {limit:.3g})"
         if limits.probability:
@@ -56,7 +58,7 @@ def _wrong_token(
     return None
 
 
-def _wrong_stretch(
+def _wrong_tail(
     answer: Answer, steps: list[Step], measured: list[float], limits: Limits, result: Result
 ) -> tuple[Step, str] | None:
     """A wrong key or position stays, so look at the mean from each token to the end."""

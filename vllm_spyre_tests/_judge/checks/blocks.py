@@ -1,12 +1,12 @@
 """However its requests ended, the idle engine has all of their blocks back."""
 
-from vllm_spyre_tests._data.findings import Finding
 from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._judge.registry import check
+from vllm_spyre_tests._records.findings import Finding
 
 
-def check(evidence: Evidence) -> Result | None:
-    if blind := evidence.blind_to("scheduler", "pool"):
-        return blind
+@check(codes=["blocks"], area="scheduler", needs=["scheduler", "pool"])
+def blocks(evidence: Evidence) -> Result | None:
     transcript = evidence.transcript
     kept, tokens = transcript.blocks_kept, sum(step.tokens for step in transcript.steps)
     if kept is None or not tokens:

@@ -1,10 +1,12 @@
 """After warm-up the engine compiles nothing. On a card that stalls a server for minutes."""
 
-from vllm_spyre_tests._data.findings import Finding
 from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._judge.registry import check
+from vllm_spyre_tests._records.findings import Finding
 
 
-def check(evidence: Evidence) -> Result | None:
+@check(codes=["compilation"])
+def compilation(evidence: Evidence) -> Result | None:
     causes = evidence.transcript.compilations
     if not causes:
         return None

@@ -1,12 +1,14 @@
 """A server stops working on a request once its client has hung up."""
 
 from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._judge.registry import check
 
 _IN_FLIGHT = 8
 """So many tokens may come before the server has heard of it."""
 
 
-def check(evidence: Evidence) -> Result | None:
+@check(codes=["output.disconnect"])
+def disconnect(evidence: Evidence) -> Result | None:
     result, applies = Result(), False
     for answer in evidence.answers:
         if answer.output.abandoned is None:

@@ -14,10 +14,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vllm_spyre_tests._data.findings import Finding
 from vllm_spyre_tests._judge.choices import choices
 from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._judge.sampler import Draw
+from vllm_spyre_tests._records.findings import Finding
 
 FALSE_ALARM_RATE = 1e-9
 _POWERS = (0.35, 0.5, 0.7, 0.85, 1.2, 1.4, 2.0, 3.0)
@@ -38,13 +39,14 @@ class Drawn:
     settings: str = ""
 
 
-def check(evidence: Evidence) -> Result | None:
+@check(codes=["distribution"], area="sampler", noisy=True)
+def draws(evidence: Evidence) -> Result | None:
     drawn, applies = [], False
     for row, answer in enumerate(evidence.answers):
         request, output = answer.request, answer.output
         settings = str(request.without("seed", "n").settings) if request.temperature else ""
         for step, choice in zip(answer.steps, choices(evidence, answer), strict=True):
-            if request.temperature and not step.expected.race and not request.constraint:
+            if request.temperature and not step.expected.seed_noise and not request.constraint:
                 applies = True
             if choice.draw:
                 drawn.append(
@@ -107,7 +109,7 @@ def _fit(drawn: Sequence[Drawn]) -> float:
         far = np.array(distances) + mass
         share = np.minimum(mass / far, 1 - 1e-16)
         for power in _POWERS:
-            # The mean of the density `power * u ** (power - 1)` over the token's own stretch.
+            # The mean of the density `power * u ** (power - 1)` over the token's own interval.
             gains = power * np.log(far) + np.log(-np.expm1(power * np.log1p(-share))) - np.log(mass)
             winnings.append(float(gains.sum()) - slack)
     return _mixture(winnings)

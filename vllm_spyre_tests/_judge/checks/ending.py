@@ -2,9 +2,11 @@
 
 from vllm_spyre_tests._judge.endings import endings, was_cut_off
 from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._judge.registry import check
 
 
-def check(evidence: Evidence) -> Result | None:
+@check(codes=["length.long", "length.short", "finish"])
+def ending(evidence: Evidence) -> Result | None:
     result = Result()
     for answer in evidence.answers:
         request, output = answer.request, answer.output

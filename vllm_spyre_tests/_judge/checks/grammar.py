@@ -13,19 +13,20 @@ import regex
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from vllm_spyre_tests._data.constraints import problem_with
-from vllm_spyre_tests._data.scenarios import Constraint
+from vllm_spyre_tests._features.structured_output import Constraint, problem_with
 from vllm_spyre_tests._judge.endings import endings
 from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._judge.registry import check
 
 _SECONDS = 2.0
 _OPENINGS = {"object": "{", "array": "[", "string": '"'}
-_NEVER_MENDED = ("type", "additionalProperties", "maxItems", "maxProperties", "maxLength")
+_BEYOND_REPAIR = ("type", "additionalProperties", "maxItems", "maxProperties", "maxLength")
 """What going on cannot put right in a value that is still open."""
 _STRING = regex.compile(r'"(?:[^"\\]|\\.)*+"')
 
 
-def check(evidence: Evidence) -> Result | None:
+@check(codes=["constraint"])
+def grammar(evidence: Evidence) -> Result | None:
     result, applies = Result(), False
     # By constraint, why it cannot be judged. One that has run out of time is not tried again.
     obstacles: dict[str, str | None] = {}
@@ -140,6 +141,6 @@ def _errors_of_start(validator: Any, text: str) -> list[Any]:
             return not any(json.dumps(o, ensure_ascii=False).startswith(last) for o in options)
         if error.validator == "type" and isinstance(error.instance, float):
             return False  # an exponent may yet make it whole
-        return error.validator in _NEVER_MENDED
+        return error.validator in _BEYOND_REPAIR
 
     return list(filter(is_final, validator.iter_errors(start)))

@@ -2,11 +2,13 @@
 
 import itertools
 
-from vllm_spyre_tests._data.findings import Finding
 from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._judge.registry import check
+from vllm_spyre_tests._records.findings import Finding
 
 
-def check(evidence: Evidence) -> Result | None:
+@check(codes=["growth"])
+def growth(evidence: Evidence) -> Result | None:
     """A container that follows the batch levels off. One that leaks grows in every phase."""
     transcript = evidence.transcript
     if not transcript.held:

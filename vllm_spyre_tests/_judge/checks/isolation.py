@@ -3,9 +3,11 @@
 from collections import Counter
 
 from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._judge.registry import check
 
 
-def check(evidence: Evidence) -> Result | None:
+@check(codes=["isolation"], area="scheduler")
+def isolation(evidence: Evidence) -> Result | None:
     result = Result()
     samples = Counter(
         (r.phase, r.cache_salt) for r in evidence.transcript.requests for _ in range(r.n)

@@ -2,13 +2,15 @@
 
 import bisect
 
-from vllm_spyre_tests._data.expected import TOP
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result
+from vllm_spyre_tests._judge.registry import check
+from vllm_spyre_tests._records.expected import TOP
 
 _SAME = 1e-6
 
 
-def check(evidence: Evidence) -> Result | None:
+@check(codes=["output.malformed"], noisy=True)
+def labels(evidence: Evidence) -> Result | None:
     result = Result()
     for answer in evidence.answers:
         output = answer.output

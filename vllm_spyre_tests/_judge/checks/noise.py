@@ -3,20 +3,22 @@
 Otherwise a fault that is everywhere would set the scale that it is judged on.
 """
 
-from vllm_spyre_tests._data.findings import Finding
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._judge.limits import most_noise
+from vllm_spyre_tests._judge.registry import check
+from vllm_spyre_tests._records.findings import Finding
 
 
-def check(evidence: Evidence) -> Result | None:
-    ratio, most = evidence.limits.noise_ratio, most_noise(evidence.criteria)
+@check(codes=["logprob.noise", "vector.noise"], area="model arithmetic")
+def noise(evidence: Evidence) -> Result | None:
+    ratio, most = evidence.limits.noise_ratio, most_noise(evidence.claims)
     if evidence.transcript.role != "calibration" or ratio is None or most is None:
         return None
     result = Result(tokens=len(evidence.answers))
     if result.over(None, ratio, most):
         text = (
             f"on single short prompts the error is {ratio:.1f} times the noise of "
-            f"{evidence.criteria.computes_in}, and kernels explain {most:g} times. If the engine "
+            f"{evidence.claims.computes_in}, and kernels explain {most:g} times. If the engine "
             "computes in a coarser format, set `precision`"
         )
         pooled = any(answer.output.vector for answer in evidence.answers)

@@ -2,9 +2,11 @@
 
 from vllm_spyre_tests._judge.choices import choices
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step
+from vllm_spyre_tests._judge.registry import check
 
 
-def check(evidence: Evidence) -> Result | None:
+@check(codes=["token.pick"], area="sampler", noisy=True)
+def pick(evidence: Evidence) -> Result | None:
     result, applies = Result(), False
     for answer in evidence.answers:
         for step, choice in zip(answer.steps, choices(evidence, answer), strict=True):

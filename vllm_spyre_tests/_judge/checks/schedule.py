@@ -4,24 +4,25 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from vllm_spyre_tests._data.findings import Code, Finding
-from vllm_spyre_tests._data.scenarios import Request
-from vllm_spyre_tests._data.schedules import Bounds, EngineStep
-from vllm_spyre_tests._data.transcripts import Transcript
 from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._judge.registry import check
+from vllm_spyre_tests._records.findings import Finding
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.schedules import Bounds, EngineStep
+from vllm_spyre_tests._records.transcripts import Transcript
 
 _PATIENCE = 3
 """Steps that a scheduler may let pass before it fills a free slot."""
 _PADDING_BLOCKS = 2
+_RULES = ("limit", "volume", "padding", "ended", "unfilled", "starved")
 
 
-def check(evidence: Evidence) -> Result | None:
-    if blind := evidence.blind_to("scheduler"):
-        return blind
+@check(codes=[f"schedule.{rule}" for rule in _RULES], area="scheduler", needs=["scheduler"])
+def schedule(evidence: Evidence) -> Result | None:
     transcript, bounds = evidence.transcript, evidence.transcript.bounds
     if not (bounds and any(step.ran for step in transcript.steps)):
         return None
-    rules: dict[Code, Iterator[str]] = {
+    rules = {
         "schedule.limit": _excess(transcript, bounds),
         "schedule.volume": _over_the_volume(transcript, bounds, by=min),
         "schedule.padding": _over_the_volume(transcript, bounds, by=max),
@@ -38,10 +39,7 @@ def check(evidence: Evidence) -> Result | None:
         for code, complaints in rules.items()
         for text in itertools.islice(complaints, 1)
     ]
-    return Result(
-        tokens=sum(step.tokens for step in transcript.steps),
-        findings=findings,
-    )
+    return Result(tokens=sum(step.tokens for step in transcript.steps), findings=findings)
 
 
 def _excess(transcript: Transcript, bounds: Bounds) -> Iterator[str]:

@@ -2,14 +2,18 @@
 
 from collections import defaultdict
 
+from vllm_spyre_tests._features.base import Trait
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result
+from vllm_spyre_tests._judge.registry import check
+from vllm_spyre_tests._records.scenarios import fields_with
 
 _SAME = 2e-5
 """Logprobs this close tip about one draw in 100,000."""
-_APART_FROM_THE_DRAW = ("phase", "arrives_at", "aborted_at", "stream", "seed", "n", "logprobs")
+_APART_FROM_THE_DRAW = (*fields_with(Trait.DELIVERY), "seed", "n", "logprobs")
 
 
-def check(evidence: Evidence) -> Result | None:
+@check(codes=["token.seed"], area="sampler")
+def seeds(evidence: Evidence) -> Result | None:
     outputs, counts = evidence.transcript.outputs, evidence.transcript.counts
     if (counts and counts.drafted_tokens) or any(output.drafts for output in outputs):
         return None  # how many draws a token takes then depends on its draft
@@ -20,13 +24,13 @@ def check(evidence: Evidence) -> Result | None:
             request.temperature
             and seed is not None
             and answer.steps
-            and not answer.steps[0].expected.race
+            and not answer.steps[0].expected.seed_noise
         ):
             twins[seed, request.without(*_APART_FROM_THE_DRAW).model_dump_json()].append(answer)
     result = Result()
     for first, *others in twins.values():
         for other in others:
-            _compare(first, other, evidence.criteria.computes_in == "float32", result)
+            _compare(first, other, evidence.claims.computes_in == "float32", result)
     return result if result.tokens else None
 
 

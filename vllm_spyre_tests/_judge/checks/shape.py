@@ -4,15 +4,26 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from vllm_spyre_tests._data.cases import Criteria
-from vllm_spyre_tests._data.expected import Vocabulary
-from vllm_spyre_tests._data.findings import Code
-from vllm_spyre_tests._data.scenarios import Request
-from vllm_spyre_tests._data.terms import Capability
-from vllm_spyre_tests._data.transcripts import Output, Transcript
+from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._judge.registry import check
+from vllm_spyre_tests._records.expected import Vocabulary
+from vllm_spyre_tests._records.recordings import Claims
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.transcripts import Output, Transcript
 
-_Flaw = tuple[Code, str]
+_CODES = (
+    *("output.missing", "output.extra", "output.malformed", "output.abort", "prompt", "usage"),
+    *(
+        "refusal.unexpected",
+        "refusal.missing",
+        "refusal.error",
+        "logprob.invalid",
+        "vector.invalid",
+    ),
+)
+_Flaw = tuple[str, str]
+"""A code and a message."""
 _DISMISSALS = ("length", "abort")
 """The reasons with which a scheduler ends a request that it will not run."""
 _HIGHEST_LOGPROB = 0.01
@@ -33,7 +44,8 @@ _BLUNDERS = (
 """Transcripts of format 1 call every exception a refusal, and keep only its name."""
 
 
-def check(evidence: Evidence) -> Result:
+@check(codes=_CODES)
+def shape(evidence: Evidence) -> Result:
     transcript = evidence.transcript
     result = Result(tokens=sum(len(output.tokens) or 1 for output in transcript.outputs))
     seen = Counter((output.request, output.sample) for output in transcript.outputs)
@@ -54,21 +66,21 @@ def check(evidence: Evidence) -> Result:
         if output.sample == 0 and output.usage not in (None, usage):
             text = f"usage (prompt, completion, total) is {output.usage}, and should be {usage}"
             result.fail(output, "usage", text)
-        flaw = _flaw(request, output, evidence.vocabulary, evidence.criteria)
+        flaw = _flaw(request, output, evidence.vocabulary, evidence.claims)
         if flaw:
             result.fail(output, *flaw, words=output.error or output.refusal or "")
     return result
 
 
 def fit_to_compare(
-    transcript: Transcript, vocabulary: Vocabulary, criteria: Criteria
+    transcript: Transcript, vocabulary: Vocabulary, claims: Claims
 ) -> list[tuple[Request, Output]]:
     return [
         (request, output)
         for request, output in _pairs(transcript)
         if (output.tokens or output.vector)
         and not request.refused
-        and not _flaw(request, output, vocabulary, criteria)
+        and not _flaw(request, output, vocabulary, claims)
     ]
 
 
@@ -78,9 +90,7 @@ def _pairs(transcript: Transcript) -> list[tuple[Request, Output]]:
     return [(requests[o.request], o) for o in answered if 0 <= o.request < len(requests)]
 
 
-def _flaw(
-    request: Request, output: Output, vocabulary: Vocabulary, criteria: Criteria
-) -> _Flaw | None:
+def _flaw(request: Request, output: Output, vocabulary: Vocabulary, claims: Claims) -> _Flaw | None:
     if output.error or (output.refusal or "").partition(":")[0] in _BLUNDERS:
         return (
             "refusal.error",
@@ -91,7 +101,7 @@ def _flaw(
         if output.refusal is None and not dismissed:
             return "refusal.missing", "it should have been refused, and was not"
         return None
-    undeclared = request.features.difference(criteria.capabilities)
+    undeclared = request.features.difference(claims.capabilities)
     if output.refusal is not None:
         return (
             None

@@ -6,15 +6,17 @@ Rounding does not do that, so over many tokens it shows far below the noise of a
 import math
 import statistics
 
-from vllm_spyre_tests._data.expected import TOP
-from vllm_spyre_tests._data.findings import Finding
 from vllm_spyre_tests._judge import errors
 from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._judge.registry import check
+from vllm_spyre_tests._records.expected import TOP
+from vllm_spyre_tests._records.findings import Finding
 
 _FEWEST_TOKENS, _FEWEST_LOGPROBS = 16, 5
 
 
-def check(evidence: Evidence) -> Result | None:
+@check(codes=["logprob.slope"], area="model arithmetic")
+def slope(evidence: Evidence) -> Result | None:
     upward, downward = evidence.limits.slope, evidence.limits.downward_slope
     if not (upward and downward):
         return None

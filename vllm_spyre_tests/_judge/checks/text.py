@@ -2,16 +2,18 @@
 
 import re
 
-from vllm_spyre_tests._data.expected import Expected
-from vllm_spyre_tests._data.transcripts import Output
 from vllm_spyre_tests._judge.endings import endings, was_cut_off
 from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._judge.registry import check
+from vllm_spyre_tests._records.expected import Expected
+from vllm_spyre_tests._records.transcripts import Output
 
 _MARKERS = re.compile(r"(?:\s|<[^<>]*>|\[[^\[\]]*\])*+")
 """Such as `<think>`, which a reasoning parser keeps in neither part."""
 
 
-def check(evidence: Evidence) -> Result | None:
+@check(codes=["text"], area="detokeniser")
+def text(evidence: Evidence) -> Result | None:
     result = Result()
     for answer in evidence.answers:
         output, expected = answer.output, answer.expected

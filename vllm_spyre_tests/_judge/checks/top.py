@@ -2,14 +2,16 @@
 
 import math
 
-from vllm_spyre_tests._data.expected import TOP
-from vllm_spyre_tests._data.verdicts import Limits
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step
+from vllm_spyre_tests._judge.registry import check
+from vllm_spyre_tests._records.expected import TOP
+from vllm_spyre_tests._records.verdicts import Limits
 
 _FEWEST_LISTED = 4
 
 
-def check(evidence: Evidence) -> Result | None:
+@check(codes=["logprob.top"], area="model arithmetic", noisy=True)
+def top(evidence: Evidence) -> Result | None:
     result = Result(of_prompts=evidence.of_prompts)
     for answer in evidence.answers:
         if answer.request.constraint or not answer.top_count:

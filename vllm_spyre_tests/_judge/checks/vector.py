@@ -1,10 +1,12 @@
 """An embedding or a score is that of sentence-transformers."""
 
-from vllm_spyre_tests._data import vectors
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result
+from vllm_spyre_tests._judge.registry import check
+from vllm_spyre_tests._records import vectors
 
 
-def check(evidence: Evidence) -> Result | None:
+@check(codes=["vector.value"], area="model arithmetic", noisy=True)
+def vector(evidence: Evidence) -> Result | None:
     limits, result = evidence.limits, Result()
     for answer in evidence.answers:
         if not (answer.expected and answer.expected.vector):
@@ -13,7 +15,7 @@ def check(evidence: Evidence) -> Result | None:
         got, right = answer.output.vector or (), answer.expected.vector
         limit = None
         if result.over(answer.output, error(answer), limits.pooling):
-            limit = (limits.pooling or 0) * answer.stretch
+            limit = (limits.pooling or 0) * answer.noise_factor
         elif limits.outer_pooling:
             outer = limits.outer_pooling * (max(1, abs(right[0])) if len(right) == 1 else 1)
             limit = outer if vectors.distance(got, right) > outer else None
@@ -30,4 +32,4 @@ def error(answer: Answer) -> float:
     """As it would be on a typical input."""
     assert answer.expected
     distance = vectors.distance(answer.output.vector or (), answer.expected.vector or ())
-    return distance / answer.stretch
+    return distance / answer.noise_factor

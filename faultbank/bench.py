@@ -1,0 +1,232 @@
+"""Tries faults one after another on one scratch copy, with vLLM imported only once."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from faultbank import top5
+from faultbank.planting import Fault, copy_plugin, fix_for, planted, round_like
+from vllm_spyre_tests._backends import registry
+from vllm_spyre_tests._base import files
+from vllm_spyre_tests._base.terms import Capability, Precision
+from vllm_spyre_tests._cli import fuzz, main
+from vllm_spyre_tests._cli.check import run_pytest
+from vllm_spyre_tests._cli.watch import in_a_fork
+from vllm_spyre_tests._judge.transcript import Judge
+from vllm_spyre_tests._processes import machine
+from vllm_spyre_tests._records.findings import NOT_STARTED
+from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._report.ownership import transcripts_in
+from vllm_spyre_tests._session.references import References
+from vllm_spyre_tests._session.services import Services
+
+_LOADED_ON_IMPORT = ("platform.py",)
+_MODE_MARKERS = {
+    "static": "sb",
+    "continuous": "cb",
+    "chunked": "chunked_prefill or prefix_caching",  # prefix mode runs the same code
+    "prefix": "prefix_caching",
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a pass over the bank is run with."""
+
+    plugin: str
+    precision: Precision = "float32"
+    replay: bool = True
+    """Whether the backend keeps `SEEDED_REPLAY`."""
+    model: str | None = None
+    """In place of `tiny-llama`."""
+    default_tier: bool = False
+    """Only the tests that `check` runs with no options."""
+    catchers: int = 1
+    """How many tests should catch a fault before the search ends. 0 is all that do."""
+
+
+@dataclass(frozen=True)
+class Catch:
+    """What became of one fault."""
+
+    fault: Fault
+    caught_by: str = ""
+    """The test, or for the fuzzer the size of its finding. Empty if the fault was missed."""
+    checks: tuple[str, ...] = ()
+    top5: bool = False
+    diagnosis: str = ""
+    requests: int = 0
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    """What each test that caught it takes, without the fault."""
+
+
+class Bench:
+    """One scratch copy of the plugin, and the services that import it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._setting: Setting | None = None
+        os.environ["PYTHONPATH"] = str(folder / "plugin")
+        self._services = Services(workers=machine.cores())
+        self._passed: dict[str, float] = {}
+        """The seconds of each test that is green without a fault."""
+
+    def use(self, setting: Setting) -> None:
+        if setting != self._setting:
+            self._setting, self._passed = setting, {}
+            self._services.close()
+            shutil.rmtree(self._folder / "plugin", ignore_errors=True)
+            self._plugin = copy_plugin(self._folder / "plugin", setting.plugin.replace("-", "_"))
+            if setting.precision != "float32":
+                round_like(setting.precision, self._plugin)
+
+    def check(self, fault: Fault) -> Catch:
+        """A fix counts only if all of the model's tests then pass, with its failure retired."""
+        if not (fix := fix_for(fault)):
+            return self._catch(fault)
+        with planted(fix, self._plugin):
+            report = self._pytest(fault, "fixed")
+            hidden = [case for case in _cases(report) if case["outcome"] == "failed"]
+            self._passed |= _green(report)
+            return Catch(fault) if hidden else self._catch(fault)
+
+    def _catch(self, fault: Fault) -> Catch:
+        """A catch counts only if the engine started, and the test is green without the fault."""
+        assert self._setting
+        wanted, result = self._setting.catchers, Catch(fault)
+        selections = [fault.try_first, f"not ({fault.try_first})"] if fault.try_first else [""]
+        if self._setting.precision in fault.under_the_rounding_of:
+            del selections[1:]  # the rest of the suite would take minutes to miss it too
+        for selection in selections:
+            most = f"--maxfail={wanted - len(result.seconds) if wanted else 0}"
+            with planted(fault, self._plugin):
+                report = self._pytest(fault, "planted", most, selection=selection)
+            failures = {_name(case): case for case in _failures(report)}
+            if untried := failures.keys() - self._passed.keys():
+                control = self._pytest(fault, "control", selection=" or ".join(untried))
+                self._passed |= _green(control)
+            seconds = {name: self._passed[name] for name in failures if name in self._passed}
+            if seconds and not result.caught_by:
+                result = self._first_catch(fault, failures[next(iter(seconds))], report)
+            result = replace(result, seconds={**result.seconds, **seconds})
+            if 0 < wanted <= len(result.seconds):
+                break
+        return result
+
+    def _first_catch(self, fault: Fault, case: dict[str, Any], report: Path) -> Catch:
+        engine = f"{case['backend']}-{fault.mode}-{case['model'].rpartition('/')[2]}"
+        return Catch(
+            fault,
+            caught_by=_name(case).replace(engine, "").replace("[]", "").replace("[-", "["),
+            checks=tuple(check["name"] for check in case["checks"] if check["answer"] == "fails"),
+            top5=self._top5(report),
+            diagnosis=(case["diagnosis"] or {}).get("area", "cannot tell"),
+        )
+
+    def fuzz(self, fault: Fault, minutes: float) -> Catch:
+        report = self._folder / f"{fault.id}-fuzz"
+        where = ["--model", fault.model, "--mode", fault.mode, "--report", str(report)]
+        arguments = main.parser().parse_args(
+            ["fuzz", *where, "--minutes", str(minutes), "--seed", "0"]
+        )
+        with planted(fault, self._plugin):
+            self._logged(fault, report, lambda: fuzz.run(arguments, self._services.addresses))
+        failures, findings = _failures(report), sorted(report.glob("findings/*.json"))
+        if not (failures and findings):
+            return Catch(fault)
+        requests = json.loads(findings[0].read_text())["requests"]
+        tokens = sum(len(request["prompt"]) for request in requests)
+        return Catch(
+            fault,
+            caught_by=f"{len(requests)} request(s), {tokens} prompt tokens",
+            diagnosis=failures[0]["diagnosis"]["area"],
+            requests=len(requests),
+        )
+
+    def _pytest(self, fault: Fault, label: str, *extra: str, selection: str = "") -> Path:
+        assert self._setting
+        precision, model = self._setting.precision, self._setting.model or fault.model
+        report = self._folder / f"{fault.id}-{precision}-{label}"
+        options = {"model": model, "mode": fault.mode, "backend": fault.backend, "report": report}
+        markers = fault.selection
+        if self._setting.default_tier:  # a named model or mode would get every test
+            del options["model"], options["mode"]
+            markers += (
+                f" and ({_MODE_MARKERS[fault.mode]})" if fault.part in ("decoder", "server") else ""
+            )
+            name = model.rpartition("/")[2]
+            selection = f"({name}- or {name}]) and ({selection or 'test'})"
+        if fault.backend == "native":
+            options["dtype"] = precision
+        lines = [f'retired_failures = ["{fault.after_fixing}"]'] if fault.after_fixing else []
+        if precision != "float32":
+            lines.append(f'hardware.cpu.precision = "{precision}"')
+        if lines:
+            options["config"] = config = self._folder / "settings.toml"
+            config.write_text("\n".join(lines))
+        arguments = [
+            *(f"--vllm-{k}={v}" for k, v in options.items()),
+            f"--junitxml={report}.xml",
+            *("-m", markers, "-k", selection),
+            *extra,
+        ]
+        self._logged(fault, report, lambda: run_pytest(arguments, self._services))
+        return report
+
+    def _logged(self, fault: Fault, report: Path, action: Callable[[], int]) -> None:
+        backend = registry.load(fault.backend)
+        on_import = fault.plugin == "vllm" or fault.file in _LOADED_ON_IMPORT
+
+        def quietly() -> int:
+            with Path(f"{report}.log").open("w") as log:
+                for stream in (sys.stdout, sys.stderr):
+                    os.dup2(log.fileno(), stream.fileno())
+            if self._setting and not self._setting.replay:
+                backend.capabilities = set(backend.capabilities) - {Capability.SEEDED_REPLAY}
+            return action()
+
+        if on_import:
+            self._services.close()
+        self._services.launcher(backend)
+        self._services.reference().close()
+        in_a_fork(quietly)
+        if on_import:
+            self._services.close()
+
+    def _top5(self, report: Path) -> bool:
+        """On every transcript up to the kit's catch, those of known failures aside."""
+        if self._setting != Setting("vllm-spyre"):
+            return False
+        references = References(self._services, None)
+        for path in transcripts_in(report):
+            case = files.load(Recording, path, "transcript")
+            if case.weights and not case.known_failures:
+                judge = Judge(case.claims, references.recorded(case.weights, None, False))
+                if top5.catches(case, judge):
+                    return True
+        return False
+
+
+def _cases(report: Path) -> list[dict[str, Any]]:
+    return list(json.loads((report / "report.json").read_text())["cases"])
+
+
+def _failures(report: Path) -> list[dict[str, Any]]:
+    failed = [case for case in _cases(report) if case["outcome"] == "failed" and case["findings"]]
+    return [case for case in failed if not {*NOT_STARTED, "error"} & set(case["findings"])]
+
+
+def _name(case: dict[str, Any]) -> str:
+    return str(case["id"]).rpartition("::")[2]
+
+
+def _green(report: Path) -> dict[str, float]:
+    names = {_name(c) for c in _cases(report) if c["outcome"] in ("passed", "known_failure")}
+    tests = (test.attrib for test in ElementTree.parse(f"{report}.xml").iter("testcase"))
+    return {test["name"]: float(test["time"]) for test in tests if test["name"] in names}

@@ -1,0 +1,149 @@
+"""A fault planted in a copy of the real plugin is caught, explained, found and shrunk."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from faultbank.__main__ import _is_enough
+from faultbank.bench import Catch, Setting
+from faultbank.planting import Patch, bank, copy_plugin, planted
+from tests.kit import ONE_ENGINE, wait_for
+
+FAULTS = bank()
+_DEV = "1.10.1.dev3+gabc"
+_MASK = "self.allowed_token_ids_mask[req_index][sampling_params.allowed_token_ids] = "
+_MENDED_MASK = FAULTS["top-k"].but(
+    edits=[(f"{_MASK}True", f"self.allowed_token_ids_mask[req_index] = True; {_MASK}False")]
+)
+
+
+def test_every_fault_of_the_bank_still_applies(plugin):
+    assert len(FAULTS) >= 20
+    for fault in (fault for fault in FAULTS.values() if fault.plugin == "vllm-spyre"):
+        original = (plugin / fault.file).read_text()
+        with planted(fault, plugin):
+            changed = (plugin / fault.file).read_text()
+            assert changed != original
+            compile(changed, fault.file, "exec")
+
+
+def test_a_position_off_by_one_is_pinned_to_the_first_decoded_token(run, plugin):
+    with planted(FAULTS["decode-position"], plugin):
+        result = run("check", *ONE_ENGINE, "-m", "basic", "--diagnose")
+    assert (result.code, result.report["versions"]["plugin_path"]) == (1, str(plugin))
+    message = result.report["cases"][0]["message"]
+    assert message.startswith("[logprob] request 0, token 1:")
+    for part in (
+        "engine token:",
+        "reference token:",
+        "model arithmetic",
+        "in decode",
+        "wrong alone",
+    ):
+        assert part in message
+    start_up = "Initializing a V1 LLM engine"
+    assert start_up in min(result.folder.glob("engine-logs/*")).read_text()
+    assert start_up not in result.output, "the start-up log says nothing about wrong tokens"
+
+
+@pytest.mark.parametrize(
+    ("test", "conclusion"),
+    [
+        ("bad_words-alone", "wrong only after an earlier request"),
+        ("bad_phrase-churn", "wrong only in this batch"),
+    ],
+)
+def test_diagnose_tells_what_a_failure_depends_on(run, test, conclusion):
+    assert conclusion in run("check", *ONE_ENGINE, "-k", test, "--runxfail", "--diagnose").output
+
+
+def test_fixing_a_known_failure_tells_the_line_to_add(run, plugin):
+    selection = ("check", *ONE_ENGINE, "-k", "allowed_token_ids")
+    with planted(_MENDED_MASK, plugin):
+        result = run(*selection)
+        assert result.code == 1
+        run.write("vllm-spyre-tests.toml", result.report["cases"][0]["message"].splitlines()[-1])
+        assert [*run(*selection).outcomes.values()] == ["passed"] * 5
+
+
+def test_the_fuzzer_finds_shrinks_and_saves(run, plugin):
+    def script():
+        (path,) = run.folder.glob("found/findings/*.py")
+        assert "import vllm_spyre_tests" not in path.read_text()
+        env = os.environ | run.env
+        return subprocess.run([sys.executable, path], env=env, capture_output=True, text=True)
+
+    with planted(FAULTS["decode-position"], plugin):
+        assert run("fuzz", *ONE_ENGINE, "--seed", "1", report="found").code == 1
+        (path,) = run.folder.glob("found/findings/*.json")
+        (request,) = json.loads(path.read_text())["requests"]
+        assert request["max_tokens"] == 2
+        assert len(request["prompt"]) <= 2
+        assert run("replay", path).code == 1
+        assert "FAULT: request 0, token 1" in script().stderr
+    assert run("replay", path).code == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "requests", "enough"),
+    [
+        ("top-k", 3, True),
+        ("top-k", 4, False),
+        ("slot-left-empty", 4, True),
+        ("slot-left-empty", 5, False),
+    ],
+)
+def test_a_finding_has_three_requests_unless_its_fault_needs_more(name, requests, enough):
+    catch = Catch(FAULTS[name], caught_by="the fuzzer", diagnosis="cannot tell", requests=requests)
+    assert _is_enough([catch], Setting("vllm-spyre"), fuzzing=True) == enough
+
+
+def test_watch_runs_the_edit(run, plugin):
+    process = run.start("check", *ONE_ENGINE, "-m", "basic", "--watch")
+    wait_for(lambda: "exit code 0" in run.output())
+    with planted(FAULTS["decode-position"], plugin):
+        wait_for(lambda: "exit code 1" in run.output())
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 1
+
+
+def test_watch_runs_an_edit_to_a_library_under_the_plugin(kit):
+    library = copy_plugin(kit.folder / "copy", "fms")
+    scaled = Patch(
+        id="scaled", file="modules/layernorm.py", edits=[("return x\n", "return x * 1.1\n")]
+    )
+    kit.start("check", *ONE_ENGINE, "-m", "basic", "--watch", PYTHONPATH=str(library.parent))
+    wait_for(lambda: "exit code 0" in kit.output())
+    with planted(scaled, library):
+        wait_for(lambda: kit.output().count("exit code") == 2)
+    assert ("changed: layernorm.py" in kit.output(), "exit code 1" in kit.output()) == (True, True)
+
+
+def test_watch_recovers_from_a_file_that_failed_on_import(kit):
+    plugin = copy_plugin(kit.folder / "copy")
+    typo = FAULTS["server-room"].but(edits=[("class SpyrePlatform", "clas SpyrePlatform")])
+    with planted(typo, plugin):
+        kit.start("check", *ONE_ENGINE, "-m", "basic", "--watch", PYTHONPATH=str(plugin.parent))
+        wait_for(lambda: "exit code" in kit.output())
+        assert "SyntaxError" in kit.output()
+    wait_for(lambda: kit.output().count("exit code") == 2)
+    assert "imported again" in kit.output()
+    assert "exit code 0" in kit.output()
+
+
+def test_on_a_development_version_known_failures_hold_and_a_fix_is_a_notice(run, plugin):
+    run.write("dev/vllm_spyre-1.10.1.dist-info/METADATA", f"Name: vllm-spyre\nVersion: {_DEV}\n")
+    run.env["PYTHONPATH"] += f":{run.folder / 'dev'}"
+    selection = ("check", *ONE_ENGINE, "-k", "allowed_token_ids-alone")
+    result = run(*selection)
+    assert (result.code, [*result.outcomes.values()]) == (0, ["known_failure"])
+    assert f"vllm-spyre==1.10.0 are carried on to {_DEV}" in result.output
+    with planted(_MENDED_MASK, plugin):
+        result = run(*selection)
+    assert (result.code, [*result.outcomes.values()]) == (0, ["passed"])
+    for shown in (result, run("judge", result.folder, report=None)):
+        assert 'retired_failures = ["allowed-token-ids"]' in shown.output

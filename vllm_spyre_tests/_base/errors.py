@@ -1,0 +1,32 @@
+"""The errors that cross from one part of the kit to another."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """The user can fix this. It is shown without a traceback, and the exit code is 4."""
+
+
+class NoReference(Exception):
+    """The reference gave no answer, so nothing can be judged."""
+
+
+class NoRoom(NoReference):
+    """The reference does not fit in the memory that is free now."""
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """Name the valid word nearest to `word`, and list them all."""
+    choices = sorted(set(valid))
+    nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.3)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{hint}Valid: {', '.join(choices)}"
+
+
+def choose(word: str, valid: Iterable[str], what: str, origin: str) -> str:
+    """Return `word` if it is valid, else raise an error that says where it came from."""
+    choices = list(valid)
+    if word not in choices:
+        raise UsageError(f"{origin}: unknown {what} {word!r}. {suggest(word, choices)}")
+    return word

@@ -1,0 +1,139 @@
+"""Reading files as people save them, and writing them so that a crash leaves no half."""
+
+import codecs
+import contextlib
+import json
+import os
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import platformdirs
+
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.record import R, Record, validate
+
+FORMAT = 1
+"""The version of scenario files and `report.json`."""
+CONFIGURATION_FORMAT = 2
+RECORDING_FORMAT = 3
+"""The version of transcripts and `run.json`. Every earlier one still loads."""
+
+SIZE_LIMITS_MIB = {
+    "configuration": 1,
+    "prompt": 16,
+    "scenario": 16,
+    "transcript": 128,
+    "report": 512,
+}
+
+CACHE_VARIABLE = "VLLM_SPYRE_TESTS_CACHE"
+
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+LFS_ADVICE = "is a Git LFS pointer, and not the file itself. Run `git lfs pull`"
+
+
+def read_text(path: Path, kind: str) -> str:
+    """The file's text with any byte order mark removed and `\\n` line ends."""
+    limit = SIZE_LIMITS_MIB[kind]
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit * 2**20 + 1)
+    except OSError as error:
+        raise UsageError(f"{path}: cannot read this {kind} file: {error.strerror}") from None
+    if len(data) > limit * 2**20:
+        raise UsageError(f"{path}: a {kind} file may be at most {limit} MiB")
+    if data.startswith(LFS_POINTER):
+        raise UsageError(f"{path} {LFS_ADVICE}")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8") from None
+    if "\0" in text:
+        raise UsageError(f"{path}: this is not UTF-8 text. Save the file as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def check_format(version: object, path: Path, newest: int) -> None:
+    readable = range(1, newest + 1)
+    if version not in readable:
+        known = f"1 to {newest}" if newest > 1 else "1"
+        raise UsageError(
+            f"{path}: 'format' is {version!r}, and this version of the kit reads format {known}"
+        )
+
+
+def _newest_format(record: type[Record]) -> int:
+    return int(record.model_fields["format"].default)
+
+
+def load(record: type[R], path: Path, kind: str) -> R:
+    """Read a versioned JSON file."""
+    try:
+        data = json.loads(read_text(path, kind))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: this {kind} file is not valid JSON: {error}") from None
+    if not isinstance(data, dict):
+        raise UsageError(f"{path}: a {kind} file holds one JSON object")
+    check_format(data.get("format"), path, _newest_format(record))
+    return validate(record, data, path, path.parent if kind == "scenario" else None)
+
+
+def save(record: Record, path: Path) -> None:
+    """Write a JSON file in the record's newest format. Fields at their default are left out."""
+    fields = json.loads(record.model_dump_json(exclude_defaults=True, by_alias=True))
+    fields.pop("format", None)
+    write_atomically(path, json.dumps({"format": _newest_format(type(record))} | fields) + "\n")
+
+
+def write_atomically(path: Path, text: str | Iterable[str]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines([text] if isinstance(text, str) else text)
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def cache_folder(name: str) -> Path:
+    """A writable folder in the kit's cache, or in the temporary folder if the cache is not."""
+    root = _cache_root()
+    with contextlib.suppress(OSError):
+        own = Path(root).expanduser().absolute()
+        own.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds the user's prompts
+        return _writable(own / name)
+    with writing_to_the_cache():
+        spare = Path(tempfile.gettempdir()) / f"vllm-spyre-tests-{os.getuid()}"
+        spare.mkdir(mode=0o700, exist_ok=True)
+        if spare.lstat().st_uid != os.getuid():
+            raise UsageError(f"{root} is not writable. Set {CACHE_VARIABLE} to a folder that is")
+        return _writable(spare / name)
+
+
+def _cache_root() -> str:
+    return os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("vllm-spyre-tests")
+
+
+@contextlib.contextmanager
+def writing_to_the_cache(*others: type[Exception]) -> Iterator[None]:
+    """`others` are what a library raises in place of `OSError`."""
+    refusals: tuple[type[Exception], ...] = (OSError, *others)
+    try:
+        yield
+    except refusals as error:
+        raise UsageError(
+            f"cannot write to the cache {_cache_root()}: {error}. Make room, or set {CACHE_VARIABLE}"
+        ) from None
+
+
+def _writable(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+        probe.write(b"x")  # a full disk still lets a file be created
+    return folder

@@ -1,0 +1,43 @@
+"""What the kit tells the user while it works."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator
+from typing import TextIO
+
+log = logging.getLogger("vllm_spyre_tests")
+log.setLevel(logging.INFO)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def harmless(text: str) -> str:
+    """Text that a terminal shows and does not obey, and that a CI runner takes no command from."""
+    text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))
+    return re.sub(r"(?m)^(\s*):(?=:)", r"\1\\x3a", text).replace("##[", "#\\x23[")
+
+
+class _Handler(logging.StreamHandler[TextIO]):
+    """A terminal that has gone is no reason to stop."""
+
+    before = ""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return self.before + f"[vllm-spyre-tests] {harmless(record.getMessage())}"
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def logging_to(stream: TextIO, among_dots: bool = False) -> Iterator[None]:
+    """`among_dots` starts each message on a new line, and lets pytest's dots follow it."""
+    handler = _Handler(stream)
+    if among_dots:
+        handler.before, handler.terminator = "\n", " "
+    before, log.handlers, log.propagate = log.handlers, [handler], False
+    try:
+        yield
+    finally:
+        log.handlers = before

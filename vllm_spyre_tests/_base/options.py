@@ -1,0 +1,55 @@
+"""What sets an engine apart from the one that the configuration gives."""
+
+import hashlib
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, StringConstraints, field_validator
+
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.record import Record, Table, validate
+from vllm_spyre_tests._base.terms import Shapes
+
+Label = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")]
+Variables = dict[
+    Annotated[str, StringConstraints(pattern=r"^[^=\x00]+$")],
+    Annotated[str, Field(coerce_numbers_to_str=True, pattern=r"^[^\x00]*$")],
+]
+
+
+def digest(value: object) -> str:
+    """Short enough for a test's id."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:6]
+
+
+class EngineOptions(Record):
+    """From the marker `vllm_engine`, a scenario file or the fuzzer."""
+
+    name: Label | None = None
+    env: Variables = {}
+    engine_args: Table = {}
+    shapes: Table = {}
+    tight: Literal["pool", "volume"] | None = None
+    """Start from the backend's shapes in which this runs out."""
+    off_grid: bool = False
+    """Move each limit off the multiples of the others, as far as the backend allows."""
+    switch: Label | None = None
+    """One of the backend's switches."""
+    speculation: Literal["ngram", "draft_model"] | None = None
+
+    @field_validator("shapes")
+    @classmethod
+    def _are_shapes(cls, shapes: dict[str, Any]) -> dict[str, Any]:
+        try:
+            validate(Shapes, shapes, "")
+        except UsageError as error:
+            raise ValueError(str(error).removeprefix(": ")) from None
+        return shapes
+
+    @property
+    def label(self) -> str:
+        unnamed = self.but(tight=None, off_grid=False, switch=None, speculation=None).compact()
+        own = self.name or (f"own_{digest(unnamed)}" if unnamed else "")
+        limits = [self.tight and f"tight_{self.tight}", "off_grid" if self.off_grid else ""]
+        parts = [*limits, self.speculation, own, self.switch]
+        return "-".join(filter(None, parts))

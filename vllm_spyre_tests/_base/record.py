@@ -1,0 +1,91 @@
+"""The base of every stored record, and validation errors in the user's terms."""
+
+import enum
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+
+from vllm_spyre_tests._base.errors import UsageError, suggest
+
+
+class Record(BaseModel):
+    """Immutable, strict about keys, and able to carry NaN through standard JSON."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        ser_json_inf_nan="strings",
+        defer_build=True,
+        populate_by_name=True,
+    )
+
+    def but(self, **changes: Any) -> Self:
+        """A validated copy with some fields changed."""
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        return self.model_validate(given | changes)
+
+    def compact(self) -> dict[str, Any]:
+        """JSON-ready fields, without those at their default."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+
+def _is_shallow(table: dict[str, Any]) -> dict[str, Any]:
+    level: list[Any] = [table]
+    for _ in range(DEEPEST):
+        inner = (v for part in level for v in (part.values() if isinstance(part, dict) else part))
+        level = [value for value in inner if isinstance(value, dict | list | tuple)]
+        if not level:
+            return table
+    raise ValueError(f"values may be nested at most {DEEPEST} deep")
+
+
+DEEPEST = 64
+Table = Annotated[dict[str, Any], AfterValidator(_is_shallow)]
+"""Of values whose form is not the kit's to say."""
+R = TypeVar("R", bound=Record)
+
+
+def validate(kind: type[R], data: object, origin: str | Path, folder: Path | None = None) -> R:
+    """Build a record, or raise an error that names the origin, the key and the nearest valid one.
+
+    Only with a `folder` may the data name other files, which are then relative to it.
+    """
+    try:
+        return kind.model_validate(data, context=folder and {"folder": folder})
+    except ValidationError as error:
+        problems = [_explain(kind, problem) for problem in error.errors()[:5]]
+        raise UsageError("\n".join(f"{origin}: {text}" for text in problems)) from None
+
+
+def _explain(kind: type[Record], problem: Any) -> str:
+    path = problem["loc"]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)[1:]
+    if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        return f"unknown key {key!r}. {suggest(str(path[-1]), _words_at(kind, path[:-1]))}"
+    if problem["type"] in ("enum", "literal_error"):
+        value = problem["input"]
+        return f"{key}: unknown value {value!r}. {suggest(str(value), _words_at(kind, path))}"
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{key}: {message}" if key else message
+
+
+def _words_at(kind: Any, path: Sequence[str | int]) -> Iterator[str]:
+    """The keys or values that are valid at `path` inside the type `kind`."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        if not path:
+            yield from kind.model_fields
+        elif field := kind.model_fields.get(str(path[0])):
+            yield from _words_at(field.annotation, path[1:])
+    elif isinstance(kind, type) and issubclass(kind, enum.Enum):
+        yield from (str(member.value) for member in kind)
+    elif origin is Literal:
+        yield from map(str, arguments)
+    elif origin in (list, tuple, frozenset, dict):
+        yield from _words_at(arguments[1] if origin is dict else arguments[0], path[1:])
+    else:
+        for argument in arguments:
+            yield from _words_at(argument, path)

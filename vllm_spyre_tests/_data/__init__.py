@@ -1,1 +1,0 @@
-"""Plain data, and how it is stored. Nothing here knows about engines or models."""

@@ -1,1 +1,0 @@
-"""Run a scenario on real vLLM and return a transcript. Only this part imports vLLM."""

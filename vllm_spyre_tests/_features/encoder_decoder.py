@@ -1,0 +1,30 @@
+"""The two prompts of a sequence-to-sequence model."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from vllm_spyre_tests._features.base import Feature, OfflineCall, Tokens, Trait
+
+if TYPE_CHECKING:
+    from vllm_spyre_tests._plan.spec import EngineSpec
+    from vllm_spyre_tests._reference.client import Reference
+
+
+class EncoderDecoder(Feature):
+    """`prompt` is then the decoder prompt that the engine must make of `decoder_prompt`."""
+
+    encoder_prompt: Annotated[Tokens | None, Trait.INPUT, Trait.IDS] = None
+    decoder_prompt: Annotated[Tokens | None, Trait.IDS] = None
+
+    def offline(self, call: OfflineCall) -> None:
+        if self.encoder_prompt is not None:
+            given = self.decoder_prompt
+            call.prompt = {
+                "encoder_prompt": {"prompt_token_ids": list(self.encoder_prompt)},
+                "decoder_prompt": None if given is None else {"prompt_token_ids": list(given)},
+            }
+
+    def problem(self, spec: "EngineSpec", reference: "Reference") -> str | None:
+        for name in ("encoder_prompt", "decoder_prompt") if spec.setup.kind == "decoder" else ():
+            if getattr(self, name) is not None:
+                return f"a decoder takes no {name}"
+        return None

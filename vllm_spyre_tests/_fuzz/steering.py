@@ -1,0 +1,113 @@
+"""Keeps random workloads out of every known failure's `when`, so that they find what is new."""
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+
+from vllm_spyre_tests._base.terms import Capability
+from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._features.lora import serves_adapters
+from vllm_spyre_tests._judge.moments import Company, engine_of, view_of
+from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._records.conditions import CannotEvaluate, names_in
+from vllm_spyre_tests._records.known_failures import KnownFailure
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.transcripts import EngineFacts, Output
+
+_PLAIN = Request((1, 1), max_tokens=2)
+_REMEMBERED = 12
+_NEEDED = {"prompt", "max_tokens", "phase", "n"}
+
+
+def to_avoid(spec: EngineSpec, settings: Settings) -> Sequence[KnownFailure]:
+    """A running server may have any plugin, and a random workload must not be what stops it."""
+    return settings.known_failures.harmful if spec.url else spec.known_failures
+
+
+class Steering:
+    """Changes a request as little as it can: it runs alone, or loses the fields that `when` names."""
+
+    def __init__(self, spec: EngineSpec, known: Sequence[KnownFailure]) -> None:
+        window = (
+            contents.config(spec.folder).get("sliding_window") if known and not spec.url else None
+        )
+        facts = EngineFacts(
+            window=window if isinstance(window, int) else None,
+            adapter_slots=spec.engine_args.get("max_loras", 1) if serves_adapters(spec) else 0,
+            speculates=Capability.SPECULATION in spec.features,
+        )
+        self._engine = engine_of(spec.setup.shapes, facts)
+        self._earlier: deque[SimpleNamespace] = deque(maxlen=_REMEMBERED)
+        self._stranger = self._view(_PLAIN, -1)
+        # A client that has hung up may still share the steps of a server's next phase.
+        self._lingering = [self._stranger] if spec.server else []
+        whens = dict.fromkeys(filter(None, (failure.when for failure in known)))
+        self._whens = [when for when in whens if not self._meets(when, [self._stranger])]
+        """One that a plain request meets by itself cannot be kept out of."""
+
+    def steered(self, requests: Sequence[Request]) -> list[Request]:
+        """A request that nothing helps is left out."""
+        whole = [self._view(request, index) for index, request in enumerate(requests)]
+        suspects = self._met(whole, self._whens)
+        kept: list[Request] = []
+        views: list[SimpleNamespace] = []
+        for number, request in enumerate(requests):
+            met = self._met([*views, self._view(request, len(kept))], suspects)
+            for form in _forms(request, met, own_phase=number + 1) if met else [request]:
+                view = self._view(form, len(kept))
+                if not (met and self._met([*views, view], self._whens)):
+                    kept.append(form)
+                    views.append(view)
+                    break
+            suspects = self._whens if met else suspects  # a changed request may meet any other
+        self._earlier += views
+        return kept
+
+    def may_follow(self, request: Request, output: Output) -> bool:
+        """Whether a later prompt may go on from this answer."""
+        turn = self._view(Request((*request.prompt, *output.tokens, 1), max_tokens=1), 0)
+        before = view_of(request, output, self._engine.block)
+        return not any(self._meets(when, [turn], [before]) for when in self._whens)
+
+    def _view(self, request: Request, index: int) -> SimpleNamespace:
+        return view_of(request, Output(request=index), self._engine.block)
+
+    def _met(self, views: list[SimpleNamespace], whens: list[str]) -> list[str]:
+        return [when for when in whens if self._meets(when, views, self._earlier)]
+
+    def _meets(
+        self, when: str, views: list[SimpleNamespace], earlier: Sequence[SimpleNamespace] = ()
+    ) -> bool:
+        """In the workload, or in a plain request after it."""
+        used = frozenset().union(*(view.given for view in (*views, *earlier)))
+        for view in (*views, self._stranger) if "earlier" in names_in(when) else views:
+            company = Company(
+                request=view,
+                engine=self._engine,
+                used=used,
+                role="workload",
+                others=functools.partial(self._others, view, views),
+                earlier=functools.partial(list, (*earlier, *views)),
+            )
+            with contextlib.suppress(CannotEvaluate):
+                if company.could_meet(when):
+                    return True
+        return False
+
+    def _others(self, own: SimpleNamespace, views: list[SimpleNamespace]) -> list[SimpleNamespace]:
+        if own is self._stranger:
+            return []
+        others = [view for view in views if view.phase == own.phase and view is not own]
+        return [*others, *[own] * (own.n - 1), *self._lingering]
+
+
+def _forms(request: Request, met: list[str], own_phase: int) -> Iterator[Request]:
+    named = {name for when in met for name in names_in(when)}
+    fields = [name for name in request.compact() if name in named - _NEEDED]
+    alone = request.but(phase=own_phase, n=1)
+    yield alone
+    yield from (request.without(name) for name in reversed(fields))
+    yield alone.without(*fields)

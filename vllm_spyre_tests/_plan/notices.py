@@ -1,0 +1,41 @@
+"""The plan in words, and the user's known failures that match nothing in it."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._plan.selection import Test, select
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._records.known_failures import matches
+
+
+def describe(tests: Iterable[tuple[Test, EngineSpec]]) -> Iterator[str]:
+    counts = Counter(None if select(test, spec).skip else spec for test, spec in tests)
+    skips = counts.pop(None, 0)
+    engines = {spec: count for spec, count in counts.items() if spec}
+    starts = sum(not spec.url for spec in engines)
+    yield f"{starts} engine(s) to start, for {counts.total()} test(s); {skips} more will skip"
+    yield from (f"{spec.id}: {count} test(s)" for spec, count in engines.items())
+
+
+def idle_patterns(settings: Settings, collected: Sequence[Test], suite: Path) -> Iterator[str]:
+    """`collected` is from before any selection. A test of the suite that is not there gives no notice."""
+    if not settings.known_failures.own:
+        return
+    names = {test.name for test in collected}
+    sources = "".join(path.read_text("utf-8") for path in suite.glob("test_*.py"))
+    seen = {test.name.partition("[")[0] for test in collected if not test.takes_input}
+    unseen = set(re.findall(r"def (test_\w+)", sources)) - seen
+    for known in settings.known_failures.own:
+        for pattern in (*known.tests, *known.sometimes):
+            if any(matches(pattern, name) for name in names):
+                continue
+            meant = {name for name in seen | unseen if matches(pattern.partition("[")[0], name)}
+            if meant & unseen and not meant & seen:
+                continue
+            nearest = difflib.get_close_matches(pattern, sorted(names | unseen), n=1)
+            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            yield f"{settings.file}: in the known failure {known.id}, {pattern!r} matches no test.{hint}"

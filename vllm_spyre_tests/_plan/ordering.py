@@ -1,0 +1,57 @@
+"""The order of the tests. A start is dear, so an engine's tests stay together."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from vllm_spyre_tests._plan.selection import Test
+from vllm_spyre_tests._plan.spec import EngineSpec
+
+T = TypeVar("T")
+Planned = tuple[Test, EngineSpec]
+_LIKELY_CATCHERS = ("test_natural_prompts", "test_random_workload", "test_crossed")
+"""Between them they take seconds, and catch most of the fault bank."""
+
+
+def in_order(tests: Mapping[T, Planned], plan: Sequence[EngineSpec], on_a_budget: bool) -> list[T]:
+    """Each engine of the plan is followed by its variations."""
+    groups: dict[EngineSpec, list[T]] = {spec: [] for _, spec in tests.values()}
+    for key in sorted(tests, key=lambda key: _rank(*tests[key])):
+        groups[tests[key][1]].append(key)
+    places = {spec: number for number, spec in enumerate(plan)}
+    engines = sorted(groups, key=lambda spec: (places[spec.planned], bool(spec.parent)))
+    if not on_a_budget:
+        return [key for spec in engines for key in groups[spec]]
+
+    # Two rounds: the essentials on each engine, then breadth. No engine has a third turn.
+    first = {s: [key for key in groups[s] if _is_essential(*tests[key])] for s in engines}
+    rest = {s: [key for key in groups[s] if not _is_essential(*tests[key])] for s in engines}
+    unseen = [spec for spec in engines if not first[spec]]
+    done = [spec for spec in engines if not rest[spec]]
+    twice = [spec for spec in engines if first[spec] and rest[spec]]
+    # The engine that ends the first round is still running, so it begins the second.
+    rounds = [
+        *(first[spec] for spec in [*done, *reversed(twice)]),
+        *(rest[spec] for spec in [*twice[:1], *unseen, *twice[1:]]),
+    ]
+    return [key for group in rounds for key in group]
+
+
+def last_sound_tests(tests: Mapping[T, Planned]) -> set[T]:
+    """For each engine, the last that has no known failure and lacks no capability."""
+    last = {
+        spec: key
+        for key, (test, spec) in tests.items()
+        if test.needs <= spec.capabilities and not test.known_failures(spec)
+    }
+    return set(last.values())
+
+
+def _rank(test: Test, spec: EngineSpec) -> tuple[bool, int]:
+    """What a known failure leaves behind meets no sound test. A user's own tests keep their order."""
+    function = test.name.partition("[")[0] if test.suite_file else ""
+    return bool(test.known_failures(spec)), (*_LIKELY_CATCHERS, function).index(function)
+
+
+def _is_essential(test: Test, spec: EngineSpec) -> bool:
+    """A basic test, or one of the user's own input. A skip costs nothing, and can wait."""
+    return not spec.skip_reason and ("basic" in test.marks or test.takes_input)

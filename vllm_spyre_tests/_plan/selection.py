@@ -1,0 +1,170 @@
+"""Whether a test is for an engine, and if so whether it is slow or skips. Nothing else decides that."""
+
+from dataclasses import dataclass
+
+from vllm_spyre_tests._backends.base import installed_version
+from vllm_spyre_tests._base.terms import MODE_CAPABILITIES, POOLING_KINDS, Capability, Mode
+from vllm_spyre_tests._features import FEATURES
+from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._records.known_failures import KnownFailure, matches
+
+PROMPTS_MARKER, SCENARIOS_MARKER = "vllm_prompts", "vllm_scenarios"
+_KINDS = {"decoder", "embedding", "scoring", "encoder_decoder"}
+_OF_MODES = frozenset().union(*MODE_CAPABILITIES.values())
+_OF_THE_MODELS_CODE = {"architecture", "multimodal"}
+_IN_EVERY_EARLIER_MODE = (
+    "test_setting[*-last]",  # it is `first`, with its rows the other way round
+    "test_sharded_server",  # each mode has the server, and sharding, apart
+)
+_STAY_IN_CHUNKS = (
+    "test_setting[*-churn]",
+    "test_structured_output[*-churn]",
+    "test_unseeded_draws[cut]",
+    "test_crossed[temperature]",
+    "test_prompts_around_chunk_edges",
+    "test_prompts_at_the_ends_of_odd_chunks",
+    "test_pool_too_small_for_the_batch",
+    "test_volume_limit_binds[first]",
+    "test_preempted_again_and_again",
+    "test_prompt_logprobs*",
+    "test_nothing_grows_with_the_requests",
+    "test_random_workload[0]",
+    "test_concurrent_clients",
+)
+"""Prefix mode is chunked mode with a cache. So each kind of promise needs only a sample there."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Test:
+    """What the kit reads from one of pytest's tests."""
+
+    name: str
+    """With its own parameters, and the same on every engine: `test_setting[top_k-churn]`."""
+    marks: frozenset[str]
+    needs: frozenset[Capability]
+    suite_file: str | None
+    """None for a test of the user's own."""
+
+    @property
+    def takes_input(self) -> bool:
+        """It runs the user's prompts or scenarios."""
+        return bool(self.marks & {PROMPTS_MARKER, SCENARIOS_MARKER})
+
+    def known_failures(self, spec: EngineSpec) -> list[KnownFailure]:
+        return list(filter(None, (known.narrowed_to(self.name) for known in spec.known_failures)))
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A slow test is left out unless `-m` names it."""
+
+    slow: bool
+    skip: str | None
+
+
+def applies(test: Test, spec: EngineSpec) -> bool:
+    """A test's own markers choose the kind of model, the server and tensor parallelism."""
+    marks = test.marks
+    kinds = set(POOLING_KINDS) if "vllm_pooling" in marks else marks & _KINDS or {"decoder"}
+    return bool(
+        spec.setup.kind in kinds
+        and spec.serves in ("all", "prompts" if PROMPTS_MARKER in marks else "suite")
+        and spec.server == bool("server" in marks or (spec.url and test.takes_input))
+        and _is_in_its_tier(test, spec)
+        and (spec.setup.multimodal or "multimodal" not in marks)
+        and (spec.setup.tensor_parallel > 1 if "multi" in marks else spec.smallest)
+        and (spec.url or test.needs & _OF_MODES <= spec.capabilities)
+    )
+
+
+def select(test: Test, spec: EngineSpec, runxfail: bool = False) -> Choice:
+    """For a test that `applies`."""
+    slow = _is_a_spare_engine(spec) or _is_slow(test, spec) or _is_a_repeat(test, spec)
+    return Choice(slow, _why_skip(test, spec, runxfail))
+
+
+def misfit(spec: EngineSpec, judged: bool) -> str | None:
+    """One more reason to skip, which is known only once the model's files are here."""
+    for feature in FEATURES if judged else ():
+        if reason := feature.why_unjudged(spec):
+            return reason
+    if (ranks := spec.setup.tensor_parallel) > 1:
+        config = contents.config(spec.folder)
+        if (heads := config.get("text_config", config).get("num_attention_heads", ranks)) % ranks:
+            return f"the model's {heads} attention heads do not divide among {ranks} workers"
+    most = contents.context_limit(spec.folder) if spec.options.label else None
+    return f"the model takes only {most} tokens" if most and spec.longest_prompt() > most else None
+
+
+def _is_in_its_tier(test: Test, spec: EngineSpec) -> bool:
+    """By the key `tests` of the model."""
+    if spec.model.tests == "architecture":
+        if "multi" in test.marks and not spec.quantized:  # only scales make sharding differ
+            return False
+        return bool(test.marks & _OF_THE_MODELS_CODE)
+    return spec.model.tests != "pressure" or "pressure" in test.marks
+
+
+def _why_skip(test: Test, spec: EngineSpec, runxfail: bool) -> str | None:
+    if spec.skip_reason:
+        return spec.skip_reason
+    if lacking := sorted(test.needs - spec.capabilities):
+        holder = "a running server cannot show" if spec.url else f"{spec.backend.name} lacks"
+        return f"{holder} the capability {lacking[0]}"
+    for known in test.known_failures(spec) if spec.backend.costly_starts and not runxfail else ():
+        if known.spoils_the_engine:
+            return f"the known failure {known.id} would cost a restart; --runxfail runs it"
+    return None
+
+
+def _is_a_spare_engine(spec: EngineSpec) -> bool:
+    """Other engines of the plan cover nearly all that it would.
+
+    Where starts are costly, the sharded engines that stay are each size in the last mode, and the
+    largest size's server.
+    """
+    if spec.executor == "ray" and installed_version("ray"):
+        return True
+    if spec.extra_dtype and not (spec.last_mode or spec.modes_named):
+        return True
+    backend = spec.backend
+    if not backend.costly_starts or spec.modes_named or spec.smallest or spec.planned.skip_reason:
+        return False
+    largest = max(size for size in spec.tensor_parallel_sizes if size <= backend.device_count())
+    return not spec.last_mode or (spec.server and spec.setup.tensor_parallel < largest)
+
+
+def _is_slow(test: Test, spec: EngineSpec) -> bool:
+    """By the key `tests` of the model, or since a start of its own costs more than it may show."""
+    tier = "all" if test.takes_input else spec.model.tests
+    if tier == "basic" and "basic" not in test.marks:
+        return True
+    if not test.suite_file:
+        return False
+    if tier == "brief" and not test.marks & _OF_THE_MODELS_CODE:
+        return True
+    dear = spec.backend.costly_starts or (spec.features and not spec.last_mode)
+    return bool(spec.parent and dear)
+
+
+def _is_a_repeat(test: Test, spec: EngineSpec) -> bool:
+    """In an earlier mode, it only repeats what the last mode checks on a default model.
+
+    `python -m faultbank --default-tier` shows that the tests which are left are enough.
+    """
+    if not (spec.by_default and test.suite_file and spec.backend.hardware == "cpu"):
+        return False
+    if spec.last_mode or test.takes_input:
+        return False
+    in_chunks = spec.setup.mode is Mode.CHUNKED
+    if spec.model.tests == "basic":  # it is there for its trained weights, and not for a mode
+        return True
+    if spec.model.tests == "brief":
+        return in_chunks or spec.setup.tensor_parallel > 1
+    if any(known.tests and not known.where.modes for known in test.known_failures(spec)):
+        return True  # it fails alike in every mode, and each time costs a restart
+    if not in_chunks:
+        return any(matches(pattern, test.name) for pattern in _IN_EVERY_EARLIER_MODE)
+    stays = test.suite_file == "test_chunks.py" or "architecture" in test.marks
+    return not (stays or any(matches(pattern, test.name) for pattern in _STAY_IN_CHUNKS))

@@ -1,0 +1,76 @@
+"""Engines that differ from the planned ones, because a test asks for that."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import replace
+
+from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, Backend, EngineSetup
+from vllm_spyre_tests._base.options import EngineOptions, digest
+from vllm_spyre_tests._base.terms import Shapes
+from vllm_spyre_tests._plan.planning import with_sizes_from_arguments
+from vllm_spyre_tests._plan.spec import EngineSpec
+
+_ARGUMENTS = SIZE_ARGUMENTS | {"pool": "num_gpu_blocks_override"}
+
+
+def with_variables(spec: EngineSpec, changes: Mapping[str, str | None]) -> EngineSpec:
+    """For a test that has changed its process's variables. None is one that it has removed."""
+    if not changes or spec.url:
+        return spec
+    given = {name: value for name, value in changes.items() if value is not None}
+    model = spec.model.but(env=spec.model.env | given)
+    return replace(spec, parent=spec.planned, model=model, patched=digest(changes))
+
+
+def with_options(planned: EngineSpec, options: EngineOptions) -> EngineSpec:
+    if not options.label:
+        return planned
+    options = EngineOptions.model_validate(options.compact())  # so that equal wishes are equal
+    backend, model, setup = planned.backend, planned.model, planned.setup
+    shapes, lacks = setup.shapes, None
+    if options.tight:
+        offered = backend.tight_shapes(setup)
+        shapes = offered.get(options.tight, shapes)
+        lacks = None if options.tight in offered else f"way to make its {options.tight} tight"
+    if options.off_grid:
+        shapes = _off_the_grid(backend, replace(setup, shapes=shapes))
+    if options.switch and options.switch not in backend.switches(setup):
+        lacks = f"switch {options.switch}"
+
+    # The model's sizes have become its shapes, and must not overrule those that the test asks for.
+    shapes = shapes.but(**options.shapes)
+    resized = {
+        argument
+        for name, argument in _ARGUMENTS.items()
+        if getattr(shapes, name) != getattr(setup.shapes, name)
+    }
+    kept = {name: value for name, value in model.engine_args.items() if name not in resized}
+    if options.speculation == "ngram":  # vLLM needs a step's tokens before it can look a draft up
+        kept.pop("async_scheduling", None)
+    model = model.but(env=model.env | options.env, engine_args=kept | options.engine_args)
+    setup = with_sizes_from_arguments(backend, model, replace(setup, shapes=shapes))
+    unfit = f"{backend.name} has no {lacks} in this mode" if lacks else backend.shape_problem(setup)
+    return replace(
+        planned, parent=planned.planned, model=model, setup=setup, options=options, unfit=unfit
+    )
+
+
+def _off_the_grid(backend: Backend, setup: EngineSetup) -> Shapes:
+    """Round sizes hide a limit that is rounded, or that leaves padding out.
+
+    A size stays as it is if the backend would not take the odd one.
+    """
+    shapes, block = setup.shapes, setup.shapes.block
+    odd = {
+        "slots": 3,
+        "context": shapes.context - (block if backend.whole_blocks else 13),
+        "chunk": shapes.chunk + (block if backend.whole_blocks else -7),
+        "warmup": [(length, new + 3, batch | 1) for length, new, batch in shapes.warmup],
+        "pool": shapes.pool and shapes.pool + 1,
+        "volume": shapes.volume and shapes.volume - block * 3 // 2 - 3,
+    }
+    for name, size in odd.items():
+        with contextlib.suppress(ValueError):  # nothing is left of a very small one
+            moved = shapes.but(**{name: size})
+            shapes = shapes if backend.shape_problem(replace(setup, shapes=moved)) else moved
+    return shapes

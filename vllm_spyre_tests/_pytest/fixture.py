@@ -1,0 +1,156 @@
+"""What a test calls: the `engine` fixture, `requires` and `assert_matches_reference`."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+
+import pytest
+
+from vllm_spyre_tests._base.terms import Capability, Kind, Precision, Shapes
+from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._features.lora import Adapter, adapters_for
+from vllm_spyre_tests._fuzz.steering import to_avoid
+from vllm_spyre_tests._fuzz.workloads import Workloads
+from vllm_spyre_tests._judge.verdict import describe
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript
+from vllm_spyre_tests._session.recorder import Recorder
+
+_recorders: list[Recorder] = []
+
+
+class Inconclusive(Exception):
+    """Ends a test that cannot see what it is there to see. What it ran is still judged."""
+
+
+class Engine:
+    """The engine under test. Everything that it runs is judged when the test ends."""
+
+    def __init__(self, recorder: Recorder, settings: Settings) -> None:
+        self._recorder, self._spec, self._settings = recorder, recorder.spec, settings
+        self.adapt: Callable[[Request], Request] = lambda request: request
+        """Every request of this test passes through it on its way to the engine."""
+
+    @property
+    def kind(self) -> Kind:
+        return self._spec.setup.kind
+
+    @property
+    def precision(self) -> Precision:
+        return self._spec.precision
+
+    @property
+    def shapes(self) -> Shapes:
+        return self._spec.setup.shapes
+
+    @property
+    def slots(self) -> int:
+        """The most requests that run at once."""
+        return self._spec.slots
+
+    @property
+    def facts(self) -> EngineFacts:
+        """What the engine says about itself. Asking starts it."""
+        return self._recorder.start()
+
+    @property
+    def external(self) -> bool:
+        """It is a server that someone else started, so `shapes` is only an assumption."""
+        return bool(self._spec.url)
+
+    @property
+    def caps_max_tokens(self) -> bool:
+        """A `max_tokens` beyond the room is cut down. Otherwise the request is refused."""
+        return self._spec.backend.caps_max_tokens
+
+    @property
+    def adapters(self) -> list[Adapter]:
+        """Four or more to test with: the user's, then seeded ones. Empty if none fits the model."""
+        return list(adapters_for(self._spec))
+
+    def has(self, capability: Capability) -> bool:
+        return capability in self._spec.capabilities
+
+    def room(self, prompt_length: int) -> int:
+        """The most tokens that can follow a prompt of this length."""
+        return self._spec.room(prompt_length)
+
+    def longest_prompt(self, max_tokens: int = 1) -> int:
+        """The longest prompt that leaves room for `max_tokens`."""
+        return self._spec.longest_prompt(max_tokens)
+
+    def need_slots(self, count: int) -> None:
+        """Skip the test if fewer requests than this can run at once."""
+        if self.slots < count:
+            pytest.skip(f"it needs {count} slots, and the engine has {self.slots}")
+
+    def need_room(self, prompt_length: int, max_tokens: int) -> None:
+        """Skip the test if such a request does not fit."""
+        if self.room(prompt_length) < max_tokens:
+            pytest.skip(f"the engine has no room for {prompt_length} + {max_tokens} tokens")
+
+    def fit(self, request: Request) -> Request:
+        """Without a seed if the engine takes none, and with the logprobs that judge it best.
+
+        In 16 bits that is 20, or all that the engine gives where settings change the logits. A
+        request that names its `logprobs` keeps them.
+        """
+        if not self.has(Capability.SEEDS):
+            request = request.without("seed")
+        if self.precision == "float32" or "logprobs" in request.model_fields_set:
+            return request
+        if request.changes_logits and self.has(Capability.RAW_LOGPROBS):
+            size = self._recorder.reference.vocabulary.size
+            return request.but(logprobs=min(max(self.facts.max_logprobs, 5), size))
+        return request.but(logprobs=self._spec.logprobs)
+
+    def run(self, requests: Iterable[Request]) -> Transcript:
+        """Run a scenario."""
+        return self._recorder.run(self._adapted(requests))
+
+    def baseline(self, requests: Iterable[Request]) -> Transcript:
+        """Run requests only to learn what they give. Each engine does it once."""
+        return self._recorder.baseline(self._adapted(requests))
+
+    def random_workload(self, seed: int) -> list[Request]:
+        """A scenario as the fuzzer draws them, which gives the same tokens on every run."""
+        avoided = to_avoid(self._spec, self._settings)
+        return Workloads(self._spec, self._recorder.reference, seed, avoided, fuzzing=False).next()
+
+    def inconclusive(self, reason: str, unless: object = False) -> None:
+        """The situation that the test is about did not arise, as it need not on a right engine.
+
+        That ends the test as neither passed nor failed. What it ran is still judged.
+        """
+        if not unless:
+            raise Inconclusive(reason)
+
+    def _adapted(self, requests: Iterable[Request]) -> tuple[Request, ...]:
+        adapted = tuple(map(self.adapt, requests))
+        if not adapted:
+            raise ValueError("a scenario needs at least one request")
+        return adapted
+
+
+def requires(*capabilities: Capability) -> pytest.MarkDecorator:
+    """Run a test only in modes that have these, and skip it on backends that lack them."""
+    return pytest.mark.vllm_requires(*map(Capability, capabilities))
+
+
+def assert_matches_reference(transcript: Transcript) -> None:
+    """Judge every token now. Under `--record-only` that is left to `judge`."""
+    __tracebackhide__ = True
+    if not _recorders:
+        raise RuntimeError(
+            "assert_matches_reference works in a test that takes the `engine` fixture"
+        )
+    if findings := _recorders[-1].judgement(transcript).findings:
+        raise AssertionError(describe(findings))
+
+
+@contextlib.contextmanager
+def judged_by(recorder: Recorder) -> Iterator[None]:
+    _recorders.append(recorder)
+    try:
+        yield
+    finally:
+        _recorders.pop()

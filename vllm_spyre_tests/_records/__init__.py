@@ -1,0 +1,1 @@
+"""Plain data: requests, what came of them, and verdicts. Nothing here runs anything."""

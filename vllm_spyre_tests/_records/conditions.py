@@ -1,0 +1,90 @@
+"""The Python expressions in a known failure. They read facts, and can do nothing else."""
+
+import ast
+import functools
+import math
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any
+
+import simpleeval
+from pydantic import AfterValidator, StringConstraints
+
+from vllm_spyre_tests._base.errors import suggest
+from vllm_spyre_tests._records.scenarios import Request
+
+OF_A_REQUEST = (*Request.model_fields, "index", "given", "blocks", "tokens", "cached_tokens")
+SIZES = ("slots", "context", "block", "chunk", "pool")
+OF_THE_ENGINE = (*SIZES, "window", "adapter_slots", "speculates")
+NEIGHBOURS = ("others", "batch", "joined", "left", "gone")
+OF_A_MOMENT = (
+    "request",
+    "position",
+    "engine",
+    "preempted",
+    "draft",
+    "used",
+    "role",
+    "earlier",
+    *NEIGHBOURS,
+)
+OF_A_FINDING = ("got", "expected", "position", "prompt_position")
+_OF_A_TEXT = ("startswith", "endswith", "replace", "strip", "lstrip", "rstrip")
+_FUNCTIONS = {f.__name__: f for f in (any, all, len, min, max, sum, abs, set, math.ceil)}
+
+
+class CannotEvaluate(Exception):
+    """An expression raised. Its known failure then covers nothing."""
+
+
+@functools.cache
+def _parsed(expression: str) -> ast.expr:
+    return ast.parse(f"({expression}\n)", mode="eval").body
+
+
+@functools.cache
+def names_in(expression: str) -> frozenset[str]:
+    """Every name, attribute and string that it mentions."""
+    nodes = list(ast.walk(_parsed(expression)))
+    return frozenset(
+        [node.id for node in nodes if isinstance(node, ast.Name)]
+        + [node.attr for node in nodes if isinstance(node, ast.Attribute)]
+        + [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
+    )
+
+
+def evaluate(expression: str, facts: Mapping[str, Any]) -> Any:
+    try:
+        evaluator = simpleeval.EvalWithCompoundTypes(functions=dict(_FUNCTIONS), names=facts)
+        return evaluator.eval(expression, _parsed(expression))
+    except Exception as error:
+        raise CannotEvaluate(f"`{expression}` raised {error!r:.200}") from None
+
+
+def _reading(facts: Collection[str]) -> AfterValidator:
+    def reads_only_them(expression: str) -> str:
+        try:
+            nodes = list(ast.walk(_parsed(expression)))
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            raise ValueError(f"{expression!r} is no Python expression: {error}") from None
+        names = [node for node in nodes if isinstance(node, ast.Name)]
+        valid = {*facts, *_FUNCTIONS, *(n.id for n in names if isinstance(n.ctx, ast.Store))}
+        used = [(name.id, valid) for name in names]
+        for node in nodes:
+            if isinstance(node, ast.Attribute):
+                of_engine = isinstance(node.value, ast.Name) and node.value.id == "engine"
+                used.append(
+                    (node.attr, {*(OF_THE_ENGINE if of_engine else OF_A_REQUEST + _OF_A_TEXT)})
+                )
+        for name, choices in used:
+            if name not in choices:
+                raise ValueError(f"unknown name {name!r}. {suggest(name, choices)}")
+        return expression
+
+    return AfterValidator(reads_only_them)
+
+
+_Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=2000)]
+OfAMoment = Annotated[_Text, _reading(OF_A_MOMENT)]
+OfANeighbour = Annotated[_Text, _reading((*OF_A_MOMENT, "other"))]
+OfAFinding = Annotated[_Text, _reading(OF_A_FINDING)]
+Constant = Annotated[_Text, _reading(())]

@@ -1,0 +1,34 @@
+"""What a check can find wrong. Programs go by the code and the fields, and people by the message."""
+
+from vllm_spyre_tests._base.record import Record
+
+NOT_STARTED = ("start", "mode")
+"""The kinds which say that the engine asked for never ran."""
+CRASHES = (*NOT_STARTED, "crash", "hang")
+CODES_OF_NO_CHECK = (*CRASHES, "hang.dropped", "hang.stalled", "hang.overrun", "assertion", "error")
+"""Each check declares its own."""
+LEAK = "leak"
+"""The kind that a verdict gives to whatever is found in the probe after a test."""
+
+
+class Finding(Record):
+    """One thing that is wrong."""
+
+    code: str
+    """Stored files and known failures name it, so it never changes. Before a dot is its kind."""
+    message: str
+    request: int | None = None
+    sample: int = 0
+    position: int | None = None
+    """The index of the generated token."""
+    prompt_position: int | None = None
+    """That of the prompt's token, for `logprob.prompt`."""
+    words: str = ""
+    """The engine's own: its exception, its refusal, or the name of its container or metric."""
+    got: str | int | None = None
+    expected: str | int | None = None
+    """For `text`, the two texts. For `metrics`, the count and the nearest right one."""
+
+    @property
+    def kind(self) -> str:
+        return self.code.partition(".")[0]

@@ -1,0 +1,139 @@
+"""From what users stored in an earlier format to today's."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+from pydantic import field_validator, model_validator
+
+from vllm_spyre_tests._base.errors import UsageError, suggest
+from vllm_spyre_tests._base.record import Record, validate
+from vllm_spyre_tests._records.scenarios import LOGIT_SETTINGS, SETTINGS
+
+_WHERE = {"plugin", "versions", "hardware", "backends", "modes", "models", "dtypes"}
+_OTHER_FIELDS = ("logprobs", "ignore_eos", "arrives_at", "aborted_at", "cache_salt", "images")
+_FIELDS = (*SETTINGS, *_OTHER_FIELDS, "prompt_logprobs", "adapter")
+_WORDED = {"start", "crash", "hang", "refusal", "compilation", "schedule", "growth", "metrics"}
+"""The kinds to which `message` applied, on whichever request they showed."""
+_SITUATIONS = {
+    "next_turn_at_edge": "any(r.tokens and len(r.prompt + r.tokens) % engine.block == 0 and "
+    "request.prompt[: len(r.prompt + r.tokens)] == r.prompt + r.tokens for r in earlier)",
+    "abort_with_blocks_to_come": "request.aborted_at is not None and (len(request.prompt) > "
+    "engine.chunk or request.blocks > request.n * ceil(len(request.prompt) / engine.block))",
+    "batch_past_the_pool": "engine.pool and others and "
+    "request.blocks + sum(r.blocks for r in others if r.index != request.index) >= engine.pool",
+    "seed_in_a_scarce_pool": "request.seed is not None and engine.pool",
+    "seed_in_chunks": "request.seed is not None and (others or len(request.prompt) > engine.chunk)",
+    "no_adapter_beside_full_slots": "not request.adapter and 'adapter' in used",
+    "prompt_logprobs_with_adapters": "request.prompt_logprobs is not None and engine.adapter_slots",
+    "min_tokens_with_drafts": "request.min_tokens and engine.speculates",
+    "top_k_with_drafts": "request.top_k and engine.speculates",
+}
+"""What `avoid` could name besides a request's fields."""
+
+
+class _Entry(Record):
+    """A known failure of format 1. What goes to `where` is checked there."""
+
+    id: str
+    plugin: str
+    versions: str = ""
+    reason: str
+    tests: tuple[str, ...]
+    sometimes: tuple[str, ...] = ()
+    findings: tuple[str, ...]
+    message: str = ""
+    symptom: str = ""
+    settings: tuple[str, ...] = ()
+    in_every_request: bool = False
+    hardware: tuple[str, ...] = ()
+    backends: tuple[str, ...] = ()
+    modes: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    avoid: tuple[str, ...] = ()
+    avoid_in_batches: tuple[str, ...] = ()
+
+    @field_validator("settings", "avoid", "avoid_in_batches")
+    @classmethod
+    def _are_fields(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in names:
+            if name not in (valid := (*_FIELDS, *_SITUATIONS)):
+                raise ValueError(f"unknown field {name!r}. {suggest(name, valid)}")
+        return names
+
+    @model_validator(mode="after")
+    def _names_its_models(self) -> Self:
+        if self.in_every_request and not self.models:
+            raise ValueError("in_every_request needs the models that it is about")
+        return self
+
+
+def known_failures_of_format_1(given: dict[str, Any], index: int) -> list[dict[str, Any]]:
+    """An entry for each behaviour that the old one covered, and one for what it avoided."""
+    try:
+        old = validate(_Entry, given, f"[{index}]")
+    except UsageError as error:
+        raise ValueError(str(error)) from None
+    common = {"id": old.id, "reason": old.reason, "where": old.model_dump(include=_WHERE)}
+    tests = {"tests": old.tests, "sometimes": old.sometimes}
+    entries = [common | tests | behaviour for behaviour in _behaviours(old)]
+    avoided = [_SITUATIONS.get(name) or _has([name]) for name in old.avoid]
+    avoided += [f"others and ({_has([name])})" for name in old.avoid_in_batches]
+    entries += [common | {"when": when, "shows": {"findings": []}} for when in avoided]
+    return entries or [common | tests | {"shows": {"findings": []}}]
+
+
+def _behaviours(old: _Entry) -> Iterator[dict[str, Any]]:
+    def shows(kinds: Iterable[str], *texts: str, **more: Any) -> dict[str, Any]:
+        message = [text for text in (old.symptom, *texts) if text]
+        return {"shows": {"findings": list(kinds), "message": message, **more}}
+
+    everywhere = {"when": "True"} if old.in_every_request else {}
+    if worded := [kind for kind in old.findings if kind in _WORDED]:
+        yield everywhere | shows(worded, old.message)
+    causes, without_adapter = _causes(old), "no_adapter_beside_full_slots" in old.avoid
+    for kinds in ({*old.findings} - _WORDED - {"leak"}, {*old.findings} & {"leak"}):
+        if not kinds:
+            continue
+        if everywhere or not (causes or without_adapter):
+            yield everywhere | shows(sorted(kinds))
+            continue
+        role = "probe" if "leak" in kinds else "scenario"
+        reach = "not request.adapter" if without_adapter else _reaches(causes)
+        if causes == list(LOGIT_SETTINGS):  # in a test that uses none, it means any pick
+            reach += f" or not any(name in used for name in {LOGIT_SETTINGS})"
+        yield {"when": f"role == {role!r} and ({reach})"} | shows(sorted(kinds))
+        of_logits = [name for name in causes if name in LOGIT_SETTINGS]
+        if of_logits and (picks := kinds & {"token", "leak"}):
+            yield shows(sorted(picks), as_if=_a_neighbours(of_logits))
+
+
+def _causes(old: _Entry) -> list[str]:
+    """An entry that names no field, and only wrong picks, means any setting."""
+    named = {*(old.settings or (*old.avoid, *old.avoid_in_batches))} - _SITUATIONS.keys()
+    if named or not {*old.findings} <= {"token", "distribution", "start", "crash", "hang"}:
+        return sorted(named)
+    return list(LOGIT_SETTINGS)
+
+
+def _has(names: Iterable[str]) -> str:
+    return " or ".join(f"{name!r} in request.given" for name in names)
+
+
+def _reaches(causes: list[str]) -> str:
+    """There is no telling what a neighbour's field does, unless it changes the logits."""
+    anywhere = [
+        "request.temperature and 'seed' in used" if name == "seed" else f"{name!r} in used"
+        for name in causes
+        if name not in LOGIT_SETTINGS
+    ]
+    return " or ".join([_has(causes), *anywhere])
+
+
+def _a_neighbours(names: list[str]) -> dict[str, str]:
+    """The mask of `min_tokens` is of the other's stop ids, by the other's count."""
+    as_if = {name: f"other.{name} if {name!r} in other.given else request.{name}" for name in names}
+    if "min_tokens" in names:
+        as_if["min_tokens"] = "request.max_tokens if other.min_tokens else 0"
+        as_if["stop_token_ids"] = "(other if other.min_tokens else request).stop_token_ids"
+    return as_if

@@ -1,0 +1,134 @@
+"""What the judge concluded."""
+
+import json
+from collections.abc import Iterable
+from typing import Literal
+
+from vllm_spyre_tests._base.record import Record
+from vllm_spyre_tests._records.findings import Finding
+from vllm_spyre_tests._records.transcripts import Transcript
+
+Outcome = Literal["passed", "failed", "skipped", "known_failure"]
+Area = Literal["model arithmetic", "sampler", "detokeniser", "scheduler", "cannot tell"]
+
+
+class Limits(Record):
+    """The limits in force. One that is None does not apply."""
+
+    logprob: float | None = None
+    mean_logprob: float | None = None
+    probability: float | None = None
+    pooling: float | None = None
+    outer_pooling: float | None = None
+    """The vendor's. For a score above 1 it is relative."""
+    slope: float | None = None
+    """On the factor by which all logits are too large."""
+    downward_slope: float | None = None
+    """The same, for logits that are too small."""
+    relative: bool = False
+    """The limits are those of a typical token. Each token's own noise stretches them."""
+    noise: float | None = None
+    """The engine's measured error on a typical token."""
+    noise_ratio: float | None = None
+    """That noise, over the noise of the format alone."""
+    origin: str = ""
+
+    @property
+    def on_a_logprob(self) -> float:
+        """Near one half, a probability moves a quarter as far as its logit."""
+        return self.logprob or 4 * (self.probability or 0.0)
+
+    @property
+    def on_probability(self) -> bool:
+        """Errors are shown as probabilities, since that limit is the one that was given."""
+        return bool(self.probability) and (self.relative or not self.logprob)
+
+    @property
+    def headline(self) -> float | None:
+        """The limit that a case's largest error is shown beside."""
+        if self.on_probability:
+            return self.probability
+        return self.pooling or self.outer_pooling or self.logprob
+
+
+class Check(Record):
+    """What one named check saw."""
+
+    name: str
+    answer: Literal["holds", "fails", "cannot tell"]
+    tokens: int = 0
+    """How many tokens it could have failed. For what has no tokens, how many requests."""
+    share: float | None = None
+    """How much of its limit the worst value took up."""
+    reason: str = ""
+    """Why it cannot tell, if there is more to say than that."""
+
+
+class Trace(Record):
+    """One output's errors, token by token, and the two texts up to the first wrong token."""
+
+    request: int
+    sample: int = 0
+    errors: tuple[float, ...] = ()
+    engine_text: str = ""
+    reference_text: str = ""
+
+
+class Judgement(Record):
+    """What the checks made of one transcript. The earliest finding comes first."""
+
+    transcript: Transcript
+    checks: tuple[Check, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    repeats: tuple[Finding, ...] = ()
+    """An output's later wrong picks, which count when a known failure explains its first."""
+    tokens_checked: int = 0
+    traces: tuple[Trace, ...] = ()
+
+    @property
+    def errors(self) -> list[float]:
+        return [error for trace in self.traces for error in trace.errors]
+
+
+class Diagnosis(Record):
+    """Where the fault is, and what shows that."""
+
+    area: Area
+    evidence: tuple[str, ...] = ()
+
+
+class Verdict(Record):
+    """The outcome of one test."""
+
+    id: str
+    outcome: Outcome
+    backend: str
+    mode: str
+    model: str
+    variant: str = ""
+    plugin: str = ""
+    """Its distribution and version."""
+    tokens_checked: int = 0
+    max_error: float | None = None
+    mean_error: float | None = None
+    limits: Limits = Limits()
+    message: str = ""
+    reason: str = ""
+    """Why it is inconclusive, or what its known failure is."""
+    findings: tuple[str, ...] = ()
+    """Their kinds."""
+    codes: tuple[str, ...] = ()
+    known_failure: str | None = None
+    fixed: tuple[str, ...] = ()
+    """The known failures that this test should have shown, and did not."""
+    inconclusive: bool = False
+    """Nothing was seen to be wrong, nor to be right. The outcome is then "skipped"."""
+    checked: Literal["compared", "liveness", "recorded", "nothing"] = "nothing"
+    checks: tuple[Check, ...] = ()
+    failure: Judgement | None = None
+    """Of the transcript that decided against it."""
+    diagnosis: Diagnosis | None = None
+
+
+def retiring_line(ids: Iterable[str]) -> str:
+    return f"retired_failures = {json.dumps(list(dict.fromkeys(ids)), ensure_ascii=False)}"

@@ -1,0 +1,182 @@
+"""A report folder, read back as far as two runs can be compared."""
+
+import itertools
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import ConfigDict
+
+from vllm_spyre_tests._base import files
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.record import Record
+from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._records.transcripts import Transcript
+from vllm_spyre_tests._records.verdicts import Outcome
+from vllm_spyre_tests._report.ownership import transcripts_in
+
+
+class Entry(Record):
+    """A case of `report.json`."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    id: str
+    outcome: Outcome
+    inconclusive: bool = False
+    checked: str = "nothing"
+    findings: tuple[str, ...] = ()
+    message: str = ""
+    max_error: float | None = None
+    tolerance: float | None = None
+
+    @property
+    def state(self) -> str:
+        if self.outcome == "failed" and not self.findings:
+            return "fixed"  # it passed, and is listed as a known failure
+        if self.outcome == "passed" and self.checked == "liveness":
+            return "not compared"
+        return "inconclusive" if self.inconclusive else self.outcome.replace("_", " ")
+
+    @property
+    def first_line(self) -> str:
+        return self.message.partition("\n")[0][:200]
+
+
+class _Report(Record):
+    """`report.json`."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    format: int = files.FORMAT
+    complete: bool = True
+    versions: dict[str, str] = {}
+    left: tuple[str, ...] = ()
+    cases: tuple[Entry, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """How the engine went through a test's scenarios."""
+
+    steps: int
+    largest_batch: int
+    cache_hits: int
+    """In tokens."""
+    order: int
+    """A hash of which request ran in which step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredTest:
+    """What one test did. What differs from run to run by itself is left out."""
+
+    entry: Entry
+    requests: int = 0
+    """A hash of them."""
+    tokens: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """By the request and sample, in words."""
+    schedule: Schedule | None = None
+    has_luck: bool = False
+    """A draw has no seed, and later requests may be built on it."""
+    repeats: bool = False
+    """All of it comes out the same each time, so its error does too."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredRun:
+    """Of one run, by the test's file and name."""
+
+    folder: Path
+    versions: dict[str, str]
+    tests: dict[str, StoredTest]
+    left: set[str]
+    """The tests that it planned, and did not get to."""
+    gaps: list[str]
+    """Why it is less than a whole run."""
+
+
+def read(folder: Path) -> StoredRun:
+    if not (folder / "report.json").is_file():
+        raise UsageError(
+            f"{folder}: there is no report.json here. Give what --report wrote; for a run that was "
+            "killed, `judge DIR --report DIR` writes it"
+        )
+    report = files.load(_Report, folder / "report.json", "report")
+    if any(entry.checked == "recorded" for entry in report.cases):
+        raise UsageError(
+            f"{folder} is recorded, and not judged. Run `judge DIR --report DIR` on it"
+        )
+    names = Counter[str]()
+    entries = {_name(entry.id, names): entry for entry in report.cases}
+    tests, names = {}, Counter[str]()
+    for path in transcripts_in(folder):
+        recording = files.load(Recording, path, "transcript")
+        if entry := entries.get(name := _name(recording.id, names)):
+            tests[name] = _result(entry, recording)
+    gaps = [] if report.complete else [f"the run in {folder} is not whole"]
+    if lost := entries.keys() - tests.keys():
+        gaps.append(f"{len(lost)} transcript(s) are missing from {folder}")
+    tests = {name: tests.get(name) or StoredTest(entry=entry) for name, entry in entries.items()}
+    left = {_name(case_id, Counter()) for case_id in report.left}
+    return StoredRun(folder=folder, versions=report.versions, tests=tests, left=left, gaps=gaps)
+
+
+def _name(case_id: str, seen: Counter[str]) -> str:
+    """The suite's folder depends on how pytest was started. A merged run may have an id twice."""
+    file, separator, test = case_id.partition("::")
+    name = file.rpartition("/")[2] + separator + test
+    seen[name] += 1
+    return name if seen[name] == 1 else f"{name} ({seen[name]})"
+
+
+def _result(entry: Entry, recording: Recording) -> StoredTest:
+    scenarios = [t for t in recording.transcripts if t.role == "scenario"]
+    fixed = [_has_a_fixed_schedule(transcript) for transcript in scenarios]
+    timed = list(itertools.compress(scenarios, fixed))
+    tokens, unfixed = {}, 0
+    for number, transcript in enumerate(scenarios):
+        requests = dict(enumerate(transcript.requests))
+        for output in transcript.outputs:
+            request = requests.get(output.request)
+            if not request or (request.temperature and request.seed_of(0) is None):
+                unfixed += 1
+            elif request.aborted_at is None or fixed[number]:
+                where = f"scenario {number + 1}, " if number else ""
+                sample = f", sample {output.sample}" if output.sample else ""
+                tokens[f"{where}request {output.request}{sample}"] = output.tokens
+    asked = [[request.compact() for request in t.requests] for t in scenarios]
+    return StoredTest(
+        entry=entry,
+        requests=hash(json.dumps(asked, sort_keys=True)) if scenarios else 0,
+        tokens=tokens,
+        schedule=_schedule(timed) if timed else None,
+        has_luck=bool(unfixed),
+        repeats=not unfixed and (all(fixed) or all(map(_is_pooled, scenarios))),
+    )
+
+
+def _is_pooled(transcript: Transcript) -> bool:
+    return all(output.vector and not output.usage for output in transcript.outputs)
+
+
+def _has_a_fixed_schedule(transcript: Transcript) -> bool:
+    """HTTP has no steps, grammars and images are prepared in the background, and luck may end a draw."""
+    drafted = any(output.drafts for output in transcript.outputs)
+    for request in transcript.requests:
+        may_stop = request.stop or request.stop_token_ids or not request.ignore_eos
+        lucky = request.temperature and request.seed_of(0) is None and (may_stop or drafted)
+        if request.constraint or request.images or lucky:
+            return False
+    return any(output.token_steps for output in transcript.outputs)
+
+
+def _schedule(transcripts: list[Transcript]) -> Schedule:
+    steps = [[(o.prefill_steps, o.token_steps) for o in t.outputs] for t in transcripts]
+    return Schedule(
+        steps=sum(len({n for prefill, tokens in of for n in (*prefill, *tokens)}) for of in steps),
+        largest_batch=max(t.largest_batch for t in transcripts),
+        cache_hits=sum(output.cached_tokens for t in transcripts for output in t.outputs),
+        order=hash(tuple(map(tuple, steps))),
+    )

@@ -1,1 +1,0 @@
-"""Put engines, the reference and the judge together, with or without pytest."""

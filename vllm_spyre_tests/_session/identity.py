@@ -1,0 +1,98 @@
+"""What must stay the same for two halves to be one run: the plugin, the weights, the settings."""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._session.claims import blank_recording, versions
+from vllm_spyre_tests._session.session import Session
+
+_NOT_SETTINGS = ("VLLM_SPYRE_TEST", "SENDNN_INFERENCE_TEST_", "VLLM_API_KEY")
+"""The kit's own variables show in the other digests, if they matter."""
+
+
+def identity_of(session: Session, specs: Iterable[EngineSpec], runxfail: bool) -> dict[str, str]:
+    """A digest of each part, under the words that name it in a refusal."""
+    settings = session.settings
+    parts: dict[str, object] = {
+        "the setting --record-only": session.record_only,
+        "the setting --runxfail": runxfail,
+        "the prompts": [getattr(text, "messages", text) for text in settings.prompts],
+        "the scenarios": [scenario.compact() for scenario in settings.scenarios.values()],
+    }
+    plugins = set()
+    for spec in specs:
+        parts[f"the settings of {spec.id}"] = _settings(spec)
+        if spec.skip_reason:
+            continue
+        weights = [session.references.of_spec(spec).weights.fingerprint]
+        if spec.model.reference and not spec.url:
+            weights.append(contents.fingerprint(spec.folder))
+        parts[f"the weights of {spec.id}"] = weights
+        if not spec.url:
+            plugins.add(spec.backend.plugin)
+    for plugin in sorted(plugins):
+        parts |= {f"the version of {name}": version for name, version in versions(plugin).items()}
+        parts[f"the files of the plugin {plugin}"] = _files(plugin)
+        parts |= {f"the setting {name}": value for name, value in _variables(plugin).items()}
+    return {name: _digest(value) for name, value in parts.items()}
+
+
+def _settings(spec: EngineSpec) -> object:
+    return [
+        spec.model.compact(),
+        spec.url,
+        bool(spec.skip_reason),
+        blank_recording(spec, "").model_dump(include={"shapes", "claims", "notices"}),
+        [failure.compact() for failure in spec.known_failures],
+    ]
+
+
+def _files(plugin: str) -> dict[str, str]:
+    """Those that an engine would import, which may be a working copy."""
+    paths: dict[str, Path] = {}
+    spec = importlib.util.find_spec(plugin.replace("-", "_"))
+    if spec and spec.submodule_search_locations:
+        for folder in map(Path, spec.submodule_search_locations):
+            paths |= {str(path.relative_to(folder)): path for path in folder.rglob("[!.]*")}
+    elif spec and spec.origin:
+        paths[spec.name] = Path(spec.origin)
+    else:  # its package has another name than its distribution
+        paths = {str(file): Path(file.locate()) for file in _installed_files(plugin)}
+    return {
+        name: _file_digest(path)
+        for name, path in paths.items()
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+
+
+def _installed_files(plugin: str) -> list[importlib.metadata.PackagePath]:
+    try:
+        listed = importlib.metadata.files(plugin) or []
+    except importlib.metadata.PackageNotFoundError:
+        return []
+    return [file for file in listed if not file.parts[0].endswith(".dist-info")]
+
+
+def _variables(plugin: str) -> dict[str, str]:
+    prefixes = (f"{plugin.replace('-', '_').upper()}_", "VLLM_DT_")
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(prefixes) and not name.startswith(_NOT_SETTINGS)
+    }
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]

@@ -1,0 +1,207 @@
+"""One test's use of an engine: what it runs is kept, and judged when it ends."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from vllm_spyre_tests._base.errors import NoReference, NoRoom
+from vllm_spyre_tests._base.log import log
+from vllm_spyre_tests._judge.limits import is_calibrated
+from vllm_spyre_tests._judge.transcript import Judge
+from vllm_spyre_tests._judge.verdict import decide, unjudgeable
+from vllm_spyre_tests._plan.selection import Test
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.variations import with_variables
+from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript
+from vllm_spyre_tests._records.verdicts import Judgement, Verdict
+from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._session import calibration, probe
+from vllm_spyre_tests._session.claims import blank_recording
+from vllm_spyre_tests._session.engines import Engines
+from vllm_spyre_tests._session.prompts import Prompts
+from vllm_spyre_tests._session.reruns import isolate
+from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed
+
+T = TypeVar("T")
+
+
+class EngineStopped(Exception):
+    """Ends the test. The transcript with the crash is on record."""
+
+
+class Recorder:
+    """Runs a test's scenarios, and keeps their transcripts."""
+
+    def __init__(
+        self,
+        engines: Engines,
+        spec: EngineSpec,
+        test_id: str,
+        reference: Reference,
+        kept: dict[object, Transcript],
+        judged: bool,
+    ) -> None:
+        self._engines, self._asked, self._kept = engines, spec, kept
+        self.spec, self.reference = spec, reference
+        self._blank = blank_recording(spec, test_id).but(weights=reference.weights)
+        self.judge = Judge(self._blank.claims, reference) if judged else None
+        self.transcripts: list[Transcript] = []
+        self.changed_variables: Callable[[], Mapping[str, str | None]] = dict
+        """Those that the test has changed for its engine, which is then started anew."""
+        self._calibration: Transcript | None = None
+
+    def start(self) -> EngineFacts:
+        self._follow_the_variables()
+        try:
+            self._engines.start(self.spec)
+        except StartFailed as failure:
+            self._keep(Transcript(requests=(), crash=failure.crash))
+        return self._engines.facts[self.spec]
+
+    def run(self, requests: Sequence[Request]) -> Transcript:
+        self._prepare(requests)
+        return self._keep(self._ask(requests, "scenario"))
+
+    def baseline(self, requests: Sequence[Request]) -> Transcript:
+        self._prepare(requests)
+        key = (self.spec, *(request.model_dump_json() for request in requests))
+        self._kept[key] = self._keep(self._kept.get(key) or self._ask(requests, "baseline"))
+        return self._kept[key]
+
+    def calibrate(self, images: bool = False) -> Transcript | None:
+        """Measure the engine's noise, once for each spec, if the limits need it."""
+        if not is_calibrated(self._blank.claims, self.spec.setup.kind):
+            return None
+        if not (transcript := self._kept.get((self.spec, images))):
+            prompts = Prompts(self.reference, "calibration")
+            transcript = self._ask(
+                calibration.requests_for(self.spec, prompts, images), "calibration"
+            )
+        if not transcript.crash:
+            self._kept[self.spec, images] = transcript.but(compilations=())  # they are told once
+            self._calibration = transcript
+            if self.judge:
+                self.judge.calibrate(transcript)
+        return transcript
+
+    def probe(self, every_slot: bool = False) -> None:
+        """Send plain requests, which go wrong if the test has left something behind."""
+        due = self.transcripts and self.transcripts[-1].role != "probe"
+        if due and self.spec.setup.kind == "decoder":
+            prompts = Prompts(self.reference, "probe")
+            requests = probe.requests_for(self.spec, self.transcripts, prompts, every_slot)
+            self.transcripts.append(self._ask(requests, "probe"))
+
+    def recording(self) -> Recording:
+        return self._blank.but(
+            transcripts=self.transcripts,
+            calibration=self._calibration,
+            facts=self._engines.facts.get(self.spec),
+        )
+
+    def judgement(self, transcript: Transcript) -> Judgement:
+        """Under `--record-only` it has no findings."""
+        if not (judge := self.judge):
+            return Judgement(transcript=transcript)
+        return self._with_room(lambda: judge.judge(transcript))
+
+    def verdict(self, recording: Recording) -> Verdict:
+        try:
+            return self._with_room(lambda: decide(recording, self.judge))
+        except NoReference as error:
+            return unjudgeable(recording, str(error))
+
+    def finish(
+        self,
+        test: Test,
+        ending: dict[str, Any],
+        *,
+        last: bool,
+        last_sound: bool,
+        diagnose: bool,
+    ) -> tuple[Recording, Verdict]:
+        """Probe, judge, and stop an engine that the next test should not get.
+
+        `ending` has the fields of `Recording` that the test's own end gives. After an engine's `last`
+        test, and its last without a known failure, the probe fills every slot.
+        """
+        known, engines = test.known_failures(self.spec), self._engines
+        keeps_engine = known and (
+            self.spec.backend.costly_starts or all(k.is_in_every_test for k in known)
+        )
+        crashed = any(transcript.crash for transcript in self.transcripts)
+        ran_through = not ending.keys() & {"skipped", "assertion", "error"}
+        # Plain greedy requests leave nothing behind that they would not have shown themselves.
+        needless = last and "basic" in test.marks
+        if not (crashed or needless) and (keeps_engine or ran_through):
+            try:
+                self.probe(every_slot=last or last_sound)
+            except NoAnswer as reason:
+                ending = {"inconclusive": str(reason), **ending}
+        recording = self.recording().but(**ending)
+        if last:
+            engines.stop()  # a card is free while the reference works
+        verdict = self.verdict(recording)
+
+        if (failure := verdict.failure) and verdict.outcome == "failed":
+            if failure.transcript.role == "baseline":  # the next test gets one from its new engine
+                for key in [key for key, kept in self._kept.items() if kept.role == "baseline"]:
+                    del self._kept[key]
+            if diagnose and not self.spec.url:
+                isolation = isolate(self.rerun, failure, list(engines.history[self.spec]))
+                verdict = self.verdict(recording := recording.but(isolation=isolation))
+        if verdict.outcome == "failed" or (known and not keeps_engine):
+            engines.stop()  # what it left behind is not the next test's fault
+        return recording, verdict
+
+    def rerun(self, requests: Sequence[Request]) -> Judgement:
+        """An experiment on a fresh engine, which is no part of the recording."""
+        self._engines.stop()
+        transcript = self._engines.run(self.spec, requests)
+        self._engines.stop()
+        return self.judgement(transcript)
+
+    def _with_room(self, judging: Callable[[], T]) -> T:
+        """If the reference does not fit beside the engines, they go, once their leaks have shown."""
+        try:
+            return judging()
+        except NoRoom:
+            if not self._engines.running:
+                raise
+        log.info("memory is short: stopping the engine for the reference (see --record-only)")
+        self.probe()
+        self._engines.stop()
+        return judging()
+
+    def _follow_the_variables(self) -> None:
+        if (spec := with_variables(self._asked, self.changed_variables())) != self.spec:
+            self.probe()  # the engine that it has used so far is about to go
+            self.spec = spec
+
+    def _prepare(self, requests: Sequence[Request]) -> None:
+        self._follow_the_variables()
+        images = _has_images(requests)
+        if self._calibration and (_has_images(self._calibration.requests) or not images):
+            return
+        transcript = self.calibrate(images)
+        if transcript and transcript.crash:
+            self._keep(transcript)
+
+    def _ask(self, requests: Sequence[Request], role: str) -> Transcript:
+        try:
+            return self._engines.run(self.spec, requests).but(role=role)
+        except NoAnswer as silence:
+            if silence.transcript:
+                self.transcripts.append(silence.transcript.but(role=role))
+            raise
+
+    def _keep(self, transcript: Transcript) -> Transcript:
+        self.transcripts.append(transcript)
+        if transcript.crash:
+            raise EngineStopped(transcript.crash.cause)
+        return transcript
+
+
+def _has_images(requests: Sequence[Request]) -> bool:
+    return any(request.images for request in requests)

@@ -1,0 +1,174 @@
+"""A run's verdicts as they come in: its tally, its report folder, `--resume`, and its exit code."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from vllm_spyre_tests._base import exits, files
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.log import log
+from vllm_spyre_tests._judge.transcript import Judge
+from vllm_spyre_tests._judge.verdict import verdict_of
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._records.verdicts import Verdict
+from vllm_spyre_tests._report import text
+from vllm_spyre_tests._report.folder import ReportFolder
+from vllm_spyre_tests._report.ownership import MANIFEST, transcripts_in
+from vllm_spyre_tests._report.tally import Tally, is_checked
+from vllm_spyre_tests._session import scenario_fit
+from vllm_spyre_tests._session.identity import identity_of
+from vllm_spyre_tests._session.session import Session
+
+_ADVICE = "Give the options of the first run, or leave --resume out to start again"
+_SHOWN = 4
+
+
+class Results:
+    """Knows which tests were planned, and which have a verdict."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.tally = Tally()
+        self.folder: ReportFolder | None = None
+        self.planned: Sequence[str] | None = None
+        """None until the tests are about to run."""
+        self.finished: frozenset[str] = frozenset()
+        """The ids of the tests that ran before `--resume`."""
+        self.last_words: list[str] = []
+        """For the terminal, after the summary."""
+        self._resumes = False
+        self._present: set[str] = set()
+        self._checked_inputs: set[str] = set()
+
+    def open(self, path: Path, resume: bool = False) -> None:
+        """Lock the report folder. To `resume`, nothing is written yet."""
+        self._resumes = resume
+        if not resume:
+            self.folder = ReportFolder(path, inputs=self._session.settings.scenarios)
+            return
+        if not (path / MANIFEST).is_file():
+            raise UsageError(f"{path}: there is no run to resume here, since {MANIFEST} is missing")
+        folder = ReportFolder(path, set_aside=False)
+        folder.read_back()
+        self.finished = frozenset(recording.id for recording in _stored(folder))
+        if (self.finished or folder.manifest.planned is not None) and not folder.manifest.identity:
+            raise UsageError(f"{path}: cannot resume: {MANIFEST} does not say what the run tested")
+        self.folder = folder
+
+    def begin(self, selected: Mapping[str, EngineSpec], here: bool, runxfail: bool) -> None:
+        """All that can be refused is refused now. Workers that are not `here` have the models."""
+        session, folder = self._session, self.folder
+        earlier = folder.manifest.planned if folder else None
+        planned = list(selected) if earlier is None else earlier
+        if folder and earlier is not None:
+            _confirm_selection(folder, {*folder.manifest.missing(self.finished)} ^ {*selected})
+        if here:
+            session.get_ready(selected.values())
+            scenario_fit.refuse_invalid(session, dict.fromkeys(selected.values()))
+        if folder:
+            specs = dict.fromkeys(filter(None, map(session.spec_named_in, planned)))
+            identity = identity_of(session, specs, runxfail) if here else {}
+            if earlier is not None:
+                _confirm_identity(folder, identity)
+                self._take_up(folder)
+            folder.update(planned=planned, identity=identity, complete=False)
+        self.planned = planned
+
+    def add(self, recording: Recording, verdict: Verdict, source: str | None = None) -> None:
+        """`source` is the user's file of prompts, or the scenario file, that the test ran."""
+        if self.folder:
+            if source:
+                self.folder.update(inputs=self.folder.manifest.inputs | {recording.id: source})
+            self.folder.save(recording)
+        self._count(recording, verdict, source)
+
+    @property
+    def left(self) -> list[str]:
+        return [name for name in self.planned or () if name not in self._present]
+
+    def unchecked(self) -> Iterator[str]:
+        """A line for each thing that the command line asked to have checked, and that was not."""
+        tally, settings = self.tally, self._session.settings
+        if tally.rows and not tally.checked_something:
+            yield f"Nothing was checked: {tally.why_nothing()}."
+        elif settings.named:
+            idle = {row.model for row in tally.rows} - {model for _, model in tally.checked}
+            for model in sorted(idle):
+                yield f"Not checked: --model {model}. None of its tests judged a token."
+        for backend in () if settings.base_url else settings.named_backends:
+            reasons = [spec.skip_reason for spec in self._session.specs if spec.backend is backend]
+            if all(reasons):
+                reason = reasons[0] if reasons else "it has no model"
+                yield f"Not checked: --backend {backend.name} cannot run: {reason}."
+            elif tally.rows and backend.name not in {name for name, _ in tally.checked}:
+                yield f"Not checked: --backend {backend.name}. None of its tests judged a token."
+        for path, flag in settings.named_inputs.items():
+            if str(path) not in self._checked_inputs:
+                yield (
+                    f"Not checked: {flag} {path}. Its tests were deselected, skipped or left, "
+                    "or no token came of them."
+                )
+
+    def finish(self, code: int, ended: bool) -> int:
+        """Write the reports, and give the exit code. A run that has `ended` was not interrupted."""
+        tally, folder = self.tally, self.folder
+        if self.planned is None and self._resumes:
+            self.folder = None  # it was refused, or never began, so the folder stays as it is
+            return code
+        tally.notices |= self._session.notices
+        tally.left = self.left
+        if folder:
+            folder.finish(tally, complete=ended and not tally.left)
+        if tally.rows:
+            text.write_job_summary(tally)
+        return exits.UNWRITTEN if folder and folder.trouble and code == exits.PASSED else code
+
+    def _take_up(self, folder: ReportFolder) -> None:
+        """Judge again what has finished. That starts no engine, and the reference has it cached."""
+        session = self._session
+        log.info(f"resuming: {len(self.finished)} test(s) have finished already")
+        folder.withdraw_reports()
+        # Only the settings can allow a model's own code. A stored file cannot.
+        trusted = {spec.model.id for spec in session.specs if spec.model.trust_remote_code}
+        for recording in _stored(folder):
+            judge = None
+            if recording.weights and not session.record_only:
+                trust = recording.model in trusted
+                judge = Judge(
+                    recording.claims, session.references.recorded(recording.weights, None, trust)
+                )
+            source = folder.manifest.inputs.get(recording.id)
+            self._count(recording, verdict_of(recording, judge), source)
+        for cause in self.tally.causes.smallest_first():
+            self.last_words.append(text.told(cause, "FAILED before --resume:"))
+
+    def _count(self, recording: Recording, verdict: Verdict, source: str | None) -> None:
+        self.tally.add(recording, verdict)
+        self._present.add(recording.id)
+        if source and is_checked(verdict):
+            self._checked_inputs.add(source)
+
+
+def _confirm_selection(folder: ReportFolder, differing: Collection[str]) -> None:
+    if differing:
+        raise UsageError(
+            f"{folder.path}: cannot resume: the settings or the selection of tests differ, "
+            f"in {len(differing)} test(s) such as {min(differing)}. {_ADVICE}"
+        )
+
+
+def _confirm_identity(folder: ReportFolder, now: Mapping[str, str]) -> None:
+    before = folder.manifest.identity
+    if changed := [name for name in {**before, **now} if before.get(name) != now.get(name)]:
+        raise UsageError(
+            f"{folder.path}: cannot resume, since these differ from the first run: "
+            f"{', '.join(changed[:_SHOWN])}. {_ADVICE}"
+        )
+
+
+def _stored(folder: ReportFolder) -> Iterator[Recording]:
+    for path in transcripts_in(folder.path):
+        try:
+            yield files.load(Recording, path, "transcript")
+        except UsageError as error:
+            raise UsageError(f"{error}\nDelete this file, and its test runs again") from None

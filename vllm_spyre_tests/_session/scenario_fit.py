@@ -1,0 +1,121 @@
+"""Whether a scenario file can run on an engine. One that cannot is never the engine's failure."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+from vllm_spyre_tests._base.errors import NoReference, UsageError
+from vllm_spyre_tests._base.terms import Capability
+from vllm_spyre_tests._features import FEATURES
+from vllm_spyre_tests._features.base import Trait
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.variations import with_options
+from vllm_spyre_tests._records.scenarios import Request, Scenario, fields_with
+from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._session.session import Session
+
+_MAX_LOGPROBS = 20
+"""vLLM's default."""
+
+
+def refuse_invalid(session: Session, selected: Iterable[EngineSpec]) -> None:
+    """A file must suit what it was made for. One from the command line must suit some engine."""
+    planned = list(filter(_runs_scenarios, selected))
+    for path, scenario in session.settings.scenarios.items():
+        specs = [with_options(spec, scenario.engine) for spec in planned]
+        named = path in session.settings.named_inputs
+        suits_none = named and all(_problem(session, spec, scenario) for spec in specs)
+        for spec in specs:
+            if suits_none or _is_made_for(spec, scenario):
+                problem = _problem(session, spec, scenario)
+            elif scenario.model == spec.model.id and scenario.mode is None:
+                problem = _problem(session, spec, scenario, sizes=False)
+            else:
+                continue
+            if problem:
+                raise UsageError(f"{path}: this scenario is invalid for {spec.id}: {problem}")
+
+
+def why_skip(session: Session, planned: EngineSpec, scenario: Scenario) -> str | None:
+    spec = with_options(planned, scenario.engine)
+    if spec.skip_reason:
+        return spec.skip_reason
+    requests = _to_be_answered(scenario).values()
+    lacks = set(Capability) - spec.capabilities
+    if Capability.STRUCTURED_OUTPUT in lacks and any(r.constraint for r in scenario.requests):
+        return "the scenario has structured output, which this backend lacks"
+    if Capability.SEEDS in lacks and any(r.seed_of(0) is not None for r in requests):
+        return "the scenario has seeds, which this backend lacks"
+    if problem := _problem(session, spec, scenario):
+        return f"the scenario was not made for this engine: {problem}"
+    if spec.url and not _is_made_for(spec, scenario):
+        return next((problem for r in requests for problem in _room_problems(spec, r)), None)
+    return None
+
+
+def _runs_scenarios(spec: EngineSpec) -> bool:
+    whole_suite = spec.smallest and spec.serves != "prompts" and not spec.options.label
+    usual_door = spec.server == bool(spec.url)
+    return spec.setup.kind == "decoder" and whole_suite and usual_door and not spec.skip_reason
+
+
+def _is_made_for(spec: EngineSpec, scenario: Scenario) -> bool:
+    return (
+        scenario.model == spec.model.id
+        and scenario.mode == spec.setup.mode
+        and scenario.backend in (None, spec.backend.name)
+    )
+
+
+def _to_be_answered(scenario: Scenario) -> dict[int, Request]:
+    """A request that must be refused is invalid on purpose."""
+    return {index: r for index, r in enumerate(scenario.requests) if not r.refused}
+
+
+def _problem(
+    session: Session, spec: EngineSpec, scenario: Scenario, sizes: bool = True
+) -> str | None:
+    """The first one. Without `sizes`, only what is wrong for the model on any engine."""
+    reference = session.references.of_spec(spec)
+    for index, request in _to_be_answered(scenario).items():
+        try:
+            problems = list(itertools.islice(_model_problems(spec, reference, request), 1))
+        except NoReference as error:  # such as a chat template that rejects the messages
+            problems = [str(error)]
+        if sizes and not spec.url:  # a running server's sizes are not known
+            problems += [*_room_problems(spec, request), *_logprob_problems(spec, request)]
+        if problems:
+            return f"requests[{index}]: {problems[0]}"
+    return None
+
+
+def _model_problems(spec: EngineSpec, reference: Reference, request: Request) -> Iterator[str]:
+    vocabulary = reference.vocabulary
+    for name in fields_with(Trait.IDS):
+        if (largest := max(getattr(request, name) or (), default=0)) >= vocabulary.size:
+            yield f"{name} has the id {largest}, beyond the vocabulary of {vocabulary.size}"
+    yield from filter(None, (feature.problem(request, spec, reference) for feature in FEATURES))
+    if spec.setup.kind != "decoder" or request.images:
+        return
+    if request.text_pair is not None:
+        yield "a decoder takes no text_pair"
+    if request.text is not None and reference.encode(request.text) != request.prompt:
+        yield "text does not encode to prompt"
+    if request.messages and not vocabulary.has_chat_template:
+        yield "it has messages, and the model has no chat template"
+    if request.messages and reference.chat(request.messages) != request.prompt:
+        yield "messages do not encode to prompt"
+
+
+def _room_problems(spec: EngineSpec, request: Request) -> Iterator[str]:
+    length = len(request.prompt)
+    if (room := spec.room(length)) < request.max_tokens:
+        yield (
+            f"a prompt of {length} tokens and max_tokens {request.max_tokens} do not fit: "
+            f"the engine has room for {max(room, 0)} after it"
+        )
+
+
+def _logprob_problems(spec: EngineSpec, request: Request) -> Iterator[str]:
+    most = spec.engine_args.get("max_logprobs", _MAX_LOGPROBS)
+    if 0 <= most < (request.logprobs or 0):
+        yield f"it asks for {request.logprobs} logprobs, and the engine's max_logprobs is {most}"

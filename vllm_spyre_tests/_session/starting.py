@@ -1,0 +1,173 @@
+"""From an engine spec to a running engine that is known to be the one asked for."""
+
+import contextlib
+import time
+from pathlib import Path
+
+from vllm_spyre_tests._backends.base import DevicesBusy
+from vllm_spyre_tests._base.log import log
+from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._processes import machine
+from vllm_spyre_tests._processes.children import Child
+from vllm_spyre_tests._processes.containment import CONTAINED
+from vllm_spyre_tests._processes.logs import EngineLogs
+from vllm_spyre_tests._processes.machine import memory_for
+from vllm_spyre_tests._records.recordings import UNSUPPORTED
+from vllm_spyre_tests._records.transcripts import Crash
+from vllm_spyre_tests._session.references import References
+from vllm_spyre_tests._session.services import Services
+from vllm_spyre_tests._vllm.base import RunningEngine, Spawn, StartFailed
+from vllm_spyre_tests._vllm.offline import OfflineEngine
+
+_GRACE = 4.0
+_REFUSALS = ("ValueError", "ValidationError")
+"""What vLLM raises for a configuration that it will not take."""
+_BUSY_PAUSES = (2, 10, 30)
+"""Seconds before each new try, after a start that met a busy device."""
+_PATIENT_VLLM = dict.fromkeys(
+    ["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "VLLM_ENGINE_READY_TIMEOUT_S"], str(24 * 3600)
+)
+
+
+class NotAsAsked(Exception):
+    """The engine cannot be had, in a way that is no fault of its own, so the test skips."""
+
+
+class Starter:
+    """Claims devices, starts the process, and reads back what it started."""
+
+    def __init__(self, services: Services, references: References, logs: EngineLogs) -> None:
+        self._services, self._references, self._logs = services, references, logs
+        self.debugging = False
+        """The user may keep a worker at a prompt for longer than vLLM would wait for it."""
+        self._announced: set[EngineSpec] = set()
+        self._waited_in_vain = False
+        """Until devices are had again, each test looks for them once, and does not wait."""
+
+    def launcher(self, spec: EngineSpec) -> Path:
+        if spec.model.env or spec.patched:
+            return self._services.launcher_with(spec.backend, spec.model.env, spec.patched)
+        return self._services.launcher(spec.backend)
+
+    def start(self, spec: EngineSpec, held: contextlib.ExitStack) -> RunningEngine:
+        """Closing `held` stops the engine, and gives its devices back."""
+        first, began = spec not in self._announced, time.monotonic()
+        self._announced.add(spec)
+        if first:
+            log.info(f"starting {spec.id}")
+        try:
+            engine = self._construct_patiently(spec, held)
+        except StartFailed as failure:
+            if not isinstance(failure.__cause__, DevicesBusy):
+                _skip_if_unclaimed(spec, failure)
+            raise
+        held.callback(engine.close)
+        if not spec.url:
+            _confirm(spec, engine)
+        self._logs.mark()
+        if first and (took := time.monotonic() - began) > 30:
+            log.info(f"started {spec.id} in {took:.0f} s")
+        return engine
+
+    def _construct_patiently(self, spec: EngineSpec, held: contextlib.ExitStack) -> RunningEngine:
+        """A device can stay busy for a while after its last holder has gone."""
+        for pause in _BUSY_PAUSES:
+            try:
+                return self._construct(spec, held)
+            except StartFailed as failure:
+                if not spec.backend.met_busy_device(failure.log):
+                    raise
+            held.close()
+            log.info(f"a device was busy: starting {spec.id} again in {pause} s")
+            time.sleep(pause)
+        return self._construct(spec, held)
+
+    def _construct(self, spec: EngineSpec, held: contextlib.ExitStack) -> RunningEngine:
+        if not spec.server:
+            return OfflineEngine(spec, self._spawner(spec, held))
+
+        # Imported late, because openai is slow to load.
+        from vllm_spyre_tests._vllm.server import OwnServer, RunningServer
+
+        if spec.url:
+            return RunningServer(spec.url, spec.model.id, spec.setup.kind, spec.step_timeout)
+        return OwnServer(spec, self._spawner(spec, held))
+
+    def _spawner(self, spec: EngineSpec, held: contextlib.ExitStack) -> Spawn:
+        self._check_memory(spec)
+        environment, ranks = spec.environment | self._claim(spec, held), spec.setup.tensor_parallel
+        if self.debugging:
+            environment = _PATIENT_VLLM | environment
+        if spec.model.env:
+            environment |= CONTAINED
+        if spec.executor:
+            environment["OMP_NUM_THREADS"] = str(max(1, self._services.threads // ranks))
+        grace = spec.backend.stop_timeout
+        if spec.forks:  # only its own children need telling
+            grace = _GRACE if ranks > 1 or spec.server or spec.setup.multimodal else 0
+        return lambda main, more, preload: Child(
+            self.launcher(spec), main, {**environment, **more}, grace, preload, self._logs, spec.id
+        )
+
+    def _claim(self, spec: EngineSpec, held: contextlib.ExitStack) -> dict[str, str]:
+        patience = 0 if self._waited_in_vain else spec.timeouts.cards
+        self._waited_in_vain = True
+        try:
+            claim = spec.backend.claim_devices(spec.setup.tensor_parallel, patience, log.info)
+            devices = held.enter_context(claim)
+        except DevicesBusy as busy:
+            raise StartFailed(Crash(kind="start", cause=str(busy))) from busy
+        self._waited_in_vain = False
+        return dict(devices)
+
+    def _check_memory(self, spec: EngineSpec) -> None:
+        size = contents.float32_size(spec.folder) // (1 if spec.setup.dtype == "float32" else 2)
+        if machine.free_memory() < (need := memory_for(size)):
+            self._references.unload()
+        if (free := machine.free_memory()) < need:
+            log.info(f"{spec.id} needs about {need / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
+
+
+def _skip_if_unclaimed(spec: EngineSpec, failure: StartFailed) -> None:
+    """Only an engine that ended by itself has refused. One that hung or was killed has not."""
+    if spec.url or failure.crash.exit_code is None:
+        return
+    name, cause = spec.backend.name, " ".join(failure.crash.cause.split())[:300]
+    words = failure.crash.words or ""
+    if spec.options.off_grid and words.partition(":")[0].endswith(_REFUSALS):
+        raise NotAsAsked(f"{name} refuses sizes off the grid: {cause}")
+    if package := spec.backend.missing_package(words):
+        raise NotAsAsked(f"{name} needs {package} for this model, and it is not installed")
+    undeclared = sorted(spec.features - spec.capabilities)
+    if undeclared and spec.options.label:  # a test asked for it, and not the user
+        raise NotAsAsked(f"{name} refuses {undeclared[0]}: {cause}")
+    claimed = spec.backend.architectures(spec.setup)
+    architecture = contents.architecture(spec.folder)
+    if claimed is not None and architecture not in claimed:
+        raise NotAsAsked(f"{name} {UNSUPPORTED} {architecture}: {cause}")
+
+
+def _confirm(spec: EngineSpec, engine: RunningEngine) -> None:
+    """The engine that runs must be the one that was asked for."""
+    backend, setup, facts = spec.backend, spec.setup, engine.facts
+    readings: list[tuple[str, object, object]] = [
+        ("mode", setup.mode, backend.mode_that_ran(facts)),
+        ("tensor-parallel size", setup.tensor_parallel, facts.tensor_parallel),
+    ]
+    if len(backend.dtypes) > 1:  # with only one, it need not be the one that vLLM reports
+        readings.append(("dtype", setup.dtype, facts.dtype))
+    if (wish := spec.engine_args.get("async_scheduling")) is not None:
+        words = {True: "on", False: "off"}
+        readings.append(("async scheduling", words[bool(wish)], words[facts.async_scheduling]))
+    for name, size in backend.sizes_that_ran(setup, facts).items():
+        if spec.tests_its_edges:
+            readings.append((f"{name} size", getattr(setup.shapes, name), size))
+    for what, asked, ran in readings:
+        if ran != asked:
+            cause = f"the {what} {asked} was asked for, and {ran or 'another'} ran: {facts}"
+            raise StartFailed(Crash(kind="mode", cause=cause), engine.log())
+    if problem := backend.start_problem(engine.log(whole=True)):
+        raise StartFailed(Crash(kind="mode", cause=problem), engine.log())
+    if spec.executor and facts.executor != spec.executor:
+        raise NotAsAsked(f"vLLM fell back from the {spec.executor} executor to {facts.executor}")

@@ -1,0 +1,1 @@
+"""Starting vLLM, sending it requests and reading it. A `_child` module runs in its process."""

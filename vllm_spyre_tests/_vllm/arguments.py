@@ -1,0 +1,42 @@
+"""From an engine spec to what its process is told."""
+
+from typing import Any
+
+from vllm_spyre_tests._features import FEATURES
+from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._processes.machine import memory_for
+
+_WORKSPACE = 4 * 2**30
+"""What a device holds besides weights and cache: its runtime, activations and graphs."""
+
+
+def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
+    """For `vllm.LLM`. The spec's own come first."""
+    model, setup = spec.model, spec.setup
+    arguments: dict[str, Any] = {"model": str(spec.folder), "generation_config": "vllm"}
+    if model.trust_remote_code:
+        arguments["trust_remote_code"] = True
+    if spec.executor:
+        arguments["tensor_parallel_size"] = setup.tensor_parallel
+        arguments["distributed_executor_backend"] = spec.executor
+    for feature in FEATURES:
+        arguments |= feature.engine_arguments(spec)
+    return {**arguments, **spec.backend.memory_args(_device_memory(spec)), **spec.engine_args}
+
+
+def preparations(spec: EngineSpec) -> dict[str, bool]:
+    """For `vllm_api.prepare`."""
+    return {
+        "rendezvous": spec.backend.env_rendezvous,
+        "forks": spec.forks,
+        "forks_with_images": spec.forks and spec.setup.multimodal,
+    }
+
+
+def _device_memory(spec: EngineSpec) -> int:
+    setup, folder = spec.setup, spec.folder
+    cache = contents.float32_cache_size(folder, setup.shapes.slots * setup.shapes.context)
+    size = (contents.float32_size(folder) + cache) // (1 if setup.dtype == "float32" else 2)
+    models = 2 if spec.options.speculation == "draft_model" else 1
+    return memory_for(models * size // setup.tensor_parallel) + _WORKSPACE

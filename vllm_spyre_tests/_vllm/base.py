@@ -1,0 +1,74 @@
+"""What every engine offers, and what every observer does."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+from vllm_spyre_tests._processes.children import Child
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.transcripts import (
+    Crash,
+    EngineFacts,
+    Observation,
+    Output,
+    Transcript,
+)
+
+Spawn = Callable[[str, Mapping[str, str], Sequence[str]], Child]
+"""Starts a `module:function` in an engine's process, with more variables and modules to import."""
+OVERRUN = 100
+"""Tokens past `max_tokens` that are kept for the judge, before a request is cut off."""
+
+
+class NoAnswer(Exception):
+    """A running server keeps answering 429, or gives no token ids. That says nothing of its tokens."""
+
+    transcript: Transcript | None = None
+    """With the answers that did come, which are judged as usual."""
+
+
+class StartFailed(Exception):
+    """The engine did not start, or is not the one that was asked for."""
+
+    def __init__(self, crash: Crash, log: str = "") -> None:
+        super().__init__(crash.cause)
+        self.crash = crash
+        self.log = log
+
+
+class RunningEngine(Protocol):
+    """Constructing one starts it, or raises `StartFailed`."""
+
+    facts: EngineFacts
+
+    def run(self, requests: Sequence[Request]) -> Transcript:
+        """A crash or a hang comes back as the transcript's breakdown."""
+
+    def log(self, whole: bool = False) -> str:
+        """vLLM's log. Unless `whole`, only its end."""
+
+    def close(self) -> None: ...
+
+
+class Observer:
+    """Reads one thing in an engine during one scenario. It is made just before that begins."""
+
+    name: Observation
+    """What a check `needs` it by."""
+
+    def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
+        """Its fields of the transcript."""
+        return {}
+
+    def trouble(self, outputs: Sequence[Output]) -> str | None:
+        """Why it could not see. The checks that need it then cannot tell."""
+        return None
+
+
+def observed(observers: Iterable[Observer], outputs: Sequence[Output]) -> dict[str, Any]:
+    """The fields of a transcript."""
+    fields, unreadable = dict[str, Any](), {}
+    for observer in observers:
+        fields |= observer.read(outputs)
+        if trouble := observer.trouble(outputs):
+            unreadable[observer.name] = trouble
+    return fields | {"unreadable": unreadable} if unreadable else fields

@@ -1,0 +1,50 @@
+"""What vLLM's log tells: the cause of a death, and compilations after warm-up."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from vllm_spyre_tests._backends.base import Backend
+from vllm_spyre_tests._processes.children import Child
+from vllm_spyre_tests._records.transcripts import Crash, Output
+from vllm_spyre_tests._vllm.base import Observer
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_EXCEPTION = re.compile(
+    r"(?:^|[\])] )((?:\w+\.)*\w*(?:Error|Exception)\b(?::.*)?|vllm.*: error: .*)$"
+)
+_ECHOES = ("root cause above", "See stack trace", "EngineDeadError", "EngineGenerateError")
+
+
+class Compilations(Observer):
+    """It is the backend that knows how one shows."""
+
+    name = "compilations"
+
+    def __init__(self, backend: Backend, child: Child) -> None:
+        self._backend, self._child = backend, child
+        self.start = child.log_size()
+
+    def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
+        return {"compilations": self._backend.compilations(self._child.log(self.start, whole=True))}
+
+
+def root_cause(log: str) -> str:
+    """The last exception that is more than a pointer to an earlier one, else the last line."""
+    lines = [line.rstrip() for line in _COLOUR.sub("", log).splitlines() if line.strip()]
+    start = max((i for i, line in enumerate(lines) if "Traceback (most" in line), default=None)
+    found = [(i, match[1]) for i, line in enumerate(lines) if (match := _EXCEPTION.search(line))]
+    for index, cause in reversed(found):
+        if not any(echo in cause for echo in _ECHOES):
+            detail = lines[index + 1 : index + 3] if "validation error" in cause else []
+            return " ".join([cause, *map(str.strip, detail)])[:1000]
+    return lines[-1][:300] if lines and start is not None else ""
+
+
+def crash_of(
+    kind: Literal["start", "crash"], event: str, log: str, exit_code: int | None = None
+) -> Crash:
+    """`event` is what the kit saw of it."""
+    words = root_cause(log)
+    cause = f"{event}: {words}" if words else event
+    return Crash(kind=kind, cause=cause, words=words, exit_code=exit_code)

@@ -1,0 +1,76 @@
+"""vLLM's Prometheus counters, from a server's page or from this process."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from prometheus_client import Metric
+from prometheus_client.parser import text_string_to_metric_families
+
+from vllm_spyre_tests._records.schedules import METRICS, Counts
+from vllm_spyre_tests._records.transcripts import Output
+from vllm_spyre_tests._vllm.base import Observer
+
+GENERATED, _FINISHED = METRICS["generated_tokens"], METRICS["finished"]
+_TOTALS = {key: name for key, name in METRICS.items() if name != _FINISHED}
+_AT_WORK = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+_SECONDS_TO_COUNT = 5.0
+Reading = Counter[str]
+
+
+def read(families: Iterable[Metric]) -> Reading:
+    """Empty if vLLM keeps no metrics there, or none yet: V0 makes them in its first step."""
+    reading = Reading()
+    for sample in (sample for family in families for sample in family.samples):
+        if sample.name == _FINISHED:
+            reading[f"{_FINISHED} {sample.labels['finished_reason']}"] += int(sample.value)
+        elif sample.name in (*_TOTALS.values(), *_AT_WORK):
+            reading[sample.name] += int(sample.value)
+    return reading
+
+
+def is_idle(reading: Reading) -> bool:
+    return not any(reading[name] for name in _AT_WORK)
+
+
+def between(before: Reading, after: Reading) -> Counts:
+    added = {name: after[name] - before[name] for name in after}
+    finished = {n.partition(" ")[2]: v for n, v in added.items() if n.startswith(_FINISHED) and v}
+    return Counts(finished=finished, **{key: added.get(name, 0) for key, name in _TOTALS.items()})
+
+
+class ServerMetrics(Observer):
+    """A server's counters, which are about one scenario only if it has no other client."""
+
+    name = "metrics"
+
+    def __init__(self, page: Callable[[], str | None]) -> None:
+        self._page = page
+        self._counts: Counts | None = None
+        self.before = self.now()
+
+    def now(self) -> Reading | None:
+        if (page := self._page()) is None:
+            return None
+        counters = (line for line in page.splitlines() if "_bucket{" not in line)  # slow to parse
+        return read(text_string_to_metric_families("\n".join(counters)))
+
+    def settled(self, has_caught_up: Callable[[Reading], bool]) -> Reading | None:
+        """A server answers first and counts afterwards, so give it a moment."""
+        deadline = time.monotonic() + _SECONDS_TO_COUNT
+        while reading := self.now():
+            if has_caught_up(reading) or time.monotonic() > deadline:
+                return reading
+            time.sleep(0.05)
+        return None
+
+    def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
+        ended = sum(output.finish_reason is not None for output in outputs)
+        if (before := self.before) is not None:
+            after = self.settled(lambda now: sum(between(before, now).finished.values()) >= ended)
+            self._counts = between(before, after) if after else None
+        return {"counts": self._counts}
+
+    def trouble(self, outputs: Sequence[Output]) -> str | None:
+        return None if self._counts else "the server's page has none of vLLM's metrics"

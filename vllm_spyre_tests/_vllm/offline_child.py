@@ -1,0 +1,109 @@
+"""The process that holds an offline engine."""
+
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+from vllm_spyre_tests._base.terms import POOLING_KINDS
+from vllm_spyre_tests._processes import debugger
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.transcripts import Crash, Output
+from vllm_spyre_tests._vllm import vllm_api
+from vllm_spyre_tests._vllm.base import observed
+from vllm_spyre_tests._vllm.observers import OBSERVERS, Steps
+from vllm_spyre_tests._vllm.scheduling import Scheduling
+from vllm_spyre_tests._vllm.stepper import Stalled, Stepper
+
+
+def main(wire: Connection) -> None:
+    """Sends the engine's facts, then for each scenario heartbeats (None) and a transcript's fields."""
+    order = wire.recv()
+    vllm_api.prepare(order)
+
+    from vllm import LLM
+
+    debugger.install()
+    try:
+        llm = LLM(**order["arguments"])
+    except Exception as error:
+        debugger.post_mortem(error)
+        raise
+    scheduling = Scheduling(llm.llm_engine)
+    facts = vllm_api.facts(llm.llm_engine.vllm_config)
+    pool = next((size for size, _ in scheduling.pools()), None)
+    volume = os.environ.get(order["volume_variable"] or "")
+    wire.send(facts.but(pool=pool, volume=volume or None))
+    try:
+        while True:
+            wire.send(_run(llm, scheduling, order["kind"], wire.recv(), wire))
+    except EOFError:
+        pass
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it is already shutting down
+        if core := getattr(llm.llm_engine, "engine_core", None):
+            core.shutdown()
+
+
+def _run(
+    llm: Any, scheduling: Scheduling, kind: str, requests: Sequence[Request], wire: Connection
+) -> dict[str, Any]:
+    last_beat = 0.0
+
+    def beat() -> None:
+        nonlocal last_beat
+        if time.monotonic() - last_beat > 0.2:
+            last_beat = time.monotonic()
+            wire.send(None)
+
+    stepper = Stepper(llm, scheduling, requests, beat)
+    observers = [] if kind in POOLING_KINDS else [each(stepper) for each in OBSERVERS]
+    try:
+        if kind in POOLING_KINDS:
+            return {"outputs": _pool(llm, kind, requests, beat)}
+        stepper.run(observers)
+        outputs = stepper.outputs()
+        return {"outputs": outputs, **observed(observers, outputs)}
+    except Stalled as stall:
+        crash = stall.crash
+    except Exception as error:
+        traceback.print_exc(file=sys.stderr)
+        debugger.post_mortem(error)
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{frame.name} ({frame.filename.rpartition('/')[2]}:{frame.lineno})"
+        words = f"{place}: {error!r:.1000}"
+        crash = Crash(kind="crash", cause=f"the engine raised in {words}", words=words)
+    outputs = stepper.outputs()
+    steps = (observer for observer in observers if isinstance(observer, Steps))
+    return {"outputs": outputs, "crash": crash, **observed(steps, outputs)}
+
+
+def _pool(
+    llm: Any, kind: str, requests: Sequence[Request], beat: Callable[[], None]
+) -> list[Output]:
+    """Each phase is one call. A request that should be refused gets a call of its own."""
+    calls: dict[tuple[int, int], list[int]] = {}
+    for index, request in enumerate(requests):
+        calls.setdefault((request.phase, index if request.refused else -1), []).append(index)
+    outputs = []
+    for (_, alone), indices in sorted(calls.items()):
+        beat()
+        texts = [requests[index].text for index in indices]
+        try:
+            if kind == "scoring":
+                results = llm.score(texts, [requests[i].text_pair for i in indices], use_tqdm=False)
+            else:
+                results = llm.embed(texts, use_tqdm=False)
+        except vllm_api.refusals() as error:
+            if alone < 0:
+                raise
+            outputs.append(Output(request=alone, refusal=f"{type(error).__name__}: {error}"))
+            continue
+        for index, result in zip(indices, results, strict=True):
+            vector = (result.outputs.score,) if kind == "scoring" else result.outputs.embedding
+            outputs.append(Output(request=index, prompt=result.prompt_token_ids, vector=vector))
+    return outputs

@@ -1,0 +1,213 @@
+"""Between requests and the OpenAI protocol's JSON. Tokens travel as ids in both directions."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vllm_spyre_tests._base.api_key import without_key
+from vllm_spyre_tests._features import FEATURES
+from vllm_spyre_tests._features.base import HttpCall
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.transcripts import Output
+from vllm_spyre_tests._vllm.base import OVERRUN
+
+
+class Endless(Exception):
+    """A stream goes on far beyond what was asked for."""
+
+
+class Odd(ValueError):
+    """A reply is not what the protocol says. The message says how."""
+
+
+class NoIds(Odd):
+    """A reply does not tell which tokens it is made of."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "the server gives its tokens as text alone. Judging needs their ids, as vLLM gives them "
+            "for return_token_ids and return_tokens_as_token_ids"
+        )
+
+
+def storable(text: str) -> str:
+    """JSON lets a server send half of a surrogate pair."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def parsed(page: str) -> dict[str, Any]:
+    """A proxy's page for logging in comes with the status 200 too."""
+    try:
+        body = json.loads(page)
+    except ValueError:
+        body = None
+    if not isinstance(body, dict):
+        raise Odd(f"its reply is no JSON object, and starts {without_key(page, True)[:80]!r}")
+    return body
+
+
+def streams(request: Request) -> bool:
+    """vLLM gives a prompt's logprobs only in a whole response."""
+    return request.prompt_logprobs is None and (request.stream or request.aborted_at is not None)
+
+
+def call_for(request: Request, model: str, folder: Path | None) -> HttpCall:
+    call = HttpCall(
+        folder=folder,
+        model=model,
+        prompt=request.text or list(request.prompt),
+        messages=request.messages,
+        params=request.sampling_params(),
+    )
+    for feature in FEATURES:
+        feature.http(request, call)
+    return call
+
+
+def arguments(request: Request, call: HttpCall) -> dict[str, Any]:
+    """For the client's `create`."""
+    body = call.params | {"return_token_ids": True, "return_tokens_as_token_ids": True}
+    if request.omit_max_tokens:
+        del body["max_tokens"]
+    given: dict[str, Any] = {"prompt": call.prompt}
+    if call.messages:
+        given = {"messages": call.messages}
+        if (count := body.pop("logprobs")) is not None:
+            body |= {"logprobs": True, "top_logprobs": count}
+    if streams(request):
+        given |= {"stream": True, "stream_options": {"include_usage": True}}
+    return given | {"model": call.model, "extra_body": body}
+
+
+@dataclass
+class _Sample:
+    """What has come so far of one sample."""
+
+    ids: list[int] = field(default_factory=list)
+    labelled: list[tuple[int, float]] = field(default_factory=list)
+    logprobs: list[dict[int, float]] = field(default_factory=list)
+    prompt_logprobs: tuple[dict[int, float], ...] | None = None
+    text: str = ""
+    reasoning: str | None = None
+    finish_reason: str | None = None
+
+    @property
+    def tokens(self) -> list[int]:
+        """Old servers give ids only through the logprobs."""
+        return self.ids or [token for token, _ in self.labelled]
+
+
+def _id(token: str) -> int:
+    if not token.startswith("token_id:"):
+        raise NoIds
+    return int(token.removeprefix("token_id:"))
+
+
+def _entry(entry: dict[str, Any]) -> tuple[int, float]:
+    """llama.cpp gives the id beside the text, and null for a logprob of minus infinity."""
+    token = entry["id"] if isinstance(entry.get("id"), int) else _id(entry["token"])
+    return token, -math.inf if entry["logprob"] is None else entry["logprob"]
+
+
+class Reply:
+    """Gathers one response, or the chunks of a stream."""
+
+    def __init__(self, index: int, request: Request, needs_ids: bool = False) -> None:
+        """With `needs_ids`, text that comes without them raises `NoIds`."""
+        self._index, self._request, self._needs_ids = index, request, needs_ids
+        self._samples: defaultdict[int, _Sample] = defaultdict(_Sample)
+        self._prompt: list[int] | None = None
+        self._usage = (0, 0, 0)
+
+    def add(self, body: dict[str, Any]) -> bool:
+        """Say whether it brought a token."""
+        before = self._count()
+        self._take_in(body)
+        request = self._request
+        if streams(request) and self._count() > request.n * (request.max_tokens + OVERRUN):
+            raise Endless(f"request {self._index} runs on far past its max_tokens")
+        return self._count() > before
+
+    def _count(self) -> int:
+        return sum(max(len(s.ids), len(s.labelled)) for s in self._samples.values())
+
+    def _take_in(self, body: dict[str, Any]) -> None:
+        if usage := body.get("usage"):
+            generated = usage.get("completion_tokens") or 0
+            self._usage = (usage["prompt_tokens"], generated, usage["total_tokens"])
+        self._prompt = body.get("prompt_token_ids") or self._prompt
+        if error := body.get("error"):
+            raise Odd(f"its reply is an error, with the status 200: {error}")
+        for part in body.get("choices") or ():
+            self._prompt = part.get("prompt_token_ids") or self._prompt
+            sample = self._samples[part.get("index") or 0]
+            ended, before = sample.finish_reason, len(sample.tokens)
+            message = part.get("message") or part.get("delta") or {}
+            sample.text += part.get("text") or message.get("content") or ""
+            for thought in (message.get("reasoning"), message.get("reasoning_content")):
+                if isinstance(thought, str):
+                    sample.reasoning = (sample.reasoning or "") + thought
+                    break
+            sample.ids += part.get("token_ids") or ()
+            sample.finish_reason = part.get("finish_reason") or sample.finish_reason
+            if of_prompt := part.get("prompt_logprobs") or body.get("prompt_logprobs"):
+                sample.prompt_logprobs = tuple(
+                    {int(token): entry["logprob"] for token, entry in (step or {}).items()}
+                    for step in of_prompt
+                )
+            self._take_in_logprobs(sample, part.get("logprobs") or {})
+            if ended and len(sample.tokens) > before:
+                raise ValueError(f"tokens came after the finish reason {ended!r}")
+
+    def _take_in_logprobs(self, sample: _Sample, logprobs: dict[str, Any]) -> None:
+        """A token's own logprob joins the listed ones, but never makes up for one that is missing."""
+        asked = self._request.logprobs or 0
+        for entry in logprobs.get("content") or ():
+            own, listed = _entry(entry), dict(map(_entry, entry.get("top_logprobs") or ()))
+            sample.labelled.append(own)
+            sample.logprobs.append(dict([own]) | listed if len(listed) >= asked else listed)
+        ids = [_id(token) for token in logprobs.get("tokens") or ()]
+        tops = logprobs.get("top_logprobs") or [None] * len(ids)
+        for token, logprob, top in zip(
+            ids, logprobs.get("token_logprobs") or (), tops, strict=True
+        ):
+            own = token, logprob
+            listed = {_id(name): value for name, value in (top or {}).items()}
+            sample.labelled.append(own)
+            sample.logprobs.append(listed if listed or asked else dict([own]))
+
+    def should_hang_up(self) -> bool:
+        request = self._request
+        got = max((len(s.tokens) for s in self._samples.values()), default=0)
+        return request.aborted_at is not None and got >= request.aborted_at - request.arrives_at
+
+    def outputs(self, hung_up: bool = False) -> list[Output]:
+        numbers = sorted({*range(self._request.n), *self._samples})
+        return [self._output(number, hung_up) for number in numbers]
+
+    def _output(self, number: int, hung_up: bool) -> Output:
+        sample = self._samples[number]
+        if self._needs_ids and (sample.text or sample.reasoning) and not sample.tokens:
+            raise NoIds
+        return Output(
+            request=self._index,
+            sample=number,
+            prompt=None if self._prompt is None else tuple(self._prompt),
+            tokens=tuple(sample.tokens),
+            labelled=tuple(sample.labelled) or None,
+            logprobs=tuple(sample.logprobs) or None,
+            prompt_logprobs=sample.prompt_logprobs,
+            text=storable(sample.text),
+            reasoning=sample.reasoning and storable(sample.reasoning),
+            finish_reason=sample.finish_reason and storable(sample.finish_reason),
+            usage=None if hung_up else self._usage,
+            aborted=self._request.aborted_at if hung_up else None,
+        )
+
+    def pooled(self, vector: Sequence[float], body: dict[str, Any]) -> list[Output]:
+        self.add(body)
+        return [Output(request=self._index, vector=tuple(vector), usage=self._usage)]

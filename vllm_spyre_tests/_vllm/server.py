@@ -1,0 +1,152 @@
+"""vLLM's OpenAI server: one of our own on loopback, or one that is already running."""
+
+import contextlib
+import json
+import shlex
+import socket
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from vllm_spyre_tests._base.api_key import without_key
+from vllm_spyre_tests._base.terms import Kind
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._processes.children import ChildEnded
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.transcripts import Crash, EngineFacts, Transcript
+from vllm_spyre_tests._vllm.arguments import engine_arguments, preparations
+from vllm_spyre_tests._vllm.base import Spawn, StartFailed, observed
+from vllm_spyre_tests._vllm.http import Driver
+from vllm_spyre_tests._vllm.logs import Compilations, crash_of
+from vllm_spyre_tests._vllm.payloads import storable
+
+_MAIN = "vllm_spyre_tests._vllm.server_child:main"
+_PRELOAD = (
+    "vllm.entrypoints.cli.main",
+    "vllm.entrypoints.cli.serve",
+    "vllm.entrypoints.cli.benchmark.main",
+    "vllm.entrypoints.cli.openai",
+    "vllm.entrypoints.cli.run_batch",
+    "vllm.v1.engine.async_llm",
+)
+_SERVED_NAME = "model"
+_PORT_ATTEMPTS = 3
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _flags(arguments: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in arguments.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{flag}" if value else f"--no-{flag}"
+        elif isinstance(value, list):
+            yield from (f"--{flag}", *map(str, value))
+        else:
+            yield from (f"--{flag}", value if isinstance(value, str) else json.dumps(value))
+
+
+class OwnServer:
+    """The handle on a child that runs `vllm serve`."""
+
+    def __init__(self, spec: EngineSpec, spawn: Spawn) -> None:
+        self._backend = spec.backend
+        for attempts_left in reversed(range(_PORT_ATTEMPTS)):
+            try:
+                self._start(spec, spawn, _free_port())
+                return
+            except StartFailed as failure:
+                if not (attempts_left and "address already in use" in failure.log.lower()):
+                    raise
+
+    def _start(self, spec: EngineSpec, spawn: Spawn, port: int) -> None:
+        arguments = engine_arguments(spec)
+        model = arguments.pop("model")
+        arguments |= {"host": "127.0.0.1", "port": port, "served_model_name": _SERVED_NAME}
+        command = ["vllm", "serve", model, *_flags(arguments)]
+        preload = _PRELOAD if spec.forks else ()
+        self._child = spawn(_MAIN, {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}, preload)
+        self._child.send({"command": command, **preparations(spec)})
+        deadline, url = time.monotonic() + spec.start_timeout, f"http://127.0.0.1:{port}/v1"
+        try:
+            kind, timeout = spec.setup.kind, spec.step_timeout
+            self._driver = Driver(url, kind, timeout, spec.folder, self._child.is_paused)
+            self._driver.model = _SERVED_NAME
+            # The facts come over our own wire, so a stranger on this port cannot pass for it.
+            while time.monotonic() < deadline:
+                if self._child.is_paused():
+                    deadline = time.monotonic() + spec.start_timeout
+                self._driver.knock()
+                with contextlib.suppress(TimeoutError):
+                    self.facts: EngineFacts = self._child.receive(0)
+                    return
+            failure = crash_of("start", f"the server did not start in {spec.start_timeout:g} s", "")
+        except ChildEnded as ended:
+            event = f"the server {ended} while starting"
+            failure = crash_of("start", event, self.log(), self._child.exit_code)
+        log = self.log()
+        self.close()
+        raise StartFailed(failure.but(cause=f"{failure.cause}\n  {shlex.join(command)}"), log)
+
+    def run(self, requests: Sequence[Request]) -> Transcript:
+        compilations = Compilations(self._backend, self._child)
+        transcript = self._driver.run(requests)
+        if (crash := transcript.crash) and crash.kind == "crash":
+            ending = self._child.ending(wait=1)
+            event = f"the server {ending}" if ending else crash.cause
+            logged = crash_of(
+                "crash", event, self._child.log(compilations.start), self._child.exit_code
+            )
+            return transcript.but(crash=logged.but(words=logged.words or crash.words))
+        return transcript.but(**observed([compilations], transcript.outputs))
+
+    def log(self, whole: bool = False) -> str:
+        return self._child.log(whole=whole)
+
+    def close(self) -> None:
+        self._driver.close()
+        self._child.close()
+
+
+class RunningServer:
+    """A server that someone else started."""
+
+    def __init__(self, url: str, model: str, kind: Kind, timeout: float) -> None:
+        self._driver = Driver(url, kind, timeout, folder=None)
+        try:
+            entry = _entry_for(model, self._driver.models(), url)
+        except BaseException:
+            self._driver.close()
+            raise
+        self._driver.model, context = entry["id"], entry.get("max_model_len")
+        self.facts = EngineFacts(context=context if isinstance(context, int) else 0, platform=url)
+
+    def run(self, requests: Sequence[Request]) -> Transcript:
+        return self._driver.run(requests)
+
+    def log(self, whole: bool = False) -> str:
+        return ""
+
+    def close(self) -> None:
+        self._driver.close()
+
+
+def _entry_for(model: str, listed: list[dict[str, Any]], url: str) -> dict[str, Any]:
+    """vLLM lists each `--served-model-name` with the same `root`, and each adapter with a `parent`."""
+    served = [entry for entry in listed if isinstance(entry.get("id"), str)]
+    bases = [entry for entry in served if not entry.get("parent")]
+    only_one = len({str(entry.get("root") or entry["id"]) for entry in bases}) == 1
+    matches = (
+        [entry for entry in served if entry["id"] == model]
+        or [entry for entry in bases if entry.get("root") == model]
+        or (bases if only_one else [])
+    )
+    if matches:
+        return matches[0]
+    cause = f"{url} lists no model with an id"
+    if served:
+        cause = f"{url} serves {[entry['id'] for entry in served]}, and not {model!r}"
+    raise StartFailed(Crash(kind="start", cause=storable(without_key(cause))))

@@ -1,0 +1,36 @@
+"""The process that runs `vllm serve`, through vLLM's own command line."""
+
+import sys
+from collections.abc import Awaitable, Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from vllm_spyre_tests._processes import debugger
+from vllm_spyre_tests._vllm import vllm_api
+
+_wires: list[Connection] = []
+
+
+def main(wire: Connection) -> None:
+    order = wire.recv()
+    _wires.append(wire)
+    vllm_api.prepare(order)
+
+    from vllm.entrypoints.cli.main import main as vllm
+
+    debugger.install()
+    sys.argv = [*order["command"], "--middleware", f"{__name__}.{ReportFacts.__name__}"]
+    vllm()
+
+
+class ReportFacts:
+    """ASGI middleware that reports the engine's configuration at the first request, and no more."""
+
+    def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
+        self._app = app
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        if _wires and scope["type"] == "http":
+            _wires[0].send(vllm_api.facts(scope["app"].state.vllm_config))
+            _wires.clear()
+        await self._app(scope, receive, send)

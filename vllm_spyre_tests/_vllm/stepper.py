@@ -1,0 +1,273 @@
+"""Drive vLLM's engine one step at a time, so that arrivals and aborts land on exact steps."""
+
+import itertools
+import re
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from vllm_spyre_tests._processes import debugger
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.transcripts import Crash, Output
+from vllm_spyre_tests._vllm import vllm_api
+from vllm_spyre_tests._vllm.base import OVERRUN, Observer
+from vllm_spyre_tests._vllm.scheduling import Scheduling, Work
+
+_IDLE_STEPS, _IDLE_SECONDS, _BACKGROUND_SECONDS = 500, 1.0, 120.0
+_DEEPEST_QUEUE = 4
+_ID = re.compile(r"kit\d+x")
+_serial = itertools.count()
+_salts: set[str | None] = {None}
+
+
+class Stalled(Exception):
+    """The engine keeps stepping and gets nowhere."""
+
+    def __init__(self, way: Literal["dropped", "stalled", "overrun"], cause: str) -> None:
+        super().__init__(cause)
+        self.crash = Crash(kind="hang", way=way, cause=cause)
+
+
+@dataclass
+class _Sample:
+    """The latest completion of one sample, and the step of each of its tokens."""
+
+    completion: Any = None
+    steps: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Flight:
+    """One request on its way through the engine."""
+
+    index: int
+    request: Request
+    id: str = field(default_factory=lambda: f"kit{next(_serial)}x")
+    arrived: int | None = None
+    aborted: int | None = None
+    refusal: str | None = None
+    error: str | None = None
+    result: Any = None
+    computed: int = 0
+    cached: int = 0
+    counted_hits: int = 0
+    """The scheduler's count, which feeds the metrics. It stands in where outputs tell nothing."""
+    new_salt: bool = False
+    prefill_steps: list[int] = field(default_factory=list)
+    drafts: dict[int, int] = field(default_factory=dict)
+    """By step, the length of each."""
+    samples: dict[int, _Sample] = field(default_factory=dict)
+
+    @property
+    def live(self) -> bool:
+        ended = self.aborted is not None or self.refusal or self.error
+        return self.arrived is not None and not (ended or (self.result and self.result.finished))
+
+    def note_prefill(self, step: int, hits: int) -> None:
+        """Only the steps up to its first token count."""
+        if not self.samples and step not in self.prefill_steps:
+            self.prefill_steps.append(step)
+            self.counted_hits = max(self.counted_hits, hits)
+
+    def output(self, sample: int) -> Output:
+        seen = self.samples.get(sample, _Sample())
+        fields: dict[str, Any] = {}
+        if completion := seen.completion:
+            steps, of_prompt = completion.logprobs, self.result.prompt_logprobs or None
+            fields = {
+                "tokens": completion.token_ids,
+                "text": completion.text,
+                "finish_reason": completion.finish_reason,
+                "logprobs": steps and [_values(step) for step in steps],
+                "ranks": steps and [{t: v.rank or 0 for t, v in step.items()} for step in steps],
+                "prompt": self.result.prompt_token_ids,
+                "prompt_logprobs": of_prompt and [_values(step) for step in of_prompt],
+                "drafts": {
+                    seen.steps.index(s): n for s, n in self.drafts.items() if s in seen.steps
+                },
+                "encoder_prompt": self.result.encoder_prompt_token_ids,
+            }
+        return Output(
+            request=self.index,
+            sample=sample,
+            refusal=self.refusal,
+            error=self.error,
+            arrived=self.arrived,
+            aborted=self.aborted,
+            prefill_steps=tuple(self.prefill_steps),
+            token_steps=tuple(seen.steps),
+            cached_tokens=self.cached or self.counted_hits,
+            new_salt=self.new_salt,
+            **fields,
+        )
+
+
+def _values(logprobs: Any) -> dict[int, float]:
+    return {token: entry.logprob for token, entry in (logprobs or {}).items()}
+
+
+class Stepper:
+    """Runs one scenario on a `vllm.LLM`."""
+
+    def __init__(
+        self,
+        llm: Any,
+        scheduling: Scheduling,
+        requests: Sequence[Request],
+        beat: Callable[[], None],
+    ) -> None:
+        self._llm, self.engine, self.scheduling = llm, llm.llm_engine, scheduling
+        self.requests, self._beat = requests, beat
+        self.heard_of_hits = scheduling.counts_hits
+        flights = (Flight(index, request) for index, request in enumerate(requests))
+        self._flights = {flight.id: flight for flight in flights}
+        self._step = 0
+
+    def run(self, observers: Sequence["StepObserver"]) -> None:
+        self._observers = observers
+        for phase in sorted({request.phase for request in self.requests}):
+            self._run_phase([f for f in self._flights.values() if f.request.phase == phase])
+            for observer in observers:
+                observer.after_phase()
+        for _ in range(3):  # an abort that was not honoured shows here
+            if self.engine.has_unfinished_requests():
+                self._advance()
+        if self.engine.has_unfinished_requests():
+            raise Stalled(
+                "stalled", "every request has ended, and the engine still has unfinished work"
+            )
+        # As a server does. It is in the next step that workers hear of the last requests' end.
+        self.engine.step()
+        for _ in range(_DEEPEST_QUEUE):
+            if self.scheduling.in_flight:
+                self.engine.step()
+        self.scheduling.take_settled()
+
+    def outputs(self) -> list[Output]:
+        """What there is so far, also after a crash."""
+        return [
+            flight.output(sample)
+            for flight in self._flights.values()
+            for sample in sorted({*range(flight.request.n), *flight.samples})
+        ]
+
+    def _run_phase(self, flights: list[Flight]) -> None:
+        start, idle, progressed = self._step, 0, time.monotonic()
+        # A grammar is compiled, and an image may be encoded, while the engine steps.
+        in_background = any(f.request.constraint or f.request.images for f in flights)
+        patience = _BACKGROUND_SECONDS if in_background else _IDLE_SECONDS
+        while True:
+            for flight in flights:
+                if flight.request.arrives_at == self._step - start:
+                    self._add(flight)
+            for flight in flights:
+                if flight.live and flight.request.aborted_at == self._step - start:
+                    self.engine.abort_request([flight.id])
+                    flight.aborted = self._step
+            live = [flight.index for flight in flights if flight.live]
+            if not live:
+                due = [flight.request.arrives_at for flight in flights if flight.arrived is None]
+                if not due:
+                    return
+                self._step = start + min(due)
+                continue
+            if self._advance():
+                idle, progressed = 0, time.monotonic()
+                continue
+            if idle > 2 and (lost := self._lost(flights)):
+                raise Stalled("dropped", f"the scheduler dropped requests {lost}, and told nobody")
+            idle += 1
+            if idle > _IDLE_STEPS and time.monotonic() - progressed > patience:
+                raise Stalled(
+                    "stalled", f"the engine kept stepping, and requests {live} got nowhere"
+                )
+            if idle > 2:
+                time.sleep(0.001)
+
+    def _lost(self, flights: list[Flight]) -> list[int]:
+        """Those whose client would wait for ever."""
+        names = self.scheduling.request_names()
+        if names is None:
+            return []
+        held = {flight.id for flight in map(self.flight, names) if flight}
+        return [flight.index for flight in flights if flight.live and flight.id not in held]
+
+    def _add(self, flight: Flight) -> None:
+        flight.arrived = self._step
+        flight.new_salt = flight.request.cache_salt not in _salts
+        _salts.add(flight.request.cache_salt)
+        try:
+            vllm_api.add_request(self._llm, flight.id, flight.request)
+        except vllm_api.refusals() as error:
+            flight.refusal = f"{type(error).__name__}: {error}"
+        except Exception as error:
+            traceback.print_exc()
+            debugger.post_mortem(error)
+            flight.error = f"{type(error).__name__}: {error}"
+
+    def _advance(self) -> bool:
+        """Take one step, and say whether any request got further."""
+        live = [flight for flight in self._flights.values() if flight.live]
+        hits = self.scheduling.cache_hits()
+        self.scheduling.step = self._step
+        results = self.engine.step()
+        hits = self.scheduling.cache_hits() - hits
+        scheduled = ((self.flight(work.name), work) for work in self.scheduling.take_work())
+        ran = [(flight, work) for flight, work in scheduled if flight]
+        for observer in self._observers:
+            observer.after_step(self._step, live, ran)
+        for drafter, work in ran:
+            if work.drafted:
+                drafter.drafts[self._step] = work.drafted
+
+        moved = False
+        decoding = {flight.id for flight, work in ran if work.decodes}
+        for name, computed in self.scheduling.computed_tokens().items():
+            if (flight := self.flight(name)) and computed > flight.computed:
+                flight.computed, moved = computed, True
+                if flight.id not in decoding:
+                    flight.note_prefill(self._step, hits)
+        settled = self.scheduling.take_settled()
+        for result in results:
+            if flight := self.flight(result.request_id):
+                if any(out.token_ids or out.finish_reason for out in result.outputs):
+                    flight.note_prefill(settled, hits)
+                moved |= self._record(flight, result, settled)
+        self._step += 1
+        self._beat()
+        return moved
+
+    def _record(self, flight: Flight, result: Any, step: int) -> bool:
+        flight.result = result
+        flight.cached = max(flight.cached, result.num_cached_tokens or 0)
+        self.heard_of_hits |= result.num_cached_tokens is not None
+        grew = False
+        for completion in result.outputs:
+            if completion.token_ids or completion.finish_reason:
+                sample = flight.samples.setdefault(completion.index, _Sample())
+                new = len(completion.token_ids) - len(sample.steps)
+                sample.completion = completion
+                sample.steps += [step] * new
+                grew |= new > 0
+        if any(len(s.steps) > flight.request.max_tokens + OVERRUN for s in flight.samples.values()):
+            raise Stalled("overrun", f"request {flight.index} runs on far past its max_tokens")
+        return grew or bool(result.finished)
+
+    def flight(self, name: str) -> Flight | None:
+        match = _ID.search(name)  # vLLM adds prefixes and suffixes of its own
+        return self._flights.get(match[0]) if match else None
+
+
+class StepObserver(Observer):
+    """One that is inside an offline engine's process, and is told of each step and phase."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self.stepper, self.scheduling = stepper, stepper.scheduling
+
+    def after_step(self, number: int, live: list[Flight], ran: list[tuple[Flight, Work]]) -> None:
+        """`live` were there before the step, and `ran` got work in it."""
+
+    def after_phase(self) -> None:
+        pass

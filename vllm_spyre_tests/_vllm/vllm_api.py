@@ -1,0 +1,130 @@
+"""The one adapter over vLLM's versions, from 0.9 to 0.32. It runs in the engine's process."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from vllm_spyre_tests._features import FEATURES
+from vllm_spyre_tests._features.base import OfflineCall
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.transcripts import EngineFacts
+from vllm_spyre_tests._vllm import rendezvous
+
+
+def prepare(order: dict[str, Any]) -> None:
+    """What a process does before it starts its engine. `order` has `arguments.preparations`."""
+    if order["rendezvous"]:
+        rendezvous.host()
+    else:
+        rendezvous.confine()
+    if order["forks"]:
+        _keep_forking()
+    if order["forks_with_images"]:
+        _prepare_for_images()
+
+
+def _keep_forking() -> None:
+    """vLLM's CPU platform sets this variable to spawn, and each worker would import vLLM anew."""
+    from vllm import envs
+
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+    envs.environment_variables["VLLM_WORKER_MULTIPROC_METHOD"] = lambda: "fork"
+
+
+def _prepare_for_images() -> None:
+    import torch
+
+    # vLLM processes an image before it forks its workers, which would hang on the thread pool.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    # `torch.empty` now gives NaN, so reading what was never written fails every time.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def facts(config: Any) -> EngineFacts:
+    """From the engine's `VllmConfig`, after the platform has had its say."""
+    from vllm.platforms import current_platform
+
+    scheduling, platform = config.scheduler_config, type(current_platform)
+    package = sys.modules[plugin_package()]
+    window = config.model_config.get_sliding_window()
+    return EngineFacts(
+        scheduler=_name(scheduling.scheduler_cls or ""),
+        chunked_prefill=bool(scheduling.enable_chunked_prefill),
+        prefix_caching=bool(config.cache_config.enable_prefix_caching),
+        step_budget=scheduling.max_num_batched_tokens,
+        slots=scheduling.max_num_seqs,
+        context=config.model_config.max_model_len,
+        block=config.cache_config.block_size or 0,
+        window=window if isinstance(window, int) else None,
+        max_logprobs=config.model_config.max_logprobs,
+        adapter_slots=config.lora_config.max_loras if config.lora_config else 0,
+        speculates=config.speculative_config is not None,
+        async_scheduling=bool(getattr(scheduling, "async_scheduling", False)),
+        tensor_parallel=config.parallel_config.tensor_parallel_size,
+        executor=_name(config.parallel_config.distributed_executor_backend or ""),
+        dtype=str(config.model_config.dtype).removeprefix("torch."),
+        platform=_name(platform),
+        plugin_path=str(Path(package.__file__ or "").parent),
+    )
+
+
+def plugin_package() -> str:
+    from vllm.platforms import current_platform
+
+    return type(current_platform).__module__.partition(".")[0]
+
+
+def _name(thing: Any) -> str:
+    return thing if isinstance(thing, str) else f"{thing.__module__}.{thing.__name__}"
+
+
+def refusals() -> tuple[type[Exception], ...]:
+    """What vLLM raises for a request that it will not take. Anything else is a bug."""
+    with contextlib.suppress(ImportError):
+        from vllm.exceptions import VLLMClientError
+
+        return ValueError, VLLMClientError
+    return (ValueError,)
+
+
+def add_request(llm: Any, name: str, request: Request) -> None:
+    from vllm import SamplingParams
+
+    call = OfflineCall(
+        folder=Path(llm.llm_engine.model_config.model),
+        prompt=request.text or list(request.prompt),
+        messages=request.messages,
+        params=request.sampling_params(),
+    )
+    for feature in FEATURES:
+        feature.offline(request, call)
+    prompt = {"prompt_token_ids": call.prompt} if isinstance(call.prompt, list) else call.prompt
+    arguments = call.arguments
+    if call.messages or call.preprocessing is not None:
+        given = list(call.messages) or prompt
+        method = functools.partial(llm.chat if call.messages else llm.generate, given)
+        options = {"use_tqdm": False, **arguments, **(call.preprocessing or {})}
+        prompt, arguments = _prepared(llm, lambda: method(SamplingParams(**call.params), **options))
+    if call.prompt_keys:
+        prompt = ({"prompt": prompt} if isinstance(prompt, str) else prompt) | call.prompt_keys
+    llm.llm_engine.add_request(name, prompt, SamplingParams(**call.params), **arguments)
+
+
+class _Prepared(Exception):
+    """Ends a call of `LLM` before it would run the engine to its end."""
+
+
+def _prepared(llm: Any, call: Callable[[], object]) -> tuple[Any, dict[str, Any]]:
+    """The prompt and the arguments that this call of `LLM` hands to its engine."""
+    with (
+        mock.patch.object(llm.llm_engine, "add_request", side_effect=_Prepared) as add,
+        contextlib.suppress(_Prepared),
+    ):
+        call()
+    return add.call_args.args[1], dict(add.call_args.kwargs)
