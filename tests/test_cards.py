@@ -158,9 +158,6 @@ def test_ctrl_c_does_not_wait_for_a_card_to_shut_down(vfio, services, tmp_path, 
         def run(self, requests):
             raise KeyboardInterrupt
 
-        def log(self, whole=False):
-            return ""
-
         def close(self):
             pytest.fail("this takes up to the backend's stop_timeout")
 

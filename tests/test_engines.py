@@ -13,7 +13,7 @@ from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._plan.planning import plan
 from vllm_spyre_tests._pytest.fixture import Engine
 from vllm_spyre_tests._records.transcripts import Transcript
-from vllm_spyre_tests._session import probe
+from vllm_spyre_tests._session.extra_requests import probe_requests
 from vllm_spyre_tests._session.prompts import Prompts
 from vllm_spyre_tests._session.session import Session
 from vllm_spyre_tests._vllm.payloads import Reply
@@ -80,7 +80,7 @@ def test_the_probe_is_as_wide_as_what_could_have_leaked(tiny, tmp_path):
 
     def width(requests, every_slot=False):
         used = [Transcript(requests=requests)]
-        return len(probe.requests_for(spec, used, Prompts(tiny, ""), every_slot))
+        return len(probe_requests(spec, used, Prompts(tiny, ""), every_slot))
 
     plain = Request([1])
     assert width([plain] * 32) == 1

@@ -8,6 +8,7 @@ from tests import honest
 from vllm_spyre_tests import Adapter, Capability, Output, Request, UsageError
 from vllm_spyre_tests._base import files
 from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._features.lora import folder_of, rank_to_allow
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._records.expected import Query
 from vllm_spyre_tests._records.scenarios import Scenario

@@ -10,8 +10,7 @@ from vllm_spyre_tests import Output, Request, Transcript
 from vllm_spyre_tests._base.terms import Tolerance
 from vllm_spyre_tests._judge.limits import limits_for
 from vllm_spyre_tests._models import locate
-from vllm_spyre_tests._records.expected import Rounding
-from vllm_spyre_tests._records.vectors import distance
+from vllm_spyre_tests._records.expected import Rounding, distance
 from vllm_spyre_tests._reference.client import Reference
 
 

@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 
 import pytest
-from vllm_spyre_tests._judge.registry import codes as every_code
 
 from faultbank.planting import bank, planted
 from tests import honest
@@ -23,8 +22,8 @@ from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._config import files
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._records.schedules import Bounds
-from vllm_spyre_tests._records.transcripts import Crash
+from vllm_spyre_tests._judge.registry import codes as every_code
+from vllm_spyre_tests._records.transcripts import Bounds, Crash
 
 SHIPPED = files.shipped("known_failures").content.known_failures
 _ENTRY = """

@@ -29,8 +29,7 @@ if TYPE_CHECKING:
     from vllm_spyre_tests._judge.registry import check
     from vllm_spyre_tests._pytest.fixture import Engine, assert_matches_reference, requires
     from vllm_spyre_tests._records.scenarios import Request
-    from vllm_spyre_tests._records.schedules import EngineStep
-    from vllm_spyre_tests._records.transcripts import EngineFacts, Output, Transcript
+    from vllm_spyre_tests._records.transcripts import EngineFacts, EngineStep, Output, Transcript
     from vllm_spyre_tests._session.prompts import Prompts
 
 __all__ = [
@@ -63,25 +62,16 @@ __all__ = [
     "requires",
 ]
 
-_HOMES = {
-    "_backends.base": ("Backend", "DevicesBusy", "EngineSetup", "installed_version"),
-    "_base.errors": ("UsageError",),
-    "_base.terms": ("Capability", "Dtype", "Kind", "Mode", "Precision", "Shapes", "Tolerance"),
-    "_features.images": ("Image",),
-    "_features.lora": ("Adapter",),
-    "_features.structured_output": ("Constraint",),
-    "_judge.evidence": ("Evidence", "Result"),
-    "_judge.registry": ("check",),
-    "_pytest.fixture": ("Engine", "assert_matches_reference", "requires"),
-    "_records.scenarios": ("Request",),
-    "_records.schedules": ("EngineStep",),
-    "_records.transcripts": ("EngineFacts", "Output", "Transcript"),
-    "_session.prompts": ("Prompts",),
-}
+_HOMES = (
+    *("_base.errors", "_base.terms", "_records.transcripts", "_records.scenarios"),
+    *("_features.images", "_features.lora", "_features.structured_output", "_backends.base"),
+    *("_judge.registry", "_session.prompts", "_pytest.fixture"),
+)
+"""The lightest first, since each is imported until one has the name."""
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    for home in _HOMES if name in __all__ else ():
+        if found := getattr(importlib.import_module(f"{__name__}.{home}"), name, None):
+            return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,13 +12,12 @@ from vllm_spyre_tests._pytest.collection import MARKERS, Collection
 from vllm_spyre_tests._pytest.debugging import Debugging
 from vllm_spyre_tests._pytest.execution import Execution
 from vllm_spyre_tests._pytest.fixture import Engine
-from vllm_spyre_tests._pytest.forking import fix_pytest_forked
 from vllm_spyre_tests._pytest.items import test_of
 from vllm_spyre_tests._pytest.options import SUITE
 from vllm_spyre_tests._pytest.reporting import Reporting
 from vllm_spyre_tests._pytest.run import Run, usage_errors
 from vllm_spyre_tests._pytest.variables import ChangedVariables
-from vllm_spyre_tests._pytest.workers import Worker, Workers
+from vllm_spyre_tests._pytest.workers import Worker, Workers, fix_pytest_forked
 from vllm_spyre_tests._session.prompts import Prompts
 from vllm_spyre_tests._session.recorder import Recorder
 

@@ -1,7 +1,5 @@
 """Which platform vLLM picks here. A child process asks it, and the answer is kept on disk."""
 
-import contextlib
-import hashlib
 import os
 import re
 import subprocess
@@ -9,8 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from vllm_spyre_tests._base.cache import shared_cache
 from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._base.files import cache_folder, write_atomically
 from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import Dtype
 from vllm_spyre_tests._processes.containment import CONTAINED
@@ -48,17 +46,13 @@ class Platform(Record):
 
 def active() -> Platform:
     """Raises `UsageError` if vLLM finds none. That answer is not kept."""
-    kept = cache_folder("platforms") / f"{_circumstances()}.json"
-    with contextlib.suppress(OSError, ValueError):
-        return Platform.model_validate_json(kept.read_bytes())
-    platform = _ask()
-    with contextlib.suppress(OSError):
-        write_atomically(kept, platform.model_dump_json())
-    return platform
+    if not (answer := shared_cache().get(question := _circumstances())):
+        shared_cache().put(question, answer := _ask().compact())
+    return Platform.model_validate(answer)
 
 
 def _circumstances() -> str:
-    """A digest of what the answer depends on: packages, variables, devices and this code."""
+    """What the answer depends on: packages, variables, devices and this code."""
     code = Path(__file__).parent.with_name("_vllm") / "platform_child.py"
     places = [Path(p) for p in sys.path if p.endswith("-packages") and Path(p).exists()]
     facts = [
@@ -67,7 +61,7 @@ def _circumstances() -> str:
         os.uname(),
         sorted(path.name for path in Path("/dev").iterdir()),
     ]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    return repr(facts)
 
 
 def _ask() -> Platform:

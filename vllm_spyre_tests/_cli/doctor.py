@@ -23,7 +23,7 @@ from vllm_spyre_tests._plan.planning import shapes_of
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._processes.machine import memory_for
 from vllm_spyre_tests._pytest.options import PLAN_PREFIX
-from vllm_spyre_tests._session.claims import versions
+from vllm_spyre_tests._session.recorder import versions
 
 
 def run(arguments: argparse.Namespace) -> int:

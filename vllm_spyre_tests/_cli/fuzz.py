@@ -12,8 +12,7 @@ from vllm_spyre_tests._base.log import harmless, log
 from vllm_spyre_tests._cli.common import exit_code, settings_from
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._fuzz import script
-from vllm_spyre_tests._fuzz.engines import engines_to_search
-from vllm_spyre_tests._fuzz.search import Search
+from vllm_spyre_tests._fuzz.search import Search, engines_to_search
 from vllm_spyre_tests._records.findings import NOT_STARTED
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.scenarios import Scenario

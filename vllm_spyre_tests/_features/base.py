@@ -15,8 +15,10 @@ from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import Capability
 
 if TYPE_CHECKING:
-    from vllm_spyre_tests._plan.spec import EngineSpec
-    from vllm_spyre_tests._reference.client import Reference
+    from vllm_spyre_tests._plan.spec import EngineSpec as EngineSpec
+    from vllm_spyre_tests._reference.client import Reference as Reference
+else:  # they import this module, and the features only pass them on
+    EngineSpec = Reference = Any
 
 Tokens = tuple[NonNegativeInt, ...]
 MOST_REQUESTS = 20_000
@@ -93,7 +95,7 @@ class HttpCall(Call):
 class Drawing:
     """What a feature draws its part of a random request from."""
 
-    spec: "EngineSpec"
+    spec: EngineSpec
     random: random.Random
     fuzzing: bool
     """Otherwise it is for the suite, whose workloads stay as they are when a feature is added."""
@@ -145,7 +147,7 @@ class Feature(PlainRequest):
         """Change Hugging Face's model for this request's passes, by its `Trait.WEIGHTS` fields."""
         return contextlib.nullcontext()
 
-    def problem(self, spec: "EngineSpec", reference: "Reference") -> str | None:
+    def problem(self, spec: EngineSpec, reference: Reference) -> str | None:
         """Why this request, from a scenario file, is not valid for that engine."""
         return None
 
@@ -159,29 +161,29 @@ class Feature(PlainRequest):
         return {}
 
     @classmethod
-    def engines_to_fuzz(cls, spec: "EngineSpec", draw: random.Random) -> Iterable[EngineOptions]:
+    def engines_to_fuzz(cls, spec: EngineSpec, draw: random.Random) -> Iterable[EngineOptions]:
         return ()
 
     @classmethod
-    def started_with(cls, spec: "EngineSpec") -> Capability | None:
+    def started_with(cls, spec: EngineSpec) -> Capability | None:
         """What this engine is asked to have, and its backend may lack."""
         return None
 
     @classmethod
-    def engine_arguments(cls, spec: "EngineSpec") -> dict[str, Any]:
+    def engine_arguments(cls, spec: EngineSpec) -> dict[str, Any]:
         """For `vllm.LLM`. The user's own come first."""
         return {}
 
     @classmethod
-    def engine_variables(cls, spec: "EngineSpec") -> dict[str, str]:
+    def engine_variables(cls, spec: EngineSpec) -> dict[str, str]:
         return {}
 
     @classmethod
-    def refused_by(cls, spec: "EngineSpec") -> Collection[str]:
+    def refused_by(cls, spec: EngineSpec) -> Collection[str]:
         """The fields that such an engine does not take. Random requests go without them."""
         return ()
 
     @classmethod
-    def why_unjudged(cls, spec: "EngineSpec") -> str | None:
+    def why_unjudged(cls, spec: EngineSpec) -> str | None:
         """What the reference lacks here to judge such an engine. Its tests then skip."""
         return None

@@ -1,12 +1,10 @@
 """The two prompts of a sequence-to-sequence model."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from vllm_spyre_tests._features.base import Feature, OfflineCall, Tokens, Trait
-
-if TYPE_CHECKING:
-    from vllm_spyre_tests._plan.spec import EngineSpec
-    from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._reference.client import Reference
 
 
 class EncoderDecoder(Feature):
@@ -23,7 +21,7 @@ class EncoderDecoder(Feature):
                 "decoder_prompt": None if given is None else {"prompt_token_ids": list(given)},
             }
 
-    def problem(self, spec: "EngineSpec", reference: "Reference") -> str | None:
+    def problem(self, spec: EngineSpec, reference: Reference) -> str | None:
         for name in ("encoder_prompt", "decoder_prompt") if spec.setup.kind == "decoder" else ():
             if getattr(self, name) is not None:
                 return f"a decoder takes no {name}"

@@ -11,12 +11,11 @@ from pydantic import Field, PositiveInt, ValidationInfo, model_validator
 
 from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._features.base import Feature, HttpCall, OfflineCall, Trait
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._reference.client import Reference
 
 if TYPE_CHECKING:
     import PIL.Image
-
-    from vllm_spyre_tests._plan.spec import EngineSpec
-    from vllm_spyre_tests._reference.client import Reference
 
 MARK = "<image>"
 """Where an image goes in a message."""
@@ -109,7 +108,7 @@ class Images(Feature):
         if self.images:
             call.messages = with_images(self.messages, self.images, _as_url)
 
-    def problem(self, spec: "EngineSpec", reference: "Reference") -> str | None:
+    def problem(self, spec: EngineSpec, reference: Reference) -> str | None:
         if self.images and not spec.setup.multimodal:
             return "it has images, and the model takes none"
         if self.images and (ids := reference.chat(self.messages, self.images)) != self.prompt:

@@ -11,7 +11,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any, Self
 
 from filelock import FileLock
 from pydantic import Field, PositiveInt, ValidationInfo, model_validator
@@ -23,10 +23,8 @@ from vllm_spyre_tests._base.record import Record, validate
 from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._features.base import Drawing, Feature, HttpCall, OfflineCall, Trait
 from vllm_spyre_tests._models import contents, tiny
-
-if TYPE_CHECKING:
-    from vllm_spyre_tests._plan.spec import EngineSpec
-    from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._reference.client import Reference
 
 SETTINGS_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PRODUCT = re.compile(r"(model\.layers\.\d+\.(?:self_attn|mlp)\.\w+_proj)\.weight")
@@ -105,7 +103,7 @@ class Lora(Feature):
         finally:
             wrapper.unload()
 
-    def problem(self, spec: "EngineSpec", reference: "Reference") -> str | None:
+    def problem(self, spec: EngineSpec, reference: Reference) -> str | None:
         if self.adapter and not Lora.started_with(spec):
             return "it has an adapter, and engine.engine_args has no enable_lora"
         return None
@@ -118,40 +116,40 @@ class Lora(Feature):
         return {}
 
     @classmethod
-    def engines_to_fuzz(cls, spec: "EngineSpec", draw: random.Random) -> Iterator[EngineOptions]:
+    def engines_to_fuzz(cls, spec: EngineSpec, draw: random.Random) -> Iterator[EngineOptions]:
         if Capability.LORA in spec.capabilities and importlib.util.find_spec("peft"):
             slots = draw.choice([1, 2, 8])
             arguments = {"enable_lora": True, "max_loras": slots}
             yield EngineOptions(name=f"lora{slots}", engine_args=arguments)
 
     @classmethod
-    def started_with(cls, spec: "EngineSpec") -> Capability | None:
+    def started_with(cls, spec: EngineSpec) -> Capability | None:
         return Capability.LORA if spec.model.engine_args.get("enable_lora") else None
 
     @classmethod
-    def engine_arguments(cls, spec: "EngineSpec") -> dict[str, Any]:
+    def engine_arguments(cls, spec: EngineSpec) -> dict[str, Any]:
         if spec.model.adapters and spec.engine_args.get("enable_lora"):
             return {"max_lora_rank": rank_to_allow([*map(Path, spec.model.adapters)])}
         return {}
 
     @classmethod
-    def engine_variables(cls, spec: "EngineSpec") -> dict[str, str]:
+    def engine_variables(cls, spec: EngineSpec) -> dict[str, str]:
         loads = spec.server and spec.engine_args.get("enable_lora")
         return {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if loads else {}
 
     @classmethod
-    def why_unjudged(cls, spec: "EngineSpec") -> str | None:
+    def why_unjudged(cls, spec: EngineSpec) -> str | None:
         if serves_adapters(spec) and not importlib.util.find_spec("peft"):
             return "adapters are judged by PEFT: install vllm-spyre-tests[lora]"
         return None
 
 
-def serves_adapters(spec: "EngineSpec") -> bool:
+def serves_adapters(spec: EngineSpec) -> bool:
     return Lora.started_with(spec) in spec.capabilities
 
 
 @functools.cache
-def adapters_for(spec: "EngineSpec") -> list[Adapter]:
+def adapters_for(spec: EngineSpec) -> list[Adapter]:
     """The user's, then seeded ones if the model has the products that they change."""
     own = [Adapter(folder=folder) for folder in spec.model.adapters]
     if spec.url or not products_of(spec.folder):

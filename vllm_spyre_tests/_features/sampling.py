@@ -2,15 +2,13 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
 from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._features.base import MOST_REQUESTS, Drawing, Feature, Rule, Tokens, Trait
-
-if TYPE_CHECKING:
-    from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.spec import EngineSpec
 
 
 @dataclass(frozen=True)
@@ -87,5 +85,5 @@ class Sampling(Feature):
         }
 
     @classmethod
-    def refused_by(cls, spec: "EngineSpec") -> Collection[str]:
+    def refused_by(cls, spec: EngineSpec) -> Collection[str]:
         return () if Capability.SEEDS in spec.capabilities else ("seed",)

@@ -3,15 +3,13 @@
 import random
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm_spyre_tests._base.options import EngineOptions
 from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._features.base import Feature
 from vllm_spyre_tests._models import contents, variants
-
-if TYPE_CHECKING:
-    from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.spec import EngineSpec
 
 _DRAFT_LENGTH = 3
 _SLOWER = 1.3
@@ -21,12 +19,12 @@ class Speculation(Feature):
     """A test asks for it with `vllm_engine(speculation=...)`."""
 
     @classmethod
-    def started_with(cls, spec: "EngineSpec") -> Capability | None:
+    def started_with(cls, spec: EngineSpec) -> Capability | None:
         asked = spec.options.speculation or spec.model.engine_args.get("speculative_config")
         return Capability.SPECULATION if asked else None
 
     @classmethod
-    def engine_arguments(cls, spec: "EngineSpec") -> dict[str, Any]:
+    def engine_arguments(cls, spec: EngineSpec) -> dict[str, Any]:
         if not (method := spec.options.speculation):
             return {}
         config: dict[str, Any] = {"method": method, "num_speculative_tokens": _DRAFT_LENGTH}
@@ -37,11 +35,11 @@ class Speculation(Feature):
         return {"speculative_config": config}
 
     @classmethod
-    def refused_by(cls, spec: "EngineSpec") -> Collection[str]:
+    def refused_by(cls, spec: EngineSpec) -> Collection[str]:
         return ("min_p", "logit_bias") if cls.started_with(spec) else ()
 
     @classmethod
-    def engines_to_fuzz(cls, spec: "EngineSpec", draw: random.Random) -> Iterator[EngineOptions]:
+    def engines_to_fuzz(cls, spec: EngineSpec, draw: random.Random) -> Iterator[EngineOptions]:
         if Capability.SPECULATION in spec.capabilities:
             yield EngineOptions(speculation="ngram")
             yield EngineOptions(speculation="draft_model")

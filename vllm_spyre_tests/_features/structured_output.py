@@ -1,16 +1,14 @@
 """Structured output. The checks `grammar` and `pick` hold an answer to its constraint."""
 
 import re
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from pydantic import model_validator
 
 from vllm_spyre_tests._base.record import Record, Table
 from vllm_spyre_tests._features.base import Feature, HttpCall, OfflineCall
-
-if TYPE_CHECKING:
-    from vllm_spyre_tests._plan.spec import EngineSpec
-    from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._reference.client import Reference
 
 _MOST_STEPS = 100_000
 """The library writes a counted repeat out in full, so `a{1000000000}` would take all memory."""
@@ -57,7 +55,7 @@ class StructuredOutput(Feature):
         if self.constraint:
             call.params["structured_outputs"] = self.constraint.for_vllm()
 
-    def problem(self, spec: "EngineSpec", reference: "Reference") -> str | None:
+    def problem(self, spec: EngineSpec, reference: Reference) -> str | None:
         return problem_with(self.constraint) if self.constraint else None
 
 

@@ -109,26 +109,23 @@ class Result:
     """The answers that it looks at are prompts."""
 
     def fail(
-        self, output: Output, code: str, text: str, position: int | None = None, **fields: Any
+        self, output: Output | None, code: str, text: str, position: int | None = None, **more: Any
     ) -> None:
+        """Add a finding, about one output and perhaps one of its tokens, or about all of them."""
+        code = "logprob.prompt" if self.of_prompts else code
+        if not output:
+            self.findings.append(Finding(code=code, message=text, **more))
+            return
         where = f"request {output.request}"
         if output.sample:
             where += f", sample {output.sample}"
         if position is not None and self.of_prompts:
             where += f", prompt token {position + 1}"
-            fields["prompt_position"], position = position + 1, None
+            more["prompt_position"], position = position + 1, None
         elif position is not None:
             where += f", token {position}"
-        self.findings.append(
-            Finding(
-                code="logprob.prompt" if self.of_prompts else code,
-                message=f"{where}: {text}",
-                request=output.request,
-                sample=output.sample,
-                position=position,
-                **fields,
-            )
-        )
+        more |= {"request": output.request, "sample": output.sample, "position": position}
+        self.findings.append(Finding(code=code, message=f"{where}: {text}", **more))
 
     def over(self, output: Output | None, value: float, limit: float | None) -> bool:
         """Whether the value breaks the limit, if there is one. NaN does."""

@@ -7,13 +7,14 @@ some logprobs within the ranges would have given it.
 """
 
 import math
+import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_spyre_tests._judge.evidence import MASKED, Answer, Step
+from vllm_spyre_tests._judge.evidence import MASKED, Answer, Evidence, Step
 from vllm_spyre_tests._records.expected import TAIL_WIDTH
 from vllm_spyre_tests._records.scenarios import Request
 
@@ -24,6 +25,7 @@ _EXACT = 1e-4
 _SUM_ERROR = 1e-5
 """And in a running sum of probabilities."""
 _DULL = 0.2
+_known: weakref.WeakKeyDictionary[Answer, list["Choice"]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -277,3 +279,23 @@ def _draw(scores: _Scores, sure: Mask, possible: Mask, own: int) -> Draw | None:
         slack=float(scores.high[own] - level) + total - least,
         sharp=log_total(scores.high, possible) - least < _DULL,
     )
+
+
+def choices(evidence: Evidence, answer: Answer) -> list[Choice]:
+    """One for each step, worked out once for all the checks."""
+    if answer not in _known:
+        _known[answer] = [_choice(evidence, answer, step) for step in answer.steps]
+    return _known[answer]
+
+
+def _choice(evidence: Evidence, answer: Answer, step: Step) -> Choice:
+    choice = choose(answer, step, evidence.vocabulary.eos, evidence.claims.min_p_last)
+    limits, right = evidence.limits, step.expected.logprobs
+    if limits.probability and not (
+        limits.logprob or step.reported or answer.request.changes_logits
+    ):
+        # Only probabilities are promised, so they decide what a tie is.
+        lead = math.exp(right[choice.pick]) - math.exp(right[step.token])
+        if step.token in step.expected.top(5) and lead <= 2 * limits.probability:
+            return replace(choice, allowed=True)
+    return choice

@@ -10,9 +10,9 @@ from vllm_spyre_tests._base.terms import Capability, Precision
 from vllm_spyre_tests._features.base import Trait
 from vllm_spyre_tests._judge import errors, registry
 from vllm_spyre_tests._judge.checks import shape, vector
-from vllm_spyre_tests._judge.choices import choices
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step, prompt_as_answer
 from vllm_spyre_tests._judge.limits import LONE_VALUE, is_calibrated, limits_for
+from vllm_spyre_tests._judge.sampler import choices
 from vllm_spyre_tests._records.expected import Expected, Query, Rounding, Vocabulary
 from vllm_spyre_tests._records.findings import Finding
 from vllm_spyre_tests._records.recordings import Claims, Weights

@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from vllm_spyre_tests._base.cache import shared_cache
 from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._base.files import cache_folder, write_atomically
 from vllm_spyre_tests._base.terms import Kind
 
 _TOKENIZERS = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken")
@@ -218,17 +218,11 @@ def fingerprint(folder: Path) -> str:
 def _hash(path: Path) -> str:
     """Large files are hashed once. Any write changes their ctime, which no tool can set back."""
     stat = path.stat()
-    note = None
-    if stat.st_size > 2**24:
-        identity = (path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        note = cache_folder("hashes") / hashlib.sha256(repr(identity).encode()).hexdigest()
-        with contextlib.suppress(OSError, ValueError):
-            first, second = note.read_text().split()
-            if first == second:  # written twice, so that damage shows
-                return first
+    key = [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+    if stat.st_size > 2**24 and (known := shared_cache().get(key)):
+        return str(known)
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if note:
-        with contextlib.suppress(OSError):
-            write_atomically(note, f"{digest} {digest}")
+    if stat.st_size > 2**24:
+        shared_cache().put(key, digest)
     return digest

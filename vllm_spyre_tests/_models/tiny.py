@@ -151,11 +151,12 @@ def write_tokenizer(folder: Path, more_tokens: tuple[str, ...] = ()) -> None:
     tokenizer.post_processor = processors.TemplateProcessing(
         single="<s> $A", special_tokens=[("<s>", _BOS)]
     )
+    names = ("pad_token", "bos_token", "eos_token")
+    save_tokenizer(tokenizer, dict(zip(names, _SPECIAL_TOKENS, strict=True)), folder)
+
+
+def save_tokenizer(tokenizer: Any, special: dict[str, str], folder: Path) -> None:
     (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "clean_up_tokenization_spaces": False,
-        "chat_template": CHAT_TEMPLATE,
-        **dict(zip(("pad_token", "bos_token", "eos_token"), _SPECIAL_TOKENS, strict=True)),
-    }
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+    config |= {"chat_template": CHAT_TEMPLATE, **special}
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))

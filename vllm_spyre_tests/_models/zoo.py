@@ -59,11 +59,4 @@ def _write_sentencepiece(folder: Path) -> None:
     tokenizer.post_processor = processors.TemplateProcessing(
         single="<s> $A", special_tokens=[("<s>", vocabulary["<s>"])]
     )
-    (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "clean_up_tokenization_spaces": False,
-        "chat_template": tiny.CHAT_TEMPLATE,
-        **special,
-    }
-    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
+    tiny.save_tokenizer(tokenizer, special, folder)

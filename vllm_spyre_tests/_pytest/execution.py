@@ -30,8 +30,7 @@ from vllm_spyre_tests._pytest.variables import ChangedVariables
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.verdicts import Verdict
 from vllm_spyre_tests._session import scenario_fit
-from vllm_spyre_tests._session.claims import blank_recording
-from vllm_spyre_tests._session.recorder import EngineStopped, Recorder
+from vllm_spyre_tests._session.recorder import EngineStopped, Recorder, blank_recording
 from vllm_spyre_tests._session.starting import NotAsAsked
 from vllm_spyre_tests._vllm.base import NoAnswer
 

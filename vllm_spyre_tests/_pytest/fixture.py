@@ -107,6 +107,12 @@ class Engine:
         """Run a scenario."""
         return self._recorder.run(self._adapted(requests))
 
+    def verify(self, requests: Iterable[Request]) -> Transcript:
+        """`run`, and then `assert_matches_reference`."""
+        __tracebackhide__ = True
+        assert_matches_reference(transcript := self.run(requests))
+        return transcript
+
     def baseline(self, requests: Iterable[Request]) -> Transcript:
         """Run requests only to learn what they give. Each engine does it once."""
         return self._recorder.baseline(self._adapted(requests))

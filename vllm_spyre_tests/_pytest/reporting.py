@@ -15,7 +15,7 @@ from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.verdicts import Verdict
 from vllm_spyre_tests._report import text
 from vllm_spyre_tests._report.causes import Cause
-from vllm_spyre_tests._session.claims import blank_recording
+from vllm_spyre_tests._session.recorder import blank_recording
 from vllm_spyre_tests._session.results import Results
 
 _Exit = pytest.ExitCode

@@ -1,8 +1,9 @@
-"""pytest-xdist's workers: what they are told, which tests each gets, and how they are ended."""
+"""The workers of pytest-xdist and pytest-forked: what each is told and given, and how it ends."""
 
 import contextlib
 import functools
 import itertools
+import sys
 from typing import Any
 
 import psutil
@@ -110,3 +111,16 @@ class Workers:
         for worker in alive:
             with contextlib.suppress(psutil.Error):
                 worker.kill()
+
+
+def fix_pytest_forked() -> None:
+    """In pytest 9.2 a report's id is an object, which pytest-forked 1.7.5 cannot marshal."""
+    if not (forked := sys.modules.get("pytest_forked")):
+        return
+    plain = forked.serialize_report
+
+    def serialize_report(report: pytest.TestReport) -> dict[str, Any]:
+        fields = {name: value for name, value in plain(report).items() if name != "_id"}
+        return fields | {"nodeid": report.nodeid}
+
+    vars(forked)["serialize_report"] = serialize_report

@@ -16,17 +16,8 @@ OF_A_REQUEST = (*Request.model_fields, "index", "given", "blocks", "tokens", "ca
 SIZES = ("slots", "context", "block", "chunk", "pool")
 OF_THE_ENGINE = (*SIZES, "window", "adapter_slots", "speculates")
 NEIGHBOURS = ("others", "batch", "joined", "left", "gone")
-OF_A_MOMENT = (
-    "request",
-    "position",
-    "engine",
-    "preempted",
-    "draft",
-    "used",
-    "role",
-    "earlier",
-    *NEIGHBOURS,
-)
+_OF_THE_TEST = ("engine", "used", "role", "earlier")
+OF_A_MOMENT = ("request", "position", "preempted", "draft", *_OF_THE_TEST, *NEIGHBOURS)
 OF_A_FINDING = ("got", "expected", "position", "prompt_position")
 _OF_A_TEXT = ("startswith", "endswith", "replace", "strip", "lstrip", "rstrip")
 _FUNCTIONS = {f.__name__: f for f in (any, all, len, min, max, sum, abs, set, math.ceil)}

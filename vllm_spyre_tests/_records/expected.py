@@ -1,5 +1,8 @@
 """What the reference says about an output: numbers, and no opinion on them."""
 
+import math
+from collections.abc import Sequence
+
 from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._records.scenarios import Request
 
@@ -82,3 +85,20 @@ class Vocabulary(Record):
             return self.decoder_start
         start = self.decoder_start[:1]
         return given if given[:1] == start else start + given
+
+
+def vector_differences(got: Sequence[float], right: Sequence[float]) -> dict[str, float]:
+    """Direction is the gap between the unit vectors, and the norm's error is relative."""
+    if len(got) != len(right):
+        return {"size": math.inf}
+    if len(right) == 1:
+        return {"score": abs(got[0] - right[0])}
+    norm, right_norm = math.hypot(*got) or 1e-30, math.hypot(*right) or 1e-30
+    return {
+        "direction": math.dist([x / norm for x in got], [x / right_norm for x in right]),
+        "norm": abs(norm / right_norm - 1),
+    }
+
+
+def distance(got: Sequence[float], right: Sequence[float]) -> float:
+    return max(math.inf if math.isnan(d) else d for d in vector_differences(got, right).values())

@@ -74,6 +74,11 @@ class Request(_Features):
             names += ("n",)
         return self.but(**{name: _DEFAULTS[name] for name in names})
 
+    def sent(self) -> dict[str, Any]:
+        """The fields of a `Call`, before any feature has added to them."""
+        prompt = self.text or list(self.prompt)
+        return {"prompt": prompt, "messages": self.messages, "params": self.sampling_params()}
+
     def sampling_params(self) -> dict[str, Any]:
         """Those of vLLM's `SamplingParams` that the server takes in the same form."""
         params = {name: getattr(self, name) for name in fields_with(Trait.ALWAYS)}

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm_spyre_tests._backends.base import installed_version
+from vllm_spyre_tests._base.cache import shared_cache
 from vllm_spyre_tests._base.errors import NoReference
-from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._base.terms import Precision
 from vllm_spyre_tests._features.base import Trait
 from vllm_spyre_tests._features.images import Image
@@ -19,7 +19,6 @@ from vllm_spyre_tests._records.expected import Expected, Query, Rounding, Vocabu
 from vllm_spyre_tests._records.recordings import LIBRARIES, Weights
 from vllm_spyre_tests._records.scenarios import Request, fields_with
 from vllm_spyre_tests._records.transcripts import Output
-from vllm_spyre_tests._reference.cache import Cache
 
 SERVICE = "vllm_spyre_tests._reference.service"
 _PATIENCE = 3600
@@ -54,7 +53,7 @@ class Reference:
         self.size = contents.float32_size(folder)
         self._folder, self._connect = folder, connect
         self._before_loading = before_loading
-        self._cache = Cache(cache_folder("answers"))
+        self._cache = shared_cache()
         processor = hashlib.sha256(b"".join(map(Path.read_bytes, contents.processor_files(folder))))
         identity = weights.fingerprint, processor.hexdigest(), weights.kind
         self._model = {

@@ -10,9 +10,8 @@ import torch
 from vllm_spyre_tests._base import corpus
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.terms import Precision
-from vllm_spyre_tests._records.expected import Expected, Query, Rounding
+from vllm_spyre_tests._records.expected import Expected, Query, Rounding, distance
 from vllm_spyre_tests._records.scenarios import Request
-from vllm_spyre_tests._records.vectors import distance
 from vllm_spyre_tests._reference.rounding import rounding_at_random
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._plan.spec import EngineSpec
-from vllm_spyre_tests._session.claims import blank_recording, versions
+from vllm_spyre_tests._session.recorder import blank_recording, versions
 from vllm_spyre_tests._session.session import Session
 
 _NOT_SETTINGS = ("VLLM_SPYRE_TEST", "SENDNN_INFERENCE_TEST_", "VLLM_API_KEY")

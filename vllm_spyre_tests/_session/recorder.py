@@ -1,24 +1,30 @@
 """One test's use of an engine: what it runs is kept, and judged when it ends."""
 
+import functools
+import platform
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from packaging.utils import canonicalize_name
+
+from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._base.errors import NoReference, NoRoom
 from vllm_spyre_tests._base.log import log
+from vllm_spyre_tests._base.terms import Tolerance
+from vllm_spyre_tests._judge import registry
 from vllm_spyre_tests._judge.limits import is_calibrated
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.verdict import decide, unjudgeable
 from vllm_spyre_tests._plan.selection import Test
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._plan.variations import with_variables
-from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._records.recordings import LIBRARIES, Claims, Recording
 from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript
 from vllm_spyre_tests._records.verdicts import Judgement, Verdict
 from vllm_spyre_tests._reference.client import Reference
-from vllm_spyre_tests._session import calibration, probe
-from vllm_spyre_tests._session.claims import blank_recording
 from vllm_spyre_tests._session.engines import Engines
+from vllm_spyre_tests._session.extra_requests import calibration_requests, probe_requests
 from vllm_spyre_tests._session.prompts import Prompts
 from vllm_spyre_tests._session.reruns import isolate
 from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed
@@ -75,9 +81,7 @@ class Recorder:
             return None
         if not (transcript := self._kept.get((self.spec, images))):
             prompts = Prompts(self.reference, "calibration")
-            transcript = self._ask(
-                calibration.requests_for(self.spec, prompts, images), "calibration"
-            )
+            transcript = self._ask(calibration_requests(self.spec, prompts, images), "calibration")
         if not transcript.crash:
             self._kept[self.spec, images] = transcript.but(compilations=())  # they are told once
             self._calibration = transcript
@@ -90,7 +94,7 @@ class Recorder:
         due = self.transcripts and self.transcripts[-1].role != "probe"
         if due and self.spec.setup.kind == "decoder":
             prompts = Prompts(self.reference, "probe")
-            requests = probe.requests_for(self.spec, self.transcripts, prompts, every_slot)
+            requests = probe_requests(self.spec, self.transcripts, prompts, every_slot)
             self.transcripts.append(self._ask(requests, "probe"))
 
     def recording(self) -> Recording:
@@ -205,3 +209,47 @@ class Recorder:
 
 def _has_images(requests: Sequence[Request]) -> bool:
     return any(request.images for request in requests)
+
+
+@functools.cache
+def versions(*distributions: str) -> dict[str, str]:
+    """Theirs, with those of the kit, vLLM and the reference's libraries."""
+    names = dict.fromkeys(["vllm-spyre-tests", *distributions, "vllm", *LIBRARIES])
+    found = {name: version for name in names if (version := installed_version(name))}
+    return {"python": platform.python_version(), **found}
+
+
+def blank_recording(spec: EngineSpec, test_id: str) -> Recording:
+    model, backend = spec.model, spec.backend
+    outer = backend.tolerance(spec.setup, spec.quantized) or Tolerance()
+    at_fault = {known.where.plugin for known in spec.known_failures}
+    return Recording(
+        id=test_id,
+        backend=backend.name,
+        mode=spec.mode_name,
+        model=model.id,
+        variant="-".join(filter(None, [model.name, spec.variant])),
+        shapes=spec.setup.shapes,
+        versions=versions(backend.plugin, *sorted(at_fault - {canonicalize_name(backend.plugin)})),
+        distribution=backend.plugin,
+        notices=() if spec.skip_reason or spec.url else tuple(backend.notices()),
+        claims=Claims(
+            dtype=spec.setup.dtype,
+            precision=spec.precision,
+            precision_by_user=model.precision is not None,
+            capabilities=tuple(sorted(spec.capabilities)),
+            backend_probability=outer.probability,
+            backend_pooling=outer.pooling,
+            tolerance=model.tolerance,
+            job_probability=spec.job_limit,
+            min_p_last=backend.min_p_last,
+            own_weights=model.reference is None,
+            quantized=spec.quantized,
+            liveness_only=model.liveness_only,
+            checks={
+                name: declared.package
+                for name, declared in registry.added().items()
+                if backend.name in (declared.backends or [backend.name])
+            },
+        ),
+    )

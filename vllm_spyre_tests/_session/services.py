@@ -1,19 +1,32 @@
 """The long-lived helpers of a run: a launcher for each backend, and the reference."""
 
+import hashlib
+import os
+import sys
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from vllm_spyre_tests._backends.base import Backend
+from vllm_spyre_tests._backends.base import Backend, installed_version
+from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._base.options import digest
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._processes.children import LAUNCHER
 from vllm_spyre_tests._processes.containment import CONTAINED
 from vllm_spyre_tests._processes.services import Service, connect
 from vllm_spyre_tests._reference.client import SERVICE
-from vllm_spyre_tests._vllm import environment
 
 _REFERENCE = "reference"
+PRELOAD = (
+    "vllm.entrypoints.llm",
+    "vllm.v1.engine.llm_engine",
+    "vllm.v1.sample.sampler",
+    "vllm.v1.core.sched.scheduler",
+    "vllm.model_executor.model_loader",
+    "torch._inductor.compile_fx",
+    "vllm_spyre_tests._vllm.offline_child",
+)
+"""What nearly every engine imports. None of it computes anything or opens a device."""
 
 
 class Services:
@@ -26,7 +39,7 @@ class Services:
 
     def launcher(self, backend: Backend) -> Path:
         """For a backend that cannot fork, it imports nothing, so each engine starts afresh."""
-        modules = [*environment.PRELOAD, *backend.preload] if backend.forks_engines else []
+        modules = [*PRELOAD, *backend.preload] if backend.forks_engines else []
         return self._ensure(
             f"launcher {backend.name}", LAUNCHER, modules, backend.import_environment()
         )
@@ -49,7 +62,18 @@ class Services:
         try:
             connect(Path(self.addresses[name])).close()
         except (KeyError, OSError):
-            service = Service(module, arguments, {**environment.for_services(self.threads), **env})
+            service = Service(module, arguments, {**for_services(self.threads), **env})
             self._own.append(service)
             self.addresses[name] = str(service.folder)
         return Path(self.addresses[name])
+
+
+def for_services(threads: int) -> dict[str, str]:
+    stack = hashlib.sha256(f"{sys.prefix} {installed_version('vllm')}".encode()).hexdigest()[:12]
+    unless_set = {
+        "OMP_NUM_THREADS": str(threads),
+        "OPENBLAS_NUM_THREADS": "1",
+        "GOMP_SPINCOUNT": "10000",  # threads that spin for long starve the other processes
+        "VLLM_CACHE_ROOT": str(cache_folder(f"vllm-{stack}")),
+    }
+    return {name: os.environ.get(name) or value for name, value in unless_set.items()} | CONTAINED

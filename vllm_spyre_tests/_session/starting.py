@@ -14,7 +14,7 @@ from vllm_spyre_tests._processes.containment import CONTAINED
 from vllm_spyre_tests._processes.logs import EngineLogs
 from vllm_spyre_tests._processes.machine import memory_for
 from vllm_spyre_tests._records.recordings import UNSUPPORTED
-from vllm_spyre_tests._records.transcripts import Crash
+from vllm_spyre_tests._records.transcripts import Crash, EngineFacts
 from vllm_spyre_tests._session.references import References
 from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._vllm.base import RunningEngine, Spawn, StartFailed
@@ -63,8 +63,8 @@ class Starter:
                 _skip_if_unclaimed(spec, failure)
             raise
         held.callback(engine.close)
-        if not spec.url:
-            _confirm(spec, engine)
+        if child := getattr(engine, "child", None):  # a running server is taken as it is
+            _confirm(spec, engine.facts, child)
         self._logs.mark()
         if first and (took := time.monotonic() - began) > 30:
             log.info(f"started {spec.id} in {took:.0f} s")
@@ -148,9 +148,9 @@ def _skip_if_unclaimed(spec: EngineSpec, failure: StartFailed) -> None:
         raise NotAsAsked(f"{name} {UNSUPPORTED} {architecture}: {cause}")
 
 
-def _confirm(spec: EngineSpec, engine: RunningEngine) -> None:
+def _confirm(spec: EngineSpec, facts: EngineFacts, child: Child) -> None:
     """The engine that runs must be the one that was asked for."""
-    backend, setup, facts = spec.backend, spec.setup, engine.facts
+    backend, setup = spec.backend, spec.setup
     readings: list[tuple[str, object, object]] = [
         ("mode", setup.mode, backend.mode_that_ran(facts)),
         ("tensor-parallel size", setup.tensor_parallel, facts.tensor_parallel),
@@ -166,8 +166,8 @@ def _confirm(spec: EngineSpec, engine: RunningEngine) -> None:
     for what, asked, ran in readings:
         if ran != asked:
             cause = f"the {what} {asked} was asked for, and {ran or 'another'} ran: {facts}"
-            raise StartFailed(Crash(kind="mode", cause=cause), engine.log())
-    if problem := backend.start_problem(engine.log(whole=True)):
-        raise StartFailed(Crash(kind="mode", cause=problem), engine.log())
+            raise StartFailed(Crash(kind="mode", cause=cause), child.log())
+    if problem := backend.start_problem(child.log(whole=True)):
+        raise StartFailed(Crash(kind="mode", cause=problem), child.log())
     if spec.executor and facts.executor != spec.executor:
         raise NotAsAsked(f"vLLM fell back from the {spec.executor} executor to {facts.executor}")

@@ -1,6 +1,6 @@
 """What every engine offers, and what every observer does."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from vllm_spyre_tests._processes.children import Child
@@ -43,9 +43,6 @@ class RunningEngine(Protocol):
     def run(self, requests: Sequence[Request]) -> Transcript:
         """A crash or a hang comes back as the transcript's breakdown."""
 
-    def log(self, whole: bool = False) -> str:
-        """vLLM's log. Unless `whole`, only its end."""
-
     def close(self) -> None: ...
 
 
@@ -54,21 +51,16 @@ class Observer:
 
     name: Observation
     """What a check `needs` it by."""
+    trouble: str | None = None
+    """Why it could not see, once it has read. The checks that need it then cannot tell."""
 
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
         """Its fields of the transcript."""
-        return {}
-
-    def trouble(self, outputs: Sequence[Output]) -> str | None:
-        """Why it could not see. The checks that need it then cannot tell."""
-        return None
+        raise NotImplementedError
 
 
-def observed(observers: Iterable[Observer], outputs: Sequence[Output]) -> dict[str, Any]:
+def observed(observers: Sequence[Observer], outputs: Sequence[Output]) -> dict[str, Any]:
     """The fields of a transcript."""
-    fields, unreadable = dict[str, Any](), {}
-    for observer in observers:
-        fields |= observer.read(outputs)
-        if trouble := observer.trouble(outputs):
-            unreadable[observer.name] = trouble
+    fields = {k: v for observer in observers for k, v in observer.read(outputs).items()}
+    unreadable = {observer.name: observer.trouble for observer in observers if observer.trouble}
     return fields | {"unreadable": unreadable} if unreadable else fields

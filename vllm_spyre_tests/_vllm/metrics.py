@@ -8,8 +8,7 @@ from typing import Any
 from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
-from vllm_spyre_tests._records.schedules import METRICS, Counts
-from vllm_spyre_tests._records.transcripts import Output
+from vllm_spyre_tests._records.transcripts import METRICS, Counts, Output
 from vllm_spyre_tests._vllm.base import Observer
 
 GENERATED, _FINISHED = METRICS["generated_tokens"], METRICS["finished"]
@@ -47,7 +46,6 @@ class ServerMetrics(Observer):
 
     def __init__(self, page: Callable[[], str | None]) -> None:
         self._page = page
-        self._counts: Counts | None = None
         self.before = self.now()
 
     def now(self) -> Reading | None:
@@ -67,10 +65,9 @@ class ServerMetrics(Observer):
 
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
         ended = sum(output.finish_reason is not None for output in outputs)
-        if (before := self.before) is not None:
-            after = self.settled(lambda now: sum(between(before, now).finished.values()) >= ended)
-            self._counts = between(before, after) if after else None
-        return {"counts": self._counts}
-
-    def trouble(self, outputs: Sequence[Output]) -> str | None:
-        return None if self._counts else "the server's page has none of vLLM's metrics"
+        if (before := self.before) is not None and (
+            after := self.settled(lambda now: sum(between(before, now).finished.values()) >= ended)
+        ):
+            return {"counts": between(before, after)}
+        self.trouble = "the server's page has none of vLLM's metrics"
+        return {}

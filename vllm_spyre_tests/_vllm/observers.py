@@ -1,19 +1,23 @@
 """What the kit reads in an offline engine, beside its outputs."""
 
-from collections.abc import Sequence
+import sys
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from prometheus_client import REGISTRY
 
-from vllm_spyre_tests._records.schedules import EngineStep
-from vllm_spyre_tests._records.transcripts import Output
+from vllm_spyre_tests._records.transcripts import EngineStep, Output
 from vllm_spyre_tests._vllm import metrics, vllm_api
-from vllm_spyre_tests._vllm.containers import container_sizes
 from vllm_spyre_tests._vllm.scheduling import Work
-from vllm_spyre_tests._vllm.stepper import Flight, StepObserver, Stepper
+from vllm_spyre_tests._vllm.stepper import Flight, StepObserver
 
 _FEWEST_PHASES, _FEWEST_IN_A_PHASE = 4, 8
 """In a scenario that can show growth."""
+_CONTAINERS = (dict, list, set, deque)
+_DEEPEST = 5
+_NOT_ENTERED = ("block_pool", "tokenizer")
+"""A pool keeps what it has cached, up to its own size."""
 
 
 class Pool(StepObserver):
@@ -21,8 +25,7 @@ class Pool(StepObserver):
 
     name = "pool"
 
-    def __init__(self, stepper: Stepper) -> None:
-        super().__init__(stepper)
+    def begin(self) -> None:
         self._free = [free for _, free in self.scheduling.pools()]
 
     def in_use(self) -> list[int]:
@@ -33,10 +36,9 @@ class Pool(StepObserver):
         return [before - free for before, (_, free) in zip(self._free, pools, strict=True)]
 
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
-        return {"blocks_kept": max(self.in_use(), default=None)}
-
-    def trouble(self, outputs: Sequence[Output]) -> str | None:
-        return None if self.in_use() else "the kit cannot read this engine's pool of blocks"
+        if not (in_use := self.in_use()):
+            self.trouble = "the kit cannot read this engine's pool of blocks"
+        return {"blocks_kept": max(in_use, default=None)}
 
 
 class Steps(StepObserver):
@@ -44,9 +46,8 @@ class Steps(StepObserver):
 
     name = "scheduler"
 
-    def __init__(self, stepper: Stepper) -> None:
-        super().__init__(stepper)
-        self._pool, self._steps = Pool(stepper), list[EngineStep]()
+    def begin(self) -> None:
+        self._pool, self._steps = Pool(self.stepper), list[EngineStep]()
 
     def after_step(self, number: int, live: list[Flight], ran: list[tuple[Flight, Work]]) -> None:
         if not self.scheduling.readable:
@@ -73,14 +74,10 @@ class Steps(StepObserver):
             self._steps.append(step)
 
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
-        return {"steps": self._steps}
-
-    def trouble(self, outputs: Sequence[Output]) -> str | None:
-        if self.scheduling.trouble:
-            return self.scheduling.trouble
         if any(out.tokens for out in outputs) and not any(step.ran for step in self._steps):
-            return "tokens came, and the scheduler that the kit reads gave out no work"
-        return None
+            self.trouble = "tokens came, and the scheduler that the kit reads gave out no work"
+        self.trouble = self.scheduling.trouble or self.trouble
+        return {"steps": self._steps}
 
 
 class Containers(StepObserver):
@@ -88,10 +85,9 @@ class Containers(StepObserver):
 
     name = "containers"
 
-    def __init__(self, stepper: Stepper) -> None:
-        super().__init__(stepper)
-        phases = len({request.phase for request in stepper.requests})
-        self._is_long = _FEWEST_PHASES <= phases <= len(stepper.requests) / _FEWEST_IN_A_PHASE
+    def begin(self) -> None:
+        phases = len({request.phase for request in self.stepper.requests})
+        self._is_long = _FEWEST_PHASES <= phases <= len(self.stepper.requests) / _FEWEST_IN_A_PHASE
         self._sizes: list[dict[str, int]] = []
 
     def after_phase(self) -> None:
@@ -100,14 +96,11 @@ class Containers(StepObserver):
             self._sizes.append(container_sizes(parts, vllm_api.plugin_package()))
 
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
+        if self._is_long and (lacking := {"scheduler", "runner"} - self.scheduling.parts.keys()):
+            self.trouble = f"the kit finds no {min(lacking)} in the engine's process"
         last = self._sizes[-1] if self._sizes else {}
         grew = [path for path in last if last[path] > self._sizes[0].get(path, 0)]
         return {"held": [{path: sizes.get(path, 0) for path in grew} for sizes in self._sizes]}
-
-    def trouble(self, outputs: Sequence[Output]) -> str | None:
-        if self._is_long and (lacking := {"scheduler", "runner"} - self.scheduling.parts.keys()):
-            return f"the kit finds no {min(lacking)} in the engine's process"
-        return None
 
 
 class Metrics(StepObserver):
@@ -115,18 +108,16 @@ class Metrics(StepObserver):
 
     name = "metrics"
 
-    def __init__(self, stepper: Stepper) -> None:
-        super().__init__(stepper)
+    def begin(self) -> None:
         self._before = metrics.read(REGISTRY.collect())
 
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
-        after = metrics.read(REGISTRY.collect()) if self.stepper.engine.log_stats else None
-        return {"counts": metrics.between(self._before, after) if after else None}
-
-    def trouble(self, outputs: Sequence[Output]) -> str | None:
-        if self.stepper.engine.log_stats and not metrics.read(REGISTRY.collect()):
-            return "the kit finds none of vLLM's metrics in the engine's process"
-        return None
+        if not self.stepper.engine.log_stats:
+            return {}
+        if after := metrics.read(REGISTRY.collect()):
+            return {"counts": metrics.between(self._before, after)}
+        self.trouble = "the kit finds none of vLLM's metrics in the engine's process"
+        return {}
 
 
 class CacheHits(StepObserver):
@@ -134,10 +125,45 @@ class CacheHits(StepObserver):
 
     name = "cache_hits"
 
-    def trouble(self, outputs: Sequence[Output]) -> str | None:
-        if self.stepper.heard_of_hits:
-            return None
-        return "the engine does not tell how many tokens came from its cache"
+    def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
+        if not self.stepper.heard_of_hits:
+            self.trouble = "the engine does not tell how many tokens came from its cache"
+        return {}
 
 
 OBSERVERS = (Steps, Pool, Containers, Metrics, CacheHits)
+
+
+def container_sizes(parts: Mapping[str, Any], plugin: str) -> dict[str, int]:
+    """By path, from these objects and the globals of `plugin`. Resident memory would be too noisy."""
+    packages, seen = {"vllm", plugin}, set[int]()
+    own = [name for name in sys.modules if name.partition(".")[0] == plugin != "vllm"]
+    roots = {**parts, **{name: sys.modules[name] for name in own}}
+
+    def is_new_and_theirs(value: Any) -> bool:
+        package = str(type(value).__module__).partition(".")[0]
+        return package in packages and not isinstance(value, type) and id(value) not in seen
+
+    def walk(path: str, holder: Any, depth: int) -> Iterator[tuple[str, int]]:
+        members = {**vars(type(holder)), **getattr(holder, "__dict__", {})}
+        for name, value in members.items():
+            if name.startswith("__") or name in _NOT_ENTERED or id(value) in seen:
+                continue
+            if isinstance(value, _CONTAINERS) and not (isinstance(value, deque) and value.maxlen):
+                seen.add(id(value))
+                yield f"{path}.{name}", _entries(value)
+            for part in value if isinstance(value, (list, tuple)) else [value]:
+                if depth < _DEEPEST and is_new_and_theirs(part):
+                    seen.add(id(part))
+                    yield from walk(f"{path}.{name}", part, depth + 1)
+
+    sizes = Counter[str]()  # the objects in one list share their paths
+    for name, root in roots.items():
+        for path, size in walk(name, root, 1):
+            sizes[path] += size
+    return sizes
+
+
+def _entries(container: Any) -> int:
+    inner = container.values() if isinstance(container, dict) else container
+    return len(container) + sum(len(part) for part in list(inner) if isinstance(part, _CONTAINERS))

@@ -6,8 +6,7 @@ from vllm_spyre_tests._base.terms import Mode
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.children import ChildEnded
 from vllm_spyre_tests._records.scenarios import Request
-from vllm_spyre_tests._records.schedules import Bounds
-from vllm_spyre_tests._records.transcripts import Crash, EngineFacts, Transcript
+from vllm_spyre_tests._records.transcripts import Bounds, Crash, EngineFacts, Transcript
 from vllm_spyre_tests._vllm.arguments import engine_arguments, preparations
 from vllm_spyre_tests._vllm.base import Spawn, StartFailed, observed
 from vllm_spyre_tests._vllm.logs import Compilations, crash_of
@@ -25,12 +24,12 @@ class OfflineEngine:
             "kind": setup.kind,
             "volume_variable": spec.backend.volume_variable,
         }
-        self._child = spawn(_MAIN, {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}, ())
-        self._child.send(order | preparations(spec))
+        self.child = spawn(_MAIN, {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}, ())
+        self.child.send(order | preparations(spec))
         try:
-            self.facts: EngineFacts = self._child.receive(spec.start_timeout)
+            self.facts: EngineFacts = self.child.receive(spec.start_timeout)
         except (ChildEnded, TimeoutError) as error:
-            log, exit_code = self.log(), self._child.exit_code
+            log, exit_code = self.child.log(), self.child.exit_code
             self.close()
             if isinstance(error, TimeoutError):
                 event = f"the engine did not start in {spec.start_timeout:g} s"
@@ -48,24 +47,21 @@ class OfflineEngine:
 
     def run(self, requests: Sequence[Request]) -> Transcript:
         compilations, timeout = (
-            Compilations(self._spec.backend, self._child),
+            Compilations(self._spec.backend, self.child),
             self._spec.step_timeout,
         )
-        self._child.send(requests)
+        self.child.send(requests)
         try:
-            while (fields := self._child.receive(timeout)) is None:
+            while (fields := self.child.receive(timeout)) is None:
                 pass
             fields |= observed([compilations], fields["outputs"])
             return Transcript(requests=tuple(requests), bounds=self._bounds, **fields)
         except ChildEnded as ended:
-            log, exit_code = self._child.log(compilations.start), self._child.exit_code
+            log, exit_code = self.child.log(compilations.start), self.child.exit_code
             crash = crash_of("crash", f"the engine {ended}", log, exit_code)
         except TimeoutError:
             crash = Crash(kind="hang", cause=f"the engine did not finish a step in {timeout:g} s")
         return Transcript(requests=tuple(requests), crash=crash)
 
-    def log(self, whole: bool = False) -> str:
-        return self._child.log(whole=whole)
-
     def close(self) -> None:
-        self._child.close()
+        self.child.close()

@@ -78,7 +78,7 @@ def _run(
         words = f"{place}: {error!r:.1000}"
         crash = Crash(kind="crash", cause=f"the engine raised in {words}", words=words)
     outputs = stepper.outputs()
-    steps = (observer for observer in observers if isinstance(observer, Steps))
+    steps = [observer for observer in observers if isinstance(observer, Steps)]
     return {"outputs": outputs, "crash": crash, **observed(steps, outputs)}
 
 

@@ -56,13 +56,7 @@ def streams(request: Request) -> bool:
 
 
 def call_for(request: Request, model: str, folder: Path | None) -> HttpCall:
-    call = HttpCall(
-        folder=folder,
-        model=model,
-        prompt=request.text or list(request.prompt),
-        messages=request.messages,
-        params=request.sampling_params(),
-    )
+    call = HttpCall(folder=folder, model=model, **request.sent())
     for feature in FEATURES:
         feature.http(request, call)
     return call

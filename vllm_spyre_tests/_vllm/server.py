@@ -68,70 +68,57 @@ class OwnServer:
         arguments |= {"host": "127.0.0.1", "port": port, "served_model_name": _SERVED_NAME}
         command = ["vllm", "serve", model, *_flags(arguments)]
         preload = _PRELOAD if spec.forks else ()
-        self._child = spawn(_MAIN, {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}, preload)
-        self._child.send({"command": command, **preparations(spec)})
+        self.child = spawn(_MAIN, {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}, preload)
+        self.child.send({"command": command, **preparations(spec)})
         deadline, url = time.monotonic() + spec.start_timeout, f"http://127.0.0.1:{port}/v1"
         try:
             kind, timeout = spec.setup.kind, spec.step_timeout
-            self._driver = Driver(url, kind, timeout, spec.folder, self._child.is_paused)
+            self._driver = Driver(url, kind, timeout, spec.folder, self.child.is_paused)
             self._driver.model = _SERVED_NAME
             # The facts come over our own wire, so a stranger on this port cannot pass for it.
             while time.monotonic() < deadline:
-                if self._child.is_paused():
+                if self.child.is_paused():
                     deadline = time.monotonic() + spec.start_timeout
                 self._driver.knock()
                 with contextlib.suppress(TimeoutError):
-                    self.facts: EngineFacts = self._child.receive(0)
+                    self.facts: EngineFacts = self.child.receive(0)
                     return
             failure = crash_of("start", f"the server did not start in {spec.start_timeout:g} s", "")
         except ChildEnded as ended:
             event = f"the server {ended} while starting"
-            failure = crash_of("start", event, self.log(), self._child.exit_code)
-        log = self.log()
+            failure = crash_of("start", event, self.child.log(), self.child.exit_code)
+        log = self.child.log()
         self.close()
         raise StartFailed(failure.but(cause=f"{failure.cause}\n  {shlex.join(command)}"), log)
 
     def run(self, requests: Sequence[Request]) -> Transcript:
-        compilations = Compilations(self._backend, self._child)
+        compilations = Compilations(self._backend, self.child)
         transcript = self._driver.run(requests)
         if (crash := transcript.crash) and crash.kind == "crash":
-            ending = self._child.ending(wait=1)
+            ending = self.child.ending(wait=1)
             event = f"the server {ending}" if ending else crash.cause
             logged = crash_of(
-                "crash", event, self._child.log(compilations.start), self._child.exit_code
+                "crash", event, self.child.log(compilations.start), self.child.exit_code
             )
             return transcript.but(crash=logged.but(words=logged.words or crash.words))
         return transcript.but(**observed([compilations], transcript.outputs))
 
-    def log(self, whole: bool = False) -> str:
-        return self._child.log(whole=whole)
-
     def close(self) -> None:
         self._driver.close()
-        self._child.close()
+        self.child.close()
 
 
-class RunningServer:
+class RunningServer(Driver):
     """A server that someone else started."""
 
     def __init__(self, url: str, model: str, kind: Kind, timeout: float) -> None:
-        self._driver = Driver(url, kind, timeout, folder=None)
-        try:
-            entry = _entry_for(model, self._driver.models(), url)
-        except BaseException:
-            self._driver.close()
-            raise
-        self._driver.model, context = entry["id"], entry.get("max_model_len")
+        super().__init__(url, kind, timeout, folder=None)
+        with contextlib.ExitStack() as unless_it_answers:
+            unless_it_answers.callback(self.close)
+            entry = _entry_for(model, self.models(), url)
+            unless_it_answers.pop_all()
+        self.model, context = entry["id"], entry.get("max_model_len")
         self.facts = EngineFacts(context=context if isinstance(context, int) else 0, platform=url)
-
-    def run(self, requests: Sequence[Request]) -> Transcript:
-        return self._driver.run(requests)
-
-    def log(self, whole: bool = False) -> str:
-        return ""
-
-    def close(self) -> None:
-        self._driver.close()
 
 
 def _entry_for(model: str, listed: list[dict[str, Any]], url: str) -> dict[str, Any]:

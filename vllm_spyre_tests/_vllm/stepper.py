@@ -265,6 +265,10 @@ class StepObserver(Observer):
 
     def __init__(self, stepper: Stepper) -> None:
         self.stepper, self.scheduling = stepper, stepper.scheduling
+        self.begin()
+
+    def begin(self) -> None:
+        pass
 
     def after_step(self, number: int, live: list[Flight], ran: list[tuple[Flight, Work]]) -> None:
         """`live` were there before the step, and `ran` got work in it."""

@@ -96,12 +96,7 @@ def refusals() -> tuple[type[Exception], ...]:
 def add_request(llm: Any, name: str, request: Request) -> None:
     from vllm import SamplingParams
 
-    call = OfflineCall(
-        folder=Path(llm.llm_engine.model_config.model),
-        prompt=request.text or list(request.prompt),
-        messages=request.messages,
-        params=request.sampling_params(),
-    )
+    call = OfflineCall(folder=Path(llm.llm_engine.model_config.model), **request.sent())
     for feature in FEATURES:
         feature.offline(request, call)
     prompt = {"prompt_token_ids": call.prompt} if isinstance(call.prompt, list) else call.prompt

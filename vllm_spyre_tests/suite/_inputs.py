@@ -41,6 +41,11 @@ def held_back(engine: Engine, transcript: Transcript) -> set[int]:
     return {index for number, index in idle if is_held(number, index)}
 
 
+def prove_together(engine: Engine, transcript: Transcript, *rows: int) -> None:
+    reason = "the requests that the test is about never decoded in one step"
+    engine.inconclusive(reason, unless=transcript.shared_a_step(*rows))
+
+
 def prove_pressure(engine: Engine, transcript: Transcript) -> None:
     assert_matches_reference(transcript)
     engine.inconclusive("no request had to wait or pause", unless=(held_back(engine, transcript)))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from vllm_spyre_tests import Request, assert_matches_reference
+from vllm_spyre_tests import Request
 from vllm_spyre_tests.suite._inputs import NATURAL
 
 
@@ -10,5 +10,4 @@ from vllm_spyre_tests.suite._inputs import NATURAL
 @pytest.mark.architecture
 def test_natural_prompts(engine, prompts):
     encoded = [prompts.encode(text) for text in NATURAL]
-    transcript = engine.run(Request(p, max_tokens=min(20, engine.room(len(p)))) for p in encoded)
-    assert_matches_reference(transcript)
+    engine.verify(Request(p, max_tokens=min(20, engine.room(len(p)))) for p in encoded)

@@ -2,19 +2,19 @@
 
 import pytest
 
-from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import NATURAL, SHORT
+from vllm_spyre_tests import Capability, Request, requires
+from vllm_spyre_tests.suite._inputs import NATURAL, SHORT, prove_together
 
 
 def test_one_request(engine, prompts):
-    assert_matches_reference(engine.run([Request(prompts.of_length(SHORT), max_tokens=16)]))
+    engine.verify([Request(prompts.of_length(SHORT), max_tokens=16)])
 
 
 @pytest.mark.architecture
 def test_longest_prompt(engine, prompts):
     """Windows and rotary scaling show only far into a sequence."""
     prompt = prompts.of_length(engine.longest_prompt(8))
-    assert_matches_reference(engine.run([Request(prompt)]))
+    engine.verify([Request(prompt)])
 
 
 def test_full_batch(engine, prompts):
@@ -22,45 +22,37 @@ def test_full_batch(engine, prompts):
     tokens = min(
         engine.room(SHORT + 1), max(12, slots + 2)
     )  # the first must outlast all the prefills
-    transcript = engine.run(
+    transcript = engine.verify(
         Request(prompts.of_length(5 + n % 9), max_tokens=tokens) for n in range(slots)
     )
     assert transcript.largest_batch == slots, "every slot should have decoded in one step"
-    assert_matches_reference(transcript)
 
 
 def test_part_filled_batch(engine, prompts):
     engine.need_slots(2)
     count = min(engine.slots - 1, 5)
-    transcript = engine.run(Request(prompts.of_length(SHORT - n)) for n in range(count))
-    engine.inconclusive(
-        "the requests never all decoded in one step", unless=(transcript.largest_batch == count)
-    )
-    assert_matches_reference(transcript)
+    transcript = engine.verify(Request(prompts.of_length(SHORT - n)) for n in range(count))
+    prove_together(engine, transcript, *range(count))
 
 
 def test_more_requests_than_slots(engine, prompts):
     count = 2 * engine.slots + 1
-    transcript = engine.run(Request(prompts.of_length(3 + 5 * n % 13)) for n in range(count))
+    transcript = engine.verify(Request(prompts.of_length(3 + 5 * n % 13)) for n in range(count))
     assert transcript[-1].token_steps[0] >= transcript[0].token_steps[-1], (
         "the last request should have waited for a slot"
     )
-    assert_matches_reference(transcript)
 
 
 def test_each_request_has_its_own_max_tokens(engine, prompts):
-    transcript = engine.run(
-        Request(prompts.of_length(SHORT), max_tokens=n) for n in (9, 1, 16, 2, 5)
-    )
-    assert_matches_reference(transcript)
+    engine.verify(Request(prompts.of_length(SHORT), max_tokens=n) for n in (9, 1, 16, 2, 5))
 
 
 def test_prompts_of_one_and_two_tokens(engine, prompts):
-    assert_matches_reference(engine.run(Request(prompts.of_length(n)) for n in (1, SHORT, 2)))
+    engine.verify(Request(prompts.of_length(n)) for n in (1, SHORT, 2))
 
 
 def test_identical_requests(engine, prompts):
-    assert_matches_reference(engine.run([Request(prompts.of_length(SHORT))] * 3))
+    engine.verify([Request(prompts.of_length(SHORT))] * 3)
 
 
 @pytest.mark.architecture
@@ -68,16 +60,12 @@ def test_special_tokens_inside_a_prompt(engine, prompts):
     """Ids that look like padding are real tokens when a prompt holds them."""
     odd = [0, *prompts.eos, 0]
     inside = prompts.of_length(SHORT + len(odd), start=[*prompts.of_length(4), *odd])
-    transcript = engine.run([Request(inside), Request([*odd, *prompts.of_length(4), *odd])])
-    assert_matches_reference(transcript)
+    engine.verify([Request(inside), Request([*odd, *prompts.of_length(4), *odd])])
 
 
 @pytest.mark.architecture
 def test_text_prompts(engine, prompts):
-    transcript = engine.run(
-        Request(prompts.encode(t), text=t, skip_special_tokens=False) for t in NATURAL
-    )
-    assert_matches_reference(transcript)
+    engine.verify(Request(prompts.encode(t), text=t, skip_special_tokens=False) for t in NATURAL)
 
 
 @pytest.mark.architecture
@@ -87,19 +75,15 @@ def test_chat_messages(engine, prompts):
     messages = [{"role": "user", "content": "Name a colour."}]
     prompt = prompts.chat(messages)
     engine.need_room(len(prompt), 4)
-    assert_matches_reference(engine.run([Request(prompt, messages=messages, max_tokens=4)]))
+    engine.verify([Request(prompt, messages=messages, max_tokens=4)])
 
 
 def test_number_of_logprobs(engine, prompts):
-    transcript = engine.run(Request(prompts.of_length(SHORT), logprobs=n) for n in (1, None, 20, 0))
-    assert_matches_reference(transcript)
+    engine.verify(Request(prompts.of_length(SHORT), logprobs=n) for n in (1, None, 20, 0))
 
 
 def test_no_logprobs(engine, prompts):
-    transcript = engine.run(
-        Request(prompts.of_length(n), logprobs=None, max_tokens=16) for n in (4, 9, 15)
-    )
-    assert_matches_reference(transcript)
+    engine.verify(Request(prompts.of_length(n), logprobs=None, max_tokens=16) for n in (4, 9, 15))
 
 
 def test_stop_at_eos(engine, prompts):
@@ -121,22 +105,20 @@ def test_stop_at_eos(engine, prompts):
         ending = next((r for i, r in enumerate(tried) if len(baseline[i].tokens) < budget), None)
     if not ending:  # the model does not end by itself, so make EOS its likeliest token
         ending = tried[0].but(logit_bias={prompts.eos[0]: 100})
-    transcript = engine.run([ending, ending.but(ignore_eos=True)])
-    assert_matches_reference(transcript)
+    transcript = engine.verify([ending, ending.but(ignore_eos=True)])
     if transcript[0].tokens[-1] not in prompts.eos:
         engine.inconclusive("the answer did not reach EOS this time")
 
 
 def test_request_too_long_is_refused(engine, prompts):
     too_long = max(engine.shapes.context, engine.longest_prompt()) + 1
-    transcript = engine.run(
+    engine.verify(
         [
             Request(prompts.of_length(SHORT)),
             Request(prompts.of_length(too_long), max_tokens=1, refused=True, arrives_at=2),
             Request(prompts.of_length(SHORT), phase=1),
         ]
     )
-    assert_matches_reference(transcript)
 
 
 def test_answer_too_long_is_refused(engine, prompts):
@@ -146,7 +128,7 @@ def test_answer_too_long_is_refused(engine, prompts):
     length = engine.longest_prompt() - 1
     fits = Request(prompts.of_length(length), max_tokens=2, phase=1)
     too_long = fits.but(max_tokens=engine.room(length) + 1, refused=True, phase=0)
-    assert_matches_reference(engine.run([too_long, fits]))
+    engine.verify([too_long, fits])
 
 
 def test_short_prompts_that_ask_for_too_much(engine, prompts):
@@ -159,12 +141,12 @@ def test_short_prompts_that_ask_for_too_much(engine, prompts):
         for n in lengths
         if engine.room(n) > 0
     )
-    assert_matches_reference(engine.run([Request(prompts.of_length(SHORT)), *too_long]))
+    engine.verify([Request(prompts.of_length(SHORT)), *too_long])
 
 
 @requires(Capability.WARMUP_SHAPES)
 def test_every_warmup_shape_in_full(engine, prompts):
-    transcript = engine.run(
+    transcript = engine.verify(
         Request(prompts.of_length(length - row % 2), max_tokens=new, phase=phase)
         for phase, (length, new, batch) in enumerate(engine.shapes.warmup)
         for row in range(batch)
@@ -172,13 +154,10 @@ def test_every_warmup_shape_in_full(engine, prompts):
     assert transcript.largest_batch == engine.slots, (
         "the largest warm-up shape should have run with a full batch"
     )
-    assert_matches_reference(transcript)
 
 
 @requires(Capability.WARMUP_SHAPES)
 def test_requests_for_several_shapes_at_once(engine, prompts):
     edges = sorted(length for length, _, _ in engine.shapes.warmup)
     lengths = [*(edge + 1 for edge in edges[:-1]), 3, *edges, SHORT]
-    assert_matches_reference(
-        engine.run(Request(prompts.of_length(n), max_tokens=6) for n in lengths)
-    )
+    engine.verify(Request(prompts.of_length(n), max_tokens=6) for n in lengths)

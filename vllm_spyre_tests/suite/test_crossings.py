@@ -2,7 +2,7 @@
 
 import pytest
 
-from vllm_spyre_tests import Capability, Request, assert_matches_reference
+from vllm_spyre_tests import Capability, Request
 from vllm_spyre_tests.suite._crossings import pairwise
 from vllm_spyre_tests.suite._inputs import SHORT
 
@@ -57,14 +57,13 @@ def test_crossed(engine, prompts, setting):
         Request(shared.of_length(SHORT), max_tokens=TOKENS) for _ in range(4)
     )
     rows = [row for row in ROWS if row["setting"] == setting]
-    transcript = engine.run(
+    transcript = engine.verify(
         request.but(phase=phase)
         for phase, row in enumerate(rows)
         for request in _batch(engine, prompts, baseline, row)
     )
-    assert_matches_reference(transcript)
     engine.inconclusive(
-        "no three requests decoded in one step", unless=(transcript.largest_batch > 2)
+        "no three requests decoded in one step", unless=transcript.largest_batch > 2
     )
 
 

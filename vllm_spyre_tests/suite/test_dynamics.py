@@ -2,8 +2,8 @@
 
 import pytest
 
-from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import SHORT
+from vllm_spyre_tests import Capability, Request, requires
+from vllm_spyre_tests.suite._inputs import SHORT, prove_together
 
 
 @requires(Capability.JOIN_MID_DECODE)
@@ -13,8 +13,7 @@ def test_request_joins_a_running_batch(engine, prompts, order):
     lengths = [2 * engine.shapes.block + 5, SHORT][:: 1 if order == "long_first" else -1]
     engine.need_room(max(lengths), 16)
     first, second = map(prompts.of_length, lengths)
-    transcript = engine.run([Request(first, max_tokens=16), Request(second, arrives_at=5)])
-    assert_matches_reference(transcript)
+    transcript = engine.verify([Request(first, max_tokens=16), Request(second, arrives_at=5)])
     assert transcript[0].token_steps[1] < transcript[1].token_steps[0], (
         "request 1 should have joined while request 0 decoded"
     )
@@ -34,18 +33,14 @@ def test_requests_leave_a_running_batch(engine, prompts, rows):
         requests[row] = requests[row].but(
             max_tokens=sum(s <= leave_at for s in baseline[row].token_steps)
         )
-    transcript = engine.run(requests)
-    assert_matches_reference(transcript)
+    transcript = engine.verify(requests)
     last_step, *others = {transcript[row].token_steps[-1] for row in leaving}
     engine.inconclusive("they did not leave in one step", unless=not others)
-    engine.inconclusive(
-        "the requests never all decoded in one step",
-        unless=(transcript.shared_a_step(*range(count))),
-    )
+    prove_together(engine, transcript, *range(count))
     engine.inconclusive(
         "another request left as early as those that were to",
-        unless=(
-            all(transcript[n].token_steps[-1] > last_step for n in range(count) if n not in leaving)
+        unless=all(
+            (transcript[n].token_steps[-1] > last_step for n in range(count) if n not in leaving)
         ),
     )
 
@@ -58,7 +53,7 @@ def test_settings_stay_when_several_leave_in_one_step(engine, prompts):
     baseline = engine.baseline([Request(prompts.eos[:1] * 2 or (1, 2), max_tokens=10)] * 4)
     leave_at = baseline[3].token_steps[1]
     cases = [(0, 2), (0, 3), (1, 3), (0, 1, 3), (0, 2, 3)] * 3
-    transcript = engine.run(
+    transcript = engine.verify(
         Request(
             prompts.of_length(3),
             max_tokens=sum(s <= leave_at for s in baseline[row].token_steps) + (row not in leaving),
@@ -68,10 +63,9 @@ def test_settings_stay_when_several_leave_in_one_step(engine, prompts):
         for phase, leaving in enumerate(cases)
         for row in range(4)
     )
-    assert_matches_reference(transcript)
     engine.inconclusive(
         "requests 0 and 2 did not leave in one step",
-        unless=(transcript[0].token_steps[-1] == transcript[2].token_steps[-1]),
+        unless=transcript[0].token_steps[-1] == transcript[2].token_steps[-1],
     )
 
 
@@ -84,17 +78,14 @@ def test_long_and_short_mix(engine, prompts, leaver):
     block = engine.shapes.block
     lengths = [3 * block + 2, block + 7, 3][:: 1 if leaver == "longest" else -1]
     engine.need_room(max(lengths), 18)
-    transcript = engine.run(
+    transcript = engine.verify(
         Request(prompts.of_length(length), max_tokens=tokens)
         for length, tokens in zip(lengths, (9, 14, 18), strict=True)
     )
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "the three requests never decoded in one step", unless=(transcript.shared_a_step(0, 1, 2))
-    )
+    prove_together(engine, transcript, 0, 1, 2)
     engine.inconclusive(
         "request 0 did not leave first",
-        unless=(transcript[0].token_steps[-1] < transcript[1].token_steps[-1]),
+        unless=transcript[0].token_steps[-1] < transcript[1].token_steps[-1],
     )
 
 
@@ -109,27 +100,22 @@ def test_slots_and_blocks_are_reused(engine, prompts):
     long = engine.longest_prompt(engine.shapes.block + steps) - 1
     passing = [max(long - 3 * n, SHORT) if n % 3 else SHORT for n in range(2 * engine.slots + 2)]
     stayer = Request(prompts.of_length(SHORT), max_tokens=steps)
-    transcript = engine.run(
+    transcript = engine.verify(
         [stayer, *(Request(prompts.of_length(n), max_tokens=3) for n in passing)]
     )
-    assert_matches_reference(transcript)
     engine.inconclusive(
         "fewer than three requests passed by while request 0 ran",
-        unless=(sum(transcript.shared_a_step(0, n + 1) for n in range(len(passing))) >= 3),
+        unless=sum((transcript.shared_a_step(0, n + 1) for n in range(len(passing)))) >= 3,
     )
 
 
 def test_abort_while_waiting(engine, prompts):
     running = [Request(prompts.of_length(SHORT), max_tokens=10) for _ in range(engine.slots)]
     waiting = [Request(prompts.of_length(SHORT), aborted_at=step) for step in (0, 2, None)]
-    transcript = engine.run([*running, *waiting])
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "the waiting request ended before its abort", unless=(transcript[-2].aborted is not None)
-    )
-    engine.inconclusive(
-        "it no longer waited at its abort", unless=(not transcript[-2].prefill_steps)
-    )
+    transcript = engine.verify([*running, *waiting])
+    if transcript[-2].aborted is None:
+        engine.inconclusive("the waiting request ended before its abort")
+    engine.inconclusive("it no longer waited at its abort", unless=not transcript[-2].prefill_steps)
 
 
 @pytest.mark.parametrize("row", [0, 1, 2])
@@ -138,32 +124,25 @@ def test_abort_mid_decode(engine, prompts, row):
     engine.need_slots(3)
     requests = [Request(prompts.of_length(SHORT + n), max_tokens=14) for n in range(3)]
     requests[row] = requests[row].but(aborted_at=7)
-    transcript = engine.run([*requests, Request(prompts.of_length(SHORT), arrives_at=7)])
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "the abort did not come in mid-decode", unless=(0 < len(transcript[row].tokens) < 14)
-    )
+    transcript = engine.verify([*requests, Request(prompts.of_length(SHORT), arrives_at=7)])
+    if not 0 < len(transcript[row].tokens) < 14:
+        engine.inconclusive("the abort did not come in mid-decode")
 
 
 @pytest.mark.sampling
 def test_abort_a_request_with_several_samples(engine, prompts):
     several = Request(prompts.of_length(SHORT), max_tokens=14, temperature=1.0, seed=1, n=2)
-    transcript = engine.run([several.but(aborted_at=6), several.but(arrives_at=6)])
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "request 0 ended before its abort", unless=(transcript[0].aborted is not None)
-    )
+    transcript = engine.verify([several.but(aborted_at=6), several.but(arrives_at=6)])
+    if transcript[0].aborted is None:
+        engine.inconclusive("request 0 ended before its abort")
 
 
 def test_abort_the_whole_batch(engine, prompts):
     count = min(engine.slots, 3)
     aborted = [Request(prompts.of_length(SHORT), max_tokens=14, aborted_at=6) for _ in range(count)]
-    transcript = engine.run([*aborted, Request(prompts.of_length(SHORT - 2), arrives_at=6)])
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "an abort did not come in mid-decode",
-        unless=(all(0 < len(transcript[n].tokens) < 14 for n in range(count))),
-    )
+    transcript = engine.verify([*aborted, Request(prompts.of_length(SHORT - 2), arrives_at=6)])
+    if not all((0 < len(transcript[n].tokens) < 14 for n in range(count))):
+        engine.inconclusive("an abort did not come in mid-decode")
 
 
 @requires(Capability.JOIN_MID_DECODE)
@@ -178,9 +157,6 @@ def test_aborts_give_their_blocks_back(engine, prompts):
         Request(prompts.of_length(length), max_tokens=16, aborted_at=steps, phase=n)
         for n in range(count)
     ]
-    transcript = engine.run([*aborted, Request(prompts.of_length(length), phase=count)])
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "an abort did not come in mid-decode",
-        unless=(all(0 < len(transcript[n].tokens) < 16 for n in range(count))),
-    )
+    transcript = engine.verify([*aborted, Request(prompts.of_length(length), phase=count)])
+    if not all((0 < len(transcript[n].tokens) < 16 for n in range(count))):
+        engine.inconclusive("an abort did not come in mid-decode")

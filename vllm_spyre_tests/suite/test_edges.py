@@ -2,7 +2,7 @@
 
 import pytest
 
-from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
+from vllm_spyre_tests import Capability, Request, requires
 from vllm_spyre_tests.suite._inputs import SHORT
 
 
@@ -10,11 +10,10 @@ from vllm_spyre_tests.suite._inputs import SHORT
 def test_prompts_around_block_edges(engine, prompts, together):
     lengths = [n * engine.shapes.block + offset for n in (1, 2, 3) for offset in (-1, 0, 1)]
     fitting = [length for length in lengths if engine.room(length) >= 4]
-    transcript = engine.run(
+    engine.verify(
         Request(prompts.of_length(length), max_tokens=4, phase=0 if together else phase)
         for phase, length in enumerate(fitting)
     )
-    assert_matches_reference(transcript)
 
 
 @requires(Capability.JOIN_MID_DECODE)
@@ -23,11 +22,10 @@ def test_decode_crosses_block_edges(engine, prompts):
     block = engine.shapes.block
     engine.need_room(block + 1, 2 * block + 3)
     plans = [(block - 2, 2 * block + 3), (5, block + 2), (block + 1, block + 1), (block, block)]
-    transcript = engine.run(
+    engine.verify(
         Request(prompts.of_length(length), max_tokens=tokens, arrives_at=3 * n)
         for n, (length, tokens) in enumerate(plans)
     )
-    assert_matches_reference(transcript)
 
 
 @requires(Capability.JOIN_MID_DECODE)
@@ -38,12 +36,9 @@ def test_requests_join_around_a_block_edge(engine, prompts):
     runner = Request(prompts.of_length(block), max_tokens=block + 12)
     steps = (1, 3, block - 1, block + 1, block + 3, block + 5)
     joiners = [Request(prompts.of_length(SHORT), max_tokens=3, arrives_at=step) for step in steps]
-    transcript = engine.run([runner, *joiners])
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "a later request never decoded beside request 0",
-        unless=(all(transcript.shared_a_step(0, n + 1) for n in range(len(steps)))),
-    )
+    transcript = engine.verify([runner, *joiners])
+    if not all((transcript.shared_a_step(0, n + 1) for n in range(len(steps)))):
+        engine.inconclusive("a later request never decoded beside request 0")
 
 
 @requires(Capability.JOIN_MID_DECODE)
@@ -53,17 +48,15 @@ def test_answers_after_long_prompts(engine, prompts):
     longest = min(engine.longest_prompt(tokens), 6 * max(block, 64))
     engine.need_room(2 * block, tokens)
     lengths = (longest - 3, longest * 2 // 3, longest // 2)
-    transcript = engine.run(Request(prompts.of_length(n), max_tokens=tokens) for n in lengths)
-    assert_matches_reference(transcript)
+    engine.verify(Request(prompts.of_length(n), max_tokens=tokens) for n in lengths)
 
 
 def test_requests_reach_the_limit(engine, prompts):
     longest = engine.longest_prompt()
-    transcript = engine.run(
+    engine.verify(
         Request(prompts.of_length(length), max_tokens=engine.room(length) - spare, phase=phase)
         for phase, length, spare in ((0, longest, 0), (0, longest - 1, 1), (1, longest - 2, 0))
     )
-    assert_matches_reference(transcript)
 
 
 @requires(Capability.JOIN_MID_DECODE)
@@ -71,14 +64,13 @@ def test_a_long_answer_waits_for_room(engine, prompts):
     """Padded to the long prompt beside it, the short one's answer would overrun the context."""
     longest = engine.longest_prompt(12)
     tokens = min(engine.room(SHORT), engine.room(longest) + 4)
-    transcript = engine.run(
+    engine.verify(
         [
             Request(prompts.of_length(longest), max_tokens=12),
             Request(prompts.of_length(SHORT), max_tokens=tokens, arrives_at=2),
             Request(prompts.of_length(longest - 1), max_tokens=4, arrives_at=24),
         ]
     )
-    assert_matches_reference(transcript)
 
 
 @requires(Capability.CHUNKED_PREFILL)
@@ -87,8 +79,9 @@ def test_prompts_around_chunk_edges(engine, prompts):
     lengths = [n * chunk + offset for n in (1, 2, 3) for offset in (-1, 0, 1)]
     lengths = [length for length in lengths if engine.room(length) >= 3]
     engine.need_room(chunk + 1, 3)
-    transcript = engine.run(Request(prompts.of_length(n), max_tokens=3, phase=n) for n in lengths)
-    assert_matches_reference(transcript)
+    transcript = engine.verify(
+        Request(prompts.of_length(n), max_tokens=3, phase=n) for n in lengths
+    )
     assert [len(out.prefill_steps) for out in transcript.outputs] == [
         -(-n // chunk) for n in lengths
     ], "each prompt should have taken one step for each of its chunks"

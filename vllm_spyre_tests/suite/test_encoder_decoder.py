@@ -2,7 +2,7 @@
 
 import pytest
 
-from vllm_spyre_tests import Request, assert_matches_reference
+from vllm_spyre_tests import Request
 from vllm_spyre_tests.suite._inputs import NATURAL
 
 pytestmark = pytest.mark.encoder_decoder
@@ -29,8 +29,7 @@ def ask(engine, prompts):
 @pytest.mark.parametrize("decoder_prompt", _DECODER_PROMPTS)
 def test_decoder_prompt(engine, ask, sources, decoder_prompt):
     text = _DECODER_PROMPTS[decoder_prompt]
-    transcript = engine.run(ask(source, text, max_tokens=64) for source in sources)
-    assert_matches_reference(transcript)
+    transcript = engine.verify(ask(source, text, max_tokens=64) for source in sources)
     assert [out.prompt for out in transcript.outputs] == [r.prompt for r in transcript.requests], (
         "the engine should have reported each decoder prompt"
     )
@@ -39,17 +38,14 @@ def test_decoder_prompt(engine, ask, sources, decoder_prompt):
 def test_sources_join_and_leave(engine, ask, sources):
     """Each request must keep attending to its own source."""
     texts = list(_DECODER_PROMPTS.values())
-    transcript = engine.run(
+    transcript = engine.verify(
         ask(source, texts[n % 3], max_tokens=6 + 5 * n % 14, arrives_at=2 * n, ignore_eos=n % 2)
         for n, source in enumerate(sources * 2)
     )
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "no two requests decoded in one step", unless=(transcript.largest_batch > 1)
-    )
+    engine.inconclusive("no two requests decoded in one step", unless=transcript.largest_batch > 1)
 
 
 @pytest.mark.multi
 def test_sharded_encoder_decoder(engine, ask, sources):
     pairs = zip(sources, _DECODER_PROMPTS.values(), strict=False)
-    assert_matches_reference(engine.run(ask(source, text, max_tokens=64) for source, text in pairs))
+    engine.verify(ask(source, text, max_tokens=64) for source, text in pairs)

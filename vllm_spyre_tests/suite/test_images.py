@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from vllm_spyre_tests import Capability, Image, Request, assert_matches_reference, requires
+from vllm_spyre_tests import Capability, Image, Request, requires
 from vllm_spyre_tests.suite._inputs import SHORT
 
 pytestmark = pytest.mark.multimodal
@@ -39,42 +39,36 @@ def _words(prompts, tokens):
 
 
 def test_image_sizes_and_aspect_ratios(engine, ask):
-    transcript = engine.run(
+    engine.verify(
         ask("What is in <image> here? ...", size, phase=n) for n, size in enumerate(_SIZES)
     )
-    assert_matches_reference(transcript)
 
 
 def test_image_first_and_last(engine, ask):
     texts = ["<image>Describe it. ...", "... Describe this:<image>"]
-    assert_matches_reference(engine.run(ask(text, _SIZES[2]) for text in texts))
+    engine.verify(ask(text, _SIZES[2]) for text in texts)
 
 
 def test_several_images(engine, ask):
-    transcript = engine.run([ask("Is <image> like <image>? ...", _SIZES[0], _SIZES[3])])
-    assert_matches_reference(transcript)
+    engine.verify([ask("Is <image> like <image>? ...", _SIZES[0], _SIZES[3])])
 
 
 @requires(Capability.CHUNKED_PREFILL)
 def test_image_across_a_chunk_edge(engine, prompts, ask):
     text = f"{_words(prompts, engine.shapes.chunk - 12)}<image>..."
-    transcript = engine.run(ask(text, size) for size in _SIZES[1:3])
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "no prompt took several chunks",
-        unless=(any(len(output.prefill_steps) > 1 for output in transcript.outputs)),
-    )
+    transcript = engine.verify(ask(text, size) for size in _SIZES[1:3])
+    if not any((len(output.prefill_steps) > 1 for output in transcript.outputs)):
+        engine.inconclusive("no prompt took several chunks")
 
 
 def test_images_in_padded_prompts(engine, prompts, ask):
     """Padding moves the edges of chunks, so the image is tried at each half of a block."""
     chunk, block = engine.shapes.chunk, engine.shapes.block
     starts = [0, *range(max(chunk - block - block // 4, 1), chunk, block // 2)]
-    transcript = engine.run(
+    engine.verify(
         ask(f"{_words(prompts, start)}<image>{_words(prompts, block)}", _SIZES[1], phase=n)
         for n, start in enumerate(starts)
     )
-    assert_matches_reference(transcript)
 
 
 @requires(Capability.JOIN_MID_DECODE)
@@ -82,24 +76,18 @@ def test_images_and_text_in_one_batch(engine, prompts, ask):
     engine.need_slots(3)
     pictured = [ask("And <image>? ...", size, max_tokens=_ANSWER) for size in _SIZES[:2]]
     text = Request(prompts.of_length(SHORT), max_tokens=min(engine.room(SHORT), 96))
-    transcript = engine.run([*pictured, text])
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "the text had ended before an image was encoded",
-        unless=(any(transcript.shared_a_step(row, 2) for row in (0, 1))),
-    )
+    transcript = engine.verify([*pictured, text])
+    if not any((transcript.shared_a_step(row, 2) for row in (0, 1))):
+        engine.inconclusive("the text had ended before an image was encoded")
 
 
 def test_abort_while_an_image_is_encoded(engine, ask):
     """Those that stay must get their own features, and not those that nobody came for."""
     aborted = [ask("So <image>? ...", _SIZES[1], aborted_at=step) for step in (0, 1, 2)]
     again = aborted[1].but(aborted_at=None, phase=1)
-    transcript = engine.run([*aborted, ask("So <image>? ...", _SIZES[1], arrives_at=1), again])
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "a request ended before its abort",
-        unless=(all(transcript[row].aborted is not None for row in range(3))),
-    )
+    transcript = engine.verify([*aborted, ask("So <image>? ...", _SIZES[1], arrives_at=1), again])
+    if not all((transcript[row].aborted is not None for row in range(3))):
+        engine.inconclusive("a request ended before its abort")
 
 
 @requires(Capability.PREFIX_CACHING)
@@ -108,11 +96,9 @@ def test_same_text_with_another_image(engine, prompts, ask):
     text = f"<image>{_words(prompts, 2 * engine.shapes.chunk + 5)}..."
     first = ask(text, _SIZES[0])
     other = first.but(images=[first.images[0].but(seed=0)], phase=1)
-    transcript = engine.run([first, other, first.but(phase=2)])
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "the same image did not hit the cache either", unless=(transcript[2].cached_tokens)
-    )
+    transcript = engine.verify([first, other, first.but(phase=2)])
+    if not transcript[2].cached_tokens:
+        engine.inconclusive("the same image did not hit the cache either")
 
 
 @pytest.mark.server
@@ -121,4 +107,4 @@ def test_images_through_the_chat_endpoint(engine, prompts, ask):
         ask("What is in <image> here? ...", size, stream=n % 2)
         for n, size in enumerate(_SIZES[1:5])
     ]
-    assert_matches_reference(engine.run([*pictured, Request(prompts.of_length(SHORT))]))
+    engine.verify([*pictured, Request(prompts.of_length(SHORT))])

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import SHORT
+from vllm_spyre_tests import Capability, Request, requires
+from vllm_spyre_tests.suite._inputs import SHORT, prove_together
 
 pytestmark = pytest.mark.lora
 declared = requires(Capability.LORA)
@@ -42,7 +42,7 @@ def test_lora_is_applied_or_refused(engine, prompts, adapters):
     """A backend that lacks it may refuse, and its other requests must not notice."""
     plain = Request(prompts.of_length(SHORT))
     order = [None, adapters[0], None]
-    assert_matches_reference(engine.run(plain.but(adapter=a, phase=n) for n, a in enumerate(order)))
+    engine.verify(plain.but(adapter=a, phase=n) for n, a in enumerate(order))
 
 
 @declared
@@ -50,8 +50,7 @@ def test_lora_is_applied_or_refused(engine, prompts, adapters):
 def test_each_lora_in_turn(engine, prompts, adapters):
     plain = Request(prompts.of_length(SHORT))
     order = [*engine.adapters, None, adapters[0]]
-    transcript = engine.run(plain.but(adapter=one, phase=n) for n, one in enumerate(order))
-    assert_matches_reference(transcript)
+    transcript = engine.verify(plain.but(adapter=one, phase=n) for n, one in enumerate(order))
     if transcript[0].logprobs == transcript[-2].logprobs:
         engine.inconclusive("the adapter changed nothing")
 
@@ -60,13 +59,13 @@ def test_each_lora_in_turn(engine, prompts, adapters):
 @defaults
 def test_lora_and_none_with_default_settings(engine, prompts, adapters):
     """There is one slot, so no spare one can stand for a request without an adapter."""
-    assert_matches_reference(engine.run(churn(prompts, [adapters[0], None])))
+    engine.verify(churn(prompts, [adapters[0], None]))
 
 
 @declared
 @roomy
 def test_loras_in_a_changing_batch(engine, prompts, adapters):
-    assert_matches_reference(engine.run(churn(prompts, [None, *adapters])))
+    engine.verify(churn(prompts, [None, *adapters]))
 
 
 @declared
@@ -74,17 +73,16 @@ def test_loras_in_a_changing_batch(engine, prompts, adapters):
 def test_different_loras_and_none_in_one_batch(engine, prompts, adapters):
     engine.need_slots(4)
     plain = Request(prompts.of_length(SHORT), max_tokens=12)
-    transcript = engine.run(plain.but(adapter=one) for one in (adapters[0], None, *adapters[1:3]))
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "the four never ran in one step", unless=(transcript.shared_a_step(0, 1, 2, 3))
+    transcript = engine.verify(
+        plain.but(adapter=one) for one in (adapters[0], None, *adapters[1:3])
     )
+    prove_together(engine, transcript, 0, 1, 2, 3)
 
 
 @declared
 @two_slots
 def test_more_loras_than_slots(engine, prompts, adapters):
-    assert_matches_reference(engine.run(churn(prompts, adapters)))
+    engine.verify(churn(prompts, adapters))
 
 
 @declared
@@ -95,7 +93,7 @@ def test_lora_across_chunks(engine, prompts, adapters):
     engine.need_room(length, 8)
     running = Request(prompts.of_length(SHORT), adapter=adapters[0])
     long = Request(prompts.of_length(length), adapter=adapters[1], arrives_at=2)
-    assert_matches_reference(engine.run([running, long]))
+    engine.verify([running, long])
 
 
 @declared
@@ -103,7 +101,7 @@ def test_lora_across_chunks(engine, prompts, adapters):
 @requires(Capability.PROMPT_LOGPROBS)
 def test_lora_with_prompt_logprobs(engine, prompts, adapters):
     asking = Request(prompts.of_length(SHORT), prompt_logprobs=5)
-    assert_matches_reference(engine.run(asking.but(adapter=one) for one in adapters[:2]))
+    engine.verify(asking.but(adapter=one) for one in adapters[:2])
 
 
 @declared
@@ -114,11 +112,10 @@ def test_no_cache_hit_across_loras(engine, prompts, adapters):
     engine.need_room(length, 2)
     plain = Request(prompts.of_length(length), max_tokens=2)
     order = [*engine.adapters[:2], None, adapters[0]]
-    transcript = engine.run(plain.but(adapter=one, phase=n) for n, one in enumerate(order))
-    assert_matches_reference(transcript)
+    transcript = engine.verify(plain.but(adapter=one, phase=n) for n, one in enumerate(order))
     hits = [output.cached_tokens for output in transcript.outputs]
     assert not any(hits[:-1]), f"no adapter should have hit another's blocks: {hits}"
-    engine.inconclusive("the same adapter hit nothing either", unless=(hits[-1]))
+    engine.inconclusive("the same adapter hit nothing either", unless=hits[-1])
 
 
 @declared
@@ -126,4 +123,4 @@ def test_no_cache_hit_across_loras(engine, prompts, adapters):
 @pytest.mark.server
 def test_lora_over_http(engine, prompts, adapters):
     requests = churn(prompts, [None, *adapters])
-    assert_matches_reference(engine.run(r.but(stream=n % 2) for n, r in enumerate(requests)))
+    engine.verify(r.but(stream=n % 2) for n, r in enumerate(requests))

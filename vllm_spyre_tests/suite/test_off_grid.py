@@ -2,7 +2,7 @@
 
 import pytest
 
-from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
+from vllm_spyre_tests import Capability, Request, requires
 from vllm_spyre_tests.suite._inputs import SHORT, crowd, prove_pressure
 
 pytestmark = [pytest.mark.pressure, pytest.mark.vllm_engine(off_grid=True)]
@@ -11,8 +11,9 @@ joins = requires(Capability.JOIN_MID_DECODE)
 
 def test_odd_slots_are_filled_and_no_more(engine, prompts):
     count = 2 * engine.slots + 1
-    transcript = engine.run(Request(prompts.of_length(SHORT), max_tokens=9) for _ in range(count))
-    assert_matches_reference(transcript)
+    transcript = engine.verify(
+        Request(prompts.of_length(SHORT), max_tokens=9) for _ in range(count)
+    )
     assert transcript.largest_batch == engine.slots, "every slot should have decoded in one step"
 
 
@@ -21,7 +22,7 @@ def test_odd_context_is_reached_and_no_more(engine, prompts):
     lengths = (longest, longest - 2)
     fitting = [Request(prompts.of_length(n), max_tokens=engine.room(n)) for n in lengths]
     too_long = Request(prompts.of_length(engine.shapes.context + 1), refused=True, phase=1)
-    assert_matches_reference(engine.run([*fitting, too_long]))
+    engine.verify([*fitting, too_long])
 
 
 @requires(Capability.CHUNKED_PREFILL)
@@ -32,8 +33,7 @@ def test_prompts_at_the_ends_of_odd_chunks(engine, prompts):
     lengths = [n * chunk + offset for n in (1, 2) for offset in (-1, 0, 1)]
     whole = prompts.of_length(max(lengths))
     fitting = [length for length in lengths if engine.room(length) >= 3]
-    transcript = engine.run(Request(whole[:n], max_tokens=3, phase=n) for n in fitting)
-    assert_matches_reference(transcript)
+    engine.verify(Request(whole[:n], max_tokens=3, phase=n) for n in fitting)
 
 
 @joins

@@ -2,7 +2,7 @@
 
 import pytest
 
-from vllm_spyre_tests import Request, assert_matches_reference
+from vllm_spyre_tests import Request
 from vllm_spyre_tests.suite._inputs import NATURAL, SHORT
 
 pytestmark = pytest.mark.multi
@@ -10,14 +10,14 @@ pytestmark = pytest.mark.multi
 
 @pytest.mark.architecture
 def test_sharded_natural_prompts(engine, prompts):
-    assert_matches_reference(engine.run(Request(prompts.encode(t), max_tokens=12) for t in NATURAL))
+    engine.verify(Request(prompts.encode(t), max_tokens=12) for t in NATURAL)
 
 
 @pytest.mark.architecture
 def test_sharded_batch_changes(engine, prompts):
     """Every rank must see the same arrivals, aborts and cache hits."""
     long = prompts.of_length(engine.longest_prompt(engine.shapes.block // 4) * 3 // 4)
-    transcript = engine.run(
+    engine.verify(
         [
             Request(long),
             Request(prompts.of_length(SHORT), max_tokens=12, arrives_at=1),
@@ -25,23 +25,18 @@ def test_sharded_batch_changes(engine, prompts):
             Request(long, max_tokens=4, phase=1),
         ]
     )
-    assert_matches_reference(transcript)
 
 
 @pytest.mark.sampling
 def test_sharded_sampling(engine, prompts):
     """Ranks that drew different tokens would go on from different histories."""
     seeds = (None, None, 3, None, None)
-    transcript = engine.run(
+    engine.verify(
         Request(prompts.of_length(SHORT), temperature=1.2, seed=seed, phase=n // 3)
         for n, seed in enumerate(seeds)
     )
-    assert_matches_reference(transcript)
 
 
 @pytest.mark.server
 def test_sharded_server(engine, prompts):
-    transcript = engine.run(
-        Request(prompts.encode(t), text=t, stream=n % 2) for n, t in enumerate(NATURAL)
-    )
-    assert_matches_reference(transcript)
+    engine.verify(Request(prompts.encode(t), text=t, stream=n % 2) for n, t in enumerate(NATURAL))

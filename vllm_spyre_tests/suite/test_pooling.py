@@ -2,7 +2,7 @@
 
 import pytest
 
-from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
+from vllm_spyre_tests import Capability, Request, requires
 from vllm_spyre_tests.suite._inputs import NATURAL
 
 pytestmark = pytest.mark.vllm_pooling
@@ -36,45 +36,39 @@ def ask(engine, prompts):
 
 
 def test_natural_texts(engine, ask):
-    assert_matches_reference(
-        engine.run(map(ask, (*NATURAL[:2], "Café “東京”", "The ferry leaves at six.")))
-    )
+    engine.verify(map(ask, (*NATURAL[:2], "Café “東京”", "The ferry leaves at six.")))
 
 
 def test_one_text(engine, ask):
-    assert_matches_reference(engine.run([ask("Apples")]))
+    engine.verify([ask("Apples")])
 
 
 def test_part_filled_and_overfull_batches(engine, ask):
     sizes = (max(1, engine.slots - 1), 2 * engine.slots + 1)
-    transcript = engine.run(
+    engine.verify(
         ask(14 + 5 * row % 30, start=9 * row, phase=phase)
         for phase, size in enumerate(sizes)
         for row in range(size)
     )
-    assert_matches_reference(transcript)
 
 
 def test_mixed_lengths(engine, ask):
     longest = min(engine.longest_prompt(), 256)
     lengths = (longest, 12, longest // 2 + 1, 20, longest - 1)
-    assert_matches_reference(engine.run(ask(length, start=length) for length in lengths))
+    engine.verify(ask(length, start=length) for length in lengths)
 
 
 @requires(Capability.WARMUP_SHAPES)
 def test_every_pooling_shape_in_full(engine, ask):
     shapes = engine.shapes.warmup
-    transcript = engine.run(
+    transcript = engine.verify(
         ask(length - row % 2, start=row, phase=phase)
         for phase, (length, _, batch) in enumerate(shapes)
         for row in range(batch)
     )
-    assert_matches_reference(transcript)
     engine.inconclusive(
         "no input filled one of the warm-up shapes",
-        unless=(
-            {length for length, _, _ in shapes} <= {len(r.prompt) for r in transcript.requests}
-        ),
+        unless={length for length, _, _ in shapes} <= {len(r.prompt) for r in transcript.requests},
     )
 
 
@@ -88,20 +82,19 @@ long_inputs = pytest.mark.vllm_engine(
 @long_inputs
 def test_inputs_of_hundreds_of_tokens(engine, ask):
     """Both are mostly padding, and lie just past a power of two."""
-    assert_matches_reference(engine.run(ask(length, start=length % 50) for length in (530, 1040)))
+    engine.verify(ask(length, start=length % 50) for length in (530, 1040))
 
 
 @pytest.mark.pressure
 @long_inputs
 def test_inputs_of_thousands_of_tokens(engine, ask):
-    transcript = engine.run(ask(length, start=length % 50) for length in (2170, 12))
-    assert_matches_reference(transcript)
+    transcript = engine.verify(ask(length, start=length % 50) for length in (2170, 12))
     engine.inconclusive(
-        "no input had over 2,048 tokens", unless=(len(transcript.requests[0].prompt) > 2048)
+        "no input had over 2,048 tokens", unless=len(transcript.requests[0].prompt) > 2048
     )
 
 
 @pytest.mark.server
 def test_pooling_over_http(engine, ask):
     lengths = (12, 60, 33, 20, 47)
-    assert_matches_reference(engine.run([*(ask(n, start=n) for n in lengths), ask("Café “東京”")]))
+    engine.verify([*(ask(n, start=n) for n in lengths), ask("Café “東京”")])

@@ -18,10 +18,8 @@ def preempted(transcript):
 
 def prove_preemption(engine, transcript):
     assert_matches_reference(transcript)
-    engine.inconclusive(
-        "no request was preempted",
-        unless=(preempted(transcript) or (transcript.counts and transcript.counts.preemptions)),
-    )
+    if not (preempted(transcript) or (transcript.counts and transcript.counts.preemptions)):
+        engine.inconclusive("no request was preempted")
 
 
 def test_preempted_again_and_again(engine, prompts):
@@ -51,7 +49,7 @@ def test_prompt_logprobs_of_a_preempted_request(engine, prompts):
 def test_abort_while_preempted(engine, prompts):
     baseline = engine.baseline(crowd(engine, prompts.reseeded("pilot")))
     step = next((step for step in baseline.steps if step.preempted), None)
-    engine.inconclusive("no request was preempted", unless=(step))
+    engine.inconclusive("no request was preempted", unless=step)
     requests = [
         request.but(aborted_at=step.number + 1) if index in step.preempted else request
         for index, request in enumerate(crowd(engine, prompts))
@@ -59,10 +57,8 @@ def test_abort_while_preempted(engine, prompts):
     late = Request(prompts.of_length(SHORT), arrives_at=step.number + 1)
     transcript = engine.run([*requests, late])
     prove_preemption(engine, transcript)
-    engine.inconclusive(
-        "no request was both preempted and aborted",
-        unless=(any(transcript[index].aborted for index in preempted(transcript))),
-    )
+    if not any((transcript[index].aborted for index in preempted(transcript))):
+        engine.inconclusive("no request was both preempted and aborted")
 
 
 @pytest.mark.server

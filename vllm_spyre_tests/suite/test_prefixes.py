@@ -2,7 +2,7 @@
 
 import pytest
 
-from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
+from vllm_spyre_tests import Capability, Request, requires
 
 pytestmark = requires(Capability.PREFIX_CACHING)
 
@@ -30,8 +30,7 @@ def test_prefix_is_reused(engine, prompts, original, shared):
     count = {"all": len(original), "two_chunks": 2 * chunk, "just_over_a_chunk": chunk + 1}
     start = original[: count.get(shared, chunk + block + 5)]
     followers = [prompts.of_length(len(original) + extra, start=start) for extra in (0, block)]
-    transcript = engine.run(Request(p, phase=n) for n, p in enumerate([original, *followers]))
-    assert_matches_reference(transcript)
+    transcript = engine.verify(Request(p, phase=n) for n, p in enumerate([original, *followers]))
     assert transcript[0].cached_tokens == 0, "a new prompt should have had no cache hit"
     assert transcript[1].cached_tokens <= len(start), (
         "no more than the shared prefix should have come from the cache"
@@ -44,8 +43,7 @@ def test_short_shared_prefix(engine, prompts, original, shared):
     count = (engine.shapes.block if shared == "under_a_block" else engine.shapes.chunk) - 1
     start = (*original[:count], original[count] ^ 1)
     follower = prompts.of_length(len(original), start=start)
-    transcript = engine.run([Request(original), Request(follower, phase=1)])
-    assert_matches_reference(transcript)
+    transcript = engine.verify([Request(original), Request(follower, phase=1)])
     assert transcript[1].cached_tokens <= count, (
         "no more than the shared prefix should have come from the cache"
     )
@@ -54,18 +52,16 @@ def test_short_shared_prefix(engine, prompts, original, shared):
 def test_prompt_is_a_prefix_of_a_cached_one(engine, prompts, original):
     chunk, block = engine.shapes.chunk, engine.shapes.block
     lengths = (len(original), 2 * chunk, 2 * chunk + 1, chunk + block, block)
-    transcript = engine.run(
+    transcript = engine.verify(
         Request(original[:n], max_tokens=4, phase=i) for i, n in enumerate(lengths)
     )
-    assert_matches_reference(transcript)
     prove_hits(engine, transcript, 1)
 
 
 def test_same_blocks_after_another_start(engine, prompts, original):
     """A block is the same only if all before it is."""
     changed = (original[0], original[1] ^ 1, *original[2:])
-    transcript = engine.run([Request(original), Request(changed, phase=1)])
-    assert_matches_reference(transcript)
+    transcript = engine.verify([Request(original), Request(changed, phase=1)])
     assert transcript[1].cached_tokens == 0, (
         "a prompt with another start should have had no cache hit"
     )
@@ -76,7 +72,7 @@ def test_hits_and_misses_in_one_batch(engine, prompts, original):
     """The first owner of the shared blocks leaves while the others still read them."""
     engine.need_slots(3)
     start = original[: 2 * engine.shapes.chunk + 3]
-    transcript = engine.run(
+    transcript = engine.verify(
         [
             Request(original, max_tokens=10),
             Request(prompts.of_length(len(original) - 4, start=start), max_tokens=12, arrives_at=4),
@@ -84,20 +80,15 @@ def test_hits_and_misses_in_one_batch(engine, prompts, original):
             Request(original, arrives_at=6),
         ]
     )
-    assert_matches_reference(transcript)
     assert transcript[0].cached_tokens == transcript[2].cached_tokens == 0, (
         "the two new prompts should have had no cache hit"
     )
-    engine.inconclusive(
-        "the first three requests never decoded in one step",
-        unless=(transcript.shared_a_step(0, 1, 2)),
-    )
+    prove_together(engine, transcript, 0, 1, 2)
     prove_hits(engine, transcript, 1, 3)
 
 
 def test_identical_prompts_arrive_together(engine, original):
-    transcript = engine.run(Request(original, max_tokens=tokens) for tokens in (3, 9, 6))
-    assert_matches_reference(transcript)
+    transcript = engine.verify(Request(original, max_tokens=tokens) for tokens in (3, 9, 6))
     prove_hits(engine, transcript, 2)
 
 
@@ -107,8 +98,7 @@ def test_next_turn_reuses_the_answer(engine, prompts):
     engine.need_room(3 * chunk - 2, 8)
     first = Request(prompts.of_length(2 * chunk - 5), max_tokens=min(12, block))
     answered = (*first.prompt, *engine.run([first])[0].tokens)
-    transcript = engine.run([Request(prompts.of_length(3 * chunk - 2, start=answered))])
-    assert_matches_reference(transcript)
+    transcript = engine.verify([Request(prompts.of_length(3 * chunk - 2, start=answered))])
     prove_hits(engine, transcript, 0)
 
 
@@ -123,8 +113,7 @@ def test_prefix_comes_back_after_eviction(engine, prompts, original):
         requests += [*(prompts.of_length(size * block - 1) for size in sizes if size), original]
         returns.append(len(requests) - 1)
     requests.append(original)
-    transcript = engine.run(Request(p, max_tokens=1, phase=n) for n, p in enumerate(requests))
-    assert_matches_reference(transcript)
+    transcript = engine.verify(Request(p, max_tokens=1, phase=n) for n, p in enumerate(requests))
     prove_hits(engine, transcript, 1, -1)
     hits = [transcript[row].cached_tokens for row in (1, *returns)]
     engine.inconclusive(f"no block was evicted: the hits were {hits}", unless=hits[-1] < hits[0])
@@ -133,6 +122,7 @@ def test_prefix_comes_back_after_eviction(engine, prompts, original):
 @pytest.mark.sampling
 def test_sampling_after_a_cache_hit(engine, original):
     settings = [{}, {"temperature": 1.2, "seed": 5}, {"repetition_penalty": 1.8}]
-    transcript = engine.run(Request(original, phase=n, **given) for n, given in enumerate(settings))
-    assert_matches_reference(transcript)
+    transcript = engine.verify(
+        Request(original, phase=n, **given) for n, given in enumerate(settings)
+    )
     prove_hits(engine, transcript, 1)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import SHORT, crowd, held_back, prove_pressure
+from vllm_spyre_tests import Capability, Request, requires
+from vllm_spyre_tests.suite._inputs import SHORT, crowd, held_back, prove_pressure, prove_together
 
 pytestmark = pytest.mark.pressure
 joins = requires(Capability.JOIN_MID_DECODE)
@@ -88,7 +88,7 @@ def test_shared_blocks_outlast_eviction(engine, prompts):
     block, chunk = engine.shapes.block, engine.shapes.chunk
     shared = prompts.of_length(chunk + block + 3)
     others = [prompts.of_length(engine.longest_prompt(block) // 2) for _ in range(6)]
-    transcript = engine.run(
+    transcript = engine.verify(
         [
             Request(shared, max_tokens=6),
             Request(prompts.of_length(len(shared) + 5, start=shared), max_tokens=24, arrives_at=3),
@@ -97,7 +97,6 @@ def test_shared_blocks_outlast_eviction(engine, prompts):
             Request(shared, max_tokens=3, phase=1),
         ]
     )
-    assert_matches_reference(transcript)
     if not transcript[1].cached_tokens or transcript[-2].cached_tokens:
         engine.inconclusive("nothing was shared, or nothing was evicted")
 
@@ -138,18 +137,17 @@ def test_abort_while_held_back(engine, prompts):
     baseline = engine.baseline(long_beside_short(engine, prompts.reseeded("pilot")))
     held = held_back(engine, baseline)
     steps = [s for s in baseline.steps if s.decoded and held & {*s.waiting, *s.paused}]
-    engine.inconclusive("no request had to wait or pause", unless=(steps))
+    engine.inconclusive("no request had to wait or pause", unless=steps)
     step = steps[len(steps) * 2 // 3]
     requests = [
         request.but(aborted_at=step.number + 1) if index in step.waiting + step.paused else request
         for index, request in enumerate(long_beside_short(engine, prompts))
     ]
-    transcript = engine.run([*requests, Request(prompts.of_length(SHORT), arrives_at=step.number)])
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "no request was aborted while it was held back",
-        unless=(any(output.aborted is not None for output in transcript.outputs)),
+    transcript = engine.verify(
+        [*requests, Request(prompts.of_length(SHORT), arrives_at=step.number)]
     )
+    if not any((output.aborted is not None for output in transcript.outputs)):
+        engine.inconclusive("no request was aborted while it was held back")
 
 
 @joins
@@ -169,11 +167,10 @@ def test_a_stream_of_short_requests_starves_no_long_one(engine, prompts):
 def test_32_slots(engine, prompts):
     """They fill up, leave from all over the batch, and are filled again."""
     rows = [{}, {"temperature": 1.2, "seed": 3}, {}, {"frequency_penalty": -1.5}]
-    transcript = engine.run(
+    transcript = engine.verify(
         Request(prompts.of_length(3 + n % 7), max_tokens=max(4, 36 - n + n * 7 % 5), **rows[n % 4])
         for n in range(40)
     )
-    assert_matches_reference(transcript)
     assert transcript.largest_batch == 32, "all 32 slots should have decoded in one step"
 
 
@@ -185,32 +182,28 @@ def test_several_leave_a_wide_batch_at_once(engine, prompts):
     requests = [Request(prompts.of_length(3), max_tokens=count + 6 - n) for n in range(count)]
     baseline = engine.baseline(r.but(max_tokens=2) for r in requests[:2])
     step = count * max(1, baseline[1].token_steps[0] - baseline[0].token_steps[0]) + 2
-    transcript = engine.run(
+    transcript = engine.verify(
         request if n % 6 else request.but(aborted_at=step) for n, request in enumerate(requests)
     )
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "the requests never all decoded in one step", unless=(transcript.largest_batch == count)
-    )
+    prove_together(engine, transcript, *range(count))
 
 
 def answer_past(engine, prompts, length):
     """Decoding crosses `length`, beside a short request that is padded all the way."""
     start = prompts.reseeded("long").of_length(length - 2)
-    transcript = engine.run(
+    transcript = engine.verify(
         [Request(start, max_tokens=5), Request(prompts.of_length(SHORT), max_tokens=3)]
     )
-    assert_matches_reference(transcript)
     engine.inconclusive(
         "the answer did not run past that length",
-        unless=(len(start) + len(transcript[0].tokens) > length),
+        unless=len(start) + len(transcript[0].tokens) > length,
     )
 
 
 def prompt_past(engine, prompts, length):
     """It begins as that of `answer_past` does, so a prefix cache has most of it."""
     prompt = prompts.of_length(length + 70, start=prompts.reseeded("long").of_length(length - 2))
-    assert_matches_reference(engine.run([Request(prompt, max_tokens=2)]))
+    engine.verify([Request(prompt, max_tokens=2)])
 
 
 @joins
@@ -242,8 +235,5 @@ def test_static_answer_past_2048_tokens(engine, prompts):
 @requires(Capability.WARMUP_SHAPES)
 @static_2k
 def test_static_batch_of_thousands_of_tokens(engine, prompts):
-    transcript = engine.run(Request(prompts.of_length(n), max_tokens=4) for n in (2300, SHORT))
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "the two requests never decoded in one step", unless=(transcript.shared_a_step(0, 1))
-    )
+    transcript = engine.verify(Request(prompts.of_length(n), max_tokens=4) for n in (2300, SHORT))
+    prove_together(engine, transcript, 0, 1)

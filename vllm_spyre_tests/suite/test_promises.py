@@ -7,7 +7,7 @@ from vllm_spyre_tests import Capability, Request, assert_matches_reference, requ
 
 def prove_no_growth(engine, transcript):
     assert_matches_reference(transcript)
-    engine.inconclusive("the engine's containers cannot be read", unless=(transcript.held))
+    engine.inconclusive("the engine's containers cannot be read", unless=transcript.held)
 
 
 def test_nothing_grows_with_the_requests(engine, prompts):
@@ -51,12 +51,11 @@ def cacheable(engine, prompts):
 @requires(Capability.PREFIX_CACHING)
 def test_another_cache_salt_hits_nothing(engine, cacheable):
     salts = ("first", "second", None, "first", "third")
-    transcript = engine.run(cacheable.but(cache_salt=s, phase=n) for n, s in enumerate(salts))
-    assert_matches_reference(transcript)
+    transcript = engine.verify(cacheable.but(cache_salt=s, phase=n) for n, s in enumerate(salts))
     assert not transcript[2].cached_tokens, (
         "a request with no salt should not have hit the blocks of a salted one"
     )
-    engine.inconclusive("the same salt hit nothing either", unless=(transcript[3].cached_tokens))
+    engine.inconclusive("the same salt hit nothing either", unless=transcript[3].cached_tokens)
 
 
 @pytest.mark.vllm_engine(name="metrics", engine_args={"disable_log_stats": False})
@@ -65,10 +64,9 @@ def test_metrics_offline(engine, prompts, prompt):
     length = 5 if prompt == "short" else min(3 * engine.shapes.chunk, engine.longest_prompt(8)) - 3
     request = Request(prompts.of_length(length), max_tokens=4)
     stopped = request.but(stop_token_ids=engine.run([request])[0].tokens[:1])
-    transcript = engine.run([request, stopped, Request(prompts.of_length(length))])
-    assert_matches_reference(transcript)
+    transcript = engine.verify([request, stopped, Request(prompts.of_length(length))])
     engine.run([Request(prompts.of_length(5), max_tokens=3, temperature=1.0, seed=1, n=2)])
-    engine.inconclusive("this engine keeps no metrics", unless=(transcript.counts))
+    engine.inconclusive("this engine keeps no metrics", unless=transcript.counts)
 
 
 @pytest.mark.server
@@ -76,10 +74,8 @@ def test_metrics_offline(engine, prompts, prompt):
 def test_metrics_count_cache_hits(engine, cacheable):
     first, again = (engine.run([cacheable]) for _ in range(2))
     assert_matches_reference(again)
-    engine.inconclusive(
-        "the server's metrics cannot be told from other requests'",
-        unless=(first.counts and again.counts),
-    )
+    if not (first.counts and again.counts):
+        engine.inconclusive("the server's metrics cannot be told from other requests'")
     assert first.counts.cache_hits == 0, (
         "the metrics should have counted no cache hit for a new prompt"
     )
@@ -93,11 +89,9 @@ def test_metrics_count_cache_hits(engine, cacheable):
 def test_metrics_count_only_the_shared_start(engine, prompts, cacheable):
     shared = cacheable.prompt[: 2 * engine.shapes.chunk + 3]
     engine.run([cacheable])
-    other = engine.run([cacheable.but(prompt=prompts.of_length(len(cacheable.prompt), shared))])
-    assert_matches_reference(other)
-    engine.inconclusive(
-        "the server's metrics cannot be told from other requests'", unless=(other.counts)
-    )
+    other = engine.verify([cacheable.but(prompt=prompts.of_length(len(cacheable.prompt), shared))])
+    if not other.counts:
+        engine.inconclusive("the server's metrics cannot be told from other requests'")
     assert engine.shapes.chunk <= other.counts.cache_hits <= len(shared), (
         "the metrics should have counted a chunk or more as hits, and no more than was shared"
     )
@@ -111,6 +105,7 @@ def test_next_turn_at_a_block_edge(engine, prompts, past_the_edge):
     engine.need_room(edge + engine.shapes.chunk, 4)
     first = Request(prompts.of_length(edge + past_the_edge - answer), max_tokens=answer)
     turn = (*first.prompt, *engine.run([first])[0].tokens)
-    transcript = engine.run([Request(prompts.of_length(len(turn) + 3, start=turn), max_tokens=4)])
-    assert_matches_reference(transcript)
-    engine.inconclusive("the next turn hit nothing", unless=(transcript[0].cached_tokens))
+    transcript = engine.verify(
+        [Request(prompts.of_length(len(turn) + 3, start=turn), max_tokens=4)]
+    )
+    engine.inconclusive("the next turn hit nothing", unless=transcript[0].cached_tokens)

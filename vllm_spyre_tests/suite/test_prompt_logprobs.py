@@ -2,7 +2,7 @@
 
 import pytest
 
-from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
+from vllm_spyre_tests import Capability, Request, requires
 from vllm_spyre_tests.suite._inputs import SHORT
 
 declared = requires(Capability.PROMPT_LOGPROBS)
@@ -16,7 +16,7 @@ def top(engine):
 def test_prompt_logprobs_are_given_or_refused(engine, prompts, top):
     """A backend that lacks them may refuse, and its other requests must not notice."""
     asking = Request(prompts.of_length(SHORT), prompt_logprobs=top, arrives_at=1)
-    assert_matches_reference(engine.run([Request(prompts.of_length(SHORT)), asking]))
+    engine.verify([Request(prompts.of_length(SHORT)), asking])
 
 
 @declared
@@ -34,7 +34,7 @@ def test_prompt_logprobs_in_a_changing_batch(engine, prompts, top):
         for length, count, step in rows
     ]
     requests[1] = requests[1].but(temperature=1.5, seed=1, presence_penalty=2.0, max_tokens=3)
-    assert_matches_reference(engine.run(requests))
+    engine.verify(requests)
 
 
 @declared
@@ -50,11 +50,9 @@ def test_prompt_logprobs_across_chunks(engine, prompts, top, beside):
         if beside:
             requests.append(Request(prompts.of_length(SHORT), phase=phase))
         requests.append(asking.but(arrives_at=beside))
-    transcript = engine.run(requests)
-    assert_matches_reference(transcript)
+    transcript = engine.verify(requests)
     engine.inconclusive(
-        "the last prompt took fewer than three chunks",
-        unless=(len(transcript[-1].prefill_steps) > 2),
+        "the last prompt took fewer than three chunks", unless=len(transcript[-1].prefill_steps) > 2
     )
 
 
@@ -65,11 +63,9 @@ def test_prompt_logprobs_after_an_abort_between_chunks(engine, prompts, top):
     engine.need_room(length, 2)
     asking = Request(prompts.of_length(length), prompt_logprobs=top, max_tokens=2)
     other = asking.but(prompt=prompts.of_length(length - 1), arrives_at=1)
-    transcript = engine.run([asking.but(aborted_at=1), other])
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "it was not aborted between chunks", unless=(transcript[0].aborted is not None)
-    )
+    transcript = engine.verify([asking.but(aborted_at=1), other])
+    if transcript[0].aborted is None:
+        engine.inconclusive("it was not aborted between chunks")
 
 
 @declared
@@ -79,9 +75,8 @@ def test_prompt_logprobs_of_a_cached_prompt(engine, prompts, top):
     length = 2 * engine.shapes.chunk + 3
     engine.need_room(length, 2)
     plain = Request(prompts.of_length(length), max_tokens=2)
-    transcript = engine.run([plain, plain.but(prompt_logprobs=top, phase=1), plain.but(phase=2)])
-    assert_matches_reference(transcript)
-    engine.inconclusive("the prompt was not in the cache", unless=(transcript[2].cached_tokens))
+    transcript = engine.verify([plain, plain.but(prompt_logprobs=top, phase=1), plain.but(phase=2)])
+    engine.inconclusive("the prompt was not in the cache", unless=transcript[2].cached_tokens)
 
 
 @declared
@@ -92,6 +87,4 @@ def test_prompt_logprobs_over_http(engine, prompts, top):
     if prompts.has_chat_template:
         messages = [{"role": "user", "content": "Name a colour."}]
         requests.append(Request(prompts.chat(messages), messages=messages, prompt_logprobs=top))
-    assert_matches_reference(
-        engine.run([*requests, Request(prompts.of_length(SHORT), stream=True)])
-    )
+    engine.verify([*requests, Request(prompts.of_length(SHORT), stream=True)])

@@ -2,8 +2,8 @@
 
 import pytest
 
-from vllm_spyre_tests import Capability, Constraint, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import SHORT
+from vllm_spyre_tests import Capability, Constraint, Request, requires
+from vllm_spyre_tests.suite._inputs import SHORT, prove_together
 from vllm_spyre_tests.suite._trials import NAMES, TOKENS, Trials
 
 pytestmark = pytest.mark.sampling
@@ -38,13 +38,11 @@ def test_setting(engine, prompts, setting, place):
             trial.request.but(arrives_at=14),
         ],
     }[place]
-    transcript = engine.run(requests)
-    assert_matches_reference(transcript)
+    transcript = engine.verify(requests)
     index = requests.index(trial.request)
     answers = {sample.tokens for sample in transcript.samples(index)}
-    engine.inconclusive(
-        "it never shared a step", unless=(place == "alone" or transcript.largest_batch > 1)
-    )
+    if not (place == "alone" or transcript.largest_batch > 1):
+        engine.inconclusive("it never shared a step")
     if answers == {without.tokens}:
         engine.inconclusive("the setting changed no token")
 
@@ -55,11 +53,8 @@ def test_setting_in_a_steady_batch(engine, prompts, setting):
     engine.need_slots(2)
     trial = getattr(Trials(engine, prompts), setting)()
     greedy = Request(prompts.of_length(SHORT), max_tokens=TOKENS + 4)
-    transcript = engine.run([greedy, trial.request])
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "the two requests never decoded in one step", unless=(transcript.shared_a_step(0, 1))
-    )
+    transcript = engine.verify([greedy, trial.request])
+    prove_together(engine, transcript, 0, 1)
 
 
 @requires(Capability.SEEDS)
@@ -69,8 +64,7 @@ def test_seeded_sampling_repeats(engine, prompts):
     zero = request.but(seed=0)
     other = Request(prompts.of_length(SHORT), temperature=1.0, seed=9)
     phases = [[request], [request], [zero], [zero], [other.but(max_tokens=2), other, request, zero]]
-    transcript = engine.run(r.but(phase=n) for n, phase in enumerate(phases) for r in phase)
-    assert_matches_reference(transcript)
+    transcript = engine.verify(r.but(phase=n) for n, phase in enumerate(phases) for r in phase)
     assert transcript[0].tokens != transcript[2].tokens, "another seed should give another answer"
     if transcript[0].tokens != transcript[1].tokens and not engine.has(Capability.SEEDED_REPLAY):
         engine.inconclusive("one seed gave two answers, from logprobs that were not the same")
@@ -79,9 +73,7 @@ def test_seeded_sampling_repeats(engine, prompts):
 @requires(Capability.SEEDS)
 def test_seeded_beside_unseeded(engine, prompts):
     seeds = (None, 1, None, 2)
-    assert_matches_reference(
-        engine.run(Request(prompts.of_length(SHORT), temperature=1.3, seed=seed) for seed in seeds)
-    )
+    engine.verify(Request(prompts.of_length(SHORT), temperature=1.3, seed=seed) for seed in seeds)
 
 
 @pytest.mark.parametrize(
@@ -99,8 +91,7 @@ def test_unseeded_draws(engine, prompts, settings):
     request = Request(prompts.of_length(SHORT), max_tokens=tokens, **settings)
     if engine.precision == "float32":  # the reference's numbers are enough
         request = request.but(logprobs=1)
-    transcript = engine.run([request] * max(4, 320 // tokens))
-    assert_matches_reference(transcript)
+    engine.verify([request] * max(4, 320 // tokens))
 
 
 def test_unseeded_rows_keep_their_own_settings(engine, prompts):
@@ -113,37 +104,34 @@ def test_unseeded_rows_keep_their_own_settings(engine, prompts):
         {"temperature": 0.05},
         hot | {"n": 2},
     ]
-    transcript = engine.run(
+    engine.verify(
         Request(prompts.of_length(SHORT), max_tokens=TOKENS - 2 * n, **row)
         for n, row in enumerate(rows)
     )
-    assert_matches_reference(transcript)
 
 
 def test_cold_rows_stay_cold_as_hot_ones_come_and_go(engine, prompts):
     """One draw at a neighbour's temperature is all but impossible at the row's own."""
     engine.need_slots(3)
     rows = [(2.0, 3, 0), (2.0, 9, 0), (0.05, TOKENS, 0), (2.0, 6, 7), (0.05, 9, 8), (2.0, 3, 12)]
-    transcript = engine.run(
+    transcript = engine.verify(
         Request(
             prompts.of_length(SHORT), temperature=temperature, max_tokens=count, arrives_at=step
         )
         for temperature, count, step in rows
     )
-    assert_matches_reference(transcript)
-    engine.inconclusive("no cold row ran beside a hot one", unless=(transcript.shared_a_step(1, 2)))
+    engine.inconclusive("no cold row ran beside a hot one", unless=transcript.shared_a_step(1, 2))
 
 
 def test_long_draws_near_their_cut_off(engine, prompts):
     """A temperature that is a little off moves the cut-off, and tips one draw in twenty."""
     tokens = min(engine.room(SHORT), 40)
-    transcript = engine.run(
+    engine.verify(
         Request(
             prompts.of_length(SHORT), max_tokens=tokens, temperature=1.5, min_p=0.2, seed=n, phase=n
         )
         for n in range(3)
     )
-    assert_matches_reference(transcript)
 
 
 _SCHEMA = {
@@ -186,8 +174,7 @@ def test_structured_output(engine, prompts, kind, place):
     }[place]
     # Grammars compile in the background. With both compiled, the steps are the same in every run.
     engine.baseline([bound, rival.but(phase=1)])
-    transcript = engine.run(requests)
-    assert_matches_reference(transcript)
+    transcript = engine.verify(requests)
     if transcript[requests.index(bound)].text == engine.baseline([plain])[0].text:
         engine.inconclusive("the model obeys the constraint unasked")
 
@@ -202,4 +189,4 @@ def test_settings_apply_among_the_legal_tokens(engine, prompts):
         {"frequency_penalty": 2.0},
         {"temperature": 1.5, "seed": 3, "top_k": 3},
     ]
-    assert_matches_reference(engine.run(bound.but(**row) for row in rows))
+    engine.verify(bound.but(**row) for row in rows)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from vllm_spyre_tests import Capability, Constraint, Request, assert_matches_reference, requires
+from vllm_spyre_tests import Capability, Constraint, Request, requires
 from vllm_spyre_tests.suite._inputs import NATURAL, SHORT
 
 pytestmark = pytest.mark.server
@@ -29,34 +29,27 @@ def chat(engine, prompts):
 @streaming
 def test_completions_from_text(engine, prompts, stream):
     texts = (*NATURAL, "  two spaces first")
-    transcript = engine.run(
-        Request(prompts.encode(t), text=t, max_tokens=12, stream=stream) for t in texts
-    )
-    assert_matches_reference(transcript)
+    engine.verify(Request(prompts.encode(t), text=t, max_tokens=12, stream=stream) for t in texts)
 
 
 @streaming
 def test_chat(engine, chat, stream):
     turns = [["Name a colour."], ["Hi", "Hello!", "“Café” 東京 🎉?"]]
-    assert_matches_reference(
-        engine.run(chat(*texts, stream=stream, ignore_eos=False) for texts in turns)
-    )
+    engine.verify(chat(*texts, stream=stream, ignore_eos=False) for texts in turns)
 
 
 def test_concurrent_clients(engine, prompts):
-    transcript = engine.run(
+    engine.verify(
         Request(
             prompts.of_length(3 + 7 * n % 40), max_tokens=4 + 5 * n % 11, arrives_at=n, stream=n % 2
         )
         for n in range(2 * engine.slots + 1)
     )
-    assert_matches_reference(transcript)
 
 
 def test_streamed_equals_unstreamed(engine, prompts):
     request = Request(prompts.encode(NATURAL[2]), max_tokens=16)
-    transcript = engine.run([request, request.but(stream=True, phase=1)])
-    assert_matches_reference(transcript)
+    transcript = engine.verify([request, request.but(stream=True, phase=1)])
     whole, streamed = transcript.outputs
     if whole.tokens != streamed.tokens:
         engine.inconclusive("a near-tie took the two answers apart")
@@ -76,8 +69,7 @@ def test_split_characters_and_special_tokens(engine, prompts, stream):
         frequency_penalty=2.0,
         stream=stream,
     )
-    transcript = engine.run([request, request.but(skip_special_tokens=False, phase=1)])
-    assert_matches_reference(transcript)
+    transcript = engine.verify([request, request.but(skip_special_tokens=False, phase=1)])
     assert set(transcript[0].tokens) <= set(pieces), (
         "the bias should have confined the answer to these pieces"
     )
@@ -100,8 +92,7 @@ def test_sampling_over_http(engine, prompts):
         {"min_tokens": 5, "stop_token_ids": common, "phase": 2},
     ]
     rows[-1]["logit_bias"] = {common[-1]: 100}
-    transcript = engine.run(Request(prompts.of_length(SHORT), max_tokens=12, **row) for row in rows)
-    assert_matches_reference(transcript)
+    engine.verify(Request(prompts.of_length(SHORT), max_tokens=12, **row) for row in rows)
 
 
 @pytest.mark.sampling
@@ -114,8 +105,7 @@ def test_stops_over_http(engine, prompts, stream):
         {"stop_token_ids": [answer.tokens[6]]},
         *({"stop": [letter]} for letter in letters[-1:]),
     ]
-    transcript = engine.run(plain.but(stream=stream, **stop) for stop in stops)
-    assert_matches_reference(transcript)
+    transcript = engine.verify(plain.but(stream=stream, **stop) for stop in stops)
     if any(output.finish_reason != "stop" for output in transcript.outputs):
         engine.inconclusive("a near-tie took the answer past its stop")
 
@@ -125,14 +115,14 @@ def test_stops_over_http(engine, prompts, stream):
 def test_structured_output_over_http(engine, prompts):
     plain = Request(prompts.of_length(SHORT), max_tokens=16)
     bound = plain.but(constraint=Constraint(choice=("zebra", "quartz")), ignore_eos=False)
-    assert_matches_reference(engine.run([plain, bound]))
+    engine.verify([plain, bound])
 
 
 def test_completion_without_max_tokens(engine, prompts):
     request = Request(
         prompts.of_length(SHORT), max_tokens=_COMPLETION_DEFAULT, omit_max_tokens=True
     )
-    assert_matches_reference(engine.run([request]))
+    engine.verify([request])
 
 
 def open_ended(engine, chat):
@@ -149,27 +139,25 @@ def open_ended(engine, chat):
 
 
 def test_chat_without_max_tokens(engine, chat):
-    assert_matches_reference(engine.run([open_ended(engine, chat)]))
+    engine.verify([open_ended(engine, chat)])
 
 
 def test_stream_without_max_tokens_beside_one_with(engine, chat):
     requests = [chat("Name a colour.", stream=True), open_ended(engine, chat).but(stream=True)]
-    assert_matches_reference(engine.run(requests))
+    engine.verify(requests)
 
 
 def test_client_disconnects_mid_stream(engine, prompts):
     leaver = Request(prompts.of_length(SHORT), max_tokens=min(engine.room(SHORT), 20), aborted_at=2)
     stayer = Request(prompts.of_length(SHORT), max_tokens=16)
-    transcript = engine.run([leaver, stayer, stayer.but(phase=1)])
-    assert_matches_reference(transcript)
+    engine.verify([leaver, stayer, stayer.but(phase=1)])
 
 
 def hang_up(engine, request):
     if engine.external:
         pytest.skip("other clients of a running server would be in its counts too")
     engine.need_room(len(request.prompt), 96)
-    transcript = engine.run([request.but(max_tokens=96, aborted_at=2)])
-    assert_matches_reference(transcript)
+    transcript = engine.verify([request.but(max_tokens=96, aborted_at=2)])
     if transcript[0].abandoned is None:
         engine.inconclusive("the server gave no count of its tokens")
 
@@ -187,8 +175,7 @@ def test_invalid_requests_get_a_400(engine, prompts):
     invalid = [valid.but(refused=True, temperature=-1.0), valid.but(refused=True, top_p=2.0)]
     if context := engine.facts.context:
         invalid.append(Request(prompts.of_length(context + 1), refused=True))
-    transcript = engine.run([valid, *invalid, valid.but(phase=1)])
-    assert_matches_reference(transcript)
+    transcript = engine.verify([valid, *invalid, valid.but(phase=1)])
     assert all(transcript[n + 1].refusal for n in range(len(invalid))), (
         "each invalid request should have got the status 400"
     )

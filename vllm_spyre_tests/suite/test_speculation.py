@@ -20,21 +20,17 @@ def prove_drafts(engine, transcript):
         outputs = transcript.outputs
         drafted = sum(sum(output.drafts.values()) for output in outputs)
         accepted = sum(len(out.token_steps) - len(set(out.token_steps)) for out in outputs)
-    engine.inconclusive(
-        f"{accepted} of {drafted} drafted tokens were accepted", unless=(0 < accepted < drafted)
-    )
+    if not 0 < accepted < drafted:
+        engine.inconclusive(f"{accepted} of {drafted} drafted tokens were accepted")
 
 
 @requires(Capability.RAW_LOGPROBS)  # vLLM's V0 gives placeholders for logprobs when it speculates
 @pytest.mark.vllm_engine(speculation="ngram")
 def test_speculation_is_done_or_refused(engine, prompts):
     """A backend that lacks it may refuse to start."""
-    transcript = engine.run([Request(prompts.of_length(4) * 6, max_tokens=_TOKENS)] * 2)
-    assert_matches_reference(transcript)
-    engine.inconclusive(
-        "the engine ignored speculative_config, or found nothing to draft",
-        unless=(any(output.drafts for output in transcript.outputs)),
-    )
+    transcript = engine.verify([Request(prompts.of_length(4) * 6, max_tokens=_TOKENS)] * 2)
+    if not any((output.drafts for output in transcript.outputs)):
+        engine.inconclusive("the engine ignored speculative_config, or found nothing to draft")
 
 
 @requires(Capability.SPECULATION)
@@ -75,8 +71,8 @@ class Speculation:
                     value = {"max_tokens": at + 1, "stop_token_ids": [token], "stop": [text]}[stop]
                     requests.append(request.but(**{stop: value}))
                     break
-        engine.inconclusive("no draft was accepted", unless=(requests))
-        assert_matches_reference(engine.run(requests))
+        engine.inconclusive("no draft was accepted", unless=requests)
+        engine.verify(requests)
 
     @pytest.mark.sampling
     def test_speculation_with_penalties(self, engine, prompts):

@@ -12,7 +12,7 @@ LONGEST_ANSWER = 20
 
 @pytest.mark.parametrize("seed", range(6))
 def test_random_workload(engine, seed):
-    assert_matches_reference(engine.run(engine.random_workload(seed)))
+    engine.verify(engine.random_workload(seed))
 
 
 def _room(engine, prompt_length):
@@ -48,4 +48,4 @@ def test_own_prompts(engine, prompts, own_prompts):
 
 @pytest.mark.vllm_scenarios
 def test_scenario(engine, scenario):
-    assert_matches_reference(engine.run(scenario.requests))
+    engine.verify(scenario.requests)

@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._judge.registry import check
-from vllm_spyre_tests._records.findings import Finding
-from vllm_spyre_tests._records.schedules import METRICS, Counts
-from vllm_spyre_tests._records.transcripts import Transcript
+from vllm_spyre_tests._records.transcripts import METRICS, Counts, Transcript
 
 
 @check(codes=["metrics"], needs=["metrics"])
@@ -26,9 +24,7 @@ def accounting(evidence: Evidence) -> Result | None:
             way = f"too {'few' if counted < least else 'many'} {name}"
             text = f"the metrics count {counted} {name}, and the transcript has {right} ({way})"
             nearest = least if counted < least else most
-            result.findings.append(
-                Finding(code="metrics", message=text, words=metric, got=counted, expected=nearest)
-            )
+            result.fail(None, "metrics", text, words=metric, got=counted, expected=nearest)
     return result
 
 

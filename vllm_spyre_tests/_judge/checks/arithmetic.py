@@ -6,7 +6,6 @@ from vllm_spyre_tests._judge import errors
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step
 from vllm_spyre_tests._judge.limits import LONE_VALUE, mean_limit
 from vllm_spyre_tests._judge.registry import check
-from vllm_spyre_tests._records.findings import Finding
 from vllm_spyre_tests._records.verdicts import Limits
 
 
@@ -34,10 +33,8 @@ def arithmetic(evidence: Evidence) -> Result | None:
     mean, limit = statistics.fmean(pooled), mean_limit(limits, len(pooled))
     if not result.findings and result.over(None, mean, limit):
         text = f"the mean logprob error of {len(pooled)} tokens is {mean:.3g}, over {limit:.3g}"
-        code = "logprob.mean"
-        if evidence.of_prompts:
-            code, text = "logprob.prompt", f"in the prompts' logprobs, {text}"
-        result.findings.append(Finding(code=code, message=text))
+        text = f"in the prompts' logprobs, {text}" if evidence.of_prompts else text
+        result.fail(None, "logprob.mean", text)
     return result
 
 

@@ -2,7 +2,6 @@
 
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._judge.registry import check
-from vllm_spyre_tests._records.findings import Finding
 
 
 @check(codes=["blocks"], area="scheduler", needs=["scheduler", "pool"])
@@ -16,5 +15,5 @@ def blocks(evidence: Evidence) -> Result | None:
         aborted = sorted({out.request for out in transcript.outputs if out.aborted is not None})
         text = f"every request has ended, and {kept} of their blocks are still in use"
         text += f" (requests {aborted} were aborted)" if aborted else ""
-        result.findings.append(Finding(code="blocks", message=text))
+        result.fail(None, "blocks", text)
     return result

@@ -2,18 +2,11 @@
 
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._judge.registry import check
-from vllm_spyre_tests._records.findings import Finding
 
 
 @check(codes=["compilation"])
 def compilation(evidence: Evidence) -> Result | None:
-    causes = evidence.transcript.compilations
-    if not causes:
-        return None
-    findings = [
-        Finding(
-            code="compilation", message=f"the engine compiled after warm-up: {cause}", words=cause
-        )
-        for cause in causes
-    ]
-    return Result(tokens=sum(len(a.output.tokens) for a in evidence.answers), findings=findings)
+    result = Result(tokens=sum(len(answer.output.tokens) for answer in evidence.answers))
+    for cause in evidence.transcript.compilations:
+        result.fail(None, "compilation", f"the engine compiled after warm-up: {cause}", words=cause)
+    return result if result.findings else None

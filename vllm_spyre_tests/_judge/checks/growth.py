@@ -4,7 +4,6 @@ import itertools
 
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._judge.registry import check
-from vllm_spyre_tests._records.findings import Finding
 
 
 @check(codes=["growth"])
@@ -18,5 +17,5 @@ def growth(evidence: Evidence) -> Result | None:
         sizes = [held[path] for held in transcript.held]
         if all(earlier < later for earlier, later in itertools.pairwise(sizes)):
             text = f"{path} grows with each phase of requests: {', '.join(map(str, sizes))} entries"
-            result.findings.append(Finding(code="growth", message=text, words=path))
+            result.fail(None, "growth", text, words=path)
     return result if result.findings else evidence.blind_to("containers") or result

@@ -6,7 +6,6 @@ Otherwise a fault that is everywhere would set the scale that it is judged on.
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._judge.limits import most_noise
 from vllm_spyre_tests._judge.registry import check
-from vllm_spyre_tests._records.findings import Finding
 
 
 @check(codes=["logprob.noise", "vector.noise"], area="model arithmetic")
@@ -22,7 +21,5 @@ def noise(evidence: Evidence) -> Result | None:
             "computes in a coarser format, set `precision`"
         )
         pooled = any(answer.output.vector for answer in evidence.answers)
-        result.findings.append(
-            Finding(code="vector.noise" if pooled else "logprob.noise", message=text)
-        )
+        result.fail(None, "vector.noise" if pooled else "logprob.noise", text)
     return result

@@ -1,8 +1,8 @@
 """Each token is one that the request's settings and grammar pick, from the engine's own logits."""
 
-from vllm_spyre_tests._judge.choices import choices
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step
 from vllm_spyre_tests._judge.registry import check
+from vllm_spyre_tests._judge.sampler import choices
 
 
 @check(codes=["token.pick"], area="sampler", noisy=True)

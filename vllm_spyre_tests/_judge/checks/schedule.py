@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._judge.registry import check
-from vllm_spyre_tests._records.findings import Finding
 from vllm_spyre_tests._records.scenarios import Request
-from vllm_spyre_tests._records.schedules import Bounds, EngineStep
-from vllm_spyre_tests._records.transcripts import Transcript
+from vllm_spyre_tests._records.transcripts import Bounds, EngineStep, Transcript
 
 _PATIENCE = 3
 """Steps that a scheduler may let pass before it fills a free slot."""
@@ -34,12 +32,11 @@ def schedule(evidence: Evidence) -> Result | None:
     }
     if any(_over_the_volume(transcript, bounds, by=min)):
         del rules["schedule.padding"]
-    findings = [
-        Finding(code=code, message=text)
-        for code, complaints in rules.items()
-        for text in itertools.islice(complaints, 1)
-    ]
-    return Result(tokens=sum(step.tokens for step in transcript.steps), findings=findings)
+    result = Result(tokens=sum(step.tokens for step in transcript.steps))
+    for code, complaints in rules.items():
+        if first := next(complaints, None):
+            result.fail(None, code, first)
+    return result
 
 
 def _excess(transcript: Transcript, bounds: Bounds) -> Iterator[str]:

@@ -10,7 +10,6 @@ from vllm_spyre_tests._judge import errors
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._records.expected import TOP
-from vllm_spyre_tests._records.findings import Finding
 
 _FEWEST_TOKENS, _FEWEST_LOGPROBS = 16, 5
 
@@ -46,5 +45,5 @@ def slope(evidence: Evidence) -> Result | None:
             f"over {len(slopes)} tokens the logits are {abs(slope):.2%} too "
             f"{'large' if slope > 0 else 'small'}, and rounding explains {limit:.2%}"
         )
-        result.findings.append(Finding(code="logprob.slope", message=text))
+        result.fail(None, "logprob.slope", text)
     return result

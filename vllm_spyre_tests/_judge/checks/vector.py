@@ -2,7 +2,7 @@
 
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result
 from vllm_spyre_tests._judge.registry import check
-from vllm_spyre_tests._records import vectors
+from vllm_spyre_tests._records.expected import distance, vector_differences
 
 
 @check(codes=["vector.value"], area="model arithmetic", noisy=True)
@@ -18,9 +18,9 @@ def vector(evidence: Evidence) -> Result | None:
             limit = (limits.pooling or 0) * answer.noise_factor
         elif limits.outer_pooling:
             outer = limits.outer_pooling * (max(1, abs(right[0])) if len(right) == 1 else 1)
-            limit = outer if vectors.distance(got, right) > outer else None
+            limit = outer if distance(got, right) > outer else None
         if limit:
-            parts = ", ".join(f"{k} by {v:.3g}" for k, v in vectors.differences(got, right).items())
+            parts = ", ".join(f"{k} by {v:.3g}" for k, v in vector_differences(got, right).items())
             starts = f"it starts {list(got[:3])}, and the reference {list(right[:3])}"
             result.fail(
                 answer.output, "vector.value", f"off in {parts}, limit {limit:.3g}; {starts}"
@@ -31,5 +31,5 @@ def vector(evidence: Evidence) -> Result | None:
 def error(answer: Answer) -> float:
     """As it would be on a typical input."""
     assert answer.expected
-    distance = vectors.distance(answer.output.vector or (), answer.expected.vector or ())
-    return distance / answer.noise_factor
+    gap = distance(answer.output.vector or (), answer.expected.vector or ())
+    return gap / answer.noise_factor

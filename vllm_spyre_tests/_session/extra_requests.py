@@ -1,18 +1,23 @@
-"""The requests that show how noisy an engine is on its simplest path."""
+"""What the kit sends around a test's own requests: a calibration before, and a probe after."""
+
+from collections import Counter
+from collections.abc import Sequence
 
 from vllm_spyre_tests._features.images import Image
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.expected import TOP
 from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.transcripts import Transcript
 from vllm_spyre_tests._session.prompts import Prompts
 
 _REQUESTS, _WITH_IMAGES = 24, 12
 _LONGEST = 64
 _DECODER_PROMPT = 8
+_TOKENS, _LENGTH = 3, 9
 
 
-def requests_for(spec: EngineSpec, prompts: Prompts, images: bool) -> list[Request]:
-    """One at a time, one block each, and only the first token: no batch, padding, cache or decode."""
+def calibration_requests(spec: EngineSpec, prompts: Prompts, images: bool) -> list[Request]:
+    """They show the noise of the engine's simplest path: no batch, padding, cache or decode."""
     requests = [_request(spec, prompts, number) for number in range(_REQUESTS)]
     if images:
         requests += [_with_an_image(spec, prompts, number) for number in range(_WITH_IMAGES)]
@@ -43,3 +48,37 @@ def _request(spec: EngineSpec, prompts: Prompts, number: int) -> Request:
             prompt=prompts.decoder_prompt(given), encoder_prompt=prompt, decoder_prompt=given
         )
     return request
+
+
+def probe_requests(
+    spec: EngineSpec, transcripts: Sequence[Transcript], prompts: Prompts, every_slot: bool
+) -> list[Request]:
+    """Plain requests that go wrong if a test has left something behind.
+
+    A leaked setting shows best on the prompt that it was chosen for, so those go first.
+    """
+    count = spec.slots if every_slot else min(spec.slots, max(map(_reach, transcripts), default=1))
+    used = [r for t in transcripts if t.role == "scenario" for r in t.requests]
+    block = spec.setup.shapes.block
+    chosen = dict.fromkeys(r.prompt for r in used if r.changes_logits and len(r.prompt) < block)
+    every = [*chosen, *(prompts.of_length(_LENGTH) for _ in range(count))]
+    return [
+        Request(prompt, max_tokens=min(_TOKENS, spec.room(len(prompt))), logprobs=spec.logprobs)
+        for prompt in every[:count]
+    ]
+
+
+def _reach(transcript: Transcript) -> int:
+    """How many slots may hold something of this scenario's. Engines fill the lowest free slot.
+
+    Plain requests that ran to their end leave the same in every slot, so one stands for all.
+    """
+    widths: Counter[int] = Counter()
+    for request in transcript.requests:
+        widths[request.phase] += request.n
+    special = (
+        r.phase
+        for r in transcript.requests
+        if r.settings or r.constraint or r.features or r.refused or r.aborted_at is not None
+    )
+    return max((widths[phase] for phase in special), default=1)

@@ -1,6 +1,7 @@
-"""Reference answers on disk. A cache that is damaged, busy or full only makes a run slower."""
+"""Dear answers, on disk. A cache that is damaged, busy or full only makes a run slower."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import shutil
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import diskcache
+
+from vllm_spyre_tests._base.files import cache_folder
 
 _TROUBLES = (OSError, ValueError, zlib.error, sqlite3.OperationalError, diskcache.Timeout)
 
@@ -46,6 +49,11 @@ class Cache:
         except sqlite3.DatabaseError:  # the index is damaged, so the next run starts a new one
             self._store = None
             shutil.rmtree(self._folder, ignore_errors=True)
+
+
+@functools.cache
+def shared_cache() -> Cache:
+    return Cache(cache_folder("answers"))
 
 
 def _key(question: Any) -> str:
