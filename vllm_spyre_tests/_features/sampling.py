@@ -45,6 +45,7 @@ class Sampling(Feature):
     ] = {}
     min_tokens: Annotated[NonNegativeInt, Trait.LOGITS] = 0
     stop: Annotated[tuple[str, ...], Trait.SETTING, Rule("must not be empty strings", all)] = ()
+    include_stop_str_in_output: Annotated[bool, Trait.SETTING, Fuzzed(True)] = False
     stop_token_ids: Annotated[Tokens, Trait.SETTING, Trait.IDS] = ()
     allowed_token_ids: Annotated[Tokens, Trait.LOGITS, Trait.IDS] = ()
     bad_words: Annotated[

@@ -23,11 +23,12 @@ def endings(answer: Answer, eos: Sequence[int]) -> list[Ending]:
     request, tokens, expected = answer.request, answer.output.tokens, answer.expected or Expected()
     stops = {*request.stop_token_ids, *(() if request.ignore_eos else eos)}
     pieces = [token.piece for token in expected.tokens] or [""] * len(tokens)
-    found, text = [], ""
+    found, text, keeps_stop = [], "", request.include_stop_str_in_output
     for length, (token, piece) in enumerate(zip(tokens, pieces, strict=True), start=1):
         before, text = text, text + piece
         if length >= request.min_tokens and token in stops:
-            texts = (before, before + expected.unfinished[0])
+            kept = text if keeps_stop else before
+            texts = (kept, kept + expected.unfinished[keeps_stop])
             found.append(Ending(length=length, reason="stop", texts=texts))
         elif length >= request.min_tokens and piece:
             for stop in request.stop:
@@ -35,8 +36,9 @@ def endings(answer: Answer, eos: Sequence[int]) -> list[Ending]:
                 if at >= 0:
                     # vLLM's engines differ on whether the token that reaches the minimum counts.
                     binding = length > request.min_tokens
+                    kept = text[:at] + (stop if keeps_stop else "")
                     found.append(
-                        Ending(length=length, reason="stop", texts=(text[:at],), binding=binding)
+                        Ending(length=length, reason="stop", texts=(kept,), binding=binding)
                     )
         if length == request.max_tokens:
             texts = (text, text + expected.unfinished[1])

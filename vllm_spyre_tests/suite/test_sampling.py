@@ -57,6 +57,33 @@ def test_setting_in_a_steady_batch(engine, prompts, setting):
     prove_together(engine, transcript, 0, 1)
 
 
+def stops_are_kept(engine, prompts, **fields):
+    """A stop string and a stop token, each kept in the text, beside twins that leave them out."""
+    letters = [prompts.encode(letter, special=False)[-1] for letter in "xyz"]
+    bias = dict.fromkeys(letters, 100)
+    plain = Request(prompts.of_length(SHORT), logit_bias=bias, frequency_penalty=2.0, **fields)
+    plain = plain.but(max_tokens=TOKENS)
+    answer = engine.baseline([plain])[0]
+    stops = [{"stop": [answer.text[-3:-1]]}, {"stop_token_ids": [answer.tokens[-1]]}]
+    transcript = engine.verify(
+        plain.but(include_stop_str_in_output=keep, phase=phase, **stop)
+        for phase, stop in enumerate(stops)
+        for keep in (True, False)
+    )
+    stopped = all(output.finish_reason == "stop" for output in transcript.outputs)
+    engine.inconclusive("a near-tie took an answer past its stop", unless=stopped)
+
+
+def test_stops_kept_in_the_text(engine, prompts):
+    stops_are_kept(engine, prompts)
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+def test_stops_kept_in_the_text_over_http(engine, prompts, stream):
+    stops_are_kept(engine, prompts, stream=stream)
+
+
 @requires(Capability.SEEDS)
 def test_seeded_sampling_repeats(engine, prompts):
     """Where draws cannot be replayed, the judge holds requests with one seed to one answer."""
