@@ -1,5 +1,6 @@
 """The kit beside an existing plugin, outside the checkout."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -90,6 +91,19 @@ def test_from_a_wheel_with_another_teams_backend(kit, image, source):
         0,
         [("example", "tiny-llama", known) for known in (None, None, "example-token-mask")],
     )
+    assert {"name": "lone_prefill", "answer": "holds"}.items() <= result.case("natural")["checks"][
+        -1
+    ].items()
+    recorded = shutil.copytree(result.folder, kit.folder / "recorded")
+    path = min(recorded.glob("transcripts/*.json"))
+    stored = json.loads(path.read_text())
+    stored["transcripts"][0]["steps"][0]["prefilled"] = [0, 1]
+    path.write_text(json.dumps(stored))
+    judged = kit("judge", recorded).case("natural")
+    assert (judged["codes"], judged["diagnosis"]["area"]) == (["prefill.shared"], "scheduler")
+    kit.python, with_the_example = sys.executable, kit.python
+    assert "needs the package example_backend" in kit("judge", recorded).case("natural")["reason"]
+    kit.python = with_the_example
     with FileLock(Path(tempfile.gettempdir(), "example-device-0.lock")):
         assert "which another run holds" in kit(*example_run, "natural_prompts").output
     unrelated = kit.write("project/test_unrelated.py", _UNRELATED)

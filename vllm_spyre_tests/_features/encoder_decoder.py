@@ -2,9 +2,14 @@
 
 from typing import Annotated
 
-from vllm_spyre_tests._features.base import Feature, OfflineCall, Tokens, Trait
-from vllm_spyre_tests._plan.spec import EngineSpec
-from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._features.base import (
+    EngineSpec,
+    Feature,
+    OfflineCall,
+    Reference,
+    Tokens,
+    Trait,
+)
 
 
 class EncoderDecoder(Feature):

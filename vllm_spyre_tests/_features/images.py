@@ -10,9 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from pydantic import Field, PositiveInt, ValidationInfo, model_validator
 
 from vllm_spyre_tests._base.record import Record
-from vllm_spyre_tests._features.base import Feature, HttpCall, OfflineCall, Trait
-from vllm_spyre_tests._plan.spec import EngineSpec
-from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._features.base import (
+    EngineSpec,
+    Feature,
+    HttpCall,
+    OfflineCall,
+    Reference,
+    Trait,
+)
 
 if TYPE_CHECKING:
     import PIL.Image

@@ -21,10 +21,16 @@ from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._base.options import EngineOptions, digest
 from vllm_spyre_tests._base.record import Record, validate
 from vllm_spyre_tests._base.terms import Capability
-from vllm_spyre_tests._features.base import Drawing, Feature, HttpCall, OfflineCall, Trait
+from vllm_spyre_tests._features.base import (
+    Drawing,
+    EngineSpec,
+    Feature,
+    HttpCall,
+    OfflineCall,
+    Reference,
+    Trait,
+)
 from vllm_spyre_tests._models import contents, tiny
-from vllm_spyre_tests._plan.spec import EngineSpec
-from vllm_spyre_tests._reference.client import Reference
 
 SETTINGS_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PRODUCT = re.compile(r"(model\.layers\.\d+\.(?:self_attn|mlp)\.\w+_proj)\.weight")

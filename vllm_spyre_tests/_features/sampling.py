@@ -7,8 +7,15 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from vllm_spyre_tests._base.terms import Capability
-from vllm_spyre_tests._features.base import MOST_REQUESTS, Drawing, Feature, Rule, Tokens, Trait
-from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._features.base import (
+    MOST_REQUESTS,
+    Drawing,
+    EngineSpec,
+    Feature,
+    Rule,
+    Tokens,
+    Trait,
+)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,8 @@ from typing import Any
 
 from vllm_spyre_tests._base.options import EngineOptions
 from vllm_spyre_tests._base.terms import Capability
-from vllm_spyre_tests._features.base import Feature
+from vllm_spyre_tests._features.base import EngineSpec, Feature
 from vllm_spyre_tests._models import contents, variants
-from vllm_spyre_tests._plan.spec import EngineSpec
 
 _DRAFT_LENGTH = 3
 _SLOWER = 1.3

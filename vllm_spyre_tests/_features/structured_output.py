@@ -6,9 +6,7 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from vllm_spyre_tests._base.record import Record, Table
-from vllm_spyre_tests._features.base import Feature, HttpCall, OfflineCall
-from vllm_spyre_tests._plan.spec import EngineSpec
-from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._features.base import EngineSpec, Feature, HttpCall, OfflineCall, Reference
 
 _MOST_STEPS = 100_000
 """The library writes a counted repeat out in full, so `a{1000000000}` would take all memory."""

@@ -91,5 +91,5 @@ def test_sampling_after_several_chunks(engine, prompts, three_chunks):
             Request(prompts.of_length(three_chunks + 5), temperature=1.2, seed=12),
         ]
     )
-    if not all((len(output.prefill_steps) > 1 for output in transcript.outputs)):
+    if not all(len(output.prefill_steps) > 1 for output in transcript.outputs):
         engine.inconclusive("a prompt took only one chunk")

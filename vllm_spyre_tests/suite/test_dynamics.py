@@ -40,7 +40,7 @@ def test_requests_leave_a_running_batch(engine, prompts, rows):
     engine.inconclusive(
         "another request left as early as those that were to",
         unless=all(
-            (transcript[n].token_steps[-1] > last_step for n in range(count) if n not in leaving)
+            transcript[n].token_steps[-1] > last_step for n in range(count) if n not in leaving
         ),
     )
 
@@ -105,7 +105,7 @@ def test_slots_and_blocks_are_reused(engine, prompts):
     )
     engine.inconclusive(
         "fewer than three requests passed by while request 0 ran",
-        unless=sum((transcript.shared_a_step(0, n + 1) for n in range(len(passing)))) >= 3,
+        unless=sum(transcript.shared_a_step(0, n + 1) for n in range(len(passing))) >= 3,
     )
 
 
@@ -141,7 +141,7 @@ def test_abort_the_whole_batch(engine, prompts):
     count = min(engine.slots, 3)
     aborted = [Request(prompts.of_length(SHORT), max_tokens=14, aborted_at=6) for _ in range(count)]
     transcript = engine.verify([*aborted, Request(prompts.of_length(SHORT - 2), arrives_at=6)])
-    if not all((0 < len(transcript[n].tokens) < 14 for n in range(count))):
+    if not all(0 < len(transcript[n].tokens) < 14 for n in range(count)):
         engine.inconclusive("an abort did not come in mid-decode")
 
 
@@ -158,5 +158,5 @@ def test_aborts_give_their_blocks_back(engine, prompts):
         for n in range(count)
     ]
     transcript = engine.verify([*aborted, Request(prompts.of_length(length), phase=count)])
-    if not all((0 < len(transcript[n].tokens) < 16 for n in range(count))):
+    if not all(0 < len(transcript[n].tokens) < 16 for n in range(count)):
         engine.inconclusive("an abort did not come in mid-decode")

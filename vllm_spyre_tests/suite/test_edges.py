@@ -37,7 +37,7 @@ def test_requests_join_around_a_block_edge(engine, prompts):
     steps = (1, 3, block - 1, block + 1, block + 3, block + 5)
     joiners = [Request(prompts.of_length(SHORT), max_tokens=3, arrives_at=step) for step in steps]
     transcript = engine.verify([runner, *joiners])
-    if not all((transcript.shared_a_step(0, n + 1) for n in range(len(steps)))):
+    if not all(transcript.shared_a_step(0, n + 1) for n in range(len(steps))):
         engine.inconclusive("a later request never decoded beside request 0")
 
 

@@ -57,7 +57,7 @@ def test_several_images(engine, ask):
 def test_image_across_a_chunk_edge(engine, prompts, ask):
     text = f"{_words(prompts, engine.shapes.chunk - 12)}<image>..."
     transcript = engine.verify(ask(text, size) for size in _SIZES[1:3])
-    if not any((len(output.prefill_steps) > 1 for output in transcript.outputs)):
+    if not any(len(output.prefill_steps) > 1 for output in transcript.outputs):
         engine.inconclusive("no prompt took several chunks")
 
 
@@ -77,7 +77,7 @@ def test_images_and_text_in_one_batch(engine, prompts, ask):
     pictured = [ask("And <image>? ...", size, max_tokens=_ANSWER) for size in _SIZES[:2]]
     text = Request(prompts.of_length(SHORT), max_tokens=min(engine.room(SHORT), 96))
     transcript = engine.verify([*pictured, text])
-    if not any((transcript.shared_a_step(row, 2) for row in (0, 1))):
+    if not any(transcript.shared_a_step(row, 2) for row in (0, 1)):
         engine.inconclusive("the text had ended before an image was encoded")
 
 
@@ -86,7 +86,7 @@ def test_abort_while_an_image_is_encoded(engine, ask):
     aborted = [ask("So <image>? ...", _SIZES[1], aborted_at=step) for step in (0, 1, 2)]
     again = aborted[1].but(aborted_at=None, phase=1)
     transcript = engine.verify([*aborted, ask("So <image>? ...", _SIZES[1], arrives_at=1), again])
-    if not all((transcript[row].aborted is not None for row in range(3))):
+    if not all(transcript[row].aborted is not None for row in range(3)):
         engine.inconclusive("a request ended before its abort")
 
 

@@ -57,7 +57,7 @@ def test_abort_while_preempted(engine, prompts):
     late = Request(prompts.of_length(SHORT), arrives_at=step.number + 1)
     transcript = engine.run([*requests, late])
     prove_preemption(engine, transcript)
-    if not any((transcript[index].aborted for index in preempted(transcript))):
+    if not any(transcript[index].aborted for index in preempted(transcript)):
         engine.inconclusive("no request was both preempted and aborted")
 
 

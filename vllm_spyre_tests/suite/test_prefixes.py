@@ -3,6 +3,7 @@
 import pytest
 
 from vllm_spyre_tests import Capability, Request, requires
+from vllm_spyre_tests.suite._inputs import prove_together
 
 pytestmark = requires(Capability.PREFIX_CACHING)
 

@@ -146,7 +146,7 @@ def test_abort_while_held_back(engine, prompts):
     transcript = engine.verify(
         [*requests, Request(prompts.of_length(SHORT), arrives_at=step.number)]
     )
-    if not any((output.aborted is not None for output in transcript.outputs)):
+    if not any(output.aborted is not None for output in transcript.outputs):
         engine.inconclusive("no request was aborted while it was held back")
 
 

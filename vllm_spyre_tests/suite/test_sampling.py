@@ -59,19 +59,18 @@ def test_setting_in_a_steady_batch(engine, prompts, setting):
 
 def stops_are_kept(engine, prompts, **fields):
     """A stop string and a stop token, each kept in the text, beside twins that leave them out."""
-    letters = [prompts.encode(letter, special=False)[-1] for letter in "xyz"]
-    bias = dict.fromkeys(letters, 100)
-    plain = Request(prompts.of_length(SHORT), logit_bias=bias, frequency_penalty=2.0, **fields)
-    plain = plain.but(max_tokens=TOKENS)
-    answer = engine.baseline([plain])[0]
-    stops = [{"stop": [answer.text[-3:-1]]}, {"stop_token_ids": [answer.tokens[-1]]}]
+    plain = Request(prompts.reseeded("stops").of_length(SHORT), max_tokens=20, **fields)
+    texts = {token: prompts.decode([token], True) for token in engine.baseline([plain])[0].tokens}
+    legible = [token for token, text in texts.items() if text.isascii() and text.strip()]
+    engine.inconclusive("the answer has no text to stop at", unless=legible)
+    stops = [{"stop": [texts[legible[-1]]]}, {"stop_token_ids": legible[-1:]}]
     transcript = engine.verify(
         plain.but(include_stop_str_in_output=keep, phase=phase, **stop)
         for phase, stop in enumerate(stops)
         for keep in (True, False)
     )
-    stopped = all(output.finish_reason == "stop" for output in transcript.outputs)
-    engine.inconclusive("a near-tie took an answer past its stop", unless=stopped)
+    if any(output.finish_reason != "stop" for output in transcript.outputs):
+        engine.inconclusive("a near-tie took an answer past its stop")
 
 
 def test_stops_kept_in_the_text(engine, prompts):

@@ -29,7 +29,7 @@ def prove_drafts(engine, transcript):
 def test_speculation_is_done_or_refused(engine, prompts):
     """A backend that lacks it may refuse to start."""
     transcript = engine.verify([Request(prompts.of_length(4) * 6, max_tokens=_TOKENS)] * 2)
-    if not any((output.drafts for output in transcript.outputs)):
+    if not any(output.drafts for output in transcript.outputs):
         engine.inconclusive("the engine ignored speculative_config, or found nothing to draft")
 
 

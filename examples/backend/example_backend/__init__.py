@@ -1,4 +1,4 @@
-"""A backend that uses only the kit's public names.
+"""A backend and a check that use only the kit's public names.
 
 So that it runs without special hardware, it describes vllm-spyre 1.10.0 on CPU in chunked mode.
 """
@@ -12,7 +12,17 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from vllm_spyre_tests import Backend, Capability, DevicesBusy, EngineSetup, Mode, Shapes
+from vllm_spyre_tests import (
+    Backend,
+    Capability,
+    DevicesBusy,
+    EngineSetup,
+    Evidence,
+    Mode,
+    Result,
+    Shapes,
+    check,
+)
 
 
 class Example(Backend):
@@ -22,7 +32,7 @@ class Example(Backend):
     hardware = "example"
     modes = (Mode.CHUNKED,)
     dtypes = ("float32",)
-    capabilities = (Capability.RAW_LOGPROBS, Capability.SEEDED_REPLAY)
+    capabilities = (Capability.RAW_LOGPROBS, Capability.SEEDS, Capability.SEEDED_REPLAY)
     shapes = Shapes(slots=4, context=512, block=64, chunk=128)
     configuration = Path(__file__).with_name("defaults.toml")
     env_rendezvous = True
@@ -66,3 +76,14 @@ class Example(Backend):
         """This plugin pads each prompt to whole blocks."""
         block = setup.shapes.block
         return setup.shapes.context - math.ceil(prompt_length / block) * block
+
+
+@check(codes=["prefill.shared"], area="scheduler", needs=["scheduler"], backends=["example"])
+def lone_prefill(evidence: Evidence) -> Result | None:
+    """This device's prefill graph has one row, so a prompt must have its step to itself."""
+    prefills = [step for step in evidence.transcript.steps if step.prefilled]
+    result = Result(tokens=sum(step.tokens for step in prefills))
+    for step in prefills:
+        if len(step.ran) > 1:
+            result.fail(None, "prefill.shared", f"step {step.number} ran requests {step.ran}")
+    return result if prefills else None
