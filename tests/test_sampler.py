@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests import honest
 from vllm_spyre_tests import Capability, Output, Request
 from vllm_spyre_tests._judge.checks.draws import Drawn, lost_bets
-from vllm_spyre_tests._judge.evidence import Answer, Step
+from vllm_spyre_tests._judge.evidence import Answer, TokenStep
 from vllm_spyre_tests._judge.sampler import Draw, choose
 from vllm_spyre_tests._records.expected import Expected, ExpectedToken
 from vllm_spyre_tests._reference.shortlist import _grouped
@@ -41,7 +41,7 @@ def accepted(
     def accepts(token):
         output = Output(request=0, tokens=(*history, token))
         answer = Answer(request=request, output=output, expected=Expected(bad_words=bad_words))
-        step = Step(
+        step = TokenStep(
             position=len(history),
             token=token,
             reported=reported or {},

@@ -40,7 +40,7 @@ class Trait(enum.Enum):
     ALWAYS = enum.auto()
     """It is sent even at its default, which is not vLLM's, or which a model's files may change."""
     DELIVERY = enum.auto()
-    """It says when or how the request is sent, and leaves its answer as it is."""
+    """It says when or how the request is sent. The reference never sees it."""
     INPUT = enum.auto()
     """The model's forward pass depends on it."""
     WEIGHTS = enum.auto()
@@ -162,6 +162,7 @@ class Feature(PlainRequest):
 
     @classmethod
     def engines_to_fuzz(cls, spec: EngineSpec, draw: random.Random) -> Iterable[EngineOptions]:
+        """Variations of this engine that the fuzzer should search too."""
         return ()
 
     @classmethod
@@ -171,11 +172,12 @@ class Feature(PlainRequest):
 
     @classmethod
     def engine_arguments(cls, spec: EngineSpec) -> dict[str, Any]:
-        """For `vllm.LLM`. The user's own come first."""
+        """For `vllm.LLM`. The user's own `engine_args` override these."""
         return {}
 
     @classmethod
     def engine_variables(cls, spec: EngineSpec) -> dict[str, str]:
+        """For the engine's process."""
         return {}
 
     @classmethod

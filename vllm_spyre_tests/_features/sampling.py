@@ -30,7 +30,7 @@ _Penalty = Annotated[float, Trait.LOGITS, Rule("must be from -2 to 2", lambda p:
 
 
 class Sampling(Feature):
-    """A new setting is one more field."""
+    """A field here is sent, stored, validated and shrunk. `_judge/` models what it does."""
 
     temperature: Annotated[
         _Logits, Rule("must be 0, or at least 0.01", lambda t: t == 0 or t >= 0.01)

@@ -3,12 +3,12 @@
 import math
 import statistics
 
-from vllm_spyre_tests._judge.evidence import MASKED, Answer, Step
+from vllm_spyre_tests._judge.evidence import MASKED, Answer, TokenStep
 from vllm_spyre_tests._records.expected import TOP
 from vllm_spyre_tests._records.verdicts import Limits
 
 
-def differences(answer: Answer, step: Step) -> dict[int, float]:
+def differences(answer: Answer, step: TokenStep) -> dict[int, float]:
     """The engine's less the reference's, the engine's likeliest first.
 
     A grammar's mask raises all legal logprobs by an amount that only the engine knows. So under
@@ -22,18 +22,18 @@ def differences(answer: Answer, step: Step) -> dict[int, float]:
     return {t: errors[t] - errors[order[0]] for t in order if step.reported[t] > MASKED}
 
 
-def largest(answer: Answer, step: Step) -> float:
+def largest(answer: Answer, step: TokenStep) -> float:
     error = max(map(abs, differences(answer, step).values()), default=0.0)
     return error / 2 if answer.request.constraint else error  # a difference of two errors
 
 
-def in_probability(answer: Answer, step: Step) -> float:
+def in_probability(answer: Answer, step: TokenStep) -> float:
     errors, right = differences(answer, step), step.expected.logprobs
     gaps = (abs(math.exp(min(right[t] + errors[t], 1)) - math.exp(right[t])) for t in errors)
     return max(gaps, default=0.0)
 
 
-def spread(answer: Answer, step: Step) -> float:
+def spread(answer: Answer, step: TokenStep) -> float:
     """The root mean square over the top logprobs, as it would be on a typical token.
 
     A fault moves many logits at once, so this shows it better than the largest error does. Errors
@@ -53,7 +53,7 @@ def spread(answer: Answer, step: Step) -> float:
     return math.sqrt(variance + offset**2) / step.noise_factor / luck
 
 
-def headline(answer: Answer, step: Step, limits: Limits) -> float:
+def headline(answer: Answer, step: TokenStep, limits: Limits) -> float:
     """By the measure that `Limits.headline` applies to."""
     if limits.on_probability:
         return in_probability(answer, step)

@@ -16,7 +16,7 @@ MASKED = -9999.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
+class TokenStep:
     """One generated token, with the engine's numbers and the reference's."""
 
     position: int
@@ -40,7 +40,7 @@ class Answer:
     request: Request
     output: Output
     expected: Expected | None = None
-    steps: Sequence[Step] = ()
+    steps: Sequence[TokenStep] = ()
     noise_factor: float = 1.0
     """That of a pooled result."""
 
@@ -78,7 +78,7 @@ class Evidence:
         reasons = filter(None, map(self.transcript.unreadable.get, observers))
         return next((Result(reason=reason) for reason in reasons), None)
 
-    def explain(self, answer: Answer, step: Step, pick: int) -> str:
+    def explain(self, answer: Answer, step: TokenStep, pick: int) -> str:
         """The lines under a finding about one token. `pick` is the reference's."""
         if self.of_prompts:
             return ""

@@ -62,7 +62,8 @@ def check(
 
     `codes` are those of its findings, and `area` is where they show the fault to be. It cannot tell
     if one of the observers that it `needs` could not read the engine. With `backends` it applies
-    only to those. In 16 bits, a `noisy` check's findings are confirmed by rounding passes.
+    only to those. Set `noisy` if it compares logprobs with the limits: in 16 bits it is then asked
+    again, with each token's own noise measured, before a finding stands.
     """
 
     def declare(function: _Function) -> _Function:

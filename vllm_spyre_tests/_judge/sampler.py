@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_spyre_tests._judge.evidence import MASKED, Answer, Evidence, Step
+from vllm_spyre_tests._judge.evidence import MASKED, Answer, Evidence, TokenStep
 from vllm_spyre_tests._records.expected import TAIL_WIDTH
 from vllm_spyre_tests._records.scenarios import Request
 
@@ -66,7 +66,7 @@ class _Scores:
     """How far a member of a group may be from the group's score."""
 
 
-def choose(answer: Answer, step: Step, eos: Sequence[int], min_p_last: bool) -> Choice:
+def choose(answer: Answer, step: TokenStep, eos: Sequence[int], min_p_last: bool) -> Choice:
     request, ids = answer.request, list(step.expected.logprobs)
     scores, own = _scores(answer, step, eos), ids.index(step.token)
     listed = slice(len(ids))
@@ -103,7 +103,7 @@ def _one(allowed: Mask, request: Request) -> bool:
     return not allowed.all() if request.constraint else int(allowed.sum()) == 1
 
 
-def _scores(answer: Answer, step: Step, eos: Sequence[int]) -> _Scores:
+def _scores(answer: Answer, step: TokenStep, eos: Sequence[int]) -> _Scores:
     """After masks, bias, penalties and temperature, and shifted so that none is above 0."""
     request, expected = answer.request, step.expected
     places = {token: index for index, token in enumerate(expected.logprobs)}
@@ -136,7 +136,7 @@ def _scores(answer: Answer, step: Step, eos: Sequence[int]) -> _Scores:
 
 
 def _ranges(
-    answer: Answer, step: Step, reference: Floats, places: dict[int, int]
+    answer: Answer, step: TokenStep, reference: Floats, places: dict[int, int]
 ) -> tuple[Floats, Floats, Floats]:
     """The lowest, the likeliest and the highest that each of the engine's raw logprobs can be."""
     reported, bound = step.reported, step.bound
@@ -288,7 +288,7 @@ def choices(evidence: Evidence, answer: Answer) -> list[Choice]:
     return _known[answer]
 
 
-def _choice(evidence: Evidence, answer: Answer, step: Step) -> Choice:
+def _choice(evidence: Evidence, answer: Answer, step: TokenStep) -> Choice:
     choice = choose(answer, step, evidence.vocabulary.eos, evidence.claims.min_p_last)
     limits, right = evidence.limits, step.expected.logprobs
     if limits.probability and not (

@@ -10,7 +10,7 @@ from vllm_spyre_tests._base.terms import Capability, Precision
 from vllm_spyre_tests._features.base import Trait
 from vllm_spyre_tests._judge import errors, registry
 from vllm_spyre_tests._judge.checks import shape, vector
-from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step, prompt_as_answer
+from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, TokenStep, prompt_as_answer
 from vllm_spyre_tests._judge.limits import LONE_VALUE, is_calibrated, limits_for
 from vllm_spyre_tests._judge.sampler import choices
 from vllm_spyre_tests._records.expected import Expected, Query, Rounding, Vocabulary
@@ -18,7 +18,7 @@ from vllm_spyre_tests._records.findings import Finding
 from vllm_spyre_tests._records.recordings import Claims, Weights
 from vllm_spyre_tests._records.scenarios import Request, fields_with
 from vllm_spyre_tests._records.transcripts import Output, Transcript
-from vllm_spyre_tests._records.verdicts import Check, Judgement, Limits, Trace
+from vllm_spyre_tests._records.verdicts import CheckOutcome, Judgement, Limits, Trace
 
 _CLOSER_LOOKS = ((0.6, 4), (0.66, 12))
 """An output that takes up more than this share of a limit gets so many rounding passes."""
@@ -51,7 +51,7 @@ class Numbers(Protocol):
 
 
 class Judge:
-    """Judges transcripts of one model by one set of criteria, each of them once."""
+    """Judges transcripts of one model by one set of claims, each of them once."""
 
     def __init__(self, claims: Claims, reference: Numbers) -> None:
         self._claims, self._reference = claims, reference
@@ -244,7 +244,7 @@ class Judge:
                 own_shift = max(self._typical.shift, rounding[position].shift if rounding else 0)
                 shift *= _UNREPORTED * own_shift / self._typical.spread
             steps.append(
-                Step(
+                TokenStep(
                     position=position,
                     token=output.tokens[position],
                     reported=logprobs[position] if logprobs else {},
@@ -310,13 +310,13 @@ def first_picks(findings: Sequence[Finding]) -> tuple[list[Finding], list[Findin
     return firsts, repeats
 
 
-def _named(name: str, result: Result) -> Check:
+def _named(name: str, result: Result) -> CheckOutcome:
     share = max(result.shares.values(), default=None)
     if result.findings:
-        return Check(name=name, answer="fails", tokens=result.tokens, share=share)
+        return CheckOutcome(name=name, answer="fails", tokens=result.tokens, share=share)
     if result.tokens:
-        return Check(name=name, answer="holds", tokens=result.tokens, share=share)
-    return Check(name=name, answer="cannot tell", reason=result.reason)
+        return CheckOutcome(name=name, answer="holds", tokens=result.tokens, share=share)
+    return CheckOutcome(name=name, answer="cannot tell", reason=result.reason)
 
 
 def _trace(evidence: Evidence, answer: Answer) -> Trace:

@@ -9,7 +9,7 @@ from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._records.findings import CRASHES, LEAK, NOT_STARTED, Finding
 from vllm_spyre_tests._records.known_failures import KnownFailure
 from vllm_spyre_tests._records.recordings import Recording
-from vllm_spyre_tests._records.verdicts import Check, Judgement, Verdict, retiring_line
+from vllm_spyre_tests._records.verdicts import CheckOutcome, Judgement, Verdict, retiring_line
 
 _SHOWN_FINDINGS = 3
 _LEAK = "The test's own requests passed. A plain probe after them did not, so something leaked."
@@ -133,7 +133,7 @@ def _with_figures(
     )
 
 
-def _merged(checks: list[Check]) -> list[Check]:
+def _merged(checks: list[CheckOutcome]) -> list[CheckOutcome]:
     """One for each name. It fails if it ever did, and otherwise holds if it ever did.
 
     But where a check met an obstacle, that it held elsewhere does not make up for it.

@@ -36,7 +36,7 @@ def in_order(tests: Mapping[T, Planned], plan: Sequence[EngineSpec], on_a_budget
     return [key for group in rounds for key in group]
 
 
-def last_sound_tests(tests: Mapping[T, Planned]) -> set[T]:
+def last_tests_expected_to_pass(tests: Mapping[T, Planned]) -> set[T]:
     """For each engine, the last that has no known failure and lacks no capability."""
     last = {
         spec: key
@@ -47,7 +47,7 @@ def last_sound_tests(tests: Mapping[T, Planned]) -> set[T]:
 
 
 def _rank(test: Test, spec: EngineSpec) -> tuple[bool, int]:
-    """What a known failure leaves behind meets no sound test. A user's own tests keep their order."""
+    """What a known failure leaves behind meets no other test. A user's own tests keep their order."""
     function = test.name.partition("[")[0] if test.suite_file else ""
     return bool(test.known_failures(spec)), (*_LIKELY_CATCHERS, function).index(function)
 

@@ -1,4 +1,4 @@
-"""Whether a test is for an engine, and if so whether it is slow or skips. Nothing else decides that."""
+"""Whether a test is for an engine, and if so whether it is slow or skips."""
 
 from dataclasses import dataclass
 
@@ -56,7 +56,7 @@ class Test:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Selection:
     """A slow test is left out unless `-m` names it."""
 
     slow: bool
@@ -78,10 +78,10 @@ def applies(test: Test, spec: EngineSpec) -> bool:
     )
 
 
-def select(test: Test, spec: EngineSpec, runxfail: bool = False) -> Choice:
+def select(test: Test, spec: EngineSpec, runxfail: bool = False) -> Selection:
     """For a test that `applies`."""
     slow = _is_a_spare_engine(spec) or _is_slow(test, spec) or _is_a_repeat(test, spec)
-    return Choice(slow, _why_skip(test, spec, runxfail))
+    return Selection(slow, _why_skip(test, spec, runxfail))
 
 
 def misfit(spec: EngineSpec, judged: bool) -> str | None:

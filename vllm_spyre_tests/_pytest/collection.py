@@ -109,7 +109,7 @@ class Collection:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """The plan ends the output of `check --collect-only`, which is where `doctor` reads it."""
-        if self._run.from_front and session.config.option.collectonly:
+        if self._run.from_cli and session.config.option.collectonly:
             remarks = (f"NOTICE: {notice}" for notice in self._session.notices)
             self._preview = [*notices.describe(planned(session.items).values()), *remarks]
 

@@ -11,7 +11,7 @@ import pytest
 from vllm_spyre_tests._base.api_key import without_key
 from vllm_spyre_tests._base.log import harmless
 from vllm_spyre_tests._judge.verdict import verdict_of
-from vllm_spyre_tests._plan.ordering import last_sound_tests
+from vllm_spyre_tests._plan.ordering import last_tests_expected_to_pass
 from vllm_spyre_tests._plan.selection import SCENARIOS_MARKER, misfit, select
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._plan.variations import with_options
@@ -50,10 +50,10 @@ class Execution:
         self._runxfail: bool = run.config.getoption("runxfail")
         self._began = False
         self._next: EngineSpec | None = None
-        self._last_sound_tests: set[pytest.Item] = set()
+        self._last_expected_to_pass: set[pytest.Item] = set()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self._last_sound_tests = last_sound_tests(planned(session.items))
+        self._last_expected_to_pass = last_tests_expected_to_pass(planned(session.items))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, nextitem: pytest.Item | None) -> bool | None:
@@ -127,7 +127,7 @@ class Execution:
             test,
             {**ending, "known_failures": known, "rerun": rerun},
             last=self._next != spec_of(item) or os.getpid() != run.pid,
-            last_sound=item in self._last_sound_tests,
+            last_expected_to_pass=item in self._last_expected_to_pass,
             diagnose=run.config.getoption("vllm_diagnose"),
         )
         item.stash[KINDS_FOUND], item.stash[_JUDGED] = verdict.findings, len(recorder.transcripts)

@@ -106,10 +106,10 @@ class Reporting:
             return _Exit.TESTS_FAILED
         if left and not (out_of_time or option.setuponly):
             return _Exit.INTERRUPTED
-        if status == _Exit.NO_TESTS_COLLECTED and not tally.rows and run.from_front:
+        if status == _Exit.NO_TESTS_COLLECTED and not tally.rows and run.from_cli:
             results.last_words.append(_NO_TESTS)
         causes = list(results.unchecked())
-        if option.setuponly and (run.from_front or tally.rows or left):
+        if option.setuponly and (run.from_cli or tally.rows or left):
             flag = "--setup-plan" if option.setupplan else "--setup-only"
             causes = [f"Nothing was checked: {flag} runs no test."]
         results.last_words += causes
@@ -120,7 +120,7 @@ class Reporting:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
         """pytest prints one failure for each cause, and then counts them all."""
-        verbose = terminalreporter.verbosity > (-1 if self._run.from_front else 0)
+        verbose = terminalreporter.verbosity > (-1 if self._run.from_cli else 0)
         stats, results = terminalreporter.stats, self._results
         every = {key: stats[key] for key in ("failed", "error") if key in stats and not verbose}
         causes = results.tally.causes.smallest_first()

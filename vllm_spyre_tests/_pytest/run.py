@@ -61,7 +61,7 @@ class Run:
         """When `--budget` runs out, in seconds since the epoch."""
         if (budget := config.getoption("vllm_budget")) and not worker:
             self.deadline = time.time() + 60 * budget
-        self.from_front = config.getoption("vllm_front") is not None
+        self.from_cli = config.getoption("vllm_front") is not None
         shared = worker.get("vllm_services") or json.loads(config.getoption("vllm_front") or "{}")
         workers = worker.get("workercount") or getattr(config.option, "numprocesses", None)
         services = Services(workers if isinstance(workers, int) and workers else 1, shared)

@@ -26,7 +26,7 @@ class Limits(Record):
     downward_slope: float | None = None
     """The same, for logits that are too small."""
     relative: bool = False
-    """The limits are those of a typical token. Each token's own noise stretches them."""
+    """The limits are those of a typical token. Each token's own noise widens them."""
     noise: float | None = None
     """The engine's measured error on a typical token."""
     noise_ratio: float | None = None
@@ -45,13 +45,13 @@ class Limits(Record):
 
     @property
     def headline(self) -> float | None:
-        """The limit that a case's largest error is shown beside."""
+        """The limit that a test's largest error is shown beside."""
         if self.on_probability:
             return self.probability
         return self.pooling or self.outer_pooling or self.logprob
 
 
-class Check(Record):
+class CheckOutcome(Record):
     """What one named check saw."""
 
     name: str
@@ -78,7 +78,7 @@ class Judgement(Record):
     """What the checks made of one transcript. The earliest finding comes first."""
 
     transcript: Transcript
-    checks: tuple[Check, ...] = ()
+    checks: tuple[CheckOutcome, ...] = ()
     findings: tuple[Finding, ...] = ()
     repeats: tuple[Finding, ...] = ()
     """An output's later wrong picks, which count when a known failure explains its first."""
@@ -124,7 +124,7 @@ class Verdict(Record):
     inconclusive: bool = False
     """Nothing was seen to be wrong, nor to be right. The outcome is then "skipped"."""
     checked: Literal["compared", "liveness", "recorded", "nothing"] = "nothing"
-    checks: tuple[Check, ...] = ()
+    checks: tuple[CheckOutcome, ...] = ()
     failure: Judgement | None = None
     """Of the transcript that decided against it."""
     diagnosis: Diagnosis | None = None

@@ -1,4 +1,4 @@
-"""The folder that `--report` names: transcripts as tests finish, and the reports at the end."""
+"""The folder that `--report` names: a recording as each test finishes, and the reports at the end."""
 
 import contextlib
 import hashlib

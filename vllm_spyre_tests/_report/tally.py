@@ -1,4 +1,4 @@
-"""The verdicts of a run, summed up. Memory stays flat: the cases themselves wait in a file."""
+"""The verdicts of a run, summed up. Memory stays flat: the tests' entries wait in a file."""
 
 import json
 import tempfile
@@ -30,12 +30,12 @@ class Tally:
         self._spool = tempfile.SpooledTemporaryFile(2**20, "w+")  # noqa: SIM115
         self.causes = Causes()
         self.known: Counter[tuple[str, str]] = Counter()
-        """How many cases showed each known failure, by its id and reason."""
+        """How many tests showed each known failure, by its id and reason."""
         self._fixed: dict[str, None] = {}
         self.inconclusive: Counter[str] = Counter()
-        """How many cases each reason left inconclusive."""
+        """How many tests each reason left inconclusive."""
         self.left: list[str] = []
-        """The ids of the planned tests that have no case."""
+        """The ids of the planned tests that have no verdict."""
         self.checked: set[tuple[str, str]] = set()
         """Each backend and model on which a test checked something."""
         self.notices: dict[str, None] = {}
@@ -98,7 +98,7 @@ class Tally:
 
     @property
     def counts(self) -> dict[str, int]:
-        """Each case is in one of these."""
+        """Each test is in one of these."""
         counts = {name: sum(row.outcomes[name] for row in self._rows.values()) for name in OUTCOMES}
         counts["known_failures"] = counts.pop("known_failure")
         return counts

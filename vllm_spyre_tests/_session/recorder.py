@@ -122,7 +122,7 @@ class Recorder:
         ending: dict[str, Any],
         *,
         last: bool,
-        last_sound: bool,
+        last_expected_to_pass: bool,
         diagnose: bool,
     ) -> tuple[Recording, Verdict]:
         """Probe, judge, and stop an engine that the next test should not get.
@@ -140,7 +140,7 @@ class Recorder:
         needless = last and "basic" in test.marks
         if not (crashed or needless) and (keeps_engine or ran_through):
             try:
-                self.probe(every_slot=last or last_sound)
+                self.probe(every_slot=last or last_expected_to_pass)
             except NoAnswer as reason:
                 ending = {"inconclusive": str(reason), **ending}
         recording = self.recording().but(**ending)

@@ -12,7 +12,7 @@ _WORKSPACE = 4 * 2**30
 
 
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
-    """For `vllm.LLM`. The spec's own come first."""
+    """For `vllm.LLM`. The spec's `engine_args` override the rest."""
     model, setup = spec.model, spec.setup
     arguments: dict[str, Any] = {"model": str(spec.folder), "generation_config": "vllm"}
     if model.trust_remote_code:

@@ -41,7 +41,7 @@ class RunningEngine(Protocol):
     facts: EngineFacts
 
     def run(self, requests: Sequence[Request]) -> Transcript:
-        """A crash or a hang comes back as the transcript's breakdown."""
+        """A crash or a hang comes back as the transcript's `crash`."""
 
     def close(self) -> None: ...
 

@@ -131,9 +131,6 @@ class CacheHits(StepObserver):
         return {}
 
 
-OBSERVERS = (Steps, Pool, Containers, Metrics, CacheHits)
-
-
 def container_sizes(parts: Mapping[str, Any], plugin: str) -> dict[str, int]:
     """By path, from these objects and the globals of `plugin`. Resident memory would be too noisy."""
     packages, seen = {"vllm", plugin}, set[int]()

@@ -15,9 +15,9 @@ from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import Crash, Output
 from vllm_spyre_tests._vllm import vllm_api
 from vllm_spyre_tests._vllm.base import observed
-from vllm_spyre_tests._vllm.observers import OBSERVERS, Steps
+from vllm_spyre_tests._vllm.observers import Steps
 from vllm_spyre_tests._vllm.scheduling import Scheduling
-from vllm_spyre_tests._vllm.stepper import Stalled, Stepper
+from vllm_spyre_tests._vllm.stepper import Stalled, StepObserver, Stepper
 
 
 def main(wire: Connection) -> None:
@@ -61,7 +61,7 @@ def _run(
             wire.send(None)
 
     stepper = Stepper(llm, scheduling, requests, beat)
-    observers = [] if kind in POOLING_KINDS else [each(stepper) for each in OBSERVERS]
+    observers = [observer(stepper) for observer in StepObserver.__subclasses__()]
     try:
         if kind in POOLING_KINDS:
             return {"outputs": _pool(llm, kind, requests, beat)}

@@ -3,7 +3,7 @@
 import statistics
 
 from vllm_spyre_tests._judge import errors
-from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step
+from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, TokenStep
 from vllm_spyre_tests._judge.limits import LONE_VALUE, mean_limit
 from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._records.verdicts import Limits
@@ -39,8 +39,8 @@ def arithmetic(evidence: Evidence) -> Result | None:
 
 
 def _wrong_token(
-    answer: Answer, steps: list[Step], measured: list[float], limits: Limits, result: Result
-) -> tuple[Step, str] | None:
+    answer: Answer, steps: list[TokenStep], measured: list[float], limits: Limits, result: Result
+) -> tuple[TokenStep, str] | None:
     """The first token that is wrong by itself."""
     for step, error in zip(steps, measured, strict=True):
         limit = limits.logprob or 0.0
@@ -56,8 +56,8 @@ def _wrong_token(
 
 
 def _wrong_tail(
-    answer: Answer, steps: list[Step], measured: list[float], limits: Limits, result: Result
-) -> tuple[Step, str] | None:
+    answer: Answer, steps: list[TokenStep], measured: list[float], limits: Limits, result: Result
+) -> tuple[TokenStep, str] | None:
     """A wrong key or position stays, so look at the mean from each token to the end."""
     total, worst = 0.0, (0.0, 0, 0.0, 0.0)
     for count, error in enumerate(reversed(measured), start=1):
@@ -71,7 +71,7 @@ def _wrong_tail(
     return None
 
 
-def _worst(answer: Answer, step: Step) -> str:
+def _worst(answer: Answer, step: TokenStep) -> str:
     differences = errors.differences(answer, step)
     token = max(differences, key=lambda token: abs(differences[token]))
     got, right = step.reported[token], step.expected.logprobs[token]

@@ -112,7 +112,7 @@ def _goes_on(text: str) -> bool:
 
 
 def _errors_of_start(validator: Any, text: str) -> list[Any]:
-    """The errors that no continuation can mend. The values along the text's end are still open."""
+    """The errors that no continuation can repair. The values along the text's end are still open."""
     outline = _STRING.sub(lambda string: "s" * len(string[0]), text)
     in_string = '"' in outline
     outline = outline.partition('"')[0]

@@ -1,6 +1,6 @@
 """Each token is one that the request's settings and grammar pick, from the engine's own logits."""
 
-from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step
+from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, TokenStep
 from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._judge.sampler import choices
 
@@ -19,7 +19,7 @@ def pick(evidence: Evidence) -> Result | None:
     return result if applies else None
 
 
-def _complaint(answer: Answer, step: Step) -> str:
+def _complaint(answer: Answer, step: TokenStep) -> str:
     if answer.request.constraint:
         return "this is not the token that the request's settings pick among the legal ones"
     if answer.request.changes_logits:

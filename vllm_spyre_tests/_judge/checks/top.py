@@ -2,7 +2,7 @@
 
 import math
 
-from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, Step
+from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, TokenStep
 from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._records.expected import TOP
 from vllm_spyre_tests._records.verdicts import Limits
@@ -29,7 +29,7 @@ def top(evidence: Evidence) -> Result | None:
     return result if result.tokens else None
 
 
-def _lacks_one(step: Step, count: int, limits: Limits) -> bool:
+def _lacks_one(step: TokenStep, count: int, limits: Limits) -> bool:
     right = step.expected.logprobs
     listed = sorted((right[token] for token in step.reported), reverse=True)
     for token, got in zip(step.expected.top(count), listed, strict=False):
@@ -40,7 +40,7 @@ def _lacks_one(step: Step, count: int, limits: Limits) -> bool:
     return False
 
 
-def _are_junk(answer: Answer, steps: list[Step]) -> bool:
+def _are_junk(answer: Answer, steps: list[TokenStep]) -> bool:
     """A limit on probability says nothing of rare tokens. Most must still be near the top."""
     near, count = [], answer.top_count
     for step in steps:
