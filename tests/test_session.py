@@ -47,6 +47,15 @@ def test_arose(engine, prompts):
 def test_did_not_arise(engine, prompts):
     engine.inconclusive("no batch", unless=engine.run([Request([5])]).largest_batch > 1)
 
+def test_with_types_of_its_own(engine, prompts):
+    class Mine(Request):
+        pass
+
+    class Text(str):
+        pass
+
+    engine.verify([Mine(prompts.encode(Text(f"Never cached: {id(engine)}")))])
+
 def test_too_few_slots(engine):
     engine.need_slots(engine.slots + 1)
 
@@ -75,6 +84,7 @@ def test_how_a_test_can_end(warm):
     assert [(case["outcome"], case["reason"]) for case in result.report["cases"]] == [
         ("passed", ""),
         ("skipped", "no batch"),
+        ("passed", ""),
         ("skipped", ""),
         ("skipped", ""),
         ("skipped", "said in a fixture"),

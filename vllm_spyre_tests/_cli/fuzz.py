@@ -91,8 +91,8 @@ def _finding(
         else:
             where = {"backend": spec.backend.name, "mode": spec.setup.mode}
             scenario = scenario.but(**where, dtype=spec.setup.dtype, engine=spec.options)
-            source = script.plain_script(spec, verdict.failure, search.judge)
-            report.write(lambda to: files.write_atomically(to / f"{name}.py", source))
+            if source := script.plain_script(spec, verdict.failure, search.judge):
+                report.write(lambda to: files.write_atomically(to / f"{name}.py", source))
         report.write(lambda to: files.save(scenario, to / f"{name}.json"))
         recording = recording.but(rerun=shlex.join(command))
         verdict = search.recorder.verdict(recording)

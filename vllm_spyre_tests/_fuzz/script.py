@@ -11,9 +11,13 @@ from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.containment import CONTAINED
 from vllm_spyre_tests._records.verdicts import Judgement
 from vllm_spyre_tests._vllm.arguments import engine_arguments
+from vllm_spyre_tests._vllm.payloads import call_for
 
 
-def plain_script(spec: EngineSpec, failure: Judgement, judge: Judge) -> str:
+def plain_script(spec: EngineSpec, failure: Judgement, judge: Judge) -> str | None:
+    """None if a request is sent as other ids than the model must see, which the script cannot do."""
+    if any(call_for(r, "", None).prompt != list(r.prompt) for r in failure.transcript.requests):
+        return None
     model, folder = spec.model, spec.folder
     arguments = engine_arguments(spec)
     if folder.parent.name == "snapshots":

@@ -86,11 +86,12 @@ def check(
 
 @functools.cache
 def built_in() -> dict[str, Declared]:
-    """By area, so that at one token a wrong logprob is told before the wrong pick that follows."""
+    """Causes come before their effects: a malformed output first, and then by area."""
     names = [module.name for module in pkgutil.iter_modules(checks.__path__)]
     for name in names:
         importlib.import_module(f"{checks.__name__}.{name}")
-    return {n: _declared[n] for n in sorted(names, key=lambda n: _AREAS.index(_declared[n].area))}
+    names.sort(key=lambda name: (name != "shape", _AREAS.index(_declared[name].area)))
+    return {name: _declared[name] for name in names}
 
 
 def added() -> dict[str, Declared]:

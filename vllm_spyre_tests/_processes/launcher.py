@@ -88,6 +88,8 @@ class _Launcher:
         client = self._end.accept()
         try:
             wire = Connection(recv_handle(client))  # one that only checks that we live sends none
+            if not client.poll(10):
+                raise TimeoutError
             order = client.recv()
         except (OSError, EOFError):
             client.close()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import json
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -85,7 +86,7 @@ class Reference:
     ) -> tuple[int, ...]:
         if images:
             return tuple(self._cached("chat_with_images", messages, [i.compact() for i in images]))
-        return tuple(self._cached("chat", list(messages)))
+        return tuple(self._cached("chat", messages))
 
     def decode(self, tokens: Sequence[int], skip_special: bool = False) -> str:
         return str(self._cached("decode", tokens, skip_special))
@@ -143,9 +144,10 @@ class Reference:
         return answer
 
     def _ask(self, method: str, arguments: Sequence[Any]) -> Any:
+        plain = json.loads(json.dumps(arguments))  # the service cannot import a test's own types
         try:
             with self._connect() as connection:
-                connection.send({"model": self._model, "method": method, "arguments": arguments})
+                connection.send({"model": self._model, "method": method, "arguments": plain})
                 silence = {"error": f"it gave no answer in {_PATIENCE} s"}
                 reply: dict[str, Any] = connection.recv() if connection.poll(_PATIENCE) else silence
         except (EOFError, OSError):

@@ -50,7 +50,7 @@ class OfflineEngine:
             Compilations(self._spec.backend, self.child),
             self._spec.step_timeout,
         )
-        self.child.send(requests)
+        self.child.send([request.compact() for request in requests])  # a test's subclass stays here
         try:
             while (fields := self.child.receive(timeout)) is None:
                 pass

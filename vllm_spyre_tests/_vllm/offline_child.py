@@ -40,7 +40,8 @@ def main(wire: Connection) -> None:
     wire.send(facts.but(pool=pool, volume=volume or None))
     try:
         while True:
-            wire.send(_run(llm, scheduling, order["kind"], wire.recv(), wire))
+            requests = [Request.model_validate(request) for request in wire.recv()]
+            wire.send(_run(llm, scheduling, order["kind"], requests, wire))
     except EOFError:
         pass
     finally:

@@ -99,16 +99,21 @@ def add_request(llm: Any, name: str, request: Request) -> None:
     call = OfflineCall(folder=Path(llm.llm_engine.model_config.model), **request.sent())
     for feature in FEATURES:
         feature.offline(request, call)
-    prompt = {"prompt_token_ids": call.prompt} if isinstance(call.prompt, list) else call.prompt
+    prompt: Any = {"prompt_token_ids": call.prompt} if type(call.prompt) is list else call.prompt
     arguments = call.arguments
     if call.messages or call.preprocessing is not None:
         given = list(call.messages) or prompt
         method = functools.partial(llm.chat if call.messages else llm.generate, given)
         options = {"use_tqdm": False, **arguments, **(call.preprocessing or {})}
         prompt, arguments = _prepared(llm, lambda: method(SamplingParams(**call.params), **options))
-    if call.prompt_keys:
+    params = SamplingParams(**call.params)
+    if hasattr(prompt, "request_id"):  # some releases before 0.18 hand over a whole request
+        prompt.sampling_params.output_kind = params.output_kind
+        for key, value in {"request_id": name, **call.prompt_keys}.items():
+            setattr(prompt, key, value)
+    elif call.prompt_keys:
         prompt = ({"prompt": prompt} if isinstance(prompt, str) else prompt) | call.prompt_keys
-    llm.llm_engine.add_request(name, prompt, SamplingParams(**call.params), **arguments)
+    llm.llm_engine.add_request(name, prompt, params, **arguments)
 
 
 class _Prepared(Exception):

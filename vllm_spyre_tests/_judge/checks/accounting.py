@@ -9,13 +9,15 @@ from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._records.transcripts import METRICS, Counts, Transcript
 
 
-@check(codes=["metrics"], needs=["metrics"])
+@check(codes=["metrics"])
 def accounting(evidence: Evidence) -> Result | None:
     """vLLM's versions differ in what they count of an aborted request, so there must be none."""
     transcript, counts = evidence.transcript, evidence.transcript.counts
     tokens = sum(len(output.tokens) for output in transcript.outputs)
-    if not (counts and tokens) or any(out.aborted is not None for out in transcript.outputs):
+    if not tokens or any(out.aborted is not None for out in transcript.outputs):
         return None
+    if not counts:
+        return evidence.blind_to("metrics")
     result = Result(tokens=tokens)
     caches = Capability.PREFIX_CACHING in evidence.claims.capabilities
     for metric, name, counted, least, most in _ranges(transcript, counts, caches):
