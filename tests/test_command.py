@@ -65,7 +65,8 @@ def test_markers_and_default_selection(kit):
         return {match.groups() for match in found if match}
 
     named = collected("--model", "tiny-llama")
-    assert kinds(default) == kinds(named)
+    before_the_scheduler = {("test_truncation", "chunked")}
+    assert kinds(default) == kinds(named) - before_the_scheduler
     last = "test_sampling.py::test_setting[eager-chunked-tiny-llama-top_k-last]"
     assert (last in default, last in named, last in collected("-m", "slow")) == (False, True, True)
 

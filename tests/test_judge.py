@@ -23,7 +23,7 @@ def test_a_right_output_passes(tiny, right):
     result = verdict(tiny, right)
     assert (result.outcome, result.tokens_checked, result.limits.headline) == ("passed", 8, 1e-3)
     assert result.max_error < 1e-4
-    names = ["shape", "arithmetic", "top", "pick", "ending", "text"]
+    names = ["shape", "arithmetic", "top", "pick", "text", "ending"]
     assert [(c.name, c.answer, c.tokens) for c in result.checks] == [(n, "holds", 8) for n in names]
 
 

@@ -82,7 +82,7 @@ def test_one_of_several_served_names_is_chosen(asked, models, chosen):
     with server(None, models) as url:
         running = RunningServer(f"{url}/v1", asked, "decoder", 30)
         running.close()
-    assert running._driver.model == chosen
+    assert running.model == chosen
 
 
 @pytest.mark.parametrize(

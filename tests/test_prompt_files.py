@@ -128,7 +128,7 @@ def test_what_is_unclear_is_refused(read, name, text, words):
 def test_a_pipe_reaches_the_workers_and_a_long_prompt_spares_the_others(warm, tiny):
     os.mkfifo(pipe := warm.folder / "pipe")
     text = lines("one", {"messages": [_USER]}, "long " * 20_000, "four")
-    threading.Thread(spec=pipe.write_text, args=[text], daemon=True).start()
+    threading.Thread(target=pipe.write_text, args=[text], daemon=True).start()
     result = warm(
         "check",
         "--model",

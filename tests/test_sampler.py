@@ -84,7 +84,7 @@ def accepted(
         ({"presence_penalty": 2, "prompt": [0]}, [0]),
         ({"presence_penalty": 0.2, "history": [0, 0]}, [0]),
         ({"frequency_penalty": 0.2, "history": [0, 0]}, [1]),
-        ({"temperature": 1, "seed": 1, "race": np.array([1, 1, 1, 0.1, 1])}, [3]),
+        ({"temperature": 1, "seed": 1, "seed_noise": np.array([1, 1, 1, 0.1, 1])}, [3]),
     ],
 )
 def test_worked_examples(fields, tokens):
@@ -104,7 +104,7 @@ def test_whatever_noise_could_cause_is_accepted(seed, noise, **fields):
     random = np.random.default_rng(seed)
     logits, seed_noise = random.normal(size=8), random.exponential(size=8)
     rounded = logits + random.choice([-noise, noise], size=8) * 0.999
-    for extra in ({}, {"race": seed_noise, "seed": 1}):
+    for extra in ({}, {"seed_noise": seed_noise, "seed": 1}):
         drawn = accepted(rounded, **fields, **extra)
         assert drawn
         assert set(drawn) <= set(accepted(logits, noise=noise, **fields, **extra))
