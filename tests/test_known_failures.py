@@ -250,6 +250,18 @@ def test_a_known_crash_is_known_in_the_cards_precision_too(warm):
     assert [*result.outcomes.values()] == ["known_failure"]
 
 
+@pytest.mark.parametrize(
+    ("start", "multimodal", "outcome"),
+    [(257, True, "known_failure"), (258, True, "failed"), (257, False, "failed")],
+)
+def test_only_a_second_bos_on_a_model_with_images_is_known(tiny, start, multimodal, outcome):
+    (entry,) = (known for known in SHIPPED if known.id == "chat-doubles-bos")
+    right = honest.asking(honest.transcript(tiny), messages=[{"role": "user", "content": "Hi"}])
+    wrong = honest.spoiled(right, prompt=(start, *right[0].prompt))
+    facts = EngineFacts(multimodal=multimodal)
+    assert honest.verdict(tiny, wrong, known_failures=[entry], facts=facts).outcome == outcome
+
+
 def test_the_docs_have_every_code_and_every_shipped_entry():
     codes, entries = (
         (ROOT / "docs" / name).read_text() for name in ("verdict.md", "known-failures.md")

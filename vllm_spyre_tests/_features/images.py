@@ -1,6 +1,7 @@
 """Images in a request's messages, each drawn from a seed or given as a file's bytes."""
 
 import base64
+import inspect
 import io
 import re
 from collections.abc import Callable, Sequence
@@ -106,8 +107,14 @@ class Images(Feature):
         return self
 
     def offline(self, call: OfflineCall) -> None:
-        if self.images:
-            call.messages = with_images(self.messages, self.images, _as_url)
+        """Special tokens are off, as in the server, so that `chat-doubles-bos` hides no other fault."""
+        if not self.images:
+            return
+        from vllm import LLM
+
+        call.messages = with_images(self.messages, self.images, _as_url)
+        if "tokenization_kwargs" in inspect.signature(LLM.chat).parameters:
+            call.preprocessing = {"tokenization_kwargs": {"add_special_tokens": False}}
 
     def http(self, call: HttpCall) -> None:
         if self.images:

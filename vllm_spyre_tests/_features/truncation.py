@@ -46,10 +46,9 @@ class Truncation(Feature):
         from vllm import SamplingParams
 
         self._add_to(call)
-        call.preprocessing = {}
-        if "truncate_prompt_tokens" not in SamplingParams.__struct_fields__:
-            keep = {"truncate_prompt_tokens": call.params.pop("truncate_prompt_tokens")}
-            call.preprocessing["tokenization_kwargs"] = keep
+        call.preprocessing = call.preprocessing or {}
+        if (name := "truncate_prompt_tokens") not in SamplingParams.__struct_fields__:
+            call.preprocessing.setdefault("tokenization_kwargs", {})[name] = call.params.pop(name)
 
     def http(self, call: HttpCall) -> None:
         if self.truncate_prompt_tokens:

@@ -25,9 +25,9 @@ class Finding(Record):
     """That of the prompt's token, for `logprob.prompt`."""
     words: str = ""
     """The engine's own: its exception, its refusal, or the name of its container or metric."""
-    got: str | int | None = None
-    expected: str | int | None = None
-    """For `text`, the two texts. For `metrics`, the count and the nearest right one."""
+    got: str | int | tuple[int, ...] | None = None
+    expected: str | int | tuple[int, ...] | None = None
+    """The two texts or prompts. For `metrics`, the count and the nearest right one."""
 
     @property
     def kind(self) -> str:

@@ -206,6 +206,7 @@ class EngineFacts(Record):
     max_logprobs: int = 20
     adapter_slots: int = 0
     speculates: bool = False
+    multimodal: bool = False
     async_scheduling: bool = False
     tensor_parallel: int = 1
     executor: str = ""

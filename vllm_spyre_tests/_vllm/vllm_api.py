@@ -65,6 +65,7 @@ def facts(config: Any) -> EngineFacts:
         max_logprobs=config.model_config.max_logprobs,
         adapter_slots=config.lora_config.max_loras if config.lora_config else 0,
         speculates=config.speculative_config is not None,
+        multimodal=bool(config.model_config.is_multimodal_model),
         async_scheduling=bool(getattr(scheduling, "async_scheduling", False)),
         tensor_parallel=config.parallel_config.tensor_parallel_size,
         executor=_name(config.parallel_config.distributed_executor_backend or ""),

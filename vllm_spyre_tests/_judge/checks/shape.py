@@ -68,7 +68,10 @@ def shape(evidence: Evidence) -> Result:
             result.fail(output, "usage", text)
         flaw = _flaw(request, output, evidence.vocabulary, evidence.claims)
         if flaw:
-            result.fail(output, *flaw, words=output.error or output.refusal or "")
+            code, text = flaw
+            got, expected = (output.prompt, request.prompt) if code == "prompt" else (None, None)
+            words = output.error or output.refusal or ""
+            result.fail(output, code, text, words=words, got=got, expected=expected)
     return result
 
 
