@@ -68,7 +68,9 @@ def _applies(fault: Fault, setting: Setting, fuzzing: bool) -> bool:
         return False
     if not SpecifierSet(fault.versions).contains(installed_version(fault.plugin) or "0"):
         return False
-    if fault.backend != "eager":  # it has a precision of its own
+    if fault.is_of_starts and setting.model:
+        return False
+    if fault.backend != "eager" or fault.is_of_starts:  # rounding has no bearing on it
         return setting.precision == "float32" and not fuzzing
     return (fault.part == "decoder" and fault.model not in zoo.NAMES) or not fuzzing
 

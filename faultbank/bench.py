@@ -26,7 +26,7 @@ from vllm_spyre_tests._report.ownership import transcripts_in
 from vllm_spyre_tests._session.references import References
 from vllm_spyre_tests._session.services import Services
 
-_LOADED_ON_IMPORT = ("platform.py",)
+_LOADED_ON_IMPORT = ("platform.py", "envs.py")
 _MODE_MARKERS = {
     "static": "sb",
     "continuous": "cb",
@@ -97,7 +97,7 @@ class Bench:
             return Catch(fault) if hidden else self._catch(fault)
 
     def _catch(self, fault: Fault) -> Catch:
-        """A catch counts only if the engine started, and the test is green without the fault."""
+        """A catch counts only if the test is green without the fault."""
         assert self._setting
         wanted, result = self._setting.catchers, Catch(fault)
         selections = [fault.try_first, f"not ({fault.try_first})"] if fault.try_first else [""]
@@ -107,7 +107,7 @@ class Bench:
             most = f"--maxfail={wanted - len(result.seconds) if wanted else 0}"
             with planted(fault, self._plugin):
                 report = self._pytest(fault, "planted", most, selection=selection)
-            failures = {_name(case): case for case in _failures(report)}
+            failures = {_name(case): case for case in _failures(report, fault.is_of_starts)}
             if untried := failures.keys() - self._passed.keys():
                 control = self._pytest(fault, "control", selection=" or ".join(untried))
                 self._passed |= _green(control)
@@ -155,7 +155,9 @@ class Bench:
         report = self._folder / f"{fault.id}-{precision}-{label}"
         options = {"model": model, "mode": fault.mode, "backend": fault.backend, "report": report}
         markers = fault.selection
-        if self._setting.default_tier:  # a named model or mode would get every test
+        if fault.is_of_starts:
+            options = {"report": report}
+        elif self._setting.default_tier:  # a named model or mode would get every test
             del options["model"], options["mode"]
             markers += (
                 f" and ({_MODE_MARKERS[fault.mode]})" if fault.part in ("decoder", "server") else ""
@@ -217,9 +219,10 @@ def _cases(report: Path) -> list[dict[str, Any]]:
     return list(json.loads((report / "report.json").read_text())["cases"])
 
 
-def _failures(report: Path) -> list[dict[str, Any]]:
+def _failures(report: Path, starts_count: bool = False) -> list[dict[str, Any]]:
+    unproven = {"error"} if starts_count else {"error", *NOT_STARTED}
     failed = [case for case in _cases(report) if case["outcome"] == "failed" and case["findings"]]
-    return [case for case in failed if not {*NOT_STARTED, "error"} & set(case["findings"])]
+    return [case for case in failed if unproven.isdisjoint(case["findings"])]
 
 
 def _name(case: dict[str, Any]) -> str:

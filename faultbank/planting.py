@@ -41,9 +41,11 @@ class Fault(Patch):
     versions: str = ""
     """Of that plugin, where the stacks have several."""
     backend: str = "eager"
-    mode: str
+    mode: str = "prefix"
     area: str
-    part: Literal["decoder", "server", "embedding", "scoring"] = "decoder"
+    part: Literal[
+        "decoder", "server", "embedding", "scoring", "startup", "switches", "interface"
+    ] = "decoder"
     on_model: str | None = None
 
     @property
@@ -51,7 +53,14 @@ class Fault(Patch):
         return self.on_model or _MODELS.get(self.part, "tiny-llama")
 
     @property
+    def is_of_starts(self) -> bool:
+        """The default run must catch it by that marker's tests, and it may stop an engine's start."""
+        return self.part in ("startup", "switches", "interface")
+
+    @property
     def selection(self) -> str:
+        if self.is_of_starts:
+            return f"{self.part} and not slow"
         if self.model in zoo.NAMES:
             return "(architecture or multimodal) and not multi"
         return "server and not multi" if self.part == "server" else "not server and not multi"

@@ -26,6 +26,7 @@ base.Backend.unavailable = lambda self: None
 class Count:
     def pytest_collection_finish(self, session):
         tests = planned(session.items).values()
+        tests = [(test, s) for test, s in tests if s.serves != "plugin"]
         ids = {s.id for test, s in tests if not s.skip_reason and test.needs <= s.capabilities}
         with open("engines.json", "w") as file:
             json.dump(sorted(ids), file)
@@ -55,7 +56,7 @@ def _four_cards(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-@pytest.mark.parametrize(("plugin", "starts"), [("sendnn-inference", 12), ("vllm-spyre", 16)])
+@pytest.mark.parametrize(("plugin", "starts"), [("sendnn-inference", 15), ("vllm-spyre", 19)])
 def test_the_default_plan_has_the_starts_that_the_docs_give(tmp_path, plugin, starts):
     subprocess.run([sys.executable, "-c", _COUNT, plugin], cwd=tmp_path, check=True)
     engines = json.loads((tmp_path / "engines.json").read_text())

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -136,3 +137,12 @@ def test_a_second_form_that_nobody_reads_may_be_broken(tmp_path):
         (folder / name).write_text(_LFS)
     (folder / "tokenizer.json.lock").touch()
     assert locate.fetch(str(folder), None, None) == folder
+
+
+@pytest.mark.parametrize("layout", ["mistral_alone", "mistral_beside"])
+def test_a_download_has_all_that_an_engine_needs_of_mistrals_format(kit, layout):
+    published = locate.on_disk(f"layout:{layout}", None, None)
+    with hub_of(published) as url:
+        snapshot = Path(fetch(kit, HF_ENDPOINT=url))
+    assert {p.name for p in snapshot.iterdir()} == {p.name for p in published.iterdir()}
+    assert fetch(kit, HF_HUB_OFFLINE="1") == str(snapshot)

@@ -24,6 +24,11 @@ FINGERPRINTS = {
     "tiny-fp8": "208dd0a3382867f9",
     "tiny-llava-next": "9291b22d49cd6193",
     "tiny-mistral3": "a46c9747fa25ae99",
+    "tiny-narrow": "9d42a78f316cda14",
+    "tiny-narrow-40k": "bcf48e3186209a96",
+    "tiny-narrow-embedding": "0a0a8e6b3fdb4298",
+    "tiny-narrow-images": "6d864cfc77e95bbf",
+    "tiny-narrow-scoring": "6499d9b758eca560",
 }
 LARGE = {
     "architectures": ["GraniteForCausalLM"],
@@ -121,6 +126,6 @@ def test_the_table_of_architectures_calls_passed_only_what_was_compared():
         ["architecture", "model", "eager", "other"],
         ["a", "a", "passed", "not compared"],
         ["b", "b", "failed", "not checked"],
-        ["c", "c", "not supported", "not checked"],
-        ["d", "d", "only known failures", "not checked"],
+        ["c", "c", "not supported", "-"],
+        ["d", "d", "only known failures", "-"],
     ]

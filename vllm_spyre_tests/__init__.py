@@ -11,7 +11,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vllm_spyre_tests._backends.base import Backend, DevicesBusy, EngineSetup, installed_version
+    from vllm_spyre_tests._backends.base import (
+        Backend,
+        DevicesBusy,
+        EngineSetup,
+        Promise,
+        installed_version,
+    )
+    from vllm_spyre_tests._base.crossings import pairwise
     from vllm_spyre_tests._base.errors import UsageError
     from vllm_spyre_tests._base.terms import (
         Capability,
@@ -49,6 +56,7 @@ __all__ = [
     "Mode",
     "Output",
     "Precision",
+    "Promise",
     "Prompts",
     "Request",
     "Result",
@@ -59,11 +67,18 @@ __all__ = [
     "assert_matches_reference",
     "check",
     "installed_version",
+    "pairwise",
     "requires",
 ]
 
 _HOMES = (
-    *("_base.errors", "_base.terms", "_records.transcripts", "_records.scenarios"),
+    *(
+        "_base.errors",
+        "_base.crossings",
+        "_base.terms",
+        "_records.transcripts",
+        "_records.scenarios",
+    ),
     *("_features.images", "_features.lora", "_features.structured_output", "_backends.base"),
     *("_judge.registry", "_session.prompts", "_pytest.fixture"),
 )

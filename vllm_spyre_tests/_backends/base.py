@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import importlib.metadata
+import importlib.util
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Mode, Precision, Shapes, Tolerance
 from vllm_spyre_tests._records.transcripts import EngineFacts
@@ -23,6 +24,21 @@ class EngineSetup:
     tensor_parallel: int = 1
     multimodal: bool = False
     """The model takes images."""
+    bare: bool = False
+    """It gets no sizes. The kit leaves out their arguments, and the backend their variables."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Promise:
+    """A model and sizes that the vendor lists as supported."""
+
+    name: str
+    files: Mapping[str, Any]
+    """By name, the JSON files of a folder that stands for the model. It needs no weights."""
+    engine_args: Mapping[str, Any]
+    environment: Mapping[str, str] = field(default_factory=dict)
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """The `context` and `slots` that the engine must then have."""
 
 
 SIZE_ARGUMENTS = {
@@ -45,6 +61,13 @@ def installed_version(distribution: str) -> str | None:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def package_folder(distribution: str) -> Path | None:
+    """Where the package of that name would be imported from. Nothing is imported."""
+    spec = importlib.util.find_spec(distribution.replace("-", "_"))
+    folders = spec.submodule_search_locations if spec else None
+    return Path(next(iter(folders))) if folders else None
 
 
 class Backend:
@@ -71,6 +94,8 @@ class Backend:
     """A configuration file with this backend's own default models and known failures."""
     runs_by_default = True
     """Otherwise it runs only when it is named."""
+    rehearsed_by: str | None = None
+    """A backend that runs the device's code path here. A default run gives it a few bare starts."""
     caps_max_tokens = True
     """A `max_tokens` beyond the room is cut down. Otherwise the request is refused."""
     min_p_last = False
@@ -184,6 +209,19 @@ class Backend:
         """By name, the variables of each other way of scheduling that is worth a test."""
         return {}
 
+    def variable_values(
+        self, setup: EngineSetup
+    ) -> Mapping[str, Sequence[str | Mapping[str, str]]]:
+        """The values to try for some of the plugin's variables, in place of those that are inferred.
+
+        A mapping sets several variables together. With no values, the variable is left alone.
+        """
+        return {}
+
+    def promises(self) -> Sequence[Promise]:
+        """What the plugin lists as supported. Each must pass vLLM's checks of a configuration."""
+        return ()
+
     def notices(self) -> Sequence[str]:
         """What every summary and report must say about a run on this backend."""
         return ()
@@ -221,6 +259,15 @@ class Backend:
             for name, size in ran.items()
             if asked.get(SIZE_ARGUMENTS[name]) == getattr(setup.shapes, name)
         }
+
+    def setup_that_ran(self, setup: EngineSetup, facts: EngineFacts) -> EngineSetup:
+        """What an engine has chosen for itself, after a bare start."""
+        sizes = {"slots": facts.slots, "context": facts.context, "block": facts.block}
+        shapes = Shapes(chunk=facts.step_budget, **{name: n for name, n in sizes.items() if n})
+        ran = next((name for name in get_args(Dtype) if name == facts.dtype), setup.dtype)
+        dtype = ran if len(self.dtypes) > 1 else setup.dtype
+        mode = self.mode_that_ran(facts) or setup.mode
+        return replace(setup, mode=mode, shapes=shapes, dtype=dtype)
 
     def start_problem(self, log: str) -> str | None:
         """What the log of a start shows to be other than was asked for, such as a fallback."""

@@ -1,6 +1,7 @@
 """The shapes that the installed Spyre plugin registers for each model, read from its own list."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,18 @@ _Table = Mapping[str, Any]
 
 def shapes_in(listing: Path, model: str, config: _Table, setup: EngineSetup) -> Shapes | None:
     """The largest that are listed for the mode and the tensor-parallel size, if any are."""
-    try:
-        entry = _entry_for(yaml.safe_load(listing.read_bytes())["models"], model, config)
+    with models_in(listing) as models:
+        entry = _entry_for(models, model, config)
         if setup.mode is Mode.STATIC:
             return _static(entry.get("static_batching_configs", []), setup)
         return _continuous(entry.get("continuous_batching_configs", []), setup)
+
+
+@contextlib.contextmanager
+def models_in(listing: Path) -> Iterator[dict[str, _Table]]:
+    """What goes wrong while they are read is a fault of the file's."""
+    try:
+        yield yaml.safe_load(listing.read_bytes())["models"]
     except (OSError, yaml.YAMLError, LookupError, AttributeError, TypeError, ValueError) as error:
         raise UsageError(f"{listing}: the plugin's models cannot be read: {error!r}") from None
 

@@ -6,8 +6,8 @@ import os
 import platform
 from collections.abc import Callable, Mapping, Sequence
 
-from vllm_spyre_tests import Dtype, EngineSetup, Mode, Precision, Tolerance
-from vllm_spyre_tests._backends import cards
+from vllm_spyre_tests import Dtype, EngineSetup, Mode, Precision, Promise, Tolerance
+from vllm_spyre_tests._backends import cards, supported
 from vllm_spyre_tests._backends.spyre import Spyre
 
 _SHORTEST_CONTEXT = 512
@@ -38,7 +38,12 @@ class Sendnn(Spyre):
         # vllm-spyre puts this variable before the chunk that it is asked for. Without the
         # variable, it gives Granite on 4 cards chunks of 1,024.
         overruled = "VLLM_DT_CHUNK_LEN" in os.environ or setup.tensor_parallel == 4
-        if self.legacy and overruled and setup.mode in (Mode.CHUNKED, Mode.PREFIX):
+        if (
+            self.legacy
+            and overruled
+            and not setup.bare
+            and setup.mode in (Mode.CHUNKED, Mode.PREFIX)
+        ):
             variables["VLLM_DT_CHUNK_LEN"] = str(setup.shapes.chunk)
         return variables
 
@@ -49,6 +54,10 @@ class Sendnn(Spyre):
             if setup.shapes.slots < 2:
                 return "a card needs at least 2 slots"
         return super().shape_problem(setup)
+
+    def promises(self) -> Sequence[Promise]:
+        strict = {f"{self._prefix}REQUIRE_KNOWN_CONFIG": "1"}
+        return supported.promises(self, self._listing, strict) if self._listing else ()
 
     def precision(self, setup: EngineSetup) -> Precision:
         return "dlfloat16"

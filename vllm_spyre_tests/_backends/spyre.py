@@ -1,9 +1,9 @@
 """The Spyre plugin under both its names, and the two CPU backends that it has itself."""
 
-import importlib.util
 import math
 import os
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,14 @@ from vllm_spyre_tests import (
     installed_version,
 )
 from vllm_spyre_tests._backends import registered
+from vllm_spyre_tests._backends.base import package_folder
+from vllm_spyre_tests._base.files import cache_folder
 
 _PREFIXES = {"sendnn-inference": "SENDNN_INFERENCE_", "vllm-spyre": "VLLM_SPYRE_"}
 _SERVERS_CHUNK = {"sendnn-inference": 512, "vllm-spyre": 1024}
 _BLOCK = 64
 _DECODERS = ("llama", "granite", "granitemoehybrid", "gpt_bigcode", "llava_next", "mistral3")
+_WARMUP = ("WARMUP_PROMPT_LENS", "WARMUP_NEW_TOKENS", "WARMUP_BATCH_SIZES")
 _NEW_DECODERS = ("qwen3", "granite_swa")
 
 
@@ -67,9 +70,8 @@ class Spyre(Backend):
         if self.legacy:
             variables["USE_CB"] = str(int(setup.mode is not Mode.STATIC))
             variables["USE_CHUNKED_PREFILL"] = str(int(setup.mode in (Mode.CHUNKED, Mode.PREFIX)))
-        if setup.mode is Mode.STATIC:
-            names = ("WARMUP_PROMPT_LENS", "WARMUP_NEW_TOKENS", "WARMUP_BATCH_SIZES")
-            for name, column in zip(names, zip(*setup.shapes.warmup, strict=True), strict=True):
+        if setup.mode is Mode.STATIC and not setup.bare:
+            for name, column in zip(_WARMUP, zip(*setup.shapes.warmup, strict=True), strict=True):
                 variables[name] = ",".join(map(str, column))
         return {**self.import_environment(), **{self._prefix + k: v for k, v in variables.items()}}
 
@@ -114,13 +116,39 @@ class Spyre(Backend):
     def registered_shapes(
         self, setup: EngineSetup, model: str, config: Mapping[str, Any]
     ) -> Shapes | None:
-        spec = importlib.util.find_spec(self.plugin.replace("-", "_"))
-        if not (spec and spec.origin):
-            return None
-        own = Path(spec.origin).parent / "config" / "model_configs.yaml"
-        listing = Path(os.environ.get(f"{self._prefix}MODEL_CONFIG_FILE") or own)
-        shapes = registered.shapes_in(listing, model, config, setup)
+        shapes = self._listing and registered.shapes_in(self._listing, model, config, setup)
         return shapes.but(chunk=_SERVERS_CHUNK[self.plugin]) if shapes else None
+
+    @property
+    def _listing(self) -> Path | None:
+        """The plugin's list of supported models."""
+        if given := os.environ.get(f"{self._prefix}MODEL_CONFIG_FILE"):
+            return Path(given)
+        return (folder := package_folder(self.plugin)) and folder / "config" / "model_configs.yaml"
+
+    def setup_that_ran(self, setup: EngineSetup, facts: EngineFacts) -> EngineSetup:
+        """In static batching, vLLM is told only the sum of the largest shape's two lengths."""
+        ran = super().setup_that_ran(setup, facts)
+        length = facts.context
+        if setup.kind == "decoder":
+            given = os.environ.get(self._prefix + _WARMUP[0], str(_BLOCK))
+            length = max(map(int, given.split(",")))
+        warmup = [(length, max(facts.context - length, 1), facts.slots)]
+        return replace(ran, shapes=ran.shapes.but(block=_BLOCK, warmup=warmup))
+
+    def variable_values(
+        self, setup: EngineSetup
+    ) -> Mapping[str, Sequence[str | Mapping[str, str]]]:
+        name = self._prefix + "PERF_METRIC_LOGGING_"
+        logged = {f"{name}ENABLED": "1", f"{name}DIR": str(cache_folder("plugin-metrics"))}
+        threads = {f"{self._prefix}UPDATE_THREAD_CONFIG": "1", f"{self._prefix}NUM_CPUS": "1"}
+        return {
+            f"{name}ENABLED": [logged],
+            f"{self._prefix}UPDATE_THREAD_CONFIG": [threads],
+            f"{self._prefix}MAX_LOAD_PROCESSES": ["1"],
+            f"{self._prefix}GLOO_TIMEOUT_MINUTES": ["30"],
+            f"{self._prefix}CPU_MM_DTYPE": ["float32"],
+        }
 
     def tight_shapes(self, setup: EngineSetup) -> Mapping[str, Shapes]:
         if setup.mode is Mode.STATIC:
@@ -181,6 +209,7 @@ class Eager(OnCpu):
     """The CPU stand-in for a card. It computes in float32 whatever dtype vLLM reports."""
 
     compiler = "eager"
+    rehearsed_by = "rehearsal"
 
     def import_environment(self) -> Mapping[str, str]:
         # The model is not compiled here. Dynamo would only trace vLLM's count of logprob ranks,

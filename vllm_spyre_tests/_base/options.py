@@ -36,6 +36,12 @@ class EngineOptions(Record):
     switch: Label | None = None
     """One of the backend's switches."""
     speculation: Literal["ngram", "draft_model"] | None = None
+    bare: bool = False
+    """Give it no size, mode or dtype but those in `engine_args`, and read back what it chose."""
+    layout: Label | None = None
+    """In place of the model, small weights that are saved in this way."""
+    may_refuse: tuple[str, ...] = ()
+    """The test skips if the engine refuses to start, with an error that has one of these words."""
 
     @field_validator("shapes")
     @classmethod
@@ -48,8 +54,10 @@ class EngineOptions(Record):
 
     @property
     def label(self) -> str:
-        unnamed = self.but(tight=None, off_grid=False, switch=None, speculation=None).compact()
+        named = ("tight", "off_grid", "switch", "speculation", "bare", "layout", "may_refuse")
+        unnamed = {key: value for key, value in self.compact().items() if key not in named}
         own = self.name or (f"own_{digest(unnamed)}" if unnamed else "")
         limits = [self.tight and f"tight_{self.tight}", "off_grid" if self.off_grid else ""]
-        parts = [*limits, self.speculation, own, self.switch]
+        start = ["bare" if self.bare else "", self.layout]
+        parts = [*start, *limits, self.speculation, own, self.switch]
         return "-".join(filter(None, parts))

@@ -1,6 +1,7 @@
 """`check`: a thin front for pytest."""
 
 import argparse
+import contextlib
 import hashlib
 import json
 import os
@@ -34,6 +35,8 @@ _CHOOSES_PROCESSES = re.compile(
 def run(arguments: argparse.Namespace) -> int:
     if arguments.resume and arguments.watch:
         raise UsageError("--resume needs the plugin as it was, so it cannot go with --watch")
+    if arguments.cov and arguments.watch:
+        raise UsageError("--cov reports when the run ends, so it cannot go with --watch")
     if arguments.prompts:
         arguments.prompts = rereadable(arguments.prompts, Path.cwd())
     settings = settings_from(arguments)
@@ -50,8 +53,12 @@ def run(arguments: argparse.Namespace) -> int:
         *(["-n", str(workers)] if workers > 1 else []),
         *forwarded(arguments),
     ]
-    services = Services(workers)
-    try:
+    with contextlib.ExitStack() as stack:
+        if arguments.cov:
+            from vllm_spyre_tests._cli.line_coverage import measured
+
+            stack.enter_context(measured({s.backend.plugin for s in specs if not s.url}))
+        services = stack.enter_context(contextlib.closing(Services(workers)))
         if arguments.watch:
             from vllm_spyre_tests._cli.watch import watch
 
@@ -61,8 +68,6 @@ def run(arguments: argparse.Namespace) -> int:
         for spec in specs if not (chosen or settings.base_url) else ():
             services.launcher(spec.backend)  # vLLM is imported while pytest starts
         return run_pytest(pytest_arguments, services)
-    finally:
-        services.close()
 
 
 def run_pytest(arguments: Sequence[str], services: Services) -> int:

@@ -1,15 +1,13 @@
 """`doctor`: what would run here, and what is wrong. It starts no engine and needs no network."""
 
 import argparse
-import importlib.util
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from vllm_spyre_tests._backends import cards, registry
-from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
+from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version, package_folder
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._base.log import harmless
@@ -46,8 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _versions(settings: Settings) -> Iterator[str]:
     plugin = settings.backends[0].plugin
     yield ", ".join(f"{name} {version}" for name, version in versions(plugin).items())
-    spec = importlib.util.find_spec(plugin.replace("-", "_"))
-    yield f"plugin: {Path(spec.origin).parent if spec and spec.origin else 'not found'}"
+    yield f"plugin: {package_folder(plugin) or 'not found'}"
 
 
 def _machine(settings: Settings) -> Iterator[str]:

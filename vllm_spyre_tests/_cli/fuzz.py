@@ -13,6 +13,7 @@ from vllm_spyre_tests._cli.common import exit_code, settings_from
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._fuzz import script
 from vllm_spyre_tests._fuzz.search import Search, engines_to_search
+from vllm_spyre_tests._plan.planning import plan
 from vllm_spyre_tests._records.findings import NOT_STARTED
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.scenarios import Scenario
@@ -33,7 +34,7 @@ def run(arguments: argparse.Namespace, shared: Mapping[str, str] | None = None) 
     make_room(folder := path_from(arguments.report or _DEFAULT_REPORT, Path.cwd()))
     session = Session(settings, Services(shared=shared))
     over_http = bool(arguments.server or settings.base_url)
-    decoders = (t for t in session.specs if t.setup.kind == "decoder" and t.smallest)
+    decoders = (t for t in plan(session.settings) if t.setup.kind == "decoder" and t.smallest)
     planned = [spec for spec in decoders if spec.server == over_http]
     specs = [spec for spec in planned if not spec.skip_reason]
     if specs and not settings.named:

@@ -63,6 +63,9 @@ def parser() -> _Parser:
     made["check"].add_argument(
         "--watch", action="store_true", help="rerun when the plugin is edited"
     )
+    made["check"].add_argument(
+        "--cov", action="store_true", help="write .coverage and coverage.xml for the plugin's lines"
+    )
     judge = made["judge"].add_argument
     judge("folders", nargs="+", metavar="DIR", help="what --report wrote")
     judge(

@@ -11,7 +11,7 @@ from vllm_spyre_tests._base.terms import Tolerance
 from vllm_spyre_tests._config.files import Layer, path_from
 from vllm_spyre_tests._config.schema import Hardware, ModelEntry, ModelSettings
 from vllm_spyre_tests._features.lora import Adapter, rank_to_allow
-from vllm_spyre_tests._models import miniature
+from vllm_spyre_tests._models import contents, miniature
 
 _SHIPPED = "default [[models]]"
 
@@ -57,7 +57,7 @@ def located(name: str, layer: Layer) -> str:
     if name.startswith(miniature.PREFIX):
         return miniature.PREFIX + located(name.removeprefix(miniature.PREFIX), layer)
     path = path_from(name, layer.folder)
-    is_folder = name.startswith((".", "~", "/")) or (path / "config.json").exists()
+    is_folder = name.startswith((".", "~", "/")) or contents.config_file(path).exists()
     return str(path) if is_folder else name
 
 

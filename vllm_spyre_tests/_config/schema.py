@@ -37,7 +37,8 @@ class ModelSettings(Record):
     reference: Name | None = None
     trust_remote_code: bool = False
     liveness_only: bool = False
-    tests: Literal["all", "basic", "brief", "pressure", "architecture"] = "all"
+    tests: Literal["all", "basic", "brief", "pressure", "architecture", "startup"] = "all"
+    bare_starts: bool = False
     dtypes: tuple[Dtype, ...] = ()
     precision: Precision | None = None
     tensor_parallel: Annotated[tuple[PositiveInt, ...], _Filled] = (1,)

@@ -12,6 +12,8 @@ from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.verdicts import CheckOutcome, Judgement, Verdict, retiring_line
 
 _SHOWN_FINDINGS = 3
+_SHOWN_OF_AN_INSPECTION = 100
+"""Each of those is a fault of its own."""
 _LEAK = "The test's own requests passed. A plain probe after them did not, so something leaked."
 _LEAK_OR_QUIET = (
     "A plain probe after the test went wrong. Either something leaked, or the same fault stayed "
@@ -19,8 +21,8 @@ _LEAK_OR_QUIET = (
 )
 
 
-def describe(findings: Sequence[Finding]) -> str:
-    lines = [f"[{finding.kind}] {finding.message}" for finding in findings[:_SHOWN_FINDINGS]]
+def describe(findings: Sequence[Finding], most: int = _SHOWN_FINDINGS) -> str:
+    lines = [f"[{finding.kind}] {finding.message}" for finding in findings[:most]]
     if len(findings) > len(lines):
         lines.append(f"... and {len(findings) - len(lines)} more")
     return "\n".join(lines)
@@ -39,8 +41,10 @@ def decide(recording: Recording, judge: Judge | None) -> Verdict:
     if recording.transcripts and recording.transcripts[0].role == "probe":
         return unjudgeable(recording, "the record has lost its scenario, and holds only the probe")
     if judge and recording.transcripts:
-        return _judged(recording, _blank(recording), judge)
-    return _unjudged(recording, _blank(recording))
+        verdict = _judged(recording, _blank(recording), judge)
+    else:
+        verdict = _unjudged(recording, _blank(recording))
+    return _inspected(recording, verdict) if recording.inspections else verdict
 
 
 def unjudgeable(recording: Recording, cause: str) -> Verdict:
@@ -102,11 +106,43 @@ def _judged(recording: Recording, verdict: Verdict, judge: Judge) -> Verdict:
     unseen = recording.inconclusive or _unseen(recording, verdict)
     if unseen:
         return _inconclusive(verdict, unseen)
-    if _due(recording):
+    if _due(recording) and not recording.inspections:
         return _fixed(recording, verdict)
     if recording.claims.liveness_only:
         return verdict.but(message="liveness only: not compared with Hugging Face")
     return verdict
+
+
+def _inspected(recording: Recording, verdict: Verdict) -> Verdict:
+    """Adds what needed no request to the verdict on the transcripts, if there were any."""
+    if verdict.outcome == "failed":
+        return verdict
+    known, inspections = KnownFailureMatcher(recording), recording.inspections
+    matched = [(f, known.of(f)) for inspection in inspections for f in inspection.findings]
+    checks = [
+        CheckOutcome(
+            name=i.name,
+            answer="fails" if i.findings else "holds" if i.count else "cannot tell",
+            tokens=i.count,
+        )
+        for i in inspections
+    ]
+    notes = [note for inspection in inspections for note in inspection.notes]
+    verdict = verdict.but(checks=(*verdict.checks, *checks))
+    if not recording.transcripts and not (recording.skipped or recording.inconclusive):
+        verdict = verdict.but(outcome="passed", checked="inspected", message="\n".join(notes))
+    if matched:
+        new = [finding for finding, match in matched if not match]
+        findings = new or [finding for finding, _ in matched]
+        kinds, codes = ([*{getattr(f, key): None for f in findings}] for key in ("kind", "code"))
+        verdict = verdict.but(findings=kinds, codes=codes, inconclusive=False)
+        lines = [describe(findings, _SHOWN_OF_AN_INSPECTION), *known.troubles]
+        return _told(recording, verdict, lines, None if new else matched[0][1])
+    if verdict.outcome != "passed":
+        return verdict
+    if blind := next((i for i in inspections if not i.count), None):
+        return _inconclusive(verdict, "; ".join(blind.notes) or f"there were no {blind.name}")
+    return _fixed(recording, verdict) if _due(recording) else verdict
 
 
 def _with_figures(

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ from typing import Any
 from vllm_spyre_tests._base.cache import shared_cache
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.terms import Kind
+from vllm_spyre_tests._models import mistral
 
+CONFIGS = ("config.json", mistral.PARAMS)
 _TOKENIZERS = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken")
 _NUMBERED = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.\w+)")
 _BORROWED = re.compile(r'"(\w[\w.-]*(?:/[\w.-]+)?)--(\w+)\.\w+"')
@@ -37,11 +40,25 @@ _DEFINING = (
 )
 
 
+def config_file(folder: Path) -> Path:
+    """Mistral's counts only if there is no other."""
+    paths = [folder / name for name in CONFIGS]
+    return next((path for path in paths if os.path.lexists(path)), paths[0])
+
+
 def config(folder: Path) -> dict[str, Any]:
+    path = config_file(folder)
     try:
-        return dict(json.loads((folder / "config.json").read_bytes()))
+        settings = dict(json.loads(path.read_bytes()))
+        return mistral.config(settings) if path.name == mistral.PARAMS else settings
     except (OSError, ValueError, TypeError) as error:
-        raise UsageError(f"{folder / 'config.json'} cannot be read: {error}") from None
+        raise UsageError(f"{path} cannot be read: {error}") from None
+
+
+def mistrals_tokenizer(folder: Path) -> Path | None:
+    """If the model has no other."""
+    others = (path for pattern in _TOKENIZERS for path in folder.glob(pattern))
+    return None if any(others) else mistral.tokenizer_file(folder)
 
 
 def kind(folder: Path) -> Kind:
@@ -100,6 +117,17 @@ def context_limit(folder: Path) -> int | None:
     return min((limit for limit in limits if isinstance(limit, int)), default=None)
 
 
+def longest_input(folder: Path) -> int | None:
+    """The same, but less where the tokenizer says so, or RoBERTa keeps two positions for padding."""
+    limits = [context_limit(folder)]
+    if "roberta" in architecture(folder):
+        limits.append(config(folder).get("max_position_embeddings", 514) - 2)
+    with contextlib.suppress(OSError, ValueError):
+        told = json.loads((folder / "tokenizer_config.json").read_bytes()).get("model_max_length")
+        limits.append(told if limits[0] else None)
+    return min((limit for limit in limits if isinstance(limit, int)), default=None)
+
+
 def borrowed_code(folder: Path) -> list[tuple[str, str]]:
     """Each other repository that an `auto_map` names, with the module's file."""
     found = set()
@@ -116,7 +144,15 @@ def _auto_maps(table: Any) -> list[Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    """Of a model that is there in several formats, those that the reference loads."""
+    usual = [path for path in folder.glob("*.safetensors") if not path.match(mistral.WEIGHTS)]
+    return sorted(usual or [*folder.glob("pytorch_model*.bin")] or folder.glob(mistral.WEIGHTS))
+
+
+def lacks_mistrals_weights(folder: Path) -> bool:
+    """An engine that finds Mistral's other files takes the model to be in that format."""
+    has_the_rest = (folder / mistral.PARAMS).exists() and mistral.tokenizer_file(folder)
+    return bool(has_the_rest) and not any(folder.glob(mistral.WEIGHTS))
 
 
 def is_whole(folder: Path, weights: bool) -> bool:
@@ -125,7 +161,7 @@ def is_whole(folder: Path, weights: bool) -> bool:
 
 def what_is_missing(folder: Path, weights: bool) -> str | None:
     """In words that follow the folder's name."""
-    needed = [folder / "config.json", *(path for glob in _DEFINING for path in folder.glob(glob))]
+    needed = [config_file(folder), *(path for glob in _DEFINING for path in folder.glob(glob))]
     needed += _modules(folder)
     if weights:
         needed += [*weight_files(folder), *shards(folder)]
@@ -133,7 +169,7 @@ def what_is_missing(folder: Path, weights: bool) -> str | None:
         if not path.exists():
             name = path.relative_to(folder)
             return f"has a dangling link for {name}" if path.is_symlink() else f"lacks {name}"
-    if not any(any(folder.glob(pattern)) for pattern in _TOKENIZERS):
+    if not any(any(folder.glob(pattern)) for pattern in (*_TOKENIZERS, *mistral.TOKENIZERS)):
         return "lacks a tokenizer"
     return "lacks weights" if weights and not weight_files(folder) else None
 
@@ -150,7 +186,8 @@ def _modules(folder: Path) -> list[Path]:
 def shards(folder: Path) -> list[Path]:
     """Those that the index names, and those that the others' numbers imply."""
     present, names = weight_files(folder), set[str]()
-    for index in folder.glob(f"*{present[0].suffix}.index.json") if present else ():
+    indexes = folder.glob(f"*{present[0].suffix}.index.json") if present else ()
+    for index in (i for i in indexes if _is_mistrals(i) == _is_mistrals(present[0])):
         try:
             names |= set(map(str, json.loads(index.read_bytes())["weight_map"].values()))
         except FileNotFoundError:
@@ -161,6 +198,10 @@ def shards(folder: Path) -> list[Path]:
         stem, last, suffix = match.groups()
         names |= {f"{stem}-{number:05}-of-{last}{suffix}" for number in range(1, int(last) + 1)}
     return [folder / name for name in sorted(names)]
+
+
+def _is_mistrals(path: Path) -> bool:
+    return path.name.startswith("consolidated")
 
 
 def _shapes_in(path: Path) -> dict[str, tuple[int, ...]] | None:
@@ -201,16 +242,22 @@ def float32_cache_size(folder: Path, tokens: int) -> int:
 
 def defining_files(folder: Path) -> list[Path]:
     """All but the main weights and the processor's, which stored fingerprints do not cover."""
-    return sorted({path for glob in _DEFINING for path in folder.glob(glob) if path.is_file()})
+    paths = {path for glob in _DEFINING for path in folder.glob(glob)}
+    paths |= {config_file(folder), mistrals_tokenizer(folder) or folder}
+    return sorted(path for path in paths if path.is_file())
 
 
 def processor_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*processor_config.json"))
 
 
-def fingerprint(folder: Path) -> str:
-    """A hash of the weights, the configuration and the tokenizer, wherever the folder is."""
+def fingerprint(folder: Path, both_formats: bool = False) -> str:
+    """A hash of the weights, the configuration and the tokenizer, wherever the folder is.
+
+    A transcript of format 1 or 2 may have one that covers `both_formats` of Mistral's weights.
+    """
     paths = {*weight_files(folder), *defining_files(folder)}
+    paths.update(folder.glob(mistral.WEIGHTS) if both_formats else ())
     lines = [f"{p.relative_to(folder)} {_hash(p)}" for p in sorted(paths) if p.is_file()]
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 

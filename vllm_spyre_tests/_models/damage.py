@@ -22,6 +22,14 @@ def refuse_damaged(folder: Path, weights: bool) -> None:
         _sound.add(state)
 
 
+def is_sound(folder: Path) -> bool:
+    try:
+        refuse_damaged(folder, weights=True)
+    except UsageError:
+        return False
+    return True
+
+
 def _loaded_files(folder: Path, weights: bool) -> list[Path]:
     """A repository may also hold its tokenizer or its weights in a second form, which nobody reads."""
     paths = [*contents.defining_files(folder), *contents.processor_files(folder)]
@@ -32,9 +40,7 @@ def _loaded_files(folder: Path, weights: bool) -> list[Path]:
             if path.suffix == ".json" or path.parent != folder or "template" in path.name
         ]
     if weights:
-        present = contents.weight_files(folder)
-        usual = [path for path in present if not path.name.startswith("consolidated")]
-        paths += contents.shards(folder) or usual or present
+        paths += contents.shards(folder) or contents.weight_files(folder)
     return paths
 
 

@@ -14,11 +14,12 @@ from filelock import FileLock
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._base.log import log
-from vllm_spyre_tests._models import contents, miniature, tiny, zoo
+from vllm_spyre_tests._models import contents, damage, layouts, miniature, tiny, zoo
 
 _REVISION = 1
 """Part of a folder's name. Stored transcripts need the same bytes from every version."""
 _WRITER = "vllm_spyre_tests._models.seeded_weights"
+_PUBLISHER = "vllm_spyre_tests._models.layout_files"
 _WEIGHTS = "model.safetensors"
 _PATIENCE = 1800
 
@@ -45,19 +46,36 @@ def add_weights(name: str, folder: Path) -> None:
         folders = map(of_the_zoo, zoo.NAMES) if name in zoo.NAMES else [folder]
         if not (lacking := [str(f) for f in folders if not tiny.is_whole(f, (_WEIGHTS,))]):
             return
-        log.info(f"generating {name}")
-        result = subprocess.run(
-            [sys.executable, "-P", "-m", _WRITER, *lacking],
-            env=os.environ | {"HF_HUB_OFFLINE": "1", "OTEL_SDK_DISABLED": "true"},
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_PATIENCE,
-        )
-    if not tiny.is_whole(folder, (_WEIGHTS,)):
-        cause = result.stderr.strip().rpartition("\n")[2] or "its process ended"
-        if not result.returncode:
-            cause = json.loads(result.stdout.splitlines()[-1])[str(folder)]
+        _generate(name, str(folder), _WRITER, lacking)
+
+
+def of_a_layout(name: str) -> Path:
+    """All that are missing are written at once."""
+
+    def is_whole(layout: str) -> bool:
+        folder = layouts.folder(layout)
+        return contents.is_whole(folder, weights=True) and damage.is_sound(folder)
+
+    if not is_whole(name):
+        with FileLock(cache_folder("models") / ".layouts.lock"):
+            if name in (lacking := [layout for layout in layouts.ALL if not is_whole(layout)]):
+                _generate(layouts.PREFIX + name, name, _PUBLISHER, lacking)
+    return layouts.folder(name)
+
+
+def _generate(name: str, wanted: str, writer: str, arguments: list[str]) -> None:
+    """The writer's last line says, for each argument that failed, why."""
+    log.info(f"generating {name}")
+    result = subprocess.run(
+        [sys.executable, "-P", "-m", writer, *arguments],
+        env=os.environ | {"HF_HUB_OFFLINE": "1", "OTEL_SDK_DISABLED": "true"},
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=_PATIENCE,
+    )
+    cause = result.stderr.strip().rpartition("\n")[2] or "its process ended"
+    if result.returncode or (cause := json.loads(result.stdout.splitlines()[-1]).get(wanted)):
         raise UsageError(f"model {name} cannot be generated: {cause}")
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._base.terms import Kind
-from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._models import contents, mistral
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
-_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "original/*", "runs/*", "coreml/*", "consolidated*"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.model.v*"]
+_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "original/*", "runs/*", "coreml/*"]
 _TIMEOUT = 15
 _POOLING = "modules.json"
 _USUAL: dict[Kind, tuple[str, ...]] = {
@@ -36,11 +36,12 @@ def cached(name: str, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(name, "config.json", revision=revision)
+        found = [try_to_load_from_cache(name, file, revision=revision) for file in contents.CONFIGS]
     except ValueError:
         raise UsageError(f"model {name!r} is neither a folder nor a valid Hub id") from None
-    if isinstance(config, str):
-        return Path(config).parent
+    for config in found:
+        if isinstance(config, str):
+            return Path(config).parent
     return _only_snapshot(name) if (offline() or name in _unreachable) and not revision else None
 
 
@@ -53,7 +54,7 @@ def _only_snapshot(name: str) -> Path | None:
     except CacheNotFound:
         return None
     snapshots = (Path(revision.snapshot_path) for model in models for revision in model.revisions)
-    found = sorted(folder for folder in snapshots if (folder / "config.json").exists())
+    found = sorted(folder for folder in snapshots if contents.config_file(folder).exists())
     if len(found) > 1:
         commits = ", ".join(folder.name for folder in found)
         raise UsageError(
@@ -107,7 +108,9 @@ def download(name: str, revision: str | None, weights: bool, others: str) -> Pat
         folder = _snapshot(name, revision, _SMALL_FILES)
         for pattern in ("*.safetensors", "pytorch_model*.bin") if weights else ():
             if not contents.is_whole(folder, weights):
-                folder = _snapshot(name, revision, [pattern])
+                folder = _snapshot(name, revision, [pattern], mistral.WEIGHTS)
+        if weights and contents.lacks_mistrals_weights(folder):
+            folder = _snapshot(name, revision, [mistral.WEIGHTS])
     except UsageError:
         raise
     except Exception as error:
@@ -134,7 +137,7 @@ def fetch_borrowed_code(folder: Path) -> None:
                 raise UsageError(f"{folder} runs the code of {repository!r}: {why}") from None
 
 
-def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _snapshot(name: str, revision: str | None, patterns: list[str], *unwanted: str) -> Path:
     from huggingface_hub import snapshot_download
 
     return Path(
@@ -142,7 +145,7 @@ def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
             name,
             revision=revision,
             allow_patterns=patterns,
-            ignore_patterns=_OTHER_RUNTIMES,
+            ignore_patterns=[*_OTHER_RUNTIMES, *unwanted],
             etag_timeout=_TIMEOUT,
         )
     )

@@ -8,13 +8,13 @@ from pathlib import Path
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.files import cache_folder, writing_to_the_cache
 from vllm_spyre_tests._base.terms import Kind
-from vllm_spyre_tests._models import contents, damage, generated, hub, miniature, tiny, zoo
+from vllm_spyre_tests._models import contents, damage, generated, hub, layouts, miniature, tiny, zoo
 
 BUILT_IN = (*tiny.NAMES, *zoo.NAMES)
 
 
 def is_generated(name: str) -> bool:
-    return name in BUILT_IN or name.startswith(miniature.PREFIX)
+    return name in BUILT_IN or name.startswith((miniature.PREFIX, layouts.PREFIX))
 
 
 def on_disk(name: str, revision: str | None, model_dir: Path | None) -> Path | None:
@@ -24,6 +24,9 @@ def on_disk(name: str, revision: str | None, model_dir: Path | None) -> Path | N
             if name in zoo.NAMES:
                 return generated.of_the_zoo(name)
             return tiny.build(name, cache_folder("models"))
+    if name.startswith(layouts.PREFIX):
+        with _generating():
+            return generated.of_a_layout(name.removeprefix(layouts.PREFIX))
     if name.startswith(miniature.PREFIX):
         original = on_disk(name.removeprefix(miniature.PREFIX), revision, model_dir)
         if not (original and contents.is_whole(original, weights=False)):
@@ -31,7 +34,7 @@ def on_disk(name: str, revision: str | None, model_dir: Path | None) -> Path | N
         with _generating():
             return generated.miniature_of(original, name)
     if Path(name).is_absolute():
-        if not (Path(name) / "config.json").is_file():
+        if not contents.config_file(Path(name)).is_file():
             raise UsageError(f"model {name}: there is no config.json in this folder")
         return Path(name)
     if model_dir and os.path.lexists(model_dir / name):
@@ -56,7 +59,7 @@ def fetch(
     else:
         folder = on_disk(name, None, None)
     assert folder
-    if weights and name not in tiny.NAMES:
+    if weights and name not in tiny.NAMES and not name.startswith(layouts.PREFIX):
         with _generating():
             generated.add_weights(name, folder)
     return folder
@@ -93,7 +96,8 @@ def _downloaded(
 
 
 def _may_get_more(folder: Path, weights: bool) -> bool:
-    return not (contents.is_whole(folder, weights) or hub.offline())
+    partial = weights and contents.lacks_mistrals_weights(folder)
+    return (partial or not contents.is_whole(folder, weights)) and not hub.offline()
 
 
 @contextlib.contextmanager

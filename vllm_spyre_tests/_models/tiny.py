@@ -136,14 +136,19 @@ def _write_weights(seed: int, folder: Path) -> None:
     (folder / "model.safetensors").write_bytes(save(weights, metadata={"format": "pt"}))
 
 
-def write_tokenizer(folder: Path, more_tokens: tuple[str, ...] = ()) -> None:
-    """Ids 0 to 255 are bytes, and the special tokens follow."""
+def byte_spellings() -> list[str]:
+    """Byte-level vocabularies spell unprintable bytes from U+0100 upwards."""
+    from tokenizers import pre_tokenizers
+
+    printable, substitutes = set(pre_tokenizers.ByteLevel.alphabet()), iter(range(256, 512))
+    return [chr(byte if chr(byte) in printable else next(substitutes)) for byte in range(256)]
+
+
+def write_tokenizer(folder: Path, more_tokens: tuple[str, ...] = (), pairs: bool = False) -> None:
+    """Ids 0 to 255 are bytes, and the special tokens follow. With `pairs` it frames texts as BERT's."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-    # Token n is byte n. Byte-level vocabularies spell unprintable bytes from U+0100 upwards.
-    printable = set(pre_tokenizers.ByteLevel.alphabet())
-    substitutes = iter(range(256, 512))
-    vocabulary = {chr(b) if chr(b) in printable else chr(next(substitutes)): b for b in range(256)}
+    vocabulary = {spelling: byte for byte, spelling in enumerate(byte_spellings())}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -152,10 +157,16 @@ def write_tokenizer(folder: Path, more_tokens: tuple[str, ...] = ()) -> None:
         single="<s> $A", special_tokens=[("<s>", _BOS)]
     )
     names = ("pad_token", "bos_token", "eos_token")
-    save_tokenizer(tokenizer, dict(zip(names, _SPECIAL_TOKENS, strict=True)), folder)
+    special: dict[str, Any] = dict(zip(names, _SPECIAL_TOKENS, strict=True))
+    if pairs:
+        tokenizer.post_processor = processors.BertProcessing(("</s>", _EOS), ("<s>", _BOS))
+        inputs = ["input_ids", "token_type_ids", "attention_mask"]
+        special |= {"sep_token": "</s>", "model_input_names": inputs, "model_max_length": 512}
+        special["chat_template"] = None  # sentence-transformers would put each pair through it
+    save_tokenizer(tokenizer, special, folder)
 
 
-def save_tokenizer(tokenizer: Any, special: dict[str, str], folder: Path) -> None:
+def save_tokenizer(tokenizer: Any, special: dict[str, Any], folder: Path) -> None:
     (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
     config |= {"chat_template": CHAT_TEMPLATE, **special}

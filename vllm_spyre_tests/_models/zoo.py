@@ -19,38 +19,43 @@ _TEMPLATE_WITH_IMAGES = (
     "{% endfor %}{% endif %}</s>{% endfor %}{% if add_generation_prompt %}<s>a:{% endif %}"
 )
 _SPACE = "\u2581"
+_ROLES = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+_MERGES = [(_SPACE, letter) for letter in string.ascii_letters]
+PIECES = (
+    *(*_ROLES.values(), *(f"<0x{byte:02X}>" for byte in range(256)), _SPACE),
+    *(*string.ascii_letters, *string.digits, *".,:;?!()'-", *map("".join, _MERGES)),
+)
 
 
 def write(name: str, folder: Path) -> None:
     config: dict[str, Any] = {"torch_dtype": "float32", **_DESCRIPTION["models"][name]}
     files, tokens = dict(config.pop("files", {})), tuple(config.pop("tokens", ()))
     if config.pop("byte_fallback", False):
-        _write_sentencepiece(folder)
+        write_sentencepiece(folder)
     else:
-        tiny.write_tokenizer(folder, tokens)
+        tiny.write_tokenizer(folder, tokens, pairs=config.get("encoder", False))
     if "text_config" in config:
         config["text_config"] = _DESCRIPTION["decoder"] | config["text_config"]
         template = _TEMPLATE_WITH_IMAGES.replace("IMAGE", tokens[0])
         (folder / "chat_template.jinja").write_text(template)
+    elif config.pop("encoder", False):
+        config = _DESCRIPTION["encoder"] | config
     elif not config.pop("standalone", False):
         config = _DESCRIPTION["decoder"] | config
     for group in config.get("quantization_config", {}).get("config_groups", {}).values():
         group["output_activations"] = None  # FMS needs the key, and TOML has no null
     for file, content in (files | {"config.json": config}).items():
+        (folder / file).parent.mkdir(exist_ok=True)
         (folder / file).write_text(json.dumps(content, indent=2))
 
 
-def _write_sentencepiece(folder: Path) -> None:
+def write_sentencepiece(folder: Path) -> None:
     """As Llama 2's: a mark for each space, and a token for each byte of any other character."""
     from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
-    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
-    merges = [(_SPACE, letter) for letter in string.ascii_letters]
-    pieces = [*special.values(), *(f"<0x{byte:02X}>" for byte in range(256)), _SPACE]
-    pieces += [*string.ascii_letters, *string.digits, *".,:;?!()'-", *map("".join, merges)]
-    vocabulary = {piece: index for index, piece in enumerate(pieces)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
-    tokenizer.add_special_tokens(list(special.values()))
+    vocabulary = {piece: index for index, piece in enumerate(PIECES)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, _MERGES, unk_token="<unk>", byte_fallback=True))
+    tokenizer.add_special_tokens(list(_ROLES.values()))
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)]
     )
@@ -59,4 +64,4 @@ def _write_sentencepiece(folder: Path) -> None:
     tokenizer.post_processor = processors.TemplateProcessing(
         single="<s> $A", special_tokens=[("<s>", vocabulary["<s>"])]
     )
-    tiny.save_tokenizer(tokenizer, special, folder)
+    tiny.save_tokenizer(tokenizer, _ROLES, folder)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, Backend, EngineSetup, installed_version
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.terms import (
@@ -43,6 +44,33 @@ def plan(settings: Settings) -> list[EngineSpec]:
         if starts and (problem := spec.backend.shape_problem(spec.setup)):
             raise UsageError(f"the shapes of {spec.model.id} on {spec.backend.name}: {problem}")
     return specs
+
+
+def beside(specs: Sequence[EngineSpec], settings: Settings) -> Iterator[EngineSpec]:
+    """What pytest adds to a plan: a rehearsal of the device's path, and a spec for each plugin."""
+    if settings.base_url:
+        return
+    backends = dict.fromkeys(settings.backends, False)
+    chosen = settings.named or settings.modes or settings.backend_origin != "default"
+    if not chosen and all(backend.hardware == "cpu" for backend in backends):
+        for host in (b for b in settings.backends if b.rehearsed_by and not b.unavailable()):
+            backends[backend := registry.load(host.rehearsed_by or "")] = True
+            for spec in specs:
+                if spec.backend is host and spec.model.bare_starts and _is_its_main_server(spec):
+                    made = specs_of(settings, backend, spec.model, spec.short_name)
+                    main = filter(_is_its_main_server, made)
+                    yield from (replace(s, rehearses=True, by_default=True) for s in main)
+    for backend, rehearses in backends.items():
+        if backend.plugin != "vllm":
+            spec = next(
+                specs_of(settings, backend, ModelEntry(id="tiny-llama", kind="decoder"), "")
+            )
+            by_default = not (settings.named or settings.modes)
+            yield replace(spec, serves="plugin", rehearses=rehearses, by_default=by_default)
+
+
+def _is_its_main_server(spec: EngineSpec) -> bool:
+    return spec.server and spec.smallest and spec.last_mode
 
 
 def _with_origins(spec: EngineSpec, model: Model, settings: Settings) -> EngineSpec:
@@ -199,7 +227,7 @@ def specs_of(
     if settings.modes:  # a mode that it lacks stays in, to be skipped with the reason
         offered = [mode for mode in modes if mode in settings.modes] or settings.modes[:1]
         modes = settings.modes if kind == "decoder" else offered
-    elif entry.tests == "architecture":
+    elif entry.tests == "architecture" or (entry.tests == "startup" and multimodal):
         modes = modes[-1:]
     dtypes = settings.dtypes or entry.dtypes or backend.dtypes_for(kind, float32_weights)
     sizes = sorted(set(entry.tensor_parallel))

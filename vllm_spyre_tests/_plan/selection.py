@@ -6,10 +6,12 @@ from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._base.terms import MODE_CAPABILITIES, POOLING_KINDS, Capability, Mode
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._plan import starts
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.known_failures import KnownFailure, matches
 
 PROMPTS_MARKER, SCENARIOS_MARKER = "vllm_prompts", "vllm_scenarios"
+PROMISES_MARKER = "vllm_promises"
 _KINDS = {"decoder", "embedding", "scoring", "encoder_decoder"}
 _OF_MODES = frozenset().union(*MODE_CAPABILITIES.values())
 _OF_THE_MODELS_CODE = {"architecture", "multimodal"}
@@ -51,8 +53,14 @@ class Test:
         """It runs the user's prompts or scenarios."""
         return bool(self.marks & {PROMPTS_MARKER, SCENARIOS_MARKER})
 
+    @property
+    def is_of_starts(self) -> bool:
+        """It is the suite's, and is about the way that its engine is started."""
+        return bool(self.suite_file and self.marks & {"startup", "switches"})
+
     def known_failures(self, spec: EngineSpec) -> list[KnownFailure]:
-        return list(filter(None, (known.narrowed_to(self.name) for known in spec.known_failures)))
+        here = (known for known in spec.known_failures if known.where.has_engine(spec.id))
+        return list(filter(None, (known.narrowed_to(self.name) for known in here)))
 
 
 @dataclass(frozen=True)
@@ -66,7 +74,13 @@ class Selection:
 def applies(test: Test, spec: EngineSpec) -> bool:
     """A test's own markers choose the kind of model, the server and tensor parallelism."""
     marks = test.marks
+    if spec.serves == "plugin" or "interface" in marks:
+        return spec.serves == "plugin" and _reads_the_plugin(test, spec)
+    if spec.rehearses and starts.BARE_MARKER not in marks:
+        return False
     kinds = set(POOLING_KINDS) if "vllm_pooling" in marks else marks & _KINDS or {"decoder"}
+    if starts.BARE_MARKER in marks:
+        kinds = {"decoder", *POOLING_KINDS}
     return bool(
         spec.setup.kind in kinds
         and spec.serves in ("all", "prompts" if PROMPTS_MARKER in marks else "suite")
@@ -80,12 +94,19 @@ def applies(test: Test, spec: EngineSpec) -> bool:
 
 def select(test: Test, spec: EngineSpec, runxfail: bool = False) -> Selection:
     """For a test that `applies`."""
-    slow = _is_a_spare_engine(spec) or _is_slow(test, spec) or _is_a_repeat(test, spec)
+    if spec.serves == "plugin":
+        slow = not spec.by_default
+    elif test.is_of_starts:
+        slow = _is_a_spare_engine(spec) or starts.is_slow(test.marks, spec)
+    else:
+        slow = _is_a_spare_engine(spec) or _is_slow(test, spec) or _is_a_repeat(test, spec)
     return Selection(slow, _why_skip(test, spec, runxfail))
 
 
-def misfit(spec: EngineSpec, judged: bool) -> str | None:
+def misfit(test: Test, spec: EngineSpec, judged: bool) -> str | None:
     """One more reason to skip, which is known only once the model's files are here."""
+    if judged and "multimodal" in test.marks and not contents.processor_files(spec.folder):
+        return "the reference needs Hugging Face's processor for images, and the model has none"
     for feature in FEATURES if judged else ():
         if reason := feature.why_unjudged(spec):
             return reason
@@ -94,11 +115,23 @@ def misfit(spec: EngineSpec, judged: bool) -> str | None:
         if (heads := config.get("text_config", config).get("num_attention_heads", ranks)) % ranks:
             return f"the model's {heads} attention heads do not divide among {ranks} workers"
     most = contents.context_limit(spec.folder) if spec.options.label else None
+    if spec.setup.bare:
+        return starts.why_too_large(spec, most or 0)
     return f"the model takes only {most} tokens" if most and spec.longest_prompt() > most else None
+
+
+def _reads_the_plugin(test: Test, spec: EngineSpec) -> bool:
+    if PROMISES_MARKER in test.marks:
+        return not spec.skip_reason and bool(spec.backend.promises())
+    return "interface" in test.marks and not spec.rehearses
 
 
 def _is_in_its_tier(test: Test, spec: EngineSpec) -> bool:
     """By the key `tests` of the model."""
+    if test.is_of_starts:
+        return starts.suits(test.marks, spec)
+    if spec.model.tests == "startup":
+        return False
     if spec.model.tests == "architecture":
         if "multi" in test.marks and not spec.quantized:  # only scales make sharding differ
             return False

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
+from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, Backend, EngineSetup, installed_version
 from vllm_spyre_tests._base.options import EngineOptions
 from vllm_spyre_tests._base.terms import MODE_CAPABILITIES, Capability, Executor, Mode, Precision
 from vllm_spyre_tests._config.schema import ModelEntry, Timeouts
@@ -19,6 +19,10 @@ _MODE_MARKS = {
     Mode.CONTINUOUS: "cb",
     Mode.CHUNKED: "chunked_prefill",
     Mode.PREFIX: "prefix_caching",
+}
+_LEFT_TO_A_BARE_ENGINE = {
+    *SIZE_ARGUMENTS.values(),
+    *("num_gpu_blocks_override", "dtype", "enable_chunked_prefill", "enable_prefix_caching"),
 }
 _MOST_LOGPROBS = 300
 """Enough to judge a 16-bit engine's sampler by its own numbers: all of a tiny model's."""
@@ -70,8 +74,11 @@ class EngineSpec:
     """Its dtype is not the backend's first, and nobody has named it."""
     by_default: bool = False
     """It is the kit that chose its model and its mode, and not the user."""
-    serves: Literal["all", "suite", "prompts"] = "all"
-    """If the user's prompts outgrow the shapes, they get an engine of their own."""
+    serves: Literal["all", "suite", "prompts", "plugin"] = "all"
+    """If the user's prompts outgrow the shapes, they get an engine of their own. The spec for the
+    tests that read the plugin is never started."""
+    rehearses: bool = False
+    """Nobody has chosen its backend. It is there for the code that only a device would run."""
 
     # What a test has changed, in `variations.py`. `model` and `setup` have taken it in.
     parent: "EngineSpec | None" = field(default=None, repr=False)
@@ -101,11 +108,14 @@ class EngineSpec:
 
     @property
     def mode_name(self) -> str:
+        if self.serves == "plugin":
+            return "plugin"
         return "external" if self.url else self.setup.mode.value
 
     @property
     def variant(self) -> str:
-        parts: list[str] = [self.setup.dtype] if len(self.backend.dtypes) > 1 else []
+        several = len(self.backend.dtypes) > 1 and self.serves != "plugin"
+        parts: list[str] = [self.setup.dtype] if several else []
         if self.executor:
             parts += [f"tp{self.setup.tensor_parallel}", self.executor]
         if self.server:
@@ -142,7 +152,7 @@ class EngineSpec:
     def environment(self) -> dict[str, str]:
         backend, setup = self.backend, self.setup
         variables = dict(backend.environment(setup))
-        if setup.shapes.volume and backend.volume_variable:
+        if setup.shapes.volume and not setup.bare and backend.volume_variable:
             variables[backend.volume_variable] = str(setup.shapes.volume)
         if self.options.switch:
             variables |= backend.switches(setup)[self.options.switch]
@@ -157,6 +167,8 @@ class EngineSpec:
             arguments.setdefault("max_logprobs", _MOST_LOGPROBS)
         if self.setup.shapes.pool:
             arguments["num_gpu_blocks_override"] = self.setup.shapes.pool
+        if self.setup.bare:
+            arguments = {k: v for k, v in arguments.items() if k not in _LEFT_TO_A_BARE_ENGINE}
         return arguments | self.model.engine_args
 
     @property
@@ -202,6 +214,8 @@ class EngineSpec:
             "multi": self.setup.tensor_parallel > 1,
             "quantized": self.quantized,
         }
+        if self.serves == "plugin":
+            return [hardware] if optional[hardware] else []
         return ["e2e", kind, *self.model.marks, *(mark for mark, on in optional.items() if on)]
 
     @functools.cached_property
@@ -213,6 +227,8 @@ class EngineSpec:
             return None if as_it_is else "it needs control of the engine, and --base-url gives none"
         if reason := backend.unavailable():
             return f"{backend.name} is not available: {reason}"
+        if self.serves == "plugin":
+            return None
         if setup.mode not in backend.modes_for(setup.kind):
             return (
                 f"{backend.name} has no {setup.mode} mode for {setup.kind} models in this version"

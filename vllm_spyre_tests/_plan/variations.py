@@ -7,6 +7,7 @@ from dataclasses import replace
 from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, Backend, EngineSetup
 from vllm_spyre_tests._base.options import EngineOptions, digest
 from vllm_spyre_tests._base.terms import Shapes
+from vllm_spyre_tests._models import layouts
 from vllm_spyre_tests._plan.planning import with_sizes_from_arguments
 from vllm_spyre_tests._plan.spec import EngineSpec
 
@@ -27,6 +28,14 @@ def with_options(planned: EngineSpec, options: EngineOptions) -> EngineSpec:
         return planned
     options = EngineOptions.model_validate(options.compact())  # so that equal wishes are equal
     backend, model, setup = planned.backend, planned.model, planned.setup
+    if options.layout:
+        own = layouts.entry(options.layout)
+        env, arguments = model.env | own["env"], model.engine_args | own["engine_args"]
+        model = model.but(id=own["id"], env=env, engine_args=arguments, revision=None)
+        planned = replace(
+            planned, parent=planned.planned, float32_weights=options.layout != "bfloat16"
+        )
+        setup = replace(setup, multimodal=options.layout == "mistral3_beside")
     shapes, lacks = setup.shapes, None
     if options.tight:
         offered = backend.tight_shapes(setup)
@@ -44,12 +53,15 @@ def with_options(planned: EngineSpec, options: EngineOptions) -> EngineSpec:
         for name, argument in _ARGUMENTS.items()
         if getattr(shapes, name) != getattr(setup.shapes, name)
     }
+    if options.bare:
+        resized, setup = set(_ARGUMENTS.values()), replace(setup, bare=True)
     kept = {name: value for name, value in model.engine_args.items() if name not in resized}
     if options.speculation == "ngram":  # vLLM needs a step's tokens before it can look a draft up
         kept.pop("async_scheduling", None)
     model = model.but(env=model.env | options.env, engine_args=kept | options.engine_args)
     setup = with_sizes_from_arguments(backend, model, replace(setup, shapes=shapes))
-    unfit = f"{backend.name} has no {lacks} in this mode" if lacks else backend.shape_problem(setup)
+    unfit = f"{backend.name} has no {lacks} in this mode" if lacks else None
+    unfit = unfit or (None if options.bare else backend.shape_problem(setup))
     return replace(
         planned, parent=planned.planned, model=model, setup=setup, options=options, unfit=unfit
     )

@@ -26,7 +26,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from vllm_spyre_tests._processes import sources
+from vllm_spyre_tests._processes import measuring, sources
 from vllm_spyre_tests._processes.containment import SPAWN_HOOK
 from vllm_spyre_tests._processes.services import ServiceEnd
 
@@ -198,9 +198,11 @@ def _preload(end: ServiceEnd, modules: list[str]) -> None:
 if __name__ == "__main__":
     _end = ServiceEnd()
     sources.note_from_now_on(in_a_launcher=True)
+    measuring.measure_from_now_on()
     _preload(_end, _end.arguments)
     _Launcher(_end).serve()
 elif __name__ == "__mp_main__":  # multiprocessing runs this in each process that an engine spawns
     sources.note_from_now_on(in_a_launcher=False)
+    measuring.measure_from_now_on()
     if _hook := os.environ.get(SPAWN_HOOK):
         pkgutil.resolve_name(_hook)()

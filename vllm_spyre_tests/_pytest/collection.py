@@ -3,20 +3,25 @@
 import itertools
 import re
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
 
 import pytest
 
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.log import harmless
-from vllm_spyre_tests._base.options import EngineOptions
-from vllm_spyre_tests._base.record import validate
 from vllm_spyre_tests._plan import notices
 from vllm_spyre_tests._plan.ordering import in_order
 from vllm_spyre_tests._plan.planning import prompt_batches
-from vllm_spyre_tests._plan.selection import PROMPTS_MARKER, SCENARIOS_MARKER, applies, select
+from vllm_spyre_tests._plan.selection import (
+    PROMISES_MARKER,
+    PROMPTS_MARKER,
+    SCENARIOS_MARKER,
+    applies,
+    select,
+)
 from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.starts import BARE_MARKER, LAYOUTS_MARKER
 from vllm_spyre_tests._plan.variations import with_options
+from vllm_spyre_tests._pytest.engine_marker import EngineMarker
 from vllm_spyre_tests._pytest.items import (
     NO_ENGINE,
     SPEC_PARAMETER,
@@ -52,13 +57,20 @@ MARKERS = {
     "lora": "requests with LoRA adapters",
     "speculative": "speculative decoding",
     "pressure": "a scarce pool, a limit that binds, many slots or a long context",
-    "vllm_engine": "a test's own engine: env, engine_args, shapes, tight, off_grid, switches, speculation",
+    "startup": "starts with no sizes, and from publishers' folders; -m startup runs them all",
+    "switches": "the plugin's own variables, and vLLM's flags; -m switches runs them all",
+    "interface": "reads the plugin against the installed vLLM, with no engine",
+    BARE_MARKER: "the suite's bare starts",
+    LAYOUTS_MARKER: "the suite's folder layouts",
+    PROMISES_MARKER: "the suite's test of what the plugin lists as supported",
+    "vllm_engine": "a test's own engine: env, engine_args, shapes, bare and more",
     "vllm_pooling": "a test for both embedding and scoring models",
     "vllm_requires": "the capabilities that a test needs; use vllm_spyre_tests.requires",
     PROMPTS_MARKER: "runs for each batch of the user's prompts, which it takes as `own_prompts`",
     SCENARIOS_MARKER: "runs for each scenario file that suits the engine, taken as `scenario`",
 }
 _LEFT_OUT = ("slow", "full_model")
+_WHOLE_WHEN_NAMED = re.compile(r"(?<!not )\b(startup|switches|interface)\b")
 
 
 class Collection:
@@ -95,10 +107,12 @@ class Collection:
         session.notices |= dict.fromkeys(idle)
         items[:] = filter(_has_work, items)
         unasked, left_out = [m for m in _LEFT_OUT if m not in config.getoption("markexpr")], set()
+        named = _WHOLE_WHEN_NAMED.findall(" ".join(config.getoption("markexpr").split()))
         for item, (test, spec) in planned(items).items():
             if select(test, spec).slow:
                 item.add_marker("slow")
-            if any(map(item.get_closest_marker, unasked)):
+            reasons = set(unasked) - {"slow"} if test.marks.intersection(named) else unasked
+            if any(map(item.get_closest_marker, reasons)):
                 left_out.add(item)
         _deselect(config, items, lambda item: item in left_out)
         yield
@@ -111,7 +125,8 @@ class Collection:
         """The plan ends the output of `check --collect-only`, which is where `doctor` reads it."""
         if self._run.from_cli and session.config.option.collectonly:
             remarks = (f"NOTICE: {notice}" for notice in self._session.notices)
-            self._preview = [*notices.describe(planned(session.items).values()), *remarks]
+            tests = planned(session.items).values()
+            self._preview = [*notices.describe(tests), *notices.unturned(tests), *remarks]
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for line in self._preview:
@@ -120,10 +135,9 @@ class Collection:
     def _specs_for(self, definition: pytest.Item) -> Iterator[EngineSpec]:
         """The planned ones, or the variations of them that the marker `vllm_engine` asks for."""
         test, origin = test_of(definition), f"{definition.nodeid}: vllm_engine"
-        options, every_switch = _options_of(definition, origin)
+        marker = EngineMarker(definition, origin)
         for base in (spec for spec in self._run.specs if applies(test, spec)):
-            switches = base.backend.switches(base.setup) if every_switch else ()
-            for wish in (options, *(options.but(switch=name) for name in switches)):
+            for wish in marker.options_for(base):
                 spec = with_options(base, wish)
                 namesakes = [other for other in self._run.specs if other.id == spec.id]
                 if spec.parent and (
@@ -150,24 +164,6 @@ class Collection:
             name = re.sub(r"[^\w.-]", "_", path.stem, flags=re.ASCII)
             mark = getattr(pytest.mark, SCENARIOS_MARKER)(file=str(path))
             yield pytest.param(scenario, id=name, marks=mark)
-
-
-def _options_of(test: pytest.Item, origin: str) -> tuple[EngineOptions, bool]:
-    """And whether it wants every switch. The nearest marker wins, and tables merge key by key."""
-    merged: dict[str, Any] = {}
-    for mark in reversed(list(test.iter_markers("vllm_engine"))):
-        if mark.args:
-            raise UsageError(f"{origin} takes only keywords, such as env={{...}}")
-        for key, value in mark.kwargs.items():
-            tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
-            merged[key] = merged[key] | value if tables else value
-    every_switch = merged.pop("switches", False)
-    options = validate(EngineOptions, merged, origin)
-    try:
-        options.compact()
-    except ValueError:
-        raise UsageError(f"{origin}: engine_args must be values that JSON can hold") from None
-    return options, every_switch
 
 
 def _has_work(item: pytest.Item) -> bool:

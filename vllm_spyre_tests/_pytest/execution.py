@@ -75,7 +75,7 @@ class Execution:
             reason = scenario_fit.why_skip(session, spec, scenario)
             spec = with_options(spec, scenario.engine)
         reason = reason or select(test_of(item), spec, self._runxfail).skip
-        if reason := reason or misfit(spec, judged=not session.record_only):
+        if reason := reason or misfit(test_of(item), spec, judged=not session.record_only):
             pytest.skip(reason)
         if os.getpid() != self._run.pid:  # --forked
             when_orphaned(self._run.pid, lambda: os._exit(1))

@@ -11,8 +11,10 @@ from vllm_spyre_tests._features.lora import Adapter, adapters_for
 from vllm_spyre_tests._fuzz.steering import to_avoid
 from vllm_spyre_tests._fuzz.workloads import Workloads
 from vllm_spyre_tests._judge.verdict import describe
+from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript
+from vllm_spyre_tests._session.inspections import Subject
 from vllm_spyre_tests._session.recorder import Recorder
 
 _recorders: list[Recorder] = []
@@ -26,13 +28,17 @@ class Engine:
     """The engine under test. Everything that it runs is judged when the test ends."""
 
     def __init__(self, recorder: Recorder, settings: Settings) -> None:
-        self._recorder, self._spec, self._settings = recorder, recorder.spec, settings
+        self._recorder, self._settings = recorder, settings
         self.adapt: Callable[[Request], Request] = lambda request: request
         """Every request of this test passes through it on its way to the engine."""
 
     @property
+    def _spec(self) -> EngineSpec:
+        return self._recorder.sized
+
+    @property
     def kind(self) -> Kind:
-        return self._spec.setup.kind
+        return self._recorder.spec.setup.kind
 
     @property
     def precision(self) -> Precision:
@@ -121,6 +127,10 @@ class Engine:
         """A scenario as the fuzzer draws them, which gives the same tokens on every run."""
         avoided = to_avoid(self._spec, self._settings)
         return Workloads(self._spec, self._recorder.reference, seed, avoided, fuzzing=False).next()
+
+    def inspect(self, subject: Subject) -> None:
+        """Read the plugin, or for "sizes" the log of this engine's start. It is judged as a run is."""
+        self._recorder.inspect(subject)
 
     def inconclusive(self, reason: str, unless: object = False) -> None:
         """The situation that the test is about did not arise, as it need not on a right engine.

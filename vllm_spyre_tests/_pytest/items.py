@@ -49,10 +49,12 @@ def input_of(item: pytest.Item) -> str | None:
 def rerun_command(item: pytest.Item, spec: EngineSpec, settings: Settings) -> str:
     option = item.config.getoption
     named = {
-        "model": spec.model.name or spec.model.id,
+        "model": spec.planned.model.name or spec.planned.model.id,
         "backend": spec.backend.name,
         "mode": spec.setup.mode,
     }
+    if spec.serves == "plugin":
+        named = {"backend": spec.backend.name}
     named |= {name: option(f"--vllm-{name}") for name in ("config", "base-url")}
     named["dtype"] = spec.setup.dtype if option("--vllm-dtype") else ""
     in_suite = item.path.parent == SUITE
@@ -66,6 +68,7 @@ def rerun_command(item: pytest.Item, spec: EngineSpec, settings: Settings) -> st
             command += [flag if in_suite else flag.replace("--", "--vllm-"), str(path)]
             if flag == "--scenario":  # beside a file of the same name, its id has a number
                 selection = f"{item.name.partition('[')[0]}[{spec.id}-"
-    if marks := [mark for mark in ("slow", "full_model") if item.get_closest_marker(mark)]:
+    left_out = ("slow", "full_model", "startup", "switches", "interface")
+    if marks := [mark for mark in left_out if item.get_closest_marker(mark)]:
         command += ["-m", " or ".join([*marks, "e2e"])]
     return shlex.join([*command, "-k", selection])

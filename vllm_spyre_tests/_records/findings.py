@@ -5,7 +5,11 @@ from vllm_spyre_tests._base.record import Record
 NOT_STARTED = ("start", "mode")
 """The kinds which say that the engine asked for never ran."""
 CRASHES = (*NOT_STARTED, "crash", "hang")
-CODES_OF_NO_CHECK = (*CRASHES, "hang.dropped", "hang.stalled", "hang.overrun", "assertion", "error")
+CODES_OF_NO_CHECK = (
+    *(*CRASHES, "hang.dropped", "hang.stalled", "hang.overrun", "assertion", "error"),
+    *("interface.import", "interface.name", "interface.override", "interface.call"),
+    *("promise.refused", "promise.size", "size.silent"),
+)
 """Each check declares its own."""
 LEAK = "leak"
 """The kind that a verdict gives to whatever is found in the probe after a test."""
@@ -27,8 +31,19 @@ class Finding(Record):
     """The engine's own: its exception, its refusal, or the name of its container or metric."""
     got: str | int | tuple[int, ...] | None = None
     expected: str | int | tuple[int, ...] | None = None
-    """The two texts or prompts. For `metrics`, the count and the nearest right one."""
+    """The two texts or prompts. For `metrics` and sizes, the number and the nearest right one."""
 
     @property
     def kind(self) -> str:
         return self.code.partition(".")[0]
+
+
+class Inspection(Record):
+    """What the kit read in the plugin or in a start, with no request and no reference."""
+
+    name: str
+    count: int = 0
+    """How many things could have been wrong. With none, the test is inconclusive."""
+    findings: tuple[Finding, ...] = ()
+    notes: tuple[str, ...] = ()
+    """What it had to leave out."""

@@ -45,12 +45,17 @@ class Where(Record):
     modes: tuple[Mode, ...] = ()
     models: tuple[str, ...] = ()
     dtypes: tuple[Dtype, ...] = ()
+    engines: tuple[str, ...] = ()
+    """Patterns on the engine's part of a test's id, such as `*-server-bare`."""
 
     @field_validator("versions")
     @classmethod
     def _is_a_range(cls, versions: str) -> str:
         SpecifierSet(versions)
         return versions
+
+    def has_engine(self, engine: str) -> bool:
+        return any(matches(pattern, engine) for pattern in self.engines or ["*"])
 
     def is_listed_for(self, version: str) -> bool:
         return SpecifierSet(self.versions).contains(version, prereleases=True)

@@ -6,6 +6,7 @@ from pydantic import Field
 from vllm_spyre_tests._base.files import RECORDING_FORMAT
 from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Precision, Shapes, Tolerance
+from vllm_spyre_tests._records.findings import Inspection
 from vllm_spyre_tests._records.known_failures import KnownFailure, KnownFailures
 from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript
 
@@ -76,7 +77,10 @@ class Recording(Record):
     """The one under test. Before format 3 it is the one in `versions` that is not the kit's."""
     notices: tuple[str, ...] = ()
     facts: EngineFacts | None = None
+    switches: dict[str, bool] = {}
+    """Each of the plugin's own variables, and whether the kit set it for this engine."""
 
+    inspections: tuple[Inspection, ...] = ()
     transcripts: tuple[Transcript, ...] = ()
     calibration: Transcript | None = None
     skipped: str | None = None

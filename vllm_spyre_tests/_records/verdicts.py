@@ -123,7 +123,7 @@ class Verdict(Record):
     """The known failures that this test should have shown, and did not."""
     inconclusive: bool = False
     """Nothing was seen to be wrong, nor to be right. The outcome is then "skipped"."""
-    checked: Literal["compared", "liveness", "recorded", "nothing"] = "nothing"
+    checked: Literal["compared", "inspected", "liveness", "recorded", "nothing"] = "nothing"
     checks: tuple[CheckOutcome, ...] = ()
     failure: Judgement | None = None
     """Of the transcript that decided against it."""

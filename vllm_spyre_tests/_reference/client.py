@@ -52,7 +52,7 @@ class Reference:
         """`before_loading` runs ahead of each question that needs the weights in memory."""
         self.weights = weights
         self.size = contents.float32_size(folder)
-        self._folder, self._connect = folder, connect
+        self.folder, self._connect = folder, connect
         self._before_loading = before_loading
         self._cache = shared_cache()
         processor = hashlib.sha256(b"".join(map(Path.read_bytes, contents.processor_files(folder))))
@@ -67,10 +67,10 @@ class Reference:
 
     def configured(self, changes: Mapping[str, float | None]) -> "Reference | None":
         """With other values in `config.json`. They may come from a stored file, so they name no code."""
-        config = contents.config(self._folder)
+        config = contents.config(self.folder)
         if not all(k in config and isinstance(v, int | float | None) for k, v in changes.items()):
             return None
-        folder = variants.with_config(self._folder, config | dict(changes))
+        folder = variants.with_config(self.folder, config | dict(changes))
         weights = self.weights.but(fingerprint=f"{self.weights.fingerprint} {dict(changes)}")
         return Reference(weights, folder, self._connect, self._before_loading)
 

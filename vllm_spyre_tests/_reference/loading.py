@@ -9,11 +9,15 @@ import transformers
 from safetensors.torch import load_file
 
 from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._models.mistral import WEIGHTS as MISTRALS_WEIGHTS
+from vllm_spyre_tests._reference import mistral
 
 _WITH_IMAGES = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 def load(folder: Path, seq2seq: bool, trust_remote_code: bool) -> Any:
+    if any(path.match(MISTRALS_WEIGHTS) for path in contents.weight_files(folder)):
+        return mistral.load(folder).eval()
     loader = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if contents.takes_images(folder) and type(config) in _WITH_IMAGES:
@@ -44,7 +48,7 @@ def _gives_its_heads_output(model: Any) -> bool:
 def _dequantised(folder: Path, config: Any, loader: Any) -> Any:
     """Each weight times its scale. Nothing is rounded as it runs."""
     stored: dict[str, torch.Tensor] = {}
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in contents.weight_files(folder):
         stored |= load_file(path)
     weights = {
         name: tensor.float() * stored.get(f"{name}_scale", torch.ones(())).float()

@@ -3,25 +3,37 @@
 import contextlib
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
 
 from vllm_spyre_tests._features.images import Image, with_images
+from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._records.expected import Expected, Query, Vocabulary
+from vllm_spyre_tests._reference import mistral
 
 _UNFINISHED = "\ufffd"
 _CONTEXT = 16
+
+
+def _tokenizer_and_config(folder: Path, trust: bool) -> tuple[Any, Any]:
+    if own := contents.mistrals_tokenizer(folder):
+        tokenizer = mistral.Tokenizer(own)
+    else:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
+    if contents.config_file(folder).name == "config.json":
+        return tokenizer, AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    return tokenizer, mistral.config_of(folder)
 
 
 class Text:
     """Turns text into ids and back."""
 
     def __init__(self, folder: str, trust_remote_code: bool) -> None:
-        self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        self._tokenizer, config = _tokenizer_and_config(Path(folder), trust_remote_code)
         self._folder, self._trust = folder, trust_remote_code
         self._known = len(self._tokenizer)  # slow to ask for
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         ends = getattr(config, "eos_token_id", None)
         if hasattr(config, "vision_config"):
             ends = ends or getattr(config.get_text_config(), "eos_token_id", None)
@@ -40,6 +52,8 @@ class Text:
         return list(self._tokenizer(text, pair, add_special_tokens=special)["input_ids"])
 
     def chat(self, messages: Sequence[dict[str, Any]]) -> list[int]:
+        if hasattr(self._tokenizer, "chat"):  # Mistral's makes no text on the way
+            return list(self._tokenizer.chat(messages))
         text = self._tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True
         )

@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from vllm_spyre_tests._models import layouts
 from vllm_spyre_tests._records.recordings import UNSUPPORTED
 from vllm_spyre_tests._report.rows import Row
 
+_UNPLANNED = "-"
 _LEAST = 3
 """With fewer architectures, the table of engines says it all."""
 
@@ -13,6 +15,9 @@ _LEAST = 3
 def table(rows: list[Row]) -> list[list[str]]:
     """Headings, then a line for each architecture and its models. Empty for a small run."""
     grouped: dict[tuple[str, str], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    rows = [
+        row for row in rows if not row.model.startswith(layouts.PREFIX) and row.mode != "plugin"
+    ]
     architectures = {row.model: row.architecture for row in rows if row.architecture}
     for row in rows:
         if row.model in architectures:
@@ -26,6 +31,8 @@ def table(rows: list[Row]) -> list[list[str]]:
 
 def _state(rows: list[Row]) -> str:
     seen = {outcome for row in rows for outcome in +row.outcomes}
+    if not rows:
+        return _UNPLANNED
     if "failed" in seen:
         return "failed"
     if "known_failure" in seen:
@@ -44,5 +51,6 @@ def lines(rows: list[Row]) -> Iterator[str]:
         states: dict[str, list[str]] = defaultdict(list)
         for line in body:
             states[line[column]].append(line[1])
+        states.pop(_UNPLANNED, None)
         for state, models in sorted(states.items()):
             yield f"architectures on {backend}, {state}: {', '.join(models)}"

@@ -77,6 +77,8 @@ def _key_of(verdict: Verdict) -> _Key:
         return _Key(verdict.plugin, "fixed", " ".join(verdict.fixed))
     first = verdict.failure.findings[0] if verdict.failure else None
     kind = "leak" if verdict.findings == ("leak",) else verdict.findings[0]
+    if not first and kind not in _WORDED:  # an inspection, whose findings all need showing
+        return _Key(verdict.plugin, kind, without_numbers(verdict.message.partition("\n")[0]))
     if kind in _WORDED:
         text = (first.words or first.message) if first else verdict.message
         words = without_numbers(text.partition("\n")[0])

@@ -128,6 +128,7 @@ def _json(tally: Tally, complete: bool) -> Iterator[str]:
         "summary": tally.summary,
         "left": tally.left,
         "notices": tally.all_notices,
+        "switches_not_turned": tally.switches_not_turned,
         "versions": tally.versions,
         "settings": tally.settings,
     }

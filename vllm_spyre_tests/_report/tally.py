@@ -19,7 +19,7 @@ def is_checked(verdict: Verdict) -> bool:
         return True
     if verdict.outcome == "skipped":
         return False
-    return verdict.checked == "liveness" or verdict.tokens_checked > 0
+    return verdict.checked in ("liveness", "inspected") or verdict.tokens_checked > 0
 
 
 class Tally:
@@ -41,6 +41,7 @@ class Tally:
         self.notices: dict[str, None] = {}
         self.versions: dict[str, str] = {}
         self.settings: dict[str, dict[str, Any]] = {}
+        self._turned: dict[str, bool] = {}
 
     def add(self, recording: Recording, verdict: Verdict) -> None:
         key = (verdict.backend, verdict.plugin, verdict.model, verdict.mode, verdict.variant)
@@ -68,12 +69,19 @@ class Tally:
             self._fixed |= dict.fromkeys(verdict.fixed)
         if verdict.outcome == "known_failure":
             self.known[verdict.known_failure or "", verdict.reason] += 1
+        for name, turned in recording.switches.items():
+            self._turned[name] = self._turned.get(name, False) or (turned and is_checked(verdict))
         self._note_setting(recording)
         self._spool.write(json.dumps(_entry(verdict)) + "\n")
 
     @property
     def checked_something(self) -> bool:
         return bool(self.checked)
+
+    @property
+    def switches_not_turned(self) -> list[str]:
+        """The plugin's variables that were set in no test which checked something."""
+        return sorted(name for name, turned in self._turned.items() if not turned)
 
     @property
     def rows(self) -> list[Row]:

@@ -24,6 +24,8 @@ class Engines:
         self.starter = Starter(services, references, self.logs)
         self.facts: dict[EngineSpec, EngineFacts] = {}
         """What each said at its last start."""
+        self.start_logs: dict[EngineSpec, str] = {}
+        """What each of those that run had logged by the end of its start."""
         self.history: dict[EngineSpec, list[Sequence[Request]]] = defaultdict(list)
         """What each has been through since then."""
         self.running: dict[EngineSpec, RunningEngine] = {}
@@ -64,6 +66,7 @@ class Engines:
         """These, or else all."""
         for spec in specs or list(self._held):
             self.running.pop(spec, None)
+            self.start_logs.pop(spec, None)
             self._held.pop(spec, contextlib.ExitStack()).close()
 
     def abandon(self) -> None:
@@ -80,6 +83,8 @@ class Engines:
         try:
             self.running[spec] = self.starter.start(spec, self._held[spec])
             self.facts[spec] = self.running[spec].facts
+            if child := getattr(self.running[spec], "child", None):
+                self.start_logs[spec] = child.log(whole=True)
         except (StartFailed, NotAsAsked) as failure:
             if not isinstance(failure.__cause__, DevicesBusy):
                 self._failed_starts[spec] = failure

@@ -3,6 +3,7 @@
 import functools
 import platform
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from packaging.utils import canonicalize_name
@@ -15,14 +16,17 @@ from vllm_spyre_tests._judge import registry
 from vllm_spyre_tests._judge.limits import is_calibrated
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.verdict import decide, unjudgeable
+from vllm_spyre_tests._plan import switches
 from vllm_spyre_tests._plan.selection import Test
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._plan.variations import with_variables
+from vllm_spyre_tests._records.findings import Inspection
 from vllm_spyre_tests._records.recordings import LIBRARIES, Claims, Recording
 from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript
 from vllm_spyre_tests._records.verdicts import Judgement, Verdict
 from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._session import inspections
 from vllm_spyre_tests._session.engines import Engines
 from vllm_spyre_tests._session.extra_requests import calibration_requests, probe_requests
 from vllm_spyre_tests._session.prompts import Prompts
@@ -50,12 +54,33 @@ class Recorder:
     ) -> None:
         self._engines, self._asked, self._kept = engines, spec, kept
         self.spec, self.reference = spec, reference
-        self._blank = blank_recording(spec, test_id).but(weights=reference.weights)
+        weights = None if spec.serves == "plugin" else reference.weights
+        self._blank = blank_recording(spec, test_id).but(weights=weights)
         self.judge = Judge(self._blank.claims, reference) if judged else None
         self.transcripts: list[Transcript] = []
+        self._inspections: list[Inspection] = []
         self.changed_variables: Callable[[], Mapping[str, str | None]] = dict
         """Those that the test has changed for its engine, which is then started anew."""
         self._calibration: Transcript | None = None
+
+    @functools.cached_property
+    def sized(self) -> EngineSpec:
+        """The spec with the sizes, mode and dtype that it really has. Asking starts a bare engine."""
+        if not (spec := self.spec).setup.bare:
+            return spec
+        sized = replace(spec, setup=spec.backend.setup_that_ran(spec.setup, self.start()))
+        claims = blank_recording(sized, "").claims
+        self._blank = self._blank.but(shapes=sized.setup.shapes, claims=claims)
+        self.judge = self.judge and Judge(claims, self.reference)
+        return sized
+
+    def inspect(self, subject: inspections.Subject) -> None:
+        engines, spec = self._engines, self.spec
+        if subject == "sizes":
+            found = inspections.of_sizes(spec, self.start(), engines.start_logs.get(spec, ""))
+        else:
+            found = inspections.of_the_plugin(engines.starter, spec, subject)
+        self._inspections.append(found)
 
     def start(self) -> EngineFacts:
         self._follow_the_variables()
@@ -81,7 +106,7 @@ class Recorder:
             return None
         if not (transcript := self._kept.get((self.spec, images))):
             prompts = Prompts(self.reference, "calibration")
-            transcript = self._ask(calibration_requests(self.spec, prompts, images), "calibration")
+            transcript = self._ask(calibration_requests(self.sized, prompts, images), "calibration")
         if not transcript.crash:
             self._kept[self.spec, images] = transcript.but(compilations=())  # they are told once
             self._calibration = transcript
@@ -94,12 +119,14 @@ class Recorder:
         due = self.transcripts and self.transcripts[-1].role != "probe"
         if due and self.spec.setup.kind == "decoder":
             prompts = Prompts(self.reference, "probe")
-            requests = probe_requests(self.spec, self.transcripts, prompts, every_slot)
+            every_slot &= not self.spec.setup.bare  # it may have hundreds
+            requests = probe_requests(self.sized, self.transcripts, prompts, every_slot)
             self.transcripts.append(self._ask(requests, "probe"))
 
     def recording(self) -> Recording:
         return self._blank.but(
             transcripts=self.transcripts,
+            inspections=self._inspections,
             calibration=self._calibration,
             facts=self._engines.facts.get(self.spec),
         )
@@ -185,7 +212,7 @@ class Recorder:
 
     def _prepare(self, requests: Sequence[Request]) -> None:
         self._follow_the_variables()
-        images = _has_images(requests)
+        images, _ = _has_images(requests), self.sized
         if self._calibration and (_has_images(self._calibration.requests) or not images):
             return
         transcript = self.calibrate(images)
@@ -223,16 +250,20 @@ def blank_recording(spec: EngineSpec, test_id: str) -> Recording:
     model, backend = spec.model, spec.backend
     outer = backend.tolerance(spec.setup, spec.quantized) or Tolerance()
     at_fault = {known.where.plugin for known in spec.known_failures}
+    given = {} if spec.skip_reason or spec.url or spec.serves == "plugin" else spec.environment
     return Recording(
         id=test_id,
         backend=backend.name,
         mode=spec.mode_name,
-        model=model.id,
+        model=backend.plugin if spec.serves == "plugin" else model.id,
         variant="-".join(filter(None, [model.name, spec.variant])),
         shapes=spec.setup.shapes,
         versions=versions(backend.plugin, *sorted(at_fault - {canonicalize_name(backend.plugin)})),
         distribution=backend.plugin,
-        notices=() if spec.skip_reason or spec.url else tuple(backend.notices()),
+        notices=()
+        if spec.skip_reason or spec.url or spec.serves == "plugin"
+        else tuple(backend.notices()),
+        switches={name: name in given for name in switches.variables_of(backend.plugin)},
         claims=Claims(
             dtype=spec.setup.dtype,
             precision=spec.precision,

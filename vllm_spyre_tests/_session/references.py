@@ -4,7 +4,7 @@ from pathlib import Path
 
 from vllm_spyre_tests._base.errors import NoRoom, UsageError
 from vllm_spyre_tests._base.terms import Kind
-from vllm_spyre_tests._models import contents, hub, locate
+from vllm_spyre_tests._models import contents, hub, layouts, locate
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._processes.machine import memory_for
@@ -22,6 +22,8 @@ class References:
 
     def of_spec(self, spec: EngineSpec) -> Reference:
         model = spec.model
+        if twin := layouts.judged_by(model.id):
+            return self.of(twin, None, spec.setup.kind, trust=False)
         source, revision = (
             (model.reference, None) if model.reference else (model.id, model.revision)
         )
@@ -53,7 +55,9 @@ class References:
         reference = self.of(
             source or weights.source, revision, weights.kind, weights.trust_remote_code
         )
-        if reference.weights.fingerprint != weights.fingerprint:
+        if weights.fingerprint != reference.weights.fingerprint and (
+            weights.fingerprint != contents.fingerprint(reference.folder, both_formats=True)
+        ):
             raise UsageError(
                 f"the weights of {reference.weights.source} differ from those recorded: the "
                 f"fingerprint is {reference.weights.fingerprint[:12]}, not {weights.fingerprint[:12]}"

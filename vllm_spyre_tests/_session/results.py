@@ -8,6 +8,7 @@ from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.verdict import verdict_of
+from vllm_spyre_tests._models import layouts
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.verdicts import Verdict
@@ -92,7 +93,9 @@ class Results:
         if tally.rows and not tally.checked_something:
             yield f"Nothing was checked: {tally.why_nothing()}."
         elif settings.named:
-            idle = {row.model for row in tally.rows} - {model for _, model in tally.checked}
+            models = {row.model for row in tally.rows if row.mode != "plugin"}
+            idle = {m for m in models if not m.startswith(layouts.PREFIX)}
+            idle -= {model for _, model in tally.checked}
             for model in sorted(idle):
                 yield f"Not checked: --model {model}. None of its tests judged a token."
         for backend in () if settings.base_url else settings.named_backends:

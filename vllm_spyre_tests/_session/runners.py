@@ -55,7 +55,7 @@ class Runners:
 
     def _open(self, name: str, dtype: str, arguments: dict[str, Any]) -> tuple[Session, EngineSpec]:
         settings, backend = self._settings, self._settings.backends[0]
-        name = str(Path(name).absolute()) if Path(name, "config.json").exists() else name
+        name = str(Path(name).absolute()) if contents.config_file(Path(name)).exists() else name
         revision = arguments.pop("revision", None)
         folder = locate.fetch(name, revision, settings.model_dir, weights=False)
         sizes = {"context": "max_model_len", "slots": "max_num_seqs"}

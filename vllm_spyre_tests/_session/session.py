@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._config.settings import Settings
-from vllm_spyre_tests._plan.planning import plan
+from vllm_spyre_tests._plan.planning import beside, plan
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._processes.machine import memory_for
@@ -30,7 +30,8 @@ class Session:
 
     @functools.cached_property
     def specs(self) -> list[EngineSpec]:
-        return plan(self.settings)
+        planned = plan(self.settings)
+        return [*planned, *beside(planned, self.settings)]
 
     def spec_named_in(self, test_id: str) -> EngineSpec | None:
         """The planned one, from the id alone, which is all that xdist's controller has."""
@@ -43,13 +44,15 @@ class Session:
         runnable = [spec for spec in dict.fromkeys(selected) if not spec.skip_reason]
         for spec in runnable:
             self.references.of_spec(spec)
-            _ = spec.url or spec.planned.folder
-        for notice in {n: None for s in runnable if not s.url for n in s.backend.notices()}:
+            _ = spec.url or spec.folder
+        chosen = (spec.backend for spec in runnable if not (spec.url or spec.rehearses))
+        for notice in {notice: None for backend in chosen for notice in backend.notices()}:
             log.info(f"NOTICE: {notice}")
 
     def start_services(self, selected: Iterable[EngineSpec]) -> None:
         """Ahead of any fork or worker, so that all of them share these."""
-        for backend in {s.backend: None for s in selected if not (s.skip_reason or s.url)}:
+        certain = (s for s in selected if not (s.skip_reason or s.url or s.rehearses))
+        for backend in {spec.backend: None for spec in certain}:
             self.services.launcher(backend)
         self.services.reference().close()
 
@@ -58,7 +61,7 @@ class Session:
         if not spec.url:
             self.engines.starter.launcher(spec)
         reference = self.references.of_spec(spec)
-        compares = not (self.record_only or spec.model.liveness_only)
+        compares = not (self.record_only or spec.model.liveness_only or spec.serves == "plugin")
         if compares and machine.free_memory() > 3 * memory_for(reference.size):
             reference.preload()
         return Recorder(self.engines, spec, test_id, reference, self._kept, not self.record_only)

@@ -1,6 +1,8 @@
 """From an engine spec to a running engine that is known to be the one asked for."""
 
 import contextlib
+import os
+import re
 import time
 from pathlib import Path
 
@@ -8,7 +10,7 @@ from vllm_spyre_tests._backends.base import DevicesBusy
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._plan.spec import EngineSpec
-from vllm_spyre_tests._processes import machine
+from vllm_spyre_tests._processes import machine, measuring
 from vllm_spyre_tests._processes.children import Child
 from vllm_spyre_tests._processes.containment import CONTAINED
 from vllm_spyre_tests._processes.logs import EngineLogs
@@ -23,6 +25,8 @@ from vllm_spyre_tests._vllm.offline import OfflineEngine
 _GRACE = 4.0
 _REFUSALS = ("ValueError", "ValidationError")
 """What vLLM raises for a configuration that it will not take."""
+_CLEAR_REFUSALS = (*_REFUSALS, "NotImplementedError", "AssertionError", "RuntimeError")
+"""These count only if they name what they refuse."""
 _BUSY_PAUSES = (2, 10, 30)
 """Seconds before each new try, after a start that met a busy device."""
 _PATIENT_VLLM = dict.fromkeys(
@@ -63,6 +67,8 @@ class Starter:
                 _skip_if_unclaimed(spec, failure)
             raise
         held.callback(engine.close)
+        if os.environ.get(measuring.VARIABLE):  # its processes have their last lines to write
+            held.callback(time.sleep, 3 * measuring.PERIOD)
         if child := getattr(engine, "child", None):  # a running server is taken as it is
             _confirm(spec, engine.facts, child)
         self._logs.mark()
@@ -106,6 +112,7 @@ class Starter:
         grace = spec.backend.stop_timeout
         if spec.forks:  # only its own children need telling
             grace = _GRACE if ranks > 1 or spec.server or spec.setup.multimodal else 0
+            grace = _GRACE if "distributed_executor_backend" in spec.engine_args else grace
         return lambda main, more, preload: Child(
             self.launcher(spec), main, {**environment, **more}, grace, preload, self._logs, spec.id
         )
@@ -137,6 +144,11 @@ def _skip_if_unclaimed(spec: EngineSpec, failure: StartFailed) -> None:
     words = failure.crash.words or ""
     if spec.options.off_grid and words.partition(":")[0].endswith(_REFUSALS):
         raise NotAsAsked(f"{name} refuses sizes off the grid: {cause}")
+    raised, _, text = words.partition(":")
+    for word in spec.options.may_refuse if raised.endswith(_CLEAR_REFUSALS) else ():
+        whole = r"(?<![a-z\d])" + re.sub(r"[\W_]", ".", word) + r"(?![a-z\d])"
+        if re.search(whole, text.replace(str(spec.folder), ""), re.IGNORECASE):
+            raise NotAsAsked(f"{name} refuses {word}: {cause}")
     if package := spec.backend.missing_package(words):
         raise NotAsAsked(f"{name} needs {package} for this model, and it is not installed")
     undeclared = sorted(spec.features - spec.capabilities)
@@ -151,17 +163,20 @@ def _skip_if_unclaimed(spec: EngineSpec, failure: StartFailed) -> None:
 def _confirm(spec: EngineSpec, facts: EngineFacts, child: Child) -> None:
     """The engine that runs must be the one that was asked for."""
     backend, setup = spec.backend, spec.setup
-    readings: list[tuple[str, object, object]] = [
-        ("mode", setup.mode, backend.mode_that_ran(facts)),
-        ("tensor-parallel size", setup.tensor_parallel, facts.tensor_parallel),
-    ]
-    if len(backend.dtypes) > 1:  # with only one, it need not be the one that vLLM reports
-        readings.append(("dtype", setup.dtype, facts.dtype))
+    words = {True: "on", False: "off"}
+    readings: list[tuple[str, object, object]] = []
+    if not setup.bare:
+        readings.append(("mode", setup.mode, backend.mode_that_ran(facts)))
+    elif spec.engine_args.get("enable_prefix_caching") is False:
+        readings.append(("prefix caching", "off", words[facts.prefix_caching]))
+    readings.append(("tensor-parallel size", setup.tensor_parallel, facts.tensor_parallel))
+    dtype = spec.engine_args.get("dtype") if setup.bare else setup.dtype
+    if dtype and len(backend.dtypes) > 1:  # with only one, it need not be the one that vLLM reports
+        readings.append(("dtype", dtype, facts.dtype))
     if (wish := spec.engine_args.get("async_scheduling")) is not None:
-        words = {True: "on", False: "off"}
         readings.append(("async scheduling", words[bool(wish)], words[facts.async_scheduling]))
     for name, size in backend.sizes_that_ran(setup, facts).items():
-        if spec.tests_its_edges:
+        if spec.tests_its_edges and not setup.bare:
             readings.append((f"{name} size", getattr(setup.shapes, name), size))
     for what, asked, ran in readings:
         if ran != asked:

@@ -14,7 +14,9 @@ _WORKSPACE = 4 * 2**30
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     """For `vllm.LLM`. The spec's `engine_args` override the rest."""
     model, setup = spec.model, spec.setup
-    arguments: dict[str, Any] = {"model": str(spec.folder), "generation_config": "vllm"}
+    arguments: dict[str, Any] = {"model": str(spec.folder)}
+    if not setup.bare:
+        arguments["generation_config"] = "vllm"
     if model.trust_remote_code:
         arguments["trust_remote_code"] = True
     if spec.executor:
@@ -22,15 +24,18 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         arguments["distributed_executor_backend"] = spec.executor
     for feature in FEATURES:
         arguments |= feature.engine_arguments(spec)
-    return {**arguments, **spec.backend.memory_args(_device_memory(spec)), **spec.engine_args}
+    if not setup.bare:
+        arguments |= spec.backend.memory_args(_device_memory(spec))
+    return arguments | spec.engine_args
 
 
 def preparations(spec: EngineSpec) -> dict[str, bool]:
     """For `vllm_api.prepare`."""
+    forks = spec.backend.forks_engines and "VLLM_WORKER_MULTIPROC_METHOD" not in spec.model.env
     return {
         "rendezvous": spec.backend.env_rendezvous,
-        "forks": spec.forks,
-        "forks_with_images": spec.forks and spec.setup.multimodal,
+        "forks": forks,
+        "forks_with_images": forks and spec.setup.multimodal,
     }
 
 

@@ -12,8 +12,34 @@ NATURAL = (
 )
 """Each fits a block even at one token per byte."""
 
+_QUERY = "When does the ferry leave?"
+
 SHORT = 12
 """A prompt length for tests that are not about length."""
+
+
+def pooled(
+    engine: Engine, prompts: Prompts, wanted: str | int, start: int = 0, **fields: Any
+) -> Request:
+    """For a pooling model, from a text, or from the number of tokens that it should have."""
+
+    def of_text(text: str) -> Request:
+        first, second = (_QUERY, text) if engine.kind == "scoring" else (text, None)
+        return Request(prompts.encode(first, second), text=first, text_pair=second, **fields)
+
+    def length_of(words: list[str]) -> int:
+        return len(of_text(" ".join(words)).prompt)
+
+    if isinstance(wanted, str):
+        return of_text(wanted)
+    words = ([word for word in prompts.corpus.split() if word.isalpha()] * 9)[
+        start : start + wanted
+    ]
+    while (size := length_of(words)) > wanted and len(words) > 1:
+        words = words[: max(1, len(words) * wanted // size)]
+    # Where a token is a byte, a word of one letter costs two.
+    more, odd = divmod(max(0, wanted - size), length_of([*words, "a"]) - size)
+    return of_text(" ".join(words + ["a"] * more) + "a" * odd)
 
 
 def crowd(engine: Engine, prompts: Prompts, **fields: Any) -> list[Request]:

@@ -2,8 +2,7 @@
 
 import pytest
 
-from vllm_spyre_tests import Capability, Request
-from vllm_spyre_tests.suite._crossings import pairwise
+from vllm_spyre_tests import Capability, Request, pairwise
 from vllm_spyre_tests.suite._inputs import SHORT
 
 pytestmark = pytest.mark.sampling

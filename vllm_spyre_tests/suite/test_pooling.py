@@ -1,38 +1,18 @@
 """Embeddings and scores are those of sentence-transformers, whatever shares their batch."""
 
+import functools
+
 import pytest
 
-from vllm_spyre_tests import Capability, Request, requires
-from vllm_spyre_tests.suite._inputs import NATURAL
+from vllm_spyre_tests import Capability, requires
+from vllm_spyre_tests.suite._inputs import NATURAL, pooled
 
 pytestmark = pytest.mark.vllm_pooling
-_QUERY = "When does the ferry leave?"
 
 
 @pytest.fixture
 def ask(engine, prompts):
-    """Builds a request from a text, or from a number of tokens that it should have."""
-    scoring = engine.kind == "scoring"
-    all_words = [word for word in prompts.corpus.split() if word.isalpha()]
-
-    def of_text(text, **fields):
-        first, second = (_QUERY, text) if scoring else (text, None)
-        return Request(prompts.encode(first, second), text=first, text_pair=second, **fields)
-
-    def length_of(words):
-        return len(of_text(" ".join(words)).prompt)
-
-    def request(wanted, start=0, **fields):
-        if isinstance(wanted, str):
-            return of_text(wanted, **fields)
-        words = (all_words * 9)[start : start + wanted]
-        while (size := length_of(words)) > wanted and len(words) > 1:
-            words = words[: max(1, len(words) * wanted // size)]
-        # Where a token is a byte, a word of one letter costs two.
-        more, odd = divmod(max(0, wanted - size), length_of([*words, "a"]) - size)
-        return of_text(" ".join(words + ["a"] * more) + "a" * odd, **fields)
-
-    return request
+    return functools.partial(pooled, engine, prompts)
 
 
 def test_natural_texts(engine, ask):

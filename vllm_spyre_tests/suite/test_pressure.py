@@ -111,10 +111,27 @@ def long_beside_short(engine, prompts, **fields):
 
 @joins
 @binding_volume
-@pytest.mark.parametrize("long_one", ["first", "last"])
+@pytest.mark.parametrize("long_one", ["first", "middle", "last"])
 def test_volume_limit_binds(engine, prompts, long_one):
-    requests = long_beside_short(engine, prompts)
-    prove_pressure(engine, engine.run(requests if long_one == "first" else requests[::-1]))
+    """In the middle, it makes a running batch longer just before the next request is let in."""
+    long, *short = long_beside_short(engine, prompts)
+    orders = {
+        "first": [long, *short],
+        "middle": [short[0], long, *short[1:]],
+        "last": [*short[::-1], long],
+    }
+    prove_pressure(engine, engine.run(orders[long_one]))
+
+
+@joins
+@binding_volume
+def test_short_requests_wait_for_one_that_will_outgrow_its_share(engine, prompts):
+    """All would fit at first, and the short ones would still be there when it no longer does."""
+    share = engine.shapes.volume // engine.slots
+    engine.need_room(share - 8, 40)
+    long = Request(prompts.of_length(share - 8), max_tokens=40)
+    short = [Request(prompts.of_length(5), max_tokens=20) for _ in range(engine.slots - 1)]
+    prove_pressure(engine, engine.run([long, *short]))
 
 
 @joins

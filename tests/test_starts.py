@@ -1,0 +1,182 @@
+"""Bare starts, switches and inspections, as far as they can be tested with no engine."""
+
+import itertools
+from xml.etree import ElementTree
+
+import pytest
+
+from tests import frozen, honest
+from tests.kit import ONE_ENGINE
+from vllm_spyre_tests import EngineFacts, Mode
+from vllm_spyre_tests._base.options import EngineOptions
+from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._judge.verdict import verdict_of
+from vllm_spyre_tests._plan import switches
+from vllm_spyre_tests._plan.planning import beside, plan
+from vllm_spyre_tests._plan.variations import with_options
+from vllm_spyre_tests._records.findings import Finding, Inspection
+from vllm_spyre_tests._records.transcripts import Crash
+from vllm_spyre_tests._session.inspections import of_sizes
+from vllm_spyre_tests._session.starting import NotAsAsked, _skip_if_unclaimed
+from vllm_spyre_tests._vllm.arguments import engine_arguments
+from vllm_spyre_tests._vllm.base import StartFailed
+
+
+def spec_for(folder, mode="prefix", **options):
+    settings = Settings(Options(backend=["eager"], model=["tiny-narrow"], mode=[mode]), folder)
+    return with_options(plan(settings)[0], EngineOptions(**options))
+
+
+@pytest.mark.parametrize("mode", list(Mode))
+def test_a_bare_engine_gets_only_its_model_and_the_flag_that_is_given(tmp_path, mode):
+    spec = spec_for(tmp_path, mode, bare=True, engine_args={"max_num_seqs": 3})
+    assert engine_arguments(spec).keys() == {"model", "max_num_seqs"}
+    assert not [name for name in spec.environment if "WARMUP" in name or "_DT_" in name]
+
+
+@pytest.mark.parametrize(
+    ("context", "line", "codes"),
+    [
+        (2048, "", []),
+        (1024, "Configurations for Spyre. max_model_len=1024", ["size.silent"]),
+        (1024, "Capping max-num-seqs at 32 and max-model-len at 1024", []),
+        (1024, "WARNING max_model_len is 1,024 here", []),
+        (1024, "Capping max-model-len at 10240", ["size.silent"]),
+        (1024, "Reducing the threads to 1024", ["size.silent"]),
+        (1024, f"config: max_model_len=1024, override_config={'x' * 400}", ["size.silent"]),
+    ],
+)
+def test_less_than_the_model_has_must_be_told(tmp_path, context, line, codes):
+    found = of_sizes(spec_for(tmp_path, bare=True), EngineFacts(context=context), f"INFO {line}")
+    assert (found.count, [finding.code for finding in found.findings]) == (1, codes)
+
+
+def test_a_log_that_is_turned_down_accuses_nobody(tmp_path):
+    found = of_sizes(spec_for(tmp_path, bare=True), EngineFacts(context=64), "")
+    assert (found.count, found.findings) == (0, ())
+
+
+@pytest.mark.parametrize(
+    ("words", "skips"),
+    [
+        ("ValueError: --block-size must be 64", True),
+        ("ValueError: shapes do not match", False),
+        ("ValueError: no parameter 'x' in BlockSizes or block_size2", False),
+        ("KeyError: 'block_size'", False),
+    ],
+)
+def test_only_a_refusal_that_names_its_cause_is_a_skip(tmp_path, words, skips):
+    failure = StartFailed(Crash(kind="start", cause=words, words=words, exit_code=1))
+    try:
+        _skip_if_unclaimed(spec_for(tmp_path, bare=True, may_refuse=["block_size"]), failure)
+    except NotAsAsked:
+        assert skips
+    else:
+        assert not skips
+
+
+_WRONG = Finding(code="interface.name", message="vLLM has no x", words="x")
+_KNOWN = {
+    "id": "ours",
+    "reason": "",
+    "where": {"plugin": "p"},
+    "shows": {"findings": ["interface"], "words": "x"},
+    "tests": ["*"],
+}
+
+
+@pytest.mark.parametrize(
+    ("count", "findings", "known", "expected"),
+    [
+        (3, [], [], "passed"),
+        (0, [], [], "skipped"),
+        (3, [_WRONG], [], "failed"),
+        (3, [_WRONG], [_KNOWN], "known_failure"),
+        (3, [_WRONG, _WRONG.but(words="y")], [_KNOWN], "failed"),
+        (3, [], [_KNOWN], "failed"),
+    ],
+)
+def test_the_verdict_on_an_inspection(tiny, count, findings, known, expected):
+    inspection = Inspection(name="names", count=count, findings=findings)
+    recording = honest.case(tiny, inspections=[inspection], known_failures=known)
+    assert verdict_of(recording, None).outcome == expected
+
+
+_ENVS = """
+if TYPE_CHECKING:
+    X_HELPED: bool = False
+environment_variables: dict[str, Callable] = {
+    "X_OFF": lambda: bool(int(os.getenv("X_OFF", "0"))),
+    "X_ON": lambda: os.environ.get("X_ON", "1") == "1",
+    "X_WORDS": lambda: os.getenv("X_WORDS", "false").lower() == "true",
+    "X_HELPED": flag("X_HELPED", default=False),
+    "X_CHOICE": env_with_choices("X_CHOICE", "a", ["a", "b", "c"]),
+    "X_COUNT": lambda: int(os.getenv("X_COUNT", "4")),
+    "X_FIXED": lambda: False,
+    "X_CACHE_DIR": lambda: os.getenv("X_CACHE_DIR", "/tmp"),
+    "X_USE_DEVICE": lambda: bool(int(os.getenv("X_USE_DEVICE", "0"))),
+    "X_HOST": env_with_choices("X_HOST", "a", ["a", "b"]),
+    "X_SEND_TELEMETRY": lambda: bool(int(os.getenv("X_SEND_TELEMETRY", "0"))),
+}
+"""
+
+
+def test_values_are_inferred_but_never_for_a_place_or_a_device(tmp_path):
+    (tmp_path / "envs.py").write_text(_ENVS)
+    found = switches.inferred(tmp_path / "envs.py")
+    assert len(found) == 11
+    assert {name: values for name, values in found.items() if values} == {
+        "X_OFF": ("1",),
+        "X_ON": ("0",),
+        "X_WORDS": ("true",),
+        "X_HELPED": ("1",),
+        "X_CHOICE": ("b", "c"),
+    }
+
+
+def test_few_engines_cover_every_pair_of_switches_that_have_no_known_failure(tmp_path):
+    spec = spec_for(tmp_path)
+    rows = [set(options.may_refuse) for options in switches.engines(spec, "pairwise")]
+    names = set().union(*rows)
+    left_out = {turn.switch for turn in switches.turns(spec)} - names
+    assert left_out == {"scheduling_policy", "long_prefill_token_threshold"}
+    assert len(rows) < len(names)
+    for first, second in itertools.permutations(names, 2):
+        assert {second in row for row in rows if first in row} == {True, False}
+
+
+def test_a_variable_that_the_user_has_set_stays(tmp_path, monkeypatch):
+    name = "VLLM_SPYRE_CP_INTERLEAVE_STEPS"
+    assert name in {turn.switch for turn in switches.turns(spec_for(tmp_path))}
+    monkeypatch.setenv(name, "1")
+    assert name not in {turn.switch for turn in switches.turns(spec_for(tmp_path))}
+
+
+@pytest.mark.parametrize(
+    "options", [{"backend": ["eager"]}, {"model": ["tiny-narrow"]}, {"mode": ["prefix"]}]
+)
+def test_a_run_that_chooses_gets_no_rehearsal(tmp_path, options):
+    settings = Settings(Options(**options), tmp_path)
+    assert [spec.id for spec in beside(plan(settings), settings)] == ["eager-plugin"]
+
+
+def test_the_default_run_rehearses_a_bare_start_of_each_kind():
+    assert {name for name in frozen.stored()[0] if name.startswith("test_bare_server[reh")} == {
+        "test_bare_server[rehearsal-prefix-tiny-narrow-server-bare]",
+        "test_bare_server[rehearsal-prefix-tiny-narrow-images-server-bare]",
+        "test_bare_server[rehearsal-static-tiny-narrow-embedding-server-bare]",
+        "test_bare_server[rehearsal-static-tiny-narrow-scoring-server-bare]",
+    }
+
+
+def test_coverage_has_the_lines_of_a_servers_engine_and_none_that_nothing_ran(kit):
+    result = kit("check", *ONE_ENGINE, "--cov", "-k", "test_truncated_prompts_over_http", "-n0")
+    assert result.code == 0
+    rates = {
+        entry.get("filename").rpartition("vllm_spyre/")[2]: float(entry.get("line-rate"))
+        for entry in ElementTree.parse(kit.folder / "coverage.xml").iter("class")
+    }
+    assert 0.3 < rates["v1/worker/spyre_model_runner.py"] < 0.8
+    assert rates["config/model_matcher.py"] == 0
+    assert "VLLM_SPYRE_PERF_METRIC_LOGGING_ENABLED" in result.report["switches_not_turned"]
+    assert "VLLM_SPYRE_USE_CB" not in result.report["switches_not_turned"]

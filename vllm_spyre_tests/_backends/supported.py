@@ -1,0 +1,81 @@
+"""Each combination of model and sizes that the Spyre plugin's list and its docs promise."""
+
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from vllm_spyre_tests import EngineSetup, Mode, Promise, Shapes, installed_version
+from vllm_spyre_tests._backends import registered
+from vllm_spyre_tests._backends.spyre import Spyre
+from vllm_spyre_tests._models import mistral
+
+_Table = Mapping[str, Any]
+_FACTS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+_MISTRALS_NAMES = {usual: own for own, usual in mistral.KEYS.items()}
+
+
+def promises(backend: Spyre, listing: Path, strict: Mapping[str, str]) -> list[Promise]:
+    """With the variables `strict`, the plugin refuses what it does not find in its list."""
+    documented = _FACTS["documented"].get(f"{backend.plugin} {installed_version(backend.plugin)}")
+    found = {}
+    with registered.models_in(listing) as models:
+        for name, entry in [*models.items(), *(documented or {}).items()]:
+            sizes = models.get(name, {}).get("architecture", {}) | _FACTS["sizes"].get(name, {})
+            for setup in _setups(entry):
+                promise = _promise(backend, name, sizes, setup, strict)
+                found[promise.name] = promise
+    return list(found.values())
+
+
+def _setups(entry: _Table) -> Iterator[EngineSetup]:
+    for offer in entry.get("continuous_batching_configs", ()):
+        # No context can be had but in whole blocks, so that is what a user asks for.
+        context = round(offer["max_model_len"] / Shapes().block) * Shapes().block
+        shapes = Shapes(context=context, slots=offer["max_num_seqs"], chunk=1024)
+        size = offer["tp_size"]
+        yield EngineSetup(mode=Mode.CHUNKED, shapes=shapes, dtype="float16", tensor_parallel=size)
+    for offer in entry.get("static_batching_configs", ()):
+        for shape in offer["warmup_shapes"]:
+            length, new, batch = shape["prompt_len"], shape.get("new_tokens"), shape["batch_size"]
+            warmup = ((length, new or 1, batch),)
+            yield EngineSetup(
+                mode=Mode.STATIC,
+                shapes=Shapes(context=length + (new or 0), slots=batch, warmup=warmup),
+                dtype="float16",
+                kind="decoder" if new else "embedding",
+                tensor_parallel=offer["tp_size"],
+            )
+
+
+def _promise(
+    backend: Spyre, model: str, sizes: _Table, setup: EngineSetup, strict: Mapping[str, str]
+) -> Promise:
+    shapes, ranks = setup.shapes, setup.tensor_parallel
+    arguments = {**backend.engine_args(setup), "tensor_parallel_size": ranks}
+    if mistral.PARAMS in (files := _files(sizes, setup)):  # vLLM tells it by the weights' names
+        arguments["config_format"] = "mistral"
+    return Promise(
+        name=f"{model} on {ranks} card(s), with {shapes.slots} x {shapes.context} tokens",
+        files=files,
+        engine_args=arguments,
+        environment={**backend.environment(setup), **strict},
+        sizes={"context": shapes.context, "slots": shapes.slots},
+    )
+
+
+def _files(sizes: _Table, setup: EngineSetup) -> dict[str, Any]:
+    """The list has only the sizes that tell its models apart."""
+    rest = _FACTS["types"].get(sizes["model_type"], {})
+    if sizes["model_type"] == "pixtral":  # vLLM's name for what it reads from Mistral's own format
+        text = {_MISTRALS_NAMES.get(key, key): n for key, n in sizes["text_config"].items()}
+        tower = rest["vision_encoder"] | sizes["vision_config"]
+        return {mistral.PARAMS: rest | text | {"vision_encoder": tower}}
+    config: dict[str, Any] = {"torch_dtype": "bfloat16", **rest}
+    for key, value in sizes.items():
+        config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
+    if "quantization_config" in sizes:
+        config["quantization_config"] |= _FACTS["fp8"]
+    if setup.kind != "decoder":  # RoBERTa's first two positions are not for tokens
+        config.setdefault("max_position_embeddings", max(setup.shapes.context, 512) + 2)
+    return {"config.json": config}

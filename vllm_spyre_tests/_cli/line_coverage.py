@@ -1,0 +1,46 @@
+"""`check --cov`: the lines of the plugin that the engines, their workers and the servers ran."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import coverage
+
+from vllm_spyre_tests._backends.base import package_folder
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._processes import measuring
+
+
+@contextlib.contextmanager
+def measured(plugins: Collection[str]) -> Iterator[None]:
+    """Of the launchers that start within it. The files go to the working directory."""
+    if not (folders := [folder.resolve() for folder in map(package_folder, plugins) if folder]):
+        raise UsageError("--cov measures the engines that the kit starts, and this run has none")
+    with tempfile.TemporaryDirectory(prefix="vllm-coverage-") as parts:
+        os.environ[measuring.VARIABLE] = json.dumps([parts, *map(str, folders)])
+        try:
+            yield
+        finally:
+            del os.environ[measuring.VARIABLE]
+        try:
+            _report(Path(parts), folders)
+        except (coverage.CoverageException, OSError) as error:
+            print(f"no coverage of the plugin: {error}")
+
+
+def _report(parts: Path, folders: list[Path]) -> None:
+    data_file, xml = Path(".coverage").absolute(), Path("coverage.xml").absolute()
+    data = coverage.CoverageData(data_file)
+    data.erase()
+    data.add_lines({str(path): [] for folder in folders for path in folder.rglob("*.py")})
+    for part in parts.glob("*.json"):
+        data.add_lines(json.loads(part.read_bytes()))
+    with contextlib.chdir(folders[0].parent):  # files are named from there
+        whole = coverage.Coverage(data_file=data_file, config_file=False)
+        whole.load()
+        whole.xml_report(outfile=str(xml), ignore_errors=True)
+        whole.report(skip_empty=True, ignore_errors=True, precision=1)
+    print(f"coverage: {data_file} and {xml.name}. `coverage html` shows the lines")

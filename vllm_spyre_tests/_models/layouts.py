@@ -1,0 +1,82 @@
+"""One small model, saved in each of the ways that publishers save theirs. `layout_files.py` writes them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_spyre_tests._base.errors import choose
+from vllm_spyre_tests._base.files import cache_folder
+
+PREFIX = "layout:"
+HUB_ID, PINNED, MAIN = "vllm-spyre-tests/tiny-layout", "1" * 40, "2" * 40
+_REVISION = 1
+"""Part of a folder's name. Stored transcripts need the same bytes of `plain` and `plain_pieces`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """What its folder holds. Each word names a function of `layout_files.py`."""
+
+    weights: tuple[str, ...] = ("safetensors",)
+    tokenizer: tuple[str, ...] = ("tokenizer_json",)
+    config: tuple[str, ...] = ("llama",)
+    folder: str = "model"
+    twin: str = "plain"
+    """The layout that the reference loads."""
+
+
+_IN_THE_CACHE = f"hub/models--{HUB_ID.replace('/', '--')}/snapshots/{PINNED}"
+ALL = {
+    "plain": Layout(),
+    "plain_pieces": Layout(tokenizer=("pieces_json",), twin="plain_pieces"),
+    "sharded": Layout(weights=("sharded",)),
+    "bin": Layout(weights=("pickled",)),
+    "bfloat16": Layout(weights=("bfloat16",), config=("llama", "says_bfloat16")),
+    "untied": Layout(weights=("untied",), config=("llama", "says_untied")),
+    "stray_params": Layout(config=("llama", "metas_params")),
+    "original_params": Layout(config=("llama", "metas_params_in_original")),
+    "mistral_alone": Layout(weights=("consolidated",), tokenizer=("tekken",), config=("params",)),
+    "mistral_beside": Layout(
+        weights=("sharded", "consolidated"),
+        tokenizer=("tokenizer_json", "tekken"),
+        config=("llama", "says_mistral", "params"),
+    ),
+    "mistral3_beside": Layout(
+        weights=("with_a_tower", "consolidated_with_a_tower"),
+        tokenizer=("tokenizer_json", "tekken"),
+        config=("mistral3", "params_with_a_tower"),
+    ),
+    "vocab_and_merges": Layout(tokenizer=("vocab_and_merges",)),
+    "sentencepiece": Layout(tokenizer=("sentencepiece",), twin="plain_pieces"),
+    "tekken": Layout(tokenizer=("tekken",)),
+    "own_code": Layout(config=("llama", "own_code")),
+    "hub_cache": Layout(config=("llama", "later_commit"), folder=_IN_THE_CACHE),
+    "odd_path": Layout(folder="my models/tiny llama (copy) é"),
+}
+
+
+def root(name: str) -> Path:
+    return cache_folder("models") / f"layout-{choose(name, ALL, 'layout', PREFIX)}-r{_REVISION}"
+
+
+def folder(name: str) -> Path:
+    return root(name) / ALL[name].folder
+
+
+def judged_by(model: str) -> str | None:
+    """For a layout, the model that the reference loads in its place."""
+    layout = ALL.get(model.removeprefix(PREFIX)) if model.startswith(PREFIX) else None
+    return PREFIX + layout.twin if layout else None
+
+
+def entry(name: str) -> dict[str, Any]:
+    """The keys of a model's entry that load it as its users would."""
+    place, keys = root(name), {"id": PREFIX + name, "env": {}, "engine_args": {}}
+    if name == "hub_cache":
+        keys["env"] = {"HF_HUB_CACHE": str(place / "hub")}
+        keys["engine_args"] = {"model": HUB_ID, "revision": PINNED}
+    elif name == "tekken":
+        keys["engine_args"] = {"tokenizer_mode": "mistral"}
+    elif name == "own_code":
+        keys["engine_args"] = {"trust_remote_code": True}
+    return keys

@@ -1,0 +1,72 @@
+"""The engines for the suite's tests of starts and switches, and which of them the default run has."""
+
+from dataclasses import replace
+
+from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._processes import machine
+
+BARE_MARKER, LAYOUTS_MARKER = "vllm_bare", "vllm_layouts"
+_CHOSEN_BY_THE_SERVER = ("stray_params", "original_params", "mistral3_beside")
+"""The layouts whose format a plugin may choose while it reads the command line."""
+_USUAL_FLAGS = {"max_model_len", "max_num_seqs", "max_num_batched_tokens"}
+_USUAL_SLOTS = 256
+"""What vLLM gives an engine that names none."""
+
+
+def suits(marks: frozenset[str], spec: EngineSpec) -> bool:
+    """Each such test costs a start, so it is kept from engines on which it would show nothing new."""
+    model = spec.model
+    if spec.url or spec.extra_dtype:
+        return False
+    if BARE_MARKER in marks:
+        chosen = model.bare_starts or model.tests == "startup"
+        return (chosen or (model.tests == "all" and not spec.by_default)) and _is_bare_alike(spec)
+    if LAYOUTS_MARKER in marks:
+        return model.id == "tiny-llama" and spec.last_mode
+    if "multimodal" in marks:
+        return spec.last_mode and model.tests != "startup"
+    # In the other modes, one engine that has every switch turned is enough.
+    return model.tests == "all" and (spec.last_mode or not marks & {"slow", "server"})
+
+
+def _is_bare_alike(spec: EngineSpec) -> bool:
+    """Modes that differ only in arguments start alike when bare, so the last stands for them."""
+    backend, setup = spec.backend, replace(spec.setup, bare=True)
+    last = replace(setup, mode=backend.modes_for(setup.kind)[-1])
+    return spec.last_mode or backend.environment(setup) != backend.environment(last)
+
+
+def is_slow(marks: frozenset[str], spec: EngineSpec) -> bool:
+    """Where starts are costly, only the plain bare start of a server is left."""
+    model, costly = spec.model, spec.backend.costly_starts
+    if spec.server and spec.options.layout not in (None, *_CHOSEN_BY_THE_SERVER):
+        return True
+    if spec.options.layout and spec.setup.multimodal and not spec.server:  # the server has it
+        return True
+    if BARE_MARKER not in marks:
+        return costly or not (spec.last_mode and spec.by_default and spec.setup.kind == "decoder")
+    if not model.bare_starts:
+        return True
+    of_text, flags = (
+        spec.setup.kind == "decoder" and not spec.setup.multimodal,
+        spec.options.engine_args,
+    )
+    if not spec.smallest or (costly and (flags or not spec.server)):
+        return True
+    if spec.server:  # a rehearsal starts a server of each kind too
+        return bool(flags or not spec.last_mode or (spec.backend.rehearsed_by and not of_text))
+    if flags:
+        return not (of_text and spec.last_mode and flags.keys() <= _USUAL_FLAGS)
+    return spec.setup.multimodal
+
+
+def why_too_large(spec: EngineSpec, context: int) -> str | None:
+    """On CPU, a plugin that keeps a whole context for each slot would take the machine down."""
+    if spec.backend.hardware != "cpu" or spec.setup.kind != "decoder":
+        return None
+    context = spec.engine_args.get("max_model_len", context)
+    slots = spec.engine_args.get("max_num_seqs", _USUAL_SLOTS)
+    if (need := contents.float32_cache_size(spec.folder, context * slots)) < machine.free_memory():
+        return None
+    return f"with no sizes, its cache may take {need / 1e9:.0f} GB, which is more than is free"

@@ -1,0 +1,150 @@
+"""The plugin's own variables and vLLM's flags, and a few engines that turn them between them."""
+
+import ast
+import functools
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from vllm_spyre_tests._backends.base import package_folder
+from vllm_spyre_tests._base.crossings import pairwise
+from vllm_spyre_tests._base.options import EngineOptions
+from vllm_spyre_tests._base.terms import Mode
+from vllm_spyre_tests._plan.spec import EngineSpec
+
+Cover = Literal["together", "pairwise", "alone"]
+_NOT_BY_GUESSWORK = re.compile(
+    r"(^|_)(DIRS?|PATHS?|FILES?|ROOT|HOME|URLS?|URI|HOSTS?|ADDR(ESS)?|IP|PORTS?|DEVICES?|BACKEND"
+    r"|PLATFORMS?|KEY|SECRET|REQUIRE|DUMMY|FAKE|MOCK|RANDOM|DUMP|PROFIL\w*|TRACE|TELEMETRY|USAGE"
+    r"|TRACK|UPLOAD|REMOTE|INSECURE|RAY|MULTIHOST|PATHWAYS|QUANT\w*|FP8|FP4|INT8|INT4|BF16)(_|$)"
+)
+"""These name a place or a device, reach outside, or are meant to refuse or to change the answers."""
+_CHUNKED = (Mode.CHUNKED, Mode.PREFIX)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One value of one switch."""
+
+    switch: str
+    label: str
+    env: Mapping[str, str] = field(default_factory=dict)
+    engine_args: Mapping[str, Any] = field(default_factory=dict)
+
+
+@functools.cache
+def variables_of(plugin: str) -> dict[str, tuple[str, ...]]:
+    """Those in its `envs.py`, each with the values other than its default that the source shows."""
+    folder = None if plugin == "vllm" else package_folder(plugin)
+    return inferred(folder / "envs.py") if folder else {}
+
+
+def inferred(envs: Path) -> dict[str, tuple[str, ...]]:
+    """By vLLM's convention, the table `environment_variables` has a function for each variable."""
+    try:
+        nodes = list(ast.walk(ast.parse(envs.read_bytes())))
+    except (OSError, SyntaxError):  # the interface check tells of the second
+        return {}
+    found, types = {}, {}
+    for node in nodes:
+        if isinstance(node, ast.AnnAssign):
+            types[ast.unparse(node.target)] = ast.unparse(node.annotation)
+    for node in nodes:
+        if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Dict):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            if ast.unparse(target) == "environment_variables":
+                for key, reader in zip(node.value.keys, node.value.values, strict=True):
+                    if isinstance(key, ast.Constant) and isinstance(name := key.value, str):
+                        found[name] = _values(name, reader, types.get(name, ""))
+    return found
+
+
+def _values(name: str, reader: ast.expr, annotation: str) -> tuple[str, ...]:
+    calls = (node for node in ast.walk(reader) if isinstance(node, ast.Call))
+    for call in calls:
+        given = [*call.args, *(keyword.value for keyword in call.keywords)]
+        if given and getattr(given[0], "value", None) == name:
+            break
+    else:  # it is a constant, or is read in a way that cannot be followed
+        return ()
+    if _NOT_BY_GUESSWORK.search(name):
+        return ()
+    default = str(getattr(given[1], "value", None) if given[1:] else None)
+    for choices in (node.elts for node in given[2:] if isinstance(node, ast.List | ast.Tuple)):
+        values = (str(choice.value) for choice in choices if isinstance(choice, ast.Constant))
+        return tuple(value for value in values if value != default)
+    source = ast.unparse(reader)
+    if not (annotation.startswith("bool") or re.search(r"bool\w*\(| == '1'|'true'", source)):
+        return ()
+    on, off = ("true", "false") if "'true'" in source and "'1'" not in source else ("1", "0")
+    return (off if default.lower() in ("1", "true") else on,)
+
+
+def turns(spec: EngineSpec) -> Iterator[Turn]:
+    """A switch that the backend or the user has set stays, unless the backend declares values."""
+    declared, given = spec.backend.variable_values(spec.setup), spec.environment
+    variables = variables_of(spec.backend.plugin)
+    prefix = spec.backend.plugin.replace("-", "_")
+    for name, found in variables.items():
+        if name not in {*os.environ, *spec.model.env} and (name in declared or name not in given):
+            values = declared.get(name, found)
+            for number, value in enumerate(values, start=1):
+                label = name.lower().removeprefix(f"{prefix}_") + f".{number}" * (len(values) > 1)
+                yield Turn(name, label, env={name: value} if isinstance(value, str) else value)
+    for name, setting in _flags(spec).items():
+        if name not in spec.engine_args and re.search(rf"^    {name}:", _engine_args(), re.M):
+            yield Turn(name, name, engine_args={name: setting})
+
+
+def _flags(spec: EngineSpec) -> dict[str, Any]:
+    """Those of vLLM's that change the code path, and not the answers."""
+    setup = spec.setup
+    flags: dict[str, Any] = {"enforce_eager": True, "safetensors_load_strategy": "eager"}
+    if not spec.executor:
+        flags["distributed_executor_backend"] = "mp"
+    if setup.kind == "decoder":
+        flags |= {"scheduling_policy": "priority", "disable_hybrid_kv_cache_manager": True}
+    if setup.kind == "decoder" and setup.mode in _CHUNKED:
+        flags["long_prefill_token_threshold"] = setup.shapes.chunk // 2
+    if setup.mode is Mode.PREFIX:
+        flags["prefix_caching_hash_algo"] = "sha256_cbor"
+    return flags
+
+
+@functools.cache
+def _engine_args() -> str:
+    """The source that shows which flags the installed vLLM has."""
+    path = (package_folder("vllm") or Path("/none")) / "engine" / "arg_utils.py"
+    return path.read_text("utf-8") if path.is_file() else ""
+
+
+def engines(spec: EngineSpec, cover: Cover) -> Iterator[EngineOptions]:
+    """A switch that has a known failure is only turned alone, so that it hides no other."""
+    every = list(turns(spec))
+    if cover == "alone":
+        yield from (_turning(turn.label, [turn]) for turn in every)
+        return
+    patterns = [known.where for known in spec.known_failures if known.where.engines]
+    switches: dict[str, dict[str, Turn]] = {}
+    for turn in every:
+        if not any(where.has_engine(f"{spec.id}-{turn.label}") for where in patterns):
+            switches.setdefault(turn.switch, {})[turn.label] = turn
+    if cover == "together" or len(switches) < 2:
+        rows = [{name: next(iter(values)) for name, values in switches.items()}]
+    else:
+        rows = pairwise({name: ["as it is", *values] for name, values in switches.items()})
+    for number, row in enumerate(rows, start=1):
+        if chosen := [switches[n][label] for n, label in row.items() if label in switches[n]]:
+            yield _turning("together" if cover == "together" else f"pairs{number}", chosen)
+
+
+def _turning(name: str, chosen: list[Turn]) -> EngineOptions:
+    return EngineOptions(
+        name=name,
+        env={key: value for turn in chosen for key, value in turn.env.items()},
+        engine_args={key: value for turn in chosen for key, value in turn.engine_args.items()},
+        may_refuse=tuple(turn.switch for turn in chosen),
+    )

@@ -1,0 +1,52 @@
+"""The marker `vllm_engine`, by which a test asks for engines of its own."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
+
+import pytest
+
+from vllm_spyre_tests._base.errors import UsageError, choose
+from vllm_spyre_tests._base.options import EngineOptions
+from vllm_spyre_tests._base.record import validate
+from vllm_spyre_tests._plan import switches
+from vllm_spyre_tests._plan.spec import EngineSpec
+
+
+class EngineMarker:
+    """All of one test's together. The nearest wins, and tables merge key by key."""
+
+    def __init__(self, test: pytest.Item, origin: str) -> None:
+        given: dict[str, Any] = {}
+        for mark in reversed(list(test.iter_markers("vllm_engine"))):
+            if mark.args:
+                raise UsageError(f"{origin} takes only keywords, such as env={{...}}")
+            given = _merged(given, mark.kwargs)
+        self._switches, each = given.pop("switches", False), given.pop("each", [{}])
+        if isinstance(self._switches, str):
+            choose(self._switches, get_args(switches.Cover), "value of switches", origin)
+        if not (isinstance(each, list | tuple) and all(isinstance(table, dict) for table in each)):
+            raise UsageError(f"{origin}: each is a list of tables, one for each engine")
+        self._each = [validate(EngineOptions, _merged(given, table), origin) for table in each]
+        try:
+            for options in self._each:
+                options.compact()
+        except ValueError:
+            raise UsageError(f"{origin}: engine_args must be values that JSON can hold") from None
+
+    def options_for(self, spec: EngineSpec) -> Iterator[EngineOptions]:
+        """Those of each variation of this planned engine that the test runs on."""
+        backend, setup, cover = spec.backend, spec.setup, self._switches
+        for options in self._each:
+            if cover in get_args(switches.Cover):
+                # Where a limit binds, requests also wait and pause, which many switches are about.
+                tight = {"tight": "volume"} if "volume" in backend.tight_shapes(setup) else {}
+                for row in switches.engines(spec, cover):
+                    yield EngineOptions(**_merged(row.compact() | tight, options.compact()))
+            else:
+                yield options
+                yield from (options.but(switch=name) for name in backend.switches(setup) if cover)
+
+
+def _merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    tables = (k for k in second if isinstance(second[k], dict) and isinstance(first.get(k), dict))
+    return {**first, **second, **{key: first[key] | second[key] for key in tables}}

@@ -1,0 +1,84 @@
+"""What the kit reads without a request: the plugin's source and list, and the sizes of a start."""
+
+import functools
+import re
+from typing import Literal
+
+from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, package_folder
+from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._processes import measuring
+from vllm_spyre_tests._processes.children import Child, ChildEnded
+from vllm_spyre_tests._records.findings import Finding, Inspection
+from vllm_spyre_tests._records.transcripts import EngineFacts
+from vllm_spyre_tests._session.starting import Starter
+from vllm_spyre_tests._vllm.logs import crash_of
+
+Subject = Literal["imports", "names", "overrides", "calls", "promises", "sizes"]
+_INTERFACE = "vllm_spyre_tests._interface.child:main"
+_PROMISES = "vllm_spyre_tests._vllm.promises_child:main"
+_NAMES = {
+    "context": r"max.model.len|context|sequence length",
+    "slots": r"max.num.seqs|batch.size",
+    "chunk": r"max.num.batched.tokens|chunk",
+}
+_TELLS = re.compile(
+    r"\bWARNING\b|\b(cap(s|ped|ping)?|reduc|limit(ed|ing)|lower|overrid|overwr|ignor|clamp|truncat"
+    r"|instead|adjust|auto-?fit|round(ed|ing)|chang(ed|ing))",
+    re.IGNORECASE,
+)
+_LONGEST_LINE = 400
+"""A longer one is a dump of the configuration, in which nobody would notice."""
+
+
+def of_the_plugin(starter: Starter, spec: EngineSpec, subject: Subject) -> Inspection:
+    asked = _inspections(starter, spec, _PROMISES if subject == "promises" else _INTERFACE)
+    return next((found for found in asked if found.name == subject), asked[0].but(name=subject))
+
+
+@functools.cache
+def _inspections(starter: Starter, spec: EngineSpec, main: str) -> list[Inspection]:
+    plugin = spec.backend.plugin
+    if not (order := spec.backend.promises() if main == _PROMISES else package_folder(plugin)):
+        return [Inspection(name="", notes=(f"the kit finds nothing of {plugin} to read",))]
+    child = Child(starter.launcher(spec), main, {measuring.VARIABLE: ""}, grace=0, name=spec.id)
+    try:
+        child.send(order)
+        return list(child.receive(spec.start_timeout))
+    except (ChildEnded, TimeoutError) as error:
+        event = f"the process that reads {plugin} {str(error) or 'did not finish'}"
+        return [Inspection(name="", findings=(crash_of("start", event, child.log()).finding,))]
+    finally:
+        child.close()
+
+
+def of_sizes(spec: EngineSpec, facts: EngineFacts, log: str) -> Inspection:
+    """Each size that is less than was asked for needs a line of the log that says so.
+
+    That line names the size and the new value, and is a warning or has a word such as "capped".
+    """
+    offered = {"context": contents.longest_input(spec.folder)} if spec.setup.bare else {}
+    asked = offered | {
+        name: spec.engine_args[SIZE_ARGUMENTS[name]]
+        for name in _NAMES
+        if isinstance(spec.engine_args.get(SIZE_ARGUMENTS[name]), int)
+    }
+    ran = {"context": facts.context, "slots": facts.slots, "chunk": facts.step_budget}
+    lines = [line for line in log.splitlines() if len(line) < _LONGEST_LINE and _TELLS.search(line)]
+    findings = []
+    for name, size in asked.items():
+        told = re.compile(rf"(?=.*({_NAMES[name]}))(?=.*(?<![\w.:]){ran[name]}\b)", re.IGNORECASE)
+        if (
+            size
+            and ran[name] < size
+            and not any(told.match(line.replace(",", "")) for line in lines)
+        ):
+            argument = SIZE_ARGUMENTS[name]
+            who = "was asked for" if argument in spec.engine_args else "is the model's"
+            text = f"{argument} is {ran[name]}, where {size} {who}, and the log does not say so"
+            fields = {"words": argument, "got": ran[name], "expected": size}
+            findings.append(Finding(code="size.silent", message=text, **fields))
+    if findings and "INFO" not in log:
+        return Inspection(name="sizes", notes=("the engine's log is turned down below INFO",))
+    count = sum(map(bool, asked.values()))
+    return Inspection(name="sizes", count=count, findings=tuple(findings))

@@ -1,0 +1,44 @@
+"""The same weights give the same answers, however their publisher has saved them."""
+
+import pytest
+
+from vllm_spyre_tests import Request
+from vllm_spyre_tests.suite._inputs import NATURAL
+
+pytestmark = [pytest.mark.startup, pytest.mark.vllm_layouts]
+_USUAL = (
+    *("sharded", "bin", "bfloat16", "untied", "stray_params", "original_params"),
+    *("vocab_and_merges", "sentencepiece", "hub_cache", "odd_path"),
+)
+_MISTRALS = ["mistral", "params.json", "consolidated", "tekken"]
+_OPTIONAL = {
+    "mistral_alone": [*_MISTRALS, "config.json"],
+    "mistral_beside": _MISTRALS,
+    "mistral3_beside": _MISTRALS,
+    "tekken": _MISTRALS,
+    "own_code": ["remote code", "custom code", "auto_map"],
+}
+"""A plugin need not load these. Its error must then have one of the words."""
+layouts = pytest.mark.vllm_engine(
+    each=[
+        *({"layout": name} for name in _USUAL),
+        *({"layout": name, "may_refuse": words} for name, words in _OPTIONAL.items()),
+    ]
+)
+
+
+@pytest.fixture
+def requests(prompts):
+    """They are sent as text, so that the engine's tokenizer is judged too."""
+    return [Request(prompts.encode(text), text=text, max_tokens=6) for text in NATURAL[:3]]
+
+
+@layouts
+def test_layout(engine, requests):
+    engine.verify(requests)
+
+
+@layouts
+@pytest.mark.server
+def test_layout_through_the_server(engine, requests):
+    engine.verify(requests)
