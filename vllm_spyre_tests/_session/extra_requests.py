@@ -39,6 +39,8 @@ def _request(spec: EngineSpec, prompts: Prompts, number: int) -> Request:
     if kind in ("embedding", "scoring"):
         words = prompts.corpus.split()[11 * number :]
         text, pair = " ".join(words[:8]), " ".join(words[4:16]) if kind == "scoring" else None
+        while len(prompts.encode(text, pair)) > spec.longest_prompt() and len(text) > 1:
+            text, pair = text[: len(text) // 2], pair and pair[: len(pair) // 2]
         return Request(prompts.encode(text, pair), text=text, text_pair=pair)
     prompt = prompts.of_length(min(spec.setup.shapes.block, spec.longest_prompt(), _LONGEST))
     request = Request(prompt, max_tokens=1, logprobs=TOP)
