@@ -189,6 +189,7 @@ class Bench:
             with Path(f"{report}.log").open("w") as log:
                 for stream in (sys.stdout, sys.stderr):
                     os.dup2(log.fileno(), stream.fileno())
+            sys.path.insert(0, str(self._plugin.parent))  # the kit reads the plugin's files too
             if self._setting and not self._setting.replay:
                 backend.capabilities = set(backend.capabilities) - {Capability.SEEDED_REPLAY}
             return action()

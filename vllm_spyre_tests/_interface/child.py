@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from vllm_spyre_tests._backends.base import package_folder
 from vllm_spyre_tests._interface import guards
 from vllm_spyre_tests._interface.overrides import Overrides
 from vllm_spyre_tests._interface.sources import Source, modules_in
@@ -20,7 +21,7 @@ from vllm_spyre_tests._records.findings import Finding, Inspection
 def main(wire: Connection) -> None:
     folder = wire.recv()
     sys.path.append(str(folder.parent))
-    wire.send(inspections(folder))
+    wire.send(inspections(package_folder(folder.name) or folder))  # as an engine would find it
     wire.poll(None)
 
 
