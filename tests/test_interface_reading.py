@@ -97,7 +97,12 @@ def guarded(thing):
         return
     import vllm.no_such_module
 
+class Worker:
+    def profile(self):
+        import vllm.no_such_module  # name
+
 def only_for_old_ones():
+    vllm.profile
     return vllm.envs.VLLM_NO_SUCH_VARIABLE
 """,
 }

@@ -88,7 +88,10 @@ def spare_functions(
         (source, function)
         for source, function in functions
         if function in live
-        and mentions[function.name]
+        and any(
+            ast.unparse(getattr(m, "value", m)) in (function.name, "self", "cls")
+            for m in mentions[function.name]
+        )
         and live.isdisjoint(mentions[function.name])
         and not values.overrides(source, function)
     ]:
