@@ -76,6 +76,8 @@ def _files(sizes: _Table, setup: EngineSetup) -> dict[str, Any]:
         config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
     if "quantization_config" in sizes:
         config["quantization_config"] |= _FACTS["fp8"]
+    if sizes["model_type"] == "granitemoehybrid":  # the dense ones have no Mamba layer
+        config["layer_types"] = ["attention"] * sizes["num_hidden_layers"]
     if setup.kind != "decoder":  # RoBERTa's first two positions are not for tokens
         config.setdefault("max_position_embeddings", max(setup.shapes.context, 512) + 2)
     return {"config.json": config}
