@@ -66,7 +66,8 @@ def test_markers_and_default_selection(kit):
 
     named = collected("--model", "tiny-llama")
     before_the_scheduler = {("test_truncation", "chunked")}
-    assert kinds(default) == kinds(named) - before_the_scheduler
+    of_starts = {("test_layouts", "prefix"), ("test_switches", "prefix")}
+    assert kinds(default) - of_starts == kinds(named) - before_the_scheduler
     last = "test_sampling.py::test_setting[eager-chunked-tiny-llama-top_k-last]"
     assert (last in default, last in named, last in collected("-m", "slow")) == (False, True, True)
 

@@ -9,6 +9,7 @@ from vllm_spyre_tests import Request, Result, UsageError, check
 from vllm_spyre_tests._base.options import EngineOptions
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._judge import registry
+from vllm_spyre_tests._plan.planning import plan
 from vllm_spyre_tests._plan.variations import with_options
 from vllm_spyre_tests._session.session import Session
 
@@ -16,7 +17,7 @@ from vllm_spyre_tests._session.session import Session
 def test_a_session_holds_several_engines(services, tmp_path):
     options = Options(model=["tiny-llama", "tiny-granite"], mode=["continuous"], backend=["eager"])
     session = Session(Settings(options, tmp_path), services)
-    one, other = (spec for spec in session.specs if spec.smallest and not spec.server)
+    one, other = (spec for spec in plan(session.settings) if spec.smallest and not spec.server)
     engines = session.engines
     try:
         engines.start(one, other)

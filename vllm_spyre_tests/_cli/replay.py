@@ -27,6 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     given |= {
         "scenario": list(map(str, paths)),
         "watch": False,
+        "cov": False,
         "rest": [*selection, *arguments.rest],
     }
     return check.run(argparse.Namespace(**given))

@@ -89,6 +89,7 @@ def _most_tokens(prompt: str) -> int:
 def prompt_batches(prompts: Sequence[str], specs: Sequence[EngineSpec]) -> Iterator[list[int]]:
     """By number. One that may be too long for some model is alone, so that the others get a verdict."""
     takers = (spec for spec in specs if spec.setup.kind == "decoder" and not spec.skip_reason)
+    takers = (spec for spec in takers if spec.serves != "plugin" and not spec.rehearses)
     roomiest: dict[str, int] = {}
     for spec in takers if prompts else ():
         name = f"{spec.backend.name} {spec.setup.mode} {spec.short_name}"

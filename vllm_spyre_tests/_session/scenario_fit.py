@@ -53,7 +53,7 @@ def why_skip(session: Session, planned: EngineSpec, scenario: Scenario) -> str |
 
 
 def _runs_scenarios(spec: EngineSpec) -> bool:
-    whole_suite = spec.smallest and spec.serves != "prompts" and not spec.options.label
+    whole_suite = spec.smallest and spec.serves in ("all", "suite") and not spec.options.label
     usual_door = spec.server == bool(spec.url)
     return spec.setup.kind == "decoder" and whole_suite and usual_door and not spec.skip_reason
 
