@@ -97,7 +97,10 @@ class Bench:
             return Catch(fault) if hidden else self._catch(fault)
 
     def _catch(self, fault: Fault) -> Catch:
-        """A catch counts only if the test is green without the fault."""
+        """A catch counts only if the test is green without the fault.
+
+        The engine must also have started, unless the fault is one of starts.
+        """
         assert self._setting
         wanted, result = self._setting.catchers, Catch(fault)
         selections = [fault.try_first, f"not ({fault.try_first})"] if fault.try_first else [""]

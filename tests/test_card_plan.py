@@ -26,8 +26,7 @@ base.Backend.unavailable = lambda self: None
 class Count:
     def pytest_collection_finish(self, session):
         tests = planned(session.items).values()
-        tests = [(test, s) for test, s in tests if s.serves != "plugin"]
-        ids = {s.id for test, s in tests if not s.skip_reason and test.needs <= s.capabilities}
+        ids = {s.id for test, s in tests if s.starts and test.needs <= s.capabilities}
         with open("engines.json", "w") as file:
             json.dump(sorted(ids), file)
 

@@ -67,7 +67,10 @@ def test_markers_and_default_selection(kit):
     named = collected("--model", "tiny-llama")
     before_the_scheduler = {("test_truncation", "chunked")}
     of_starts = {("test_layouts", "prefix"), ("test_switches", "prefix")}
-    assert kinds(default) - of_starts == kinds(named) - before_the_scheduler
+    assert kinds(default) == kinds(named) - before_the_scheduler | of_starts
+    one_switch = [line for line in collected("-m", "switches") if "test_one_switch" in line]
+    assert one_switch
+    assert not {*one_switch} & {*collected("-m", "not (startup or switches) or decoder")}
     last = "test_sampling.py::test_setting[eager-chunked-tiny-llama-top_k-last]"
     assert (last in default, last in named, last in collected("-m", "slow")) == (False, True, True)
 

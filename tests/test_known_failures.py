@@ -35,8 +35,7 @@ _PICKS = 'shows.findings = ["token"]'
 
 
 def outcome(tiny, name, *transcripts, **fields):
-    other_test = ("test_short_requests_wait_for_one_that_will_outgrow_its_share",)
-    entries = [k.but(tests=[]) for k in SHIPPED if k.id == name and k.tests != other_test]
+    entries = [k.but(tests=[]) for k in SHIPPED if k.id == name]
     assert entries
     return verdict(tiny, *transcripts, known_failures=entries, **fields).outcome
 

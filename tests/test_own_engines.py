@@ -7,8 +7,10 @@ import pytest
 
 from tests.kit import HEADER, ONE_ENGINE
 from vllm_spyre_tests import UsageError
+from vllm_spyre_tests._base.options import EngineOptions
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._plan.planning import plan
+from vllm_spyre_tests._plan.variations import with_options
 
 _MARKED = """
 two = pytest.mark.vllm_engine(shapes={"slots": 2}, engine_args={"max_logprobs": 7})
@@ -119,3 +121,8 @@ def test_a_model_can_be_listed_twice_under_two_names(tmp_path):
     config.write_text(_TWICE.replace('"plain"', '"tight"'))
     with pytest.raises(UsageError, match="lists tight twice"):
         offline()
+
+
+def test_a_marker_with_only_may_refuse_is_not_dropped(tmp_path):
+    spec = plan(Settings(Options(model=["tiny-llama"]), tmp_path))[0]
+    assert with_options(spec, EngineOptions(may_refuse=["fp8"])).options.may_refuse == ("fp8",)

@@ -60,4 +60,5 @@ class EngineOptions(Record):
         limits = [self.tight and f"tight_{self.tight}", "off_grid" if self.off_grid else ""]
         start = ["bare" if self.bare else "", self.layout]
         parts = [*start, *limits, self.speculation, own, self.switch]
-        return "-".join(filter(None, parts))
+        alone = f"own_{digest(self.may_refuse)}" if self.may_refuse else ""
+        return "-".join(filter(None, parts)) or alone

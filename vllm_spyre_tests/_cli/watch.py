@@ -6,7 +6,7 @@ or to a data file that it may have read, starts a new launcher.
 """
 
 import contextlib
-import importlib.util
+import importlib
 import os
 import tempfile
 import time
@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from vllm_spyre_tests._backends.base import package_folder
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._processes import sources
@@ -26,9 +27,8 @@ _POLL = 0.2
 
 def watch(session: Session, run_tests: Callable[[], int]) -> int:
     """Runs until interrupted, and returns the last run's exit code."""
-    plugins = {s.backend.plugin.replace("-", "_") for s in session.specs if not s.skip_reason}
-    specs = map(importlib.util.find_spec, plugins)
-    folders = [Path(spec.origin).parent for spec in specs if spec and spec.origin]
+    plugins = {spec.backend.plugin for spec in session.specs if not spec.skip_reason}
+    folders = list(filter(None, map(package_folder, plugins)))
     if not folders:
         raise UsageError("--watch found no plugin to watch. See `vllm-spyre-tests doctor`")
     importlib.import_module("pytest")

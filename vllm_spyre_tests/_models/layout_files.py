@@ -48,15 +48,14 @@ _TOWER = {
     "patch_size": 8,
     "rope_theta": 300,
 }
-_ROLES = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 _SPECIAL = [
-    *_ROLES.values(),
+    *zoo.ROLES.values(),
     *("[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]"),
     *("[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]", "[PREFIX]"),
     *("[MIDDLE]", "[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]"),
 ]
 """A tekken tokenizer always has these, so the others have them too."""
-_OTHERS = {"additional_special_tokens": _SPECIAL[len(_ROLES) :]}
+_OTHERS = {"additional_special_tokens": _SPECIAL[len(zoo.ROLES) :]}
 _MERGES = [*itertools.product(" ", string.ascii_letters), *itertools.product("etaoinsh", "etaoins")]
 _WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 """How a byte-level tokenizer splits a text."""
@@ -285,7 +284,7 @@ def tokenizer_json(folder: Path) -> None:
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(_SPECIAL)
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    tiny.save_tokenizer(tokenizer, _ROLES | _OTHERS, folder)
+    tiny.save_tokenizer(tokenizer, zoo.ROLES | _OTHERS, folder)
 
 
 def vocab_and_merges(folder: Path) -> None:
@@ -328,7 +327,7 @@ def sentencepiece(folder: Path) -> None:
 
 
 def _describe(folder: Path, kind: str, **more: Any) -> None:
-    usual = {"add_bos_token": True, "clean_up_tokenization_spaces": False, **_ROLES}
+    usual = {"add_bos_token": True, "clean_up_tokenization_spaces": False, **zoo.ROLES}
     _dump(folder / "tokenizer_config.json", {"tokenizer_class": kind, **usual, **more})
 
 

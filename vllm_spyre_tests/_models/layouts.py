@@ -1,6 +1,7 @@
 """One small model, saved in each of the ways that publishers save theirs. `layout_files.py` writes them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,18 @@ class Layout:
     folder: str = "model"
     twin: str = "plain"
     """The layout that the reference loads."""
+    engine_args: Mapping[str, Any] = field(default_factory=dict)
+    """What its users have to give."""
+    ambiguous: bool = False
+    """A server may choose its format while it reads the command line."""
+
+    @property
+    def float32(self) -> bool:
+        return "bfloat16" not in self.weights
+
+    @property
+    def multimodal(self) -> bool:
+        return "with_a_tower" in self.weights
 
 
 _IN_THE_CACHE = f"hub/models--{HUB_ID.replace('/', '--')}/snapshots/{PINNED}"
@@ -33,8 +46,8 @@ ALL = {
     "bin": Layout(weights=("pickled",)),
     "bfloat16": Layout(weights=("bfloat16",), config=("llama", "says_bfloat16")),
     "untied": Layout(weights=("untied",), config=("llama", "says_untied")),
-    "stray_params": Layout(config=("llama", "metas_params")),
-    "original_params": Layout(config=("llama", "metas_params_in_original")),
+    "stray_params": Layout(config=("llama", "metas_params"), ambiguous=True),
+    "original_params": Layout(config=("llama", "metas_params_in_original"), ambiguous=True),
     "mistral_alone": Layout(weights=("consolidated",), tokenizer=("tekken",), config=("params",)),
     "mistral_beside": Layout(
         weights=("sharded", "consolidated"),
@@ -45,22 +58,31 @@ ALL = {
         weights=("with_a_tower", "consolidated_with_a_tower"),
         tokenizer=("tokenizer_json", "tekken"),
         config=("mistral3", "params_with_a_tower"),
+        ambiguous=True,
     ),
     "vocab_and_merges": Layout(tokenizer=("vocab_and_merges",)),
     "sentencepiece": Layout(tokenizer=("sentencepiece",), twin="plain_pieces"),
-    "tekken": Layout(tokenizer=("tekken",)),
-    "own_code": Layout(config=("llama", "own_code")),
-    "hub_cache": Layout(config=("llama", "later_commit"), folder=_IN_THE_CACHE),
+    "tekken": Layout(tokenizer=("tekken",), engine_args={"tokenizer_mode": "mistral"}),
+    "own_code": Layout(config=("llama", "own_code"), engine_args={"trust_remote_code": True}),
+    "hub_cache": Layout(
+        config=("llama", "later_commit"),
+        folder=_IN_THE_CACHE,
+        engine_args={"model": HUB_ID, "revision": PINNED},
+    ),
     "odd_path": Layout(folder="my models/tiny llama (copy) é"),
 }
 
 
+def named(name: str) -> Layout:
+    return ALL[choose(name, ALL, "layout", PREFIX)]
+
+
 def root(name: str) -> Path:
-    return cache_folder("models") / f"layout-{choose(name, ALL, 'layout', PREFIX)}-r{_REVISION}"
+    return cache_folder("models") / f"layout-{name}-r{_REVISION}"
 
 
 def folder(name: str) -> Path:
-    return root(name) / ALL[name].folder
+    return root(name) / named(name).folder
 
 
 def judged_by(model: str) -> str | None:
@@ -69,14 +91,6 @@ def judged_by(model: str) -> str | None:
     return PREFIX + layout.twin if layout else None
 
 
-def entry(name: str) -> dict[str, Any]:
-    """The keys of a model's entry that load it as its users would."""
-    place, keys = root(name), {"id": PREFIX + name, "env": {}, "engine_args": {}}
-    if name == "hub_cache":
-        keys["env"] = {"HF_HUB_CACHE": str(place / "hub")}
-        keys["engine_args"] = {"model": HUB_ID, "revision": PINNED}
-    elif name == "tekken":
-        keys["engine_args"] = {"tokenizer_mode": "mistral"}
-    elif name == "own_code":
-        keys["engine_args"] = {"trust_remote_code": True}
-    return keys
+def variables(name: str) -> dict[str, str]:
+    """For an engine that loads it."""
+    return {"HF_HUB_CACHE": str(root(name) / "hub")} if named(name).folder == _IN_THE_CACHE else {}

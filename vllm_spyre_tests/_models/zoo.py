@@ -19,10 +19,10 @@ _TEMPLATE_WITH_IMAGES = (
     "{% endfor %}{% endif %}</s>{% endfor %}{% if add_generation_prompt %}<s>a:{% endif %}"
 )
 _SPACE = "\u2581"
-_ROLES = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+ROLES = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 _MERGES = [(_SPACE, letter) for letter in string.ascii_letters]
 PIECES = (
-    *(*_ROLES.values(), *(f"<0x{byte:02X}>" for byte in range(256)), _SPACE),
+    *(*ROLES.values(), *(f"<0x{byte:02X}>" for byte in range(256)), _SPACE),
     *(*string.ascii_letters, *string.digits, *".,:;?!()'-", *map("".join, _MERGES)),
 )
 
@@ -55,7 +55,7 @@ def write_sentencepiece(folder: Path) -> None:
 
     vocabulary = {piece: index for index, piece in enumerate(PIECES)}
     tokenizer = Tokenizer(models.BPE(vocabulary, _MERGES, unk_token="<unk>", byte_fallback=True))
-    tokenizer.add_special_tokens(list(_ROLES.values()))
+    tokenizer.add_special_tokens(list(ROLES.values()))
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)]
     )
@@ -64,4 +64,4 @@ def write_sentencepiece(folder: Path) -> None:
     tokenizer.post_processor = processors.TemplateProcessing(
         single="<s> $A", special_tokens=[("<s>", vocabulary["<s>"])]
     )
-    tiny.save_tokenizer(tokenizer, _ROLES, folder)
+    tiny.save_tokenizer(tokenizer, ROLES, folder)

@@ -17,13 +17,13 @@ def describe(tests: Iterable[tuple[Test, EngineSpec]]) -> Iterator[str]:
     counts = Counter(None if select(test, spec).skip else spec for test, spec in tests)
     skips = counts.pop(None, 0)
     engines = {spec: count for spec, count in counts.items() if spec}
-    starts = sum(not (spec.url or spec.serves == "plugin") for spec in engines)
+    starts = sum(spec.starts for spec in engines)
     yield f"{starts} engine(s) to start, for {counts.total()} test(s); {skips} more will skip"
     yield from (f"{spec.id}: {count} test(s)" for spec, count in engines.items())
 
 
 def unturned(tests: Iterable[tuple[Test, EngineSpec]]) -> Iterator[str]:
-    specs = {spec for test, spec in tests if spec.serves != "plugin" and not spec.skip_reason}
+    specs = {spec for test, spec in tests if spec.starts}
     variables = {name for spec in specs for name in variables_of(spec.backend.plugin)}
     if names := sorted(variables.difference(*(spec.environment for spec in specs))):
         yield f"switches that no test turns: {', '.join(names)}"

@@ -20,7 +20,7 @@ from vllm_spyre_tests._config.prompt_entries import Conversation
 from vllm_spyre_tests._config.schema import ModelEntry
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._models import contents, hub, locate, miniature, zoo
-from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.spec import EngineSpec, PluginSpec
 
 PROMPT_ANSWER = 20
 """The most tokens generated for each of the user's own prompts."""
@@ -40,8 +40,7 @@ def plan(settings: Settings) -> list[EngineSpec]:
             for spec in specs_of(settings, backend, model.entry, name):
                 specs += _with_room_for_prompts(settings, _with_origins(spec, model, settings))
     for spec in specs:
-        starts = not (spec.url or spec.skip_reason)
-        if starts and (problem := spec.backend.shape_problem(spec.setup)):
+        if spec.starts and (problem := spec.backend.shape_problem(spec.setup)):
             raise UsageError(f"the shapes of {spec.model.id} on {spec.backend.name}: {problem}")
     return specs
 
@@ -66,7 +65,7 @@ def beside(specs: Sequence[EngineSpec], settings: Settings) -> Iterator[EngineSp
                 specs_of(settings, backend, ModelEntry(id="tiny-llama", kind="decoder"), "")
             )
             by_default = not (settings.named or settings.modes)
-            yield replace(spec, serves="plugin", rehearses=rehearses, by_default=by_default)
+            yield PluginSpec.like(replace(spec, rehearses=rehearses, by_default=by_default))
 
 
 def _is_its_main_server(spec: EngineSpec) -> bool:
@@ -89,7 +88,7 @@ def _most_tokens(prompt: str) -> int:
 def prompt_batches(prompts: Sequence[str], specs: Sequence[EngineSpec]) -> Iterator[list[int]]:
     """By number. One that may be too long for some model is alone, so that the others get a verdict."""
     takers = (spec for spec in specs if spec.setup.kind == "decoder" and not spec.skip_reason)
-    takers = (spec for spec in takers if spec.serves != "plugin" and not spec.rehearses)
+    takers = (spec for spec in takers if not (isinstance(spec, PluginSpec) or spec.rehearses))
     roomiest: dict[str, int] = {}
     for spec in takers if prompts else ():
         name = f"{spec.backend.name} {spec.setup.mode} {spec.short_name}"

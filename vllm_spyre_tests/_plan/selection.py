@@ -7,7 +7,7 @@ from vllm_spyre_tests._base.terms import MODE_CAPABILITIES, POOLING_KINDS, Capab
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._plan import starts
-from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.spec import EngineSpec, PluginSpec
 from vllm_spyre_tests._records.known_failures import KnownFailure, matches
 
 PROMPTS_MARKER, SCENARIOS_MARKER = "vllm_prompts", "vllm_scenarios"
@@ -74,9 +74,9 @@ class Selection:
 def applies(test: Test, spec: EngineSpec) -> bool:
     """A test's own markers choose the kind of model, the server and tensor parallelism."""
     marks = test.marks
-    if spec.serves == "plugin" or "interface" in marks:
-        return spec.serves == "plugin" and _reads_the_plugin(test, spec)
-    if spec.rehearses and starts.BARE_MARKER not in marks:
+    if isinstance(spec, PluginSpec):
+        return _reads_the_plugin(test, spec)
+    if "interface" in marks or (spec.rehearses and starts.BARE_MARKER not in marks):
         return False
     kinds = set(POOLING_KINDS) if "vllm_pooling" in marks else marks & _KINDS or {"decoder"}
     if starts.BARE_MARKER in marks:
@@ -94,7 +94,7 @@ def applies(test: Test, spec: EngineSpec) -> bool:
 
 def select(test: Test, spec: EngineSpec, runxfail: bool = False) -> Selection:
     """For a test that `applies`."""
-    if spec.serves == "plugin":
+    if isinstance(spec, PluginSpec):
         slow = not spec.by_default
     elif test.is_of_starts:
         slow = _is_a_spare_engine(spec) or starts.is_slow(test.marks, spec)

@@ -1,7 +1,7 @@
 """One engine: all that is needed to start it, to choose its tests, and to judge it."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -74,9 +74,8 @@ class EngineSpec:
     """Its dtype is not the backend's first, and nobody has named it."""
     by_default: bool = False
     """It is the kit that chose its model and its mode, and not the user."""
-    serves: Literal["all", "suite", "prompts", "plugin"] = "all"
-    """If the user's prompts outgrow the shapes, they get an engine of their own. The spec for the
-    tests that read the plugin is never started."""
+    serves: Literal["all", "suite", "prompts"] = "all"
+    """If the user's prompts outgrow the shapes, they get an engine of their own."""
     rehearses: bool = False
     """Nobody has chosen its backend. It is there for the code that only a device would run."""
 
@@ -107,15 +106,32 @@ class EngineSpec:
         return folder
 
     @property
+    def starts(self) -> bool:
+        """Its tests have the kit start an engine."""
+        return not (self.url or self.skip_reason)
+
+    @property
+    def subject(self) -> str:
+        """What a report lists it by."""
+        return self.model.id
+
+    @property
+    def selectors(self) -> dict[str, str]:
+        """The options of `check` that plan it."""
+        model = self.planned.model
+        return {
+            "model": model.name or model.id,
+            "backend": self.backend.name,
+            "mode": self.setup.mode,
+        }
+
+    @property
     def mode_name(self) -> str:
-        if self.serves == "plugin":
-            return "plugin"
         return "external" if self.url else self.setup.mode.value
 
     @property
     def variant(self) -> str:
-        several = len(self.backend.dtypes) > 1 and self.serves != "plugin"
-        parts: list[str] = [self.setup.dtype] if several else []
+        parts: list[str] = [self.setup.dtype] if len(self.backend.dtypes) > 1 else []
         if self.executor:
             parts += [f"tp{self.setup.tensor_parallel}", self.executor]
         if self.server:
@@ -214,8 +230,6 @@ class EngineSpec:
             "multi": self.setup.tensor_parallel > 1,
             "quantized": self.quantized,
         }
-        if self.serves == "plugin":
-            return [hardware] if optional[hardware] else []
         return ["e2e", kind, *self.model.marks, *(mark for mark, on in optional.items() if on)]
 
     @functools.cached_property
@@ -227,8 +241,6 @@ class EngineSpec:
             return None if as_it_is else "it needs control of the engine, and --base-url gives none"
         if reason := backend.unavailable():
             return f"{backend.name} is not available: {reason}"
-        if self.serves == "plugin":
-            return None
         if setup.mode not in backend.modes_for(setup.kind):
             return (
                 f"{backend.name} has no {setup.mode} mode for {setup.kind} models in this version"
@@ -244,3 +256,30 @@ class EngineSpec:
         if self.executor == "ray" and not installed_version("ray"):
             return "Ray is not installed"
         return self.unfit
+
+
+class PluginSpec(EngineSpec):
+    """For the tests that read a backend's plugin. No engine starts, and its model plays no part."""
+
+    starts, mode_name, variant = False, "plugin", ""
+
+    @classmethod
+    def like(cls, spec: EngineSpec) -> "PluginSpec":
+        return cls(**{declared.name: getattr(spec, declared.name) for declared in fields(spec)})
+
+    @property
+    def subject(self) -> str:
+        return self.backend.plugin
+
+    @property
+    def selectors(self) -> dict[str, str]:
+        return {"backend": self.backend.name}
+
+    @functools.cached_property
+    def marks(self) -> list[str]:
+        return sorted({self.backend.hardware} & {"cpu", "spyre"})
+
+    @functools.cached_property
+    def skip_reason(self) -> str | None:
+        reason = self.backend.unavailable()
+        return reason and f"{self.backend.name} is not available: {reason}"

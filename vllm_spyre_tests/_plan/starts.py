@@ -2,13 +2,11 @@
 
 from dataclasses import replace
 
-from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._models import contents, layouts
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes import machine
 
 BARE_MARKER, LAYOUTS_MARKER = "vllm_bare", "vllm_layouts"
-_CHOSEN_BY_THE_SERVER = ("stray_params", "original_params", "mistral3_beside")
-"""The layouts whose format a plugin may choose while it reads the command line."""
 _USUAL_FLAGS = {"max_model_len", "max_num_seqs", "max_num_batched_tokens"}
 _USUAL_SLOTS = 256
 """What vLLM gives an engine that names none."""
@@ -40,7 +38,7 @@ def _is_bare_alike(spec: EngineSpec) -> bool:
 def is_slow(marks: frozenset[str], spec: EngineSpec) -> bool:
     """Where starts are costly, only the plain bare start of a server is left."""
     model, costly = spec.model, spec.backend.costly_starts
-    if spec.server and spec.options.layout not in (None, *_CHOSEN_BY_THE_SERVER):
+    if spec.server and spec.options.layout and not layouts.named(spec.options.layout).ambiguous:
         return True
     if spec.options.layout and spec.setup.multimodal and not spec.server:  # the server has it
         return True

@@ -28,14 +28,16 @@ def with_options(planned: EngineSpec, options: EngineOptions) -> EngineSpec:
         return planned
     options = EngineOptions.model_validate(options.compact())  # so that equal wishes are equal
     backend, model, setup = planned.backend, planned.model, planned.setup
-    if options.layout:
-        own = layouts.entry(options.layout)
-        env, arguments = model.env | own["env"], model.engine_args | own["engine_args"]
-        model = model.but(id=own["id"], env=env, engine_args=arguments, revision=None)
-        planned = replace(
-            planned, parent=planned.planned, float32_weights=options.layout != "bfloat16"
+    if name := options.layout:
+        layout = layouts.named(name)
+        model = model.but(
+            id=layouts.PREFIX + name,
+            revision=None,
+            env=model.env | layouts.variables(name),
+            engine_args={**model.engine_args, **layout.engine_args},
         )
-        setup = replace(setup, multimodal=options.layout == "mistral3_beside")
+        planned = replace(planned, parent=planned.planned, float32_weights=layout.float32)
+        setup = replace(setup, multimodal=layout.multimodal)
     shapes, lacks = setup.shapes, None
     if options.tight:
         offered = backend.tight_shapes(setup)

@@ -1,5 +1,7 @@
 """Makes a test for each engine that it applies to, leaves the slow ones out, and orders the rest."""
 
+import ast
+import contextlib
 import itertools
 import re
 from collections.abc import Callable, Generator, Iterator
@@ -70,7 +72,7 @@ MARKERS = {
     SCENARIOS_MARKER: "runs for each scenario file that suits the engine, taken as `scenario`",
 }
 _LEFT_OUT = ("slow", "full_model")
-_WHOLE_WHEN_NAMED = re.compile(r"(?<!not )\b(startup|switches|interface)\b")
+_WHOLE_WHEN_NAMED = {"startup", "switches", "interface"}
 
 
 class Collection:
@@ -107,7 +109,7 @@ class Collection:
         session.notices |= dict.fromkeys(idle)
         items[:] = filter(_has_work, items)
         unasked, left_out = [m for m in _LEFT_OUT if m not in config.getoption("markexpr")], set()
-        named = _WHOLE_WHEN_NAMED.findall(" ".join(config.getoption("markexpr").split()))
+        named = _WHOLE_WHEN_NAMED & _asked_for(config.getoption("markexpr"))
         for item, (test, spec) in planned(items).items():
             if select(test, spec).slow:
                 item.add_marker("slow")
@@ -164,6 +166,20 @@ class Collection:
             name = re.sub(r"[^\w.-]", "_", path.stem, flags=re.ASCII)
             mark = getattr(pytest.mark, SCENARIOS_MARKER)(file=str(path))
             yield pytest.param(scenario, id=name, marks=mark)
+
+
+def _asked_for(expression: str) -> set[str]:
+    """The markers that `-m` names, other than under a `not`."""
+
+    def names(node: ast.AST) -> Iterator[str]:
+        if isinstance(node, ast.Name):
+            yield node.id
+        for part in node.values if isinstance(node, ast.BoolOp) else ():
+            yield from names(part)
+
+    with contextlib.suppress(SyntaxError):  # pytest has its own message
+        return set(names(ast.parse(f"({expression})", mode="eval").body))
+    return set()
 
 
 def _has_work(item: pytest.Item) -> bool:

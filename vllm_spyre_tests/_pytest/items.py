@@ -48,14 +48,7 @@ def input_of(item: pytest.Item) -> str | None:
 
 def rerun_command(item: pytest.Item, spec: EngineSpec, settings: Settings) -> str:
     option = item.config.getoption
-    named = {
-        "model": spec.planned.model.name or spec.planned.model.id,
-        "backend": spec.backend.name,
-        "mode": spec.setup.mode,
-    }
-    if spec.serves == "plugin":
-        named = {"backend": spec.backend.name}
-    named |= {name: option(f"--vllm-{name}") for name in ("config", "base-url")}
+    named = spec.selectors | {name: option(f"--vllm-{name}") for name in ("config", "base-url")}
     named["dtype"] = spec.setup.dtype if option("--vllm-dtype") else ""
     in_suite = item.path.parent == SUITE
     command = ["vllm-spyre-tests", "check"] if in_suite else ["pytest", str(item.path)]

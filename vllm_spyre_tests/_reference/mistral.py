@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
-from safetensors.torch import load_file
 
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._models import contents, mistral
@@ -24,6 +22,9 @@ def config_of(folder: Path) -> Any:
 
 
 def load(folder: Path) -> Any:
+    import torch  # not at the top, since the tokenizer is asked for first, and needs none
+    from safetensors.torch import load_file
+
     config, weights = config_of(folder), {}
     head = config.head_dim or config.hidden_size // config.num_attention_heads
     for path in contents.weight_files(folder):

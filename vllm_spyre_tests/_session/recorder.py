@@ -18,7 +18,7 @@ from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.verdict import decide, unjudgeable
 from vllm_spyre_tests._plan import switches
 from vllm_spyre_tests._plan.selection import Test
-from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.spec import EngineSpec, PluginSpec
 from vllm_spyre_tests._plan.variations import with_variables
 from vllm_spyre_tests._records.findings import Inspection
 from vllm_spyre_tests._records.recordings import LIBRARIES, Claims, Recording
@@ -54,7 +54,7 @@ class Recorder:
     ) -> None:
         self._engines, self._asked, self._kept = engines, spec, kept
         self.spec, self.reference = spec, reference
-        weights = None if spec.serves == "plugin" else reference.weights
+        weights = None if isinstance(spec, PluginSpec) else reference.weights
         self._blank = blank_recording(spec, test_id).but(weights=weights)
         self.judge = Judge(self._blank.claims, reference) if judged else None
         self.transcripts: list[Transcript] = []
@@ -250,19 +250,17 @@ def blank_recording(spec: EngineSpec, test_id: str) -> Recording:
     model, backend = spec.model, spec.backend
     outer = backend.tolerance(spec.setup, spec.quantized) or Tolerance()
     at_fault = {known.where.plugin for known in spec.known_failures}
-    given = {} if spec.skip_reason or spec.url or spec.serves == "plugin" else spec.environment
+    given = spec.environment if spec.starts else {}
     return Recording(
         id=test_id,
         backend=backend.name,
         mode=spec.mode_name,
-        model=backend.plugin if spec.serves == "plugin" else model.id,
+        model=spec.subject,
         variant="-".join(filter(None, [model.name, spec.variant])),
         shapes=spec.setup.shapes,
         versions=versions(backend.plugin, *sorted(at_fault - {canonicalize_name(backend.plugin)})),
         distribution=backend.plugin,
-        notices=()
-        if spec.skip_reason or spec.url or spec.serves == "plugin"
-        else tuple(backend.notices()),
+        notices=tuple(backend.notices()) if spec.starts else (),
         switches={name: name in given for name in switches.variables_of(backend.plugin)},
         claims=Claims(
             dtype=spec.setup.dtype,

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._plan.planning import beside, plan
-from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.spec import EngineSpec, PluginSpec
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._processes.machine import memory_for
 from vllm_spyre_tests._records.transcripts import Transcript
@@ -61,7 +61,9 @@ class Session:
         if not spec.url:
             self.engines.starter.launcher(spec)
         reference = self.references.of_spec(spec)
-        compares = not (self.record_only or spec.model.liveness_only or spec.serves == "plugin")
+        compares = not (
+            self.record_only or spec.model.liveness_only or isinstance(spec, PluginSpec)
+        )
         if compares and machine.free_memory() > 3 * memory_for(reference.size):
             reference.preload()
         return Recorder(self.engines, spec, test_id, reference, self._kept, not self.record_only)
