@@ -1,20 +1,25 @@
 """How `native` fits itself to what vLLM says of its platform. No engine runs here."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 
 from vllm_spyre_tests import Capability, DevicesBusy, EngineSetup, Mode, UsageError
-from vllm_spyre_tests._backends import locks, native, platform
+from vllm_spyre_tests._backends import cards, locks, native, platform
 from vllm_spyre_tests._backends.platform import Platform
 
+DTYPES = ["bfloat16", "float16", "float32"]
 GPUS = Platform(
     name="vllm.platforms.cuda.NvmlCudaPlatform",
     distribution="vllm",
     hardware="gpu",
     devices=2,
-    device_variable="CUDA_VISIBLE_DEVICES",
+    device_variables=["CUDA_VISIBLE_DEVICES"],
     memory=80 * 2**30,
-    dtypes=["float32", "bfloat16", "float16"],
-    blocks=[16, 32],
+    dtypes=DTYPES,
+    feature_dtypes={"lora": DTYPES, "quantized": DTYPES},
     has_lora=True,
 )
 
@@ -53,9 +58,9 @@ def test_engines_get_different_devices_among_the_visible_ones(fitted, monkeypatc
 
 
 def test_a_vendors_platform_is_tested_in_what_it_says_that_it_has(fitted):
-    changes = {"dtypes": ["float16"], "blocks": [64, 128], "has_lora": False}
+    changes = {"dtypes": ["float16"], "shapes": native.shapes_for(64), "has_lora": False}
     backend = fitted(GPUS.but(distribution="acme", hardware="npu", **changes))
-    assert (backend.plugin, backend.hardware, backend.dtypes) == ("acme", "npu", ("float16",))
+    assert (backend.plugin, backend.hardware, backend.dtypes) == ("acme", "npu", ["float16"])
     assert (backend.shapes.block, backend.shapes.chunk) == (64, 128)
     assert not {Capability.LORA, Capability.SPECULATION} & set(backend.capabilities)
 
@@ -70,8 +75,116 @@ def test_without_a_platform_the_cause_is_given(fitted, monkeypatch):
 
 def test_the_real_vllm_is_asked_once(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_SPYRE_TESTS_CACHE", str(tmp_path))
-    found = platform.active()
+    found = platform.active(tries=False)
     assert found.name == "vllm_spyre.platform.SpyrePlatform"
     assert found.distribution.replace("_", "-") == "vllm-spyre"
     monkeypatch.setattr(platform, "_ask", None)
-    assert platform.active() == found
+    assert platform.active(tries=False) == found
+
+
+def test_rocm_gets_both_of_its_variables(fitted, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,4")
+    both = ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"]
+    with fitted(GPUS.but(device_variables=both)).claim_devices(1, 0, print) as variables:
+        assert variables == dict.fromkeys(both, "3")
+
+
+def test_with_no_variable_to_choose_by_only_the_first_device_will_do(fitted):
+    backend = fitted(GPUS.but(device_variables=[]))
+    with backend.claim_devices(1, 0, print) as variables:
+        assert variables == {}
+        with pytest.raises(DevicesBusy), backend.claim_devices(1, 0, print):
+            pass
+
+
+@pytest.mark.parametrize(
+    ("nodes", "count"), [(["accel0", "accel1"], 2), (["vfio/vfio", "vfio/0"], 1), ([], 0)]
+)
+def test_tpu_chips_are_counted_by_their_nodes(tmp_path, nodes, count):
+    (tmp_path / "vfio").mkdir()
+    for node in nodes:
+        (tmp_path / node).touch()
+    assert platform.tpu_chips(tmp_path) == count
+
+
+@pytest.fixture
+def four_cards(tmp_path, monkeypatch):
+    (tmp_path / "dev/vfio").mkdir(parents=True)
+    for group in "1234":
+        (tmp_path / "dev/vfio" / group).touch()
+    monkeypatch.setenv(cards.ROOT_VARIABLE, str(tmp_path))
+    monkeypatch.setenv("AIU_WORLD_SIZE", "4")
+
+
+NEXT_SPYRE = GPUS.but(distribution="spyre-inference", hardware="spyre", dtypes=["float16"])
+
+
+@pytest.mark.usefixtures("four_cards")
+def test_ibms_next_plugin_gets_the_cards(fitted):
+    backend = fitted(NEXT_SPYRE)
+    assert (backend.unavailable(), backend.device_count()) == (None, 4)
+    assert backend.notices()[0].startswith("NO CARD RAN")
+    with cards.claim(1, 0, print), backend.claim_devices(2, 0, print) as variables:
+        assert variables == {"SPYRE_DEVICES": "1,2"}
+
+
+_PLAN = """
+import json, sys, pytest
+from vllm_spyre_tests._backends import native, platform
+from vllm_spyre_tests._plan.selection import select
+from vllm_spyre_tests._pytest.items import planned
+from vllm_spyre_tests._pytest.options import SUITE
+
+native.spyre_plugin = lambda: None
+platform.active = lambda: platform.Platform.model_validate_json(sys.argv[1])
+
+class Count:
+    def pytest_collection_finish(self, session):
+        tests = planned(session.items).values()
+        with open("engines.json", "w") as file:
+            json.dump(sorted({s.id for t, s in tests if s.starts and not select(t, s).skip}), file)
+
+arguments = ["-c", SUITE / "pytest.ini", "-p", "vllm_spyre_tests.plugin", "-p", "no:cacheprovider"]
+sys.exit(pytest.main([*map(str, arguments), "--co", *sys.argv[2:], str(SUITE)], [Count()]))
+"""
+
+
+def engines(found, folder, *options):
+    command = [sys.executable, "-c", _PLAN, found.model_dump_json(), "--vllm-backend=native"]
+    subprocess.run([*command, *options], cwd=folder, check=True)
+    return json.loads((folder / "engines.json").read_text())
+
+
+def test_the_default_run_on_gpus_starts_15_engines(tmp_path):
+    started = engines(GPUS.but(devices=8), tmp_path)
+    assert len(started) == 15, started
+    assert [name for name in started if "bfloat16" not in name] == [
+        "native-prefix-tiny-llama-float32"
+    ]
+    for part in ("tp4", "lora", "fp8", "server-bare", "tight_pool", "chunked"):
+        assert any(part in name for name in started), part
+
+
+def test_a_gpu_gets_no_adapter_and_no_fp8_in_float32(tmp_path):
+    every = [
+        n for n in engines(GPUS, tmp_path, "-m", "slow or not slow") if "lora" in n or "fp8" in n
+    ]
+    assert {"float16" in name for name in every} == {True}
+
+
+@pytest.mark.usefixtures("four_cards")
+def test_the_default_run_of_ibms_next_plugin_has_the_cards_models(tmp_path):
+    started = engines(NEXT_SPYRE, tmp_path)
+    assert len(started) <= 15
+    assert all("micro-g3.3" in name or "roberta" in name for name in started), started
+    assert "native-prefix-micro-g3.3-8b-instruct-1b-tp4-mp" in started
+
+
+def test_doctor_names_the_plugin_and_its_library_and_why_it_did_not_load(kit):
+    result = kit("doctor", VLLM_PLUGINS="another")
+    assert result.code == 1
+    assert "vllm-spyre 1.10.0 (vllm_spyre:register)" in result.output.replace(
+        "vllm_spyre 1", "vllm-spyre 1"
+    )
+    assert "; ibm-fms 1." in result.output
+    assert "did not load: VLLM_PLUGINS does not name 'spyre'" in result.output

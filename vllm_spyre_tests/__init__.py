@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from vllm_spyre_tests._judge.registry import check
     from vllm_spyre_tests._pytest.fixture import Engine, assert_matches_reference, requires
     from vllm_spyre_tests._records.scenarios import Request
+    from vllm_spyre_tests._records.support import Support
     from vllm_spyre_tests._records.transcripts import EngineFacts, EngineStep, Output, Transcript
     from vllm_spyre_tests._session.prompts import Prompts
 
@@ -61,6 +62,7 @@ __all__ = [
     "Request",
     "Result",
     "Shapes",
+    "Support",
     "Tolerance",
     "Transcript",
     "UsageError",
@@ -78,6 +80,7 @@ _HOMES = (
         "_base.terms",
         "_records.transcripts",
         "_records.scenarios",
+        "_records.support",
     ),
     *("_features.images", "_features.lora", "_features.structured_output", "_backends.base"),
     *("_judge.registry", "_session.prompts", "_pytest.fixture"),

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Mode, Precision, Shapes, Tolerance
+from vllm_spyre_tests._records.support import Support
 from vllm_spyre_tests._records.transcripts import EngineFacts
 
 
@@ -102,6 +103,12 @@ class Backend:
     """Min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
     whole_blocks = True
     """Its context and its chunks are multiples of the block, even off the grid."""
+    fits_itself = False
+    """Its platform may change a size that the kit chose, and tests then go by the one that ran."""
+    swapped: Collection[Dtype | Mode] = ()
+    """It takes these, and runs another. Only a user can ask for one, and those tests fail."""
+    claims: Support = Support()
+    """What the vendor says of features and architectures. A run that contradicts that fails."""
     volume_variable: str | None = None
     """The variable that holds the platform's limit on batch times length, if it has one."""
 
@@ -162,6 +169,10 @@ class Backend:
 
     def dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
         return self.dtypes
+
+    def runs_in(self, feature: Capability, dtype: Dtype) -> bool:
+        """Whether an engine in this dtype can have `LORA`, `QUANTIZED` or `SPECULATION`."""
+        return True
 
     def architectures(self, setup: EngineSetup) -> Collection[str] | None:
         """The values of `model_type` that the plugin claims, or None for all that vLLM has.

@@ -15,6 +15,9 @@ from vllm_spyre_tests._backends import locks
 
 ROOT_VARIABLE = "VLLM_SPYRE_TESTS_DEVICE_ROOT"
 """A folder to take for `/` when looking for `dev/vfio` and `sys`, so that files can play cards."""
+TIMEOUTS = (7200.0, 600.0, 60.0)
+"""For a start, a step and a shutdown."""
+_REAL_DEVICES = ("PF", "VF")
 _SETUP_SCRIPT = "/etc/profile.d/ibm-aiu-setup.sh"
 _DEVICE_HANDLE = Path("anon_inode:[vfio-device]")
 
@@ -50,6 +53,24 @@ def present() -> list[Card]:
             f"SPYRE_DEVICES names {unknown[0]!r}, and the cards are {', '.join(cards)}"
         )
     return [cards[index] for index in dict.fromkeys(chosen)] or [*cards.values()][: _world_size()]
+
+
+def notices() -> list[str]:
+    """What would keep a run from being one on real cards."""
+    compute, device = os.environ.get("FLEX_COMPUTE"), os.environ.get("FLEX_DEVICE")
+    needed = "Real hardware needs FLEX_COMPUTE=SENTIENT, and FLEX_DEVICE=PF or VF."
+    if files := [card.device for card in present() if not card.device.is_char_device()]:
+        return [f"NO CARD RAN: {files[0]} is not a device node."]
+    if compute != "SENTIENT":
+        state = compute or "unset"
+        return [f"THE SIMULATOR WOULD RUN, NOT THE CARD: FLEX_COMPUTE is {state}. {needed}"]
+    if device not in _REAL_DEVICES:
+        return [f"FLEX_DEVICE is {device or 'unset'}. {needed}"]
+    return []
+
+
+def was_busy(log: str) -> bool:
+    return "device or resource busy" in log.lower()
 
 
 def holders(card: Card) -> list[str]:

@@ -14,11 +14,12 @@ from vllm_spyre_tests import (
     Dtype,
     EngineSetup,
     Mode,
+    Precision,
     Shapes,
     UsageError,
     installed_version,
 )
-from vllm_spyre_tests._backends import locks, platform
+from vllm_spyre_tests._backends import cards, locks, platform, plugins
 from vllm_spyre_tests._backends.spyre import spyre_plugin
 
 _LITTLE_MEMORY = {"VLLM_CPU_KVCACHE_SPACE": "1"}
@@ -40,6 +41,10 @@ _OF_V0 = (Capability.SEEDED_REPLAY, Capability.ENCODER_DECODER)
 _OF_V1 = (Capability.RAW_LOGPROBS, Capability.STRUCTURED_OUTPUT, Capability.QUANTIZED)
 
 
+def shapes_for(block: int) -> Shapes:
+    return Shapes(block=block, chunk=max(2 * block, 64), context=max(8 * block, 512))
+
+
 class Native(Backend):
     """Whatever platform vLLM picks, with vLLM's own scheduler."""
 
@@ -48,11 +53,15 @@ class Native(Backend):
     """Without a platform here, what the server of `--base-url` is taken to have."""
 
     whole_blocks = False
+    fits_itself = True
 
-    def __init__(self) -> None:
+    def __init__(self, found: platform.Platform | None = None) -> None:
         self._why_not: str | None = None
         self._v0 = False
-        if plugin := spyre_plugin():
+        self._feature_dtypes: dict[Capability, Collection[Dtype]] = {}
+        if found:
+            self._fit(found)
+        elif plugin := spyre_plugin():
             self._why_not = f"{plugin} replaces vLLM's own platform here"
         elif not importlib.util.find_spec("vllm"):
             self._why_not = "vllm is not installed"
@@ -65,31 +74,44 @@ class Native(Backend):
     def _fit(self, found: platform.Platform) -> None:
         self._platform, on_cpu = found, found.hardware == "cpu"
         self.description = str(found)
-        self.hardware, self.plugin, self.dtypes = found.hardware, found.distribution, found.dtypes
+        self.hardware, self.plugin = found.hardware, found.distribution
         self.forks_engines, self.costly_starts = on_cpu, not on_cpu
-        block = min(found.blocks, default=self.shapes.block)
-        self.shapes = Shapes(block=block, chunk=max(2 * block, 64), context=max(8 * block, 512))
+        self.modes, self.swapped = found.modes, found.swapped
+        self.shapes = found.shapes or self.shapes
+        # vLLM's own CPU kernels are at their fastest in float32, which is also judged most sharply.
+        own_cpu = on_cpu and found.distribution == "vllm"
+        self.dtypes = sorted(found.dtypes, key=lambda dtype: own_cpu and dtype != "float32")
+        # A GPU's kernels for adapters and quantised weights refuse float32 only as they run.
+        unfit = {"float32"} if found.hardware == "gpu" else set()
+        for feature, dtypes in found.feature_dtypes.items():
+            self._feature_dtypes[feature] = set(dtypes) - unfit
 
         # On CPU, 0.9 has BART only in its V0 engine, which needs Intel's extension for chunks.
         version = Version(installed_version("vllm") or "0")
         self._v0 = on_cpu and Version("0.1") < version < Version("0.10")
-        capabilities = [
-            Capability.POOLING,
-            Capability.PREEMPTION,
-            *(_OF_V0 if self._v0 else _OF_V1),
-        ]
-        if found.hardware != "tpu":
-            capabilities.append(Capability.SEEDS)
         if self._v0:
             self.modes, self.min_p_last = (Mode.CONTINUOUS,), True
-        else:
-            self.preload = _CPU_WORKER if on_cpu else ()
-            capabilities.append(Capability.PROMPT_LOGPROBS)
-            if found.has_lora:
-                capabilities.append(Capability.LORA)
-            if found.distribution == "vllm":  # a platform has no way to say that it speculates
-                capabilities.append(Capability.SPECULATION)
-        self.capabilities = capabilities
+        elif on_cpu:
+            self.preload = _CPU_WORKER
+        self.capabilities = [c for c in self._likely_capabilities() if c not in found.refused]
+
+        if found.hardware == "spyre":
+            self.start_timeout, self.step_timeout, self.stop_timeout = cards.TIMEOUTS
+            self._why_not = cards.why_none()
+        if found.idle_plugins and found.distribution == "vllm":  # a pass would say nothing of them
+            causes = "; ".join(plugins.not_loaded(found.idle_plugins))
+            self._why_not = f"{causes}. To test vLLM's own platform, set VLLM_PLUGINS to nothing"
+
+    def _likely_capabilities(self) -> Iterator[Capability]:
+        yield from (Capability.POOLING, Capability.PREEMPTION, Capability.SEEDS)
+        if self._v0:
+            yield from _OF_V0
+            return
+        yield from (*_OF_V1, Capability.PROMPT_LOGPROBS)
+        if self._platform.has_lora and self._feature_dtypes.get(Capability.LORA, True):
+            yield Capability.LORA
+        if self.plugin == "vllm":  # a platform has no way to say that it speculates
+            yield Capability.SPECULATION
 
     def unavailable(self) -> str | None:
         return self._why_not
@@ -97,7 +119,22 @@ class Native(Backend):
     def device_count(self) -> int:
         if self.hardware == "cpu":
             return max(2, len(os.sched_getaffinity(0)))  # two ranks can share a core
+        if self.hardware == "spyre":
+            return len(cards.present())
         return self._platform.devices
+
+    def runs_in(self, feature: Capability, dtype: Dtype) -> bool:
+        """What runs in no dtype is started all the same, so that its refusal is on record."""
+        return dtype in (self._feature_dtypes.get(feature) or [dtype])
+
+    def precision(self, setup: EngineSetup) -> Precision:
+        return "dlfloat16" if self.hardware == "spyre" else setup.dtype
+
+    def notices(self) -> Sequence[str]:
+        return cards.notices() if self.hardware == "spyre" else ()
+
+    def met_busy_device(self, log: str) -> bool:
+        return self.hardware == "spyre" and cards.was_busy(log)
 
     def import_environment(self) -> Mapping[str, str]:
         variables = _TRUE_FLOAT32
@@ -133,16 +170,23 @@ class Native(Backend):
         block = setup.shapes.block
         return {"pool": self.shapes.but(block=block, pool=self.shapes.context // block + 2)}
 
-    @contextlib.contextmanager
     def claim_devices(
         self, count: int, timeout: float, say: Callable[[str], None]
-    ) -> Iterator[Mapping[str, str]]:
+    ) -> contextlib.AbstractContextManager[Mapping[str, str]]:
         if self.hardware == "cpu":
-            yield {}
-            return
-        variable = self._platform.device_variable
-        visible = os.environ.get(variable, "").replace(",", " ").split()
+            return contextlib.nullcontext({})
+        claim = cards.claim if self.hardware == "spyre" else self._claim
+        return claim(count, timeout, say)
+
+    @contextlib.contextmanager
+    def _claim(
+        self, count: int, timeout: float, say: Callable[[str], None]
+    ) -> Iterator[Mapping[str, str]]:
+        """With no variable to choose by, an engine takes the first devices."""
+        variables = self._platform.device_variables
+        visible = next(filter(None, map(os.environ.get, variables)), "").replace(",", " ").split()
         indices = visible or [str(index) for index in range(self._platform.devices)]
         devices = [locks.Device(index, index.replace("/", "-")) for index in indices]
-        with locks.claim(self.hardware, devices, count, timeout, say) as chosen:
-            yield {variable: chosen}
+        offered = devices if variables else devices[:count]
+        with locks.claim(self.hardware, offered, count, timeout, say) as chosen:
+            yield dict.fromkeys(variables, chosen)

@@ -1,5 +1,6 @@
 """Which platform vLLM picks here. A child process asks it, and the answer is kept on disk."""
 
+import hashlib
 import os
 import re
 import subprocess
@@ -7,68 +8,108 @@ import sys
 import tempfile
 from pathlib import Path
 
+from vllm_spyre_tests._backends import plugins
+from vllm_spyre_tests._backends.base import package_folder
 from vllm_spyre_tests._base.cache import shared_cache
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.record import Record
-from vllm_spyre_tests._base.terms import Dtype
+from vllm_spyre_tests._base.terms import Capability, Dtype, Mode, Shapes
 from vllm_spyre_tests._processes.containment import CONTAINED
+from vllm_spyre_tests._records.transcripts import EngineFacts
 
 _ASKER = "vllm_spyre_tests._vllm.platform_child"
-_PATIENCE = 300
-_SELECTS = re.compile(r"VLLM_TARGET_DEVICE|VLLM_PLUGINS|PYTHONPATH|.*(VISIBLE|AFFINITY|_DEVICES).*")
+_PATIENCE = 600
+_SELECTS = re.compile(r"VLLM_(?!SPYRE_TEST|API_KEY).*|PYTHONPATH|.*(VISIBLE|AFFINITY|_DEVICES).*")
+_OUR_CODE = ("_vllm/platform_child.py", "_vllm/fitting.py", "_backends/native.py")
 
 
 class Platform(Record):
-    """What vLLM's `current_platform` says of itself."""
+    """What vLLM's `current_platform` says of itself, and what it did with the engines it was shown."""
 
     name: str
     distribution: str
     hardware: str
-    """ "cpu", "gpu", or the platform's own word for its device."""
+    """ "cpu", "gpu", "spyre", or the platform's own word for its device."""
     devices: int = 1
-    device_variable: str = ""
-    """The one that selects devices."""
+    device_variables: tuple[str, ...] = ()
+    """Those that select devices."""
     memory: int = 0
     """Of one device, in bytes. 0 if it does not say."""
-    dtypes: tuple[Dtype, ...]
-    blocks: tuple[int, ...] = ()
-    """The usual block sizes that its attention takes. Empty if it does not say."""
     has_lora: bool = False
+    idle_plugins: dict[str, str] = {}
+    """Why each of the other installed plugins is not the one."""
+
+    dtypes: tuple[Dtype, ...]
+    """The one that it prefers comes first."""
+    modes: tuple[Mode, ...] = (Mode.CONTINUOUS, Mode.CHUNKED, Mode.PREFIX)
+    swapped: tuple[Dtype | Mode, ...] = ()
+    """It takes these, and runs another in their place."""
+    feature_dtypes: dict[Capability, tuple[Dtype, ...]] = {}
+    refused: tuple[Capability, ...] = ()
+    """In a request."""
+    shapes: Shapes | None = None
+    facts: EngineFacts | None = None
+    """Of the first engine that it accepted."""
 
     def __str__(self) -> str:
         devices = "" if self.hardware == "cpu" else f" {self.devices} x"
-        blocks = ", ".join(map(str, self.blocks)) or "any size"
-        return (
-            f"{self.name} from {self.distribution}, on{devices} {self.hardware}; "
-            f"{', '.join(self.dtypes)}; blocks of {blocks}"
-        )
+        parts = [f"{self.name} from {self.distribution}, on{devices} {self.hardware}"]
+        if facts := self.facts:
+            scheduler = facts.scheduler.rpartition(".")[2] or "vLLM's scheduler"
+            graphs = "eager" if facts.eager else "with graphs"
+            parts.append(f"blocks of {facts.block}, {graphs}, {scheduler}")
+        if self.swapped:
+            parts.append(f"it silently replaces {', '.join(self.swapped)}")
+        if self.refused:
+            parts.append(f"it refuses {', '.join(self.refused)}")
+        return "; ".join(parts)
 
 
-def active() -> Platform:
-    """Raises `UsageError` if vLLM finds none. That answer is not kept."""
-    if not (answer := shared_cache().get(question := _circumstances())):
-        shared_cache().put(question, answer := _ask().compact())
-    return Platform.model_validate(answer)
+def active(tries: bool = True) -> Platform:
+    """Raises `UsageError` if there is none. Neither that is kept, nor a plugin's failure to load."""
+    if answer := shared_cache().get(question := [tries, _circumstances()]):
+        return Platform.model_validate(answer)
+    if not (found := _ask(tries)).idle_plugins:
+        shared_cache().put(question, found.compact())
+    return found
+
+
+def tpu_chips(dev: Path) -> int:
+    """Google's plugin counts them only by opening them. Each has a node of one of two kinds."""
+    if visible := os.environ.get("TPU_VISIBLE_CHIPS"):
+        return len(visible.split(","))
+    return len([*dev.glob("accel[0-9]*")] or [*dev.glob("vfio/[0-9]*")])
 
 
 def _circumstances() -> str:
-    """What the answer depends on: packages, variables, devices and this code."""
-    code = Path(__file__).parent.with_name("_vllm") / "platform_child.py"
+    """What the answer depends on: packages, the plugins' code and ours, variables and devices."""
+    paths = [Path(__file__).parents[1] / name for name in _OUR_CODE]
+    for _, point in plugins.installed():
+        paths += _sources(point.module.partition(".")[0])
+    code = b"".join(path.read_bytes() for path in paths)
+    named = {name.decode() for name in re.findall(rb"""["']([A-Z][A-Z\d_]+)["']""", code)}
     places = [Path(p) for p in sys.path if p.endswith("-packages") and Path(p).exists()]
     facts = [
-        [(str(path), path.stat().st_mtime_ns) for path in (code, *places)],
-        sorted(item for item in os.environ.items() if _SELECTS.fullmatch(item[0])),
+        hashlib.sha256(code).hexdigest(),
+        [(str(path), path.stat().st_mtime_ns) for path in places],
+        sorted((k, v) for k, v in os.environ.items() if k in named or _SELECTS.fullmatch(k)),
         os.uname(),
         sorted(path.name for path in Path("/dev").iterdir()),
     ]
     return repr(facts)
 
 
-def _ask() -> Platform:
+def _sources(package: str) -> list[Path]:
+    if folder := package_folder(package):
+        return sorted(folder.rglob("[!.]*.py"))
+    return [path for place in sys.path if (path := Path(place, f"{package}.py")).is_file()]
+
+
+def _ask(tries: bool) -> Platform:
     with tempfile.NamedTemporaryFile() as answer:
         try:
             result = subprocess.run(
-                [sys.executable, "-P", "-m", _ASKER, answer.name],
+                [sys.executable, "-P", "-m", _ASKER, answer.name, *["--try"] * tries],
                 env=os.environ | CONTAINED,
                 capture_output=True,
                 text=True,
@@ -80,4 +121,5 @@ def _ask() -> Platform:
         if text := answer.read():
             return Platform.model_validate_json(text)
     cause = result.stderr.strip().rpartition("\n")[2] or "its process ended"
-    raise UsageError(f"vLLM names no platform: {cause}")
+    installed = ", ".join(name for name, _ in plugins.installed() if name not in cause)
+    raise UsageError(f"vLLM has no usable platform{installed and f', with {installed}'}: {cause}")

@@ -11,7 +11,6 @@ from vllm_spyre_tests._backends import cards, supported
 from vllm_spyre_tests._backends.spyre import Spyre
 
 _SHORTEST_CONTEXT = 512
-_REAL_DEVICES = ("PF", "VF")
 _LEAST_COSINE = 0.95
 _QUANTIZED_LIMITS = {"ppc64le": 0.24, "s390x": 0.29}
 
@@ -23,9 +22,7 @@ class Sendnn(Spyre):
     costly_starts = True
     hardware = "spyre"
     dtypes: Sequence[Dtype] = ("float16",)
-    start_timeout = 7200.0
-    step_timeout = 600.0
-    stop_timeout = 60.0
+    start_timeout, step_timeout, stop_timeout = cards.TIMEOUTS
 
     def unavailable(self) -> str | None:
         return super().unavailable() or cards.why_none()
@@ -73,16 +70,7 @@ class Sendnn(Spyre):
         return Tolerance(probability=0.08)
 
     def notices(self) -> Sequence[str]:
-        compute, device = os.environ.get("FLEX_COMPUTE"), os.environ.get("FLEX_DEVICE")
-        needed = "Real hardware needs FLEX_COMPUTE=SENTIENT, and FLEX_DEVICE=PF or VF."
-        if files := [card.device for card in cards.present() if not card.device.is_char_device()]:
-            return [f"NO CARD RAN: {files[0]} is not a device node."]
-        if compute != "SENTIENT":
-            state = compute or "unset"
-            return [f"THE SIMULATOR WOULD RUN, NOT THE CARD: FLEX_COMPUTE is {state}. {needed}"]
-        if device not in _REAL_DEVICES:
-            return [f"FLEX_DEVICE is {device or 'unset'}. {needed}"]
-        return ()
+        return cards.notices()
 
     def claim_devices(
         self, count: int, timeout: float, say: Callable[[str], None]
@@ -90,4 +78,4 @@ class Sendnn(Spyre):
         return cards.claim(count, timeout, say)
 
     def met_busy_device(self, log: str) -> bool:
-        return "device or resource busy" in log.lower()
+        return cards.was_busy(log)

@@ -19,7 +19,7 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
 
 
 def exit_code(tally: Tally, report: ReportFolder | None) -> int:
-    if tally.summary["failed"]:
+    if tally.has_failed:
         return exits.FAILED
     if report and report.trouble:
         return exits.UNWRITTEN

@@ -6,8 +6,9 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from vllm_spyre_tests._backends import cards, registry
+from vllm_spyre_tests._backends import cards, platform, plugins, registry
 from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version, package_folder
+from vllm_spyre_tests._backends.spyre import spyre_plugin
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._base.log import harmless
@@ -28,6 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings, problems = settings_from(arguments), list[str]()
     sections = {
         "Versions": _versions(settings),
+        "Platform plugins": _plugins(problems),
         "Machine": _machine(settings),
         "Cards": _cards(),
         f"Backends (chosen by: {settings.backend_origin})": _backends(settings, problems),
@@ -45,6 +47,22 @@ def _versions(settings: Settings) -> Iterator[str]:
     plugin = settings.backends[0].plugin
     yield ", ".join(f"{name} {version}" for name, version in versions(plugin).items())
     yield f"plugin: {package_folder(plugin) or 'not found'}"
+
+
+def _plugins(problems: list[str]) -> Iterator[str]:
+    if not (installed := plugins.installed()):
+        yield "none is installed"
+        return
+    for name, point in installed:
+        under = (f"{own} {installed_version(own)}" for own in plugins.libraries_under(name))
+        yield "; ".join([f"{name} {installed_version(name)} ({point.value})", *under])
+    try:
+        found = platform.active(tries=not spyre_plugin())
+    except UsageError as error:
+        problems.append(str(error))
+    else:
+        yield f"vLLM picks {found.name}"
+        problems += plugins.not_loaded(found.idle_plugins)
 
 
 def _machine(settings: Settings) -> Iterator[str]:

@@ -18,6 +18,7 @@ from vllm_spyre_tests._base.terms import (
     Tolerance,
 )
 from vllm_spyre_tests._records.known_failures import KnownFailures
+from vllm_spyre_tests._records.support import Support
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _Filled = Field(min_length=1)
@@ -84,6 +85,7 @@ class ConfigFile(Record):
     modes: tuple[Mode, ...] = ()
     known_failures: KnownFailures = ()
     retired_failures: tuple[Name, ...] = ()
+    claims: Support = Support()
     prompts: Name | None = None
     scenarios: Name | None = None
     timeouts: Timeouts = Timeouts()

@@ -19,6 +19,7 @@ from vllm_spyre_tests._config.prompt_files import read_prompts
 from vllm_spyre_tests._config.scenario_files import scenarios_in
 from vllm_spyre_tests._config.schema import ConfigFile
 from vllm_spyre_tests._records.scenarios import Scenario
+from vllm_spyre_tests._records.support import Support
 
 _PREFIXES = ("SENDNN_INFERENCE_TEST_", "VLLM_SPYRE_TEST_")
 _COMMAND_LINE = "command line"
@@ -111,6 +112,13 @@ class Settings:
 
     def models(self, backend: Backend) -> list[Model]:
         return self._models[backend.name]
+
+    def claims(self, backend: Backend) -> Support:
+        """The user's, over the backend's. A running server need not be the backend's."""
+        claims = Support() if self.base_url else backend.claims
+        if not self.base_url and (packaged := self._packaged.get(backend.name)):
+            claims = claims.overruled_by(packaged.content.claims)
+        return claims.overruled_by(self._user.content.claims)
 
     def _listed_models(self) -> set[str]:
         """On any hardware, whatever this run has chosen."""

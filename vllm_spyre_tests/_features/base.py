@@ -28,7 +28,7 @@ MOST_REQUESTS = 20_000
 class Trait(enum.Enum):
     """What the kit must know of a field. It goes in the field's `Annotated`.
 
-    So may a `Rule`, and the `Capability` without which a backend must refuse the field.
+    So may a `Rule`, `Listed`, and the `Capability` without which a backend must refuse the field.
     """
 
     PARAMETER = enum.auto()
@@ -55,6 +55,13 @@ class Rule:
 
     words: str
     holds: Callable[[Any], bool]
+
+
+@dataclass(frozen=True)
+class Listed:
+    """The field's row in the support matrix. A setting or a capability has one without this."""
+
+    name: str
 
 
 @dataclass(kw_only=True)

@@ -5,13 +5,15 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from vllm_spyre_tests._base.terms import Capability
-from vllm_spyre_tests._features.base import Drawing, Feature, HttpCall, OfflineCall, Trait
+from vllm_spyre_tests._features.base import Drawing, Feature, HttpCall, Listed, OfflineCall, Trait
 
 
 class CacheSalt(Feature):
     """A request may have a salt."""
 
-    cache_salt: Annotated[Annotated[str, Field(min_length=1)] | None, Trait.DELIVERY] = None
+    cache_salt: Annotated[
+        Annotated[str, Field(min_length=1)] | None, Trait.DELIVERY, Listed("cache_salt")
+    ] = None
 
     def offline(self, call: OfflineCall) -> None:
         if self.cache_salt:

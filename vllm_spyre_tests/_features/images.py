@@ -15,6 +15,7 @@ from vllm_spyre_tests._features.base import (
     EngineSpec,
     Feature,
     HttpCall,
+    Listed,
     OfflineCall,
     Reference,
     Trait,
@@ -96,7 +97,7 @@ class Image(Record):
 class Images(Feature):
     """It is vLLM that applies the chat template, and turns each image into tokens."""
 
-    images: Annotated[tuple[Image, ...], Trait.INPUT] = ()
+    images: Annotated[tuple[Image, ...], Trait.INPUT, Listed("images")] = ()
     """One for each `<image>` in `messages`."""
 
     @model_validator(mode="after")

@@ -38,7 +38,7 @@ class Sampling(Feature):
     top_k: Annotated[NonNegativeInt, Trait.LOGITS, Trait.ALWAYS] = 0
     top_p: Annotated[_Logits, Rule("must be above 0 and at most 1", lambda p: 0 < p <= 1)] = 1.0
     min_p: Annotated[_Logits, Rule("must be from 0 to 1", lambda p: 0 <= p <= 1)] = 0.0
-    seed: Annotated[int | None, Trait.SETTING] = None
+    seed: Annotated[int | None, Trait.SETTING, Capability.SEEDS] = None
     repetition_penalty: Annotated[_Logits, Rule("must be above 0", lambda p: p > 0)] = 1.0
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
@@ -66,7 +66,8 @@ class Sampling(Feature):
     def _settings_fit_together(self) -> Self:
         if self.min_tokens > self.max_tokens and not self.refused:
             raise ValueError("min_tokens must not exceed max_tokens")
-        if self.n > 1 and self.temperature <= 0 and not self.refused:
+        drawn = self.temperature > 0 or getattr(self, "beam_search", False)
+        if self.n > 1 and not (drawn or self.refused):
             raise ValueError("n above 1 needs a temperature")
         return self
 

@@ -1,12 +1,19 @@
 """Structured output. The checks `grammar` and `pick` hold an answer to its constraint."""
 
 import re
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import model_validator
 
 from vllm_spyre_tests._base.record import Record, Table
-from vllm_spyre_tests._features.base import EngineSpec, Feature, HttpCall, OfflineCall, Reference
+from vllm_spyre_tests._features.base import (
+    EngineSpec,
+    Feature,
+    HttpCall,
+    Listed,
+    OfflineCall,
+    Reference,
+)
 
 _MOST_STEPS = 100_000
 """The library writes a counted repeat out in full, so `a{1000000000}` would take all memory."""
@@ -36,7 +43,7 @@ class Constraint(Record):
 class StructuredOutput(Feature):
     """A request may have one constraint."""
 
-    constraint: Constraint | None = None
+    constraint: Annotated[Constraint | None, Listed("structured_output")] = None
 
     def offline(self, call: OfflineCall) -> None:
         if not self.constraint:

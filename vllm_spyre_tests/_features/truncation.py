@@ -11,6 +11,7 @@ from vllm_spyre_tests._features.base import (
     EngineSpec,
     Feature,
     HttpCall,
+    Listed,
     OfflineCall,
     Reference,
     Tokens,
@@ -21,7 +22,9 @@ from vllm_spyre_tests._features.base import (
 class Truncation(Feature):
     """A longer `prompt` is split, so that it stays what the model must see, and is judged as usual."""
 
-    truncate_prompt_tokens: Annotated[PositiveInt | None, Trait.DELIVERY] = None
+    truncate_prompt_tokens: Annotated[PositiveInt | None, Trait.DELIVERY, Listed("truncation")] = (
+        None
+    )
     cut_off: Annotated[Tokens, Trait.DELIVERY, Trait.IDS] = ()
     """The ids that are sent before `prompt`, and that the engine must drop."""
 

@@ -57,4 +57,4 @@ def headline(answer: Answer, step: TokenStep, limits: Limits) -> float:
     """By the measure that `Limits.headline` applies to."""
     if limits.on_probability:
         return in_probability(answer, step)
-    return spread(answer, step) if limits.relative else largest(answer, step)
+    return spread(answer, step) if limits.relative else largest(answer, step) / step.noise_factor

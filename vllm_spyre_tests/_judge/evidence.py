@@ -105,6 +105,8 @@ class Result:
     """How much of a limit each output took up, by request and sample. None is all together."""
     reason: str = ""
     """Why it cannot tell, if there is more to say than that."""
+    ignored: tuple[str, ...] = ()
+    """The features that the engine took, and did not act on."""
     of_prompts: bool = False
     """The answers that it looks at are prompts."""
 

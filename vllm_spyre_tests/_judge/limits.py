@@ -9,6 +9,8 @@ from vllm_spyre_tests._records.recordings import Claims
 from vllm_spyre_tests._records.verdicts import Limits
 
 FLOAT32 = 1e-3
+LONG, DRIFT = 1024, 3.0
+"""Beyond this length, a float32 limit is at least so many times the drift of the rotary angles."""
 _FLOAT32_POOLING_FACTOR, _FLOAT32_EPSILON = 100.0, 2.0**-23
 
 # In 16 bits, limits are multiples of the engine's noise. docs/measurements.md has the headroom.
@@ -88,7 +90,7 @@ def _derived(
             error = max(typical(precision).spread, _FLOAT32_EPSILON)
             origin = "from the reference's noise in float32"
             return Limits(pooling=_FLOAT32_POOLING_FACTOR * error, origin=origin)
-        return Limits(logprob=FLOAT32, origin="float32")
+        return Limits(logprob=FLOAT32, by_length=True, origin="float32")
     if ratio is None and outer.headline:
         return outer
 

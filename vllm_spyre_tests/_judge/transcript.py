@@ -11,7 +11,14 @@ from vllm_spyre_tests._features.base import Trait
 from vllm_spyre_tests._judge import errors, registry
 from vllm_spyre_tests._judge.checks import shape, vector
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, TokenStep, prompt_as_answer
-from vllm_spyre_tests._judge.limits import LONE_VALUE, is_calibrated, limits_for
+from vllm_spyre_tests._judge.limits import (
+    DRIFT,
+    FLOAT32,
+    LONE_VALUE,
+    LONG,
+    is_calibrated,
+    limits_for,
+)
 from vllm_spyre_tests._judge.sampler import choices
 from vllm_spyre_tests._records.expected import Expected, Query, Rounding, Vocabulary
 from vllm_spyre_tests._records.findings import Finding
@@ -24,6 +31,7 @@ _CLOSER_LOOKS = ((0.6, 4), (0.66, 12))
 """An output that takes up more than this share of a limit gets so many rounding passes."""
 _SMALL_MODEL_LOOKS = ((0.6, 4), (0.66, 64))
 """Twelve passes can misjudge a token's noise by a sixth, so the last look takes more if they are cheap."""
+_DRIFT_LOOKS = ((0.6, 2),)
 _SMALL_MODEL_BYTES = 40_000_000
 _CALIBRATION_PASSES = 2
 _UNREPORTED = 1.5
@@ -144,7 +152,7 @@ class Judge:
 
     def _closer_looks(self) -> Sequence[tuple[float, int]]:
         if not self.limits.relative:
-            return ()
+            return _DRIFT_LOOKS if self.limits.by_length else ()
         return _SMALL_MODEL_LOOKS if self._reference.size < _SMALL_MODEL_BYTES else _CLOSER_LOOKS
 
     def _noise_ratio(self) -> float | None:
@@ -176,6 +184,14 @@ class Judge:
     def _rounding(self, request: Request, output: Output, passes: int) -> list[Rounding]:
         query = self._query(request, output)
         return self._reference.rounding(query, self._claims.computes_in, passes)
+
+    def _drift_factors(self, request: Request, output: Output, passes: int) -> list[float]:
+        """The output's worst drift stands for its end. An angle's error grows with its position."""
+        start, end = len(request.prompt), len(request.prompt) + len(output.tokens)
+        if end <= LONG:
+            return []
+        drift = max(own.worst + own.shift for own in self._rounding(request, output, passes))
+        return [max(1.0, DRIFT * drift / FLOAT32 * (at + 1) / end) for at in range(start, end)]
 
     def _query(self, request: Request, output: Output) -> Query:
         return Query(
@@ -229,8 +245,10 @@ class Judge:
     def _answer(
         self, request: Request, output: Output, expected: Expected, limits: Limits, passes: int
     ) -> Answer:
-        rounding = self._rounding(request, output, passes) if passes else []
+        rounding = self._rounding(request, output, passes) if passes and limits.relative else []
         noise_factors = [max(1.0, own.spread / self._typical.spread) for own in rounding]
+        if passes and limits.by_length:
+            noise_factors = self._drift_factors(request, output, passes)
         noise_factors = noise_factors or [1.0] * max(1, len(output.tokens))
         has_raw = Capability.RAW_LOGPROBS in self._claims.capabilities
         logprobs = output.logprobs if has_raw or not request.changes_logits else None
@@ -243,6 +261,8 @@ class Judge:
                 bound *= _UNREPORTED * noise_factors[position]
                 own_shift = max(self._typical.shift, rounding[position].shift if rounding else 0)
                 shift *= _UNREPORTED * own_shift / self._typical.spread
+            elif limits.by_length:
+                bound = shift = lone_bound = bound * noise_factors[position]
             steps.append(
                 TokenStep(
                     position=position,
@@ -316,7 +336,9 @@ def _named(name: str, result: Result) -> CheckOutcome:
         return CheckOutcome(name=name, answer="fails", tokens=result.tokens, share=share)
     if result.tokens:
         return CheckOutcome(name=name, answer="holds", tokens=result.tokens, share=share)
-    return CheckOutcome(name=name, answer="cannot tell", reason=result.reason)
+    return CheckOutcome(
+        name=name, answer="cannot tell", reason=result.reason, ignored=result.ignored
+    )
 
 
 def _trace(evidence: Evidence, answer: Answer) -> Trace:

@@ -6,6 +6,7 @@ from vllm_spyre_tests._base.errors import NoReference
 from vllm_spyre_tests._judge.diagnosis import diagnose
 from vllm_spyre_tests._judge.known import KnownFailureMatcher
 from vllm_spyre_tests._judge.transcript import Judge
+from vllm_spyre_tests._judge.uses import uses_in
 from vllm_spyre_tests._records.findings import CRASHES, LEAK, NOT_STARTED, Finding
 from vllm_spyre_tests._records.known_failures import KnownFailure
 from vllm_spyre_tests._records.recordings import Recording
@@ -44,6 +45,7 @@ def decide(recording: Recording, judge: Judge | None) -> Verdict:
         verdict = _judged(recording, _blank(recording), judge)
     else:
         verdict = _unjudged(recording, _blank(recording))
+    verdict = verdict.but(uses=uses_in(recording, verdict))
     return _inspected(recording, verdict) if recording.inspections else verdict
 
 

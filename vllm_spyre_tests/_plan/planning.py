@@ -12,6 +12,7 @@ from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, Backend, EngineSetup, installed_version
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.terms import (
+    Capability,
     Executor,
     Shapes,
 )
@@ -229,7 +230,9 @@ def specs_of(
         modes = settings.modes if kind == "decoder" else offered
     elif entry.tests == "architecture" or (entry.tests == "startup" and multimodal):
         modes = modes[-1:]
-    dtypes = settings.dtypes or entry.dtypes or backend.dtypes_for(kind, float32_weights)
+    usual = backend.dtypes_for(kind, float32_weights)
+    usual = [d for d in usual if not quantized or backend.runs_in(Capability.QUANTIZED, d)]
+    dtypes = settings.dtypes or entry.dtypes or usual
     sizes = sorted(set(entry.tensor_parallel))
     if settings.base_url:
         modes, dtypes, sizes = modes[:1], dtypes[:1], [1]
@@ -264,6 +267,7 @@ def specs_of(
                 timeouts=settings.timeouts,
                 job_limit=settings.job_limits[quantized],
                 known_failures=tuple(known),
+                support=settings.claims(backend),
                 tensor_parallel_sizes=of_mode,
                 smallest=size == min(of_mode) and executor == executors[0],
                 last_mode=setup.mode is setups[-1].mode,

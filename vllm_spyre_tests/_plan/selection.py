@@ -6,7 +6,7 @@ from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._base.terms import MODE_CAPABILITIES, POOLING_KINDS, Capability, Mode
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import contents
-from vllm_spyre_tests._plan import starts
+from vllm_spyre_tests._plan import on_devices, starts
 from vllm_spyre_tests._plan.spec import EngineSpec, PluginSpec
 from vllm_spyre_tests._records.known_failures import KnownFailure, matches
 
@@ -96,6 +96,8 @@ def select(test: Test, spec: EngineSpec, runxfail: bool = False) -> Selection:
     """For a test that `applies`."""
     if isinstance(spec, PluginSpec):
         slow = not spec.by_default
+    elif _is_rationed(test, spec):
+        slow = _is_a_spare_engine(spec) or not on_devices.is_kept(spec) or _is_beyond(test, spec)
     elif test.is_of_starts:
         slow = _is_a_spare_engine(spec) or starts.is_slow(test.marks, spec)
     else:
@@ -151,6 +153,12 @@ def _why_skip(test: Test, spec: EngineSpec, runxfail: bool) -> str | None:
     return None
 
 
+def _is_rationed(test: Test, spec: EngineSpec) -> bool:
+    """It is the suite's, with a default model, on an accelerator that the kit has fitted itself to."""
+    on_a_device = spec.backend.fits_itself and spec.backend.costly_starts and not spec.url
+    return bool(on_a_device and spec.by_default and test.suite_file and not test.takes_input)
+
+
 def _is_a_spare_engine(spec: EngineSpec) -> bool:
     """Other engines of the plan cover nearly all that it would.
 
@@ -162,6 +170,8 @@ def _is_a_spare_engine(spec: EngineSpec) -> bool:
     if spec.extra_dtype and not (spec.last_mode or spec.modes_named):
         return True
     backend = spec.backend
+    if backend.costly_starts and spec.extra_dtype and (spec.server or not spec.smallest):
+        return True
     if not backend.costly_starts or spec.modes_named or spec.smallest or spec.planned.skip_reason:
         return False
     largest = max(size for size in spec.tensor_parallel_sizes if size <= backend.device_count())
@@ -169,16 +179,17 @@ def _is_a_spare_engine(spec: EngineSpec) -> bool:
 
 
 def _is_slow(test: Test, spec: EngineSpec) -> bool:
-    """By the key `tests` of the model, or since a start of its own costs more than it may show."""
-    tier = "all" if test.takes_input else spec.model.tests
-    if tier == "basic" and "basic" not in test.marks:
-        return True
-    if not test.suite_file:
-        return False
-    if tier == "brief" and not test.marks & _OF_THE_MODELS_CODE:
-        return True
+    """By the model, or since a start of its own costs more than it may show."""
     dear = spec.backend.costly_starts or (spec.features and not spec.last_mode)
-    return bool(spec.parent and dear)
+    return _is_beyond(test, spec) or bool(test.suite_file and spec.parent and dear)
+
+
+def _is_beyond(test: Test, spec: EngineSpec) -> bool:
+    """What the key `tests` of the model asks for."""
+    tier = "all" if test.takes_input else spec.model.tests
+    if tier == "basic":
+        return "basic" not in test.marks and not test.is_of_starts
+    return bool(test.suite_file and tier == "brief" and not test.marks & _OF_THE_MODELS_CODE)
 
 
 def _is_a_repeat(test: Test, spec: EngineSpec) -> bool:

@@ -1,18 +1,27 @@
 """One engine: all that is needed to start it, to choose its tests, and to judge it."""
 
 import functools
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, Backend, EngineSetup, installed_version
 from vllm_spyre_tests._base.options import EngineOptions
-from vllm_spyre_tests._base.terms import MODE_CAPABILITIES, Capability, Executor, Mode, Precision
+from vllm_spyre_tests._base.terms import (
+    MODE_CAPABILITIES,
+    Capability,
+    Dtype,
+    Executor,
+    Mode,
+    Precision,
+)
 from vllm_spyre_tests._config.schema import ModelEntry, Timeouts
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import hub, locate
 from vllm_spyre_tests._records.expected import TOP
 from vllm_spyre_tests._records.known_failures import KnownFailure
+from vllm_spyre_tests._records.support import Support
+from vllm_spyre_tests._records.transcripts import EngineFacts
 
 _MODE_MARKS = {
     Mode.STATIC: "sb",
@@ -61,6 +70,8 @@ class EngineSpec:
     """On a token's probability, from the environment."""
     known_failures: tuple[KnownFailure, ...]
     """None for a running server, whose plugin need not be the one installed here."""
+    support: Support = field(default_factory=Support)
+    """What the backend and the configuration claim."""
 
     # Its place in the plan, by which `selection.py` chooses its tests.
     tensor_parallel_sizes: tuple[int, ...]
@@ -86,6 +97,8 @@ class EngineSpec:
     """Why those options cannot be had."""
     patched: str = ""
     """A digest of the variables that a running test has changed."""
+    of_the_suite: bool = field(default=False, compare=False)
+    """It is one of the kit's tests that gave the options, and not the user."""
     tests_its_edges: bool = True
     """Its tests derive lengths from the shapes, so the engine must really have those."""
 
@@ -131,7 +144,8 @@ class EngineSpec:
 
     @property
     def variant(self) -> str:
-        parts: list[str] = [self.setup.dtype] if len(self.backend.dtypes) > 1 else []
+        backend, dtype = self.backend, self.setup.dtype
+        parts: list[str] = [dtype] if len(backend.dtypes) > 1 or dtype in backend.swapped else []
         if self.executor:
             parts += [f"tp{self.setup.tensor_parallel}", self.executor]
         if self.server:
@@ -158,6 +172,27 @@ class EngineSpec:
     def features(self) -> set[Capability]:
         """What it is started with that a backend may lack."""
         return {asked for feature in FEATURES if (asked := feature.started_with(self))}
+
+    @property
+    def dtypes(self) -> list[Dtype]:
+        """Those of its backend in which its weights and its features run."""
+        backend = self.backend
+        needs = self.features | ({Capability.QUANTIZED} if self.quantized else set())
+        offered = backend.dtypes_for(self.setup.kind, self.float32_weights)
+        return [dtype for dtype in offered if all(backend.runs_in(need, dtype) for need in needs)]
+
+    def setup_that_ran(self, facts: EngineFacts) -> EngineSetup:
+        """With what its engine was free to choose. That is never a size which the user gave."""
+        backend, setup = self.backend, self.setup
+        if setup.bare:
+            return backend.setup_that_ran(setup, facts)
+        if not backend.fits_itself or self.url:
+            return setup
+        given = {name for name, flag in SIZE_ARGUMENTS.items() if flag in self.model.engine_args}
+        given |= self.model.shapes.model_fields_set
+        given |= set() if self.of_the_suite else self.options.shapes.keys()
+        chosen = {k: n for k, n in backend.sizes_that_ran(setup, facts).items() if k not in given}
+        return replace(setup, shapes=setup.shapes.but(**chosen))
 
     @property
     def forks(self) -> bool:
@@ -241,11 +276,14 @@ class EngineSpec:
             return None if as_it_is else "it needs control of the engine, and --base-url gives none"
         if reason := backend.unavailable():
             return f"{backend.name} is not available: {reason}"
-        if setup.mode not in backend.modes_for(setup.kind):
+        if setup.mode not in (*backend.modes_for(setup.kind), *backend.swapped):
             return (
                 f"{backend.name} has no {setup.mode} mode for {setup.kind} models in this version"
             )
-        if setup.dtype not in backend.dtypes_for(setup.kind, self.float32_weights):
+        if setup.dtype not in (*self.dtypes, *backend.swapped):
+            if setup.dtype in backend.dtypes_for(setup.kind, self.float32_weights):
+                what = " and ".join(sorted(self.features)) or "quantised weights"
+                return f"{backend.name} does not run {what} in {setup.dtype}"
             return f"{backend.name} does not compute in {setup.dtype}"
         needs = [*self.model.requires, _KIND_NEEDS.get(setup.kind)]
         for need in filter(None, [*needs, Capability.QUANTIZED if self.quantized else None]):

@@ -23,7 +23,9 @@ def with_variables(spec: EngineSpec, changes: Mapping[str, str | None]) -> Engin
     return replace(spec, parent=spec.planned, model=model, patched=digest(changes))
 
 
-def with_options(planned: EngineSpec, options: EngineOptions) -> EngineSpec:
+def with_options(
+    planned: EngineSpec, options: EngineOptions, of_the_suite: bool = False
+) -> EngineSpec:
     if not options.label:
         return planned
     options = EngineOptions.model_validate(options.compact())  # so that equal wishes are equal
@@ -64,9 +66,8 @@ def with_options(planned: EngineSpec, options: EngineOptions) -> EngineSpec:
     setup = with_sizes_from_arguments(backend, model, replace(setup, shapes=shapes))
     unfit = f"{backend.name} has no {lacks} in this mode" if lacks else None
     unfit = unfit or (None if options.bare else backend.shape_problem(setup))
-    return replace(
-        planned, parent=planned.planned, model=model, setup=setup, options=options, unfit=unfit
-    )
+    varied = replace(planned, parent=planned.planned, model=model, setup=setup, options=options)
+    return replace(varied, unfit=unfit, of_the_suite=of_the_suite)
 
 
 def _off_the_grid(backend: Backend, setup: EngineSetup) -> Shapes:

@@ -140,7 +140,7 @@ class Collection:
         marker = EngineMarker(definition, origin)
         for base in (spec for spec in self._run.specs if applies(test, spec)):
             for wish in marker.options_for(base):
-                spec = with_options(base, wish)
+                spec = with_options(base, wish, of_the_suite=bool(test.suite_file))
                 namesakes = [other for other in self._run.specs if other.id == spec.id]
                 if spec.parent and (
                     namesakes or self._variations.setdefault(spec.id, spec) != spec

@@ -178,7 +178,9 @@ def _ending_of(raised: BaseException | None) -> dict[str, Any]:
     """The field of a `Recording` that says how its test ended. A crash is in its transcript."""
     if raised is None or isinstance(raised, EngineStopped):
         return {}
-    if isinstance(raised, pytest.skip.Exception | pytest.xfail.Exception | NotAsAsked):
+    if isinstance(raised, NotAsAsked):
+        return {"skipped": str(raised), "refused": raised.refused}
+    if isinstance(raised, pytest.skip.Exception | pytest.xfail.Exception):
         return {"skipped": str(raised)}
     if isinstance(raised, Inconclusive | NoAnswer):
         return {"inconclusive": str(raised) or "no reason was given"}

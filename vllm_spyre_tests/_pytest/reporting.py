@@ -102,7 +102,7 @@ class Reporting:
             run.session.notices["the time of --budget ran out. `check --resume` runs the rest"] = (
                 None
             )
-        if status == _Exit.TESTS_FAILED or tally.summary["failed"]:
+        if status == _Exit.TESTS_FAILED or tally.has_failed:
             return _Exit.TESTS_FAILED
         if left and not (out_of_time or option.setuponly):
             return _Exit.INTERRUPTED

@@ -8,6 +8,7 @@ from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Precision, Shapes, Tolerance
 from vllm_spyre_tests._records.findings import Inspection
 from vllm_spyre_tests._records.known_failures import KnownFailure, KnownFailures
+from vllm_spyre_tests._records.support import Support
 from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript
 
 UNSUPPORTED = "does not support the architecture"
@@ -51,6 +52,7 @@ class Claims(Record):
     liveness_only: bool = False
     checks: dict[str, str] = {}
     """Those that apply beside the kit's own, each with the package that it is from."""
+    support: Support = Support()
 
     @property
     def computes_in(self) -> Precision:
@@ -77,6 +79,9 @@ class Recording(Record):
     """The one under test. Before format 3 it is the one in `versions` that is not the kit's."""
     notices: tuple[str, ...] = ()
     facts: EngineFacts | None = None
+    started_with: tuple[str, ...] = ()
+    """What the engine was asked to have, by the rows of the support matrix."""
+    server: bool = False
     switches: dict[str, bool] = {}
     """Each of the plugin's own variables, and whether the kit set it for this engine."""
 
@@ -84,6 +89,8 @@ class Recording(Record):
     transcripts: tuple[Transcript, ...] = ()
     calibration: Transcript | None = None
     skipped: str | None = None
+    refused: str | None = None
+    """The feature with which the engine would not start, if that is why the test skipped."""
     inconclusive: str | None = None
     """Why the test could not see what it is there to see."""
     assertion: str | None = None

@@ -11,9 +11,10 @@ from vllm_spyre_tests._base.options import EngineOptions
 from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import Capability, Dtype, Mode
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._features.base import MOST_REQUESTS, Rule, Trait
+from vllm_spyre_tests._features.base import MOST_REQUESTS, Listed, Rule, Trait
 
 if TYPE_CHECKING:
+    from vllm_spyre_tests._features.beam_search import BeamSearch
     from vllm_spyre_tests._features.cache_salt import CacheSalt
     from vllm_spyre_tests._features.encoder_decoder import EncoderDecoder
     from vllm_spyre_tests._features.images import Images
@@ -23,7 +24,14 @@ if TYPE_CHECKING:
     from vllm_spyre_tests._features.structured_output import StructuredOutput
 
     class _Features(
-        CacheSalt, EncoderDecoder, Images, Lora, PromptLogprobs, Sampling, StructuredOutput
+        BeamSearch,
+        CacheSalt,
+        EncoderDecoder,
+        Images,
+        Lora,
+        PromptLogprobs,
+        Sampling,
+        StructuredOutput,
     ):
         """For a type checker: those whose fields are read outside their own modules."""
 
@@ -68,6 +76,11 @@ class Request(_Features):
         """What it asks for that a backend may lack, and must then refuse."""
         return {_NEEDS[name] for name in self._given(_NEEDS)}
 
+    @property
+    def listed(self) -> set[str]:
+        """What it asks for, by the rows of the support matrix."""
+        return {LISTED[name] for name in self._given(LISTED)}
+
     def without(self, *names: str) -> Self:
         """A copy with these fields back at their default. Several samples need a temperature."""
         if "temperature" in names:
@@ -103,16 +116,22 @@ def fields_with(*traits: Trait) -> tuple[str, ...]:
 
 LOGIT_SETTINGS = fields_with(Trait.LOGITS)
 SETTINGS = fields_with(Trait.LOGITS, Trait.SETTING)
+LISTED = {name: str(_NEEDS.get(name, name)) for name in (*_NEEDS, *SETTINGS)} | {
+    name: note.name for name, note in _NOTES if isinstance(note, Listed)
+}
+"""By field, its row in the support matrix."""
 
 
-def _are_not_too_many(requests: tuple[Request, ...]) -> tuple[Request, ...]:
+def _go_together(requests: tuple[Request, ...]) -> tuple[Request, ...]:
     if (count := sum(request.n for request in requests)) > MOST_REQUESTS:
         raise ValueError(f"there are {count:,} samples, and at most {MOST_REQUESTS:,} may be")
+    if len({request.beam_search for request in requests}) > 1:
+        raise ValueError("beam search steps the engine itself, so it shares no scenario")
     return requests
 
 
 Requests = Annotated[
-    tuple[Request, ...], Field(max_length=MOST_REQUESTS), AfterValidator(_are_not_too_many)
+    tuple[Request, ...], Field(max_length=MOST_REQUESTS), AfterValidator(_go_together)
 ]
 
 

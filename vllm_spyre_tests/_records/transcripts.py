@@ -208,6 +208,8 @@ class EngineFacts(Record):
     speculates: bool = False
     multimodal: bool = False
     async_scheduling: bool = False
+    eager: bool = False
+    model_runner_v2: bool = False
     tensor_parallel: int = 1
     executor: str = ""
     dtype: str = ""

@@ -6,6 +6,7 @@ from typing import Literal
 
 from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._records.findings import Finding
+from vllm_spyre_tests._records.support import Use
 from vllm_spyre_tests._records.transcripts import Transcript
 
 Outcome = Literal["passed", "failed", "skipped", "known_failure"]
@@ -27,6 +28,8 @@ class Limits(Record):
     """The same, for logits that are too small."""
     relative: bool = False
     """The limits are those of a typical token. Each token's own noise widens them."""
+    by_length: bool = False
+    """Far into a context, the limit on a logprob grows with what the rotary angles may drift."""
     noise: float | None = None
     """The engine's measured error on a typical token."""
     noise_ratio: float | None = None
@@ -62,6 +65,8 @@ class CheckOutcome(Record):
     """How much of its limit the worst value took up."""
     reason: str = ""
     """Why it cannot tell, if there is more to say than that."""
+    ignored: tuple[str, ...] = ()
+    """The features that the engine took, and did not act on."""
 
 
 class Trace(Record):
@@ -128,6 +133,8 @@ class Verdict(Record):
     failure: Judgement | None = None
     """Of the transcript that decided against it."""
     diagnosis: Diagnosis | None = None
+    uses: tuple[Use, ...] = ()
+    """For the support matrix."""
 
 
 def retiring_line(ids: Iterable[str]) -> str:

@@ -19,7 +19,7 @@ from vllm_spyre_tests._records.expected import TOP, Expected, Query, Rounding
 from vllm_spyre_tests._records.scenarios import Request, fields_with
 from vllm_spyre_tests._records.transcripts import Output
 from vllm_spyre_tests._reference.loading import load
-from vllm_spyre_tests._reference.rounding import rounding_at_random
+from vllm_spyre_tests._reference.rounding import rotary_last_bit, rounding_at_random
 from vllm_spyre_tests._reference.shortlist import shortlist
 from vllm_spyre_tests._reference.text import Text
 
@@ -80,11 +80,10 @@ class Generative:
     def _rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
         ((_, exact),) = self._logits([query])
         top, normaliser = exact.topk(min(TOP, exact.shape[1])), exact.logsumexp(1)
-        with rounding_at_random(self._model, precision):
-            pairs = [
-                (rows.gather(1, top.indices) - top.values, rows.logsumexp(1) - normaliser)
-                for _, rows in self._logits([query] * passes)
-            ]
+        pairs = [
+            (rows.gather(1, top.indices) - top.values, rows.logsumexp(1) - normaliser)
+            for rows in self._noisy_logits(query, precision, passes)
+        ]
         errors, shifts = (torch.stack(part) for part in zip(*pairs, strict=True))
         errors = errors - errors.mean(2, keepdim=True)  # by pass, token and id
         columns = (
@@ -95,6 +94,16 @@ class Generative:
         return [
             Rounding(spread=a, shift=b, worst=c) for a, b, c in torch.stack(columns, 1).tolist()
         ]
+
+    def _noisy_logits(self, query: Query, precision: Precision, passes: int) -> Iterator[Any]:
+        """In float32 the one error that grows with the length is that of the rotary angles."""
+        if precision == "float32":
+            for seed in range(passes):
+                with rotary_last_bit(self._model, seed):
+                    yield from (rows for _, rows in self._logits([query]))
+        else:
+            with rounding_at_random(self._model, precision):
+                yield from (rows for _, rows in self._logits([query] * passes))
 
     def typical_rounding(self, precision: Precision) -> Rounding:
         """The median over running text and shuffled text."""

@@ -36,6 +36,22 @@ def rounding_at_random(model: Any, precision: Precision) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def rotary_last_bit(model: Any, seed: int) -> Iterator[None]:
+    """Move each rotary frequency to a neighbouring float32, as another device's `pow` may."""
+    generator = torch.Generator().manual_seed(seed)
+    tables = [table for name, table in model.named_buffers() if name.endswith("inv_freq")]
+    exact = [table.clone() for table in tables]
+    for table in tables:
+        factors = 2 * torch.randint(2, table.shape, generator=generator)
+        table.copy_(table.nextafter(table * factors))
+    try:
+        yield
+    finally:
+        for table, values in zip(tables, exact, strict=True):
+            table.copy_(values)
+
+
 def _fp8_places(model: Any) -> tuple[list[Any], list[Any]]:
     """The layers' products, and those that feed the cache. A scale does not change how FP8 rounds."""
     products = {

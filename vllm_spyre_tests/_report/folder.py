@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from vllm_spyre_tests._base import files
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._records.recordings import Recording
-from vllm_spyre_tests._report import ownership
+from vllm_spyre_tests._report import ownership, support_files
 from vllm_spyre_tests._report.manifest import Manifest
 from vllm_spyre_tests._report.ownership import MANIFEST, REPORTS, TRANSCRIPTS, transcripts_in
 from vllm_spyre_tests._report.tally import Tally
@@ -93,10 +93,13 @@ class ReportFolder:
     def write_reports(self, tally: Tally, complete: bool) -> None:
         from vllm_spyre_tests._report import html
 
-        self.write(lambda to: files.write_atomically(to / "report.json", _json(tally, complete)))
-        self.write(
-            lambda to: files.write_atomically(to / "report.html", html.page(tally, complete))
-        )
+        def write(name: str, content: Callable[[Tally, bool], Iterable[str]]) -> None:
+            self.write(lambda to: files.write_atomically(to / name, content(tally, complete)))
+
+        write("report.json", _json)
+        write("report.html", html.page)
+        write("support.json", support_files.as_json)
+        write("support.md", support_files.as_markdown)
 
     def finish(self, tally: Tally, complete: bool) -> None:
         planned = self.manifest.planned
@@ -127,6 +130,7 @@ def _json(tally: Tally, complete: bool) -> Iterator[str]:
         "complete": complete,
         "summary": tally.summary,
         "left": tally.left,
+        "contradicted_claims": tally.contradictions,
         "notices": tally.all_notices,
         "switches_not_turned": tally.switches_not_turned,
         "versions": tally.versions,

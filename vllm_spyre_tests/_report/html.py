@@ -38,6 +38,8 @@ def _status(tally: Tally, complete: bool) -> tuple[str, str]:
     checked = set().union(*(row.checked for row in tally.rows))
     if failed := tally.summary["failed"]:
         return "bad", f"{failed} failed"
+    if tally.contradictions:
+        return "bad", "A claim is contradicted"
     if not complete:
         return "unsure", "Incomplete run"
     if not tally.checked_something:

@@ -13,7 +13,7 @@ from vllm_spyre_tests._report.manifest import Manifest
 
 MANIFEST, TRANSCRIPTS, FINDINGS = "run.json", "transcripts", "findings"
 LOGS, COMPARISON = "engine-logs", "compare.html"
-REPORTS = ("report.json", "report.html")
+REPORTS = ("report.json", "report.html", "support.json", "support.md")
 
 _ENGINE = r".+-(static|continuous|chunked|prefix|external)-.+"
 _FORMS = {
@@ -22,8 +22,10 @@ _FORMS = {
 }
 """In each folder, the names of the kit's files, and how they start."""
 _TRANSCRIPT = re.compile(rb'\{"format": \d+, "id": ')
-_REPORT = re.compile(rb'\s*\{\s*"format": ?\d+,\s*"complete": ?\w+,\s*"summary"')
-_PAGE = re.compile(rb"<title>[^<]*vllm-spyre-tests")
+_REPORT = re.compile(rb'\s*\{\s*"format": ?\d+,\s*"complete": ?\w+,\s*"(summary|matrices)"')
+_PAGE = re.compile(
+    rb"<title>[^<]*vllm-spyre-tests|^# Support matrix\n\nMeasured by vllm-spyre-tests"
+)
 
 
 def transcripts_in(folder: Path) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -11,6 +11,7 @@ from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.verdicts import Verdict, retiring_line
 from vllm_spyre_tests._report.causes import Causes
 from vllm_spyre_tests._report.rows import OUTCOMES, Row
+from vllm_spyre_tests._report.support import Matrix
 
 
 def is_checked(verdict: Verdict) -> bool:
@@ -42,6 +43,8 @@ class Tally:
         self.versions: dict[str, str] = {}
         self.settings: dict[str, dict[str, Any]] = {}
         self._turned: dict[str, bool] = {}
+        self.support: defaultdict[tuple[str, str], Matrix] = defaultdict(Matrix)
+        """By backend and plugin."""
 
     def add(self, recording: Recording, verdict: Verdict) -> None:
         key = (verdict.backend, verdict.plugin, verdict.model, verdict.mode, verdict.variant)
@@ -71,12 +74,27 @@ class Tally:
             self.known[verdict.known_failure or "", verdict.reason] += 1
         for name, turned in recording.switches.items():
             self._turned[name] = self._turned.get(name, False) or (turned and is_checked(verdict))
+        if recording.mode != "plugin":
+            self.support[verdict.backend, verdict.plugin].add(recording, verdict)
         self._note_setting(recording)
         self._spool.write(json.dumps(_entry(verdict)) + "\n")
 
     @property
     def checked_something(self) -> bool:
         return bool(self.checked)
+
+    @property
+    def contradictions(self) -> list[str]:
+        """A line for each claim that the run shows to be wrong."""
+        return [
+            f"on {backend}, {line}"
+            for (backend, _), matrix in self.support.items()
+            for line in matrix.contradictions()
+        ]
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.summary["failed"] or self.contradictions)
 
     @property
     def switches_not_turned(self) -> list[str]:
@@ -168,5 +186,5 @@ class Tally:
 
 
 def _entry(verdict: Verdict) -> dict[str, Any]:
-    entry = json.loads(verdict.model_dump_json(exclude={"failure"}))
+    entry = json.loads(verdict.model_dump_json(exclude={"failure", "uses"}))
     return dict(entry) | {"tolerance": verdict.limits.headline}

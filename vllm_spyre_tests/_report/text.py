@@ -111,6 +111,7 @@ def _remarks(tally: Tally) -> Iterator[str]:
         yield f"inconclusive in {count} test(s): {reason}"
     if tally.left:
         yield _left(tally.left)
+    yield from (f"CLAIM CONTRADICTED: {line}" for line in tally.contradictions)
     yield from (f"NOTICE: {notice}" for notice in tally.all_notices)
     if path := tally.versions.get("plugin_path"):
         yield f"plugin: {path}"
@@ -131,6 +132,17 @@ def write_job_summary(tally: Tally) -> None:
     )
 
 
+def plain(text: str) -> str:
+    """For Markdown, in which it stays text. An underscore within a word marks nothing up."""
+    special = r"[^\w ,.;()+-]|(?<![^\W_])_|_(?![^\W_])|^[+-]"
+    return re.sub(special, lambda match: f"&#{ord(match[0])};", harmless(text))
+
+
+def markdown_table(rows: list[list[str]]) -> list[str]:
+    head, *body = ["| " + " | ".join(map(plain, row)) + " |" for row in rows]
+    return [head, "|---" * len(rows[0]) + "|", *body, ""]
+
+
 def add_to_job_summary(
     title: str,
     tables: Iterable[list[list[str]]],
@@ -140,14 +152,9 @@ def add_to_job_summary(
     """On GitHub, and nowhere else."""
     if not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
         return
-
-    def plain(text: str) -> str:
-        return re.sub(r"[^\w ,.]|_", lambda match: f"&#{ord(match[0])};", harmless(text))
-
     lines = [f"## {title}", ""]
     for table in filter(None, tables):
-        head, *body = ["| " + " | ".join(map(plain, row)) + " |" for row in table]
-        lines += [head, "|---" * len(table[0]) + "|", *body, ""]
+        lines += markdown_table(table)
     lines += [*(f"- {plain(remark)}" for remark in remarks), ""]
     for name, body_text in details:
         summary = f"<summary>{plain(name)}</summary>"

@@ -1,5 +1,6 @@
 """One test's use of an engine: what it runs is kept, and judged when it ends."""
 
+import contextlib
 import functools
 import platform
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 
 from packaging.utils import canonicalize_name
 
+from vllm_spyre_tests._backends import plugins
 from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._base.errors import NoReference, NoRoom
 from vllm_spyre_tests._base.log import log
@@ -31,6 +33,7 @@ from vllm_spyre_tests._session.engines import Engines
 from vllm_spyre_tests._session.extra_requests import calibration_requests, probe_requests
 from vllm_spyre_tests._session.prompts import Prompts
 from vllm_spyre_tests._session.reruns import isolate
+from vllm_spyre_tests._session.starting import NotAsAsked, started_with
 from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed
 
 T = TypeVar("T")
@@ -65,10 +68,17 @@ class Recorder:
 
     @functools.cached_property
     def sized(self) -> EngineSpec:
-        """The spec with the sizes, mode and dtype that it really has. Asking starts a bare engine."""
-        if not (spec := self.spec).setup.bare:
+        """The spec with the sizes, mode and dtype that it really has. Asking may start the engine."""
+        spec, engines = self.spec, self._engines
+        if spec.setup.bare:
+            self.start()
+        elif spec.backend.fits_itself and spec.starts and spec not in engines.facts:
+            with contextlib.suppress(StartFailed, NotAsAsked):  # the test's first run tells of it
+                engines.start(spec)
+        facts = engines.facts.get(spec)
+        if not facts or (setup := spec.setup_that_ran(facts)) is spec.setup:
             return spec
-        sized = replace(spec, setup=spec.backend.setup_that_ran(spec.setup, self.start()))
+        sized = replace(spec, setup=setup)
         claims = blank_recording(sized, "").claims
         self._blank = self._blank.but(shapes=sized.setup.shapes, claims=claims)
         self.judge = self.judge and Judge(claims, self.reference)
@@ -239,9 +249,10 @@ def _has_images(requests: Sequence[Request]) -> bool:
 
 
 @functools.cache
-def versions(*distributions: str) -> dict[str, str]:
-    """Theirs, with those of the kit, vLLM and the reference's libraries."""
-    names = dict.fromkeys(["vllm-spyre-tests", *distributions, "vllm", *LIBRARIES])
+def versions(plugin: str, *others: str) -> dict[str, str]:
+    """Theirs, with those of the kit, vLLM, and the libraries of the plugin and the reference."""
+    under = plugins.libraries_under(plugin)
+    names = dict.fromkeys(["vllm-spyre-tests", plugin, *under, *others, "vllm", *LIBRARIES])
     found = {name: version for name in names if (version := installed_version(name))}
     return {"python": platform.python_version(), **found}
 
@@ -261,6 +272,8 @@ def blank_recording(spec: EngineSpec, test_id: str) -> Recording:
         versions=versions(backend.plugin, *sorted(at_fault - {canonicalize_name(backend.plugin)})),
         distribution=backend.plugin,
         notices=tuple(backend.notices()) if spec.starts else (),
+        started_with=() if isinstance(spec, PluginSpec) else started_with(spec),
+        server=spec.server,
         switches={name: name in given for name in switches.variables_of(backend.plugin)},
         claims=Claims(
             dtype=spec.setup.dtype,
@@ -275,6 +288,7 @@ def blank_recording(spec: EngineSpec, test_id: str) -> Recording:
             own_weights=model.reference is None,
             quantized=spec.quantized,
             liveness_only=model.liveness_only,
+            support=spec.support,
             checks={
                 name: declared.package
                 for name, declared in registry.added().items()

@@ -27,6 +27,8 @@ _REFUSALS = ("ValueError", "ValidationError")
 """What vLLM raises for a configuration that it will not take."""
 _CLEAR_REFUSALS = (*_REFUSALS, "NotImplementedError", "AssertionError", "RuntimeError")
 """These count only if they name what they refuse."""
+_OF_A_CONFIGURATION = re.compile(r"validation error for \w+Config\s.*Value error")
+"""What pydantic makes of a platform's `ValueError`."""
 _BUSY_PAUSES = (2, 10, 30)
 """Seconds before each new try, after a start that met a busy device."""
 _PATIENT_VLLM = dict.fromkeys(
@@ -36,6 +38,11 @@ _PATIENT_VLLM = dict.fromkeys(
 
 class NotAsAsked(Exception):
     """The engine cannot be had, in a way that is no fault of its own, so the test skips."""
+
+    def __init__(self, reason: str, refused: str | None = None) -> None:
+        super().__init__(reason)
+        self.refused = refused
+        """What it turned down, by its name in the support matrix."""
 
 
 class Starter:
@@ -153,11 +160,45 @@ def _skip_if_unclaimed(spec: EngineSpec, failure: StartFailed) -> None:
         raise NotAsAsked(f"{name} needs {package} for this model, and it is not installed")
     undeclared = sorted(spec.features - spec.capabilities)
     if undeclared and spec.options.label:  # a test asked for it, and not the user
-        raise NotAsAsked(f"{name} refuses {undeclared[0]}: {cause}")
+        raise NotAsAsked(f"{name} refuses {undeclared[0]}: {cause}", undeclared[0])
     claimed = spec.backend.architectures(spec.setup)
     architecture = contents.architecture(spec.folder)
     if claimed is not None and architecture not in claimed:
         raise NotAsAsked(f"{name} {UNSUPPORTED} {architecture}: {cause}")
+    if _is_a_vendors_refusal(spec, failure):
+        if feature := next(iter(started_with(spec)), None):
+            raise NotAsAsked(f"{name} refuses {feature}: {cause}", feature)
+        if spec.options.label:
+            raise NotAsAsked(f"{name} refuses this engine: {cause}")
+        if architecture != "llama":
+            raise NotAsAsked(f"{name} {UNSUPPORTED} {architecture}: {cause}")
+
+
+def _is_a_vendors_refusal(spec: EngineSpec, failure: StartFailed) -> bool:
+    """The platform's check of the configuration has turned down what nobody but the kit asked for.
+
+    A bare start is as users start it, so that must work.
+    """
+    by_the_kit = spec.by_default and (spec.of_the_suite or not spec.parent) and not spec.setup.bare
+    if not (by_the_kit and spec.backend.fits_itself and spec.backend.plugin != "vllm"):
+        return False
+    raised = (failure.crash.words or "").partition(":")[0]
+    if raised.endswith("NotImplementedError"):
+        return "in check_and_update_config" in failure.log
+    return raised.endswith("ValidationError") and bool(_OF_A_CONFIGURATION.search(failure.log))
+
+
+def started_with(spec: EngineSpec) -> list[str]:
+    """What sets the engine apart, by its names in the support matrix. The rarest comes first."""
+    setup = spec.setup
+    has = {
+        **dict.fromkeys(map(str, sorted(spec.features)), True),
+        "tensor_parallel": setup.tensor_parallel > 1,
+        "quantized": spec.quantized,
+        "images": setup.multimodal,
+        setup.kind: setup.kind != "decoder",
+    }
+    return [name for name, there in has.items() if there]
 
 
 def _confirm(spec: EngineSpec, facts: EngineFacts, child: Child) -> None:
@@ -171,13 +212,14 @@ def _confirm(spec: EngineSpec, facts: EngineFacts, child: Child) -> None:
         readings.append(("prefix caching", "off", words[facts.prefix_caching]))
     readings.append(("tensor-parallel size", setup.tensor_parallel, facts.tensor_parallel))
     dtype = spec.engine_args.get("dtype") if setup.bare else setup.dtype
-    if dtype and len(backend.dtypes) > 1:  # with only one, it need not be the one that vLLM reports
+    # Where a backend declares only one, it need not be the one that vLLM reports.
+    if dtype and (len(backend.dtypes) > 1 or backend.fits_itself):
         readings.append(("dtype", dtype, facts.dtype))
     if (wish := spec.engine_args.get("async_scheduling")) is not None:
         readings.append(("async scheduling", words[bool(wish)], words[facts.async_scheduling]))
-    for name, size in backend.sizes_that_ran(setup, facts).items():
-        if spec.tests_its_edges and not setup.bare:
-            readings.append((f"{name} size", getattr(setup.shapes, name), size))
+    if spec.tests_its_edges and not setup.bare:
+        shapes, sizes = spec.setup_that_ran(facts).shapes, backend.sizes_that_ran(setup, facts)
+        readings += [(f"{name} size", getattr(shapes, name), size) for name, size in sizes.items()]
     for what, asked, ran in readings:
         if ran != asked:
             cause = f"the {what} {asked} was asked for, and {ran or 'another'} ran: {facts}"

@@ -82,6 +82,7 @@ class Driver:
             self._send_first(call)
         hangs_up = any(request.aborted_at is not None for request in requests)
         countable = self._sole_client and self._kind == "decoder" and not hangs_up
+        countable &= not requests[0].beam_search  # it is many requests to the engine
         observers = [ServerMetrics(self._metrics)] if countable and not self._stragglers else []
         transcript = self._run(requests, calls)
         if transcript.crash:

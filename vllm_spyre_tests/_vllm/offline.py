@@ -36,8 +36,7 @@ class OfflineEngine:
                 raise StartFailed(crash_of("start", event, ""), log) from None
             event = f"the engine {error} while starting"
             raise StartFailed(crash_of("start", event, log, exit_code), log) from None
-        if setup.bare:
-            setup = spec.backend.setup_that_ran(setup, self.facts)
+        setup = spec.setup_that_ran(self.facts)
         self._bounds = Bounds(
             tokens=self.facts.step_budget,
             # A plugin that pages for itself tells vLLM that a block is a whole context.

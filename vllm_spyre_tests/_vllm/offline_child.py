@@ -5,11 +5,12 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
 from vllm_spyre_tests._base.terms import POOLING_KINDS
+from vllm_spyre_tests._features import beam_search
 from vllm_spyre_tests._processes import debugger
 from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import Crash, Output
@@ -66,6 +67,8 @@ def _run(
     try:
         if kind in POOLING_KINDS:
             return {"outputs": _pool(llm, kind, requests, beat)}
+        if requests[0].beam_search:
+            return {"outputs": list(_beams(llm, requests, beat))}
         stepper.run(observers)
         outputs = stepper.outputs()
         return {"outputs": outputs, **observed(observers, outputs)}
@@ -81,6 +84,18 @@ def _run(
     outputs = stepper.outputs()
     steps = [observer for observer in observers if isinstance(observer, Steps)]
     return {"outputs": outputs, "crash": crash, **observed(steps, outputs)}
+
+
+def _beams(llm: Any, requests: Sequence[Request], beat: Callable[[], None]) -> Iterator[Output]:
+    """Those of a phase that are alike in width and length are one call."""
+    calls: dict[tuple[int, int, int], list[int]] = {}
+    for index, request in enumerate(requests):
+        calls.setdefault((request.phase, request.n, request.max_tokens), []).append(index)
+    for _, indices in sorted(calls.items()):
+        beat()
+        found = beam_search.search(llm, [requests[index] for index in indices])
+        for index, beams in zip(indices, found, strict=True):
+            yield from (Output(request=index, sample=n, **own) for n, own in enumerate(beams))
 
 
 def _pool(

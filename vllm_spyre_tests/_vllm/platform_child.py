@@ -2,34 +2,41 @@
 
 import contextlib
 import importlib.metadata
+import os
 import sys
 from pathlib import Path
 from typing import Any, get_args
 
-import torch
 from vllm.platforms import current_platform
 
-from vllm_spyre_tests._backends.platform import Platform
+from vllm_spyre_tests._backends import plugins
+from vllm_spyre_tests._backends.platform import Platform, tpu_chips
 from vllm_spyre_tests._base.terms import Dtype
+from vllm_spyre_tests._vllm import fitting, trials, vllm_api
 
-_BLOCKS = (16, 32, 64, 128, 256)
+_SELECT_NOTHING = ("VLLM_DEVICE_CONTROL_ENV_VAR_PLACEHOLDER", "CPU_VISIBLE_MEMORY_NODES")
+"""What a platform inherits if it names no variable of its own."""
+_ROCM = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+"""vLLM stops if they differ."""
 
 
-def _answer() -> Platform:
-    if not current_platform.device_type:
-        sys.exit("it finds no device that this build of it supports")
-    kind = type(current_platform)
-    package = kind.__module__.partition(".")[0]
-    supported = current_platform.supported_dtypes
+def _described() -> Platform:
+    kind, package = type(current_platform), vllm_api.plugin_package()
+    named = {point.module.partition(".")[0]: name for name, point in plugins.installed()}
+    distributions = importlib.metadata.packages_distributions()
+    distribution = named.get(package) or distributions.get(package, [package])[0]
+    hardware = "spyre" if plugins.is_for_spyre(distribution) else _hardware()
+    listed = (str(dtype).removeprefix("torch.") for dtype in current_platform.supported_dtypes)
+    variable = current_platform.device_control_env_var
+    variables = _ROCM if current_platform.is_rocm() else {variable}.difference(_SELECT_NOTHING)
     return Platform(
         name=f"{kind.__module__}.{kind.__name__}",
-        distribution=importlib.metadata.packages_distributions().get(package, [package])[0],
-        hardware=_hardware(),
-        devices=_optional("device_count") or 1,
-        device_variable=current_platform.device_control_env_var,
+        distribution=distribution,
+        hardware=hardware,
+        devices=(hardware == "tpu" and tpu_chips(Path("/dev"))) or _optional("device_count") or 1,
+        device_variables=tuple(variables),
         memory=_optional("get_device_total_memory") or 0,
-        dtypes=tuple(name for name in get_args(Dtype) if getattr(torch, name) in supported),
-        blocks=tuple(size for size in _BLOCKS if _takes_blocks_of(size, supported[0])),
+        dtypes=tuple(name for name in listed if name in get_args(Dtype)),
         has_lora=bool(_optional("get_punica_wrapper")),
     )
 
@@ -50,19 +57,36 @@ def _optional(method: str) -> Any:
     return None
 
 
-def _takes_blocks_of(size: int, dtype: Any) -> bool:
-    with contextlib.suppress(Exception):
-        from vllm.config import CacheConfig, VllmConfig, set_current_vllm_config
-        from vllm.v1.attention.selector import get_attn_backend
+def _idle_plugins() -> dict[str, str]:
+    """vLLM passes over a plugin that raises, and says so only in its debug log."""
+    allowed, idle = os.environ.get("VLLM_PLUGINS"), {}
+    for distribution, point in plugins.installed():
+        if allowed is not None and point.name not in allowed.split(","):
+            idle[distribution] = f"VLLM_PLUGINS does not name {point.name!r}"
+            continue
+        try:
+            offered = trials.in_a_fork(lambda: point.load()())  # noqa: B023
+        except trials.Refused as refusal:
+            idle[distribution] = f"{point.value} raised {refusal}"
+            continue
+        if not offered:
+            idle[distribution] = f"{point.value} returned no platform, so it found no device"
+        elif vllm_api.plugin_package() == "vllm" and os.environ.get("VLLM_TARGET_DEVICE") == "cpu":
+            idle[distribution] = "under VLLM_TARGET_DEVICE=cpu, vLLM asks no plugin"
+    return {} if allowed == "" else idle
 
-        config = VllmConfig(cache_config=CacheConfig(block_size=size))
-        with set_current_vllm_config(config):
-            attention = get_attn_backend(head_size=64, dtype=dtype, kv_cache_dtype=None)
-            return bool(
-                config.cache_config.block_size == size and attention.supports_block_size(size)
-            )
-    return False
+
+def _answer(tries: bool) -> Platform:
+    idle = _idle_plugins()
+    if not current_platform.device_type:
+        causes = "; ".join(plugins.not_loaded(idle))
+        sys.exit(causes or "it finds no device that this build of it supports")
+    found = trials.in_a_fork(_described).but(idle_plugins=idle)
+    return fitting.tried(found) if tries else found
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(_answer().model_dump_json())
+    try:
+        Path(sys.argv[1]).write_text(_answer(tries="--try" in sys.argv).model_dump_json())
+    except trials.Refused as refusal:
+        sys.exit(str(refusal))

@@ -67,6 +67,8 @@ def facts(config: Any) -> EngineFacts:
         speculates=config.speculative_config is not None,
         multimodal=bool(config.model_config.is_multimodal_model),
         async_scheduling=bool(getattr(scheduling, "async_scheduling", False)),
+        eager=bool(config.model_config.enforce_eager),
+        model_runner_v2=bool(getattr(config, "use_v2_model_runner", False)),
         tensor_parallel=config.parallel_config.tensor_parallel_size,
         executor=_name(config.parallel_config.distributed_executor_backend or ""),
         dtype=str(config.model_config.dtype).removeprefix("torch."),

@@ -96,6 +96,13 @@ def test_seeded_sampling_repeats(engine, prompts):
         engine.inconclusive("one seed gave two answers, from logprobs that were not the same")
 
 
+def test_a_seed_is_taken_or_refused(engine, prompts):
+    """A backend that lacks seeds may refuse one, and its other requests must not notice."""
+    engine.adapt = lambda request: engine.fit(request).but(seed=request.seed)
+    plain = Request(prompts.of_length(SHORT), max_tokens=4)
+    engine.verify([plain, plain.but(temperature=1.0, seed=1, arrives_at=1)])
+
+
 @requires(Capability.SEEDS)
 def test_seeded_beside_unseeded(engine, prompts):
     seeds = (None, 1, None, 2)

@@ -43,7 +43,7 @@ def _wrong_token(
 ) -> tuple[TokenStep, str] | None:
     """The first token that is wrong by itself."""
     for step, error in zip(steps, measured, strict=True):
-        limit = limits.logprob or 0.0
+        limit = (limits.logprob or 0.0) * (step.noise_factor if limits.by_length else 1)
         if limits.relative and not result.over(answer.output, error, limit):
             error, limit = errors.largest(answer, step) / step.noise_factor, LONE_VALUE * limit
         if result.over(answer.output, error, limit):

@@ -10,11 +10,11 @@ def ignored(evidence: Evidence) -> Result | None:
     for answer in evidence.answers:
         asked = evidence.transcript.requests[answer.output.request]
         if asked.adapter and not answer.request.adapter:
-            return Result(
-                reason="the engine ignored a LoRA adapter, and gave the base model's answer"
-            )
+            reason = "the engine ignored a LoRA adapter, and gave the base model's answer"
+            return Result(reason=reason, ignored=(Capability.LORA,))
         if asked.adapter and Capability.LORA not in evidence.claims.capabilities:
             return Result(reason="the engine took an adapter: declare LORA to have that judged")
         if asked.prompt_logprobs is not None and answer.output.prompt_logprobs is None:
-            return Result(reason="the engine ignored prompt_logprobs")
+            reason = "the engine ignored prompt_logprobs"
+            return Result(reason=reason, ignored=(Capability.PROMPT_LOGPROBS,))
     return None

@@ -8,7 +8,7 @@ from vllm_spyre_tests._judge.sampler import choices
 @check(codes=["token.pick"], area="sampler", noisy=True)
 def pick(evidence: Evidence) -> Result | None:
     result, applies = Result(), False
-    for answer in evidence.answers:
+    for answer in (answer for answer in evidence.answers if not answer.request.beam_search):
         for step, choice in zip(answer.steps, choices(evidence, answer), strict=True):
             applies = applies or not choice.draw or choice.decisive  # or it is up to `draws`
             if choice.decisive:

@@ -17,8 +17,8 @@ def text(evidence: Evidence) -> Result | None:
     result = Result()
     for answer in evidence.answers:
         output, expected = answer.output, answer.expected
-        if not (expected and expected.tokens):
-            continue
+        if not (expected and expected.tokens) or answer.request.beam_search:
+            continue  # a beam's text is decoded in another way by each version and entry point
         whole = "".join(token.piece for token in expected.tokens)
         ended = (len(output.tokens), output.finish_reason)
         possible = endings(answer, evidence.vocabulary.eos)

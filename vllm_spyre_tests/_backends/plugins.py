@@ -1,0 +1,45 @@
+"""The platform plugins that are installed, and the libraries under them. Nothing is imported."""
+
+import importlib.metadata
+from collections.abc import Mapping
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from vllm_spyre_tests._backends.base import installed_version
+
+_GROUP = "vllm.platform_plugins"
+_USED_IF_THERE = {"vllm": ["zentorch"], "spyre-inference": ["torch-spyre"]}
+_CARDS_COMPILER = "torch-sendnn"
+
+
+def installed() -> list[tuple[str, importlib.metadata.EntryPoint]]:
+    """Each entry point, with its distribution."""
+    points = importlib.metadata.entry_points(group=_GROUP)
+    return [(point.dist.name if point.dist else point.name, point) for point in points]
+
+
+def is_for_spyre(distribution: str) -> bool:
+    return canonicalize_name(distribution) in ("spyre-inference", "sendnn-inference", "vllm-spyre")
+
+
+def not_loaded(causes: Mapping[str, str]) -> list[str]:
+    return [f"{name} is installed, and did not load: {cause}" for name, cause in causes.items()]
+
+
+def libraries_under(plugin: str) -> list[str]:
+    """What it needs beyond vLLM's own needs, such as ibm-fms, as far as that is installed."""
+    names = _requirements(plugin) - _requirements("vllm") - {"vllm"}
+    names.update(_USED_IF_THERE.get(canonicalize_name(plugin), ()))
+    names.update([_CARDS_COMPILER] if is_for_spyre(plugin) else ())
+    return sorted(filter(installed_version, names))
+
+
+def _requirements(distribution: str) -> set[str]:
+    listed = importlib.metadata.requires(distribution) if installed_version(distribution) else None
+    needs = map(Requirement, listed or ())
+    return {
+        canonicalize_name(need.name)
+        for need in needs
+        if not need.marker or need.marker.evaluate({"extra": ""})
+    }

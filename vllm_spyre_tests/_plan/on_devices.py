@@ -1,0 +1,37 @@
+"""The engines that the default run keeps on an accelerator, where each start may take minutes."""
+
+from vllm_spyre_tests._plan.spec import EngineSpec
+
+_OF_THE_MAIN_MODEL = {
+    *("", "continuous", "chunked", "server", "sharded"),
+    *("float32", "lora8", "tight_pool"),
+}
+_WITH_KERNELS_OF_THEIR_OWN = ("tiny-mixtral", "tiny-mistral3")
+"""For experts and for images. Quantised weights have theirs too."""
+
+
+def is_kept(spec: EngineSpec) -> bool:
+    """With the default models, 15 are at most."""
+    model, difference = spec.model, _difference(spec)
+    if spec.setup.kind != "decoder":
+        return model.tests == "all" and not difference
+    if difference == "server bare":
+        return model.bare_starts and not spec.setup.multimodal
+    if model.tests == "all":
+        return difference in _OF_THE_MAIN_MODEL
+    special = spec.quantized or model.id in _WITH_KERNELS_OF_THEIR_OWN
+    return not difference and (model.tests == "basic" or special)
+
+
+def _difference(spec: EngineSpec) -> str:
+    """From its model's offline engine, on one device, in the last mode and the first dtype."""
+    setup, devices = spec.setup, spec.backend.device_count()
+    largest = max((size for size in spec.tensor_parallel_sizes if size <= devices), default=0)
+    parts = [
+        not spec.last_mode and setup.mode,
+        spec.extra_dtype and setup.dtype not in spec.dtypes[:1] and setup.dtype,
+        not spec.smallest and ("sharded" if setup.tensor_parallel == largest else "half sharded"),
+        spec.server and "server",
+        spec.options.label,
+    ]
+    return " ".join(part for part in parts if part)

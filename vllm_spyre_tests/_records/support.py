@@ -1,0 +1,56 @@
+"""The terms of the support matrix: what a test showed of a feature, and what a vendor claims."""
+
+from typing import Literal
+
+from pydantic import field_validator
+
+from vllm_spyre_tests._base.errors import suggest
+from vllm_spyre_tests._base.record import Record
+from vllm_spyre_tests._records.scenarios import LISTED, SETTINGS
+
+State = Literal["works", "refused", "ignored", "fails"]
+GENERATION = "generation"
+"""Every request to a decoder has it, so it is blamed for a fault that is everywhere."""
+_OF_ENGINES = (
+    *("static_batching", "continuous_batching", "chunked_prefill", "prefix_caching", "preemption"),
+    *("async_scheduling", "speculation", "tensor_parallel", "quantized", "server"),
+    *("embedding", "scoring", "encoder_decoder", "logprobs", "chat", "streaming", "abort"),
+)
+FEATURES = (GENERATION, *_OF_ENGINES, *dict.fromkeys(LISTED.values()))
+PAIRED = tuple(name for name in FEATURES[1:] if name not in {*SETTINGS} - {"temperature"})
+"""Among pairs, the temperature stands for all the sampling settings."""
+
+
+class Use(Record):
+    """Features that met in one request, and what came of it."""
+
+    features: tuple[str, ...]
+    state: State
+
+
+class Support(Record):
+    """What is claimed. A pair of features is written `lora+prefix_caching`."""
+
+    features: dict[str, State] = {}
+    architectures: dict[str, State] = {}
+    """By `model_type`."""
+
+    @field_validator("features")
+    @classmethod
+    def _are_in_the_matrix(cls, claims: dict[str, State]) -> dict[str, State]:
+        ordered = {}
+        for key, state in claims.items():
+            names = [name.strip() for name in key.split("+")]
+            known = FEATURES if len(names) == 1 else PAIRED
+            if unknown := [name for name in names if name not in known]:
+                raise ValueError(f"unknown feature {unknown[0]!r}. {suggest(unknown[0], known)}")
+            if len(names) > min(len(set(names)), 2):
+                raise ValueError(f"{key!r} is neither one feature nor a pair")
+            ordered["+".join(sorted(names))] = state
+        return ordered
+
+    def overruled_by(self, other: "Support") -> "Support":
+        return Support(
+            features=self.features | other.features,
+            architectures=self.architectures | other.architectures,
+        )

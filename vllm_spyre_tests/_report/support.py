@@ -1,0 +1,120 @@
+"""The support matrix: what a run showed of each feature, pair of features and architecture."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from vllm_spyre_tests._records.recordings import UNSUPPORTED, Recording
+from vllm_spyre_tests._records.support import FEATURES, GENERATION, PAIRED, State, Support
+from vllm_spyre_tests._records.verdicts import Verdict
+
+NOT_TESTED = "not tested"
+_PRECEDENCE: tuple[State, ...] = ("fails", "ignored", "works", "refused")
+_ARCHITECTURE = "architecture "
+"""Before its name, an architecture is one more feature of each request."""
+
+
+@dataclass
+class Cell:
+    """The tests of one entry, by what each showed."""
+
+    tests: defaultdict[State, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
+    known_failures: set[str] = field(default_factory=set)
+    claim: State | None = None
+
+    @property
+    def state(self) -> str:
+        return next((state for state in _PRECEDENCE if self.tests.get(state)), NOT_TESTED)
+
+    @property
+    def contradicts(self) -> bool:
+        return bool(self.claim) and self.state not in (self.claim, NOT_TESTED)
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """The features of a request that went wrong."""
+
+    test: str
+    features: frozenset[str]
+    known: str | None
+
+
+class Matrix:
+    """That of one backend, with one plugin."""
+
+    def __init__(self) -> None:
+        self._seen: defaultdict[str, Cell] = defaultdict(Cell)
+        """By a feature, or by two with a plus between them. Failures are not in it yet."""
+        self._failures: list[_Failure] = []
+        self._claims = Support()
+
+    def add(self, recording: Recording, verdict: Verdict) -> None:
+        self._claims = self._claims.overruled_by(recording.claims.support)
+        own = set()
+        if recording.weights and recording.weights.architecture:
+            own = {name := _ARCHITECTURE + recording.weights.architecture}
+            cell = self._seen[name]
+            if UNSUPPORTED in (recording.skipped or ""):
+                cell.tests["refused"][verdict.id] = None
+        for use in verdict.uses:
+            features = frozenset(use.features) | (own if use.state in ("works", "fails") else set())
+            if use.state == "fails":
+                self._failures.append(_Failure(verdict.id, features, verdict.known_failure))
+                continue
+            for name in (*features, *_pairs(features)):
+                self._seen[name].tests[use.state][verdict.id] = None
+
+    def tables(self) -> dict[str, dict[str, Cell]]:
+        """Features, pairs and architectures. A pair that no test has is left out, unless claimed."""
+        cells: defaultdict[str, Cell] = defaultdict(Cell)
+        for name, cell in self._seen.items():
+            cells[name].tests.update({state: dict(own) for state, own in cell.tests.items()})
+        for failure, blamed in self._blamed():
+            pairs = [pair for pair in _pairs(failure.features) if blamed & {*pair.split("+")}]
+            for name in (*blamed, *pairs):
+                cells[name].tests["fails"][failure.test] = None
+                cells[name].known_failures.update(filter(None, [failure.known]))
+        for name, claim in self._claims.features.items():
+            cells[name].claim = claim
+        for name, claim in self._claims.architectures.items():
+            cells[_ARCHITECTURE + name].claim = claim
+        return {
+            "features": {name: cells[name] for name in FEATURES},
+            "pairs": {name: cells[name] for name in sorted(cells) if "+" in name},
+            "architectures": {
+                name.removeprefix(_ARCHITECTURE): cells[name]
+                for name in sorted(cells)
+                if name.startswith(_ARCHITECTURE)
+            },
+        }
+
+    def contradictions(self) -> Iterator[str]:
+        for name, cell in (entry for table in self.tables().values() for entry in table.items()):
+            if cell.contradicts:
+                (test, *_) = next(cell.tests[state] for state in _PRECEDENCE if state == cell.state)
+                yield f"{name} is claimed as {cell.claim!r}, and {test} shows {cell.state!r}"
+
+    def _blamed(self) -> Iterator[tuple[_Failure, set[str]]]:
+        """Of what all the requests with one cause share, that which has passed in the fewest tests.
+
+        A new failure is a cause by itself. It also counts against all that never passed.
+        """
+        causes = defaultdict(list)
+        for number, failure in enumerate(self._failures):
+            causes[failure.known or number].append(failure)
+        for failures in causes.values():
+            shared = frozenset.intersection(*(failure.features for failure in failures))
+            for failure in failures:
+                passes = {name: self._passes(name) for name in shared or failure.features}
+                blamed = {name for name in passes if passes[name] == min(passes.values())}
+                yield failure, {GENERATION} if failure.known and GENERATION in blamed else blamed
+
+    def _passes(self, name: str) -> int:
+        return len(self._seen[name].tests.get("works", ())) if name in self._seen else 0
+
+
+def _pairs(features: frozenset[str]) -> list[str]:
+    paired = sorted(features.intersection(PAIRED))
+    return ["+".join(pair) for pair in itertools.combinations(paired, 2)]

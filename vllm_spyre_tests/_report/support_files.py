@@ -1,0 +1,94 @@
+"""`support.json`, with every test of each entry, and `support.md`, for a vendor's own docs."""
+
+import json
+from collections.abc import Iterable, Iterator
+
+from vllm_spyre_tests._base import files
+from vllm_spyre_tests._records.support import PAIRED
+from vllm_spyre_tests._report.support import NOT_TESTED, Cell
+from vllm_spyre_tests._report.tally import Tally
+from vllm_spyre_tests._report.text import markdown_table, plain
+
+_NAMED = 3
+_INTRODUCTION = (
+    "Measured by vllm-spyre-tests against Hugging Face. A feature *works* if it took effect and "
+    "every token was right, and *fails* if a wrong answer or a crash is put down to it. It is "
+    "*refused* if the engine turns it down, and *ignored* if the engine answers as if it had not "
+    "been asked. `support.json` lists every test."
+)
+
+
+def as_json(tally: Tally, complete: bool) -> str:
+    matrices = [
+        {"backend": backend, "plugin": plugin}
+        | {
+            title: {name: _entry(cell) for name, cell in table.items()}
+            for title, table in matrix.tables().items()
+        }
+        for (backend, plugin), matrix in sorted(tally.support.items())
+    ]
+    head = {"format": files.FORMAT, "complete": complete, "matrices": matrices}
+    return json.dumps(head | {"notices": tally.all_notices, "versions": tally.versions}, indent=1)
+
+
+def _entry(cell: Cell) -> dict[str, object]:
+    return {
+        "state": cell.state,
+        "claim": cell.claim,
+        "known_failures": sorted(cell.known_failures),
+        "tests": {state: list(tests) for state, tests in cell.tests.items() if tests},
+    }
+
+
+def as_markdown(tally: Tally, complete: bool) -> str:
+    remarks = [*["This is not a whole run."] * (not complete), *tally.all_notices]
+    versions = (f"{k} {v}" for k, v in tally.versions.items() if k != "plugin_path")
+    lines = ["# Support matrix", "", _INTRODUCTION, "", plain(", ".join(versions)), ""]
+    lines += [f"**{plain(remark)}**\n" for remark in remarks]
+    for (backend, plugin), matrix in sorted(tally.support.items()):
+        tables = matrix.tables()
+        notable = {k: c for k, c in tables["pairs"].items() if c.state != "works" or c.claim}
+        lines += [f"## {plain(plugin)} on the backend {plain(backend)}", ""]
+        lines += _table("Feature", tables["features"])
+        lines += _table("Architecture", tables["architectures"])
+        lines += [*_grid(tables["pairs"]), *_table("Pair", notable)]
+    return "\n".join(lines)
+
+
+def _table(title: str, cells: dict[str, Cell]) -> list[str]:
+    claims = any(cell.claim for cell in cells.values())
+    rows = [[title, "Measured", *["Claimed"] * claims, "Tests"]]
+    for name, cell in cells.items():
+        rows.append([name, cell.state, *[cell.claim or ""] * claims, "; ".join(_tests(cell))])
+    return markdown_table(rows) if cells else []
+
+
+def _tests(cell: Cell) -> Iterator[str]:
+    for state, tests in sorted(cell.tests.items(), key=lambda entry: entry[0] != cell.state):
+        if not tests:
+            continue
+        count = f"{state} in {len(tests)}"
+        functions = (test.rpartition("::")[2].partition("[")[0] for test in tests)
+        yield f"{count} ({_some(functions)})" if state == cell.state else count
+    if cell.known_failures:
+        yield f"known as {', '.join(sorted(cell.known_failures))}"
+
+
+def _some(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    return ", ".join(distinct[:_NAMED] + ["..."] * (len(distinct) > _NAMED))
+
+
+def _grid(pairs: dict[str, Cell]) -> list[str]:
+    """The lower half. An empty cell is a pair that no request had."""
+    states = {frozenset(k.split("+")): c.state for k, c in pairs.items() if c.state != NOT_TESTED}
+    names = [name for name in PAIRED if any(name in pair for pair in states)]
+    rows = [
+        [row, *(states.get(frozenset((row, column)), "") for column in names[:number])]
+        + [""] * (len(names) - 1 - number)
+        for number, row in enumerate(names)
+    ]
+    if not rows:
+        return []
+    words = "Two features in one request. An empty cell was not tested."
+    return [words, "", *markdown_table([["", *names[:-1]], *rows[1:]])]

@@ -1,0 +1,153 @@
+"""Finds the engines that a platform accepts, by trying. What it lists is often more than that."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from vllm_spyre_tests._backends.base import EngineSetup
+from vllm_spyre_tests._backends.native import Native, shapes_for
+from vllm_spyre_tests._backends.platform import Platform
+from vllm_spyre_tests._base.terms import Capability, Dtype
+from vllm_spyre_tests._models import locate
+from vllm_spyre_tests._records.transcripts import EngineFacts
+from vllm_spyre_tests._vllm import trials, vllm_api
+
+_BLOCKS = (16, 32, 64, 128, 256)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What came of a configuration that was not refused."""
+
+    facts: EngineFacts
+    has_attention: bool
+    """An attention kernel says that it takes such blocks."""
+    refused: tuple[Capability, ...]
+    """In a request."""
+
+
+class _Fitting:
+    """Tries engines as `Native` would ask for them."""
+
+    def __init__(self, described: Platform) -> None:
+        self.backend = Native(described)
+        self.refusal = ""
+        """The first."""
+        os.environ.update(self.backend.import_environment())
+        trials.prepare()
+        self.read = functools.cache(self._read)
+
+    def _read(self, setup: EngineSetup, model: str = "tiny-llama", **more: Any) -> _Reading | None:
+        folder = locate.fetch(model, None, None, weights=False)
+        arguments = {**self.backend.engine_args(setup), **more}
+        try:
+            return trials.in_a_fork(lambda: _reading(folder, arguments))
+        except trials.Refused as refusal:
+            self.refusal = self.refusal or str(refusal)
+            return None
+
+    def accepts(self, setup: EngineSetup, model: str = "tiny-llama", **more: Any) -> bool:
+        """With the mode and the dtype that were asked for. It may change a size."""
+        if not (reading := self.read(setup, model, **more)):
+            return False
+        facts = reading.facts
+        has_lora = bool(facts.adapter_slots) == bool(more.get("enable_lora"))
+        mode = self.backend.mode_that_ran(facts)
+        return has_lora and (facts.dtype, mode) == (setup.dtype, setup.mode)
+
+    def preferred_first(self, listed: tuple[Dtype, ...]) -> list[Dtype]:
+        """It prefers what it picks by itself, and then what it lists first."""
+        reading = self.read(next(self.setups(listed)), dtype="auto")
+        return sorted(listed, key=lambda dtype: not (reading and reading.facts.dtype == dtype))
+
+    def setups(self, dtypes: tuple[Dtype, ...]) -> Iterator[EngineSetup]:
+        for mode, block, dtype in itertools.product(self.backend.modes[::-1], _BLOCKS, dtypes):
+            yield EngineSetup(mode=mode, shapes=shapes_for(block), dtype=dtype)
+
+    def sized(self, setup: EngineSetup) -> tuple[EngineSetup, _Reading]:
+        """With the smallest block that it takes, and the sizes that it then chooses."""
+        blocks = [replace(setup, shapes=shapes_for(block)) for block in _BLOCKS]
+        readings = filter(None, (self.read(s) for s in blocks if self.accepts(s)))
+        reading = next((r for r in readings if r.has_attention), None) or self.read(setup)
+        assert reading
+        if self.accepts(larger := replace(setup, shapes=shapes_for(reading.facts.block))):
+            setup, reading = larger, self.read(larger) or reading
+        chosen = self.backend.sizes_that_ran(setup, reading.facts)
+        return replace(setup, shapes=setup.shapes.but(**chosen)), reading
+
+
+def tried(described: Platform) -> Platform:
+    """Raises `Refused` if the platform takes no engine at all."""
+    fitting = _Fitting(described)
+    listed = fitting.preferred_first(described.dtypes)
+    if not (first := next(filter(fitting.accepts, fitting.setups(tuple(listed))), None)):
+        cause = fitting.refusal or "it changes the dtype or the mode of each"
+        raise trials.Refused(f"{described.name} accepts no engine for a tiny Llama: {cause}")
+    setup, reading = fitting.sized(first)
+
+    by_dtype = {dtype: replace(setup, dtype=dtype) for dtype in listed}
+    by_mode = {mode: replace(setup, mode=mode) for mode in fitting.backend.modes}
+    dtypes = {dtype: own for dtype, own in by_dtype.items() if fitting.accepts(own)}
+    others = [*by_dtype.items(), *by_mode.items()]
+    return described.but(
+        dtypes=list(dtypes),
+        modes=[mode for mode, own in by_mode.items() if fitting.accepts(own)],
+        swapped=[name for name, own in others if fitting.read(own) and not fitting.accepts(own)],
+        shapes=setup.shapes,
+        facts=reading.facts,
+        refused=reading.refused,
+        feature_dtypes={
+            Capability.LORA: [d for d, s in dtypes.items() if fitting.accepts(s, enable_lora=True)],
+            Capability.QUANTIZED: [d for d, s in dtypes.items() if fitting.accepts(s, "tiny-fp8")],
+        },
+    )
+
+
+def _reading(folder: Path, arguments: dict[str, Any]) -> _Reading:
+    config = trials.configuration(folder, arguments)
+    return _Reading(vllm_api.facts(config), _has_attention(config), tuple(_refused_in_requests()))
+
+
+def _has_attention(config: Any) -> bool:
+    with contextlib.suppress(Exception):
+        from vllm.config import set_current_vllm_config
+        from vllm.v1.attention.selector import get_attn_backend
+
+        with set_current_vllm_config(config):
+            dtype = config.model_config.dtype
+            attention = get_attn_backend(head_size=64, dtype=dtype, kv_cache_dtype=None)
+            return bool(attention.supports_block_size(config.cache_config.block_size))
+    return False
+
+
+def _refused_in_requests() -> Iterator[Capability]:
+    from vllm import sampling_params as vllm
+
+    asking: dict[Capability, dict[str, Any]] = {
+        Capability.SEEDS: {"seed": 1},
+        Capability.PROMPT_LOGPROBS: {"prompt_logprobs": 1},
+    }
+    if hasattr(vllm, "StructuredOutputsParams"):
+        choice = vllm.StructuredOutputsParams(choice=["a", "b"])
+        asking[Capability.STRUCTURED_OUTPUT] = {"structured_outputs": choice}
+    if not _refuses(vllm.SamplingParams()):
+        yield from (name for name, own in asking.items() if _refuses(vllm.SamplingParams(**own)))
+
+
+def _refuses(params: Any) -> bool:
+    """Any other exception is a bug, and is left for a test to find."""
+    from vllm.platforms import current_platform
+
+    validate, prompt = current_platform.validate_request, {"type": "token", "prompt_token_ids": [1]}
+    names = inspect.signature(validate).parameters  # their number and order differ by version
+    try:
+        validate(*(params if "param" in name else prompt for name in names))
+    except Exception as error:
+        return isinstance(error, vllm_api.refusals())
+    return False

@@ -1,0 +1,71 @@
+"""Passes configurations through vLLM's checks and the platform's, with no engine."""
+
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeVar
+
+from vllm_spyre_tests._vllm import vllm_api
+
+T = TypeVar("T")
+
+
+class Refused(Exception):
+    """A trial raised, or its process ended. The message has its words."""
+
+
+def prepare() -> None:
+    """Load what all the trials share."""
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.models import registry
+
+    # vLLM would import itself anew for each architecture, to spare this process a device.
+    vars(registry)["_run_in_subprocess"] = lambda function: function()
+    with contextlib.suppress(Exception):  # the plugins load once, and each fork tells of a fault
+        EngineArgs(model=tempfile.gettempdir())
+    gc.freeze()  # or each fork would copy the whole heap
+
+
+def configuration(model: Path, engine_args: Mapping[str, Any]) -> Any:
+    """The `VllmConfig` that `vllm.LLM` would start with."""
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    return EngineArgs(model=str(model), **engine_args).create_engine_config(UsageContext.LLM_CLASS)
+
+
+def in_a_fork(trial: Callable[[], T]) -> T:
+    """A plugin keeps what it has read, sets variables as it goes, and may open its device."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("fork").Process(target=_run, args=[trial, theirs])
+    process.start()
+    theirs.close()
+    answer: tuple[T | Refused, list[str]] = Refused("its process ended"), []
+    with contextlib.suppress(EOFError):
+        answer = ours.recv()
+    result, modules = answer
+    process.join()
+    for module in modules:  # so that the next fork has them
+        with contextlib.suppress(Exception):
+            importlib.import_module(module)
+    if isinstance(result, Refused):
+        raise result
+    return result
+
+
+def _run(trial: Callable[[], object], wire: Connection) -> None:
+    before, plugin = set(sys.modules), vllm_api.plugin_package()
+    try:
+        result = trial()
+    except Exception as error:
+        traceback.print_exc()
+        result = Refused(" ".join(f"{type(error).__name__}: {error}".split()))
+    new = (name for name in sys.modules if name not in before)
+    wire.send((result, [name for name in new if plugin == "vllm" or not name.startswith(plugin)]))
