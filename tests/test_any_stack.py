@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from tests.kit import HEADER, ONE_ENGINE
+from tests.kit import HEADER, ONE_ENGINE, ROOT
+from vllm_spyre_tests import installed_version
 
 _LISTS_LISTENERS = """
 import json, os, pathlib
@@ -46,3 +47,16 @@ def test_the_script_of_a_finding_runs(kit):
     (script,) = kit.folder.glob("report/findings/*.py")
     ran = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
     assert "FAULT: request 0" in ran.stderr
+
+
+def test_a_request_that_has_ended_was_not_preempted(kit):
+    """Under async scheduling its last output comes a step after the scheduler has let it go."""
+    if installed_version("vllm") != "0.32.0":
+        pytest.skip("only vllm-current schedules asynchronously on CPU")
+    config = ROOT / "stacks/vllm-current/async.toml"
+    result = kit("check", *ONE_ENGINE, "--dtype", "float32", "-m", "basic", "--config", config)
+    (stored,) = (json.loads(path.read_text()) for path in result.folder.glob("transcripts/*"))
+    assert (result.code, stored["facts"]["async_scheduling"]) == (0, True)
+    steps = stored["transcripts"][0]["steps"]
+    assert len(steps) > 10
+    assert not [step for step in steps if step.get("preempted") or step.get("paused")]

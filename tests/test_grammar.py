@@ -38,6 +38,16 @@ def test_no_letter_is_legal_inside_a_character(tiny):
     assert [bool(token.legal) for token in expected.tokens] == [True, False]
 
 
+def test_min_tokens_holds_back_the_end_only_while_the_grammar_can_go_on(tiny):
+    eos = tiny.vocabulary.eos[0]
+    right = digits(tiny, honest.greedily, None)
+    ended = honest.spoiled(right, tokens=(*right[0].tokens, eos), finish_reason="stop")
+    for pattern, outcome in {"[0-9]{4}": "passed", "[0-9]{4,}": "failed"}.items():
+        fields = {"max_tokens": 9, "min_tokens": 8, "ignore_eos": False}
+        asked = honest.asking(ended, constraint=Constraint(regex=pattern), **fields)
+        assert honest.verdict(tiny, asked).outcome == outcome
+
+
 def test_ids_must_spell_the_text(tiny):
     right = digits(tiny, honest.greedily, None)
     right = honest.asking(right, constraint=Constraint(regex="[0-9]{4}"), max_tokens=9)

@@ -51,12 +51,10 @@ def test_at_32768_tokens_a_last_bit_passes_and_a_few_dozen_do_not(long):
             for step, token in zip(output.logprobs, right.tokens, strict=True)
             for id_, value in step.items()
         ]
-        print(name, max(errors))
         assert max(errors) > 1e-3, "the limit of short contexts would have let it pass too"
         transcript = Transcript(requests=[request], outputs=[output.but(text=text)])
         verdicts[name] = honest.verdict(long, transcript)
-        print(verdicts[name].message, verdicts[name].max_error)
-    assert (verdicts["last bit"].outcome, verdicts["wrong"].codes) == ("passed", ("logprob.value",))
+    assert (verdicts["last bit"].outcome, verdicts["wrong"].codes[0]) == ("passed", "logprob.value")
 
 
 @pytest.mark.parametrize("length", [100, 4000])

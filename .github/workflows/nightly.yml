@@ -18,6 +18,7 @@ jobs:
           - nightly-bank
           - nightly-sendnn
           - nightly-vllm-cpu
+          - nightly-platforms
           - nightly-vllm-current
           - nightly-vllm-current-bfloat16
           - nightly-vllm-current-float16

@@ -1,5 +1,6 @@
 """What vLLM 0.32.0's CPU backend needs in this stack. vLLM loads it as a general plugin."""
 
+import os
 from typing import Any
 
 
@@ -7,6 +8,15 @@ def apply() -> None:
     _mend_the_slot_mapping()
     _mend_the_expansion()
     _allow_async_scheduling()
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        _cut_with_torch()
+
+
+def _cut_with_torch() -> None:
+    """Triton's interpreter cannot run vLLM's kernel for top-k and top-p."""
+    from vllm.v1.sample.ops import topk_topp_sampler
+
+    topk_topp_sampler.HAS_TRITON = False
 
 
 def _mend_the_slot_mapping() -> None:

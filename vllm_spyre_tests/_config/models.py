@@ -13,7 +13,7 @@ from vllm_spyre_tests._config.schema import Hardware, ModelEntry, ModelSettings
 from vllm_spyre_tests._features.lora import Adapter, rank_to_allow
 from vllm_spyre_tests._models import contents, miniature
 
-_SHIPPED = "default [[models]]"
+_SHIPPED = "default ["
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Model:
     @property
     def by_default(self) -> bool:
         """Nobody but the kit has listed it, or said which tests it gets."""
-        return all(self.origins.get(key, _SHIPPED) == _SHIPPED for key in ("id", "tests"))
+        return all(self.origins.get(key, _SHIPPED).startswith(_SHIPPED) for key in ("id", "tests"))
 
     def apply(self, settings: ModelSettings, layer: Layer, section: str) -> None:
         """Lay `settings` on top. Tables merge key by key, and all else is replaced."""

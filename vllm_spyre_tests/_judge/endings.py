@@ -26,7 +26,8 @@ def endings(answer: Answer, eos: Sequence[int]) -> list[Ending]:
     found, text, keeps_stop = [], "", request.include_stop_str_in_output
     for length, (token, piece) in enumerate(zip(tokens, pieces, strict=True), start=1):
         before, text = text, text + piece
-        if length >= request.min_tokens and token in stops:
+        # A grammar that has ended leaves only these, whatever the minimum.
+        if (length >= request.min_tokens or request.constraint) and token in stops:
             kept = text if keeps_stop else before
             texts = (kept, kept + expected.unfinished[keeps_stop])
             found.append(Ending(length=length, reason="stop", texts=texts))

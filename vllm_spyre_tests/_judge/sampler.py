@@ -195,8 +195,9 @@ def _adjust(
     for *start, last in answer.expected.bad_words:
         if not start or list(said[-len(start) :]) == start:
             scores[at([last])] = -np.inf
-    if position < request.min_tokens:
-        scores[at([*eos, *request.stop_token_ids])] = -np.inf
+    stops, legal = {*eos, *request.stop_token_ids}, answer.expected.tokens[position].legal
+    if position < request.min_tokens and not (legal and {*legal} <= stops):  # a grammar has ended
+        scores[at(list(stops))] = -np.inf
     biased = [token for token in request.logit_bias if token in places]
     scores[at(biased)] += [request.logit_bias[token] for token in biased]
     if request.repetition_penalty != 1:

@@ -3,7 +3,7 @@
 from vllm_spyre_tests._plan.spec import EngineSpec
 
 _OF_THE_MAIN_MODEL = {
-    *("", "continuous", "chunked", "server", "sharded"),
+    *("", "continuous", "chunked", "server", "widest"),
     *("float32", "lora8", "tight_pool"),
 }
 _WITH_KERNELS_OF_THEIR_OWN = ("tiny-mixtral", "tiny-mistral3")
@@ -30,7 +30,7 @@ def _difference(spec: EngineSpec) -> str:
     parts = [
         not spec.last_mode and setup.mode,
         spec.extra_dtype and setup.dtype not in spec.dtypes[:1] and setup.dtype,
-        not spec.smallest and ("sharded" if setup.tensor_parallel == largest else "half sharded"),
+        not spec.smallest and ("widest" if setup.tensor_parallel == largest else "parallel"),
         spec.server and "server",
         spec.options.label,
     ]

@@ -19,7 +19,8 @@ def suits(marks: frozenset[str], spec: EngineSpec) -> bool:
         return False
     if BARE_MARKER in marks:
         chosen = model.bare_starts or model.tests == "startup"
-        return (chosen or (model.tests == "all" and not spec.by_default)) and _is_bare_alike(spec)
+        real = not spec.by_default or "full_model" in model.marks
+        return (chosen or (model.tests == "all" and real)) and _is_bare_alike(spec)
     if LAYOUTS_MARKER in marks:
         return model.id == "tiny-llama" and spec.last_mode
     if "multimodal" in marks:

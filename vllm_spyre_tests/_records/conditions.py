@@ -14,7 +14,7 @@ from vllm_spyre_tests._records.scenarios import Request
 
 OF_A_REQUEST = (*Request.model_fields, "index", "given", "blocks", "tokens", "cached_tokens")
 SIZES = ("slots", "context", "block", "chunk", "pool")
-OF_THE_ENGINE = (*SIZES, "window", "adapter_slots", "speculates", "multimodal")
+OF_THE_ENGINE = (*SIZES, "window", "adapter_slots", "speculates", "multimodal", "model_runner_v2")
 NEIGHBOURS = ("others", "batch", "joined", "left", "gone")
 _OF_THE_TEST = ("engine", "used", "role", "earlier")
 OF_A_MOMENT = ("request", "position", "preempted", "draft", *_OF_THE_TEST, *NEIGHBOURS)

@@ -56,6 +56,10 @@ class Steps(StepObserver):
         computed = self.scheduling.computed_tokens()
         cached = {f.index for name, n in computed.items() if n and (f := self.stepper.flight(name))}
         idle = [flight for flight in live if all(flight is not other for other, _ in ran)]
+        if (names := self.scheduling.request_names()) is not None:
+            # Under async scheduling, one that has ended is still live for a step.
+            held = {flight.index for flight in map(self.stepper.flight, names) if flight}
+            idle = [flight for flight in idle if flight.index in held]
         lengths = tuple(work.length for _, work in ran if work.decodes)
         step = EngineStep(
             number=number,
