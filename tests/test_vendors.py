@@ -89,3 +89,17 @@ def test_a_plugin_that_did_not_load_is_no_pass(on, platform, env, cause):
     result = on(platform, "check", *ONE_MODEL, "-v", **env)
     assert result.code == 5
     assert f"acme is installed, and did not load: {cause}" in result.output
+
+
+def test_a_bug_is_no_refusal_and_a_mode_that_is_dropped_is_told(on):
+    result = on("BadCache", "check", "-m", "basic", "-k", "chunked-tiny-llama-float16")
+    assert result.code == 1
+    assert "half_kernels" in result.output
+    assert support(result)["prefix_caching"] == "ignored"
+
+
+def test_a_model_that_the_user_set_up_may_not_be_refused(on, kit):
+    kit.write("vllm-spyre-tests.toml", "hardware.cpu.override.tiny-mixtral.shapes.slots = 3")
+    result = on("ListsTooMuch", "check", "-m", "basic", "-k", "mixtral")
+    assert result.code == 1
+    assert "Acme has no kernels for Mixtral" in result.output

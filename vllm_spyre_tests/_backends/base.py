@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Mode, Precision, Shapes, Tolerance
-from vllm_spyre_tests._records.support import Support
+from vllm_spyre_tests._records.support import State, Support
 from vllm_spyre_tests._records.transcripts import EngineFacts
 
 
@@ -107,6 +107,8 @@ class Backend:
     """Its platform may change a size that the kit chose, and tests then go by the one that ran."""
     swapped: Collection[Dtype | Mode] = ()
     """It takes these, and runs another. Only a user can ask for one, and those tests fail."""
+    declined: Mapping[str, State] = {}
+    """The features that it was seen to refuse or ignore with no engine, for the support matrix."""
     claims: Support = Support()
     """What the vendor says of features and architectures. A run that contradicts that fails."""
     volume_variable: str | None = None

@@ -13,6 +13,7 @@ from vllm_spyre_tests import (
     Capability,
     Dtype,
     EngineSetup,
+    Kind,
     Mode,
     Precision,
     Shapes,
@@ -76,7 +77,7 @@ class Native(Backend):
         self.description = str(found)
         self.hardware, self.plugin = found.hardware, found.distribution
         self.forks_engines, self.costly_starts = on_cpu, not on_cpu
-        self.modes, self.swapped = found.modes, found.swapped
+        self.modes, self.swapped, self.declined = found.modes, found.swapped, found.declined
         self.shapes = found.shapes or self.shapes
         # vLLM's own CPU kernels are at their fastest in float32, which is also judged most sharply.
         own_cpu = on_cpu and found.distribution == "vllm"
@@ -93,7 +94,7 @@ class Native(Backend):
             self.modes, self.min_p_last = (Mode.CONTINUOUS,), True
         elif on_cpu:
             self.preload = _CPU_WORKER
-        self.capabilities = [c for c in self._likely_capabilities() if c not in found.refused]
+        self.capabilities = [c for c in self._likely_capabilities() if c not in found.declined]
 
         if found.hardware == "spyre":
             self.start_timeout, self.step_timeout, self.stop_timeout = cards.TIMEOUTS
@@ -122,6 +123,9 @@ class Native(Backend):
         if self.hardware == "spyre":
             return len(cards.present())
         return self._platform.devices
+
+    def modes_for(self, kind: Kind) -> Sequence[Mode]:
+        return self.modes if kind == "decoder" else (Mode.CONTINUOUS,)
 
     def runs_in(self, feature: Capability, dtype: Dtype) -> bool:
         """What runs in no dtype is started all the same, so that its refusal is on record."""

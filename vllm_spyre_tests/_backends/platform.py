@@ -15,6 +15,7 @@ from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import Capability, Dtype, Mode, Shapes
 from vllm_spyre_tests._processes.containment import CONTAINED
+from vllm_spyre_tests._records.support import State
 from vllm_spyre_tests._records.transcripts import EngineFacts
 
 _ASKER = "vllm_spyre_tests._vllm.platform_child"
@@ -45,8 +46,8 @@ class Platform(Record):
     swapped: tuple[Dtype | Mode, ...] = ()
     """It takes these, and runs another in their place."""
     feature_dtypes: dict[Capability, tuple[Dtype, ...]] = {}
-    refused: tuple[Capability, ...] = ()
-    """In a request."""
+    declined: dict[str, State] = {}
+    """What it refuses or ignores, by the rows of the support matrix."""
     shapes: Shapes | None = None
     facts: EngineFacts | None = None
     """Of the first engine that it accepted."""
@@ -60,8 +61,7 @@ class Platform(Record):
             parts.append(f"blocks of {facts.block}, {graphs}, {scheduler}")
         if self.swapped:
             parts.append(f"it silently replaces {', '.join(self.swapped)}")
-        if self.refused:
-            parts.append(f"it refuses {', '.join(self.refused)}")
+        parts += [f"{name} {state}" for name, state in self.declined.items()]
         return "; ".join(parts)
 
 

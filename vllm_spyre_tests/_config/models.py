@@ -30,6 +30,10 @@ class Model:
         """Nobody but the kit has listed it, or said which tests it gets."""
         return all(self.origins.get(key, _SHIPPED).startswith(_SHIPPED) for key in ("id", "tests"))
 
+    @property
+    def as_shipped(self) -> bool:
+        return all(origin.startswith(_SHIPPED) for origin in self.origins.values())
+
     def apply(self, settings: ModelSettings, layer: Layer, section: str) -> None:
         """Lay `settings` on top. Tables merge key by key, and all else is replaced."""
         changes = {}

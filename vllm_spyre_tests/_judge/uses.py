@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vllm_spyre_tests._base.terms import POOLING_KINDS, Mode
+from vllm_spyre_tests._base.terms import POOLING_KINDS, Capability, Mode
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.support import GENERATION, State, Use
 from vllm_spyre_tests._records.transcripts import Output, Transcript
@@ -32,7 +32,8 @@ def _uses(recording: Recording, verdict: Verdict) -> Iterator[tuple[set[str], St
             if output.refusal is not None:
                 yield from (({name}, "refused") for name in undeclared)
             elif verdict.outcome == "passed" and (output.tokens or output.vector):
-                yield _features(recording, transcript, output), "works"
+                unjudged = undeclared & {Capability.SEEDS}  # nothing shows that it took effect
+                yield _features(recording, transcript, output) - unjudged, "works"
     yield from (({name}, "ignored") for check in verdict.checks for name in check.ignored)
 
 
@@ -56,7 +57,7 @@ def _of_the_engine(recording: Recording) -> set[str]:
     kind, facts = recording.weights.kind if recording.weights else "decoder", recording.facts
     has = {
         GENERATION if kind == "decoder" else kind: True,
-        "server": recording.server,
+        "server": recording.over_http,
         "static_batching": recording.mode == Mode.STATIC and kind not in POOLING_KINDS,
         "async_scheduling": facts and facts.async_scheduling,
         "tensor_parallel": facts and facts.tensor_parallel > 1,
@@ -68,7 +69,7 @@ def _of_the_engine(recording: Recording) -> set[str]:
 def _features(recording: Recording, transcript: Transcript, output: Output) -> set[str]:
     """A server tells of its cache and its drafts only for a whole scenario."""
     request, steps = transcript.requests[output.request], transcript.steps
-    counts = transcript.counts if recording.server else None
+    counts = transcript.counts if recording.over_http else None
     began = min(output.prefill_steps, default=0)
     has = {
         "continuous_batching": any(
@@ -81,7 +82,7 @@ def _features(recording: Recording, transcript: Transcript, output: Output) -> s
         "preemption": any(output.request in step.preempted for step in steps),
         "logprobs": request.logprobs is not None and not output.vector,
         "chat": request.messages,
-        "streaming": request.stream and recording.server,
+        "streaming": request.stream and recording.over_http,
         "abort": output.aborted is not None,
     }
     return _of_the_engine(recording) | request.listed | {name for name in has if has[name]}

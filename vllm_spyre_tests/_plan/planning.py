@@ -77,7 +77,8 @@ def _with_origins(spec: EngineSpec, model: Model, settings: Settings) -> EngineS
     """An FP8 model rounds to FP8 whatever its hardware's `precision`, unless it has one of its own."""
     if spec.fp8 and "precision" in model.general:
         spec = replace(spec, model=spec.model.but(precision=None))
-    return replace(spec, by_default=model.by_default and not settings.modes)
+    by_default = model.by_default and not settings.modes
+    return replace(spec, by_default=by_default, as_shipped=model.as_shipped)
 
 
 def _most_tokens(prompt: str) -> int:

@@ -85,6 +85,8 @@ class EngineSpec:
     """Its dtype is not the backend's first, and nobody has named it."""
     by_default: bool = False
     """It is the kit that chose its model and its mode, and not the user."""
+    as_shipped: bool = False
+    """Nor has the user given that model any setting."""
     serves: Literal["all", "suite", "prompts"] = "all"
     """If the user's prompts outgrow the shapes, they get an engine of their own."""
     rehearses: bool = False
@@ -193,6 +195,13 @@ class EngineSpec:
         given |= set() if self.of_the_suite else self.options.shapes.keys()
         chosen = {k: n for k, n in backend.sizes_that_ran(setup, facts).items() if k not in given}
         return replace(setup, shapes=setup.shapes.but(**chosen))
+
+    @property
+    def may_be_refused(self) -> bool:
+        """Nobody but the kit has asked a vendor's platform for it. A bare start is as users make it."""
+        by_the_kit = self.by_default and self.as_shipped and (self.of_the_suite or not self.parent)
+        of_a_vendor = self.backend.fits_itself and self.backend.plugin != "vllm"
+        return by_the_kit and of_a_vendor and not self.setup.bare
 
     @property
     def forks(self) -> bool:

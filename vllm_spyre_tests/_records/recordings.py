@@ -8,7 +8,7 @@ from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Precision, Shapes, Tolerance
 from vllm_spyre_tests._records.findings import Inspection
 from vllm_spyre_tests._records.known_failures import KnownFailure, KnownFailures
-from vllm_spyre_tests._records.support import Support
+from vllm_spyre_tests._records.support import State, Support
 from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript
 
 UNSUPPORTED = "does not support the architecture"
@@ -81,7 +81,10 @@ class Recording(Record):
     facts: EngineFacts | None = None
     started_with: tuple[str, ...] = ()
     """What the engine was asked to have, by the rows of the support matrix."""
-    server: bool = False
+    server: bool | None = None
+    """Before format 3, only `variant` tells."""
+    declined: dict[str, State] = {}
+    """What the platform's checks did with the features that no engine has."""
     switches: dict[str, bool] = {}
     """Each of the plugin's own variables, and whether the kit set it for this engine."""
 
@@ -106,6 +109,10 @@ class Recording(Record):
         others = {"python", "vllm-spyre-tests", "vllm", *LIBRARIES}
         name = self.distribution or min(self.versions.keys() - others, default="vllm")
         return f"{name} {self.versions[name]}" if name in self.versions else ""
+
+    @property
+    def over_http(self) -> bool:
+        return "server" in self.variant.split("-") if self.server is None else self.server
 
     @property
     def carried_failures(self) -> list[KnownFailure]:

@@ -11,6 +11,7 @@ from vllm_spyre_tests._records.verdicts import Verdict
 
 NOT_TESTED = "not tested"
 _PRECEDENCE: tuple[State, ...] = ("fails", "ignored", "works", "refused")
+_TRIAL = "a trial of the platform"
 _ARCHITECTURE = "architecture "
 """Before its name, an architecture is one more feature of each request."""
 
@@ -52,6 +53,8 @@ class Matrix:
 
     def add(self, recording: Recording, verdict: Verdict) -> None:
         self._claims = self._claims.overruled_by(recording.claims.support)
+        for name, state in recording.declined.items():
+            self._seen[name].tests[state][_TRIAL] = None
         own = set()
         if recording.weights and recording.weights.architecture:
             own = {name := _ARCHITECTURE + recording.weights.architecture}

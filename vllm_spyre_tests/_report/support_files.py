@@ -11,7 +11,7 @@ from vllm_spyre_tests._report.text import markdown_table, plain
 
 _NAMED = 3
 _INTRODUCTION = (
-    "Measured by vllm-spyre-tests against Hugging Face. A feature *works* if it took effect and "
+    "Measured by vllm-spyre-tests against Hugging Face. A feature *works* if requests had it and "
     "every token was right, and *fails* if a wrong answer or a crash is put down to it. It is "
     "*refused* if the engine turns it down, and *ignored* if the engine answers as if it had not "
     "been asked. `support.json` lists every test."

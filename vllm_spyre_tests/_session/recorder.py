@@ -69,10 +69,10 @@ class Recorder:
     @functools.cached_property
     def sized(self) -> EngineSpec:
         """The spec with the sizes, mode and dtype that it really has. Asking may start the engine."""
-        spec, engines = self.spec, self._engines
-        if spec.setup.bare:
+        if self.spec.setup.bare:
             self.start()
-        elif spec.backend.fits_itself and spec.starts and spec not in engines.facts:
+        spec, engines = self.spec, self._engines
+        if spec.backend.fits_itself and spec.starts and spec not in engines.facts:
             with contextlib.suppress(StartFailed, NotAsAsked):  # the test's first run tells of it
                 engines.start(spec)
         facts = engines.facts.get(spec)
@@ -274,6 +274,7 @@ def blank_recording(spec: EngineSpec, test_id: str) -> Recording:
         notices=tuple(backend.notices()) if spec.starts else (),
         started_with=() if isinstance(spec, PluginSpec) else started_with(spec),
         server=spec.server,
+        declined={} if spec.url else backend.declined,
         switches={name: name in given for name in switches.variables_of(backend.plugin)},
         claims=Claims(
             dtype=spec.setup.dtype,

@@ -19,7 +19,7 @@ from vllm_spyre_tests._records.recordings import UNSUPPORTED
 from vllm_spyre_tests._records.transcripts import Crash, EngineFacts
 from vllm_spyre_tests._session.references import References
 from vllm_spyre_tests._session.services import Services
-from vllm_spyre_tests._vllm.base import RunningEngine, Spawn, StartFailed
+from vllm_spyre_tests._vllm.base import PLATFORM_REFUSED, RunningEngine, Spawn, StartFailed
 from vllm_spyre_tests._vllm.offline import OfflineEngine
 
 _GRACE = 4.0
@@ -27,8 +27,6 @@ _REFUSALS = ("ValueError", "ValidationError")
 """What vLLM raises for a configuration that it will not take."""
 _CLEAR_REFUSALS = (*_REFUSALS, "NotImplementedError", "AssertionError", "RuntimeError")
 """These count only if they name what they refuse."""
-_OF_A_CONFIGURATION = re.compile(r"validation error for \w+Config\s.*Value error")
-"""What pydantic makes of a platform's `ValueError`."""
 _BUSY_PAUSES = (2, 10, 30)
 """Seconds before each new try, after a start that met a busy device."""
 _PATIENT_VLLM = dict.fromkeys(
@@ -165,27 +163,13 @@ def _skip_if_unclaimed(spec: EngineSpec, failure: StartFailed) -> None:
     architecture = contents.architecture(spec.folder)
     if claimed is not None and architecture not in claimed:
         raise NotAsAsked(f"{name} {UNSUPPORTED} {architecture}: {cause}")
-    if _is_a_vendors_refusal(spec, failure):
+    if PLATFORM_REFUSED in failure.log:
         if feature := next(iter(started_with(spec)), None):
             raise NotAsAsked(f"{name} refuses {feature}: {cause}", feature)
         if spec.options.label:
             raise NotAsAsked(f"{name} refuses this engine: {cause}")
-        if architecture != "llama":
+        if spec.model.tests != "all":  # without the main model, nearly nothing would be checked
             raise NotAsAsked(f"{name} {UNSUPPORTED} {architecture}: {cause}")
-
-
-def _is_a_vendors_refusal(spec: EngineSpec, failure: StartFailed) -> bool:
-    """The platform's check of the configuration has turned down what nobody but the kit asked for.
-
-    A bare start is as users start it, so that must work.
-    """
-    by_the_kit = spec.by_default and (spec.of_the_suite or not spec.parent) and not spec.setup.bare
-    if not (by_the_kit and spec.backend.fits_itself and spec.backend.plugin != "vllm"):
-        return False
-    raised = (failure.crash.words or "").partition(":")[0]
-    if raised.endswith("NotImplementedError"):
-        return "in check_and_update_config" in failure.log
-    return raised.endswith("ValidationError") and bool(_OF_A_CONFIGURATION.search(failure.log))
 
 
 def started_with(spec: EngineSpec) -> list[str]:
@@ -206,7 +190,8 @@ def _confirm(spec: EngineSpec, facts: EngineFacts, child: Child) -> None:
     backend, setup = spec.backend, spec.setup
     words = {True: "on", False: "off"}
     readings: list[tuple[str, object, object]] = []
-    if not setup.bare:
+    # An encoder has no cache, so vLLM itself overrules a platform that insists on chunks.
+    if not (setup.bare or (backend.fits_itself and setup.kind != "decoder")):
         readings.append(("mode", setup.mode, backend.mode_that_ran(facts)))
     elif spec.engine_args.get("enable_prefix_caching") is False:
         readings.append(("prefix caching", "off", words[facts.prefix_caching]))

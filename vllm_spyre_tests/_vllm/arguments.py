@@ -35,6 +35,7 @@ def preparations(spec: EngineSpec) -> dict[str, bool]:
     return {
         "rendezvous": spec.backend.env_rendezvous,
         "forks": forks,
+        "marks_refusals": spec.may_be_refused,
         "forks_with_images": forks and spec.setup.multimodal,
     }
 

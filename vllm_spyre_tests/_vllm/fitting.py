@@ -13,8 +13,9 @@ from typing import Any
 from vllm_spyre_tests._backends.base import EngineSetup
 from vllm_spyre_tests._backends.native import Native, shapes_for
 from vllm_spyre_tests._backends.platform import Platform
-from vllm_spyre_tests._base.terms import Capability, Dtype
+from vllm_spyre_tests._base.terms import Capability, Dtype, Mode
 from vllm_spyre_tests._models import locate
+from vllm_spyre_tests._records.support import State
 from vllm_spyre_tests._records.transcripts import EngineFacts
 from vllm_spyre_tests._vllm import trials, vllm_api
 
@@ -39,17 +40,23 @@ class _Fitting:
         self.backend = Native(described)
         self.refusal = ""
         """The first."""
+        self._broken: list[tuple[EngineSetup, str, dict[str, Any]]] = []
         os.environ.update(self.backend.import_environment())
         trials.prepare()
-        self.read = functools.cache(self._read)
+        self._read = functools.cache(self._try)
 
-    def _read(self, setup: EngineSetup, model: str = "tiny-llama", **more: Any) -> _Reading | None:
+    def read(self, setup: EngineSetup, model: str = "tiny-llama", **more: Any) -> _Reading | None:
+        return self._read(setup, model, **more)
+
+    def _try(self, setup: EngineSetup, model: str, **more: Any) -> _Reading | None:
         folder = locate.fetch(model, None, None, weights=False)
         arguments = {**self.backend.engine_args(setup), **more}
         try:
             return trials.in_a_fork(lambda: _reading(folder, arguments))
         except trials.Refused as refusal:
             self.refusal = self.refusal or str(refusal)
+            if isinstance(refusal, trials.Broken):
+                self._broken.append((setup, model, more))
             return None
 
     def accepts(self, setup: EngineSetup, model: str = "tiny-llama", **more: Any) -> bool:
@@ -60,6 +67,21 @@ class _Fitting:
         has_lora = bool(facts.adapter_slots) == bool(more.get("enable_lora"))
         mode = self.backend.mode_that_ran(facts)
         return has_lora and (facts.dtype, mode) == (setup.dtype, setup.mode)
+
+    def keeps(self, setup: EngineSetup, model: str = "tiny-llama", **more: Any) -> bool:
+        """An engine whose trial met a bug is planned too, so that its tests fail."""
+        return self.accepts(setup, model, **more) or (setup, model, more) in self._broken
+
+    def declined(self, by_mode: dict[Mode, EngineSetup]) -> Iterator[tuple[str, State]]:
+        """Prefix mode has chunks too, so it tells of its cache only if they are not refused."""
+        for mode, row in ((Mode.CHUNKED, "chunked_prefill"), (Mode.PREFIX, "prefix_caching")):
+            if mode not in by_mode or self.keeps(by_mode[mode]):
+                continue
+            if not (reading := self.read(by_mode[mode])):
+                yield row, "refused"
+                return
+            if not getattr(reading.facts, row):
+                yield row, "ignored"
 
     def preferred_first(self, listed: tuple[Dtype, ...]) -> list[Dtype]:
         """It prefers what it picks by itself, and then what it lists first."""
@@ -93,18 +115,18 @@ def tried(described: Platform) -> Platform:
 
     by_dtype = {dtype: replace(setup, dtype=dtype) for dtype in listed}
     by_mode = {mode: replace(setup, mode=mode) for mode in fitting.backend.modes}
-    dtypes = {dtype: own for dtype, own in by_dtype.items() if fitting.accepts(own)}
+    dtypes = {dtype: own for dtype, own in by_dtype.items() if fitting.keeps(own)}
     others = [*by_dtype.items(), *by_mode.items()]
     return described.but(
         dtypes=list(dtypes),
-        modes=[mode for mode, own in by_mode.items() if fitting.accepts(own)],
+        modes=[mode for mode, own in by_mode.items() if fitting.keeps(own)],
         swapped=[name for name, own in others if fitting.read(own) and not fitting.accepts(own)],
         shapes=setup.shapes,
         facts=reading.facts,
-        refused=reading.refused,
+        declined=dict(fitting.declined(by_mode)) | dict.fromkeys(reading.refused, "refused"),
         feature_dtypes={
-            Capability.LORA: [d for d, s in dtypes.items() if fitting.accepts(s, enable_lora=True)],
-            Capability.QUANTIZED: [d for d, s in dtypes.items() if fitting.accepts(s, "tiny-fp8")],
+            Capability.LORA: [d for d, s in dtypes.items() if fitting.keeps(s, enable_lora=True)],
+            Capability.QUANTIZED: [d for d, s in dtypes.items() if fitting.keeps(s, "tiny-fp8")],
         },
     )
 

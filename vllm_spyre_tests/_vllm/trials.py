@@ -21,6 +21,10 @@ class Refused(Exception):
     """A trial raised, or its process ended. The message has its words."""
 
 
+class Broken(Refused):
+    """It was no clear refusal, but a bug."""
+
+
 def prepare() -> None:
     """Load what all the trials share."""
     from vllm.engine.arg_utils import EngineArgs
@@ -47,7 +51,7 @@ def in_a_fork(trial: Callable[[], T]) -> T:
     process = multiprocessing.get_context("fork").Process(target=_run, args=[trial, theirs])
     process.start()
     theirs.close()
-    answer: tuple[T | Refused, list[str]] = Refused("its process ended"), []
+    answer: tuple[T | Refused, list[str]] = Broken("its process ended"), []
     with contextlib.suppress(EOFError):
         answer = ours.recv()
     result, modules = answer
@@ -66,6 +70,7 @@ def _run(trial: Callable[[], object], wire: Connection) -> None:
         result = trial()
     except Exception as error:
         traceback.print_exc()
-        result = Refused(" ".join(f"{type(error).__name__}: {error}".split()))
+        kind = Refused if isinstance(error, vllm_api.CLEAR_REFUSALS) else Broken
+        result = kind(" ".join(f"{type(error).__name__}: {error}".split()))
     new = (name for name in sys.modules if name not in before)
     wire.send((result, [name for name in new if plugin == "vllm" or not name.startswith(plugin)]))

@@ -50,3 +50,13 @@ class NoSeeds(Acme):
     def validate_request(cls, processed_inputs, params):
         if getattr(params, "seed", None) is not None:
             raise ValueError("Acme takes no seed with a request")
+
+
+class BadCache(Acme):
+    """It quietly turns prefix caching off, and has a bug in float16."""
+
+    @classmethod
+    def restrict(cls, config):
+        config.cache_config.enable_prefix_caching = False
+        if config.model_config.dtype == torch.float16:
+            raise AttributeError("no attribute 'half_kernels'")
