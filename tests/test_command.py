@@ -65,7 +65,7 @@ def test_markers_and_default_selection(kit):
         return {match.groups() for match in found if match}
 
     named = collected("--model", "tiny-llama")
-    before_the_scheduler = {("test_truncation", "chunked")}
+    before_the_scheduler = {("test_truncation", "chunked"), ("test_beam_search", "chunked")}
     of_starts = {("test_layouts", "prefix"), ("test_switches", "prefix")}
     assert kinds(default) == kinds(named) - before_the_scheduler | of_starts
     one_switch = [line for line in collected("-m", "switches") if "test_one_switch" in line]

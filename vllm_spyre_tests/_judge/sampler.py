@@ -195,7 +195,8 @@ def _adjust(
     for *start, last in answer.expected.bad_words:
         if not start or list(said[-len(start) :]) == start:
             scores[at([last])] = -np.inf
-    stops, legal = {*eos, *request.stop_token_ids}, answer.expected.tokens[position].legal
+    stops = {*eos, *request.stop_token_ids}
+    legal = answer.expected.tokens[position].legal if request.constraint else ()
     if position < request.min_tokens and not (legal and {*legal} <= stops):  # a grammar has ended
         scores[at(list(stops))] = -np.inf
     biased = [token for token in request.logit_bias if token in places]

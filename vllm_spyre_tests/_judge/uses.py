@@ -1,56 +1,64 @@
 """What a test showed of each feature. One counts only where it was seen to take effect."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from vllm_spyre_tests._base.terms import POOLING_KINDS, Capability, Mode
 from vllm_spyre_tests._records.recordings import Recording
-from vllm_spyre_tests._records.support import GENERATION, State, Use
+from vllm_spyre_tests._records.support import GENERATION, Use
 from vllm_spyre_tests._records.transcripts import Output, Transcript
 from vllm_spyre_tests._records.verdicts import Verdict
 
 _ON_REQUEST = {"lora", "images", "speculation"}
 """An engine that has these need not use them."""
+_OF_NO_FEATURE = {"growth", "metrics", "blocks"}
+"""Kinds of finding that leave every answer right."""
 
 
 def uses_in(recording: Recording, verdict: Verdict) -> list[Use]:
-    seen = {(tuple(sorted(features)), state): None for features, state in _uses(recording, verdict)}
-    return [Use(features=features, state=state) for features, state in seen]
+    return list(dict.fromkeys(_uses(recording, verdict)))
 
 
-def _uses(recording: Recording, verdict: Verdict) -> Iterator[tuple[set[str], State]]:
+def _uses(recording: Recording, verdict: Verdict) -> Iterator[Use]:
     scenarios = [t for t in recording.transcripts if t.role == "scenario"]
     if recording.refused:
-        yield {recording.refused}, "refused"
+        yield Use(features={recording.refused}, state="refused")
     elif verdict.outcome in ("failed", "known_failure") and verdict.findings:
-        yield from ((features, "fails") for features in _failing(recording, verdict, scenarios))
+        if recording.transcripts and not {*verdict.findings} <= _OF_NO_FEATURE:
+            yield from _failing(recording, verdict, scenarios)
     elif verdict.checked == "compared":
-        for transcript, output in ((t, output) for t in scenarios for output in t.outputs):
-            request = transcript.requests[output.request]
-            undeclared = set(map(str, request.features.difference(recording.claims.capabilities)))
-            if request.refused:
-                continue
-            if output.refusal is not None:
-                yield from (({name}, "refused") for name in undeclared)
-            elif verdict.outcome == "passed" and (output.tokens or output.vector):
-                unjudged = undeclared & {Capability.SEEDS}  # nothing shows that it took effect
-                yield _features(recording, transcript, output) - unjudged, "works"
-    yield from (({name}, "ignored") for check in verdict.checks for name in check.ignored)
+        for transcript in scenarios:
+            yield from _seen(recording, transcript, passed=verdict.outcome == "passed")
+    for check in verdict.checks:
+        yield from (Use(features={name}, state="ignored") for name in check.ignored)
 
 
-def _failing(recording: Recording, verdict: Verdict, scenarios: list[Transcript]) -> list[set[str]]:
-    """Of each output that is wrong. Where no output is to blame, of all that the test did."""
-    failure = verdict.failure
-    if not recording.transcripts:
-        return []
+def _seen(recording: Recording, transcript: Transcript, passed: bool) -> Iterator[Use]:
+    for output, features in _features(recording, transcript):
+        request = transcript.requests[output.request]
+        undeclared = set(map(str, request.features.difference(recording.claims.capabilities)))
+        if request.refused:
+            continue
+        if output.refusal is not None:
+            yield from (Use(features={name}, state="refused") for name in undeclared)
+        elif passed and (output.tokens or output.vector):
+            unjudged = undeclared & {Capability.SEEDS}  # nothing shows that it took effect
+            yield Use(features=features - unjudged, state="works")
+
+
+def _failing(recording: Recording, verdict: Verdict, scenarios: list[Transcript]) -> Iterator[Use]:
+    """Each output that is wrong. Where no output is to blame, all that the test did."""
+    failure, wrong = verdict.failure, list[Collection[str]]()
     if failure and failure.transcript.role != "probe":
         scenarios = [failure.transcript]
         named = {(finding.request, finding.sample) for finding in failure.findings}
-        outputs = failure.transcript.outputs
-        if wrong := [output for output in outputs if (output.request, output.sample) in named]:
-            return [_features(recording, failure.transcript, output) for output in wrong]
-    every = (_features(recording, t, t[n]) for t in scenarios for n in range(len(t.requests)))
-    asked = {*recording.started_with} if not recording.facts else set()
-    return [_of_the_engine(recording).union(asked, *every)]
+        every = _features(recording, failure.transcript)
+        wrong = [own for output, own in every if (output.request, output.sample) in named]
+    beside = frozenset(_of_the_engine(recording)).union(
+        recording.started_with,
+        *(request.listed for transcript in scenarios for request in transcript.requests),
+        *(own for transcript in scenarios for _, own in _features(recording, transcript)),
+    )
+    yield from (Use(features=own, beside=beside, state="fails") for own in wrong or [beside])
 
 
 def _of_the_engine(recording: Recording) -> set[str]:
@@ -66,23 +74,25 @@ def _of_the_engine(recording: Recording) -> set[str]:
     return {name for name, there in has.items() if there} | {*recording.started_with} - _ON_REQUEST
 
 
-def _features(recording: Recording, transcript: Transcript, output: Output) -> set[str]:
+def _features(recording: Recording, transcript: Transcript) -> Iterator[tuple[Output, set[str]]]:
     """A server tells of its cache and its drafts only for a whole scenario."""
-    request, steps = transcript.requests[output.request], transcript.steps
-    counts = transcript.counts if recording.over_http else None
-    began = min(output.prefill_steps, default=0)
-    has = {
-        "continuous_batching": any(
-            other.token_steps and other.token_steps[0] < began < other.token_steps[-1]
-            for other in transcript.outputs
-        ),
-        "chunked_prefill": len(output.prefill_steps) > 1 and recording.mode != Mode.STATIC,
-        "prefix_caching": output.cached_tokens or (counts and counts.cache_hits),
-        "speculation": output.drafts or (counts and counts.drafted_tokens),
-        "preemption": any(output.request in step.preempted for step in steps),
-        "logprobs": request.logprobs is not None and not output.vector,
-        "chat": request.messages,
-        "streaming": request.stream and recording.over_http,
-        "abort": output.aborted is not None,
-    }
-    return _of_the_engine(recording) | request.listed | {name for name in has if has[name]}
+    of_the_engine, counts = _of_the_engine(recording), recording.over_http and transcript.counts
+    preempted = {index for step in transcript.steps for index in step.preempted}
+    spans = (output.token_steps for output in transcript.outputs if output.token_steps)
+    decoding = {step for span in spans for step in range(span[0] + 1, span[-1])}
+    for output in transcript.outputs:
+        if not 0 <= output.request < len(transcript.requests):
+            continue
+        request = transcript.requests[output.request]
+        has = {
+            "continuous_batching": decoding.intersection(output.prefill_steps[:1]),
+            "chunked_prefill": len(output.prefill_steps) > 1 and recording.mode != Mode.STATIC,
+            "prefix_caching": output.cached_tokens or (counts and counts.cache_hits),
+            "speculation": output.drafts or (counts and counts.drafted_tokens),
+            "preemption": output.request in preempted,
+            "logprobs": request.logprobs is not None and not output.vector,
+            "chat": request.messages,
+            "streaming": request.stream and recording.over_http,
+            "abort": output.aborted is not None,
+        }
+        yield output, of_the_engine | request.listed | {name for name in has if has[name]}

@@ -24,7 +24,9 @@ PAIRED = tuple(name for name in FEATURES[1:] if name not in {*SETTINGS} - {"temp
 class Use(Record):
     """Features that met in one request, and what came of it."""
 
-    features: tuple[str, ...]
+    features: frozenset[str]
+    beside: frozenset[str] = frozenset()
+    """If it fails, those of its whole scenario."""
     state: State
 
 

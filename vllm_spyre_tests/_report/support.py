@@ -11,6 +11,7 @@ from vllm_spyre_tests._records.verdicts import Verdict
 
 NOT_TESTED = "not tested"
 _PRECEDENCE: tuple[State, ...] = ("fails", "ignored", "works", "refused")
+_COMMON = (GENERATION, "logprobs", "continuous_batching", "server")
 _TRIAL = "a trial of the platform"
 _ARCHITECTURE = "architecture "
 """Before its name, an architecture is one more feature of each request."""
@@ -39,6 +40,7 @@ class _Failure:
 
     test: str
     features: frozenset[str]
+    beside: frozenset[str]
     known: str | None
 
 
@@ -62,9 +64,10 @@ class Matrix:
             if UNSUPPORTED in (recording.skipped or ""):
                 cell.tests["refused"][verdict.id] = None
         for use in verdict.uses:
-            features = frozenset(use.features) | (own if use.state in ("works", "fails") else set())
+            features = use.features | (own if use.state in ("works", "fails") else set())
             if use.state == "fails":
-                self._failures.append(_Failure(verdict.id, features, verdict.known_failure))
+                known = verdict.known_failure
+                self._failures.append(_Failure(verdict.id, features, features | use.beside, known))
                 continue
             for name in (*features, *_pairs(features)):
                 self._seen[name].tests[use.state][verdict.id] = None
@@ -102,13 +105,15 @@ class Matrix:
     def _blamed(self) -> Iterator[tuple[_Failure, set[str]]]:
         """Of what all the requests with one cause share, that which has passed in the fewest tests.
 
-        A new failure is a cause by itself. It also counts against all that never passed.
+        A new failure is a cause by itself. If a request is a plain one, its neighbours count too.
         """
         causes = defaultdict(list)
         for number, failure in enumerate(self._failures):
             causes[failure.known or number].append(failure)
         for failures in causes.values():
             shared = frozenset.intersection(*(failure.features for failure in failures))
+            if all(name in _COMMON or name.startswith(_ARCHITECTURE) for name in shared):
+                shared = frozenset.intersection(*(failure.beside for failure in failures))
             for failure in failures:
                 passes = {name: self._passes(name) for name in shared or failure.features}
                 blamed = {name for name in passes if passes[name] == min(passes.values())}

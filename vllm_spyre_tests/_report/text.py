@@ -134,7 +134,7 @@ def write_job_summary(tally: Tally) -> None:
 
 def plain(text: str) -> str:
     """For Markdown, in which it stays text. An underscore within a word marks nothing up."""
-    special = r"[^\w ,.;()+-]|(?<![^\W_])_|_(?![^\W_])|^[+-]"
+    special = r"[^\w ,.;:'()+-]|(?<![^\W_])_|_(?![^\W_])|^[+-]"
     return re.sub(special, lambda match: f"&#{ord(match[0])};", harmless(text))
 
 
