@@ -33,7 +33,7 @@ def test_a_healthy_platform_is_green_with_no_configuration(on, platform):
     result = on(platform, "check", "-m", "basic or architecture")
     assert result.code == 0
     states = support(result)
-    assert {states[name] for name in ("llama", "qwen3", "quantized", "images")} == {"works"}
+    assert {states[name] for name in ("llama", "qwen3", "quantized", "mistral3")} == {"works"}
     assert states["mixtral"] == ("refused" if platform == "ListsTooMuch" else "works")
 
 

@@ -8,8 +8,16 @@ def apply() -> None:
     _mend_the_slot_mapping()
     _mend_the_expansion()
     _allow_async_scheduling()
+    _hide_amx()
     if os.environ.get("TRITON_INTERPRET") == "1":
         _cut_with_torch()
+
+
+def _hide_amx() -> None:
+    """vLLM picks AMX kernels by the processor, and this stack has only the AVX2 kernels."""
+    import torch
+
+    torch.cpu._is_amx_tile_supported = lambda: False  # noqa: SLF001
 
 
 def _cut_with_torch() -> None:
