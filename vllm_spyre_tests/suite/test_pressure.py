@@ -188,14 +188,14 @@ def test_32_slots(engine, prompts):
         Request(prompts.of_length(3 + n % 7), max_tokens=max(4, 36 - n + n * 7 % 5), **rows[n % 4])
         for n in range(40)
     )
-    assert transcript.largest_batch == 32, "all 32 slots should have decoded in one step"
+    assert transcript.largest_batch == engine.slots, "every slot should have decoded in one step"
 
 
 @joins
 @wide
 def test_several_leave_a_wide_batch_at_once(engine, prompts):
     """The last rows must move into the gaps. A request joins on each step, or every other."""
-    count = 19
+    engine.need_slots(count := 19)
     requests = [Request(prompts.of_length(3), max_tokens=count + 6 - n) for n in range(count)]
     baseline = engine.baseline(r.but(max_tokens=2) for r in requests[:2])
     step = count * max(1, baseline[1].token_steps[0] - baseline[0].token_steps[0]) + 2
@@ -207,6 +207,7 @@ def test_several_leave_a_wide_batch_at_once(engine, prompts):
 
 def answer_past(engine, prompts, length):
     """Decoding crosses `length`, beside a short request that is padded all the way."""
+    engine.need_room(length - 2, 5)
     start = prompts.reseeded("long").of_length(length - 2)
     transcript = engine.verify(
         [Request(start, max_tokens=5), Request(prompts.of_length(SHORT), max_tokens=3)]
@@ -219,6 +220,7 @@ def answer_past(engine, prompts, length):
 
 def prompt_past(engine, prompts, length):
     """It begins as that of `answer_past` does, so a prefix cache has most of it."""
+    engine.need_room(length + 70, 2)
     prompt = prompts.of_length(length + 70, start=prompts.reseeded("long").of_length(length - 2))
     engine.verify([Request(prompt, max_tokens=2)])
 
