@@ -172,6 +172,10 @@ class Backend:
     def dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
         return self.dtypes
 
+    def dtypes_of(self, architecture: str) -> Collection[Dtype] | None:
+        """If the kernels for this `model_type` take only some of the dtypes."""
+        return None
+
     def runs_in(self, feature: Capability, dtype: Dtype) -> bool:
         """Whether an engine in this dtype can have `LORA`, `QUANTIZED` or `SPECULATION`."""
         return True

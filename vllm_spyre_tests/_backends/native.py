@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,9 @@ _CPU_WORKER = (
     "vllm.model_executor.models.llama",
 )
 _MOST_MEMORY = 0.9
+_GATED_DELTA_NETS = ("qwen3_next", "qwen3_5")
+_UNBUILT = re.compile(r"'_C' object has no attribute '(selective_scan_fwd|causal_conv1d_weight_pack)'")
+"""Of recurrent layers. vLLM's build for AVX2 lacks them."""
 _IPEX = "intel_extension_for_pytorch"
 _IMAGES_IN_V1 = 999
 """The most in one prompt, by default. V0 takes only one unless it is told otherwise."""
@@ -127,6 +131,10 @@ class Native(Backend):
     def modes_for(self, kind: Kind) -> Sequence[Mode]:
         return self.modes if kind == "decoder" else (Mode.CONTINUOUS,)
 
+    def dtypes_of(self, architecture: str) -> Collection[Dtype] | None:
+        on_cpu = self.hardware == "cpu" and "bfloat16" in self.dtypes
+        return ("bfloat16",) if on_cpu and architecture.startswith(_GATED_DELTA_NETS) else None
+
     def runs_in(self, feature: Capability, dtype: Dtype) -> bool:
         """What runs in no dtype is started all the same, so that its refusal is on record."""
         return dtype in (self._feature_dtypes.get(feature) or [dtype])
@@ -165,7 +173,11 @@ class Native(Backend):
         return {"gpu_memory_utilization": round(min(need / self._platform.memory, _MOST_MEMORY), 3)}
 
     def missing_package(self, error: str) -> str | None:
-        """On CPU, V0 leaves a model's experts to Intel's extension."""
+        """On CPU, V0 leaves a model's experts to Intel's extension, and V1 some layers to Triton."""
+        if "module 'triton' has no" in error and not installed_version("triton"):
+            return "triton"
+        if self.hardware == "cpu" and (kernel := _UNBUILT.search(error)):
+            return f"a build with the kernel {kernel[1]}"
         lacking = self._v0 and f"No module named '{_IPEX}'" in error
         return _IPEX if lacking and not installed_version(_IPEX) else None
 

@@ -11,7 +11,7 @@ from vllm_spyre_tests._base.terms import Tolerance
 from vllm_spyre_tests._config.files import Layer, path_from
 from vllm_spyre_tests._config.schema import Hardware, ModelEntry, ModelSettings
 from vllm_spyre_tests._features.lora import Adapter, rank_to_allow
-from vllm_spyre_tests._models import contents, miniature
+from vllm_spyre_tests._models import contents, locate, miniature
 
 _SHIPPED = "default ["
 
@@ -57,12 +57,15 @@ def _merged(old: Any, new: Any) -> Any:
 
 
 def located(name: str, layer: Layer) -> str:
-    """A folder becomes an absolute path. Any other name stays as it is."""
+    """A folder becomes an absolute path, and a `tiny-` model gets one spelling."""
     if name.startswith(miniature.PREFIX):
         return miniature.PREFIX + located(name.removeprefix(miniature.PREFIX), layer)
     path = path_from(name, layer.folder)
     is_folder = name.startswith((".", "~", "/")) or contents.config_file(path).exists()
-    return str(path) if is_folder else name
+    if is_folder:
+        return str(path)
+    hyphened = name.replace("_", "-")
+    return hyphened if hyphened in locate.BUILT_IN or locate.type_of(name) else name
 
 
 _Listed = tuple[ModelEntry, Layer, str]

@@ -38,7 +38,7 @@ class ModelSettings(Record):
     reference: Name | None = None
     trust_remote_code: bool = False
     liveness_only: bool = False
-    tests: Literal["all", "basic", "brief", "pressure", "architecture", "startup"] = "all"
+    tests: Literal["all", "basic", "brief", "pressure", "architecture", "startup", "sweep"] = "all"
     bare_starts: bool = False
     dtypes: tuple[Dtype, ...] = ()
     precision: Precision | None = None

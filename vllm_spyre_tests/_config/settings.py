@@ -1,7 +1,7 @@
 """One run's settings: the command line, then the environment, the file and the defaults."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -37,6 +37,8 @@ class Options:
     config: str | None = None
     prompts: str | None = None
     base_url: str | None = None
+    sweep: bool = False
+    """`-m` names that marker."""
 
 
 class Settings:
@@ -54,7 +56,7 @@ class Settings:
         for other in files.overruled_by(user):
             self.notices.append(f"{other} is not read, since {user.origin} is")
         self.timeouts = user.content.timeouts
-        self.base_url = _url(options.base_url)
+        self.base_url, self.sweep = _url(options.base_url), options.sweep
 
         self.named, origin = _first(options.model, "MODEL_LIST")
         self._namer = files.Layer(ConfigFile(), origin, folder)
@@ -113,6 +115,10 @@ class Settings:
     def models(self, backend: Backend) -> list[Model]:
         return self._models[backend.name]
 
+    def as_if_named(self, backend: Backend, names: list[str]) -> list[Model]:
+        """With the settings of the backend's hardware."""
+        return self._read_models(backend.hardware, backend.name, names)
+
     def claims(self, backend: Backend) -> Support:
         """The user's, over the backend's. A running server need not be the backend's."""
         claims = Support() if self.base_url else backend.claims
@@ -127,11 +133,11 @@ class Settings:
             *map(_listed_in, (self._defaults, self._user, *self._packaged.values()))
         )
 
-    def _read_models(self, hardware: str, backend: str) -> list[Model]:
+    def _read_models(self, hardware: str, backend: str, names: Sequence[str] = ()) -> list[Model]:
         layers = [self._defaults, self._user]
         if backend in self._packaged:
             layers.insert(1, self._packaged[backend])
-        return models.for_hardware(hardware, layers, self.named, self._namer)
+        return models.for_hardware(hardware, layers, names or self.named, self._namer)
 
     def _path(self, given: str | None, folder: Path, configured: str | None) -> Path | None:
         if given is not None:

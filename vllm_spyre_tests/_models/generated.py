@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from filelock import FileLock
@@ -14,12 +14,13 @@ from filelock import FileLock
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._base.log import log
-from vllm_spyre_tests._models import contents, damage, layouts, miniature, tiny, zoo
+from vllm_spyre_tests._models import by_type, contents, damage, layouts, miniature, tiny, zoo
 
 _REVISION = 1
 """Part of a folder's name. Stored transcripts need the same bytes from every version."""
 _WRITER = "vllm_spyre_tests._models.seeded_weights"
 _PUBLISHER = "vllm_spyre_tests._models.layout_files"
+_MAKER = "vllm_spyre_tests._models.by_type_files"
 _WEIGHTS = "model.safetensors"
 _PATIENCE = 1800
 
@@ -61,6 +62,25 @@ def of_a_layout(name: str) -> Path:
             if name in (lacking := [layout for layout in layouts.ALL if not is_whole(layout)]):
                 _generate(layouts.PREFIX + name, name, _PUBLISHER, lacking)
     return layouts.folder(name)
+
+
+def of_types(model_types: Iterable[str]) -> None:
+    """Those that are missing are made at once. Of each that is unusable, its folder says why."""
+
+    def lacking() -> list[str]:
+        return [name for name in wanted if not (by_type.why_unusable(name) or is_made(name))]
+
+    wanted = list(dict.fromkeys(model_types))
+    if lacking():
+        with FileLock(cache_folder("models") / ".types.lock"):
+            if names := lacking():
+                what = by_type.name_of(names[0]) if len(names) == 1 else f"{len(names)} models"
+                _generate(what, "", _MAKER, names)
+
+
+def is_made(model_type: str) -> bool:
+    folder = by_type.folder(model_type)
+    return contents.is_whole(folder, weights=True) and damage.is_sound(folder)
 
 
 def _generate(name: str, wanted: str, writer: str, arguments: list[str]) -> None:

@@ -2,15 +2,27 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.files import cache_folder, writing_to_the_cache
 from vllm_spyre_tests._base.terms import Kind
-from vllm_spyre_tests._models import contents, damage, generated, hub, layouts, miniature, tiny, zoo
+from vllm_spyre_tests._models import by_type, contents, damage, generated, hub, layouts, miniature, tiny, zoo
 
 BUILT_IN = (*tiny.NAMES, *zoo.NAMES)
+
+
+def type_of(name: str, model_dir: Path | None = None) -> str | None:
+    """The `model_type` of a `tiny-TYPE`. A job's own folder of that name comes first."""
+    is_another = name in BUILT_IN or (model_dir and os.path.lexists(model_dir / name))
+    return None if is_another else by_type.type_of(name)
+
+
+def make(names: Iterable[str], model_dir: Path | None) -> None:
+    """The `tiny-TYPE` among these, in one process."""
+    with _generating():
+        generated.of_types(filter(None, (type_of(name, model_dir) for name in names)))
 
 
 def is_generated(name: str) -> bool:
@@ -24,6 +36,8 @@ def on_disk(name: str, revision: str | None, model_dir: Path | None) -> Path | N
             if name in zoo.NAMES:
                 return generated.of_the_zoo(name)
             return tiny.build(name, cache_folder("models"))
+    if model_type := type_of(name, model_dir):
+        return by_type.folder(model_type) if generated.is_made(model_type) else None
     if name.startswith(layouts.PREFIX):
         with _generating():
             return generated.of_a_layout(name.removeprefix(layouts.PREFIX))
@@ -50,6 +64,11 @@ def fetch(
     kind: Kind | None = None,
 ) -> Path:
     """The model's folder, downloaded if need be. Without `weights`, only its small files."""
+    if model_type := type_of(name, model_dir):
+        make([name], model_dir)
+        if cause := by_type.why_unusable(model_type):
+            raise UsageError(f"model {name} is unusable: {cause}")
+        return by_type.folder(model_type)
     if not is_generated(name):
         return _downloaded(name, revision, model_dir, weights, kind)
     if name.startswith(miniature.PREFIX):
@@ -87,7 +106,7 @@ def _downloaded(
 ) -> Path:
     folder = on_disk(name, revision, model_dir)
     if not folder or (can_be_downloaded(name, folder) and _may_get_more(folder, weights)):
-        others = f"a folder, a built-in model ({', '.join(BUILT_IN)})"
+        others = f"a folder, a built-in model ({', '.join(BUILT_IN)}), tiny-TYPE for a model_type of transformers"
         folder = hub.download(name, revision, weights, others)
     if can_be_downloaded(name, folder) and contents.is_whole(folder, weights):
         hub.fill_in(name, folder, kind)

@@ -10,7 +10,7 @@ from vllm_spyre_tests._models import contents
 
 PREFIX = "tiny:"
 
-_DEPTHS = ("num_hidden_layers", "n_layer", "encoder_layers", "decoder_layers")
+_DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers")
 _WIDTHS = ("hidden_size", "n_embd", "d_model")
 _HEADS = ("num_attention_heads", "n_head", "encoder_attention_heads", "decoder_attention_heads")
 _INNER_WIDTHS = (
@@ -58,8 +58,8 @@ def shrunk(config: Config) -> Config:
         raise UsageError("it is quantised, and not in compressed-tensors' FP8")
     config = {key: value for key, value in config.items() if key != "auto_map"}
     if "text_config" not in config:
-        return _narrower(_shallower(config, _LEAST_DEPTH))
-    config["text_config"] = _narrower(_shallower(config["text_config"], _LEAST_DEPTH))
+        return _narrower(shallower(config, _LEAST_DEPTH))
+    config["text_config"] = _narrower(shallower(config["text_config"], _LEAST_DEPTH))
     if "vision_config" in config:
         taps = config.get("vision_feature_layer")
         if isinstance(taps, list):
@@ -67,7 +67,7 @@ def shrunk(config: Config) -> Config:
         elif isinstance(taps, int):
             config["vision_feature_layer"] = max(taps, -_LEAST_DEPTH) if taps < 0 else -1
         depth = max(_LEAST_DEPTH, len(taps) if isinstance(taps, list) else 0)
-        config["vision_config"] = _narrower(_shallower(config["vision_config"], depth))
+        config["vision_config"] = _narrower(shallower(config["vision_config"], depth))
     return config
 
 
@@ -79,7 +79,7 @@ def _keys(config: Config, names: tuple[str, ...], what: str = "") -> list[str]:
     return keys
 
 
-def _shallower(config: Config, least: int) -> Config:
+def shallower(config: Config, least: int) -> Config:
     """The first layer of each type stays."""
     keys = _keys(config, _DEPTHS, "number of layers")
     depth = config[keys[0]]

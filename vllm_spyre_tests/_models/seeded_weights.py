@@ -50,11 +50,15 @@ def _shapes(folder: Path, config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
         model_class(settings).to(torch.bfloat16).save_pretrained(draft)
         saved = safe_open(Path(draft) / "model.safetensors", framework="pt")
         shapes = {name: tuple(saved.get_slice(name).get_shape()) for name in saved.keys()}  # noqa: SIM118
-    if config.get("vision_config", {}).get("model_type", "").endswith("_vision_model"):
-        # transformers 5 has dropped a level that published checkpoints, and so the plugins, have.
-        tower = re.compile(r"^vision_tower\.(?!vision_model\.)")
-        return {tower.sub("vision_tower.vision_model.", n): shape for n, shape in shapes.items()}
-    return shapes
+    return as_published(shapes, config)
+
+
+def as_published(by_name: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 has dropped a level that published checkpoints, and so the plugins, have."""
+    if not config.get("vision_config", {}).get("model_type", "").endswith("_vision_model"):
+        return by_name
+    tower = re.compile(r"^vision_tower\.(?!vision_model\.)")
+    return {tower.sub("vision_tower.vision_model.", name): own for name, own in by_name.items()}
 
 
 def _drawn(name: str, shape: tuple[int, ...], config: dict[str, Any], tied: bool) -> Any:

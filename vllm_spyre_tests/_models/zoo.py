@@ -36,8 +36,7 @@ def write(name: str, folder: Path) -> None:
         tiny.write_tokenizer(folder, tokens, pairs=config.get("encoder", False))
     if "text_config" in config:
         config["text_config"] = _DESCRIPTION["decoder"] | config["text_config"]
-        template = _TEMPLATE_WITH_IMAGES.replace("IMAGE", tokens[0])
-        (folder / "chat_template.jinja").write_text(template)
+        write_template(folder, tokens[0])
     elif config.pop("encoder", False):
         config = _DESCRIPTION["encoder"] | config
     elif not config.pop("standalone", False):
@@ -47,6 +46,11 @@ def write(name: str, folder: Path) -> None:
     for file, content in (files | {"config.json": config}).items():
         (folder / file).parent.mkdir(exist_ok=True)
         (folder / file).write_text(json.dumps(content, indent=2))
+
+
+def write_template(folder: Path, mark: str) -> None:
+    """`mark` stands for each image."""
+    (folder / "chat_template.jinja").write_text(_TEMPLATE_WITH_IMAGES.replace("IMAGE", mark))
 
 
 def write_sentencepiece(folder: Path) -> None:

@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from vllm_spyre_tests._config.models import Model
 from vllm_spyre_tests._config.prompt_entries import Conversation
 from vllm_spyre_tests._config.schema import ModelEntry
 from vllm_spyre_tests._config.settings import Settings
-from vllm_spyre_tests._models import contents, hub, locate, miniature, zoo
+from vllm_spyre_tests._models import by_type, contents, hub, locate, miniature, zoo
 from vllm_spyre_tests._plan.spec import EngineSpec, PluginSpec
 
 PROMPT_ANSWER = 20
@@ -40,10 +40,28 @@ def plan(settings: Settings) -> list[EngineSpec]:
         for model, name in zip(models, _short_names([m.entry for m in models]), strict=True):
             for spec in specs_of(settings, backend, model.entry, name):
                 specs += _with_room_for_prompts(settings, _with_origins(spec, model, settings))
+        if settings.sweep and not (settings.named or settings.base_url or backend.unavailable()):
+            specs += _sweep(settings, backend)
     for spec in specs:
         if spec.starts and (problem := spec.backend.shape_problem(spec.setup)):
             raise UsageError(f"the shapes of {spec.model.id} on {spec.backend.name}: {problem}")
     return specs
+
+
+def _claimed(backend: Backend) -> Collection[str]:
+    """The types of decoder."""
+    setup = EngineSetup(mode=backend.modes[-1], shapes=backend.shapes, dtype=backend.dtypes[0])
+    return by_type.in_vllm() if (claimed := backend.architectures(setup)) is None else claimed
+
+
+def _sweep(settings: Settings, backend: Backend) -> Iterator[EngineSpec]:
+    """One offline engine for each architecture that the backend claims."""
+    names = map(by_type.name_of, sorted(_claimed(backend)))
+    here = [name for name in names if name in locate.BUILT_IN or locate.type_of(name)]
+    for model in settings.as_if_named(backend, here) if here else ():
+        entry = model.entry.but(kind="decoder", tests="sweep", tensor_parallel=[1])
+        made = specs_of(settings, backend, entry, f"sweep-{entry.name or entry.id}")
+        yield from (spec for spec in made if not (spec.server or spec.extra_dtype))
 
 
 def beside(specs: Sequence[EngineSpec], settings: Settings) -> Iterator[EngineSpec]:
@@ -186,6 +204,8 @@ def _folder_to_read(settings: Settings, backend: Backend, entry: ModelEntry) -> 
     """
     if backend.unavailable() and not settings.base_url:
         return None
+    if entry.kind and locate.type_of(entry.id, settings.model_dir):
+        return None  # it is made only if it is selected
     if entry.kind is None or entry.registered_shapes:
         return locate.fetch(entry.id, entry.revision, settings.model_dir, weights=False)
     if entry.id in zoo.NAMES:
@@ -218,7 +238,11 @@ def specs_of(
     kind, quantized = entry.kind or "decoder", "quantized" in entry.marks
     shapes, float32_weights = shapes_of(backend, entry), False
     fp8, multimodal = quantized, False  # until its files are here
+    architecture = locate.type_of(entry.id, settings.model_dir) or ""
+    if architecture:
+        float32_weights, multimodal = True, by_type.takes_images(architecture)
     if folder := _folder_to_read(settings, backend, entry):
+        architecture = contents.architecture(folder)
         kind, float32_weights = entry.kind or contents.kind(folder), contents.is_float32(folder)
         quantized = quantized or contents.is_quantized(folder)
         fp8, multimodal = contents.is_fp8(contents.config(folder)), contents.takes_images(folder)
@@ -229,10 +253,11 @@ def specs_of(
     if settings.modes:  # a mode that it lacks stays in, to be skipped with the reason
         offered = [mode for mode in modes if mode in settings.modes] or settings.modes[:1]
         modes = settings.modes if kind == "decoder" else offered
-    elif entry.tests == "architecture" or (entry.tests == "startup" and multimodal):
+    elif entry.tests in ("architecture", "sweep") or (entry.tests == "startup" and multimodal):
         modes = modes[-1:]
     usual = backend.dtypes_for(kind, float32_weights)
     usual = [d for d in usual if not quantized or backend.runs_in(Capability.QUANTIZED, d)]
+    usual = [d for d in usual if d in (backend.dtypes_of(architecture) or usual)]
     dtypes = settings.dtypes or entry.dtypes or usual
     sizes = sorted(set(entry.tensor_parallel))
     if settings.base_url:
@@ -264,6 +289,8 @@ def specs_of(
                 quantized=quantized,
                 fp8=fp8 and not entry.reference,
                 float32_weights=float32_weights,
+                architecture=architecture,
+                sweeps=settings.sweep,
                 model_dir=settings.model_dir,
                 timeouts=settings.timeouts,
                 job_limit=settings.job_limits[quantized],

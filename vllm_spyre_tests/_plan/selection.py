@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._base.terms import MODE_CAPABILITIES, POOLING_KINDS, Capability, Mode
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._plan import on_devices, starts
 from vllm_spyre_tests._plan.spec import EngineSpec, PluginSpec
 from vllm_spyre_tests._records.known_failures import KnownFailure, matches
+from vllm_spyre_tests._records.recordings import UNUSABLE
 
 PROMPTS_MARKER, SCENARIOS_MARKER = "vllm_prompts", "vllm_scenarios"
 PROMISES_MARKER = "vllm_promises"
@@ -107,6 +108,9 @@ def select(test: Test, spec: EngineSpec, runxfail: bool = False) -> Selection:
 
 def misfit(test: Test, spec: EngineSpec, judged: bool) -> str | None:
     """One more reason to skip, which is known only once the model's files are here."""
+    locate.make([spec.model.id], spec.model_dir)
+    if cause := spec.why_unusable:
+        return f"{UNUSABLE}: {cause}"
     if judged and "multimodal" in test.marks and not contents.processor_files(spec.folder):
         return "the reference needs Hugging Face's processor for images, and the model has none"
     for feature in FEATURES if judged else ():
@@ -130,6 +134,10 @@ def _reads_the_plugin(test: Test, spec: EngineSpec) -> bool:
 
 def _is_in_its_tier(test: Test, spec: EngineSpec) -> bool:
     """By the key `tests` of the model."""
+    if "sweep" in test.marks:  # it runs only if `-m` names it, and the default models have more
+        return spec.sweeps and spec.last_mode and not (spec.by_default or spec.extra_dtype)
+    if spec.model.tests == "sweep":
+        return False
     if test.is_of_starts:
         return starts.suits(test.marks, spec)
     if spec.model.tests == "startup":
@@ -169,7 +177,9 @@ def _is_a_spare_engine(spec: EngineSpec) -> bool:
         return True
     if spec.extra_dtype and not (spec.last_mode or spec.modes_named):
         return True
-    backend = spec.backend
+    backend, claimed = spec.backend, spec.backend.architectures(spec.setup)
+    if spec.by_default and spec.architecture and spec.architecture not in (claimed or [spec.architecture]):
+        return True  # it would start only to be refused
     if backend.costly_starts and spec.extra_dtype and (spec.server or not spec.smallest):
         return True
     if not backend.costly_starts or spec.modes_named or spec.smallest or spec.planned.skip_reason:

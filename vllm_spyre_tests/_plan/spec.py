@@ -17,7 +17,7 @@ from vllm_spyre_tests._base.terms import (
 )
 from vllm_spyre_tests._config.schema import ModelEntry, Timeouts
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._models import hub, locate
+from vllm_spyre_tests._models import by_type, hub, locate
 from vllm_spyre_tests._records.expected import TOP
 from vllm_spyre_tests._records.known_failures import KnownFailure
 from vllm_spyre_tests._records.support import Support
@@ -62,10 +62,13 @@ class EngineSpec:
     fp8: bool = False
     """It is judged against its own weights, dequantised."""
     float32_weights: bool = False
+    architecture: str = ""
+    """Its `model_type`. Empty if the plan did not need its files."""
 
     # From the settings.
     model_dir: Path | None
     timeouts: Timeouts
+    sweeps: bool = False
     job_limit: float | None
     """On a token's probability, from the environment."""
     known_failures: tuple[KnownFailure, ...]
@@ -126,6 +129,12 @@ class EngineSpec:
         return not (self.url or self.skip_reason)
 
     @property
+    def why_unusable(self) -> str | None:
+        """Of a sweep's model, once the kit has tried to make it."""
+        made = self.model.tests == "sweep" and locate.type_of(self.model.id, self.model_dir)
+        return by_type.why_unusable(made) if made else None
+
+    @property
     def subject(self) -> str:
         """What a report lists it by."""
         return self.model.id
@@ -135,7 +144,7 @@ class EngineSpec:
         """The options of `check` that plan it."""
         model = self.planned.model
         return {
-            "model": model.name or model.id,
+            "model": model.id if model.tests == "sweep" else model.name or model.id,
             "backend": self.backend.name,
             "mode": self.setup.mode,
         }
@@ -195,6 +204,11 @@ class EngineSpec:
         given |= set() if self.of_the_suite else self.options.shapes.keys()
         chosen = {k: n for k, n in backend.sizes_that_ran(setup, facts).items() if k not in given}
         return replace(setup, shapes=setup.shapes.but(**chosen))
+
+    @property
+    def takes_any_mode(self) -> bool:
+        """vLLM has no chunks or no prefix cache for some architectures. A sweep needs neither."""
+        return self.model.tests == "sweep" and self.backend.fits_itself and not self.modes_named
 
     @property
     def may_be_refused(self) -> bool:

@@ -1,7 +1,5 @@
 """Makes a test for each engine that it applies to, leaves the slow ones out, and orders the rest."""
 
-import ast
-import contextlib
 import itertools
 import re
 from collections.abc import Callable, Generator, Iterator
@@ -32,7 +30,7 @@ from vllm_spyre_tests._pytest.items import (
     spec_of,
     test_of,
 )
-from vllm_spyre_tests._pytest.options import PLAN_PREFIX, SUITE
+from vllm_spyre_tests._pytest.options import PLAN_PREFIX, SUITE, asked_for
 from vllm_spyre_tests._pytest.run import Run
 
 MARKERS = {
@@ -62,6 +60,7 @@ MARKERS = {
     "startup": "starts with no sizes, and from publishers' folders; -m startup runs them all",
     "switches": "the plugin's own variables, and vLLM's flags; -m switches runs them all",
     "interface": "reads the plugin against the installed vLLM, with no engine",
+    "sweep": "one short test of each architecture that the backend claims; only with -m sweep",
     BARE_MARKER: "the suite's bare starts",
     LAYOUTS_MARKER: "the suite's folder layouts",
     PROMISES_MARKER: "the suite's test of what the plugin lists as supported",
@@ -72,7 +71,7 @@ MARKERS = {
     SCENARIOS_MARKER: "runs for each scenario file that suits the engine, taken as `scenario`",
 }
 _LEFT_OUT = ("slow", "full_model")
-_WHOLE_WHEN_NAMED = {"startup", "switches", "interface"}
+_WHOLE_WHEN_NAMED = {"startup", "switches", "interface", "sweep"}
 
 
 class Collection:
@@ -109,7 +108,7 @@ class Collection:
         session.notices |= dict.fromkeys(idle)
         items[:] = filter(_has_work, items)
         unasked, left_out = [m for m in _LEFT_OUT if m not in config.getoption("markexpr")], set()
-        named = _WHOLE_WHEN_NAMED & _asked_for(config.getoption("markexpr"))
+        named = _WHOLE_WHEN_NAMED & asked_for(config.getoption("markexpr"))
         for item, (test, spec) in planned(items).items():
             if select(test, spec).slow:
                 item.add_marker("slow")
@@ -166,20 +165,6 @@ class Collection:
             name = re.sub(r"[^\w.-]", "_", path.stem, flags=re.ASCII)
             mark = getattr(pytest.mark, SCENARIOS_MARKER)(file=str(path))
             yield pytest.param(scenario, id=name, marks=mark)
-
-
-def _asked_for(expression: str) -> set[str]:
-    """The markers that `-m` names, other than under a `not`."""
-
-    def names(node: ast.AST) -> Iterator[str]:
-        if isinstance(node, ast.Name):
-            yield node.id
-        for part in node.values if isinstance(node, ast.BoolOp) else ():
-            yield from names(part)
-
-    with contextlib.suppress(SyntaxError):  # pytest has its own message
-        return set(names(ast.parse(f"({expression})", mode="eval").body))
-    return set()
 
 
 def _has_work(item: pytest.Item) -> bool:

@@ -1,6 +1,9 @@
 """What `check` and plain pytest share. Under pytest each option's name starts with `--vllm-`."""
 
+import ast
+import contextlib
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,3 +52,17 @@ OPTIONS: dict[str, dict[str, Any]] = {
     },
     "resume": {"action": "store_true", "help": "go on with the run in the report folder"},
 }
+
+
+def asked_for(expression: str) -> set[str]:
+    """The markers that `-m` names, other than under a `not`."""
+
+    def names(node: ast.AST) -> Iterator[str]:
+        if isinstance(node, ast.Name):
+            yield node.id
+        for part in node.values if isinstance(node, ast.BoolOp) else ():
+            yield from names(part)
+
+    with contextlib.suppress(SyntaxError):  # pytest has its own message
+        return set(names(ast.parse(f"({expression})", mode="eval").body))
+    return set()

@@ -17,6 +17,7 @@ from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._processes.signals import interrupt_once
+from vllm_spyre_tests._pytest.options import asked_for
 from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._session.session import Session
 
@@ -30,9 +31,9 @@ def usage_errors() -> Iterator[None]:
 
 
 def settings_of(config: pytest.Config) -> Settings:
-    options = Options(
-        **{name: config.getoption(f"vllm_{name}") for name in Options.__annotations__}
-    )
+    names = Options.__annotations__.keys() - {"sweep"}
+    given = {name: config.getoption(f"vllm_{name}") for name in names}
+    options = Options(**given, sweep="sweep" in asked_for(config.getoption("markexpr")))
     return Settings(options, config.invocation_params.dir)
 
 

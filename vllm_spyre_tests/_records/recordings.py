@@ -13,6 +13,8 @@ from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript
 
 UNSUPPORTED = "does not support the architecture"
 """Part of the reason of a test that skips for that."""
+UNUSABLE = "the kit could not make this model"
+"""The same."""
 LIBRARIES = ("torch", "transformers", "tokenizers", "sentence-transformers", "peft", "numpy")
 """Those that the reference's answers depend on."""
 
@@ -67,6 +69,8 @@ class Recording(Record):
     backend: str
     mode: str
     model: str
+    architecture: str = ""
+    """As planned. `weights` has it for a test that got as far as its model."""
     variant: str = ""
     """What else sets the engine apart: dtype, tensor parallelism, server."""
     shapes: Shapes

@@ -138,9 +138,11 @@ class Generative:
         """An image token that the engine generated is a plain token, with no image behind it."""
         request, read = query.request, query.tokens[:-1]
         inputs = dict(self._text.processed(request.messages, request.images))
-        del inputs["attention_mask"]
+        for name in [name for name in inputs if name.endswith("token_type_ids")]:
+            inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(read)))
         inputs["input_ids"] = torch.tensor([[*request.prompt, *[0] * len(read)]])
         ids = torch.tensor([[*request.prompt, *read]])
+        inputs["attention_mask"] = torch.ones_like(ids)  # or positions that repeat would split it
         table = self._model.get_input_embeddings()
         with torch.inference_mode(), table.register_forward_pre_hook(lambda *_: (ids,)):
             logits = self._model(**inputs, use_cache=False).logits

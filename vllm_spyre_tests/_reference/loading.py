@@ -25,8 +25,11 @@ def load(folder: Path, seq2seq: bool, trust_remote_code: bool) -> Any:
     if contents.is_fp8(contents.config(folder)):
         model = _dequantised(folder, config, loader)
     else:
+        # transformers' default attention leaves a soft cap out, without a word.
+        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        options = {"attn_implementation": "eager"} if capped else {}
         model = loader.from_pretrained(
-            folder, torch_dtype=torch.float32, trust_remote_code=trust_remote_code
+            folder, torch_dtype=torch.float32, trust_remote_code=trust_remote_code, **options
         )
     model.eval()
     scaling = getattr(getattr(config, "text_config", None), "logits_scaling", 1)

@@ -1,11 +1,12 @@
 """The support matrix: what a run showed of each feature, pair of features and architecture."""
 
+import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from vllm_spyre_tests._records.recordings import UNSUPPORTED, Recording
+from vllm_spyre_tests._records.recordings import UNSUPPORTED, UNUSABLE, Recording
 from vllm_spyre_tests._records.support import FEATURES, GENERATION, PAIRED, State, Support
 from vllm_spyre_tests._records.verdicts import Verdict
 
@@ -24,6 +25,8 @@ class Cell:
     tests: defaultdict[State, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
     known_failures: set[str] = field(default_factory=set)
     claim: State | None = None
+    unusable: str | None = None
+    """Why the kit has no model of this architecture."""
 
     @property
     def state(self) -> str:
@@ -58,9 +61,12 @@ class Matrix:
         for name, state in recording.declined.items():
             self._seen[name].tests[state][_TRIAL] = None
         own = set()
-        if recording.weights and recording.weights.architecture:
-            own = {name := _ARCHITECTURE + recording.weights.architecture}
+        weights = recording.weights
+        if architecture := weights.architecture if weights else recording.architecture:
+            own = {name := _ARCHITECTURE + architecture}
             cell = self._seen[name]
+            if (recording.skipped or "").startswith(UNUSABLE):
+                cell.unusable = recording.skipped
             if UNSUPPORTED in (recording.skipped or ""):
                 cell.tests["refused"][verdict.id] = None
         for use in verdict.uses:
@@ -76,7 +82,7 @@ class Matrix:
         """Features, pairs and architectures. A pair that no test has is left out, unless claimed."""
         cells: defaultdict[str, Cell] = defaultdict(Cell)
         for name, cell in self._seen.items():
-            cells[name].tests.update({state: dict(own) for state, own in cell.tests.items()})
+            cells[name] = copy.deepcopy(cell)
         for failure, blamed in self._blamed():
             pairs = [pair for pair in _pairs(failure.features) if blamed & {*pair.split("+")}]
             for name in (*blamed, *pairs):

@@ -35,6 +35,7 @@ def _entry(cell: Cell) -> dict[str, object]:
     return {
         "state": cell.state,
         "claim": cell.claim,
+        "unusable": cell.unusable,
         "known_failures": sorted(cell.known_failures),
         "tests": {state: list(tests) for state, tests in cell.tests.items() if tests},
     }
@@ -70,6 +71,8 @@ def _tests(cell: Cell) -> Iterator[str]:
         count = f"{state} in {len(tests)}"
         functions = (test.rpartition("::")[2].partition("[")[0] for test in tests)
         yield f"{count} ({_some(functions)})" if state == cell.state else count
+    if cell.unusable:
+        yield cell.unusable
     if cell.known_failures:
         yield f"known as {', '.join(sorted(cell.known_failures))}"
 

@@ -29,7 +29,7 @@ def identity_of(session: Session, specs: Iterable[EngineSpec], runxfail: bool) -
     plugins = set()
     for spec in specs:
         parts[f"the settings of {spec.id}"] = _settings(spec)
-        if spec.skip_reason:
+        if spec.skip_reason or spec.why_unusable:
             continue
         weights = [session.references.of_spec(spec).weights.fingerprint]
         if spec.model.reference and not spec.url:

@@ -267,6 +267,7 @@ def blank_recording(spec: EngineSpec, test_id: str) -> Recording:
         backend=backend.name,
         mode=spec.mode_name,
         model=spec.subject,
+        architecture="" if isinstance(spec, PluginSpec) else spec.architecture,
         variant="-".join(filter(None, [model.name, spec.variant])),
         shapes=spec.setup.shapes,
         versions=versions(backend.plugin, *sorted(at_fault - {canonicalize_name(backend.plugin)})),

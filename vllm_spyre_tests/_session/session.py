@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._plan.planning import beside, plan
 from vllm_spyre_tests._plan.spec import EngineSpec, PluginSpec
 from vllm_spyre_tests._processes import machine
@@ -42,7 +43,8 @@ class Session:
     def get_ready(self, selected: Iterable[EngineSpec]) -> None:
         """Fetch every model before any engine starts."""
         runnable = [spec for spec in dict.fromkeys(selected) if not spec.skip_reason]
-        for spec in runnable:
+        locate.make((spec.model.id for spec in runnable), self.settings.model_dir)
+        for spec in (spec for spec in runnable if not spec.why_unusable):
             self.references.of_spec(spec)
             _ = spec.url or spec.folder
         chosen = (spec.backend for spec in runnable if not (spec.url or spec.rehearses))

@@ -27,6 +27,7 @@ _REFUSALS = ("ValueError", "ValidationError")
 """What vLLM raises for a configuration that it will not take."""
 _CLEAR_REFUSALS = (*_REFUSALS, "NotImplementedError", "AssertionError", "RuntimeError")
 """These count only if they name what they refuse."""
+_NO_KERNEL = re.compile(r"^NotImplementedError|no valid .* backend")
 _BUSY_PAUSES = (2, 10, 30)
 """Seconds before each new try, after a start that met a busy device."""
 _PATIENT_VLLM = dict.fromkeys(
@@ -163,6 +164,9 @@ def _skip_if_unclaimed(spec: EngineSpec, failure: StartFailed) -> None:
     architecture = contents.architecture(spec.folder)
     if claimed is not None and architecture not in claimed:
         raise NotAsAsked(f"{name} {UNSUPPORTED} {architecture}: {cause}")
+    # vLLM's registry says what some platform runs, and so is no claim of this one.
+    if claimed is None and spec.model.tests == "sweep" and _NO_KERNEL.search(words):
+        raise NotAsAsked(f"{name} {UNSUPPORTED} {architecture}: {cause}")
     if PLATFORM_REFUSED in failure.log:
         if feature := next(iter(started_with(spec)), None):
             raise NotAsAsked(f"{name} refuses {feature}: {cause}", feature)
@@ -191,7 +195,7 @@ def _confirm(spec: EngineSpec, facts: EngineFacts, child: Child) -> None:
     words = {True: "on", False: "off"}
     readings: list[tuple[str, object, object]] = []
     # An encoder has no cache, so vLLM itself overrules a platform that insists on chunks.
-    if not (setup.bare or (backend.fits_itself and setup.kind != "decoder")):
+    if not (setup.bare or (backend.fits_itself and setup.kind != "decoder") or spec.takes_any_mode):
         readings.append(("mode", setup.mode, backend.mode_that_ran(facts)))
     elif spec.engine_args.get("enable_prefix_caching") is False:
         readings.append(("prefix caching", "off", words[facts.prefix_caching]))

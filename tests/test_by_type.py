@@ -1,0 +1,86 @@
+"""`tiny-TYPE`: which names mean one, what is made, and what is refused."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from vllm_spyre_tests import Request, UsageError
+from vllm_spyre_tests._models import by_type, contents, locate
+from vllm_spyre_tests._records.expected import Query
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type"),
+    [
+        ("tiny-gpt_neox", "gpt_neox"),
+        ("tiny-gpt-neox", "gpt_neox"),
+        ("tiny-granite4", "granitemoehybrid"),
+        ("tiny-qwen3", None),
+        ("tiny-nothing", None),
+    ],
+)
+def test_names(name, model_type):
+    assert locate.type_of(name) == model_type
+
+
+def test_a_jobs_own_folder_comes_first(tmp_path):
+    (tmp_path / "tiny-gpt2").mkdir()
+    assert locate.type_of("tiny-gpt2", tmp_path) is None
+
+
+def test_it_has_a_layer_of_each_type_and_no_default(references):
+    locate.make(["tiny-gemma2", "tiny-granite4"], None)
+    gemma, granite = (contents.config(by_type.folder(t)) for t in ("gemma2", "granitemoehybrid"))
+    assert gemma["layer_types"] == ["sliding_attention", "full_attention"]
+    assert (gemma["sliding_window"], gemma["rms_norm_eps"]) == (48, 0.003)
+    assert (len(set(granite["layer_types"])), granite["num_local_experts"]) == (2, 8)
+
+    # The reference must read the soft cap, which transformers' default attention leaves out.
+    capped = references.of("tiny-gemma2", None, "decoder", False)
+    query = Query(request=Request(range(40, 60)), tokens=[1])
+    both = (capped, capped.configured({"attn_logit_softcapping": 1e4}))
+    one, other = (max(r.expect([query])[0].tokens[0].logprobs.values()) for r in both)
+    assert abs(one - other) > 0.01
+
+
+def test_a_type_that_cannot_be_made_is_refused_with_the_cause():
+    with pytest.raises(UsageError, match="tiny-llama4 is unusable: the kit has no processor"):
+        locate.fetch("tiny-llama4", None, None)
+
+
+_BLUNTED = """
+import json, sys, torch, transformers
+from vllm_spyre_tests._models import sharpness
+
+def flaws(names, value):
+    model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).eval()
+    for name, tensor in model.state_dict().items():
+        if any(part in name for part in names):
+            tensor.fill_(value)
+    return list(sharpness.flaws(model, None))
+
+json.dump([flaws(*case) for case in json.loads(sys.argv[2])], sys.stdout)
+"""
+
+
+def test_a_blunt_model_is_found_out():
+    cases = {
+        "": ([], 0),
+        "its logits are not finite": (["lm_head"], float("nan")),
+        "it gives nearly the same token everywhere, or repeats its input": (["lm_head"], 0),
+        "an earlier token hardly changes its answer": (["o_proj"], 0),
+        "layer 1 hardly changes its answer": (["1.self_attn.o_proj", "1.mlp.down_proj"], 0),
+    }
+    folder = locate.fetch("tiny-llama", None, None)
+    command = [sys.executable, "-c", _BLUNTED, folder, json.dumps([*cases.values()])]
+    found = json.loads(subprocess.check_output(command))
+    assert [next(iter(flaws), "") for flaws in found] == list(cases)
+
+
+def test_the_sweep_has_what_the_backend_claims_and_only_when_it_is_named(kit):
+    swept = kit("check", "--co", "-m", "sweep", report=None).output
+    assert "test_architecture[eager-prefix-sweep-tiny-granite]" in swept
+    assert "mixtral" not in swept
+    assert "test_architecture" not in kit("check", "--co", "-m", "slow", report=None).output

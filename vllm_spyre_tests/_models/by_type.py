@@ -1,0 +1,78 @@
+"""`tiny-TYPE`: a small model of any `model_type` that the installed transformers can generate with."""
+
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from vllm_spyre_tests._base.files import cache_folder
+
+PREFIX = "tiny-"
+UNUSABLE = "unusable.txt"
+"""In the folder of a model that could not be made, or is not sharp. It says why."""
+_HERE = Path(__file__).parent
+_MAKERS = ("by_type.toml", "by_type_config.py", "by_type_files.py", "sharpness.py")
+_MAPPINGS = ("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES")
+
+
+@functools.cache
+def rules() -> dict[str, Any]:
+    return tomllib.loads((_HERE / _MAKERS[0]).read_text("utf-8"))
+
+
+@functools.cache
+def classes() -> dict[str, str]:
+    """By `model_type`. They are read as text, since the import takes seconds."""
+    source = _source("transformers", "models/auto/modeling_auto.py")
+    tables = (source.partition(f"\n{name} = ")[2].partition("\n)\n")[0] for name in _MAPPINGS)
+    return dict(re.findall(r'\("([\w-]+)", "(\w+)"\)', "".join(tables)))
+
+
+def in_vllm() -> list[str]:
+    """The types whose class is in vLLM's registry of models."""
+    registered = re.findall(r'"(\w+)": \(', _source("vllm", "model_executor/models/registry.py"))
+    return [name for name, model_class in classes().items() if model_class in registered]
+
+
+def type_of(name: str) -> str | None:
+    """A hyphen stands for an underscore too."""
+    if not name.startswith(PREFIX):
+        return None
+    name = name.replace("_", "-")
+    wanted = rules()["aliases"].get(name)
+    return next((known for known in classes() if known == wanted or name_of(known) == name), None)
+
+
+def name_of(model_type: str) -> str:
+    return PREFIX + model_type.replace("_", "-")
+
+
+def takes_images(model_type: str) -> bool:
+    return model_type in rules()["images"]
+
+
+def folder(model_type: str) -> Path:
+    return cache_folder("models") / f"type-{model_type}-{_edition()}"
+
+
+def why_unusable(model_type: str) -> str | None:
+    """None too if it is not made yet."""
+    path = folder(model_type) / UNUSABLE
+    return path.read_text("utf-8") if path.is_file() else None
+
+
+@functools.cache
+def _edition() -> str:
+    """Its defaults are those of the installed transformers."""
+    code = hashlib.sha256(b"".join((_HERE / name).read_bytes() for name in _MAKERS))
+    return f"{importlib.metadata.version('transformers')}-{code.hexdigest()[:8]}"
+
+
+def _source(package: str, file: str) -> str:
+    spec = importlib.util.find_spec(package)
+    path = Path(spec.origin).parent / file if spec and spec.origin else None
+    return path.read_text("utf-8") if path and path.is_file() else ""

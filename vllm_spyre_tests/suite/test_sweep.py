@@ -1,0 +1,26 @@
+"""One short workload for each architecture, in which its layers meet a changing batch."""
+
+import pytest
+
+from vllm_spyre_tests import Image, Request
+from vllm_spyre_tests.suite._inputs import SHORT
+
+
+@pytest.mark.sweep
+@pytest.mark.slow
+def test_architecture(engine, prompts):
+    """A prompt of several chunks, a request that leaves its slot to another, and then a repeat."""
+    long = prompts.of_length(min(2 * engine.shapes.chunk + 5, engine.longest_prompt(8)))
+    requests = [
+        Request(prompts.of_length(SHORT), max_tokens=12),
+        Request(prompts.of_length(SHORT + 9), max_tokens=3),
+        Request(long, arrives_at=1),
+        Request(prompts.of_length(2), max_tokens=4, arrives_at=5),
+        Request(long, max_tokens=3, phase=1),
+    ]
+    if engine.facts.multimodal:
+        images = [Image(seed=1, width=64, height=48)]
+        messages = prompts.filled("...<image>", images, engine.shapes.chunk)
+        prompt = prompts.chat(messages, images)
+        requests.append(Request(prompt, messages=messages, images=images, phase=1))
+    engine.verify(requests)
