@@ -37,7 +37,9 @@ _CPU_WORKER = (
 )
 _MOST_MEMORY = 0.9
 _GATED_DELTA_NETS = ("qwen3_next", "qwen3_5")
-_UNBUILT = re.compile(r"'_C' object has no attribute '(selective_scan_fwd|causal_conv1d_weight_pack)'")
+_UNBUILT = re.compile(
+    r"'_C' object has no attribute '(selective_scan_fwd|causal_conv1d_weight_pack)'"
+)
 """Of recurrent layers. vLLM's build for AVX2 lacks them."""
 _IPEX = "intel_extension_for_pytorch"
 _IMAGES_IN_V1 = 999
@@ -133,7 +135,8 @@ class Native(Backend):
 
     def dtypes_of(self, architecture: str) -> Collection[Dtype] | None:
         on_cpu = self.hardware == "cpu" and "bfloat16" in self.dtypes
-        return ("bfloat16",) if on_cpu and architecture.startswith(_GATED_DELTA_NETS) else None
+        only: list[Dtype] = ["bfloat16"]
+        return only if on_cpu and architecture.startswith(_GATED_DELTA_NETS) else None
 
     def runs_in(self, feature: Capability, dtype: Dtype) -> bool:
         """What runs in no dtype is started all the same, so that its refusal is on record."""

@@ -57,7 +57,7 @@ def _merged(old: Any, new: Any) -> Any:
 
 
 def located(name: str, layer: Layer) -> str:
-    """A folder becomes an absolute path, and a `tiny-` model gets one spelling."""
+    """A folder becomes an absolute path, and a built-in model gets one spelling."""
     if name.startswith(miniature.PREFIX):
         return miniature.PREFIX + located(name.removeprefix(miniature.PREFIX), layer)
     path = path_from(name, layer.folder)
@@ -65,7 +65,7 @@ def located(name: str, layer: Layer) -> str:
     if is_folder:
         return str(path)
     hyphened = name.replace("_", "-")
-    return hyphened if hyphened in locate.BUILT_IN or locate.type_of(name) else name
+    return hyphened if hyphened in locate.BUILT_IN else name
 
 
 _Listed = tuple[ModelEntry, Layer, str]

@@ -75,4 +75,4 @@ def _with_a_tower(defaults: Config, own: Config) -> Config:
     vision = {key: value for key, value in by_type.rules()["tower"].items() if key in tower}
     vision |= {"model_type": tower["model_type"], **own.get("tower", {})}
     parts = {"text_config": text | {"model_type": text_type}, "vision_config": vision}
-    return parts | ids | own.get("config", {})
+    return {**parts, **ids, **own.get("config", {})}

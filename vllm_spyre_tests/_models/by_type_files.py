@@ -46,7 +46,6 @@ def _drawn(name: str, owner: Any, first: torch.Tensor) -> Any:
     return values * (_GAIN / math.sqrt(inputs))
 
 
-@torch.no_grad()
 def _fill(model: Any) -> None:
     """The model's own multipliers are offset by measuring what they do."""
     seen = set()
@@ -112,7 +111,8 @@ def _write(model_type: str, folder: Path) -> None:
     with torch.device("meta"):
         if (count := model_class(config).num_parameters()) > _MOST_PARAMETERS:
             raise ValueError(f"shrunk, it still has {count:,} parameters")
-    _fill(model := model_class(config).eval())
+    with torch.no_grad():
+        _fill(model := model_class(config).eval())
     model.save_pretrained(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
     tensors = load_file(weights := folder / "model.safetensors")
@@ -120,7 +120,9 @@ def _write(model_type: str, folder: Path) -> None:
     save_file({name: t.clone() for name, t in named.items()}, weights, metadata={"format": "pt"})
     _write_processor(own := by_type_config.description(model_type), folder)
     loaded = model_class.from_pretrained(folder, torch_dtype=torch.float32).eval()
-    if flaw := next(sharpness.flaws(loaded, functools.partial(_shown, folder) if own else None), ""):
+    if flaw := next(
+        sharpness.flaws(loaded, functools.partial(_shown, folder) if own else None), ""
+    ):
         raise ValueError(flaw)
 
 

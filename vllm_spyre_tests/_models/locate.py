@@ -8,7 +8,17 @@ from pathlib import Path
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.files import cache_folder, writing_to_the_cache
 from vllm_spyre_tests._base.terms import Kind
-from vllm_spyre_tests._models import by_type, contents, damage, generated, hub, layouts, miniature, tiny, zoo
+from vllm_spyre_tests._models import (
+    by_type,
+    contents,
+    damage,
+    generated,
+    hub,
+    layouts,
+    miniature,
+    tiny,
+    zoo,
+)
 
 BUILT_IN = (*tiny.NAMES, *zoo.NAMES)
 
@@ -106,7 +116,7 @@ def _downloaded(
 ) -> Path:
     folder = on_disk(name, revision, model_dir)
     if not folder or (can_be_downloaded(name, folder) and _may_get_more(folder, weights)):
-        others = f"a folder, a built-in model ({', '.join(BUILT_IN)}), tiny-TYPE for a model_type of transformers"
+        others = f"a folder, a built-in model ({', '.join(BUILT_IN)}), tiny-TYPE"
         folder = hub.download(name, revision, weights, others)
     if can_be_downloaded(name, folder) and contents.is_whole(folder, weights):
         hub.fill_in(name, folder, kind)

@@ -15,8 +15,8 @@ def tokens() -> torch.Tensor:
     return (torch.arange(LENGTH) ** 2 * 7 + torch.arange(LENGTH) * 3 + 11).remainder(251)[None]
 
 
-def logprobs(model: Any, ids: torch.Tensor, **more: Any) -> torch.Tensor:
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **more}
+def logprobs(model: Any, input_ids: torch.Tensor, **more: Any) -> torch.Tensor:
+    inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids), **more}
     with torch.no_grad():
         rows: torch.Tensor = model(**inputs, use_cache=False).logits[0]
     return rows.float().log_softmax(-1)
@@ -47,7 +47,7 @@ def flaws(model: Any, shown: Callable[[int], dict[str, Any]] | None) -> Iterator
         if _gap(_with_other_weights(layer, lambda: logprobs(model, ids)), plain) < _LOUD:
             yield f"layer {number} hardly changes its answer"
     if shown:
-        one, other = (logprobs(model, (i := shown(n)).pop("input_ids"), **i)[-1:] for n in (0, 1))
+        one, other = (logprobs(model, **shown(seed))[-1:] for seed in (0, 1))
         if not _gap(one, other) >= _LOUD:
             yield "the image hardly changes its answer"
 

@@ -239,6 +239,7 @@ def specs_of(
     shapes, float32_weights = shapes_of(backend, entry), False
     fp8, multimodal = quantized, False  # until its files are here
     architecture = locate.type_of(entry.id, settings.model_dir) or ""
+    listed_as = entry.id.replace("_", "-") if architecture else entry.id
     if architecture:
         float32_weights, multimodal = True, by_type.takes_images(architecture)
     if folder := _folder_to_read(settings, backend, entry):
@@ -276,7 +277,7 @@ def specs_of(
         size = setup.tensor_parallel
         of_mode = tuple(other.tensor_parallel for other in setups if other.mode is setup.mode)
         executors: Sequence[Executor | None] = _executors(entry) if size > 1 else [None]
-        known = [] if settings.base_url else settings.known_failures.on(backend, setup, entry.id)
+        known = [] if settings.base_url else settings.known_failures.on(backend, setup, listed_as)
         for executor in executors:
             yield EngineSpec(
                 backend=backend,

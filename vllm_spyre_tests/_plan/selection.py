@@ -178,7 +178,11 @@ def _is_a_spare_engine(spec: EngineSpec) -> bool:
     if spec.extra_dtype and not (spec.last_mode or spec.modes_named):
         return True
     backend, claimed = spec.backend, spec.backend.architectures(spec.setup)
-    if spec.by_default and spec.architecture and spec.architecture not in (claimed or [spec.architecture]):
+    if (
+        spec.by_default
+        and spec.architecture
+        and spec.architecture not in (claimed or [spec.architecture])
+    ):
         return True  # it would start only to be refused
     if backend.costly_starts and spec.extra_dtype and (spec.server or not spec.smallest):
         return True
