@@ -15,8 +15,9 @@ def workload(engine, prompts):
     length = min(max(engine.shapes.chunk, 3 * block) + block // 2, engine.longest_prompt(12))
     long = Request(prompts.of_length(length), max_tokens=12)
     rows = [{}, {"temperature": 1.3, "seed": 4, "top_k": 9}, {"frequency_penalty": -1.0}]
+    sizes = (SHORT, 1, SHORT)  # a seeded prompt that is split ends vLLM's CPU engine
     short = [
-        Request(prompts.of_length(SHORT), max_tokens=14 - 3 * n, arrives_at=n, **row)
+        Request(prompts.of_length(sizes[n]), max_tokens=14 - 3 * n, arrives_at=n, **row)
         for n, row in enumerate(rows)
     ]
     if engine.has(Capability.JOIN_MID_DECODE):
