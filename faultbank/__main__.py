@@ -16,7 +16,6 @@ from faultbank.bench import Bench, Catch, Setting
 from faultbank.planting import Fault, bank
 from vllm_spyre_tests import Precision, installed_version
 from vllm_spyre_tests._backends.spyre import spyre_plugin
-from vllm_spyre_tests._models import zoo
 from vllm_spyre_tests._processes import machine
 
 _PRECISIONS: tuple[Precision, ...] = ("float32", "dlfloat16", "bfloat16")
@@ -72,7 +71,7 @@ def _applies(fault: Fault, setting: Setting, fuzzing: bool) -> bool:
         return False
     if fault.backend != "eager" or fault.is_of_starts:  # rounding has no bearing on it
         return setting.precision == "float32" and not fuzzing
-    return (fault.part == "decoder" and fault.model not in zoo.NAMES) or not fuzzing
+    return (fault.part == "decoder" and not fault.is_of_an_architecture) or not fuzzing
 
 
 def _is_enough(results: list[Catch], setting: Setting, fuzzing: bool) -> bool:

@@ -168,7 +168,7 @@ class Bench:
             name = model.rpartition("/")[2]
             selection = f"({name}- or {name}]) and ({selection or 'test'})"
         if fault.backend == "native":
-            options["dtype"] = precision
+            options["dtype"] = fault.dtype or precision
         lines = [f'retired_failures = ["{fault.after_fixing}"]'] if fault.after_fixing else []
         if precision != "float32":
             lines.append(f'hardware.cpu.precision = "{precision}"')

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from vllm_spyre_tests._base.record import Record
-from vllm_spyre_tests._base.terms import FRACTION_BITS, Precision
-from vllm_spyre_tests._models import zoo
+from vllm_spyre_tests._base.terms import FRACTION_BITS, Dtype, Precision
+from vllm_spyre_tests._models import locate, zoo
 
 _MODELS = {
     "embedding": "ibm-granite/granite-embedding-30m-english",
@@ -47,6 +47,8 @@ class Fault(Patch):
         "decoder", "server", "embedding", "scoring", "startup", "switches", "interface"
     ] = "decoder"
     on_model: str | None = None
+    dtype: Dtype | None = None
+    """The only one in which its code runs."""
 
     @property
     def model(self) -> str:
@@ -58,11 +60,15 @@ class Fault(Patch):
         return self.part in ("startup", "switches", "interface")
 
     @property
+    def is_of_an_architecture(self) -> bool:
+        return bool(self.model in zoo.NAMES or locate.type_of(self.model))
+
+    @property
     def selection(self) -> str:
         if self.is_of_starts:
             return f"{self.part} and not slow"
-        if self.model in zoo.NAMES:
-            return "(architecture or multimodal) and not multi"
+        if self.is_of_an_architecture:
+            return "(architecture or multimodal or recurrent) and not multi"
         return "server and not multi" if self.part == "server" else "not server and not multi"
 
 

@@ -84,3 +84,22 @@ def test_the_sweep_has_what_the_backend_claims_and_only_when_it_is_named(kit):
     assert "test_architecture[eager-prefix-sweep-tiny-granite]" in swept
     assert "mixtral" not in swept
     assert "test_architecture" not in kit("check", "--co", "-m", "slow", report=None).output
+
+
+def test_which_types_keep_a_state_or_a_latent():
+    types = ("llama", "gpt_oss", "mamba2", "granitemoehybrid", "qwen3_next", "lfm2", "deepseek_v3")
+    assert [*filter(by_type.is_recurrent, types)] == [*types[2:6]]
+    assert [*filter(by_type.has_latent_attention, types)] == ["deepseek_v3"]
+    assert not by_type.is_recurrent("../no such type")
+
+
+def test_the_default_run_starts_no_architecture_that_is_not_claimed(kit):
+    planned = kit("check", "--co", report=None).output
+    assert "tiny-granitemoehybrid" in planned
+    for unclaimed in ("granite4", "gemma3", "mixtral", "tiny-mistral]", "mistral_alone", "_state_"):
+        assert unclaimed not in planned
+
+
+def test_a_named_hybrid_gets_the_tests_of_its_state(kit):
+    planned = kit("check", "--co", "--model", "tiny-granite4", "-m", "recurrent", report=None)
+    assert "test_state_in_reused_slots[eager-prefix-tiny-granite4]" in planned.output

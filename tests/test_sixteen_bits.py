@@ -5,6 +5,7 @@ import pytest
 
 from tests import honest
 from vllm_spyre_tests import Request
+from vllm_spyre_tests._records.expected import Query
 
 NINE_BITS = honest.FLOAT32.but(dtype="float16", precision="dlfloat16")
 CARD = NINE_BITS.but(backend_probability=0.08)
@@ -94,3 +95,30 @@ def test_draws_that_nothing_can_be_said_of_are_inconclusive(judged):
     assert judged(blind, honest.at_temperature(0.3), usual=3).inconclusive
     seen = [blind[0].but(logprobs=259)]
     assert judged(seen, honest.at_temperature(0.3), usual=3).outcome == "passed"
+
+
+def test_a_route_may_turn_only_where_experts_nearly_tie(references, tiny):
+    """One token is as far off as another expert would put it."""
+    model = references.of("tiny-qwen3-moe", None, "decoder", False)
+    request = Request(range(40, 52), max_tokens=48, logprobs=20)
+    right = honest.written(model, [request], honest.greedily)
+    query = Query(request=request, tokens=right[0].tokens)
+    assert tiny.rounding(query, "dlfloat16", 2)[0].across_ties is None
+    rounding = model.rounding(query, "dlfloat16", 64)
+    by_tie = sorted(range(48), key=lambda at: rounding[at].at_most.spread / rounding[at].spread)
+    size = 2 * rounding[by_tie[-1]].at_most.spread
+
+    def outcome(position):
+        steps, random = [*right[0].logprobs], np.random.default_rng(0)
+        best, *others = steps[position].items()
+        moved = {token: value - abs(random.normal(0, 2 * size)) for token, value in others}
+        steps[position] = dict([best]) | moved
+        singles = [Request([257, 65, 66, n], max_tokens=1, logprobs=20) for n in range(4)]
+        calibration = honest.written(model, singles, honest.greedily).but(role="calibration")
+        turned = honest.spoiled(right, logprobs=steps)
+        result = honest.verdict(model, turned, claims=NINE_BITS, calibration=calibration)
+        return honest.answers(result)["arithmetic"]
+
+    assert size > 15 * rounding[by_tie[-1]].spread  # plain passes never turn it
+    quiet = min(range(48), key=lambda at: rounding[at].at_most.spread)
+    assert (outcome(by_tie[-1]), outcome(quiet)) == ("holds", "fails")

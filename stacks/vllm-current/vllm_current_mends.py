@@ -2,6 +2,7 @@
 
 import os
 from typing import Any
+from unittest import mock
 
 
 def apply() -> None:
@@ -9,6 +10,7 @@ def apply() -> None:
     _mend_the_expansion()
     _allow_async_scheduling()
     _hide_amx()
+    _convolve_with_avx2()
     if os.environ.get("TRITON_INTERPRET") == "1":
         _cut_with_torch()
 
@@ -18,6 +20,17 @@ def _hide_amx() -> None:
     import torch
 
     torch.cpu._is_amx_tile_supported = lambda: False  # noqa: SLF001
+
+
+def _convolve_with_avx2() -> None:
+    """The same holds for a gated delta net's convolution, on a processor that has AVX512-BF16."""
+    import torch
+    from vllm import _custom_ops
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+
+    if vars(_custom_ops).pop("causal_conv1d_weight_pack", None):
+        hidden = mock.patch.object(torch.cpu, "_is_avx512_bf16_supported", return_value=False)
+        gdn_attention._cpu_gdn_attention_nonspec = hidden(gdn_attention._cpu_gdn_attention_nonspec)  # noqa: SLF001
 
 
 def _cut_with_torch() -> None:

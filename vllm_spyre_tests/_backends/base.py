@@ -24,6 +24,7 @@ class EngineSetup:
     kind: Kind = "decoder"
     tensor_parallel: int = 1
     multimodal: bool = False
+    recurrent: bool = False
     """The model takes images."""
     bare: bool = False
     """It gets no sizes. The kit leaves out their arguments, and the backend their variables."""
@@ -174,6 +175,10 @@ class Backend:
 
     def dtypes_of(self, architecture: str) -> Collection[Dtype] | None:
         """If the kernels for this `model_type` take only some of the dtypes."""
+        return None
+
+    def modes_of(self, architecture: str) -> Collection[Mode] | None:
+        """The same, of the modes."""
         return None
 
     def runs_in(self, feature: Capability, dtype: Dtype) -> bool:

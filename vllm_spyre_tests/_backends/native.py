@@ -23,6 +23,7 @@ from vllm_spyre_tests import (
 )
 from vllm_spyre_tests._backends import cards, locks, platform, plugins
 from vllm_spyre_tests._backends.spyre import spyre_plugin
+from vllm_spyre_tests._models import by_type
 
 _LITTLE_MEMORY = {"VLLM_CPU_KVCACHE_SPACE": "1"}
 _ANY_CORE = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
@@ -35,12 +36,11 @@ _CPU_WORKER = (
     "vllm.v1.attention.backends.cpu_attn",
     "vllm.model_executor.models.llama",
 )
+_PLAIN_CPU = "vllm.platforms.cpu.CpuPlatform"
 _MOST_MEMORY = 0.9
 _GATED_DELTA_NETS = ("qwen3_next", "qwen3_5")
-_UNBUILT = re.compile(
-    r"'_C' object has no attribute '(selective_scan_fwd|causal_conv1d_weight_pack)'"
-)
-"""Of recurrent layers. vLLM's build for AVX2 lacks them."""
+_UNBUILT = re.compile(r"'_C' object has no attribute '(selective_scan_fwd)'")
+"""The first Mamba's, which vLLM has only for GPUs."""
 _IPEX = "intel_extension_for_pytorch"
 _IMAGES_IN_V1 = 999
 """The most in one prompt, by default. V0 takes only one unless it is told otherwise."""
@@ -138,6 +138,11 @@ class Native(Backend):
         only: list[Dtype] = ["bfloat16"]
         return only if on_cpu and architecture.startswith(_GATED_DELTA_NETS) else None
 
+    def modes_of(self, architecture: str) -> Collection[Mode] | None:
+        """Without AMX, vLLM's CPU platform turns chunks and the prefix cache off for these."""
+        latent = self.hardware == "cpu" and by_type.has_latent_attention(architecture)
+        return [Mode.CONTINUOUS] if latent else None
+
     def runs_in(self, feature: Capability, dtype: Dtype) -> bool:
         """What runs in no dtype is started all the same, so that its refusal is on record."""
         return dtype in (self._feature_dtypes.get(feature) or [dtype])
@@ -146,6 +151,12 @@ class Native(Backend):
         return "dlfloat16" if self.hardware == "spyre" else setup.dtype
 
     def notices(self) -> Sequence[str]:
+        if (
+            not self._why_not
+            and installed_version("zentorch")
+            and self._platform.name == _PLAIN_CPU
+        ):
+            return ["zentorch is installed, and its platform did not load, so it is not tested"]
         return cards.notices() if self.hardware == "spyre" else ()
 
     def met_busy_device(self, log: str) -> bool:
@@ -187,7 +198,8 @@ class Native(Backend):
     def tight_shapes(self, setup: EngineSetup) -> Mapping[str, Shapes]:
         """Room for one whole context, and hardly more."""
         block = setup.shapes.block
-        return {"pool": self.shapes.but(block=block, pool=self.shapes.context // block + 2)}
+        shapes = self.shapes.but(chunk=setup.shapes.chunk) if setup.recurrent else self.shapes
+        return {"pool": shapes.but(block=block, pool=self.shapes.context // block + 2)}
 
     def claim_devices(
         self, count: int, timeout: float, say: Callable[[str], None]

@@ -102,6 +102,8 @@ class Spyre(Backend):
     def architectures(self, setup: EngineSetup) -> Collection[str] | None:
         if setup.kind != "decoder":
             return None
+        if setup.recurrent:  # of Granite 4 it has only the models without Mamba layers
+            return ()
         return _DECODERS if self.legacy else (*_DECODERS, *_NEW_DECODERS)
 
     def mode_that_ran(self, facts: EngineFacts) -> Mode | None:

@@ -11,6 +11,7 @@ from vllm_spyre_tests._base.record import Record, Table, validate
 from vllm_spyre_tests._base.terms import Shapes
 
 Label = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")]
+Drafter = Literal["ngram", "draft_model", "eagle"]
 Variables = dict[
     Annotated[str, StringConstraints(pattern=r"^[^=\x00]+$")],
     Annotated[str, Field(coerce_numbers_to_str=True, pattern=r"^[^\x00]*$")],
@@ -35,7 +36,7 @@ class EngineOptions(Record):
     """Move each limit off the multiples of the others, as far as the backend allows."""
     switch: Label | None = None
     """One of the backend's switches."""
-    speculation: Literal["ngram", "draft_model"] | None = None
+    speculation: Drafter | None = None
     bare: bool = False
     """Give it no size, mode or dtype but those in `engine_args`, and read back what it chose."""
     layout: Label | None = None

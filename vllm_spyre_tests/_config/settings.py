@@ -1,14 +1,14 @@
 """One run's settings: the command line, then the environment, the file and the defaults."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 from urllib.parse import urlsplit
 
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._backends.base import Backend
+from vllm_spyre_tests._backends.base import Backend, EngineSetup
 from vllm_spyre_tests._base.errors import UsageError, choose
 from vllm_spyre_tests._base.files import load
 from vllm_spyre_tests._base.terms import Dtype, Mode
@@ -18,6 +18,7 @@ from vllm_spyre_tests._config.models import Model
 from vllm_spyre_tests._config.prompt_files import read_prompts
 from vllm_spyre_tests._config.scenario_files import scenarios_in
 from vllm_spyre_tests._config.schema import ConfigFile
+from vllm_spyre_tests._models import by_type, locate
 from vllm_spyre_tests._records.scenarios import Scenario
 from vllm_spyre_tests._records.support import Support
 
@@ -113,7 +114,7 @@ class Settings:
             raise UsageError("--base-url needs exactly one --model: the one to judge the server by")
 
     def models(self, backend: Backend) -> list[Model]:
-        return self._models[backend.name]
+        return [m for m in self._models[backend.name] if not self._is_out_of_reach(m, backend)]
 
     def as_if_named(self, backend: Backend, names: list[str]) -> list[Model]:
         """With the settings of the backend's hardware."""
@@ -125,6 +126,14 @@ class Settings:
         if not self.base_url and (packaged := self._packaged.get(backend.name)):
             claims = claims.overruled_by(packaged.content.claims)
         return claims.overruled_by(self._user.content.claims)
+
+    def _is_out_of_reach(self, model: Model, backend: Backend) -> bool:
+        """It is a default `tiny-TYPE` that transformers lacks, or that the backend does not claim."""
+        name = model.entry.id
+        if not (model.by_default and name.startswith(by_type.PREFIX)) or name in locate.BUILT_IN:
+            return False
+        model_type = locate.type_of(name, self.model_dir) or ""
+        return model_type not in claimed_decoders(backend, by_type.is_recurrent(model_type))
 
     def _listed_models(self) -> set[str]:
         """On any hardware, whatever this run has chosen."""
@@ -143,6 +152,14 @@ class Settings:
         if given is not None:
             return files.path_from(given, folder)
         return files.path_from(configured, self._user.folder) if configured else None
+
+
+def claimed_decoders(backend: Backend, recurrent: bool = False) -> Collection[str]:
+    """By `model_type`."""
+    setup = EngineSetup(
+        mode=backend.modes[-1], shapes=backend.shapes, dtype=backend.dtypes[0], recurrent=recurrent
+    )
+    return by_type.in_vllm() if (claimed := backend.architectures(setup)) is None else claimed
 
 
 def _listed_in(layer: files.Layer) -> set[str]:

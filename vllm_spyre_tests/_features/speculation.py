@@ -2,16 +2,12 @@
 
 import random
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._base.options import EngineOptions
+from vllm_spyre_tests._base.options import Drafter, EngineOptions
 from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._features.base import EngineSpec, Feature
-from vllm_spyre_tests._models import contents, variants
-
-_DRAFT_LENGTH = 3
-_SLOWER = 1.3
+from vllm_spyre_tests._models import drafters
 
 
 class Speculation(Feature):
@@ -26,12 +22,22 @@ class Speculation(Feature):
     def engine_arguments(cls, spec: EngineSpec) -> dict[str, Any]:
         if not (method := spec.options.speculation):
             return {}
-        config: dict[str, Any] = {"method": method, "num_speculative_tokens": _DRAFT_LENGTH}
+        config: dict[str, Any] = {"method": method, "num_speculative_tokens": drafters.LENGTH}
         if method == "ngram":
-            config |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
+            config |= {"prompt_lookup_min": 1, "prompt_lookup_max": drafters.LENGTH}
         else:
-            config["model"] = str(_draft_of(spec.folder))
+            make = drafters.eagle_head if method == "eagle" else drafters.draft_model
+            config["model"] = str(make(spec.folder))
         return {"speculative_config": config}
+
+    @staticmethod
+    def judged_drafter(spec: EngineSpec) -> Drafter | None:
+        """The engine's, if the reference can make the same one."""
+        model = spec.model
+        differs = spec.quantized or model.reference or model.trust_remote_code
+        if differs or "speculative_config" in model.engine_args:
+            return None
+        return spec.options.speculation if Capability.SPECULATION in spec.capabilities else None
 
     @classmethod
     def refused_by(cls, spec: EngineSpec) -> Collection[str]:
@@ -42,12 +48,3 @@ class Speculation(Feature):
         if Capability.SPECULATION in spec.capabilities:
             yield EngineOptions(speculation="ngram")
             yield EngineOptions(speculation="draft_model")
-
-
-def _draft_of(model: Path) -> Path:
-    """Its rotary positions turn more slowly, so its drafts are often right, and often not."""
-    config = contents.config(model)
-    for table in (config, config.get("rope_parameters") or {}):
-        if table.get("rope_theta"):
-            table["rope_theta"] *= _SLOWER
-    return variants.with_config(model, config)

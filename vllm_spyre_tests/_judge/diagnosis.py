@@ -11,6 +11,7 @@ from vllm_spyre_tests._records.verdicts import Area, Diagnosis, Judgement, Limit
 _ALONE = {
     "scheduler": "the tokens are right, and the steps or the use of blocks are not",
     "detokeniser": "the ids are right, and the text is not",
+    "drafter": "the tokens are right, and the drafts are not",
 }
 
 

@@ -37,6 +37,7 @@ def view_of(request: Request, output: Output, block: int) -> SimpleNamespace:
             "blocks": request.n * math.ceil((len(request.prompt) + request.max_tokens) / block),
             "tokens": output.tokens,
             "cached_tokens": output.cached_tokens,
+            "chunks": len(output.prefill_steps),
         }
     )
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -167,14 +168,15 @@ class Judge:
         return max((r for path in paths if (r := self._ratio_of(path)) is not None), default=None)
 
     def _ratio_of(self, answers: Sequence[Answer]) -> float | None:
-        of_engine = of_format = 0.0
-        for answer in answers:
-            of_engine += (
-                errors.spread(answer, answer.steps[0]) if answer.steps else vector.error(answer)
-            )
-            rounding = self._rounding(answer.request, answer.output, _CALIBRATION_PASSES)
-            of_format += rounding[0].spread
-        return of_engine / of_format if of_format > 0 and math.isfinite(of_engine) else None
+        """With experts it is the median, since a route that turns on either side outweighs the rest."""
+        of_engine = [errors.spread(a, a.steps[0]) if a.steps else vector.error(a) for a in answers]
+        rounding = [self._rounding(a.request, a.output, _CALIBRATION_PASSES)[0] for a in answers]
+        of_format = [own.spread for own in rounding]
+        if not (sum(of_format) > 0 and math.isfinite(sum(of_engine))):
+            return None
+        if rounding[0].across_ties and all(of_format):
+            return statistics.median(a / b for a, b in zip(of_engine, of_format, strict=True))
+        return sum(of_engine) / sum(of_format)
 
     @functools.cached_property
     def _typical(self) -> Rounding:
@@ -194,13 +196,18 @@ class Judge:
         return [max(1.0, DRIFT * drift / FLOAT32 * (at + 1) / end) for at in range(start, end)]
 
     def _query(self, request: Request, output: Output) -> Query:
-        return Query(
+        query = Query(
             request=request.without(*fields_with(Trait.DELIVERY), "prompt_logprobs"),
             sample=output.sample,
             tokens=output.tokens,
             reported=tuple(tuple(sorted(step)) for step in output.logprobs or ()),
             replay_seed=Capability.SEEDED_REPLAY in self._claims.capabilities,
         )
+        if not self._claims.drafter or not _has_plain_drafts(request):
+            return query
+        steps = output.token_steps
+        starts = [at for at in range(1, len(steps)) if steps[at - 1] != steps[at]]
+        return query.but(drafter=self._claims.drafter, drafts=starts)
 
     def _evidence(self, transcript: Transcript, answers: Sequence[Answer]) -> Evidence:
         return Evidence(
@@ -246,6 +253,7 @@ class Judge:
         self, request: Request, output: Output, expected: Expected, limits: Limits, passes: int
     ) -> Answer:
         rounding = self._rounding(request, output, passes) if passes and limits.relative else []
+        rounding = [own.at_most for own in rounding]
         noise_factors = [max(1.0, own.spread / self._typical.spread) for own in rounding]
         if passes and limits.by_length:
             noise_factors = self._drift_factors(request, output, passes)
@@ -282,6 +290,11 @@ class Judge:
             steps=steps,
             noise_factor=noise_factors[0],
         )
+
+
+def _has_plain_drafts(request: Request) -> bool:
+    """An engine may draw a sampled request's drafts, and cut them by a grammar."""
+    return not (request.temperature or request.constraint or request.adapter or request.images)
 
 
 def _unclear(results: Sequence[Result], clear: float) -> _Outputs:

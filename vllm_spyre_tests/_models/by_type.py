@@ -32,6 +32,7 @@ def classes() -> dict[str, str]:
     return dict(re.findall(r'\("([\w-]+)", "(\w+)"\)', "".join(tables)))
 
 
+@functools.cache
 def in_vllm() -> list[str]:
     """The types whose class is in vLLM's registry of models."""
     registered = re.findall(r'"(\w+)": \(', _source("vllm", "model_executor/models/registry.py"))
@@ -55,6 +56,15 @@ def takes_images(model_type: str) -> bool:
     return model_type in rules()["images"]
 
 
+def is_recurrent(model_type: str) -> bool:
+    """Some kind of layer of it may keep a state, in place of keys and values."""
+    return bool(re.search(r"\b(conv|ssm|recurrent)_states?\b", _code(model_type)))
+
+
+def has_latent_attention(model_type: str) -> bool:
+    return "kv_lora_rank" in _code(model_type)
+
+
 def folder(model_type: str) -> Path:
     return cache_folder("models") / f"type-{model_type}-{_edition()}"
 
@@ -70,6 +80,13 @@ def _edition() -> str:
     """Its defaults are those of the installed transformers."""
     code = hashlib.sha256(b"".join((_HERE / name).read_bytes() for name in _MAKERS))
     return f"{importlib.metadata.version('transformers')}-{code.hexdigest()[:8]}"
+
+
+@functools.cache
+def _code(model_type: str) -> str:
+    """The type may be any text from a `config.json`."""
+    name = re.sub(r"\W", "_", model_type.removesuffix("_text")[:100])
+    return _source("transformers", f"models/{name}/modeling_{name}.py")
 
 
 def _source(package: str, file: str) -> str:

@@ -102,6 +102,12 @@ def architecture(folder: Path) -> str:
     return str(config(folder).get("model_type") or "")
 
 
+def only_attends(folder: Path) -> bool:
+    """Its `layer_types` say so, as in a Granite 4 that is no hybrid."""
+    kinds = config(folder).get("layer_types")
+    return bool(kinds and all(kind in ("attention", "full_attention") for kind in kinds))
+
+
 def is_float32(folder: Path) -> bool:
     settings = config(folder)
     return (settings.get("dtype") or settings.get("torch_dtype")) == "float32"

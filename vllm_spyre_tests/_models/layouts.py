@@ -26,6 +26,7 @@ class Layout:
     """The layout that the reference loads."""
     engine_args: Mapping[str, Any] = field(default_factory=dict)
     """What its users have to give."""
+    architecture: str = "llama"
     ambiguous: bool = False
     """A server may choose its format while it reads the command line."""
 
@@ -48,16 +49,20 @@ ALL = {
     "untied": Layout(weights=("untied",), config=("llama", "says_untied")),
     "stray_params": Layout(config=("llama", "metas_params"), ambiguous=True),
     "original_params": Layout(config=("llama", "metas_params_in_original"), ambiguous=True),
-    "mistral_alone": Layout(weights=("consolidated",), tokenizer=("tekken",), config=("params",)),
+    "mistral_alone": Layout(
+        weights=("consolidated",), tokenizer=("tekken",), config=("params",), architecture="mistral"
+    ),
     "mistral_beside": Layout(
         weights=("sharded", "consolidated"),
         tokenizer=("tokenizer_json", "tekken"),
         config=("llama", "says_mistral", "params"),
+        architecture="mistral",
     ),
     "mistral3_beside": Layout(
         weights=("with_a_tower", "consolidated_with_a_tower"),
         tokenizer=("tokenizer_json", "tekken"),
         config=("mistral3", "params_with_a_tower"),
+        architecture="mistral3",
         ambiguous=True,
     ),
     "vocab_and_merges": Layout(tokenizer=("vocab_and_merges",)),

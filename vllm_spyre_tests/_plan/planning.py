@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from vllm_spyre_tests._base.terms import (
 from vllm_spyre_tests._config.models import Model
 from vllm_spyre_tests._config.prompt_entries import Conversation
 from vllm_spyre_tests._config.schema import ModelEntry
-from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._config.settings import Settings, claimed_decoders
 from vllm_spyre_tests._models import by_type, contents, hub, locate, miniature, zoo
 from vllm_spyre_tests._plan.spec import EngineSpec, PluginSpec
 
@@ -29,6 +29,7 @@ _SPECIAL_TOKENS = 4
 _TEMPLATE_TOKENS = 64
 """For each message, and for the one that a chat template may add."""
 _PROMPTS_PER_TEST = 16
+_CHUNK_OF_A_HYBRID = 2
 _USUAL_CONTEXT, _CONTEXT_WITH_IMAGES = 2048, 4096
 
 
@@ -48,15 +49,9 @@ def plan(settings: Settings) -> list[EngineSpec]:
     return specs
 
 
-def _claimed(backend: Backend) -> Collection[str]:
-    """The types of decoder."""
-    setup = EngineSetup(mode=backend.modes[-1], shapes=backend.shapes, dtype=backend.dtypes[0])
-    return by_type.in_vllm() if (claimed := backend.architectures(setup)) is None else claimed
-
-
 def _sweep(settings: Settings, backend: Backend) -> Iterator[EngineSpec]:
     """One offline engine for each architecture that the backend claims."""
-    names = map(by_type.name_of, sorted(_claimed(backend)))
+    names = map(by_type.name_of, sorted(claimed_decoders(backend)))
     here = [name for name in names if name in locate.BUILT_IN or locate.type_of(name)]
     for model in settings.as_if_named(backend, here) if here else ():
         entry = model.entry.but(kind="decoder", tests="sweep", tensor_parallel=[1])
@@ -240,22 +235,29 @@ def specs_of(
     fp8, multimodal = quantized, False  # until its files are here
     architecture = locate.type_of(entry.id, settings.model_dir) or ""
     listed_as = entry.id.replace("_", "-") if architecture else entry.id
+    recurrent = by_type.is_recurrent(architecture)
     if architecture:
         float32_weights, multimodal = True, by_type.takes_images(architecture)
     if folder := _folder_to_read(settings, backend, entry):
         architecture = contents.architecture(folder)
+        recurrent = by_type.is_recurrent(architecture) and not contents.only_attends(folder)
         kind, float32_weights = entry.kind or contents.kind(folder), contents.is_float32(folder)
         quantized = quantized or contents.is_quantized(folder)
         fp8, multimodal = contents.is_fp8(contents.config(folder)), contents.takes_images(folder)
         if "context" not in entry.shapes.model_fields_set:
             shapes = shapes.but(context=_context_for(folder, shapes))
+    if recurrent and entry.tests != "sweep" and "chunk" not in entry.shapes.model_fields_set:
+        # vLLM widens a block until it holds a state, and cuts chunks only at a block's edge.
+        shapes = shapes.but(chunk=min(_CHUNK_OF_A_HYBRID * shapes.chunk, shapes.context))
 
     modes = list(backend.modes_for(kind))
+    modes = [mode for mode in modes if mode in (backend.modes_of(architecture) or modes)] or modes
     if settings.modes:  # a mode that it lacks stays in, to be skipped with the reason
         offered = [mode for mode in modes if mode in settings.modes] or settings.modes[:1]
         modes = settings.modes if kind == "decoder" else offered
     elif entry.tests in ("architecture", "sweep") or (entry.tests == "startup" and multimodal):
-        modes = modes[-1:]
+        # With a prefix cache, a state is kept in another way.
+        modes = modes[-2 if recurrent and entry.tests == "architecture" else -1 :]
     usual = backend.dtypes_for(kind, float32_weights)
     usual = [d for d in usual if not quantized or backend.runs_in(Capability.QUANTIZED, d)]
     usual = [d for d in usual if d in (backend.dtypes_of(architecture) or usual)]
@@ -268,7 +270,7 @@ def specs_of(
         EngineSetup(mode=mode, shapes=shapes, dtype=dtype, kind=kind, tensor_parallel=size)
         for mode, dtype, size in itertools.product(modes, dtypes, sizes)
     ]
-    setups = [replace(setup, multimodal=multimodal) for setup in setups]
+    setups = [replace(setup, multimodal=multimodal, recurrent=recurrent) for setup in setups]
     setups = [with_sizes_from_arguments(backend, entry, setup) for setup in setups]
     if entry.registered_shapes and folder and not settings.base_url:
         setups = _registered(backend, entry, folder, setups)

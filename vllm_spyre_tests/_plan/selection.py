@@ -15,7 +15,7 @@ PROMPTS_MARKER, SCENARIOS_MARKER = "vllm_prompts", "vllm_scenarios"
 PROMISES_MARKER = "vllm_promises"
 _KINDS = {"decoder", "embedding", "scoring", "encoder_decoder"}
 _OF_MODES = frozenset().union(*MODE_CAPABILITIES.values())
-_OF_THE_MODELS_CODE = {"architecture", "multimodal"}
+_OF_THE_MODELS_CODE = {"architecture", "multimodal", "recurrent"}
 _IN_EVERY_EARLIER_MODE = (
     "test_setting[*-last]",  # it is `first`, with its rows the other way round
     "test_sharded_server",  # each mode has the server, and sharding, apart
@@ -88,6 +88,7 @@ def applies(test: Test, spec: EngineSpec) -> bool:
         and spec.server == bool("server" in marks or (spec.url and test.takes_input))
         and _is_in_its_tier(test, spec)
         and (spec.setup.multimodal or "multimodal" not in marks)
+        and (spec.setup.recurrent or "recurrent" not in marks)
         and (spec.setup.tensor_parallel > 1 if "multi" in marks else spec.smallest)
         and (spec.url or test.needs & _OF_MODES <= spec.capabilities)
     )
@@ -178,11 +179,7 @@ def _is_a_spare_engine(spec: EngineSpec) -> bool:
     if spec.extra_dtype and not (spec.last_mode or spec.modes_named):
         return True
     backend, claimed = spec.backend, spec.backend.architectures(spec.setup)
-    if (
-        spec.by_default
-        and spec.architecture
-        and spec.architecture not in (claimed or [spec.architecture])
-    ):
+    if spec.by_default and claimed is not None and spec.architecture not in ("", *claimed):
         return True  # it would start only to be refused
     if backend.costly_starts and spec.extra_dtype and (spec.server or not spec.smallest):
         return True
@@ -224,5 +221,5 @@ def _is_a_repeat(test: Test, spec: EngineSpec) -> bool:
         return True  # it fails alike in every mode, and each time costs a restart
     if not in_chunks:
         return any(matches(pattern, test.name) for pattern in _IN_EVERY_EARLIER_MODE)
-    stays = test.suite_file == "test_chunks.py" or "architecture" in test.marks
+    stays = test.suite_file == "test_chunks.py" or test.marks & {"architecture", "recurrent"}
     return not (stays or any(matches(pattern, test.name) for pattern in _STAY_IN_CHUNKS))

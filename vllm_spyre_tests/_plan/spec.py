@@ -130,8 +130,9 @@ class EngineSpec:
 
     @property
     def why_unusable(self) -> str | None:
-        """Of a sweep's model, once the kit has tried to make it."""
-        made = self.model.tests == "sweep" and locate.type_of(self.model.id, self.model_dir)
+        """Of a model that the kit chose, once it has tried to make it."""
+        chosen = self.by_default or self.model.tests == "sweep"
+        made = chosen and locate.type_of(self.model.id, self.model_dir)
         return by_type.why_unusable(made) if made else None
 
     @property

@@ -7,7 +7,7 @@ from dataclasses import replace
 from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, Backend, EngineSetup
 from vllm_spyre_tests._base.options import EngineOptions, digest
 from vllm_spyre_tests._base.terms import Shapes
-from vllm_spyre_tests._models import layouts
+from vllm_spyre_tests._models import drafters, layouts
 from vllm_spyre_tests._plan.planning import with_sizes_from_arguments
 from vllm_spyre_tests._plan.spec import EngineSpec
 
@@ -38,7 +38,12 @@ def with_options(
             env=model.env | layouts.variables(name),
             engine_args={**model.engine_args, **layout.engine_args},
         )
-        planned = replace(planned, parent=planned.planned, float32_weights=layout.float32)
+        planned = replace(
+            planned,
+            parent=planned.planned,
+            float32_weights=layout.float32,
+            architecture=layout.architecture,
+        )
         setup = replace(setup, multimodal=layout.multimodal)
     shapes, lacks = setup.shapes, None
     if options.tight:
@@ -65,6 +70,8 @@ def with_options(
     model = model.but(env=model.env | options.env, engine_args=kept | options.engine_args)
     setup = with_sizes_from_arguments(backend, model, replace(setup, shapes=shapes))
     unfit = f"{backend.name} has no {lacks} in this mode" if lacks else None
+    if options.speculation == "eagle" and model.id != drafters.WITH_A_HEAD:
+        unfit = f"the kit has an EAGLE head only for {drafters.WITH_A_HEAD}"
     unfit = unfit or (None if options.bare else backend.shape_problem(setup))
     varied = replace(planned, parent=planned.planned, model=model, setup=setup, options=options)
     return replace(varied, unfit=unfit, of_the_suite=of_the_suite)

@@ -46,6 +46,7 @@ MARKERS = {
     "prefix_caching": "prefix caching",
     "quantized": "quantised weights",
     "multimodal": "requests with images; runs on the models that take them",
+    "recurrent": "the state of Mamba and such layers; runs on the models that have them",
     "architecture": "depends on the model's own code, so each model of the zoo gets it",
     "full_model": "a full-size model; left out unless -m names it",
     "slow": "too long for every pull request; left out unless -m names it",

@@ -59,6 +59,11 @@ class Engine:
         return self._recorder.start()
 
     @property
+    def recurrent(self) -> bool:
+        """Its model has layers that keep a state, as Mamba's do."""
+        return self._spec.setup.recurrent
+
+    @property
     def external(self) -> bool:
         """It is a server that someone else started, so `shapes` is only an assumption."""
         return bool(self._spec.url)

@@ -12,7 +12,8 @@ from pydantic import AfterValidator, StringConstraints
 from vllm_spyre_tests._base.errors import suggest
 from vllm_spyre_tests._records.scenarios import Request
 
-OF_A_REQUEST = (*Request.model_fields, "index", "given", "blocks", "tokens", "cached_tokens")
+_OF_AN_OUTPUT = ("tokens", "cached_tokens", "chunks")
+OF_A_REQUEST = (*Request.model_fields, "index", "given", "blocks", *_OF_AN_OUTPUT)
 SIZES = ("slots", "context", "block", "chunk", "pool")
 OF_THE_ENGINE = (*SIZES, "window", "adapter_slots", "speculates", "multimodal", "model_runner_v2")
 NEIGHBOURS = ("others", "batch", "joined", "left", "gone")

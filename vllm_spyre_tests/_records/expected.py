@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from vllm_spyre_tests._base.options import Drafter
 from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._records.scenarios import Request
 
@@ -10,6 +11,8 @@ TOP = 20
 """How many of the likeliest tokens a measure of noise looks at. Every server gives so many."""
 TAIL_WIDTH = 1 / 16
 """The range of logprobs that one group of `ExpectedToken.tail` covers."""
+CERTAIN = 1e6
+"""A lead that no rounding overturns."""
 
 
 class Query(Record):
@@ -21,6 +24,9 @@ class Query(Record):
     reported: tuple[tuple[int, ...], ...] = ()
     """For each token, the ids whose logprobs the engine gave."""
     replay_seed: bool = False
+    drafter: Drafter | None = None
+    drafts: tuple[int, ...] = ()
+    """The positions at which it could have drafted."""
 
 
 class ExpectedToken(Record):
@@ -57,6 +63,8 @@ class Expected(Record):
     rewritten: bool = False
     """Invalid bytes made the tokenizer take back text. A stream cannot, so it drops some."""
     vector: tuple[float, ...] | None = None
+    leads: dict[int, tuple[float, ...]] = {}
+    """For each of the query's drafts, by how much the drafter prefers each token to any other."""
 
 
 class Rounding(Record):
@@ -68,6 +76,12 @@ class Rounding(Record):
     """That of the normaliser."""
     worst: float = 0.0
     """The error of the worst logprob. For a whole model, the worst but for one token in 50."""
+    across_ties: "Rounding | None" = None
+    """For a model with experts, the same if routes that nearly tie often go the other way."""
+
+    @property
+    def at_most(self) -> "Rounding":
+        return max(self, self.across_ties or self, key=lambda rounding: rounding.spread)
 
 
 class Vocabulary(Record):

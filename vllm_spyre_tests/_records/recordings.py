@@ -4,6 +4,7 @@ from packaging.utils import canonicalize_name
 from pydantic import Field
 
 from vllm_spyre_tests._base.files import RECORDING_FORMAT
+from vllm_spyre_tests._base.options import Drafter
 from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Precision, Shapes, Tolerance
 from vllm_spyre_tests._records.findings import Inspection
@@ -52,6 +53,8 @@ class Claims(Record):
     own_weights: bool = True
     quantized: bool = False
     liveness_only: bool = False
+    drafter: Drafter | None = None
+    """One of the kit's own, which the reference has too."""
     checks: dict[str, str] = {}
     """Those that apply beside the kit's own, each with the package that it is from."""
     support: Support = Support()

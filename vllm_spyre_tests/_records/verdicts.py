@@ -10,7 +10,7 @@ from vllm_spyre_tests._records.support import Use
 from vllm_spyre_tests._records.transcripts import Transcript
 
 Outcome = Literal["passed", "failed", "skipped", "known_failure"]
-Area = Literal["model arithmetic", "sampler", "detokeniser", "scheduler", "cannot tell"]
+Area = Literal["model arithmetic", "sampler", "detokeniser", "scheduler", "drafter", "cannot tell"]
 
 
 class Limits(Record):

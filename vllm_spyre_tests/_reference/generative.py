@@ -18,8 +18,10 @@ from vllm_spyre_tests._features.base import Trait
 from vllm_spyre_tests._records.expected import TOP, Expected, Query, Rounding
 from vllm_spyre_tests._records.scenarios import Request, fields_with
 from vllm_spyre_tests._records.transcripts import Output
+from vllm_spyre_tests._reference.drafters import Drafters
 from vllm_spyre_tests._reference.loading import load
 from vllm_spyre_tests._reference.rounding import rotary_last_bit, rounding_at_random
+from vllm_spyre_tests._reference.routing import Routers, TurningTies
 from vllm_spyre_tests._reference.shortlist import shortlist
 from vllm_spyre_tests._reference.text import Text
 
@@ -33,6 +35,7 @@ class Generative:
         self._model = load(Path(folder), seq2seq, trust_remote_code)
         self._folder, self._text = Path(folder), text
         self._seq2seq = seq2seq
+        self._drafters = Drafters(self._model, self._folder)
 
     def expect(self, queries: Sequence[Query]) -> list[Expected]:
         answers = {}
@@ -44,7 +47,11 @@ class Generative:
         for own in groups.values():
             with self._changed_for(queries[own[0]].request):
                 for number, rows in self._logits([queries[index] for index in own]):
-                    answers[own[number]] = shortlist(queries[own[number]], rows, self._text)
+                    query = queries[own[number]]
+                    answer = shortlist(query, rows, self._text)
+                    if query.drafts:
+                        answer = answer.but(leads=self._drafters.leads(query))
+                    answers[own[number]] = answer
         return [answers[index] for index in range(len(queries))]
 
     def greedy(self, request: Request) -> Output:
@@ -78,22 +85,14 @@ class Generative:
             yield
 
     def _rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
-        ((_, exact),) = self._logits([query])
-        top, normaliser = exact.topk(min(TOP, exact.shape[1])), exact.logsumexp(1)
-        pairs = [
-            (rows.gather(1, top.indices) - top.values, rows.logsumexp(1) - normaliser)
-            for rows in self._noisy_logits(query, precision, passes)
-        ]
-        errors, shifts = (torch.stack(part) for part in zip(*pairs, strict=True))
-        errors = errors - errors.mean(2, keepdim=True)  # by pass, token and id
-        columns = (
-            errors.var(2).mean(0).sqrt(),
-            shifts.square().mean(0).sqrt(),
-            errors.abs().amax((0, 2)),
-        )
-        return [
-            Rounding(spread=a, shift=b, worst=c) for a, b, c in torch.stack(columns, 1).tolist()
-        ]
+        with Routers() as routers:
+            ((_, exact),) = self._logits([query])
+        plain = _moved(exact, self._noisy_logits(query, precision, passes))
+        # FP8 turns ties often enough by itself.
+        if not routers.scores or precision in ("float32", "float8"):
+            return plain
+        turned = _moved(exact, self._noisy_logits(query, precision, passes), TurningTies(routers))
+        return [own.but(across_ties=other) for own, other in zip(plain, turned, strict=True)]
 
     def _noisy_logits(self, query: Query, precision: Precision, passes: int) -> Iterator[Any]:
         """In float32 the one error that grows with the length is that of the rotary angles."""
@@ -147,6 +146,24 @@ class Generative:
         with torch.inference_mode(), table.register_forward_pre_hook(lambda *_: (ids,)):
             logits = self._model(**inputs, use_cache=False).logits
         return logits[0, len(request.prompt) - 1 :].float()
+
+
+def _moved(exact: Any, passes: Iterator[Any], within: Any = None) -> list[Rounding]:
+    """How far each token's logits are from the exact ones. The passes run `within` that context."""
+    top, normaliser = exact.topk(min(TOP, exact.shape[1])), exact.logsumexp(1)
+    with within or contextlib.nullcontext():
+        pairs = [
+            (rows.gather(1, top.indices) - top.values, rows.logsumexp(1) - normaliser)
+            for rows in passes
+        ]
+    errors, shifts = (torch.stack(part) for part in zip(*pairs, strict=True))
+    errors = errors - errors.mean(2, keepdim=True)  # by pass, token and id
+    columns = (
+        errors.var(2).mean(0).sqrt(),
+        shifts.square().mean(0).sqrt(),
+        errors.abs().amax((0, 2)),
+    )
+    return [Rounding(spread=a, shift=b, worst=c) for a, b, c in torch.stack(columns, 1).tolist()]
 
 
 def _text_logits(model: Any, queries: Sequence[Query]) -> Iterator[tuple[int, Any]]:

@@ -14,6 +14,7 @@ from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._base.errors import NoReference, NoRoom
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._base.terms import Tolerance
+from vllm_spyre_tests._features.speculation import Speculation
 from vllm_spyre_tests._judge import registry
 from vllm_spyre_tests._judge.limits import is_calibrated
 from vllm_spyre_tests._judge.transcript import Judge
@@ -290,6 +291,7 @@ def blank_recording(spec: EngineSpec, test_id: str) -> Recording:
             own_weights=model.reference is None,
             quantized=spec.quantized,
             liveness_only=model.liveness_only,
+            drafter=Speculation.judged_drafter(spec),
             support=spec.support,
             checks={
                 name: declared.package

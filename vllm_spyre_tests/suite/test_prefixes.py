@@ -17,10 +17,12 @@ def original(engine, prompts):
 
 
 def prove_hits(engine, transcript, *rows):
-    """Under a sliding window, an engine may keep only the blocks that a whole prompt ends on."""
+    """Under a window, or with a state, an engine may keep only the blocks that a prompt ends on."""
     missed = [row for row in rows if not transcript[row].cached_tokens]
     if missed and engine.facts.window and engine.facts.window < engine.shapes.context:
         engine.inconclusive("a shared prefix was not kept, which a sliding window allows")
+    if missed and engine.recurrent:
+        engine.inconclusive("a shared prefix was not kept, which a recurrent layer allows")
     assert not missed, f"requests {missed} should have hit the cache"
 
 

@@ -56,6 +56,13 @@ class Speculation:
         )
         prove_drafts(engine, transcript)
 
+    def test_drafts_after_chunks_and_cache_hits(self, engine, prompts):
+        """A drafter has a cache of its own to fill, and to find again."""
+        length = min(2 * engine.shapes.chunk + 5, engine.longest_prompt(_TOKENS))
+        start = prompts.of_length(length - _LENGTH)
+        short = [self.ask(prompts, n, phase=n // 2) for n in range(4)]
+        prove_drafts(engine, engine.run(r.but(prompt=start + r.prompt) for r in short))
+
     @pytest.mark.sampling
     @pytest.mark.parametrize("stop", ["max_tokens", "stop_token_ids", "stop"])
     def test_speculation_stops_inside_a_draft(self, engine, prompts, stop):
@@ -123,9 +130,18 @@ class TestNgram(Speculation):
         return Request(prompt, allowed_token_ids=words, **{"max_tokens": _TOKENS, **fields})
 
 
-@pytest.mark.vllm_engine(speculation="draft_model")
-class TestDraftModel(Speculation):
-    """Drafts come from a model that is nearly the same."""
+class ByAModel(Speculation):
+    """It can draft for any prompt."""
 
     def ask(self, prompts, number, **fields):
         return Request(prompts.of_length(_LENGTH - number), **{"max_tokens": _TOKENS, **fields})
+
+
+@pytest.mark.vllm_engine(speculation="draft_model")
+class TestDraftModel(ByAModel):
+    """Drafts come from a model that is nearly the same."""
+
+
+@pytest.mark.vllm_engine(speculation="eagle")
+class TestEagle(ByAModel):
+    """Drafts come from a head that reads the model's hidden states."""
