@@ -29,7 +29,7 @@ def _convolve_with_avx2() -> None:
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
     if vars(_custom_ops).pop("causal_conv1d_weight_pack", None):
-        hidden = mock.patch.object(torch.cpu, "_is_avx512_bf16_supported", return_value=False)
+        hidden = mock.patch.object(torch.cpu, "_is_avx512_bf16_supported", lambda: False)  # noqa: PT008
         gdn_attention._cpu_gdn_attention_nonspec = hidden(gdn_attention._cpu_gdn_attention_nonspec)  # noqa: SLF001
 
 
