@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import os
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -39,8 +38,6 @@ _CPU_WORKER = (
 _PLAIN_CPU = "vllm.platforms.cpu.CpuPlatform"
 _MOST_MEMORY = 0.9
 _GATED_DELTA_NETS = ("qwen3_next", "qwen3_5")
-_UNBUILT = re.compile(r"'_C' object has no attribute '(selective_scan_fwd)'")
-"""The first Mamba's, which vLLM has only for GPUs."""
 _IPEX = "intel_extension_for_pytorch"
 _IMAGES_IN_V1 = 999
 """The most in one prompt, by default. V0 takes only one unless it is told otherwise."""
@@ -190,8 +187,6 @@ class Native(Backend):
         """On CPU, V0 leaves a model's experts to Intel's extension, and V1 some layers to Triton."""
         if "module 'triton' has no" in error and not installed_version("triton"):
             return "triton"
-        if self.hardware == "cpu" and (kernel := _UNBUILT.search(error)):
-            return f"a build with the kernel {kernel[1]}"
         lacking = self._v0 and f"No module named '{_IPEX}'" in error
         return _IPEX if lacking and not installed_version(_IPEX) else None
 
