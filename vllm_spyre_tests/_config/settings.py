@@ -133,7 +133,8 @@ class Settings:
         if not (model.by_default and name.startswith(by_type.PREFIX)) or name in locate.BUILT_IN:
             return False
         model_type = locate.type_of(name, self.model_dir) or ""
-        return model_type not in claimed_decoders(backend, by_type.is_recurrent(model_type))
+        claimed = claimed_decoders(backend, by_type.is_recurrent(model_type))
+        return not (model_type in claimed and by_type.suits_vllm())
 
     def _listed_models(self) -> set[str]:
         """On any hardware, whatever this run has chosen."""

@@ -9,6 +9,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
+
 from vllm_spyre_tests._base.files import cache_folder
 
 PREFIX = "tiny-"
@@ -37,6 +39,11 @@ def in_vllm() -> list[str]:
     """The types whose class is in vLLM's registry of models."""
     registered = re.findall(r'"(\w+)": \(', _source("vllm", "model_executor/models/registry.py"))
     return [name for name, model_class in classes().items() if model_class in registered]
+
+
+def suits_vllm() -> bool:
+    """transformers 4 writes files without keys that published ones have, and that its vLLM reads."""
+    return Version(importlib.metadata.version("transformers")).major >= 5
 
 
 def type_of(name: str) -> str | None:

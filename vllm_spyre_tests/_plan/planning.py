@@ -51,7 +51,9 @@ def plan(settings: Settings) -> list[EngineSpec]:
 
 def _sweep(settings: Settings, backend: Backend) -> Iterator[EngineSpec]:
     """One offline engine for each architecture that the backend claims."""
-    names = map(by_type.name_of, sorted(claimed_decoders(backend)))
+    names = [*map(by_type.name_of, sorted(claimed_decoders(backend)))]
+    hybrids = claimed_decoders(backend, recurrent=True)  # the zoo's namesakes only attend
+    names += [name for name, meant in by_type.rules()["aliases"].items() if meant in hybrids]
     here = [name for name in names if name in locate.BUILT_IN or locate.type_of(name)]
     for model in settings.as_if_named(backend, here) if here else ():
         entry = model.entry.but(kind="decoder", tests="sweep", tensor_parallel=[1])
