@@ -10,7 +10,9 @@ def main() -> None:
     for name in sorted({*types} - {*sharp}):
         print(f"{name}: {by_type.why_unusable(name)}")
     with_images = sum(map(by_type.takes_images, sharp))
-    print(f"of {len(types)} types, {len(sharp) - with_images} decoders and {with_images} with images")
+    print(
+        f"of {len(types)} types, {len(sharp) - with_images} decoders and {with_images} with images"
+    )
 
 
 if __name__ == "__main__":

@@ -188,3 +188,14 @@ def test_doctor_names_the_plugin_and_its_library_and_why_it_did_not_load(kit):
     )
     assert "; ibm-fms 1." in result.output
     assert "did not load: VLLM_PLUGINS does not name 'spyre'" in result.output
+
+
+def test_an_architecture_gets_only_the_dtypes_that_vllm_runs_it_in(fitted):
+    on_a_gpu, on_cpu = fitted(GPUS), fitted(GPUS.but(hardware="cpu"))
+    assert on_a_gpu.dtypes_of("gemma3") == ["float32", "bfloat16"]
+    assert (on_a_gpu.dtypes_of("qwen3_next"), on_cpu.dtypes_of("qwen3_next")) == (
+        None,
+        ["bfloat16"],
+    )
+    assert (on_a_gpu.modes_of("deepseek_v3"), on_cpu.modes_of("llama")) == (None, None)
+    assert on_cpu.modes_of("deepseek_v3") == [Mode.CONTINUOUS]

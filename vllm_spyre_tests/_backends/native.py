@@ -131,9 +131,9 @@ class Native(Backend):
         return self.modes if kind == "decoder" else (Mode.CONTINUOUS,)
 
     def dtypes_of(self, architecture: str) -> Collection[Dtype] | None:
-        on_cpu = self.hardware == "cpu" and "bfloat16" in self.dtypes
-        only: list[Dtype] = ["bfloat16"]
-        return only if on_cpu and architecture.startswith(_GATED_DELTA_NETS) else None
+        if self.hardware == "cpu" and architecture.startswith(_GATED_DELTA_NETS):
+            return ["bfloat16"]
+        return ["float32", "bfloat16"] if architecture in by_type.not_in_float16() else None
 
     def modes_of(self, architecture: str) -> Collection[Mode] | None:
         """Without AMX, vLLM's CPU platform turns chunks and the prefix cache off for these."""

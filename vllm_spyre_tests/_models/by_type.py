@@ -41,6 +41,14 @@ def in_vllm() -> list[str]:
     return [name for name, model_class in classes().items() if model_class in registered]
 
 
+@functools.cache
+def not_in_float16() -> list[str]:
+    """The types that vLLM refuses in float16, on every platform."""
+    source = _source("vllm", "config/model.py") or _source("vllm", "config.py")
+    table = source.partition("\n_FLOAT16_NOT_SUPPORTED_MODELS = ")[2].partition("\n}")[0]
+    return re.findall(r'"(\w+)":', table)
+
+
 def suits_vllm() -> bool:
     """transformers 4 writes files without keys that published ones have, and that its vLLM reads."""
     return Version(importlib.metadata.version("transformers")).major >= 5

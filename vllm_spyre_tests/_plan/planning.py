@@ -262,7 +262,7 @@ def specs_of(
         modes = modes[-2 if recurrent and entry.tests == "architecture" else -1 :]
     usual = backend.dtypes_for(kind, float32_weights)
     usual = [d for d in usual if not quantized or backend.runs_in(Capability.QUANTIZED, d)]
-    usual = [d for d in usual if d in (backend.dtypes_of(architecture) or usual)]
+    usual = [d for d in usual if d in (backend.dtypes_of(architecture) or usual)] or usual[:1]
     dtypes = settings.dtypes or entry.dtypes or usual
     sizes = sorted(set(entry.tensor_parallel))
     if settings.base_url:

@@ -309,6 +309,8 @@ class EngineSpec:
                 what = " and ".join(sorted(self.features)) or "quantised weights"
                 return f"{backend.name} does not run {what} in {setup.dtype}"
             return f"{backend.name} does not compute in {setup.dtype}"
+        if setup.dtype not in (backend.dtypes_of(self.architecture) or [setup.dtype]):
+            return f"{backend.name} does not run {self.architecture} in {setup.dtype}"
         needs = [*self.model.requires, _KIND_NEEDS.get(setup.kind)]
         for need in filter(None, [*needs, Capability.QUANTIZED if self.quantized else None]):
             if need not in self.capabilities:
