@@ -118,6 +118,12 @@ def test_the_root_cause_is_not_its_echo():
     assert root_cause(log) == "ModuleNotFoundError: No module named 'torch_sendnn'"
 
 
+def test_a_rank_that_lost_its_peer_is_not_the_cause():
+    first, lost = "AssertionError: no such size", "RuntimeError: Connection closed by peer"
+    assert root_cause(f"(Worker_TP0 pid=1) {first}\n(Worker_TP1 pid=2) {lost}") == first
+    assert root_cause(f"(Worker_TP1 pid=2) {lost}") == lost
+
+
 _SHORT_OF_MEMORY = """
 from vllm_spyre_tests._processes import machine
 

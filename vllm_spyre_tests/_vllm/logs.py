@@ -14,6 +14,7 @@ _EXCEPTION = re.compile(
     r"(?:^|[\])] )((?:\w+\.)*\w*(?:Error|Exception)\b(?::.*)?|vllm.*: error: .*)$"
 )
 _ECHOES = ("root cause above", "See stack trace", "EngineDeadError", "EngineGenerateError")
+_OF_A_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|remote process exited")
 
 
 class Compilations(Observer):
@@ -34,6 +35,8 @@ def root_cause(log: str) -> str:
     lines = [line.rstrip() for line in _COLOUR.sub("", log).splitlines() if line.strip()]
     start = max((i for i, line in enumerate(lines) if "Traceback (most" in line), default=None)
     found = [(i, match[1]) for i, line in enumerate(lines) if (match := _EXCEPTION.search(line))]
+    # When one rank dies, the others lose it. That is the cause only if the first said nothing.
+    found.sort(key=lambda entry: not _OF_A_LOST_PEER.search(entry[1]))
     for index, cause in reversed(found):
         if not any(echo in cause for echo in _ECHOES):
             detail = lines[index + 1 : index + 3] if "validation error" in cause else []
