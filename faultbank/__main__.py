@@ -17,6 +17,7 @@ from faultbank.planting import Fault, bank
 from vllm_spyre_tests import Precision, installed_version
 from vllm_spyre_tests._backends.spyre import spyre_plugin
 from vllm_spyre_tests._processes import machine
+from vllm_spyre_tests._records.locations import Location
 
 _PRECISIONS: tuple[Precision, ...] = ("float32", "dlfloat16", "bfloat16")
 _FUZZED_SHARE, _BFLOAT16_SHARE = 0.8, 0.9
@@ -82,6 +83,9 @@ def _is_enough(results: list[Catch], setting: Setting, fuzzing: bool) -> bool:
     wrong = len(caught) - right - unsure
     print(f"\ncaught {len(caught)} of {len(results)}")
     print(f"diagnosis: {right} right, {unsure} cannot tell, {wrong} wrong")
+    inside = [result for result in caught if result.fault.location and not fuzzing]
+    named = [result.fault.is_at(result.location) for result in inside if result.location]
+    print(f"located: {sum(named)} of {len(inside)} rightly, {named.count(False)} wrongly")
     if setting.catchers != 1:
         lone = [result.fault.id for result in caught if len(result.seconds) == 1]
         print(f"caught by only one test: {', '.join(lone) or 'none'}")
@@ -99,7 +103,8 @@ def _is_enough(results: list[Catch], setting: Setting, fuzzing: bool) -> bool:
         enough = all(setting.precision in fault.under_the_rounding_of for fault in missed)
     if setting == Setting("vllm-spyre") and not fuzzing:
         print(f"vLLM's top-5 rule catches {sum(result.top5 for result in results)}")
-    return enough and bool(results) and not wrong
+    located = all(named) and (setting.precision != "float32" or len(named) == len(inside))
+    return enough and bool(results) and located and not wrong
 
 
 def main() -> int:
@@ -134,14 +139,15 @@ def main() -> int:
                 every[n] for n in options.ids or every if _applies(every[n], setting, fuzzing)
             ]
             catch = "Shrunk to" if fuzzing else "Caught by"
-            print(f"\n| Fault, in {precision} | {catch} | Checks | Diagnosis |")
-            print("|---|---|---|---|", flush=True)
+            print(f"\n| Fault, in {precision} | {catch} | Checks | Diagnosis | Location |")
+            print("|---|---|---|---|---|", flush=True)
             results = []
             for result in pool.map(
                 functools.partial(_attempt, parent.absolute(), setting, options.fuzz), faults
             ):
                 results.append(result)
                 cells = [result.caught_by or "MISSED", ", ".join(result.checks), result.diagnosis]
+                cells.append(str(Location(**result.location)) if result.location else "")
                 catchers.setdefault(precision, {})[result.fault.id] = result.seconds
                 (parent / "catchers.json").write_text(json.dumps(catchers, indent=1))
                 print(f"| `{result.fault.id}` | {' | '.join(cells)} |", flush=True)

@@ -61,6 +61,7 @@ class Catch:
     checks: tuple[str, ...] = ()
     top5: bool = False
     diagnosis: str = ""
+    location: dict[str, Any] | None = None
     requests: int = 0
     seconds: Mapping[str, float] = field(default_factory=dict)
     """What each test that caught it takes, without the fault."""
@@ -130,6 +131,7 @@ class Bench:
             checks=tuple(check["name"] for check in case["checks"] if check["answer"] == "fails"),
             top5=self._top5(report),
             diagnosis=(case["diagnosis"] or {}).get("area", "cannot tell"),
+            location=case["location"],
         )
 
     def fuzz(self, fault: Fault, minutes: float) -> Catch:
@@ -186,7 +188,7 @@ class Bench:
 
     def _logged(self, fault: Fault, report: Path, action: Callable[[], int]) -> None:
         backend = registry.load(fault.backend)
-        on_import = fault.plugin == "vllm" or fault.file in _LOADED_ON_IMPORT
+        on_import = fault.plugin == "vllm" or fault.library or fault.file in _LOADED_ON_IMPORT
 
         def quietly() -> int:
             with Path(f"{report}.log").open("w") as log:

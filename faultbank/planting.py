@@ -23,6 +23,8 @@ class Patch(Record):
 
     id: str
     file: str
+    library: str | None = None
+    """The package under the plugin that has the file."""
     edits: tuple[tuple[str, str], ...]
 
 
@@ -43,6 +45,8 @@ class Fault(Patch):
     backend: str = "eager"
     mode: str = "prefix"
     area: str
+    location: dict[str, str | int] | None = None
+    """For a fault inside the model. Without a `position`, any will do."""
     part: Literal[
         "decoder", "server", "embedding", "scoring", "startup", "switches", "interface"
     ] = "decoder"
@@ -53,6 +57,10 @@ class Fault(Patch):
     @property
     def model(self) -> str:
         return self.on_model or _MODELS.get(self.part, "tiny-llama")
+
+    def is_at(self, location: dict[str, str | int | None]) -> bool:
+        wanted = {"layer": None, **(self.location or {})}
+        return all(location[key] == value for key, value in wanted.items())
 
     @property
     def is_of_starts(self) -> bool:
@@ -105,7 +113,9 @@ def _copy(source: str, copy: str) -> None:
 
 @contextlib.contextmanager
 def planted(patch: Patch, plugin: Path) -> Iterator[None]:
-    path = plugin / patch.file
+    """A library is copied beside the plugin for as long as the patch stands."""
+    folder = copy_plugin(plugin.parent, patch.library) if patch.library else plugin
+    path = folder / patch.file
     text = original = path.read_text()
     for old, new in patch.edits:
         assert old in text, f"{patch.id}: {patch.file} does not contain {old!r}"
@@ -115,6 +125,8 @@ def planted(patch: Patch, plugin: Path) -> Iterator[None]:
         yield
     finally:
         _write(path, original)
+        if patch.library:
+            shutil.rmtree(folder)
 
 
 def round_like(precision: Precision, plugin: Path) -> None:

@@ -24,10 +24,10 @@ _MENDED_MASK = FAULTS["top-k"].but(
 def test_every_fault_of_the_bank_still_applies(plugin):
     assert len(FAULTS) >= 20
     for fault in (fault for fault in FAULTS.values() if fault.plugin == "vllm-spyre"):
-        original = (plugin / fault.file).read_text()
+        assert all(old != new for old, new in fault.edits)
         with planted(fault, plugin):
-            changed = (plugin / fault.file).read_text()
-            assert changed != original
+            changed = (plugin.with_name(fault.library or plugin.name) / fault.file).read_text()
+            assert fault.edits[-1][1] in changed
             compile(changed, fault.file, "exec")
 
 

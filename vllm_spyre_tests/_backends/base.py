@@ -24,8 +24,8 @@ class EngineSetup:
     kind: Kind = "decoder"
     tensor_parallel: int = 1
     multimodal: bool = False
-    recurrent: bool = False
     """The model takes images."""
+    recurrent: bool = False
     bare: bool = False
     """It gets no sizes. The kit leaves out their arguments, and the backend their variables."""
 

@@ -70,14 +70,19 @@ def _newest_format(record: type[Record]) -> int:
     return int(record.model_fields["format"].default)
 
 
-def load(record: type[R], path: Path, kind: str) -> R:
-    """Read a versioned JSON file."""
+def read_object(path: Path, kind: str) -> dict[str, object]:
     try:
         data = json.loads(read_text(path, kind))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path}: this {kind} file is not valid JSON: {error}") from None
     if not isinstance(data, dict):
         raise UsageError(f"{path}: a {kind} file holds one JSON object")
+    return data
+
+
+def load(record: type[R], path: Path, kind: str) -> R:
+    """Read a versioned JSON file."""
+    data = read_object(path, kind)
     check_format(data.get("format"), path, _newest_format(record))
     return validate(record, data, path, path.parent if kind == "scenario" else None)
 

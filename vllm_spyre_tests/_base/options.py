@@ -43,6 +43,8 @@ class EngineOptions(Record):
     """In place of the model, small weights that are saved in this way."""
     may_refuse: tuple[str, ...] = ()
     """The test skips if the engine refuses to start, with an error that has one of these words."""
+    liveness_only: bool = False
+    """Compare nothing with Hugging Face, as for an engine with dummy weights."""
 
     @field_validator("shapes")
     @classmethod

@@ -11,7 +11,6 @@ from vllm_spyre_tests._base.errors import NoReference, UsageError
 from vllm_spyre_tests._base.log import harmless, log
 from vllm_spyre_tests._cli.common import exit_code, settings_from
 from vllm_spyre_tests._config.files import path_from
-from vllm_spyre_tests._fuzz import script
 from vllm_spyre_tests._fuzz.search import Search, engines_to_search
 from vllm_spyre_tests._plan.planning import plan
 from vllm_spyre_tests._records.findings import NOT_STARTED
@@ -24,6 +23,7 @@ from vllm_spyre_tests._report.ownership import FINDINGS, LOGS
 from vllm_spyre_tests._session.results import Results
 from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._session.session import Session
+from vllm_spyre_tests._triage.script import Script
 from vllm_spyre_tests._vllm.base import NoAnswer
 
 _DEFAULT_MODEL, _DEFAULT_REPORT = "tiny-llama", "fuzz-report"
@@ -85,6 +85,7 @@ def _finding(
             requests=verdict.failure.transcript.requests,
             note=verdict.failure.findings[0].message.partition("\n")[0],
             model=spec.model.id,
+            fails_with=verdict.failure.findings[0].kind,
         )
         command = ["vllm-spyre-tests", "replay", f"{report.path / name}.json"]
         if spec.url:
@@ -92,7 +93,8 @@ def _finding(
         else:
             where = {"backend": spec.backend.name, "mode": spec.setup.mode}
             scenario = scenario.but(**where, dtype=spec.setup.dtype, engine=spec.options)
-            if source := script.plain_script(spec, verdict.failure, search.judge):
+            if (script := Script(spec, verdict.failure, search.judge)).can_run:
+                source = script.source()
                 report.write(lambda to: files.write_atomically(to / f"{name}.py", source))
         report.write(lambda to: files.save(scenario, to / f"{name}.json"))
         recording = recording.but(rerun=shlex.join(command))

@@ -21,7 +21,10 @@ _COMMANDS = {
     "check": ("run the suite; other arguments go to pytest", tuple(OPTIONS)),
     "judge": ("judge recorded runs, with no vLLM needed", ("report",)),
     "compare": ("tell what a change did, from the reports of two runs", ()),
-    "replay": ("run scenario files and judge them", (*_ENGINE, *_RUN, "diagnose")),
+    "replay": (
+        "run scenario files or stored transcripts, and judge them",
+        (*_ENGINE, *_RUN, "diagnose"),
+    ),
     "fuzz": ("search for faults with random workloads, and shrink them", (*_ENGINE, *_RUN)),
     "doctor": ("show what would run here, and what is wrong", _ENGINE),
 }
@@ -83,6 +86,9 @@ def parser() -> _Parser:
         "--report", metavar="DIR", help="write compare.html here (default: AFTER)"
     )
     made["replay"].add_argument("files", nargs="+", metavar="FILE")
+    made["replay"].add_argument(
+        "--bisect", action="store_true", help="exit as `git bisect run` expects"
+    )
     fuzz = made["fuzz"].add_argument
     fuzz("--minutes", type=minutes, default=3.0, metavar="N", help="how long to search (default 3)")
     fuzz("--seed", type=int, metavar="S", help="repeat an earlier search")

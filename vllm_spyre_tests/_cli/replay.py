@@ -1,20 +1,42 @@
-"""`replay`: scenario files, as tests of the suite."""
+"""`replay`: scenario files and stored transcripts, as tests of the suite."""
 
 import argparse
+import contextlib
+import sys
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
-from vllm_spyre_tests._base import files
+from vllm_spyre_tests._base import exits, files
 from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.log import harmless, log
+from vllm_spyre_tests._base.options import digest
 from vllm_spyre_tests._cli import check
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._pytest.options import OPTIONS
-from vllm_spyre_tests._records.scenarios import Scenario
+from vllm_spyre_tests._records.findings import NOT_STARTED, family_of
+from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._records.scenarios import Scenario, one_after_another
+from vllm_spyre_tests._report.ownership import transcripts_in
 
 
 def run(arguments: argparse.Namespace) -> int:
+    try:
+        paths = [_as_a_scenario(path_from(name, Path.cwd())) for name in arguments.files]
+        scenarios = [files.load(Scenario, path, "scenario") for path in paths]
+        options = _options(arguments, paths, scenarios)
+    except UsageError as error:
+        if not arguments.bisect:
+            raise
+        print(f"ERROR: {harmless(str(error))}", file=sys.stderr)
+        return exits.BISECT_STOPS  # no other commit would fare better
+    return _bisect(options, scenarios) if arguments.bisect else check.run(options)
+
+
+def _options(
+    arguments: argparse.Namespace, paths: Sequence[Path], scenarios: Sequence[Scenario]
+) -> argparse.Namespace:
     """The command line says where to run. What it leaves open, the files say."""
-    paths = [path_from(name, Path.cwd()) for name in arguments.files]
-    scenarios = [files.load(Scenario, path, "scenario") for path in paths]
     given = dict.fromkeys(name.replace("-", "_") for name in OPTIONS) | vars(arguments)
     # A recorded dtype goes with the recorded backend.
     for key in ("model", "mode", *(() if arguments.backend else ("backend", "dtype"))):
@@ -30,4 +52,44 @@ def run(arguments: argparse.Namespace) -> int:
         "cov": False,
         "rest": [*selection, *arguments.rest],
     }
-    return check.run(argparse.Namespace(**given))
+    return argparse.Namespace(**given)
+
+
+def _as_a_scenario(path: Path) -> Path:
+    """A transcript becomes a scenario file in the cache, so that its test can be rerun."""
+    fields = {}
+    with contextlib.suppress(UsageError):  # it gets a scenario's own message
+        fields = files.read_object(path, "transcript")
+    if not {"id", "shapes"} <= fields.keys():
+        return path
+    recording = files.load(Recording, path, "transcript")
+    if recording.weights and recording.weights.kind != "decoder":
+        raise UsageError(f"{path}: only a decoder's transcript can be replayed")
+    if not (requests := one_after_another(t.requests for t in recording.transcripts)):
+        raise UsageError(f"{path}: this test ran no request")
+    scenario = recording.scenario(requests)
+    converted = files.cache_folder("replays") / digest(scenario.compact()) / path.name
+    files.save(scenario, converted)
+    return converted
+
+
+def _bisect(options: argparse.Namespace, scenarios: Sequence[Scenario]) -> int:
+    """A commit is bad only if it fails as the files did, and good only if all of it passes."""
+    wanted = {family_of(scenario.fails_with) for scenario in scenarios}
+    with tempfile.TemporaryDirectory() as spare:
+        options.report = options.report or spare
+        try:
+            code = check.run(options)
+        except UsageError as error:  # such as a plugin that does not load
+            log.info(f"this commit cannot be tested: {error}")
+            return exits.BISECT_SKIPS
+        stored = transcripts_in(path_from(options.report, Path.cwd())) if code else []
+        kinds = {files.load(Recording, path, "transcript").failed_with for path in stored} - {""}
+    if code == exits.PASSED:
+        return exits.PASSED
+    if code == exits.INCOMPLETE and not kinds:
+        return exits.BISECT_STOPS
+    if wanted & {*map(family_of, kinds)} or ("" in wanted and kinds - {*NOT_STARTED}):
+        return exits.FAILED
+    log.info("this commit fails in another way, or checks nothing")
+    return exits.BISECT_SKIPS

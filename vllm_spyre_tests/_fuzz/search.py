@@ -10,7 +10,6 @@ from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._base.options import EngineOptions
 from vllm_spyre_tests._base.terms import Mode
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._fuzz.shrink import Shrinker
 from vllm_spyre_tests._fuzz.steering import to_avoid
 from vllm_spyre_tests._fuzz.workloads import Workloads
 from vllm_spyre_tests._judge.verdict import verdict_of
@@ -23,6 +22,7 @@ from vllm_spyre_tests._records.transcripts import Transcript
 from vllm_spyre_tests._records.verdicts import Judgement, Verdict
 from vllm_spyre_tests._session.engines import Engines
 from vllm_spyre_tests._session.session import Session
+from vllm_spyre_tests._triage.shrink import Shrinker, company_of
 from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed
 
 _WORKLOADS_PER_ENGINE = 40
@@ -119,7 +119,10 @@ class Search:
         )
         shrinker = Shrinker(self.recorder.rerun, self._spec)
         if smallest := shrinker.shrink(judgement, list(self._engines.history[self._spec])):
-            return recording.but(transcripts=[smallest], isolation=shrinker.conclusion())
+            transcript = smallest.transcript
+            return recording.but(
+                transcripts=[transcript], isolation=company_of(transcript.requests)
+            )
         return recording.but(
             transcripts=[transcript], isolation="on a fresh engine it did not go wrong again"
         )

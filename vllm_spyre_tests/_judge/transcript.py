@@ -328,6 +328,15 @@ def _summed_up(evidence: Evidence, results: dict[str, Result]) -> Judgement:
             len(a.output.tokens or a.request.prompt) for a in (*compared, *evidence.prompts)
         ),
         traces=tuple(_trace(evidence, answer) for answer in compared),
+        worst_of_prompts=max(
+            (
+                errors.headline(prompt, step, evidence.limits)
+                for prompt in evidence.prompts
+                for step in prompt.steps
+                if step.reported
+            ),
+            default=None,
+        ),
     )
 
 

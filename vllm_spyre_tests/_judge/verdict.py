@@ -9,6 +9,7 @@ from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.uses import uses_in
 from vllm_spyre_tests._records.findings import CRASHES, LEAK, NOT_STARTED, Finding
 from vllm_spyre_tests._records.known_failures import KnownFailure
+from vllm_spyre_tests._records.locations import Triage
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.verdicts import CheckOutcome, Judgement, Verdict, retiring_line
 
@@ -163,7 +164,9 @@ def _with_figures(
     checks += [c for j in judgements if not j.findings for c in j.checks if c.name == "noise"]
     return verdict.but(
         tokens_checked=sum(judgement.tokens_checked for judgement in counted),
-        max_error=max(errors, default=None),
+        max_error=max(
+            [*errors, *filter(None, (j.worst_of_prompts for j in counted))], default=None
+        ),
         mean_error=sum(errors) / len(errors) if errors else None,
         limits=judge.limits,
         checked=checked if ran else "nothing",
@@ -248,8 +251,11 @@ def _went_wrong(
 ) -> Verdict:
     kinds = list(dict.fromkeys(finding.kind for finding in failure.findings))
     diagnosis = diagnose(failure, recording.shapes, verdict.limits)
-    if recording.isolation:
-        diagnosis = diagnosis.but(evidence=(*diagnosis.evidence, recording.isolation))
+    triage = recording.triage or Triage()
+    later = filter(None, [recording.isolation, *triage.evidence])
+    diagnosis = diagnosis.but(evidence=(*diagnosis.evidence, *later))
+    if triage.location:
+        diagnosis = diagnosis.but(area="model arithmetic")
     lines = [describe(failure.findings)]
     if failure.transcript.role == "probe":
         if verdict.limits.relative and "logprob" in kinds:
@@ -259,6 +265,11 @@ def _went_wrong(
             kinds = [LEAK]
     if kinds[0] not in NOT_STARTED:
         lines += [f"diagnosis: {diagnosis.area}", *(f"  {line}" for line in diagnosis.evidence)]
+    if triage.location:
+        lines.append(f"location: {triage.location}")
+    if triage.files:
+        lines.append(f"in the report folder: {' and '.join(triage.files)}")
+    verdict = verdict.but(location=triage.location, triage=recording.triage)
     codes = list(dict.fromkeys(finding.code for finding in failure.findings))
     failure = failure.model_copy(update={"repeats": ()})
     verdict = verdict.but(findings=kinds, codes=codes, failure=failure, diagnosis=diagnosis)

@@ -68,6 +68,7 @@ def with_options(
     if options.speculation == "ngram":  # vLLM needs a step's tokens before it can look a draft up
         kept.pop("async_scheduling", None)
     model = model.but(env=model.env | options.env, engine_args=kept | options.engine_args)
+    model = model.but(liveness_only=True) if options.liveness_only else model
     setup = with_sizes_from_arguments(backend, model, replace(setup, shapes=shapes))
     unfit = f"{backend.name} has no {lacks} in this mode" if lacks else None
     if options.speculation == "eagle" and model.id != drafters.WITH_A_HEAD:

@@ -6,7 +6,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TextIO
@@ -84,6 +84,15 @@ class EngineLogs:
             for followed in self._followed.values():
                 self._catch_up(followed)
             return self._part
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """What engines print meanwhile goes only to their files, and is no part of the test's."""
+        kept = self.part(), self.copy
+        try:
+            yield
+        finally:
+            self._part, self.copy = kept
 
     def release(self, path: Path | None = None) -> None:
         """Before this log is deleted. Without a path, all of them."""

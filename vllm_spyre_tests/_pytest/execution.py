@@ -14,7 +14,6 @@ from vllm_spyre_tests._judge.verdict import verdict_of
 from vllm_spyre_tests._plan.ordering import last_tests_expected_to_pass
 from vllm_spyre_tests._plan.selection import SCENARIOS_MARKER, misfit, select
 from vllm_spyre_tests._plan.spec import EngineSpec
-from vllm_spyre_tests._plan.variations import with_options
 from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._pytest.fixture import Inconclusive, judged_by
 from vllm_spyre_tests._pytest.items import (
@@ -29,6 +28,7 @@ from vllm_spyre_tests._pytest.run import Run
 from vllm_spyre_tests._pytest.variables import ChangedVariables
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.verdicts import Verdict
+from vllm_spyre_tests._report.repro import Repro
 from vllm_spyre_tests._session import scenario_fit
 from vllm_spyre_tests._session.recorder import EngineStopped, Recorder, blank_recording
 from vllm_spyre_tests._session.starting import NotAsAsked
@@ -38,6 +38,7 @@ _RECORDER = pytest.StashKey[Recorder]()
 _JUDGED = pytest.StashKey[int]()
 """How many of its transcripts the verdict covers."""
 _RESULT = pytest.StashKey[tuple[Recording, Verdict]]()
+_REPRO = pytest.StashKey[Repro | None]()
 _NOT_SEEN = (Inconclusive, NoAnswer, NotAsAsked)
 _ENDINGS = (Exception, pytest.skip.Exception, pytest.fail.Exception)
 
@@ -73,7 +74,7 @@ class Execution:
         if item.get_closest_marker(SCENARIOS_MARKER):
             scenario = session.settings.scenarios[Path(input_of(item) or "")]
             reason = scenario_fit.why_skip(session, spec, scenario)
-            spec = with_options(spec, scenario.engine)
+            spec = scenario_fit.spec_for(spec, scenario)
         reason = reason or select(test_of(item), spec, self._runxfail).skip
         if reason := reason or misfit(test_of(item), spec, judged=not session.record_only):
             pytest.skip(reason)
@@ -123,13 +124,15 @@ class Execution:
                 raised.add_note(f"This run has no steps: {trouble}")
         known = [] if self._runxfail else test.known_failures(recorder.spec)
         rerun = rerun_command(item, spec_of(item) or recorder.spec, self._session.settings)
-        _, verdict = item.stash[_RESULT] = recorder.finish(
+        recording, verdict = recorder.finish(
             test,
             {**ending, "known_failures": known, "rerun": rerun},
             last=self._next != spec_of(item) or os.getpid() != run.pid,
             last_expected_to_pass=item in self._last_expected_to_pass,
-            diagnose=run.config.getoption("vllm_diagnose"),
         )
+        recording, item.stash[_REPRO] = run.triager.follow_up(recorder, recording, verdict)
+        verdict = recorder.verdict(recording) if recording.triage else verdict
+        item.stash[_RESULT] = recording, verdict
         item.stash[KINDS_FOUND], item.stash[_JUDGED] = verdict.findings, len(recorder.transcripts)
 
         message = harmless(verdict.message)
@@ -165,6 +168,8 @@ class Execution:
         vars(report)["vllm_record"] = [
             r.model_dump_json(exclude_defaults=True) for r in (recording, verdict)
         ]
+        if repro := item.stash.get(_REPRO, None):
+            vars(report)["vllm_repro"] = repro.model_dump_json(exclude_defaults=True)
         vars(report)["vllm_input"] = input_of(item)
         figures = verdict.model_dump(
             include={"backend", "mode", "model", "tokens_checked", "max_error"}

@@ -44,7 +44,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "action": "store_true",
         "help": "store transcripts for `judge`, and judge none",
     },
-    "diagnose": {"action": "store_true", "help": "rerun each failure to see what it depends on"},
+    "diagnose": {"action": "store_true", "help": "locate and shrink every failure, also on a card"},
     "budget": {
         "type": minutes,
         "metavar": "MINUTES",

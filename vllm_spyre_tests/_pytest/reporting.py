@@ -15,6 +15,7 @@ from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.verdicts import Verdict
 from vllm_spyre_tests._report import text
 from vllm_spyre_tests._report.causes import Cause
+from vllm_spyre_tests._report.repro import Repro
 from vllm_spyre_tests._session.recorder import blank_recording
 from vllm_spyre_tests._session.results import Results
 
@@ -64,6 +65,8 @@ class Reporting:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         source, name = vars(report).pop("vllm_input", None), report.nodeid
+        if (repro := vars(report).pop("vllm_repro", None)) and self._results.folder:
+            self._results.folder.write(Repro.model_validate_json(repro).write)
         if record := vars(report).pop("vllm_record", None):
             recording = Recording.model_validate_json(record[0])
             self._results.add(recording, Verdict.model_validate_json(record[1]), source)

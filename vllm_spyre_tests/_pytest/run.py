@@ -5,6 +5,7 @@ import json
 import os
 import threading
 import time
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from vllm_spyre_tests._processes.signals import interrupt_once
 from vllm_spyre_tests._pytest.options import asked_for
 from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._session.session import Session
+from vllm_spyre_tests._triage.triage import Triager
 
 
 @contextlib.contextmanager
@@ -67,6 +69,12 @@ class Run:
         workers = worker.get("workercount") or getattr(config.option, "numprocesses", None)
         services = Services(workers if isinstance(workers, int) and workers else 1, shared)
         self.session = Session(settings, services, config.getoption("vllm_record_only"))
+        self.triager = Triager(
+            self.session,
+            run_id=worker.get("testrunuid") or uuid.uuid4().hex,
+            diagnose=config.getoption("vllm_diagnose"),
+            hands_over=bool(config.getoption("vllm_report")),
+        )
         self._undo = contextlib.ExitStack()
         # Taken while pytest is not capturing.
         self._terminal = os.fdopen(os.dup(2), "w", encoding="utf-8", errors="backslashreplace")

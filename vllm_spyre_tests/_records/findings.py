@@ -13,6 +13,12 @@ CODES_OF_NO_CHECK = (
 """Each check declares its own."""
 LEAK = "leak"
 """The kind that a verdict gives to whatever is found in the probe after a test."""
+_OF_AN_OUTPUT = ("logprob", "token", "length", "finish", "distribution")
+
+
+def family_of(kind: str) -> str:
+    """One fault may show as any kind of its family, by what the requests ask for."""
+    return "output" if kind in _OF_AN_OUTPUT else kind
 
 
 class Finding(Record):

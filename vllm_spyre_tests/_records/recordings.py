@@ -1,14 +1,18 @@
 """A test's whole record: enough to judge it later, on another machine."""
 
+from collections.abc import Sequence
+
 from packaging.utils import canonicalize_name
 from pydantic import Field
 
 from vllm_spyre_tests._base.files import RECORDING_FORMAT
-from vllm_spyre_tests._base.options import Drafter
+from vllm_spyre_tests._base.options import Drafter, EngineOptions
 from vllm_spyre_tests._base.record import Record
-from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Precision, Shapes, Tolerance
+from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Mode, Precision, Shapes, Tolerance
 from vllm_spyre_tests._records.findings import Inspection
 from vllm_spyre_tests._records.known_failures import KnownFailure, KnownFailures
+from vllm_spyre_tests._records.locations import Triage
+from vllm_spyre_tests._records.scenarios import Request, Scenario
 from vllm_spyre_tests._records.support import State, Support
 from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript
 
@@ -90,6 +94,10 @@ class Recording(Record):
     """What the engine was asked to have, by the rows of the support matrix."""
     server: bool | None = None
     """Before format 3, only `variant` tells."""
+    options: EngineOptions = EngineOptions()
+    """What the test asked of its engine. Before format 3 only `shapes` tells."""
+    planned_model: str = ""
+    """Its name for `--model`, if that is not `model`."""
     declined: dict[str, State] = {}
     """What the platform's checks did with the features that no engine has."""
     switches: dict[str, bool] = {}
@@ -109,6 +117,28 @@ class Recording(Record):
     """Any other exception."""
     isolation: str = ""
     """What reruns on fresh engines showed."""
+    triage: Triage | None = None
+    failed_with: str = ""
+    """The kind of its first finding, as the run itself judged it."""
+
+    def scenario(self, requests: Sequence[Request]) -> Scenario:
+        """These requests, on the engine that it ran on."""
+        shapes = {} if self.options.bare else self.shapes.model_dump(mode="json", exclude_none=True)
+        scenario = Scenario(
+            requests=tuple(requests),
+            model=self.planned_model or self.model,
+            fails_with=self.failed_with,
+        )
+        if self.mode not in tuple(Mode):  # a running server
+            return scenario
+        return scenario.but(
+            backend=self.backend,
+            mode=self.mode,
+            dtype=None if self.options.bare else self.claims.dtype,
+            engine=self.options.but(shapes=shapes),
+            tensor_parallel=self.facts.tensor_parallel if self.facts else 1,
+            server=self.over_http,
+        )
 
     @property
     def plugin(self) -> str:

@@ -1,10 +1,10 @@
 """Requests, and scenarios of them."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, create_model, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, create_model, model_validator
 
 from vllm_spyre_tests._base.files import FORMAT
 from vllm_spyre_tests._base.options import EngineOptions
@@ -146,3 +146,17 @@ class Scenario(Record):
     mode: Mode | None = None
     dtype: Dtype | None = None
     engine: EngineOptions = EngineOptions()
+    tensor_parallel: PositiveInt = 1
+    server: bool = False
+    fails_with: str = ""
+    """The kind of finding that it was saved for. `replay --bisect` tells others from it."""
+
+
+def one_after_another(scenarios: Iterable[Sequence[Request]]) -> list[Request]:
+    """One scenario that runs each of these in turn."""
+    joined: list[Request] = []
+    for scenario in scenarios:
+        first = 1 + max((request.phase for request in joined), default=-1)
+        phases = sorted({request.phase for request in scenario})
+        joined += [request.but(phase=first + phases.index(request.phase)) for request in scenario]
+    return joined

@@ -6,6 +6,7 @@ from typing import Literal
 
 from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._records.findings import Finding
+from vllm_spyre_tests._records.locations import Location, Triage
 from vllm_spyre_tests._records.support import Use
 from vllm_spyre_tests._records.transcripts import Transcript
 
@@ -89,6 +90,8 @@ class Judgement(Record):
     """An output's later wrong picks, which count when a known failure explains its first."""
     tokens_checked: int = 0
     traces: tuple[Trace, ...] = ()
+    worst_of_prompts: float | None = None
+    """The largest error in a prompt's logprobs."""
 
     @property
     def errors(self) -> list[float]:
@@ -133,6 +136,8 @@ class Verdict(Record):
     failure: Judgement | None = None
     """Of the transcript that decided against it."""
     diagnosis: Diagnosis | None = None
+    location: Location | None = None
+    triage: Triage | None = None
     uses: tuple[Use, ...] = ()
     """For the support matrix."""
 

@@ -17,6 +17,7 @@ from vllm_spyre_tests._features.base import Trait
 from vllm_spyre_tests._features.images import Image
 from vllm_spyre_tests._models import contents, variants
 from vllm_spyre_tests._records.expected import Expected, Query, Rounding, Vocabulary
+from vllm_spyre_tests._records.locations import Comparison
 from vllm_spyre_tests._records.recordings import LIBRARIES, Weights
 from vllm_spyre_tests._records.scenarios import Request, fields_with
 from vllm_spyre_tests._records.transcripts import Output
@@ -117,6 +118,18 @@ class Reference:
 
     def typical_rounding(self, precision: Precision) -> Rounding:
         return Rounding.model_validate(self._cached("typical_rounding", precision))
+
+    def compare(
+        self,
+        query: Query,
+        precision: Precision,
+        capture: Path,
+        reported: Sequence[Mapping[int, float]],
+    ) -> Comparison:
+        """Part by part, with what an engine's hooks saved. It is never cached."""
+        self._before_loading(self)
+        arguments = query.compact(), precision, str(capture), reported
+        return Comparison.model_validate(self._ask("compare", arguments))
 
     def preload(self) -> None:
         """Start loading the model without waiting, unless earlier runs have left answers."""

@@ -5,7 +5,7 @@ import inspect
 import random
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from vllm_spyre_tests._base.terms import Precision
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._features.base import Trait
 from vllm_spyre_tests._records.expected import TOP, Expected, Query, Rounding
+from vllm_spyre_tests._records.locations import Comparison
 from vllm_spyre_tests._records.scenarios import Request, fields_with
 from vllm_spyre_tests._records.transcripts import Output
 from vllm_spyre_tests._reference.drafters import Drafters
@@ -23,6 +24,7 @@ from vllm_spyre_tests._reference.loading import load
 from vllm_spyre_tests._reference.rounding import rotary_last_bit, rounding_at_random
 from vllm_spyre_tests._reference.routing import Routers, TurningTies
 from vllm_spyre_tests._reference.shortlist import shortlist
+from vllm_spyre_tests._reference.stages import Stages
 from vllm_spyre_tests._reference.text import Text
 
 _BATCH_TOKENS = 1024
@@ -76,6 +78,18 @@ class Generative:
         """For each of the query's tokens."""
         with self._changed_for(query.request):
             return self._rounding(query, precision, passes)
+
+    def compare(
+        self, query: Query, precision: Precision, path: str, reported: Sequence[Mapping[str, float]]
+    ) -> Comparison:
+        """With the engine's capture in that file."""
+        sequence = [*query.request.prompt, *query.tokens[:-1]]
+        tables = [{int(token): value for token, value in table.items()} for table in reported]
+        with self._changed_for(query.request):
+            stages = Stages(
+                self._model, lambda: next(self._logits([query]))[1], sequence, precision
+            )
+            return stages.compare(Path(path), tables)
 
     @contextlib.contextmanager
     def _changed_for(self, request: Request) -> Iterator[None]:

@@ -72,6 +72,10 @@ class _Library:
             case "greedy":
                 generative: Any = self._model(model)
                 return generative.greedy(Request.model_validate(arguments[0])).compact()
+            case "compare":
+                generative = self._model(model)
+                query = Query.model_validate(arguments[0])
+                return generative.compare(query, *arguments[1:]).compact()
             case "expect":
                 queries = [Query.model_validate(query) for query in arguments]
                 return [

@@ -22,6 +22,9 @@ class _Key:
     settings: frozenset[str] = frozenset()
     """Of the request that picked wrongly."""
 
+    def __str__(self) -> str:
+        return f"{self.plugin} {self.kind} {self.detail} {sorted(self.settings)}"
+
     def covers(self, other: "_Key") -> bool:
         """If a setting goes wrong by itself, it also does in company."""
         same = (self.plugin, self.kind, self.detail) == (other.plugin, other.kind, other.detail)
@@ -30,7 +33,7 @@ class _Key:
 
 @dataclass
 class Cause:
-    """The smallest failure in full, and the ids of all."""
+    """The failure that was looked into, or else the smallest, in full, and the ids of all."""
 
     smallest: Verdict
     ids: list[str] = field(default_factory=list)
@@ -52,7 +55,7 @@ class Causes:
         self._found: dict[_Key, Cause] = {}
 
     def add(self, verdict: Verdict) -> None:
-        _join(self._found, _key_of(verdict), Cause(verdict, [verdict.id]))
+        _join(self._found, key_of(verdict), Cause(verdict, [verdict.id]))
 
     def smallest_first(self) -> list[Cause]:
         merged: dict[_Key, Cause] = {}
@@ -68,11 +71,13 @@ def without_numbers(text: str) -> str:
 
 def _join(causes: dict[_Key, Cause], key: _Key, new: Cause) -> None:
     cause = causes.setdefault(key, Cause(new.smallest))
-    cause.smallest = min(cause.smallest, new.smallest, key=_size)
+    cause.smallest = min(
+        cause.smallest, new.smallest, key=lambda v: (not v.location, not v.triage, _size(v))
+    )
     cause.ids += new.ids
 
 
-def _key_of(verdict: Verdict) -> _Key:
+def key_of(verdict: Verdict) -> _Key:
     if not verdict.findings:
         return _Key(verdict.plugin, "fixed", " ".join(verdict.fixed))
     first = verdict.failure.findings[0] if verdict.failure else None

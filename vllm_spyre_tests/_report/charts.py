@@ -1,8 +1,9 @@
-"""Geometry for the page's two charts. The template turns it into SVG."""
+"""Geometry for the page's charts. The template turns it into SVG."""
 
 import math
 from dataclasses import dataclass
 
+from vllm_spyre_tests._records.locations import ErrorMap
 from vllm_spyre_tests._records.transcripts import Output
 from vllm_spyre_tests._records.verdicts import Judgement
 
@@ -31,6 +32,7 @@ class Chart:
     ticks: list[tuple[float, int]]
     height: float
     limit: float | None = None
+    key: tuple[str, ...] = ()
 
 
 def _ticks(count: int) -> tuple[float, list[tuple[float, int]]]:
@@ -74,9 +76,32 @@ def timeline(failure: Judgement) -> Chart | None:
     names = [
         f"request {o.request}.{o.sample}" if o.sample else f"request {o.request}" for o in outputs
     ]
-    return Chart(
-        marks, [(n * LANE + 7, name) for n, name in enumerate(names)], ticks, len(lanes) * LANE
-    )
+    return _lanes(marks, names, ticks, ("waiting", "prefill", "decode", "aborted", "wrong"))
+
+
+def _lanes(
+    marks: list[Mark], names: list[str], ticks: list[tuple[float, int]], key: tuple[str, ...]
+) -> Chart:
+    rows = [(n * LANE + 7, name) for n, name in enumerate(names)]
+    return Chart(marks, rows, ticks, len(names) * LANE, key=key)
+
+
+def layers(errors: ErrorMap) -> Chart:
+    """A lane for each layer over the positions."""
+    unit, ticks = _ticks(max(map(len, errors.rows.values())))
+    marks = [
+        Mark(
+            LEFT + column * unit,
+            row * LANE,
+            "wrong" if share > 1 else "close" if share > 0.5 else "right",
+            f"{name}, from position {column * errors.run}: {share:.3g} of the limit",
+            unit * 0.88,
+        )
+        for row, (name, shares) in enumerate(errors.rows.items())
+        for column, share in enumerate(shares)
+    ]
+    ticks = [(x, column * errors.run) for x, column in ticks]
+    return _lanes(marks, list(errors.rows), ticks, ("right", "close", "wrong"))
 
 
 def errors(failure: Judgement, limit: float | None) -> Chart | None:

@@ -12,12 +12,14 @@ from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._report.manifest import Manifest
 
 MANIFEST, TRANSCRIPTS, FINDINGS = "run.json", "transcripts", "findings"
-LOGS, COMPARISON = "engine-logs", "compare.html"
+LOGS, COMPARISON, REPRO = "engine-logs", "compare.html", "repro"
 REPORTS = ("report.json", "report.html", "support.json", "support.md")
 
 _ENGINE = r".+-(static|continuous|chunked|prefix|external)-.+"
+_SCENARIO_OR_SCRIPT = rb'\{"format": \d+, "requests"|"""Reproduces a fault'
 _FORMS = {
-    FINDINGS: (rf"{_ENGINE}-\d+\.(json|py)", rb'\{"format": \d+, "requests"|"""Reproduces a fault'),
+    FINDINGS: (rf"{_ENGINE}-\d+\.(json|py)", _SCENARIO_OR_SCRIPT),
+    REPRO: (r"\w*-[0-9a-f]{8}\.(json|py)", _SCENARIO_OR_SCRIPT),
     LOGS: (rf"{_ENGINE}\.\d+\.log", rb"===== starting "),
 }
 """In each folder, the names of the kit's files, and how they start."""
@@ -68,6 +70,8 @@ def _written_by_us(folder: Path) -> Iterator[Path]:
         for path in (folder / name).glob("*"):
             if re.fullmatch(pattern, path.name) and re.match(start, _start_of(path)):
                 yield path
+                if name == REPRO and path.suffix == ".py" and path.with_suffix("").is_dir():
+                    yield path.with_suffix("")
 
 
 def _is_ours(path: Path) -> bool:

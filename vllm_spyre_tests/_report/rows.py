@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from vllm_spyre_tests._models import miniature
-from vllm_spyre_tests._records.verdicts import Limits
+from vllm_spyre_tests._records.verdicts import Limits, Verdict
 
 OUTCOMES = ("passed", "failed", "known_failure", "inconclusive", "skipped")
 """As they are shown. In `report.json` an inconclusive case is one of the skipped."""
@@ -32,12 +32,22 @@ class Row:
         prefix = miniature.PREFIX if self.model.startswith(miniature.PREFIX) else ""
         return prefix + self.model.removeprefix(prefix).rpartition("/")[2]
 
+    def take_figures(self, verdict: Verdict) -> None:
+        """Of a test that has been counted. Once one has failed, the figures are those of failures."""
+        if verdict.outcome == "failed" and self.outcomes["failed"] == 1:
+            self.max_error = None
+        elif verdict.outcome != "failed" and self.outcomes["failed"]:
+            return
+        if verdict.limits.origin:
+            self.limits = verdict.limits
+        if verdict.max_error is not None and verdict.outcome != "known_failure":
+            self.max_error = max(self.max_error or 0.0, verdict.max_error)
+
     def figures(self) -> tuple[str, str, str]:
-        """The largest error, its limit, and the headroom between them."""
-        limit, error = self.limits.headline, self.max_error
-        headroom = (
-            f"{limit / error:.{0 if limit > 10 * error else 1}f}x" if limit and error else "-"
-        )
+        """The largest error, its limit, and the headroom between them. A red row has none."""
+        limit, error, headroom = self.limits.headline, self.max_error, "-"
+        if limit and error and not self.outcomes["failed"]:
+            headroom = f"{limit / error:.{0 if limit > 10 * error else 1}f}x"
         return "-" if error is None else f"{error:.1e}", f"{limit:.1e}" if limit else "-", headroom
 
     def note(self) -> str:

@@ -62,10 +62,7 @@ class Tally:
             row.checked.add(verdict.checked)
         else:
             row.skip_reason = verdict.message
-        if verdict.limits.origin:
-            row.limits = verdict.limits
-        if verdict.max_error is not None and verdict.outcome != "known_failure":
-            row.max_error = max(row.max_error or 0.0, verdict.max_error)
+        row.take_figures(verdict)
         if verdict.outcome == "failed":
             self.causes.add(verdict)
         if verdict.outcome == "passed":
@@ -186,5 +183,5 @@ class Tally:
 
 
 def _entry(verdict: Verdict) -> dict[str, Any]:
-    entry = json.loads(verdict.model_dump_json(exclude={"failure", "uses"}))
+    entry = json.loads(verdict.model_dump_json(exclude={"failure", "uses", "triage"}))
     return dict(entry) | {"tolerance": verdict.limits.headline}

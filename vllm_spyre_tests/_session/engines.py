@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 from vllm_spyre_tests._backends.base import DevicesBusy
 from vllm_spyre_tests._base.api_key import api_key, without_key
@@ -14,6 +15,7 @@ from vllm_spyre_tests._session.references import References
 from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._session.starting import NotAsAsked, Starter
 from vllm_spyre_tests._vllm.base import NoAnswer, RunningEngine, StartFailed
+from vllm_spyre_tests._vllm.offline import OfflineEngine
 
 
 class Engines:
@@ -61,6 +63,21 @@ class Engines:
         if transcript.crash:
             self.stop(spec)
         return self._keyless(spec, transcript)
+
+    def run_afresh(
+        self, spec: EngineSpec, requests: Sequence[Request], capture: tuple[int, Path] | None = None
+    ) -> Transcript:
+        """On an engine that runs nothing else. With `capture`, it saves that request's states."""
+        self.stop()
+        try:
+            if capture:
+                with contextlib.suppress(StartFailed):  # the run tells of it
+                    self.start(spec)
+                if isinstance(engine := self.running.get(spec), OfflineEngine):
+                    engine.capture(*capture)
+            return self.run(spec, requests)
+        finally:
+            self.stop()
 
     def stop(self, *specs: EngineSpec) -> None:
         """These, or else all."""

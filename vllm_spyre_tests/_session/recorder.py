@@ -11,6 +11,7 @@ from packaging.utils import canonicalize_name
 
 from vllm_spyre_tests._backends import plugins
 from vllm_spyre_tests._backends.base import installed_version
+from vllm_spyre_tests._base.api_key import without_secrets
 from vllm_spyre_tests._base.errors import NoReference, NoRoom
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._base.terms import Tolerance
@@ -33,7 +34,6 @@ from vllm_spyre_tests._session import inspections
 from vllm_spyre_tests._session.engines import Engines
 from vllm_spyre_tests._session.extra_requests import calibration_requests, probe_requests
 from vllm_spyre_tests._session.prompts import Prompts
-from vllm_spyre_tests._session.reruns import isolate
 from vllm_spyre_tests._session.starting import NotAsAsked, started_with
 from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed
 
@@ -161,7 +161,6 @@ class Recorder:
         *,
         last: bool,
         last_expected_to_pass: bool,
-        diagnose: bool,
     ) -> tuple[Recording, Verdict]:
         """Probe, judge, and stop an engine that the next test should not get.
 
@@ -190,19 +189,14 @@ class Recorder:
             if failure.transcript.role == "baseline":  # the next test gets one from its new engine
                 for key in [key for key, kept in self._kept.items() if kept.role == "baseline"]:
                     del self._kept[key]
-            if diagnose and not self.spec.url:
-                isolation = isolate(self.rerun, failure, list(engines.history[self.spec]))
-                verdict = self.verdict(recording := recording.but(isolation=isolation))
+            recording = recording.but(failed_with=failure.findings[0].kind)
         if verdict.outcome == "failed" or (known and not keeps_engine):
             engines.stop()  # what it left behind is not the next test's fault
         return recording, verdict
 
     def rerun(self, requests: Sequence[Request]) -> Judgement:
         """An experiment on a fresh engine, which is no part of the recording."""
-        self._engines.stop()
-        transcript = self._engines.run(self.spec, requests)
-        self._engines.stop()
-        return self.judgement(transcript)
+        return self.judgement(self._engines.run_afresh(self.spec, requests))
 
     def _with_room(self, judging: Callable[[], T]) -> T:
         """If the reference does not fit beside the engines, they go, once their leaks have shown."""
@@ -263,6 +257,7 @@ def blank_recording(spec: EngineSpec, test_id: str) -> Recording:
     outer = backend.tolerance(spec.setup, spec.quantized) or Tolerance()
     at_fault = {known.where.plugin for known in spec.known_failures}
     given = spec.environment if spec.starts else {}
+    named = spec.selectors.get("model", spec.subject)
     return Recording(
         id=test_id,
         backend=backend.name,
@@ -276,6 +271,11 @@ def blank_recording(spec: EngineSpec, test_id: str) -> Recording:
         notices=tuple(backend.notices()) if spec.starts else (),
         started_with=() if isinstance(spec, PluginSpec) else started_with(spec),
         server=spec.server,
+        options=spec.options.but(
+            env=without_secrets(spec.options.env),
+            engine_args=without_secrets(spec.options.engine_args),
+        ),
+        planned_model="" if named == spec.subject else named,
         declined={} if spec.url else backend.declined,
         switches={name: name in given for name in switches.variables_of(backend.plugin)},
         claims=Claims(

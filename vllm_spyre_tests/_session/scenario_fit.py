@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from vllm_spyre_tests._base.errors import NoReference, UsageError
 from vllm_spyre_tests._base.terms import Capability
@@ -21,7 +22,7 @@ def refuse_invalid(session: Session, selected: Iterable[EngineSpec]) -> None:
     """A file must suit what it was made for. One from the command line must suit some engine."""
     planned = list(filter(_runs_scenarios, selected))
     for path, scenario in session.settings.scenarios.items():
-        specs = [with_options(spec, scenario.engine) for spec in planned]
+        specs = [spec_for(spec, scenario) for spec in planned]
         named = path in session.settings.named_inputs
         suits_none = named and all(_problem(session, spec, scenario) for spec in specs)
         for spec in specs:
@@ -35,8 +36,18 @@ def refuse_invalid(session: Session, selected: Iterable[EngineSpec]) -> None:
                 raise UsageError(f"{path}: this scenario is invalid for {spec.id}: {problem}")
 
 
+def spec_for(planned: EngineSpec, scenario: Scenario) -> EngineSpec:
+    """The engine that the file asks for. A running server is taken as it is."""
+    if scenario.tensor_parallel > 1 and not planned.url:
+        setup = replace(planned.setup, tensor_parallel=scenario.tensor_parallel)
+        planned = replace(planned, setup=setup, executor="mp")
+    if scenario.server:
+        planned = replace(planned, server=True)
+    return with_options(planned, scenario.engine)
+
+
 def why_skip(session: Session, planned: EngineSpec, scenario: Scenario) -> str | None:
-    spec = with_options(planned, scenario.engine)
+    spec = spec_for(planned, scenario)
     if spec.skip_reason:
         return spec.skip_reason
     requests = _to_be_answered(scenario).values()

@@ -1,6 +1,7 @@
 """vLLM's offline engine in a child process."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from vllm_spyre_tests._base.terms import Mode
 from vllm_spyre_tests._plan.spec import EngineSpec
@@ -45,6 +46,10 @@ class OfflineEngine:
             pads_by_blocks=spec.backend.pads_by_blocks(setup),
             **self.facts.model_dump(include={"slots", "context", "pool", "volume"}),
         )
+
+    def capture(self, request: int, path: Path) -> None:
+        """Have the next scenario save this request's hidden states. The hooks stay for good."""
+        self.child.send({"request": request, "path": str(path)})
 
     def run(self, requests: Sequence[Request]) -> Transcript:
         compilations, timeout = (

@@ -41,8 +41,11 @@ def main(wire: Connection) -> None:
     wire.send(facts.but(pool=pool, volume=volume or None))
     try:
         while True:
-            requests = [Request.model_validate(request) for request in wire.recv()]
-            wire.send(_run(llm, scheduling, order["kind"], requests, wire))
+            message, watched = wire.recv(), None
+            if isinstance(message, dict):
+                message, watched = wire.recv(), message
+            requests = [Request.model_validate(request) for request in message]
+            wire.send(_run(llm, scheduling, order["kind"], requests, wire, watched))
     except EOFError:
         pass
     finally:
@@ -52,8 +55,15 @@ def main(wire: Connection) -> None:
 
 
 def _run(
-    llm: Any, scheduling: Scheduling, kind: str, requests: Sequence[Request], wire: Connection
+    llm: Any,
+    scheduling: Scheduling,
+    kind: str,
+    requests: Sequence[Request],
+    wire: Connection,
+    watched: dict[str, Any] | None,
 ) -> dict[str, Any]:
+    from vllm_spyre_tests._vllm import capture  # vLLM must be the first to import torch
+
     last_beat = 0.0
 
     def beat() -> None:
@@ -69,7 +79,11 @@ def _run(
             return {"outputs": _pool(llm, kind, requests, beat)}
         if requests[0].beam_search:
             return {"outputs": list(_beams(llm, requests, beat))}
+        if watched:
+            llm.collective_rpc(capture.begin, args=(stepper.name_of(watched["request"]),))
         stepper.run(observers)
+        if watched:
+            llm.collective_rpc(capture.save, args=(watched["path"],))
         outputs = stepper.outputs()
         return {"outputs": outputs, **observed(observers, outputs)}
     except Stalled as stall:

@@ -255,6 +255,9 @@ class Stepper:
             raise Stalled("overrun", f"request {flight.index} runs on far past its max_tokens")
         return grew or bool(result.finished)
 
+    def name_of(self, request: int) -> str:
+        return list(self._flights)[request]
+
     def flight(self, name: str) -> Flight | None:
         match = _ID.search(name)  # vLLM adds prefixes and suffixes of its own
         return self._flights.get(match[0]) if match else None

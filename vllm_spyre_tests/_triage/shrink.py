@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from pydantic import ValidationError
@@ -16,19 +16,38 @@ from pydantic import ValidationError
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._plan.spec import EngineSpec
-from vllm_spyre_tests._records.scenarios import Request
-from vllm_spyre_tests._records.transcripts import Transcript
+from vllm_spyre_tests._records.findings import family_of
+from vllm_spyre_tests._records.scenarios import Request, one_after_another
 from vllm_spyre_tests._records.verdicts import Judgement
-from vllm_spyre_tests._session.reruns import Rerun, one_after_another
 
 _SECONDS = 240
 _REPEATS_BY_CHANCE = 3
 Requests = list[Request]
+Rerun = Callable[[Sequence[Request]], Judgement]
+"""Runs a scenario on a fresh engine, and judges it."""
 
 
 def _family(judgement: Judgement) -> str:
-    kind = judgement.findings[0].kind
-    return "output" if kind in ("logprob", "token", "length", "finish", "distribution") else kind
+    return family_of(judgement.findings[0].kind)
+
+
+def company_of(requests: Sequence[Request]) -> str:
+    """What it takes, by the fewest requests that went wrong."""
+    if len({request.phase for request in requests}) > 1:
+        return "on a fresh engine: wrong only after an earlier request"
+    return (
+        f"on a fresh engine: {'wrong alone' if len(requests) == 1 else 'wrong only in this batch'}"
+    )
+
+
+def is_of_ids(request: Request) -> bool:
+    """Its prompt is all that the engine is sent, so it can be cut."""
+    return not (request.text or request.messages or request.images)
+
+
+def capped(request: Request, count: int) -> Request:
+    count = min(count, request.max_tokens)
+    return request.but(max_tokens=count, min_tokens=min(request.min_tokens, count))
 
 
 class Shrinker:
@@ -42,7 +61,7 @@ class Shrinker:
 
     def shrink(
         self, judgement: Judgement, history: Sequence[Sequence[Request]]
-    ) -> Transcript | None:
+    ) -> Judgement | None:
         """None if it does not fail again. `history` is what the engine ran, in order."""
         transcript = self._best = judgement.transcript
         self._judgement = judgement
@@ -74,13 +93,18 @@ class Shrinker:
             log.info(f"down to {len(self._best.requests)} request(s) and {tokens} tokens")
             if self._best is before:
                 break
-        return self._best
+        self._find_the_edges()
+        return self._judgement
 
-    def conclusion(self) -> str:
-        requests = self._best.requests
-        if len({request.phase for request in requests}) > 1:
-            return "on a fresh engine: wrong only after an earlier request"
-        return f"on a fresh engine: {'wrong alone' if len(requests) == 1 else 'wrong only in this batch'}"
+    def _find_the_edges(self) -> None:
+        """Halving stops up to a block above the length at which a fault begins."""
+        for index in range(len(self._best.requests)):
+            good = 0
+            while (bad := len((requests := list(self._best.requests))[index].prompt)) > good + 1:
+                request, middle = requests[index], (good + bad) // 2
+                requests[index] = request.but(prompt=request.prompt[:middle])
+                if not (is_of_ids(request) and self._accepts(requests)):
+                    good = middle
 
     def _accepts(self, candidate: Requests) -> bool:
         candidate = one_after_another([candidate])
@@ -113,7 +137,7 @@ class Shrinker:
                 sum(step <= steps[first.position] for step in self._best[index].token_steps)
                 for index in range(len(requests))
             ]
-            yield [_capped(r, max(1, count)) for r, count in zip(requests, counts, strict=True)]
+            yield [capped(r, max(1, count)) for r, count in zip(requests, counts, strict=True)]
 
     def _keep_a_pair(self, requests: Requests) -> Iterator[Requests]:
         """One request may have left something behind. Run it alone, as far as it got, and first."""
@@ -212,17 +236,12 @@ class Shrinker:
         length, block = len(request.prompt), self._shapes.block
         for count in (1, 2, request.max_tokens // 2):
             if 0 < count < request.max_tokens:
-                yield _capped(request, count)
+                yield capped(request, count)
         for count in (1, 2, length // 2, length - self._shapes.chunk, length - block):
-            if 0 < count < length:
+            if 0 < count < length and is_of_ids(request):
                 yield request.but(prompt=request.prompt[:count])
         for feature in FEATURES:
             yield from (request.but(**changes) for changes in feature.smaller(request))
-
-
-def _capped(request: Request, count: int) -> Request:
-    count = min(count, request.max_tokens)
-    return request.but(max_tokens=count, min_tokens=min(request.min_tokens, count))
 
 
 def _earlier(request: Request, steps: int) -> Request:

@@ -1,0 +1,54 @@
+"""From a comparison part by part to the first wrong one. It names none that it cannot show."""
+
+import math
+
+from vllm_spyre_tests._records.locations import Comparison, ErrorMap, Location, Triage
+
+_COLUMNS = 64
+
+
+def located(comparison: Comparison) -> Triage:
+    if comparison.obstacle:
+        return Triage(evidence=(f"not located: {comparison.obstacle}",))
+    location, because = _first_wrong(comparison)
+    return Triage(location=location, evidence=(because,), errors=_error_map(comparison))
+
+
+def _first_wrong(comparison: Comparison) -> tuple[Location | None, str]:
+    stage = next((stage for stage in comparison.stages if stage.first_wrong is not None), None)
+    position = stage.first_wrong if stage else None
+    unseen = [at for at in comparison.unseen if position is None or at < position]
+    missing = unseen and (
+        f"the model did not compute {len(unseen)} of the request's tokens, from position "
+        f"{unseen[0]} on, so look at its inputs: the cache, or the ids"
+    )
+    if not stage or position is None:
+        return (
+            None,
+            f"not located: {missing or 'no part by itself is off by more than its rounding'}",
+        )
+    location = Location(layer=stage.layer, part=stage.part, position=position)
+    if comparison.given_position:
+        right, given = comparison.given_position
+        return None, (
+            "attention is right for the positions that it got, so the fault is in its inputs: "
+            f"position {right} was given as {given}"
+        )
+    if missing and stage.part in ("attention", "mixer"):
+        return None, f"it first differs at {location}, but {missing}"
+    return location, (
+        f"every earlier part is right, and this one is off by {stage.shares[position]:.3g} times its "
+        "limit for the hidden state that it got"
+    )
+
+
+def _error_map(comparison: Comparison) -> ErrorMap:
+    length = len(comparison.stages[0].shares)
+    run = math.ceil(length / _COLUMNS)
+    rows: dict[str, list[float]] = {}
+    for index, stage in enumerate(comparison.stages):
+        outside = "embedding" if index < 2 else "head"
+        name = outside if stage.layer is None else f"layer {stage.layer}"
+        worst = [max(stage.shares[start : start + run]) for start in range(0, length, run)]
+        rows[name] = [*map(max, worst, rows.get(name, worst))]
+    return ErrorMap(rows={k: tuple(round(v, 2) for v in row) for k, row in rows.items()}, run=run)

@@ -1,0 +1,178 @@
+"""Compare each part of an engine's model alone, so that no error piles up.
+
+The reference runs with each part's input overwritten by the engine's. What a part then gives differs
+only by that part's own fault. A part's limit follows from the same pass under rounding.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vllm_spyre_tests._base.terms import FRACTION_BITS, Precision
+from vllm_spyre_tests._models.parts import ModelPart, parts_of, states_in
+from vllm_spyre_tests._records.locations import Comparison, Part, Stage
+from vllm_spyre_tests._reference.captured import Captured, is_whole
+from vllm_spyre_tests._reference.rounding import rotary_last_bit, rounding_at_random
+from vllm_spyre_tests._reference.routing import Routers, TurningTies
+
+_FACTOR, _NOISY_PASSES = 5.0, 4
+"""A limit over the noise. docs/measurements.md has the headroom."""
+_FLOAT32_STATE, _FLOAT32_LOGPROB = 1e-5, 1e-4
+"""The least noise: of a hidden state relative to its length, and of a logprob."""
+_RESCALED = 0.3
+"""A result that is so far off everywhere, and right by the next part, is only scaled elsewhere."""
+
+
+@dataclass
+class _Pass:
+    """What the reference's parts would have got, and what they gave, in the order of their calls."""
+
+    parts: list[ModelPart] = field(default_factory=list)
+    given: list[Any] = field(default_factory=list)
+    gave: list[Any] = field(default_factory=list)
+    logprobs: Any = None
+
+
+class Stages:
+    """`forward` runs the model on `sequence`, and gives the logits of its last positions."""
+
+    def __init__(
+        self, model: Any, forward: Callable[[], Any], sequence: Sequence[int], precision: Precision
+    ) -> None:
+        self._model, self._forward, self._sequence = model, forward, sequence
+        self._precision = precision
+        self._parts = parts_of(model)
+
+    def compare(self, path: Path, reported: Sequence[Mapping[int, float]]) -> Comparison:
+        """`reported` are the engine's raw logprobs at those last positions, or else empty."""
+        stored, plain = torch.load(path, weights_only=True), self._run(None)
+        if obstacle := stored["obstacle"] or _mismatch(stored["passes"], plain):
+            return Comparison(obstacle=obstacle)
+        engine = Captured(stored["passes"], self._sequence, plain.gave)
+        stages = list(self._stages(engine, reported))
+        unseen = (~engine.seen).nonzero()[:, 0].tolist()
+        comparison = Comparison(stages=tuple(stages), unseen=unseen)
+        wrong = next((stage for stage in stages if stage.first_wrong is not None), None)
+        if wrong and wrong.part == "attention" and (moved := _first_moved(engine)) is not None:
+            with self._at_positions(engine.positions):
+                again = list(self._stages(engine, reported))[stages.index(wrong)]
+            if again.first_wrong is None:
+                return comparison.but(given_position=(moved, engine.positions[moved]))
+        return comparison
+
+    def _stages(self, engine: Captured, reported: Sequence[Mapping[int, float]]) -> Iterator[Stage]:
+        """The code before a part is wrong if it is so both from our last result and the engine's."""
+        ours, noisy = self._with_noise(engine, results_too=False)
+        theirs, noisy_theirs = self._with_noise(engine, results_too=True)
+
+        def entering(index: int, exact: _Pass, others: list[_Pass]) -> Any:
+            if index == len(ours.parts):
+                return self._of_logprobs(reported, exact, others)
+            rounded = [other.given[index] for other in others]
+            return self._of_states(engine.given[index], exact.given[index], rounded, engine.seen)
+
+        def stage(layer: int | None, part: Part, shares: Any) -> Stage:
+            shares = shares.nan_to_num(1e9).where(engine.seen, 0)
+            return Stage(layer=layer, part=part, shares=shares.tolist())
+
+        for index, part in enumerate(ours.parts):
+            gave, rounded = engine.gave[index], [other.gave[index] for other in noisy]
+            own = self._of_states(gave, ours.gave[index], rounded, engine.seen)
+            onward = entering(index + 1, ours, noisy).where(engine.seen, 0)
+            far = _gap(gave, ours.gave[index])[engine.seen] > _RESCALED
+            yield stage(part.layer, part.kind, own * 0 if far.all() and onward.max() <= 1 else own)
+            between = onward.minimum(entering(index + 1, theirs, noisy_theirs))
+            if index + 1 == len(ours.parts):
+                yield stage(None, "head", between)
+            else:
+                yield stage(part.layer, "residual" if index else "embedding", between)
+
+    def _of_states(self, got: Any, right: Any, rounded: list[Any], seen: Any) -> Any:
+        noise = torch.stack([_gap(state, right) for state in rounded]).amax(0)
+        least = max(_FLOAT32_STATE, 2.0 ** -(FRACTION_BITS[self._precision] + 1))
+        return _gap(got, right) / (_FACTOR * noise.clamp(max(least, noise[seen].median())))
+
+    def _of_logprobs(
+        self, reported: Sequence[Mapping[int, float]], exact: _Pass, others: list[_Pass]
+    ) -> Any:
+        shares = torch.zeros(len(self._sequence))
+        first = len(shares) - len(exact.logprobs)
+        top = exact.logprobs.topk(min(20, exact.logprobs.shape[1]))
+        moved = [other.logprobs.gather(1, top.indices) - top.values for other in others]
+        noise = torch.stack(moved).abs().amax((0, 2))
+        noise = noise.clamp(max(_FLOAT32_LOGPROB, noise.median()))
+        for row, table in enumerate(reported):
+            if table:
+                errors = torch.tensor([*table.values()]) - exact.logprobs[row, [*table]]
+                shares[first + row] = errors.abs().max() / (_FACTOR * noise[row])
+        return shares
+
+    def _with_noise(self, engine: Captured, results_too: bool) -> tuple[_Pass, list[_Pass]]:
+        run = functools.partial(self._run, engine, results_too)
+        with Routers() as routers:
+            exact = run()
+        if self._precision == "float32":
+            with rotary_last_bit(self._model, 0):
+                return exact, [run()]
+        ties = TurningTies(routers) if routers.scores else contextlib.nullcontext()
+        with rounding_at_random(self._model, self._precision), ties:
+            return exact, [run() for _ in range(_NOISY_PASSES)]
+
+    def _run(self, engine: Captured | None, results_too: bool = False) -> _Pass:
+        """States are overwritten in place, so that the residual stream takes them too."""
+        seen, width = _Pass(), self._model.get_input_embeddings().weight.shape[1]
+
+        def note(values: Any, kept: list[Any], engines: list[Any] | None) -> None:
+            state = next((s.view(-1, width) for s in states_in(values, width)), None)
+            kept.append(None if state is None else state.clone())
+            if engine and engines and state is not None:
+                state[engine.seen] = engines[len(kept) - 1][engine.seen]
+
+        def before(part: ModelPart, _: Any, args: Any, kwargs: Any) -> None:
+            seen.parts.append(part)
+            note([*args, *kwargs.values()], seen.given, engine.given if engine else None)
+
+        def after(_: Any, __: Any, result: Any) -> None:
+            note(result, seen.gave, engine.gave if engine and results_too else None)
+
+        with contextlib.ExitStack() as hooks:
+            for part in self._parts:
+                hook = functools.partial(before, part)
+                hooks.enter_context(part.module.register_forward_pre_hook(hook, with_kwargs=True))
+                hooks.enter_context(part.module.register_forward_hook(after))
+            seen.logprobs = self._forward().log_softmax(-1)
+        return seen
+
+    def _at_positions(self, positions: list[int]) -> Any:
+        def given(_: Any, args: Any, kwargs: Any) -> Any:
+            return args, kwargs | {"position_ids": torch.tensor([positions])}
+
+        return self._model.register_forward_pre_hook(given, with_kwargs=True)
+
+
+def _gap(got: Any, right: Any) -> Any:
+    return (got - right).norm(dim=-1) / right.norm(dim=-1).clamp(1e-20)
+
+
+def _first_moved(engine: Captured) -> int | None:
+    """Against the one before it. Padding may shift them all, which changes nothing."""
+    shifts = [given - at for at, given in enumerate(engine.positions)]
+    pairs = itertools.pairwise(engine.seen.nonzero()[:, 0].tolist())
+    return next((at for before, at in pairs if shifts[at] != shifts[before]), None)
+
+
+def _mismatch(passes: Sequence[dict[str, Any]], plain: _Pass) -> str:
+    """Parts are paired by the order of their calls."""
+    if not any(len(one["calls"]) > 1 for one in passes):
+        return "the model is compiled and cannot be hooked, so try it without the compiler"
+    signatures = [part.signature for part in plain.parts]
+    alike = all([call[0] for call in one["calls"]] == signatures for one in passes)
+    if not (alike and all(map(is_whole, passes))) or any(state is None for state in plain.gave):
+        return "the engine's model and the reference do not call the same parts in the same order"
+    return ""

@@ -1,0 +1,38 @@
+"""The files in `repro/` that reproduce one cause."""
+
+import hashlib
+import re
+import shutil
+from pathlib import Path
+
+from vllm_spyre_tests._base import files
+from vllm_spyre_tests._base.record import Record
+from vllm_spyre_tests._records.scenarios import Scenario
+from vllm_spyre_tests._report.ownership import REPRO
+
+
+def name_for(test_id: str) -> str:
+    test = re.sub(r"\W+", "_", test_id.rpartition("::")[2].partition("[")[0], flags=re.ASCII)
+    # Not `test_`, or pytest would collect the script.
+    return f"{test.removeprefix('test_')[:80]}-{hashlib.sha256(test_id.encode()).hexdigest()[:8]}"
+
+
+class Repro(Record):
+    """A scenario, perhaps a script, and the folders that the script needs beside it."""
+
+    name: str
+    scenario: Scenario
+    script: str | None
+    folders: dict[str, str]
+
+    @property
+    def files(self) -> list[str]:
+        return [f"{REPRO}/{self.name}{end}" for end in (".json", ".py")[: 2 if self.script else 1]]
+
+    def write(self, report: Path) -> None:
+        stem = report / REPRO / self.name
+        files.save(self.scenario, stem.with_suffix(".json"))
+        if self.script:
+            files.write_atomically(stem.with_suffix(".py"), self.script)
+            for name, source in self.folders.items():
+                shutil.copytree(source, stem / name, dirs_exist_ok=True)

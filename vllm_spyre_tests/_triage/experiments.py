@@ -1,0 +1,163 @@
+"""Runs on fresh engines, which show what a failure depends on. None is part of a recording."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from vllm_spyre_tests._judge.location import located
+from vllm_spyre_tests._records.expected import Query
+from vllm_spyre_tests._records.findings import family_of
+from vllm_spyre_tests._records.locations import Triage
+from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._records.scenarios import Request, one_after_another
+from vllm_spyre_tests._records.verdicts import Judgement
+from vllm_spyre_tests._session.recorder import EngineStopped, Recorder
+from vllm_spyre_tests._session.session import Session
+from vllm_spyre_tests._session.starting import NotAsAsked
+from vllm_spyre_tests._triage.shrink import capped, is_of_ids
+
+_VANISHED = (
+    "not located: it goes away when the model runs uncompiled and with hooks, which points at the "
+    "compiler"
+)
+
+
+class Experiments:
+    """For one failure. They run offline, also for a failure over HTTP."""
+
+    def __init__(
+        self, session: Session, recorder: Recorder, recording: Recording, failure: Judgement
+    ) -> None:
+        self._session, self._recorder, self._recording = session, recorder, recording
+        self._history = list(session.engines.history[recorder.spec])
+        self._failure = failure
+        self.spec = replace(recorder.spec, server=False)
+
+    def run(
+        self, requests: Sequence[Request], capture: tuple[int, Path] | None = None
+    ) -> Judgement:
+        """It has findings only if it goes wrong in the same way, known failures aside."""
+        transcript = self._session.engines.run_afresh(self.spec, requests, capture)
+        verdict = self._recorder.verdict(self._recording.but(transcripts=[transcript]))
+        if verdict.failure and verdict.outcome == "failed" and self._is_alike(verdict.failure):
+            return verdict.failure
+        return Judgement(transcript=transcript)
+
+    def again(self) -> Judgement | None:
+        """The failure on a fresh engine, with as little company as it needs."""
+        return next((j for r, _ in self._widening() if (j := self.run(r)).findings), None)
+
+    def locate(self) -> tuple[Judgement | None, Triage]:
+        """The same, with hooks in the model."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "capture.pt")
+            for requests, index in self._widening():
+                hooked = self.run(requests, (index, path))
+                if hooked.findings:
+                    return hooked, self._compared(hooked, index, path)
+                if crash := hooked.transcript.crash:
+                    cause = crash.cause.partition("\n")[0]
+                    return self.again(), Triage(evidence=[f"not located: with hooks, {cause}"])
+        again = self.again()
+        return again, Triage(evidence=[_VANISHED] if again else [])
+
+    def shortest(self, shown: Judgement, guess: int | None, tries: int) -> tuple[Judgement, str]:
+        """Of a lone request with wrong logprobs. `guess` is the position at which they may begin."""
+        (request,), first = shown.transcript.requests, shown.findings[0]
+        answer = shown.transcript.samples(0)[first.sample].tokens[: first.position or 0]
+        sequence = [*request.prompt, *answer][: first.prompt_position]
+        if not is_of_ids(request) or request.changes_logits or self.spec.room(len(sequence)) < 1:
+            return shown, ""
+
+        def at(length: int) -> Judgement:
+            fields = {"logprobs": self.spec.logprobs, "adapter": request.adapter}
+            return self.run([Request(sequence[:length], max_tokens=1, **fields)])
+
+        good, bad = 0, len(sequence) + 1
+        guesses = [] if guess is None else [guess + 1, guess]
+        for _ in range(tries):
+            guesses = [n for n in guesses if good < n < bad]
+            unknown = len(sequence) if bad > len(sequence) else (good + bad) // 2
+            if (length := next(iter(guesses), unknown)) <= good:
+                break
+            if (tried := at(length)).findings:
+                shown, bad = tried, length
+            else:
+                good = length
+        if good == len(sequence):
+            return (
+                shown,
+                "the same tokens are right as a prompt, so it takes decode" if answer else "",
+            )
+        if bad > len(sequence):
+            return shown, ""
+        return shown, f"a prompt of {bad} token(s) shows it" + (
+            f", and its first {good} are right" if good else ""
+        )
+
+    def on_other_engines(self, requests: Sequence[Request]) -> Iterator[str]:
+        """In the plan's other modes, and without what the test asked of its engine."""
+        own = self.spec
+        others = {
+            f"in {spec.setup.mode} mode": spec
+            for spec in self._session.specs
+            if spec.smallest and spec.starts and not (spec.server or spec.rehearses or spec.parent)
+            if (spec.backend, spec.model, spec.setup.dtype)
+            == (own.backend, own.planned.model, own.setup.dtype)
+        }
+        if own.parent or own.executor:
+            plain = others.get(f"in {own.setup.mode} mode")
+            others = {f"without {own.variant}": plain} if plain else {}
+        for name, spec in others.items():
+            if spec != own and all(r.max_tokens <= spec.room(len(r.prompt)) for r in requests):
+                recorder = self._session.recorder(spec, self._recording.id)
+                with contextlib.suppress(EngineStopped, NotAsAsked):
+                    judgement = recorder.judgement(recorder.run(requests))
+                    if not judgement.findings:
+                        yield f"{name} it is right"
+                    elif self._is_alike(judgement):
+                        yield f"{name} it is wrong too"
+                self._session.engines.stop()
+
+    def _is_alike(self, other: Judgement) -> bool:
+        return family_of(other.findings[0].kind) == family_of(self._failure.findings[0].kind)
+
+    def _widening(self) -> Iterator[tuple[list[Request], int]]:
+        """Alone, in its batch, in its scenario, and after all that its engine ran; with its index."""
+        requests, first = list(self._failure.transcript.requests), self._failure.findings[0]
+        worst = max(self._failure.traces, key=lambda t: max(t.errors, default=0), default=None)
+        index = first.request if first.request is not None else worst.request if worst else 0
+        suspect = requests[index]
+        alone = suspect.without("phase", "arrives_at", "aborted_at")
+        batch = [n for n, request in enumerate(requests) if request.phase == suspect.phase]
+        ran = [tuple(scenario) for scenario in self._history]
+        earlier = one_after_another(
+            ran[: ran.index(tuple(requests))] if (*requests,) in ran else []
+        )
+        is_cut = first.kind in ("logprob", "token") and first.position is not None
+        candidates = [
+            ([capped(alone, (first.position or 0) + 1) if is_cut else alone], 0),
+            ([requests[n] for n in batch], batch.index(index)),
+            (requests, index),
+            (one_after_another([earlier, requests]), len(earlier) + index),
+        ]
+        most = 0
+        for scenario, place in candidates:
+            if len(scenario) > most:
+                most = len(scenario)
+                yield scenario, place
+
+    def _compared(self, hooked: Judgement, index: int, path: Path) -> Triage:
+        request, first = hooked.transcript.requests[index], hooked.findings[0]
+        output = hooked.transcript.samples(index)[first.sample if first.request == index else 0]
+        if not (output.tokens and path.exists()):
+            return Triage(evidence=["not located: with hooks, the request got no token"])
+        is_raw = not (request.changes_logits or request.temperature)
+        reported = list(output.logprobs or ()) if is_raw else []
+        query = Query(
+            request=Request(request.prompt, adapter=request.adapter), tokens=output.tokens
+        )
+        precision = self._recording.claims.computes_in
+        return located(self._recorder.reference.compare(query, precision, path, reported))

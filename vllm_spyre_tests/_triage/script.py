@@ -1,0 +1,132 @@
+"""A failure as a script that needs only vLLM. Every value goes in as a Python literal."""
+
+import functools
+import pprint
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from vllm_spyre_tests._base.api_key import without_secrets
+from vllm_spyre_tests._features.lora import folder_of
+from vllm_spyre_tests._judge.evidence import prompt_as_answer
+from vllm_spyre_tests._judge.limits import LONE_VALUE
+from vllm_spyre_tests._judge.transcript import Judge
+from vllm_spyre_tests._models import hub
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._processes.containment import CONTAINED
+from vllm_spyre_tests._records.findings import Finding
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.transcripts import Output
+from vllm_spyre_tests._records.verdicts import Judgement
+from vllm_spyre_tests._vllm.arguments import engine_arguments
+from vllm_spyre_tests._vllm.payloads import call_for
+
+_ENDS_THE_SCRIPT = ("start", "crash", "hang", "refusal")
+_IN_THE_OUTPUT = ("length", "finish", "text", "output.missing", "output.abort")
+
+
+class Script:
+    """For one failed transcript of an offline decoder."""
+
+    def __init__(self, spec: EngineSpec, failure: Judgement, judge: Judge) -> None:
+        self._spec, self._failure, self._judge = spec, failure, judge
+        self._requests = failure.transcript.requests
+
+    @property
+    def can_run(self) -> bool:
+        """It sends ids, sampling parameters and adapters, and nothing else."""
+        return self._spec.setup.kind == "decoder" and not any(
+            r.constraint or r.images or r.beam_search or self._is_changed_on_the_way(r)
+            for r in self._requests
+        )
+
+    @property
+    def can_tell(self) -> bool:
+        """Whether it sees the fault. It does not see steps, blocks, metrics or chance."""
+        ends = self._failure.findings[0].kind in _ENDS_THE_SCRIPT
+        return self.can_run and bool(ends or self._wrong)
+
+    def source(self, place: Callable[[Path], str] = str) -> str:
+        """`place` gives the path by which the script finds a folder."""
+        spec, model, folder = self._spec, self._spec.model, self._spec.folder
+        arguments = without_secrets(engine_arguments(spec))
+        if hub.is_snapshot(folder):
+            arguments |= {"model": model.id, "revision": model.revision}
+        elif arguments["model"] == str(folder):
+            arguments["model"] = place(folder)
+        if draft := (drafter := arguments.get("speculative_config") or {}).get("model"):
+            arguments["speculative_config"] = drafter | {"model": place(Path(draft))}
+        contained = {k: v for k, v in CONTAINED.items() if not k.startswith(("HF_", "RAY_"))}
+        environment = contained | without_secrets(spec.environment)
+        fields = {"phase", "arrives_at", "aborted_at", "cache_salt", "refused"}
+        values = {
+            "FINDING": self._failure.findings[0].message,
+            "ENVIRONMENT": environment | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
+            "ENGINE": arguments,
+            "PATIENCE": {"start": spec.start_timeout, "step": spec.step_timeout},
+            "REQUESTS": [
+                request.model_dump(include=fields)
+                | {"prompt": list(request.prompt), "params": request.sampling_params()}
+                | {"adapter": request.adapter and place(folder_of(request.adapter, folder))}
+                for request in self._requests
+            ],
+            "WRONG": self._wrong,
+        }
+        literals = [
+            f"{name} = {pprint.pformat(value, width=100, compact=True, sort_dicts=False)}"
+            for name, value in values.items()
+        ]
+        template = Path(__file__).with_name("script.py.txt").read_text("utf-8")
+        return template.replace("# VALUES", "\n".join(literals), 1)
+
+    @staticmethod
+    def _is_changed_on_the_way(request: Request) -> bool:
+        plain = request.without("text", "messages")
+        return not request.prompt or call_for(plain, "", None).prompt != list(request.prompt)
+
+    @functools.cached_property
+    def _wrong(self) -> dict[str, Any] | None:
+        """What the script looks for. With an unseeded draw, only what comes before the draw."""
+        first = self._failure.findings[0]
+        for output in self._failure.transcript.outputs:
+            request = self._requests[output.request]
+            if first.request is None or (output.request, output.sample) == (
+                first.request,
+                first.sample,
+            ):
+                by_chance = bool(request.temperature) and request.seed is None
+                if wrong := self._in(request, output, first, by_chance):
+                    return {"request": output.request, "sample": output.sample, **wrong}
+        return None
+
+    def _in(
+        self, request: Request, output: Output, finding: Finding, by_chance: bool
+    ) -> dict[str, Any] | None:
+        judge = self._judge
+        limit = judge.limits.on_a_logprob * (LONE_VALUE if judge.limits.relative else 1)
+        if finding.code == "logprob.prompt" and output.prompt_logprobs:
+            start, read = prompt_as_answer(request, output)
+            return self._logprobs(start, read, limit, "in the prompt")
+        if finding.kind == "logprob":
+            first_only = output.but(tokens=output.tokens[:1], logprobs=(output.logprobs or ())[:1])
+            return self._logprobs(request, first_only if by_chance else output, limit, "generated")
+        if by_chance:
+            return None
+        if finding.code == "token.pick" and finding.position is not None:
+            return {"bad_tokens": list(output.tokens[: finding.position + 1])}
+        if {finding.kind, finding.code} & {*_IN_THE_OUTPUT} and finding.request is not None:
+            return {"bad_output": [list(output.tokens), output.text, output.finish_reason]}
+        return None
+
+    def _logprobs(
+        self, request: Request, output: Output, limit: float, where: str
+    ) -> dict[str, Any] | None:
+        """At the first token that a single value shows to be wrong."""
+        if not output.tokens:
+            return None
+        expected = self._judge.expected(request, output).tokens
+        for at, (got, right) in enumerate(zip(output.logprobs or (), expected, strict=False)):
+            if any(not abs(got[t] - right.logprobs.get(t, got[t])) <= limit for t in got):
+                after = list(output.tokens[:at])
+                return {"where": where, "after": after, "logprobs": right.logprobs, "limit": limit}
+        return None

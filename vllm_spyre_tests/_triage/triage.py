@@ -1,0 +1,146 @@
+"""What follows a failed test: experiments, its location, and the files of `repro/`."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from vllm_spyre_tests._base.errors import NoReference
+from vllm_spyre_tests._base.files import cache_folder
+from vllm_spyre_tests._base.log import log
+from vllm_spyre_tests._records.findings import CRASHES, NOT_STARTED
+from vllm_spyre_tests._records.locations import Triage
+from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.verdicts import Judgement, Verdict
+from vllm_spyre_tests._report.causes import key_of
+from vllm_spyre_tests._report.repro import Repro, name_for
+from vllm_spyre_tests._session.recorder import Recorder
+from vllm_spyre_tests._session.session import Session
+from vllm_spyre_tests._session.starting import NotAsAsked
+from vllm_spyre_tests._triage.experiments import Experiments
+from vllm_spyre_tests._triage.script import Script
+from vllm_spyre_tests._triage.shrink import Shrinker, company_of
+
+_QUICK_TRIES, _ALL_TRIES = 3, 20
+"""Fresh engines for the search of the shortest prompt."""
+_BY_CHANCE = ("distribution",)
+
+
+@dataclass(frozen=True)
+class Triager:
+    """One for each process of a run."""
+
+    session: Session
+    run_id: str
+    """The same in every worker, so that only one of them takes up each cause."""
+    diagnose: bool
+    hands_over: bool
+
+    def follow_up(
+        self, recorder: Recorder, recording: Recording, verdict: Verdict
+    ) -> tuple[Recording, Repro | None]:
+        """For the first failure of each cause, and with `diagnose` for every one."""
+        failure, spec = verdict.failure, recorder.spec
+        if not (failure and verdict.outcome == "failed" and spec.setup.kind == "decoder"):
+            return recording, None
+        obstacle = _obstacle(recorder, recording, failure)
+        is_first = self._is_first(f"{key_of(verdict)} {obstacle} {spec.forks}")
+        if not (is_first or self.diagnose):
+            return recording, None
+        triage, isolation = Triage(), ""
+        if self._experiments_on(recorder, failure):
+            log.info(f"looking into {recording.id.rpartition('::')[2]} on fresh engines")
+            experiments = Experiments(self.session, recorder, recording, failure)
+            try:
+                with self.session.engines.logs.aside():
+                    failure, triage, isolation = self._experiment(experiments, failure, obstacle)
+            except (NoReference, NotAsAsked, ValidationError) as error:
+                triage = Triage(evidence=[f"the experiments were given up: {error}"])
+        repro = None
+        if is_first and self.hands_over:
+            repro = _repro(recorder, recording, failure)
+            triage = triage.but(files=repro.files)
+        return recording.but(triage=triage, isolation=isolation), repro
+
+    def _experiments_on(self, recorder: Recorder, failure: Judgement) -> bool:
+        """By itself only where a start is cheap, and nobody waits at a breakpoint."""
+        spec, kind = recorder.spec, failure.findings[0].kind
+        if spec.url or kind in NOT_STARTED or not failure.transcript.requests:
+            return False
+        cheap = spec.forks and not (spec.backend.costly_starts or spec.server)
+        unwatched = not self.session.engines.starter.debugging
+        return self.diagnose or (cheap and unwatched and kind not in (*CRASHES, *_BY_CHANCE))
+
+    def _experiment(
+        self, experiments: Experiments, failure: Judgement, obstacle: str | None
+    ) -> tuple[Judgement, Triage, str]:
+        """The smallest failure that was seen, what is known of it, and what company it needs."""
+        if obstacle is None:
+            shown, triage = experiments.locate()
+        else:
+            shown = experiments.again()
+            triage = Triage(evidence=[f"not located: {obstacle}"] if obstacle else [])
+        if not shown:
+            return failure, triage, "on a fresh engine, offline, it did not go wrong again"
+        lines = list(triage.evidence)
+        if self.diagnose and len(shown.transcript.requests) > 1:
+            shown = Shrinker(experiments.run, experiments.spec).shrink(shown, []) or shown
+        requests = shown.transcript.requests
+        if len(requests) == 1 and shown.findings[0].kind == "logprob":
+            guess = triage.location.position if triage.location else None
+            tries = _ALL_TRIES if self.diagnose else _QUICK_TRIES
+            shown, edge = experiments.shortest(shown, guess, tries)
+            lines.append(edge)
+        elif (
+            len(requests) > 1 and triage.location and triage.location.part in ("attention", "mixer")
+        ):
+            lines.append(
+                "it is right for this request alone, so look first at its mask and its cache"
+            )
+        if self.diagnose:
+            lines += experiments.on_other_engines(shown.transcript.requests)
+        return shown, triage.but(evidence=list(filter(None, lines))), company_of(requests)
+
+    def _is_first(self, cause: str) -> bool:
+        """Every worker can see the folder of the reference's service."""
+        self.session.services.reference().close()
+        name = hashlib.sha256(f"{self.run_id} {cause}".encode()).hexdigest()
+        try:
+            Path(self.session.services.addresses["reference"], name).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+
+def _obstacle(recorder: Recorder, recording: Recording, failure: Judgement) -> str | None:
+    """None if it can be located. Empty if it is no failure of arithmetic."""
+    claims = recording.claims
+    if failure.findings[0].kind in CRASHES or all(f.kind != "logprob" for f in failure.findings):
+        return ""
+    if any(request.images or request.beam_search for request in failure.transcript.requests):
+        return "the kit cannot follow images or beams through a model"
+    if not claims.own_weights or (claims.quantized and not recorder.spec.fp8):
+        return "the reference has other weights than the engine"
+    return None
+
+
+def _repro(recorder: Recorder, recording: Recording, failure: Judgement) -> Repro:
+    name, folders = name_for(recording.id), {}
+
+    def place(folder: Path) -> str:
+        """What the kit has generated comes along."""
+        if not folder.is_relative_to(cache_folder("models").parent):
+            return str(folder)
+        folders[folder.name] = str(folder)
+        return f"./{name}/{folder.name}"
+
+    assert recorder.judge
+    script = Script(recorder.spec, failure, recorder.judge)
+    # A start that fails needs no request, but a scenario has at least one.
+    scenario = recording.scenario(failure.transcript.requests or [Request([0], max_tokens=1)])
+    is_offline = not recorder.spec.server or failure.transcript.bounds is not None
+    source = script.source(place) if is_offline and script.can_tell else None
+    note = failure.findings[0].message.partition("\n")[0]
+    return Repro(name=name, scenario=scenario.but(note=note), script=source, folders=folders)

@@ -1,0 +1,102 @@
+"""Hooks in a worker, which keep what each part of the model gets and gives for one request.
+
+`begin` and `save` are for `collective_rpc`. With tensor parallelism a part's result has been reduced
+by the time that it returns, so the first rank sees all of it.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from vllm_spyre_tests._models.parts import ModelPart, parts_of, states_in
+
+_MOST_BYTES = 2 * 2**30
+
+
+def begin(worker: Any, request: str) -> None:
+    """From now on the model runs uncompiled, since a compiled graph calls no hook."""
+    runner = worker.model_runner
+    torch.compiler.set_stance("force_eager")
+    for module in runner.model.modules():
+        if hasattr(module, "do_not_compile"):  # vLLM's own wrapper goes round torch's switch
+            module.do_not_compile = True
+    if worker.rank == 0:
+        worker.kit_capture = _Capture(runner, request)
+
+
+def save(worker: Any, path: str) -> None:
+    if capture := getattr(worker, "kit_capture", None):
+        torch.save({"passes": capture.passes, "obstacle": capture.obstacle}, path)
+
+
+class _Capture:
+    """Each call of the embedding begins a pass, which is kept if the step has work of the request."""
+
+    def __init__(self, runner: Any, request: str) -> None:
+        self.passes: list[dict[str, Any]] = []
+        self._request, self._bytes, self._width = request, 0, 0
+        self._spans: list[tuple[int, int]] = []
+        self._pass: dict[str, Any] | None = None
+        self._given: Any = None
+        parts = parts_of(runner.model)
+        self.obstacle = (
+            "" if parts else "the engine's model has no embedding beside a list of layers"
+        )
+        for part in parts:
+            before, after = (functools.partial(hook, part) for hook in (self._before, self._after))
+            part.module.register_forward_pre_hook(before, with_kwargs=True)
+            part.module.register_forward_hook(after, with_kwargs=True)
+        runner.execute_model = functools.partial(self._step, runner.execute_model)
+
+    def _step(self, execute: Any, scheduler_output: Any, *arguments: Any, **options: Any) -> Any:
+        cached = scheduler_output.scheduled_cached_reqs
+        starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+        starts |= {r.req_id: r.num_computed_tokens for r in scheduler_output.scheduled_new_reqs}
+        self._spans = [
+            (starts[name], starts[name] + count)
+            for name, count in scheduler_output.num_scheduled_tokens.items()
+            if self._request in name and name in starts
+        ]
+        self._pass = None
+        return execute(scheduler_output, *arguments, **options)
+
+    def _before(self, part: ModelPart, _: Any, args: Any, kwargs: Any) -> None:
+        given = [*args, *kwargs.values()]
+        if part.kind == "embedding" and self._spans and not self.obstacle:
+            ids = given[0].flatten().tolist()
+            self._pass = {"spans": self._spans, "ids": ids, "positions": None, "calls": []}
+            self.passes.append(self._pass)
+        if self._pass is None:
+            return
+        states = [self._rows(state) for state in states_in(given, self._width)]
+        # vLLM's norms add the residual themselves.
+        self._given = sum(states) if states and part.kind == "norm" else next(iter(states), None)
+        positions = kwargs.get("positions", kwargs.get("position_ids", next(iter(args), None)))
+        if (
+            part.layer is not None
+            and isinstance(positions, torch.Tensor)
+            and not positions.is_floating_point()
+            and positions.numel() == len(self._pass["ids"])
+        ):
+            self._pass["positions"] = positions.flatten().tolist()
+
+    def _after(self, part: ModelPart, _: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if self._pass is None:
+            return
+        if part.kind == "embedding":
+            self._width = result.shape[-1]
+        # Some write into their last argument, and return nothing.
+        states = (
+            states_in(result, self._width)
+            or states_in([*args, *kwargs.values()], self._width)[1:][-1:]
+        )
+        gave = self._rows(states[0]) if states else None
+        self._pass["calls"].append((part.signature, self._given, gave))
+        if self._bytes > _MOST_BYTES:
+            self.passes, self._pass = [], None
+            self.obstacle = f"its hidden states take more than {_MOST_BYTES >> 30} GiB"
+
+    def _rows(self, state: Any) -> Any:
+        self._bytes += 4 * state.numel()
+        return state.detach().to("cpu", copy=True).float().reshape(-1, self._width)
