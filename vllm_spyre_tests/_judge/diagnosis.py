@@ -1,18 +1,40 @@
 """What a failed transcript says about where the fault is. It names no area that it cannot show."""
 
+import re
 from collections.abc import Iterator
 
 from vllm_spyre_tests._base.terms import Shapes
 from vllm_spyre_tests._judge import registry
 from vllm_spyre_tests._records.findings import Finding
+from vllm_spyre_tests._records.locations import Area
 from vllm_spyre_tests._records.transcripts import Output, Transcript
-from vllm_spyre_tests._records.verdicts import Area, Diagnosis, Judgement, Limits
+from vllm_spyre_tests._records.verdicts import Diagnosis, Judgement, Limits
 
 _ALONE = {
     "scheduler": "the tokens are right, and the steps or the use of blocks are not",
     "detokeniser": "the ids are right, and the text is not",
     "drafter": "the tokens are right, and the drafts are not",
+    "compiler": "the tokens are right, and warm-up has left out a graph that they needed",
+    "request handling": "no token is wrong, but how a request is taken, ended or answered is",
+    "clean-up": "the tokens are right, and something is kept of requests that have ended",
+    "metrics": "the tokens are right, and the counts of them are not",
 }
+_AREAS: dict[str, Area] = {
+    "compilation": "compiler",
+    "growth": "clean-up",
+    "metrics": "metrics",
+    "interface": "interface",
+    **dict.fromkeys(["start", "mode", "size", "promise"], "start-up"),
+    **dict.fromkeys(
+        ["length", "finish", "refusal", "prompt", "usage", "output.disconnect"], "request handling"
+    ),
+}
+"""By code or by kind, for those that have no check with an area."""
+_MODULES: dict[str, Area] = {r"\.sample\.|sampler$": "sampler", r"\.v1\.core\.": "scheduler"}
+
+
+def area_of(finding: Finding) -> Area:
+    return _AREAS.get(finding.code) or _AREAS.get(finding.kind) or registry.area_of(finding.code)
 
 
 def diagnose(judgement: Judgement, shapes: Shapes, limits: Limits) -> Diagnosis:
@@ -54,7 +76,15 @@ def _area(transcript: Transcript, judgement: Judgement) -> tuple[Area, str]:
         return "sampler", "the logprobs are right up to and including the wrong token"
     if kinds == {"distribution"} and measured:
         return "sampler", "the logprobs are right, and the draws are not"
-    area, *others = {registry.area_of(finding.code) for finding in judgement.findings}
+    raised_in = transcript.crash.module if transcript.crash else ""
+    for pattern, area in _MODULES.items():
+        if re.search(pattern, raised_in):
+            return area, f"it was {raised_in} that raised"
+    if {finding.code for finding in judgement.findings} == {"output.malformed"} and measured:
+        if transcript.bounds:  # offline, they come straight from it
+            return "sampler", "the logprobs are right, and their number or their ranks are not"
+        return "request handling", "the logprobs are right, and the server's form of them is not"
+    area, *others = {*map(area_of, judgement.findings)}
     if not (others or kinds & {"token", "distribution"} or area == "cannot tell"):
         return area, _ALONE.get(area, f"nothing is wrong but {', '.join(sorted(kinds))}")
     return "cannot tell", f"the findings ({', '.join(sorted(kinds))}) fit more than one area"

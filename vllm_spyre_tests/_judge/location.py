@@ -11,7 +11,15 @@ def located(comparison: Comparison) -> Triage:
     if comparison.obstacle:
         return Triage(evidence=(f"not located: {comparison.obstacle}",))
     location, because = _first_wrong(comparison)
-    return Triage(location=location, evidence=(because,), errors=_error_map(comparison))
+    attention = [stage for stage in comparison.stages if stage.part == "attention"]
+    in_every_layer = len(attention) > 1 and all(s.first_wrong is not None for s in attention)
+    return Triage(
+        area="model arithmetic" if location else None,
+        location=location,
+        in_every_layer=bool(location and location.part == "attention" and in_every_layer),
+        evidence=(because,),
+        errors=_error_map(comparison),
+    )
 
 
 def _first_wrong(comparison: Comparison) -> tuple[Location | None, str]:
@@ -34,10 +42,15 @@ def _first_wrong(comparison: Comparison) -> tuple[Location | None, str]:
             "attention is right for the positions that it got, so the fault is in its inputs: "
             f"position {right} was given as {given}"
         )
+    if stage.part == "attention" and position in comparison.masked:
+        return None, (
+            f"it first differs at {location}, and the fault is in its inputs: the mask lets that "
+            f"position see {comparison.masked[position]} token(s), and not {position + 1}"
+        )
     if missing and stage.part in ("attention", "mixer"):
         return None, f"it first differs at {location}, but {missing}"
     return location, (
-        f"every earlier part is right, and this one is off by {stage.shares[position]:.3g} times its "
+        f"every earlier part is right, and this one is off by {stage.shares[position]:,.1f} times its "
         "limit for the hidden state that it got"
     )
 

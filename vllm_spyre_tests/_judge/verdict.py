@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vllm_spyre_tests._base.errors import NoReference
-from vllm_spyre_tests._judge.diagnosis import diagnose
+from vllm_spyre_tests._judge.diagnosis import area_of, diagnose
 from vllm_spyre_tests._judge.known import KnownFailureMatcher
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.uses import uses_in
@@ -11,7 +11,13 @@ from vllm_spyre_tests._records.findings import CRASHES, LEAK, NOT_STARTED, Findi
 from vllm_spyre_tests._records.known_failures import KnownFailure
 from vllm_spyre_tests._records.locations import Triage
 from vllm_spyre_tests._records.recordings import Recording
-from vllm_spyre_tests._records.verdicts import CheckOutcome, Judgement, Verdict, retiring_line
+from vllm_spyre_tests._records.verdicts import (
+    CheckOutcome,
+    Diagnosis,
+    Judgement,
+    Verdict,
+    retiring_line,
+)
 
 _SHOWN_FINDINGS = 3
 _SHOWN_OF_AN_INSPECTION = 100
@@ -139,6 +145,7 @@ def _inspected(recording: Recording, verdict: Verdict) -> Verdict:
         findings = new or [finding for finding, _ in matched]
         kinds, codes = ([*{getattr(f, key): None for f in findings}] for key in ("kind", "code"))
         verdict = verdict.but(findings=kinds, codes=codes, inconclusive=False)
+        verdict = verdict.but(diagnosis=Diagnosis(area=area_of(findings[0])))
         lines = [describe(findings, _SHOWN_OF_AN_INSPECTION), *known.troubles]
         return _told(recording, verdict, lines, None if new else matched[0][1])
     if verdict.outcome != "passed":
@@ -252,10 +259,10 @@ def _went_wrong(
     kinds = list(dict.fromkeys(finding.kind for finding in failure.findings))
     diagnosis = diagnose(failure, recording.shapes, verdict.limits)
     triage = recording.triage or Triage()
+    if triage.area and diagnosis.area == "cannot tell":  # its first line says why it could not
+        diagnosis = Diagnosis(area=triage.area, evidence=diagnosis.evidence[1:])
     later = filter(None, [recording.isolation, *triage.evidence])
     diagnosis = diagnosis.but(evidence=(*diagnosis.evidence, *later))
-    if triage.location:
-        diagnosis = diagnosis.but(area="model arithmetic")
     lines = [describe(failure.findings)]
     if failure.transcript.role == "probe":
         if verdict.limits.relative and "logprob" in kinds:

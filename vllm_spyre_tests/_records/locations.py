@@ -1,9 +1,23 @@
-"""Where in the model a fault is, and what else fresh engines showed of it."""
+"""Where a fault is, and what else fresh engines showed of it."""
 
 from typing import Literal
 
 from vllm_spyre_tests._base.record import Record
 
+Area = Literal[
+    "model arithmetic",
+    "sampler",
+    "detokeniser",
+    "scheduler",
+    "drafter",
+    "compiler",
+    "request handling",
+    "clean-up",
+    "metrics",
+    "start-up",
+    "interface",
+    "cannot tell",
+]
 Part = Literal["embedding", "norm", "attention", "mlp", "mixer", "residual", "head"]
 
 
@@ -44,6 +58,8 @@ class Comparison(Record):
     """The positions that the model was not seen to compute."""
     given_position: tuple[int, int] | None = None
     """The first position that was given as another, and that one, if this explains the error."""
+    masked: dict[int, int] = {}
+    """By position, how many keys the mask let it see, where that is not the right number."""
     obstacle: str = ""
     """Why nothing could be compared."""
 
@@ -59,7 +75,11 @@ class ErrorMap(Record):
 class Triage(Record):
     """What the kit learned of a failure after its verdict."""
 
+    area: Area | None = None
+    """If an experiment has shown it."""
     location: Location | None = None
+    in_every_layer: bool = False
+    """Attention is wrong in all of them, as it is for a wrong mask or cache."""
     evidence: tuple[str, ...] = ()
     errors: ErrorMap | None = None
     files: tuple[str, ...] = ()

@@ -135,6 +135,8 @@ class Crash(Record):
     cause: str
     words: str | None = None
     """The engine's own part of the cause. Before format 3 it was not kept apart."""
+    module: str = ""
+    """The innermost of the engine's own that the exception passed through."""
     way: Literal["dropped", "stalled", "overrun"] | None = None
     """Of a hang, other than silence."""
     exit_code: int | None = None

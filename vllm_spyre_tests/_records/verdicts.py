@@ -6,12 +6,11 @@ from typing import Literal
 
 from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._records.findings import Finding
-from vllm_spyre_tests._records.locations import Location, Triage
+from vllm_spyre_tests._records.locations import Area, Location, Triage
 from vllm_spyre_tests._records.support import Use
 from vllm_spyre_tests._records.transcripts import Transcript
 
 Outcome = Literal["passed", "failed", "skipped", "known_failure"]
-Area = Literal["model arithmetic", "sampler", "detokeniser", "scheduler", "drafter", "cannot tell"]
 
 
 class Limits(Record):

@@ -17,6 +17,8 @@ class Captured:
         self.seen = torch.zeros(len(sequence), dtype=torch.bool)
         self.positions = list(range(len(sequence)))
         """Those that the model was given."""
+        self.keys = [at + 1 for at in self.positions]
+        """How many tokens its mask let each position see, if it had one."""
         for one in passes:
             for start, end in one["spans"]:
                 runs = list(_longest_runs(one["ids"], sequence[start:end]))
@@ -27,8 +29,9 @@ class Captured:
     def _take(self, one: dict[str, Any], rows: slice, start: int) -> None:
         places = slice(start, start + rows.stop - rows.start)
         self.seen[places] = True
-        if one["positions"]:
-            self.positions[places] = one["positions"][rows]
+        for name, values in (("positions", self.positions), ("keys", self.keys)):
+            if name in one:
+                values[places] = one[name][rows]
         for index, (_, given, gave) in enumerate(one["calls"]):
             self.gave[index][places] = gave[rows]
             if index:  # the embedding gets ids

@@ -57,7 +57,9 @@ class Stages:
         engine = Captured(stored["passes"], self._sequence, plain.gave)
         stages = list(self._stages(engine, reported))
         unseen = (~engine.seen).nonzero()[:, 0].tolist()
-        comparison = Comparison(stages=tuple(stages), unseen=unseen)
+        window = getattr(self._model.config.get_text_config(), "sliding_window", None)
+        masked = {at: n for at, n in enumerate(engine.keys[:window]) if n != at + 1}
+        comparison = Comparison(stages=tuple(stages), unseen=unseen, masked=masked)
         wrong = next((stage for stage in stages if stage.first_wrong is not None), None)
         if wrong and wrong.part == "attention" and (moved := _first_moved(engine)) is not None:
             with self._at_positions(engine.positions):

@@ -82,7 +82,7 @@ def timeline(failure: Judgement) -> Chart | None:
 def _lanes(
     marks: list[Mark], names: list[str], ticks: list[tuple[float, int]], key: tuple[str, ...]
 ) -> Chart:
-    rows = [(n * LANE + 7, name) for n, name in enumerate(names)]
+    rows = [(n * LANE + 7.0, name) for n, name in enumerate(names)]
     return Chart(marks, rows, ticks, len(names) * LANE, key=key)
 
 

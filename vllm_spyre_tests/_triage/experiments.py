@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_spyre_tests._judge.location import located
@@ -16,12 +16,29 @@ from vllm_spyre_tests._records.verdicts import Judgement
 from vllm_spyre_tests._session.recorder import EngineStopped, Recorder
 from vllm_spyre_tests._session.session import Session
 from vllm_spyre_tests._session.starting import NotAsAsked
-from vllm_spyre_tests._triage.shrink import capped, is_of_ids
+from vllm_spyre_tests._triage.shrink import capped
 
 _VANISHED = (
     "not located: it goes away when the model runs uncompiled and with hooks, which points at the "
     "compiler"
 )
+
+
+@dataclass(frozen=True)
+class Edge:
+    """Where prompts that are cut from one sequence begin to go wrong."""
+
+    failure: Judgement | None
+    """That of the shortest wrong one."""
+    right: int
+    """The length of the longest that was seen to be right."""
+
+    def __str__(self) -> str:
+        if not self.failure:
+            return "as one prompt, alone, the same tokens are right"
+        length = len(self.failure.transcript.requests[0].prompt)
+        shorter = f", and one of its first {self.right} does not" if self.right else ""
+        return f"a prompt of {length} token(s) shows it{shorter}"
 
 
 class Experiments:
@@ -63,39 +80,38 @@ class Experiments:
         again = self.again()
         return again, Triage(evidence=[_VANISHED] if again else [])
 
-    def shortest(self, shown: Judgement, guess: int | None, tries: int) -> tuple[Judgement, str]:
-        """Of a lone request with wrong logprobs. `guess` is the position at which they may begin."""
-        (request,), first = shown.transcript.requests, shown.findings[0]
-        answer = shown.transcript.samples(0)[first.sample].tokens[: first.position or 0]
+    def shortest(self, shown: Judgement, guess: int | None, tries: int) -> Edge | None:
+        """Sends what the model had read as a lone prompt. It may be wrong from position `guess`."""
+        first = shown.findings[0]
+        index = first.request or 0
+        request = shown.transcript.requests[index]
+        answer = shown.transcript.samples(index)[first.sample].tokens[: first.position or 0]
         sequence = [*request.prompt, *answer][: first.prompt_position]
-        if not is_of_ids(request) or request.changes_logits or self.spec.room(len(sequence)) < 1:
-            return shown, ""
-
-        def at(length: int) -> Judgement:
-            fields = {"logprobs": self.spec.logprobs, "adapter": request.adapter}
-            return self.run([Request(sequence[:length], max_tokens=1, **fields)])
-
-        good, bad = 0, len(sequence) + 1
+        if request.images or first.request is None or self.spec.room(len(sequence)) < 1:
+            return None
+        fields = {"max_tokens": 1, "logprobs": self.spec.logprobs, "adapter": request.adapter}
+        good, bad, failure = 0, len(sequence) + 1, None
         guesses = [] if guess is None else [guess + 1, guess]
         for _ in range(tries):
-            guesses = [n for n in guesses if good < n < bad]
-            unknown = len(sequence) if bad > len(sequence) else (good + bad) // 2
-            if (length := next(iter(guesses), unknown)) <= good:
+            halfway = (good + bad) // 2 if failure else len(sequence)
+            if (length := next((n for n in guesses if good < n < bad), halfway)) <= good:
                 break
-            if (tried := at(length)).findings:
-                shown, bad = tried, length
+            if (tried := self.run([Request(sequence[:length], **fields)])).findings:
+                failure, bad = tried, length
+            elif tried.transcript.crash:
+                return None
             else:
                 good = length
-        if good == len(sequence):
-            return (
-                shown,
-                "the same tokens are right as a prompt, so it takes decode" if answer else "",
-            )
-        if bad > len(sequence):
-            return shown, ""
-        return shown, f"a prompt of {bad} token(s) shows it" + (
-            f", and its first {good} are right" if good else ""
-        )
+        return Edge(failure, good)
+
+    def is_right_without_settings(self, requests: Sequence[Request]) -> bool:
+        """With logprobs, which show the arithmetic."""
+        plain = [
+            request.without(*request.settings).but(logprobs=self.spec.logprobs)
+            for request in requests
+        ]
+        judgement = self._recorder.judgement(self._session.engines.run_afresh(self.spec, plain))
+        return bool(judgement.errors) and not judgement.findings
 
     def on_other_engines(self, requests: Sequence[Request]) -> Iterator[str]:
         """In the plan's other modes, and without what the test asked of its engine."""

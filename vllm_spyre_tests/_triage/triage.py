@@ -55,7 +55,7 @@ class Triager:
             experiments = Experiments(self.session, recorder, recording, failure)
             try:
                 with self.session.engines.logs.aside():
-                    failure, triage, isolation = self._experiment(experiments, failure, obstacle)
+                    failure, triage, isolation = self._experiment(experiments, verdict, obstacle)
             except (NoReference, NotAsAsked, ValidationError) as error:
                 triage = Triage(evidence=[f"the experiments were given up: {error}"])
         repro = None
@@ -74,34 +74,52 @@ class Triager:
         return self.diagnose or (cheap and unwatched and kind not in (*CRASHES, *_BY_CHANCE))
 
     def _experiment(
-        self, experiments: Experiments, failure: Judgement, obstacle: str | None
+        self, experiments: Experiments, verdict: Verdict, obstacle: str | None
     ) -> tuple[Judgement, Triage, str]:
         """The smallest failure that was seen, what is known of it, and what company it needs."""
+        assert verdict.failure
+        has_no_area = bool(verdict.diagnosis and verdict.diagnosis.area == "cannot tell")
         if obstacle is None:
             shown, triage = experiments.locate()
         else:
             shown = experiments.again()
             triage = Triage(evidence=[f"not located: {obstacle}"] if obstacle else [])
         if not shown:
-            return failure, triage, "on a fresh engine, offline, it did not go wrong again"
-        lines = list(triage.evidence)
-        if self.diagnose and len(shown.transcript.requests) > 1:
-            shown = Shrinker(experiments.run, experiments.spec).shrink(shown, []) or shown
-        requests = shown.transcript.requests
-        if len(requests) == 1 and shown.findings[0].kind == "logprob":
-            guess = triage.location.position if triage.location else None
-            tries = _ALL_TRIES if self.diagnose else _QUICK_TRIES
-            shown, edge = experiments.shortest(shown, guess, tries)
-            lines.append(edge)
+            return verdict.failure, triage, "on a fresh engine, offline, it did not go wrong again"
+        if self.diagnose and shown.findings[0].kind != "logprob":
+            shown = _shrunk(experiments, shown)
+        first, requests = shown.findings[0], shown.transcript.requests
+        if first.kind == "logprob":
+            shown, triage = self._at_its_edge(experiments, shown, triage)
         elif (
-            len(requests) > 1 and triage.location and triage.location.part in ("attention", "mixer")
+            first.kind == "token"
+            and has_no_area
+            and experiments.is_right_without_settings(requests)
         ):
-            lines.append(
-                "it is right for this request alone, so look first at its mask and its cache"
-            )
+            triage = _adding(triage, "without their settings the same requests are right")
+            triage = triage.but(area="sampler")
+        requests = shown.transcript.requests
         if self.diagnose:
-            lines += experiments.on_other_engines(shown.transcript.requests)
-        return shown, triage.but(evidence=list(filter(None, lines))), company_of(requests)
+            triage = _adding(triage, *experiments.on_other_engines(requests))
+        return shown, triage, company_of(requests)
+
+    def _at_its_edge(
+        self, experiments: Experiments, shown: Judgement, triage: Triage
+    ) -> tuple[Judgement, Triage]:
+        location = triage.location
+        tries = _ALL_TRIES if self.diagnose else _QUICK_TRIES
+        edge = experiments.shortest(shown, location.position if location else None, tries)
+        if edge and edge.failure:
+            return edge.failure, _adding(triage, str(edge))
+        if edge and triage.in_every_layer:
+            because = (
+                f"it first differs at {location}, and in every other layer's attention too. But "
+                f"{edge}, so look at its inputs, the mask and the cache, and then at the decode kernel"
+            )
+            triage = triage.but(location=None, evidence=[because])
+        elif edge:
+            triage = _adding(triage, str(edge))
+        return _shrunk(experiments, shown) if self.diagnose else shown, triage
 
     def _is_first(self, cause: str) -> bool:
         """Every worker can see the folder of the reference's service."""
@@ -112,6 +130,14 @@ class Triager:
         except FileExistsError:
             return False
         return True
+
+
+def _adding(triage: Triage, *lines: str) -> Triage:
+    return triage.but(evidence=(*triage.evidence, *lines))
+
+
+def _shrunk(experiments: Experiments, shown: Judgement) -> Judgement:
+    return Shrinker(experiments.run, experiments.spec).shrink(shown, []) or shown
 
 
 def _obstacle(recorder: Recorder, recording: Recording, failure: Judgement) -> str | None:

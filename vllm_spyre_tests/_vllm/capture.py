@@ -65,7 +65,7 @@ class _Capture:
         given = [*args, *kwargs.values()]
         if part.kind == "embedding" and self._spans and not self.obstacle:
             ids = given[0].flatten().tolist()
-            self._pass = {"spans": self._spans, "ids": ids, "positions": None, "calls": []}
+            self._pass = {"spans": self._spans, "ids": ids, "calls": []}
             self.passes.append(self._pass)
         if self._pass is None:
             return
@@ -80,6 +80,10 @@ class _Capture:
             and positions.numel() == len(self._pass["ids"])
         ):
             self._pass["positions"] = positions.flatten().tolist()
+        mask = kwargs.get("mask", kwargs.get("attention_mask"))
+        if isinstance(mask, torch.Tensor) and mask.shape[:-1].numel() == len(self._pass["ids"]):
+            visible = mask.cpu() > -1e4 if mask.is_floating_point() else mask.cpu().bool()
+            self._pass["keys"] = visible.sum(-1).flatten().tolist()
 
     def _after(self, part: ModelPart, _: Any, args: Any, kwargs: Any, result: Any) -> None:
         if self._pass is None:

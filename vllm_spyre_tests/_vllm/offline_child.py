@@ -95,6 +95,10 @@ def _run(
         place = f"{frame.name} ({frame.filename.rpartition('/')[2]}:{frame.lineno})"
         words = f"{place}: {error!r:.1000}"
         crash = Crash(kind="crash", cause=f"the engine raised in {words}", words=words)
+        modules = [
+            f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)
+        ]
+        crash = crash.but(module=[name for name in modules if not name.startswith("torch.")][-1])
     outputs = stepper.outputs()
     steps = [observer for observer in observers if isinstance(observer, Steps)]
     return {"outputs": outputs, "crash": crash, **observed(steps, outputs)}

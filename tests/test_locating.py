@@ -1,0 +1,126 @@
+"""A wrong layer is named, and what is not wrong is not."""
+
+import pytest
+
+from faultbank.planting import bank, planted
+from tests.kit import HEADER, ONE_ENGINE
+from vllm_spyre_tests._judge.location import located
+from vllm_spyre_tests._records.locations import Comparison, Stage
+from vllm_spyre_tests._records.verdicts import Limits, Verdict
+from vllm_spyre_tests._report.rows import Row
+
+FAULTS = bank()
+BASIC = ("check", *ONE_ENGINE, "-m", "basic")
+_LOADED = "        self.model.eval()\n"
+
+
+def after_loading(line):
+    return FAULTS["one-layer"].but(edits=[(_LOADED, f"{_LOADED}        {line}\n")])
+
+
+@pytest.mark.parametrize(
+    "name", ["residual-shrinks", "attention-in-decode-only", "logits-2-percent"]
+)
+def test_a_fault_inside_the_model_is_located(run, plugin, name):
+    with planted(FAULTS[name], plugin):
+        result = run(*BASIC)
+    (case,) = result.report["cases"]
+    assert FAULTS[name].is_at(case["location"])
+    assert "\nlocation: " in result.output
+    assert "Error by layer and position" in (result.folder / "report.html").read_text()
+    assert run("judge", result.folder, report="again").report["cases"] == [case]
+
+
+def test_the_edge_is_exact_and_only_the_first_failure_of_a_cause_is_looked_into(run, plugin):
+    late = "lambda _, __, out: out * (1 + (torch.arange(out.shape[1]) >= 101)[:, None] * 0.5)"
+    fault = after_loading(
+        f"self.model.base_model.layers[1].ff_sub_layer.register_forward_hook({late})"
+    )
+    run.write(
+        "test_two.py",
+        HEADER
+        + """
+@pytest.mark.parametrize("length", [128, 192])
+def test_long(engine, prompts, length):
+    engine.verify([Request(prompts.of_length(length), max_tokens=2)])
+""",
+    )
+    with planted(fault, plugin):
+        result = run("check", *ONE_ENGINE, "test_two.py")
+    first, second = result.report["cases"]
+    assert first["location"] == {"layer": 1, "part": "mlp", "position": 101}
+    assert (second["outcome"], second["location"]) == ("failed", None)
+    assert len(list(result.folder.glob("repro/*.py"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "blame"),
+    [("decode-position", "position 46 was given as 47"), ("mask-leak", "the mask and the cache")],
+)
+def test_wrong_inputs_are_not_blamed_on_a_layer(run, plugin, name, blame):
+    with planted(FAULTS[name], plugin):
+        (case,) = run(*BASIC).report["cases"]
+    assert case["location"] is None
+    assert blame in case["message"]
+
+
+def test_a_fault_that_hooks_take_away_is_not_located(run, plugin):
+    unhooked = "out if self.model.base_model.embedding._forward_hooks else 1.1 * out"
+    fault = after_loading(f"self.model.head.register_forward_hook(lambda _, __, out: {unhooked})")
+    with planted(fault, plugin):
+        (case,) = run(*BASIC).report["cases"]
+    assert (case["outcome"], case["location"]) == ("failed", None)
+    assert "points at the compiler" in case["message"]
+
+
+def test_a_fault_is_located_with_tensor_parallelism(run, plugin):
+    with planted(FAULTS["gelu-for-silu"], plugin):
+        result = run("check", *ONE_ENGINE, "-m", "multi and not server", "-x")
+    assert FAULTS["gelu-for-silu"].is_at(result.report["cases"][0]["location"])
+    assert '"tensor_parallel": 2' in min(result.folder.glob("repro/*.json")).read_text()
+
+
+@pytest.mark.parametrize(
+    ("more", "part"),
+    [
+        ({}, "attention"),
+        ({"unseen": [0]}, None),
+        ({"masked": {1: 3}}, None),
+        ({"unseen": [2]}, "attention"),
+    ],
+)
+def test_attention_is_named_only_if_all_that_it_read_was_seen(more, part):
+    stages = [
+        Stage(layer=None, part="embedding", shares=[0, 0, 0]),
+        Stage(layer=0, part="attention", shares=[0, 9, 0]),
+        Stage(layer=0, part="mlp", shares=[9, 9, 0]),
+    ]
+    location = located(Comparison(stages=stages, **more)).location
+    assert (location and location.part) == part
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_red_row_has_the_figures_of_its_failure_and_no_headroom(order):
+    row = Row("b", "m", "model", "")
+    for outcome, error in [("passed", 5e-4), ("failed", 7e-6)][::order]:
+        names = {"id": "t", "backend": "b", "mode": "m", "model": "model"}
+        limits = Limits(logprob=1e-3, origin="float32")
+        row.outcomes[outcome] += 1
+        row.take_figures(Verdict(**names, outcome=outcome, max_error=error, limits=limits))
+    assert row.figures() == ("7.0e-06", "1.0e-03", "-")
+
+
+def test_a_test_that_is_marked_for_liveness_compares_nothing(run, plugin):
+    run.write(
+        "test_alive.py",
+        HEADER
+        + """
+@pytest.mark.vllm_engine(liveness_only=True)
+def test_alive(engine, prompts):
+    engine.verify([Request(prompts.of_length(9), max_tokens=4)])
+""",
+    )
+    with planted(FAULTS["gelu-for-silu"], plugin):
+        result = run("check", *ONE_ENGINE, "test_alive.py")
+    assert (result.code, result.case("test_alive")["checked"]) == (0, "liveness")
+    assert "NOT COMPARED" in result.output
