@@ -12,6 +12,7 @@ from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._session.prompts import Prompts
 from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._session.session import Session
+from vllm_spyre_tests._session.starting import NotAsAsked
 
 
 def closest_call(session: Session, spec: EngineSpec) -> str:
@@ -42,10 +43,12 @@ def main() -> None:
     settings = Settings(Options(**vars(parser.parse_args())), Path.cwd())
     with contextlib.closing(Session(settings, Services())) as session:
         for spec in session.specs:
+            sharded = spec.executor == "mp" and spec.model.id == "tiny-llama"
             is_plain = spec.setup.kind == "decoder" and not (spec.server or spec.rehearses)
-            if spec.starts and is_plain and spec.executor != "ray":
+            if spec.starts and is_plain and (spec.smallest or sharded):
                 session.get_ready([spec])
-                print(f"{spec.id}: {closest_call(session, spec)}", flush=True)
+                with contextlib.suppress(NotAsAsked):  # an architecture that it does not claim
+                    print(f"{spec.id}: {closest_call(session, spec)}", flush=True)
 
 
 if __name__ == "__main__":

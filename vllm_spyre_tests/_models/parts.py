@@ -25,19 +25,18 @@ class ModelPart:
 
 def parts_of(model: Any) -> list[ModelPart]:
     """The embedding comes first. Empty unless a module holds both it and a list of layers."""
-    for trunk in model.modules():
-        children = list(trunk.children())
-        tables = [child for child in children if hasattr(child, "num_embeddings")]
-        stacks = [child for child in children if isinstance(child, torch.nn.ModuleList)]
-        if tables and stacks:
-            layers = enumerate(max(stacks, key=len))
-            inner = [(part, n) for n, layer in layers for part in layer.children()]
-            return [
-                ModelPart(tables[0], None, "embedding"),
-                *(ModelPart(part, n, _kind(part)) for part, n in inner if _has_weights(part)),
-                *(ModelPart(child, None, "norm") for child in children if _is_a_norm(child)),
-            ]
-    return []
+    trunks = [trunk for trunk in model.modules() if _tables(trunk) and _stacks(trunk)]
+    if not trunks:
+        return []
+    # A vision tower may have a table too, of its few positions.
+    trunk = max(trunks, key=lambda trunk: _tables(trunk)[0].num_embeddings)
+    layers = enumerate(max(_stacks(trunk), key=len))
+    inner = [(part, n) for n, layer in layers for part in layer.children() if _has_weights(part)]
+    return [
+        ModelPart(_tables(trunk)[0], None, "embedding"),
+        *(ModelPart(part, n, _kind(part)) for part, n in inner),
+        *(ModelPart(child, None, "norm") for child in trunk.children() if _is_a_norm(child)),
+    ]
 
 
 def states_in(values: Any, width: int) -> list[Any]:
@@ -51,12 +50,23 @@ def states_in(values: Any, width: int) -> list[Any]:
     ]
 
 
+def _tables(module: Any) -> list[Any]:
+    return [child for child in module.children() if hasattr(child, "num_embeddings")]
+
+
+def _stacks(module: Any) -> list[Any]:
+    return [child for child in module.children() if isinstance(child, torch.nn.ModuleList)]
+
+
 def _has_weights(module: Any) -> bool:
     return next(module.parameters(), None) is not None
 
 
 def _is_a_norm(module: Any) -> bool:
-    return _has_weights(module) and all(weight.dim() == 1 for weight in module.parameters())
+    """vLLM may empty a product's weight once it has packed it, so the sizes alone do not tell."""
+    weights = list(module.parameters(recurse=False))
+    is_leaf = not any(map(_has_weights, module.children()))
+    return bool(weights) and is_leaf and all(weight.dim() == 1 for weight in weights)
 
 
 def _kind(module: Any) -> Literal["norm", "attention", "mlp", "mixer"]:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vllm_spyre_tests._base.terms import Mode
 from vllm_spyre_tests._models import contents, layouts
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes import machine
@@ -61,11 +62,20 @@ def is_slow(marks: frozenset[str], spec: EngineSpec) -> bool:
 
 
 def why_too_large(spec: EngineSpec, context: int) -> str | None:
-    """On CPU, a plugin that keeps a whole context for each slot would take the machine down."""
+    """On CPU, a plugin that keeps a whole context for each slot would take the machine down.
+
+    So would one without chunks whose attention holds the scores of a whole context at once.
+    """
     if spec.backend.hardware != "cpu" or spec.setup.kind != "decoder":
         return None
     context = spec.engine_args.get("max_model_len", context)
     slots = spec.engine_args.get("max_num_seqs", _USUAL_SLOTS)
-    if (need := contents.float32_cache_size(spec.folder, context * slots)) < machine.free_memory():
+    needs = {"its cache": contents.float32_cache_size(spec.folder, context * slots)}
+    if spec.setup.mode is Mode.CONTINUOUS and not spec.backend.fits_itself:
+        config = contents.config(spec.folder)
+        heads = config.get("text_config", config).get("num_attention_heads", 1)
+        needs["one prefill"] = 4 * context**2 * (2 * heads + 1)  # scores, their softmax, and a mask
+    what, need = max(needs.items(), key=lambda pair: pair[1])
+    if need < machine.free_memory():
         return None
-    return f"with no sizes, its cache may take {need / 1e9:.0f} GB, which is more than is free"
+    return f"with no sizes, {what} may take {need / 1e9:.0f} GB, which is more than is free"

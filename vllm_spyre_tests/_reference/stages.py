@@ -19,12 +19,14 @@ from vllm_spyre_tests._models.parts import ModelPart, parts_of, states_in
 from vllm_spyre_tests._records.locations import Comparison, Part, Stage
 from vllm_spyre_tests._reference.captured import Captured, is_whole
 from vllm_spyre_tests._reference.rounding import rotary_last_bit, rounding_at_random
-from vllm_spyre_tests._reference.routing import Routers, TurningTies
+from vllm_spyre_tests._reference.routing import Routers
 
 _FACTOR, _NOISY_PASSES = 5.0, 4
 """A limit over the noise. docs/measurements.md has the headroom."""
 _FLOAT32_STATE, _FLOAT32_LOGPROB = 1e-5, 1e-4
 """The least noise: of a hidden state relative to its length, and of a logprob."""
+_TIES = 0.2
+"""In 16 bits, this share of the positions may go to another expert by a near tie."""
 _RESCALED = 0.3
 """A result that is so far off everywhere, and right by the next part, is only scaled elsewhere."""
 
@@ -48,10 +50,14 @@ class Stages:
         self._model, self._forward, self._sequence = model, forward, sequence
         self._precision = precision
         self._parts = parts_of(model)
+        self._may_turn_ties = False
 
     def compare(self, path: Path, reported: Sequence[Mapping[int, float]]) -> Comparison:
         """`reported` are the engine's raw logprobs at those last positions, or else empty."""
-        stored, plain = torch.load(path, weights_only=True), self._run(None)
+        stored = torch.load(path, weights_only=True)
+        with Routers() as routers:
+            plain = self._run(None)
+        self._may_turn_ties = bool(routers.scores) and self._precision != "float32"
         if obstacle := stored["obstacle"] or _mismatch(stored["passes"], plain):
             return Comparison(obstacle=obstacle)
         engine = Captured(stored["passes"], self._sequence, plain.gave)
@@ -86,6 +92,9 @@ class Stages:
         for index, part in enumerate(ours.parts):
             gave, rounded = engine.gave[index], [other.gave[index] for other in noisy]
             own = self._of_states(gave, ours.gave[index], rounded, engine.seen)
+            few = (own[engine.seen] <= 1).logical_not().sum() <= 2 + _TIES * engine.seen.sum()
+            if part.kind == "mlp" and self._may_turn_ties and few:
+                own = own.where(own <= 1, 0)
             onward = entering(index + 1, ours, noisy).where(engine.seen, 0)
             far = _gap(gave, ours.gave[index])[engine.seen] > _RESCALED
             yield stage(part.layer, part.kind, own * 0 if far.all() and onward.max() <= 1 else own)
@@ -117,13 +126,14 @@ class Stages:
 
     def _with_noise(self, engine: Captured, results_too: bool) -> tuple[_Pass, list[_Pass]]:
         run = functools.partial(self._run, engine, results_too)
-        with Routers() as routers:
-            exact = run()
+        exact = run()
         if self._precision == "float32":
             with rotary_last_bit(self._model, 0):
                 return exact, [run()]
-        ties = TurningTies(routers) if routers.scores else contextlib.nullcontext()
-        with rounding_at_random(self._model, self._precision), ties:
+        with contextlib.ExitStack() as rounding:
+            rounding.enter_context(rounding_at_random(self._model, self._precision))
+            if self._precision == "float8":  # around its products, an engine has 16 bits
+                rounding.enter_context(rounding_at_random(self._model, "bfloat16"))
             return exact, [run() for _ in range(_NOISY_PASSES)]
 
     def _run(self, engine: Captured | None, results_too: bool = False) -> _Pass:
@@ -172,7 +182,7 @@ def _first_moved(engine: Captured) -> int | None:
 def _mismatch(passes: Sequence[dict[str, Any]], plain: _Pass) -> str:
     """Parts are paired by the order of their calls."""
     if not any(len(one["calls"]) > 1 for one in passes):
-        return "the model is compiled and cannot be hooked, so try it without the compiler"
+        return "no hook in the model's layers was called, as if it ran compiled. Try it uncompiled"
     signatures = [part.signature for part in plain.parts]
     alike = all([call[0] for call in one["calls"]] == signatures for one in passes)
     if not (alike and all(map(is_whole, passes))) or any(state is None for state in plain.gave):
