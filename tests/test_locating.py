@@ -54,6 +54,22 @@ def test_long(engine, prompts, length):
 
 
 @pytest.mark.parametrize(
+    ("name", "settings", "area"),
+    [
+        ("gelu-for-silu", "", "model arithmetic"),
+        ("top-k", "temperature=9, seed=1, top_k=2", "sampler"),
+    ],
+)
+def test_a_wrong_pick_without_logprobs_is_traced_by_a_rerun(run, plugin, name, settings, area):
+    request = f"Request(prompts.of_length(9), max_tokens=60, logprobs=None, {settings})"
+    run.write("test_it.py", f"{HEADER}def test_it(engine, prompts): engine.verify([{request}])")
+    with planted(FAULTS[name], plugin):
+        case = run("check", *ONE_ENGINE, "test_it.py").case("test_it")
+    assert (case["codes"], case["diagnosis"]["area"]) == (["token.pick"], area)
+    assert case["location"] is None if settings else FAULTS[name].is_at(case["location"])
+
+
+@pytest.mark.parametrize(
     ("name", "blame"),
     [("decode-position", "position 46 was given as 47"), ("mask-leak", "the mask and the cache")],
 )

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from vllm_spyre_tests._judge.known import KnownFailureMatcher
 from vllm_spyre_tests._judge.location import located
 from vllm_spyre_tests._records.expected import Query
 from vllm_spyre_tests._records.findings import family_of
@@ -18,6 +19,10 @@ from vllm_spyre_tests._session.session import Session
 from vllm_spyre_tests._session.starting import NotAsAsked
 from vllm_spyre_tests._triage.shrink import capped
 
+_UNHOOKABLE = (
+    "not located: the model does not run uncompiled and with hooks ({}). Try a backend with no "
+    "compiler: if the test passes there, that points at the compiler"
+)
 _VANISHED = (
     "not located: it goes away when the model runs uncompiled and with hooks, which points at the "
     "compiler"
@@ -55,12 +60,10 @@ class Experiments:
     def run(
         self, requests: Sequence[Request], capture: tuple[int, Path] | None = None
     ) -> Judgement:
-        """It has findings only if it goes wrong in the same way, known failures aside."""
-        transcript = self._session.engines.run_afresh(self.spec, requests, capture)
-        verdict = self._recorder.verdict(self._recording.but(transcripts=[transcript]))
-        if verdict.failure and verdict.outcome == "failed" and self._is_alike(verdict.failure):
-            return verdict.failure
-        return Judgement(transcript=transcript)
+        """It has findings only if it goes wrong in the same way."""
+        judgement = self._judged(requests, capture)
+        is_alike = judgement.findings and self._is_alike(judgement)
+        return judgement if is_alike else Judgement(transcript=judgement.transcript)
 
     def again(self) -> Judgement | None:
         """The failure on a fresh engine, with as little company as it needs."""
@@ -74,9 +77,8 @@ class Experiments:
                 hooked = self.run(requests, (index, path))
                 if hooked.findings:
                     return hooked, self._compared(hooked, index, path)
-                if crash := hooked.transcript.crash:
-                    cause = crash.cause.partition("\n")[0]
-                    return self.again(), Triage(evidence=[f"not located: with hooks, {cause}"])
+                if hooked.transcript.crash:
+                    return self.again(), self._compared(hooked, index, path)
         again = self.again()
         return again, Triage(evidence=[_VANISHED] if again else [])
 
@@ -104,14 +106,23 @@ class Experiments:
                 good = length
         return Edge(failure, good)
 
-    def is_right_without_settings(self, requests: Sequence[Request]) -> bool:
+    def without_settings(self, requests: Sequence[Request]) -> Judgement:
         """With logprobs, which show the arithmetic."""
-        plain = [
-            request.without(*request.settings).but(logprobs=self.spec.logprobs)
-            for request in requests
-        ]
-        judgement = self._recorder.judgement(self._session.engines.run_afresh(self.spec, plain))
-        return bool(judgement.errors) and not judgement.findings
+        logprobs = self.spec.logprobs
+        plain = [request.without(*request.settings).but(logprobs=logprobs) for request in requests]
+        return self._judged(plain)
+
+    def turn_to(self, failure: Judgement) -> None:
+        """One that an experiment has shown, and that so needs no earlier request."""
+        self._failure, self._history = failure, []
+
+    def locate_noise(self) -> Triage:
+        """Too much of it is no finding of any one request, so the longest stands for all."""
+        requests = self._failure.transcript.requests
+        longest = max(requests, key=lambda request: len(request.prompt)).without("phase")
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "capture.pt")
+            return self._compared(self._judged([longest], (0, path)), 0, path)
 
     def on_other_engines(self, requests: Sequence[Request]) -> Iterator[str]:
         """In the plan's other modes, and without what the test asked of its engine."""
@@ -136,6 +147,17 @@ class Experiments:
                     elif self._is_alike(judgement):
                         yield f"{name} it is wrong too"
                 self._session.engines.stop()
+
+    def _judged(
+        self, requests: Sequence[Request], capture: tuple[int, Path] | None = None
+    ) -> Judgement:
+        """If it shows only known failures, it shows nothing."""
+        transcript = self._session.engines.run_afresh(self.spec, requests, capture)
+        judgement = self._recorder.judgement(transcript)
+        new, _ = KnownFailureMatcher(self._recording, self._recorder.judge).split(judgement)
+        if judgement.findings and not new:
+            return Judgement(transcript=transcript)
+        return judgement.but(findings=new)
 
     def _is_alike(self, other: Judgement) -> bool:
         return family_of(other.findings[0].kind) == family_of(self._failure.findings[0].kind)
@@ -166,8 +188,13 @@ class Experiments:
                 yield scenario, place
 
     def _compared(self, hooked: Judgement, index: int, path: Path) -> Triage:
-        request, first = hooked.transcript.requests[index], hooked.findings[0]
-        output = hooked.transcript.samples(index)[first.sample if first.request == index else 0]
+        if crash := hooked.transcript.crash:
+            return Triage(evidence=[_UNHOOKABLE.format(crash.cause.partition("\n")[0][:200])])
+        sample = next((f.sample for f in hooked.findings if f.request == index), 0)
+        request, output = (
+            hooked.transcript.requests[index],
+            hooked.transcript.samples(index)[sample],
+        )
         if not (output.tokens and path.exists()):
             return Triage(evidence=["not located: with hooks, the request got no token"])
         is_raw = not (request.changes_logits or request.temperature)

@@ -46,11 +46,13 @@ class Triager:
         if not (failure and verdict.outcome == "failed" and spec.setup.kind == "decoder"):
             return recording, None
         obstacle = _obstacle(recorder, recording, failure)
-        is_first = self._is_first(f"{key_of(verdict)} {obstacle} {spec.forks}")
+        may_experiment = self._experiments_on(recorder, failure)
+        # A failure that allows less must not use up its cause's turn.
+        is_first = self._is_first(f"{key_of(verdict)} {obstacle} {may_experiment}")
         if not (is_first or self.diagnose):
             return recording, None
         triage, isolation = Triage(), ""
-        if self._experiments_on(recorder, failure):
+        if may_experiment:
             log.info(f"looking into {recording.id.rpartition('::')[2]} on fresh engines")
             experiments = Experiments(self.session, recorder, recording, failure)
             try:
@@ -69,7 +71,8 @@ class Triager:
         spec, kind = recorder.spec, failure.findings[0].kind
         if spec.url or kind in NOT_STARTED or not failure.transcript.requests:
             return False
-        cheap = spec.forks and not (spec.backend.costly_starts or spec.server)
+        shows_offline = not spec.server or kind in ("logprob", "token")
+        cheap = spec.forks and not spec.backend.costly_starts and shows_offline
         unwatched = not self.session.engines.starter.debugging
         return self.diagnose or (cheap and unwatched and kind not in (*CRASHES, *_BY_CHANCE))
 
@@ -78,26 +81,25 @@ class Triager:
     ) -> tuple[Judgement, Triage, str]:
         """The smallest failure that was seen, what is known of it, and what company it needs."""
         assert verdict.failure
-        has_no_area = bool(verdict.diagnosis and verdict.diagnosis.area == "cannot tell")
-        if obstacle is None:
+        if verdict.failure.findings[0].code == "logprob.noise":
+            return verdict.failure, Triage() if obstacle else experiments.locate_noise(), ""
+        is_of_logprobs = any(finding.kind == "logprob" for finding in verdict.failure.findings)
+        if is_of_logprobs and not obstacle and not verdict.failure.transcript.crash:
             shown, triage = experiments.locate()
         else:
             shown = experiments.again()
-            triage = Triage(evidence=[f"not located: {obstacle}"] if obstacle else [])
+            triage = Triage(
+                evidence=[f"not located: {obstacle}"] if is_of_logprobs and obstacle else []
+            )
         if not shown:
             return verdict.failure, triage, "on a fresh engine, offline, it did not go wrong again"
-        if self.diagnose and shown.findings[0].kind != "logprob":
-            shown = _shrunk(experiments, shown)
-        first, requests = shown.findings[0], shown.transcript.requests
-        if first.kind == "logprob":
+        has_no_area = verdict.diagnosis and verdict.diagnosis.area == "cannot tell"
+        if has_no_area and not is_of_logprobs and shown.findings[0].kind == "token":
+            shown, triage = _by_its_logprobs(experiments, shown, obstacle)
+        if shown.findings[0].kind == "logprob":
             shown, triage = self._at_its_edge(experiments, shown, triage)
-        elif (
-            first.kind == "token"
-            and has_no_area
-            and experiments.is_right_without_settings(requests)
-        ):
-            triage = _adding(triage, "without their settings the same requests are right")
-            triage = triage.but(area="sampler")
+        elif self.diagnose:
+            shown = _shrunk(experiments, shown)
         requests = shown.transcript.requests
         if self.diagnose:
             triage = _adding(triage, *experiments.on_other_engines(requests))
@@ -110,7 +112,7 @@ class Triager:
         tries = _ALL_TRIES if self.diagnose else _QUICK_TRIES
         edge = experiments.shortest(shown, location.position if location else None, tries)
         if edge and edge.failure:
-            return edge.failure, _adding(triage, str(edge))
+            return edge.failure, _adding(triage, str(edge)).but(area="model arithmetic")
         if edge and triage.in_every_layer:
             because = (
                 f"it first differs at {location}, and in every other layer's attention too. But "
@@ -140,11 +142,25 @@ def _shrunk(experiments: Experiments, shown: Judgement) -> Judgement:
     return Shrinker(experiments.run, experiments.spec).shrink(shown, []) or shown
 
 
+def _by_its_logprobs(
+    experiments: Experiments, shown: Judgement, obstacle: str | None
+) -> tuple[Judgement, Triage]:
+    """A wrong pick that came with no logprobs may be the sampler's fault, or the model's."""
+    plain = experiments.without_settings(shown.transcript.requests)
+    because = "with logprobs and without their settings, the same requests are"
+    if plain.errors and not plain.findings:
+        return shown, Triage(area="sampler", evidence=[f"{because} right"])
+    if not plain.findings or plain.findings[0].kind != "logprob":
+        return shown, Triage()
+    experiments.turn_to(plain)
+    located, triage = (None, Triage()) if obstacle else experiments.locate()
+    evidence = (f"{because} wrong", *triage.evidence)
+    return located or plain, triage.but(area="model arithmetic", evidence=evidence)
+
+
 def _obstacle(recorder: Recorder, recording: Recording, failure: Judgement) -> str | None:
-    """None if it can be located. Empty if it is no failure of arithmetic."""
+    """Why its model could not be compared part by part."""
     claims = recording.claims
-    if failure.findings[0].kind in CRASHES or all(f.kind != "logprob" for f in failure.findings):
-        return ""
     if any(request.images or request.beam_search for request in failure.transcript.requests):
         return "the kit cannot follow images or beams through a model"
     if not claims.own_weights or (claims.quantized and not recorder.spec.fp8):
