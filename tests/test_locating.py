@@ -1,12 +1,16 @@
 """A wrong layer is named, and what is not wrong is not."""
 
+from collections import Counter
+
 import pytest
 
 from faultbank.planting import bank, planted
 from tests.kit import HEADER, ONE_ENGINE
 from vllm_spyre_tests._judge.location import located
+from vllm_spyre_tests._records.findings import Finding
 from vllm_spyre_tests._records.locations import Comparison, Stage
-from vllm_spyre_tests._records.verdicts import Limits, Verdict
+from vllm_spyre_tests._records.transcripts import Transcript
+from vllm_spyre_tests._records.verdicts import Judgement, Limits, Trace, Verdict
 from vllm_spyre_tests._report.rows import Row
 
 FAULTS = bank()
@@ -140,3 +144,15 @@ def test_alive(engine, prompts):
         result = run("check", *ONE_ENGINE, "test_alive.py")
     assert (result.code, result.case("test_alive")["checked"]) == (0, "liveness")
     assert "NOT COMPARED" in result.output
+
+
+def test_a_red_row_leaves_out_the_errors_of_right_requests():
+    failure = Judgement(
+        transcript=Transcript(requests=()),
+        findings=[Finding(code="token.pick", message="", request=1)],
+        traces=[Trace(request=0, errors=[7e-6]), Trace(request=1)],
+    )
+    row = Row("b", "m", "model", "", outcomes=Counter(failed=1))
+    names = {"id": "t", "backend": "b", "mode": "m", "model": "model"}
+    row.take_figures(Verdict(**names, outcome="failed", max_error=7e-6, failure=failure))
+    assert row.figures()[0] == "-"

@@ -24,7 +24,8 @@ def test_failures_of_one_cause_are_told_once(run, plugin):
     with planted(bank()["decode-position"], plugin):
         result = run("check", *ONE_ENGINE, *OFFLINE, "-k", selection, "--junitxml=junit.xml")
     assert result.output.count("diagnosis: model arithmetic") <= 2  # and pytest's line under CI
-    assert "_ test_one_request[" in result.output
+    assert "_ test_natural_prompts[" in result.output, "it is the one that was looked into"
+    assert "_ test_one_request[" not in result.output
     assert "5 tests failed in this way" in result.output
     assert "5 failed" in result.output.splitlines()[-1]
     assert (run.folder / "junit.xml").read_text().count("<failure") == 5

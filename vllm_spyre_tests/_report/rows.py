@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from vllm_spyre_tests._models import miniature
-from vllm_spyre_tests._records.verdicts import Limits, Verdict
+from vllm_spyre_tests._records.verdicts import Judgement, Limits, Verdict
 
 OUTCOMES = ("passed", "failed", "known_failure", "inconclusive", "skipped")
 """As they are shown. In `report.json` an inconclusive case is one of the skipped."""
@@ -40,8 +40,9 @@ class Row:
             return
         if verdict.limits.origin:
             self.limits = verdict.limits
-        if verdict.max_error is not None and verdict.outcome != "known_failure":
-            self.max_error = max(self.max_error or 0.0, verdict.max_error)
+        error = _error_of(verdict.failure) if verdict.failure else verdict.max_error
+        if error is not None and verdict.outcome != "known_failure":
+            self.max_error = max(self.max_error or 0.0, error)
 
     def figures(self) -> tuple[str, str, str]:
         """The largest error, its limit, and the headroom between them. A red row has none."""
@@ -65,6 +66,14 @@ class Row:
         on = "probability " if limits.probability and not limits.logprob else ""
         mean = f", and {limits.mean_logprob:.2g} on the mean" if limits.mean_logprob else ""
         return f"{on}limit {limits.origin}{mean}"
+
+
+def _error_of(failure: Judgement) -> float | None:
+    """That of its wrong requests, which may have asked for no logprobs."""
+    wrong = {finding.request for finding in failure.findings}
+    traces = [trace for trace in failure.traces if wrong & {trace.request, None}]
+    errors = [error for trace in traces for error in trace.errors]
+    return max([*errors, *filter(None, [failure.worst_of_prompts])], default=None)
 
 
 def _what_was_seen(limits: Limits) -> str:

@@ -50,14 +50,17 @@ class Script:
         """`place` gives the path by which the script finds a folder."""
         spec, model, folder = self._spec, self._spec.model, self._spec.folder
         arguments = without_secrets(engine_arguments(spec))
-        if hub.is_snapshot(folder):
+        contained = {k: v for k, v in CONTAINED.items() if not k.startswith("RAY_")}
+        environment = contained | without_secrets(spec.environment)
+        if hub_cache := environment.get("HF_HUB_CACHE"):  # a layout's own
+            environment["HF_HUB_CACHE"] = place(Path(hub_cache))
+        elif hub.is_snapshot(folder):
             arguments |= {"model": model.id, "revision": model.revision}
-        elif arguments["model"] == str(folder):
+            del environment["HF_HUB_OFFLINE"]
+        if arguments["model"] == str(folder):
             arguments["model"] = place(folder)
         if draft := (drafter := arguments.get("speculative_config") or {}).get("model"):
             arguments["speculative_config"] = drafter | {"model": place(Path(draft))}
-        contained = {k: v for k, v in CONTAINED.items() if not k.startswith(("HF_", "RAY_"))}
-        environment = contained | without_secrets(spec.environment)
         fields = {"phase", "arrives_at", "aborted_at", "cache_salt", "refused"}
         values = {
             "FINDING": self._failure.findings[0].message,
