@@ -22,8 +22,11 @@ _TRIES, _LONGEST_PAUSE = 4, 10.0
 class Calls:
     """Each runs in a thread. Waiting ends when none has got anywhere for `timeout` seconds."""
 
-    def __init__(self, timeout: float, is_paused: Callable[[], bool]) -> None:
-        self.timeout, self._is_paused = timeout, is_paused
+    def __init__(
+        self, timeout: float, is_paused: Callable[[], bool], generated: Callable[[], int]
+    ) -> None:
+        """`generated` is the server's own count of tokens. It shows that a long answer gets on."""
+        self.timeout, self._is_paused, self._generated = timeout, is_paused, generated
         self._progressed = time.monotonic()
 
     def progress(self) -> None:
@@ -46,11 +49,19 @@ class Calls:
 
     def wait(self, futures: Collection[Future[Any]]) -> None:
         """Raises `TimeoutError`."""
+        halfway: int | None = None
         while futures := concurrent.futures.wait(futures, _POLL).not_done:
             if self._is_paused():
                 self.progress()
-            if time.monotonic() - self._progressed > self.timeout:
-                raise TimeoutError(f"no answer, and no token, came in {self.timeout:g} s")
+            silence = time.monotonic() - self._progressed
+            if silence < self.timeout / 2:
+                halfway = None
+            elif halfway is None:
+                halfway = self._generated()
+            elif silence > self.timeout:
+                if self._generated() <= halfway:
+                    raise TimeoutError(f"no answer, and no token, came in {self.timeout:g} s")
+                self.progress()
 
     def result(self, call: Callable[[], T]) -> T:
         self.wait([future := self.begin(call)])

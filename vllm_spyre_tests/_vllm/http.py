@@ -56,7 +56,7 @@ class Driver:
             http_client=openai.DefaultHttpxClient(trust_env=not local, follow_redirects=False),
         )
         self._url, self._kind, self._sole_client = url, kind, ours
-        self._calls = Calls(timeout, is_paused)
+        self._calls = Calls(timeout, is_paused, self._generated)
         self._folder, self._sent_first = folder, list[tuple[str, Any]]()
         self._stragglers = False
         """A request whose client hung up may still be at work."""
@@ -94,6 +94,14 @@ class Driver:
 
     def close(self) -> None:
         self._client.close()
+
+    def _generated(self) -> int:
+        """0 unless the server is ours: other clients' tokens would keep a lost request waiting."""
+        with contextlib.suppress(openai.APIError):
+            if self._sole_client:
+                page = self._client.get(self._root("/metrics"), cast_to=str, options={"timeout": 2})
+                return (ServerMetrics(lambda: page).before or Counter())[metrics.GENERATED]
+        return 0
 
     def _send_first(self, call: HttpCall) -> None:
         """If the server turns that down, so it does the request."""
