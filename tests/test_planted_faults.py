@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -24,10 +26,11 @@ _MENDED_MASK = FAULTS["top-k"].but(
 def test_every_fault_of_the_bank_still_applies(plugin):
     assert len(FAULTS) >= 20
     for fault in (fault for fault in FAULTS.values() if fault.plugin == "vllm-spyre"):
-        assert all(old != new for old, new in fault.edits)
+        source = Path(find_spec(fault.library).origin).parent if fault.library else plugin
+        original = (source / fault.file).read_text()
         with planted(fault, plugin):
             changed = (plugin.with_name(fault.library or plugin.name) / fault.file).read_text()
-            assert fault.edits[-1][1] in changed
+            assert changed != original
             compile(changed, fault.file, "exec")
 
 

@@ -16,6 +16,7 @@ import torch
 
 from vllm_spyre_tests._base.terms import FRACTION_BITS, Precision
 from vllm_spyre_tests._models.parts import ModelPart, parts_of, states_in
+from vllm_spyre_tests._records.expected import TOP
 from vllm_spyre_tests._records.locations import Comparison, Part, Stage
 from vllm_spyre_tests._reference.captured import Captured, is_whole
 from vllm_spyre_tests._reference.rounding import rotary_last_bit, rounding_at_random
@@ -114,7 +115,7 @@ class Stages:
     ) -> Any:
         shares = torch.zeros(len(self._sequence))
         first = len(shares) - len(exact.logprobs)
-        top = exact.logprobs.topk(min(20, exact.logprobs.shape[1]))
+        top = exact.logprobs.topk(min(TOP, exact.logprobs.shape[1]))
         moved = [other.logprobs.gather(1, top.indices) - top.values for other in others]
         noise = torch.stack(moved).abs().amax((0, 2))
         noise = noise.clamp(max(_FLOAT32_LOGPROB, noise.median()))
