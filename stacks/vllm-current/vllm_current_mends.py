@@ -9,10 +9,18 @@ def apply() -> None:
     _mend_the_slot_mapping()
     _mend_the_expansion()
     _allow_async_scheduling()
+    _name_a_ray_resource()
     _hide_amx()
     _convolve_with_avx2()
     if os.environ.get("TRITON_INTERPRET") == "1":
         _cut_with_torch()
+
+
+def _name_a_ray_resource() -> None:
+    """The CPU platform names none, and vLLM takes only one that Ray knows as an accelerator."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    CpuPlatform.ray_device_key = "GPU"
 
 
 def _hide_amx() -> None:

@@ -112,6 +112,8 @@ class Backend:
     """The features that it was seen to refuse or ignore with no engine, for the support matrix."""
     claims: Support = Support()
     """What the vendor says of features and architectures. A run that contradicts that fails."""
+    kv_connector: Mapping[str, Any] = {}
+    """vLLM's `kv_transfer_config` for the vendor's connector, without `kv_role`."""
     volume_variable: str | None = None
     """The variable that holds the platform's limit on batch times length, if it has one."""
 

@@ -43,6 +43,7 @@ _IMAGES_IN_V1 = 999
 """The most in one prompt, by default. V0 takes only one unless it is told otherwise."""
 _OF_V0 = (Capability.SEEDED_REPLAY, Capability.ENCODER_DECODER)
 _OF_V1 = (Capability.RAW_LOGPROBS, Capability.STRUCTURED_OUTPUT, Capability.QUANTIZED)
+_WAYS_TO_SPREAD = (Capability.PIPELINE, Capability.DATA_PARALLEL, Capability.EXPERT_PARALLEL)
 
 
 def shapes_for(block: int) -> Shapes:
@@ -114,8 +115,8 @@ class Native(Backend):
         yield from (*_OF_V1, Capability.PROMPT_LOGPROBS)
         if self._platform.has_lora and self._feature_dtypes.get(Capability.LORA, True):
             yield Capability.LORA
-        if self.plugin == "vllm":  # a platform has no way to say that it speculates
-            yield Capability.SPECULATION
+        if self.plugin == "vllm":  # a platform has no way to say that it has these
+            yield from (Capability.SPECULATION, Capability.KV_TRANSFER, *_WAYS_TO_SPREAD)
 
     def unavailable(self) -> str | None:
         return self._why_not

@@ -16,6 +16,8 @@ Variables = dict[
     Annotated[str, StringConstraints(pattern=r"^[^=\x00]+$")],
     Annotated[str, Field(coerce_numbers_to_str=True, pattern=r"^[^\x00]*$")],
 ]
+_UNNAMED = ("name", "env", "engine_args", "shapes", "liveness_only")
+"""The options that do not show in a label by themselves."""
 
 
 def digest(value: object) -> str:
@@ -37,6 +39,12 @@ class EngineOptions(Record):
     switch: Label | None = None
     """One of the backend's switches."""
     speculation: Drafter | None = None
+    parallel: Literal["pipeline", "data", "expert"] | None = None
+    """Two ranks of this kind. Experts are spread over the tensor-parallel ranks, if there are any."""
+    kv_transfer: Literal["decode", "prefill", "offload"] | None = None
+    """Its part in a transfer of the KV cache. One that decodes gets another engine that prefills."""
+    managed: bool = False
+    """Turn on what control calls need: the profiler, sleep mode and a server's development routes."""
     bare: bool = False
     """Give it no size, mode or dtype but those in `engine_args`, and read back what it chose."""
     layout: Label | None = None
@@ -57,11 +65,15 @@ class EngineOptions(Record):
 
     @property
     def label(self) -> str:
-        named = ("tight", "off_grid", "switch", "speculation", "bare", "layout", "may_refuse")
-        unnamed = {key: value for key, value in self.compact().items() if key not in named}
+        unnamed = {key: value for key, value in self.compact().items() if key in _UNNAMED}
         own = self.name or (f"own_{digest(unnamed)}" if unnamed else "")
         limits = [self.tight and f"tight_{self.tight}", "off_grid" if self.off_grid else ""]
         start = ["bare" if self.bare else "", self.layout]
-        parts = [*start, *limits, self.speculation, own, self.switch]
+        deployment = [
+            self.parallel and f"{self.parallel}2",
+            self.kv_transfer and f"kv_{self.kv_transfer}",
+            "managed" if self.managed else "",
+        ]
+        parts = [*start, *deployment, *limits, self.speculation, own, self.switch]
         alone = f"own_{digest(self.may_refuse)}" if self.may_refuse else ""
         return "-".join(filter(None, parts)) or alone

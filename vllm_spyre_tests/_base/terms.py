@@ -57,6 +57,10 @@ class Capability(StrEnum):
     SPECULATION = "speculation"
     PREEMPTION = "preemption"
     """When blocks run out, a running request gives up its own, and is computed again later."""
+    PIPELINE = "pipeline"
+    DATA_PARALLEL = "data_parallel"
+    EXPERT_PARALLEL = "expert_parallel"
+    KV_TRANSFER = "kv_transfer"
 
 
 _CHUNKED = frozenset({Capability.JOIN_MID_DECODE, Capability.CHUNKED_PREFILL})

@@ -44,6 +44,7 @@ class ModelSettings(Record):
     precision: Precision | None = None
     tensor_parallel: Annotated[tuple[PositiveInt, ...], _Filled] = (1,)
     executors: Annotated[tuple[Executor, ...], _Filled] = ("mp", "ray")
+    kv_connector: Table = {}
     adapters: tuple[Name, ...] = ()
     requires: tuple[Capability, ...] = ()
 

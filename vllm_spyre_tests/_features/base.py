@@ -2,12 +2,14 @@
 
 import contextlib
 import enum
+import importlib.metadata
 import random
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from packaging.version import Version
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from vllm_spyre_tests._base.options import EngineOptions
@@ -23,6 +25,15 @@ else:  # they import this module, and the features only pass them on
 Tokens = tuple[NonNegativeInt, ...]
 MOST_REQUESTS = 20_000
 """In one scenario, where each of a request's `n` samples counts."""
+SCRATCH = "{scratch}"
+"""In an engine's arguments and variables, it stands for an empty folder that ends with the engine."""
+
+
+def vllm_is_before(minor: int) -> bool:
+    """Than the release 0.`minor`. A clone without tags calls itself 0.1, and is taken to be new."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return (0, 2) <= Version(importlib.metadata.version("vllm")).release < (0, minor)
+    return False
 
 
 class Trait(enum.Enum):
@@ -94,6 +105,7 @@ class HttpCall(Call):
     """To the OpenAI server."""
 
     model: str
+    headers: dict[str, str] = field(default_factory=dict)
     first: dict[str, Any] = field(default_factory=dict)
     """By path, what the server must have been sent once, before the scenario."""
 

@@ -17,11 +17,13 @@ _ALONE = {
     "compiler": "the tokens are right, and warm-up has left out a graph that they needed",
     "request handling": "no token is wrong, but how a request is taken, ended or answered is",
     "clean-up": "the tokens are right, and something is kept of requests that have ended",
+    "deployment": "the tokens are right, and the work was not done where it should be",
+    "control calls": "the tokens are right, and a call did not do what it should",
     "metrics": "the tokens are right, and the counts of them are not",
 }
 _AREAS: dict[str, Area] = {
     "compilation": "compiler",
-    "growth": "clean-up",
+    **dict.fromkeys(["growth", "shutdown"], "clean-up"),
     "metrics": "metrics",
     "interface": "interface",
     **dict.fromkeys(["start", "mode", "size", "promise"], "start-up"),
@@ -30,7 +32,11 @@ _AREAS: dict[str, Area] = {
     ),
 }
 """By code or by kind, for those that have no check with an area."""
-_MODULES: dict[str, Area] = {r"\.sample\.|sampler$": "sampler", r"\.v1\.core\.": "scheduler"}
+_MODULES: dict[str, Area] = {
+    r"\.sample\.|sampler$": "sampler",
+    r"\.v1\.core\.": "scheduler",
+    r"\.kv_transfer\.": "deployment",
+}
 
 
 def area_of(finding: Finding) -> Area:
@@ -65,6 +71,8 @@ def _area(transcript: Transcript, judgement: Judgement) -> tuple[Area, str]:
         asked = requests if finding.request is None else [requests[finding.request]]
         return not any(request.changes_logits for request in asked)
 
+    if suspect := _deployments_part(transcript, judgement.findings[0]):
+        return suspect
     if "vector" in kinds:
         return "model arithmetic", "the result differs, and pooling has no sampler"
     wrong = [finding for finding in judgement.findings if finding.kind == "logprob"]
@@ -88,6 +96,28 @@ def _area(transcript: Transcript, judgement: Judgement) -> tuple[Area, str]:
     if not (others or kinds & {"token", "distribution"} or area == "cannot tell"):
         return area, _ALONE.get(area, f"nothing is wrong but {', '.join(sorted(kinds))}")
     return "cannot tell", f"the findings ({', '.join(sorted(kinds))}) fit more than one area"
+
+
+def _deployments_part(transcript: Transcript, first: Finding) -> tuple[Area, str] | None:
+    """Where all was right until a control call, or until a load from a connector."""
+    if first.kind not in ("logprob", "token", "crash", "hang"):
+        return None
+    requests = transcript.requests
+    right = [] if first.request is None else [r.prompt for r in requests[: first.request]]
+    for call in reversed(transcript.calls):
+        if transcript.crash or (
+            call.request == first.request and requests[call.request].prompt in right
+        ):
+            if first.request not in (transcript.loaded or ()):
+                raised = f", which raised {call.error}" if call.error else ""
+                return "control calls", f"all was right until {call.name}{raised}"
+    if (
+        first.request is not None
+        and first.position == 0
+        and (transcript.loaded or {}).get(first.request)
+    ):
+        return "deployment", "it is wrong from its first token, and its cache came from a connector"
+    return None
 
 
 def _place(transcript: Transcript, output: Output, position: int, shapes: Shapes) -> Iterator[str]:

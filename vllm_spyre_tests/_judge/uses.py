@@ -3,15 +3,18 @@
 from collections.abc import Collection, Iterator
 
 from vllm_spyre_tests._base.terms import POOLING_KINDS, Capability, Mode
+from vllm_spyre_tests._features.control import ROWS
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.support import GENERATION, Use
 from vllm_spyre_tests._records.transcripts import Output, Transcript
 from vllm_spyre_tests._records.verdicts import Verdict
 
-_ON_REQUEST = {"lora", "images", "speculation"}
+_ON_REQUEST = {"lora", "images", "speculation", "kv_transfer"}
 """An engine that has these need not use them."""
 _OF_NO_FEATURE = {"growth", "metrics", "blocks"}
 """Kinds of finding that leave every answer right."""
+_ROW_OF_A_KIND = {"memory": "resources", "work": "resources", "transfer": "kv_transfer"}
+_ROWS_OF_AN_INSPECTION = {"shutdown": ("shutdown", "control"), "log": ("resources",)}
 
 
 def uses_in(recording: Recording, verdict: Verdict) -> list[Use]:
@@ -23,16 +26,24 @@ def _uses(recording: Recording, verdict: Verdict) -> Iterator[Use]:
     if recording.refused:
         yield Use(features={recording.refused}, state="refused")
     elif verdict.outcome in ("failed", "known_failure") and verdict.findings:
-        if recording.transcripts and not {*verdict.findings} <= _OF_NO_FEATURE:
+        if {*verdict.findings} <= _ROW_OF_A_KIND.keys():
+            yield from (Use(features={_ROW_OF_A_KIND[k]}, state="fails") for k in verdict.findings)
+        elif recording.transcripts and not {*verdict.findings} <= _OF_NO_FEATURE:
             yield from _failing(recording, verdict, scenarios)
     elif verdict.checked == "compared":
         for transcript in scenarios:
             yield from _seen(recording, transcript, passed=verdict.outcome == "passed")
+    for inspection in recording.inspections:
+        for row in _ROWS_OF_AN_INSPECTION.get(inspection.name, ()) if inspection.count else ():
+            yield Use(features={row}, state="fails" if inspection.findings else "works")
     for check in verdict.checks:
         yield from (Use(features={name}, state="ignored") for name in check.ignored)
 
 
 def _seen(recording: Recording, transcript: Transcript, passed: bool) -> Iterator[Use]:
+    for call in transcript.calls:
+        if call.refused or (passed and call.effect):
+            yield Use(features={ROWS[call.name]}, state="refused" if call.refused else "works")
     for output, features in _features(recording, transcript):
         request = transcript.requests[output.request]
         undeclared = set(map(str, request.features.difference(recording.claims.capabilities)))
@@ -56,9 +67,12 @@ def _failing(recording: Recording, verdict: Verdict, scenarios: list[Transcript]
     beside = frozenset(_of_the_engine(recording)).union(
         recording.started_with,
         *(request.listed for transcript in scenarios for request in transcript.requests),
+        (ROWS[call] for transcript in scenarios for r in transcript.requests for call in r.calls),
         *(own for transcript in scenarios for _, own in _features(recording, transcript)),
     )
     yield from (Use(features=own, beside=beside, state="fails") for own in wrong or [beside])
+    if failure and (called := {ROWS[call.name] for call in failure.transcript.calls}):
+        yield from (Use(features={row}, state="fails") for row in called if len(called) == 1)
 
 
 def _of_the_engine(recording: Recording) -> set[str]:
@@ -93,6 +107,7 @@ def _features(recording: Recording, transcript: Transcript) -> Iterator[tuple[Ou
             "logprobs": request.logprobs is not None and not output.vector,
             "chat": request.messages,
             "streaming": request.stream and recording.over_http,
+            "kv_transfer": (transcript.loaded or {}).get(output.request),
             "abort": output.aborted is not None,
         }
         yield output, of_the_engine | request.listed | {name for name in has if has[name]}

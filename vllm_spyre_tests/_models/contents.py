@@ -210,14 +210,19 @@ def _is_mistrals(path: Path) -> bool:
     return path.name.startswith("consolidated")
 
 
-def _shapes_in(path: Path) -> dict[str, tuple[int, ...]] | None:
-    """None if the file is not safetensors."""
+def tensors_in(path: Path) -> dict[str, Any] | None:
+    """The header's entry for each. None if the file is not safetensors."""
     try:
         with path.open("rb") as file:
             header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 2**26)))
     except ValueError:
         return None
-    return {name: tuple(tensor["shape"]) for name, tensor in header.items() if "shape" in tensor}
+    return {name: tensor for name, tensor in header.items() if "shape" in tensor}
+
+
+def _shapes_in(path: Path) -> dict[str, tuple[int, ...]] | None:
+    tensors = tensors_in(path)
+    return None if tensors is None else {name: tuple(t["shape"]) for name, t in tensors.items()}
 
 
 def tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:

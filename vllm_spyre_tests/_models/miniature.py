@@ -128,3 +128,7 @@ def _narrower(config: Config) -> Config:
     for key in _keys(config, ("mamba_n_heads", "word_embed_proj_dim")):  # tied to the width
         sizes[key] = max(1, config[key] * new_width // width)
     return config | sizes
+
+
+def has_experts(config: dict[str, Any]) -> bool:
+    return any(config.get("text_config", config).get(key) for key in _EXPERT_COUNTS)

@@ -10,6 +10,7 @@ T = TypeVar("T")
 Planned = tuple[Test, EngineSpec]
 _LIKELY_CATCHERS = ("test_natural_prompts", "test_random_workload", "test_crossed")
 """Between them they take seconds, and catch most of the fault bank."""
+_NEEDS_A_NEW_ENGINE, _ENDS_ITS_ENGINE = "test_no_step_does_late_work", "test_clean_shutdown"
 
 
 def in_order(tests: Mapping[T, Planned], plan: Sequence[EngineSpec], on_a_budget: bool) -> list[T]:
@@ -46,10 +47,15 @@ def last_tests_expected_to_pass(tests: Mapping[T, Planned]) -> set[T]:
     return set(last.values())
 
 
-def _rank(test: Test, spec: EngineSpec) -> tuple[bool, int]:
+def _rank(test: Test, spec: EngineSpec) -> tuple[bool, bool, bool, int]:
     """What a known failure leaves behind meets no other test. A user's own tests keep their order."""
     function = test.name.partition("[")[0] if test.suite_file else ""
-    return bool(test.known_failures(spec)), (*_LIKELY_CATCHERS, function).index(function)
+    return (
+        function != _NEEDS_A_NEW_ENGINE,
+        bool(test.known_failures(spec)),
+        function.startswith(_ENDS_ITS_ENGINE),
+        (*_LIKELY_CATCHERS, function).index(function),
+    )
 
 
 def _is_essential(test: Test, spec: EngineSpec) -> bool:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._base.terms import MODE_CAPABILITIES, POOLING_KINDS, Capability, Mode
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._models import contents, locate
-from vllm_spyre_tests._plan import on_devices, starts
+from vllm_spyre_tests._models import contents, locate, miniature
+from vllm_spyre_tests._plan import deployments, on_devices, starts
 from vllm_spyre_tests._plan.spec import EngineSpec, PluginSpec
 from vllm_spyre_tests._records.known_failures import KnownFailure, matches
 from vllm_spyre_tests._records.recordings import UNUSABLE
@@ -59,6 +59,10 @@ class Test:
         """It is the suite's, and is about the way that its engine is started."""
         return bool(self.suite_file and self.marks & {"startup", "switches"})
 
+    @property
+    def is_of_deployments(self) -> bool:
+        return bool(self.suite_file and self.marks & deployments.MARKERS)
+
     def known_failures(self, spec: EngineSpec) -> list[KnownFailure]:
         here = (known for known in spec.known_failures if known.where.has_engine(spec.id))
         return list(filter(None, (known.narrowed_to(self.name) for known in here)))
@@ -98,6 +102,8 @@ def select(test: Test, spec: EngineSpec, runxfail: bool = False) -> Selection:
     """For a test that `applies`."""
     if isinstance(spec, PluginSpec):
         slow = not spec.by_default
+    elif test.is_of_deployments:
+        slow = _is_a_spare_engine(spec) or deployments.is_slow(spec)
     elif _is_rationed(test, spec):
         slow = _is_a_spare_engine(spec) or not on_devices.is_kept(spec) or _is_beyond(test, spec)
     elif test.is_of_starts:
@@ -121,6 +127,10 @@ def misfit(test: Test, spec: EngineSpec, judged: bool) -> str | None:
         config = contents.config(spec.folder)
         if (heads := config.get("text_config", config).get("num_attention_heads", ranks)) % ranks:
             return f"the model's {heads} attention heads do not divide among {ranks} workers"
+    if spec.options.parallel == "expert" and not miniature.has_experts(
+        contents.config(spec.folder)
+    ):
+        return "the model has no experts"
     most = contents.context_limit(spec.folder) if spec.options.label else None
     if spec.setup.bare:
         return starts.why_too_large(spec, most or 0)
@@ -139,6 +149,11 @@ def _is_in_its_tier(test: Test, spec: EngineSpec) -> bool:
         return spec.sweeps and spec.last_mode and not (spec.by_default or spec.extra_dtype)
     if spec.model.tests == "sweep":
         return False
+    is_the_second_executor = spec.executor == "ray" and "mp" in spec.model.executors
+    if is_the_second_executor and test.suite_file and not deployments.suits_ray(spec):
+        return False
+    if test.is_of_deployments:
+        return deployments.suits(test.marks, spec)
     if test.is_of_starts:
         return starts.suits(test.marks, spec)
     if spec.model.tests == "startup":

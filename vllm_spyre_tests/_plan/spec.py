@@ -1,6 +1,7 @@
 """One engine: all that is needed to start it, to choose its tests, and to judge it."""
 
 import functools
+import math
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +18,7 @@ from vllm_spyre_tests._base.terms import (
 )
 from vllm_spyre_tests._config.schema import ModelEntry, Timeouts
 from vllm_spyre_tests._features import FEATURES
+from vllm_spyre_tests._features.parallelism import Parallelism
 from vllm_spyre_tests._models import by_type, hub, locate
 from vllm_spyre_tests._records.expected import TOP
 from vllm_spyre_tests._records.known_failures import KnownFailure
@@ -219,9 +221,24 @@ class EngineSpec:
         return by_the_kit and of_a_vendor and not self.setup.bare
 
     @property
+    def uses_ray(self) -> bool:
+        given = self.model.engine_args
+        executor = given.get("distributed_executor_backend", self.executor)
+        return "ray" in (executor, given.get("data_parallel_backend"))
+
+    @property
+    def ranks(self) -> int:
+        """Its workers, each of which takes a device."""
+        return self.setup.tensor_parallel * math.prod(Parallelism.sizes(self).values())
+
+    @property
+    def imports_anew(self) -> bool:
+        """A user's variable may be one that is read on import, as Ray's are."""
+        return bool(self.model.env or self.patched or self.uses_ray)
+
+    @property
     def forks(self) -> bool:
-        """A user's variable may be one that is read on import, so it needs a new process."""
-        return self.backend.forks_engines and not (self.model.env or self.patched)
+        return self.backend.forks_engines and not self.imports_anew
 
     @property
     def environment(self) -> dict[str, str]:
@@ -287,6 +304,7 @@ class EngineSpec:
             _MODE_MARKS[self.setup.mode]: kind == "decoder" and not self.url,
             hardware: hardware in ("cpu", "spyre"),
             "multi": self.setup.tensor_parallel > 1,
+            "ray": self.uses_ray,
             "quantized": self.quantized,
         }
         return ["e2e", kind, *self.model.marks, *(mark for mark, on in optional.items() if on)]
@@ -317,7 +335,9 @@ class EngineSpec:
                 return f"{backend.name} lacks the capability {need}"
         if setup.tensor_parallel > (devices := backend.device_count()):
             return f"tensor parallelism {setup.tensor_parallel} needs more than {devices} device(s)"
-        if self.executor == "ray" and not installed_version("ray"):
+        if (needed := self.ranks * (2 if self.options.kv_transfer == "decode" else 1)) > devices:
+            return f"this deployment needs {needed} devices, and there are {devices}"
+        if self.uses_ray and not installed_version("ray"):
             return "Ray is not installed"
         return self.unfit
 

@@ -1,6 +1,7 @@
 """The client's handle on a child of a launcher."""
 
 import contextlib
+import os
 import signal
 import sys
 import time
@@ -11,10 +12,15 @@ from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from vllm_spyre_tests._processes import debugger, services
 from vllm_spyre_tests._processes.logs import EngineLogs
 
 LAUNCHER = "vllm_spyre_tests._processes.launcher"
+WATCH = "watch"
+_TIME_TO_FOLLOW = 30.0
+"""Seconds for a process to notice that its parent has gone."""
 
 
 class ChildEnded(Exception):
@@ -42,6 +48,8 @@ class Child:
         self._ending: str | None = None
         self.exit_code: int | None = None
         """Once it has ended, unless a signal did that."""
+        self.status: int | None = None
+        """The same, or minus the signal."""
         self.pid: int | None = None
         self._wire, theirs = Pipe()
         with theirs:
@@ -83,8 +91,7 @@ class Child:
             if self._ending is None and self.pid is None and self._control.poll(wait):
                 self.pid = self._control.recv()
             if self._ending is None and self.pid is not None and self._control.poll(wait):
-                status = self._control.recv()
-                self._ending, self.exit_code = _describe(status), status if status >= 0 else None
+                self._ended(self._control.recv())
         except (EOFError, OSError):
             self._ending = "ended with the process that launched it"
         return self._ending
@@ -99,6 +106,25 @@ class Child:
         if whole:
             return services.tail(self._log, start, size=sys.maxsize)
         return services.tail(self._log, start)
+
+    def shut_down(self, by_signal: bool, timeout: float) -> list[str]:
+        """Ask it to end, with SIGTERM or by hanging up, and name the descendants that outlive it."""
+        if self.ending() or self.pid is None:
+            return []
+        with contextlib.suppress(psutil.Error, OSError, EOFError):
+            family = psutil.Process(self.pid).children(recursive=True)
+            self._control.send(WATCH)
+            if (reply := self._control.recv()) != WATCH:
+                self._ended(reply)
+                return []
+            os.kill(self.pid, signal.SIGTERM) if by_signal else self._wire.close()
+            if self.ending(wait=timeout):
+                return [p.name() for p in psutil.wait_procs(family, _TIME_TO_FOLLOW)[1]]
+        return []
+
+    def _ended(self, status: int) -> None:
+        self.status = status
+        self._ending, self.exit_code = _describe(status), status if status >= 0 else None
 
     def close(self) -> None:
         """End the child and its descendants, and wait for that."""

@@ -1,7 +1,7 @@
 """A service that imports modules once, then forks a child for each connection and watches it.
 
 A client sends an order and the socket that the child will talk on. It gets back the child's pid
-and later its exit status. When the client says more or hangs up, or the launcher's owner dies, the child and
+and later its exit status. When the client says stop or hangs up, or the launcher's owner dies, the child and
 all its descendants are ended. The launcher never computes anything: forking after torch has run
 its thread pool hangs.
 """
@@ -27,6 +27,7 @@ from typing import Any, NoReturn
 import psutil
 
 from vllm_spyre_tests._processes import measuring, sources
+from vllm_spyre_tests._processes.children import WATCH
 from vllm_spyre_tests._processes.containment import SPAWN_HOOK
 from vllm_spyre_tests._processes.services import ServiceEnd
 
@@ -46,6 +47,8 @@ class _Child:
     """Seconds between the request to stop and SIGKILL."""
     deadline: float | None = None
     family: list[psutil.Process] = field(default_factory=list)
+    watched: bool = False
+    """Its descendants are spared until the client hangs up, so that it can see which stay."""
 
 
 class _Launcher:
@@ -78,7 +81,7 @@ class _Launcher:
             if key.data is None:
                 self._accept()
             else:
-                self._stop(key.data)
+                self._hear(key.data)
         for child in self._children.values():
             if child.deadline and time.monotonic() >= child.deadline:
                 _kill_family(child)
@@ -107,24 +110,47 @@ class _Launcher:
         with contextlib.suppress(OSError):
             client.send(pid)
 
+    def _hear(self, child: _Child) -> None:
+        with contextlib.suppress(OSError, EOFError):
+            if child.client.recv() == WATCH:
+                child.watched, child.family = True, _descendants(child.pid)
+                child.client.send(WATCH)
+                return
+        if child.pid in self._children:
+            self._stop(child)
+        else:
+            self._release(child)
+
+    def _release(self, child: _Child) -> None:
+        if child.deadline is None:
+            self._selector.unregister(child.client)
+        _kill_family(child)
+        child.client.close()
+
     def _stop(self, child: _Child) -> None:
         if child.deadline is None:
             self._selector.unregister(child.client)
             child.deadline = time.monotonic() + child.grace
-            with contextlib.suppress(psutil.Error):
-                child.family = psutil.Process(child.pid).children(recursive=True)
+            child.family += _descendants(child.pid)
             os.kill(child.pid, signal.SIGTERM if child.grace else signal.SIGKILL)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if child := self._children.pop(ended[0], None):
-                    if child.deadline is None:
-                        self._selector.unregister(child.client)
-                    _kill_family(child)
+                    spared = child.watched and child.deadline is None
+                    if not spared:
+                        _kill_family(child)
                     with contextlib.suppress(OSError):
                         child.client.send(os.waitstatus_to_exitcode(ended[1]))
-                    child.client.close()
+                    if not spared:
+                        self._release(child)
+
+
+def _descendants(pid: int) -> list[psutil.Process]:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).children(recursive=True)
+    return []
 
 
 def _kill_family(child: _Child) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.log import harmless
-from vllm_spyre_tests._plan import notices
+from vllm_spyre_tests._plan import deployments, notices
 from vllm_spyre_tests._plan.ordering import in_order
 from vllm_spyre_tests._plan.planning import prompt_batches
 from vllm_spyre_tests._plan.selection import (
@@ -51,6 +51,12 @@ MARKERS = {
     "full_model": "a full-size model; left out unless -m names it",
     "slow": "too long for every pull request; left out unless -m names it",
     "multi": "tensor parallelism",
+    "ray": "the Ray executor, on a private Ray",
+    "pipeline": "pipeline parallelism",
+    "data_parallel": "data and expert parallelism",
+    "kv_transfer": "the KV cache moves through a connector",
+    "control": "sleep, resets, reloads, the profiler and shutdown",
+    "resources": "memory, the work of each step, and tracebacks in the log",
     "basic": "four natural prompts, greedy",
     "e2e": "runs a real engine",
     "sampling": "per-request sampling settings",
@@ -66,13 +72,14 @@ MARKERS = {
     LAYOUTS_MARKER: "the suite's folder layouts",
     PROMISES_MARKER: "the suite's test of what the plugin lists as supported",
     "vllm_engine": "a test's own engine: env, engine_args, shapes, bare and more",
+    "vllm_experts": "the suite's tests for a model with experts",
     "vllm_pooling": "a test for both embedding and scoring models",
     "vllm_requires": "the capabilities that a test needs; use vllm_spyre_tests.requires",
     PROMPTS_MARKER: "runs for each batch of the user's prompts, which it takes as `own_prompts`",
     SCENARIOS_MARKER: "runs for each scenario file that suits the engine, taken as `scenario`",
 }
 _LEFT_OUT = ("slow", "full_model")
-_WHOLE_WHEN_NAMED = {"startup", "switches", "interface", "sweep"}
+_WHOLE_WHEN_NAMED = {"startup", "switches", "interface", "sweep", "ray", *deployments.MARKERS}
 
 
 class Collection:
@@ -113,7 +120,7 @@ class Collection:
         for item, (test, spec) in planned(items).items():
             if select(test, spec).slow:
                 item.add_marker("slow")
-            reasons = set(unasked) - {"slow"} if test.marks.intersection(named) else unasked
+            reasons = set(unasked) - {"slow"} if named & {*test.marks, *spec.marks} else unasked
             if any(map(item.get_closest_marker, reasons)):
                 left_out.add(item)
         _deselect(config, items, lambda item: item in left_out)

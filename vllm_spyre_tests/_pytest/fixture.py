@@ -134,7 +134,7 @@ class Engine:
         return Workloads(self._spec, self._recorder.reference, seed, avoided, fuzzing=False).next()
 
     def inspect(self, subject: Subject) -> None:
-        """Read the plugin, or for "sizes" the log of this engine's start. It is judged as a run is."""
+        """Read the plugin, the "sizes" in the log of the start, or the engine's "shutdown"."""
         self._recorder.inspect(subject)
 
     def inconclusive(self, reason: str, unless: object = False) -> None:

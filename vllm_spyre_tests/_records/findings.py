@@ -9,6 +9,7 @@ CODES_OF_NO_CHECK = (
     *(*CRASHES, "hang.dropped", "hang.stalled", "hang.overrun", "assertion", "error"),
     *("interface.import", "interface.name", "interface.override", "interface.call"),
     *("promise.refused", "promise.size", "size.silent"),
+    *("shutdown.status", "shutdown.hang", "shutdown.survivor", "traceback"),
 )
 """Each check declares its own."""
 LEAK = "leak"

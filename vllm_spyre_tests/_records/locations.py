@@ -16,6 +16,8 @@ Area = Literal[
     "metrics",
     "start-up",
     "interface",
+    "deployment",
+    "control calls",
     "cannot tell",
 ]
 Part = Literal["embedding", "norm", "attention", "mlp", "mixer", "residual", "head"]

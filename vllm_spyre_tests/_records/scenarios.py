@@ -16,20 +16,28 @@ from vllm_spyre_tests._features.base import MOST_REQUESTS, Listed, Rule, Trait
 if TYPE_CHECKING:
     from vllm_spyre_tests._features.beam_search import BeamSearch
     from vllm_spyre_tests._features.cache_salt import CacheSalt
+    from vllm_spyre_tests._features.control import Control
     from vllm_spyre_tests._features.encoder_decoder import EncoderDecoder
     from vllm_spyre_tests._features.images import Images
+    from vllm_spyre_tests._features.kv_transfer import KvTransfer
     from vllm_spyre_tests._features.lora import Lora
+    from vllm_spyre_tests._features.parallelism import Parallelism
     from vllm_spyre_tests._features.prompt_logprobs import PromptLogprobs
+    from vllm_spyre_tests._features.resources import Resources
     from vllm_spyre_tests._features.sampling import Sampling
     from vllm_spyre_tests._features.structured_output import StructuredOutput
 
     class _Features(
         BeamSearch,
         CacheSalt,
+        Control,
         EncoderDecoder,
         Images,
+        KvTransfer,
         Lora,
+        Parallelism,
         PromptLogprobs,
+        Resources,
         Sampling,
         StructuredOutput,
     ):
@@ -127,6 +135,8 @@ def _go_together(requests: tuple[Request, ...]) -> tuple[Request, ...]:
         raise ValueError(f"there are {count:,} samples, and at most {MOST_REQUESTS:,} may be")
     if len({request.beam_search for request in requests}) > 1:
         raise ValueError("beam search steps the engine itself, so it shares no scenario")
+    if len({request.measure for request in requests}) > 1:
+        raise ValueError("all requests of a scenario have the same `measure`")
     return requests
 
 

@@ -6,6 +6,7 @@ from pydantic import field_validator
 
 from vllm_spyre_tests._base.errors import suggest
 from vllm_spyre_tests._base.record import Record
+from vllm_spyre_tests._features.control import ROWS
 from vllm_spyre_tests._records.scenarios import LISTED, SETTINGS
 
 State = Literal["works", "refused", "ignored", "fails"]
@@ -16,8 +17,11 @@ _OF_ENGINES = (
     *("async_scheduling", "speculation", "tensor_parallel", "quantized", "server"),
     *("embedding", "scoring", "encoder_decoder", "logprobs", "chat", "streaming", "abort"),
 )
-FEATURES = (GENERATION, *_OF_ENGINES, *dict.fromkeys(LISTED.values()))
-PAIRED = tuple(name for name in FEATURES[1:] if name not in {*SETTINGS} - {"temperature"})
+DEPLOYMENTS = ("ray", "pipeline", "data_parallel", "expert_parallel", "kv_transfer")
+_OF_CONTROL = (*dict.fromkeys(ROWS.values()), "shutdown")
+FEATURES = (GENERATION, *_OF_ENGINES, *DEPLOYMENTS, *dict.fromkeys(LISTED.values()), *_OF_CONTROL)
+_UNPAIRED = {*SETTINGS, *_OF_CONTROL, "resources"} - {"temperature"}
+PAIRED = tuple(name for name in FEATURES[1:] if name not in _UNPAIRED)
 """Among pairs, the temperature stands for all the sampling settings."""
 
 

@@ -1,16 +1,23 @@
 """What an engine did with a scenario."""
 
+import re
 from collections import Counter
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from vllm_spyre_tests._base.record import Record
+from vllm_spyre_tests._features.control import ControlCall
 from vllm_spyre_tests._records.findings import Finding
 from vllm_spyre_tests._records.scenarios import Requests
 
-Observation = Literal["scheduler", "pool", "containers", "metrics", "cache_hits", "compilations"]
+Observation = Literal[
+    "scheduler", "pool", "containers", "metrics", "cache_hits", "compilations", "connector", "usage"
+]
 """The names of the observers."""
+_REFUSAL = re.compile(
+    r"(not |un)(yet )?(support|implemented|enabled|available)|NotImplemented", re.I
+)
 
 
 class EngineStep(Record):
@@ -65,6 +72,8 @@ class Counts(Record):
     preemptions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    by_rank: dict[int, int] = {}
+    """The generated tokens of each data-parallel rank."""
 
 
 METRICS = {
@@ -118,6 +127,8 @@ class Output(Record):
     """The steps that worked on the prompt. The last of them gives the first token."""
     token_steps: tuple[int, ...] = ()
     cached_tokens: int = 0
+    kv_transfer_params: dict[str, Any] | None = None
+    """The connector's reply, if the request had any."""
     new_salt: bool = False
     """No request before it on this engine had its `cache_salt`."""
     abandoned: tuple[int, int] | None = None
@@ -126,6 +137,35 @@ class Output(Record):
     def step_of(self, position: int) -> int | None:
         """The step that gave this token. Over HTTP there are none."""
         return self.token_steps[position] if position < len(self.token_steps) else None
+
+
+class CallOutcome(Record):
+    """What came of one control call."""
+
+    name: ControlCall
+    request: int
+    """The one that it came before."""
+    error: str | None = None
+    effect: bool | None = None
+    """Whether the engine was seen to do it. None where there was nothing to see."""
+
+    @property
+    def refused(self) -> bool:
+        """By its words, since an exception loses its type on the way from a worker."""
+        return bool(_REFUSAL.search(self.error or ""))
+
+
+class Round(Record):
+    """What an engine used in one phase of a measured scenario."""
+
+    memory: dict[str, int] = {}
+    """By gauge, what its processes held as the phase began."""
+    given: dict[str, int] = {}
+    """The most that its configuration allows for some of the gauges."""
+    seconds: tuple[float, ...] = ()
+    """The processor time of each step, in user mode and without garbage collection."""
+    places: dict[int, tuple[str, ...]] = {}
+    """By step, the engine's functions in which much of that went."""
 
 
 class Crash(Record):
@@ -165,6 +205,10 @@ class Transcript(Record):
     held: tuple[dict[str, int], ...] = ()
     """After each phase of a long scenario, the size of each of the engine's containers that grew."""
     counts: Counts | None = None
+    calls: tuple[CallOutcome, ...] = ()
+    loaded: dict[int, int] | None = None
+    """By request, the tokens that came from a KV connector. None if the engine has none."""
+    rounds: tuple[Round, ...] = ()
     unreadable: dict[Observation, str] = {}
     """What the kit tried to read in the engine and could not, and why."""
     role: Literal["scenario", "baseline", "probe", "calibration"] = "scenario"
@@ -213,6 +257,11 @@ class EngineFacts(Record):
     eager: bool = False
     model_runner_v2: bool = False
     tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    """Offline, the number of different parts of the model that its workers hold."""
+    data_parallel: int = 1
+    expert_parallel: bool = False
+    kv_connector: str = ""
     executor: str = ""
     dtype: str = ""
     """As vLLM reports it, which need not be what the backend computes in."""

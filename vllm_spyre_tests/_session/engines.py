@@ -8,6 +8,7 @@ from pathlib import Path
 from vllm_spyre_tests._backends.base import DevicesBusy
 from vllm_spyre_tests._base.api_key import api_key, without_key
 from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._processes.children import Child
 from vllm_spyre_tests._processes.logs import EngineLogs
 from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript
@@ -28,6 +29,8 @@ class Engines:
         """What each said at its last start."""
         self.start_logs: dict[EngineSpec, str] = {}
         """What each of those that run had logged by the end of its start."""
+        self.last_scenario_at: dict[EngineSpec, int] = {}
+        """Where in its log each one's last scenario began."""
         self.history: dict[EngineSpec, list[Sequence[Request]]] = defaultdict(list)
         """What each has been through since then."""
         self.running: dict[EngineSpec, RunningEngine] = {}
@@ -48,8 +51,12 @@ class Engines:
                 self._start(spec)
 
     def run(self, spec: EngineSpec, requests: Sequence[Request]) -> Transcript:
+        if requests[0].measure == "work" and self.history.get(spec):
+            self.stop(spec)
         try:
             self.start(spec)
+            if child := self.child_of(spec):
+                self.last_scenario_at[spec] = child.log_size()
             transcript = self.running[spec].run(requests)
         except StartFailed as failure:
             return Transcript(requests=tuple(requests), crash=failure.crash)
@@ -79,6 +86,10 @@ class Engines:
         finally:
             self.stop()
 
+    def child_of(self, spec: EngineSpec) -> Child | None:
+        """None for a server that someone else started."""
+        return getattr(self.running[spec], "child", None)
+
     def stop(self, *specs: EngineSpec) -> None:
         """These, or else all."""
         for spec in specs or list(self._held):
@@ -100,8 +111,9 @@ class Engines:
         try:
             self.running[spec] = self.starter.start(spec, self._held[spec])
             self.facts[spec] = self.running[spec].facts
-            if child := getattr(self.running[spec], "child", None):
+            if child := self.child_of(spec):
                 self.start_logs[spec] = child.log(whole=True)
+                self.last_scenario_at[spec] = child.log_size()
         except (StartFailed, NotAsAsked) as failure:
             if not isinstance(failure.__cause__, DevicesBusy):
                 self._failed_starts[spec] = failure

@@ -14,7 +14,7 @@ from vllm_spyre_tests._records.transcripts import EngineFacts
 from vllm_spyre_tests._session.starting import Starter
 from vllm_spyre_tests._vllm.logs import crash_of
 
-Subject = Literal["imports", "names", "overrides", "calls", "promises", "sizes"]
+Subject = Literal["imports", "names", "overrides", "calls", "promises", "sizes", "shutdown"]
 _INTERFACE = "vllm_spyre_tests._interface.child:main"
 _PROMISES = "vllm_spyre_tests._vllm.promises_child:main"
 _NAMES = {

@@ -34,6 +34,7 @@ from vllm_spyre_tests._session import inspections
 from vllm_spyre_tests._session.engines import Engines
 from vllm_spyre_tests._session.extra_requests import calibration_requests, probe_requests
 from vllm_spyre_tests._session.prompts import Prompts
+from vllm_spyre_tests._session.shutdown import inspect_the_end
 from vllm_spyre_tests._session.starting import NotAsAsked, started_with
 from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed
 
@@ -87,6 +88,11 @@ class Recorder:
 
     def inspect(self, subject: inspections.Subject) -> None:
         engines, spec = self._engines, self.spec
+        if subject == "shutdown":
+            self.probe()
+            self.start()
+            self._inspections += inspect_the_end(engines, self.spec)
+            return
         if subject == "sizes":
             found = inspections.of_sizes(spec, self.start(), engines.start_logs.get(spec, ""))
         else:

@@ -3,11 +3,14 @@
 import contextlib
 import os
 import re
+import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from vllm_spyre_tests._backends.base import DevicesBusy
 from vllm_spyre_tests._base.log import log
+from vllm_spyre_tests._features.parallelism import Parallelism
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes import machine, measuring
@@ -19,8 +22,10 @@ from vllm_spyre_tests._records.recordings import UNSUPPORTED
 from vllm_spyre_tests._records.transcripts import Crash, EngineFacts
 from vllm_spyre_tests._session.references import References
 from vllm_spyre_tests._session.services import Services
+from vllm_spyre_tests._vllm.arguments import with_scratch
 from vllm_spyre_tests._vllm.base import PLATFORM_REFUSED, RunningEngine, Spawn, StartFailed
 from vllm_spyre_tests._vllm.offline import OfflineEngine
+from vllm_spyre_tests._vllm.pair import Pair
 
 _GRACE = 4.0
 _REFUSALS = ("ValueError", "ValidationError")
@@ -56,7 +61,7 @@ class Starter:
         """Until devices are had again, each test looks for them once, and does not wait."""
 
     def launcher(self, spec: EngineSpec) -> Path:
-        if spec.model.env or spec.patched:
+        if spec.imports_anew:
             return self._services.launcher_with(spec.backend, spec.model.env, spec.patched)
         return self._services.launcher(spec.backend)
 
@@ -96,24 +101,33 @@ class Starter:
         return self._construct(spec, held)
 
     def _construct(self, spec: EngineSpec, held: contextlib.ExitStack) -> RunningEngine:
-        if not spec.server:
-            return OfflineEngine(spec, self._spawner(spec, held))
-
-        # Imported late, because openai is slow to load.
-        from vllm_spyre_tests._vllm.server import OwnServer, RunningServer
-
+        if spec.server:  # it is imported late, because openai is slow to load
+            from vllm_spyre_tests._vllm.server import OwnServer, RunningServer
         if spec.url:
             return RunningServer(spec.url, spec.model.id, spec.setup.kind, spec.step_timeout)
-        return OwnServer(spec, self._spawner(spec, held))
+        # The launcher removes its folder, even if this process is killed.
+        folder = tempfile.TemporaryDirectory(dir=self.launcher(spec), ignore_cleanup_errors=True)
+        scratch = Path(held.enter_context(folder))
+        if spec.server:
+            return OwnServer(spec, self._spawner(spec, held, scratch), scratch)
+        if spec.options.kv_transfer != "decode":
+            return OfflineEngine(spec, self._spawner(spec, held, scratch), scratch)
+        other = replace(spec, options=spec.options.but(kv_transfer="prefill"))
+        prefill = OfflineEngine(other, self._spawner(other, held, scratch), scratch)
+        held.callback(prefill.close)
+        return Pair(
+            prefill, OfflineEngine(spec, self._spawner(spec, held, scratch), scratch), scratch
+        )
 
-    def _spawner(self, spec: EngineSpec, held: contextlib.ExitStack) -> Spawn:
+    def _spawner(self, spec: EngineSpec, held: contextlib.ExitStack, scratch: Path) -> Spawn:
         self._check_memory(spec)
-        environment, ranks = spec.environment | self._claim(spec, held), spec.setup.tensor_parallel
+        environment = with_scratch(spec.environment, scratch) | self._claim(spec, held)
+        ranks = spec.ranks
         if self.debugging:
             environment = _PATIENT_VLLM | environment
         if spec.model.env:
             environment |= CONTAINED
-        if spec.executor:
+        if ranks > 1:
             environment["OMP_NUM_THREADS"] = str(max(1, self._services.threads // ranks))
         grace = spec.backend.stop_timeout
         if spec.forks:  # only its own children need telling
@@ -127,7 +141,7 @@ class Starter:
         patience = 0 if self._waited_in_vain else spec.timeouts.cards
         self._waited_in_vain = True
         try:
-            claim = spec.backend.claim_devices(spec.setup.tensor_parallel, patience, log.info)
+            claim = spec.backend.claim_devices(spec.ranks, patience, log.info)
             devices = held.enter_context(claim)
         except DevicesBusy as busy:
             raise StartFailed(Crash(kind="start", cause=str(busy))) from busy
@@ -157,6 +171,8 @@ def _skip_if_unclaimed(spec: EngineSpec, failure: StartFailed) -> None:
             raise NotAsAsked(f"{name} refuses {word}: {cause}")
     if package := spec.backend.missing_package(words):
         raise NotAsAsked(f"{name} needs {package} for this model, and it is not installed")
+    if spec.uses_ray and "not support ray" in words.lower():
+        raise NotAsAsked(f"{name} refuses Ray: {cause}", "ray")
     undeclared = sorted(spec.features - spec.capabilities)
     if undeclared and spec.options.label:  # a test asked for it, and not the user
         raise NotAsAsked(f"{name} refuses {undeclared[0]}: {cause}", undeclared[0])
@@ -181,6 +197,7 @@ def started_with(spec: EngineSpec) -> list[str]:
     setup = spec.setup
     has = {
         **dict.fromkeys(map(str, sorted(spec.features)), True),
+        "ray": spec.uses_ray,
         "tensor_parallel": setup.tensor_parallel > 1,
         "quantized": spec.quantized,
         "images": setup.multimodal,
@@ -200,6 +217,14 @@ def _confirm(spec: EngineSpec, facts: EngineFacts, child: Child) -> None:
     elif spec.engine_args.get("enable_prefix_caching") is False:
         readings.append(("prefix caching", "off", words[facts.prefix_caching]))
     readings.append(("tensor-parallel size", setup.tensor_parallel, facts.tensor_parallel))
+    if spec.options.parallel:
+        stages, copies = Parallelism.sizes(spec).values()
+        readings.append(("number of pipeline stages", stages, facts.pipeline_parallel))
+        readings.append(("data-parallel size", copies, facts.data_parallel))
+    if spec.options.parallel == "expert":
+        readings.append(("expert parallelism", "on", words[facts.expert_parallel]))
+    if spec.options.kv_transfer:
+        readings.append(("KV connector", "on", words[bool(facts.kv_connector)]))
     dtype = spec.engine_args.get("dtype") if setup.bare else setup.dtype
     # Where a backend declares only one, it need not be the one that vLLM reports.
     if dtype and (len(backend.dtypes) > 1 or backend.fits_itself):
@@ -216,4 +241,5 @@ def _confirm(spec: EngineSpec, facts: EngineFacts, child: Child) -> None:
     if problem := backend.start_problem(child.log(whole=True)):
         raise StartFailed(Crash(kind="mode", cause=problem), child.log())
     if spec.executor and facts.executor != spec.executor:
-        raise NotAsAsked(f"vLLM fell back from the {spec.executor} executor to {facts.executor}")
+        reason = f"vLLM fell back from the {spec.executor} executor to {facts.executor}"
+        raise NotAsAsked(reason, "ray" if spec.executor == "ray" else None)

@@ -18,7 +18,7 @@ from vllm_spyre_tests._records.findings import Finding
 from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import Output
 from vllm_spyre_tests._records.verdicts import Judgement
-from vllm_spyre_tests._vllm.arguments import engine_arguments
+from vllm_spyre_tests._vllm.arguments import engine_arguments, with_scratch
 from vllm_spyre_tests._vllm.payloads import call_for
 
 _ENDS_THE_SCRIPT = ("start", "crash", "hang", "refusal")
@@ -35,8 +35,11 @@ class Script:
     @property
     def can_run(self) -> bool:
         """It sends ids, sampling parameters and adapters, and nothing else."""
-        return self._spec.setup.kind == "decoder" and not any(
-            r.constraint or r.images or r.beam_search or self._is_changed_on_the_way(r)
+        spec = self._spec
+        if spec.setup.kind != "decoder" or spec.uses_ray or spec.options.kv_transfer:
+            return False  # a Ray that is started plainly calls out
+        return not any(
+            r.constraint or r.images or r.beam_search or r.calls or self._is_changed_on_the_way(r)
             for r in self._requests
         )
 
@@ -49,9 +52,9 @@ class Script:
     def source(self, place: Callable[[Path], str] = str) -> str:
         """`place` gives the path by which the script finds a folder."""
         spec, model, folder = self._spec, self._spec.model, self._spec.folder
-        arguments = without_secrets(engine_arguments(spec))
+        arguments = with_scratch(without_secrets(engine_arguments(spec)), Path())
         contained = {k: v for k, v in CONTAINED.items() if not k.startswith("RAY_")}
-        environment = contained | without_secrets(spec.environment)
+        environment = contained | with_scratch(without_secrets(spec.environment), Path())
         if hub_cache := environment.get("HF_HUB_CACHE"):  # a layout's own
             environment["HF_HUB_CACHE"] = place(Path(hub_cache))
         elif hub.is_snapshot(folder):

@@ -25,7 +25,8 @@ from vllm_spyre_tests._triage.shrink import Shrinker, company_of
 
 _QUICK_TRIES, _ALL_TRIES = 3, 20
 """Fresh engines for the search of the shortest prompt."""
-_BY_CHANCE = ("distribution",)
+_NO_USE_AGAIN = ("distribution", "memory", "work", "control", "transfer", "rank")
+"""Kinds that show by chance, or whose finding already says all that a rerun would."""
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,12 @@ class Triager:
         spec, kind = recorder.spec, failure.findings[0].kind
         if spec.url or kind in NOT_STARTED or not failure.transcript.requests:
             return False
+        if spec.server and spec.ranks > spec.setup.tensor_parallel:  # only a server has its ranks
+            return False
         shows_offline = not spec.server or kind in ("logprob", "token")
         cheap = spec.forks and not spec.backend.costly_starts and shows_offline
         unwatched = not self.session.engines.starter.debugging
-        return self.diagnose or (cheap and unwatched and kind not in (*CRASHES, *_BY_CHANCE))
+        return self.diagnose or (cheap and unwatched and kind not in (*CRASHES, *_NO_USE_AGAIN))
 
     def _experiment(
         self, experiments: Experiments, verdict: Verdict, obstacle: str | None
@@ -163,6 +166,10 @@ def _obstacle(recorder: Recorder, recording: Recording, failure: Judgement) -> s
     claims = recording.claims
     if any(request.images or request.beam_search for request in failure.transcript.requests):
         return "the kit cannot follow images or beams through a model"
+    if recorder.spec.options.parallel == "pipeline" or recorder.spec.options.kv_transfer:
+        return "no one worker computes all of the request"
+    if any(request.calls or request.measure for request in failure.transcript.requests):
+        return "the kit cannot follow a request through control calls or rounds"
     if not claims.own_weights or (claims.quantized and not recorder.spec.fp8):
         return "the reference has other weights than the engine"
     return None

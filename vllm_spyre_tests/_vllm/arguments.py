@@ -1,12 +1,15 @@
 """From an engine spec to what its process is told."""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 from vllm_spyre_tests._features import FEATURES
+from vllm_spyre_tests._features.base import SCRATCH
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.machine import memory_for
 
+T = TypeVar("T")
 _WORKSPACE = 4 * 2**30
 """What a device holds besides weights and cache: its runtime, activations and graphs."""
 
@@ -29,10 +32,25 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     return arguments | spec.engine_args
 
 
-def preparations(spec: EngineSpec) -> dict[str, bool]:
+def with_scratch(value: T, scratch: Path) -> T:
+    """With that folder in place of each `SCRATCH`, at any depth."""
+    filled: Any = value
+    if isinstance(value, dict):
+        filled = {key: with_scratch(inner, scratch) for key, inner in value.items()}
+    elif isinstance(value, list):
+        filled = [with_scratch(inner, scratch) for inner in value]
+    elif isinstance(value, str):
+        filled = value.replace(SCRATCH, str(scratch))
+    return cast(T, filled)
+
+
+def preparations(spec: EngineSpec, scratch: Path) -> dict[str, Any]:
     """For `vllm_api.prepare`."""
     forks = spec.backend.forks_engines and "VLLM_WORKER_MULTIPROC_METHOD" not in spec.model.env
+    forks &= not spec.uses_ray
     return {
+        "scratch": str(scratch),
+        "ray_workers": spec.ranks if spec.uses_ray else 0,
         "rendezvous": spec.backend.env_rendezvous,
         "forks": forks,
         "marks_refusals": spec.may_be_refused,

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 import openai
@@ -20,10 +20,11 @@ from vllm_spyre_tests._base.api_key import api_key, without_key
 from vllm_spyre_tests._base.terms import Kind
 from vllm_spyre_tests._features.base import HttpCall
 from vllm_spyre_tests._records.scenarios import Request
-from vllm_spyre_tests._records.transcripts import Crash, Output, Transcript
+from vllm_spyre_tests._records.transcripts import CallOutcome, Crash, Output, Transcript
 from vllm_spyre_tests._vllm import metrics, payloads
 from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed, observed
 from vllm_spyre_tests._vllm.calls import Calls
+from vllm_spyre_tests._vllm.control import Controls
 from vllm_spyre_tests._vllm.metrics import ServerMetrics
 
 _SECONDS_PER_STEP = 0.02
@@ -34,6 +35,7 @@ class Driver:
     """The client of one server."""
 
     model = ""
+    controls: Controls | None = None
 
     def __init__(
         self,
@@ -83,6 +85,7 @@ class Driver:
         hangs_up = any(request.aborted_at is not None for request in requests)
         countable = self._sole_client and self._kind == "decoder" and not hangs_up
         countable &= not requests[0].beam_search  # it is many requests to the engine
+        countable &= not any("reload_weights" in request.calls for request in requests)
         observers = [ServerMetrics(self._metrics)] if countable and not self._stragglers else []
         transcript = self._run(requests, calls)
         if transcript.crash:
@@ -91,6 +94,11 @@ class Driver:
             self._stragglers = not metrics.is_idle(ServerMetrics(self._metrics).before or Counter())
         self._stragglers |= hangs_up
         return transcript.but(**observed(observers, transcript.outputs))
+
+    def ask(self, method: Literal["get", "post"], path: str, **options: Any) -> str:
+        """For a route outside the OpenAI protocol."""
+        send = functools.partial(getattr(self._client, method), cast_to=str, **options)
+        return str(self._calls.result(lambda: send(self._root(path))))
 
     def close(self) -> None:
         self._client.close()
@@ -118,8 +126,15 @@ class Driver:
             "ignore", "deprecated$", DeprecationWarning, rf"{__name__}|openai\."
         )
         outputs: list[Output] = []
-        crash = None
+        crash, made = None, list[CallOutcome]()
         for phase in sorted({request.phase for request in requests}):
+            try:
+                for index, request in enumerate(requests):
+                    if request.phase == phase and self.controls:
+                        made += self.controls.make(request.calls, index)
+            except TimeoutError as error:
+                crash = self._crash(error)
+                break
             watch = ServerMetrics(self._metrics) if self._watches(requests, phase) else None
             calls = [self._begin(i, r, sent[i]) for i, r in enumerate(requests) if r.phase == phase]
             errors = self._errors_of(calls)
@@ -134,7 +149,7 @@ class Driver:
                 outputs[-1] = self._with_aftermath(
                     outputs[-1], requests[outputs[-1].request], watch
                 )
-        return Transcript(requests=tuple(requests), outputs=tuple(outputs), crash=crash)
+        return Transcript(requests=tuple(requests), outputs=tuple(outputs), crash=crash, calls=made)
 
     def _errors_of(self, calls: Sequence[Future[list[Output]]]) -> list[BaseException]:
         """Waits for them. What is the server's fault comes first."""
@@ -167,7 +182,7 @@ class Driver:
 
     def _metrics(self) -> str | None:
         try:
-            return self._calls.result(lambda: self._client.get(self._root("/metrics"), cast_to=str))
+            return self.ask("get", "/metrics")
         except _NO_ANSWER:
             return None
 

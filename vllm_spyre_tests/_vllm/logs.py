@@ -13,6 +13,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _EXCEPTION = re.compile(
     r"(?:^|[\])] )((?:\w+\.)*\w*(?:Error|Exception)\b(?::.*)?|vllm.*: error: .*)$"
 )
+_TRACEBACK = "Traceback (most recent call last)"
 _ECHOES = ("root cause above", "See stack trace", "EngineDeadError", "EngineGenerateError")
 _OF_A_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|remote process exited")
 
@@ -33,7 +34,7 @@ class Compilations(Observer):
 def root_cause(log: str) -> str:
     """The last exception that is more than a pointer to an earlier one, else the last line."""
     lines = [line.rstrip() for line in _COLOUR.sub("", log).splitlines() if line.strip()]
-    start = max((i for i, line in enumerate(lines) if "Traceback (most" in line), default=None)
+    start = max((i for i, line in enumerate(lines) if _TRACEBACK in line), default=None)
     found = [(i, match[1]) for i, line in enumerate(lines) if (match := _EXCEPTION.search(line))]
     # When one rank dies, the others lose it. That is the cause only if the first said nothing.
     found.sort(key=lambda entry: not _OF_A_LOST_PEER.search(entry[1]))
@@ -42,6 +43,13 @@ def root_cause(log: str) -> str:
             detail = lines[index + 1 : index + 3] if "validation error" in cause else []
             return " ".join([cause, *map(str.strip, detail)])[:1000]
     return lines[-1][:300] if lines and start is not None else ""
+
+
+def tracebacks(log: str) -> list[str]:
+    """The exception that each ends in, once."""
+    parts = (_COLOUR.sub("", part).splitlines() for part in log.split(_TRACEBACK)[1:])
+    firsts = (next(filter(None, map(_EXCEPTION.search, lines)), None) for lines in parts)
+    return list({first[1].strip()[:300] if first else "an exception": None for first in firsts})
 
 
 def crash_of(

@@ -14,6 +14,7 @@ from vllm_spyre_tests._vllm.base import Observer
 GENERATED, _FINISHED = METRICS["generated_tokens"], METRICS["finished"]
 _TOTALS = {key: name for key, name in METRICS.items() if name != _FINISHED}
 _AT_WORK = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+_RANK = "rank"
 _SECONDS_TO_COUNT = 5.0
 Reading = Counter[str]
 
@@ -26,6 +27,8 @@ def read(families: Iterable[Metric]) -> Reading:
             reading[f"{_FINISHED} {sample.labels['finished_reason']}"] += int(sample.value)
         elif sample.name in (*_TOTALS.values(), *_AT_WORK):
             reading[sample.name] += int(sample.value)
+        if sample.name == GENERATED and sample.labels.get("engine", "").isdecimal():
+            reading[f"{_RANK} {sample.labels['engine']}"] += int(sample.value)
     return reading
 
 
@@ -36,7 +39,9 @@ def is_idle(reading: Reading) -> bool:
 def between(before: Reading, after: Reading) -> Counts:
     added = {name: after[name] - before[name] for name in after}
     finished = {n.partition(" ")[2]: v for n, v in added.items() if n.startswith(_FINISHED) and v}
-    return Counts(finished=finished, **{key: added.get(name, 0) for key, name in _TOTALS.items()})
+    by_rank = {n.partition(" ")[2]: v for n, v in added.items() if n.startswith(_RANK)}
+    totals = {key: added.get(name, 0) for key, name in _TOTALS.items()}
+    return Counts(finished=finished, by_rank=by_rank if len(by_rank) > 1 else {}, **totals)
 
 
 class ServerMetrics(Observer):

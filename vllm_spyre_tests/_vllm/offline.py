@@ -7,26 +7,32 @@ from vllm_spyre_tests._base.terms import Mode
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.children import ChildEnded
 from vllm_spyre_tests._records.scenarios import Request
-from vllm_spyre_tests._records.transcripts import Bounds, Crash, EngineFacts, Transcript
-from vllm_spyre_tests._vllm.arguments import engine_arguments, preparations
+from vllm_spyre_tests._records.transcripts import Bounds, Crash, EngineFacts, Output, Transcript
+from vllm_spyre_tests._vllm.arguments import engine_arguments, preparations, with_scratch
 from vllm_spyre_tests._vllm.base import Spawn, StartFailed, observed
 from vllm_spyre_tests._vllm.logs import Compilations, crash_of
 
 _MAIN = "vllm_spyre_tests._vllm.offline_child:main"
+_NO_STEPS: dict[str, object] = {
+    "arrived": None,
+    "prefill_steps": (),
+    "token_steps": (),
+    "drafts": {},
+}
 
 
 class OfflineEngine:
     """The handle on a child that holds a `vllm.LLM`."""
 
-    def __init__(self, spec: EngineSpec, spawn: Spawn) -> None:
+    def __init__(self, spec: EngineSpec, spawn: Spawn, scratch: Path) -> None:
         self._spec, setup = spec, spec.setup
         order = {
-            "arguments": engine_arguments(spec),
+            "arguments": with_scratch(engine_arguments(spec), scratch),
             "kind": setup.kind,
             "volume_variable": spec.backend.volume_variable,
         }
         self.child = spawn(_MAIN, {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}, ())
-        self.child.send(order | preparations(spec))
+        self.child.send(order | preparations(spec, scratch))
         try:
             self.facts: EngineFacts = self.child.receive(spec.start_timeout)
         except (ChildEnded, TimeoutError) as error:
@@ -52,6 +58,26 @@ class OfflineEngine:
         self.child.send({"request": request, "path": str(path)})
 
     def run(self, requests: Sequence[Request]) -> Transcript:
+        return self._in_rounds(requests) if requests[0].measure else self._run(requests)
+
+    def _in_rounds(self, requests: Sequence[Request]) -> Transcript:
+        """Each is sent alone, or what the kit keeps of the earlier ones would look like a leak."""
+        outputs, whole = list[Output](), Transcript(requests=tuple(requests))
+        for phase in sorted({request.phase for request in requests}):
+            indices = [index for index, request in enumerate(requests) if request.phase == phase]
+            part = self._run([requests[index] for index in indices])
+            outputs += [o.but(request=indices[o.request], **_NO_STEPS) for o in part.outputs]
+            whole = whole.but(
+                outputs=outputs,
+                crash=part.crash,
+                rounds=whole.rounds + part.rounds,
+                compilations=whole.compilations + part.compilations,
+            )
+            if part.crash:
+                break
+        return whole
+
+    def _run(self, requests: Sequence[Request]) -> Transcript:
         compilations, timeout = (
             Compilations(self._spec.backend, self.child),
             self._spec.step_timeout,

@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from vllm_spyre_tests._base.terms import POOLING_KINDS
@@ -14,9 +15,11 @@ from vllm_spyre_tests._features import beam_search
 from vllm_spyre_tests._processes import debugger
 from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import Crash, Output
-from vllm_spyre_tests._vllm import vllm_api
+from vllm_spyre_tests._vllm import vllm_api, workers
 from vllm_spyre_tests._vllm.base import observed
+from vllm_spyre_tests._vllm.control import Controls
 from vllm_spyre_tests._vllm.observers import Steps
+from vllm_spyre_tests._vllm.offline_controls import OfflineControls
 from vllm_spyre_tests._vllm.scheduling import Scheduling
 from vllm_spyre_tests._vllm.stepper import Stalled, StepObserver, Stepper
 
@@ -36,6 +39,9 @@ def main(wire: Connection) -> None:
         raise
     scheduling = Scheduling(llm.llm_engine)
     facts = vllm_api.facts(llm.llm_engine.vllm_config)
+    if facts.pipeline_parallel > 1 or facts.expert_parallel:
+        facts = facts.but(**workers.layout(llm))
+    controls = OfflineControls(llm, Path(order["scratch"]))
     pool = next((size for size, _ in scheduling.pools()), None)
     volume = os.environ.get(order["volume_variable"] or "")
     wire.send(facts.but(pool=pool, volume=volume or None))
@@ -45,7 +51,7 @@ def main(wire: Connection) -> None:
             if isinstance(message, dict):
                 message, watched = wire.recv(), message
             requests = [Request.model_validate(request) for request in message]
-            wire.send(_run(llm, scheduling, order["kind"], requests, wire, watched))
+            wire.send(_run(llm, scheduling, controls, order["kind"], requests, wire, watched))
     except EOFError:
         pass
     finally:
@@ -57,6 +63,7 @@ def main(wire: Connection) -> None:
 def _run(
     llm: Any,
     scheduling: Scheduling,
+    controls: Controls,
     kind: str,
     requests: Sequence[Request],
     wire: Connection,
@@ -72,7 +79,7 @@ def _run(
             last_beat = time.monotonic()
             wire.send(None)
 
-    stepper = Stepper(llm, scheduling, requests, beat)
+    stepper = Stepper(llm, scheduling, controls, requests, beat)
     observers = [observer(stepper) for observer in StepObserver.__subclasses__()]
     try:
         if kind in POOLING_KINDS:
@@ -85,7 +92,7 @@ def _run(
         if watched:
             llm.collective_rpc(capture.save, args=(watched["path"],))
         outputs = stepper.outputs()
-        return {"outputs": outputs, **observed(observers, outputs)}
+        return {"outputs": outputs, "calls": stepper.calls, **observed(observers, outputs)}
     except Stalled as stall:
         crash = stall.crash
     except Exception as error:
@@ -101,7 +108,7 @@ def _run(
         crash = crash.but(module=[name for name in modules if not name.startswith("torch.")][-1])
     outputs = stepper.outputs()
     steps = [observer for observer in observers if isinstance(observer, Steps)]
-    return {"outputs": outputs, "crash": crash, **observed(steps, outputs)}
+    return {"outputs": outputs, "crash": crash, "calls": stepper.calls, **observed(steps, outputs)}
 
 
 def _beams(llm: Any, requests: Sequence[Request], beat: Callable[[], None]) -> Iterator[Output]:

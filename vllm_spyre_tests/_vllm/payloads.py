@@ -74,7 +74,7 @@ def arguments(request: Request, call: HttpCall) -> dict[str, Any]:
             body |= {"logprobs": True, "top_logprobs": count}
     if streams(request):
         given |= {"stream": True, "stream_options": {"include_usage": True}}
-    return given | {"model": call.model, "extra_body": body}
+    return given | {"model": call.model, "extra_body": body, "extra_headers": call.headers}
 
 
 @dataclass

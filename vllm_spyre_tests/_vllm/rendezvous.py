@@ -23,6 +23,9 @@ def confine() -> None:
     os.environ[SPAWN_HOOK] = f"{__name__}:{confine.__name__}"
     importlib.import_module("vllm")  # it sets variables that torch reads on import
     vars(importlib.import_module("torch.distributed.rendezvous"))["TCPStore"] = _store
+    if os.environ.get("RAY_AUTH_TOKEN"):
+        with contextlib.suppress(ImportError):
+            vars(importlib.import_module("vllm.v1.executor.ray_executor_v2"))["TCPStore"] = _store
 
 
 def _store(

@@ -6,6 +6,7 @@ import shlex
 import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from vllm_spyre_tests._base.api_key import without_key
@@ -14,11 +15,12 @@ from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.children import ChildEnded
 from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import Crash, EngineFacts, Transcript
-from vllm_spyre_tests._vllm.arguments import engine_arguments, preparations
+from vllm_spyre_tests._vllm.arguments import engine_arguments, preparations, with_scratch
 from vllm_spyre_tests._vllm.base import Spawn, StartFailed, observed
 from vllm_spyre_tests._vllm.http import Driver
 from vllm_spyre_tests._vllm.logs import Compilations, crash_of
 from vllm_spyre_tests._vllm.payloads import storable
+from vllm_spyre_tests._vllm.server_controls import ServerControls
 
 _MAIN = "vllm_spyre_tests._vllm.server_child:main"
 _PRELOAD = (
@@ -52,8 +54,8 @@ def _flags(arguments: Mapping[str, Any]) -> Iterator[str]:
 class OwnServer:
     """The handle on a child that runs `vllm serve`."""
 
-    def __init__(self, spec: EngineSpec, spawn: Spawn) -> None:
-        self._backend = spec.backend
+    def __init__(self, spec: EngineSpec, spawn: Spawn, scratch: Path) -> None:
+        self._backend, self._scratch = spec.backend, scratch
         for attempts_left in reversed(range(_PORT_ATTEMPTS)):
             try:
                 self._start(spec, spawn, _free_port())
@@ -63,18 +65,19 @@ class OwnServer:
                     raise
 
     def _start(self, spec: EngineSpec, spawn: Spawn, port: int) -> None:
-        arguments = engine_arguments(spec)
+        arguments = with_scratch(engine_arguments(spec), self._scratch)
         model = arguments.pop("model")
         arguments |= {"host": "127.0.0.1", "port": port, "served_model_name": _SERVED_NAME}
         command = ["vllm", "serve", model, *_flags(arguments)]
         preload = _PRELOAD if spec.forks else ()
         self.child = spawn(_MAIN, {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}, preload)
-        self.child.send({"command": command, **preparations(spec)})
+        self.child.send({"command": command, **preparations(spec, self._scratch)})
         deadline, url = time.monotonic() + spec.start_timeout, f"http://127.0.0.1:{port}/v1"
         try:
             kind, timeout = spec.setup.kind, spec.step_timeout
             self._driver = Driver(url, kind, timeout, spec.folder, self.child.is_paused)
             self._driver.model = _SERVED_NAME
+            self._driver.controls = ServerControls(self._driver, spec.folder, self._scratch)
             # The facts come over our own wire, so a stranger on this port cannot pass for it.
             while time.monotonic() < deadline:
                 if self.child.is_paused():

@@ -10,9 +10,10 @@ from typing import Any, Literal
 
 from vllm_spyre_tests._processes import debugger
 from vllm_spyre_tests._records.scenarios import Request
-from vllm_spyre_tests._records.transcripts import Crash, Output
+from vllm_spyre_tests._records.transcripts import CallOutcome, Crash, Output
 from vllm_spyre_tests._vllm import vllm_api
 from vllm_spyre_tests._vllm.base import OVERRUN, Observer
+from vllm_spyre_tests._vllm.control import Controls
 from vllm_spyre_tests._vllm.scheduling import Scheduling, Work
 
 _IDLE_STEPS, _IDLE_SECONDS, _BACKGROUND_SECONDS = 500, 1.0, 120.0
@@ -89,6 +90,8 @@ class Flight:
                 },
                 "encoder_prompt": self.result.encoder_prompt_token_ids,
             }
+            if self.request.kv_transfer_params:
+                fields["kv_transfer_params"] = self.result.kv_transfer_params
         return Output(
             request=self.index,
             sample=sample,
@@ -115,11 +118,13 @@ class Stepper:
         self,
         llm: Any,
         scheduling: Scheduling,
+        controls: Controls,
         requests: Sequence[Request],
         beat: Callable[[], None],
     ) -> None:
-        self._llm, self.engine, self.scheduling = llm, llm.llm_engine, scheduling
+        self.llm, self.engine, self.scheduling = llm, llm.llm_engine, scheduling
         self.requests, self._beat = requests, beat
+        self._controls, self.calls = controls, list[CallOutcome]()
         self.heard_of_hits = scheduling.counts_hits
         flights = (Flight(index, request) for index, request in enumerate(requests))
         self._flights = {flight.id: flight for flight in flights}
@@ -155,8 +160,9 @@ class Stepper:
 
     def _run_phase(self, flights: list[Flight]) -> None:
         start, idle, progressed = self._step, 0, time.monotonic()
-        # A grammar is compiled, and an image may be encoded, while the engine steps.
-        in_background = any(f.request.constraint or f.request.images for f in flights)
+        # A grammar is compiled, and an image or a cache may be fetched, while the engine steps.
+        requests = [flight.request for flight in flights]
+        in_background = any(r.constraint or r.images or r.prefilled for r in requests)
         patience = _BACKGROUND_SECONDS if in_background else _IDLE_SECONDS
         while True:
             for flight in flights:
@@ -195,11 +201,12 @@ class Stepper:
         return [flight.index for flight in flights if flight.live and flight.id not in held]
 
     def _add(self, flight: Flight) -> None:
+        self.calls += self._controls.make(flight.request.calls, flight.index)
         flight.arrived = self._step
         flight.new_salt = flight.request.cache_salt not in _salts
         _salts.add(flight.request.cache_salt)
         try:
-            vllm_api.add_request(self._llm, flight.id, flight.request)
+            vllm_api.add_request(self.llm, flight.id, flight.request)
         except vllm_api.refusals() as error:
             flight.refusal = f"{type(error).__name__}: {error}"
         except Exception as error:
@@ -212,6 +219,8 @@ class Stepper:
         live = [flight for flight in self._flights.values() if flight.live]
         hits = self.scheduling.cache_hits()
         self.scheduling.step = self._step
+        for observer in self._observers:
+            observer.before_step()
         results = self.engine.step()
         hits = self.scheduling.cache_hits() - hits
         scheduled = ((self.flight(work.name), work) for work in self.scheduling.take_work())
@@ -271,6 +280,9 @@ class StepObserver(Observer):
         self.begin()
 
     def begin(self) -> None:
+        pass
+
+    def before_step(self) -> None:
         pass
 
     def after_step(self, number: int, live: list[Flight], ran: list[tuple[Flight, Work]]) -> None:

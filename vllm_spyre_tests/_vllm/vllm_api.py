@@ -13,7 +13,7 @@ from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._features.base import OfflineCall
 from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts
-from vllm_spyre_tests._vllm import rendezvous
+from vllm_spyre_tests._vllm import ray_cluster, rendezvous
 from vllm_spyre_tests._vllm.base import PLATFORM_REFUSED
 
 CLEAR_REFUSALS = (ValueError, AssertionError, RuntimeError)
@@ -22,6 +22,8 @@ CLEAR_REFUSALS = (ValueError, AssertionError, RuntimeError)
 
 def prepare(order: dict[str, Any]) -> None:
     """What a process does before it starts its engine. `order` has `arguments.preparations`."""
+    if order["ray_workers"]:
+        ray_cluster.start(order["ray_workers"], order["scratch"])
     if order["rendezvous"]:
         rendezvous.host()
     else:
@@ -75,6 +77,12 @@ def facts(config: Any) -> EngineFacts:
     scheduling, platform = config.scheduler_config, type(current_platform)
     package = sys.modules[plugin_package()]
     window = config.model_config.get_sliding_window()
+    parallel, transfer = config.parallel_config, config.kv_transfer_config
+    executor = _name(parallel.distributed_executor_backend or "")
+    if (
+        executor == "ray" and ray_cluster.actors() < parallel.world_size - 1
+    ):  # one may be the driver
+        executor = "one without actors"
     return EngineFacts(
         scheduler=_name(scheduling.scheduler_cls or ""),
         chunked_prefill=bool(scheduling.enable_chunked_prefill),
@@ -91,8 +99,12 @@ def facts(config: Any) -> EngineFacts:
         async_scheduling=bool(getattr(scheduling, "async_scheduling", False)),
         eager=bool(config.model_config.enforce_eager),
         model_runner_v2=bool(getattr(config, "use_v2_model_runner", False)),
-        tensor_parallel=config.parallel_config.tensor_parallel_size,
-        executor=_name(config.parallel_config.distributed_executor_backend or ""),
+        tensor_parallel=parallel.tensor_parallel_size,
+        pipeline_parallel=parallel.pipeline_parallel_size,
+        data_parallel=parallel.data_parallel_size,
+        expert_parallel=parallel.enable_expert_parallel,
+        kv_connector=(transfer and transfer.kv_connector) or "",
+        executor=executor,
         dtype=str(config.model_config.dtype).removeprefix("torch."),
         platform=_name(platform),
         plugin_path=str(Path(package.__file__ or "").parent),

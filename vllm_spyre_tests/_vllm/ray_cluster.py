@@ -1,0 +1,77 @@
+"""A private Ray for one engine: on loopback, behind a token, and with nothing that calls out.
+
+Even without a dashboard, `ray.init` starts the dashboard's process, which asks three cloud metadata
+addresses what it runs on. So Ray's head is started here, without that process, and vLLM only joins it.
+`containment.py` has the variables that turn off usage reports and the search for an outer address.
+"""
+
+import os
+import secrets
+import subprocess
+import sys
+from unittest import mock
+
+_ANSWER = "vllm-spyre-tests:"
+_heads: list[subprocess.Popen[str]] = []
+
+
+def start(workers: int, scratch: str) -> None:
+    """Before Ray is imported. The head leaves when this process does."""
+    os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    from vllm.platforms import current_platform
+
+    resource = current_platform.ray_device_key
+    if resource == "TPU":
+        raise ValueError("the kit does not support Ray on TPUs, where it asks a metadata server")
+    command = [sys.executable, "-P", "-m", __name__, resource, str(workers), scratch]
+    _heads.append(
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    )
+    os.environ["RAY_ADDRESS"] = _answer()
+
+
+def actors() -> int:
+    """How many are alive in it."""
+    if not (_heads and (questions := _heads[0].stdin)):
+        return 0
+    print(file=questions, flush=True)
+    return int(_answer())
+
+
+def _answer() -> str:
+    for line in _heads[0].stdout or ():
+        if line.startswith(_ANSWER):
+            return line.removeprefix(_ANSWER).strip()
+    raise RuntimeError("the private Ray has ended")
+
+
+def _be_the_head(resource: str, workers: int, scratch: str) -> None:
+    os.environ |= {
+        "RAY_preload_python_modules": "vllm_spyre_tests._vllm.ray_worker",
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+        "RAY_enable_metrics_collection": "0",
+    }
+    import ray
+    from ray._private import node, state
+
+    resources = {"GPU": 0, "TPU": 0} | ({resource: workers} if resource else {})
+    with mock.patch.object(node.Node, "start_api_server"):
+        context = ray.init(
+            address="local",
+            include_dashboard=False,
+            num_gpus=resources.pop("GPU"),
+            resources=resources,
+            object_store_memory=2**28,
+            log_to_driver=False,
+            # The path of a socket must be short.
+            _temp_dir=f"/proc/{os.getpid()}/fd/{os.open(scratch, os.O_RDONLY)}",
+        )
+    print(_ANSWER, context.address_info["gcs_address"], flush=True)
+    for _ in sys.stdin:
+        print(_ANSWER, sum(a["State"] == "ALIVE" for a in state.actors().values()), flush=True)
+    ray.shutdown()
+
+
+if __name__ == "__main__":
+    _be_the_head(sys.argv[1], int(sys.argv[2]), sys.argv[3])

@@ -1,0 +1,44 @@
+"""Control calls through a server's development routes."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import openai
+
+from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._vllm import payloads
+from vllm_spyre_tests._vllm.control import PROMPT, Controls
+from vllm_spyre_tests._vllm.http import Driver
+
+
+class ServerControls(Controls):
+    """For a server of the kit's own."""
+
+    def __init__(self, driver: Driver, model: Path, scratch: Path) -> None:
+        super().__init__(model, scratch)
+        self._driver = driver
+
+    def call(self, method: str, **arguments: Any) -> bool | None:
+        reply = self._driver.ask("post", f"/{method}", options={"params": arguments})
+        return payloads.parsed(reply or "{}").get("success")
+
+    def load(self, weights: Path | None) -> None:
+        path = {"weights_path": str(weights)} if weights else {}
+        self._driver.ask(
+            "post", "/collective_rpc", body={"method": "reload_weights", "kwargs": path}
+        )
+
+    def answer(self) -> dict[int, float]:
+        transcript = self._driver.run([Request(PROMPT, max_tokens=1)])
+        if not (logprobs := transcript[0].logprobs):
+            raise RuntimeError(transcript.crash.cause if transcript.crash else "no answer came")
+        return logprobs[0]
+
+    def watch_for_sleep(self) -> Callable[[], bool]:
+        return lambda: bool(payloads.parsed(self._driver.ask("get", "/is_sleeping"))["is_sleeping"])
+
+    def words(self, error: Exception) -> str:
+        if isinstance(error, openai.NotFoundError):
+            return "the server has no such route, so it is not supported"
+        return payloads.storable(super().words(error))

@@ -1,0 +1,104 @@
+"""What the kit reads in each of an offline engine's workers, through `collective_rpc`."""
+
+import ctypes
+import gc
+import os
+import sys
+from collections import Counter
+from typing import Any
+
+import psutil
+
+from vllm_spyre_tests._records.transcripts import Round
+
+_TRIAL = 2**20
+
+
+def layout(llm: Any) -> dict[str, Any]:
+    """How the model is really spread, as fields of `EngineFacts`."""
+    parts, experts = zip(*llm.collective_rpc(_share), strict=True)
+    return {"pipeline_parallel": len(set(parts)), "expert_parallel": all(experts)}
+
+
+def memory(llm: Any) -> Round:
+    """The sum over the engine's processes."""
+    processes = {os.getpid(): (_of_this_process(), {}), **dict(llm.collective_rpc(_of_a_worker))}
+    held, given = Counter[str](), Counter[str]()
+    for gauges, limits in processes.values():
+        held.update(gauges)
+        given.update(limits)
+    return Round(memory=held, given=given)
+
+
+def _share(worker: Any) -> tuple[frozenset[str], bool]:
+    model = worker.model_runner.model
+    names = frozenset(name for name, _ in model.named_parameters())
+    return names, any(getattr(module, "use_ep", False) for module in model.modules())
+
+
+def _of_a_worker(worker: Any) -> tuple[int, tuple[dict[str, int], dict[str, int]]]:
+    import torch
+
+    gauges, given = _of_this_process(), {}
+    runner, config = worker.model_runner, worker.vllm_config.cache_config
+    gauges["weights"] = _size_of(list(runner.model.parameters()))
+    if cache := _size_of(getattr(runner, "kv_caches", ())):
+        gauges["KV cache"] = cache
+        if getattr(config, "kv_cache_memory_bytes", None) and not config.num_gpu_blocks_override:
+            given["KV cache"] = config.kv_cache_memory_bytes
+    device = getattr(torch, getattr(getattr(worker, "device", None), "type", ""), None)
+    if device and hasattr(device, "memory_allocated") and hasattr(device, "mem_get_info"):
+        free, total = device.mem_get_info()
+        gauges |= {"device memory": device.memory_allocated(), "device in use": total - free}
+        if "KV cache" not in given:
+            given["device memory"] = int(config.gpu_memory_utilization * total)
+    return os.getpid(), (gauges, given)
+
+
+def _size_of(tensors: Any) -> int:
+    """Views share a storage, and a layer's entry may be a list."""
+    flat = (t for entry in tensors for t in (entry if isinstance(entry, list | tuple) else [entry]))
+    storages = (t.untyped_storage() for t in flat if hasattr(t, "untyped_storage"))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def _of_this_process() -> dict[str, int]:
+    """Counts of what is allocated. Resident memory also rises as the KV cache is first written."""
+    gc.collect()
+    sys._clear_type_cache()  # noqa: SLF001
+    process = psutil.Process()
+    gauges = {
+        "Python objects": sys.getallocatedblocks(),
+        "open files": process.num_fds(),
+        "threads": process.num_threads(),
+    }
+    heap, trial = _heap(), bytearray(_TRIAL)
+    follows = _heap() - heap >= len(trial)  # under another allocator than glibc's it may not
+    return gauges | {"host memory": heap} if follows else gauges
+
+
+class _Mallinfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in (
+            "arena",
+            "ordblks",
+            "smblks",
+            "hblks",
+            "hblkhd",
+            "usmblks",
+            "fsmblks",
+            "uordblks",
+            "fordblks",
+            "keepcost",
+        )
+    ]
+
+
+def _heap() -> int:
+    if not (mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+        return 0
+    mallinfo.restype = _Mallinfo
+    return int((info := mallinfo()).uordblks + info.hblkhd)

@@ -1,0 +1,94 @@
+"""A call that manages the engine works and leaves the answers right, or is refused clearly."""
+
+import pytest
+
+from vllm_spyre_tests import Capability, Request, requires
+from vllm_spyre_tests.suite._inputs import SHORT
+
+pytestmark = [pytest.mark.control, pytest.mark.vllm_engine(managed=True)]
+_AROUND = {
+    "sleep": (["sleep"], ["deep_sleep"]),
+    "reload": (["reload_weights"],),
+    "profile": (["start_profile"], ["stop_profile"]),
+}
+each_call = pytest.mark.parametrize("calls", _AROUND)
+
+
+def cacheable(engine, prompts):
+    return Request(
+        prompts.of_length(min(3 * engine.shapes.chunk - 3, engine.longest_prompt(4))), max_tokens=4
+    )
+
+
+def around(engine, prompts, calls):
+    """The same prompt each time, so that a cache which has outlived its blocks is hit."""
+    request = cacheable(engine, prompts)
+    engine.verify(request.but(calls=own, phase=n) for n, own in enumerate([[], *_AROUND[calls]]))
+
+
+@each_call
+def test_control_call(engine, prompts, calls):
+    around(engine, prompts, calls)
+
+
+@each_call
+@pytest.mark.multi
+def test_control_call_reaches_every_rank(engine, prompts, calls):
+    around(engine, prompts, calls)
+
+
+@each_call
+@pytest.mark.server
+def test_control_call_over_http(engine, prompts, calls):
+    around(engine, prompts, calls)
+
+
+@requires(Capability.PREFIX_CACHING)
+def test_reset_empties_the_prefix_cache(engine, prompts):
+    request = cacheable(engine, prompts)
+    calls = [[], [], ["reset_prefix_cache"], []]
+    transcript = engine.verify(request.but(calls=own, phase=n) for n, own in enumerate(calls))
+    engine.inconclusive("nothing came from the cache", unless=transcript[1].cached_tokens)
+
+
+@requires(Capability.PREFIX_CACHING)
+@pytest.mark.server
+def test_reset_over_http(engine, prompts):
+    request = cacheable(engine, prompts)
+    counts = engine.verify([request, request.but(phase=1)]).counts
+    engine.verify([request.but(calls=["reset_prefix_cache"])])
+    engine.inconclusive("nothing came from the cache", unless=counts and counts.cache_hits)
+
+
+def test_reset_while_requests_run(engine, prompts):
+    """It may fail then, but it must not take their blocks."""
+    engine.need_slots(2)
+    running = cacheable(engine, prompts).but(max_tokens=4)
+    neighbour = Request(prompts.of_length(SHORT), max_tokens=16)
+    resets = [running.but(arrives_at=step, calls=["reset_prefix_cache"]) for step in (2, 7)]
+    engine.verify([neighbour, running, *resets])
+
+
+def shut_down(engine, prompts):
+    """The log of a healthy start, run and shutdown has no traceback either."""
+    engine.verify(
+        [Request(prompts.of_length(SHORT)), Request(prompts.of_length(SHORT), temperature=1)]
+    )
+    engine.inspect("shutdown")
+
+
+@pytest.mark.resources
+def test_clean_shutdown(engine, prompts):
+    shut_down(engine, prompts)
+
+
+@pytest.mark.resources
+@pytest.mark.multi
+def test_clean_shutdown_of_every_rank(engine, prompts):
+    shut_down(engine, prompts)
+
+
+@pytest.mark.resources
+@pytest.mark.server
+def test_clean_shutdown_of_the_server(engine, prompts):
+    shut_down(engine, prompts)

@@ -1,0 +1,59 @@
+"""What an engine uses is judged against its own earlier rounds, with no stored baseline."""
+
+import pytest
+
+from vllm_spyre_tests import Image, Request
+from vllm_spyre_tests.suite._inputs import SHORT
+
+pytestmark = pytest.mark.resources
+beside_the_control_calls = pytest.mark.vllm_engine(managed=True)
+_ROUNDS = 7
+
+
+def repeated(engine, requests):
+    engine.verify(r.but(measure="memory", phase=n) for n in range(_ROUNDS) for r in requests)
+
+
+@beside_the_control_calls
+def test_no_step_does_late_work(engine, prompts):
+    """The batch takes every size, and the prompts several lengths. New tokens keep the cache out."""
+    block, longest = engine.shapes.block, engine.longest_prompt(8)
+    lengths = [min(n, longest) for n in (SHORT, block + 1, 2 * engine.shapes.chunk + 3, 5)]
+    kinds = [{}, {"logprobs": None}, {"temperature": 1.0, "top_k": 5}, {"repetition_penalty": 1.2}]
+    engine.verify(
+        Request(
+            prompts.of_length(lengths[n % 4]),
+            arrives_at=n,
+            measure="work",
+            phase=phase,
+            **kinds[n % 4],
+        )
+        for phase in range(2)
+        for n in range(min(engine.slots, 32) + 1)
+    )
+
+
+@beside_the_control_calls
+def test_memory_levels_off(engine, prompts):
+    """No answer completes a block, since the prefix cache rightly grows by each one that does."""
+    kinds = [
+        {},
+        {"logprobs": None},
+        {"temperature": 1.0, "seed": 1},
+        {"repetition_penalty": 1.2},
+        {"aborted_at": 2, "max_tokens": 9},
+    ]
+    repeated(
+        engine, [Request(prompts.of_length(4), **{"max_tokens": 3, **kind}) for kind in kinds * 2]
+    )
+
+
+@pytest.mark.multimodal
+def test_memory_levels_off_with_images(engine, prompts):
+    requests = []
+    for seed in (1, 2):
+        images = [Image(seed=seed, width=32, height=32)]
+        messages = prompts.filled("...<image>", images, engine.shapes.chunk)
+        prompt = prompts.chat(messages, images)
+        requests.append(Request(prompt, messages=messages, images=images, max_tokens=2))
+    repeated(engine, requests)
