@@ -102,21 +102,16 @@ def _deployments_part(transcript: Transcript, first: Finding) -> tuple[Area, str
     """Where all was right until a control call, or until a load from a connector."""
     if first.kind not in ("logprob", "token", "crash", "hang"):
         return None
-    requests = transcript.requests
-    right = [] if first.request is None else [r.prompt for r in requests[: first.request]]
-    for call in reversed(transcript.calls):
-        if transcript.crash or (
-            call.request == first.request and requests[call.request].prompt in right
-        ):
-            if first.request not in (transcript.loaded or ()):
-                raised = f", which raised {call.error}" if call.error else ""
-                return "control calls", f"all was right until {call.name}{raised}"
-    if (
-        first.request is not None
-        and first.position == 0
-        and (transcript.loaded or {}).get(first.request)
-    ):
+    if first.position == 0 and first.request in (transcript.loaded or ()):
         return "deployment", "it is wrong from its first token, and its cache came from a connector"
+    prompts = [request.prompt for request in transcript.requests]
+    for call in reversed(transcript.calls):
+        was_right = (
+            call.request == first.request and prompts[call.request] in prompts[: call.request]
+        )
+        if transcript.crash or was_right:
+            raised = f", which raised {call.error}" if call.error else ""
+            return "control calls", f"all was right until {call.name}{raised}"
     return None
 
 

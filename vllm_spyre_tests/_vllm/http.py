@@ -28,6 +28,8 @@ from vllm_spyre_tests._vllm.control import Controls
 from vllm_spyre_tests._vllm.metrics import ServerMetrics
 
 _SECONDS_PER_STEP = 0.02
+_READ_IN_A_TIMEOUT = 4096
+"""Tokens. A server shows nothing of the steps of a prefill, so a long one gets more time."""
 _NO_ANSWER = (openai.APIError, TimeoutError, NoAnswer)
 
 
@@ -58,6 +60,7 @@ class Driver:
             http_client=openai.DefaultHttpxClient(trust_env=not local, follow_redirects=False),
         )
         self._url, self._kind, self._sole_client = url, kind, ours
+        self._timeout = timeout
         self._calls = Calls(timeout, is_paused, self._generated)
         self._folder, self._sent_first = folder, list[tuple[str, Any]]()
         self._stragglers = False
@@ -80,6 +83,8 @@ class Driver:
 
     def run(self, requests: Sequence[Request]) -> Transcript:
         calls = [payloads.call_for(request, self.model, self._folder) for request in requests]
+        longest = max(len(request.prompt) for request in requests)
+        self._calls.timeout = self._timeout * (1 + longest // _READ_IN_A_TIMEOUT)
         for call in calls:
             self._send_first(call)
         hangs_up = any(request.aborted_at is not None for request in requests)

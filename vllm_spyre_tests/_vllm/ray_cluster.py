@@ -19,8 +19,11 @@ def start(workers: int, scratch: str) -> None:
     """Before Ray is imported. The head leaves when this process does."""
     os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     from vllm.platforms import current_platform
+    from vllm.plugins import load_general_plugins
 
-    resource = current_platform.ray_device_key
+    load_general_plugins()
+    if not (resource := current_platform.ray_device_key):
+        raise ValueError("this platform does not support Ray: it names no ray_device_key")
     if resource == "TPU":
         raise ValueError("the kit does not support Ray on TPUs, where it asks a metadata server")
     command = [sys.executable, "-P", "-m", __name__, resource, str(workers), scratch]
@@ -55,7 +58,7 @@ def _be_the_head(resource: str, workers: int, scratch: str) -> None:
     import ray
     from ray._private import node, state
 
-    resources = {"GPU": 0, "TPU": 0} | ({resource: workers} if resource else {})
+    resources = {"GPU": 0, "TPU": 0} | {resource: workers}
     with mock.patch.object(node.Node, "start_api_server"):
         context = ray.init(
             address="local",
