@@ -20,8 +20,10 @@ def suits(marks: frozenset[str], spec: EngineSpec) -> bool:
     return model.tests == "all"
 
 
-def suits_ray(spec: EngineSpec) -> bool:
+def suits_ray(marks: frozenset[str], spec: EngineSpec) -> bool:
     """Each of Ray's workers imports vLLM anew, so of the default models only the main ones get it."""
+    if marks & {"startup", "switches", "data_parallel"}:
+        return False
     return not spec.by_default or (
         spec.model.tests == "all" and spec.last_mode and not spec.extra_dtype
     )

@@ -150,7 +150,7 @@ def _is_in_its_tier(test: Test, spec: EngineSpec) -> bool:
     if spec.model.tests == "sweep":
         return False
     is_the_second_executor = spec.executor == "ray" and "mp" in spec.model.executors
-    if is_the_second_executor and test.suite_file and not deployments.suits_ray(spec):
+    if is_the_second_executor and test.suite_file and not deployments.suits_ray(test.marks, spec):
         return False
     if test.is_of_deployments:
         return deployments.suits(test.marks, spec)

@@ -23,7 +23,7 @@ from vllm_spyre_tests._records.transcripts import Crash, EngineFacts
 from vllm_spyre_tests._session.references import References
 from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._vllm.arguments import with_scratch
-from vllm_spyre_tests._vllm.base import PLATFORM_REFUSED, RunningEngine, Spawn, StartFailed
+from vllm_spyre_tests._vllm.base import NO_RAY, PLATFORM_REFUSED, RunningEngine, Spawn, StartFailed
 from vllm_spyre_tests._vllm.offline import OfflineEngine
 from vllm_spyre_tests._vllm.pair import Pair
 
@@ -171,7 +171,7 @@ def _skip_if_unclaimed(spec: EngineSpec, failure: StartFailed) -> None:
             raise NotAsAsked(f"{name} refuses {word}: {cause}")
     if package := spec.backend.missing_package(words):
         raise NotAsAsked(f"{name} needs {package} for this model, and it is not installed")
-    if spec.uses_ray and "not support ray" in words.lower():
+    if spec.uses_ray and NO_RAY in words:
         raise NotAsAsked(f"{name} refuses Ray: {cause}", "ray")
     undeclared = sorted(spec.features - spec.capabilities)
     if undeclared and spec.options.label:  # a test asked for it, and not the user

@@ -17,6 +17,8 @@ Spawn = Callable[[str, Mapping[str, str], Sequence[str]], Child]
 """Starts a `module:function` in an engine's process, with more variables and modules to import."""
 PLATFORM_REFUSED = "vllm-spyre-tests: the platform's check_and_update_config raised"
 """A line in the log of a start."""
+NO_RAY = "no private Ray can be had"
+"""The beginning of the error with which such a start ends."""
 OVERRUN = 100
 """Tokens past `max_tokens` that are kept for the judge, before a request is cut off."""
 

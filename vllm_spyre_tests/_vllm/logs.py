@@ -14,6 +14,7 @@ _EXCEPTION = re.compile(
     r"(?:^|[\])] )((?:\w+\.)*\w*(?:Error|Exception)\b(?::.*)?|vllm.*: error: .*)$"
 )
 _TRACEBACK = "Traceback (most recent call last)"
+_FRAME = re.compile(r'File ".*", line \d+, in (\S+)')
 _ECHOES = ("root cause above", "See stack trace", "EngineDeadError", "EngineGenerateError")
 _OF_A_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|remote process exited")
 
@@ -46,10 +47,18 @@ def root_cause(log: str) -> str:
 
 
 def tracebacks(log: str) -> list[str]:
-    """The exception that each ends in, once."""
-    parts = (_COLOUR.sub("", part).splitlines() for part in log.split(_TRACEBACK)[1:])
-    firsts = (next(filter(None, map(_EXCEPTION.search, lines)), None) for lines in parts)
-    return list({first[1].strip()[:300] if first else "an exception": None for first in firsts})
+    """The function and the exception that each ends in, once."""
+    found = {}
+    for part in _COLOUR.sub("", log).split(_TRACEBACK)[1:]:
+        function, raised = "", "an exception"
+        for line in part.splitlines():
+            if frame := _FRAME.search(line):
+                function = f" in {frame[1]}"
+            elif match := _EXCEPTION.search(line):
+                raised = match[1].strip()[:300]
+                break
+        found[raised + function] = True
+    return list(found)
 
 
 def crash_of(

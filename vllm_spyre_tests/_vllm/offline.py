@@ -10,7 +10,7 @@ from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import Bounds, Crash, EngineFacts, Output, Transcript
 from vllm_spyre_tests._vllm.arguments import engine_arguments, preparations, with_scratch
 from vllm_spyre_tests._vllm.base import Spawn, StartFailed, observed
-from vllm_spyre_tests._vllm.logs import Compilations, crash_of
+from vllm_spyre_tests._vllm.logs import Compilations, crash_of, tracebacks
 
 _MAIN = "vllm_spyre_tests._vllm.offline_child:main"
 _NO_STEPS: dict[str, object] = {
@@ -87,6 +87,10 @@ class OfflineEngine:
             while (fields := self.child.receive(timeout)) is None:
                 pass
             fields |= observed([compilations], fields["outputs"])
+            if (crash := fields.get("crash")) and self._spec.ranks > 1:
+                fields["crash"] = _with_the_first_error(
+                    crash, self.child.log(compilations.start, True)
+                )
             return Transcript(requests=tuple(requests), bounds=self._bounds, **fields)
         except ChildEnded as ended:
             log, exit_code = self.child.log(compilations.start), self.child.exit_code
@@ -97,3 +101,12 @@ class OfflineEngine:
 
     def close(self) -> None:
         self.child.close()
+
+
+def _with_the_first_error(crash: Crash, log: str) -> Crash:
+    """What the engine's own process raises may only follow from what a worker did."""
+    first, *later = tracebacks(log) or [""]
+    if not later:
+        return crash
+    cause, words = (f"{text}; first {first}" for text in (crash.cause, crash.words))
+    return crash.but(cause=cause, words=words, module="")

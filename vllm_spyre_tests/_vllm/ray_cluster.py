@@ -11,6 +11,8 @@ import subprocess
 import sys
 from unittest import mock
 
+from vllm_spyre_tests._vllm.base import NO_RAY
+
 _ANSWER = "vllm-spyre-tests:"
 _heads: list[subprocess.Popen[str]] = []
 
@@ -23,9 +25,9 @@ def start(workers: int, scratch: str) -> None:
 
     load_general_plugins()
     if not (resource := current_platform.ray_device_key):
-        raise ValueError("this platform does not support Ray: it names no ray_device_key")
+        raise ValueError(f"{NO_RAY}: the platform names no ray_device_key")
     if resource == "TPU":
-        raise ValueError("the kit does not support Ray on TPUs, where it asks a metadata server")
+        raise ValueError(f"{NO_RAY}: on TPUs, Ray asks a metadata server")
     command = [sys.executable, "-P", "-m", __name__, resource, str(workers), scratch]
     _heads.append(
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
@@ -53,6 +55,7 @@ def _be_the_head(resource: str, workers: int, scratch: str) -> None:
         "RAY_preload_python_modules": "vllm_spyre_tests._vllm.ray_worker",
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
+        "RAY_memory_monitor_refresh_ms": "0",  # it would kill a worker for another job's memory
         "RAY_enable_metrics_collection": "0",
     }
     import ray

@@ -1,5 +1,8 @@
 """What each worker of the private Ray imports first."""
 
+from vllm.plugins import load_general_plugins
+
 from vllm_spyre_tests._vllm import rendezvous
 
+load_general_plugins()  # one of them may name the platform's Ray resource
 rendezvous.confine()
