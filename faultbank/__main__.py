@@ -70,7 +70,10 @@ def _applies(fault: Fault, setting: Setting, fuzzing: bool) -> bool:
         return False
     if fault.is_of_starts and setting.model:
         return False
-    if fault.backend != "eager" or fault.is_of_starts:  # rounding has no bearing on it
+    if setting.default_tier and fault.part in ("ray", "data_parallel", "kv_transfer"):
+        return False
+    # Rounding has no bearing on these.
+    if fault.backend != "eager" or fault.is_of_starts or fault.is_of_deployments:
         return setting.precision == "float32" and not fuzzing
     return (fault.part == "decoder" and not fault.is_of_an_architecture) or not fuzzing
 

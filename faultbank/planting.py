@@ -6,7 +6,7 @@ import shutil
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import FRACTION_BITS, Dtype, Precision
@@ -16,6 +16,8 @@ _MODELS = {
     "embedding": "ibm-granite/granite-embedding-30m-english",
     "scoring": "cross-encoder/ms-marco-MiniLM-L6-v2",
 }
+_OfStarts = Literal["startup", "switches", "interface"]
+_OfDeployments = Literal["ray", "data_parallel", "kv_transfer", "control", "resources"]
 
 
 class Patch(Record):
@@ -47,9 +49,9 @@ class Fault(Patch):
     area: str
     location: dict[str, str | int] | None = None
     """For a fault inside the model. Without a `position`, any will do."""
-    part: Literal[
-        "decoder", "server", "embedding", "scoring", "startup", "switches", "interface"
-    ] = "decoder"
+    part: Literal["decoder", "server", "embedding", "scoring", _OfStarts, _OfDeployments] = (
+        "decoder"
+    )
     on_model: str | None = None
     dtype: Dtype | None = None
     """The only one in which its code runs."""
@@ -65,7 +67,12 @@ class Fault(Patch):
     @property
     def is_of_starts(self) -> bool:
         """The default run must catch it by that marker's tests, and it may stop an engine's start."""
-        return self.part in ("startup", "switches", "interface")
+        return self.part in get_args(_OfStarts)
+
+    @property
+    def is_of_deployments(self) -> bool:
+        """Only the tests with that marker can catch it."""
+        return self.part in get_args(_OfDeployments)
 
     @property
     def is_of_an_architecture(self) -> bool:
@@ -75,6 +82,12 @@ class Fault(Patch):
     def selection(self) -> str:
         if self.is_of_starts:
             return f"{self.part} and not slow"
+        if self.is_of_deployments:
+            return (
+                self.part
+                if self.part in ("ray", "data_parallel")
+                else f"{self.part} and not (server or multi)"
+            )
         if self.is_of_an_architecture:
             return "(architecture or multimodal or recurrent) and not multi"
         return "server and not multi" if self.part == "server" else "not server and not multi"

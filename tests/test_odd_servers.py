@@ -116,6 +116,17 @@ def test_an_endless_stream_is_cut_off(event, words):
     assert (crash.kind, words in crash.cause) == ("hang", True)
 
 
+def test_a_long_prompt_gets_more_time():
+    def slowly(handler):
+        time.sleep(1.5)
+        saying("A")(handler)
+
+    with server(slowly) as url:
+        running = RunningServer(f"{url}/v1", "m", "decoder", 1)
+        assert running.run([Request([1] * 40_960)])[0].tokens == (65,)
+        running.close()
+
+
 def test_a_429_is_waited_out():
     answers = [too_many, saying("A"), *[too_many] * 4]
     with server(lambda handler: answers.pop(0)(handler)) as url:

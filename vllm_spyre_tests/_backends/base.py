@@ -88,10 +88,13 @@ class Backend:
     plugin: str = "vllm"
     """The distribution under test, which known failures refer to."""
     modes: Sequence[Mode] = (Mode.CONTINUOUS, Mode.CHUNKED, Mode.PREFIX)
+    """The ways in which it batches."""
     dtypes: Sequence[Dtype] = ("float32",)
     """What it computes in. Each is tested, and the limits follow from it."""
     capabilities: Collection[Capability] = (Capability.RAW_LOGPROBS, Capability.SEEDS)
+    """A test that requires any other skips."""
     shapes: Shapes = Shapes(block=16, chunk=64)
+    """The default sizes of its engines."""
     configuration: Path | None = None
     """A configuration file with this backend's own default models and known failures."""
     runs_by_default = True
@@ -115,18 +118,24 @@ class Backend:
     kv_connector: Mapping[str, Any] = {}
     """vLLM's `kv_transfer_config` for the vendor's connector, without `kv_role`."""
     volume_variable: str | None = None
-    """The variable that holds the platform's limit on batch times length, if it has one."""
+    """The variable that holds the platform's limit on batch times length, if it has one. The kit
+    sets it from the shapes, and holds an offline engine to the value that it then has.
+    """
 
     forks_engines = False
     """Engines may be forked from a process that has imported vLLM with `import_environment`."""
     preload: Sequence[str] = ()
     """More modules for that process to import. They must not compute, or open a device."""
     costly_starts = False
-    """An engine compiles as it starts, so a known failure must not cost a restart."""
+    """An engine compiles as it starts. A known failure then costs no restart, most sharded engines
+    and the suite's tests with an engine of their own are slow, and `fuzz` draws no engines.
+    """
     env_rendezvous = False
     """Workers meet at `MASTER_ADDR` and `MASTER_PORT`, which the kit then hosts on loopback."""
     start_timeout = 900.0
+    """In seconds."""
     step_timeout = 180.0
+    """In seconds."""
     stop_timeout = 4.0
     """Seconds that an engine which was not forked gets to shut down, before it is killed."""
 
@@ -170,9 +179,11 @@ class Backend:
         return {}
 
     def modes_for(self, kind: Kind) -> Sequence[Mode]:
+        """Where the modes depend on the kind of model."""
         return self.modes if kind == "decoder" else self.modes[:1]
 
     def dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
+        """Where the dtypes depend on the model."""
         return self.dtypes
 
     def dtypes_of(self, architecture: str) -> Collection[Dtype] | None:
@@ -268,6 +279,7 @@ class Backend:
         return None
 
     def mode_that_ran(self, facts: EngineFacts) -> Mode | None:
+        """Read the mode back. A test fails if it is not the one asked for."""
         if not facts.chunked_prefill:
             return None if facts.prefix_caching else Mode.CONTINUOUS
         return Mode.PREFIX if facts.prefix_caching else Mode.CHUNKED

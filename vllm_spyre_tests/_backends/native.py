@@ -1,4 +1,38 @@
-"""vLLM's platform as installed: its own CPU or GPU backend, or another team's plugin."""
+"""vLLM's platform as installed: its own CPU or GPU backend, or another team's plugin.
+
+A platform often lists more than it runs, so a child process passes the configurations of tiny
+engines through vLLM's checks and the platform's, and reads back what came out. The answer is cached
+until a package, the plugin's code, a variable that it names, or a device changes.
+
+- Dtypes and modes are those that came back as they were asked for. The dtype that the platform
+  prefers runs in every mode, and the others in the last mode. vLLM's own CPU platform starts with
+  float32. A refusal is a `ValueError`, an `AssertionError` or a `RuntimeError`. After any other
+  error the engine is planned all the same, and fails.
+- LoRA and quantised weights run in the dtypes that take them. On a GPU that is never float32.
+- Seeds, prompt logprobs and structured output are left out if `validate_request` refuses them.
+- Sizes start from the smallest block that the platform takes. If it changes one, the tests go by
+  the size that it chose.
+- A model or a feature that a vendor's platform refuses in `check_and_update_config` skips.
+
+All that holds only for what the kit chose. If you name a dtype, a mode or a size and the engine
+silently runs another, its tests fail. So do those of a model that you named or configured, and of a
+bare start, if the platform refuses it.
+
+vLLM passes over a plugin that raises, that finds no device, or that `VLLM_PLUGINS` leaves out. The
+kit then gives the cause and exits with 5. If vLLM's own platform is the one that you want, set
+`VLLM_PLUGINS` to the empty string.
+
+On CPU, engines are forked and eager, with 1 GiB of cache. On an accelerator each is a new process,
+one at a time, with the platform's graphs and without TF32. Its devices are locked as cards are, and
+selected by the platform's variable, or by both of ROCm's. It gets the memory for its weights and
+the cache of all slots, a quarter more, and 4.5 GiB. Its section of the configuration is
+`[hardware.gpu]`, or the platform's name for its device. IBM's spyre-inference counts as Spyre
+hardware, and is held to DLFloat16.
+
+Under async scheduling a token counts for the step that scheduled it. `async_scheduling` in
+`engine_args` is read back, and the n-gram engines leave it out, because vLLM refuses the two
+together.
+"""
 
 import contextlib
 import importlib.util

@@ -1,4 +1,10 @@
-"""The shapes that the installed Spyre plugin registers for each model, read from its own list."""
+"""The shapes that the installed Spyre plugin registers for each model, read from its own list.
+
+The model is found in `config/model_configs.yaml` by its id, or else by the architecture in its
+`config.json`. Each mode and tensor-parallel size gets the largest shapes that are registered for
+it, and is left out if it has none. The chunk is that of the plugin's server: 512 on
+sendnn-inference, and 1,024 on vllm-spyre. Keys under `shapes` win over all of these.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,14 @@
-"""The Spyre plugin under both its names, and the two CPU backends that it has itself."""
+"""The Spyre plugin under both its names, and the two CPU backends that it has itself.
+
+`eager` reports bfloat16 for a bfloat16 checkpoint and computes in float32, so it is held to
+float32. A model that takes images is held to float16 there, as are sendnn-inference's embeddings.
+`inductor` runs only when it is named, and in float16, though vllm-spyre leaves a float32 checkpoint
+as it is.
+
+Unless you have set them, the kit sets `*_SIMPLE_COMPILE_BACKEND=eager` and
+`*_UPDATE_THREAD_CONFIG=0` on both, and `TORCHDYNAMO_DISABLE=1` on `eager`. sendnn-inference also
+claims `granite_swa`, which the pinned transformers has no model to judge by.
+"""
 
 import math
 import os

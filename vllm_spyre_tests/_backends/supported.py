@@ -1,4 +1,8 @@
-"""Each combination of model and sizes that the Spyre plugin's list and its docs promise."""
+"""Each combination of model and sizes that the Spyre plugin's list and its docs promise.
+
+Each passes through vLLM's checks of a configuration, from a `config.json` with no weights and with
+`*_REQUIRE_KNOWN_CONFIG=1`. It must be accepted at the sizes that it lists.
+"""
 
 import tomllib
 from collections.abc import Iterator, Mapping

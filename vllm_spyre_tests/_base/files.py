@@ -1,4 +1,10 @@
-"""Reading files as people save them, and writing them so that a crash leaves no half."""
+"""Reading files as people save them, and writing them so that a crash leaves no half.
+
+A file may be UTF-8, or UTF-16 with a byte order mark, and have any line ends. A configuration may
+take 1 MiB, prompts or a scenario 16 MiB, a transcript 128 MiB, and a `report.json` for `compare`
+512 MiB. A scenario has at most 20,000 requests, with each of `n` samples counted. A schema,
+`engine_args` or a TOML key nests at most 64 deep.
+"""
 
 import codecs
 import contextlib

@@ -29,16 +29,23 @@ class EngineOptions(Record):
     """From the marker `vllm_engine`, a scenario file or the fuzzer."""
 
     name: Label | None = None
+    """Its part of the test's id, in place of a digest."""
     env: Variables = {}
+    """As for a model, and laid over the model's."""
     engine_args: Table = {}
+    """The same."""
     shapes: Table = {}
+    """The same."""
     tight: Literal["pool", "volume"] | None = None
     """Start from the backend's shapes in which this runs out."""
     off_grid: bool = False
-    """Move each limit off the multiples of the others, as far as the backend allows."""
+    """Move each limit off the multiples of the others, as far as the backend allows. The test skips
+    if vLLM refuses that.
+    """
     switch: Label | None = None
     """One of the backend's switches."""
     speculation: Drafter | None = None
+    """The drafter, for speculative decoding."""
     parallel: Literal["pipeline", "data", "expert"] | None = None
     """Two ranks of this kind. Experts are spread over the tensor-parallel ranks, if there are any."""
     kv_transfer: Literal["decode", "prefill", "offload"] | None = None

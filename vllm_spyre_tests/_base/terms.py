@@ -38,9 +38,13 @@ class Capability(StrEnum):
     """What a test may require. The first four follow from the mode; backends declare the rest."""
 
     WARMUP_SHAPES = "warmup_shapes"
+    """Static batching. In a mode that lacks one of these four, the test is not collected."""
     JOIN_MID_DECODE = "join_mid_decode"
+    """Every other mode."""
     CHUNKED_PREFILL = "chunked_prefill"
+    """Chunked and prefix mode."""
     PREFIX_CACHING = "prefix_caching"
+    """Prefix mode."""
 
     SEEDS = "seeds"
     """A request may have a seed. `SEEDED_REPLAY` implies it."""
@@ -52,11 +56,15 @@ class Capability(StrEnum):
     POOLING = "pooling"
     ENCODER_DECODER = "encoder_decoder"
     QUANTIZED = "quantized"
-    PROMPT_LOGPROBS = "prompt_logprobs"
-    LORA = "lora"
-    SPECULATION = "speculation"
     PREEMPTION = "preemption"
     """When blocks run out, a running request gives up its own, and is computed again later."""
+    PROMPT_LOGPROBS = "prompt_logprobs"
+    """Without it, or without one of the six that follow it here, a backend still gets a test. It
+    must serve or refuse the request, or refuse to start. If it ignores the request the test is
+    inconclusive, and a crash fails.
+    """
+    LORA = "lora"
+    SPECULATION = "speculation"
     PIPELINE = "pipeline"
     DATA_PARALLEL = "data_parallel"
     EXPERT_PARALLEL = "expert_parallel"
@@ -78,8 +86,11 @@ class Shapes(Record):
     slots: PositiveInt = 4
     """Requests that run at once."""
     context: PositiveInt = 512
+    """The most tokens of a prompt and its answer."""
     block: PositiveInt = 64
+    """Tokens in a block of the KV cache."""
     chunk: PositiveInt = 128
+    """The most tokens in a step, where prefill comes in chunks."""
     warmup: Annotated[
         tuple[tuple[PositiveInt, PositiveInt, PositiveInt], ...], Field(min_length=1)
     ] = (

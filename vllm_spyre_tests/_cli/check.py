@@ -1,4 +1,21 @@
-"""`check`: a thin front for pytest."""
+"""`check`: a thin front for pytest.
+
+With no options it runs `eager`, plus `sendnn` where there is a card, or `native` where there is no
+Spyre plugin. It runs every mode that the backend has, and every test but `slow` and `full_model`.
+
+`--model`, `--backend`, `--mode` and `--dtype` repeat, or take comma-separated lists. Under plain
+pytest every option but `--cov` and `--watch` has the prefix `--vllm-`, as in `pytest --pyargs
+vllm_spyre_tests.suite --vllm-model tiny-llama`.
+
+On CPU, up to four engines run side by side if cores and memory allow. `-n0` turns that off, and
+`PYTEST_XDIST_AUTO_NUM_WORKERS` sets another maximum. With xdist's `-n` or `--tx`, the tests of one
+engine stay on one worker, and the report is merged. Remote workers need the kit, the plugin and the
+same configuration. `--forked` gives each test an engine of its own.
+
+Engines inherit the environment, so `PYTHONPATH=~/my-plugin` tests a working copy. The summary
+prints the path that was imported. Ctrl-C and SIGTERM end the workers too, without waiting for their
+tests. Even after SIGKILL, the transcripts of finished tests are whole.
+"""
 
 import argparse
 import contextlib

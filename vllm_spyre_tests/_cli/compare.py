@@ -1,4 +1,23 @@
-"""`compare`: what a change did, from two report folders. It needs no model and no vLLM."""
+"""`compare`: what a change did, from two report folders. It needs no model and no vLLM.
+
+It prints what changed, writes all of it to `compare.html`, and on GitHub adds it to the job
+summary. Give both runs the same options, since a test can hit the cache that an earlier one filled.
+These count as worse:
+
+- A new failure, a pass that is no longer one, or a test that had a verdict and now is skipped,
+  inconclusive or absent.
+- A largest error that has doubled, and grown by a tenth of the limit. A move under a hundredth is
+  ignored. Only offline tests with no unseeded draw, grammar or image are compared.
+- More steps or fewer cached tokens for the same tokens, in an offline scenario with no grammar or
+  image whose lengths are not left to chance.
+
+Other tokens for a greedy or seeded request are shown, and are never worse by themselves, since a
+near tie may fall either way.
+
+The last line is `identical`, `changed` or `better` (exit code 0), `worse` (1), `incomplete` if a
+run was cut short or has lost a transcript (2), or `nothing to compare` (5). A folder with no
+report, or one that was recorded and not judged, gives 4.
+"""
 
 import argparse
 import itertools

@@ -1,4 +1,10 @@
-"""`doctor`: what would run here, and what is wrong. It starts no engine and needs no network."""
+"""`doctor`: what would run here, and what is wrong. It starts no engine and needs no network.
+
+It shows versions, cards, models, where each setting came from, and the engines that `check` would
+start, with the number of tests on each. A model of unknown kind must be on disk. For a selection
+with `-m` or `-k`, the same plan ends the output of `check --collect-only`. A restart after a
+failure is not counted.
+"""
 
 import argparse
 import os

@@ -1,4 +1,26 @@
-"""`fuzz`: search each engine in turn, and save what is found."""
+"""`fuzz`: search each engine in turn, and save what is found.
+
+It runs random, valid workloads on a warm engine and judges every token. The default model is
+`tiny-llama`, or the first decoder where that is not listed, in every mode. Lengths lean towards
+block, chunk and context edges. Workloads mix shared prefixes, next turns, cache salts, special ids,
+arrivals, aborts, sampling settings, truncated prompts and prompt logprobs. Where starts are cheap,
+half of the time goes to engines with drawn options: a tight pool or volume, other sizes, the
+backend's switches, adapters and speculation. The same `--seed` gives the same workloads in the same
+order. With `--base-url` it keeps clear of each known failure that would stop or spoil a server,
+whatever its plugin.
+
+A finding is run again on a fresh engine, with earlier workloads before it if need be. For up to
+four minutes beyond `--minutes`, it is then reduced to the fewest requests, tokens and settings that
+still fail. Each attempt gets a fresh engine, so that is slow on a card. A crash that takes many
+requests is also tried with three that each fill the engine. A small scenario with unseeded draws
+must fail three times running.
+
+The exit code is then 1, and `findings/` in the report folder, by default `fuzz-report`, gets a
+scenario file and a script. For a tiny model, send the folder that the script names along with it.
+The script cannot confirm a finding about steps, blocks, unseeded draws or the mean error, and then
+only prints the outputs. A finding over HTTP is not shrunk, and both files run it offline. There is
+no script for a running server, or for a truncated prompt.
+"""
 
 import argparse
 import random

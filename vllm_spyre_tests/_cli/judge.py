@@ -1,4 +1,19 @@
-"""`judge`: verdicts for recorded runs, one recording in memory at a time."""
+"""`judge`: verdicts for recorded runs, one recording in memory at a time.
+
+It refuses weights whose fingerprint differs from the recorded one. A run with images must be judged
+under the recording's major version of transformers, since 4 and 5 process an image differently
+enough to exceed the float32 limit. A model that is made by type needs the very version that made
+it. Runs of different plugins, or of versions of one, get rows of their own.
+
+It exits with 2, unless something failed, for a folder that is not a whole run: it has no
+`run.json`, the run did not reach its end, or a planned test has no transcript. Transcripts are
+matched by id, so a copy cannot stand in for a lost one. A folder in format 1 lists no ids, and must
+hold as many different tests as it counts.
+
+Under `--record-only`, tests show as skipped, and only a failed start, a crash, a hang or an error
+fails. The engine is not restarted after a wrong answer, since nobody knows of it yet, so read the
+first failure first.
+"""
 
 import argparse
 import functools

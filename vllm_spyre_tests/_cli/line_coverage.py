@@ -1,4 +1,8 @@
-"""`check --cov`: the lines of the plugin that the engines, their workers and the servers ran."""
+"""`check --cov`: the lines of the plugin that the engines, their workers and the servers ran.
+
+It prints a table, and writes `.coverage` and `coverage.xml` to the working directory, for `coverage
+html`.
+"""
 
 import contextlib
 import json

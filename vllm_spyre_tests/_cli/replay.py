@@ -1,4 +1,12 @@
-"""`replay`: scenario files and stored transcripts, as tests of the suite."""
+"""`replay`: scenario files and stored transcripts, as tests of the suite.
+
+With `--bisect` the exit code is 0 if the file passes, and 1 if it fails as it did when it was
+saved. It is 125, which skips the commit, if it fails in another way, does not start or checks
+nothing. A file that cannot be read gives 128, which ends the search.
+
+Either kind of file may set the engine's variables and arguments, so read one from a stranger as you
+would a script.
+"""
 
 import argparse
 import contextlib

@@ -1,4 +1,13 @@
-"""Find and read configuration files."""
+"""Find and read configuration files.
+
+The kit reads the nearest `vllm-spyre-tests.toml`, or `[tool.vllm-spyre-tests]` in `pyproject.toml`,
+from the working directory up to the repository's root.
+
+What looks like a configuration and would not be read is refused: a name such as
+`vllm_spyre_tests.toml` or `vllm-spyre-tests.yaml`, a misspelt table, a dangling link, or keys both
+at the top of a file and in the table. Beside a file that is read, such a name gets a notice. An
+unknown key or value exits with 4, and the message names the nearest valid one.
+"""
 
 import contextlib
 import difflib

@@ -1,4 +1,13 @@
-"""The list of models for one kind of hardware, after every override."""
+"""The list of models for one kind of hardware, after every override.
+
+A `models` list replaces the default one. Without it, the hardware sections edit the defaults. The
+hardware is `cpu`, `gpu`, `spyre`, or what an added backend declares.
+
+A setting directly under `[hardware.NAME]` applies to each model that does not set it, and
+`override` wins over both. Tables merge key by key. A replacement inherits nothing from the model
+that it replaces. Models named with `--model` or in the environment take their settings from the
+file, and are never replaced or dropped.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

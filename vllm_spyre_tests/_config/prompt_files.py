@@ -1,4 +1,21 @@
-"""The user's prompts: plain lines, a table, or JSON. A file that could be two of them is refused."""
+"""The user's prompts: plain lines, a table, or JSON. A file that could be two of them is refused.
+
+- Plain text has one prompt a line. A `.txt` file that looks like a table or JSON is refused as
+  ambiguous.
+- In `.csv`, with commas or semicolons, and in `.tsv`, the first row names the columns. The prompts
+  are in `prompt`, or in the only one of `text`, `question`, `instruction` and `input`. If the first
+  row has a space after its commas, such spaces are dropped.
+- `.json`, `.jsonl` and `.ndjson` hold an array, or one entry a line. An entry is a string, or an
+  object with one of those keys.
+- An entry with `messages`, or with ShareGPT's `conversations`, gives the turns up to the user's
+  last. They go through the model's chat template, or are joined if it has none that takes them.
+- An OpenAI batch file gives the prompt or messages of each `body`, and not its sampling settings.
+
+A pipe, `-` for the standard input, or a file with another extension is read as what it holds, but
+`.yaml`, `.yml`, `.toml`, `.xml` and `.html` are refused. A pipe's text is copied into the kit's
+cache, for workers and reruns. Prompts that outgrow the shapes get an engine of their own. One that
+is too long for a model is inconclusive, and the others are judged.
+"""
 
 import contextlib
 import csv

@@ -136,16 +136,20 @@ class PlainRequest(Record):
     arrives_at: Annotated[NonNegativeInt, Trait.DELIVERY] = 0
     """Added before this engine step, counted from the start of its phase."""
     aborted_at: Annotated[NonNegativeInt | None, Trait.DELIVERY] = None
+    """The step at which it is aborted. Over HTTP, arriving is a delay, and this is a client that
+    hangs up.
+    """
     refused: bool = False
     """The engine must turn this request down."""
 
     text: Annotated[str | None, Trait.INPUT] = None
-    """Sent in place of the ids."""
+    """Sent in place of the ids. Pooling needs it."""
     text_pair: Annotated[str | None, Trait.INPUT] = None
     """The document that a cross-encoder scores against `text`."""
     messages: Annotated[tuple[dict[str, str], ...], Trait.INPUT] = ()
     """Sent in place of the ids: to the chat endpoint, or offline to `LLM.chat`."""
     stream: Annotated[bool, Trait.DELIVERY] = False
+    """For the server."""
     omit_max_tokens: Annotated[bool, Trait.DELIVERY] = False
     """Leave `max_tokens` out of an HTTP request. It is then the default that is expected."""
 

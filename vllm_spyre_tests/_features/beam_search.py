@@ -13,6 +13,9 @@ class BeamSearch(Feature):
     """As over HTTP, `n` is the number of beams, and each comes back as a sample."""
 
     beam_search: Annotated[bool, Listed("beam_search")] = False
+    """Search with `n` beams, which come back as its samples. It takes no other setting, and shares
+    a scenario only with its like.
+    """
 
     @model_validator(mode="after")
     def _has_only_a_width(self) -> Self:

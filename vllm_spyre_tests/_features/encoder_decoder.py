@@ -16,7 +16,9 @@ class EncoderDecoder(Feature):
     """`prompt` is then the decoder prompt that the engine must make of `decoder_prompt`."""
 
     encoder_prompt: Annotated[Tokens | None, Trait.INPUT, Trait.IDS] = None
+    """For such a model, `prompt` is the decoder prompt that the engine should build."""
     decoder_prompt: Annotated[Tokens | None, Trait.IDS] = None
+    """The one that is sent, if any."""
 
     def offline(self, call: OfflineCall) -> None:
         if self.encoder_prompt is not None:

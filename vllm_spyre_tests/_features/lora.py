@@ -1,4 +1,10 @@
-"""LoRA adapters: drawn from a seed, or a folder in PEFT's format. PEFT is their reference."""
+"""LoRA adapters: drawn from a seed, or a folder in PEFT's format. PEFT is their reference.
+
+A generated adapter is on every projection of a model that names them as Llama does. One of yours
+needs safetensors. The engine needs `enable_lora`, and above rank 16 a `max_lora_rank`, which the
+kit sets only for those in the model's `adapters`. Without the extra `lora`, these tests skip. A
+transcript stores a folder's path and fingerprint, so `judge` needs the same files at that path.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,16 @@
-"""Structured output. The checks `grammar` and `pick` hold an answer to its constraint."""
+"""Structured output. The checks `grammar` and `pick` hold an answer to its constraint.
+
+Under a grammar, the logprobs of the legal tokens are compared with one another, and the pick must
+beat each token that is surely legal. Those are the ones that the engine lists after its mask, and
+those that every implementation allows: printable ASCII under a choice, a regex, `json_object`, or a
+schema of plain types, enums, arrays and properties. Draws are replayed or held to their cut-offs,
+but not tested as a distribution.
+
+A regex may have 100,000 parts, with its counted repeats written out, and matching one output may
+take 2 s of processor time. A scenario file with an invalid or oversized constraint is refused. In a
+stored transcript, or when a match runs out of time, the test is inconclusive. A schema's `$ref` is
+never fetched.
+"""
 
 import re
 from typing import Annotated, Any, Self

@@ -25,6 +25,7 @@ class Truncation(Feature):
     truncate_prompt_tokens: Annotated[PositiveInt | None, Trait.DELIVERY, Listed("truncation")] = (
         None
     )
+    """The engine must keep only so many ids from the end. The others move from `prompt` to `cut_off`."""
     cut_off: Annotated[Tokens, Trait.DELIVERY, Trait.IDS] = ()
     """The ids that are sent before `prompt`, and that the engine must drop."""
 

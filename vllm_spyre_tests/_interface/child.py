@@ -1,4 +1,14 @@
-"""The process that imports a plugin's modules, and reads them against the installed vLLM."""
+"""The process that imports a plugin's modules, and reads them against the installed vLLM.
+
+Every name that the plugin takes from vLLM must exist, inside functions too. Every override must
+accept what vLLM passes to it, and every call into vLLM must fit its signature.
+
+Code behind a version guard is read only if it runs with this vLLM. A guard is a `try` that falls
+back, or a condition on a version, an attribute or a signature. Where the kit cannot work one out,
+one of its two sides must fit. An object's type is known only from annotations and constructors, so
+calls on other objects are not checked. A module that needs a library which is not installed is
+read, but not imported.
+"""
 
 import ast
 import contextlib

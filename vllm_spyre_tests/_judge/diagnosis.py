@@ -1,4 +1,18 @@
-"""What a failed transcript says about where the fault is. It names no area that it cannot show."""
+"""What a failed transcript says about where the fault is. It names no area that it cannot show.
+
+- Model arithmetic: raw logprobs are wrong for a request with no settings, or a pooled result is.
+- Sampler: the logprobs are right up to the wrong token or draws, or without the settings; or the
+  sampler raised.
+- Scheduler: the tokens are right, and the steps or the use of blocks are not; or the scheduler
+  raised.
+- Detokeniser, drafter, compiler, clean-up and metrics: the tokens are right, and only the text, the
+  drafts, a late compilation, what is kept of ended requests, or a count is wrong.
+- Request handling: no token is wrong, but a refusal, an ending, a prompt or a server's reply is.
+- Deployment and control calls: all was right until a load from a connector or a call, or the work
+  was not done where it should be.
+- Start-up and interface: the engine does not start as asked, or the plugin does not fit vLLM.
+- Cannot tell: anything else.
+"""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,47 @@
-"""From what an engine is held to, and from its measured noise, to numbers."""
+"""From what an engine is held to, and from its measured noise, to numbers.
+
+**float32.** The limit is 1e-3 on every logprob. For pooling it is 100 times the reference's
+distance from float64. Two right devices may differ in the last bit of a rotary frequency, and that
+error grows with the position. So past 1,024 tokens, an output that comes near the limit gets two
+more passes of the reference, with those bits moved. Its limit is then three times the drift that
+they show, if that is more. For `tiny-long` at 32,768 tokens that is about 6e-3: frequencies that
+are off by one bit (an error of 2.3e-3) pass, and those that are off by 4 parts in a million
+(3.6e-2) fail.
+
+**16 bits and FP8.** The limits are in units that are measured:
+
+- A token's error is the root mean square of its top 20 logprobs' errors, about their mean.
+- The format's noise for that token is the spread of reference passes in which every layer rounds at
+  random. A token counts as at least as noisy as the model's median one. An output gets no passes if
+  it is well within the limits with every token taken as typical, then 4, and 12 only if it is still
+  near a limit. A model under 40 MB gets 64 in place of the 12.
+- The engine's scale is its error over the format's noise, and at least 0.7. It comes from 24
+  requests, one at a time, of one block and one token each, and is stored with each test. A test
+  with images adds 12 requests with one each, and the noisier of the two paths counts.
+
+In those units, one token may be off by 5, or by more with fewer than 20 logprobs, and one logprob
+by 15. The mean from any token to the end of its request, and over a scenario, may be 2, and more
+for few tokens. A pooled result may be off by 8. The scale itself may be 4. The slope of the logits
+may be off by 1 to 4 units in the format's last place, growing with the scale, and twice that
+downwards, plus 6 to 10 standard errors.
+
+A trained model gathers its rounding errors in a few logits. That widens the limits on a token and a
+logprob by up to 2.5 times, and that on the mean by up to 1.44. Kernels that truncate where torch
+rounds shrink the logits: vLLM's for AVX2 do so by 3% on SmolLM2 in bfloat16.
+
+A model with experts gets more passes, in which the routers choose as if their scores' errors were
+six times as large. A token counts as at least as noisy as it is in those, and the engine's scale is
+a median. This covers routers that choose with `topk`, which PhiMoE's does not.
+
+A backend with limits of its own, as `sendnn` has, is not failed for its scale, and its limits are
+the outer bound. Quantised weights other than FP8 on a 16-bit backend, and 16-bit transcripts of
+format 1, have no calibration. Without a `tolerance` they get the backend's own limits if it has
+any, and otherwise the largest scale.
+
+**Limits that you give.** A `tolerance` with `logprob`, `probability` or `pooling` replaces all of
+these. `mean_logprob` alone replaces only the limit on the mean. A limit on `probability` applies to
+every reported token, and most of those must be among the reference's top 20.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,17 @@
-"""From a comparison part by part to the first wrong one. It names none that it cannot show."""
+"""From a comparison part by part to the first wrong one. It names none that it cannot show.
+
+Each part's limit is five times what rounding alone does to it in the reference. `attention`, `mlp`
+and `norm` are children of a layer, and experts are an `mlp`. `mixer` is a recurrent layer, and
+`residual` is the code between two parts. `embedding` is anything before the first layer, and `head`
+anything after the final norm, such as the choice of the row to sample from. Layers and positions
+count from 0, and a position counts the prompt and then the answer.
+
+In 16 bits a small fault can show in many tokens' logprobs, and in no single part. Nor is an `mlp`
+with experts named there for a few positions, which near ties explain. Parts are paired by the order
+of their calls, which works for FMS and for vLLM's own decoders in the zoo, also with tensor
+parallelism. Images, pooling models, encoder-decoders, pipelines and transferred caches are not
+located.
+"""
 
 import math
 

@@ -1,4 +1,14 @@
-"""The checks: the kit's own in `checks/`, and any that another package or a conftest declares."""
+"""The checks: the kit's own in `checks/`, and any that another package or a conftest declares.
+
+Declare one in your backend's module, or in a module that your package names under the entry point
+`vllm_spyre_tests.checks`. A recording lists the added checks that apply to it. `judge` runs them
+where that package is installed, and elsewhere calls the test inconclusive. A check in a
+`conftest.py` works for the live run alone, and a known failure cannot name its codes. A check that
+raises, or gives a code that it did not declare, fails the test.
+
+A check may need the observers `"scheduler"`, `"pool"`, `"containers"`, `"metrics"`, `"cache_hits"`
+and `"connector"`.
+"""
 
 import functools
 import importlib.metadata

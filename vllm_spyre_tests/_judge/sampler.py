@@ -4,6 +4,11 @@ Each logprob is known to lie in a range. Those that the engine reported are exac
 its arithmetic. The others are the reference's, give or take the limit. So every cut-off yields two
 sets: tokens that are surely kept, and tokens that possibly are. The engine's token is right if
 some logprobs within the ranges would have given it.
+
+In 16 bits the suite therefore asks for up to 300 logprobs, which is all of a tiny model's, and over
+HTTP for 20. An engine that changes logprobs before it reports them, as vLLM's V0 does, has them
+used only for requests without settings. A model's `generation_config.json` plays no part, and
+servers are started with `--generation-config vllm` to match.
 """
 
 import math

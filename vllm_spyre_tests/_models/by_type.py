@@ -1,4 +1,27 @@
-"""`tiny-TYPE`: a small model of any `model_type` that the installed transformers can generate with."""
+"""`tiny-TYPE`: a small model of any `model_type` that the installed transformers can generate with.
+
+It needs no network. A hyphen may stand for an underscore, and the zoo's names keep their meaning,
+so Granite 4 with Mamba layers and experts is `tiny-granite4`. The model comes from its
+configuration class, with one layer of each type. `by_type.toml` has the sizes, the settings that
+are moved off their defaults, and the exceptions.
+
+Those are written for transformers 5. Version 4 leaves out keys that the vLLM of its time reads, so
+there a failure may be the model's: with vLLM 0.9.2, `tiny-deepseek-v3` does not start, and
+`tiny-gemma3` is wrong.
+
+Six are among the default models, where transformers 5 has the type and the backend claims it.
+Neither Spyre plugin claims any.
+
+- `tiny-granite4` has Mamba 2 layers beside attention, and experts.
+- `tiny-qwen3-next` has a gated delta net.
+- `tiny-deepseek-v3` has latent attention, YaRN, and experts in groups.
+- `tiny-gemma3` has windowed and full layers, each with its own rotary base, and images.
+- `tiny-gpt-oss` has attention sinks.
+- `tiny-qwen3-vl` takes images of any size, with three-part positions.
+
+vLLM widens a recurrent model's blocks until one holds a state, so the kit doubles its default
+chunk. Such a model also runs without a prefix cache.
+"""
 
 import functools
 import hashlib

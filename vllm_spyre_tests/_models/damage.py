@@ -1,4 +1,9 @@
-"""Files of a model that are there, and cannot be used."""
+"""Files of a model that are there, and cannot be used.
+
+`doctor` and each run name Git LFS pointers, dangling links, missing shards, and weights, indexes or
+tokenizers that do not open. A changed byte inside a tensor, and damage to torch's old pickle
+format, show only when the model loads, if at all.
+"""
 
 import importlib.util
 import json

@@ -1,4 +1,9 @@
-"""The drafters that the kit makes from a model. Their drafts are often right, and often not."""
+"""The drafters that the kit makes from a model. Their drafts are often right, and often not.
+
+Each drafts three tokens. The draft model is the model itself with `rope_theta` 1.3 times as large,
+so it takes as much memory again. The EAGLE head is made from the layers of `tiny-llama`, and other
+models have none. A `speculative_config` of your own is judged only by its tokens.
+"""
 
 import json
 from pathlib import Path

@@ -1,4 +1,11 @@
-"""Hugging Face's cache, which other tools fill too, and downloads into it."""
+"""Hugging Face's cache, which other tools fill too, and downloads into it.
+
+A cached model is used without asking the Hub, so pin `revision` to move it. If the cache lacks a
+usual file, such as `generation_config.json`, the Hub is asked for it, and without the Hub the model
+runs as it is. An embedding model without `modules.json` is then refused, because that file says how
+to pool. If the cache has only pinned commits, a single one stands for `main`. Among several, set
+`revision`.
+"""
 
 import contextlib
 import json

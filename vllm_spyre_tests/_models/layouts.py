@@ -1,4 +1,19 @@
-"""One small model, saved in each of the ways that publishers save theirs. `layout_files.py` writes them."""
+"""One small model, saved in each of the ways that publishers save theirs. `layout_files.py` writes them.
+
+Each must give the answers of the plain folder, offline and through the server. These tests run
+where `tiny-llama` is among the models.
+
+- The weights differ in `sharded`, `bin`, `bfloat16` and `untied`.
+- `stray_params` and `original_params` have Meta's `params.json`.
+- The tokenizer differs in `vocab_and_merges`, `sentencepiece` and `tekken`.
+- `mistral_alone`, `mistral_beside` and `mistral3_beside` have Mistral's format.
+- `own_code` has code of its own, and `odd_path` an unusual name.
+- `hub_cache` is a Hub id with a pinned revision, loaded offline from a cache in which `main` has
+  other weights.
+
+A plugin need not load Mistral's format, `tekken` or `own_code`. It must then refuse with an error
+that names the cause, unless it does not claim the architecture at all.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

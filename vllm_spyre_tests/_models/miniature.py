@@ -1,4 +1,16 @@
-"""A miniature of a model: fewer and narrower layers, and all else as it was."""
+"""A miniature of a model: fewer and narrower layers, and all else as it was.
+
+`tiny:` goes before a Hub id or a folder, and only the configuration, tokenizer and processor are
+fetched. The layers shrink to two, or to one of each type, and the heads to two groups. The width
+shrinks with the heads, and so do feed-forward layers, experts and a vision tower. It keeps the head
+size and grouping, rotary settings, multipliers, tied weights, windows, layer types, the number of
+experts, the vocabulary, the dtype and an FP8 scheme.
+
+These are refused, with the cause: a configuration that gives no depth, width or heads; an
+architecture that the installed transformers lacks; quantisation other than FP8; and more than 600
+million parameters after shrinking. A miniature does not run the model's own code, and does not
+match the sizes by which a plugin recognises a model that it has tuned.
+"""
 
 import json
 import shutil

@@ -1,4 +1,10 @@
-"""Mistral's own format: `params.json`, `consolidated.safetensors` and `tekken.json`."""
+"""Mistral's own format: `params.json`, `consolidated.safetensors` and `tekken.json`.
+
+The reference is then Hugging Face's Mistral with those weights, and mistral-common's tokenizer.
+Such a model is judged on text alone, and is refused if its `params.json` has experts, scaled
+positions or quantisation. Where a repository has both formats, the kit downloads both and judges by
+Hugging Face's.
+"""
 
 import re
 from collections.abc import Mapping

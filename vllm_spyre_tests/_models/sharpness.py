@@ -1,4 +1,9 @@
-"""Shows that a generated model can tell a right engine from a wrong one."""
+"""Shows that a generated model can tell a right engine from a wrong one.
+
+Its logits are finite and varied, and do not move with later tokens or other rows. An earlier token,
+the order of the tokens, each layer's weights and an image each move a logprob by 0.02 or more.
+Otherwise the model is unusable, and a run that names it ends with the cause and status 4.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -2,6 +2,9 @@
 
 They are written with numpy alone, so every stack gets the same bytes and no torch is loaded.
 The weights are wide enough that one wrong position moves logprobs by whole units.
+
+`tiny-llama` gets every test, and `tiny-granite` those that depend on the model. `tiny-long` has a
+context of 65,536, and `tiny-embedding` one of 4,096.
 """
 
 import json

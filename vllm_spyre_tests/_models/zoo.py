@@ -1,4 +1,25 @@
-"""The built-in models that `zoo.toml` describes, all but their weights."""
+"""The built-in models that `zoo.toml` describes, all but their weights.
+
+They need no network, and a name gives the same bytes on every stack. No setting is left at a
+library's default, so a plugin that drops one is caught. They get the tests that depend on the
+model, in the backend's last mode, and only `tiny-fp8` is sharded.
+
+- `tiny-qwen3` has norms on each head, and heads wider than the model's width implies.
+- `tiny-granitemoehybrid` has Granite 4's layout, with attention in every layer and no experts.
+- `tiny-gpt-bigcode` has learned positions and multi-query attention.
+- `tiny-mistral` has a sliding window of 48.
+- `tiny-mixtral` gives each token three of four experts.
+- `tiny-llama3` has scaled rotary positions.
+- `tiny-llama2` has a SentencePiece vocabulary with byte fallback.
+- `tiny-llava-next` is Granite with SigLIP, and `tiny-mistral3` is Mistral with Pixtral.
+- `tiny-narrow` and its relatives declare real contexts, for bare starts alone.
+- `tiny-fp8` is Granite in FP8.
+
+A compressed-tensors checkpoint with FP8 weights, scaled by channel or by tensor, needs no
+`reference` and no `tolerance`. The reference is its own weights, dequantised. Its noise is that of
+passes which round each product's input, and what enters the KV cache, to 3 fraction bits. That is
+large, and the summary says what it hides.
+"""
 
 import json
 import string

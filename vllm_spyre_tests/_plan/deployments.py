@@ -14,6 +14,10 @@ def suits(marks: frozenset[str], spec: EngineSpec) -> bool:
     if "multimodal" in marks:
         return model.tests in ("all", "architecture")
     if "vllm_experts" in marks:
+        if spec.by_default and "mixtral" not in (
+            spec.backend.architectures(spec.setup) or ["mixtral"]
+        ):
+            return False
         return (
             model.id == _WITH_EXPERTS if spec.by_default else model.tests in ("all", "architecture")
         )

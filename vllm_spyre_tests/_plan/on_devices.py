@@ -1,4 +1,9 @@
-"""The engines that the default run keeps on an accelerator, where each start may take minutes."""
+"""The engines that the default run keeps on an accelerator, where each start may take minutes.
+
+There are at most 15, and the rest is slow. Eight are of `tiny-llama`: the three modes, the server,
+the widest tensor parallelism, float32, LoRA and a scarce pool. The others are SmolLM2, FP8,
+experts, images, an embedding model, a cross-encoder and a bare server.
+"""
 
 from vllm_spyre_tests._plan.spec import EngineSpec
 

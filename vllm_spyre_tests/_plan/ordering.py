@@ -1,4 +1,13 @@
-"""The order of the tests. A start is dear, so an engine's tests stay together."""
+"""The order of the tests. A start is dear, so an engine's tests stay together.
+
+On each engine the likeliest catchers come first, and the tests with a known failure last.
+
+With `--budget`, the `basic` test and your own prompts and scenarios run first, on each engine. Then
+come the other tests of the last of those, which is still running, then the engines that have had no
+test yet, and then the rest, for which engines start a second time. The time counts from pytest's
+start. A test that has begun is finished, and each process runs at least one. If tests are left, the
+summary lists them, and the report says that it is not a whole run.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeVar

@@ -1,4 +1,20 @@
-"""Whether a test is for an engine, and if so whether it is slow or skips."""
+"""Whether a test is for an engine, and if so whether it is slow or skips.
+
+An id reads `test_setting[eager-chunked-tiny-llama-top_k-churn]`: the engine, and then the test's
+own parameters. A model that you name gets every test but the slow ones, which for it include those
+of starts and switches.
+
+On CPU, what an earlier mode would only repeat of the last one is slow for the default models. That
+is all of SmolLM2, `tiny-granite` in chunks or sharded, the tests that are known to fail in every
+mode, and most of `tiny-llama` in chunked mode, which prefix mode builds on. Naming a model or a
+mode, on the command line or in a `models` list, turns that off. A default model whose architecture
+the backend does not claim is slow too.
+
+Where starts are costly, as on a card and on `rehearsal`, the suite's tests that need an engine of
+their own are slow. Sharded engines then run in the last mode, offline at each size and through the
+server at the largest, unless you name the modes. Outside the last mode, the engines for LoRA and
+speculation are slow everywhere.
+"""
 
 from dataclasses import dataclass
 

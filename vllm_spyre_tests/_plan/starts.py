@@ -1,4 +1,23 @@
-"""The engines for the suite's tests of starts and switches, and which of them the default run has."""
+"""The engines for the suite's tests of starts and switches, and which of them the default run has.
+
+A bare engine gets its model and nothing else: no sizes, no dtype, and only the variables that
+choose the backend and its mode. The kit reads back what it chose, and sends a request that fills
+the whole context. It does so again with each usual flag alone. The mode and dtype in such a test's
+id are those of the planned engine, and the report has the ones that ran.
+
+An engine may give less than the model declares or a flag asks for, but it must say so. That takes a
+line in its log with the size's name and the new value, which is a warning or has a word such as
+"capped". It may also refuse a chunk, a block size or a dtype, with an error that names it.
+
+Bare starts use the `tiny-narrow` models: a decoder and a model with images of 2,048 tokens, an
+embedding model and a cross-encoder of 512, and as `slow` a decoder of 40,960. On CPU they skip if a
+whole context for each of 256 slots would not fit in memory, or the attention scores of a prefill
+that has no chunks.
+
+A default run on CPU also starts four bare servers on `rehearsal`, one for each kind of model, so
+that the code which only a card reaches runs on every pull request. Naming a backend, a model or a
+mode turns that off.
+"""
 
 from dataclasses import replace
 

@@ -1,4 +1,16 @@
-"""The plugin's own variables and vLLM's flags, and a few engines that turn them between them."""
+"""The plugin's own variables and vLLM's flags, and a few engines that turn them between them.
+
+The kit finds the plugin's variables in the table `environment_variables` of its `envs.py`. It turns
+each boolean, each list of choices, and each variable for which the backend declares values. It
+never guesses at one whose name speaks of a path, an address, a device, reporting or another
+precision, and it leaves alone those that you have set. `doctor` and the report list the variables
+that no test turned.
+
+The default run turns them all at once, offline and through the server. `-m switches` adds a few
+engines that cover every pair, one for each switch alone, and tensor parallelism, pooling and
+images. A switch with a known failure is only turned alone, so that it hides no other. An engine may
+refuse a switch by name.
+"""
 
 import ast
 import functools

@@ -2,6 +2,16 @@
 
 An engine has no terminal of its own, and its workers have no standard input. So the debugger opens
 the user's by its path. While it prompts it holds a lock, by which the run knows to go on waiting.
+
+`-s` shows the plugin's prints as they happen. `breakpoint()` and `pdb.set_trace()` stop in the
+plugin, also in a server's engine and in tensor-parallel workers, which take turns. In a process
+that vLLM spawns and does not fork, as on a GPU, only `breakpoint()` works. `--pdb` stops where the
+engine raised, though not for a known failure unless `--runxfail` is given.
+
+The prompt has no line history, and `quit` ends the run. Without a terminal it needs `-s`, and reads
+the standard input. The kit's time-outs start again after each prompt. With `-s` or `--pdb`, vLLM's
+own wait for a worker is a day, and those of `torch.distributed` stay. The plugin's warm-up passes
+through the same code as a test's requests, so a breakpoint may be met there first.
 """
 
 import contextlib

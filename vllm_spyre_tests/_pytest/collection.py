@@ -75,7 +75,7 @@ MARKERS = {
     "vllm_experts": "the suite's tests for a model with experts",
     "vllm_pooling": "a test for both embedding and scoring models",
     "vllm_requires": "the capabilities that a test needs; use vllm_spyre_tests.requires",
-    PROMPTS_MARKER: "runs for each batch of the user's prompts, which it takes as `own_prompts`",
+    PROMPTS_MARKER: "runs for each 16 of the user's prompts, taken as `own_prompts`; a chat has `messages`",
     SCENARIOS_MARKER: "runs for each scenario file that suits the engine, taken as `scenario`",
 }
 _LEFT_OUT = ("slow", "full_model")

@@ -1,4 +1,14 @@
-"""The marker `vllm_engine`, by which a test asks for engines of its own."""
+"""The marker `vllm_engine`, by which a test asks for engines of its own.
+
+Tests with the same options run together, on one engine. Markers on a module, a class and a function
+merge, and the nearest wins. A test skips, with the reason, where the backend or the model cannot
+give it such an engine. `monkeypatch.setenv` works too, in the test or its fixtures, and restarts
+the engine. The marker is quicker, because it is known before the tests are ordered.
+
+Beside the options below it takes two. `each` is a list of tables of options, and the test runs once
+for each. `switches=True` also runs the test under each of the backend's switches, while
+`"together"`, `"pairwise"` and `"alone"` turn all that the kit finds.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args

@@ -42,10 +42,12 @@ class Engine:
 
     @property
     def precision(self) -> Precision:
+        """What it computes in."""
         return self._spec.precision
 
     @property
     def shapes(self) -> Shapes:
+        """The sizes that the engine has. After a bare start, those that it chose."""
         return self._spec.setup.shapes
 
     @property
@@ -125,7 +127,9 @@ class Engine:
         return transcript
 
     def baseline(self, requests: Iterable[Request]) -> Transcript:
-        """Run requests only to learn what they give. Each engine does it once."""
+        """Run requests only to learn what they give. Each engine does it once, and they do not make
+        a test pass.
+        """
         return self._recorder.baseline(self._adapted(requests))
 
     def random_workload(self, seed: int) -> list[Request]:
@@ -134,7 +138,9 @@ class Engine:
         return Workloads(self._spec, self._recorder.reference, seed, avoided, fuzzing=False).next()
 
     def inspect(self, subject: Subject) -> None:
-        """Read the plugin, the "sizes" in the log of the start, or the engine's "shutdown"."""
+        """Read the "sizes" in the log of the start, end the engine and read its "shutdown", or, in
+        a test marked `interface`, read the plugin.
+        """
         self._recorder.inspect(subject)
 
     def inconclusive(self, reason: str, unless: object = False) -> None:

@@ -24,7 +24,11 @@ def minutes(text: str) -> float:
 minutes.__name__ = "positive number"  # what argparse calls the type in an error
 
 OPTIONS: dict[str, dict[str, Any]] = {
-    "model": {**_MANY, "metavar": "M", "help": "a Hub id, a folder, tiny-llama or tiny-granite"},
+    "model": {
+        **_MANY,
+        "metavar": "M",
+        "help": "a Hub id, a folder, a built-in model or the name of an entry",
+    },
     "backend": {
         **_MANY,
         "metavar": "B",
@@ -38,7 +42,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "FILE",
         "help": "also check these prompts (lines, CSV, TSV or JSON; - for a pipe)",
     },
-    "scenario": {**_MANY, "metavar": "FILE", "help": "also run this scenario file"},
+    "scenario": {
+        **_MANY,
+        "metavar": "FILE",
+        "help": "run this scenario file, in place of the configured ones",
+    },
     "base-url": {"metavar": "URL", "help": "judge a running server; its key is VLLM_API_KEY"},
     "record-only": {
         "action": "store_true",

@@ -1,4 +1,29 @@
-"""The Python expressions in a known failure. They read facts, and can do nothing else."""
+"""The Python expressions in a known failure. They read facts, and can do nothing else.
+
+`when` is about one request at one of its tokens. It may call `any`, `all`, `len`, `min`, `max`,
+`sum`, `abs`, `set` and `ceil`. If it raises, it covers nothing. It reads these names:
+
+- `request`, and the `position` of its generated token.
+- `others` are the other requests of its phase, and `batch` those that ran in the same step.
+- `joined` and `left` began or ended since its previous token. `gone` have ended by now, and
+  `earlier` are the test's requests that began before it.
+- `preempted` says whether it has been. `draft` is the length of the wholly accepted draft before
+  this token, or 0.
+- `used` has the names of the fields that any request of the test sets.
+- `role` is `scenario`; or `baseline`, `calibration` or `probe`; or `workload` while one is drawn.
+- `engine` has `slots`, `context`, `block`, `chunk`, `pool`, `window`, `adapter_slots`,
+  `speculates`, `multimodal` and `model_runner_v2`.
+
+A request has the fields of `Request`, with `images` as a count. It also has its `index`, the
+`tokens` that it got, its `cached_tokens`, the number of `chunks` that its prompt took, the `blocks`
+that it needs in full, and the names of the fields that it sets as `given`.
+
+A wrong pick is covered if `when` holds at that token. A wrong logprob stays in the KV cache, so it
+is covered if `when` has held at any token up to it. For a crash, and over HTTP, the steps are not
+known, and every neighbour counts as having joined, run and left. Random workloads keep out of each
+`when` in the same cautious way: a request that could meet one runs alone, or loses the fields that
+the expression names.
+"""
 
 import ast
 import functools

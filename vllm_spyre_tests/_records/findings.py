@@ -1,4 +1,27 @@
-"""What a check can find wrong. Programs go by the code and the fields, and people by the message."""
+"""What a check can find wrong. Programs go by the code and the fields, and people by the message.
+
+A code never changes, and its kind is the part before the dot. These need more than their check's
+description:
+
+- `logprob.value`, `logprob.mean` and `logprob.prompt` are about one token's logprobs, the mean over
+  several, and a prompt's. `logprob.invalid` and `vector.invalid` are NaN or out of range.
+- `schedule.limit` is about the slots or the budget, and `schedule.volume` about batch times length.
+  With `schedule.padding`, only the sequence that reaches furthest into its last block exceeds that.
+- `draft.accepted` and `draft.rejected` show that a drafter proposed another token than the
+  reference's. With `draft.missing` it drafted under half as much.
+- `start`, `mode` and `crash` say that the engine did not start, is not the one asked for, or died.
+  With `hang` it is silent, with `hang.stalled` it steps in vain, with `hang.dropped` it loses a
+  request, and with `hang.overrun` it never ends one. The tokens that came before are still judged.
+- `interface.import`, `interface.name`, `interface.override` and `interface.call` say that the
+  plugin does not fit the installed vLLM.
+- `promise.refused` and `promise.size` say that a model which the plugin lists is refused, or gets
+  other sizes. With `size.silent` an engine gives less than was asked for, and does not say so.
+- `shutdown.status`, `shutdown.hang` and `shutdown.survivor` say that the engine ended with an
+  error, did not end, or left a process. `traceback` is one in the log of a healthy start, run or
+  shutdown.
+- `assertion` is a promise of the test's own. With `error`, the test, a check or the reference
+  raised.
+"""
 
 from vllm_spyre_tests._base.record import Record
 

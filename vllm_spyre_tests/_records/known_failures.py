@@ -1,4 +1,18 @@
-"""A known failure: where it is, when it happens, and what it shows."""
+"""A known failure: where it is, when it happens, and what it shows.
+
+Its tests still run, and count as `known_failure`, which pytest shows as `xfailed`. `--runxfail`
+shows them as the failures that they are. A fault with two behaviours gets two entries with one
+`id`. The summary has a notice for a pattern that matches no test, and for a plugin, hardware or
+model that the kit does not find.
+
+The engine is restarted after a test that has an entry, so that what it leaves behind reaches no
+other. It is probed and kept if the entry is for every test, or if starts are costly. There, a test
+whose known failure is a leak, a crash or a hang is skipped, unless `--runxfail` is given.
+
+An entry in format 1, with `plugin` and `findings` at its top, is translated as it is read. Its
+`message` and `symptom` still match the kit's own wording, which may change, so rewrite them as
+`words` or `such_that`.
+"""
 
 import re
 from typing import Annotated, Any, Self
@@ -40,6 +54,10 @@ class Where(Record):
     plugin: Annotated[str, AfterValidator(lambda name: canonicalize_name(name.strip()))]
     """The distribution at fault: the plugin, vLLM, or a library under them."""
     versions: str = ""
+    """A range ends where it says. A pin with `==` carries on to every later version, and to the
+    `0.1.dev1` of a clone without tags. There a fix fails no test, and a notice gives the line that
+    retires the entry.
+    """
     hardware: tuple[str, ...] = ()
     backends: tuple[str, ...] = ()
     modes: tuple[Mode, ...] = ()
@@ -82,18 +100,24 @@ class Shows(Record):
     findings: tuple[str, ...]
     """Codes, or whole kinds. With `leak` it outlasts its test, and may show in the probe."""
     words: _Texts = ()
-    """One of these is in the engine's own words."""
+    """One of these is in the engine's exception or refusal, or the name of its container or metric."""
     message: _Texts = ()
     """Each of these is in the kit's message. Only the migration from format 1 gives it."""
     such_that: OfAFinding | None = None
+    """An expression about the finding's `position` and `prompt_position`, and the `got` and
+    `expected` of a wrong text, prompt or number.
+    """
     as_if: dict[Annotated[str, _one_of(SETTINGS, "setting")], OfANeighbour] = {}
-    """The wrong token is the right one for a request with these settings."""
+    """The wrong token is the right one for a request with these settings. Each value is an
+    expression, in which `other` stands for any request of the test, as in `as_if.bad_words =
+    "other.bad_words"`.
+    """
     always: bool = False
     """So is every other token of that output, wherever `when` holds."""
     from_logprobs: bool = False
     """A wrong pick comes with or after a wrong logprob, unless the output has none to tell by."""
     config: dict[str, Constant] = {}
-    """All is right for the model that has these values in its `config.json`."""
+    """All is right for the model that has these values in its `config.json`. It stands alone."""
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -117,7 +141,9 @@ class KnownFailure(Record):
     """Outside it, the engine must be right. Random workloads keep out of it."""
     shows: Shows
     tests: tuple[str, ...] = ()
-    """Patterns on a test's name and own parameters, such as `test_setting[min_p-*]`."""
+    """Patterns on a test's name and own parameters, such as `test_setting[min_p-*]`. Such a test
+    must show the fault. If it passes, it fails with the line that retires the entry.
+    """
     sometimes: tuple[str, ...] = ()
     """Tests in which it shows only with some models or timings, so a pass is no sign of a fix."""
 

@@ -150,14 +150,18 @@ class Scenario(Record):
 
     format: int = FORMAT
     requests: Annotated[Requests, Field(min_length=1)]
+    """Each has the fields of `Request`."""
     note: str = ""
     model: str | None = None
     backend: str | None = None
     mode: Mode | None = None
     dtype: Dtype | None = None
     engine: EngineOptions = EngineOptions()
+    """The options of `vllm_engine`, but for `switches` and `each`."""
     tensor_parallel: PositiveInt = 1
+    """It asks for such an engine."""
     server: bool = False
+    """The same."""
     fails_with: str = ""
     """The kind of finding that it was saved for. `replay --bisect` tells others from it."""
 

@@ -16,7 +16,10 @@ Observation = Literal[
 ]
 """The names of the observers."""
 _REFUSAL = re.compile(
-    r"(not |un)(yet )?(support|implemented|enabled|available)|NotImplemented", re.I
+    r"(not |un)(yet )?(support|implemented|enabled|available)|NotImplemented"
+    # With several workers, this is how vLLM says that one lacks the method.
+    r"|Worker' object has no attribute '(sleep|wake_up|reload_weights|reset_\w+_cache)'",
+    re.I,
 )
 
 

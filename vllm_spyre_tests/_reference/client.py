@@ -1,4 +1,10 @@
-"""Ask the reference about one model. A cached answer loads nothing."""
+"""Ask the reference about one model. A cached answer loads nothing.
+
+The cache holds a shortlist of logprobs for each token. Its key covers the weights, tokenizer and
+configuration files, the libraries' versions, the reference's own code, the request and the tokens,
+and no limit. It takes about 256 MiB at most, and a damaged entry is computed again. If the kit's
+cache cannot be written, the temporary folder is used.
+"""
 
 import contextlib
 import functools

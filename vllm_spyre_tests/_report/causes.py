@@ -1,4 +1,13 @@
-"""Failures, gathered by what seems to have caused them."""
+"""Failures, gathered by what seems to have caused them.
+
+Each cause is told once, the smallest first: one case in full, and then a count. `-v` prints every
+failure, and `report.json` and `--junitxml` have them all.
+
+Failed starts, crashes, hangs, refusals and errors share a cause if they have the same message,
+numbers aside. Assertions need the same test function too. Wrong picks and draws go by their
+settings, and a request with more settings joins one that fails with fewer. All others go by their
+kind of finding, so two bugs in the arithmetic read as one until the first is fixed.
+"""
 
 import re
 from dataclasses import dataclass, field

@@ -1,4 +1,22 @@
-"""The folder that `--report` names: a recording as each test finishes, and the reports at the end."""
+"""The folder that `--report` names: a recording as each test finishes, and the reports at the end.
+
+- `report.html` has the table of engines, and for each cause of failure a timeline, the error of
+  each token and both texts.
+- `report.json` is format 1. It has `format`, `complete`, `summary`, `left`, `versions`, `settings`,
+  `notices`, `switches_not_turned`, `contradicted_claims` and `cases`.
+- `support.md` and `support.json` are the support matrix.
+- `transcripts/` has a JSON file for each test, written as it ends. `run.json` has the id of every
+  planned test, and what `--resume` compares. Both are format 3, and the earlier formats still load.
+- `engine-logs/ENGINE.N.log` is the whole log of an engine's Nth start. A line `===== TEST =====`
+  begins each test's part.
+- `repro/` has a scenario and a script for each cause.
+- `earlier/N/` has what an earlier run left in the folder.
+
+An earlier run is set aside before this one plans anything, so a run that is killed has no
+`report.json`. Only the kit's own files move. If one of yours has the name of a report, or another
+run is using the folder, the run is refused. If the disk fills up, the rest goes to a temporary
+folder that the summary names.
+"""
 
 import contextlib
 import hashlib

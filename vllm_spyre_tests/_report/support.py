@@ -1,4 +1,21 @@
-"""The support matrix: what a run showed of each feature, pair of features and architecture."""
+"""The support matrix: what a run showed of each feature, pair of features and architecture.
+
+- "works": a request had it in a test that passed. What the engine decides must have been seen, such
+  as a cache hit, a prompt in several chunks, a draft, a preemption or a load from a connector.
+- "refused": the engine turned the request or the call down, or would not start with it.
+- "ignored": the engine answered as if it had not been asked.
+- "fails": a wrong answer or a crash is put down to it, even if that is a known failure.
+- "not tested": no test showed any of these.
+
+A pair counts where one request had both features. Among pairs, `temperature` stands for all the
+sampling settings.
+
+A request that goes wrong has many features, so the kit blames the one that passed in the fewest
+tests. A wrong `min_p` then counts against `min_p`, and not against logprobs or Llama. If the
+request is a plain one, its neighbours' features count too. For a known failure, only what all its
+requests share can be blamed. Wrong metrics and containers that grow count against nothing. This is
+a rule of thumb, so read an entry's tests before you publish a "fails".
+"""
 
 import copy
 import itertools

@@ -1,4 +1,10 @@
-"""`support.json`, with every test of each entry, and `support.md`, for a vendor's own docs."""
+"""`support.json`, with every test of each entry, and `support.md`, for a vendor's own docs.
+
+`support.json` has `format`, `complete`, `notices`, `versions` and `matrices`, with one matrix for
+each `backend` and `plugin`. Each entry of its `features`, `pairs` and `architectures` has a
+`state`, a `claim`, `unusable`, its `known_failures`, and its `tests` by state. A claim that the run
+did not test stays open. Transcripts store the claims, so `judge` holds a recording to them too.
+"""
 
 import json
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,23 @@
-"""The verdicts of a run, summed up. Memory stays flat: the tests' entries wait in a file."""
+"""The verdicts of a run, summed up. Memory stays flat: the tests' entries wait in a file.
+
+A run is `complete` only if it reached its end with a case for every planned test. `left` has the
+ids of those without one. `summary` has `passed`, `failed`, `skipped`, `inconclusive`,
+`known_failures` and `tokens_checked`. An inconclusive test's outcome is `skipped`, and the
+summary's `skipped` includes it.
+
+Each case has `id`, `outcome` (`passed`, `failed`, `skipped` or `known_failure`), `inconclusive`,
+`backend`, `mode`, `model`, `variant`, `plugin`, `tokens_checked`, `max_error`, `mean_error`,
+`tolerance`, `limits`, `checks`, `findings` (their kinds), `codes`, `diagnosis`, `location`,
+`known_failure`, `reason` (of a known failure, or why it is inconclusive), `fixed`, `message`, and
+`checked` (`compared`, `inspected`, `liveness`, `recorded` or `nothing`).
+
+`location` is null, or such as `{"layer": 0, "part": "attention", "position": 257}`, with a null
+`layer` outside the layers. Each check has its `name`, its `answer`, the `tokens` that it could have
+failed, the `share` of its limit that was used, and perhaps the `reason` why it cannot tell and the
+features that the engine `ignored`. In 16 bits, errors and limits are those of a typical token, and
+`limits` has the measured `noise` and its `noise_ratio` to the format's. For pooling, the tokens
+checked are the input's.
+"""
 
 import json
 import tempfile

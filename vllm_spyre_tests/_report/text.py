@@ -1,4 +1,10 @@
-"""The summary as text: for the terminal, and for a GitHub job."""
+"""The summary as text: for the terminal, and for a GitHub job.
+
+With over 12 engines the terminal folds the table, to a row for each backend, mode and kind of
+limit, with the figures of the closest call. A red row has those of its wrong requests, and no
+headroom. `-v`, the page and the job summary have a row for each engine. A run of three or more
+architectures ends with the state of each. `--junitxml` carries the key figures as properties.
+"""
 
 import contextlib
 import io

@@ -1,4 +1,10 @@
-"""What the kit sends around a test's own requests: a calibration before, and a probe after."""
+"""What the kit sends around a test's own requests: a calibration before, and a probe after.
+
+After each test of a decoder, a plain request goes to each slot that the test could have left
+something in. When an engine has finished its tests, one goes to every slot. A wrong answer there
+fails the test with the kind `leak`. In 16 bits, wrong logprobs there stay `logprob`, since the
+test's own may only have been too quiet. After any failure the next test gets a new engine.
+"""
 
 from collections import Counter
 from collections.abc import Sequence

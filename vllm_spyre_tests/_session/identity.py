@@ -1,4 +1,18 @@
-"""What must stay the same for two halves to be one run: the plugin, the weights, the settings."""
+"""What must stay the same for two halves to be one run: the plugin, the weights, the settings.
+
+`--resume` takes the options of the first run. `--budget` and the number of workers may differ.
+Tests that finished are not repeated, failed ones included, so delete a transcript to repeat its
+test. The report and the exit code cover the whole run, while `--junitxml` and pytest's own counts
+cover only the new part. A run on remote workers cannot be resumed.
+
+It exits with 4, and changes nothing, if any of these differ:
+
+- the plugin's version or files, or the version of Python, vLLM, the kit or the reference's
+  libraries;
+- the fingerprint of a model or its reference;
+- the selected tests, a model's entry, limits, known failures, prompts, scenarios, `--record-only`,
+  `--runxfail`, or the plugin's and the `VLLM_DT_*` variables.
+"""
 
 import hashlib
 import importlib.metadata

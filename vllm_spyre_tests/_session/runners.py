@@ -1,4 +1,15 @@
-"""`hf_runner` and `vllm_runner`: the methods and return shapes of vLLM's own test fixtures."""
+"""`hf_runner` and `vllm_runner`: the methods and return shapes of vLLM's own test fixtures.
+
+They are there once the kit is installed, and a project's own fixtures of those names win. Both have
+`generate_greedy`, which leaves an unfinished last character out of the text. `hf_runner` has
+`generate_greedy_logprobs_limit` and `generate_encoder_decoder_greedy_logprobs_limit`, and
+`vllm_runner` has the same two without `_limit`.
+
+`hf_runner` always computes in float32, and decodes greedily with no penalties, beams or forced
+tokens. With no decoder prompt its result starts with BOS, as `generate()` does for BART, so pass
+`num_outputs_0_skip_tokens=1`. `vllm_runner` uses the first backend, in continuous mode, or chunked
+where there is none, unless its arguments or `--vllm-mode` ask for another.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,20 @@
-"""Whether a scenario file can run on an engine. One that cannot is never the engine's failure."""
+"""Whether a scenario file can run on an engine. One that cannot is never the engine's failure.
+
+The files of the folder `scenarios` run in every mode that they suit, and are checked before any
+engine starts. A file does not suit an engine if a request, other than one marked `refused`, has any
+of these:
+
+- an id beyond the model's vocabulary, in any field;
+- a prompt and `max_tokens` that do not fit, or more `logprobs` than the engine's `max_logprobs`;
+- `text`, `messages` or `images` that do not encode to `prompt`;
+- an adapter, a rank or a transfer that the engine was not started for;
+- an invalid regex or schema, or a field that only other kinds of model take.
+
+The run exits with 4 if a file does not suit the model and mode that it names, or, given on the
+command line, any selected engine at all. Without a mode, it must suit its model whatever the sizes.
+On other engines it skips, as does a file with seeds or structured output on a backend that lacks
+them. If a file from the command line skips everywhere, or generates no token, the exit code is 5.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator

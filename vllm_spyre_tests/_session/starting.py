@@ -1,4 +1,12 @@
-"""From an engine spec to a running engine that is known to be the one asked for."""
+"""From an engine spec to a running engine that is known to be the one asked for.
+
+Its mode and its parallel sizes are read back, and its dtype if the backend has several. So are the
+sizes that it got as arguments, which on Spyre leaves out the block and the warm-up shapes. Its
+tests fail if one differs, though on `native` a platform may change a size that you did not give.
+
+If an engine does not start, its tests fail if the backend claims the architecture, and otherwise
+skip with the cause. They also skip if vLLM falls back from the executor that was asked for.
+"""
 
 import contextlib
 import os

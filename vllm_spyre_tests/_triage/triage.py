@@ -1,4 +1,17 @@
-"""What follows a failed test: experiments, its location, and the files of `repro/`."""
+"""What follows a failed test: experiments, its location, and the files of `repro/`.
+
+The first failure of each cause is run again by itself where a start takes a second or two. That is
+on CPU, unless the engine has variables of its own, or `-s` or `--pdb` was given. `--diagnose` looks
+into every failure anywhere, crashes too. It also shrinks it to the fewest requests and the exact
+length, and tries it in the run's other modes, or without the switch that its test turned. A failure
+over HTTP is run again offline. A run that is judged is never hooked.
+
+There is a script for wrong logprobs, tokens, text, endings and refusals, and for a crash, a hang or
+a failed start. There is only a scenario for steps, blocks, metrics, compilations, ranks, unseeded
+draws, images, grammars, Ray, connectors, control calls, resources, and what happens only over HTTP.
+Variables and arguments whose names end in `TOKEN`, `KEY`, `SECRET`, `PASSWORD` or `CREDENTIALS` are
+left out of both.
+"""
 
 import hashlib
 from dataclasses import dataclass

@@ -1,5 +1,17 @@
-"""Makes control calls, offline or over HTTP, and looks for the effect of each."""
+"""Makes control calls, offline or over HTTP, and looks for the effect of each.
 
+A call may be refused, with words such as "not supported" or "not implemented", if the engine then
+lives on. Otherwise it must show its effect:
+
+- After a reset of the prefix cache, a prompt that was cached hits nothing.
+- A reload first loads weights in which one matrix is negated, and the answer must change. It then
+  loads the model's own again. The copy takes as much disk as one shard.
+- Stopping the profiler leaves a trace.
+- Offline, sleep frees at least half as much as the weights take, or it counts as ignored. A server
+  need only say that it sleeps.
+"""
+
+import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,7 +39,8 @@ class Controls:
             except TimeoutError:
                 raise
             except Exception as error:
-                outcomes.append(CallOutcome(name=name, request=request, error=self.words(error)))
+                failed = CallOutcome(name=name, request=request, error=self.words(error))
+                outcomes.append(failed.but(effect=self._rouse()) if "sleep" in name else failed)
         return outcomes
 
     def call(self, method: str, **arguments: Any) -> bool | None:
@@ -43,6 +56,9 @@ class Controls:
 
     def watch_for_sleep(self) -> Callable[[], bool]:
         """Called while it is awake. The result tells whether it now sleeps."""
+        return self.says_it_sleeps
+
+    def says_it_sleeps(self) -> bool:
         raise NotImplementedError
 
     def words(self, error: Exception) -> str:
@@ -72,6 +88,14 @@ class Controls:
         if deeply:
             self.load(None)
         return slept
+
+    def _rouse(self) -> bool | None:
+        """After a sleep that raised, whether it sleeps all the same. Every request would then hang."""
+        with contextlib.suppress(Exception):  # what is wrong then shows in the next request
+            if self.says_it_sleeps():
+                self.call("wake_up")
+                return True
+        return None
 
     def _reload(self) -> bool | None:
         """Loading the same weights would show nothing, so others go first."""

@@ -68,3 +68,12 @@ def crash_of(
     words = root_cause(log)
     cause = f"{event}: {words}" if words else event
     return Crash(kind=kind, cause=cause, words=words, exit_code=exit_code)
+
+
+def with_the_first_error(crash: Crash, log: str) -> Crash:
+    """What the engine's own process raises may only follow from what a worker did."""
+    first, *later = tracebacks(log) or [""]
+    if not later:
+        return crash
+    cause, words = (f"{text}; first {first}" for text in (crash.cause, crash.words))
+    return crash.but(cause=cause, words=words, module="")

@@ -10,7 +10,7 @@ from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import Bounds, Crash, EngineFacts, Output, Transcript
 from vllm_spyre_tests._vllm.arguments import engine_arguments, preparations, with_scratch
 from vllm_spyre_tests._vllm.base import Spawn, StartFailed, observed
-from vllm_spyre_tests._vllm.logs import Compilations, crash_of, tracebacks
+from vllm_spyre_tests._vllm.logs import Compilations, crash_of, with_the_first_error
 
 _MAIN = "vllm_spyre_tests._vllm.offline_child:main"
 _NO_STEPS: dict[str, object] = {
@@ -88,7 +88,7 @@ class OfflineEngine:
                 pass
             fields |= observed([compilations], fields["outputs"])
             if (crash := fields.get("crash")) and self._spec.ranks > 1:
-                fields["crash"] = _with_the_first_error(
+                fields["crash"] = with_the_first_error(
                     crash, self.child.log(compilations.start, True)
                 )
             return Transcript(requests=tuple(requests), bounds=self._bounds, **fields)
@@ -101,12 +101,3 @@ class OfflineEngine:
 
     def close(self) -> None:
         self.child.close()
-
-
-def _with_the_first_error(crash: Crash, log: str) -> Crash:
-    """What the engine's own process raises may only follow from what a worker did."""
-    first, *later = tracebacks(log) or [""]
-    if not later:
-        return crash
-    cause, words = (f"{text}; first {first}" for text in (crash.cause, crash.words))
-    return crash.but(cause=cause, words=words, module="")

@@ -31,6 +31,9 @@ class OfflineControls(Controls):
         (result,) = self._llm.generate({"prompt_token_ids": PROMPT}, params, use_tqdm=False)
         return {token: entry.logprob for token, entry in result.outputs[0].logprobs[0].items()}
 
+    def says_it_sleeps(self) -> bool:
+        return bool(self._llm.llm_engine.is_sleeping())
+
     def watch_for_sleep(self) -> Callable[[], bool]:
         """vLLM says that it sleeps even if the worker ignores the call, so memory must be freed."""
         awake = workers.memory(self._llm).memory

@@ -1,4 +1,9 @@
-"""Two offline engines, of which one prefills and the other decodes."""
+"""Two offline engines, of which one prefills and the other decodes.
+
+The first is sent `max_tokens=1` and `do_remote_decode`, and its `kv_transfer_params` go with the
+request to the second. A failed load is staged by cutting the connector's files short, so that test
+is inconclusive with a connector that keeps none in `{scratch}`.
+"""
 
 import os
 from collections.abc import Sequence

@@ -3,6 +3,9 @@
 Even without a dashboard, `ray.init` starts the dashboard's process, which asks three cloud metadata
 addresses what it runs on. So Ray's head is started here, without that process, and vLLM only joins it.
 `containment.py` has the variables that turn off usage reports and the search for an outer address.
+
+The head and its workers end with the engine, even after SIGKILL. A platform that names no
+`ray_device_key` skips. So does a TPU, on which Ray asks a metadata server whatever it is told.
 """
 
 import os

@@ -1,4 +1,20 @@
-"""vLLM's OpenAI server: one of our own on loopback, or one that is already running."""
+"""vLLM's OpenAI server: one of our own on loopback, or one that is already running.
+
+Under `--base-url`, `--model` names the weights to judge by. Requests go to the served model of that
+name or root, or else to the only one. The limits are those of `--backend` and `--dtype`, so say
+what the server computes in. Tests that need control of the engine skip, and no known failure
+applies, since the server's plugin need not be the installed one.
+
+- The key comes from `VLLM_API_KEY` or `OPENAI_API_KEY`. It is not printed or stored, even if the
+  server echoes it. A word that the model's own ids spell is no echo.
+- After a 429 the request is sent up to four times, as `Retry-After` says, within 10 s each. Then
+  the other answers are judged, and if they are right the test is inconclusive.
+- A server that gives tokens as text, without their ids, is inconclusive.
+- With a reasoning parser, the reasoning and the text together must be what the ids spell, tags
+  aside.
+- It is a hang if no token comes for `timeouts.step`, pings aside, or if a stream runs 100 tokens
+  past `max_tokens`. Each 4,096 tokens of the longest prompt add that time once more.
+"""
 
 import contextlib
 import json
@@ -18,7 +34,7 @@ from vllm_spyre_tests._records.transcripts import Crash, EngineFacts, Transcript
 from vllm_spyre_tests._vllm.arguments import engine_arguments, preparations, with_scratch
 from vllm_spyre_tests._vllm.base import Spawn, StartFailed, observed
 from vllm_spyre_tests._vllm.http import Driver
-from vllm_spyre_tests._vllm.logs import Compilations, crash_of
+from vllm_spyre_tests._vllm.logs import Compilations, crash_of, with_the_first_error
 from vllm_spyre_tests._vllm.payloads import storable
 from vllm_spyre_tests._vllm.server_controls import ServerControls
 
@@ -56,6 +72,7 @@ class OwnServer:
 
     def __init__(self, spec: EngineSpec, spawn: Spawn, scratch: Path) -> None:
         self._backend, self._scratch = spec.backend, scratch
+        self._has_workers = spec.ranks > 1
         for attempts_left in reversed(range(_PORT_ATTEMPTS)):
             try:
                 self._start(spec, spawn, _free_port())
@@ -103,7 +120,12 @@ class OwnServer:
             logged = crash_of(
                 "crash", event, self.child.log(compilations.start), self.child.exit_code
             )
-            return transcript.but(crash=logged.but(words=logged.words or crash.words))
+            logged = logged.but(words=logged.words or crash.words)
+            if self._has_workers:
+                logged = with_the_first_error(
+                    logged, self.child.log(compilations.start, whole=True)
+                )
+            return transcript.but(crash=logged)
         return transcript.but(**observed([compilations], transcript.outputs))
 
     def close(self) -> None:

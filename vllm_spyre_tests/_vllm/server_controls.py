@@ -1,6 +1,5 @@
 """Control calls through a server's development routes."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +34,8 @@ class ServerControls(Controls):
             raise RuntimeError(transcript.crash.cause if transcript.crash else "no answer came")
         return logprobs[0]
 
-    def watch_for_sleep(self) -> Callable[[], bool]:
-        return lambda: bool(payloads.parsed(self._driver.ask("get", "/is_sleeping"))["is_sleeping"])
+    def says_it_sleeps(self) -> bool:
+        return bool(payloads.parsed(self._driver.ask("get", "/is_sleeping"))["is_sleeping"])
 
     def words(self, error: Exception) -> str:
         if isinstance(error, openai.NotFoundError):

@@ -1,4 +1,9 @@
-"""The answers stay right when blocks are scarce, limits bind, and batches are wide or long."""
+"""The answers stay right when blocks are scarce, limits bind, and batches are wide or long.
+
+That covers 32 slots, and contexts past 4,096 tokens or, as `slow`, 32,768. A test of a scarce pool
+or a volume limit is inconclusive unless its steps show that requests waited, paused or were
+preempted.
+"""
 
 import pytest
 

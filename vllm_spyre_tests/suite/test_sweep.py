@@ -1,4 +1,9 @@
-"""One short workload for each architecture, in which its layers meet a changing batch."""
+"""One short workload for each architecture, in which its layers meet a changing batch.
+
+Those are the ones that the backend claims, or else all in vLLM's registry. A model that the kit
+could not make skips with the cause, and so does one for which the platform says that it has no
+kernel. Any other failure to start counts as wrong.
+"""
 
 import pytest
 

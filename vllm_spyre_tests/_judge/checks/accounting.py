@@ -1,4 +1,8 @@
-"""vLLM's own metrics agree with the transcript."""
+"""vLLM's own metrics agree with the transcript.
+
+It applies to the kit's own servers, and offline with `disable_log_stats = false`, if no request is
+aborted.
+"""
 
 from collections import Counter
 from collections.abc import Iterator

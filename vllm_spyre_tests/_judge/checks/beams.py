@@ -1,4 +1,7 @@
-"""The beams are distinct and in order, and none was kept while a likelier one was dropped."""
+"""The beams are distinct and in order, and none was kept while a likelier one was dropped.
+
+Their text is not judged.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence

@@ -11,7 +11,7 @@ _WITHOUT_EFFECT = {
 }
 
 
-@check(codes=["control.error", "control.ignored"], area="control calls")
+@check(codes=["control.error", "control.asleep", "control.ignored"], area="control calls")
 def control(evidence: Evidence) -> Result | None:
     transcript = evidence.transcript
     if not transcript.calls:
@@ -22,6 +22,9 @@ def control(evidence: Evidence) -> Result | None:
         if call.error and not call.refused:
             text = f"{call.name} raised {call.error}, which is no clear refusal"
             result.fail(output, "control.error", text, words=f"{call.name}: {call.error}")
+        elif call.error and call.effect:
+            text = f"{call.name} left the engine asleep, though it raised {call.error}"
+            result.fail(output, "control.asleep", text, words=f"{call.name}: {call.error}")
         elif not call.error and (why := _why_ignored(call, transcript)):
             result.fail(
                 output, "control.ignored", f"{call.name} returned, and {why}", words=call.name

@@ -4,6 +4,8 @@ Each test is a bet against the hypothesis that the engine samples correctly. A b
 stake by a factor whose expectation is at most 1 under that hypothesis, whatever came before. By
 Markov's inequality the stake ends above 1/a with probability at most a, for any number of draws.
 Outputs with one seed share their noise, so no bet takes more than one of them.
+
+A right engine fails with a probability under 1e-9.
 """
 
 import itertools

@@ -1,4 +1,9 @@
-"""What an engine holds does not grow with the number of requests that it has finished."""
+"""What an engine holds does not grow with the number of requests that it has finished.
+
+Offline, with 4 or more phases of 8 requests, no container of the scheduler, the model runner or the
+plugin's modules grows in every phase. It needs the model runner in the engine's own process, so it
+cannot tell with several workers.
+"""
 
 import itertools
 

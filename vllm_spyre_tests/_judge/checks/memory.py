@@ -1,4 +1,11 @@
-"""Under a repeated workload memory stops growing, and it stays within what the engine was given."""
+"""Under a repeated workload memory stops growing, and it stays within what the engine was given.
+
+The gauges are the bytes that `malloc` has handed out, the memory that torch reports for the device,
+Python's objects, open files and threads. A leak adds to one in each of the last four rounds.
+Resident memory is not used, since it also rises as the KV cache is first written. The KV cache is
+held to `kv_cache_memory_bytes`, and a GPU to `gpu_memory_utilization`. A Spyre card's memory cannot
+be read.
+"""
 
 import itertools
 

@@ -1,4 +1,8 @@
-"""Each token is one that the request's settings and grammar pick, from the engine's own logits."""
+"""Each token is one that the request's settings and grammar pick, from the engine's own logits.
+
+A greedy token is the best after masks, bias and penalties. A sampled one passes the cut-offs, and
+with `SEEDED_REPLAY` it is the very token that the seed draws.
+"""
 
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, TokenStep
 from vllm_spyre_tests._judge.registry import check

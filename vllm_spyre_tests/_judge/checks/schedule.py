@@ -1,4 +1,9 @@
-"""No step exceeds a limit or serves a request that has ended, a batch is filled, and none starves."""
+"""No step exceeds a limit or serves a request that has ended, a batch is filled, and none starves.
+
+Offline, no step exceeds the slots, the token budget or the volume limit, padding included. A static
+batch takes every waiting request that fits, and a free slot is filled within 3 steps if there is
+ample room. No request goes without work while two whole batches of later arrivals begin.
+"""
 
 import itertools
 import math

@@ -1,4 +1,9 @@
-"""Nothing is missing, extra or invalid. This needs no reference."""
+"""Nothing is missing, extra or invalid. This needs no reference.
+
+The prompt's ids and the usage counts are right, no logprob is NaN or above zero, and nothing is
+aborted unasked. A refusal is a `ValueError`, one of vLLM's client errors, a 400, or an empty output
+that ends with `length` or `abort`.
+"""
 
 import math
 from collections import Counter

@@ -1,4 +1,9 @@
-"""The text is what the tokenizer makes of the ids."""
+"""The text is what the tokenizer makes of the ids.
+
+An unfinished last character may be left out. With a byte-fallback tokenizer, invalid bytes make
+vLLM start its text stream again and drop some marks. For such an output, replacement characters and
+spaces are left out of the comparison.
+"""
 
 import re
 

@@ -1,4 +1,9 @@
-"""No step does far more work than the same step of another round, as a late compilation would."""
+"""No step does far more work than the same step of another round, as a late compilation would.
+
+It must take ten times the processor time of its like, and half a second more. The finding names the
+function in which the time went. A step that only waits is not seen, and neither is a model that
+runs in other processes.
+"""
 
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._judge.registry import check
