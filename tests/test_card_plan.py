@@ -60,7 +60,10 @@ def test_the_default_plan_has_the_starts_that_the_docs_give(tmp_path, plugin, st
     subprocess.run([sys.executable, "-c", _COUNT, plugin], cwd=tmp_path, check=True)
     engines = json.loads((tmp_path / "engines.json").read_text())
     assert len(engines) == starts, engines
-    assert f"| {plugin} | {starts} |" in (Path(__file__).parents[1] / "docs/device.md").read_text()
+    assert (
+        f"| {plugin} | {starts} |"
+        in (Path(__file__).parents[1] / "docs/how-to/card.md").read_text()
+    )
     assert "sendnn-prefix-micro-g3.3-8b-instruct-1b-tp4-mp-server" in engines
 
 

@@ -133,7 +133,7 @@ def test_the_installer_changes_no_package_that_is_there(kit, image, source):
 
 
 def test_every_documented_install_of_the_kit_is_the_installer():
-    places = [ROOT / "README.md", ROOT / "action.yml", *ROOT.glob("docs/*.md")]
+    places = [ROOT / "README.md", ROOT / "action.yml", *ROOT.glob("docs/**/*.md")]
     for path in (*places, *ROOT.glob(".github/workflows/*.yml")):
         for line in path.read_text().splitlines():
             assert not re.search(r"pip install.*(vllm-spyre-tests|\[(pooling|lora))", line), path

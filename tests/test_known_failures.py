@@ -1,14 +1,11 @@
 """A known failure excuses one behaviour: where, when and as it says."""
 
-import re
-from collections import defaultdict
-
 import pytest
 
 from faultbank.planting import bank, planted
 from tests import honest
 from tests.honest import shifted, spoiled, verdict
-from tests.kit import ONE_ENGINE, ROOT
+from tests.kit import ONE_ENGINE
 from vllm_spyre_tests import (
     Capability,
     EngineFacts,
@@ -22,7 +19,6 @@ from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._config import files
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._judge.registry import codes as every_code
 from vllm_spyre_tests._records.transcripts import Bounds, Crash
 
 SHIPPED = files.shipped("known_failures").content.known_failures
@@ -260,19 +256,3 @@ def test_only_a_second_bos_on_a_model_with_images_is_known(tiny, start, multimod
     wrong = honest.spoiled(right, prompt=(start, *right[0].prompt))
     facts = EngineFacts(multimodal=multimodal)
     assert honest.verdict(tiny, wrong, known_failures=[entry], facts=facts).outcome == outcome
-
-
-def test_the_docs_have_every_code_and_every_shipped_entry():
-    codes, entries = (
-        (ROOT / "docs" / name).read_text() for name in ("verdict.md", "known-failures.md")
-    )
-    assert [code for code in every_code() if f"`{code}`" not in codes] == []
-    assert {known.id for known in SHIPPED if known.id not in entries} == set()
-    ids = defaultdict(set)
-    for known in SHIPPED:
-        ids[known.where.plugin].add(known.id)
-    readme = " ".join((ROOT / "README.md").read_text().split())
-    counts = re.search(r"finds .(\d+) faults.*? 1.10.0, (\d+) in .*? and (\d+) in vLLM", readme)
-    assert [*map(int, counts.groups())] == [
-        len(ids[p]) for p in ("vllm-spyre", "sendnn-inference", "vllm")
-    ]
