@@ -60,7 +60,7 @@ def test_other_causes_stay_apart_and_the_smallest_comes_first(tiny):
         crash("KeyError: 'a'"),
     ]
     causes = tally_of(tiny, *(([t], {}) for t in transcripts)).causes.smallest_first()
-    assert [(cause.smallest.id[-1], len(cause.ids)) for cause in causes] == [
+    assert [(cause.shown.id[-1], len(cause.ids)) for cause in causes] == [
         ("1", 2),
         ("3", 2),
         ("4", 1),

@@ -37,7 +37,6 @@ from vllm_spyre_tests._fuzz.search import Search, engines_to_search
 from vllm_spyre_tests._plan.planning import plan
 from vllm_spyre_tests._records.findings import NOT_STARTED
 from vllm_spyre_tests._records.recordings import Recording
-from vllm_spyre_tests._records.scenarios import Scenario
 from vllm_spyre_tests._records.verdicts import Verdict
 from vllm_spyre_tests._report import text
 from vllm_spyre_tests._report.folder import ReportFolder, make_room
@@ -103,21 +102,15 @@ def _finding(
     assert verdict.failure
     if verdict.findings[0] not in NOT_STARTED:
         name = f"{FINDINGS}/{spec.id}-{earlier + 1}"
-        scenario = Scenario(
-            requests=verdict.failure.transcript.requests,
-            note=verdict.failure.findings[0].message.partition("\n")[0],
-            model=spec.model.id,
-            fails_with=verdict.failure.findings[0].kind,
+        first = verdict.failure.findings[0]
+        scenario = recording.scenario(verdict.failure.transcript.requests).but(
+            note=first.message.partition("\n")[0], fails_with=first.kind
         )
         command = ["vllm-spyre-tests", "replay", f"{report.path / name}.json"]
         if spec.url:
             command += ["--base-url", spec.url]
-        else:
-            where = {"backend": spec.backend.name, "mode": spec.setup.mode}
-            scenario = scenario.but(**where, dtype=spec.setup.dtype, engine=spec.options)
-            if (script := Script(spec, verdict.failure, search.judge)).can_run:
-                source = script.source()
-                report.write(lambda to: files.write_atomically(to / f"{name}.py", source))
+        elif (script := Script(spec, verdict.failure, search.judge)).can_run:
+            report.write(lambda to: files.write_atomically(to / f"{name}.py", script.source()))
         report.write(lambda to: files.save(scenario, to / f"{name}.json"))
         recording = recording.but(rerun=shlex.join(command))
         verdict = search.recorder.verdict(recording)

@@ -35,26 +35,11 @@ _ALONE = {
     "control calls": "the tokens are right, and a call did not do what it should",
     "metrics": "the tokens are right, and the counts of them are not",
 }
-_AREAS: dict[str, Area] = {
-    "compilation": "compiler",
-    **dict.fromkeys(["growth", "shutdown"], "clean-up"),
-    "metrics": "metrics",
-    "interface": "interface",
-    **dict.fromkeys(["start", "mode", "size", "promise"], "start-up"),
-    **dict.fromkeys(
-        ["length", "finish", "refusal", "prompt", "usage", "output.disconnect"], "request handling"
-    ),
-}
-"""By code or by kind, for those that have no check with an area."""
 _MODULES: dict[str, Area] = {
     r"\.sample\.|sampler$": "sampler",
     r"\.v1\.core\.": "scheduler",
     r"\.kv_transfer\.": "deployment",
 }
-
-
-def area_of(finding: Finding) -> Area:
-    return _AREAS.get(finding.code) or _AREAS.get(finding.kind) or registry.area_of(finding.code)
 
 
 def diagnose(judgement: Judgement, shapes: Shapes, limits: Limits) -> Diagnosis:
@@ -106,7 +91,7 @@ def _area(transcript: Transcript, judgement: Judgement) -> tuple[Area, str]:
         if transcript.bounds:  # offline, they come straight from it
             return "sampler", "the logprobs are right, and their number or their ranks are not"
         return "request handling", "the logprobs are right, and the server's form of them is not"
-    area, *others = {*map(area_of, judgement.findings)}
+    area, *others = {registry.area_of(finding.code) for finding in judgement.findings}
     if not (others or kinds & {"token", "distribution"} or area == "cannot tell"):
         return area, _ALONE.get(area, f"nothing is wrong but {', '.join(sorted(kinds))}")
     return "cannot tell", f"the findings ({', '.join(sorted(kinds))}) fit more than one area"

@@ -13,7 +13,7 @@ and `"connector"`.
 import functools
 import importlib.metadata
 import pkgutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import get_args
 
@@ -34,7 +34,7 @@ class Declared:
     """A check, with all that `check` was told of it."""
 
     function: _Function
-    codes: Collection[str]
+    codes: Mapping[str, Area]
     area: Area
     needs: Collection[Observation]
     backends: Collection[str]
@@ -62,7 +62,7 @@ _declared: dict[str, Declared] = {}
 
 def check(
     *,
-    codes: Collection[str] = (),
+    codes: Collection[str] | Mapping[str, Area] = (),
     area: Area = "cannot tell",
     needs: Collection[Observation] = (),
     backends: Collection[str] = (),
@@ -70,15 +70,18 @@ def check(
 ) -> Callable[[_Function], _Function]:
     """Declare a check, under its function's name. It gives None where it does not apply.
 
-    `codes` are those of its findings, and `area` is where they show the fault to be. It cannot tell
-    if one of the observers that it `needs` could not read the engine. With `backends` it applies
-    only to those. Set `noisy` if it compares logprobs with the limits: in 16 bits it is then asked
-    again, with each token's own noise measured, before a finding stands.
+    `codes` are those of its findings, and `area` is where they show the fault to be. A dict gives
+    each code its own area. The check cannot tell if one of the observers that it `needs` could not
+    read the engine. With `backends` it applies only to those. Set `noisy` if it compares logprobs
+    with the limits: in 16 bits it is then asked again, with each token's own noise measured, before
+    a finding stands.
     """
 
     def declare(function: _Function) -> _Function:
         name, origin = function.__name__, f"the check {function.__name__!r}"
-        choose(area, _AREAS, "area", origin)
+        areas = codes if isinstance(codes, Mapping) else dict.fromkeys(codes, area)
+        for named in (area, *areas.values()):
+            choose(named, _AREAS, "area", origin)
         for need in needs:
             choose(need, get_args(Observation), "observer", origin)
         if any(isinstance(names, str) for names in (codes, backends)):
@@ -87,7 +90,7 @@ def check(
             modules = f"{other.function.__module__} and {function.__module__}"
             raise UsageError(f"{origin} is declared in both {modules}")
         _declared[name] = Declared(
-            function=function, codes=codes, area=area, needs=needs, backends=backends, noisy=noisy
+            function=function, codes=areas, area=area, needs=needs, backends=backends, noisy=noisy
         )
         return function
 
@@ -115,7 +118,8 @@ def codes() -> list[str]:
 
 
 def area_of(code: str) -> Area:
-    return next((d.area for d in _declared.values() if code in d.codes), "cannot tell")
+    tables = (CODES_OF_NO_CHECK, *(declared.codes for declared in _declared.values()))
+    return next((areas[code] for areas in tables if code in areas), "cannot tell")
 
 
 @functools.cache

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from vllm_spyre_tests._base.errors import NoReference
-from vllm_spyre_tests._judge.diagnosis import area_of, diagnose
+from vllm_spyre_tests._judge.diagnosis import diagnose
 from vllm_spyre_tests._judge.known import KnownFailureMatcher
+from vllm_spyre_tests._judge.registry import area_of
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.uses import uses_in
 from vllm_spyre_tests._records.findings import CRASHES, LEAK, NOT_STARTED, Finding
@@ -145,7 +146,7 @@ def _inspected(recording: Recording, verdict: Verdict) -> Verdict:
         findings = new or [finding for finding, _ in matched]
         kinds, codes = ([*{getattr(f, key): None for f in findings}] for key in ("kind", "code"))
         verdict = verdict.but(findings=kinds, codes=codes, inconclusive=False)
-        verdict = verdict.but(diagnosis=Diagnosis(area=area_of(findings[0])))
+        verdict = verdict.but(diagnosis=Diagnosis(area=area_of(findings[0].code)))
         lines = [describe(findings, _SHOWN_OF_AN_INSPECTION), *known.troubles]
         return _told(recording, verdict, lines, None if new else matched[0][1])
     if verdict.outcome != "passed":

@@ -108,6 +108,12 @@ def only_attends(folder: Path) -> bool:
     return bool(kinds and all(kind in ("attention", "full_attention") for kind in kinds))
 
 
+def text_config(folder: Path) -> dict[str, Any]:
+    """With the values of its language model on top, if it has other parts too."""
+    settings = config(folder)
+    return settings | dict(settings.get("text_config") or {})
+
+
 def is_float32(folder: Path) -> bool:
     settings = config(folder)
     return (settings.get("dtype") or settings.get("torch_dtype")) == "float32"
@@ -115,8 +121,7 @@ def is_float32(folder: Path) -> bool:
 
 def context_limit(folder: Path) -> int | None:
     """The most positions that the model takes, if its files say."""
-    settings = config(folder)
-    settings |= settings.get("text_config") or {}
+    settings = text_config(folder)
     with contextlib.suppress(OSError, ValueError):
         settings |= json.loads((folder / "sentence_bert_config.json").read_bytes())
     limits = map(settings.get, ("max_position_embeddings", "n_positions", "max_seq_length"))
@@ -241,9 +246,7 @@ def float32_size(folder: Path) -> int:
 
 def float32_cache_size(folder: Path, tokens: int) -> int:
     """The bytes of their keys and values, or more."""
-    settings = config(folder)
-    settings |= settings.get("text_config") or {}
-    settings = {key: value for key, value in settings.items() if isinstance(value, int)}
+    settings = {key: value for key, value in text_config(folder).items() if isinstance(value, int)}
     layers = settings.get("num_hidden_layers") or settings.get("n_layer") or 0
     width = settings.get("hidden_size") or settings.get("n_embd") or 0
     if settings.get("head_dim") and settings.get("num_key_value_heads"):

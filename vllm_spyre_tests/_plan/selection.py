@@ -139,13 +139,10 @@ def misfit(test: Test, spec: EngineSpec, judged: bool) -> str | None:
     for feature in FEATURES if judged else ():
         if reason := feature.why_unjudged(spec):
             return reason
-    if (ranks := spec.setup.tensor_parallel) > 1:
-        config = contents.config(spec.folder)
-        if (heads := config.get("text_config", config).get("num_attention_heads", ranks)) % ranks:
-            return f"the model's {heads} attention heads do not divide among {ranks} workers"
-    if spec.options.parallel == "expert" and not miniature.has_experts(
-        contents.config(spec.folder)
-    ):
+    config, ranks = contents.text_config(spec.folder), spec.setup.tensor_parallel
+    if (heads := config.get("num_attention_heads", ranks)) % ranks:
+        return f"the model's {heads} attention heads do not divide among {ranks} workers"
+    if spec.options.parallel == "expert" and not miniature.has_experts(config):
         return "the model has no experts"
     most = contents.context_limit(spec.folder) if spec.options.label else None
     if spec.setup.bare:

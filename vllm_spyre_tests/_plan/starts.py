@@ -91,8 +91,7 @@ def why_too_large(spec: EngineSpec, context: int) -> str | None:
     slots = spec.engine_args.get("max_num_seqs", _USUAL_SLOTS)
     needs = {"its cache": contents.float32_cache_size(spec.folder, context * slots)}
     if spec.setup.mode is Mode.CONTINUOUS and not spec.backend.fits_itself:
-        config = contents.config(spec.folder)
-        heads = config.get("text_config", config).get("num_attention_heads", 1)
+        heads = contents.text_config(spec.folder).get("num_attention_heads", 1)
         needs["one prefill"] = 4 * context**2 * (2 * heads + 1)  # scores, their softmax, and a mask
     what, need = max(needs.items(), key=lambda pair: pair[1])
     if need < machine.free_memory():

@@ -151,7 +151,7 @@ def _one_for_each_cause(reports: list[Any], causes: list[Cause]) -> list[Any]:
     by_id = {getattr(report, "nodeid", ""): report for report in reports}
     chosen, told = [], set[str]()
     for cause in causes:
-        if report := by_id.get(cause.smallest.id):
+        if report := by_id.get(cause.shown.id):
             if others := cause.others():
                 report.sections.append(("the same cause", harmless(others)))
             chosen.append(report)

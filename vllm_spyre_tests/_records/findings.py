@@ -17,23 +17,28 @@ description:
 - `promise.refused` and `promise.size` say that a model which the plugin lists is refused, or gets
   other sizes. With `size.silent` an engine gives less than was asked for, and does not say so.
 - `shutdown.status`, `shutdown.hang` and `shutdown.survivor` say that the engine ended with an
-  error, did not end, or left a process. `traceback` is one in the log of a healthy start, run or
-  shutdown.
+  error, did not end, or left a process. `traceback.start`, `traceback.run` and
+  `traceback.shutdown` say that the log of a healthy engine has one.
 - `assertion` is a promise of the test's own. With `error`, the test, a check or the reference
   raised.
 """
 
 from vllm_spyre_tests._base.record import Record
+from vllm_spyre_tests._records.locations import Area
 
 NOT_STARTED = ("start", "mode")
 """The kinds which say that the engine asked for never ran."""
 CRASHES = (*NOT_STARTED, "crash", "hang")
-CODES_OF_NO_CHECK = (
-    *(*CRASHES, "hang.dropped", "hang.stalled", "hang.overrun", "assertion", "error"),
-    *("interface.import", "interface.name", "interface.override", "interface.call"),
-    *("promise.refused", "promise.size", "size.silent"),
-    *("shutdown.status", "shutdown.hang", "shutdown.survivor", "traceback"),
-)
+_BY_AREA: dict[Area, tuple[str, ...]] = {
+    "start-up": (*NOT_STARTED, "promise.refused", "promise.size", "size.silent", "traceback.start"),
+    "interface": ("interface.import", "interface.name", "interface.override", "interface.call"),
+    "clean-up": ("shutdown.status", "shutdown.hang", "shutdown.survivor", "traceback.shutdown"),
+    "cannot tell": (
+        *("crash", "hang", "hang.dropped", "hang.stalled", "hang.overrun"),
+        *("assertion", "error", "traceback.run"),
+    ),
+}
+CODES_OF_NO_CHECK = {code: area for area, codes in _BY_AREA.items() for code in codes}
 """Each check declares its own."""
 LEAK = "leak"
 """The kind that a verdict gives to whatever is found in the probe after a test."""

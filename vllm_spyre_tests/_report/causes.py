@@ -44,13 +44,13 @@ class _Key:
 class Cause:
     """The failure that was looked into, or else the smallest, in full, and the ids of all."""
 
-    smallest: Verdict
+    shown: Verdict
     ids: list[str] = field(default_factory=list)
 
     def others(self) -> str:
         """A line about the rest, if there are any."""
         names = [name.rpartition("::")[2] for name in self.ids]
-        names.remove(self.smallest.id.rpartition("::")[2])
+        names.remove(self.shown.id.rpartition("::")[2])
         if not names:
             return ""
         shown = [*names[:_NAMED], "..."] if len(names) > _NAMED else names
@@ -71,7 +71,7 @@ class Causes:
         for key in sorted(self._found, key=lambda key: len(key.settings)):
             wider = next((other for other in merged if other.covers(key)), key)
             _join(merged, wider, self._found[key])
-        return sorted(merged.values(), key=lambda cause: _size(cause.smallest))
+        return sorted(merged.values(), key=lambda cause: _size(cause.shown))
 
 
 def without_numbers(text: str) -> str:
@@ -79,9 +79,9 @@ def without_numbers(text: str) -> str:
 
 
 def _join(causes: dict[_Key, Cause], key: _Key, new: Cause) -> None:
-    cause = causes.setdefault(key, Cause(new.smallest))
-    cause.smallest = min(
-        cause.smallest, new.smallest, key=lambda v: (not v.location, not v.triage, _size(v))
+    cause = causes.setdefault(key, Cause(new.shown))
+    cause.shown = min(
+        cause.shown, new.shown, key=lambda v: (not v.location, not v.triage, _size(v))
     )
     cause.ids += new.ids
 

@@ -58,7 +58,7 @@ def terminal(tally: Tally, verbose: bool = False) -> str:
 
 
 def told(cause: Cause, heading: str = "FAILED") -> str:
-    lines = [f"{heading} {cause.smallest.id}", cause.smallest.message, cause.others()]
+    lines = [f"{heading} {cause.shown.id}", cause.shown.message, cause.others()]
     return harmless("\n".join(filter(None, lines)))
 
 
@@ -134,7 +134,7 @@ def write_job_summary(tally: Tally) -> None:
         "vllm-spyre-tests",
         tables=[engines, architectures.table(tally.rows)],
         remarks=[*_known_failures(tally), *_remarks(tally)],
-        details=[(c.smallest.id, f"{c.smallest.message[:3000]}\n{c.others()}") for c in causes],
+        details=[(c.shown.id, f"{c.shown.message[:3000]}\n{c.others()}") for c in causes],
     )
 
 

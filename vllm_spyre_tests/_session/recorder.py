@@ -174,9 +174,8 @@ class Recorder:
         test, and its last without a known failure, the probe fills every slot.
         """
         known, engines = test.known_failures(self.spec), self._engines
-        keeps_engine = known and (
-            self.spec.backend.costly_starts or all(k.is_in_every_test for k in known)
-        )
+        spoiled = any(k.spoils_the_engine and not k.is_in_every_test for k in known)
+        keeps_engine = known and (self.spec.backend.costly_starts or not spoiled)
         crashed = any(transcript.crash for transcript in self.transcripts)
         ran_through = not ending.keys() & {"skipped", "assertion", "error"}
         # Plain greedy requests leave nothing behind that they would not have shown themselves.

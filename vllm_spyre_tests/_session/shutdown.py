@@ -35,7 +35,9 @@ def inspect_the_end(engines: Engines, spec: EngineSpec) -> list[Inspection]:
     engines.stop(spec)
     logged = [
         Finding(
-            code="traceback", message=f"a healthy {name} logged a traceback: {words}", words=words
+            code=f"traceback.{name}",
+            message=f"a healthy {name} logged a traceback: {words}",
+            words=words,
         )
         for name, log in parts.items()
         for words in tracebacks(log)

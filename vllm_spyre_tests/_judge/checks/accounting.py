@@ -13,7 +13,7 @@ from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._records.transcripts import METRICS, Counts, Transcript
 
 
-@check(codes=["metrics"])
+@check(codes=["metrics"], area="metrics")
 def accounting(evidence: Evidence) -> Result | None:
     """vLLM's versions differ in what they count of an aborted request, so there must be none."""
     transcript, counts = evidence.transcript, evidence.transcript.counts

@@ -4,7 +4,7 @@ from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._judge.registry import check
 
 
-@check(codes=["compilation"])
+@check(codes=["compilation"], area="compiler")
 def compilation(evidence: Evidence) -> Result | None:
     result = Result(tokens=sum(len(answer.output.tokens) for answer in evidence.answers))
     for cause in evidence.transcript.compilations:

@@ -7,7 +7,7 @@ _IN_FLIGHT = 8
 """So many tokens may come before the server has heard of it."""
 
 
-@check(codes=["output.disconnect"])
+@check(codes=["output.disconnect"], area="request handling")
 def disconnect(evidence: Evidence) -> Result | None:
     result, applies = Result(), False
     for answer in evidence.answers:

@@ -5,7 +5,7 @@ from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._judge.registry import check
 
 
-@check(codes=["length.long", "length.short", "finish"])
+@check(codes=["length.long", "length.short", "finish"], area="request handling")
 def ending(evidence: Evidence) -> Result | None:
     result = Result()
     for answer in evidence.answers:

@@ -11,7 +11,7 @@ from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._judge.registry import check
 
 
-@check(codes=["growth"])
+@check(codes=["growth"], area="clean-up")
 def growth(evidence: Evidence) -> Result | None:
     """A container that follows the batch levels off. One that leaks grows in every phase."""
     transcript = evidence.transcript

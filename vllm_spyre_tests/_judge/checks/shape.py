@@ -13,20 +13,18 @@ from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._records.expected import Vocabulary
+from vllm_spyre_tests._records.locations import Area
 from vllm_spyre_tests._records.recordings import Claims
 from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import Output, Transcript
 
-_CODES = (
-    *("output.missing", "output.extra", "output.malformed", "output.abort", "prompt", "usage"),
-    *(
-        "refusal.unexpected",
-        "refusal.missing",
-        "refusal.error",
-        "logprob.invalid",
-        "vector.invalid",
-    ),
-)
+_OF_HANDLING = ("prompt", "usage", "refusal.unexpected", "refusal.missing", "refusal.error")
+_OF_OUTPUTS = ("output.missing", "output.extra", "output.malformed", "output.abort")
+_CODES: dict[str, Area] = {
+    **dict.fromkeys(_OF_OUTPUTS, "cannot tell"),
+    **dict.fromkeys(_OF_HANDLING, "request handling"),
+    **dict.fromkeys(["logprob.invalid", "vector.invalid"], "cannot tell"),
+}
 _Flaw = tuple[str, str]
 """A code and a message."""
 _DISMISSALS = ("length", "abort")
