@@ -24,6 +24,16 @@ def test_known_failures_come_last_on_their_engine(kit):
     assert ["allowed_token_ids" in test for test in tests] == ([False] * 6 + [True]) * 2
 
 
+def test_a_default_run_begins_with_the_likely_catchers_of_each_main_engine(kit):
+    tests = collected(kit)
+    early = " ".join(tests[: len(tests) // 8])
+    for engine in ("prefix-tiny-llama]", "continuous-tiny-llama]", "static-tiny-llama]", "MiniLM"):
+        assert engine in early
+    assert "tiny-llama-server" in early
+    assert "test_setting[" not in early
+    assert len(set(tests)) == len(tests)
+
+
 def test_a_budget_puts_basic_on_each_engine_before_breadth(kit):
     tests = collected(kit, *TWO_ENGINES, "-m", "not server and not multi", "--budget", "1")
     assert all("natural_prompts" in test for test in tests[:2])

@@ -1,6 +1,8 @@
 """The order of the tests. A start is dear, so an engine's tests stay together.
 
-On each engine the likeliest catchers come first, and the tests with a known failure last.
+On each engine the likeliest catchers come first, and the tests with a known failure last. On CPU, a
+default run begins with a short round of those catchers on each of its main engines, so that most
+faults show in the first minute.
 
 With `--budget`, the `basic` test and your own prompts and scenarios run first, on each engine. Then
 come the other tests of the last of those, which is still running, then the engines that have had no
@@ -12,13 +14,27 @@ summary lists them, and the report says that it is not a whole run.
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+from vllm_spyre_tests._base.terms import Mode
 from vllm_spyre_tests._plan.selection import Test
 from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._records.known_failures import matches
 
 T = TypeVar("T")
 Planned = tuple[Test, EngineSpec]
-_LIKELY_CATCHERS = ("test_natural_prompts", "test_random_workload", "test_crossed")
-"""Between them they take seconds, and catch most of the fault bank."""
+_Groups = Mapping[EngineSpec, list[T]]
+_LIKELY_CATCHERS = (
+    *("test_natural_prompts", "test_natural_texts", "test_random_workload[*]"),
+    *("test_number_of_logprobs", "test_prompts_of_one_and_two_tokens"),
+    *("test_decode_goes_on_between_chunks", "test_abort_mid_prefill[alone]"),
+    *("test_answers_after_long_prompts", "test_nothing_grows_with_the_requests"),
+    *("test_crossed[*]", "test_unseeded_draws[cool]"),
+    *("test_completions_from_text[whole]", "test_metrics_count_cache_hits"),
+    *("test_pool_too_small_for_the_batch", "test_volume_limit_binds[*]", "*_starves_*"),
+)
+"""They catch the most of the fault bank for their seconds."""
+_ALIKE_IN_EVERY_MODE = {"sampling", "server"}
+_FEW = 5
+"""So many tests are not worth a second start of their engine."""
 _NEEDS_A_NEW_ENGINE, _ENDS_ITS_ENGINE = "test_no_step_does_late_work", "test_clean_shutdown"
 
 
@@ -29,21 +45,52 @@ def in_order(tests: Mapping[T, Planned], plan: Sequence[EngineSpec], on_a_budget
         groups[tests[key][1]].append(key)
     places = {spec: number for number, spec in enumerate(plan)}
     engines = sorted(groups, key=lambda spec: (places[spec.planned], bool(spec.parent)))
-    if not on_a_budget:
-        return [key for spec in engines for key in groups[spec]]
+    groups = {spec: groups[spec] for spec in engines}
+    rounds = _essentials_first(tests, groups) if on_a_budget else _catchers_first(tests, groups)
+    return [key for group in rounds for key in group]
 
-    # Two rounds: the essentials on each engine, then breadth. No engine has a third turn.
+
+def _catchers_first(tests: Mapping[T, Planned], groups: _Groups[T]) -> list[list[T]]:
+    first = {s: [key for key in groups[s] if _is_worth_a_start(*tests[key])] for s in groups}
+    first = {
+        spec: keys if len(groups[spec]) - len(keys) > _FEW else groups[spec]
+        for spec, keys in first.items()
+        if keys
+    }
+    engines = sorted(groups, key=lambda spec: not spec.rehearses)  # they would end a run alone
+    rest = [[key for key in groups[s] if key not in first.get(s, ())] for s in engines]
+    likeliest = sorted(first, key=lambda spec: (bool(spec.parent), spec.server, -len(first[spec])))
+    return [*(first[spec] for spec in likeliest), *rest]
+
+
+def _is_worth_a_start(test: Test, spec: EngineSpec) -> bool:
+    """Chunked mode can wait, since prefix mode runs the same code."""
+    is_cheap = spec.forks and not spec.backend.costly_starts
+    is_main = spec.by_default and spec.model.tests == "all" and not spec.extra_dtype
+    is_new = spec.last_mode or not (
+        spec.setup.mode is Mode.CHUNKED or test.marks & _ALIKE_IN_EVERY_MODE
+    )
+    return is_cheap and is_main and is_new and _likelihood(test) < len(_LIKELY_CATCHERS)
+
+
+def _likelihood(test: Test) -> int:
+    places = (n for n, pattern in enumerate(_LIKELY_CATCHERS) if matches(pattern, test.name))
+    return next(places if test.suite_file else iter(()), len(_LIKELY_CATCHERS))
+
+
+def _essentials_first(tests: Mapping[T, Planned], groups: _Groups[T]) -> list[list[T]]:
+    """Then comes breadth. No engine has a third turn."""
+    engines = list(groups)
     first = {s: [key for key in groups[s] if _is_essential(*tests[key])] for s in engines}
     rest = {s: [key for key in groups[s] if not _is_essential(*tests[key])] for s in engines}
     unseen = [spec for spec in engines if not first[spec]]
     done = [spec for spec in engines if not rest[spec]]
     twice = [spec for spec in engines if first[spec] and rest[spec]]
     # The engine that ends the first round is still running, so it begins the second.
-    rounds = [
+    return [
         *(first[spec] for spec in [*done, *reversed(twice)]),
         *(rest[spec] for spec in [*twice[:1], *unseen, *twice[1:]]),
     ]
-    return [key for group in rounds for key in group]
 
 
 def last_tests_expected_to_pass(tests: Mapping[T, Planned]) -> set[T]:
@@ -63,7 +110,7 @@ def _rank(test: Test, spec: EngineSpec) -> tuple[bool, bool, bool, int]:
         function != _NEEDS_A_NEW_ENGINE,
         bool(test.known_failures(spec)),
         function.startswith(_ENDS_ITS_ENGINE),
-        (*_LIKELY_CATCHERS, function).index(function),
+        _likelihood(test),
     )
 
 

@@ -72,8 +72,7 @@ class Workers:
 
         from xdist.scheduler import LoadScopeScheduling
 
-        if self._run.deadline is not None:
-            config.option.loadscopereorder = False  # or the longest part would go first
+        config.option.loadscopereorder = False  # or the longest part would go first
 
         def engine_or_file(node_id: str) -> str:
             return self._engines.get(node_id) or node_id.partition("::")[0]

@@ -40,17 +40,15 @@ class Services:
     def launcher(self, backend: Backend) -> Path:
         """For a backend that cannot fork, it imports nothing, so each engine starts afresh."""
         modules = [*PRELOAD, *backend.preload] if backend.forks_engines else []
-        return self._ensure(
-            f"launcher {backend.name}", LAUNCHER, modules, backend.import_environment()
-        )
+        return self._ensure(f"launcher {backend.name}", LAUNCHER, modules, _at_import(backend))
 
     def launcher_with(self, backend: Backend, variables: Mapping[str, str], tag: str) -> Path:
         """One that imports nothing, and has had these variables from its start."""
-        env = {**backend.import_environment(), **variables, **CONTAINED}
+        env = {**_at_import(backend), **variables, **CONTAINED}
         return self._ensure(f"launcher {backend.name} {digest(variables)} {tag}", LAUNCHER, [], env)
 
     def reference(self) -> Connection:
-        return connect(self._ensure(_REFERENCE, SERVICE, [], {}))
+        return connect(self._ensure(_REFERENCE, SERVICE, [], _huge_pages()))
 
     def close(self) -> None:
         while self._own:
@@ -66,6 +64,15 @@ class Services:
             self._own.append(service)
             self.addresses[name] = str(service.folder)
         return Path(self.addresses[name])
+
+
+def _at_import(backend: Backend) -> dict[str, str]:
+    return {**(_huge_pages() if backend.hardware == "cpu" else {}), **backend.import_environment()}
+
+
+def _huge_pages() -> dict[str, str]:
+    """On CPU a plugin may copy its whole KV cache in each step, and most of that is page faults."""
+    return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")}
 
 
 def for_services(threads: int) -> dict[str, str]:
