@@ -11,15 +11,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+import tomllib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from benchmarks import peer
-from benchmarks.measure import KIT, measure
+from benchmarks import peer, release
+from benchmarks.measure import KIT, Measurement, measure
 from faultbank.planting import bank, copy_plugin, planted
 from vllm_spyre_tests import EngineSetup, Mode
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._base.files import CACHE_VARIABLE, cache_folder
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._session.services import for_services
@@ -27,10 +27,10 @@ from vllm_spyre_tests._vllm import rendezvous
 from vllm_spyre_tests.suite._inputs import NATURAL
 
 _QUICK = (*KIT, "check", "--model", "tiny-llama", "--mode", "continuous", "-m", "basic")
-_FIRST_RELEASE = "e664d5b"
 _LARGE = "hardware.cpu.shapes = { slots = 32, context = 4096, chunk = 1024 }"
-_PATIENCE = 50
-"""Seconds to wait for a first failure. The median needs no figure for the slow half."""
+_PATIENCE = 3
+"""A first failure is waited for so many times as long as the bare script takes."""
+_OF_A_DEFAULT_RUN = ("vllm-spyre", "eager")
 Row = tuple[str, str]
 median = statistics.median
 
@@ -45,26 +45,31 @@ def _against(tops: list[float], bottoms: list[float]) -> str:
     )
 
 
-def default_run(folder: Path, pairs: int) -> Iterator[Row]:
-    """The earlier side has an environment and a cache of its own, which a first run fills."""
-    earlier = cache_folder("earlier") / _FIRST_RELEASE
-    own_cache = {CACHE_VARIABLE: str(earlier / "cache")}
-    theirs = (earlier / ".venv/bin/vllm-spyre-tests", "check")
-    if not (earlier / "warm").exists():
-        earlier.mkdir(exist_ok=True)
-        root = Path(__file__).parent.parent
-        archive = subprocess.check_output(["git", "archive", _FIRST_RELEASE], cwd=root)
-        subprocess.run(["tar", "--extract"], input=archive, cwd=earlier, check=True)
-        measure(["uv", "sync", "--project", earlier], folder, {"VIRTUAL_ENV": ""})
-        measure(theirs, folder, own_cache)
-        (earlier / "warm").touch()
+def _paired(
+    command: Sequence[str], ours: Path, theirs: Path, pairs: int
+) -> tuple[list[Measurement], list[Measurement]]:
+    """Each side runs in its own folder. The first pair may have to fill their caches."""
     now, then = [], []
     for _ in range(pairs):
-        now.append(measure([*KIT, "check"], folder, memory_every=5))
-        then.append(measure(theirs, folder, own_cache, memory_every=5))
-    times = ([run.seconds for run in runs] for runs in (now, then))
-    yield f"The default `check`, against that of {_FIRST_RELEASE}", _against(*times)
-    yield "Its peak memory", f"{median(run.peak_bytes for run in now) / 1e9:.1f} GB"
+        now.append(measure(command, ours, memory_every=5))
+        then.append(measure(command, theirs, release.variables(), memory_every=5))
+    return now, then
+
+
+def _seconds(runs: list[Measurement]) -> list[float]:
+    return [run.seconds for run in runs]
+
+
+def default_run(folder: Path, pairs: int) -> Iterator[Row]:
+    now, then = _paired([*KIT, "check"], folder, folder, pairs)
+    yield f"The default `check`, against {release.COMMIT}", _against(_seconds(now), _seconds(then))
+    peaks = (median(run.peak_bytes for run in runs) / 1e9 for runs in (now, then))
+    yield "Its peak memory", "{:.1f} GB against {:.1f} GB".format(*peaks)
+
+
+def own_tests(folder: Path, pairs: int) -> Iterator[Row]:
+    now, then = _paired([sys.executable, "-m", "pytest"], release.ROOT, release.checkout(), pairs)
+    yield f"`uv run pytest`, against {release.COMMIT}", _against(_seconds(now), _seconds(then))
 
 
 def against_peer(folder: Path, pairs: int) -> Iterator[Row]:
@@ -129,25 +134,27 @@ def against_bare(folder: Path, pairs: int) -> Iterator[Row]:
 
 
 def first_failure(folder: Path, pairs: int) -> Iterator[Row]:
-    """Every third fault that the default run can reach, once each."""
-    plugin = copy_plugin(folder / "faulty")
-    faults = [f for f in bank().values() if (f.plugin, f.backend) == ("vllm-spyre", "eager")][::3]
-    times = []
-    for fault in faults:
+    """Every third fault that the release's default run could reach, once each."""
+    files = sorted((release.checkout() / "faultbank").glob("*faults.toml"))
+    ids = [fault["id"] for path in files for fault in tomllib.loads(path.read_text())["faults"]]
+    every = bank()
+    faults = [every[n] for n in ids if (every[n].plugin, every[n].backend) == _OF_A_DEFAULT_RUN]
+    plugin, times = copy_plugin(folder / "faulty"), []
+    bare = median(_bare_script(folder) for _ in range(pairs))
+    for fault in faults[::3]:
         with planted(fault, plugin):
-            times.append(_until_a_failure(folder, plugin))
+            times.append(_until_a_failure(folder, plugin, _PATIENCE * bare))
         print(f"{times[-1]:7.1f} s  {fault.id}", file=sys.stderr)
-    bare = [_bare_script(folder) for _ in range(pairs)]
-    late = f"{times.count(math.inf)} of {len(times)} faults take over {_PATIENCE} s"
+    soon = sum(seconds <= _PATIENCE * bare for seconds in times)
     yield (
-        "From the start of the default `check` to its first failure, against a bare script",
-        f"{_against([median(times)], [median(bare)])}. {late}",
+        f"Faults that fail the default `check` within {_PATIENCE} times a bare script",
+        f"{soon} of {len(times)}. The median is {_against([median(times)], [bare])}",
     )
 
 
-def _until_a_failure(folder: Path, plugin: Path) -> float:
+def _until_a_failure(folder: Path, plugin: Path, patience: float) -> float:
     env = os.environ | {"PYTHONPATH": str(plugin.parent), "PYTHONUNBUFFERED": "1"}
-    command = ["timeout", "--foreground", str(_PATIENCE), *KIT, "check", "-vv"]  # it starts from -q
+    command = ["timeout", "--foreground", str(patience), *KIT, "check", "-vv"]  # it starts from -q
     began = time.monotonic()
     with subprocess.Popen(
         command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
@@ -195,6 +202,7 @@ def start_up(folder: Path, pairs: int) -> Iterator[Row]:
 
 _PARTS: dict[str, Callable[[Path, int], Iterator[Row]]] = {
     "default": default_run,
+    "pytest": own_tests,
     "peer": against_peer,
     "bare": against_bare,
     "failure": first_failure,
