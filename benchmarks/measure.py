@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ class Measurement:
     seconds: float
     peak_bytes: int
     """Of all the processes together. Pages that forks share are counted once."""
+    last_line: str
 
 
 def measure(
@@ -30,8 +32,8 @@ def measure(
     memory_every: float | None = None,
 ) -> Measurement:
     """The command must succeed."""
-    log, peak, began = folder / "last.log", 0, time.monotonic()
-    with log.open("w") as output:
+    peak, began = 0, time.monotonic()
+    with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(
             command, cwd=folder, env=os.environ | dict(env or {}), stdout=output, stderr=output
         )
@@ -39,15 +41,17 @@ def measure(
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(memory_every)
             peak = max(peak, _memory(process.pid)) if process.returncode is None else peak
-    seconds = time.monotonic() - began
+        seconds = time.monotonic() - began
+        output.seek(0)
+        printed = output.read()
     if process.returncode:
-        sys.exit(f"{list(map(str, command))} failed:\n{log.read_text()[-4000:]}")
-    last_line = (log.read_text().strip().splitlines() or [""])[-1]
+        sys.exit(f"{list(map(str, command))} failed:\n{printed[-4000:]}")
+    last_line = (printed.strip().splitlines() or [""])[-1]
     print(
         f"{seconds:7.1f} s  {' '.join(map(str, command[1:]))[:70]}  {last_line[-70:]}",
         file=sys.stderr,
     )
-    return Measurement(seconds, peak)
+    return Measurement(seconds, peak, last_line)
 
 
 def _memory(pid: int) -> int:

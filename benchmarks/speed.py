@@ -101,8 +101,8 @@ def long_reference(folder: Path, pairs: int) -> Iterator[Row]:
     runs: dict[int, list[dict[str, float]]] = {32_768: [], 3_276: []}
     for _, length in itertools.product(range(pairs), runs):
         script = Path(__file__).with_name("reference.py")
-        measure([sys.executable, "-P", script, str(length)], folder)
-        runs[length].append(json.loads((folder / "last.log").read_text().splitlines()[-1]))
+        run = measure([sys.executable, "-P", script, str(length)], folder)
+        runs[length].append(json.loads(run.last_line))
     long, short = (
         "{:.2f} GB, {:.0f} MB of it for the pass, in {:.1f} s".format(
             median(run["peak"] for run in of_length) / 1e9,

@@ -6,9 +6,10 @@ of starts and switches.
 
 On CPU, what an earlier mode would only repeat of the last one is slow for the default models. That
 is all of SmolLM2, `tiny-granite` in chunks or sharded, the tests that are known to fail in every
-mode, and most of `tiny-llama` in chunked mode, which prefix mode builds on. Naming a model or a
-mode, on the command line or in a `models` list, turns that off. A default model whose architecture
-the backend does not claim is slow too.
+mode, and most of `tiny-llama` in chunked mode, which prefix mode builds on. So is a backend's third
+dtype, but for the tests of the model's own code, outside the zoo. Naming a model or a mode, on the
+command line or in a `models` list, turns that off. A default model whose architecture the backend
+does not claim is slow too.
 
 Where starts are costly, as on a card and on `rehearsal`, the suite's tests that need an engine of
 their own are slow. Sharded engines then run in the last mode, offline at each size and through the
@@ -142,7 +143,8 @@ def misfit(test: Test, spec: EngineSpec, judged: bool) -> str | None:
     config, ranks = contents.text_config(spec.folder), spec.setup.tensor_parallel
     if (heads := config.get("num_attention_heads", ranks)) % ranks:
         return f"the model's {heads} attention heads do not divide among {ranks} workers"
-    if spec.options.parallel == "expert" and not miniature.has_experts(config):
+    needs_experts = spec.options.parallel == "expert" or "vllm_experts" in test.marks
+    if needs_experts and not miniature.has_experts(config):
         return "the model has no experts"
     most = contents.context_limit(spec.folder) if spec.options.label else None
     if spec.setup.bare:
@@ -232,13 +234,19 @@ def _is_beyond(test: Test, spec: EngineSpec) -> bool:
 
 
 def _is_a_repeat(test: Test, spec: EngineSpec) -> bool:
-    """In an earlier mode, it only repeats what the last mode checks on a default model.
+    """In an earlier mode or a third dtype, it only repeats what is checked on a default model.
 
     `python -m faultbank --default-tier` shows that the tests which are left are enough.
     """
     if not (spec.by_default and test.suite_file and spec.backend.hardware == "cpu"):
         return False
-    if spec.last_mode or test.takes_input:
+    if test.takes_input:
+        return False
+    if spec.extra_dtype and spec.setup.dtype not in spec.dtypes[:2]:
+        is_plain = not (spec.parent or spec.server or spec.ranks > 1)
+        of_its_code = test.marks & {"basic", *_OF_THE_MODELS_CODE} or spec.setup.kind != "decoder"
+        return spec.model.tests == "architecture" or not (is_plain and of_its_code)
+    if spec.last_mode:
         return False
     in_chunks = spec.setup.mode is Mode.CHUNKED
     if spec.model.tests == "basic":  # it is there for its trained weights, and not for a mode

@@ -1,5 +1,6 @@
 """The process that holds an offline engine."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -58,6 +59,9 @@ def main(wire: Connection) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it is already shutting down
         if core := getattr(llm.llm_engine, "engine_core", None):
             core.shutdown()
+        for process in multiprocessing.active_children():
+            if process.daemon:  # as Python does when a script ends, which a fork skips
+                process.terminate()
 
 
 def _run(

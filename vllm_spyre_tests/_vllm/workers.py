@@ -66,6 +66,8 @@ def _of_this_process() -> dict[str, int]:
     """Counts of what is allocated. Resident memory also rises as the KV cache is first written."""
     gc.collect()
     sys._clear_type_cache()  # noqa: SLF001
+    if sharing := sys.modules.get("torch.multiprocessing.reductions"):
+        sharing.shared_cache.free_dead_references()  # torch lets 128 of them gather first
     process = psutil.Process()
     gauges = {
         "Python objects": sys.getallocatedblocks(),
