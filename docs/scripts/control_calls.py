@@ -5,7 +5,8 @@
 - `profile-takes-no-prefix` (vllm-spyre 1.10.0): vLLM passes one argument more than the worker takes.
 - `reset-misses-the-runner` (vllm-spyre 1.10.0): the cache is the model runner's own, and only the
   scheduler's is reset.
-- `pipeline-not-refused` (both): each stage loads the whole model.
+- `pipeline-not-refused` (both): the plugin takes the stages for shards, so each has every layer. A
+  second argument is the folder `tiny-llama-r2` of the kit's cache.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from start import start
 
 
 def weights(worker):
-    return sum(p.numel() for p in worker.model_runner.model.parameters())
+    return [name for name, _ in worker.model_runner.model.named_parameters()]
 
 
 if __name__ == "__main__":
@@ -38,7 +39,7 @@ if __name__ == "__main__":
         hits = llm.llm_engine.engine_core.engine_core.scheduler.prefix_cache_stats.hits
         assert hits == 0, hits
     else:
-        llm = start("chunked", pipeline_parallel_size=2, port=29517).llm
-        shares = llm.collective_rpc(weights)
+        llm = start("chunked", sys.argv[2], pipeline_parallel_size=2, port=29517).llm
+        first, second = llm.collective_rpc(weights)
         llm.llm_engine.engine_core.shutdown()
-        assert max(shares) < 134_000_000, shares  # the whole model has more
+        assert first != second, "both stages hold the same layers"
