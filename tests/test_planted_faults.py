@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+import time
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,7 +15,7 @@ import pytest
 from faultbank.__main__ import _is_enough
 from faultbank.bench import Catch, Setting
 from faultbank.planting import Patch, bank, copy_plugin, planted
-from tests.kit import ONE_ENGINE, wait_for
+from tests.kit import ONE_ENGINE, Result, wait_for
 
 FAULTS = bank()
 _DEV = "1.10.1.dev3+gabc"
@@ -61,7 +63,22 @@ def test_a_position_off_by_one_is_pinned_to_the_first_decoded_token(run, plugin)
     ],
 )
 def test_diagnose_tells_what_a_failure_depends_on(run, test, conclusion):
-    assert conclusion in run("check", *ONE_ENGINE, "-k", test, "--runxfail", "--diagnose").output
+    output = run("check", *ONE_ENGINE, "-k", test, "--runxfail", "--diagnose").output
+    assert conclusion in output
+    assert re.search(r"its smallest case has \d request.* with .*bad_words=", output)
+
+
+def test_a_failure_outlives_an_interrupted_diagnosis(run):
+    selection = ("-k", "bad_phrase-churn or test_clean_shutdown", "--runxfail", "--diagnose", "-n0")
+    process = run.start("check", *ONE_ENGINE, *selection, "--report", "report")
+    wait_for(lambda: "looking into" in run.output())
+    time.sleep(0.5)
+    process.terminate()
+    result = Result(process.wait(60), run.output(), run.folder / "report")
+    assert (result.code, result.case("bad_phrase")["outcome"]) == (2, "failed")
+    assert "the experiments were interrupted" in result.output
+    (scenario,) = run.folder.glob("report/repro/*.json")
+    assert "own_" not in run("replay", scenario, report="again").output
 
 
 def test_fixing_a_known_failure_tells_the_line_to_add(run, plugin):

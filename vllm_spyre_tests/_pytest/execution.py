@@ -130,7 +130,9 @@ class Execution:
             last=self._next != spec_of(item) or os.getpid() != run.pid,
             last_expected_to_pass=item in self._last_expected_to_pass,
         )
-        recording, item.stash[_REPRO] = run.triager.follow_up(recorder, recording, verdict)
+        recording, item.stash[_REPRO] = run.triager.follow_up(
+            recorder, recording, verdict, lambda: setattr(item.session, "shouldstop", "interrupted")
+        )
         verdict = recorder.verdict(recording) if recording.triage else verdict
         item.stash[_RESULT] = recording, verdict
         item.stash[KINDS_FOUND], item.stash[_JUDGED] = verdict.findings, len(recorder.transcripts)

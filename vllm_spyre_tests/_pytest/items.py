@@ -60,7 +60,7 @@ def rerun_command(item: pytest.Item, spec: EngineSpec, settings: Settings) -> st
         if str(path) == input_of(item):
             command += [flag if in_suite else flag.replace("--", "--vllm-"), str(path)]
             if flag == "--scenario":  # beside a file of the same name, its id has a number
-                selection = f"{item.name.partition('[')[0]}[{spec.id}-"
+                selection = f"{item.name.partition('[')[0]} and {spec.id}"
     left_out = ("slow", "full_model", "startup", "switches", "interface")
     if marks := [mark for mark in left_out if item.get_closest_marker(mark)]:
         command += ["-m", " or ".join([*marks, "e2e"])]

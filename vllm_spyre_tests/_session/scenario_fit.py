@@ -59,7 +59,10 @@ def spec_for(planned: EngineSpec, scenario: Scenario) -> EngineSpec:
         planned = replace(planned, setup=setup, executor="mp")
     if scenario.server:
         planned = replace(planned, server=True)
-    return with_options(planned, scenario.engine)
+    options = scenario.engine
+    if options.shapes == planned.setup.shapes.model_dump(mode="json", exclude_none=True):
+        options = options.but(shapes={})  # a recorded scenario spells out the usual ones
+    return with_options(planned, options)
 
 
 def why_skip(session: Session, planned: EngineSpec, scenario: Scenario) -> str | None:

@@ -40,6 +40,13 @@ def company_of(requests: Sequence[Request]) -> str:
     )
 
 
+def size_of(requests: Sequence[Request]) -> str:
+    tokens = sum(len(request.prompt) + request.max_tokens for request in requests)
+    settings = [f"{name}={value!r:.40}" for r in requests for name, value in r.settings.items()]
+    given = f", with {', '.join(dict.fromkeys(settings))}" if settings else ""
+    return f"its smallest case has {len(requests)} request(s) and {tokens} tokens{given}"
+
+
 def is_of_ids(request: Request) -> bool:
     """Its prompt is all that the engine is sent, so it can be cut."""
     return not (request.text or request.messages or request.images)

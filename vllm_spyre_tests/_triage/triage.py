@@ -14,6 +14,7 @@ left out of both.
 """
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,7 +35,7 @@ from vllm_spyre_tests._session.session import Session
 from vllm_spyre_tests._session.starting import NotAsAsked
 from vllm_spyre_tests._triage.experiments import Experiments
 from vllm_spyre_tests._triage.script import Script
-from vllm_spyre_tests._triage.shrink import Shrinker, company_of
+from vllm_spyre_tests._triage.shrink import Shrinker, company_of, size_of
 
 _QUICK_TRIES, _ALL_TRIES = 3, 20
 """Fresh engines for the search of the shortest prompt."""
@@ -53,9 +54,12 @@ class Triager:
     hands_over: bool
 
     def follow_up(
-        self, recorder: Recorder, recording: Recording, verdict: Verdict
+        self, recorder: Recorder, recording: Recording, verdict: Verdict, stop: Callable[[], None]
     ) -> tuple[Recording, Repro | None]:
-        """For the first failure of each cause, and with `diagnose` for every one."""
+        """For the first failure of each cause, and with `diagnose` for every one.
+
+        Ctrl-C ends the experiments and calls `stop`, so that the failure itself is still told.
+        """
         failure, spec = verdict.failure, recorder.spec
         if not (failure and verdict.outcome == "failed" and spec.setup.kind == "decoder"):
             return recording, None
@@ -74,6 +78,9 @@ class Triager:
                     failure, triage, isolation = self._experiment(experiments, verdict, obstacle)
             except (NoReference, NotAsAsked, ValidationError) as error:
                 triage = Triage(evidence=[f"the experiments were given up: {error}"])
+            except KeyboardInterrupt:
+                triage = Triage(evidence=["the experiments were interrupted"])
+                stop()
         repro = None
         if is_first and self.hands_over:
             repro = _repro(recorder, recording, failure)
@@ -118,7 +125,7 @@ class Triager:
             shown = _shrunk(experiments, shown)
         requests = shown.transcript.requests
         if self.diagnose:
-            triage = _adding(triage, *experiments.on_other_engines(requests))
+            triage = _adding(triage, size_of(requests), *experiments.on_other_engines(requests))
         return shown, triage, company_of(requests)
 
     def _at_its_edge(
