@@ -68,6 +68,13 @@ def test_diagnose_tells_what_a_failure_depends_on(run, test, conclusion):
     assert re.search(r"its smallest case has \d request.* with .*bad_words=", output)
 
 
+def test_a_new_fault_beside_a_known_one_is_looked_into(run, plugin):
+    with planted(FAULTS["min-p-of-one"], plugin):
+        case = run("check", *ONE_ENGINE, "-k", "test_crossed and min_p").case("min_p")
+    assert (case["findings"], case["diagnosis"]["area"]) == (["token"], "sampler")
+    assert "on a fresh engine: wrong alone" in case["message"]
+
+
 def test_a_failure_outlives_an_interrupted_diagnosis(run):
     selection = ("-k", "bad_phrase-churn or test_clean_shutdown", "--runxfail", "--diagnose", "-n0")
     process = run.start("check", *ONE_ENGINE, *selection, "--report", "report")

@@ -154,7 +154,9 @@ class Experiments:
         """If it shows only known failures, it shows nothing."""
         transcript = self._session.engines.run_afresh(self.spec, requests, capture)
         judgement = self._recorder.judgement(transcript)
-        new, _ = KnownFailureMatcher(self._recording, self._recorder.judge).split(judgement)
+        # A fresh engine has run nothing else, which the conditions of known failures may ask about.
+        own = self._recording.model_copy(update={"transcripts": [transcript], "calibration": None})
+        new, _ = KnownFailureMatcher(own, self._recorder.judge).split(judgement)
         if judgement.findings and not new:
             return Judgement(transcript=transcript)
         return judgement.but(findings=new)
