@@ -10,6 +10,8 @@ from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._session.references import References
 from vllm_spyre_tests._session.services import Services
 
+collect_ignore = ["stored"]  # `test_promises.py` runs the programs there
+
 
 @pytest.fixture(autouse=True)
 def _no_job_settings(monkeypatch):

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from tests.kit import HEADER, ONE_ENGINE
 from vllm_spyre_tests import Request
+from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._plan.planning import plan
@@ -15,6 +16,7 @@ from vllm_spyre_tests._pytest.fixture import Engine
 from vllm_spyre_tests._records.transcripts import Transcript
 from vllm_spyre_tests._session.extra_requests import probe_requests
 from vllm_spyre_tests._session.prompts import Prompts
+from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._session.session import Session
 from vllm_spyre_tests._vllm.payloads import Reply
 
@@ -179,3 +181,16 @@ def test_an_engine_that_refuses_odd_sizes_skips_with_its_cause(warm):
     selection = ("--model", "tiny-llama", "--mode", "chunked", "-k", "odd_slots")
     (case,) = warm("check", *selection, "-p", "change", PYTHONPATH=".").report["cases"]
     assert (case["outcome"], "refuses sizes off the grid" in case["message"]) == ("skipped", True)
+
+
+def test_a_launcher_is_ended_only_by_its_owner():
+    backend, owner = registry.load("sendnn"), Services()
+    try:
+        folder = owner.launcher(backend)
+        Services(shared=owner.addresses).end_launcher(backend)
+        assert folder.exists()
+        owner.end_launcher(backend)
+        assert not folder.exists()
+        assert owner.launcher(backend).exists()
+    finally:
+        owner.close()

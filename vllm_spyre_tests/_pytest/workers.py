@@ -24,7 +24,12 @@ class Worker:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: Any) -> None:
         """xdist sends only the ids next, and an id does not show where an engine's name ends."""
-        engines = {item.nodeid: spec.id for item in session.items if (spec := spec_of(item))}
+        engines = {
+            # One worker takes all the rehearsals, so that only one imports vLLM for them.
+            item.nodeid: spec.backend.name if spec.rehearses else spec.id
+            for item in session.items
+            if (spec := spec_of(item))
+        }
         session.config.workerinput["vllm_collected"].send(
             (engines, list(self._run.session.notices))
         )

@@ -47,6 +47,13 @@ class Services:
         env = {**_at_import(backend), **variables, **CONTAINED}
         return self._ensure(f"launcher {backend.name} {digest(variables)} {tag}", LAUNCHER, [], env)
 
+    def end_launcher(self, backend: Backend) -> None:
+        """To get its memory back. One that another process has started stays."""
+        address = self.addresses.get(f"launcher {backend.name}")
+        for service in [own for own in self._own if str(own.folder) == address]:
+            self._own.remove(service)
+            service.close()
+
     def reference(self) -> Connection:
         return connect(self._ensure(_REFERENCE, SERVICE, [], _huge_pages()))
 

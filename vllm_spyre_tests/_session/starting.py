@@ -16,7 +16,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from vllm_spyre_tests._backends.base import DevicesBusy
+from vllm_spyre_tests._backends.base import Backend, DevicesBusy
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._features.parallelism import Parallelism
 from vllm_spyre_tests._models import contents
@@ -67,8 +67,12 @@ class Starter:
         self._announced: set[EngineSpec] = set()
         self._waited_in_vain = False
         """Until devices are had again, each test looks for them once, and does not wait."""
+        self._rehearsed: set[Backend] = set()
+        """Their launchers are needed only until the rehearsals are over."""
 
     def launcher(self, spec: EngineSpec) -> Path:
+        if spec.rehearses:
+            self._rehearsed.add(spec.backend)
         if spec.imports_anew:
             return self._services.launcher_with(spec.backend, spec.model.env, spec.patched)
         return self._services.launcher(spec.backend)
@@ -77,6 +81,8 @@ class Starter:
         """Closing `held` stops the engine, and gives its devices back."""
         first, began = spec not in self._announced, time.monotonic()
         self._announced.add(spec)
+        while self._rehearsed and not spec.rehearses:
+            self._services.end_launcher(self._rehearsed.pop())
         if first:
             log.info(f"starting {spec.id}")
         try:
