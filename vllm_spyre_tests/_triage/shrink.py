@@ -40,11 +40,15 @@ def company_of(requests: Sequence[Request]) -> str:
     )
 
 
-def size_of(requests: Sequence[Request]) -> str:
+def _counted(requests: Sequence[Request]) -> str:
     tokens = sum(len(request.prompt) + request.max_tokens for request in requests)
+    return f"{len(requests)} request(s) and {tokens} tokens"
+
+
+def size_of(requests: Sequence[Request]) -> str:
     settings = [f"{name}={value!r:.40}" for r in requests for name, value in r.settings.items()]
     given = f", with {', '.join(dict.fromkeys(settings))}" if settings else ""
-    return f"its smallest case has {len(requests)} request(s) and {tokens} tokens{given}"
+    return f"its smallest case has {_counted(requests)}{given}"
 
 
 def is_of_ids(request: Request) -> bool:
@@ -96,8 +100,7 @@ class Shrinker:
             for candidates in passes:
                 while any(map(self._accepts, candidates(list(self._best.requests)))):
                     pass
-            tokens = sum(len(r.prompt) + r.max_tokens for r in self._best.requests)
-            log.info(f"down to {len(self._best.requests)} request(s) and {tokens} tokens")
+            log.info(f"down to {_counted(self._best.requests)}")
             if self._best is before:
                 break
         self._find_the_edges()
