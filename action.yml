@@ -33,7 +33,7 @@ runs:
         digest=$({ "$PYTHON" -P -c "$software" && echo "$ARGUMENTS"; } | sha256sum | cut -c 1-16)
         echo "digest=$digest" >>"$GITHUB_OUTPUT"
     # It is saved only under a new key: when the models or the reference's answers may be others.
-    - uses: actions/cache@v4
+    - uses: actions/cache@v5
       with:
         path: |
           ~/.cache/huggingface/hub
@@ -51,7 +51,7 @@ runs:
         xargs --no-run-if-empty printf '%s\0' <<<"$ARGUMENTS" >"$RUNNER_TEMP/arguments"
         mapfile -d '' arguments <"$RUNNER_TEMP/arguments"
         "$PYTHON" -P -m vllm_spyre_tests check --report "$REPORT" "${arguments[@]}"
-    - uses: actions/upload-artifact@v4
+    - uses: actions/upload-artifact@v7
       if: always()
       with:
         name: ${{ inputs.report }}

@@ -10,9 +10,9 @@ from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.expected import Query
 from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._session.prompts import Prompts
+from vllm_spyre_tests._session.refused_starts import NotAsAsked
 from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._session.session import Session
-from vllm_spyre_tests._session.starting import NotAsAsked
 
 
 def closest_call(session: Session, spec: EngineSpec) -> str:

@@ -20,21 +20,21 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: ${{ inputs.minutes }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: astral-sh/setup-uv@v6
+      - uses: astral-sh/setup-uv@v7
         with:
           version: 0.13.15
           enable-cache: false
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: mamba-org/setup-micromamba@v3
         if: contains(inputs.job, 'vllm-current')
         with:
           init-shell: none
       - name: Make room for a stack, which takes up to 9 GB
         if: inputs.job != 'lint'
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         if: inputs.job != 'lint'
         with:
           path: ~/.cache/huggingface/hub
@@ -42,7 +42,7 @@ jobs:
       - run: .ci/run "$JOB"
         env:
           JOB: ${{ inputs.job }}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: report-${{ inputs.job }}

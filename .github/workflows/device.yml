@@ -30,7 +30,7 @@ jobs:
       run:
         shell: bash
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           ref: ${{ github.event.pull_request.head.sha || github.sha }}
           persist-credentials: false
@@ -65,7 +65,7 @@ jobs:
           kit=$RUNNER_TEMP/kit/bin/vllm-spyre-tests
           "$kit" doctor --backend sendnn || true
           "$kit" check --backend sendnn --report report --junitxml=report/junit.xml -m "$MARKERS"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: report-spyre

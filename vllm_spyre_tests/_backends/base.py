@@ -9,7 +9,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Mode, Precision, Shapes, Tolerance
+from vllm_spyre_tests._base.terms import (
+    Capability,
+    Dtype,
+    Kind,
+    Mode,
+    Precision,
+    Reading,
+    Shapes,
+    Tolerance,
+)
 from vllm_spyre_tests._records.support import State, Support
 from vllm_spyre_tests._records.transcripts import EngineFacts
 
@@ -115,6 +124,16 @@ class Backend:
     """The features that it was seen to refuse or ignore with no engine, for the support matrix."""
     claims: Support = Support()
     """What the vendor says of features and architectures. A run that contradicts that fails."""
+    may_refuse: Collection[str] | None = None
+    """The features, layouts, flags and switches that it may refuse. Any other refusal fails. None
+    allows each refusal that is deliberate and names what a test asked for.
+    """
+    unreadable: Collection[Reading] = ()
+    """What the kit cannot read in its engines, such as `"metrics"`. If anything else cannot be
+    read, the run exits with 5.
+    """
+    limited_sizes: Collection[str] = ()
+    """The shapes whose usual values its platform refuses, so that a bare start may be refused."""
     kv_connector: Mapping[str, Any] = {}
     """vLLM's `kv_transfer_config` for the vendor's connector, without `kv_role`."""
     volume_variable: str | None = None
@@ -210,9 +229,9 @@ class Backend:
         return setup.dtype
 
     def tolerance(self, setup: EngineSetup, quantized: bool) -> Tolerance | None:
-        """The vendor's own limits, for a device whose noise its format need not explain.
+        """The vendor's own limits, which hold beside the kit's and never in their place.
 
-        They are then the outer bound, and the kit's checks work inside them.
+        `probability` is on the token that a greedy request picks. `noise` raises the cap on noise.
         """
         return None
 

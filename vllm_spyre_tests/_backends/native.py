@@ -6,17 +6,18 @@ until a package, the plugin's code, a variable that it names, or a device change
 
 - Dtypes and modes are those that came back as they were asked for. The dtype that the platform
   prefers runs in every mode, and the others in the last mode. vLLM's own CPU platform starts with
-  float32. A refusal is a `ValueError`, an `AssertionError` or a `RuntimeError`. After any other
-  error the engine is planned all the same, and fails.
+  float32. A refusal is a deliberate `raise` or `assert`. After any other error the engine is planned
+  all the same, and fails.
 - LoRA and quantised weights run in the dtypes that take them. On a GPU that is never float32.
 - Seeds, prompt logprobs and structured output are left out if `validate_request` refuses them.
-- Sizes start from the smallest block that the platform takes. If it changes one, the tests go by
-  the size that it chose.
-- A model or a feature that a vendor's platform refuses in `check_and_update_config` skips.
+- Sizes start from the smallest block that the platform takes. If it refuses the usual slots,
+  context or chunk, the kit tries others. If it changes one, the tests go by the size that it chose.
+- A model, a feature or a size that a vendor's platform refuses by name in `check_and_update_config`
+  skips.
 
 All that holds only for what the kit chose. If you name a dtype, a mode or a size and the engine
-silently runs another, its tests fail. So do those of a model that you named or configured, and of a
-bare start, if the platform refuses it.
+silently runs another, its tests fail. So do those of a model that you named or configured, if the
+platform refuses it. A bare start may be refused only for a size whose default the trial saw refused.
 
 vLLM passes over a plugin that raises, that finds no device, or that `VLLM_PLUGINS` leaves out. The
 kit then gives the cause and exits with 5. If vLLM's own platform is the one that you want, set
@@ -116,7 +117,7 @@ class Native(Backend):
         self.hardware, self.plugin = found.hardware, found.distribution
         self.forks_engines, self.costly_starts = on_cpu, not on_cpu
         self.modes, self.swapped, self.declined = found.modes, found.swapped, found.declined
-        self.shapes = found.shapes or self.shapes
+        self.shapes, self.limited_sizes = found.shapes or self.shapes, found.limited_sizes
         # vLLM's own CPU kernels are at their fastest in float32, which is also judged most sharply.
         own_cpu = on_cpu and found.distribution == "vllm"
         self.dtypes = sorted(found.dtypes, key=lambda dtype: own_cpu and dtype != "float32")

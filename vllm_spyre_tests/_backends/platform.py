@@ -21,7 +21,12 @@ from vllm_spyre_tests._records.transcripts import EngineFacts
 _ASKER = "vllm_spyre_tests._vllm.platform_child"
 _PATIENCE = 600
 _SELECTS = re.compile(r"VLLM_(?!SPYRE_TEST|API_KEY).*|PYTHONPATH|.*(VISIBLE|AFFINITY|_DEVICES).*")
-_OUR_CODE = ("_vllm/platform_child.py", "_vllm/fitting.py", "_backends/native.py")
+_OUR_CODE = (
+    "_vllm/platform_child.py",
+    "_vllm/fitting.py",
+    "_vllm/refusals.py",
+    "_backends/native.py",
+)
 
 
 class Platform(Record):
@@ -49,6 +54,8 @@ class Platform(Record):
     declined: dict[str, State] = {}
     """What it refuses or ignores, by the rows of the support matrix."""
     shapes: Shapes | None = None
+    limited_sizes: tuple[str, ...] = ()
+    """The shapes for which it refuses vLLM's own default."""
     facts: EngineFacts | None = None
     """Of the first engine that it accepted."""
 

@@ -1,5 +1,6 @@
 """The platform plugins that are installed, and the libraries under them. Nothing is imported."""
 
+import functools
 import importlib.metadata
 from collections.abc import Mapping
 
@@ -17,6 +18,17 @@ def installed() -> list[tuple[str, importlib.metadata.EntryPoint]]:
     """Each entry point, with its distribution."""
     points = importlib.metadata.entry_points(group=_GROUP)
     return [(point.dist.name if point.dist else point.name, point) for point in points]
+
+
+@functools.cache
+def packages() -> frozenset[str]:
+    """The import names of vLLM, transformers, the plugins and the libraries under the plugins."""
+    libraries = {library for name, _ in installed() for library in libraries_under(name)}
+    found = {"vllm", "transformers", *(point.module.partition(".")[0] for _, point in installed())}
+    for package, owners in importlib.metadata.packages_distributions().items():
+        if libraries.intersection(map(canonicalize_name, owners)):
+            found.add(package)
+    return frozenset(found)
 
 
 def is_for_spyre(distribution: str) -> bool:

@@ -1,7 +1,7 @@
 """The Spyre plugin on real cards. It has run with a stand-in compiler, and never on a card.
 
 Its default models are pinned to the commits that the plugin's own suite uses, and that suite's
-limits are the outer bound. They are 0.08 on a token's probability, and for a quantised decoder
+limits hold beside the kit's. They are 0.08 on a greedy token's probability, and for a quantised decoder
 0.17, or 0.24 on ppc64le and 0.29 on s390x. An embedding needs a cosine of 0.95, and a score may be
 off by 0.02, or by 2% above 1. A context under 512, or fewer than 2 slots, is refused before
 anything starts.

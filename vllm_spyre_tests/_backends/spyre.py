@@ -35,10 +35,24 @@ from vllm_spyre_tests._base.files import cache_folder
 
 _PREFIXES = {"sendnn-inference": "SENDNN_INFERENCE_", "vllm-spyre": "VLLM_SPYRE_"}
 _SERVERS_CHUNK = {"sendnn-inference": 512, "vllm-spyre": 1024}
+_DEFAULT_WARMUP = {"sendnn-inference": 512, "vllm-spyre": 64}
 _BLOCK = 64
 _DECODERS = ("llama", "granite", "granitemoehybrid", "gpt_bigcode", "llava_next", "mistral3")
 _WARMUP = ("WARMUP_PROMPT_LENS", "WARMUP_NEW_TOKENS", "WARMUP_BATCH_SIZES")
 _NEW_DECODERS = ("qwen3", "granite_swa")
+_MAY_REFUSE = (
+    *(
+        "prompt_logprobs",
+        "lora",
+        "speculation",
+        "pipeline",
+        "expert_parallel",
+        "kv_transfer",
+        "ray",
+    ),
+    *("sleep", "reload_weights", "scheduling_policy", "long_prefill_token_threshold", "own_code"),
+)
+"""What the plugin lacks. It refuses some of these, and a refusal would mend its faults with the rest."""
 
 
 def spyre_plugin() -> str | None:
@@ -53,6 +67,7 @@ class Spyre(Backend):
     shapes = Shapes()
     env_rendezvous = True
     caps_max_tokens = False
+    may_refuse: Collection[str] | None = _MAY_REFUSE
     volume_variable = "VLLM_DT_MAX_BATCH_TKV_LIMIT"
 
     def __init__(self) -> None:
@@ -83,6 +98,9 @@ class Spyre(Backend):
         if setup.mode is Mode.STATIC and not setup.bare:
             for name, column in zip(_WARMUP, zip(*setup.shapes.warmup, strict=True), strict=True):
                 variables[name] = ",".join(map(str, column))
+        elif setup.mode is Mode.STATIC and setup.shapes.context < _DEFAULT_WARMUP[self.plugin]:
+            # The plugin refuses its own default for so short a model, and every user must set this.
+            variables[_WARMUP[0]] = str(setup.shapes.context)
         return {**self.import_environment(), **{self._prefix + k: v for k, v in variables.items()}}
 
     def engine_args(self, setup: EngineSetup) -> Mapping[str, Any]:

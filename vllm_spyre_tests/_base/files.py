@@ -23,7 +23,7 @@ from vllm_spyre_tests._base.record import R, Record, validate
 FORMAT = 1
 """The version of scenario files and `report.json`."""
 CONFIGURATION_FORMAT = 2
-RECORDING_FORMAT = 3
+RECORDING_FORMAT = 4
 """The version of transcripts and `run.json`. Every earlier one still loads."""
 
 SIZE_LIMITS_MIB = {

@@ -57,7 +57,9 @@ class EngineOptions(Record):
     layout: Label | None = None
     """In place of the model, small weights that are saved in this way."""
     may_refuse: tuple[str, ...] = ()
-    """The test skips if the engine refuses to start, with an error that has one of these words."""
+    """The test skips if the engine refuses to start, with a deliberate error that has one of these words."""
+    zeroed_memory: bool = False
+    """`torch.empty` gives zeros. On CPU, in an engine for images, it otherwise gives NaN."""
     liveness_only: bool = False
     """Compare nothing with Hugging Face, as for an engine with dummy weights."""
 
@@ -75,7 +77,7 @@ class EngineOptions(Record):
         unnamed = {key: value for key, value in self.compact().items() if key in _UNNAMED}
         own = self.name or (f"own_{digest(unnamed)}" if unnamed else "")
         limits = [self.tight and f"tight_{self.tight}", "off_grid" if self.off_grid else ""]
-        start = ["bare" if self.bare else "", self.layout]
+        start = ["bare" if self.bare else "", self.layout, "zeroed" if self.zeroed_memory else ""]
         deployment = [
             self.parallel and f"{self.parallel}2",
             self.kv_transfer and f"kv_{self.kv_transfer}",

@@ -15,6 +15,16 @@ In float8, what goes into each layer's products and into the KV cache is E4M3.
 """
 Executor = Literal["mp", "ray"]
 Kind = Literal["decoder", "embedding", "scoring", "encoder_decoder"]
+Observation = Literal[
+    "scheduler", "pool", "containers", "metrics", "cache_hits", "compilations", "connector", "usage"
+]
+"""The names of the observers."""
+Reading = Literal[Observation, "answers", "arithmetic", "checks", "inspections"]
+"""What the kit may be unable to read.
+
+Beside the observers, these are a running server's answers, arithmetic that is too noisy to show a
+gross fault, another package's checks, and the plugin's source or log.
+"""
 FRACTION_BITS: dict[Precision, int] = {
     "float32": 23,
     "float16": 10,
@@ -118,3 +128,5 @@ class Tolerance(Record):
     """On the probability of each reported token."""
     pooling: _Limit | None = None
     """On an embedding's direction and norm, or on a score."""
+    noise: Annotated[float, Field(ge=1, allow_inf_nan=False)] | None = None
+    """How many times noisier than its format the engine may be. The default is 4."""

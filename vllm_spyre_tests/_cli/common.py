@@ -23,4 +23,5 @@ def exit_code(tally: Tally, report: ReportFolder | None) -> int:
         return exits.FAILED
     if report and report.trouble:
         return exits.UNWRITTEN
-    return exits.PASSED if tally.checked_something else exits.NOTHING_CHECKED
+    is_checked = tally.checked_something and not tally.blind_spots
+    return exits.PASSED if is_checked else exits.NOTHING_CHECKED

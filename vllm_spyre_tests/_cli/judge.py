@@ -10,6 +10,9 @@ It exits with 2, unless something failed, for a folder that is not a whole run: 
 matched by id, so a copy cannot stand in for a lost one. A folder in format 1 lists no ids, and must
 hold as many different tests as it counts.
 
+Of the configuration file it reads only what accepts a failure: `tolerance.noise`, `may_refuse` and
+`unreadable`. So a run need not be recorded again after you add one of those lines.
+
 Under `--record-only`, tests show as skipped, and only a failed start, a crash, a hang or an error
 fails. The engine is not restarted after a wrong answer, since nobody knows of it yet, so read the
 first failure first.
@@ -17,13 +20,16 @@ first failure first.
 
 import argparse
 import functools
+from collections import defaultdict
 from pathlib import Path
 
 from vllm_spyre_tests._base import exits, files
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._cli.common import exit_code
+from vllm_spyre_tests._config.accepted import Accepted
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._config.settings import model_dir
+from vllm_spyre_tests._judge.directions import Pool
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.verdict import verdict_of
 from vllm_spyre_tests._records.recordings import Recording, Weights
@@ -54,6 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
         source = _source(arguments.model, weights.source)
         return references.recorded(weights, source, arguments.trust_remote_code)
 
+    accepted, pools = Accepted(here), defaultdict[tuple[Path, str], Pool](Pool)
     refusals: dict[str, None] = {}
     try:
         for folder, path in ((f, path) for f in folders for path in transcripts_in(f)):
@@ -62,11 +69,10 @@ def run(arguments: argparse.Namespace) -> int:
                 present[folder].append(recording.id)
                 if recording.transcripts and not recording.weights:
                     raise UsageError(f"{path}: it does not say which weights were recorded")
-                judge = (
-                    Judge(recording.claims, reference(recording.weights))
-                    if recording.weights
-                    else None
-                )
+                recording = accepted.applied_to(recording)
+                judge, pool = None, pools[folder, recording.engine]
+                if recording.weights:
+                    judge = Judge(recording.claims, reference(recording.weights), pool)
             except UsageError as error:  # the others still get their verdicts
                 refusals[str(error)] = None
                 continue
@@ -80,6 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
     gaps = []
     for folder, manifest in manifests.items():
         if manifest:
+            tally.whole |= manifest.whole
             tally.left += manifest.missing(present[folder])
         if gap := _gap(folder, manifest, present[folder]):
             gaps.append(gap)

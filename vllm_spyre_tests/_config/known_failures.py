@@ -37,21 +37,41 @@ class KnownFailureList:
                     name, registry.names(), "backend", f"{user.origin}: known failure {known.id}"
                 )
             own.append(_placed(known, models=[models.located(m, user) for m in known.where.models]))
-        retired = user.content.retired_failures
-        for name in retired:
-            ids = [*(known.id for known in (*others, *own)), *_WITHDRAWN]
-            choose(name, ids, "known failure", f"{user.origin}: retired_failures")
+        retired, carried = user.content.retired_failures, user.content.carried_failures
+        ids = [*(known.id for known in (*others, *own)), *_WITHDRAWN]
+        for key, names in {"retired_failures": retired, "carried_failures": carried}.items():
+            for name in names:
+                choose(name, ids, "known failure", f"{user.origin}: {key}")
         self._own = [known for known in own if known.id not in retired]
         self.harmful = [known for known in (*others, *own) if known.spoils_the_engine]
         """Those that would stop or spoil a server, whatever is installed here."""
-        self._active = [k for k in (*others, *own) if k.id not in retired and _is_installed(k)]
+        self._active: list[KnownFailure] = []
+        self._inactive: list[KnownFailure] = []
+        provable = {(k.id, k.where.plugin) for k in (*others, *own) if k.tests or k.shown_by}
+        for known in (*others, *own):
+            where, version = known.where, installed_version(known.where.plugin)
+            if version and known.id not in retired:
+                follows = where.is_followed_by(version) and (known.id, where.plugin) in provable
+                holds = where.is_listed_for(version) or follows or known.id in carried
+                (self._active if holds else self._inactive).append(known)
 
     def on(self, backend: Backend, setup: EngineSetup, model: str) -> list[KnownFailure]:
+        return self._placed_on(self._active, backend, setup, model)
+
+    def of_other_versions(
+        self, backend: Backend, setup: EngineSetup, model: str
+    ) -> list[KnownFailure]:
+        """Those that would be on this engine, but for the version that is installed."""
+        return self._placed_on(self._inactive, backend, setup, model)
+
+    def _placed_on(
+        self, listed: Iterable[KnownFailure], backend: Backend, setup: EngineSetup, model: str
+    ) -> list[KnownFailure]:
         """An entry for a library holds under any plugin, and one for a plugin only under that."""
         rivals = self._plugins - {"vllm", canonicalize_name(backend.plugin)}
         return [
             known
-            for known in self._active
+            for known in listed
             if (where := known.where).plugin not in rivals
             and backend.hardware in (where.hardware or [backend.hardware])
             and backend.name in (where.backends or [backend.name])
@@ -103,11 +123,6 @@ def _refuse_unknown_findings(layer: Layer) -> None:
 
 def _placed(known: KnownFailure, **where: object) -> KnownFailure:
     return known.but(where=known.where.but(**where))
-
-
-def _is_installed(known: KnownFailure) -> bool:
-    where, version = known.where, installed_version(known.where.plugin)
-    return bool(version and (where.is_listed_for(version) or where.is_carried_to(version)))
 
 
 def _hint(word: str, choices: Iterable[str]) -> str:

@@ -186,7 +186,11 @@ def _check(model: Model) -> None:
     for folder in entry.adapters:
         validate(Adapter, {"folder": folder}, model.origins["adapters"])
     rank_to_allow([Path(folder) for folder in entry.adapters])
-    if entry.reference and entry.tolerance == Tolerance() and not entry.liveness_only:
+    if (
+        entry.reference
+        and entry.tolerance.but(noise=None) == Tolerance()
+        and not entry.liveness_only
+    ):
         raise UsageError(
             f"{model.origins['reference']}: {entry.id} is judged against another model's weights, "
             "so it needs a limit of its own, such as tolerance = { probability = 0.17 }"

@@ -14,6 +14,7 @@ from vllm_spyre_tests._base.terms import (
     Kind,
     Mode,
     Precision,
+    Reading,
     Shapes,
     Tolerance,
 )
@@ -46,7 +47,7 @@ class ModelSettings(Record):
     marks: tuple[Annotated[str, StringConstraints(pattern=r"^[A-Za-z]\w*$")], ...] = ()
     """Markers for all its tests."""
     tolerance: Tolerance = Tolerance()
-    """Limits in place of the derived ones. The report then says that the user set them."""
+    """Limits in place of the derived ones, or a higher cap on noise. The report says that they are yours."""
     reference: Name | None = None
     """Another model to judge by, for quantised weights other than FP8. It needs a `tolerance`."""
     trust_remote_code: bool = False
@@ -63,6 +64,8 @@ class ModelSettings(Record):
     """
     bare_starts: bool = False
     """Its starts with no sizes are in the default run."""
+    bare_args: Table = {}
+    """The arguments that even those starts get, where the model's own sizes would be too large."""
     dtypes: tuple[Dtype, ...] = ()
     """Which of the backend's dtypes to test."""
     precision: Precision | None = None
@@ -83,6 +86,10 @@ class ModelSettings(Record):
     """Folders of LoRA adapters, which its tests use before generated ones."""
     requires: tuple[Capability, ...] = ()
     """The capabilities without which the model skips."""
+    may_refuse: tuple[Name, ...] = ()
+    """What its engines may refuse, beside what the backend lists. A failure names the word to add."""
+    unreadable: tuple[Reading, ...] = ()
+    """What the kit need not be able to read in its engines, such as `"metrics"`."""
 
 
 class ModelEntry(ModelSettings):
@@ -140,6 +147,8 @@ class ConfigFile(Record):
     """Your own entries."""
     retired_failures: tuple[Name, ...] = ()
     """The ids of shipped entries that you have fixed."""
+    carried_failures: tuple[Name, ...] = ()
+    """The ids of entries for an earlier version, whose faults the installed version still has."""
     claims: Support = Support()
     """What you promise of features and architectures. A run that shows anything else exits with 1."""
     prompts: Name | None = None

@@ -6,8 +6,8 @@ A backend's own file comes between the user's and the defaults. These variables 
 - `MODEL_LIST` and `BACKEND_LIST` hold comma-separated names.
 - `MODEL_DIR` is the folder that model names are under, which must exist. A model that has no folder
   in it comes from the Hub.
-- `ABS_TOL` and `QUANTIZED_ABS_TOL` are limits on a token's probability, in place of the derived
-  ones. They never loosen float32 on a model's own weights.
+- `ABS_TOL` and `QUANTIZED_ABS_TOL` are limits on a greedy token's probability, in place of the
+  vendor's. They hold beside the derived limits, unless the model is judged by another's weights.
 
 `VLLM_SPYRE_TESTS_CACHE` moves the kit's cache from `~/.cache/vllm-spyre-tests`, and
 `VLLM_SPYRE_TESTS_LOCKS` moves the locks of devices from `/tmp`. `HF_TOKEN` and `HF_HUB_OFFLINE`

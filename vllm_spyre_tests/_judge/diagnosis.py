@@ -19,7 +19,7 @@ from collections.abc import Iterator
 
 from vllm_spyre_tests._base.terms import Shapes
 from vllm_spyre_tests._judge import registry
-from vllm_spyre_tests._records.findings import Finding
+from vllm_spyre_tests._records.findings import DIRECTIONS, Finding
 from vllm_spyre_tests._records.locations import Area
 from vllm_spyre_tests._records.transcripts import Output, Transcript
 from vllm_spyre_tests._records.verdicts import Diagnosis, Judgement, Limits
@@ -70,6 +70,8 @@ def _area(transcript: Transcript, judgement: Judgement) -> tuple[Area, str]:
         asked = requests if finding.request is None else [requests[finding.request]]
         return not any(request.changes_logits for request in asked)
 
+    if judgement.findings[0].code in DIRECTIONS:
+        return "model arithmetic", "each error is within the noise, and together they point one way"
     if suspect := _deployments_part(transcript, judgement.findings[0]):
         return suspect
     if "vector" in kinds:

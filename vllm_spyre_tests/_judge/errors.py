@@ -27,8 +27,10 @@ def largest(answer: Answer, step: TokenStep) -> float:
     return error / 2 if answer.request.constraint else error  # a difference of two errors
 
 
-def in_probability(answer: Answer, step: TokenStep) -> float:
-    errors, right = differences(answer, step), step.expected.logprobs
+def in_probability(answer: Answer, step: TokenStep, only: int | None = None) -> float:
+    """The largest error in the probability of any reported token, or of `only` that one."""
+    right = step.expected.logprobs
+    errors = {t: error for t, error in differences(answer, step).items() if only in (None, t)}
     gaps = (abs(math.exp(min(right[t] + errors[t], 1)) - math.exp(right[t])) for t in errors)
     return max(gaps, default=0.0)
 

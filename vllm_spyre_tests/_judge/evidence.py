@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm_spyre_tests._base.terms import Observation, Reading
 from vllm_spyre_tests._records.expected import Expected, ExpectedToken, Vocabulary
 from vllm_spyre_tests._records.findings import Finding
 from vllm_spyre_tests._records.recordings import Claims
 from vllm_spyre_tests._records.scenarios import Request
-from vllm_spyre_tests._records.transcripts import Observation, Output, Transcript
+from vllm_spyre_tests._records.transcripts import Output, Transcript
 from vllm_spyre_tests._records.verdicts import Limits
 
 MASKED = -9999.0
@@ -75,8 +76,10 @@ class Evidence:
 
     def blind_to(self, *observers: Observation) -> "Result | None":
         """The answer of a check that needs these, if one of them could not read the engine."""
-        reasons = filter(None, map(self.transcript.unreadable.get, observers))
-        return next((Result(reason=reason) for reason in reasons), None)
+        reasons = self.transcript.unreadable
+        return next(
+            (Result(reason=reasons[n], unreadable=n) for n in observers if n in reasons), None
+        )
 
     def explain(self, answer: Answer, step: TokenStep, pick: int) -> str:
         """The lines under a finding about one token. `pick` is the reference's."""
@@ -107,6 +110,8 @@ class Result:
     """Why it cannot tell, if there is more to say than that."""
     ignored: tuple[str, ...] = ()
     """The features that the engine took, and did not act on."""
+    unreadable: Reading | None = None
+    """What it could not read, if that is why it cannot tell. The run then exits with 5."""
     of_prompts: bool = False
     """The answers that it looks at are prompts."""
 

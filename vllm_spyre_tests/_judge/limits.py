@@ -33,10 +33,15 @@ A model with experts gets more passes, in which the routers choose as if their s
 six times as large. A token counts as at least as noisy as it is in those, and the engine's scale is
 a median. This covers routers that choose with `topk`, which PhiMoE's does not.
 
-A backend with limits of its own, as `sendnn` has, is not failed for its scale, and its limits are
-the outer bound. Quantised weights other than FP8 on a 16-bit backend, and 16-bit transcripts of
-format 1, have no calibration. Without a `tolerance` they get the backend's own limits if it has
-any, and otherwise the largest scale.
+The cap on the scale holds on every backend. A noisier engine fails, and the message has the line of
+configuration, `tolerance.noise`, that accepts its noise for that model. A vendor's own limits, such
+as those of `sendnn`, hold beside these and never in their place. Quantised weights other than FP8
+on a 16-bit backend, and 16-bit transcripts of format 1, have no calibration, and get the largest
+scale.
+
+In FP8 the unit of the slope is that of 6 fraction bits. If the limits would hide a mean error of 1,
+logits that are 25% off, or an embedding that is off by 0.5, no test counts as passed, and the run
+exits with 5.
 
 **Limits that you give.** A `tolerance` with `logprob`, `probability` or `pooling` replaces all of
 these. `mean_logprob` alone replaces only the limit on the mean. A limit on `probability` applies to
@@ -66,6 +71,9 @@ _USUAL_RATIO = 1.2
 """That of an engine which rounds every operation to nearest."""
 _EVEN_WORST, _ROUGHEST = 4.0, 2.5
 _MOST_SLOPE, _TRUNCATION = 4.0, 2.0
+_BITS_OF_FP8_SUMS = 6
+"""FP8 rounds only what goes into a product, and to nearest. That moves a scale as 6 bits would."""
+_GROSS_MEAN, _GROSS_SLOPE, _GROSS_DISTANCE = 1.0, 0.25, 0.5
 _USERS = "set by the user"
 
 
@@ -78,9 +86,17 @@ def is_calibrated(claims: Claims, kind: Kind) -> bool:
     return claims.computes_in != "float32" and _given(claims, kind) is None
 
 
-def most_noise(claims: Claims) -> float | None:
-    """A device with limits of its own may be as noisy as it is."""
-    return None if claims.backend_probability or claims.backend_pooling else _MOST_RATIO
+def most_noise(claims: Claims) -> float:
+    """The cap on the engine's noise, as a multiple of its format's."""
+    return claims.tolerance.noise or claims.backend_noise or _MOST_RATIO
+
+
+def hides_a_gross_fault(limits: Limits, kind: Kind) -> bool:
+    """Whether limits that the kit derived are so wide that a pass would say nothing."""
+    if kind == "embedding":
+        return limits.relative and (limits.pooling or 0) >= _GROSS_DISTANCE
+    wide = (limits.mean_logprob or 0) >= _GROSS_MEAN or (limits.downward_slope or 0) >= _GROSS_SLOPE
+    return limits.relative and wide
 
 
 def limits_for(
@@ -93,6 +109,8 @@ def limits_for(
     if limits:
         return limits
     limits = _derived(claims, kind in POOLING_KINDS, typical, ratio)
+    if claims.tolerance.noise and limits.relative:
+        limits = limits.but(origin=f"{limits.origin}; cap on noise {_USERS}")
     if claims.precision_by_user:
         limits = limits.but(origin=f"{limits.origin}; precision {_USERS}")
     if claims.tolerance.mean_logprob and kind not in POOLING_KINDS:
@@ -108,14 +126,22 @@ def mean_limit(limits: Limits, tokens: int) -> float | None:
     return limits.mean_logprob + spare / math.pow(tokens, 0.75)
 
 
+def last_places(precision: Precision, noise_ratio: float, most: float) -> float:
+    """The relative error of one to `most` units in the format's last place.
+
+    A kernel that truncates shrinks its results, and is noisier too, so this grows with the noise.
+    """
+    bits = _BITS_OF_FP8_SUMS if precision == "float8" else FRACTION_BITS[precision]
+    return min(max(noise_ratio / _USUAL_RATIO, 1.0) ** 2, most) * 2.0**-bits
+
+
 def _given(claims: Claims, kind: Kind) -> Limits | None:
-    """The user's or the job's, which replace all others."""
+    """The user's, which replace all others. The job's do so only beside another model's weights."""
     given = claims.tolerance
     if kind in POOLING_KINDS:
         return Limits(pooling=given.pooling, origin=_USERS) if given.pooling else None
-    numbers = given.but(pooling=None).compact()
-    exact = claims.computes_in == "float32" and claims.own_weights
-    if claims.job_probability and not exact:
+    numbers = given.but(pooling=None, noise=None).compact()
+    if claims.job_probability and not claims.own_weights:
         numbers["probability"] = claims.job_probability
         return Limits(**numbers, origin="set by the job's environment")
     return Limits(**numbers, origin=_USERS) if given.logprob or given.probability else None
@@ -125,21 +151,19 @@ def _derived(
     claims: Claims, pooling: bool, typical: Callable[[Precision], Rounding], ratio: float | None
 ) -> Limits:
     precision, most = claims.computes_in, most_noise(claims)
-    outer = Limits(probability=claims.backend_probability, origin="the plugin suite's limit")
-    if pooling:
-        outer = Limits(outer_pooling=claims.backend_pooling, origin=outer.origin)
-    if precision == "float32" and not outer.headline:
+    outer = Limits(outer_pooling=claims.backend_pooling)
+    if not pooling:
+        outer = Limits(greedy_probability=claims.job_probability or claims.backend_probability)
+    if precision == "float32":
         if pooling:
             error = max(typical(precision).spread, _FLOAT32_EPSILON)
             origin = "from the reference's noise in float32"
-            return Limits(pooling=_FLOAT32_POOLING_FACTOR * error, origin=origin)
+            return outer.but(pooling=_FLOAT32_POOLING_FACTOR * error, origin=origin)
         return Limits(logprob=FLOAT32, by_length=True, origin="float32")
-    if ratio is None and outer.headline:
-        return outer
 
     rounding = typical(precision)
     of_format = max(rounding.spread, _FLOAT32_EPSILON)
-    scale = _MOST_RATIO if ratio is None else min(max(ratio, _LEAST_RATIO), most or math.inf)
+    scale = most if ratio is None else min(max(ratio, _LEAST_RATIO), most)
     noise = scale * of_format
     limits = outer.but(relative=True, origin=f"from the noise of {precision}")
     if ratio is not None:
@@ -149,9 +173,7 @@ def _derived(
 
     # Random weights spread rounding errors evenly. Trained ones gather them in a few logits.
     roughness = min(max(rounding.worst / of_format / _EVEN_WORST, 1.0), _ROUGHEST)
-    # A kernel that truncates shrinks the logits, and is noisy by the same token.
-    last_places = min(max(scale / _USUAL_RATIO, 1.0) ** 2, _MOST_SLOPE)
-    slope = last_places * 2.0 ** -FRACTION_BITS[precision]
+    slope = last_places(precision, scale, _MOST_SLOPE)
     return limits.but(
         logprob=_TOKEN * roughness * noise,
         mean_logprob=_MEAN * roughness**0.4 * noise,

@@ -18,11 +18,11 @@ from dataclasses import dataclass
 from typing import get_args
 
 from vllm_spyre_tests._base.errors import UsageError, choose
+from vllm_spyre_tests._base.terms import Observation
 from vllm_spyre_tests._judge import checks
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._records.findings import CODES_OF_NO_CHECK, Finding
 from vllm_spyre_tests._records.locations import Area
-from vllm_spyre_tests._records.transcripts import Observation
 
 _GROUPS = ("vllm_spyre_tests.checks", "vllm_spyre_tests.backends")
 _Function = Callable[[Evidence], Result | None]

@@ -3,7 +3,7 @@
 import functools
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from vllm_spyre_tests._base.terms import Capability, Precision
 from vllm_spyre_tests._features.base import Trait
 from vllm_spyre_tests._judge import errors, registry
 from vllm_spyre_tests._judge.checks import shape, vector
+from vllm_spyre_tests._judge.directions import Derivatives, Directions, Pool, Sample, sample_of
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, TokenStep, prompt_as_answer
 from vllm_spyre_tests._judge.limits import (
     DRIFT,
@@ -43,12 +44,10 @@ _Outputs = set[tuple[int, int] | None]
 """By request and sample. None stands for all of them."""
 
 
-class Numbers(Protocol):
+class Numbers(Derivatives, Protocol):
     """The reference, as the judge sees it."""
 
     weights: Weights
-    size: int
-    """In bytes, as float32."""
 
     @property
     def vocabulary(self) -> Vocabulary: ...
@@ -62,7 +61,9 @@ class Numbers(Protocol):
 class Judge:
     """Judges transcripts of one model by one set of claims, each of them once."""
 
-    def __init__(self, claims: Claims, reference: Numbers) -> None:
+    def __init__(self, claims: Claims, reference: Numbers, pool: Pool | None = None) -> None:
+        """The tests of one engine share a `pool`."""
+        self.pool = pool or Pool()
         self._claims, self._reference = claims, reference
         self._calibration: Transcript | None = None
         self._limits: Limits | None = None
@@ -97,6 +98,17 @@ class Judge:
         judge = Judge(self._claims, reference)
         judge.calibrate(self._calibration)
         return judge
+
+    @property
+    def directions(self) -> Directions:
+        return Directions(self.pool, self._reference, self._claims.computes_in, self.limits)
+
+    def samples(self, transcripts: Iterable[Transcript]) -> Iterator[Sample]:
+        """Their errors, for the check of directions."""
+        for answer in (a for own in transcripts for a in self._answers(own, self.limits)):
+            query = self._query(answer.request, answer.output).as_read()
+            if sample := sample_of(answer, query):
+                yield sample
 
     def expected(self, request: Request, output: Output) -> Expected:
         return self._reference.expect([self._query(request, output)])[0]
@@ -137,7 +149,9 @@ class Judge:
             results = self._ask_every_check(evidence)
         for name, package in self._claims.checks.items():
             if name not in self._checks:
-                results[name] = Result(reason=f"the check {name!r} needs the package {package}")
+                results[name] = Result(
+                    reason=f"the check {name!r} needs the package {package}", unreadable="checks"
+                )
         return _summed_up(evidence, results)
 
     def _ask_every_check(self, evidence: Evidence) -> dict[str, Result]:
@@ -359,7 +373,11 @@ def _named(name: str, result: Result) -> CheckOutcome:
     if result.tokens:
         return CheckOutcome(name=name, answer="holds", tokens=result.tokens, share=share)
     return CheckOutcome(
-        name=name, answer="cannot tell", reason=result.reason, ignored=result.ignored
+        name=name,
+        answer="cannot tell",
+        reason=result.reason,
+        ignored=result.ignored,
+        unreadable=result.unreadable,
     )
 
 

@@ -1,40 +1,33 @@
 """From a test's recording to its verdict. A live run and `judge` both come through here."""
 
-from collections.abc import Sequence
-
 from vllm_spyre_tests._base.errors import NoReference
-from vllm_spyre_tests._judge.diagnosis import diagnose
+from vllm_spyre_tests._base.terms import POOLING_KINDS, Reading
+from vllm_spyre_tests._judge.directions import Sight
+from vllm_spyre_tests._judge.failures import (
+    describe,
+    failed_on,
+    seen_before,
+    went_wrong,
+    with_message,
+)
 from vllm_spyre_tests._judge.known import KnownFailureMatcher
+from vllm_spyre_tests._judge.limits import hides_a_gross_fault
 from vllm_spyre_tests._judge.registry import area_of
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.uses import uses_in
-from vllm_spyre_tests._records.findings import CRASHES, LEAK, NOT_STARTED, Finding
+from vllm_spyre_tests._records import acceptance
+from vllm_spyre_tests._records.findings import CRASHES, DIRECTIONS, NOT_STARTED, Finding
 from vllm_spyre_tests._records.known_failures import KnownFailure
-from vllm_spyre_tests._records.locations import Triage
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.verdicts import (
     CheckOutcome,
     Diagnosis,
     Judgement,
     Verdict,
-    retiring_line,
 )
 
-_SHOWN_FINDINGS = 3
 _SHOWN_OF_AN_INSPECTION = 100
 """Each of those is a fault of its own."""
-_LEAK = "The test's own requests passed. A plain probe after them did not, so something leaked."
-_LEAK_OR_QUIET = (
-    "A plain probe after the test went wrong. Either something leaked, or the same fault stayed "
-    "under the noise in the test's own requests."
-)
-
-
-def describe(findings: Sequence[Finding], most: int = _SHOWN_FINDINGS) -> str:
-    lines = [f"[{finding.kind}] {finding.message}" for finding in findings[:most]]
-    if len(findings) > len(lines):
-        lines.append(f"... and {len(findings) - len(lines)} more")
-    return "\n".join(lines)
 
 
 def verdict_of(recording: Recording, judge: Judge | None) -> Verdict:
@@ -54,11 +47,15 @@ def decide(recording: Recording, judge: Judge | None) -> Verdict:
     else:
         verdict = _unjudged(recording, _blank(recording))
     verdict = verdict.but(uses=uses_in(recording, verdict))
-    return _inspected(recording, verdict) if recording.inspections else verdict
+    verdict = _held_to_its_refusals(recording, verdict)
+    verdict = _inspected(recording, verdict) if recording.inspections else verdict
+    return (
+        verdict.but(unreadable=_undeclared(recording, verdict)) if verdict.inconclusive else verdict
+    )
 
 
 def unjudgeable(recording: Recording, cause: str) -> Verdict:
-    return _failed(recording, _blank(recording), Finding(code="error", message=cause))
+    return failed_on(recording, _blank(recording), Finding(code="error", message=cause))
 
 
 def _blank(recording: Recording) -> Verdict:
@@ -74,14 +71,14 @@ def _unjudged(recording: Recording, verdict: Verdict) -> Verdict:
         if transcript.crash:
             finding = transcript.crash.finding
             if not KnownFailureMatcher(recording).of(finding, transcript):
-                return _failed(recording, verdict, finding)
+                return failed_on(recording, verdict, finding)
             return recorded.but(checked="nothing") if finding.kind == "start" else recorded
     if recording.error:
-        return _failed(recording, verdict, Finding(code="error", message=recording.error))
+        return failed_on(recording, verdict, Finding(code="error", message=recording.error))
     if recording.transcripts and recording.skipped is None:
         return recorded
     if recording.assertion:
-        return _failed(recording, verdict, Finding(code="assertion", message=recording.assertion))
+        return failed_on(recording, verdict, Finding(code="assertion", message=recording.assertion))
     if recording.inconclusive:
         return _inconclusive(verdict, recording.inconclusive)
     return verdict.but(outcome="skipped", message=recording.skipped or "the test ran no request")
@@ -99,18 +96,23 @@ def _judged(recording: Recording, verdict: Verdict, judge: Judge) -> Verdict:
         new, match = known.split(judgement)
         if new:  # what follows a wrong transcript proves nothing
             verdict = _with_figures(recording, verdict, judgements, judge)
-            verdict = _went_wrong(recording, verdict, judgement.but(findings=new), None)
+            failure = judgement.but(findings=new)
+            sight = _located(recording, judge, failure)
+            verdict = went_wrong(recording, verdict, failure, None, sight, _noise(recording, judge))
             return verdict.but(message="\n".join([verdict.message, *known.troubles]))
         if match:
             explained.append((judgement, match))
     verdict = _with_figures(recording, verdict, judgements, judge)
 
     if explained:
-        return _went_wrong(recording, verdict, *explained[0])
+        return went_wrong(recording, verdict, *explained[0])
+    verdict = _with_directions(recording, verdict, judgements, judge)
+    if verdict.outcome == "failed":
+        return verdict
     if recording.error:
-        return _failed(recording, verdict, Finding(code="error", message=recording.error))
+        return failed_on(recording, verdict, Finding(code="error", message=recording.error))
     if recording.assertion:
-        return _failed(recording, verdict, Finding(code="assertion", message=recording.assertion))
+        return failed_on(recording, verdict, Finding(code="assertion", message=recording.assertion))
     if recording.skipped is not None:
         return verdict.but(outcome="skipped", message=recording.skipped)
     unseen = recording.inconclusive or _unseen(recording, verdict)
@@ -121,6 +123,81 @@ def _judged(recording: Recording, verdict: Verdict, judge: Judge) -> Verdict:
     if recording.claims.liveness_only:
         return verdict.but(message="liveness only: not compared with Hugging Face")
     return verdict
+
+
+def _with_directions(
+    recording: Recording, verdict: Verdict, judgements: list[Judgement], judge: Judge
+) -> Verdict:
+    """Adds the check that pools the tests of an engine, for a test that has passed all others."""
+    kind = recording.weights.kind if recording.weights else "decoder"
+    if hides_a_gross_fault(verdict.limits, kind):
+        reason = "the engine is so noisy that its limits would hide a gross fault"
+        blind = CheckOutcome(
+            name="noise", answer="cannot tell", reason=reason, unreadable="arithmetic"
+        )
+        return verdict.but(checks=(blind, *(own for own in verdict.checks if own.name != "noise")))
+    if not verdict.limits.relative or any(k.is_of_arithmetic for k in recording.known_failures):
+        return verdict
+    transcripts = [*filter(None, [recording.calibration]), *recording.transcripts]
+    if not (sight := judge.directions.check(recording.id, lambda: judge.samples(transcripts))):
+        return verdict
+    answer = "fails" if sight.share > 1 else "holds"
+    check = CheckOutcome(name="directions", answer=answer, tokens=sight.tokens, share=sight.share)
+    verdict = verdict.but(checks=(*verdict.checks, check), smallest_fault=sight.smallest_fault)
+    if answer == "holds":
+        return verdict
+    finding = Finding(code=DIRECTIONS[kind in POOLING_KINDS], message=sight.text)
+    if judge.pool.tests > 1:  # the test alone may have too few tokens
+        recording = recording.but(rerun=recording.rerun.rpartition(" -k ")[0])
+    return went_wrong(recording, verdict, judgements[0].but(findings=[finding]), None, sight)
+
+
+def _located(recording: Recording, judge: Judge, failure: Judgement) -> Sight | None:
+    """By directions, where the arithmetic is wrong and hooks have not shown where."""
+    claims, hooked = recording.claims, recording.triage and recording.triage.errors
+    if not any(finding.kind in ("logprob", "vector") for finding in failure.findings):
+        return None
+    if hooked and any(share > 1 for row in hooked.rows.values() for share in row):
+        return None
+    if not claims.own_weights or any(k.is_of_arithmetic for k in recording.known_failures):
+        return None
+    transcripts = [
+        failure.transcript,
+        *filter(None, [recording.calibration]),
+        *recording.transcripts,
+    ]
+    return judge.directions.locate(recording.id, lambda: judge.samples(transcripts))
+
+
+def _noise(recording: Recording, judge: Judge) -> list[Finding]:
+    """The finding that the engine is over the cap on noise, whatever else has failed first."""
+    findings = judge.judge(recording.calibration).findings if recording.calibration else ()
+    return [finding for finding in findings if finding.code.endswith(".noise")]
+
+
+def _held_to_its_refusals(recording: Recording, verdict: Verdict) -> Verdict:
+    """A backend that lists its refusals must not turn down any other request or call."""
+    listed = recording.claims.may_refuse
+    if listed is None or recording.refused or verdict.outcome in ("failed", "known_failure"):
+        return verdict
+    refused = {name for use in verdict.uses if use.state == "refused" for name in use.features}
+    for name in sorted(refused.difference(listed)):
+        text = (
+            f"the engine refused {name}. {acceptance.to_accept_a_refusal(recording.section, name)}"
+        )
+        finding = Finding(code="refusal.unexpected", message=text, words=name)
+        return failed_on(recording, verdict.but(inconclusive=False), finding)
+    return verdict
+
+
+def _undeclared(recording: Recording, verdict: Verdict) -> list[Reading]:
+    """What could not be read in an inconclusive test, less what the backend and the user declare."""
+    names: set[Reading | None] = {recording.unreadable, *(own.unreadable for own in verdict.checks)}
+    if recording.inconclusive:  # the test's own reason may follow from any observer
+        names.update(name for transcript in recording.transcripts for name in transcript.unreadable)
+    if any(inspection.notes and not inspection.count for inspection in recording.inspections):
+        names.add("inspections")
+    return sorted(name for name in names if name and name not in recording.claims.unreadable)
 
 
 def _inspected(recording: Recording, verdict: Verdict) -> Verdict:
@@ -148,7 +225,8 @@ def _inspected(recording: Recording, verdict: Verdict) -> Verdict:
         verdict = verdict.but(findings=kinds, codes=codes, inconclusive=False)
         verdict = verdict.but(diagnosis=Diagnosis(area=area_of(findings[0].code)))
         lines = [describe(findings, _SHOWN_OF_AN_INSPECTION), *known.troubles]
-        return _told(recording, verdict, lines, None if new else matched[0][1])
+        lines += seen_before(recording, new[0], None) if new else []
+        return with_message(recording, verdict, lines, None if new else matched[0][1])
     if verdict.outcome != "passed":
         return verdict
     if blind := next((i for i in inspections if not i.count), None):
@@ -233,69 +311,10 @@ def _due(recording: Recording) -> list[KnownFailure]:
 
 
 def _fixed(recording: Recording, verdict: Verdict) -> Verdict:
-    """On a version that it was only carried on to, a fix is to be hoped for, so it is no failure."""
+    """A fix fails its test until the entry is retired, or the fault could return unnoticed."""
     due = _due(recording)
-    verdict = verdict.but(fixed=list({known.id: None for known in due}))
-    message = (
-        f"This test passes, and is listed as a known failure: {due[0].reason}\n"
-        "If you have fixed that, add this line at the top of vllm-spyre-tests.toml:\n"
-        f"  {retiring_line(verdict.fixed)}"
-    )
-    if all(known in recording.carried_failures for known in due):
-        return verdict.but(message=message)
-    return verdict.but(outcome="failed", message=message)
-
-
-def _failed(recording: Recording, verdict: Verdict, finding: Finding) -> Verdict:
-    """On something that no transcript shows."""
-    verdict = verdict.but(findings=[finding.kind], codes=[finding.code])
-    return _told(
-        recording, verdict, [describe([finding])], KnownFailureMatcher(recording).of(finding)
-    )
-
-
-def _went_wrong(
-    recording: Recording, verdict: Verdict, failure: Judgement, match: KnownFailure | None
-) -> Verdict:
-    kinds = list(dict.fromkeys(finding.kind for finding in failure.findings))
-    diagnosis = diagnose(failure, recording.shapes, verdict.limits)
-    triage = recording.triage or Triage()
-    if triage.area and diagnosis.area == "cannot tell":  # its first line says why it could not
-        diagnosis = Diagnosis(area=triage.area, evidence=diagnosis.evidence[1:])
-    later = filter(None, [recording.isolation, *triage.evidence])
-    diagnosis = diagnosis.but(evidence=(*diagnosis.evidence, *later))
-    lines = [describe(failure.findings)]
-    if failure.transcript.role == "probe":
-        if verdict.limits.relative and "logprob" in kinds:
-            lines.insert(0, _LEAK_OR_QUIET)
-        else:
-            lines.insert(0, _LEAK)
-            kinds = [LEAK]
-    if kinds[0] not in NOT_STARTED:
-        lines += [f"diagnosis: {diagnosis.area}", *(f"  {line}" for line in diagnosis.evidence)]
-    if triage.location:
-        lines.append(f"location: {triage.location}")
-    if triage.files:
-        lines.append(f"in the report folder: {' and '.join(triage.files)}")
-    verdict = verdict.but(location=triage.location, triage=recording.triage)
-    codes = list(dict.fromkeys(finding.code for finding in failure.findings))
-    failure = failure.model_copy(update={"repeats": ()})
-    verdict = verdict.but(findings=kinds, codes=codes, failure=failure, diagnosis=diagnosis)
-    return _told(recording, verdict, lines, match)
-
-
-def _told(
-    recording: Recording, verdict: Verdict, lines: list[str], match: KnownFailure | None
-) -> Verdict:
-    if match:
-        lines.insert(0, f"known failure {match.id}: {match.reason}")
-    elif listed := {known.id: None for known in recording.known_failures}:
-        lines.append(f"This is not what the known failure {' or '.join(listed)} shows.")
-    if recording.rerun:
-        lines.append(f"rerun: {recording.rerun}")
+    fixed = list({known.id: None for known in due})
+    message = f"This test passes, and is listed as a known failure: {due[0].reason}"
     return verdict.but(
-        outcome="known_failure" if match else "failed",
-        known_failure=match.id if match else None,
-        reason=match.reason if match else "",
-        message="\n".join(lines),
+        outcome="failed", fixed=fixed, message=f"{message}\n{acceptance.to_retire(fixed)}"
     )

@@ -31,11 +31,11 @@ def parts_of(model: Any) -> list[ModelPart]:
     # A vision tower may have a table too, of its few positions.
     trunk = max(trunks, key=lambda trunk: _tables(trunk)[0].num_embeddings)
     layers = enumerate(max(_stacks(trunk), key=len))
-    inner = [(part, n) for n, layer in layers for part in layer.children() if _has_weights(part)]
+    inner = [(part, n) for n, layer in layers for part in layer.children() if has_weights(part)]
     return [
         ModelPart(_tables(trunk)[0], None, "embedding"),
-        *(ModelPart(part, n, _kind(part)) for part, n in inner),
-        *(ModelPart(child, None, "norm") for child in trunk.children() if _is_a_norm(child)),
+        *(ModelPart(part, n, kind_of(part)) for part, n in inner),
+        *(ModelPart(child, None, "norm") for child in trunk.children() if is_a_norm(child)),
     ]
 
 
@@ -58,20 +58,20 @@ def _stacks(module: Any) -> list[Any]:
     return [child for child in module.children() if isinstance(child, torch.nn.ModuleList)]
 
 
-def _has_weights(module: Any) -> bool:
+def has_weights(module: Any) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def _is_a_norm(module: Any) -> bool:
+def is_a_norm(module: Any) -> bool:
     """vLLM may empty a product's weight once it has packed it, so the sizes alone do not tell."""
     weights = list(module.parameters(recurse=False))
-    is_leaf = not any(map(_has_weights, module.children()))
+    is_leaf = not any(map(has_weights, module.children()))
     return bool(weights) and is_leaf and all(weight.dim() == 1 for weight in weights)
 
 
-def _kind(module: Any) -> Literal["norm", "attention", "mlp", "mixer"]:
+def kind_of(module: Any) -> Literal["norm", "attention", "mlp", "mixer"]:
     name = type(module).__name__
-    if _is_a_norm(module):
+    if is_a_norm(module):
         return "norm"
     if _MIXER.search(name):
         return "mixer"

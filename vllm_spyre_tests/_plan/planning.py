@@ -281,7 +281,9 @@ def specs_of(
         size = setup.tensor_parallel
         of_mode = tuple(other.tensor_parallel for other in setups if other.mode is setup.mode)
         executors: Sequence[Executor | None] = _executors(entry) if size > 1 else [None]
-        known = [] if settings.base_url else settings.known_failures.on(backend, setup, listed_as)
+        listed, place = settings.known_failures, (backend, setup, listed_as)
+        known = [] if settings.base_url else listed.on(*place)
+        elsewhere = [] if settings.base_url else listed.of_other_versions(*place)
         for executor in executors:
             yield EngineSpec(
                 backend=backend,
@@ -300,6 +302,7 @@ def specs_of(
                 timeouts=settings.timeouts,
                 job_limit=settings.job_limits[quantized],
                 known_failures=tuple(known),
+                failures_of_other_versions=tuple(elsewhere),
                 support=settings.claims(backend),
                 tensor_parallel_sizes=of_mode,
                 smallest=size == min(of_mode) and executor == executors[0],

@@ -17,6 +17,8 @@ server at the largest, unless you name the modes. Outside the last mode, the eng
 speculation are slow everywhere.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vllm_spyre_tests._backends.base import installed_version
@@ -81,8 +83,16 @@ class Test:
         return bool(self.suite_file and self.marks & deployments.MARKERS)
 
     def known_failures(self, spec: EngineSpec) -> list[KnownFailure]:
-        here = (known for known in spec.known_failures if known.where.has_engine(spec.id))
-        return list(filter(None, (known.narrowed_to(self.name) for known in here)))
+        return self._among(spec.known_failures, spec)
+
+    def failures_of_other_versions(self, spec: EngineSpec) -> list[KnownFailure]:
+        return self._among(spec.failures_of_other_versions, spec)
+
+    def _among(self, listed: Sequence[KnownFailure], spec: EngineSpec) -> list[KnownFailure]:
+        function, bracket, rest = self.name.partition("[")
+        whole = f"{function}[{spec.id}{f'-{rest}' if bracket else ']'}" if spec.as_shipped else ""
+        here = (known for known in listed if known.where.has_engine(spec.id))
+        return list(filter(None, (known.narrowed_to(self.name, whole) for known in here)))
 
 
 @dataclass(frozen=True)
@@ -147,9 +157,13 @@ def misfit(test: Test, spec: EngineSpec, judged: bool) -> str | None:
     if needs_experts and not miniature.has_experts(config):
         return "the model has no experts"
     most = contents.context_limit(spec.folder) if spec.options.label else None
-    if spec.setup.bare:
+    if spec.setup.bare and spec.engine_args.get("max_model_len", 0) <= (most or math.inf):
         return starts.why_too_large(spec, most or 0)
-    return f"the model takes only {most} tokens" if most and spec.longest_prompt() > most else None
+    return (
+        f"the model takes only {most} tokens"
+        if most and (spec.setup.bare or spec.longest_prompt() > most)
+        else None
+    )
 
 
 def _reads_the_plugin(test: Test, spec: EngineSpec) -> bool:

@@ -15,6 +15,7 @@ from vllm_spyre_tests._base.terms import (
     Executor,
     Mode,
     Precision,
+    Reading,
 )
 from vllm_spyre_tests._config.schema import ModelEntry, Timeouts
 from vllm_spyre_tests._features import FEATURES
@@ -75,6 +76,7 @@ class EngineSpec:
     """On a token's probability, from the environment."""
     known_failures: tuple[KnownFailure, ...]
     """None for a running server, whose plugin need not be the one installed here."""
+    failures_of_other_versions: tuple[KnownFailure, ...] = ()
     support: Support = field(default_factory=Support)
     """What the backend and the configuration claim."""
 
@@ -214,11 +216,29 @@ class EngineSpec:
         return self.model.tests == "sweep" and self.backend.fits_itself and not self.modes_named
 
     @property
-    def may_be_refused(self) -> bool:
+    def is_the_kits_choice_for_a_vendor(self) -> bool:
         """Nobody but the kit has asked a vendor's platform for it. A bare start is as users make it."""
         by_the_kit = self.by_default and self.as_shipped and (self.of_the_suite or not self.parent)
         of_a_vendor = self.backend.fits_itself and self.backend.plugin != "vllm"
         return by_the_kit and of_a_vendor and not self.setup.bare
+
+    @property
+    def may_refuse(self) -> frozenset[str] | None:
+        """All that the backend and the user list as refusals. None allows any that is deliberate."""
+        if self.backend.may_refuse is None or self.url:
+            return None
+        claimed = (name for name, state in self.support.features.items() if state == "refused")
+        return frozenset([*self.backend.may_refuse, *self.model.may_refuse, *claimed])
+
+    @property
+    def unreadable(self) -> frozenset[Reading]:
+        """What the kit is known not to read here. Several workers keep their state to themselves."""
+        of_workers: tuple[Reading, ...] = ("containers", "usage") if self.ranks > 1 else ()
+        return frozenset([*self.backend.unreadable, *self.model.unreadable, *of_workers])
+
+    def sets(self, name: str) -> bool:
+        """Whether the model's settings have a variable or an argument of this name."""
+        return name in self.model.env or name in self.model.engine_args
 
     @property
     def uses_ray(self) -> bool:

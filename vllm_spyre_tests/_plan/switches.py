@@ -8,8 +8,8 @@ that no test turned.
 
 The default run turns them all at once, offline and through the server. `-m switches` adds a few
 engines that cover every pair, one for each switch alone, and tensor parallelism, pooling and
-images. A switch with a known failure is only turned alone, so that it hides no other. An engine may
-refuse a switch by name.
+images. A switch with a known failure is only turned alone, so that it hides no other. If an engine may
+refuse a switch and does so by name, it is started again with the others.
 """
 
 import ast
@@ -17,7 +17,7 @@ import functools
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -160,3 +160,13 @@ def _turning(name: str, chosen: list[Turn]) -> EngineOptions:
         engine_args={key: value for turn in chosen for key, value in turn.engine_args.items()},
         may_refuse=tuple(turn.switch for turn in chosen),
     )
+
+
+def without_switch(spec: EngineSpec, name: str) -> EngineSpec:
+    """The same engine, but without the variable or the argument of this name."""
+
+    def rest(table: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in table.items() if key != name}
+
+    model = spec.model.but(env=rest(spec.model.env), engine_args=rest(spec.model.engine_args))
+    return replace(spec, model=model)

@@ -65,6 +65,7 @@ def with_options(
     if options.bare:
         resized, setup = set(_ARGUMENTS.values()), replace(setup, bare=True)
     kept = {name: value for name, value in model.engine_args.items() if name not in resized}
+    kept |= model.bare_args if options.bare else {}
     if options.speculation == "ngram":  # vLLM needs a step's tokens before it can look a draft up
         kept.pop("async_scheduling", None)
     model = model.but(env=model.env | options.env, engine_args=kept | options.engine_args)
@@ -73,7 +74,10 @@ def with_options(
     unfit = f"{backend.name} has no {lacks} in this mode" if lacks else None
     if options.speculation == "eagle" and model.id != drafters.WITH_A_HEAD:
         unfit = f"the kit has an EAGLE head only for {drafters.WITH_A_HEAD}"
-    unfit = unfit or (None if options.bare else backend.shape_problem(setup))
+    is_unchecked = options.bare and backend.hardware == "cpu"  # there an odd size does no harm
+    if options.zeroed_memory and not backend.forks_engines:
+        unfit = "the kit can zero new tensors only in workers that it forks"
+    unfit = unfit or (None if is_unchecked else backend.shape_problem(setup))
     varied = replace(planned, parent=planned.planned, model=model, setup=setup, options=options)
     return replace(varied, unfit=unfit, of_the_suite=of_the_suite)
 

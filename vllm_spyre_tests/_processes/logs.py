@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TextIO
 
+from vllm_spyre_tests._base import secrets
 from vllm_spyre_tests._base.files import write_atomically
 from vllm_spyre_tests._processes import debugger, services
 from vllm_spyre_tests._processes.debugger import Terminal
@@ -27,6 +28,8 @@ class _Followed:
     path: Path
     copy: Path | None
     reader: TextIO | None = None
+    unfinished: str = ""
+    """The last line, for as long as it may end inside a secret."""
 
     def keep(self, text: str) -> None:
         """A full disk is for the report to tell of."""
@@ -100,6 +103,7 @@ class EngineLogs:
             for followed in [f for f in self._followed.values() if path in (None, f.path)]:
                 self._catch_up(self._followed.pop(followed.path))
                 if followed.reader:
+                    self._pass_on(followed, followed.unfinished)
                     followed.reader.close()
                 else:  # the launcher died while importing
                     self._pass_on(followed, services.tail(services.log_of(followed.path.parent)))
@@ -118,7 +122,10 @@ class EngineLogs:
             followed.reader = followed.path.open(encoding="utf-8", errors="replace")
             self._pass_on_the_import(followed, followed.path.parent)
         if followed.reader:
-            self._pass_on(followed, followed.reader.read())
+            text = followed.unfinished + followed.reader.read()
+            end = secrets.whole_lines(text)
+            followed.unfinished = text[end:]
+            self._pass_on(followed, text[:end])
 
     def _pass_on_the_import(self, followed: _Followed, launcher: Path) -> None:
         """A forked engine shares its launcher's import of vLLM, and so what that printed."""
@@ -128,6 +135,7 @@ class EngineLogs:
             self.echo(text)
 
     def _pass_on(self, followed: _Followed, text: str) -> None:
+        text = secrets.hidden(text)
         self._part = (self._part + text)[-_KEPT:]
         followed.keep(text)
         if self.echo and text:

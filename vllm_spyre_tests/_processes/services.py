@@ -18,6 +18,8 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import NoReturn
 
+from vllm_spyre_tests._base.secrets import hidden
+
 _LONGEST_SOCKET_FOLDER = 70
 
 
@@ -69,7 +71,7 @@ def tail(log: Path, start: int = 0, size: int = 60_000) -> str:
     """The end of a log, from no earlier than the byte `start`."""
     with contextlib.suppress(OSError), log.open("rb") as file:
         file.seek(max(start, log.stat().st_size - size))
-        return file.read().decode(errors="replace")
+        return hidden(file.read().decode(errors="replace"))
     return ""
 
 

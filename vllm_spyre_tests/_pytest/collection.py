@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
 import pytest
 
@@ -114,6 +115,7 @@ class Collection:
         run, session = self._run, self._session
         idle = notices.idle_patterns(session.settings, [*map(test_of, items)], SUITE)
         session.notices |= dict.fromkeys(idle)
+        has_the_suite = {*SUITE.glob("test_*.py")} <= {item.path for item in items}
         items[:] = filter(_has_work, items)
         unasked, left_out = [m for m in _LEFT_OUT if m not in config.getoption("markexpr")], set()
         named = _WHOLE_WHEN_NAMED & asked_for(config.getoption("markexpr"))
@@ -124,7 +126,11 @@ class Collection:
             if any(map(item.get_closest_marker, reasons)):
                 left_out.add(item)
         _deselect(config, items, lambda item: item in left_out)
+        backends = {item: spec.backend.name for item, (_, spec) in planned(items).items()}
+        usual = {item for item in backends if not any(map(item.get_closest_marker, _LEFT_OUT))}
         yield
+        if has_the_suite:
+            run.whole_backends = {*backends.values()} - {backends[i] for i in usual - {*items}}
         _deselect(config, items, lambda item: item.nodeid in run.finished)
         if tests := planned(items):
             ordered = in_order(tests, run.specs, on_a_budget=run.deadline is not None)
@@ -137,7 +143,7 @@ class Collection:
             tests = planned(session.items).values()
             self._preview = [*notices.describe(tests), *notices.unturned(tests), *remarks]
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for line in self._preview:
             terminalreporter.line(PLAN_PREFIX + harmless(line))
 

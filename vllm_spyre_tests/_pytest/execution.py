@@ -8,8 +8,8 @@ from typing import Any
 
 import pytest
 
-from vllm_spyre_tests._base.api_key import without_key
 from vllm_spyre_tests._base.log import harmless
+from vllm_spyre_tests._base.secrets import hidden, without_key
 from vllm_spyre_tests._judge.verdict import verdict_of
 from vllm_spyre_tests._plan.ordering import last_tests_expected_to_pass
 from vllm_spyre_tests._plan.selection import SCENARIOS_MARKER, misfit, select
@@ -18,6 +18,7 @@ from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._pytest.fixture import Inconclusive, judged_by
 from vllm_spyre_tests._pytest.items import (
     KINDS_FOUND,
+    as_sent,
     input_of,
     planned,
     rerun_command,
@@ -31,7 +32,7 @@ from vllm_spyre_tests._records.verdicts import Verdict
 from vllm_spyre_tests._report.repro import Repro
 from vllm_spyre_tests._session import scenario_fit
 from vllm_spyre_tests._session.recorder import EngineStopped, Recorder, blank_recording
-from vllm_spyre_tests._session.starting import NotAsAsked
+from vllm_spyre_tests._session.refused_starts import NotAsAsked
 from vllm_spyre_tests._vllm.base import NoAnswer
 
 _RECORDER = pytest.StashKey[Recorder]()
@@ -122,14 +123,19 @@ class Execution:
                 ending, raised = {"inconclusive": trouble}, None
             else:
                 raised.add_note(f"This run has no steps: {trouble}")
-        known = [] if self._runxfail else test.known_failures(recorder.spec)
+        listed = {
+            "known_failures": [] if self._runxfail else test.known_failures(recorder.spec),
+            "failures_of_other_versions": test.failures_of_other_versions(recorder.spec),
+        }
         rerun = rerun_command(item, spec_of(item) or recorder.spec, self._session.settings)
         recording, verdict = recorder.finish(
             test,
-            {**ending, "known_failures": known, "rerun": rerun},
+            {**ending, **listed, "rerun": rerun, "needs": sorted(test.needs)},
             last=self._next != spec_of(item) or os.getpid() != run.pid,
             last_expected_to_pass=item in self._last_expected_to_pass,
         )
+        if verdict.outcome == "failed":
+            run.tell_early(item, recording, verdict)
         recording, item.stash[_REPRO] = run.triager.follow_up(
             recorder, recording, verdict, lambda: setattr(item.session, "shouldstop", "interrupted")
         )
@@ -155,7 +161,7 @@ class Execution:
         """The recording rides on the report, which is how it gets out of a worker or a fork."""
         report = yield
         if {"assertion", "error"}.issuperset(item.stash.get(KINDS_FOUND, ())):
-            _hide_the_api_key(report)  # a finding's text has none, and a short one would garble it
+            _hide_secrets(report)  # a finding's text has none, and a short one would garble it
         spec = spec_of(item)
         if not spec or (report.passed and report.when != "call") or report.when == "teardown":
             return report
@@ -167,9 +173,7 @@ class Execution:
             verdict = verdict_of(recording, None)
         if not item.config.getoption("vllm_report"):
             recording = recording.but(transcripts=())
-        vars(report)["vllm_record"] = [
-            r.model_dump_json(exclude_defaults=True) for r in (recording, verdict)
-        ]
+        vars(report)["vllm_record"] = as_sent(recording, verdict)
         if repro := item.stash.get(_REPRO, None):
             vars(report)["vllm_repro"] = repro.model_dump_json(exclude_defaults=True)
         vars(report)["vllm_input"] = input_of(item)
@@ -189,11 +193,13 @@ def _ending_of(raised: BaseException | None) -> dict[str, Any]:
         return {"skipped": str(raised), "refused": raised.refused}
     if isinstance(raised, pytest.skip.Exception | pytest.xfail.Exception):
         return {"skipped": str(raised)}
-    if isinstance(raised, Inconclusive | NoAnswer):
+    if isinstance(raised, NoAnswer):
+        return {"inconclusive": str(raised), "unreadable": "answers"}
+    if isinstance(raised, Inconclusive):
         return {"inconclusive": str(raised) or "no reason was given"}
     if isinstance(raised, AssertionError | pytest.fail.Exception):
-        return {"assertion": without_key(str(raised)) or "an assertion failed"}
-    return {"error": without_key(f"{type(raised).__name__}: {raised}")}
+        return {"assertion": hidden(without_key(str(raised))) or "an assertion failed"}
+    return {"error": hidden(without_key(f"{type(raised).__name__}: {raised}"))}
 
 
 def _ending_in(report: pytest.TestReport) -> dict[str, str]:
@@ -214,7 +220,7 @@ def _judge_the_teardown(recorder: Recorder, judged: int) -> None:
             pytest.fail(harmless(verdict.message), pytrace=False)
 
 
-def _hide_the_api_key(report: pytest.TestReport) -> None:
+def _hide_secrets(report: pytest.TestReport) -> None:
     """`--showlocals` prints whatever a frame holds, copies of the environment included."""
-    if report.failed and (text := without_key(report.longreprtext)) != report.longreprtext:
+    if report.failed and (text := hidden(without_key(report.longreprtext))) != report.longreprtext:
         report.longrepr = text

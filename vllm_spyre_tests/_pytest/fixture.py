@@ -10,7 +10,7 @@ from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._features.lora import Adapter, adapters_for
 from vllm_spyre_tests._fuzz.steering import to_avoid
 from vllm_spyre_tests._fuzz.workloads import Workloads
-from vllm_spyre_tests._judge.verdict import describe
+from vllm_spyre_tests._judge.failures import describe
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript

@@ -9,6 +9,8 @@ from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._plan.selection import PROMPTS_MARKER, SCENARIOS_MARKER, Test
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._pytest.options import SUITE
+from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._records.verdicts import Verdict
 
 SPEC_PARAMETER = "_vllm_spec"
 NO_ENGINE = "none"
@@ -65,3 +67,8 @@ def rerun_command(item: pytest.Item, spec: EngineSpec, settings: Settings) -> st
     if marks := [mark for mark in left_out if item.get_closest_marker(mark)]:
         command += ["-m", " or ".join([*marks, "e2e"])]
     return shlex.join([*command, "-k", selection])
+
+
+def as_sent(recording: Recording, verdict: Verdict) -> list[str]:
+    """A test's result, in a form that can leave a worker or a fork."""
+    return [record.model_dump_json(exclude_defaults=True) for record in (recording, verdict)]

@@ -61,7 +61,8 @@ class Reporting:
         if here and not all(spec.skip_reason for spec in selected.values()):
             self._run.take_signals()
         with usage_errors():
-            self._results.begin(selected, here, self._run.config.getoption("runxfail"))
+            runxfail = self._run.config.getoption("runxfail")
+            self._results.begin(selected, here, runxfail, self._run.whole_backends)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         source, name = vars(report).pop("vllm_input", None), report.nodeid
@@ -116,7 +117,7 @@ class Reporting:
             flag = "--setup-plan" if option.setupplan else "--setup-only"
             causes = [f"Nothing was checked: {flag} runs no test."]
         results.last_words += causes
-        if causes:
+        if causes or tally.blind_spots:
             return _Exit.NO_TESTS_COLLECTED
         return _Exit.OK if tally.rows else status
 

@@ -18,7 +18,10 @@ from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._processes.signals import interrupt_once
+from vllm_spyre_tests._pytest.items import as_sent, input_of
 from vllm_spyre_tests._pytest.options import asked_for
+from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._records.verdicts import Verdict
 from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._session.session import Session
 from vllm_spyre_tests._triage.triage import Triager
@@ -60,6 +63,8 @@ class Run:
         self.is_worker = bool(worker)
         self.finished: frozenset[str] = frozenset(worker.get("vllm_finished", ()))
         """The ids of the tests that ran before `--resume`."""
+        self.whole_backends: set[str] = set()
+        """The backends on which no option has left a test of the suite out."""
         self.deadline: float | None = worker.get("vllm_deadline")
         """When `--budget` runs out, in seconds since the epoch."""
         if (budget := config.getoption("vllm_budget")) and not worker:
@@ -96,6 +101,12 @@ class Run:
         """A worker's standard output goes nowhere."""
         with contextlib.suppress(OSError):
             os.write(self._terminal.fileno() if self.is_worker else 1, harmless(text).encode())
+
+    def tell_early(self, item: pytest.Item, recording: Recording, verdict: Verdict) -> None:
+        """A worker sends a failure ahead of its report, since it may be ended as it looks into it."""
+        if self.is_worker and os.getpid() == self.pid:
+            failure = item.nodeid, item.location, as_sent(recording, verdict), input_of(item)
+            vars(self.config)["workerinput"]["vllm_failures"].send((*failure, verdict.message))
 
     def take_signals(self) -> None:
         """Have SIGTERM act like Ctrl-C."""

@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 import pytest
 
+from vllm_spyre_tests._base.log import harmless
 from vllm_spyre_tests._pytest.items import spec_of
 from vllm_spyre_tests._pytest.run import Run
 
@@ -30,9 +31,8 @@ class Worker:
             for item in session.items
             if (spec := spec_of(item))
         }
-        session.config.workerinput["vllm_collected"].send(
-            (engines, list(self._run.session.notices))
-        )
+        notices, whole = list(self._run.session.notices), list(self._run.whole_backends)
+        session.config.workerinput["vllm_collected"].send((engines, notices, whole))
 
 
 class Workers:
@@ -43,6 +43,8 @@ class Workers:
         self._local: dict[str, psutil.Process] = {}
         self._engines: dict[str, str] = {}
         """The engine of each test that has one, as the workers tell it."""
+        self._failures: dict[str, pytest.TestReport] = {}
+        """The failures that workers are looking into, and have not reported yet."""
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -60,9 +62,27 @@ class Workers:
         node.workerinput["vllm_finished"] = sorted(run.finished)
         node.workerinput["vllm_collected"] = collected = node.gateway.newchannel()
         collected.setcallback(self._take_in)
+        node.workerinput["vllm_failures"] = failures = node.gateway.newchannel()
+        failures.setcallback(lambda failure: self._hold(node, *failure))
 
-    def _take_in(self, collected: tuple[dict[str, str], list[str]]) -> None:
-        engines, notices = collected
+    def _hold(
+        self, node: Any, test: str, location: Any, record: Any, source: str | None, message: str
+    ) -> None:
+        extra = {"vllm_record": record, "vllm_input": source, "node": node}
+        text = harmless(f"{message}\nThe run ended while the kit was looking into this failure.")
+        self._failures[test] = pytest.TestReport(
+            test, location, {}, "failed", text, "call", **extra
+        )
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """If the worker has died, its report has no recording, and gets the one that came early."""
+        if report.failed and (early := self._failures.pop(report.nodeid, None)):
+            vars(report).setdefault("vllm_record", vars(early)["vllm_record"])
+
+    def _take_in(self, collected: tuple[dict[str, str], list[str], list[str]]) -> None:
+        engines, notices, whole = collected
+        self._run.whole_backends.update(whole)
         self._engines |= engines
         self._run.session.notices |= dict.fromkeys(notices)
 
@@ -99,6 +119,8 @@ class Workers:
     def pytest_keyboard_interrupt(self) -> None:
         """Before pytest formats the traceback, which is slow while engines take every core."""
         self._end_workers()
+        for report in list(self._failures.values()):
+            self._run.config.hook.pytest_runtest_logreport(report=report)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, exitstatus: int) -> None:

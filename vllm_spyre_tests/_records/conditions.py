@@ -44,7 +44,7 @@ OF_THE_ENGINE = (*SIZES, "window", "adapter_slots", "speculates", "multimodal", 
 NEIGHBOURS = ("others", "batch", "joined", "left", "gone")
 _OF_THE_TEST = ("engine", "used", "role", "earlier")
 OF_A_MOMENT = ("request", "position", "preempted", "draft", *_OF_THE_TEST, *NEIGHBOURS)
-OF_A_FINDING = ("got", "expected", "position", "prompt_position")
+OF_A_FINDING = ("got", "expected", "error", "position", "prompt_position")
 _OF_A_TEXT = ("startswith", "endswith", "replace", "strip", "lstrip", "rstrip")
 _FUNCTIONS = {f.__name__: f for f in (any, all, len, min, max, sum, abs, set, math.ceil)}
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from vllm_spyre_tests._base.options import Drafter
 from vllm_spyre_tests._base.record import Record
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._features.base import Trait
+from vllm_spyre_tests._records.scenarios import Request, fields_with
 
 TOP = 20
 """How many of the likeliest tokens a measure of noise looks at. Every server gives so many."""
@@ -27,6 +28,11 @@ class Query(Record):
     drafter: Drafter | None = None
     drafts: tuple[int, ...] = ()
     """The positions at which it could have drafted."""
+
+    def as_read(self) -> "Query":
+        """Only what the model reads, which leaves out the settings and the last token."""
+        inputs = {name: getattr(self.request, name) for name in fields_with(Trait.INPUT)}
+        return Query(request=Request(**inputs), tokens=self.tokens and (*self.tokens[:-1], 0))
 
 
 class ExpectedToken(Record):

@@ -5,6 +5,7 @@ description:
 
 - `logprob.value`, `logprob.mean` and `logprob.prompt` are about one token's logprobs, the mean over
   several, and a prompt's. `logprob.invalid` and `vector.invalid` are NaN or out of range.
+- `logprob.direction` and `vector.direction` say that a part of the model acts as if it were scaled.
 - `schedule.limit` is about the slots or the budget, and `schedule.volume` about batch times length.
   With `schedule.padding`, only the sequence that reaches furthest into its last block exceeds that.
 - `draft.accepted` and `draft.rejected` show that a drafter proposed another token than the
@@ -29,7 +30,10 @@ from vllm_spyre_tests._records.locations import Area
 NOT_STARTED = ("start", "mode")
 """The kinds which say that the engine asked for never ran."""
 CRASHES = (*NOT_STARTED, "crash", "hang")
+DIRECTIONS = ("logprob.direction", "vector.direction")
+"""The codes of the check that pools an engine's tests."""
 _BY_AREA: dict[Area, tuple[str, ...]] = {
+    "model arithmetic": DIRECTIONS,
     "start-up": (*NOT_STARTED, "promise.refused", "promise.size", "size.silent", "traceback.start"),
     "interface": ("interface.import", "interface.name", "interface.override", "interface.call"),
     "clean-up": ("shutdown.status", "shutdown.hang", "shutdown.survivor", "traceback.shutdown"),
@@ -67,6 +71,10 @@ class Finding(Record):
     got: str | int | tuple[int, ...] | None = None
     expected: str | int | tuple[int, ...] | None = None
     """The two texts or prompts. For `metrics` and sizes, the number and the nearest right one."""
+    error: float = 0.0
+    """For a wrong logprob, the largest error in its output. For the volume, the most tokens by which
+    a sequence of any step exceeds its share.
+    """
 
     @property
     def kind(self) -> str:

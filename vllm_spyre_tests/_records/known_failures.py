@@ -54,9 +54,13 @@ class Where(Record):
     plugin: Annotated[str, AfterValidator(lambda name: canonicalize_name(name.strip()))]
     """The distribution at fault: the plugin, vLLM, or a library under them."""
     versions: str = ""
-    """A range ends where it says. A pin with `==` carries on to every later version, and to the
-    `0.1.dev1` of a clone without tags. There a fix fails no test, and a notice gives the line that
-    retires the entry.
+    """The versions that have the fault. A later release does not inherit the entry, so a fault that
+    is fixed and then returns fails. The failure says that it was known before, and has the line
+    with `carried_failures` that applies the entry again.
+
+    A pin with `==` also covers the development builds that follow that release, such as
+    `2.6.4.dev3`, and the `0.1.dev1` of a clone without tags. That needs an entry of the same id with
+    `tests` or `shown_by`, so that a fix cannot pass until the entry is retired.
     """
     hardware: tuple[str, ...] = ()
     backends: tuple[str, ...] = ()
@@ -78,20 +82,21 @@ class Where(Record):
     def is_listed_for(self, version: str) -> bool:
         return SpecifierSet(self.versions).contains(version, prereleases=True)
 
-    def is_carried_to(self, version: str) -> bool:
-        """A pin says where it was seen, and not where it ends, as a range does.
+    def is_followed_by(self, version: str) -> bool:
+        """Whether this is a development build on top of the pinned release.
 
-        A clone without tags calls itself 0.1.dev1, and is taken to be later too.
+        A clone without tags calls itself 0.1.dev1, and is taken to be one too.
         """
         pins = [part.version for part in SpecifierSet(self.versions) if part.operator == "=="]
         try:
-            installed = Version(version)
-        except InvalidVersion:
+            installed, pin = Version(version), Version(pins[0].removesuffix(".*"))
+        except (InvalidVersion, IndexError):
             return False
-        if not pins or self.is_listed_for(version):
-            return False
-        untagged = installed.is_devrelease and installed.release < (0, 2)
-        return untagged or Version(installed.base_version) >= Version(pins[0].removesuffix(".*"))
+        same, next_patch = ((pin.major, pin.minor, pin.micro + step) for step in (0, 1))
+        release = (installed.major, installed.minor, installed.micro)
+        if installed.is_postrelease:
+            return release == same
+        return installed.is_devrelease and (release == next_patch or release < (0, 2))
 
 
 class Shows(Record):
@@ -104,8 +109,8 @@ class Shows(Record):
     message: _Texts = ()
     """Each of these is in the kit's message. Only the migration from format 1 gives it."""
     such_that: OfAFinding | None = None
-    """An expression about the finding's `position` and `prompt_position`, and the `got` and
-    `expected` of a wrong text, prompt or number.
+    """An expression about the finding's `position` and `prompt_position`, the `got` and
+    `expected` of a wrong text, prompt or number, and the `error` of logprobs or of a volume.
     """
     as_if: dict[Annotated[str, _one_of(SETTINGS, "setting")], OfANeighbour] = {}
     """The wrong token is the right one for a request with these settings. Each value is an
@@ -146,6 +151,8 @@ class KnownFailure(Record):
     """
     sometimes: tuple[str, ...] = ()
     """Tests in which it shows only with some models or timings, so a pass is no sign of a fix."""
+    shown_by: tuple[str, ...] = ()
+    """The whole ids of those tests that do show it, as long as the model has its default settings."""
 
     @model_validator(mode="after")
     def _is_one_behaviour(self) -> Self:
@@ -162,19 +169,31 @@ class KnownFailure(Record):
         return bool({LEAK, "crash", "hang"} & kinds)
 
     @property
+    def is_of_arithmetic(self) -> bool:
+        """It moves logprobs or pooled results, and does more than make them invalid."""
+        of_numbers = (
+            f for f in self.shows.findings if f.partition(".")[0] in ("logprob", "vector")
+        )
+        return any(not finding.endswith(".invalid") for finding in of_numbers)
+
+    @property
     def is_in_every_test(self) -> bool:
         """A new engine would then be no better for the next one."""
         return "*" in (*self.tests, *self.sometimes) and LEAK not in self.shows.findings
 
-    def narrowed_to(self, test: str) -> "KnownFailure | None":
-        """With only the patterns that match this test, or None if there are none."""
+    def narrowed_to(self, test: str, default_id: str = "") -> "KnownFailure | None":
+        """With only the patterns that match this test, or None if there are none.
+
+        `default_id` is the test's whole id, if its model has the default settings.
+        """
         tests, sometimes = (
             tuple(pattern for pattern in patterns if matches(pattern, test))
             for patterns in (self.tests, self.sometimes)
         )
         if not (tests or sometimes):
             return None
-        return self.model_copy(update={"tests": tests, "sometimes": sometimes})
+        tests += (test,) if default_id in self.shown_by else ()
+        return self.model_copy(update={"tests": tests, "sometimes": sometimes, "shown_by": ()})
 
 
 def _migrated(entries: Any) -> Any:

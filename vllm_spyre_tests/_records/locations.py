@@ -29,13 +29,14 @@ class Location(Record):
     layer: int | None
     """From 0. None outside the layers."""
     part: Part
-    position: int
-    """In the request's sequence of prompt and answer, from 0."""
+    position: int | None
+    """In the request's sequence of prompt and answer, from 0. None if only logprobs have shown it."""
 
     def __str__(self) -> str:
+        place: str = "final norm" if self.part == "norm" else self.part
         if self.layer is not None:
-            return f"layer {self.layer}, {self.part}, position {self.position}"
-        return f"{'final norm' if self.part == 'norm' else self.part}, position {self.position}"
+            place = f"layer {self.layer}, {self.part}"
+        return place if self.position is None else f"{place}, position {self.position}"
 
 
 class Stage(Record):

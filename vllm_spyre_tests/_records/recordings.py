@@ -8,7 +8,16 @@ from pydantic import Field
 from vllm_spyre_tests._base.files import RECORDING_FORMAT
 from vllm_spyre_tests._base.options import Drafter, EngineOptions
 from vllm_spyre_tests._base.record import Record
-from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Mode, Precision, Shapes, Tolerance
+from vllm_spyre_tests._base.terms import (
+    Capability,
+    Dtype,
+    Kind,
+    Mode,
+    Precision,
+    Reading,
+    Shapes,
+    Tolerance,
+)
 from vllm_spyre_tests._records.findings import Inspection
 from vllm_spyre_tests._records.known_failures import KnownFailure, KnownFailures
 from vllm_spyre_tests._records.locations import Triage
@@ -47,11 +56,12 @@ class Claims(Record):
     precision_by_user: bool = False
     capabilities: tuple[Capability, ...] = ()
     backend_probability: float | None = None
-    """The vendor's limit on a token's probability, which is the outer bound."""
+    """The vendor's limit on the probability of a greedy token. It holds beside the kit's limits."""
     backend_pooling: float | None = None
+    backend_noise: float | None = None
     tolerance: Tolerance = Tolerance()
     job_probability: float | None = None
-    """From the environment. It never loosens float32 on the model's own weights."""
+    """From the environment, in place of the vendor's."""
     min_p_last: bool = False
     """Min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
     own_weights: bool = True
@@ -62,6 +72,10 @@ class Claims(Record):
     checks: dict[str, str] = {}
     """Those that apply beside the kit's own, each with the package that it is from."""
     support: Support = Support()
+    may_refuse: tuple[str, ...] | None = None
+    """If the backend lists its refusals, any other fails."""
+    unreadable: tuple[Reading, ...] = ()
+    """What the kit need not be able to read."""
 
     @property
     def computes_in(self) -> Precision:
@@ -74,6 +88,8 @@ class Recording(Record):
     format: int = RECORDING_FORMAT
     id: str
     backend: str
+    hardware: str = ""
+    """The section of the configuration that applies. It is stored since format 4."""
     mode: str
     model: str
     architecture: str = ""
@@ -84,6 +100,10 @@ class Recording(Record):
     claims: Claims = Field(alias="standard")
     weights: Weights | None = None
     known_failures: KnownFailures = ()
+    failures_of_other_versions: KnownFailures = ()
+    """These excuse nothing. A failure that matches one says so."""
+    needs: tuple[Capability, ...] = ()
+    """The capabilities that the test is about."""
     rerun: str = ""
     versions: dict[str, str] = {}
     distribution: str = ""
@@ -111,6 +131,8 @@ class Recording(Record):
     """The feature with which the engine would not start, if that is why the test skipped."""
     inconclusive: str | None = None
     """Why the test could not see what it is there to see."""
+    unreadable: Reading | None = None
+    """What could not be read, if that is the reason."""
     assertion: str | None = None
     """An assertion of the test's own that failed."""
     error: str | None = None
@@ -148,15 +170,24 @@ class Recording(Record):
         return f"{name} {self.versions[name]}" if name in self.versions else ""
 
     @property
+    def engine(self) -> str:
+        """A name that the tests of one engine share."""
+        return f"{self.plugin} {self.backend} {self.mode} {self.model} {self.variant}"
+
+    @property
+    def section(self) -> str:
+        """The kind of hardware, also for a recording that does not name it."""
+        return self.hardware or ("spyre" if self.backend == "sendnn" else "cpu")
+
+    @property
     def over_http(self) -> bool:
         return "server" in self.variant.split("-") if self.server is None else self.server
 
     @property
     def carried_failures(self) -> list[KnownFailure]:
         """Those that were listed for another version than the one that ran."""
-        return [
-            k for k in self.known_failures if k.where.is_carried_to(self.version_of(k.where.plugin))
-        ]
+        versions = [(known, self.version_of(known.where.plugin)) for known in self.known_failures]
+        return [known for known, ran in versions if ran and not known.where.is_listed_for(ran)]
 
     def version_of(self, distribution: str) -> str:
         """By its normalised name. Empty if it was not installed."""

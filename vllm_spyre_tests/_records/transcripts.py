@@ -7,14 +7,11 @@ from typing import Any, Literal
 from pydantic import Field
 
 from vllm_spyre_tests._base.record import Record
+from vllm_spyre_tests._base.terms import Observation
 from vllm_spyre_tests._features.control import ControlCall
 from vllm_spyre_tests._records.findings import Finding
 from vllm_spyre_tests._records.scenarios import Requests
 
-Observation = Literal[
-    "scheduler", "pool", "containers", "metrics", "cache_hits", "compilations", "connector", "usage"
-]
-"""The names of the observers."""
 _REFUSAL = re.compile(
     r"(not |un)(yet )?(support|implemented|enabled|available)|NotImplemented"
     # With several workers, this is how vLLM says that one lacks the method.

@@ -1,10 +1,9 @@
 """What the judge concluded."""
 
-import json
-from collections.abc import Iterable
 from typing import Literal
 
 from vllm_spyre_tests._base.record import Record
+from vllm_spyre_tests._base.terms import Reading
 from vllm_spyre_tests._records.findings import Finding
 from vllm_spyre_tests._records.locations import Area, Location, Triage
 from vllm_spyre_tests._records.support import Use
@@ -19,6 +18,8 @@ class Limits(Record):
     logprob: float | None = None
     mean_logprob: float | None = None
     probability: float | None = None
+    greedy_probability: float | None = None
+    """The vendor's, on the probability of the token that a greedy request picks."""
     pooling: float | None = None
     outer_pooling: float | None = None
     """The vendor's. For a score above 1 it is relative."""
@@ -44,7 +45,7 @@ class Limits(Record):
     @property
     def on_probability(self) -> bool:
         """Errors are shown as probabilities, since that limit is the one that was given."""
-        return bool(self.probability) and (self.relative or not self.logprob)
+        return bool(self.probability) and not self.logprob
 
     @property
     def headline(self) -> float | None:
@@ -67,6 +68,8 @@ class CheckOutcome(Record):
     """Why it cannot tell, if there is more to say than that."""
     ignored: tuple[str, ...] = ()
     """The features that the engine took, and did not act on."""
+    unreadable: Reading | None = None
+    """What it could not read, if that is why it cannot tell."""
 
 
 class Trace(Record):
@@ -130,16 +133,16 @@ class Verdict(Record):
     """The known failures that this test should have shown, and did not."""
     inconclusive: bool = False
     """Nothing was seen to be wrong, nor to be right. The outcome is then "skipped"."""
+    unreadable: tuple[Reading, ...] = ()
+    """What could not be read in an inconclusive test, unless that was declared."""
     checked: Literal["compared", "inspected", "liveness", "recorded", "nothing"] = "nothing"
     checks: tuple[CheckOutcome, ...] = ()
     failure: Judgement | None = None
     """Of the transcript that decided against it."""
     diagnosis: Diagnosis | None = None
     location: Location | None = None
+    smallest_fault: float | None = None
+    """By how much a typical layer's attention or MLP would have had to be off, to be seen."""
     triage: Triage | None = None
     uses: tuple[Use, ...] = ()
     """For the support matrix."""
-
-
-def retiring_line(ids: Iterable[str]) -> str:
-    return f"retired_failures = {json.dumps(list(dict.fromkeys(ids)), ensure_ascii=False)}"

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -19,18 +20,18 @@ from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._base.cache import shared_cache
 from vllm_spyre_tests._base.errors import NoReference
 from vllm_spyre_tests._base.terms import Precision
-from vllm_spyre_tests._features.base import Trait
 from vllm_spyre_tests._features.images import Image
 from vllm_spyre_tests._models import contents, variants
+from vllm_spyre_tests._records.directions import Direction, Ids
 from vllm_spyre_tests._records.expected import Expected, Query, Rounding, Vocabulary
 from vllm_spyre_tests._records.locations import Comparison
 from vllm_spyre_tests._records.recordings import LIBRARIES, Weights
-from vllm_spyre_tests._records.scenarios import Request, fields_with
+from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import Output
 
 SERVICE = "vllm_spyre_tests._reference.service"
 _PATIENCE = 3600
-_NEEDS_WEIGHTS = ("rounding", "typical_rounding", "greedy")
+_NEEDS_WEIGHTS = ("rounding", "typical_rounding", "greedy", "directions", "project")
 
 
 class Rejected(NoReference, ValueError):
@@ -116,14 +117,45 @@ class Reference:
         return [Expected.model_validate_json(answer) for answer in answers]
 
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
-        inputs = {name: getattr(query.request, name) for name in fields_with(Trait.INPUT)}
-        read = (*query.tokens[:-1], 0)  # the model never sees the last token
-        bare = Query(request=Request(**inputs), tokens=read)
-        answer = self._cached("rounding", bare.compact(), precision, passes)
+        answer = self._cached("rounding", query.as_read().compact(), precision, passes)
         return [Rounding.model_validate(token) for token in answer]
 
     def typical_rounding(self, precision: Precision) -> Rounding:
         return Rounding.model_validate(self._cached("typical_rounding", precision))
+
+    @functools.cached_property
+    def directions(self) -> list[Direction]:
+        return [Direction.model_validate(direction) for direction in self._cached("directions")]
+
+    def project(self, query: Query, ids: Ids, vectors: Sequence[Any]) -> list[list[float]]:
+        """The scalar product of each of these vectors with each direction."""
+        return list(self._cached("project", query.compact(), ids, vectors))
+
+    def effects(
+        self, queries: Sequence[Query], ids: Sequence[Ids], directions: Sequence[Direction]
+    ) -> list[list[list[float]]]:
+        """Each direction's effect on each query. Each pair has its own entry in the cache."""
+        questions = [query.compact() for query in queries]
+        keys = [
+            [
+                self._key("effects", [*pair, own.module, own.head])
+                for pair in zip(questions, ids, strict=True)
+            ]
+            for own in directions
+        ]
+        effects = [[self._cache.get(key) for key in row] for row in keys]
+        lacking = defaultdict(list)
+        for row, own in enumerate(effects):
+            lacking[tuple(n for n, effect in enumerate(own) if effect is None)].append(row)
+        for columns, rows in (pair for pair in lacking.items() if pair[0]):
+            self._before_loading(self)
+            asked = [questions[n] for n in columns], [ids[n] for n in columns]
+            fresh = self._ask("effects", (*asked, [directions[row].compact() for row in rows]))
+            for row, own in zip(rows, fresh, strict=True):
+                for column, effect in zip(columns, own, strict=True):
+                    effects[row][column] = effect
+                    self._cache.put(keys[row][column], effect)
+        return effects
 
     def compare(
         self,

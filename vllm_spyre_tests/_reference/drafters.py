@@ -26,7 +26,7 @@ class Drafters:
         ids, first = [*query.request.prompt, *query.tokens], len(query.request.prompt)
         spans = [range(first + at, len(ids))[: drafters.LENGTH] for at in query.drafts]
         method = {"ngram": _by_ngrams, "draft_model": self._by_a_model, "eagle": self._by_a_head}
-        with torch.inference_mode():
+        with torch.no_grad():
             return dict(zip(query.drafts, method[query.drafter](ids, spans), strict=True))
 
     def _by_a_model(self, ids: list[int], spans: list[range]) -> Iterator[tuple[float, ...]]:

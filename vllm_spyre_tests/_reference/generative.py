@@ -1,6 +1,7 @@
 """Forward passes of a model that generates."""
 
 import contextlib
+import functools
 import inspect
 import random
 import statistics
@@ -19,6 +20,7 @@ from vllm_spyre_tests._records.expected import TOP, Expected, Query, Rounding
 from vllm_spyre_tests._records.locations import Comparison
 from vllm_spyre_tests._records.scenarios import Request, fields_with
 from vllm_spyre_tests._records.transcripts import Output
+from vllm_spyre_tests._reference.directions import Directions
 from vllm_spyre_tests._reference.drafters import Drafters
 from vllm_spyre_tests._reference.loading import load
 from vllm_spyre_tests._reference.rounding import rotary_last_bit, rounding_at_random
@@ -34,7 +36,7 @@ class Generative:
     """A decoder or an encoder-decoder model, in float32."""
 
     def __init__(self, folder: str, text: Text, seq2seq: bool, trust_remote_code: bool) -> None:
-        self._model = load(Path(folder), seq2seq, trust_remote_code)
+        self._model = load(Path(folder), seq2seq, trust_remote_code).requires_grad_(False)
         self._folder, self._text = Path(folder), text
         self._seq2seq = seq2seq
         self._drafters = Drafters(self._model, self._folder)
@@ -65,7 +67,7 @@ class Generative:
             self._text.vocabulary.eos
         ):
             inputs = {"decoder_input_ids" if source else "input_ids": torch.tensor([ids])}
-            with torch.inference_mode():
+            with torch.no_grad():
                 result = self._model(**source, **inputs, past_key_values=past, use_cache=True)
             top = result.logits[0, -1].log_softmax(-1).topk(request.logprobs or 1)
             steps.append(dict(zip(top.indices.tolist(), top.values.tolist(), strict=True)))
@@ -96,6 +98,7 @@ class Generative:
         with contextlib.ExitStack() as changes:
             for feature in FEATURES:
                 changes.enter_context(feature.in_reference(request, self._model, self._folder))
+            changes.enter_context(torch.no_grad())
             yield
 
     def _rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
@@ -119,10 +122,23 @@ class Generative:
                 yield from (rows for _, rows in self._logits([query] * passes))
 
     def typical_rounding(self, precision: Precision) -> Rounding:
-        """The median over running text and shuffled text."""
+        """The median over the sample texts."""
+        measured = [own for query in self._samples() for own in self.rounding(query, precision, 2)]
+        return Rounding(
+            spread=statistics.median(token.spread for token in measured),
+            shift=statistics.median(token.shift for token in measured),
+            worst=statistics.quantiles([token.worst for token in measured], n=50)[-1],
+        )
+
+    @functools.cached_property
+    def directions(self) -> Directions:
+        heads = getattr(self._model.config.get_text_config(), "num_attention_heads", 1)
+        return Directions(self._model, heads, self._logits, list(self._samples()))
+
+    def _samples(self) -> Iterator[Query]:
+        """Running text and shuffled text."""
         pool = self._text.encode(corpus.TEXT, special=False)
         shuffle = random.Random(0)
-        measured = []
         for run in (6, 48, 6, 48):
             starts = [shuffle.randrange(len(pool) - run) for _ in range(48 // run)]
             tokens = [token for start in starts for token in pool[start : start + run]]
@@ -130,13 +146,7 @@ class Generative:
             if self._seq2seq:
                 source = self._text.encode(self._text.decode(tokens))
                 request = Request(self._text.vocabulary.decoder_start, encoder_prompt=source)
-            query = Query(request=request, tokens=tuple(tokens[8:]))
-            measured += self.rounding(query, precision, passes=2)
-        return Rounding(
-            spread=statistics.median(token.spread for token in measured),
-            shift=statistics.median(token.shift for token in measured),
-            worst=statistics.quantiles([token.worst for token in measured], n=50)[-1],
-        )
+            yield Query(request=request, tokens=tuple(tokens[8:]))
 
     def _logits(self, queries: Sequence[Query]) -> Iterator[tuple[int, Any]]:
         """Each query's index with its float32 logits, one row per generated token."""
@@ -157,7 +167,7 @@ class Generative:
         ids = torch.tensor([[*request.prompt, *read]])
         inputs["attention_mask"] = torch.ones_like(ids)  # or positions that repeat would split it
         table = self._model.get_input_embeddings()
-        with torch.inference_mode(), table.register_forward_pre_hook(lambda *_: (ids,)):
+        with table.register_forward_pre_hook(lambda *_: (ids,)):
             logits = self._model(**inputs, use_cache=False).logits
         return logits[0, len(request.prompt) - 1 :].float()
 
@@ -208,8 +218,7 @@ def _text_logits(model: Any, queries: Sequence[Query]) -> Iterator[tuple[int, An
             if can_trim:
                 shortest = min(len(queries[index].request.prompt) for index in batch)
                 arguments["logits_to_keep"] = width - shortest + 1
-        with torch.inference_mode():
-            logits = model(**arguments).logits.float()
+        logits = model(**arguments).logits.float()
         for row, index in enumerate(batch):
             first = len(queries[index].request.prompt) - 1 - (width - logits.shape[1])
             yield index, logits[row, first : first + len(queries[index].tokens)]

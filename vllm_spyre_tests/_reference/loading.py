@@ -43,7 +43,7 @@ def _gives_its_heads_output(model: Any) -> bool:
     ids, of_text = torch.tensor([[1, 2]]), type(model.config.text_config)
     whole = (part for part in model.modules() if isinstance(part, transformers.PreTrainedModel))
     *_, innermost = (part for part in whole if isinstance(part.config, of_text))
-    with torch.inference_mode():
+    with torch.no_grad():
         plain = model.get_output_embeddings()(innermost(input_ids=ids)[0])
         return bool(torch.allclose(model(input_ids=ids).logits, plain, rtol=1e-4, atol=1e-6))
 

@@ -1,8 +1,9 @@
 """Embeddings and scores from sentence-transformers."""
 
+import functools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.terms import Precision
 from vllm_spyre_tests._records.expected import Expected, Query, Rounding, distance
 from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._reference.directions import Directions
 from vllm_spyre_tests._reference.rounding import rounding_at_random
 
 
@@ -33,7 +35,7 @@ class Pooling:
             trust_remote_code=trust_remote_code,
             model_kwargs={"torch_dtype": getattr(torch, dtype)},
         )
-        self._model = self._load("float32")
+        self._model = self._load("float32").requires_grad_(False)
         self._scoring = scoring
 
     def expect(self, queries: Sequence[Query]) -> list[Expected]:
@@ -59,9 +61,25 @@ class Pooling:
                 for pair in _pairs()
             )
             return Rounding(spread=max(errors))
-        requests = [Request([0], text=text, text_pair=pair) for text, pair in _pairs()[::2]]
-        measured = [self.rounding(Query(request=r), precision, passes=2)[0] for r in requests]
+        measured = [self.rounding(query, precision, passes=2)[0] for query in _samples()]
         return Rounding(spread=statistics.mean(result.spread for result in measured))
+
+    @functools.cached_property
+    def directions(self) -> Directions:
+        network = self._model.model if self._scoring else self._model[0].auto_model
+        heads = getattr(network.config, "num_attention_heads", 1)
+        return Directions(network, heads, self._rows, _samples())
+
+    def _rows(self, queries: Sequence[Query]) -> Iterator[tuple[int, Any]]:
+        """The same as `_vector`, by the steps of sentence-transformers that allow a gradient."""
+        model = self._model.eval()
+        for index, query in enumerate(queries):
+            text, pair = query.request.text, query.request.text_pair
+            if self._scoring:
+                inputs = model.tokenizer([text], [pair], truncation=True, return_tensors="pt")
+                yield index, model.activation_fn(model.model(**inputs).logits)
+            else:
+                yield index, model(model.tokenize([text]))["sentence_embedding"]
 
     def _vector(self, model: Any, text: str | None, pair: str | None) -> tuple[float, ...]:
         """One text at a time, so that no padding is involved."""
@@ -71,6 +89,10 @@ class Pooling:
         else:
             result = model.encode([text], prompt="", **options)
         return tuple(result.double().flatten().tolist())
+
+
+def _samples() -> list[Query]:
+    return [Query(request=Request([0], text=text, text_pair=pair)) for text, pair in _pairs()[::2]]
 
 
 def _pairs() -> list[tuple[str, str]]:

@@ -38,3 +38,14 @@ class TurningTies(Routers):
         error = scores - torch.cat([exact] * (len(scores) // len(exact)))  # passes share a batch
         chosen = (scores + (_REACH - 1) * error.nan_to_num(0, 0, 0)).topk(k, dim, **kwargs).indices
         return torch.return_types.topk((scores.gather(dim, chosen), chosen))
+
+
+class SameRoutes(Routers):
+    """For another pass over the same tokens, in which each router chooses as it did in the first."""
+
+    def __init__(self, first: Routers) -> None:
+        self._first: Iterator[torch.Tensor] = iter(first.scores)
+
+    def _choose(self, scores: torch.Tensor, k: int, dim: int = -1, **kwargs: Any) -> Any:
+        chosen = next(self._first).topk(k, dim, **kwargs).indices
+        return torch.return_types.topk((scores.gather(dim, chosen), chosen))

@@ -13,6 +13,7 @@ from jinja2 import TemplateError
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.terms import POOLING_KINDS
 from vllm_spyre_tests._processes.services import ServiceEnd, when_orphaned
+from vllm_spyre_tests._records.directions import Direction
 from vllm_spyre_tests._records.expected import Query
 from vllm_spyre_tests._records.scenarios import Request
 
@@ -76,6 +77,15 @@ class _Library:
                 generative = self._model(model)
                 query = Query.model_validate(arguments[0])
                 return generative.compare(query, *arguments[1:]).compact()
+            case "directions":
+                return [direction.compact() for direction in self._model(model).directions.listed]
+            case "project":
+                query = Query.model_validate(arguments[0])
+                return self._model(model).directions.project(query, *arguments[1:])
+            case "effects":
+                queries = [Query.model_validate(query) for query in arguments[0]]
+                wanted = [Direction.model_validate(direction) for direction in arguments[2]]
+                return self._model(model).directions.effects(queries, arguments[1], wanted)
             case "expect":
                 queries = [Query.model_validate(query) for query in arguments]
                 return [

@@ -3,10 +3,10 @@
 - `report.html` has the table of engines, and for each cause of failure a timeline, the error of
   each token and both texts.
 - `report.json` is format 1. It has `format`, `complete`, `summary`, `left`, `versions`, `settings`,
-  `notices`, `switches_not_turned`, `contradicted_claims` and `cases`.
+  `notices`, `switches_not_turned`, `contradicted_claims`, `blind_spots` and `cases`.
 - `support.md` and `support.json` are the support matrix.
 - `transcripts/` has a JSON file for each test, written as it ends. `run.json` has the id of every
-  planned test, and what `--resume` compares. Both are format 3, and the earlier formats still load.
+  planned test, and what `--resume` compares. Both are format 4, and the earlier formats still load.
 - `engine-logs/ENGINE.N.log` is the whole log of an engine's Nth start. A line `===== TEST =====`
   begins each test's part.
 - `repro/` has a scenario and a script for each cause.
@@ -149,7 +149,8 @@ def _json(tally: Tally, complete: bool) -> Iterator[str]:
         "summary": tally.summary,
         "left": tally.left,
         "contradicted_claims": tally.contradictions,
-        "notices": tally.all_notices,
+        "blind_spots": tally.blind_spots,
+        "notices": list(tally.notices),
         "switches_not_turned": tally.switches_not_turned,
         "versions": tally.versions,
         "settings": tally.settings,

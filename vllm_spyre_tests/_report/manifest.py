@@ -2,9 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 from vllm_spyre_tests._base import files
 from vllm_spyre_tests._base.record import Record
+
+Extent = Literal["default", "named"]
+"""Whether a run had the default models and modes, or only those that were named."""
 
 
 class Manifest(Record):
@@ -19,6 +23,8 @@ class Manifest(Record):
     """The id of every case. None until the tests are collected, and in format 1."""
     identity: dict[str, str] = {}
     """A digest of each thing that must be the same for the run to be resumed."""
+    whole: dict[str, Extent] = {}
+    """The backends on which no option left a test out."""
     inputs: dict[str, str] = {}
     """By the id of a case: the file of prompts or the scenario file that it ran."""
 

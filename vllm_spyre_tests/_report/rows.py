@@ -25,6 +25,9 @@ class Row:
     limits: Limits = field(default_factory=Limits)
     skip_reason: str = ""
     architecture: str = ""
+    precision: str = ""
+    smallest_fault: float | None = None
+    """By how much a typical layer's attention or MLP would have had to be off, to be seen."""
 
     @property
     def short_model(self) -> str:
@@ -38,6 +41,8 @@ class Row:
             self.max_error = None
         elif verdict.outcome != "failed" and self.outcomes["failed"]:
             return
+        if found := verdict.smallest_fault:
+            self.smallest_fault = min(self.smallest_fault or found, found)
         if verdict.limits.origin:
             self.limits = verdict.limits
         error = _error_of(verdict.failure) if verdict.failure else verdict.max_error
@@ -62,7 +67,7 @@ class Row:
         if limits.origin in ("", "float32"):
             return ""
         if limits.relative:
-            return _what_was_seen(limits)
+            return _what_was_seen(limits, self.smallest_fault)
         on = "probability " if limits.probability and not limits.logprob else ""
         mean = f", and {limits.mean_logprob:.2g} on the mean" if limits.mean_logprob else ""
         return f"{on}limit {limits.origin}{mean}"
@@ -76,23 +81,12 @@ def _error_of(failure: Judgement) -> float | None:
     return max([*errors, *filter(None, [failure.worst_of_prompts])], default=None)
 
 
-def _what_was_seen(limits: Limits) -> str:
-    """The engine's noise, and the smallest fault that would have shown above it."""
+def _what_was_seen(limits: Limits, smallest_fault: float | None) -> str:
     parts = [f"limits {limits.origin}"]
-    if limits.noise is not None and limits.noise_ratio is not None:
-        parts.append(
-            f"measured noise {limits.noise:.2g}, {limits.noise_ratio:.1f} times the format's"
-        )
-    if limits.pooling:
-        parts.append(f"errors under {limits.pooling:.2g} stay hidden")
-    else:
-        parts.append(
-            f"hidden are logprob errors under {limits.logprob:.2g} on one token or "
-            f"{limits.mean_logprob:.2g} on the mean, and logits under {limits.slope:.1%} too large "
-            f"or {limits.downward_slope:.1%} too small"
-        )
-    if limits.probability or limits.outer_pooling:
-        parts.append(f"outer bound {limits.probability or limits.outer_pooling:.2g}")
+    if limits.noise_ratio is not None:
+        parts.append(f"the engine has {limits.noise_ratio:.1f} times that noise")
+    if smallest_fault:
+        parts.append(f"a layer that is {smallest_fault:.1%} off would show")
     return "; ".join(parts)
 
 

@@ -34,7 +34,7 @@ def as_json(tally: Tally, complete: bool) -> str:
         for (backend, plugin), matrix in sorted(tally.support.items())
     ]
     head = {"format": files.FORMAT, "complete": complete, "matrices": matrices}
-    return json.dumps(head | {"notices": tally.all_notices, "versions": tally.versions}, indent=1)
+    return json.dumps(head | {"notices": list(tally.notices), "versions": tally.versions}, indent=1)
 
 
 def _entry(cell: Cell) -> dict[str, object]:
@@ -48,7 +48,7 @@ def _entry(cell: Cell) -> dict[str, object]:
 
 
 def as_markdown(tally: Tally, complete: bool) -> str:
-    remarks = [*["This is not a whole run."] * (not complete), *tally.all_notices]
+    remarks = [*["This is not a whole run."] * (not complete), *tally.blind_spots, *tally.notices]
     versions = (f"{k} {v}" for k, v in tally.versions.items() if k != "plugin_path")
     lines = ["# Support matrix", "", _INTRODUCTION, "", plain(", ".join(versions)), ""]
     lines += [f"**{plain(remark)}**\n" for remark in remarks]

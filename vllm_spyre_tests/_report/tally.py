@@ -9,14 +9,16 @@ Each case has `id`, `outcome` (`passed`, `failed`, `skipped` or `known_failure`)
 `backend`, `mode`, `model`, `variant`, `plugin`, `tokens_checked`, `max_error`, `mean_error`,
 `tolerance`, `limits`, `checks`, `findings` (their kinds), `codes`, `diagnosis`, `location`,
 `known_failure`, `reason` (of a known failure, or why it is inconclusive), `fixed`, `message`, and
-`checked` (`compared`, `inspected`, `liveness`, `recorded` or `nothing`).
+`checked` (`compared`, `inspected`, `liveness`, `recorded` or `nothing`). `unreadable` lists what the
+kit could not read, and `smallest_fault` is the scale by which a typical layer's attention or MLP
+would have had to be off, to be seen in the engine's tokens so far.
 
-`location` is null, or such as `{"layer": 0, "part": "attention", "position": 257}`, with a null
-`layer` outside the layers. Each check has its `name`, its `answer`, the `tokens` that it could have
-failed, the `share` of its limit that was used, and perhaps the `reason` why it cannot tell and the
-features that the engine `ignored`. In 16 bits, errors and limits are those of a typical token, and
-`limits` has the measured `noise` and its `noise_ratio` to the format's. For pooling, the tokens
-checked are the input's.
+`location` is null, or such as `{"layer": 0, "part": "attention", "position": 257}`. Its `layer` is
+null outside the layers, and its `position` is null if it was found from logprobs alone. Each check
+has its `name`, its `answer`, the `tokens` that it could have failed, the `share` of its limit that
+was used, and perhaps the `reason` why it cannot tell and the features that the engine `ignored`. In
+16 bits, errors and limits are those of a typical token, and `limits` has the measured `noise` and
+its `noise_ratio` to the format's. For pooling, the tokens checked are the input's.
 """
 
 import json
@@ -27,8 +29,10 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_spyre_tests._records.recordings import Recording
-from vllm_spyre_tests._records.verdicts import Verdict, retiring_line
+from vllm_spyre_tests._records.verdicts import Verdict
+from vllm_spyre_tests._report.blind_spots import BlindSpots
 from vllm_spyre_tests._report.causes import Causes
+from vllm_spyre_tests._report.manifest import Extent
 from vllm_spyre_tests._report.rows import OUTCOMES, Row
 from vllm_spyre_tests._report.support import Matrix
 
@@ -51,7 +55,9 @@ class Tally:
         self.causes = Causes()
         self.known: Counter[tuple[str, str]] = Counter()
         """How many tests showed each known failure, by its id and reason."""
-        self._fixed: dict[str, None] = {}
+        self.whole: dict[str, Extent] = {}
+        """The backends on which no option left a test out."""
+        self._blind_spots = BlindSpots()
         self.inconclusive: Counter[str] = Counter()
         """How many tests each reason left inconclusive."""
         self.left: list[str] = []
@@ -74,6 +80,7 @@ class Tally:
         if is_checked(verdict):
             self.checked.add((verdict.backend, verdict.model))
         row.architecture = recording.weights.architecture if recording.weights else row.architecture
+        row.precision = recording.claims.computes_in
         row.tokens += verdict.tokens_checked
         if verdict.inconclusive:
             self.inconclusive[verdict.reason.partition("\n")[0]] += 1
@@ -84,8 +91,7 @@ class Tally:
         row.take_figures(verdict)
         if verdict.outcome == "failed":
             self.causes.add(verdict)
-        if verdict.outcome == "passed":
-            self._fixed |= dict.fromkeys(verdict.fixed)
+        self._blind_spots.add(recording, verdict)
         if verdict.outcome == "known_failure":
             self.known[verdict.known_failure or "", verdict.reason] += 1
         for name, turned in recording.switches.items():
@@ -109,6 +115,12 @@ class Tally:
         ]
 
     @property
+    def blind_spots(self) -> list[str]:
+        """A line for each thing that should have been checked, and that the run could not see."""
+        is_cut_short = bool(self.left) or self.has_failed
+        return list(self._blind_spots.lines(self.support, {} if is_cut_short else self.whole))
+
+    @property
     def has_failed(self) -> bool:
         return bool(self.summary["failed"] or self.contradictions)
 
@@ -124,18 +136,6 @@ class Tally:
         return [
             replace(row, backend=f"{backend} ({plugin})") if plugins[backend] > 1 else row
             for (backend, plugin, *_), row in sorted(self._rows.items())
-        ]
-
-    @property
-    def all_notices(self) -> list[str]:
-        """With the known failures that a later version no longer showed anywhere."""
-        shown = {name for name, _ in self.known}
-        if not (gone := [name for name in self._fixed if name not in shown]):
-            return list(self.notices)
-        return [
-            *self.notices,
-            f"{len(gone)} known failure(s) did not show. If you have fixed them, add this line at "
-            f"the top of vllm-spyre-tests.toml: {retiring_line(gone)}",
         ]
 
     @property

@@ -48,6 +48,7 @@ def terminal(tally: Tally, verbose: bool = False) -> str:
         engines.append([*cells(row), mark])
     lines = aligned(engines, figures=range(3, len(HEADINGS)))
     lines += [f"[{number}] {note}" for note, number in notes.items()]
+    lines += _sharpness(rows)
     if brief:
         lines += [*architectures.lines(rows), *_in_brief(tally)]
     else:
@@ -74,6 +75,16 @@ def _in_brief(tally: Tally) -> Iterator[str]:
         ids = sorted({name for name, _ in tally.known})
         yield f"known failures in {tally.known.total()} test(s): {', '.join(ids)}"
     yield "-v, or report.html, shows each engine and each reason"
+
+
+def _sharpness(rows: list[Row]) -> Iterator[str]:
+    """One line, with the sharpest engine of each format."""
+    best: dict[str, Row] = {}
+    for row in sorted((r for r in rows if r.smallest_fault), key=lambda r: r.smallest_fault or 0):
+        best.setdefault(row.precision, row)
+    if best:
+        each = (f"{r.smallest_fault:.1%} in {name} ({r.short_model})" for name, r in best.items())
+        yield f"smallest fault that would have shown in a typical layer: {', '.join(each)}"
 
 
 def _known_failures(tally: Tally) -> Iterator[str]:
@@ -118,7 +129,8 @@ def _remarks(tally: Tally) -> Iterator[str]:
     if tally.left:
         yield _left(tally.left)
     yield from (f"CLAIM CONTRADICTED: {line}" for line in tally.contradictions)
-    yield from (f"NOTICE: {notice}" for notice in tally.all_notices)
+    yield from (f"NOT CHECKED: {line}" for line in tally.blind_spots)
+    yield from (f"NOTICE: {notice}" for notice in tally.notices)
     if path := tally.versions.get("plugin_path"):
         yield f"plugin: {path}"
     if platform := tally.versions.get("platform"):

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_spyre_tests._backends.base import DevicesBusy
-from vllm_spyre_tests._base.api_key import api_key, without_key
+from vllm_spyre_tests._base.secrets import api_key, hidden, without_key
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.children import Child
 from vllm_spyre_tests._processes.logs import EngineLogs
 from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript
 from vllm_spyre_tests._session.references import References
+from vllm_spyre_tests._session.refused_starts import NotAsAsked
 from vllm_spyre_tests._session.services import Services
-from vllm_spyre_tests._session.starting import NotAsAsked, Starter
+from vllm_spyre_tests._session.starting import Starter
 from vllm_spyre_tests._vllm.base import NoAnswer, RunningEngine, StartFailed
 from vllm_spyre_tests._vllm.offline import OfflineEngine
 
@@ -67,8 +68,10 @@ class Engines:
             self.abandon()
             raise
         self.history[spec].append(requests)
-        if transcript.crash:
+        if crash := transcript.crash:
             self.stop(spec)
+            words = crash.words and hidden(crash.words)
+            transcript = transcript.but(crash=crash.but(cause=hidden(crash.cause), words=words))
         return self._keyless(spec, transcript)
 
     def run_afresh(

@@ -11,12 +11,13 @@ from packaging.utils import canonicalize_name
 
 from vllm_spyre_tests._backends import plugins
 from vllm_spyre_tests._backends.base import installed_version
-from vllm_spyre_tests._base.api_key import without_secrets
 from vllm_spyre_tests._base.errors import NoReference, NoRoom
 from vllm_spyre_tests._base.log import log
+from vllm_spyre_tests._base.secrets import without_secrets
 from vllm_spyre_tests._base.terms import Tolerance
 from vllm_spyre_tests._features.speculation import Speculation
 from vllm_spyre_tests._judge import registry
+from vllm_spyre_tests._judge.directions import Pools
 from vllm_spyre_tests._judge.limits import is_calibrated
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.verdict import decide, unjudgeable
@@ -34,8 +35,8 @@ from vllm_spyre_tests._session import inspections
 from vllm_spyre_tests._session.engines import Engines
 from vllm_spyre_tests._session.extra_requests import calibration_requests, probe_requests
 from vllm_spyre_tests._session.prompts import Prompts
+from vllm_spyre_tests._session.refused_starts import NotAsAsked, started_with
 from vllm_spyre_tests._session.shutdown import inspect_the_end
-from vllm_spyre_tests._session.starting import NotAsAsked, started_with
 from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed
 
 T = TypeVar("T")
@@ -55,13 +56,18 @@ class Recorder:
         test_id: str,
         reference: Reference,
         kept: dict[object, Transcript],
-        judged: bool,
+        pools: Pools | None,
     ) -> None:
+        """Without `pools`, the test is only recorded."""
         self._engines, self._asked, self._kept = engines, spec, kept
         self.spec, self.reference = spec, reference
         weights = None if isinstance(spec, PluginSpec) else reference.weights
         self._blank = blank_recording(spec, test_id).but(weights=weights)
-        self.judge = Judge(self._blank.claims, reference) if judged else None
+        self.judge = (
+            None
+            if pools is None
+            else Judge(self._blank.claims, reference, pools[self._blank.engine])
+        )
         self.transcripts: list[Transcript] = []
         self._inspections: list[Inspection] = []
         self.changed_variables: Callable[[], Mapping[str, str | None]] = dict
@@ -83,7 +89,7 @@ class Recorder:
         sized = replace(spec, setup=setup)
         claims = blank_recording(sized, "").claims
         self._blank = self._blank.but(shapes=sized.setup.shapes, claims=claims)
-        self.judge = self.judge and Judge(claims, self.reference)
+        self.judge = self.judge and Judge(claims, self.reference, self.judge.pool)
         return sized
 
     def inspect(self, subject: inspections.Subject) -> None:
@@ -141,7 +147,13 @@ class Recorder:
             self.transcripts.append(self._ask(requests, "probe"))
 
     def recording(self) -> Recording:
+        refused = self._engines.starter.refused_switches.get(self.spec, ())
+        notices = [f"{self.spec.id} refused {name}, and ran without it" for name in refused]
         return self._blank.but(
+            notices=(*self._blank.notices, *notices),
+            switches={
+                name: on and name not in refused for name, on in self._blank.switches.items()
+            },
             transcripts=self.transcripts,
             inspections=self._inspections,
             calibration=self._calibration,
@@ -184,7 +196,7 @@ class Recorder:
             try:
                 self.probe(every_slot=last or last_expected_to_pass)
             except NoAnswer as reason:
-                ending = {"inconclusive": str(reason), **ending}
+                ending = {"inconclusive": str(reason), "unreadable": "answers", **ending}
         recording = self.recording().but(**ending)
         if last:
             engines.stop()  # a card is free while the reference works
@@ -266,6 +278,7 @@ def blank_recording(spec: EngineSpec, test_id: str) -> Recording:
     return Recording(
         id=test_id,
         backend=backend.name,
+        hardware=backend.hardware,
         mode=spec.mode_name,
         model=spec.subject,
         architecture="" if isinstance(spec, PluginSpec) else spec.architecture,
@@ -290,6 +303,7 @@ def blank_recording(spec: EngineSpec, test_id: str) -> Recording:
             capabilities=tuple(sorted(spec.capabilities)),
             backend_probability=outer.probability,
             backend_pooling=outer.pooling,
+            backend_noise=outer.noise,
             tolerance=model.tolerance,
             job_probability=spec.job_limit,
             min_p_last=backend.min_p_last,
@@ -298,6 +312,8 @@ def blank_recording(spec: EngineSpec, test_id: str) -> Recording:
             liveness_only=model.liveness_only,
             drafter=Speculation.judged_drafter(spec),
             support=spec.support,
+            may_refuse=None if spec.may_refuse is None else sorted(spec.may_refuse),
+            unreadable=sorted(spec.unreadable),
             checks={
                 name: declared.package
                 for name, declared in registry.added().items()

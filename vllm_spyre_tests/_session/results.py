@@ -56,9 +56,16 @@ class Results:
             raise UsageError(f"{path}: cannot resume: {MANIFEST} does not say what the run tested")
         self.folder = folder
 
-    def begin(self, selected: Mapping[str, EngineSpec], here: bool, runxfail: bool) -> None:
-        """All that can be refused is refused now. Workers that are not `here` have the models."""
+    def begin(
+        self, selected: Mapping[str, EngineSpec], here: bool, runxfail: bool, whole: Collection[str]
+    ) -> None:
+        """All that can be refused is refused now. Workers that are not `here` have the models.
+
+        `whole` names the backends on which no option has left a test out.
+        """
         session, folder = self._session, self.folder
+        is_default = not (session.settings.named or session.settings.modes)
+        self.tally.whole = dict.fromkeys(sorted(whole), "default" if is_default else "named")
         earlier = folder.manifest.planned if folder else None
         planned = list(selected) if earlier is None else earlier
         if folder and earlier is not None:
@@ -72,7 +79,9 @@ class Results:
             if earlier is not None:
                 _confirm_identity(folder, identity)
                 self._take_up(folder)
-            folder.update(planned=planned, identity=identity, complete=False)
+            folder.update(
+                planned=planned, identity=identity, complete=False, whole=self.tally.whole
+            )
         self.planned = planned
 
     def add(self, recording: Recording, verdict: Verdict, source: str | None = None) -> None:
@@ -137,9 +146,8 @@ class Results:
             judge = None
             if recording.weights and not session.record_only:
                 trust = recording.model in trusted
-                judge = Judge(
-                    recording.claims, session.references.recorded(recording.weights, None, trust)
-                )
+                reference = session.references.recorded(recording.weights, None, trust)
+                judge = Judge(recording.claims, reference, session.pools[recording.engine])
             source = folder.manifest.inputs.get(recording.id)
             self._count(recording, verdict_of(recording, judge), source)
         for cause in self.tally.causes.smallest_first():

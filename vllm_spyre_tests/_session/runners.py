@@ -26,9 +26,9 @@ from vllm_spyre_tests._plan.planning import specs_of
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import Output
+from vllm_spyre_tests._session.refused_starts import NotAsAsked
 from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._session.session import Session
-from vllm_spyre_tests._session.starting import NotAsAsked
 
 Greedy = list[tuple[list[int], str]]
 WithLogprobs = list[tuple[list[int], str, list[dict[int, Any]] | None]]

@@ -1,10 +1,12 @@
 """The one object through which pytest, `fuzz` and `--watch` plan, run and judge."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterable
 
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._judge.directions import Pool, Pools
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._plan.planning import beside, plan
 from vllm_spyre_tests._plan.spec import EngineSpec, PluginSpec
@@ -26,6 +28,7 @@ class Session:
         self.engines = Engines(services, self.references)
         self.notices = dict.fromkeys(settings.notices)
         """For the summary, beside those of the tests."""
+        self.pools: Pools = defaultdict(Pool)
         self._kept: dict[object, Transcript] = {}
         """Baselines and calibrations, which each engine spec runs once."""
 
@@ -68,7 +71,14 @@ class Session:
         )
         if compares and machine.free_memory() > 3 * memory_for(reference.size):
             reference.preload()
-        return Recorder(self.engines, spec, test_id, reference, self._kept, not self.record_only)
+        return Recorder(
+            self.engines,
+            spec,
+            test_id,
+            reference,
+            self._kept,
+            None if self.record_only else self.pools,
+        )
 
     def close(self) -> None:
         self.engines.stop()

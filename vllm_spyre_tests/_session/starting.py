@@ -9,52 +9,40 @@ skip with the cause. They also skip if vLLM falls back from the executor that wa
 """
 
 import contextlib
+import functools
 import os
-import re
 import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
 
 from vllm_spyre_tests._backends.base import Backend, DevicesBusy
+from vllm_spyre_tests._base import secrets
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._features.parallelism import Parallelism
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.switches import without_switch
 from vllm_spyre_tests._processes import machine, measuring
 from vllm_spyre_tests._processes.children import Child
 from vllm_spyre_tests._processes.containment import CONTAINED
 from vllm_spyre_tests._processes.logs import EngineLogs
 from vllm_spyre_tests._processes.machine import memory_for
-from vllm_spyre_tests._records.recordings import UNSUPPORTED
 from vllm_spyre_tests._records.transcripts import Crash, EngineFacts
 from vllm_spyre_tests._session.references import References
+from vllm_spyre_tests._session.refused_starts import NotAsAsked, skip_if_refused
 from vllm_spyre_tests._session.services import Services
-from vllm_spyre_tests._vllm.arguments import with_scratch
-from vllm_spyre_tests._vllm.base import NO_RAY, PLATFORM_REFUSED, RunningEngine, Spawn, StartFailed
+from vllm_spyre_tests._vllm.arguments import engine_arguments, with_scratch
+from vllm_spyre_tests._vllm.base import RunningEngine, Spawn, StartFailed
 from vllm_spyre_tests._vllm.offline import OfflineEngine
 from vllm_spyre_tests._vllm.pair import Pair
 
 _GRACE = 4.0
-_REFUSALS = ("ValueError", "ValidationError")
-"""What vLLM raises for a configuration that it will not take."""
-_CLEAR_REFUSALS = (*_REFUSALS, "NotImplementedError", "AssertionError", "RuntimeError")
-"""These count only if they name what they refuse."""
-_NO_KERNEL = re.compile(r"^NotImplementedError|no valid .* backend")
 _BUSY_PAUSES = (2, 10, 30)
 """Seconds before each new try, after a start that met a busy device."""
 _PATIENT_VLLM = dict.fromkeys(
     ["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "VLLM_ENGINE_READY_TIMEOUT_S"], str(24 * 3600)
 )
-
-
-class NotAsAsked(Exception):
-    """The engine cannot be had, in a way that is no fault of its own, so the test skips."""
-
-    def __init__(self, reason: str, refused: str | None = None) -> None:
-        super().__init__(reason)
-        self.refused = refused
-        """What it turned down, by its name in the support matrix."""
 
 
 class Starter:
@@ -64,6 +52,8 @@ class Starter:
         self._services, self._references, self._logs = services, references, logs
         self.debugging = False
         """The user may keep a worker at a prompt for longer than vLLM would wait for it."""
+        self.refused_switches: dict[EngineSpec, list[str]] = {}
+        """The switches that each engine runs without, because it refused them."""
         self._announced: set[EngineSpec] = set()
         self._waited_in_vain = False
         """Until devices are had again, each test looks for them once, and does not wait."""
@@ -85,12 +75,7 @@ class Starter:
             self._services.end_launcher(self._rehearsed.pop())
         if first:
             log.info(f"starting {spec.id}")
-        try:
-            engine = self._construct_patiently(spec, held)
-        except StartFailed as failure:
-            if not isinstance(failure.__cause__, DevicesBusy):
-                _skip_if_unclaimed(spec, failure)
-            raise
+        spec, engine = self._construct_what_it_takes(spec, held)
         held.callback(engine.close)
         if os.environ.get(measuring.VARIABLE):  # its processes have their last lines to write
             held.callback(time.sleep, 3 * measuring.PERIOD)
@@ -100,6 +85,31 @@ class Starter:
         if first and (took := time.monotonic() - began) > 30:
             log.info(f"started {spec.id} in {took:.0f} s")
         return engine
+
+    def _construct_what_it_takes(
+        self, asked: EngineSpec, held: contextlib.ExitStack
+    ) -> tuple[EngineSpec, RunningEngine]:
+        """If the engine refuses one of several switches, the others are still tried."""
+        refused = self.refused_switches.setdefault(asked, [])
+        while True:
+            spec = functools.reduce(without_switch, refused, asked)
+            try:
+                return spec, self._construct_or_skip(spec, held)
+            except NotAsAsked as skip:
+                switches = [name for name in spec.options.may_refuse if spec.sets(name)]
+                if len(switches) < 2 or not skip.subject or skip.subject not in switches:
+                    raise
+                log.info(f"{skip}. Starting {asked.id} without it")
+                refused.append(skip.subject)
+            held.close()
+
+    def _construct_or_skip(self, spec: EngineSpec, held: contextlib.ExitStack) -> RunningEngine:
+        try:
+            return self._construct_patiently(spec, held)
+        except StartFailed as failure:
+            if not isinstance(failure.__cause__, DevicesBusy):
+                skip_if_refused(spec, failure)
+            raise
 
     def _construct_patiently(self, spec: EngineSpec, held: contextlib.ExitStack) -> RunningEngine:
         """A device can stay busy for a while after its last holder has gone."""
@@ -119,6 +129,7 @@ class Starter:
             from vllm_spyre_tests._vllm.server import OwnServer, RunningServer
         if spec.url:
             return RunningServer(spec.url, spec.model.id, spec.setup.kind, spec.step_timeout)
+        secrets.remember(os.environ, spec.environment, engine_arguments(spec))
         # The launcher removes its folder, even if this process is killed.
         folder = tempfile.TemporaryDirectory(dir=self.launcher(spec), ignore_cleanup_errors=True)
         scratch = Path(held.enter_context(folder))
@@ -168,56 +179,6 @@ class Starter:
             self._references.unload()
         if (free := machine.free_memory()) < need:
             log.info(f"{spec.id} needs about {need / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
-
-
-def _skip_if_unclaimed(spec: EngineSpec, failure: StartFailed) -> None:
-    """Only an engine that ended by itself has refused. One that hung or was killed has not."""
-    if spec.url or failure.crash.exit_code is None:
-        return
-    name, cause = spec.backend.name, " ".join(failure.crash.cause.split())[:300]
-    words = failure.crash.words or ""
-    if spec.options.off_grid and words.partition(":")[0].endswith(_REFUSALS):
-        raise NotAsAsked(f"{name} refuses sizes off the grid: {cause}")
-    raised, _, text = words.partition(":")
-    for word in spec.options.may_refuse if raised.endswith(_CLEAR_REFUSALS) else ():
-        whole = r"(?<![a-z\d])" + re.sub(r"[\W_]", ".", word) + r"(?![a-z\d])"
-        if re.search(whole, text.replace(str(spec.folder), ""), re.IGNORECASE):
-            raise NotAsAsked(f"{name} refuses {word}: {cause}")
-    if package := spec.backend.missing_package(words):
-        raise NotAsAsked(f"{name} needs {package} for this model, and it is not installed")
-    if spec.uses_ray and NO_RAY in words:
-        raise NotAsAsked(f"{name} refuses Ray: {cause}", "ray")
-    undeclared = sorted(spec.features - spec.capabilities)
-    if undeclared and spec.options.label:  # a test asked for it, and not the user
-        raise NotAsAsked(f"{name} refuses {undeclared[0]}: {cause}", undeclared[0])
-    claimed = spec.backend.architectures(spec.setup)
-    architecture = contents.architecture(spec.folder)
-    if claimed is not None and architecture not in claimed:
-        raise NotAsAsked(f"{name} {UNSUPPORTED} {architecture}: {cause}")
-    # vLLM's registry says what some platform runs, and so is no claim of this one.
-    if claimed is None and spec.model.tests == "sweep" and _NO_KERNEL.search(words):
-        raise NotAsAsked(f"{name} {UNSUPPORTED} {architecture}: {cause}")
-    if PLATFORM_REFUSED in failure.log:
-        if feature := next(iter(started_with(spec)), None):
-            raise NotAsAsked(f"{name} refuses {feature}: {cause}", feature)
-        if spec.options.label:
-            raise NotAsAsked(f"{name} refuses this engine: {cause}")
-        if spec.model.tests != "all":  # without the main model, nearly nothing would be checked
-            raise NotAsAsked(f"{name} {UNSUPPORTED} {architecture}: {cause}")
-
-
-def started_with(spec: EngineSpec) -> list[str]:
-    """What sets the engine apart, by its names in the support matrix. The rarest comes first."""
-    setup = spec.setup
-    has = {
-        **dict.fromkeys(map(str, sorted(spec.features)), True),
-        "ray": spec.uses_ray,
-        "tensor_parallel": setup.tensor_parallel > 1,
-        "quantized": spec.quantized,
-        "images": setup.multimodal,
-        setup.kind: setup.kind != "decoder",
-    }
-    return [name for name, there in has.items() if there]
 
 
 def _confirm(spec: EngineSpec, facts: EngineFacts, child: Child) -> None:

@@ -15,10 +15,11 @@ from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.scenarios import Request, one_after_another
 from vllm_spyre_tests._records.verdicts import Judgement
 from vllm_spyre_tests._session.recorder import EngineStopped, Recorder
+from vllm_spyre_tests._session.refused_starts import NotAsAsked
 from vllm_spyre_tests._session.session import Session
-from vllm_spyre_tests._session.starting import NotAsAsked
 from vllm_spyre_tests._triage.shrink import capped
 
+_EAGER = {"enforce_eager": True}
 _UNHOOKABLE = (
     "not located: the model does not run uncompiled and with hooks ({}). Try a backend with no "
     "compiler: if the test passes there, that points at the compiler"
@@ -152,7 +153,10 @@ class Experiments:
         self, requests: Sequence[Request], capture: tuple[int, Path] | None = None
     ) -> Judgement:
         """If it shows only known failures, it shows nothing."""
-        transcript = self._session.engines.run_afresh(self.spec, requests, capture)
+        spec = self.spec
+        if capture:  # a CUDA graph would replay the model and call no hook
+            spec = replace(spec, model=spec.model.but(engine_args=spec.model.engine_args | _EAGER))
+        transcript = self._session.engines.run_afresh(spec, requests, capture)
         judgement = self._recorder.judgement(transcript)
         # A fresh engine has run nothing else, which the conditions of known failures may ask about.
         own = self._recording.model_copy(update={"transcripts": [transcript], "calibration": None})

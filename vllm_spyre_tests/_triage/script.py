@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._base.api_key import without_secrets
+from vllm_spyre_tests._base.secrets import without_secrets
 from vllm_spyre_tests._features.lora import folder_of
 from vllm_spyre_tests._judge.evidence import prompt_as_answer
 from vllm_spyre_tests._judge.limits import LONE_VALUE

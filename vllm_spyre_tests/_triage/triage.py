@@ -23,7 +23,7 @@ from pydantic import ValidationError
 from vllm_spyre_tests._base.errors import NoReference
 from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._base.log import log
-from vllm_spyre_tests._records.findings import CRASHES, NOT_STARTED
+from vllm_spyre_tests._records.findings import CRASHES, DIRECTIONS, NOT_STARTED
 from vllm_spyre_tests._records.locations import Triage
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.scenarios import Request
@@ -31,8 +31,8 @@ from vllm_spyre_tests._records.verdicts import Judgement, Verdict
 from vllm_spyre_tests._report.causes import key_of
 from vllm_spyre_tests._report.repro import Repro, name_for
 from vllm_spyre_tests._session.recorder import Recorder
+from vllm_spyre_tests._session.refused_starts import NotAsAsked
 from vllm_spyre_tests._session.session import Session
-from vllm_spyre_tests._session.starting import NotAsAsked
 from vllm_spyre_tests._triage.experiments import Experiments
 from vllm_spyre_tests._triage.script import Script
 from vllm_spyre_tests._triage.shrink import Shrinker, company_of, size_of
@@ -91,6 +91,8 @@ class Triager:
         """By itself only where a start is cheap, and nobody waits at a breakpoint."""
         spec, kind = recorder.spec, failure.findings[0].kind
         if spec.url or kind in NOT_STARTED or not failure.transcript.requests:
+            return False
+        if failure.findings[0].code in DIRECTIONS:  # one scenario is too little to show it again
             return False
         if spec.server and spec.ranks > spec.setup.tensor_parallel:  # only a server has its ranks
             return False

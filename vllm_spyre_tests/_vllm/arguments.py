@@ -53,7 +53,7 @@ def preparations(spec: EngineSpec, scratch: Path) -> dict[str, Any]:
         "ray_workers": spec.ranks if spec.uses_ray else 0,
         "rendezvous": spec.backend.env_rendezvous,
         "forks": forks,
-        "marks_refusals": spec.may_be_refused,
+        "zeroed_memory": spec.options.zeroed_memory,
         "forks_with_images": forks and spec.setup.multimodal,
     }
 

@@ -3,20 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+from vllm_spyre_tests._base.secrets import hidden
+from vllm_spyre_tests._base.terms import Observation
 from vllm_spyre_tests._processes.children import Child
 from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import (
     Crash,
     EngineFacts,
-    Observation,
     Output,
     Transcript,
 )
 
 Spawn = Callable[[str, Mapping[str, str], Sequence[str]], Child]
 """Starts a `module:function` in an engine's process, with more variables and modules to import."""
-PLATFORM_REFUSED = "vllm-spyre-tests: the platform's check_and_update_config raised"
-"""A line in the log of a start."""
 NO_RAY = "no private Ray can be had"
 """The beginning of the error with which such a start ends."""
 OVERRUN = 100
@@ -34,8 +33,8 @@ class StartFailed(Exception):
     """The engine did not start, or is not the one that was asked for."""
 
     def __init__(self, crash: Crash, log: str = "") -> None:
-        super().__init__(crash.cause)
-        self.crash = crash
+        self.crash = crash.but(cause=hidden(crash.cause))
+        super().__init__(self.crash.cause)
         self.log = log
 
 

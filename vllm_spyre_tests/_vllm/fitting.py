@@ -3,23 +3,30 @@
 import contextlib
 import functools
 import inspect
-import itertools
 import os
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._backends.base import EngineSetup
+from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, EngineSetup
 from vllm_spyre_tests._backends.native import Native, shapes_for
 from vllm_spyre_tests._backends.platform import Platform
-from vllm_spyre_tests._base.terms import Capability, Dtype, Mode
+from vllm_spyre_tests._base.terms import Capability, Dtype, Mode, Shapes
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._records.support import State
 from vllm_spyre_tests._records.transcripts import EngineFacts
 from vllm_spyre_tests._vllm import trials, vllm_api
 
 _BLOCKS = (16, 32, 64, 128, 256)
+_OTHER_SIZES = {
+    "slots": (4, 3, 2, 1, 8, 16, 32),
+    "context": (512, 384, 256, 128, 1024, 2048, 4096),
+    "chunk": (64, 128, 256, 512, 32, 16, 1024, 2048),
+}
+"""What the kit tries, in this order, if the platform refuses its usual sizes."""
+_MOST_TRIALS = 400
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,8 @@ class _Fitting:
         self.backend = Native(described)
         self.refusal = ""
         """The first."""
+        self._obstacles: dict[EngineSetup, object] = {}
+        """For each engine that was refused, the statement that did it."""
         self._broken: list[tuple[EngineSetup, str, dict[str, Any]]] = []
         os.environ.update(self.backend.import_environment())
         trials.prepare()
@@ -50,11 +59,13 @@ class _Fitting:
 
     def _try(self, setup: EngineSetup, model: str, **more: Any) -> _Reading | None:
         folder = locate.fetch(model, None, None, weights=False)
-        arguments = {**self.backend.engine_args(setup), **more}
+        given = {**self.backend.engine_args(setup), **more}
+        arguments = {name: value for name, value in given.items() if value is not None}
         try:
             return trials.in_a_fork(lambda: _reading(folder, arguments))
         except trials.Refused as refusal:
             self.refusal = self.refusal or str(refusal)
+            self._obstacles.setdefault(setup, refusal.refusal and refusal.refusal.place)
             if isinstance(refusal, trials.Broken):
                 self._broken.append((setup, model, more))
             return None
@@ -83,22 +94,65 @@ class _Fitting:
             if not getattr(reading.facts, row):
                 yield row, "ignored"
 
-    def preferred_first(self, listed: tuple[Dtype, ...]) -> list[Dtype]:
+    def preferred_first(self, listed: tuple[Dtype, ...], setup: EngineSetup) -> list[Dtype]:
         """It prefers what it picks by itself, and then what it lists first."""
-        reading = self.read(next(self.setups(listed)), dtype="auto")
+        reading = self.read(setup, dtype="auto")
         return sorted(listed, key=lambda dtype: not (reading and reading.facts.dtype == dtype))
 
-    def setups(self, dtypes: tuple[Dtype, ...]) -> Iterator[EngineSetup]:
-        for mode, block, dtype in itertools.product(self.backend.modes[::-1], _BLOCKS, dtypes):
-            yield EngineSetup(mode=mode, shapes=shapes_for(block), dtype=dtype)
+    def first_accepted(self, dtypes: tuple[Dtype, ...]) -> EngineSetup | None:
+        """Changes one thing at a time, and goes on from each engine that meets a new obstacle."""
+        usual = EngineSetup(
+            mode=self.backend.modes[-1], shapes=shapes_for(_BLOCKS[0]), dtype=dtypes[0]
+        )
+        waiting, met, tried = deque([usual]), set[object](), set[EngineSetup]()
+        while waiting and len(tried) < _MOST_TRIALS:
+            for setup in self._neighbours(waiting.popleft(), dtypes):
+                tried.add(setup)
+                if self.accepts(setup):
+                    return setup
+                if (obstacle := self._obstacle(setup)) not in met:
+                    met.add(obstacle)
+                    waiting.append(setup)
+        return None
+
+    def _neighbours(self, setup: EngineSetup, dtypes: tuple[Dtype, ...]) -> Iterator[EngineSetup]:
+        shapes = setup.shapes
+        yield from (replace(setup, dtype=dtype) for dtype in (setup.dtype, *dtypes))
+        yield from (replace(setup, shapes=_with_block(shapes, block)) for block in _BLOCKS)
+        for name, sizes in _OTHER_SIZES.items():
+            yield from (replace(setup, shapes=shapes.but(**{name: size})) for size in sizes)
+        for slots, context in zip(
+            _OTHER_SIZES["slots"][1:4], _OTHER_SIZES["context"][1:], strict=False
+        ):
+            yield replace(
+                setup, shapes=shapes.but(slots=slots, context=context)
+            )  # one check of both
+        yield from (replace(setup, mode=mode) for mode in self.backend.modes[::-1])
+
+    def _obstacle(self, setup: EngineSetup) -> object:
+        if not (reading := self.read(setup)):
+            return self._obstacles[setup]
+        mode = self.backend.mode_that_ran(reading.facts)
+        return reading.facts.dtype == setup.dtype, mode == setup.mode
+
+    def limited_sizes(self, setup: EngineSetup) -> list[str]:
+        """The sizes whose default the platform refuses, if it is left to vLLM to choose them."""
+        refused = (
+            name
+            for name in _OTHER_SIZES
+            if not self.read(setup, "tiny-llama", **{SIZE_ARGUMENTS[name]: None})
+        )
+        return list(refused)
 
     def sized(self, setup: EngineSetup) -> tuple[EngineSetup, _Reading]:
         """With the smallest block that it takes, and the sizes that it then chooses."""
-        blocks = [replace(setup, shapes=shapes_for(block)) for block in _BLOCKS]
+        blocks = [replace(setup, shapes=_with_block(setup.shapes, block)) for block in _BLOCKS]
         readings = filter(None, (self.read(s) for s in blocks if self.accepts(s)))
         reading = next((r for r in readings if r.has_attention), None) or self.read(setup)
         assert reading
-        if self.accepts(larger := replace(setup, shapes=shapes_for(reading.facts.block))):
+        if self.accepts(
+            larger := replace(setup, shapes=_with_block(setup.shapes, reading.facts.block))
+        ):
             setup, reading = larger, self.read(larger) or reading
         chosen = self.backend.sizes_that_ran(setup, reading.facts)
         return replace(setup, shapes=setup.shapes.but(**chosen)), reading
@@ -107,11 +161,12 @@ class _Fitting:
 def tried(described: Platform) -> Platform:
     """Raises `Refused` if the platform takes no engine at all."""
     fitting = _Fitting(described)
-    listed = fitting.preferred_first(described.dtypes)
-    if not (first := next(filter(fitting.accepts, fitting.setups(tuple(listed))), None)):
+    if not (first := fitting.first_accepted(described.dtypes)):
         cause = fitting.refusal or "it changes the dtype or the mode of each"
         raise trials.Refused(f"{described.name} accepts no engine for a tiny Llama: {cause}")
-    setup, reading = fitting.sized(first)
+    listed = fitting.preferred_first(described.dtypes, first)
+    preferred = replace(first, dtype=listed[0])
+    setup, reading = fitting.sized(preferred if fitting.accepts(preferred) else first)
 
     by_dtype = {dtype: replace(setup, dtype=dtype) for dtype in listed}
     by_mode = {mode: replace(setup, mode=mode) for mode in fitting.backend.modes}
@@ -122,6 +177,7 @@ def tried(described: Platform) -> Platform:
         modes=[mode for mode, own in by_mode.items() if fitting.keeps(own)],
         swapped=[name for name, own in others if fitting.read(own) and not fitting.accepts(own)],
         shapes=setup.shapes,
+        limited_sizes=fitting.limited_sizes(setup),
         facts=reading.facts,
         declined=dict(fitting.declined(by_mode)) | dict.fromkeys(reading.refused, "refused"),
         feature_dtypes={
@@ -129,6 +185,12 @@ def tried(described: Platform) -> Platform:
             Capability.QUANTIZED: [d for d, s in dtypes.items() if fitting.keeps(s, "tiny-fp8")],
         },
     )
+
+
+def _with_block(shapes: Shapes, block: int) -> Shapes:
+    """The sizes that are still the usual ones for their block follow the new one."""
+    before, after = shapes_for(shapes.block), shapes_for(block)
+    return after.but(**{name: size for name, size in shapes if size != getattr(before, name)})
 
 
 def _reading(folder: Path, arguments: dict[str, Any]) -> _Reading:

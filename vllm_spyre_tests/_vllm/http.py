@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 import openai
 
-from vllm_spyre_tests._base.api_key import api_key, without_key
+from vllm_spyre_tests._base.secrets import api_key, without_key
 from vllm_spyre_tests._base.terms import Kind
 from vllm_spyre_tests._features.base import HttpCall
 from vllm_spyre_tests._records.scenarios import Request

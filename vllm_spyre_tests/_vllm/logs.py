@@ -1,8 +1,9 @@
 """What vLLM's log tells: the cause of a death, and compilations after warm-up."""
 
 import re
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 from vllm_spyre_tests._backends.base import Backend
 from vllm_spyre_tests._processes.children import Child
@@ -14,9 +15,37 @@ _EXCEPTION = re.compile(
     r"(?:^|[\])] )((?:\w+\.)*\w*(?:Error|Exception)\b(?::.*)?|vllm.*: error: .*)$"
 )
 _TRACEBACK = "Traceback (most recent call last)"
-_FRAME = re.compile(r'File ".*", line \d+, in (\S+)')
+_FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
 _ECHOES = ("root cause above", "See stack trace", "EngineDeadError", "EngineGenerateError")
 _OF_A_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|remote process exited")
+
+
+class Frame(NamedTuple):
+    """One entry of a traceback."""
+
+    file: str
+    line: int
+    function: str
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception, as a log shows it."""
+
+    text: str
+    """The first line of its type and its message."""
+    frames: tuple[Frame, ...]
+
+    @property
+    def type(self) -> str:
+        return self.text.partition(":")[0].rpartition(".")[2]
+
+    @property
+    def message(self) -> str:
+        return self.text.partition(":")[2].strip()
+
+    def __str__(self) -> str:
+        return self.text[:300] + (f" in {self.frames[-1].function}" if self.frames else "")
 
 
 class Compilations(Observer):
@@ -46,19 +75,22 @@ def root_cause(log: str) -> str:
     return lines[-1][:300] if lines and start is not None else ""
 
 
-def tracebacks(log: str) -> list[str]:
-    """The function and the exception that each ends in, once."""
-    found = {}
+def exceptions_in(log: str) -> Iterator[Raised]:
+    """One for each traceback, in the order of the log."""
     for part in _COLOUR.sub("", log).split(_TRACEBACK)[1:]:
-        function, raised = "", "an exception"
+        frames, text = [], "an exception"
         for line in part.splitlines():
             if frame := _FRAME.search(line):
-                function = f" in {frame[1]}"
+                frames.append(Frame(frame[1], int(frame[2]), frame[3]))
             elif match := _EXCEPTION.search(line):
-                raised = match[1].strip()[:300]
+                text = match[1].strip()
                 break
-        found[raised + function] = True
-    return list(found)
+        yield Raised(text, tuple(frames))
+
+
+def tracebacks(log: str) -> list[str]:
+    """The function and the exception that each ends in, once."""
+    return list(dict.fromkeys(map(str, exceptions_in(log))))
 
 
 def crash_of(

@@ -21,6 +21,7 @@ from vllm_spyre_tests._vllm.base import observed
 from vllm_spyre_tests._vllm.control import Controls
 from vllm_spyre_tests._vllm.observers import Steps
 from vllm_spyre_tests._vllm.offline_controls import OfflineControls
+from vllm_spyre_tests._vllm.refusals import print_what_pydantic_hides
 from vllm_spyre_tests._vllm.scheduling import Scheduling
 from vllm_spyre_tests._vllm.stepper import Stalled, StepObserver, Stepper
 
@@ -36,6 +37,7 @@ def main(wire: Connection) -> None:
     try:
         llm = LLM(**order["arguments"])
     except Exception as error:
+        print_what_pydantic_hides(error)
         debugger.post_mortem(error)
         raise
     scheduling = Scheduling(llm.llm_engine)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._base.api_key import without_key
+from vllm_spyre_tests._base.secrets import without_key
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._features.base import HttpCall
 from vllm_spyre_tests._records.scenarios import Request

@@ -25,7 +25,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._base.api_key import without_key
+from vllm_spyre_tests._base.secrets import without_key
 from vllm_spyre_tests._base.terms import Kind
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.children import ChildEnded

@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm_spyre_tests._processes import debugger
 from vllm_spyre_tests._vllm import vllm_api
+from vllm_spyre_tests._vllm.refusals import print_what_pydantic_hides
 
 _wires: list[Connection] = []
 
@@ -20,7 +21,11 @@ def main(wire: Connection) -> None:
 
     debugger.install()
     sys.argv = [*order["command"], "--middleware", f"{__name__}.{ReportFacts.__name__}"]
-    vllm()
+    try:
+        vllm()
+    except Exception as error:
+        print_what_pydantic_hides(error)
+        raise
 
 
 class ReportFacts:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from vllm_spyre_tests._vllm import vllm_api
+from vllm_spyre_tests._vllm.refusals import Refusal, refusal_of
 
 T = TypeVar("T")
 
@@ -20,9 +21,11 @@ T = TypeVar("T")
 class Refused(Exception):
     """A trial raised, or its process ended. The message has its words."""
 
+    refusal: Refusal | None = None
+
 
 class Broken(Refused):
-    """It was no clear refusal, but a bug."""
+    """The trial crashed, and was not refused on purpose."""
 
 
 def prepare() -> None:
@@ -70,7 +73,8 @@ def _run(trial: Callable[[], object], wire: Connection) -> None:
         result = trial()
     except Exception as error:
         traceback.print_exc()
-        kind = Refused if isinstance(error, vllm_api.CLEAR_REFUSALS) else Broken
-        result = kind(" ".join(f"{type(error).__name__}: {error}".split()))
+        refusal, words = refusal_of(error), " ".join(f"{type(error).__name__}: {error}".split())
+        result = Refused(words) if refusal else Broken(words)
+        result.refusal = refusal
     new = (name for name in sys.modules if name not in before)
     wire.send((result, [name for name in new if plugin == "vllm" or not name.startswith(plugin)]))

@@ -14,10 +14,6 @@ from vllm_spyre_tests._features.base import OfflineCall
 from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts
 from vllm_spyre_tests._vllm import ray_cluster, rendezvous
-from vllm_spyre_tests._vllm.base import PLATFORM_REFUSED
-
-CLEAR_REFUSALS = (ValueError, AssertionError, RuntimeError)
-"""Of a configuration. Anything else is a bug."""
 
 
 def prepare(order: dict[str, Any]) -> None:
@@ -32,24 +28,8 @@ def prepare(order: dict[str, Any]) -> None:
         _keep_forking()
     if order["forks_with_images"]:
         _prepare_for_images()
-    if order["marks_refusals"]:
-        _mark_the_platforms_refusals()
-
-
-def _mark_the_platforms_refusals() -> None:
-    """pydantic words them as it does any other error in a configuration, such as a broken model."""
-    from vllm.platforms import current_platform
-
-    check = current_platform.check_and_update_config
-
-    def marking(*arguments: Any, **options: Any) -> None:
-        try:
-            check(*arguments, **options)
-        except CLEAR_REFUSALS:
-            print(PLATFORM_REFUSED, file=sys.stderr, flush=True)
-            raise
-
-    current_platform.check_and_update_config = marking
+    if order["zeroed_memory"]:
+        _zero_new_tensors()
 
 
 def _keep_forking() -> None:
@@ -68,6 +48,12 @@ def _prepare_for_images() -> None:
     torch.set_num_threads(1)
     # `torch.empty` now gives NaN, so reading what was never written fails every time.
     torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def _zero_new_tensors() -> None:
+    import torch
+
+    torch.empty, torch.empty_like = torch.zeros, torch.zeros_like
 
 
 def facts(config: Any) -> EngineFacts:

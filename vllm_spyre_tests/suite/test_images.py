@@ -61,7 +61,7 @@ def test_image_across_a_chunk_edge(engine, prompts, ask):
         engine.inconclusive("no prompt took several chunks")
 
 
-def test_images_in_padded_prompts(engine, prompts, ask):
+def in_padded_prompts(engine, prompts, ask):
     """Padding moves the edges of chunks, so the image is tried at each half of a block."""
     chunk, block = engine.shapes.chunk, engine.shapes.block
     starts = [0, *range(max(chunk - block - block // 4, 1), chunk, block // 2)]
@@ -69,6 +69,16 @@ def test_images_in_padded_prompts(engine, prompts, ask):
         ask(f"{_words(prompts, start)}<image>{_words(prompts, block)}", _SIZES[1], phase=n)
         for n, start in enumerate(starts)
     )
+
+
+def test_images_in_padded_prompts(engine, prompts, ask):
+    in_padded_prompts(engine, prompts, ask)
+
+
+@pytest.mark.vllm_engine(zeroed_memory=True)
+def test_images_in_padded_prompts_on_zeroed_memory(engine, prompts, ask):
+    """Here padding that nobody wrote is harmless, so it can hide no other fault."""
+    in_padded_prompts(engine, prompts, ask)
 
 
 @requires(Capability.JOIN_MID_DECODE)

@@ -26,7 +26,8 @@ def arithmetic(evidence: Evidence) -> Result | None:
         if wrong:
             step, text = wrong
             text += evidence.explain(answer, step, step.expected.top(1)[0])
-            result.fail(answer.output, code, text, step.position)
+            worst = max(errors.largest(answer, own) for own in steps)
+            result.fail(answer.output, code, text, step.position, error=worst)
     if not pooled:
         return None
     result.tokens = len(pooled)
@@ -52,6 +53,11 @@ def _wrong_token(
             error = errors.in_probability(answer, step)
             if not error <= limits.probability:
                 return step, f"a probability is off by {error:.3g}, over {limits.probability:g}"
+        request, bound = answer.request, limits.greedy_probability
+        if bound and not (request.changes_logits or request.temperature or result.of_prompts):
+            error = errors.in_probability(answer, step, only=step.token)
+            if not error <= bound:
+                return step, f"its probability is off by {error:.3g}, over the vendor's {bound:g}"
     return None
 
 

@@ -44,5 +44,8 @@ def memory(evidence: Evidence) -> Result | None:
             text = f"its {gauge} takes {held:,} bytes, and it was given {given:,}"
             result.fail(None, "memory.limit", text, words=gauge, got=held, expected=given)
     if not result.findings and "host memory" not in last.memory:
-        return Result(reason="the engine's allocator does not tell how much it has handed out")
+        return Result(
+            reason="the engine's allocator does not tell how much it has handed out",
+            unreadable="usage",
+        )
     return result

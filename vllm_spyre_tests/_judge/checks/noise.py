@@ -11,14 +11,13 @@ from vllm_spyre_tests._judge.registry import check
 @check(codes=["logprob.noise", "vector.noise"], area="model arithmetic")
 def noise(evidence: Evidence) -> Result | None:
     ratio, most = evidence.limits.noise_ratio, most_noise(evidence.claims)
-    if evidence.transcript.role != "calibration" or ratio is None or most is None:
+    if evidence.transcript.role != "calibration" or ratio is None:
         return None
     result = Result(tokens=len(evidence.answers))
     if result.over(None, ratio, most):
         text = (
-            f"on single short prompts the error is {ratio:.1f} times the noise of "
-            f"{evidence.claims.computes_in}, and kernels explain {most:g} times. If the engine "
-            "computes in a coarser format, set `precision`"
+            f"the engine is too noisy: on single short prompts its error is {ratio:.1f} times the "
+            f"noise of {evidence.claims.computes_in}, and the cap is {most:g} times"
         )
         pooled = any(answer.output.vector for answer in evidence.answers)
         result.fail(None, "vector.noise" if pooled else "logprob.noise", text)

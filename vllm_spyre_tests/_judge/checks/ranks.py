@@ -14,7 +14,9 @@ def ranks(evidence: Evidence) -> Result | None:
     if not sent.keys() - {None} or any(out.aborted is not None for out in transcript.outputs):
         return None
     if not (transcript.counts and (served := transcript.counts.by_rank)):
-        return Result(reason="the server's metrics do not tell its ranks apart")
+        return Result(
+            reason="the server's metrics do not tell its ranks apart", unreadable="metrics"
+        )
     result = Result(tokens=sent.total())
     for rank, count in sorted(served.items()):
         if not sent[rank] <= count <= sent[rank] + sent[None]:

@@ -40,7 +40,10 @@ def schedule(evidence: Evidence) -> Result | None:
     result = Result(tokens=sum(step.tokens for step in transcript.steps))
     for code, complaints in rules.items():
         if first := next(complaints, None):
-            result.fail(None, code, first)
+            is_of_the_volume = code in ("schedule.volume", "schedule.padding")
+            result.fail(
+                None, code, first, error=_worst_excess(transcript, bounds) * is_of_the_volume
+            )
     return result
 
 
@@ -58,16 +61,26 @@ def _over_the_volume(
 ) -> Iterator[str]:
     """`by` picks the padded sequence to measure with. Padding gives them lengths of their own."""
     for step in transcript.steps:
-        lengths, batch, block = [step.longest], len(step.decoded), bounds.block
-        if bounds.pads_by_blocks and step.lengths:
-            start = (step.longest - 1) // block * block
-            lengths = [start + (length - 1) % block + 1 for length in step.lengths]
+        lengths, batch = _padded_lengths(step, bounds), len(step.decoded)
         if bounds.volume and batch * by(lengths) > bounds.volume:
             padding = " with their padding" if max(lengths) > step.longest else ""
             yield (
                 f"step {step.number} decoded {batch} sequences of up to {max(lengths)} tokens"
                 f"{padding}, over the volume limit of {bounds.volume}"
             )
+
+
+def _padded_lengths(step: EngineStep, bounds: Bounds) -> list[int]:
+    if not (bounds.pads_by_blocks and step.lengths):
+        return [step.longest]
+    start = (step.longest - 1) // bounds.block * bounds.block
+    return [start + (length - 1) % bounds.block + 1 for length in step.lengths]
+
+
+def _worst_excess(transcript: Transcript, bounds: Bounds) -> float:
+    """The most tokens by which a sequence exceeds its share of the volume limit."""
+    shares = ((s, (bounds.volume or 0) / len(s.decoded)) for s in transcript.steps if s.decoded)
+    return max((max(_padded_lengths(step, bounds)) - share for step, share in shares), default=0)
 
 
 def _overtime(transcript: Transcript, bounds: Bounds) -> Iterator[str]:

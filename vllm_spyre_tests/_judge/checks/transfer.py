@@ -18,7 +18,9 @@ def transfer(evidence: Evidence) -> Result | None:
     if not due:
         return None
     if transcript.loaded is None:
-        return Result(reason="the kit finds no connector in the engine's scheduler")
+        return Result(
+            reason="the kit finds no connector in the engine's scheduler", unreadable="connector"
+        )
     result = Result(tokens=sum(len(output.tokens) for output in due))
     if not any(transcript.loaded.get(output.request) or output.cached_tokens for output in due):
         result.fail(due[0], "transfer", "another engine had prefilled it, and nothing was loaded")

@@ -19,7 +19,10 @@ def work(evidence: Evidence) -> Result | None:
         return None
     rounds = [own.seconds for own in transcript.rounds]
     if not all(rounds):
-        return Result(reason="the model runs in other processes, whose time the kit cannot split")
+        return Result(
+            reason="the model runs in other processes, whose time the kit cannot split",
+            unreadable="usage",
+        )
     if len(rounds) < 2 or len(set(map(len, rounds))) > 1:
         return Result(reason="there are no two rounds with the same steps")
     result = Result(tokens=sum(len(output.tokens) for output in transcript.outputs))

@@ -1,0 +1,39 @@
+"""The lines of configuration by which a user accepts what would otherwise turn a run red."""
+
+import json
+import math
+from collections.abc import Iterable
+
+_ROOM = 1.25
+"""The noise of one model differs a little from engine to engine."""
+
+
+def to_accept_noise(hardware: str, model: str, ratio: float) -> str:
+    line = f"hardware.{hardware}.override.{_quoted(model)}.tolerance.noise = {math.ceil(_ROOM * ratio)}"
+    return _advice("If this device is really that noisy for this model", line)
+
+
+def to_accept_a_refusal(hardware: str, subject: str) -> str:
+    line = f"hardware.{hardware}.may_refuse = {_quoted([subject])}"
+    return _advice(f"The backend does not list a refusal of {subject}. If it is meant", line)
+
+
+def to_accept_unreadable(hardware: str, names: Iterable[str]) -> str:
+    line = f"hardware.{hardware}.unreadable = {_quoted(sorted(names))}"
+    return _advice("To run without those checks", line)
+
+
+def to_retire(ids: Iterable[str]) -> str:
+    return _advice("If you have fixed that", f"retired_failures = {_quoted([*dict.fromkeys(ids)])}")
+
+
+def to_carry(name: str) -> str:
+    return _advice("If it was never fixed", f"carried_failures = {_quoted([name])}")
+
+
+def _advice(condition: str, line: str) -> str:
+    return f"{condition}, add this line at the top of vllm-spyre-tests.toml:\n  {line}"
+
+
+def _quoted(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,140 @@
+"""How a model's results move when the output of one of its modules is scaled."""
+
+import contextlib
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from vllm_spyre_tests._records.directions import LOGITS_PER_TOKEN, Direction, Ids
+from vllm_spyre_tests._records.expected import Query
+from vllm_spyre_tests._reference.routing import Routers, SameRoutes
+from vllm_spyre_tests._reference.scales import scaled, scales_of
+
+Forward = Callable[[Sequence[Query]], Iterator[tuple[int, Any]]]
+"""It gives each query's index, with a row of logits for each token, or with one pooled row."""
+
+_STEP = 2.0**-9
+"""This scale is far above float32's own error, and small enough for the effect to be linear."""
+_PROBES = 2
+_TWINS = 1e-3
+"""Directions that differ by less than this share of their length are one."""
+
+
+class Directions:
+    """The directions of one model. `samples` are a few typical queries."""
+
+    def __init__(self, model: Any, heads: int, forward: Forward, samples: Sequence[Query]) -> None:
+        self._forward, self._samples = forward, samples
+        self._scales = scales_of(model, heads, lambda: list(forward(samples[:1])))
+        self._singles = {d: n for n, d in enumerate(d for s in self._scales for d in s.directions)}
+
+    @functools.cached_property
+    def listed(self) -> list[Direction]:
+        """Every direction. Of those that have the same effect, only the last is kept."""
+        directions = list(self._singles)
+        directions += [own for own, numbers in self._numbers.items() if len(numbers) > 1]
+        gradients = (self._members(directions) @ self._of_probes().T).double()
+        lengths = gradients.norm(dim=1, keepdim=True)
+        is_twin = (torch.cdist(gradients, gradients) <= _TWINS * lengths) & (lengths > 0)
+        kept = []
+        for number, direction in enumerate(directions):
+            twins = is_twin[number].nonzero()[:, 0].tolist()
+            if not any(other > number for other in twins):
+                kept.append(direction.but(twins=[directions[other].module for other in twins[:-1]]))
+        return kept
+
+    def project(self, query: Query, ids: Ids, vectors: Sequence[Any]) -> list[list[float]]:
+        """The scalar product of each vector with each listed direction, by one backward pass each."""
+        with self._differentiable() as amounts:
+            ((_, rows),) = self._forward([query])
+            gradients = [_gradient(_columns(rows, ids), torch.tensor(v), amounts) for v in vectors]
+        return list((torch.stack(gradients) @ self._listed_members.T).tolist())
+
+    def effects(
+        self, queries: Sequence[Query], ids: Sequence[Ids], directions: Sequence[Direction]
+    ) -> list[list[list[float]]]:
+        """For each direction and query, the change of these results per unit of scale."""
+
+        def results() -> list[Any]:
+            found = {index: _columns(rows, ids[index]) for index, rows in self._forward(queries)}
+            return [found[index].flatten() for index in range(len(queries))]
+
+        with Routers() as routers:
+            exact = results()
+        effects = []
+        for members in self._members(directions):
+            parts = members.split([len(scale.directions) for scale in self._scales])
+            amounts = {
+                s: _STEP * own for s, own in zip(self._scales, parts, strict=True) if own.any()
+            }
+            with (
+                scaled(amounts),
+                SameRoutes(routers) if routers.scores else contextlib.nullcontext(),
+            ):
+                moved = results()
+            effects.append([((a - b) / _STEP).tolist() for a, b in zip(moved, exact, strict=True)])
+        return effects
+
+    def _of_probes(self) -> Any:
+        """The products of random errors with each direction. Twins have the same."""
+        generator, gradients = torch.Generator().manual_seed(0), []
+        for query in self._samples:
+            with self._differentiable() as amounts:
+                ((_, rows),) = self._forward([query])
+                if query.tokens:
+                    rows = rows.topk(min(LOGITS_PER_TOKEN, rows.shape[1])).values
+                    rows = rows - rows.mean(1, keepdim=True)
+                for _ in range(_PROBES):
+                    probe = torch.randn(rows.shape, generator=generator)
+                    gradients.append(_gradient(rows, probe, amounts))
+        return torch.stack(gradients)
+
+    @contextlib.contextmanager
+    def _differentiable(self) -> Iterator[list[Any]]:
+        amounts = {s: torch.zeros(len(s.directions), requires_grad=True) for s in self._scales}
+        with scaled(amounts):
+            yield list(amounts.values())
+
+    def _members(self, directions: Sequence[Direction]) -> Any:
+        """A row for each direction, with a 1 for each single factor that it changes."""
+        members = torch.zeros(len(directions), len(self._singles))
+        for row, direction in enumerate(directions):
+            members[row, self._numbers[direction.but(twins=())]] = 1
+        return members
+
+    @functools.cached_property
+    def _listed_members(self) -> Any:
+        return self._members(self.listed)
+
+    @functools.cached_property
+    def _numbers(self) -> dict[Direction, list[int]]:
+        """The single factors of each direction, and of its module in every expert and every layer."""
+        numbers = defaultdict(list)
+        for direction, number in self._singles.items():
+            for own in dict.fromkeys([direction, *_collective(direction)]):
+                numbers[own].append(number)
+        return numbers
+
+
+def _collective(direction: Direction) -> Iterator[Direction]:
+    if direction.layer is None or direction.head is not None:
+        return
+    stack, layer, inner = direction.module.partition(f".{direction.layer}.")
+    inner = re.sub(r"(?<=\.)\d+(?=\.)", "*", inner)
+    yield direction.but(module=stack + layer + inner)
+    yield direction.but(module=f"{stack}.*.{inner}", layer=None, is_in_every_layer=True)
+
+
+def _columns(rows: Any, ids: Ids) -> Any:
+    return rows if ids is None else rows.gather(1, torch.tensor(ids))
+
+
+def _gradient(results: Any, errors: Any, amounts: list[Any]) -> Any:
+    found = torch.autograd.grad(
+        (results * errors).sum(), amounts, retain_graph=True, materialize_grads=True
+    )
+    return torch.cat(found)

@@ -1,0 +1,65 @@
+"""What a run should have checked, and could not see. Each of these makes it exit with 5.
+
+- The kit could not read something in an engine, such as its metrics or its scheduler. Declare that
+  with `unreadable` in the configuration or the backend, and those tests are only inconclusive.
+- A claimed feature took effect in no test of a whole run, as when no request ever hits the prefix
+  cache. The backend claims its capabilities, and `[claims]` may add more. A run is whole if no
+  option such as `-k` or `-m` left out one of the backend's tests.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from vllm_spyre_tests._base.terms import Capability
+from vllm_spyre_tests._records.acceptance import to_accept_unreadable
+from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._records.support import DEPLOYMENTS, FEATURES
+from vllm_spyre_tests._records.verdicts import Verdict
+from vllm_spyre_tests._report.manifest import Extent
+from vllm_spyre_tests._report.support import NOT_TESTED, Matrix
+
+_ROWS = {
+    Capability.JOIN_MID_DECODE: "continuous_batching",
+    Capability.WARMUP_SHAPES: "static_batching",
+}
+"""The capabilities whose row in the support matrix has another name."""
+
+
+class BlindSpots:
+    """Gathers them from the verdicts of one run."""
+
+    def __init__(self) -> None:
+        self._unreadable: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+        """By backend and hardware, the reason for each thing that could not be read."""
+        self._tried: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+        """By backend and plugin, the claimed features that a test was about."""
+        self._excused: set[tuple[str, str]] = set()
+        """Those where the user knows that the kit cannot see everything take effect."""
+
+    def add(self, recording: Recording, verdict: Verdict) -> None:
+        for name in verdict.unreadable:
+            self._unreadable[verdict.backend, recording.section].setdefault(name, verdict.reason)
+        if verdict.checked != "compared" or recording.skipped is not None:
+            return
+        key = verdict.backend, verdict.plugin
+        claimed = {*recording.needs, *recording.started_with} & {*recording.claims.capabilities}
+        self._tried[key].update(_ROWS.get(Capability(name), name) for name in claimed)
+        if {"scheduler", "cache_hits", "connector"} & {*recording.claims.unreadable}:
+            self._excused.add(key)
+
+    def lines(
+        self, matrices: Mapping[tuple[str, str], Matrix], whole: Mapping[str, Extent]
+    ) -> Iterator[str]:
+        for (backend, hardware), reasons in self._unreadable.items():
+            why = "; ".join(dict.fromkeys(reasons.values()))
+            yield f"on {backend}, {why}. {to_accept_unreadable(hardware, reasons)}"
+        for key, tried in self._tried.items():
+            if key[0] not in whole or key in self._excused:
+                continue
+            cells = matrices[key].tables()["features"]
+            for name in FEATURES:
+                # The tests of deployments are slow, so a default run leaves them out.
+                is_due = whole[key[0]] == "default" and name not in DEPLOYMENTS
+                is_claimed = name in tried or (is_due and cells[name].claim == "works")
+                if is_claimed and cells[name].state == NOT_TESTED:
+                    yield f"on {key[0]}, {name} is claimed, and no test of the run saw it take effect"
