@@ -142,8 +142,8 @@ def main() -> int:
                 every[n] for n in options.ids or every if _applies(every[n], setting, fuzzing)
             ]
             catch = "Shrunk to" if fuzzing else "Caught by"
-            print(f"\n| Fault, in {precision} | {catch} | Checks | Diagnosis | Location |")
-            print("|---|---|---|---|---|", flush=True)
+            print(f"\n| Fault, in {precision} | {catch} | Checks | Diagnosis | Location | Noise |")
+            print("|---|---|---|---|---|---|", flush=True)
             results = []
             for result in pool.map(
                 functools.partial(_attempt, parent.absolute(), setting, options.fuzz), faults
@@ -151,6 +151,7 @@ def main() -> int:
                 results.append(result)
                 cells = [result.caught_by or "MISSED", ", ".join(result.checks), result.diagnosis]
                 cells.append(str(Location(**result.location)) if result.location else "")
+                cells.append(f"{result.noise_ratio:.1f}" if result.noise_ratio else "")
                 catchers.setdefault(precision, {})[result.fault.id] = result.seconds
                 (parent / "catchers.json").write_text(json.dumps(catchers, indent=1))
                 print(f"| `{result.fault.id}` | {' | '.join(cells)} |", flush=True)

@@ -26,7 +26,7 @@ from vllm_spyre_tests._report.ownership import transcripts_in
 from vllm_spyre_tests._session.references import References
 from vllm_spyre_tests._session.services import Services
 
-_LOADED_ON_IMPORT = ("platform.py", "envs.py")
+_LOADED_ON_IMPORT = ("platform.py", "envs.py", "stats_logger.py")
 _MODE_MARKERS = {
     "static": "sb",
     "continuous": "cb",
@@ -62,6 +62,8 @@ class Catch:
     top5: bool = False
     diagnosis: str = ""
     location: dict[str, Any] | None = None
+    noise_ratio: float | None = None
+    """The engine's noise with the fault, over its format's."""
     requests: int = 0
     seconds: Mapping[str, float] = field(default_factory=dict)
     """What each test that caught it takes, without the fault."""
@@ -89,6 +91,8 @@ class Bench:
 
     def check(self, fault: Fault) -> Catch:
         """A fix counts only if all of the model's tests then pass, with its failure retired."""
+        if fault.blinds:
+            return self._blind_spot(fault)
         if not (fix := fix_for(fault)):
             return self._catch(fault)
         with planted(fix, self._plugin):
@@ -96,6 +100,14 @@ class Bench:
             hidden = [case for case in _cases(report) if case["outcome"] == "failed"]
             self._passed |= _green(report)
             return Catch(fault) if hidden else self._catch(fault)
+
+    def _blind_spot(self, fault: Fault) -> Catch:
+        """It counts only if the same run has none without the fault."""
+        with planted(fault, self._plugin):
+            spots = _read(self._pytest(fault, "planted", selection=fault.try_first))["blind_spots"]
+        if not spots or _read(self._pytest(fault, "control", selection=fault.try_first))["blind_spots"]:
+            return Catch(fault)
+        return Catch(fault, caught_by=f"exit 5: {spots[0].partition('. ')[0]}", diagnosis="cannot tell")
 
     def _catch(self, fault: Fault) -> Catch:
         """A catch counts only if the test is green without the fault.
@@ -107,11 +119,12 @@ class Bench:
         selections = [fault.try_first, f"not ({fault.try_first})"] if fault.try_first else [""]
         if self._setting.precision in fault.under_the_rounding_of:
             del selections[1:]  # the rest of the suite would take minutes to miss it too
+        starts_count = fault.is_of_starts or fault.stops_the_start
         for selection in selections:
             most = f"--maxfail={wanted - len(result.seconds) if wanted else 0}"
             with planted(fault, self._plugin):
                 report = self._pytest(fault, "planted", most, selection=selection)
-            failures = {_name(case): case for case in _failures(report, fault.is_of_starts)}
+            failures = {_name(case): case for case in _failures(report, starts_count)}
             if untried := failures.keys() - self._passed.keys():
                 control = self._pytest(fault, "control", selection=" or ".join(untried))
                 self._passed |= _green(control)
@@ -132,6 +145,7 @@ class Bench:
             top5=self._top5(report),
             diagnosis=(case["diagnosis"] or {}).get("area", "cannot tell"),
             location=case["location"],
+            noise_ratio=case["limits"]["noise_ratio"],
         )
 
     def fuzz(self, fault: Fault, minutes: float) -> Catch:
@@ -159,10 +173,10 @@ class Bench:
         precision, model = self._setting.precision, self._setting.model or fault.model
         report = self._folder / f"{fault.id}-{precision}-{label}"
         options = {"model": model, "mode": fault.mode, "backend": fault.backend, "report": report}
-        markers = fault.selection
+        markers = "" if fault.blinds and not selection else fault.selection
         if fault.is_of_starts:
             options = {"report": report}
-        elif self._setting.default_tier:  # a named model or mode would get every test
+        elif self._setting.default_tier and markers and fault.backend != "rehearsal":  # a named model or mode would get every test
             del options["model"], options["mode"]
             markers += (
                 f" and ({_MODE_MARKERS[fault.mode]})" if fault.part in ("decoder", "server") else ""
@@ -188,7 +202,7 @@ class Bench:
 
     def _logged(self, fault: Fault, report: Path, action: Callable[[], int]) -> None:
         backend = registry.load(fault.backend)
-        on_import = fault.plugin == "vllm" or fault.library or fault.file in _LOADED_ON_IMPORT
+        on_import = fault.plugin == "vllm" or fault.library or fault.file.endswith(_LOADED_ON_IMPORT)
 
         def quietly() -> int:
             with Path(f"{report}.log").open("w") as log:
@@ -221,8 +235,12 @@ class Bench:
         return False
 
 
+def _read(report: Path) -> dict[str, Any]:
+    return dict(json.loads((report / "report.json").read_text()))
+
+
 def _cases(report: Path) -> list[dict[str, Any]]:
-    return list(json.loads((report / "report.json").read_text())["cases"])
+    return list(_read(report)["cases"])
 
 
 def _failures(report: Path, starts_count: bool = False) -> list[dict[str, Any]]:

@@ -39,6 +39,12 @@ class Fault(Patch):
     try_first: str = ""
     under_the_rounding_of: tuple[Precision, ...] = ()
     """The formats whose own rounding is as large as the fault, so that it may be missed."""
+    stops_the_start: bool = False
+    """A failed start counts as a catch."""
+    blinds: bool = False
+    """It keeps the kit from seeing something, so the catch is an exit with 5. Without `try_first`,
+    that takes a whole run of its model and mode.
+    """
     fewest_requests: int = 1
     """That can show it, and so the least that the fuzzer's finding can be shrunk to."""
     plugin: str = "vllm-spyre"
@@ -54,7 +60,7 @@ class Fault(Patch):
     )
     on_model: str | None = None
     dtype: Dtype | None = None
-    """The only one in which its code runs."""
+    """The only one in which its code runs, or in which it is small."""
 
     @property
     def model(self) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 _FRACTION_BITS = 9
 _LAYOUTS = {torch.float16: (torch.int16, 10), torch.float32: (torch.int32, 23)}
@@ -74,4 +75,6 @@ def _example(node: Any) -> list[Any]:
 
 def _floats(value: Any) -> list[Any]:
     values = value if isinstance(value, tuple | list) else [value]
-    return [v for v in values if isinstance(v, torch.Tensor) and v.dtype in _LAYOUTS]
+    tensors = (v for v in values if isinstance(v, torch.Tensor) and v.dtype in _LAYOUTS)
+    # torchao's quantised tensors give a floating-point dtype, and hold FP8.
+    return [tensor for tensor in tensors if not is_traceable_wrapper_subclass(tensor)]
