@@ -75,7 +75,9 @@ class Bench:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._setting: Setting | None = None
-        os.environ["PYTHONPATH"] = str(folder / "plugin")
+        os.environ["PYTHONPATH"] = os.pathsep.join(
+            [str(folder / "plugin"), str(Path(__file__).parents[1])]
+        )
         self._services = Services(workers=machine.cores())
         self._passed: dict[str, float] = {}
         """The seconds of each test that is green without a fault."""
@@ -105,9 +107,14 @@ class Bench:
         """It counts only if the same run has none without the fault."""
         with planted(fault, self._plugin):
             spots = _read(self._pytest(fault, "planted", selection=fault.try_first))["blind_spots"]
-        if not spots or _read(self._pytest(fault, "control", selection=fault.try_first))["blind_spots"]:
+        if (
+            not spots
+            or _read(self._pytest(fault, "control", selection=fault.try_first))["blind_spots"]
+        ):
             return Catch(fault)
-        return Catch(fault, caught_by=f"exit 5: {spots[0].partition('. ')[0]}", diagnosis="cannot tell")
+        return Catch(
+            fault, caught_by=f"exit 5: {spots[0].partition('. ')[0]}", diagnosis="cannot tell"
+        )
 
     def _catch(self, fault: Fault) -> Catch:
         """A catch counts only if the test is green without the fault.
@@ -176,7 +183,9 @@ class Bench:
         markers = "" if fault.blinds and not selection else fault.selection
         if fault.is_of_starts:
             options = {"report": report}
-        elif self._setting.default_tier and markers and fault.backend != "rehearsal":  # a named model or mode would get every test
+        elif (
+            self._setting.default_tier and markers and fault.backend != "rehearsal"
+        ):  # a named model or mode would get every test
             del options["model"], options["mode"]
             markers += (
                 f" and ({_MODE_MARKERS[fault.mode]})" if fault.part in ("decoder", "server") else ""
@@ -202,7 +211,9 @@ class Bench:
 
     def _logged(self, fault: Fault, report: Path, action: Callable[[], int]) -> None:
         backend = registry.load(fault.backend)
-        on_import = fault.plugin == "vllm" or fault.library or fault.file.endswith(_LOADED_ON_IMPORT)
+        on_import = (
+            fault.plugin == "vllm" or fault.library or fault.file.endswith(_LOADED_ON_IMPORT)
+        )
 
         def quietly() -> int:
             with Path(f"{report}.log").open("w") as log:
@@ -254,6 +265,11 @@ def _name(case: dict[str, Any]) -> str:
 
 
 def _green(report: Path) -> dict[str, float]:
-    names = {_name(c) for c in _cases(report) if c["outcome"] in ("passed", "known_failure")}
+    cases = (
+        c
+        for c in _cases(report)
+        if c["outcome"] in ("passed", "known_failure") or c["inconclusive"]
+    )
+    names = set(map(_name, cases))
     tests = (test.attrib for test in ElementTree.parse(f"{report}.xml").iter("testcase"))
     return {test["name"]: float(test["time"]) for test in tests if test["name"] in names}

@@ -1,6 +1,7 @@
 """Which engines a pod of cards starts, and with what shapes. Nothing here starts one."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,10 +9,13 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, models
 
+from tests.kit import ROOT
 from vllm_spyre_tests import Mode, UsageError
-from vllm_spyre_tests._backends import cards
+from vllm_spyre_tests._backends import cards, supported
+from vllm_spyre_tests._backends.rehearsal import STAND_IN
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._plan.planning import plan
+from vllm_spyre_tests._processes.containment import CONTAINED
 
 # Collects the suite as either plugin would have it, and prints the engines that have a test.
 _COUNT = """
@@ -42,6 +46,42 @@ _GRANITE_8B = {
     "num_key_value_heads": 8,
     "num_attention_heads": 32,
 }
+_MICRO = _GRANITE_8B | {
+    "architectures": ["GraniteForCausalLM"],
+    "num_hidden_layers": 4,
+    "intermediate_size": 12800,
+    "torch_dtype": "bfloat16",
+}
+_ROBERTA_LARGE = {
+    "model_type": "roberta",
+    "num_hidden_layers": 24,
+    "max_position_embeddings": 514,
+    "position_embedding_type": "absolute",
+    "hidden_size": 1024,
+    "vocab_size": 50265,
+    "num_attention_heads": 16,
+}
+_FP8 = supported._FACTS["fp8"] | {"format": "float-quantized", "ignore": ["lm_head"]}
+_DEFAULT_MODELS = {
+    "ibm-ai-platform/micro-g3.3-8b-instruct-1b/config.json": _MICRO,
+    "ibm-ai-platform/micro-g3.3-8b-instruct-1b-FP8/config.json": _MICRO
+    | {"quantization_config": _FP8},
+    "cross-encoder/stsb-roberta-large/config.json": _ROBERTA_LARGE
+    | {"architectures": ["RobertaForSequenceClassification"], "id2label": {"0": "LABEL_0"}},
+    "sentence-transformers/all-roberta-large-v1/config.json": _ROBERTA_LARGE
+    | {"architectures": ["RobertaForMaskedLM"]},
+    "sentence-transformers/all-roberta-large-v1/sentence_bert_config.json": {
+        "max_seq_length": 256,
+        "do_lower_case": False,
+    },
+    "sentence-transformers/all-roberta-large-v1/1_Pooling/config.json": {
+        "pooling_mode_mean_tokens": True
+    },
+    "sentence-transformers/all-roberta-large-v1/modules.json": [
+        {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}
+    ],
+}
+"""The sizes of a card's default models, by the files that vLLM reads them from."""
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +105,25 @@ def test_the_default_plan_has_the_starts_that_the_docs_give(tmp_path, plugin, st
         in (Path(__file__).parents[1] / "docs/how-to/card.md").read_text()
     )
     assert "sendnn-prefix-micro-g3.3-8b-instruct-1b-tp4-mp-server" in engines
+
+
+def test_the_plugin_takes_each_engine_of_the_default_plan_at_the_models_real_sizes(tmp_path):
+    for name, content in _DEFAULT_MODELS.items():
+        (path := tmp_path / "models" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(content))
+        Tokenizer(models.BPE()).save(str(path.with_name("tokenizer.json")))
+    variables = {
+        "VLLM_SPYRE_TEST_MODEL_DIR": str(tmp_path / "models"),
+        "PYTHONPATH": f"{STAND_IN}:{ROOT}",
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+        "HF_HUB_OFFLINE": "1",
+    }
+    command = [sys.executable, "-m", "tests.card_plan"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | CONTAINED | variables, check=True)
+    engines = json.loads((tmp_path / "engines.json").read_text())
+    assert len(engines) >= 15
+    assert {name: found for name, found in engines.items() if isinstance(found, str)} == {}
+    assert max(found["context"] * found["slots"] for found in engines.values()) <= 32 * 2048
 
 
 def test_a_mode_that_is_named_keeps_its_sharded_engines(tmp_path):

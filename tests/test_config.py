@@ -239,17 +239,19 @@ def test_inductor_is_held_to_what_it_makes_of_the_weights(load, tmp_path, stored
     [
         ("==2.6.3", "2.6.3", False),
         ("==2.6.3", "2.6.4.dev3+gabc", True),
-        ("==2.6.3", "3.0.0", True),
+        ("==2.6.3", "2.6.3.post1.dev2", True),
         ("==2.6.3", "0.1.dev1", True),
+        ("==2.6.3", "2.6.4", False),
+        ("==2.6.3", "2.6.5.dev1", False),
+        ("==2.6.3", "3.0.0", False),
         ("==2.6.3", "2.6.2", False),
         ("==2.6.3", "2.5.1.dev4", False),
-        ("==2.6.*", "2.7.0", True),
         (">=2.6,<2.7", "2.7.1.dev1", False),
         ("", "2.7.0", False),
     ],
 )
-def test_a_pin_carries_on_and_a_range_does_not(versions, installed, carried):
-    assert Where(plugin="p", versions=versions).is_carried_to(installed) == carried
+def test_a_pin_covers_only_the_builds_that_follow_its_release(versions, installed, carried):
+    assert Where(plugin="p", versions=versions).is_followed_by(installed) == carried
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ def test_the_workflow_finds_a_plugin_in_a_virtual_environment(kit):
         "RUNNER_TEMP": kit.folder / "temp",
         "RUNNER_TOOL_CACHE": kit.folder / "tools",
         "MARKERS": "spyre and basic and prefix_caching",
+        "MINUTES": 30,
         "PLUGIN_PYTHON": sys.executable,
         "SETUP_SCRIPT": kit.write("setup.sh", _SETUP),
     }

@@ -176,11 +176,11 @@ def test_vllms_handling_of_byte_fallback_is_not_blamed(warm):
 
 
 def test_an_engine_that_refuses_odd_sizes_skips_with_its_cause(warm):
-    careless = "eager.whole_blocks = False\neager.shape_problem = lambda setup: None"
+    careless = "eager.whole_blocks = False\neager.shape_problem = lambda setup: None\neager.may_refuse = None"
     warm.write("change.py", _CHANGE_EAGER + careless)
     selection = ("--model", "tiny-llama", "--mode", "chunked", "-k", "odd_slots")
     (case,) = warm("check", *selection, "-p", "change", PYTHONPATH=".").report["cases"]
-    assert (case["outcome"], "refuses sizes off the grid" in case["message"]) == ("skipped", True)
+    assert (case["outcome"], "refuses off_grid" in case["message"]) == ("skipped", True)
 
 
 def test_a_launcher_is_ended_only_by_its_owner():

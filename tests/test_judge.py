@@ -200,8 +200,9 @@ def test_limits():
 
     assert limits(job_probability=0.5).headline == 1e-3
     card = {"dtype": "float16", "precision": "dlfloat16", "backend_probability": 0.08}
-    assert (limits(**card).headline, limits(**card).logprob) == (0.08, None)
-    assert limits(**card, job_probability=0.2).probability == 0.2
+    assert limits(**card).logprob == limits(dtype="float16", precision="dlfloat16").logprob
+    by_the_job = limits(**card, job_probability=0.2)
+    assert (by_the_job.greedy_probability, by_the_job.logprob) == (0.2, limits(**card).logprob)
     assert limits(tolerance=Tolerance(logprob=0.5)).origin == "set by the user"
     assert limits(dtype="bfloat16", tolerance=Tolerance(logprob=0.5, pooling=0.1)).headline == 0.5
     assert "set by the user" in limits(precision="bfloat16", precision_by_user=True).origin
@@ -210,7 +211,9 @@ def test_limits():
     assert limits(dtype="bfloat16", ratio=2).logprob == pytest.approx(2 * usual)
     assert limits(dtype="bfloat16", ratio=50).logprob == limits(dtype="bfloat16", ratio=9).logprob
     noisy = limits(**card, ratio=50)
-    assert (noisy.logprob, noisy.probability) == pytest.approx((50 * usual, 0.08))
+    assert (noisy.logprob, noisy.greedy_probability) == pytest.approx((4 * usual, 0.08))
+    accepted = limits(**card, ratio=50, tolerance=Tolerance(noise=60))
+    assert accepted.logprob == pytest.approx(50 * usual)
 
 
 def test_a_changed_limit_asks_the_reference_nothing_new(tiny):
@@ -235,7 +238,7 @@ def test_a_small_error_on_every_token_fails_on_the_mean(tiny):
 
 
 def test_a_probability_limit(tiny, right):
-    card = FLOAT32.but(dtype="float16", backend_probability=0.08)
+    card = FLOAT32.but(dtype="float16", tolerance=Tolerance(probability=0.08))
     assert verdict(tiny, shifted(right, -0.05), claims=card).outcome == "passed"
     assert verdict(tiny, shifted(right, 1.5), claims=card).outcome == "failed"
 

@@ -256,3 +256,25 @@ def test_only_a_second_bos_on_a_model_with_images_is_known(tiny, start, multimod
     wrong = honest.spoiled(right, prompt=(start, *right[0].prompt))
     facts = EngineFacts(multimodal=multimodal)
     assert honest.verdict(tiny, wrong, known_failures=[entry], facts=facts).outcome == outcome
+
+
+def test_no_shipped_entry_excuses_more_than_its_fault_can_do():
+    """Only one test may show NaN as known, and wrong numbers need a condition, a bound or a model."""
+    for known in files.shipped("known_failures").content.known_failures:
+        shows, name = known.shows, known.id
+        if {"logprob", "logprob.invalid"} & {*shows.findings} and not shows.config:
+            assert name == "image-padding-unwritten"
+            assert not known.narrowed_to("test_images_in_padded_prompts_on_zeroed_memory")
+        if known.is_of_arithmetic:
+            assert known.when or shows.such_that or shows.config, name
+        if {"crash", "start", "mode", "growth"} & {*shows.findings}:
+            assert shows.words, name
+
+
+def test_a_fix_of_any_fault_of_a_spyre_plugin_is_noticed():
+    every = files.shipped("known_failures").content.known_failures
+    of_plugins = [known for known in every if known.where.plugin != "vllm"]
+    proven = {
+        (known.id, known.where.plugin) for known in of_plugins if known.tests or known.shown_by
+    }
+    assert {(known.id, known.where.plugin) for known in of_plugins} == proven

@@ -93,6 +93,15 @@ def test_a_fault_that_hooks_take_away_is_not_located(run, plugin):
     assert "points at the compiler" in case["message"]
 
 
+def test_an_engine_with_hooks_runs_without_cuda_graphs(run, plugin):
+    with planted(bank()["gelu-for-silu"], plugin):
+        result = run("check", *ONE_ENGINE, "-m", "basic")
+    judged, hooked = (
+        result.folder / f"engine-logs/eager-continuous-tiny-llama.{n}.log" for n in (1, 2)
+    )
+    assert ["enforce_eager=True" in log.read_text() for log in (judged, hooked)] == [False, True]
+
+
 def test_a_fault_is_located_with_tensor_parallelism(run, plugin):
     with planted(FAULTS["gelu-for-silu"], plugin):
         result = run("check", *ONE_ENGINE, "-m", "multi and not server", "-x")

@@ -162,15 +162,42 @@ def test_watch_recovers_from_a_file_that_failed_on_import(kit):
     assert "exit code 0" in kit.output()
 
 
-def test_on_a_development_version_known_failures_hold_and_a_fix_is_a_notice(run, plugin):
-    run.write("dev/vllm_spyre-1.10.1.dist-info/METADATA", f"Name: vllm-spyre\nVersion: {_DEV}\n")
+def as_version(run, version):
+    run.write("dev/vllm_spyre-1.10.1.dist-info/METADATA", f"Name: vllm-spyre\nVersion: {version}\n")
     run.env["PYTHONPATH"] += f":{run.folder / 'dev'}"
-    selection = ("check", *ONE_ENGINE, "-k", "allowed_token_ids-alone")
+    return "check", *ONE_ENGINE, "-k", "allowed_token_ids-alone"
+
+
+def test_on_a_development_build_a_fix_is_red_until_its_entry_is_retired(run, plugin):
+    selection = as_version(run, _DEV)
     result = run(*selection)
     assert (result.code, [*result.outcomes.values()]) == (0, ["known_failure"])
     assert f"vllm-spyre==1.10.0 are carried on to {_DEV}" in result.output
+    line = 'retired_failures = ["allowed-token-ids"]'
     with planted(_MENDED_MASK, plugin):
         result = run(*selection)
-    assert (result.code, [*result.outcomes.values()]) == (0, ["passed"])
-    for shown in (result, run("judge", result.folder, report=None)):
-        assert 'retired_failures = ["allowed-token-ids"]' in shown.output
+        assert (result.code, line in result.output) == (1, True)
+        run.write("vllm-spyre-tests.toml", line)
+        assert run(*selection).code == 0
+    assert run(*selection).code == 1
+
+
+def test_in_a_later_release_a_fault_that_was_known_is_red(run):
+    selection = as_version(run, "1.11.0")
+    result, line = run(*selection), 'carried_failures = ["allowed-token-ids"]'
+    assert (result.code, line in result.output) == (1, True)
+    run.write("vllm-spyre-tests.toml", line)
+    assert [*run(*selection).outcomes.values()] == ["known_failure"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_failure_outlasts_an_interrupt_while_a_worker_looks_into_it(run, plugin, number):
+    with planted(FAULTS["mask-leak"], plugin):
+        options = ("-m", "basic", "-n2", "--diagnose", "--report", "report")
+        process = run.start("check", *ONE_ENGINE, *options)
+        wait_for(lambda: "looking into" in run.output())
+        os.killpg(process.pid, number)
+        assert process.wait(60) == 2
+    assert "1 failed" in run.output()
+    assert "[logprob]" in run.output()
+    assert run("judge", "report", report=None).code == 1

@@ -1,10 +1,12 @@
 """The verdict in 16 bits, on the reference's numbers with noise of a known size added."""
 
+import tomllib
+
 import numpy as np
 import pytest
 
 from tests import honest
-from vllm_spyre_tests import Request
+from vllm_spyre_tests import Request, Tolerance
 from vllm_spyre_tests._records.expected import Query
 
 NINE_BITS = honest.FLOAT32.but(dtype="float16", precision="dlfloat16")
@@ -59,11 +61,24 @@ def test_a_fault_that_is_everywhere_buys_no_tolerance(judged):
     assert (result.outcome, honest.answers(result)["noise"]) == ("failed", "fails")
 
 
-def test_a_noisy_card_is_reported_and_still_judged(judged):
+def test_a_noisy_card_fails_with_the_line_that_accepts_it(judged):
     result = judged(usual=6, claims=CARD)
-    assert (result.outcome, result.limits.headline) == ("passed", 0.08)
-    assert result.limits.noise_ratio > 4
-    assert judged(usual=1, size=6, claims=CARD).outcome == "failed"
+    assert (result.outcome, "logprob.noise" in result.codes) == ("failed", True)
+    (accepted,) = tomllib.loads(result.message.splitlines()[-1])["hardware"]["cpu"][
+        "override"
+    ].values()
+    noisy = CARD.but(**accepted)
+    assert judged(usual=6, claims=noisy).outcome == "passed"
+    assert judged(usual=1, size=6, claims=noisy).outcome == "failed"
+
+
+def test_a_vendors_limit_is_on_the_greedy_token_where_the_format_does_not_explain_it(judged):
+    strict = CARD.but(backend_probability=1e-4, tolerance=Tolerance(noise=20))
+    assert judged(claims=strict).outcome == "passed"
+    assert "over the vendor's" in judged(usual=10, claims=strict).message
+    drawn = [request.but(temperature=1.0, logprobs=259) for request in GREEDY]
+    sampled = judged(drawn, honest.at_temperature(1.0), size=3, usual=1.6, claims=strict)
+    assert "over the vendor's" not in sampled.message
 
 
 def test_a_slope_shows_under_the_noise(judged):

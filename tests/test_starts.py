@@ -15,11 +15,8 @@ from vllm_spyre_tests._plan import switches
 from vllm_spyre_tests._plan.planning import beside, plan
 from vllm_spyre_tests._plan.variations import with_options
 from vllm_spyre_tests._records.findings import Finding, Inspection
-from vllm_spyre_tests._records.transcripts import Crash
 from vllm_spyre_tests._session.inspections import of_sizes
-from vllm_spyre_tests._session.starting import NotAsAsked, _skip_if_unclaimed
 from vllm_spyre_tests._vllm.arguments import engine_arguments
-from vllm_spyre_tests._vllm.base import StartFailed
 
 
 def spec_for(folder, mode="prefix", **options):
@@ -54,25 +51,6 @@ def test_less_than_the_model_has_must_be_told(tmp_path, context, line, codes):
 def test_a_log_that_is_turned_down_accuses_nobody(tmp_path):
     found = of_sizes(spec_for(tmp_path, bare=True), EngineFacts(context=64), "")
     assert (found.count, found.findings) == (0, ())
-
-
-@pytest.mark.parametrize(
-    ("words", "skips"),
-    [
-        ("ValueError: --block-size must be 64", True),
-        ("ValueError: shapes do not match", False),
-        ("ValueError: no parameter 'x' in BlockSizes or block_size2", False),
-        ("KeyError: 'block_size'", False),
-    ],
-)
-def test_only_a_refusal_that_names_its_cause_is_a_skip(tmp_path, words, skips):
-    failure = StartFailed(Crash(kind="start", cause=words, words=words, exit_code=1))
-    try:
-        _skip_if_unclaimed(spec_for(tmp_path, bare=True, may_refuse=["block_size"]), failure)
-    except NotAsAsked:
-        assert skips
-    else:
-        assert not skips
 
 
 _WRONG = Finding(code="interface.name", message="vLLM has no x", words="x")

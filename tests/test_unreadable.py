@@ -71,3 +71,17 @@ def test_a_test_of_the_suite_that_reads_steps_raises_no_alarm_without_them(run, 
     with planted(Patch(id="hidden", file="v1/worker/spyre_worker.py", edits=[edit]), plugin):
         result = run("check", "--model", "tiny-llama", "--mode", "prefix", "-k", "goes_on_between")
     assert (result.code, result.report["summary"]["inconclusive"]) == (5, 1)
+
+
+def test_one_unreadable_thing_among_passes_is_red_until_it_is_declared(run, plugin):
+    edit = (_WORKER, _HIDE["metrics"] + _WORKER)
+    selection = ("check", *ONE_ENGINE, "-k", "test_metrics_offline or test_one_request")
+    with planted(Patch(id="metrics", file="v1/worker/spyre_worker.py", edits=[edit]), plugin):
+        result = run(*selection)
+        line = 'hardware.cpu.unreadable = ["metrics"]'
+        assert (result.code, result.report["summary"]["passed"]) == (5, 1)
+        assert line in result.output
+        assert run("judge", result.folder, report=None).code == 5
+        run.write("vllm-spyre-tests.toml", line)
+        assert run("judge", result.folder, report=None).code == 0
+        assert run(*selection).code == 0

@@ -45,6 +45,15 @@ def test_a_fault_on_it_is_red(on, platform):
     assert support(result)["generation"] == "fails"
 
 
+def test_a_platform_with_three_slots_and_a_short_context_is_tested_at_those(on):
+    tests = "test_natural_prompts or wide or (test_bare_start and not tp2 and bare])"
+    engine = ("--model", "tiny-llama", "--mode", "prefix", "--dtype", "float32")
+    result = on("ThreeSlots", "check", *engine, "-m", "e2e or startup", "-k", tests)
+    assert (result.code, result.case("test_natural_prompts")["outcome"]) == (0, "passed")
+    (shapes,) = [engine["shapes"] for engine in result.report["settings"].values()]
+    assert (shapes["slots"], shapes["context"]) == (3, 256)
+
+
 def test_the_kits_own_sizes_give_way(on):
     result = on("ListsTooMuch", "check", "--model", "tiny-llama", "--mode", "prefix", "-k", "wide")
     assert result.code == 0

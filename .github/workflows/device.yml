@@ -8,6 +8,9 @@ on:
       markers:
         description: pytest marker expression
         default: spyre
+      minutes:
+        description: No test starts after so many minutes. The most valuable ones run first
+        default: "240"
   pull_request:
     types: [labeled]
 
@@ -24,6 +27,7 @@ jobs:
     timeout-minutes: 360
     env:
       MARKERS: ${{ inputs.markers || 'spyre' }}
+      MINUTES: ${{ inputs.minutes || '240' }}
       PLUGIN_PYTHON: ${{ vars.PLUGIN_PYTHON }}
       SETUP_SCRIPT: /etc/profile.d/ibm-aiu-setup.sh
     defaults:
@@ -64,7 +68,8 @@ jobs:
           mkdir -p "$TORCH_SENDNN_CACHE_DIR"
           kit=$RUNNER_TEMP/kit/bin/vllm-spyre-tests
           "$kit" doctor --backend sendnn || true
-          "$kit" check --backend sendnn --report report --junitxml=report/junit.xml -m "$MARKERS"
+          "$kit" check --backend sendnn --report report --junitxml=report/junit.xml \
+            --budget "$MINUTES" -m "$MARKERS"
       - uses: actions/upload-artifact@v7
         if: always()
         with:

@@ -325,6 +325,8 @@ def _described(
     rivals = [other.main for other in others]
     if first.part == "norm" and best.left.sum() > 0.25 * (table.errors @ table.errors):
         return f"{text}. The part that this norm feeds could do the same, so none is named", None
+    if first.part == "embedding" and not first.tower:
+        return f"{text}. The inverse scale on what every layer adds could do the same", None
     if all(rival.part == "norm" and rival.layer == first.layer for rival in rivals):
         return text + "".join(
             f". {r.place.capitalize()} fits nearly as well" for r in rivals

@@ -35,9 +35,10 @@ a median. This covers routers that choose with `topk`, which PhiMoE's does not.
 
 The cap on the scale holds on every backend. A noisier engine fails, and the message has the line of
 configuration, `tolerance.noise`, that accepts its noise for that model. A vendor's own limits, such
-as those of `sendnn`, hold beside these and never in their place. Quantised weights other than FP8
-on a 16-bit backend, and 16-bit transcripts of format 1, have no calibration, and get the largest
-scale.
+as those of `sendnn`, hold beside these and never in their place. Such a limit on probability applies
+to the token that a greedy request picks, unless the format alone explains its error. Quantised
+weights other than FP8 on a 16-bit backend, and 16-bit transcripts of format 1, have no calibration,
+and get the largest scale.
 
 In FP8 the unit of the slope is that of 6 fraction bits. If the limits would hide a mean error of 1,
 logits that are 25% off, or an embedding that is off by 0.5, no test counts as passed, and the run
@@ -62,7 +63,7 @@ LONG, DRIFT = 1024, 3.0
 _FLOAT32_POOLING_FACTOR, _FLOAT32_EPSILON = 100.0, 2.0**-23
 
 # In 16 bits, limits are multiples of the engine's noise. docs/measurements.md has the headroom.
-_TOKEN, _MEAN, _POOLING = 5.0, 2.0, 8.0
+TOKEN, _MEAN, _POOLING = 5.0, 2.0, 8.0
 LONE_VALUE = 3.0
 """The limit on one logprob, over that on the root mean square of a token's."""
 _LEAST_RATIO, _MOST_RATIO = 0.7, 4.0
@@ -175,7 +176,7 @@ def _derived(
     roughness = min(max(rounding.worst / of_format / _EVEN_WORST, 1.0), _ROUGHEST)
     slope = last_places(precision, scale, _MOST_SLOPE)
     return limits.but(
-        logprob=_TOKEN * roughness * noise,
+        logprob=TOKEN * roughness * noise,
         mean_logprob=_MEAN * roughness**0.4 * noise,
         slope=slope,
         downward_slope=_TRUNCATION * slope,

@@ -1,6 +1,7 @@
 """Embeddings and scores from sentence-transformers."""
 
 import functools
+import importlib.metadata
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -29,14 +30,22 @@ class Pooling:
                 "Install vllm-spyre-tests[pooling]"
             ) from None
         loader = CrossEncoder if scoring else SentenceTransformer
+        # vllm-spyre's own tests pin sentence-transformers 3, whose cross-encoder has other names.
+        is_old = scoring and importlib.metadata.version("sentence-transformers").startswith("3.")
+        self._activation = "default_activation_function" if is_old else "activation_fn"
         self._load: Callable[[str], Any] = lambda dtype: loader(
             folder,
             device="cpu",
             trust_remote_code=trust_remote_code,
-            model_kwargs={"torch_dtype": getattr(torch, dtype)},
+            **{
+                "automodel_args" if is_old else "model_kwargs": {
+                    "torch_dtype": getattr(torch, dtype)
+                }
+            },
         )
-        self._model = self._load("float32").requires_grad_(False)
+        self._model = self._load("float32")
         self._scoring = scoring
+        self._network = (self._model.model if scoring else self._model).requires_grad_(False).eval()
 
     def expect(self, queries: Sequence[Query]) -> list[Expected]:
         pairs = [(query.request.text, query.request.text_pair) for query in queries]
@@ -47,8 +56,7 @@ class Pooling:
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
         pair = query.request.text, query.request.text_pair
         exact = self._vector(self._model, *pair)
-        network = self._model.model if self._scoring else self._model
-        with rounding_at_random(network, precision):
+        with rounding_at_random(self._network, precision):
             errors = [distance(self._vector(self._model, *pair), exact) for _ in range(passes)]
         return [Rounding(spread=math.hypot(*errors) / math.sqrt(passes))]
 
@@ -66,18 +74,18 @@ class Pooling:
 
     @functools.cached_property
     def directions(self) -> Directions:
-        network = self._model.model if self._scoring else self._model[0].auto_model
+        network = self._network if self._scoring else self._model[0].auto_model
         heads = getattr(network.config, "num_attention_heads", 1)
         return Directions(network, heads, self._rows, _samples())
 
     def _rows(self, queries: Sequence[Query]) -> Iterator[tuple[int, Any]]:
         """The same as `_vector`, by the steps of sentence-transformers that allow a gradient."""
-        model = self._model.eval()
+        model = self._model
         for index, query in enumerate(queries):
             text, pair = query.request.text, query.request.text_pair
             if self._scoring:
                 inputs = model.tokenizer([text], [pair], truncation=True, return_tensors="pt")
-                yield index, model.activation_fn(model.model(**inputs).logits)
+                yield index, getattr(model, self._activation)(model.model(**inputs).logits)
             else:
                 yield index, model(model.tokenize([text]))["sentence_embedding"]
 

@@ -60,3 +60,14 @@ class BadCache(Acme):
         config.cache_config.enable_prefix_caching = False
         if config.model_config.dtype == torch.float16:
             raise AttributeError("no attribute 'half_kernels'")
+
+
+class ThreeSlots(Acme):
+    """It has room for three sequences of 256 tokens."""
+
+    @classmethod
+    def restrict(cls, config):
+        if config.scheduler_config.max_num_seqs > 3:
+            raise ValueError("Acme has only three slots")
+        if config.model_config.max_model_len > 256:
+            raise ValueError("Acme takes a max_model_len of at most 256")

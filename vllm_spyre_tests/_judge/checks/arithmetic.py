@@ -4,7 +4,7 @@ import statistics
 
 from vllm_spyre_tests._judge import errors
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, TokenStep
-from vllm_spyre_tests._judge.limits import LONE_VALUE, mean_limit
+from vllm_spyre_tests._judge.limits import LONE_VALUE, TOKEN, mean_limit
 from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._records.verdicts import Limits
 
@@ -53,11 +53,21 @@ def _wrong_token(
             error = errors.in_probability(answer, step)
             if not error <= limits.probability:
                 return step, f"a probability is off by {error:.3g}, over {limits.probability:g}"
-        request, bound = answer.request, limits.greedy_probability
-        if bound and not (request.changes_logits or request.temperature or result.of_prompts):
-            error = errors.in_probability(answer, step, only=step.token)
-            if not error <= bound:
-                return step, f"its probability is off by {error:.3g}, over the vendor's {bound:g}"
+        if not result.of_prompts and (text := _over_the_vendors_limit(answer, step, limits)):
+            return step, text
+    return None
+
+
+def _over_the_vendors_limit(answer: Answer, step: TokenStep, limits: Limits) -> str | None:
+    """It is about greedy tokens. Among many thousands, the format alone takes a few past it."""
+    request, bound = answer.request, limits.greedy_probability
+    if not bound or request.changes_logits or request.temperature:
+        return None
+    of_format = limits.noise / limits.noise_ratio if limits.noise and limits.noise_ratio else 0.0
+    gap = abs(errors.differences(answer, step).get(step.token, 0.0))
+    error = errors.in_probability(answer, step, only=step.token)
+    if error > bound and gap > TOKEN * of_format * step.noise_factor:
+        return f"its probability is off by {error:.3g}, over the vendor's {bound:g}"
     return None
 
 
