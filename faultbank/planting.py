@@ -148,9 +148,12 @@ def planted(patch: Patch, plugin: Path) -> Iterator[None]:
             shutil.rmtree(folder)
 
 
-def round_like(precision: Precision, plugin: Path) -> None:
-    """From now on, the models of this copy of vllm-spyre round to this format."""
-    source = Path(__file__).with_name("rounding.py.txt").read_text()
+def round_like(precision: Precision, plugin: Path, rough: bool = False) -> None:
+    """From now on, the models of this copy of vllm-spyre round to this format.
+
+    With `rough`, their products truncate and their exponential is approximate, as on some devices.
+    """
+    source = Path(__file__).with_name("rounding.py.txt").read_text().replace("IS_ROUGH", str(rough))
     _write(plugin / "rounding.py", source.replace("FRACTION_BITS", str(FRACTION_BITS[precision])))
     runner = plugin / "v1/worker/spyre_model_runner.py"
     _write(runner, runner.read_text() + "\nimport vllm_spyre.rounding\n")

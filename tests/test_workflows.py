@@ -33,6 +33,7 @@ def test_a_card_job_ends_by_its_budget_before_github_ends_it():
 
 def test_every_dependency_has_a_lower_bound_that_ci_installs():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    listed = [*project["dependencies"], *sum(project["optional-dependencies"].values(), [])]
+    groups = [project["dependencies"], *project["optional-dependencies"].values()]
+    listed = [need for group in groups for need in group]
     assert [need for need in listed if not Requirement(need).specifier] == []
     assert "--resolution lowest-direct" in (ROOT / ".ci/run").read_text()

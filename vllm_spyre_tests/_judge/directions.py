@@ -13,7 +13,7 @@ prompts and tests with a known failure of arithmetic. It stops at 160 requests. 
 500 MB it stops at 4,096 positions, and takes no sequence of over 256.
 
 **The limit.** A direction fails if it explains 2% of the errors' sum of squares, and its scale
-exceeds the limit by 5 standard errors, or more with few requests. The limit is 1 to 3 units in the
+exceeds the limit by 5 standard errors, or more with few requests. The limit is 2 to 4 units in the
 format's last place, growing with the engine's noise. It is twice that where all layers or the
 logits shrink, as they do when kernels truncate. What stays within those limits is taken out first.
 
@@ -52,7 +52,7 @@ _LONGEST, _LONGEST_OF_A_LARGE_MODEL = 1024, 256
 _MOST_LAST_PLACES = 3.0
 _MOST_SEARCHES = 3
 """So many failures of one engine get a search for their part. Each may take many forward passes."""
-_TO_CONFIRM, _TO_LOCATE, _PARTS_IN_FULL = 4, 14, 3
+_TO_SUSPECT, _TO_LOCATE, _PARTS_IN_FULL = 4, 14, 3
 """How many directions are computed exactly, and for how many parts all are."""
 
 
@@ -146,7 +146,8 @@ class Directions:
         self, pool: Pool, reference: Derivatives, precision: Precision, limits: Limits
     ) -> None:
         self._pool, self._reference = pool, reference
-        self._unit = last_places(precision, limits.noise_ratio or 1, _MOST_LAST_PLACES)
+        grown = last_places(precision, limits.noise_ratio or 1, _MOST_LAST_PLACES)
+        self._unit = grown + last_places(precision, 1, 1)
         self._is_large = reference.size > _LARGE_MODEL_BYTES
 
     def check(self, test: str, samples: Callable[[], Iterable[Sample]]) -> Sight | None:
@@ -192,18 +193,19 @@ class Directions:
         return self._unit * (2 if truncates else 1)
 
     def _look(self, samples: Sequence[Sample], tests: int) -> Sight:
+        """A few directions show whether there may be a fault. More must confirm it, and locate it."""
         tokens = sum(int(sample.is_given.any(1).sum()) for sample in samples)
         ranked, smallest = self._screen(samples)
         if not ranked:
             return Sight(tokens, smallest_fault=smallest)
-        table = self._table(samples, _few_of(ranked, _TO_CONFIRM))
-        found = regression.estimates(table, self._limit)
-        share = max((abs(estimate.scale) / estimate.limit for estimate in found), default=0.0)
-        if share <= 1:
-            return Sight(tokens, share, smallest_fault=smallest)
         places = [*dict.fromkeys(own.place for own in ranked if own.layer is not None)]
         in_full = [d for d in ranked if d.place in places[:_PARTS_IN_FULL] and d.head is None]
-        table = self._table(samples, [*dict.fromkeys([*_few_of(ranked, _TO_LOCATE), *in_full])])
+        for directions in (_few_of(ranked, _TO_SUSPECT), [*_few_of(ranked, _TO_LOCATE), *in_full]):
+            table = self._table(samples, [*dict.fromkeys(directions)])
+            found = regression.estimates(table, self._limit)
+            share = max((abs(estimate.scale) / estimate.limit for estimate in found), default=0.0)
+            if share <= 1:
+                return Sight(tokens, share, smallest_fault=smallest)
         text, location = _described(found[-1], regression.best_explanations(table), table)
         unit = "tokens" if samples[0].ids else "results"
         basis = f"{tokens} {unit}" + (f" of {tests} tests" if tests > 1 else "")

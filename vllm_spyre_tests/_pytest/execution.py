@@ -196,7 +196,10 @@ def _ending_of(raised: BaseException | None) -> dict[str, Any]:
     if isinstance(raised, NoAnswer):
         return {"inconclusive": str(raised), "unreadable": "answers"}
     if isinstance(raised, Inconclusive):
-        return {"inconclusive": str(raised) or "no reason was given"}
+        return {
+            "inconclusive": str(raised) or "no reason was given",
+            "unreadable": raised.unreadable,
+        }
     if isinstance(raised, AssertionError | pytest.fail.Exception):
         return {"assertion": hidden(without_key(str(raised))) or "an assertion failed"}
     return {"error": hidden(without_key(f"{type(raised).__name__}: {raised}"))}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import pytest
 
-from vllm_spyre_tests._base.terms import Capability, Kind, Precision, Shapes
+from vllm_spyre_tests._base.terms import Capability, Kind, Precision, Reading, Shapes
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._features.lora import Adapter, adapters_for
 from vllm_spyre_tests._fuzz.steering import to_avoid
@@ -22,6 +22,10 @@ _recorders: list[Recorder] = []
 
 class Inconclusive(Exception):
     """Ends a test that cannot see what it is there to see. What it ran is still judged."""
+
+    def __init__(self, reason: str, unreadable: Reading | None = None) -> None:
+        super().__init__(reason)
+        self.unreadable = unreadable
 
 
 class Engine:
@@ -143,13 +147,17 @@ class Engine:
         """
         self._recorder.inspect(subject)
 
-    def inconclusive(self, reason: str, unless: object = False) -> None:
+    def inconclusive(
+        self, reason: str, unless: object = False, unreadable: Reading | None = None
+    ) -> None:
         """The situation that the test is about did not arise, as it need not on a right engine.
 
-        That ends the test as neither passed nor failed. What it ran is still judged.
+        That ends the test as neither passed nor failed. What it ran is still judged. If the
+        cause is that something could not be read, name it as `unreadable`. The run then exits with
+        5, unless the backend or the configuration declares that.
         """
         if not unless:
-            raise Inconclusive(reason)
+            raise Inconclusive(reason, unreadable)
 
     def _adapted(self, requests: Iterable[Request]) -> tuple[Request, ...]:
         adapted = tuple(map(self.adapt, requests))

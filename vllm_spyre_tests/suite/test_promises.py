@@ -7,7 +7,9 @@ from vllm_spyre_tests import Capability, Request, assert_matches_reference, requ
 
 def prove_no_growth(engine, transcript):
     assert_matches_reference(transcript)
-    engine.inconclusive("the engine's containers cannot be read", unless=transcript.held)
+    engine.inconclusive(
+        "the engine's containers cannot be read", unless=transcript.held, unreadable="containers"
+    )
 
 
 def test_nothing_grows_with_the_requests(engine, prompts):
@@ -66,7 +68,9 @@ def test_metrics_offline(engine, prompts, prompt):
     stopped = request.but(stop_token_ids=engine.run([request])[0].tokens[:1])
     transcript = engine.verify([request, stopped, Request(prompts.of_length(length))])
     engine.run([Request(prompts.of_length(5), max_tokens=3, temperature=1.0, seed=1, n=2)])
-    engine.inconclusive("this engine keeps no metrics", unless=transcript.counts)
+    engine.inconclusive(
+        "this engine keeps no metrics", unless=transcript.counts, unreadable="metrics"
+    )
 
 
 @pytest.mark.server
@@ -75,7 +79,7 @@ def test_metrics_count_cache_hits(engine, cacheable):
     first, again = (engine.run([cacheable]) for _ in range(2))
     assert_matches_reference(again)
     if not (first.counts and again.counts):
-        engine.inconclusive("the server's metrics cannot be told from other requests'")
+        engine.inconclusive("the server gave no metrics", unreadable="metrics")
     assert first.counts.cache_hits == 0, (
         "the metrics should have counted no cache hit for a new prompt"
     )
@@ -91,7 +95,7 @@ def test_metrics_count_only_the_shared_start(engine, prompts, cacheable):
     engine.run([cacheable])
     other = engine.verify([cacheable.but(prompt=prompts.of_length(len(cacheable.prompt), shared))])
     if not other.counts:
-        engine.inconclusive("the server's metrics cannot be told from other requests'")
+        engine.inconclusive("the server gave no metrics", unreadable="metrics")
     assert engine.shapes.chunk <= other.counts.cache_hits <= len(shared), (
         "the metrics should have counted a chunk or more as hits, and no more than was shared"
     )

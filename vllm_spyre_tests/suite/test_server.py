@@ -159,7 +159,7 @@ def hang_up(engine, request):
     engine.need_room(len(request.prompt), 96)
     transcript = engine.verify([request.but(max_tokens=96, aborted_at=2)])
     if transcript[0].abandoned is None:
-        engine.inconclusive("the server gave no count of its tokens")
+        engine.inconclusive("the server gave no count of its tokens", unreadable="metrics")
 
 
 def test_server_stops_when_the_client_hangs_up(engine, prompts):
