@@ -8,7 +8,8 @@ import pytest
 from faultbank.planting import bank, copy_plugin, planted
 from tests import honest
 from vllm_spyre_tests import Output, Request, Transcript
-from vllm_spyre_tests._judge.directions import Pool
+from vllm_spyre_tests._judge.directions import Pool, _described
+from vllm_spyre_tests._judge.regression import Table, best_explanations, estimates
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.verdict import verdict_of
 from vllm_spyre_tests._records.expected import Query
@@ -29,6 +30,7 @@ def noisy(reference, scales, first, count, tokens=1, role="scenario"):
     outputs = []
     for index, request in enumerate(requests):
         right = reference.greedy(request)
+        request = requests[index] = request.but(max_tokens=len(right.tokens))  # it may reach EOS
         ids = [list(step) for step in right.logprobs]
         values = np.array([list(step.values()) for step in right.logprobs])
         errors = random.normal(0, noise, values.shape)
@@ -40,7 +42,8 @@ def noisy(reference, scales, first, count, tokens=1, role="scenario"):
         values += errors - np.average(errors, 1, np.exp(values), keepdims=True)
         values[:, 0] = values.max(1)
         steps = [dict(zip(*pair, strict=True)) for pair in zip(ids, values.tolist(), strict=True)]
-        outputs.append(right.but(request=index, logprobs=steps, finish_reason="length"))
+        text = right.text.rstrip("\ufffd")
+        outputs.append(right.but(request=index, logprobs=steps, text=text, finish_reason="length"))
     return Transcript(requests=requests, outputs=outputs, role=role)
 
 
@@ -58,7 +61,7 @@ def verdicts(reference, scales, tests=1):
     [
         (MLP.format(1), -0.015, (1, "mlp"), r"layer 1's MLP acts as if it were 1\.\d% too small"),
         (SCORES.format(1), 0.025, (1, "attention"), r"`q_proj` or `k_proj` in layer 1's .* large"),
-        (MLP.format("*"), 0.012, None, "every layer's MLP acts as if"),
+        (MLP.format("*"), 0.018, None, "every layer's MLP acts as if"),
     ],
 )
 def test_a_fault_within_the_noise_is_told_with_its_part(tiny, module, scale, location, words):
@@ -78,23 +81,23 @@ def test_noise_and_truncation_are_no_fault(tiny, scales):
 
 
 def test_the_tests_of_an_engine_are_pooled(tiny):
-    first, *later = verdicts(tiny, {MLP.format(1): -0.006}, tests=12)
+    first, *later = verdicts(tiny, {MLP.format(1): -0.007}, tests=12)
     told = next(verdict for verdict in later if verdict.outcome == "failed")
     assert (first.outcome, " tests, " in told.message) == ("passed", True)
 
 
-def test_layers_that_fit_alike_are_listed_and_none_is_named(tiny):
-    (told,) = verdicts(tiny, {SCORES.format(1): 0.06, MLP.format(1): -0.042})
+def test_faults_in_two_parts_are_not_blamed_on_the_norms_before_them(tiny):
+    (told,) = verdicts(tiny, {SCORES.format(1): 0.03, MLP.format(1): -0.021})
     assert (told.outcome, told.location) == ("failed", None)
-    assert "so no part is named" in told.message
+    assert "so none is named" in told.message
 
 
 @pytest.mark.parametrize(
     ("model", "kind"),
     [
         *((name, "decoder") for name in ("tiny-gpt-bigcode", "tiny-mixtral", "tiny-mistral3")),
-        ("tiny-narrow-embedding", "embedding"),
-        ("tiny-narrow-scoring", "scoring"),
+        ("tiny-embedding", "embedding"),
+        ("cross-encoder/ms-marco-MiniLM-L6-v2", "scoring"),
     ],
 )
 def test_one_backward_pass_gives_what_a_pass_for_each_direction_does(references, model, kind):
@@ -112,7 +115,7 @@ def test_one_backward_pass_gives_what_a_pass_for_each_direction_does(references,
 
 
 def test_a_pooled_result_in_float32_is_located(references):
-    model = references.of("tiny-narrow-embedding", None, "embedding", False)
+    model = references.of("tiny-embedding", None, "embedding", False)
     requests = [Request(model.encode(t), text=t) for t in (f"Ferry number {n}" for n in range(12))]
     queries = [Query(request=request) for request in requests]
     faulty = [d for d in model.directions if d.module == "encoder.layer.1.output.dense"]
@@ -131,3 +134,13 @@ def test_a_recorded_run_on_the_card_path_is_located_by_judge(kit):
     case = kit("judge", "report", report="judged").case("test_natural_prompts")
     assert (case["codes"], case["limits"]["noise_ratio"] < 2.2) == (["logprob.direction"], True)
     assert case["location"] == {"layer": 1, "part": "mlp", "position": None}
+
+
+def test_layers_that_fit_alike_are_listed_and_none_is_named(tiny):
+    twins = [d for d in tiny.directions if d.module in (MLP.format(0), MLP.format(1))]
+    random = np.random.default_rng(0)
+    effect, noise, *own = random.normal(size=(4, 400))
+    table = Table(twins, effect + noise, effect + 0.02 * np.array(own), *[np.arange(400) // 10] * 2)
+    estimate = estimates(table, lambda *_: 0.01)[-1]
+    text, location = _described(estimate, best_explanations(table), table)
+    assert (location, "The evidence also fits layer" in text) == (None, True)

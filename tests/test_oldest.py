@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests import honest
 from tests.kit import HEADER, ONE_ENGINE, ROOT, beside, serving
 from vllm_spyre_tests import Adapter, Request, installed_version
 from vllm_spyre_tests._records.expected import Query
@@ -15,17 +14,18 @@ def test_it(engine, number):
 """
 
 
-def test_a_server_is_checked_by_two_workers_and_its_report_is_judged_again(kit, tiny):
-    right = honest.written(tiny, [Request([257, 84], max_tokens=2)], honest.greedily)[0]
-    choice = {"index": 0, "text": right.text, "token_ids": right.tokens, "finish_reason": "length"}
+def test_a_wrong_server_is_failed_by_two_workers_and_its_report_is_judged_again(kit):
+    choice = {"index": 0, "text": "AB", "token_ids": [65, 66], "finish_reason": "length"}
     usage = {"prompt_tokens": 2, "completion_tokens": 2, "total_tokens": 4}
     reply = {"choices": [choice], "usage": usage, "data": [{"id": "tiny-llama"}]}
     own = kit.write("test_own.py", HEADER + _OWN)
     with serving(lambda handler: handler.reply(reply)) as url:
         engine = ("--base-url", url, "--model", "tiny-llama", "--backend", "eager")
         result = kit("check", *engine, own, "-n2", "--junitxml=junit.xml")
-    assert (result.code, result.report["summary"]["passed"]) == (0, 2)
-    assert kit("judge", "report", report="judged").code == 0
+    judged = kit("judge", "report", report="judged")
+    for run in (result, judged):
+        assert (run.code, run.report["summary"]["failed"]) == (1, 2)
+        assert all("token.pick" in case["codes"] for case in run.report["cases"])
     assert kit("compare", "report", "judged", report=None).code == 0
 
 

@@ -20,7 +20,7 @@ def test_offline(engine):
 def test_a_server_that_does_not_start(engine):
     engine.verify([Request([1, 2])])
 
-@pytest.mark.vllm_engine(engine_args={"block_size": "odd"})
+@pytest.mark.vllm_engine(engine_args={"max_num_seqs": "odd"})
 def test_an_engine_that_does_not_start(engine):
     engine.verify([Request([1, 2])])
 """

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from vllm_spyre_tests._backends import cards, platform, plugins, registry
 from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version, package_folder
 from vllm_spyre_tests._backends.spyre import spyre_plugin
+from vllm_spyre_tests._base import secrets
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._base.log import harmless
@@ -114,8 +115,9 @@ def _models(settings: Settings, backend: Backend, problems: list[str]) -> Iterat
         title = f"{entry.name}: {entry.id}" if entry.name else entry.id
         yield f"{title} ({model.origins['id'].strip()}): {_state(settings, model, problems)}"
         values = entry.model_dump(mode="json", exclude_unset=True)
+        secrets.remember(values)
         for key in sorted(values.keys() - {"id", "name"}):
-            yield f"    {key} = {values[key]}  ({model.origins[key].strip()})"
+            yield secrets.hidden(f"    {key} = {values[key]}  ({model.origins[key].strip()})")
         kind = entry.kind or "decoder"
         if kind in POOLING_KINDS and not installed_version("sentence-transformers"):
             problems.append(

@@ -323,9 +323,10 @@ def _described(
     (first, scale), *more = best.scales.items()
     text = f"{first} acts as if it were {_off(scale)}"
     text += "".join(f", and {direction} as if {_off(own)}" for direction, own in more)
-    text += "" if more or first != estimate.direction else f". {bound}"
+    if not more and first == estimate.direction and abs(scale) > estimate.limit:
+        text += f". {bound}"
     rivals = [other.main for other in others]
-    if first.part == "norm" and best.left.sum() > 0.25 * (table.errors @ table.errors):
+    if first.part == "norm" and (more or best.left.sum() > 0.25 * (table.errors @ table.errors)):
         return f"{text}. The part that this norm feeds could do the same, so none is named", None
     if first.part == "embedding" and not first.tower:
         return f"{text}. The inverse scale on what every layer adds could do the same", None

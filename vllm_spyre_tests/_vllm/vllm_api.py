@@ -53,7 +53,17 @@ def _prepare_for_images() -> None:
 def _zero_new_tensors() -> None:
     import torch
 
-    torch.empty, torch.empty_like = torch.zeros, torch.zeros_like
+    def zeroed(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        def made(*arguments: Any, **keywords: Any) -> torch.Tensor:
+            tensor = make(*arguments, **keywords)
+            tensor.detach().zero_()
+            return tensor
+
+        return made
+
+    with torch.device("cpu"):  # On first use it notes torch's constructors, which must be torch's own.
+        torch.empty(0)
+    torch.empty, torch.empty_like = zeroed(torch.empty), zeroed(torch.empty_like)
 
 
 def facts(config: Any) -> EngineFacts:
