@@ -47,6 +47,7 @@ def _commands() -> Iterator[str]:
             lines.append(f"- `{words}`" + (f": {action.help}" if action.help else ""))
         yield "\n".join(lines)
     yield section("Exit codes", "_base.exits")
+    yield section("Blind spots", "_report.blind_spots")
     yield section("Order and time budget", "_plan.ordering")
     yield section("Resuming", "_session.identity")
     yield section("Watching", "_cli.watch")
@@ -66,6 +67,7 @@ def _configuration() -> Iterator[str]:
     yield section("Environment", "_config.settings")
     yield section("Prompt files", "_config.prompt_files")
     yield section("Scenario files", "_records.scenarios.Scenario", "_session.scenario_fit")
+    yield section("Secrets", "_base.secrets")
     yield section("Encodings and sizes", "_base.files")
     defaults = (ROOT / "vllm_spyre_tests/_config/defaults.toml").read_text("utf-8")
     yield f"## The defaults\n\n```toml\n{defaults}```"
@@ -79,6 +81,7 @@ def _tests() -> Iterator[str]:
     )
     yield section("What runs by default", "_plan.selection")
     yield section("Each engine is read back", "_session.starting")
+    yield section("Refusals", "_session.refused_starts")
     yield section("Leaks between tests", "_session.extra_requests")
     yield section("Bare starts", "_plan.starts")
     yield section("Folder layouts", "_models.layouts")
@@ -98,6 +101,7 @@ def _checks() -> Iterator[str]:
             yield f"Codes: {', '.join(f'`{code}`' for code in declared.codes)}."
     yield section("Codes of findings", "_records.findings")
     yield section("Limits", "_judge.limits")
+    yield section("Directions", "_judge.directions")
     yield section("The sampler", "_judge.sampler", "_features.structured_output")
     yield section("Diagnosis", "_judge.diagnosis")
     yield section("Location", "_judge.location")

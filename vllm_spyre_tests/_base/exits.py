@@ -10,9 +10,7 @@
 A run that exits with 5 names the cause. No test checked a token and came to a verdict, though
 liveness-only and `--record-only` runs need only run. Or `--setup-only` or `--setup-plan` was given.
 Or a backend or a model that was named judged no token, even if another did. Or a file given with
-`--prompts` or `--scenario` has no checked test. Or the kit could not read something in an engine,
-such as its metrics, and neither the backend nor the key `unreadable` declares that. Or a whole run
-never saw a claimed feature take effect.
+`--prompts` or `--scenario` has no checked test. Or the run has a [blind spot](#blind-spots).
 """
 
 PASSED = 0

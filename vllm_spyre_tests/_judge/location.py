@@ -9,8 +9,9 @@ count from 0, and a position counts the prompt and then the answer.
 In 16 bits a small fault can show in many tokens' logprobs, and in no single part. Nor is an `mlp`
 with experts named there for a few positions, which near ties explain. Parts are paired by the order
 of their calls, which works for FMS and for vLLM's own decoders in the zoo, also with tensor
-parallelism. Images, pooling models, encoder-decoders, pipelines and transferred caches are not
-located.
+parallelism. It does not work for a compiled model, nor for images, pooling models,
+encoder-decoders, pipelines and transferred caches. There, and for a small fault, the location comes
+from the [directions](#directions) of the errors, and has no position.
 """
 
 import math

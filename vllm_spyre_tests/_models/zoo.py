@@ -18,7 +18,7 @@ model, in the backend's last mode, and only `tiny-fp8` is sharded.
 A compressed-tensors checkpoint with FP8 weights, scaled by channel or by tensor, needs no
 `reference` and no `tolerance`. The reference is its own weights, dequantised. Its noise is that of
 passes which round each product's input, and what enters the KV cache, to 3 fraction bits. That is
-large, and the summary says what it hides.
+large for one token, so most faults show in the [directions](checks.md#directions) of many.
 """
 
 import json

@@ -3,7 +3,8 @@
 A bare engine gets its model and nothing else: no sizes, no dtype, and only the variables that
 choose the backend and its mode. The kit reads back what it chose, and sends a request that fills
 the whole context. It does so again with each usual flag alone. The mode and dtype in such a test's
-id are those of the planned engine, and the report has the ones that ran.
+id are those of the planned engine, and the report has the ones that ran. A model whose own sizes
+are too large for a test gets its `bare_args`.
 
 An engine may give less than the model declares or a flag asks for, but it must say so. That takes a
 line in its log with the size's name and the new value, which is a warning or has a word such as

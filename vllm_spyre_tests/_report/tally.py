@@ -1,9 +1,9 @@
 """The verdicts of a run, summed up. Memory stays flat: the tests' entries wait in a file.
 
 A run is `complete` only if it reached its end with a case for every planned test. `left` has the
-ids of those without one. `summary` has `passed`, `failed`, `skipped`, `inconclusive`,
-`known_failures` and `tokens_checked`. An inconclusive test's outcome is `skipped`, and the
-summary's `skipped` includes it.
+ids of those without one. `blind_spots` lists what should have been checked and could not be seen.
+`summary` has `passed`, `failed`, `skipped`, `inconclusive`, `known_failures` and `tokens_checked`.
+An inconclusive test's outcome is `skipped`, and the summary's `skipped` includes it.
 
 Each case has `id`, `outcome` (`passed`, `failed`, `skipped` or `known_failure`), `inconclusive`,
 `backend`, `mode`, `model`, `variant`, `plugin`, `tokens_checked`, `max_error`, `mean_error`,

@@ -5,7 +5,8 @@ sizes that it got as arguments, which on Spyre leaves out the block and the warm
 tests fail if one differs, though on `native` a platform may change a size that you did not give.
 
 If an engine does not start, its tests fail if the backend claims the architecture, and otherwise
-skip with the cause. They also skip if vLLM falls back from the executor that was asked for.
+skip with the cause. They also skip if it [refuses](#refusals) what they asked for, or if vLLM falls
+back from the executor that was asked for.
 """
 
 import contextlib

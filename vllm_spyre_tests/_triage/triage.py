@@ -9,8 +9,7 @@ over HTTP is run again offline. A run that is judged is never hooked.
 There is a script for wrong logprobs, tokens, text, endings and refusals, and for a crash, a hang or
 a failed start. There is only a scenario for steps, blocks, metrics, compilations, ranks, unseeded
 draws, images, grammars, Ray, connectors, control calls, resources, and what happens only over HTTP.
-Variables and arguments whose names end in `TOKEN`, `KEY`, `SECRET`, `PASSWORD` or `CREDENTIALS` are
-left out of both.
+[Secrets](configuration.md#secrets) are left out of both. Hooked engines run without CUDA graphs.
 """
 
 import hashlib
