@@ -221,13 +221,12 @@ def test_a_pattern_that_matches_no_test_is_told(warm, workers):
     patterns = (
         'sometimes = ["test_setting[topk-*]", "test_setting[top_k-*]", "test_natural_prompts"]'
     )
-    where = 'where = { plugin = "ibm-fms", versions = "==1.0" }'
+    where = 'where = { plugin = "ibm-fms", versions = ">=1.0" }'
     warm.write("vllm-spyre-tests.toml", _ENTRY + "\n".join([where, _PICKS, patterns]))
     result = warm("check", *ONE_ENGINE, "-m", "basic", "-n", workers)
-    carried, idle = result.report["notices"]
+    (idle,) = result.report["notices"]
     assert "'test_setting[topk-*]' matches no test" in idle
     assert idle in result.output
-    assert "ibm-fms==1.0 are carried on" in carried
     assert result.report["cases"][0]["plugin"] == "vllm-spyre 1.10.0"
 
 

@@ -84,12 +84,12 @@ def test_wrong_inputs_are_not_blamed_on_a_layer(run, plugin, name, blame):
     assert blame in case["message"]
 
 
-def test_a_fault_that_hooks_take_away_is_not_located(run, plugin):
+def test_a_fault_that_hooks_take_away_is_located_from_its_logprobs(run, plugin):
     unhooked = "out if self.model.base_model.embedding._forward_hooks else 1.1 * out"
     fault = after_loading(f"self.model.head.register_forward_hook(lambda _, __, out: {unhooked})")
     with planted(fault, plugin):
         (case,) = run(*BASIC).report["cases"]
-    assert (case["outcome"], case["location"]) == ("failed", None)
+    assert case["location"] == {"layer": None, "part": "head", "position": None}
     assert "points at the compiler" in case["message"]
 
 

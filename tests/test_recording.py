@@ -85,14 +85,14 @@ def test_judge_wants_every_case_by_id(warm, recorded, stored_format, damage):
     assert ("are missing" if damage == "a duplicate" else "no run.json") in result.output
 
 
-def test_recordings_are_format_3_and_the_report_is_format_1(warm):
+def test_recordings_are_format_4_and_the_report_is_format_1(warm):
     result = warm("judge", STORED / "format-1" / "run")
     written = [result.folder / "run.json", *result.folder.glob("transcripts/*")]
-    assert [json.loads(path.read_text())["format"] for path in written] == [3, 3, 3]
+    assert [json.loads(path.read_text())["format"] for path in written] == [4, 4, 4]
     assert result.report["format"] == 1
     assert warm("judge", result.folder, report=None).code == 0
-    written[0].write_text('{"format": 4}')
-    assert "reads format 1 to 3" in warm("judge", result.folder, report=None).output
+    written[0].write_text('{"format": 5}')
+    assert "reads format 1 to 4" in warm("judge", result.folder, report=None).output
 
 
 def test_inconclusive_cases_are_shown_apart(warm, tiny):

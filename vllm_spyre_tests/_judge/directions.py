@@ -323,7 +323,7 @@ def _described(
     (first, scale), *more = best.scales.items()
     text = f"{first} acts as if it were {_off(scale)}"
     text += "".join(f", and {direction} as if {_off(own)}" for direction, own in more)
-    if not more and first == estimate.direction and abs(scale) > estimate.limit:
+    if not more and first == estimate.direction and abs(scale) > estimate.limit > 0.0005:
         text += f". {bound}"
     rivals = [other.main for other in others]
     if first.part == "norm" and (more or best.left.sum() > 0.25 * (table.errors @ table.errors)):

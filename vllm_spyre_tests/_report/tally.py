@@ -80,7 +80,8 @@ class Tally:
         if is_checked(verdict):
             self.checked.add((verdict.backend, verdict.model))
         row.architecture = recording.weights.architecture if recording.weights else row.architecture
-        row.precision = recording.claims.computes_in
+        if verdict.smallest_fault:  # A test that skips has only the planned dtype.
+            row.precision = recording.claims.computes_in
         row.tokens += verdict.tokens_checked
         if verdict.inconclusive:
             self.inconclusive[verdict.reason.partition("\n")[0]] += 1

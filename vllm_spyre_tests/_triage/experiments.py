@@ -25,8 +25,7 @@ _UNHOOKABLE = (
     "compiler: if the test passes there, that points at the compiler"
 )
 _VANISHED = (
-    "not located: it goes away when the model runs uncompiled and with hooks, which points at the "
-    "compiler"
+    "it goes away when the model runs uncompiled and with hooks, which points at the compiler"
 )
 
 

@@ -61,7 +61,9 @@ def _zero_new_tensors() -> None:
 
         return made
 
-    with torch.device("cpu"):  # On first use it notes torch's constructors, which must be torch's own.
+    with torch.device(
+        "cpu"
+    ):  # On first use it notes torch's constructors, which must be torch's own.
         torch.empty(0)
     torch.empty, torch.empty_like = zeroed(torch.empty), zeroed(torch.empty_like)
 
