@@ -26,7 +26,7 @@ _MOST_SHARE = 2 / 3
 
 
 class Row(NamedTuple):
-    """An engine, and how many workloads of about 250 tokens it gets."""
+    """An engine, and how many workloads of about 400 tokens it gets."""
 
     backend: str
     mode: str
@@ -79,10 +79,10 @@ _ROWS = {
     "vllm-current": (
         Row("native", "prefix", "bfloat16", _SMOL, 6),
         *(
-            Row("native", "prefix", "bfloat16", model, 100)
+            Row("native", "prefix", "bfloat16", model, 50)
             for model in ("tiny-llama", "tiny-granite")
         ),
-        *(Row("native", "prefix", "bfloat16", model, 50) for model in _ZOO),
+        *(Row("native", "prefix", "bfloat16", model, 25) for model in _ZOO),
     ),
 }
 
