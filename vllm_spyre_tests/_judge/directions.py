@@ -14,8 +14,9 @@ prompts and tests with a known failure of arithmetic. It stops at 160 requests. 
 
 **The limit.** A direction fails if it explains 2% of the errors' sum of squares, and its scale
 exceeds the limit by 5 standard errors, or more with few requests. The limit is 2 to 4 units in the
-format's last place, growing with the engine's noise. It is twice that where all layers or the
-logits shrink, as they do when kernels truncate. What stays within those limits is taken out first.
+format's last place, growing with the engine's noise, and FP8 counts as 6 fraction bits. It is twice
+that where all layers or the logits shrink, as they do when kernels truncate. What stays within
+those limits is taken out first.
 
 **The location.** A part is named if it explains 6% of the errors, and clearly more than any other.
 If several layers fit alike, the finding lists them and names none. A norm and the part that it

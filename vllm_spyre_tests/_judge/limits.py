@@ -40,7 +40,7 @@ to the token that a greedy request picks, unless the format alone explains its e
 weights other than FP8 on a 16-bit backend, and 16-bit transcripts of format 1, have no calibration,
 and get the largest scale.
 
-In FP8 the unit of the slope is that of 6 fraction bits. If the limits would hide a mean error of 1,
+In FP8 the unit of the slope is that of 5 fraction bits. If the limits would hide a mean error of 1,
 logits that are 25% off, or an embedding that is off by 0.5, no test counts as passed, and the run
 exits with 5.
 
@@ -175,6 +175,8 @@ def _derived(
     # Random weights spread rounding errors evenly. Trained ones gather them in a few logits.
     roughness = min(max(rounding.worst / of_format / _EVEN_WORST, 1.0), _ROUGHEST)
     slope = last_places(precision, scale, _MOST_SLOPE)
+    if precision == "float8":  # A request's tokens share one coarse cache, so they lean alike.
+        slope *= 2
     return limits.but(
         logprob=TOKEN * roughness * noise,
         mean_logprob=_MEAN * roughness**0.4 * noise,
