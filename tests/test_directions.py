@@ -144,3 +144,11 @@ def test_layers_that_fit_alike_are_listed_and_none_is_named(tiny):
     estimate = estimates(table, lambda *_: 0.01)[-1]
     text, location = _described(estimate, best_explanations(table), table)
     assert (location, "The evidence also fits layer" in text) == (None, True)
+
+
+def test_a_few_long_requests_do_not_hide_what_all_agree_on(tiny):
+    scales = {MLP.format(1): -0.012}
+    calibration = noisy(tiny, scales, 0, 24, role="calibration")
+    scenario = noisy(tiny, scales, 100, 2, tokens=100)
+    case = honest.case(tiny, scenario, claims=NINE_BITS, calibration=calibration)
+    assert str(verdict_of(case, Judge(NINE_BITS, tiny, Pool())).location) == "layer 1, mlp"

@@ -225,6 +225,8 @@ class Directions:
         scales, shares = along.sum(0) / lengths, along.sum(0) ** 2 / lengths / max(total, 1e-30)
         limits = np.array([*map(self._limit, directions, scales)])
         even = along / np.sqrt([sample.is_given.sum() for sample in samples])[:, None]
+        most = np.quantile(np.abs(even), 0.75, axis=0)
+        even = even.clip(-most, most)  # or a few long requests would outvote all the others
         agreement = np.abs(even.sum(0)) / np.linalg.norm(even, axis=0).clip(1e-30)
         doubts = regression.standard_errors(len(samples)) * np.linalg.norm(along, axis=0) / lengths
         seen = np.maximum(self._unit + doubts, np.sqrt(regression.LEAST_SHARE * total / lengths))
