@@ -72,7 +72,11 @@ def _applies(fault: Fault, setting: Setting, fuzzing: bool) -> bool:
         return False
     if setting.default_tier and fault.part in ("ray", "data_parallel", "kv_transfer"):
         return False
-    # Rounding has no bearing on these.
+    # Rounding has no bearing on these, and an FP8 model has its own.
+    if (
+        fault.blinds or fault.stops_the_start or fault.model == "tiny-fp8"
+    ) and setting.precision != "float32":
+        return False
     if fault.backend != "eager" or fault.is_of_starts or fault.is_of_deployments:
         return setting.precision == "float32" and not fuzzing
     return (fault.part == "decoder" and not fault.is_of_an_architecture) or not fuzzing
