@@ -152,3 +152,10 @@ def test_a_few_long_requests_do_not_hide_what_all_agree_on(tiny):
     scenario = noisy(tiny, scales, 100, 2, tokens=100)
     case = honest.case(tiny, scenario, claims=NINE_BITS, calibration=calibration)
     assert str(verdict_of(case, Judge(NINE_BITS, tiny, Pool())).location) == "layer 1, mlp"
+
+
+def test_a_result_from_the_wrong_row_is_not_blamed_on_a_layer(run, plugin):
+    model = ("--model", "ibm-granite/granite-embedding-30m-english", "-k", "test_natural_texts")
+    with planted(bank()["pooling-padding"], plugin):
+        (case,) = run("check", *model, "-n0").report["cases"]
+    assert (case["outcome"], case["location"]) == ("failed", None)

@@ -19,9 +19,10 @@ that where all layers or the logits shrink, as they do when kernels truncate. Wh
 those limits is taken out first.
 
 **The location.** A part is named if it explains 6% of the errors, and clearly more than any other.
-If several layers fit alike, the finding lists them and names none. A norm and the part that it
-feeds look much alike, so a norm is named only if it explains nearly all of the error. The same
-method locates any other failure of arithmetic that hooks did not, also in float32.
+For a scale of over 25% it must explain half of them, and one of over 120% names nothing. If several
+layers fit alike, the finding lists them and names none. A norm and the part that it feeds look much
+alike, so a norm is named only if it alone explains nearly all of the error. The same method locates
+any other failure of arithmetic that hooks did not, also in float32.
 
 **The cost.** Each request takes one forward pass and two backward passes, which give its error along
 every direction at once. Only if some direction stands out does the reference compute a few of them

@@ -19,6 +19,8 @@ _MOST_EXCUSES = 6
 _AS_GOOD = 0.7
 """Rounding is the explanation if it explains this share of what the best direction does."""
 _SHARE_TO_NAME = 0.06
+_SMALL, _SHARE_IF_LARGE, _LARGEST_SCALE = 0.25, 0.5, 1.2
+"""A direction describes a small change. Many of them can mimic a part of a gross error."""
 _MOST_PER_PART, _WORTH_ADDING = 3, 0.15
 _CLEARLY_BETTER = 3.0
 """In standard errors."""
@@ -106,7 +108,9 @@ def best_explanations(table: Table) -> list[Explanation]:
     every = sorted(
         (_explained(table, rows) for rows in by_place.values()), key=lambda e: e.left.sum()
     )
-    if every[0].left.sum() > (1 - _SHARE_TO_NAME) * (table.errors @ table.errors):
+    share = 1 - every[0].left.sum() / (table.errors @ table.errors)
+    scale = max(map(abs, every[0].scales.values()))
+    if scale > _LARGEST_SCALE or share < (_SHARE_TO_NAME if scale < _SMALL else _SHARE_IF_LARGE):
         return []
     close = [other for other in every if not _is_clearly_better(every[0], other)]
     fewest = min(len(other.scales) for other in close)
