@@ -14,7 +14,7 @@ STORED = Path(__file__).with_name("stored")
 FIRST = STORED / "format-1"
 
 
-@pytest.mark.parametrize("version", ["format-1", "format-2", "format-3"])
+@pytest.mark.parametrize("version", ["format-1", "format-2", "format-3", "format-4"])
 def test_a_stored_run_is_judged_as_it_was(warm, version):
     result = warm("judge", STORED / version / "run")
     assert (result.code, sorted(result.outcomes.values())) == (0, ["known_failure", "passed"])
