@@ -17,7 +17,8 @@ until a package, the plugin's code, a variable that it names, or a device change
 
 All that holds only for what the kit chose. If you name a dtype, a mode or a size and the engine
 silently runs another, its tests fail. So do those of a model that you named or configured, if the
-platform refuses it. A bare start may be refused only for a size whose default the trial saw refused.
+platform refuses it. A bare start, or one with a test's own sizes, may then be refused only for a
+size that the trial saw refused.
 
 vLLM passes over a plugin that raises, that finds no device, or that `VLLM_PLUGINS` leaves out. The
 kit then gives the cause and exits with 5. If vLLM's own platform is the one that you want, set

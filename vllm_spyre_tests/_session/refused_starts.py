@@ -110,7 +110,7 @@ def _asked_for(spec: EngineSpec, refusal: Refusal) -> Iterator[tuple[str, str]]:
             yield str(feature), _WORDS[feature]
     if not refusal.is_the_platforms:
         return
-    if spec.setup.bare:
+    if spec.setup.bare or (spec.of_the_suite and options.label):  # its sizes are not the user's
         yield from ((size, SIZES[size]) for size in backend.limited_sizes)
     if spec.is_the_kits_choice_for_a_vendor:
         yield from ((name, _WORDS.get(name, name)) for name in started_with(spec))

@@ -121,12 +121,9 @@ class _Fitting:
         yield from (replace(setup, shapes=_with_block(shapes, block)) for block in _BLOCKS)
         for name, sizes in _OTHER_SIZES.items():
             yield from (replace(setup, shapes=shapes.but(**{name: size})) for size in sizes)
-        for slots, context in zip(
-            _OTHER_SIZES["slots"][1:4], _OTHER_SIZES["context"][1:], strict=False
-        ):
-            yield replace(
-                setup, shapes=shapes.but(slots=slots, context=context)
-            )  # one check of both
+        for slots in _OTHER_SIZES["slots"][1:4]:  # One check may refuse both in the same words.
+            for context in _OTHER_SIZES["context"][1:4]:
+                yield replace(setup, shapes=shapes.but(slots=slots, context=context))
         yield from (replace(setup, mode=mode) for mode in self.backend.modes[::-1])
 
     def _obstacle(self, setup: EngineSetup) -> object:
