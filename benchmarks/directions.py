@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._records.expected import Query
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEPTHS, _POSITIONS, _TOKENS, _LOGPROBS = (10, 20, 30), 256, 20, 16
@@ -44,7 +44,9 @@ def _row(layers: int) -> str:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         _cut(locate.fetch(_MODEL, None, None), Path(folder), layers)
-        model = Generative(folder, Text(folder, False), seq2seq=False, trust_remote_code=False)
+        model = Generative(
+            folder, Text(folder, False), seq2seq=False, trust_remote_code=False, features=()
+        )
     prompt = [position * 7 for position in range(_POSITIONS - _TOKENS)]
     query = Query(request=Request(prompt), tokens=tuple(range(_TOKENS)))
     ids, errors = [list(range(_LOGPROBS))] * _TOKENS, [[1.0] * _LOGPROBS] * _TOKENS

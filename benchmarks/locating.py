@@ -8,9 +8,9 @@ from pathlib import Path
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.expected import Query
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._session.prompts import Prompts
-from vllm_spyre_tests._session.refused_starts import NotAsAsked
+from vllm_spyre_tests._session.refused_starts import EngineRefused
 from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._session.session import Session
 
@@ -44,10 +44,10 @@ def main() -> None:
     with contextlib.closing(Session(settings, Services())) as session:
         for spec in session.specs:
             sharded = spec.executor == "mp" and spec.model.id == "tiny-llama"
-            is_plain = spec.setup.kind == "decoder" and not (spec.server or spec.rehearses)
-            if spec.starts and is_plain and (spec.smallest or sharded):
+            is_plain = spec.setup.kind == "decoder" and not (spec.server or spec.is_rehearsal)
+            if spec.starts and is_plain and (spec.is_least_parallel or sharded):
                 session.get_ready([spec])
-                with contextlib.suppress(NotAsAsked):  # an architecture that it does not claim
+                with contextlib.suppress(EngineRefused):  # an architecture that it does not claim
                     print(f"{spec.id}: {closest_call(session, spec)}", flush=True)
 
 

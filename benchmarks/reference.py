@@ -8,7 +8,7 @@ import time
 if __name__ == "__main__":
     from vllm_spyre_tests._models import locate
     from vllm_spyre_tests._records.expected import Query
-    from vllm_spyre_tests._records.scenarios import Request
+    from vllm_spyre_tests._records.requests import Request
     from vllm_spyre_tests._reference.generative import Generative
     from vllm_spyre_tests._reference.text import Text
 
@@ -20,7 +20,9 @@ if __name__ == "__main__":
         return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     folder = str(locate.fetch("tiny-long", None, None))
-    model = Generative(folder, Text(folder, False), seq2seq=False, trust_remote_code=False)
+    model = Generative(
+        folder, Text(folder, False), seq2seq=False, trust_remote_code=False, features=()
+    )
     answer(16)
     loaded, began = peak(), time.monotonic()
     answer(int(sys.argv[1]))

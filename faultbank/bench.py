@@ -18,6 +18,7 @@ from vllm_spyre_tests._base.terms import Capability, Precision
 from vllm_spyre_tests._cli import fuzz, main
 from vllm_spyre_tests._cli.check import run_pytest
 from vllm_spyre_tests._cli.watch import in_a_fork
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._records.findings import NOT_STARTED
@@ -163,7 +164,7 @@ class Bench:
         )
         with planted(fault, self._plugin):
             self._logged(fault, report, lambda: fuzz.run(arguments, self._services.addresses))
-        failures, findings = _failures(report), sorted(report.glob("findings/*.json"))
+        failures, findings = _failures(report), sorted(report.glob("repro/*.json"))
         if not (failures and findings):
             return Catch(fault)
         requests = json.loads(findings[0].read_text())["requests"]
@@ -240,7 +241,7 @@ class Bench:
         for path in transcripts_in(report):
             case = files.load(Recording, path, "transcript")
             if case.weights and not case.known_failures:
-                judge = Judge(case.claims, references.recorded(case.weights, None, False))
+                judge = Judge(case.claims, references.recorded(case.weights, None, False), FEATURES)
                 if top5.catches(case, judge):
                     return True
         return False

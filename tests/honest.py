@@ -3,6 +3,7 @@
 import numpy as np
 
 from vllm_spyre_tests import Capability, Output, Request, Shapes, Transcript
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.verdict import verdict_of
 from vllm_spyre_tests._records.expected import Query
@@ -78,7 +79,7 @@ def case(reference, *transcripts, claims=FLOAT32, **fields):
 
 def verdict(reference, *transcripts, claims=FLOAT32, **fields):
     recorded = case(reference, *transcripts, claims=claims, **fields)
-    return verdict_of(recorded, Judge(claims, reference))
+    return verdict_of(recorded, Judge(claims, reference, FEATURES), FEATURES)
 
 
 def answers(result):

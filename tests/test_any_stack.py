@@ -44,7 +44,7 @@ def test_the_script_of_a_finding_runs(kit):
     """No engine keeps this limit, so the first workload is a finding."""
     kit.write("vllm-spyre-tests.toml", '[[models]]\nid = "tiny-llama"\ntolerance.logprob = 1e-12')
     assert kit("fuzz", *ONE_ENGINE, "--dtype", "float32", "--seed", "1").code == 1
-    (script,) = kit.folder.glob("report/findings/*.py")
+    (script,) = kit.folder.glob("report/repro/*.py")
     ran = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
     assert "FAULT: request 0" in ran.stderr
 

@@ -2,6 +2,7 @@
 
 from tests import honest
 from vllm_spyre_tests import Capability, Request, Tolerance
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.verdict import verdict_of
 from vllm_spyre_tests._report.tally import Tally
@@ -13,7 +14,9 @@ def blind_spots(reference, *recordings, whole=None):
     tally = Tally()
     tally.whole = {"eager": whole} if whole else {}
     for recording in recordings:
-        tally.add(recording, verdict_of(recording, Judge(recording.claims, reference)))
+        tally.add(
+            recording, verdict_of(recording, Judge(recording.claims, reference, FEATURES), FEATURES)
+        )
     return tally.blind_spots
 
 

@@ -14,6 +14,7 @@ from vllm_spyre_tests import Mode, UsageError
 from vllm_spyre_tests._backends import cards, supported
 from vllm_spyre_tests._backends.rehearsal import STAND_IN
 from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._plan.planning import plan
 from vllm_spyre_tests._processes.containment import CONTAINED
 
@@ -128,7 +129,7 @@ def test_the_plugin_takes_each_engine_of_the_default_plan_at_the_models_real_siz
 
 def test_a_mode_that_is_named_keeps_its_sharded_engines(tmp_path):
     options = Options(backend=["sendnn"], model=["tiny-llama"], mode=["static,chunked"])
-    specs = plan(Settings(options, tmp_path))
+    specs = plan(Settings(options, tmp_path), FEATURES)
     assert not [t.id for t in specs if "slow" in t.model.marks]
 
 
@@ -140,7 +141,7 @@ def registered(folder, config, more=""):
     (folder / "vllm-spyre-tests.toml").write_text(
         f'[[models]]\nid = "./model"\nregistered_shapes = true\n{more}'
     )
-    specs = plan(Settings(Options(backend=["sendnn"]), folder))
+    specs = plan(Settings(Options(backend=["sendnn"]), folder), FEATURES)
     return {(t.setup.mode, t.setup.tensor_parallel): t for t in specs if t.executor != "ray"}
 
 
@@ -156,7 +157,7 @@ def test_the_smallest_registered_size_gets_the_suite_and_given_shapes_win(tmp_pa
     fp8 = _GRANITE_8B | {"quantization_config": {"format": "float-quantized", "ignore": []}}
     specs = registered(tmp_path, fp8, "tensor_parallel = [2, 4]\nshapes = { chunk = 256 }")
     assert {size for _, size in specs} == {4}
-    assert specs[Mode.PREFIX, 4].smallest
+    assert specs[Mode.PREFIX, 4].is_least_parallel
     assert specs[Mode.PREFIX, 4].setup.shapes.chunk == 256
 
 

@@ -13,6 +13,7 @@ from vllm_spyre_tests import DevicesBusy, EngineFacts, EngineSetup, Mode, Reques
 from vllm_spyre_tests._backends import cards, locks, registry
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._plan.planning import plan
 from vllm_spyre_tests._records.transcripts import Crash
 from vllm_spyre_tests._session.session import Session
@@ -120,7 +121,7 @@ def test_busy_cards_fail_a_start_without_ruling_out_the_next(vfio, services, tmp
     (tmp_path / "vllm-spyre-tests.toml").write_text("timeouts.cards = 0.3")
     settings, said = Settings(Options(model=["tiny-llama"], backend=["sendnn"]), tmp_path), []
     monkeypatch.setattr(log, "info", said.append)
-    engines, spec = Session(settings, services).engines, plan(settings)[0]
+    engines, spec = Session(settings, services).engines, plan(settings, FEATURES)[0]
     for _ in range(2):
         with running(_HOLD, vfio / "9"), running(_HOLD, vfio / "10") as stranger:
             assert f"pid {stranger.pid}" in engines.run(spec, [Request([1])]).crash.cause
@@ -145,7 +146,9 @@ def test_only_a_busy_card_is_tried_again(vfio, services, tmp_path, monkeypatch, 
     monkeypatch.setattr("vllm_spyre_tests._session.starting.Child", fail)
     monkeypatch.setattr("vllm_spyre_tests._session.starting._BUSY_PAUSES", (0, 0))
     settings = Settings(Options(model=["tiny-llama"], backend=["sendnn"]), tmp_path)
-    transcript = Session(settings, services).engines.run(plan(settings)[0], [Request([1])])
+    transcript = Session(settings, services).engines.run(
+        plan(settings, FEATURES)[0], [Request([1])]
+    )
     assert claimed == ["0"] * starts, "each try should have given its card back"
     assert transcript.crash.cause == logs[starts - 1]
 
@@ -165,7 +168,7 @@ def test_ctrl_c_does_not_wait_for_a_card_to_shut_down(vfio, services, tmp_path, 
     settings = Settings(Options(model=["tiny-llama"], backend=["sendnn"]), tmp_path)
     engines = Session(settings, services).engines
     with pytest.raises(KeyboardInterrupt):
-        engines.run(plan(settings)[0], [Request([1])])
+        engines.run(plan(settings, FEATURES)[0], [Request([1])])
     engines.stop()
 
 

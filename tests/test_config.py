@@ -13,6 +13,7 @@ from vllm_spyre_tests._base import files
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._config.prompt_files import read_prompts
 from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._plan.planning import plan
 from vllm_spyre_tests._records.known_failures import Where
@@ -133,7 +134,7 @@ def test_a_mistake_names_the_file_the_key_and_the_fix(load, text, words):
 
 def test_shapes_that_spyre_cannot_take_are_refused(load):
     with pytest.raises(UsageError, match="multiple of 64"):
-        plan(load('models = [{ id = "tiny-llama", shapes = { chunk = 100 } }]'))
+        plan(load('models = [{ id = "tiny-llama", shapes = { chunk = 100 } }]'), FEATURES)
 
 
 def test_oversized_files_are_refused(tmp_path):
@@ -192,14 +193,14 @@ def test_a_model_listed_twice_with_other_settings_is_refused(load):
 
 def test_a_model_that_lacks_the_mode_is_skipped_and_not_dropped(load):
     settings = load('models = [{ id = "tiny-embedding", kind = "embedding" }]', mode=["chunked"])
-    assert "no chunked mode for embedding" in plan(settings)[0].skip_reason
+    assert "no chunked mode for embedding" in plan(settings, FEATURES)[0].skip_reason
 
 
 def test_a_models_files_are_read_even_if_its_kind_is_given(load, tmp_path):
     folder = shutil.copytree(locate.on_disk("tiny-llama", None, None), tmp_path / "mine")
     changes = {"n_positions": 300, "quantization_config": {"bits": 8}}
     (folder / "config.json").write_text(json.dumps(contents.config(folder) | changes))
-    spec = plan(load('models = [{ id = "./mine", kind = "decoder" }]'))[0]
+    spec = plan(load('models = [{ id = "./mine", kind = "decoder" }]'), FEATURES)[0]
     assert spec.setup.shapes.context == 256
     assert "quantized" in spec.marks
 
@@ -230,7 +231,7 @@ def test_inductor_is_held_to_what_it_makes_of_the_weights(load, tmp_path, stored
     (folder / "config.json").write_text(
         json.dumps(contents.config(folder) | {"torch_dtype": stored})
     )
-    spec = plan(load(model=[str(folder)], backend=["inductor"]))[0]
+    spec = plan(load(model=[str(folder)], backend=["inductor"]), FEATURES)[0]
     assert (spec.setup.dtype, spec.skip_reason) == (held_to, None)
 
 
@@ -265,4 +266,4 @@ def test_an_fp8_model_takes_only_a_precision_of_its_own(load, place, precisions)
     settings = load(
         f'{place}.precision = "dlfloat16"', model=["tiny-llama,tiny-fp8"], backend=["eager"]
     )
-    assert [*{t.model.id: t.precision for t in plan(settings)}.values()] == precisions
+    assert [*{t.model.id: t.precision for t in plan(settings, FEATURES)}.values()] == precisions

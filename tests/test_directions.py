@@ -8,6 +8,7 @@ import pytest
 from faultbank.planting import bank, copy_plugin, planted
 from tests import honest
 from vllm_spyre_tests import Output, Request, Transcript
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.directions import Pool, _described
 from vllm_spyre_tests._judge.regression import Table, best_explanations, estimates
 from vllm_spyre_tests._judge.transcript import Judge
@@ -53,7 +54,9 @@ def verdicts(reference, scales, tests=1):
     for number in range(tests):
         scenario = noisy(reference, scales, 100 + 4 * number, 4, tokens=8)
         case = honest.case(reference, scenario, claims=NINE_BITS, calibration=calibration)
-        yield verdict_of(case.but(id=f"test_{number}[x]"), Judge(NINE_BITS, reference, pool))
+        yield verdict_of(
+            case.but(id=f"test_{number}[x]"), Judge(NINE_BITS, reference, FEATURES, pool), FEATURES
+        )
 
 
 @pytest.mark.parametrize(
@@ -77,7 +80,7 @@ def test_a_fault_within_the_noise_is_told_with_its_part(tiny, module, scale, loc
 def test_noise_and_truncation_are_no_fault(tiny, scales):
     results = list(verdicts(tiny, scales, tests=8))
     assert {(v.outcome, honest.answers(v)["directions"]) for v in results} == {("passed", "holds")}
-    assert 0.002 < results[-1].smallest_fault < results[0].smallest_fault < 0.05
+    assert 0.002 < results[-1].is_least_parallel_fault < results[0].is_least_parallel_fault < 0.05
 
 
 def test_the_tests_of_an_engine_are_pooled(tiny):
@@ -151,7 +154,10 @@ def test_a_few_long_requests_do_not_hide_what_all_agree_on(tiny):
     calibration = noisy(tiny, scales, 0, 24, role="calibration")
     scenario = noisy(tiny, scales, 100, 2, tokens=100)
     case = honest.case(tiny, scenario, claims=NINE_BITS, calibration=calibration)
-    assert str(verdict_of(case, Judge(NINE_BITS, tiny, Pool())).location) == "layer 1, mlp"
+    assert (
+        str(verdict_of(case, Judge(NINE_BITS, tiny, FEATURES, Pool()), FEATURES).location)
+        == "layer 1, mlp"
+    )
 
 
 def test_a_result_from_the_wrong_row_is_not_blamed_on_a_layer(run, plugin):

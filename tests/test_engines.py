@@ -10,6 +10,7 @@ from tests.kit import HEADER, ONE_ENGINE
 from vllm_spyre_tests import Request
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._plan.planning import plan
 from vllm_spyre_tests._pytest.fixture import Engine
@@ -51,7 +52,7 @@ def test_sizes_in_engine_args_become_the_shapes(tmp_path):
         '{ id = "tiny-llama", engine_args = { max_num_seqs = 8, max_num_batched_tokens = 256 } }'
     )
     (tmp_path / "vllm-spyre-tests.toml").write_text(f"models = [{entry}]")
-    shapes = plan(Settings(Options(mode=["chunked"]), tmp_path))[0].setup.shapes
+    shapes = plan(Settings(Options(mode=["chunked"]), tmp_path), FEATURES)[0].setup.shapes
     assert (shapes.slots, shapes.chunk) == (8, 256)
 
 
@@ -78,7 +79,7 @@ eager.claim_devices = lambda *args: print("START", file=open("starts", "a")) or 
 
 def test_the_probe_is_as_wide_as_what_could_have_leaked(tiny, tmp_path):
     (tmp_path / "vllm-spyre-tests.toml").write_text("hardware.cpu.shapes.slots = 32")
-    spec = plan(Settings(Options(model=["tiny-llama"], mode=["chunked"]), tmp_path))[0]
+    spec = plan(Settings(Options(model=["tiny-llama"], mode=["chunked"]), tmp_path), FEATURES)[0]
 
     def width(requests, every_slot=False):
         used = [Transcript(requests=requests)]
@@ -125,7 +126,7 @@ def test_trials_stay_within_vllms_limit_on_bad_words(services, tmp_path, monkeyp
     settings = Settings(
         Options(model=["HuggingFaceTB/SmolLM2-135M-Instruct"], mode=["chunked"]), tmp_path
     )
-    recorder = Session(settings, services).recorder(plan(settings)[0], "trial")
+    recorder = Session(settings, services).recorder(plan(settings, FEATURES)[0], "trial")
 
     def baseline(requests):
         outputs = [recorder.reference.greedy(r).but(request=n) for n, r in enumerate(requests)]

@@ -21,7 +21,7 @@ def ask(engine, prompts):
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGSEGV", "SIGSTOP"])
 def test_struck(engine, prompts, name):
     ask(engine, prompts)
-    os.kill(engine._recorder._engines.running[engine._recorder.spec].child.pid, getattr(signal, name))
+    os.kill(engine._recorder._engines.running.child.pid, getattr(signal, name))
     ask(engine, prompts)
 
 def test_next(engine, prompts):

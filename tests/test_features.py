@@ -8,10 +8,13 @@ from tests import honest
 from vllm_spyre_tests import Adapter, Capability, Output, Request, UsageError
 from vllm_spyre_tests._base import files
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._features.lora import folder_of, rank_to_allow
+from vllm_spyre_tests._features import FEATURES
+from vllm_spyre_tests._features.lora import folder_of
 from vllm_spyre_tests._models import contents, locate
+from vllm_spyre_tests._plan.planning import plan
 from vllm_spyre_tests._records.expected import Query
 from vllm_spyre_tests._records.scenarios import Scenario
+from vllm_spyre_tests._vllm.arguments import engine_arguments
 
 DECLARED = honest.FLOAT32.but(capabilities=[Capability.RAW_LOGPROBS, Capability.PROMPT_LOGPROBS])
 
@@ -63,7 +66,7 @@ def test_a_prompts_logprobs_must_be_asked_for(tiny, right):
     ("feature", "said"),
     [
         ({"prompt_logprobs": 2}, "ignored prompt_logprobs"),
-        ({"adapter": Adapter(seed=0)}, "ignored a LoRA adapter"),
+        ({"adapter": Adapter(seed=0)}, "ignored the adapter"),
     ],
 )
 def test_an_undeclared_feature_may_be_refused_and_is_not_ignored_in_silence(tiny, feature, said):
@@ -94,7 +97,10 @@ def test_a_scenarios_adapter_is_found_beside_it_and_must_not_change(tmp_path):
     (tmp_path / "s.json").write_text(json.dumps({"format": 1, "requests": [request]}))
     adapter = files.load(Scenario, tmp_path / "s.json", "scenario").requests[0].adapter
     assert adapter.folder == str(tmp_path / "mine")
-    assert rank_to_allow([tmp_path / "mine"]) == 32
+    config = 'models = [{ id = "tiny-llama", adapters = ["mine"], engine_args.enable_lora = true }]'
+    (tmp_path / "vllm-spyre-tests.toml").write_text(config)
+    spec = plan(Settings(Options(), tmp_path), FEATURES)[0]
+    assert engine_arguments(spec)["max_lora_rank"] == 32
     (tmp_path / "mine/adapter_model.safetensors").write_bytes(b"after")
     with pytest.raises(UsageError, match="differs from the one recorded"):
         folder_of(adapter, tmp_path)
@@ -104,7 +110,7 @@ def test_a_configured_adapter_that_is_missing_is_named(tmp_path):
     text = 'models = [{ id = "tiny-llama", adapters = ["./absent"] }]'
     (tmp_path / "vllm-spyre-tests.toml").write_text(text)
     with pytest.raises(UsageError, match=r"absent/adapter_config\.json: cannot read"):
-        Settings(Options(), tmp_path)
+        plan(Settings(Options(), tmp_path), FEATURES)
 
 
 def test_the_bound_on_a_models_cache():

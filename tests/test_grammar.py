@@ -5,7 +5,7 @@ import pytest
 
 from tests import honest
 from vllm_spyre_tests import Constraint, Request
-from vllm_spyre_tests._judge.checks.grammar import breach
+from vllm_spyre_tests._judge.constraints import breach
 from vllm_spyre_tests._records.expected import Query
 from vllm_spyre_tests._reference.grammar import Grammar
 

@@ -9,6 +9,7 @@ import pytest
 from tests import honest
 from vllm_spyre_tests import Image, Output, Request, Transcript, UsageError
 from vllm_spyre_tests._base import files
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._records.expected import Query
 from vllm_spyre_tests._records.scenarios import Scenario
@@ -70,7 +71,7 @@ def test_the_answer_to_another_image_fails(references, model):
 
     def is_wrong(request):
         transcript = Transcript(requests=[request], outputs=[output])
-        findings = Judge(honest.FLOAT32, reference).judge(transcript).findings
+        findings = Judge(honest.FLOAT32, reference, FEATURES).judge(transcript).findings
         return "logprob" in {finding.kind for finding in findings}
 
     assert not is_wrong(request)

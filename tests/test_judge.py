@@ -8,6 +8,7 @@ from tests import honest
 from tests.honest import FLOAT32, asking, shifted, spoiled, verdict
 from vllm_spyre_tests import Output, Request, Transcript
 from vllm_spyre_tests._base.terms import Tolerance
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.limits import limits_for
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._records.expected import Rounding, distance
@@ -225,7 +226,7 @@ def test_a_changed_limit_asks_the_reference_nothing_new(tiny):
         raise AssertionError("the reference was asked")
 
     folder = locate.on_disk("tiny-llama", None, None)
-    cut_off = Reference(tiny.weights, folder, unreachable, unreachable)
+    cut_off = Reference(tiny.weights, folder, unreachable, unreachable, FEATURES)
     looser = FLOAT32.but(tolerance=Tolerance(logprob=0.02))
     assert verdict(cut_off, drawn, claims=looser).outcome == "passed"
 

@@ -8,6 +8,7 @@ import pytest
 
 from tests import honest
 from vllm_spyre_tests import Output, Request, Transcript
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._session.prompts import Prompts
 
@@ -44,7 +45,7 @@ def test_at_32768_tokens_a_last_bit_passes_and_a_few_dozen_do_not(long):
     for name, steps in json.loads(answers).items():
         tokens = [int(next(iter(step))) for step in steps]
         output = Output(request=0, tokens=tokens, logprobs=steps, finish_reason="length")
-        right = Judge(honest.FLOAT32, long).expected(request, output)
+        right = Judge(honest.FLOAT32, long, FEATURES).expected(request, output)
         text = "".join(token.piece for token in right.tokens)
         errors = [
             abs(value - token.logprobs[id_])

@@ -9,7 +9,6 @@ from vllm_spyre_tests import UsageError
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._models import contents, locate, miniature, zoo
-from vllm_spyre_tests._records.recordings import UNSUPPORTED
 from vllm_spyre_tests._report import architectures
 from vllm_spyre_tests._report.rows import Row
 
@@ -109,15 +108,15 @@ def test_a_users_folder_keeps_a_name_that_the_zoo_has_too(tmp_path):
 
 
 def test_the_table_of_architectures_calls_passed_only_what_was_compared():
-    def row(backend, architecture, checked=(), reason="", **outcomes):
-        known = {"outcomes": Counter(outcomes), "checked": set(checked), "skip_reason": reason}
+    def row(backend, architecture, checked=(), cause=None, **outcomes):
+        known = {"outcomes": Counter(outcomes), "checked": set(checked), "skip_cause": cause}
         return Row(backend, "prefix", f"my/{architecture}", "", architecture=architecture, **known)
 
     rows = [
         row("eager", "a", ["compared"], passed=3),
         row("eager", "b", ["compared"], passed=3),
         row("eager", "b", ["compared"], failed=1),
-        row("eager", "c", reason=f"eager {UNSUPPORTED} c", skipped=3),
+        row("eager", "c", cause="unsupported architecture", skipped=3),
         row("eager", "d", ["compared"], known_failure=3),
         row("other", "a", ["liveness"], passed=3),
         row("other", "b", inconclusive=3),

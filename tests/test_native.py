@@ -20,7 +20,7 @@ GPUS = Platform(
     memory=80 * 2**30,
     dtypes=DTYPES,
     feature_dtypes={"lora": DTYPES, "quantized": DTYPES},
-    has_lora=True,
+    offers=["lora"],
 )
 
 
@@ -58,7 +58,7 @@ def test_engines_get_different_devices_among_the_visible_ones(fitted, monkeypatc
 
 
 def test_a_vendors_platform_is_tested_in_what_it_says_that_it_has(fitted):
-    changes = {"dtypes": ["float16"], "shapes": native.shapes_for(64), "has_lora": False}
+    changes = {"dtypes": ["float16"], "shapes": native.shapes_for(64), "offers": []}
     backend = fitted(GPUS.but(distribution="acme", hardware="npu", **changes))
     assert (backend.plugin, backend.hardware, backend.dtypes) == ("acme", "npu", ["float16"])
     assert (backend.shapes.block, backend.shapes.chunk) == (64, 128)

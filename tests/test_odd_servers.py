@@ -9,6 +9,7 @@ import pytest
 from tests import honest
 from tests.kit import HEADER, serving
 from vllm_spyre_tests import Output, Request, Transcript
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed
 from vllm_spyre_tests._vllm.http import Driver
 from vllm_spyre_tests._vllm.server import RunningServer
@@ -80,7 +81,7 @@ def check(warm, url, *arguments, key=KEY):
 )
 def test_one_of_several_served_names_is_chosen(asked, models, chosen):
     with server(None, models) as url:
-        running = RunningServer(f"{url}/v1", asked, "decoder", 30)
+        running = RunningServer(f"{url}/v1", asked, "decoder", 30, FEATURES)
         running.close()
     assert running.model == chosen
 
@@ -97,7 +98,7 @@ def test_one_of_several_served_names_is_chosen(asked, models, chosen):
 )
 def test_a_list_without_the_model_is_a_failed_start(models, words):
     with server(None, models) as url, pytest.raises(StartFailed, match=words):
-        RunningServer(f"{url}/v1", "m", "decoder", 30)
+        RunningServer(f"{url}/v1", "m", "decoder", 30, FEATURES)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +111,7 @@ def test_a_list_without_the_model_is_a_failed_start(models, words):
 )
 def test_an_endless_stream_is_cut_off(event, words):
     with server(endless(event)) as url:
-        running = RunningServer(f"{url}/v1", "m", "decoder", 2)
+        running = RunningServer(f"{url}/v1", "m", "decoder", 2, FEATURES)
         crash = running.run([Request([1], stream=True)]).crash
         running.close()
     assert (crash.kind, words in crash.cause) == ("hang", True)
@@ -122,7 +123,7 @@ def test_a_long_prompt_gets_more_time():
         saying("A")(handler)
 
     with server(slowly) as url:
-        running = RunningServer(f"{url}/v1", "m", "decoder", 1)
+        running = RunningServer(f"{url}/v1", "m", "decoder", 1, FEATURES)
         assert running.run([Request([1] * 40_960)])[0].tokens == (65,)
         running.close()
 
@@ -130,7 +131,7 @@ def test_a_long_prompt_gets_more_time():
 def test_a_429_is_waited_out():
     answers = [too_many, saying("A"), *[too_many] * 4]
     with server(lambda handler: answers.pop(0)(handler)) as url:
-        running = RunningServer(f"{url}/v1", "m", "decoder", 30)
+        running = RunningServer(f"{url}/v1", "m", "decoder", 30, FEATURES)
         assert running.run([Request([1])])[0].tokens == (65,)
         with pytest.raises(NoAnswer):
             running.run([Request([1])])
@@ -173,17 +174,17 @@ def page(handler):
 )
 def test_a_page_in_place_of_an_answer_is_named(fields):
     with server(page) as url:
-        running = RunningServer(f"{url}/v1", "m", "decoder", 30)
+        running = RunningServer(f"{url}/v1", "m", "decoder", 30, FEATURES)
         cause = running.run([Request([1], **fields)]).crash.cause
         running.close()
     assert "no JSON object, and starts '<!doctype html>" in cause
     with serving(page) as url, pytest.raises(StartFailed, match="no JSON object"):
-        RunningServer(f"{url}/v1", "m", "decoder", 30)
+        RunningServer(f"{url}/v1", "m", "decoder", 30, FEATURES)
 
 
 def answer_to(choice, **fields):
     with server(lambda handler: handler.reply({"choices": [choice]})) as url:
-        running = RunningServer(f"{url}/v1", "m", "decoder", 30)
+        running = RunningServer(f"{url}/v1", "m", "decoder", 30, FEATURES)
         try:
             return running.run([Request([1], max_tokens=1, **fields)])[0]
         finally:
@@ -262,7 +263,7 @@ def test_counters_that_the_first_request_makes_start_from_zero(page, preemptions
         return handler.reply({"error": {"message": "no"}}, 400)
 
     with server(answer) as url:
-        client = Driver(f"{url}/v1", "decoder", 30, folder=Path())
+        client = Driver(f"{url}/v1", "decoder", 30, folder=Path(), features=FEATURES)
         client.model = "m"
         counts = client.run([Request([1, 2], max_tokens=1)]).counts
     assert (counts and counts.preemptions) == preemptions

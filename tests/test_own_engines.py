@@ -9,6 +9,7 @@ from tests.kit import HEADER, ONE_ENGINE
 from vllm_spyre_tests import UsageError
 from vllm_spyre_tests._base.options import EngineOptions
 from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._plan.planning import plan
 from vllm_spyre_tests._plan.variations import with_options
 
@@ -108,7 +109,7 @@ def test_a_scenario_file_has_an_engine_of_its_own(warm):
 
 def test_a_model_can_be_listed_twice_under_two_names(tmp_path):
     def offline(*names):
-        specs = plan(Settings(Options(model=names, mode=["chunked"]), tmp_path))
+        specs = plan(Settings(Options(model=names, mode=["chunked"]), tmp_path), FEATURES)
         return {t.id: t for t in specs if not (t.server or t.executor)}
 
     config = tmp_path / "vllm-spyre-tests.toml"
@@ -124,5 +125,5 @@ def test_a_model_can_be_listed_twice_under_two_names(tmp_path):
 
 
 def test_a_marker_with_only_may_refuse_is_not_dropped(tmp_path):
-    spec = plan(Settings(Options(model=["tiny-llama"]), tmp_path))[0]
+    spec = plan(Settings(Options(model=["tiny-llama"]), tmp_path), FEATURES)[0]
     assert with_options(spec, EngineOptions(may_refuse=["fp8"])).options.may_refuse == ("fp8",)

@@ -99,14 +99,14 @@ def test_fixing_a_known_failure_tells_the_line_to_add(run, plugin):
 
 def test_the_fuzzer_finds_shrinks_and_saves(run, plugin):
     def script():
-        (path,) = run.folder.glob("found/findings/*.py")
+        (path,) = run.folder.glob("found/repro/*.py")
         assert "import vllm_spyre_tests" not in path.read_text()
         env = os.environ | run.env
         return subprocess.run([sys.executable, path], env=env, capture_output=True, text=True)
 
     with planted(FAULTS["decode-position"], plugin):
         assert run("fuzz", *ONE_ENGINE, "--seed", "1", report="found").code == 1
-        (path,) = run.folder.glob("found/findings/*.json")
+        (path,) = run.folder.glob("found/repro/*.json")
         (request,) = json.loads(path.read_text())["requests"]
         assert request["max_tokens"] == 2
         assert len(request["prompt"]) <= 2

@@ -15,6 +15,7 @@ from tests.kit import ROOT, beside
 from vllm_spyre_tests import Output, Request
 from vllm_spyre_tests._base.cache import Cache
 from vllm_spyre_tests._base.errors import NoRoom
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._processes import machine
@@ -49,7 +50,7 @@ def test_it_picks_what_generate_picks(references, tiny, copy):
     def is_right(folder, tokens, **settings):
         reference = references.of(str(folder), None, "decoder", False)
         request = Request(prompt, max_tokens=40, logprobs=None, **settings)
-        judge = Judge(honest.FLOAT32, reference)
+        judge = Judge(honest.FLOAT32, reference, FEATURES)
         return not judge.wrong_picks(request, Output(request=0, tokens=tokens))
 
     for folder, (plain, _) in zip(folders, runs, strict=True):
@@ -86,7 +87,7 @@ def test_a_hit_loads_nothing(tiny):
         raise AssertionError("the reference was asked")
 
     cut_off = Reference(
-        tiny.weights, locate.on_disk("tiny-llama", None, None), unreachable, unreachable
+        tiny.weights, locate.on_disk("tiny-llama", None, None), unreachable, unreachable, FEATURES
     )
     assert honest.verdict(cut_off, right).outcome == "passed"
 

@@ -40,7 +40,7 @@ def earlier_run(folder):
 def test_only_the_kits_files_are_set_aside(kit):
     ours = earlier_run(kit.folder / "out")
     theirs = {
-        "findings/my-static-analysis-1.py",
+        "repro/my-static-analysis-1.py",
         "transcripts/meeting.txt",
         "engine-logs/my-prefix-run.1.log",
         "compare.html",
@@ -63,9 +63,9 @@ def test_a_users_file_in_the_kits_place_is_refused_and_kept(kit, name):
 
 def test_a_finding_that_is_replayed_stays_where_it_is(kit):
     scenario = '{"format": 1, "requests": [{"prompt": [1]}]}'
-    kept, _ = (kit.write(f"out/findings/eager-static-m-{n}.json", scenario) for n in (1, 2))
+    kept, _ = (kit.write(f"out/repro/fuzz-0000000{n}.json", scenario) for n in (1, 2))
     ReportFolder(kit.folder / "out", inputs=[kept])
-    assert [*kit.folder.glob("out/findings/*")] == [kept]
+    assert [*kit.folder.glob("out/repro/*")] == [kept]
 
 
 def test_a_run_that_is_killed_while_it_plans_leaves_no_earlier_report(kit):

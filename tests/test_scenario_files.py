@@ -8,6 +8,7 @@ import pytest
 from tests.kit import HEADER, ONE_ENGINE
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._plan.planning import plan
 from vllm_spyre_tests._session import scenario_fit
 from vllm_spyre_tests._session.session import Session
@@ -32,7 +33,7 @@ def load(services, tmp_path):
         )
         settings = Settings(options, tmp_path)
         session = Session(settings, services)
-        return session, plan(settings)[0], settings.scenarios[path]
+        return session, plan(settings, FEATURES)[0], settings.scenarios[path]
 
     return load
 

@@ -11,6 +11,7 @@ import pytest
 from tests.kit import ONE_ENGINE, wait_for
 from vllm_spyre_tests import Request
 from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._plan.planning import plan
 from vllm_spyre_tests._session.services import for_services
@@ -36,7 +37,7 @@ def test_a_server_that_dies_while_starting_gives_its_cause_and_command(warm):
 
 def test_a_port_clash_is_retried(services, tmp_path, monkeypatch):
     settings = Settings(Options(model=["tiny-llama"], mode=["static"]), tmp_path)
-    spec = next(spec for spec in plan(settings) if spec.server)
+    spec = next(spec for spec in plan(settings, FEATURES) if spec.server)
     engines = Session(settings, services).engines
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ports = [server._free_port(), taken.getsockname()[1]]

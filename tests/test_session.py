@@ -1,5 +1,7 @@
 """What the session, the declared checks and the feature modules offer to whoever extends the kit."""
 
+from unittest import mock
+
 import psutil
 import pytest
 
@@ -9,34 +11,27 @@ from vllm_spyre_tests import Request, Result, UsageError, check
 from vllm_spyre_tests._base.options import EngineOptions
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._judge import registry
-from vllm_spyre_tests._plan.planning import plan
+from vllm_spyre_tests._judge.declaring import DECLARED
 from vllm_spyre_tests._plan.variations import with_options
 from vllm_spyre_tests._session.session import Session
 
 
-def test_a_session_holds_several_engines(services, tmp_path):
-    options = Options(model=["tiny-llama", "tiny-granite"], mode=["continuous"], backend=["eager"])
+def test_an_engine_runs_until_it_dies_or_another_is_needed(services, tmp_path):
+    options = Options(model=["tiny-llama"], mode=["continuous"], backend=["eager"])
     session = Session(Settings(options, tmp_path), services)
-    one, other = (spec for spec in plan(session.settings) if spec.smallest and not spec.server)
-    engines = session.engines
+    spec, engines = session.specs[0], session.engines
     try:
-        engines.start(one, other)
-        children = [engines.running[spec].child for spec in (one, other)]
-        for spec in (one, other, one):
-            recorder = session.recorder(spec, "test")
-            recorder.run([Request([5, 6, 7])])
-            assert recorder.verdict(recorder.recording()).outcome == "passed"
-        assert [engines.running[spec].child for spec in (one, other)] == children
+        first = engines.start(spec).child
+        assert not engines.run(spec, [Request([5])]).crash
+        assert engines.start(spec).child is first
 
-        psutil.Process(children[0].pid).kill()
-        assert engines.run(one, [Request([5])]).crash
-        assert not engines.run(one, [Request([5])]).crash
-        assert engines.running[other].child is children[1], "its partner should have stayed"
+        psutil.Process(first.pid).kill()
+        assert engines.run(spec, [Request([5])]).crash
+        assert not engines.run(spec, [Request([5])]).crash
 
-        third = with_options(one, EngineOptions(shapes={"slots": 2}))
-        engines.start(third)
-        assert [*engines.running] == [with_options(one, EngineOptions(shapes={"slots": 2}))]
-        assert not psutil.pid_exists(children[1].pid)
+        second = engines.start(spec).child
+        engines.start(with_options(spec, EngineOptions(shapes={"slots": 2})))
+        assert not psutil.pid_exists(second.pid)
     finally:
         engines.stop()
 
@@ -95,9 +90,11 @@ def test_how_a_test_can_end(warm):
 
 
 @pytest.fixture
-def declare(monkeypatch):
+def declare(request):
     registry.added()
-    monkeypatch.setattr(registry, "_declared", dict(registry._declared))
+    restoring = mock.patch.dict(DECLARED)
+    restoring.start()
+    request.addfinalizer(restoring.stop)
 
     def declared(function, **declaration):
         check(**declaration)(function)

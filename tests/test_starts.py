@@ -10,9 +10,10 @@ from tests.kit import ONE_ENGINE
 from vllm_spyre_tests import EngineFacts, Mode
 from vllm_spyre_tests._base.options import EngineOptions
 from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.verdict import verdict_of
 from vllm_spyre_tests._plan import switches
-from vllm_spyre_tests._plan.planning import beside, plan
+from vllm_spyre_tests._plan.planning import extra_targets, plan
 from vllm_spyre_tests._plan.variations import with_options
 from vllm_spyre_tests._records.findings import Finding, Inspection
 from vllm_spyre_tests._session.inspections import of_sizes
@@ -21,7 +22,7 @@ from vllm_spyre_tests._vllm.arguments import engine_arguments
 
 def spec_for(folder, mode="prefix", **options):
     settings = Settings(Options(backend=["eager"], model=["tiny-narrow"], mode=[mode]), folder)
-    return with_options(plan(settings)[0], EngineOptions(**options))
+    return with_options(plan(settings, FEATURES)[0], EngineOptions(**options))
 
 
 @pytest.mark.parametrize("mode", list(Mode))
@@ -77,7 +78,7 @@ _KNOWN = {
 def test_the_verdict_on_an_inspection(tiny, count, findings, known, expected):
     inspection = Inspection(name="names", count=count, findings=findings)
     recording = honest.case(tiny, inspections=[inspection], known_failures=known)
-    assert verdict_of(recording, None).outcome == expected
+    assert verdict_of(recording, None, FEATURES).outcome == expected
 
 
 _ENVS = """
@@ -135,7 +136,9 @@ def test_a_variable_that_the_user_has_set_stays(tmp_path, monkeypatch):
 )
 def test_a_run_that_chooses_gets_no_rehearsal(tmp_path, options):
     settings = Settings(Options(**options), tmp_path)
-    assert [spec.id for spec in beside(plan(settings), settings)] == ["eager-plugin"]
+    assert [spec.id for spec in extra_targets(plan(settings, FEATURES), settings)] == [
+        "eager-plugin"
+    ]
 
 
 def test_the_default_run_rehearses_a_bare_start_of_each_kind():

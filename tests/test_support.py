@@ -8,9 +8,9 @@ from tests import honest
 from tests.kit import ONE_ENGINE
 from vllm_spyre_tests import Support, UsageError
 from vllm_spyre_tests._base.record import validate
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.verdict import verdict_of
-from vllm_spyre_tests._records.recordings import UNSUPPORTED
 from vllm_spyre_tests._report import support_files
 from vllm_spyre_tests._report.tally import Tally
 
@@ -21,7 +21,9 @@ def measured(tiny):
         tally = Tally()
         for number, recording in enumerate(recordings):
             recording = recording.but(id=f"test_{number}[x]", mode="prefix")
-            tally.add(recording, verdict_of(recording, Judge(recording.claims, tiny)))
+            tally.add(
+                recording, verdict_of(recording, Judge(recording.claims, tiny, FEATURES), FEATURES)
+            )
         return tally
 
     return tally_of
@@ -68,7 +70,7 @@ def test_refused_and_ignored(tiny, measured):
     assert states(measured(honest.case(tiny, asking))) == {"prompt_logprobs": "ignored"}
     assert states(measured(honest.case(tiny, refusal))) == {"prompt_logprobs": "refused"}
     no_start = honest.case(tiny, skipped="eager refuses lora", refused="lora")
-    no_model = honest.case(tiny, skipped=f"eager {UNSUPPORTED} llama")
+    no_model = honest.case(tiny, skipped="no llama", skip_cause="unsupported architecture")
     assert states(measured(no_start, no_model)) == {"lora": "refused", "llama": "refused"}
 
 

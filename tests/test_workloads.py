@@ -7,7 +7,6 @@ import pytest
 
 from vllm_spyre_tests._base.options import EngineOptions
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._fuzz.steering import to_avoid
 from vllm_spyre_tests._fuzz.workloads import Workloads
 from vllm_spyre_tests._plan.variations import with_options
 from vllm_spyre_tests._session.session import Session
@@ -21,7 +20,7 @@ def session(services, tmp_path):
 
 def draw(session, seed, spec=None, steer=True):
     spec = spec or session.specs[0]
-    avoided = to_avoid(spec, session.settings) if steer else ()
+    avoided = spec.failures_to_avoid if steer else ()
     workloads = Workloads(spec, session.references.of_spec(spec), seed, avoided)
     return [workloads.next() for _ in range(200)]
 

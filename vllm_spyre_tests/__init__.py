@@ -11,15 +11,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vllm_spyre_tests._backends.base import (
-        Backend,
-        DevicesBusy,
-        EngineSetup,
-        Promise,
-        installed_version,
-    )
+    from vllm_spyre_tests._backends.base import Backend, DevicesBusy, Promise
+    from vllm_spyre_tests._backends.core import EngineSetup
     from vllm_spyre_tests._base.crossings import pairwise
     from vllm_spyre_tests._base.errors import UsageError
+    from vllm_spyre_tests._base.packages import installed_version
     from vllm_spyre_tests._base.terms import (
         Capability,
         Dtype,
@@ -29,13 +25,13 @@ if TYPE_CHECKING:
         Shapes,
         Tolerance,
     )
-    from vllm_spyre_tests._features.images import Image
-    from vllm_spyre_tests._features.lora import Adapter
-    from vllm_spyre_tests._features.structured_output import Constraint
+    from vllm_spyre_tests._judge.declaring import check
     from vllm_spyre_tests._judge.evidence import Evidence, Result
-    from vllm_spyre_tests._judge.registry import check
     from vllm_spyre_tests._pytest.fixture import Engine, assert_matches_reference, requires
-    from vllm_spyre_tests._records.scenarios import Request
+    from vllm_spyre_tests._records.adapters import Adapter
+    from vllm_spyre_tests._records.constraints import Constraint
+    from vllm_spyre_tests._records.images import Image
+    from vllm_spyre_tests._records.requests import Request
     from vllm_spyre_tests._records.support import Support
     from vllm_spyre_tests._records.transcripts import EngineFacts, EngineStep, Output, Transcript
     from vllm_spyre_tests._session.prompts import Prompts
@@ -74,16 +70,17 @@ __all__ = [
 ]
 
 _HOMES = (
-    *(
-        "_base.errors",
-        "_base.crossings",
-        "_base.terms",
-        "_records.transcripts",
-        "_records.scenarios",
-        "_records.support",
-    ),
-    *("_features.images", "_features.lora", "_features.structured_output", "_backends.base"),
-    *("_judge.registry", "_session.prompts", "_pytest.fixture"),
+    "_base.errors",
+    "_base.crossings",
+    "_base.packages",
+    "_base.terms",
+    "_records.requests",
+    "_records.transcripts",
+    "_records.support",
+    "_backends.base",
+    "_judge.declaring",
+    "_session.prompts",
+    "_pytest.fixture",
 )
 """The lightest first, since each is imported until one has the name."""
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import pytest
 
 from vllm_spyre_tests._backends import cards
-from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._pytest.collection import MARKERS, Collection
 from vllm_spyre_tests._pytest.debugging import Debugging
 from vllm_spyre_tests._pytest.execution import Execution
-from vllm_spyre_tests._pytest.fixture import Engine
+from vllm_spyre_tests._pytest.fixture import Engine, with_an_engine
 from vllm_spyre_tests._pytest.items import test_of
 from vllm_spyre_tests._pytest.options import SUITE
 from vllm_spyre_tests._pytest.reporting import Reporting
@@ -24,7 +24,7 @@ from vllm_spyre_tests._session.recorder import Recorder
 __all__ = ["engine", "prompts"]
 
 pytest_plugins = ["vllm_spyre_tests._pytest.entry"]
-_PARTS = pytest.StashKey[tuple[Run, Execution]]()
+_EXECUTION = pytest.StashKey[Execution]()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -52,27 +52,26 @@ def pytest_configure(config: pytest.Config) -> None:
     fix_pytest_forked()
     with usage_errors():
         run, variables = Run(config), ChangedVariables()
-    config.stash[_PARTS] = run, (execution := Execution(run, variables))
+    config.stash[_EXECUTION] = execution = Execution(run, variables)
     of_its_process = [Worker(run)] if run.is_worker else [Reporting(run), Workers(run)]
     for part in (run, Collection(run), execution, Debugging(run), variables, *of_its_process):
         config.pluginmanager.register(part)
 
 
 @pytest.fixture
-def _vllm_recorder(request: pytest.FixtureRequest, _vllm_spec: EngineSpec) -> Iterator[Recorder]:
-    _, execution = request.config.stash[_PARTS]
+def _vllm_recorder(request: pytest.FixtureRequest, _vllm_spec: Target) -> Iterator[Recorder]:
+    execution = request.config.stash[_EXECUTION]
     with execution.recording(request.node, _vllm_spec) as recorder:
         yield recorder
 
 
 @pytest.fixture
-def engine(pytestconfig: pytest.Config, _vllm_recorder: Recorder) -> Engine:
+def engine(_vllm_recorder: Recorder) -> Engine:
     """The engine under test. A test that takes it runs for each backend, mode and model."""
-    run, _ = pytestconfig.stash[_PARTS]
-    return Engine(_vllm_recorder, run.session.settings)
+    return Engine(_vllm_recorder)
 
 
 @pytest.fixture
 def prompts(request: pytest.FixtureRequest, _vllm_recorder: Recorder) -> Prompts:
     """Token ids for the model under test."""
-    return Prompts(_vllm_recorder.reference, test_of(request.node).name)
+    return Prompts(with_an_engine(_vllm_recorder).reference, test_of(request.node).name)

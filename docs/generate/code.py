@@ -47,6 +47,13 @@ def members(found: Any, functions: bool = True) -> str:
     return "\n".join(_members(found, functions))
 
 
+def fields(record: Any) -> str:
+    """List a record's fields, without its properties and methods."""
+    names = tuple(f"- `{n}" for n, member in record.members.items() if "property" in member.labels)
+    lines = _members(record, functions=False)
+    return "\n".join(line for line in lines if not line.startswith(tuple(f"{n}`" for n in names)))
+
+
 def _members(found: Any, functions: bool) -> Iterator[str]:
     for name, member in found.members.items():
         if name.startswith("_") or name == "model_config" or (member.is_function and not functions):

@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import vllm_spyre_tests
-from docs.generate.code import ROOT, described, find, members, section, text_of
+from docs.generate.code import ROOT, described, fields, find, members, section, text_of
 from vllm_spyre_tests._cli.main import parser
 from vllm_spyre_tests._config import files
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge import registry
 from vllm_spyre_tests._pytest.collection import MARKERS
 from vllm_spyre_tests._records.known_failures import KnownFailure
-from vllm_spyre_tests._records.support import FEATURES as ROWS
+from vllm_spyre_tests._records.support import MATRIX_ROWS
 
 FOLDER = ROOT / "docs" / "reference"
 _WARNING = "<!-- Generated from the code by `python -m docs.generate`. Edit the docstrings. -->"
@@ -89,14 +89,16 @@ def _tests() -> Iterator[str]:
     yield section("The interface", "_interface.child", "_backends.supported")
     yield section("Deployments", "_plan.deployments")
     yield section("Ray", "_vllm.ray_cluster")
-    yield section("KV transfer", "_vllm.pair")
+    yield section("KV transfer", "_features.kv_transfer")
     yield section("Control calls", "_vllm.control", "_session.shutdown")
 
 
 def _checks() -> Iterator[str]:
     yield "## The checks"
-    for name, declared in registry.built_in().items():
-        yield f"### `{name}`\n\n{text_of(f'_judge.checks.{name}')}"
+    for name, declared in registry.built_in(FEATURES).items():
+        module = declared.function.__module__.partition(".")[2]
+        own_module = module.startswith("_judge.")  # A feature's check shares its module.
+        yield f"### `{name}`\n\n{text_of(module if own_module else f'{module}.{name}')}"
         if declared.codes:
             yield f"Codes: {', '.join(f'`{code}`' for code in declared.codes)}."
     yield section("Codes of findings", "_records.findings")
@@ -162,7 +164,7 @@ def _reports() -> Iterator[str]:
     yield section("`report.json`", "_report.tally")
     yield section("The terminal", "_report.text", "_report.causes")
     yield section("The support matrix", "_report.support", "_report.support_files")
-    yield f"Its features are {', '.join(f'`{row}`' for row in ROWS)}."
+    yield f"Its features are {', '.join(f'`{row}`' for row in MATRIX_ROWS)}."
 
 
 def _api() -> Iterator[str]:
@@ -172,13 +174,12 @@ def _api() -> Iterator[str]:
     )
     for name in vllm_spyre_tests.__all__:
         yield f"## `{name}`"
-        if name == "Request":
-            yield text_of(name).partition("\n")[0] + " A field with no description is as in vLLM."
-            classes = [find("_features.base.PlainRequest")]
-            classes += [find(f"{f.__module__.partition('.')[2]}.{f.__name__}") for f in FEATURES]
-            yield "\n".join(filter(None, (members(own, functions=False) for own in classes)))
-        else:
-            yield described(find(name))
+        found = find(name)
+        is_request = name == "Request"  # Its methods and properties are for the kit's own use.
+        yield f"{text_of(name)}\n\n{fields(found)}" if is_request else described(found)
+        if name == "Backend":
+            *optional, core = found.mro()
+            yield from (f"### {part.name}\n\n{described(part)}" for part in (core, *optional))
     yield section("Declaring a check", "_judge.registry")
     yield section(
         "The marker `vllm_engine`", "_pytest.engine_marker", "_base.options.EngineOptions"

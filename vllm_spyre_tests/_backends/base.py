@@ -1,14 +1,12 @@
-"""What the kit needs to know about a way of running vLLM."""
+"""`Backend`, and its optional parts. `core.py` has the members that every backend needs."""
 
 import contextlib
-import functools
-import importlib.metadata
-import importlib.util
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
+from vllm_spyre_tests._backends.core import SIZE_ARGUMENTS, Core, EngineSetup
 from vllm_spyre_tests._base.terms import (
     Capability,
     Dtype,
@@ -24,22 +22,6 @@ from vllm_spyre_tests._records.transcripts import EngineFacts
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineSetup:
-    """The engine that a backend is asked to configure."""
-
-    mode: Mode
-    shapes: Shapes
-    dtype: Dtype
-    kind: Kind = "decoder"
-    tensor_parallel: int = 1
-    multimodal: bool = False
-    """The model takes images."""
-    recurrent: bool = False
-    bare: bool = False
-    """It gets no sizes. The kit leaves out their arguments, and the backend their variables."""
-
-
-@dataclass(frozen=True, kw_only=True)
 class Promise:
     """A model and sizes that the vendor lists as supported."""
 
@@ -52,76 +34,17 @@ class Promise:
     """The `context` and `slots` that the engine must then have."""
 
 
-SIZE_ARGUMENTS = {
-    "slots": "max_num_seqs",
-    "context": "max_model_len",
-    "block": "block_size",
-    "chunk": "max_num_batched_tokens",
-}
-"""The argument of `vllm.LLM` that sets each of the shapes."""
-
-
 class DevicesBusy(Exception):
     """The wait for devices ran out. The message names who holds them."""
 
 
-@functools.cache
-def installed_version(distribution: str) -> str | None:
-    """The version of an installed distribution, or None. Nothing is imported."""
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+class Guarantees(Core):
+    """Override these to say what the vendor promises, and what it is known to lack."""
 
-
-def package_folder(distribution: str) -> Path | None:
-    """Where the package of that name would be imported from. Nothing is imported."""
-    spec = importlib.util.find_spec(distribution.replace("-", "_"))
-    folders = spec.submodule_search_locations if spec else None
-    return Path(next(iter(folders))) if folders else None
-
-
-class Backend:
-    """Subclass this, and register the subclass under the entry point `vllm_spyre_tests.backends`.
-
-    The defaults describe vLLM's own scheduler. A backend lives in the pytest process, so it must
-    import neither vLLM nor a device library.
-    """
-
-    name: str = ""
-    """Set by the kit, from the entry point."""
     description: str = ""
     """What it found on this machine, for `doctor`."""
-    hardware: str = "cpu"
-    """The `[hardware.NAME]` section of the configuration that applies."""
-    plugin: str = "vllm"
-    """The distribution under test, which known failures refer to."""
-    modes: Sequence[Mode] = (Mode.CONTINUOUS, Mode.CHUNKED, Mode.PREFIX)
-    """The ways in which it batches."""
-    dtypes: Sequence[Dtype] = ("float32",)
-    """What it computes in. Each is tested, and the limits follow from it."""
-    capabilities: Collection[Capability] = (Capability.RAW_LOGPROBS, Capability.SEEDS)
-    """A test that requires any other skips."""
-    shapes: Shapes = Shapes(block=16, chunk=64)
-    """The default sizes of its engines."""
     configuration: Path | None = None
     """A configuration file with this backend's own default models and known failures."""
-    runs_by_default = True
-    """Otherwise it runs only when it is named."""
-    rehearsed_by: str | None = None
-    """A backend that runs the device's code path here. A default run gives it a few bare starts."""
-    caps_max_tokens = True
-    """A `max_tokens` beyond the room is cut down. Otherwise the request is refused."""
-    min_p_last = False
-    """Min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
-    whole_blocks = True
-    """Its context and its chunks are multiples of the block, even off the grid."""
-    fits_itself = False
-    """Its platform may change a size that the kit chose, and tests then go by the one that ran."""
-    swapped: Collection[Dtype | Mode] = ()
-    """It takes these, and runs another. Only a user can ask for one, and those tests fail."""
-    declined: Mapping[str, State] = {}
-    """The features that it was seen to refuse or ignore with no engine, for the support matrix."""
     claims: Support = Support()
     """What the vendor says of features and architectures. A run that contradicts that fails."""
     may_refuse: Collection[str] | None = None
@@ -132,97 +55,8 @@ class Backend:
     """What the kit cannot read in its engines, such as `"metrics"`. If anything else cannot be
     read, the run exits with 5.
     """
-    limited_sizes: Collection[str] = ()
-    """The shapes whose usual values its platform refuses, so that a bare start may be refused."""
-    kv_connector: Mapping[str, Any] = {}
-    """vLLM's `kv_transfer_config` for the vendor's connector, without `kv_role`."""
-    volume_variable: str | None = None
-    """The variable that holds the platform's limit on batch times length, if it has one. The kit
-    sets it from the shapes, and holds an offline engine to the value that it then has.
-    """
-
-    forks_engines = False
-    """Engines may be forked from a process that has imported vLLM with `import_environment`."""
-    preload: Sequence[str] = ()
-    """More modules for that process to import. They must not compute, or open a device."""
-    costly_starts = False
-    """An engine compiles as it starts. A known failure then costs no restart, most sharded engines
-    and the suite's tests with an engine of their own are slow, and `fuzz` draws no engines.
-    """
-    env_rendezvous = False
-    """Workers meet at `MASTER_ADDR` and `MASTER_PORT`, which the kit then hosts on loopback."""
-    start_timeout = 900.0
-    """In seconds."""
-    step_timeout = 180.0
-    """In seconds."""
-    stop_timeout = 4.0
-    """Seconds that an engine which was not forked gets to shut down, before it is killed."""
-
-    def unavailable(self) -> str | None:
-        """Why it cannot run on this machine, or None if it can."""
-        missing = [name for name in ("vllm", self.plugin) if not installed_version(name)]
-        return f"{missing[0]} is not installed" if missing else None
-
-    def device_count(self) -> int:
-        """The largest tensor-parallel size that this machine can run."""
-        return 1
-
-    def environment(self, setup: EngineSetup) -> Mapping[str, str]:
-        """Variables for the engine's process, on top of the inherited ones."""
-        return {}
-
-    def engine_args(self, setup: EngineSetup) -> Mapping[str, Any]:
-        """Keyword arguments for `vllm.LLM`. The server gets them as flags."""
-        chunked = setup.mode in (Mode.CHUNKED, Mode.PREFIX)
-        shapes = setup.shapes
-        return {
-            "dtype": setup.dtype,
-            "max_model_len": shapes.context,
-            "max_num_seqs": shapes.slots,
-            "block_size": shapes.block,
-            "max_num_batched_tokens": shapes.chunk if chunked else shapes.context * shapes.slots,
-            "enable_chunked_prefill": chunked,
-            "enable_prefix_caching": setup.mode is Mode.PREFIX,
-        }
-
-    def memory_args(self, need: int) -> Mapping[str, Any]:
-        """More arguments, which hold an engine to about `need` bytes on each of its devices."""
-        return {}
-
-    def room(self, setup: EngineSetup, prompt_length: int) -> int:
-        """The most tokens that can follow a prompt of this length. Below 1, it does not fit."""
-        return setup.shapes.context - prompt_length
-
-    def import_environment(self) -> Mapping[str, str]:
-        """Variables that must be set before vLLM is imported, the same for every engine."""
-        return {}
-
-    def modes_for(self, kind: Kind) -> Sequence[Mode]:
-        """Where the modes depend on the kind of model."""
-        return self.modes if kind == "decoder" else self.modes[:1]
-
-    def dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
-        """Where the dtypes depend on the model."""
-        return self.dtypes
-
-    def dtypes_of(self, architecture: str) -> Collection[Dtype] | None:
-        """If the kernels for this `model_type` take only some of the dtypes."""
-        return None
-
-    def modes_of(self, architecture: str) -> Collection[Mode] | None:
-        """The same, of the modes."""
-        return None
-
-    def runs_in(self, feature: Capability, dtype: Dtype) -> bool:
-        """Whether an engine in this dtype can have `LORA`, `QUANTIZED` or `SPECULATION`."""
-        return True
-
-    def architectures(self, setup: EngineSetup) -> Collection[str] | None:
-        """The values of `model_type` that the plugin claims, or None for all that vLLM has.
-
-        Any other is still tried, and its tests skip if the engine does not start.
-        """
-        return None
+    min_p_last = False
+    """Min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
 
     def precision(self, setup: EngineSetup) -> Precision:
         """The format that the arithmetic really rounds to."""
@@ -234,6 +68,66 @@ class Backend:
         `probability` is on the token that a greedy request picks. `noise` raises the cap on noise.
         """
         return None
+
+    def promises(self) -> Sequence[Promise]:
+        """What the plugin lists as supported. Each must pass vLLM's checks of a configuration."""
+        return ()
+
+    def notices(self) -> Sequence[str]:
+        """What every summary and report must say about a run on this backend."""
+        return ()
+
+
+class ModelSupport(Core):
+    """Override these if the modes, the dtypes or the features depend on the model."""
+
+    def architectures(self, setup: EngineSetup) -> Collection[str] | None:
+        """The values of `model_type` that the plugin claims, or None for all that vLLM has.
+
+        Any other is still tried, and its tests skip if the engine does not start.
+        """
+        return None
+
+    def modes_for(self, kind: Kind) -> Sequence[Mode]:
+        """Where the modes depend on the kind of model."""
+        return self.modes if kind == "decoder" else self.modes[:1]
+
+    def dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
+        """Where the dtypes depend on the model."""
+        return self.dtypes
+
+    def modes_of(self, architecture: str) -> Collection[Mode] | None:
+        """The same, of the modes."""
+        return None
+
+    def dtypes_of(self, architecture: str) -> Collection[Dtype] | None:
+        """If the kernels for this `model_type` take only some of the dtypes."""
+        return None
+
+    def runs_in(self, feature: Capability, dtype: Dtype) -> bool:
+        """Whether an engine in this dtype can have `LORA`, `QUANTIZED` or `SPECULATION`."""
+        return True
+
+    def missing_package(self, error: str) -> str | None:
+        """The optional package for want of which a start ended with this error. Its tests skip."""
+        return None
+
+
+class SchedulerLimits(Core):
+    """Override these if the plugin's scheduler has other limits than vLLM's own."""
+
+    caps_max_tokens = True
+    """A `max_tokens` beyond the room is cut down. Otherwise the request is refused."""
+    whole_blocks = True
+    """Its context and its chunks are multiples of the block, even off the grid."""
+    volume_variable: str | None = None
+    """The variable that holds the platform's limit on batch times length, if it has one. The kit
+    sets it from the shapes, and holds an offline engine to the value that it then has.
+    """
+
+    def room(self, setup: EngineSetup, prompt_length: int) -> int:
+        """The most tokens that can follow a prompt of this length. Below 1, it does not fit."""
+        return setup.shapes.context - prompt_length
 
     def shape_problem(self, setup: EngineSetup) -> str | None:
         """Why an engine of these shapes must not be started, if there is a reason."""
@@ -259,26 +153,22 @@ class Backend:
         """
         return False
 
-    def switches(self, setup: EngineSetup) -> Mapping[str, Mapping[str, str]]:
-        """By name, the variables of each other way of scheduling that is worth a test."""
+
+class Devices(Core):
+    """Override these to run on several devices, or to share a machine with other runs."""
+
+    env_rendezvous = False
+    """Workers meet at `MASTER_ADDR` and `MASTER_PORT`, which the kit then hosts on loopback."""
+    kv_connector: Mapping[str, Any] = {}
+    """vLLM's `kv_transfer_config` for the vendor's connector, without `kv_role`."""
+
+    def device_count(self) -> int:
+        """The largest tensor-parallel size that this machine can run."""
+        return 1
+
+    def memory_args(self, need: int) -> Mapping[str, Any]:
+        """More arguments, which hold an engine to about `need` bytes on each of its devices."""
         return {}
-
-    def variable_values(
-        self, setup: EngineSetup
-    ) -> Mapping[str, Sequence[str | Mapping[str, str]]]:
-        """The values to try for some of the plugin's variables, in place of those that are inferred.
-
-        A mapping sets several variables together. With no values, the variable is left alone.
-        """
-        return {}
-
-    def promises(self) -> Sequence[Promise]:
-        """What the plugin lists as supported. Each must pass vLLM's checks of a configuration."""
-        return ()
-
-    def notices(self) -> Sequence[str]:
-        """What every summary and report must say about a run on this backend."""
-        return ()
 
     def claim_devices(
         self, count: int, timeout: float, say: Callable[[str], None]
@@ -293,9 +183,62 @@ class Backend:
         """Whether a failed start, with this log, met a device still in use. It is tried again."""
         return False
 
-    def missing_package(self, error: str) -> str | None:
-        """The optional package for want of which a start ended with this error. Its tests skip."""
-        return None
+
+class StartUp(Core):
+    """Override these if an engine starts much faster or slower than usual."""
+
+    runs_by_default = True
+    """Otherwise it runs only when it is named."""
+    rehearsed_by: str | None = None
+    """A backend that runs the device's code path here. A default run gives it a few bare starts."""
+    forks_engines = False
+    """Engines may be forked from a process that has imported vLLM with `import_environment`."""
+    preload: Sequence[str] = ()
+    """More modules for that process to import. They must not compute, or open a device."""
+    costly_starts = False
+    """An engine compiles as it starts. A known failure then costs no restart, most sharded engines
+    and the suite's tests with an engine of their own are slow, and `fuzz` draws no engines.
+    """
+    start_timeout = 900.0
+    """In seconds."""
+    step_timeout = 180.0
+    """In seconds."""
+    stop_timeout = 4.0
+    """Seconds that an engine which was not forked gets to shut down, before it is killed."""
+
+    def import_environment(self) -> Mapping[str, str]:
+        """Variables that must be set before vLLM is imported, the same for every engine."""
+        return {}
+
+
+class Switches(Core):
+    """Override these to have the plugin's own environment variables tested."""
+
+    def switches(self, setup: EngineSetup) -> Mapping[str, Mapping[str, str]]:
+        """By name, the variables of each other way of scheduling that is worth a test."""
+        return {}
+
+    def variable_values(
+        self, setup: EngineSetup
+    ) -> Mapping[str, Sequence[str | Mapping[str, str]]]:
+        """The values to try for some of the plugin's variables, in place of those that are inferred.
+
+        A mapping sets several variables together. With no values, the variable is left alone.
+        """
+        return {}
+
+
+class ReadBack(Core):
+    """Override these if the kit cannot tell from vLLM's configuration what really runs."""
+
+    fits_itself = False
+    """Its platform may change a size that the kit chose, and tests then go by the one that ran."""
+    swapped: Collection[Dtype | Mode] = ()
+    """It takes these, and runs another. Only a user can ask for one, and those tests fail."""
+    declined: Mapping[str, State] = {}
+    """The features that it was seen to refuse or ignore with no engine, for the support matrix."""
+    limited_sizes: Collection[str] = ()
+    """The shapes whose usual values its platform refuses, so that a bare start may be refused."""
 
     def mode_that_ran(self, facts: EngineFacts) -> Mode | None:
         """Read the mode back. A test fails if it is not the one asked for."""
@@ -331,3 +274,12 @@ class Backend:
     def compilations(self, log: str) -> Sequence[str]:
         """The cause of each compilation after warm-up, from what one scenario added to the log."""
         return ()
+
+
+class Backend(Guarantees, ModelSupport, SchedulerLimits, Devices, StartUp, Switches, ReadBack):
+    """Subclass this, and register the subclass under the entry point `vllm_spyre_tests.backends`.
+
+    Begin with the core members. All the others are optional, and their defaults describe vLLM's own
+    scheduler on one device. A backend lives in the pytest process, so it must import neither vLLM
+    nor a device library.
+    """

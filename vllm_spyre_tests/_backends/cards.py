@@ -29,8 +29,8 @@ from pathlib import Path
 
 import psutil
 
-from vllm_spyre_tests import UsageError
 from vllm_spyre_tests._backends import locks
+from vllm_spyre_tests._base.errors import UsageError
 
 ROOT_VARIABLE = "VLLM_SPYRE_TESTS_DEVICE_ROOT"
 """A folder to take for `/` when looking for `dev/vfio` and `sys`, so that files can play cards."""

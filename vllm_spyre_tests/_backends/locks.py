@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from filelock import FileLock, Timeout
 
-from vllm_spyre_tests import DevicesBusy
+from vllm_spyre_tests._backends.base import DevicesBusy
 
 LOCKS_VARIABLE = "VLLM_SPYRE_TESTS_LOCKS"
 _OURS = "in use by another worker of this run"

@@ -44,20 +44,13 @@ from typing import Any
 
 from packaging.version import Version
 
-from vllm_spyre_tests import (
-    Backend,
-    Capability,
-    Dtype,
-    EngineSetup,
-    Kind,
-    Mode,
-    Precision,
-    Shapes,
-    UsageError,
-    installed_version,
-)
 from vllm_spyre_tests._backends import cards, locks, platform, plugins
+from vllm_spyre_tests._backends.base import Backend
+from vllm_spyre_tests._backends.core import EngineSetup
 from vllm_spyre_tests._backends.spyre import spyre_plugin
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.packages import installed_version
+from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Mode, Precision, Shapes
 from vllm_spyre_tests._models import by_type
 
 _LITTLE_MEMORY = {"VLLM_CPU_KVCACHE_SPACE": "1"}
@@ -149,8 +142,7 @@ class Native(Backend):
             yield from _OF_V0
             return
         yield from (*_OF_V1, Capability.PROMPT_LOGPROBS)
-        if self._platform.has_lora and self._feature_dtypes.get(Capability.LORA, True):
-            yield Capability.LORA
+        yield from (own for own in self._platform.offers if self._feature_dtypes.get(own, True))
         if self.plugin == "vllm":  # a platform has no way to say that it has these
             yield from (Capability.SPECULATION, Capability.KV_TRANSFER, *_WAYS_TO_SPREAD)
 

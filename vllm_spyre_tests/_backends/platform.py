@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 
 from vllm_spyre_tests._backends import plugins
-from vllm_spyre_tests._backends.base import package_folder
 from vllm_spyre_tests._base.cache import shared_cache
 from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.packages import package_files
 from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import Capability, Dtype, Mode, Shapes
 from vllm_spyre_tests._processes.containment import CONTAINED
@@ -26,7 +26,28 @@ _OUR_CODE = (
     "_vllm/fitting.py",
     "_vllm/refusals.py",
     "_backends/native.py",
+    "_backends/platform.py",
 )
+
+
+class FeatureTrial(Record):
+    """How the kit finds the dtypes in which a platform runs a feature."""
+
+    model: str = "tiny-llama"
+    switch: str | None = None
+    """This argument of `vllm.LLM` turns the feature on."""
+    config: str | None = None
+    """This part of `VllmConfig` must then be set, or the platform has turned the feature off."""
+    platform_method: str | None = None
+    """A platform that has the feature implements this method."""
+
+
+FEATURE_TRIALS = {
+    Capability.LORA: FeatureTrial(
+        switch="enable_lora", config="lora_config", platform_method="get_punica_wrapper"
+    ),
+    Capability.QUANTIZED: FeatureTrial(model="tiny-fp8"),
+}
 
 
 class Platform(Record):
@@ -41,7 +62,8 @@ class Platform(Record):
     """Those that select devices."""
     memory: int = 0
     """Of one device, in bytes. 0 if it does not say."""
-    has_lora: bool = False
+    offers: tuple[Capability, ...] = ()
+    """Of the features in `FEATURE_TRIALS` that need a method of the platform, it has these."""
     idle_plugins: dict[str, str] = {}
     """Why each of the other installed plugins is not the one."""
 
@@ -92,7 +114,7 @@ def _circumstances() -> str:
     """What the answer depends on: packages, the plugins' code and ours, variables and devices."""
     paths = [Path(__file__).parents[1] / name for name in _OUR_CODE]
     for _, point in plugins.installed():
-        paths += _sources(point.module.partition(".")[0])
+        paths += [p for p in package_files(point.module.partition(".")[0]) if p.suffix == ".py"]
     code = b"".join(path.read_bytes() for path in paths)
     named = {name.decode() for name in re.findall(rb"""["']([A-Z][A-Z\d_]+)["']""", code)}
     places = [Path(p) for p in sys.path if p.endswith("-packages") and Path(p).exists()]
@@ -104,12 +126,6 @@ def _circumstances() -> str:
         sorted(path.name for path in Path("/dev").iterdir()),
     ]
     return repr(facts)
-
-
-def _sources(package: str) -> list[Path]:
-    if folder := package_folder(package):
-        return sorted(folder.rglob("[!.]*.py"))
-    return [path for place in sys.path if (path := Path(place, f"{package}.py")).is_file()]
 
 
 def _ask(tries: bool) -> Platform:

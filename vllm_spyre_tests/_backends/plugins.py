@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from vllm_spyre_tests._backends.base import installed_version
+from vllm_spyre_tests._base.packages import installed_version
 
 _GROUP = "vllm.platform_plugins"
 _USED_IF_THERE = {"vllm": ["zentorch"], "spyre-inference": ["torch-spyre"]}

@@ -13,7 +13,9 @@ from typing import Any
 
 import yaml
 
-from vllm_spyre_tests import EngineSetup, Mode, Shapes, UsageError
+from vllm_spyre_tests._backends.core import EngineSetup
+from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.terms import Mode, Shapes
 
 _Table = Mapping[str, Any]
 

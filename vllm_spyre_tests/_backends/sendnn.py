@@ -17,9 +17,11 @@ import os
 import platform
 from collections.abc import Callable, Mapping, Sequence
 
-from vllm_spyre_tests import Dtype, EngineSetup, Mode, Precision, Promise, Tolerance
 from vllm_spyre_tests._backends import cards, supported
+from vllm_spyre_tests._backends.base import Promise
+from vllm_spyre_tests._backends.core import EngineSetup
 from vllm_spyre_tests._backends.spyre import Spyre
+from vllm_spyre_tests._base.terms import Dtype, Mode, Precision, Tolerance
 
 _SHORTEST_CONTEXT = 512
 _LEAST_COSINE = 0.95

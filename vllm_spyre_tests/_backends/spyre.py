@@ -17,21 +17,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests import (
-    Backend,
-    Capability,
-    Dtype,
-    EngineFacts,
-    EngineSetup,
-    Kind,
-    Mode,
-    Precision,
-    Shapes,
-    installed_version,
-)
 from vllm_spyre_tests._backends import registered
-from vllm_spyre_tests._backends.base import package_folder
+from vllm_spyre_tests._backends.base import Backend
+from vllm_spyre_tests._backends.core import EngineSetup
 from vllm_spyre_tests._base.files import cache_folder
+from vllm_spyre_tests._base.packages import installed_version, package_folder
+from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Mode, Precision, Shapes
+from vllm_spyre_tests._records.transcripts import EngineFacts
 
 _PREFIXES = {"sendnn-inference": "SENDNN_INFERENCE_", "vllm-spyre": "VLLM_SPYRE_"}
 _SERVERS_CHUNK = {"sendnn-inference": 512, "vllm-spyre": 1024}

@@ -9,9 +9,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests import EngineSetup, Mode, Promise, Shapes, installed_version
 from vllm_spyre_tests._backends import registered
+from vllm_spyre_tests._backends.base import Promise
+from vllm_spyre_tests._backends.core import EngineSetup
 from vllm_spyre_tests._backends.spyre import Spyre
+from vllm_spyre_tests._base.packages import installed_version
+from vllm_spyre_tests._base.terms import Mode, Shapes
 from vllm_spyre_tests._models import mistral
 
 _Table = Mapping[str, Any]

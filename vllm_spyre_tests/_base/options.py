@@ -16,6 +16,8 @@ Variables = dict[
     Annotated[str, StringConstraints(pattern=r"^[^=\x00]+$")],
     Annotated[str, Field(coerce_numbers_to_str=True, pattern=r"^[^\x00]*$")],
 ]
+SCRATCH = "{scratch}"
+"""In an engine's arguments and variables, this stands for an empty folder that ends with the engine."""
 _UNNAMED = ("name", "env", "engine_args", "shapes", "liveness_only")
 """The options that do not show in a label by themselves."""
 

@@ -19,6 +19,8 @@ Observation = Literal[
     "scheduler", "pool", "containers", "metrics", "cache_hits", "compilations", "connector", "usage"
 ]
 """The names of the observers."""
+OBSERVERS_OF_FEATURES = {"scheduler", "cache_hits", "connector"}
+"""It is through these observers that the kit sees a feature take effect."""
 Reading = Literal[Observation, "answers", "arithmetic", "checks", "inspections"]
 """What the kit may be unable to read.
 

@@ -32,6 +32,7 @@ from vllm_spyre_tests._cli.common import settings_from
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._config.prompt_files import rereadable
 from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._plan.planning import plan
 from vllm_spyre_tests._plan.spec import EngineSpec
@@ -61,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
     only_looks = any(map(_ONLY_LOOKS.match, given))
     if arguments.report and not (only_looks or arguments.resume):
         make_room(path_from(arguments.report, Path.cwd()), settings.scenarios)
-    specs = [spec for spec in plan(settings) if not spec.skip_reason]
+    specs = [spec for spec in plan(settings, FEATURES) if not spec.skip_reason]
     if only_looks:
         return run_pytest(forwarded(arguments), Services())
     chosen = any(map(_CHOOSES_PROCESSES.match, given))
@@ -74,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.cov:
             from vllm_spyre_tests._cli.line_coverage import measured
 
-            stack.enter_context(measured({s.backend.plugin for s in specs if not s.url}))
+            stack.enter_context(measured({s.backend.plugin for s in specs if s.starts}))
         services = stack.enter_context(contextlib.closing(Services(workers)))
         if arguments.watch:
             from vllm_spyre_tests._cli.watch import watch
@@ -128,7 +129,7 @@ def _workers(settings: Settings, specs: list[EngineSpec]) -> int:
         ):  # not one of the small defaults
             return 1
     fit = machine.free_memory() // (memory_for(max(sizes)) + 2**30) - 1
-    engines = sum(spec.smallest and not spec.server for spec in specs)
+    engines = sum(spec.is_least_parallel and not spec.server for spec in specs)
     asked = os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS", "")
     most = int(asked) if asked.isdecimal() else min(machine.cores(), _MOST_WORKERS)
     return max(1, min(most, engines, fit))

@@ -13,12 +13,14 @@ import sys
 from collections.abc import Iterator
 
 from vllm_spyre_tests._backends import cards, platform, plugins, registry
-from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version, package_folder
+from vllm_spyre_tests._backends.base import Backend
+from vllm_spyre_tests._backends.core import EngineSetup
 from vllm_spyre_tests._backends.spyre import spyre_plugin
 from vllm_spyre_tests._base import secrets
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._base.log import harmless
+from vllm_spyre_tests._base.packages import installed_version, package_folder
 from vllm_spyre_tests._base.terms import POOLING_KINDS
 from vllm_spyre_tests._cli.check import forwarded
 from vllm_spyre_tests._cli.common import settings_from
@@ -29,7 +31,7 @@ from vllm_spyre_tests._plan.planning import shapes_of
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._processes.machine import memory_for
 from vllm_spyre_tests._pytest.options import PLAN_PREFIX
-from vllm_spyre_tests._session.recorder import versions
+from vllm_spyre_tests._session.blank_recordings import versions
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -5,7 +5,7 @@ It runs random, valid workloads on a warm engine and judges every token. The def
 block, chunk and context edges. Workloads mix shared prefixes, next turns, cache salts, special ids,
 arrivals, aborts, sampling settings, truncated prompts and prompt logprobs. Where starts are cheap,
 half of the time goes to engines with drawn options: a tight pool or volume, other sizes, the
-backend's switches, adapters and speculation. The same `--seed` gives the same workloads in the same
+backend's switches, and features such as speculation. The same `--seed` gives the same workloads in the same
 order. With `--base-url` it keeps clear of each known failure that would stop or spoil a server,
 whatever its plugin.
 
@@ -15,11 +15,9 @@ still fail. Each attempt gets a fresh engine, so that is slow on a card. A crash
 requests is also tried with three that each fill the engine. A small scenario with unseeded draws
 must fail three times running.
 
-The exit code is then 1, and `findings/` in the report folder, by default `fuzz-report`, gets a
-scenario file and a script. For a tiny model, send the folder that the script names along with it.
-The script cannot confirm a finding about steps, blocks, unseeded draws or the mean error, and then
-only prints the outputs. A finding over HTTP is not shrunk, and both files run it offline. There is
-no script for a running server, or for a truncated prompt.
+The exit code is then 1. As for a failed test, `repro/` in the report folder gets a scenario file,
+and a plain vLLM script if [one can show the fault](checks.md#reruns-and-scripts). The default
+folder is `fuzz-report`. A finding over HTTP is not shrunk, and has no script.
 """
 
 import argparse
@@ -28,23 +26,22 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from vllm_spyre_tests._base import exits, files
+from vllm_spyre_tests._base import exits
 from vllm_spyre_tests._base.errors import NoReference, UsageError
 from vllm_spyre_tests._base.log import harmless, log
 from vllm_spyre_tests._cli.common import exit_code, settings_from
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._fuzz.search import Search, engines_to_search
-from vllm_spyre_tests._plan.planning import plan
-from vllm_spyre_tests._records.findings import NOT_STARTED
+from vllm_spyre_tests._records.locations import Triage
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.verdicts import Verdict
 from vllm_spyre_tests._report import text
 from vllm_spyre_tests._report.folder import ReportFolder, make_room
-from vllm_spyre_tests._report.ownership import FINDINGS, LOGS
+from vllm_spyre_tests._report.ownership import LOGS
 from vllm_spyre_tests._session.results import Results
 from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._session.session import Session
-from vllm_spyre_tests._triage.script import Script
+from vllm_spyre_tests._triage.repro import repro_of
 from vllm_spyre_tests._vllm.base import NoAnswer
 
 _DEFAULT_MODEL, _DEFAULT_REPORT = "tiny-llama", "fuzz-report"
@@ -55,7 +52,7 @@ def run(arguments: argparse.Namespace, shared: Mapping[str, str] | None = None) 
     make_room(folder := path_from(arguments.report or _DEFAULT_REPORT, Path.cwd()))
     session = Session(settings, Services(shared=shared))
     over_http = bool(arguments.server or settings.base_url)
-    decoders = (t for t in plan(session.settings) if t.setup.kind == "decoder" and t.smallest)
+    decoders = (t for t in session.specs if t.setup.kind == "decoder" and t.is_least_parallel)
     planned = [spec for spec in decoders if spec.server == over_http]
     specs = [spec for spec in planned if not spec.skip_reason]
     if specs and not settings.named:
@@ -78,7 +75,7 @@ def run(arguments: argparse.Namespace, shared: Mapping[str, str] | None = None) 
         for spec, share in (e for s in specs for e in engines_to_search(session.engines, s, seed)):
             search = Search(session, spec, seed, steer=not arguments.include_known)
             for recording in search.findings(arguments.minutes * 60 * share / len(specs)):
-                results.add(*_finding(recording, search, results.folder, tally.summary["failed"]))
+                results.add(*_finding(recording, search, results.folder))
                 if not arguments.keep_going:
                     break
             tally.add(*search.summary())
@@ -95,24 +92,17 @@ def run(arguments: argparse.Namespace, shared: Mapping[str, str] | None = None) 
 
 
 def _finding(
-    recording: Recording, search: Search, report: ReportFolder, earlier: int
+    recording: Recording, search: Search, report: ReportFolder
 ) -> tuple[Recording, Verdict]:
-    """Write its scenario and its script, and tell of it."""
-    spec, verdict = search.recorder.spec, search.recorder.verdict(recording)
+    """Write the finding's files to `repro/`, and print it."""
+    verdict = search.recorder.verdict(recording)
     assert verdict.failure
-    if verdict.findings[0] not in NOT_STARTED:
-        name = f"{FINDINGS}/{spec.id}-{earlier + 1}"
-        first = verdict.failure.findings[0]
-        scenario = recording.scenario(verdict.failure.transcript.requests).but(
-            note=first.message.partition("\n")[0], fails_with=first.kind
-        )
-        command = ["vllm-spyre-tests", "replay", f"{report.path / name}.json"]
-        if spec.url:
-            command += ["--base-url", spec.url]
-        elif (script := Script(spec, verdict.failure, search.judge)).can_run:
-            report.write(lambda to: files.write_atomically(to / f"{name}.py", script.source()))
-        report.write(lambda to: files.save(scenario, to / f"{name}.json"))
-        recording = recording.but(rerun=shlex.join(command))
-        verdict = search.recorder.verdict(recording)
+    repro = repro_of(search.recorder, recording, verdict.failure)
+    report.write(repro.write)
+    command = ["vllm-spyre-tests", "replay", str(report.path / repro.files[0])]
+    if url := search.recorder.spec.settings.base_url:
+        command += ["--base-url", url]
+    recording = recording.but(rerun=shlex.join(command), triage=Triage(files=repro.files))
+    verdict = search.recorder.verdict(recording)
     print(harmless(f"FAILED {recording.id}\n{verdict.message}\n"), flush=True)
     return recording, verdict

@@ -29,6 +29,7 @@ from vllm_spyre_tests._cli.common import exit_code
 from vllm_spyre_tests._config.accepted import Accepted
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._config.settings import model_dir
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.directions import Pool
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.verdict import verdict_of
@@ -72,11 +73,11 @@ def run(arguments: argparse.Namespace) -> int:
                 recording = accepted.applied_to(recording)
                 judge, pool = None, pools[folder, recording.engine]
                 if recording.weights:
-                    judge = Judge(recording.claims, reference(recording.weights), pool)
+                    judge = Judge(recording.claims, reference(recording.weights), FEATURES, pool)
             except UsageError as error:  # the others still get their verdicts
                 refusals[str(error)] = None
                 continue
-            verdict = verdict_of(recording, judge)
+            verdict = verdict_of(recording, judge, FEATURES)
             tally.add(recording, verdict)
             if report and report.path.resolve() not in folders:
                 report.save(recording)

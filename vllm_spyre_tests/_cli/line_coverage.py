@@ -13,8 +13,8 @@ from pathlib import Path
 
 import coverage
 
-from vllm_spyre_tests._backends.base import package_folder
 from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.packages import package_folder
 from vllm_spyre_tests._processes import measuring
 
 

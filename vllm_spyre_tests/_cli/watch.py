@@ -14,9 +14,9 @@ import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from vllm_spyre_tests._backends.base import package_folder
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.log import log
+from vllm_spyre_tests._base.packages import package_folder
 from vllm_spyre_tests._processes import sources
 from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._processes.sources import Stamp, stamp_of

@@ -7,11 +7,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from packaging.utils import canonicalize_name
 
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._backends.base import Backend, EngineSetup, installed_version
+from vllm_spyre_tests._backends.base import Backend
+from vllm_spyre_tests._backends.core import EngineSetup
 from vllm_spyre_tests._base.errors import choose
+from vllm_spyre_tests._base.packages import installed_version
 from vllm_spyre_tests._config import files, models
 from vllm_spyre_tests._config.files import Layer
-from vllm_spyre_tests._judge.registry import codes
 from vllm_spyre_tests._records.findings import LEAK
 from vllm_spyre_tests._records.known_failures import KnownFailure
 
@@ -28,8 +29,7 @@ class KnownFailureList:
         self._plugins = {canonicalize_name(registry.load(name).plugin) for name in registry.names()}
         self._familiar = {*self._plugins, *(known.where.plugin for known in others)}
 
-        for layer in (*packaged.values(), user):
-            _refuse_unknown_findings(layer)
+        self._layers = (*packaged.values(), user)
         own = []
         for known in user.content.known_failures:
             for name in known.where.backends:
@@ -54,6 +54,14 @@ class KnownFailureList:
                 follows = where.is_followed_by(version) and (known.id, where.plugin) in provable
                 holds = where.is_listed_for(version) or follows or known.id in carried
                 (self._active if holds else self._inactive).append(known)
+
+    def refuse_unknown_findings(self, codes: Collection[str]) -> None:
+        """Raise `UsageError` if an entry names a finding that is none of these codes or their kinds."""
+        valid = {LEAK, *codes, *(code.partition(".")[0] for code in codes)}
+        for layer in self._layers:
+            for known in layer.content.known_failures:
+                for name in known.shows.findings:
+                    choose(name, valid, "finding", f"{layer.origin}: known failure {known.id}")
 
     def on(self, backend: Backend, setup: EngineSetup, model: str) -> list[KnownFailure]:
         return self._placed_on(self._active, backend, setup, model)
@@ -112,13 +120,6 @@ class KnownFailureList:
 
 _WITHDRAWN = ("experts-need-ipex",)
 """Ids that were once shipped, which a stored configuration may retire."""
-
-
-def _refuse_unknown_findings(layer: Layer) -> None:
-    for known in layer.content.known_failures:
-        valid = {LEAK, *(word for code in codes() for word in (code, code.partition(".")[0]))}
-        for name in known.shows.findings:
-            choose(name, valid, "finding", f"{layer.origin}: known failure {known.id}")
 
 
 def _placed(known: KnownFailure, **where: object) -> KnownFailure:

@@ -11,18 +11,21 @@ file, and are never replaced or dropped.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from vllm_spyre_tests._base.errors import UsageError, choose
-from vllm_spyre_tests._base.record import Record, validate
+from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import Tolerance
 from vllm_spyre_tests._config.files import Layer, path_from
-from vllm_spyre_tests._config.schema import Hardware, ModelEntry, ModelSettings
-from vllm_spyre_tests._features.lora import Adapter, rank_to_allow
+from vllm_spyre_tests._config.schema import LISTS_OF_FOLDERS, Hardware, ModelEntry, ModelSettings
 from vllm_spyre_tests._models import contents, locate, miniature
 
 _SHIPPED = "default ["
+ModelOrigin = Literal["default", "adjusted", "user"]
+"""A model is in the kit's list unchanged, is there with settings of the user's, or is the user's.
+
+A model also counts as the user's if the user has said which tests it gets.
+"""
 
 
 @dataclass
@@ -35,13 +38,11 @@ class Model:
     """The keys whose values are for every model of the hardware, and not for this one."""
 
     @property
-    def by_default(self) -> bool:
-        """Nobody but the kit has listed it, or said which tests it gets."""
-        return all(self.origins.get(key, _SHIPPED).startswith(_SHIPPED) for key in ("id", "tests"))
-
-    @property
-    def as_shipped(self) -> bool:
-        return all(origin.startswith(_SHIPPED) for origin in self.origins.values())
+    def origin(self) -> ModelOrigin:
+        changed = {key for key, origin in self.origins.items() if not origin.startswith(_SHIPPED)}
+        if changed & {"id", "tests"}:
+            return "user"
+        return "adjusted" if changed else "default"
 
     def apply(self, settings: ModelSettings, layer: Layer, section: str) -> None:
         """Lay `settings` on top. Tables merge key by key, and all else is replaced."""
@@ -52,10 +53,8 @@ class Model:
             (self.general.add if isinstance(settings, Hardware) else self.general.discard)(key)
         if reference := changes.get("reference"):
             changes["reference"] = located(reference, layer)
-        if "adapters" in changes:
-            changes["adapters"] = [
-                str(path_from(name, layer.folder)) for name in changes["adapters"]
-            ]
+        for key in changes.keys() & LISTS_OF_FOLDERS:
+            changes[key] = [str(path_from(name, layer.folder)) for name in changes[key]]
         self.entry = self.entry.but(**changes)
 
 
@@ -183,9 +182,6 @@ def _edit(
 
 def _check(model: Model) -> None:
     entry = model.entry
-    for folder in entry.adapters:
-        validate(Adapter, {"folder": folder}, model.origins["adapters"])
-    rank_to_allow([Path(folder) for folder in entry.adapters])
     if (
         entry.reference
         and entry.tolerance.but(noise=None) == Tolerance()

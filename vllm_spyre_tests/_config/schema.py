@@ -23,6 +23,8 @@ from vllm_spyre_tests._records.support import Support
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _Filled = Field(min_length=1)
+_RELATIVE_TO_THE_FILE = object()
+_Folders = Annotated[tuple[Name, ...], _RELATIVE_TO_THE_FILE]
 
 
 class ModelSettings(Record):
@@ -82,7 +84,7 @@ class ModelSettings(Record):
     """vLLM's `kv_transfer_config` without `kv_role`, in place of the backend's or of vLLM's
     file-based connector. `{scratch}` in a value stands for an empty folder that the engines share.
     """
-    adapters: tuple[Name, ...] = ()
+    adapters: _Folders = ()
     """Folders of LoRA adapters, which its tests use before generated ones."""
     requires: tuple[Capability, ...] = ()
     """The capabilities without which the model skips."""
@@ -90,6 +92,14 @@ class ModelSettings(Record):
     """What its engines may refuse, beside what the backend lists. A failure names the word to add."""
     unreadable: tuple[Reading, ...] = ()
     """What the kit need not be able to read in its engines, such as `"metrics"`."""
+
+
+LISTS_OF_FOLDERS = {
+    key
+    for key, declared in ModelSettings.model_fields.items()
+    if _RELATIVE_TO_THE_FILE in declared.metadata
+}
+"""The paths under these keys are relative to the configuration file."""
 
 
 class ModelEntry(ModelSettings):

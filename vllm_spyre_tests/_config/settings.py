@@ -22,7 +22,8 @@ from typing import get_args
 from urllib.parse import urlsplit
 
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._backends.base import Backend, EngineSetup
+from vllm_spyre_tests._backends.base import Backend
+from vllm_spyre_tests._backends.core import EngineSetup
 from vllm_spyre_tests._base.errors import UsageError, choose
 from vllm_spyre_tests._base.files import load
 from vllm_spyre_tests._base.terms import Dtype, Mode
@@ -144,7 +145,7 @@ class Settings:
     def _is_out_of_reach(self, model: Model, backend: Backend) -> bool:
         """It is a default `tiny-TYPE` that transformers lacks, or that the backend does not claim."""
         name = model.entry.id
-        if not (model.by_default and name.startswith(by_type.PREFIX)) or name in locate.BUILT_IN:
+        if model.origin == "user" or not name.startswith(by_type.PREFIX) or name in locate.BUILT_IN:
             return False
         model_type = locate.type_of(name, self.model_dir) or ""
         claimed = claimed_decoders(backend, by_type.is_recurrent(model_type))

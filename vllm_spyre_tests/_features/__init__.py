@@ -1,6 +1,7 @@
 """One module for each thing that a request or an engine can have beyond a plain prompt.
 
-A module defines one subclass of `base.Feature`. It is found here, and becomes part of `Request`.
+Each module defines one subclass of `base.Feature`, which is found here. The layers below this one
+never import `FEATURES`. They get it as an argument.
 """
 
 import importlib
@@ -8,7 +9,9 @@ import pkgutil
 
 from vllm_spyre_tests._features.base import Feature
 
+__all__ = ["FEATURES", "Feature"]
+
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
 
-FEATURES = tuple(sorted(Feature.__subclasses__(), key=lambda feature: feature.__module__))
+FEATURES = tuple(kind() for kind in sorted(Feature.__subclasses__(), key=lambda k: k.__module__))

@@ -1,214 +1,130 @@
-"""A plain request, and all that a feature can add to one."""
+"""The base class of a feature.
 
-import contextlib
-import enum
-import importlib.metadata
+A feature holds no state. Its data is in the records: its fields of `Request` and of
+`EngineOptions`. It overrides only the hooks that it needs, and each group of those is defined
+beside the code that calls it:
+
+- `EngineHooks` (`_plan/spec.py`) say how an engine with the feature is started.
+- `VllmHooks` (`_vllm/hooks.py`) send a request's fields to vLLM, and read what comes back.
+- `ReferenceHooks` (`_reference/hooks.py`) change Hugging Face's model to match.
+- `JudgeHooks` (`_judge/hooks.py`) hold its checks and its rows of the support matrix.
+- `Feature` itself has the hooks of the session, the fuzzer and the triage of failures.
+
+`cache_salt.py` is a short example, and `lora.py` uses every group.
+"""
+
 import random
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
 from packaging.version import Version
-from pydantic import Field, NonNegativeInt, PositiveInt
 
 from vllm_spyre_tests._base.options import EngineOptions
-from vllm_spyre_tests._base.record import Record
-from vllm_spyre_tests._base.terms import Capability
-
-if TYPE_CHECKING:
-    from vllm_spyre_tests._plan.spec import EngineSpec as EngineSpec
-    from vllm_spyre_tests._reference.client import Reference as Reference
-else:  # they import this module, and the features only pass them on
-    EngineSpec = Reference = Any
-
-Tokens = tuple[NonNegativeInt, ...]
-MOST_REQUESTS = 20_000
-"""In one scenario, where each of a request's `n` samples counts."""
-SCRATCH = "{scratch}"
-"""In an engine's arguments and variables, it stands for an empty folder that ends with the engine."""
+from vllm_spyre_tests._base.packages import installed_version
+from vllm_spyre_tests._judge.hooks import JudgeHooks
+from vllm_spyre_tests._plan.spec import EngineHooks, EngineSpec
+from vllm_spyre_tests._records.requests import Request
+from vllm_spyre_tests._records.transcripts import EngineFacts
+from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._reference.hooks import ReferenceHooks
+from vllm_spyre_tests._vllm.base import RunningEngine
+from vllm_spyre_tests._vllm.hooks import VllmHooks
+from vllm_spyre_tests._vllm.offline import OfflineEngine
 
 
 def vllm_is_before(minor: int) -> bool:
-    """Than the release 0.`minor`. A clone without tags calls itself 0.1, and is taken to be new."""
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        return (0, 2) <= Version(importlib.metadata.version("vllm")).release < (0, minor)
-    return False
-
-
-class Trait(enum.Enum):
-    """What the kit must know of a field. It goes in the field's `Annotated`.
-
-    So may a `Rule`, `Listed`, and the `Capability` without which a backend must refuse the field.
-    """
-
-    PARAMETER = enum.auto()
-    """vLLM takes it by this name, in `SamplingParams` and over HTTP."""
-    SETTING = enum.auto()
-    """A parameter that decides which tokens or which text come back."""
-    LOGITS = enum.auto()
-    """A setting that changes the logits before a token is picked."""
-    ALWAYS = enum.auto()
-    """It is sent even at its default, which is not vLLM's, or which a model's files may change."""
-    DELIVERY = enum.auto()
-    """It says when or how the request is sent. The reference never sees it."""
-    INPUT = enum.auto()
-    """The model's forward pass depends on it."""
-    WEIGHTS = enum.auto()
-    """It changes the model itself, so requests that differ in it share no pass."""
-    IDS = enum.auto()
-    """It holds token ids, which must be in the vocabulary."""
-
-
-@dataclass(frozen=True)
-class Rule:
-    """What vLLM requires of a value. Only a request that must be refused may break it."""
-
-    words: str
-    holds: Callable[[Any], bool]
-
-
-@dataclass(frozen=True)
-class Listed:
-    """The field's row in the support matrix. A setting or a capability has one without this."""
-
-    name: str
-
-
-@dataclass(kw_only=True)
-class Call:
-    """A request on its way to vLLM, as each feature in turn adds to it."""
-
-    folder: Path | None
-    """The model's. None for a server that someone else started."""
-    prompt: Any
-    """Text or ids. Offline, it may be any prompt that `LLM.generate` takes."""
-    messages: Sequence[Mapping[str, Any]]
-    """If there are any, they are sent in place of the prompt."""
-    params: dict[str, Any]
-    """For `SamplingParams`, or for the body of the HTTP request."""
-
-
-@dataclass(kw_only=True)
-class OfflineCall(Call):
-    """To `vllm.LLM`."""
-
-    prompt_keys: dict[str, Any] = field(default_factory=dict)
-    arguments: dict[str, Any] = field(default_factory=dict)
-    """For `LLMEngine.add_request`."""
-    preprocessing: dict[str, Any] | None = None
-    """For `LLM.generate` or `LLM.chat`, if that is what has to prepare the prompt."""
-
-
-@dataclass(kw_only=True)
-class HttpCall(Call):
-    """To the OpenAI server."""
-
-    model: str
-    headers: dict[str, str] = field(default_factory=dict)
-    first: dict[str, Any] = field(default_factory=dict)
-    """By path, what the server must have been sent once, before the scenario."""
+    """Say whether vLLM is older than 0.`minor`. A clone without tags, called 0.1, counts as new."""
+    version = installed_version("vllm")
+    return version is not None and (0, 2) <= Version(version).release < (0, minor)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Drawing:
-    """What a feature draws its part of a random request from."""
+class RandomRequest:
+    """A request of a random workload, while it is being drawn."""
 
     spec: EngineSpec
     random: random.Random
-    fuzzing: bool
-    """Otherwise it is for the suite, whose workloads stay as they are when a feature is added."""
     prompt: tuple[int, ...]
+    fuzzing: bool
+    """False for the suite's workloads, which must stay the same when a feature is added."""
 
 
-class PlainRequest(Record):
-    """The fields that every feature can read."""
+@dataclass(frozen=True)
+class Constructor:
+    """An object of vLLM's that a script in `repro/` builds, such as `module.Class(*arguments)`."""
 
-    prompt: Annotated[Tokens, Field(min_length=1), Trait.INPUT, Trait.IDS]
-    """The token ids that the model must see, however the request is sent."""
-    max_tokens: Annotated[PositiveInt, Trait.ALWAYS] = 8
-    logprobs: Annotated[NonNegativeInt | None, Trait.ALWAYS] = 5
-    ignore_eos: Annotated[bool, Trait.ALWAYS] = True
-    skip_special_tokens: Annotated[bool, Trait.ALWAYS] = True
-
-    phase: Annotated[NonNegativeInt, Trait.DELIVERY] = 0
-    """A phase starts when every request of the earlier ones has ended."""
-    arrives_at: Annotated[NonNegativeInt, Trait.DELIVERY] = 0
-    """Added before this engine step, counted from the start of its phase."""
-    aborted_at: Annotated[NonNegativeInt | None, Trait.DELIVERY] = None
-    """The step at which it is aborted. Over HTTP, arriving is a delay, and this is a client that
-    hangs up.
-    """
-    refused: bool = False
-    """The engine must turn this request down."""
-
-    text: Annotated[str | None, Trait.INPUT] = None
-    """Sent in place of the ids. Pooling needs it."""
-    text_pair: Annotated[str | None, Trait.INPUT] = None
-    """The document that a cross-encoder scores against `text`."""
-    messages: Annotated[tuple[dict[str, str], ...], Trait.INPUT] = ()
-    """Sent in place of the ids: to the chat endpoint, or offline to `LLM.chat`."""
-    stream: Annotated[bool, Trait.DELIVERY] = False
-    """For the server."""
-    omit_max_tokens: Annotated[bool, Trait.DELIVERY] = False
-    """Leave `max_tokens` out of an HTTP request. It is then the default that is expected."""
+    path: str
+    arguments: Sequence[Any]
 
 
-class Feature(PlainRequest):
-    """A subclass declares its fields, and overrides the hooks that it needs.
+class Feature(EngineHooks, VllmHooks, ReferenceHooks, JudgeHooks):
+    """Something that a request or an engine can have beyond a plain prompt."""
 
-    The kit calls each feature's own hook, as `Lora.offline(request, call)`.
-    """
+    markers: Mapping[str, str] = {}
+    """The pytest markers of the feature's tests, each with its description."""
 
-    def offline(self, call: OfflineCall) -> None:
-        """Add the fields that are not parameters. This runs in the engine's process."""
+    # Running and judging
 
-    def http(self, call: HttpCall) -> None:
-        """The same, for a server."""
-
-    def in_reference(self, model: Any, folder: Path) -> contextlib.AbstractContextManager[None]:
-        """Change Hugging Face's model for this request's passes, by its `Trait.WEIGHTS` fields."""
-        return contextlib.nullcontext()
-
-    def problem(self, spec: EngineSpec, reference: Reference) -> str | None:
-        """Why this request, from a scenario file, is not valid for that engine."""
+    def start_offline(
+        self, spec: EngineSpec, start: Callable[[EngineSpec], OfflineEngine], scratch: Path
+    ) -> RunningEngine | None:
+        """Start a deployment of several offline engines. None has the kit start a single one."""
         return None
 
-    def smaller(self) -> Iterable[dict[str, Any]]:
-        """Changes for the shrinker to try. It tries each field's default by itself."""
+    def read_back(
+        self, spec: EngineSpec, facts: EngineFacts
+    ) -> Iterable[tuple[str, object, object]]:
+        """Yield a name, the value asked for and the value that runs. A difference fails the start."""
         return ()
 
-    @classmethod
-    def drawn(cls, drawing: Drawing) -> dict[str, Any]:
-        """Its fields in a random request."""
+    def claims(self, spec: EngineSpec) -> dict[str, Any]:
+        """Return more fields of the `Claims` by which this engine is judged."""
         return {}
 
-    @classmethod
-    def engines_to_fuzz(cls, spec: EngineSpec, draw: random.Random) -> Iterable[EngineOptions]:
-        """Variations of this engine that the fuzzer should search too."""
-        return ()
-
-    @classmethod
-    def started_with(cls, spec: EngineSpec) -> Capability | None:
-        """What this engine is asked to have, and its backend may lack."""
+    def why_unjudgeable(self, spec: EngineSpec) -> str | None:
+        """Say what the reference lacks on this machine to judge the engine. Its tests then skip."""
         return None
 
-    @classmethod
-    def engine_arguments(cls, spec: EngineSpec) -> dict[str, Any]:
-        """For `vllm.LLM`. The user's own `engine_args` override these."""
+    def why_invalid(self, request: Request, spec: EngineSpec, reference: Reference) -> str | None:
+        """Say why this request from a scenario file cannot run on this engine."""
+        return None
+
+    # Random workloads
+
+    def random_fields(self, request: RandomRequest) -> dict[str, Any]:
+        """Draw the feature's fields for a random request."""
         return {}
 
-    @classmethod
-    def engine_variables(cls, spec: EngineSpec) -> dict[str, str]:
-        """For the engine's process."""
-        return {}
-
-    @classmethod
-    def refused_by(cls, spec: EngineSpec) -> Collection[str]:
-        """The fields that such an engine does not take. Random requests go without them."""
+    def unsupported_fields(self, spec: EngineSpec) -> Collection[str]:
+        """Name the fields of `Request` that this engine does not take, so that none is drawn."""
         return ()
 
-    @classmethod
-    def why_unjudged(cls, spec: EngineSpec) -> str | None:
-        """What the reference lacks here to judge such an engine. Its tests then skip."""
+    def expected_facts(self, spec: EngineSpec) -> dict[str, Any]:
+        """Predict what `facts` will read, so that a workload can avoid known failures in advance."""
+        return {}
+
+    def engines_to_fuzz(self, spec: EngineSpec, draw: random.Random) -> Iterable[EngineOptions]:
+        """Yield the variations of this engine that the fuzzer should search too."""
+        return ()
+
+    # After a failure
+
+    def simplifications(self, request: Request) -> Iterable[dict[str, Any]]:
+        """Yield changes for the shrinker to try. It already tries each field's default."""
+        return ()
+
+    def why_not_locatable(self, spec: EngineSpec, requests: Sequence[Request]) -> str | None:
+        """Say why hooks in the model cannot show in which layer these requests go wrong."""
         return None
+
+    def fits_in_a_script(self, spec: EngineSpec, requests: Sequence[Request]) -> bool:
+        """Say whether the plain vLLM script in `repro/` can run these requests on this engine."""
+        return True
+
+    def script_arguments(
+        self, request: Request, spec: EngineSpec, path_of: Callable[[Path], str]
+    ) -> dict[str, Constructor]:
+        """Return that script's arguments for `add_request`. `path_of` ships a folder with it."""
+        return {}

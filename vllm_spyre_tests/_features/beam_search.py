@@ -1,53 +1,111 @@
-"""Beam search, in which vLLM asks the engine for one token at a time. The check `beams` judges it."""
+"""Beam search, in which vLLM asks the engine for one token at a time."""
 
-from typing import Annotated, Any, Self
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from pydantic import model_validator
+from vllm_spyre_tests._features.base import Feature
+from vllm_spyre_tests._judge.declaring import check
+from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._records.requests import Request
+from vllm_spyre_tests._records.transcripts import Output
+from vllm_spyre_tests._vllm.hooks import HttpCall
 
-from vllm_spyre_tests._features.base import Feature, HttpCall, Listed
+_SAME = 1e-4
+_Scores = dict[tuple[int, ...], float]
 
-_GO_WITH_IT = {"prompt", "max_tokens", "logprobs", "phase", "n", "beam_search"}
+
+@check(codes=["token.beam"], area="sampler")
+def beams(evidence: Evidence) -> Result | None:
+    """The beams are distinct and in order, and none was kept while a likelier one was dropped.
+
+    Their text is not judged.
+    """
+    # It goes by the engine's own logprobs, which `arithmetic` holds to the model's.
+    result = Result()
+    searched = (answer for answer in evidence.answers if answer.request.beam_search)
+    for _, group in itertools.groupby(searched, lambda answer: answer.output.request):
+        answers = list(group)
+        result.tokens += sum(len(answer.output.tokens) for answer in answers)
+        for output, text, position in itertools.islice(_flaws(answers, evidence.vocabulary.eos), 1):
+            result.fail(output, "token.beam", text, position)
+    return result if result.tokens else None
+
+
+def _flaws(answers: list[Answer], eos: Sequence[int]) -> Iterator[tuple[Output, str, int | None]]:
+    """vLLM leaves a last EOS out of a beam's length, so such a beam's rank is not held against it."""
+    outputs, width = [answer.output for answer in answers], answers[0].request.n
+    scores = _candidates(outputs)
+    for ahead, behind in itertools.combinations(outputs, 2):
+        if ahead.tokens == behind.tokens:
+            yield behind, f"it is the same beam as sample {ahead.sample}", None
+        if scores[behind.tokens] > scores[ahead.tokens] + _SAME and behind.tokens[-1] not in eos:
+            yield behind, f"it is likelier than sample {ahead.sample}, and comes after it", None
+    for output in outputs:
+        for length in range(1, len(output.tokens) + 1):
+            own = scores[output.tokens[:length]]
+            rivals = (ids for ids in scores if len(ids) == length and ids[-1] not in eos)
+            if (better := sum(scores[ids] > own + _SAME for ids in rivals)) >= width:
+                text = f"it stayed among {width} beams, though {better} others were likelier"
+                yield output, text, length - 1
+
+
+def _candidates(outputs: list[Output]) -> _Scores:
+    """The summed logprob of each way in which the start of a returned beam could have gone on."""
+    scores: _Scores = {(): 0.0}
+    for output in outputs:
+        for length, step in enumerate(output.logprobs or ()):
+            start = output.tokens[:length]
+            scores |= {(*start, token): scores[start] + value for token, value in step.items()}
+    return scores
 
 
 class BeamSearch(Feature):
-    """As over HTTP, `n` is the number of beams, and each comes back as a sample."""
+    """As over HTTP, `n` is the number of beams, and each beam comes back as a sample."""
 
-    beam_search: Annotated[bool, Listed("beam_search")] = False
-    """Search with `n` beams, which come back as its samples. It takes no other setting, and shares
-    a scenario only with its like.
-    """
+    checks = (beams,)
 
-    @model_validator(mode="after")
-    def _has_only_a_width(self) -> Self:
-        if self.beam_search:
-            if others := sorted(self.compact().keys() - _GO_WITH_IT):
-                raise ValueError(f"beam_search does not go with {others[0]}")
-            vars(self).update(logprobs=2 * vars(self)["n"])  # vLLM asks for so many
-            self.model_fields_set.add("logprobs")
-        return self
-
-    def http(self, call: HttpCall) -> None:
-        if self.beam_search:
+    def http(self, request: Request, call: HttpCall) -> None:
+        if request.beam_search:
             call.params["use_beam_search"] = True
 
+    def run_offline(
+        self, llm: Any, requests: Sequence[Request], heartbeat: Callable[[], None]
+    ) -> list[Output] | None:
+        """The requests of a phase that have the same width and length share one call."""
+        if not requests[0].beam_search:
+            return None
+        from vllm.sampling_params import BeamSearchParams
 
-def search(llm: Any, requests: list[Any]) -> list[list[dict[str, Any]]]:
-    """Offline, for requests of one width and length: the fields of each one's outputs."""
-    from vllm.sampling_params import BeamSearchParams
+        calls: dict[tuple[int, int, int], list[int]] = {}
+        for index, request in enumerate(requests):
+            calls.setdefault((request.phase, request.n, request.max_tokens), []).append(index)
+        outputs = []
+        for (_, width, max_tokens), indices in sorted(calls.items()):
+            heartbeat()
+            prompts = [{"prompt_token_ids": list(requests[index].prompt)} for index in indices]
+            params = BeamSearchParams(beam_width=width, max_tokens=max_tokens, ignore_eos=True)
+            for index, result in zip(indices, llm.beam_search(prompts, params), strict=True):
+                for sample, beam in enumerate(result.sequences):
+                    outputs.append(_output_of(beam, index, sample, len(requests[index].prompt)))
+        return outputs
 
-    first = requests[0]
-    params = BeamSearchParams(beam_width=first.n, max_tokens=first.max_tokens, ignore_eos=True)
-    results = llm.beam_search([{"prompt_token_ids": list(r.prompt)} for r in requests], params)
-    return [
-        [_fields(beam, len(request.prompt)) for beam in result.sequences]
-        for request, result in zip(requests, results, strict=True)
-    ]
+    def why_not_locatable(self, spec: EngineSpec, requests: Sequence[Request]) -> str | None:
+        if any(request.beam_search for request in requests):
+            return "the kit cannot follow beams through a model"
+        return None
+
+    def fits_in_a_script(self, spec: EngineSpec, requests: Sequence[Request]) -> bool:
+        return not any(request.beam_search for request in requests)
 
 
-def _fields(beam: Any, length: int) -> dict[str, Any]:
-    return {
-        "prompt": beam.tokens[:length],
-        "tokens": beam.tokens[length:],
-        "logprobs": [{t: entry.logprob for t, entry in step.items()} for step in beam.logprobs],
-        "finish_reason": beam.finish_reason or "length",
-    }
+def _output_of(beam: Any, index: int, sample: int, prompt_length: int) -> Output:
+    return Output(
+        request=index,
+        sample=sample,
+        prompt=beam.tokens[:prompt_length],
+        tokens=beam.tokens[prompt_length:],
+        logprobs=tuple({t: entry.logprob for t, entry in step.items()} for step in beam.logprobs),
+        finish_reason=beam.finish_reason or "length",
+    )

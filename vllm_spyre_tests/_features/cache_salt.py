@@ -1,31 +1,54 @@
-"""Requests share cached blocks only if they have the same salt. The check `isolation` holds that."""
+"""`cache_salt`: requests share blocks of the prefix cache only if they have the same salt."""
 
-from typing import Annotated, Any
-
-from pydantic import Field
+from collections import Counter
+from typing import Any
 
 from vllm_spyre_tests._base.terms import Capability
-from vllm_spyre_tests._features.base import Drawing, Feature, HttpCall, Listed, OfflineCall, Trait
+from vllm_spyre_tests._features.base import Feature, RandomRequest
+from vllm_spyre_tests._judge.declaring import check
+from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._records.requests import Request
+from vllm_spyre_tests._vllm.hooks import HttpCall, OfflineCall
+
+
+@check(codes=["isolation"], area="scheduler")
+def isolation(evidence: Evidence) -> Result | None:
+    """The first request with a `cache_salt` finds nothing in the cache."""
+    result = Result()
+    samples = Counter(
+        (r.phase, r.cache_salt) for r in evidence.transcript.requests for _ in range(r.n)
+    )
+    for answer in evidence.answers:
+        request, output = answer.request, answer.output
+        if not (output.new_salt and output.prefill_steps):
+            continue
+        if samples[request.phase, request.cache_salt] == 1:  # or they may share
+            if not output.cached_tokens and (blind := evidence.blind_to("scheduler", "cache_hits")):
+                return blind
+            result.tokens += len(request.prompt)
+            if output.cached_tokens:
+                text = (
+                    f"its cache_salt is new, and {output.cached_tokens} tokens came from the cache"
+                )
+                result.fail(output, "isolation", text)
+    return result if result.tokens else None
 
 
 class CacheSalt(Feature):
     """A request may have a salt."""
 
-    cache_salt: Annotated[
-        Annotated[str, Field(min_length=1)] | None, Trait.DELIVERY, Listed("cache_salt")
-    ] = None
+    checks = (isolation,)
 
-    def offline(self, call: OfflineCall) -> None:
-        if self.cache_salt:
-            call.prompt_keys["cache_salt"] = self.cache_salt
+    def offline(self, request: Request, call: OfflineCall) -> None:
+        if request.cache_salt:
+            call.prompt_keys["cache_salt"] = request.cache_salt
 
-    def http(self, call: HttpCall) -> None:
-        if self.cache_salt:
-            call.params["cache_salt"] = self.cache_salt
+    def http(self, request: Request, call: HttpCall) -> None:
+        if request.cache_salt:
+            call.params["cache_salt"] = request.cache_salt
 
-    @classmethod
-    def drawn(cls, drawing: Drawing) -> dict[str, Any]:
-        draw = drawing.random
-        if Capability.PREFIX_CACHING in drawing.spec.capabilities and draw.random() < 0.15:
+    def random_fields(self, request: RandomRequest) -> dict[str, Any]:
+        draw = request.random
+        if Capability.PREFIX_CACHING in request.spec.capabilities and draw.random() < 0.15:
             return {"cache_salt": f"salt {draw.choice([0, draw.getrandbits(31)])}"}
         return {}

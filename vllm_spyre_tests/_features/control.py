@@ -1,45 +1,78 @@
-"""Calls that manage a running engine. `_vllm/control.py` makes them, and the check `control` judges."""
+"""Calls that manage a running engine, such as sleep. `_vllm/control.py` makes the calls."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from vllm_spyre_tests._features.base import (
-    SCRATCH,
-    EngineSpec,
-    Feature,
-    Listed,
-    Reference,
-    Trait,
-    vllm_is_before,
-)
+from vllm_spyre_tests._base.options import SCRATCH
+from vllm_spyre_tests._features.base import Feature, vllm_is_before
+from vllm_spyre_tests._judge.declaring import check
+from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._records.findings import Finding
+from vllm_spyre_tests._records.requests import Request
+from vllm_spyre_tests._records.support import ROW_OF_A_CALL
+from vllm_spyre_tests._records.transcripts import CallOutcome, Transcript
+from vllm_spyre_tests._records.verdicts import Diagnosis
+from vllm_spyre_tests._reference.client import Reference
 
-ControlCall = Literal[
-    "sleep", "deep_sleep", "reset_prefix_cache", "reload_weights", "start_profile", "stop_profile"
-]
-"""A sleep includes the waking. A deep one loses the weights, and so includes loading them again."""
-ROWS: dict[ControlCall, str] = {
-    "sleep": "sleep",
-    "deep_sleep": "sleep",
-    "reset_prefix_cache": "reset_prefix_cache",
-    "reload_weights": "reload_weights",
-    "start_profile": "profile",
-    "stop_profile": "profile",
+_WITHOUT_EFFECT = {
+    "reload_weights": "the engine answered as before with other weights",
+    "stop_profile": "no trace was written",
 }
-"""In the support matrix."""
+
+
+@check(codes=["control.error", "control.asleep", "control.ignored"], area="control calls")
+def control(evidence: Evidence) -> Result | None:
+    """A control call has its effect, or is refused in clear words."""
+    transcript = evidence.transcript
+    if not transcript.calls:
+        return None
+    result = Result(tokens=len(transcript.calls))
+    for call in transcript.calls:
+        output = transcript[call.request]
+        if call.error and not call.refused:
+            text = f"{call.name} raised {call.error}, which is no clear refusal"
+            result.fail(output, "control.error", text, words=f"{call.name}: {call.error}")
+        elif call.error and call.effect:
+            text = f"{call.name} left the engine asleep, though it raised {call.error}"
+            result.fail(output, "control.asleep", text, words=f"{call.name}: {call.error}")
+        elif not call.error and (why := _why_ignored(call, transcript)):
+            result.fail(
+                output, "control.ignored", f"{call.name} returned, and {why}", words=call.name
+            )
+    awake = [
+        call
+        for call in transcript.calls
+        if ROW_OF_A_CALL[call.name] == "sleep" and call.effect is False
+    ]
+    if awake and not result.findings:  # vLLM's own CPU worker only warns
+        return Result(
+            reason="the engine took the call to sleep, and freed nothing", ignored=("sleep",)
+        )
+    return result
+
+
+def _why_ignored(call: CallOutcome, transcript: Transcript) -> str | None:
+    if call.name != "reset_prefix_cache":
+        return _WITHOUT_EFFECT.get(call.name) if call.effect is False else None
+    phase = transcript.requests[call.request].phase
+    if sum(request.phase == phase for request in transcript.requests) > 1:
+        return None  # the others may hold blocks, or fill the cache again
+    if call.effect is False:
+        return "said that it failed, though the engine was idle"
+    hits = transcript[call.request].cached_tokens - (transcript.loaded or {}).get(call.request, 0)
+    if transcript.counts and len(transcript.requests) == 1:  # a server tells only the sum
+        hits = transcript.counts.cache_hits
+    return f"{hits} tokens still came from the cache" if hits > 0 else None
 
 
 class Control(Feature):
-    """Most calls need an engine with `vllm_engine(managed=True)`."""
+    """A test asks for an engine that allows them with `vllm_engine(managed=True)`."""
 
-    calls: Annotated[tuple[ControlCall, ...], Trait.DELIVERY, Listed("control")] = ()
-    """They are made just before this request arrives. Over HTTP, that is before its phase."""
+    checks = (control,)
+    markers: Mapping[str, str] = {"control": "sleep, resets, reloads, the profiler and shutdown"}
 
-    def problem(self, spec: EngineSpec, reference: Reference) -> str | None:
-        return (
-            "the kit makes no control call to a running server" if self.calls and spec.url else None
-        )
-
-    @classmethod
-    def engine_arguments(cls, spec: EngineSpec) -> dict[str, Any]:
+    def engine_arguments(self, spec: EngineSpec) -> dict[str, Any]:
         if not spec.options.managed:
             return {}
         arguments: dict[str, Any] = (
@@ -53,9 +86,36 @@ class Control(Feature):
             }
         return arguments
 
-    @classmethod
-    def engine_variables(cls, spec: EngineSpec) -> dict[str, str]:
+    def engine_variables(self, spec: EngineSpec) -> dict[str, str]:
         variables = {"VLLM_SERVER_DEV_MODE": "1"} if spec.server else {}
         if vllm_is_before(13):
             variables["VLLM_TORCH_PROFILER_DIR"] = f"{SCRATCH}/profile"
         return variables if spec.options.managed else {}
+
+    def diagnose(self, transcript: Transcript, first: Finding) -> Diagnosis | None:
+        """A call is to blame for a crash after it, or if the same prompt was right before it."""
+        if first.kind not in ("logprob", "token", "crash", "hang"):
+            return None
+        prompts = [request.prompt for request in transcript.requests]
+        for call in reversed(transcript.calls):
+            was_right = (
+                call.request == first.request and prompts[call.request] in prompts[: call.request]
+            )
+            if transcript.crash or was_right:
+                raised = f", which raised {call.error}" if call.error else ""
+                because = f"all was right until {call.name}{raised}"
+                return Diagnosis(area="control calls", evidence=(because,))
+        return None
+
+    def why_invalid(self, request: Request, spec: EngineSpec, reference: Reference) -> str | None:
+        if request.calls and spec.is_external:
+            return "the kit makes no control call to a running server"
+        return None
+
+    def why_not_locatable(self, spec: EngineSpec, requests: Sequence[Request]) -> str | None:
+        if any(request.calls for request in requests):
+            return "the kit cannot follow a request through control calls"
+        return None
+
+    def fits_in_a_script(self, spec: EngineSpec, requests: Sequence[Request]) -> bool:
+        return not any(request.calls for request in requests)

@@ -1,35 +1,28 @@
-"""The two prompts of a sequence-to-sequence model."""
+"""The two prompts of a sequence-to-sequence model such as BART."""
 
-from typing import Annotated
-
-from vllm_spyre_tests._features.base import (
-    EngineSpec,
-    Feature,
-    OfflineCall,
-    Reference,
-    Tokens,
-    Trait,
-)
+from vllm_spyre_tests._features.base import Feature
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._records.requests import Request
+from vllm_spyre_tests._records.support import MatrixRow
+from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._vllm.hooks import OfflineCall
 
 
 class EncoderDecoder(Feature):
-    """`prompt` is then the decoder prompt that the engine must make of `decoder_prompt`."""
+    """A request has an `encoder_prompt`, and may have a `decoder_prompt`."""
 
-    encoder_prompt: Annotated[Tokens | None, Trait.INPUT, Trait.IDS] = None
-    """For such a model, `prompt` is the decoder prompt that the engine should build."""
-    decoder_prompt: Annotated[Tokens | None, Trait.IDS] = None
-    """The one that is sent, if any."""
+    rows = (MatrixRow(name="encoder_decoder", error_words=r"encoder.decoder"),)
 
-    def offline(self, call: OfflineCall) -> None:
-        if self.encoder_prompt is not None:
-            given = self.decoder_prompt
+    def offline(self, request: Request, call: OfflineCall) -> None:
+        if request.encoder_prompt is not None:
+            given = request.decoder_prompt
             call.prompt = {
-                "encoder_prompt": {"prompt_token_ids": list(self.encoder_prompt)},
+                "encoder_prompt": {"prompt_token_ids": list(request.encoder_prompt)},
                 "decoder_prompt": None if given is None else {"prompt_token_ids": list(given)},
             }
 
-    def problem(self, spec: EngineSpec, reference: Reference) -> str | None:
+    def why_invalid(self, request: Request, spec: EngineSpec, reference: Reference) -> str | None:
         for name in ("encoder_prompt", "decoder_prompt") if spec.setup.kind == "decoder" else ():
-            if getattr(self, name) is not None:
+            if getattr(request, name) is not None:
                 return f"a decoder takes no {name}"
         return None

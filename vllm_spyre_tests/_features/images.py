@@ -15,167 +15,57 @@ reads memory which it never wrote fails every time. They also run on one thread,
 processes an image before it forks its workers.
 """
 
-import base64
 import inspect
-import io
-import re
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from collections.abc import Sequence
+from typing import Any
 
-from pydantic import Field, PositiveInt, ValidationInfo, model_validator
-
-from vllm_spyre_tests._base.record import Record
-from vllm_spyre_tests._features.base import (
-    EngineSpec,
-    Feature,
-    HttpCall,
-    Listed,
-    OfflineCall,
-    Reference,
-    Trait,
-)
-
-if TYPE_CHECKING:
-    import PIL.Image
-
-MARK = "<image>"
-"""Where an image goes in a message."""
-_MOST_BYTES, _MOST_PIXELS = 4 * 2**20, 2048 * 2048
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-_CELL = 6
-
-
-class Image(Record):
-    """Either `seed`, `width` and `height`, or `data`. A scenario file may give `file` for that."""
-
-    seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
-    width: PositiveInt | None = None
-    height: PositiveInt | None = None
-    data: str | None = Field(default=None, repr=False)
-    """An image file in base64."""
-
-    @classmethod
-    def from_file(cls, path: str | Path) -> Self:
-        return cls(data=_read(str(path), Path()))
-
-    @model_validator(mode="before")
-    @classmethod
-    def _take_in_the_file(cls, given: Any, info: ValidationInfo) -> Any:
-        if not (isinstance(given, dict) and "file" in given and info.context):
-            return given
-        others = {key: value for key, value in given.items() if key != "file"}
-        return others | {"data": _read(str(given["file"]), info.context["folder"])}
-
-    @model_validator(mode="after")
-    def _is_whole(self) -> Self:
-        if self.compact().keys() not in ({"seed", "width", "height"}, {"data"}):
-            raise ValueError("give either seed, width and height, or a file")
-        if self.data is None:
-            _limit(self.width or 0, self.height or 0)
-        else:
-            self.pixels()
-        return self
-
-    def pixels(self) -> "PIL.Image.Image":
-        """Upright and in RGB, so that the engine and the reference have nothing to differ on."""
-        import numpy as np
-        import PIL.Image
-        import PIL.ImageOps
-
-        if self.data is None:  # cells of colour under noise, which survive any resizing
-            random, width, height = np.random.RandomState(self.seed), self.width, self.height
-            assert width
-            assert height
-            cells = random.randint(0, 192, (height // _CELL + 1, width // _CELL + 1, 3))
-            colours = cells.repeat(_CELL, 0).repeat(_CELL, 1)[:height, :width]
-            return PIL.Image.fromarray(
-                (colours + random.randint(0, 64, colours.shape)).astype("u1")
-            )
-        content = base64.b64decode(self.data, validate=True)
-        if len(content) > _MOST_BYTES:
-            raise ValueError(f"an image file may be at most {_MOST_BYTES // 2**20} MiB")
-        try:
-            with PIL.Image.open(io.BytesIO(content), formats=_FORMATS) as image:
-                _limit(*image.size)
-                upright = PIL.ImageOps.exif_transpose(image).convert("RGB")
-        except (OSError, PIL.Image.DecompressionBombError):
-            raise ValueError(f"this is no whole image in {', '.join(_FORMATS)}") from None
-        upright.info.clear()
-        return upright
-
-    def data_url(self) -> str:
-        self.pixels().save(png := io.BytesIO(), "PNG")
-        return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+from vllm_spyre_tests._features.base import Feature
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._records.images import Image, with_images
+from vllm_spyre_tests._records.requests import Request
+from vllm_spyre_tests._records.support import MatrixRow
+from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._vllm.hooks import HttpCall, OfflineCall
 
 
 class Images(Feature):
-    """It is vLLM that applies the chat template, and turns each image into tokens."""
+    """vLLM applies the chat template, and turns each image into tokens."""
 
-    images: Annotated[tuple[Image, ...], Trait.INPUT, Listed("images")] = ()
-    """One for each `<image>` in `messages`."""
+    rows = (
+        MatrixRow(name="images", error_words=r"multi.?modal\w*|images?|vision", per_request=True),
+    )
 
-    @model_validator(mode="after")
-    def _each_has_its_place(self) -> Self:
-        marks = sum(message.get("content", "").count(MARK) for message in self.messages)
-        if self.images and marks != len(self.images):
-            raise ValueError(f"there are {len(self.images)} images, and {marks} {MARK} in messages")
-        return self
-
-    def offline(self, call: OfflineCall) -> None:
+    def offline(self, request: Request, call: OfflineCall) -> None:
         """Special tokens are off, as in the server, so that `chat-doubles-bos` hides no other fault."""
-        if not self.images:
+        if not request.images:
             return
         from vllm import LLM
 
-        call.messages = with_images(self.messages, self.images, _as_url)
+        call.messages = with_images(request.messages, request.images, _as_url)
         if "tokenization_kwargs" in inspect.signature(LLM.chat).parameters:
             call.preprocessing = {"tokenization_kwargs": {"add_special_tokens": False}}
 
-    def http(self, call: HttpCall) -> None:
-        if self.images:
-            call.messages = with_images(self.messages, self.images, _as_url)
+    def http(self, request: Request, call: HttpCall) -> None:
+        if request.images:
+            call.messages = with_images(request.messages, request.images, _as_url)
 
-    def problem(self, spec: EngineSpec, reference: Reference) -> str | None:
-        if self.images and not spec.setup.multimodal:
+    def why_invalid(self, request: Request, spec: EngineSpec, reference: Reference) -> str | None:
+        if not request.images:
+            return None
+        if not spec.setup.multimodal:
             return "it has images, and the model takes none"
-        if self.images and (ids := reference.chat(self.messages, self.images)) != self.prompt:
+        if (ids := reference.chat(request.messages, request.images)) != request.prompt:
             return f"messages and images do not encode to prompt, but to {list(ids)}"
         return None
+
+    def why_not_locatable(self, spec: EngineSpec, requests: Sequence[Request]) -> str | None:
+        if any(request.images for request in requests):
+            return "the kit cannot follow images through a model"
+        return None
+
+    def fits_in_a_script(self, spec: EngineSpec, requests: Sequence[Request]) -> bool:
+        return not any(request.images for request in requests)
 
 
 def _as_url(image: Image) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": image.data_url()}}
-
-
-def _limit(width: int, height: int) -> None:
-    if width * height > _MOST_PIXELS:
-        raise ValueError(f"an image may have at most {_MOST_PIXELS:,} pixels")
-
-
-def _read(name: str, folder: Path) -> str:
-    if re.match(r"\w+://", name):
-        raise ValueError(f"{name} is a URL, and the kit fetches none. Save the image as a file")
-    try:
-        with (folder / name).open("rb") as file:
-            return base64.b64encode(file.read(_MOST_BYTES + 1)).decode()
-    except OSError as error:
-        raise ValueError(f"{folder / name}: cannot read this image: {error.strerror}") from None
-
-
-def with_images(
-    messages: Sequence[dict[str, str]],
-    images: Sequence[Image],
-    part_for: Callable[[Image], dict[str, Any]] = lambda _: {"type": "image"},
-) -> list[dict[str, Any]]:
-    """The messages as lists of parts, with the next image at each mark."""
-    waiting, parted = list(images), []
-    for message in messages:
-        parts = []
-        for number, text in enumerate(message.get("content", "").split(MARK)):
-            if number:
-                parts.append(part_for(waiting.pop(0)))
-            if text:
-                parts.append({"type": "text", "text": text})
-        parted.append({**message, "content": parts})
-    return parted

@@ -1,55 +1,214 @@
-"""Moving the KV cache through one of vLLM's connectors. The check `transfer` sees that it moved."""
+"""Moving the KV cache through one of vLLM's connectors, as in disaggregated prefill.
 
-from typing import Annotated, Any
+With `vllm_engine(kv_transfer="decode")` a test gets two offline engines. The prefill engine is sent
+`max_tokens=1` and `do_remote_decode`, and the `kv_transfer_params` that it returns go with the
+request to the decode engine. The kit stages a failed load by cutting the connector's files short,
+so that test is inconclusive with a connector that keeps no files in `{scratch}`.
+"""
 
-from pydantic import PositiveInt
+import functools
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-from vllm_spyre_tests._base.record import Table
+from vllm_spyre_tests._base.options import SCRATCH
 from vllm_spyre_tests._base.terms import Capability
-from vllm_spyre_tests._features.base import (
-    SCRATCH,
-    EngineSpec,
-    Feature,
-    OfflineCall,
-    Reference,
-    Trait,
-    vllm_is_before,
-)
+from vllm_spyre_tests._features.base import Feature, vllm_is_before
+from vllm_spyre_tests._judge.declaring import check
+from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._records.findings import Finding
+from vllm_spyre_tests._records.requests import Request
+from vllm_spyre_tests._records.support import MatrixRow
+from vllm_spyre_tests._records.traits import Trait
+from vllm_spyre_tests._records.transcripts import EngineFacts, Output, Transcript
+from vllm_spyre_tests._records.verdicts import Diagnosis
+from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._vllm.base import RunningEngine
+from vllm_spyre_tests._vllm.hooks import OfflineCall
+from vllm_spyre_tests._vllm.offline import OfflineEngine
+from vllm_spyre_tests._vllm.stepper import StepObserver, Stepper
 
 _ROLES = {"prefill": "kv_producer", "decode": "kv_consumer", "offload": "kv_both"}
+_FOR_A_REMOTE_DECODE = {"do_remote_decode": True, "do_remote_prefill": False}
+
+
+@check(codes=["transfer"], area="deployment", needs=["connector"])
+def transfer(evidence: Evidence) -> Result | None:
+    """The decode engine loads what the other has prefilled. If not, it is right but slow."""
+    # A connector may move only whole blocks and miss at an edge, so one load in a scenario is enough.
+    transcript = evidence.transcript
+    block = transcript.bounds.block if transcript.bounds else 0
+    due = [
+        answer.output
+        for answer in evidence.answers
+        if (request := answer.request).prefilled == len(request.prompt) > block + 1
+        and not (request.damaged or request.refused)
+    ]
+    if not due:
+        return None
+    if transcript.loaded is None:
+        return Result(
+            reason="the kit finds no connector in the engine's scheduler", unreadable="connector"
+        )
+    result = Result(tokens=sum(len(output.tokens) for output in due))
+    if not any(transcript.loaded.get(output.request) or output.cached_tokens for output in due):
+        result.fail(due[0], "transfer", "another engine had prefilled it, and nothing was loaded")
+    return result
+
+
+class _ConnectorLoads(StepObserver):
+    """Reads how many tokens the scheduler tells its KV connector to load for each request."""
+
+    name = "connector"
+
+    def begin(self) -> None:
+        self._loaded: dict[int, int] | None = None
+        if connector := getattr(self.scheduling.parts.get("scheduler"), "connector", None):
+            self._loaded = {}
+            connector.update_state_after_alloc = functools.partial(self._note, connector)
+
+    def _note(self, connector: Any, request: Any, blocks: Any, num_external_tokens: int) -> Any:
+        flight = self.stepper.flight(request.request_id)
+        if flight and num_external_tokens > 0 and self._loaded is not None:
+            self._loaded[flight.index] = num_external_tokens
+        original = type(connector).update_state_after_alloc
+        return original(connector, request, blocks, num_external_tokens)
+
+    def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
+        return {} if self._loaded is None else {"loaded": self._loaded}
+
+
+class _PrefillAndDecode:
+    """Two engines that act as one. The transcript is the decode engine's, where any fault shows."""
+
+    def __init__(self, prefill: OfflineEngine, decode: OfflineEngine, scratch: Path) -> None:
+        self._prefill, self._decode, self._scratch = prefill, decode, scratch
+        self.facts, self.child = decode.facts, decode.child
+
+    def run(self, requests: Sequence[Request]) -> Transcript:
+        sent = list(requests)
+        for damaged in (False, True):
+            indices = [i for i, r in enumerate(requests) if r.prefilled and r.damaged == damaged]
+            if not indices:
+                continue
+            earlier = self._files()
+            first = self._prefill.run([_for_the_prefill(requests[i], phase=i) for i in indices])
+            if crash := first.crash:
+                crash = crash.but(cause=f"in the engine that prefills, {crash.cause}")
+                return Transcript(requests=tuple(requests), crash=crash)
+            for index, output in zip(indices, first.outputs, strict=True):
+                sent[index] = sent[index].but(kv_transfer_params=output.kv_transfer_params)
+            for path in self._files() - earlier if damaged else ():
+                os.truncate(path, path.stat().st_size // 2)
+        transcript = self._decode.run(sent).but(requests=tuple(requests))
+        if any(request.damaged for request in requests) and not self._files():
+            trouble = "the connector keeps no file that the kit could damage"
+            return transcript.but(unreadable=transcript.unreadable | {"connector": trouble})
+        return transcript
+
+    def close(self) -> None:
+        self._decode.close()
+
+    def _files(self) -> set[Path]:
+        return {path for path in self._scratch.rglob("*") if path.is_file()}
+
+
+def _for_the_prefill(request: Request, phase: int) -> Request:
+    return Request(
+        request.prompt[: request.prefilled],
+        max_tokens=1,
+        logprobs=None,
+        phase=phase,
+        cache_salt=request.cache_salt,
+        kv_transfer_params=_FOR_A_REMOTE_DECODE,
+        **request.given(Trait.WEIGHTS),
+    )
 
 
 class KvTransfer(Feature):
     """A test asks for it with `vllm_engine(kv_transfer=...)`."""
 
-    prefilled: Annotated[PositiveInt | None, Trait.DELIVERY] = None
-    """The engine that prefills is first sent so many tokens of the prompt."""
-    damaged: Annotated[bool, Trait.DELIVERY] = False
-    """The files that this leaves in the connector's folder are then cut short, so the load fails."""
-    kv_transfer_params: Annotated[Table | None, Trait.DELIVERY] = None
-    """For the connector. Between two engines, the kit hands them on as a proxy does."""
+    checks = (transfer,)
+    markers: Mapping[str, str] = {"kv_transfer": "the KV cache moves through a connector"}
+    rows = (
+        MatrixRow(
+            name=Capability.KV_TRANSFER,
+            error_words=r"kv.?(transfer|connector)\w*|\w*connectors?",
+            per_request=True,
+            finding_kinds=("transfer",),
+        ),
+    )
 
-    def offline(self, call: OfflineCall) -> None:
-        if self.kv_transfer_params:
-            call.params["extra_args"] = {"kv_transfer_params": dict(self.kv_transfer_params)}
-
-    def problem(self, spec: EngineSpec, reference: Reference) -> str | None:
-        if self.prefilled and spec.options.kv_transfer != "decode":
-            return 'prefilled needs an engine with kv_transfer = "decode"'
-        return None
-
-    @classmethod
-    def started_with(cls, spec: EngineSpec) -> Capability | None:
+    def capability_in_use(self, spec: EngineSpec) -> Capability | None:
         return Capability.KV_TRANSFER if spec.options.kv_transfer else None
 
-    @classmethod
-    def engine_arguments(cls, spec: EngineSpec) -> dict[str, Any]:
-        if not (part := spec.options.kv_transfer):
+    def engine_arguments(self, spec: EngineSpec) -> dict[str, Any]:
+        if not (role := spec.options.kv_transfer):
             return {}
-        of_vllm = {
+        vllms_own = {
             "kv_connector": "SharedStorageConnector" if vllm_is_before(13) else "ExampleConnector",
             "kv_connector_extra_config": {"shared_storage_path": SCRATCH},
         }
-        usual = {} if vllm_is_before(13) else {"kv_load_failure_policy": "recompute"}
-        connector = spec.model.kv_connector or spec.backend.kv_connector or of_vllm
-        return {"kv_transfer_config": {**usual, **connector, "kv_role": _ROLES[part]}}
+        defaults = {} if vllm_is_before(13) else {"kv_load_failure_policy": "recompute"}
+        connector = spec.model.kv_connector or spec.backend.kv_connector or vllms_own
+        return {"kv_transfer_config": {**defaults, **connector, "kv_role": _ROLES[role]}}
+
+    def engine_count(self, spec: EngineSpec) -> int:
+        return 2 if spec.options.kv_transfer == "decode" else 1
+
+    def start_offline(
+        self, spec: EngineSpec, start: Callable[[EngineSpec], OfflineEngine], scratch: Path
+    ) -> RunningEngine | None:
+        if spec.options.kv_transfer != "decode":
+            return None
+        prefill = start(replace(spec, options=spec.options.but(kv_transfer="prefill")))
+        return _PrefillAndDecode(prefill, start(spec), scratch)
+
+    def facts(self, config: Any) -> dict[str, Any]:
+        transfer_config = config.kv_transfer_config
+        return {"kv_connector": (transfer_config and transfer_config.kv_connector) or ""}
+
+    def read_back(
+        self, spec: EngineSpec, facts: EngineFacts
+    ) -> Iterator[tuple[str, object, object]]:
+        if spec.options.kv_transfer:
+            yield "KV connector", "on", "on" if facts.kv_connector else "off"
+
+    def offline(self, request: Request, call: OfflineCall) -> None:
+        if request.kv_transfer_params:
+            call.params["extra_args"] = {"kv_transfer_params": dict(request.kv_transfer_params)}
+
+    def observers(self, stepper: Stepper) -> Sequence[StepObserver]:
+        return [_ConnectorLoads(stepper)]
+
+    def output_fields(self, request: Request, result: Any) -> dict[str, Any]:
+        if request.kv_transfer_params:
+            return {"kv_transfer_params": result.kv_transfer_params}
+        return {}
+
+    def took_effect(self, transcript: Transcript, output: Output) -> Collection[str]:
+        return ["kv_transfer"] if (transcript.loaded or {}).get(output.request) else []
+
+    def diagnose(self, transcript: Transcript, first: Finding) -> Diagnosis | None:
+        is_wrong_at_once = first.kind in ("logprob", "token") and first.position == 0
+        if is_wrong_at_once and first.request in (transcript.loaded or ()):
+            because = "it is wrong from its first token, and its cache came from a connector"
+        elif transcript.crash and ".kv_transfer." in transcript.crash.module:
+            because = f"it was {transcript.crash.module} that raised"
+        else:
+            return None
+        return Diagnosis(area="deployment", evidence=(because,))
+
+    def why_invalid(self, request: Request, spec: EngineSpec, reference: Reference) -> str | None:
+        if request.prefilled and spec.options.kv_transfer != "decode":
+            return 'prefilled needs an engine with kv_transfer = "decode"'
+        return None
+
+    def why_not_locatable(self, spec: EngineSpec, requests: Sequence[Request]) -> str | None:
+        return "no one worker computes all of the request" if spec.options.kv_transfer else None
+
+    def fits_in_a_script(self, spec: EngineSpec, requests: Sequence[Request]) -> bool:
+        return not spec.options.kv_transfer

@@ -1,11 +1,19 @@
-"""Pipeline, data and expert parallelism. The check `ranks` holds a request to the rank that it names."""
+"""Pipeline, data and expert parallelism. Tensor parallelism is part of the plan itself."""
 
-from typing import Annotated, Any
-
-from pydantic import NonNegativeInt
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from vllm_spyre_tests._base.terms import Capability
-from vllm_spyre_tests._features.base import EngineSpec, Feature, HttpCall, Reference, Trait
+from vllm_spyre_tests._features.base import Feature
+from vllm_spyre_tests._judge.declaring import check
+from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._records.requests import Request
+from vllm_spyre_tests._records.support import MatrixRow
+from vllm_spyre_tests._records.transcripts import EngineFacts
+from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._vllm.hooks import HttpCall
 
 _CAPABILITIES = {
     "pipeline": Capability.PIPELINE,
@@ -14,28 +22,44 @@ _CAPABILITIES = {
 }
 
 
+@check(codes=["rank"], area="deployment")
+def ranks(evidence: Evidence) -> Result | None:
+    """Each data-parallel rank generates the tokens of the requests that name it."""
+    transcript, sent = evidence.transcript, Counter[int | None]()
+    for answer in evidence.answers:
+        sent[answer.request.rank] += len(answer.output.tokens)
+    if not sent.keys() - {None} or any(out.aborted is not None for out in transcript.outputs):
+        return None
+    if not (transcript.counts and (served := transcript.counts.by_rank)):
+        return Result(
+            reason="the server's metrics do not tell its ranks apart", unreadable="metrics"
+        )
+    result = Result(tokens=sent.total())
+    for rank, count in sorted(served.items()):
+        if not sent[rank] <= count <= sent[rank] + sent[None]:
+            text = f"rank {rank} generated {count} tokens, and its requests have {sent[rank]}"
+            result.fail(None, "rank", text, got=count, expected=sent[rank])
+    return result
+
+
 class Parallelism(Feature):
     """A test asks for it with `vllm_engine(parallel=...)`. Data parallelism needs a server."""
 
-    rank: Annotated[NonNegativeInt | None, Trait.DELIVERY] = None
-    """The data-parallel rank that must serve it."""
+    checks = (ranks,)
+    markers: Mapping[str, str] = {
+        "pipeline": "pipeline parallelism",
+        "data_parallel": "data and expert parallelism",
+    }
+    rows = (
+        MatrixRow(name=Capability.PIPELINE, error_words=r"pipeline\w*"),
+        MatrixRow(name=Capability.DATA_PARALLEL, error_words=r"data.parallel\w*"),
+        MatrixRow(name=Capability.EXPERT_PARALLEL, error_words=r"expert.parallel\w*"),
+    )
 
-    def http(self, call: HttpCall) -> None:
-        if self.rank is not None:
-            call.headers["X-data-parallel-rank"] = str(self.rank)
-
-    def problem(self, spec: EngineSpec, reference: Reference) -> str | None:
-        count = Parallelism.sizes(spec)["data_parallel_size"] if spec.server else 0
-        if self.rank is not None and self.rank >= count:
-            return f"it names rank {self.rank}, and this is no server with so many"
-        return None
-
-    @classmethod
-    def started_with(cls, spec: EngineSpec) -> Capability | None:
+    def capability_in_use(self, spec: EngineSpec) -> Capability | None:
         return _CAPABILITIES.get(spec.options.parallel or "")
 
-    @classmethod
-    def engine_arguments(cls, spec: EngineSpec) -> dict[str, Any]:
+    def engine_arguments(self, spec: EngineSpec) -> dict[str, Any]:
         kind, arguments = spec.options.parallel, dict[str, Any]()
         if kind == "pipeline":
             arguments["pipeline_parallel_size"] = 2
@@ -46,11 +70,34 @@ class Parallelism(Feature):
             arguments |= {"api_server_count": 1} if spec.server else {}
         return arguments
 
-    @classmethod
-    def sizes(cls, spec: EngineSpec) -> dict[str, int]:
-        """What each kind multiplies the number of workers by, the user's own arguments included."""
-        arguments = cls.engine_arguments(spec) | spec.model.engine_args
-        given = {
-            name: arguments.get(name) for name in ("pipeline_parallel_size", "data_parallel_size")
-        }
-        return {name: size if isinstance(size, int) else 1 for name, size in given.items()}
+    def rank_multiplier(self, spec: EngineSpec) -> int:
+        return self._size(spec, "pipeline") * self._size(spec, "data")
+
+    def read_back(
+        self, spec: EngineSpec, facts: EngineFacts
+    ) -> Iterator[tuple[str, object, object]]:
+        if spec.options.parallel:
+            yield "number of pipeline stages", self._size(spec, "pipeline"), facts.pipeline_parallel
+            yield "data-parallel size", self._size(spec, "data"), facts.data_parallel
+        if spec.options.parallel == "expert":
+            yield "expert parallelism", "on", "on" if facts.expert_parallel else "off"
+
+    def http(self, request: Request, call: HttpCall) -> None:
+        if request.rank is not None:
+            call.headers["X-data-parallel-rank"] = str(request.rank)
+
+    def why_invalid(self, request: Request, spec: EngineSpec, reference: Reference) -> str | None:
+        count = self._size(spec, "data") if spec.server else 0
+        if request.rank is not None and request.rank >= count:
+            return f"it names rank {request.rank}, and this is no server with so many"
+        return None
+
+    def why_not_locatable(self, spec: EngineSpec, requests: Sequence[Request]) -> str | None:
+        if spec.options.parallel == "pipeline":
+            return "no one worker computes all of the request"
+        return None
+
+    def _size(self, spec: EngineSpec, kind: str) -> int:
+        """Return the engine's `KIND_parallel_size`, which the user's `engine_args` may set too."""
+        size = (self.engine_arguments(spec) | spec.model.engine_args).get(f"{kind}_parallel_size")
+        return size if isinstance(size, int) else 1

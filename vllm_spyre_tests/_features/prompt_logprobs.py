@@ -1,23 +1,33 @@
-"""The logprobs of a prompt's own tokens. The check of this name judges them."""
+"""`prompt_logprobs`: the logprobs of a prompt's own tokens."""
 
-from typing import Annotated, Any
-
-from pydantic import NonNegativeInt
+from dataclasses import replace
+from typing import Any
 
 from vllm_spyre_tests._base.terms import Capability
-from vllm_spyre_tests._features.base import Drawing, Feature, Trait
+from vllm_spyre_tests._features.base import Feature, RandomRequest
+from vllm_spyre_tests._judge.checks.arithmetic import arithmetic
+from vllm_spyre_tests._judge.checks.top import top
+from vllm_spyre_tests._judge.declaring import check
+from vllm_spyre_tests._judge.evidence import Evidence, Result
+
+
+@check(codes=["logprob.prompt"], area="model arithmetic", noisy=True)
+def prompt_logprobs(evidence: Evidence) -> Result | None:
+    """A prompt's logprobs are the model's, by the same measures as an answer's."""
+    as_answers = replace(evidence, answers=evidence.prompts, of_prompts=True)
+    result = arithmetic(as_answers)
+    if result and not result.findings:
+        result.findings = (top(as_answers) or Result()).findings
+    return result
 
 
 class PromptLogprobs(Feature):
-    """A request may ask for so many at each token of its prompt."""
+    """A request may ask for the top logprobs at each token of its prompt."""
 
-    prompt_logprobs: Annotated[
-        NonNegativeInt | None, Trait.PARAMETER, Capability.PROMPT_LOGPROBS
-    ] = None
+    checks = (prompt_logprobs,)
 
-    @classmethod
-    def drawn(cls, drawing: Drawing) -> dict[str, Any]:
-        spec, draw = drawing.spec, drawing.random
+    def random_fields(self, request: RandomRequest) -> dict[str, Any]:
+        spec, draw = request.spec, request.random
         if Capability.PROMPT_LOGPROBS in spec.capabilities and draw.random() < 0.1:
             return {"prompt_logprobs": draw.choice([0, spec.logprobs])}
         return {}

@@ -1,25 +1,94 @@
 """Speculative decoding, which belongs to the engine and changes no request."""
 
+import math
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from vllm_spyre_tests._base.options import Drafter, EngineOptions
+from vllm_spyre_tests._base.options import EngineOptions
 from vllm_spyre_tests._base.terms import Capability
-from vllm_spyre_tests._features.base import EngineSpec, Feature
+from vllm_spyre_tests._features.base import Feature
+from vllm_spyre_tests._judge.declaring import check
+from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result
 from vllm_spyre_tests._models import drafters
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._records.support import MatrixRow
+from vllm_spyre_tests._records.transcripts import Output, Transcript
+
+_FEWEST_CHANCES = 32
+"""An engine may cut a draft short at a limit, so only a large share of these says anything."""
+
+
+@check(codes=["draft.rejected", "draft.accepted", "draft.missing"], area="drafter", noisy=True)
+def drafts(evidence: Evidence) -> Result | None:
+    """A draft is accepted exactly as far as the reference's drafter gets the tokens right.
+
+    A broken drafter spoils no token and only costs time, so no other check sees it. This one looks at
+    the greedy requests of an offline engine.
+    """
+    result, chances, taken = Result(), 0, 0
+    excused = _near_the_limit(evidence.transcript)
+    for answer in evidence.answers:
+        for start, leads in (answer.expected.leads if answer.expected else {}).items():
+            if answer.output.step_of(start) in excused:
+                continue
+            drafted = leads[: answer.output.drafts.get(start, 0)]
+            chances, taken = chances + len(leads), taken + len(drafted)
+            _judge(answer, start, drafted, result)
+    if chances >= _FEWEST_CHANCES and 2 * taken < chances:
+        text = f"the engine drafted {taken} of the {chances} tokens that the reference drafts"
+        result.fail(None, "draft.missing", text)
+    return result if result.tokens or result.findings else None
+
+
+def _near_the_limit(transcript: Transcript) -> set[int]:
+    """If one request has no room for a draft, vLLM gives the whole batch drafts of zeros."""
+    last = (transcript.bounds.context if transcript.bounds else math.inf) - 2 * drafters.LENGTH
+    return {
+        step + later
+        for output in transcript.outputs
+        for at, step in enumerate(output.token_steps)
+        if len(transcript.requests[output.request].prompt) + at >= last
+        for later in (0, 1)
+    }
+
+
+def _judge(answer: Answer, start: int, leads: Sequence[float], result: Result) -> None:
+    """The last token of a step is the model's own, unless the output ends on it."""
+    output = answer.output
+    for at, lead in enumerate(leads[: len(output.tokens) - 1 - start], start):
+        accepted = output.step_of(at + 1) == output.step_of(at)
+        if abs(lead) > 2 * answer.steps[at].lone_bound:
+            result.tokens += 1
+            where = f"token {at - start + 1} of a draft"
+            if accepted and lead < 0:
+                text = f"{where} was accepted, and the reference's drafter proposes another"
+                result.fail(output, "draft.accepted", text, at)
+            elif lead > 0 and not accepted:
+                text = f"{where} was rejected, and the reference's drafter proposes the right one"
+                result.fail(output, "draft.rejected", text, at)
+        if not accepted:
+            return
 
 
 class Speculation(Feature):
     """A test asks for it with `vllm_engine(speculation=...)`."""
 
-    @classmethod
-    def started_with(cls, spec: EngineSpec) -> Capability | None:
+    checks = (drafts,)
+    markers: Mapping[str, str] = {"speculative": "speculative decoding"}
+    rows = (
+        MatrixRow(
+            name=Capability.SPECULATION,
+            error_words=r"spec(ulat\w*|.decod\w*)|draft\w*|ngram|eagle",
+            per_request=True,
+        ),
+    )
+
+    def capability_in_use(self, spec: EngineSpec) -> Capability | None:
         asked = spec.options.speculation or spec.model.engine_args.get("speculative_config")
         return Capability.SPECULATION if asked else None
 
-    @classmethod
-    def engine_arguments(cls, spec: EngineSpec) -> dict[str, Any]:
+    def engine_arguments(self, spec: EngineSpec) -> dict[str, Any]:
         if not (method := spec.options.speculation):
             return {}
         config: dict[str, Any] = {"method": method, "num_speculative_tokens": drafters.LENGTH}
@@ -30,21 +99,30 @@ class Speculation(Feature):
             config["model"] = str(make(spec.folder))
         return {"speculative_config": config}
 
-    @staticmethod
-    def judged_drafter(spec: EngineSpec) -> Drafter | None:
-        """The engine's, if the reference can make the same one."""
+    def facts(self, config: Any) -> dict[str, Any]:
+        return {"speculates": config.speculative_config is not None}
+
+    def claims(self, spec: EngineSpec) -> dict[str, Any]:
+        """Drafts are judged only if the reference can build the same drafter as the engine."""
         model = spec.model
-        differs = spec.quantized or model.reference or model.trust_remote_code
-        if differs or "speculative_config" in model.engine_args:
-            return None
-        return spec.options.speculation if Capability.SPECULATION in spec.capabilities else None
+        differs = spec.checkpoint.quantized or model.reference or model.trust_remote_code
+        is_the_users = "speculative_config" in model.engine_args
+        if differs or is_the_users or Capability.SPECULATION not in spec.capabilities:
+            return {}
+        return {"drafter": spec.options.speculation}
 
-    @classmethod
-    def refused_by(cls, spec: EngineSpec) -> Collection[str]:
-        return ("min_p", "logit_bias") if cls.started_with(spec) else ()
+    def took_effect(self, transcript: Transcript, output: Output) -> Collection[str]:
+        """A server counts its drafts only for a whole scenario."""
+        counts = None if transcript.bounds else transcript.counts
+        return ["speculation"] if output.drafts or (counts and counts.drafted_tokens) else []
 
-    @classmethod
-    def engines_to_fuzz(cls, spec: EngineSpec, draw: random.Random) -> Iterator[EngineOptions]:
+    def unsupported_fields(self, spec: EngineSpec) -> Collection[str]:
+        return ("min_p", "logit_bias") if self.capability_in_use(spec) else ()
+
+    def expected_facts(self, spec: EngineSpec) -> dict[str, Any]:
+        return {"speculates": bool(self.capability_in_use(spec))}
+
+    def engines_to_fuzz(self, spec: EngineSpec, draw: random.Random) -> Iterator[EngineOptions]:
         if Capability.SPECULATION in spec.capabilities:
             yield EngineOptions(speculation="ngram")
             yield EngineOptions(speculation="draft_model")

@@ -13,108 +13,79 @@ never fetched.
 """
 
 import re
-from typing import Annotated, Any, Self
+from collections.abc import Sequence
 
-from pydantic import model_validator
+from referencing.exceptions import Unresolvable
 
-from vllm_spyre_tests._base.record import Record, Table
-from vllm_spyre_tests._features.base import (
-    EngineSpec,
-    Feature,
-    HttpCall,
-    Listed,
-    OfflineCall,
-    Reference,
-)
-
-_MOST_STEPS = 100_000
-"""The library writes a counted repeat out in full, so `a{1000000000}` would take all memory."""
-_PART = re.compile(
-    r"\(\?#[^)]*\)|\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{(\d{1,18})(?:,\d*)?\}|.", re.DOTALL
-)
+from vllm_spyre_tests._features.base import Feature
+from vllm_spyre_tests._judge.constraints import MATCH_SECONDS, breach, limited_in_time
+from vllm_spyre_tests._judge.declaring import check
+from vllm_spyre_tests._judge.endings import endings
+from vllm_spyre_tests._judge.evidence import Evidence, Result
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._records.constraints import problem_with
+from vllm_spyre_tests._records.requests import Request
+from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._vllm.hooks import HttpCall, OfflineCall
 
 
-class Constraint(Record):
-    """Structured output: exactly one of a list of choices, a regex, a schema, or any object."""
-
-    choice: tuple[str, ...] | None = None
-    regex: str | None = None
-    json_schema: Table | None = None
-    json_object: bool = False
-
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        if len(self.compact()) != 1:
-            raise ValueError("give exactly one of choice, regex, json_schema and json_object")
-        return self
-
-    def for_vllm(self) -> dict[str, Any]:
-        return {key.removesuffix("_schema"): value for key, value in self.compact().items()}
+@check(codes=["constraint"])
+def grammar(evidence: Evidence) -> Result | None:
+    """Structured output obeys its constraint. If it was cut short, it starts something that does."""
+    result, applies = Result(), False
+    # By constraint, why it cannot be judged. One that has run out of time is not tried again.
+    obstacles: dict[str, str | None] = {}
+    for answer in evidence.answers:
+        request, output = answer.request, answer.output
+        if not (request.constraint and answer.expected):
+            continue
+        applies, key = True, request.constraint.model_dump_json()
+        if key not in obstacles:
+            obstacles[key] = problem_with(request.constraint)
+        if obstacles[key]:
+            continue
+        by_own_stop = any(e.reason == "stop" for e in endings(answer, eos=()))
+        whole = output.finish_reason == "stop" and not by_own_stop
+        try:
+            with limited_in_time():
+                broken = breach(request.constraint, output.text, whole)
+        except TimeoutError:
+            obstacles[key] = (
+                f"constraint takes over {MATCH_SECONDS:g} s to match: its regex backtracks"
+            )
+        except (RecursionError, MemoryError, Unresolvable, re.error) as error:
+            obstacles[key] = f"constraint cannot be applied: {error!r:.200}"
+        else:
+            result.tokens += len(output.tokens)
+            if broken:
+                result.fail(output, "constraint", f"{output.text!r} {broken}")
+    if (reason := next(filter(None, obstacles.values()), None)) and not result.findings:
+        return Result(reason=f"a {reason}")
+    return result if applies else None
 
 
 class StructuredOutput(Feature):
     """A request may have one constraint."""
 
-    constraint: Annotated[Constraint | None, Listed("structured_output")] = None
+    checks = (grammar,)
 
-    def offline(self, call: OfflineCall) -> None:
-        if not self.constraint:
+    def offline(self, request: Request, call: OfflineCall) -> None:
+        if not request.constraint:
             return
         from vllm import sampling_params as vllm
 
-        kind = self.constraint.for_vllm()
+        kind = request.constraint.for_vllm()
         if hasattr(vllm, "StructuredOutputsParams"):
             call.params["structured_outputs"] = vllm.StructuredOutputsParams(**kind)
         else:
             call.params["guided_decoding"] = vllm.GuidedDecodingParams(**kind)
 
-    def http(self, call: HttpCall) -> None:
-        if self.constraint:
-            call.params["structured_outputs"] = self.constraint.for_vllm()
+    def http(self, request: Request, call: HttpCall) -> None:
+        if request.constraint:
+            call.params["structured_outputs"] = request.constraint.for_vllm()
 
-    def problem(self, spec: EngineSpec, reference: Reference) -> str | None:
-        return problem_with(self.constraint) if self.constraint else None
+    def why_invalid(self, request: Request, spec: EngineSpec, reference: Reference) -> str | None:
+        return problem_with(request.constraint) if request.constraint else None
 
-
-def problem_with(constraint: Constraint) -> str | None:
-    """Why it cannot be judged at all, found out before any time goes into it."""
-    # Imported late, because they are slow to load and few scenarios need them.
-    import jsonschema
-    import regex
-
-    if constraint.choice == ():
-        return "constraint has no choice"
-    if _written_out(constraint.regex or "") > _MOST_STEPS:
-        return f"constraint has a regex of over {_MOST_STEPS:,} parts, with its repeats written out"
-    try:
-        regex.compile(constraint.regex or "")
-    except Exception as error:  # its parser has other ways to fail than its own error
-        return f"constraint has an invalid regex: {error}"
-    try:
-        schema = constraint.json_schema or {}
-        jsonschema.validators.validator_for(schema).check_schema(schema)
-    except Exception as error:
-        return f"constraint has an invalid schema: {getattr(error, 'message', error)}"
-    return None
-
-
-def _written_out(pattern: str) -> int:
-    if len(pattern) > _MOST_STEPS:
-        return len(pattern)
-    open_groups, last = [0], 0
-    for part in _PART.finditer(pattern):
-        if part[0] == "(":
-            open_groups.append(0)
-            continue
-        if part[0].isspace() or part[0].startswith("(?#"):  # a repeat may reach across these
-            continue
-        if part[0] == "+":
-            last *= 2
-        elif part[1]:
-            last *= int(part[1]) + 1
-        else:
-            last = open_groups.pop() if part[0] == ")" and len(open_groups) > 1 else 1
-        open_groups[-1] += last
-        if last > _MOST_STEPS:
-            break
-    return sum(open_groups)
+    def fits_in_a_script(self, spec: EngineSpec, requests: Sequence[Request]) -> bool:
+        return not any(request.constraint for request in requests)

@@ -1,1 +1,1 @@
-"""Random workloads, and shrinking the ones that fail."""
+"""Random workloads, and the search for one that goes wrong."""

@@ -10,14 +10,13 @@ from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._base.options import EngineOptions
 from vllm_spyre_tests._base.terms import Mode
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._fuzz.steering import to_avoid
 from vllm_spyre_tests._fuzz.workloads import Workloads
 from vllm_spyre_tests._judge.verdict import verdict_of
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._plan.variations import with_options
 from vllm_spyre_tests._records.findings import NOT_STARTED
 from vllm_spyre_tests._records.recordings import Recording
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Transcript
 from vllm_spyre_tests._records.verdicts import Judgement, Verdict
 from vllm_spyre_tests._session.engines import Engines
@@ -40,7 +39,7 @@ class Search:
         self.recorder = session.recorder(spec, f"fuzz[{spec.id}-seed{seed}]")
         assert self.recorder.judge
         self.judge = self.recorder.judge
-        avoided = to_avoid(spec, session.settings) if steer else ()
+        avoided = spec.failures_to_avoid if steer else ()
         self._workloads = Workloads(spec, self.recorder.reference, seed, avoided)
         self._count = self._passed = self._tokens = 0
         self._max_error: float | None = None
@@ -53,7 +52,7 @@ class Search:
             yield self.recorder.recording().but(transcripts=[calibration])
             return
         while spent < seconds:
-            worn = len(self._engines.history[self._spec]) >= _WORKLOADS_PER_ENGINE
+            worn = len(self._engines.history) >= _WORKLOADS_PER_ENGINE
             if worn and self._spec.forks and not self._spec.server:
                 self._engines.stop()
             began = time.monotonic()
@@ -79,7 +78,7 @@ class Search:
     def summary(self) -> tuple[Recording, Verdict]:
         """The workloads that passed, as one recording."""
         recording = self.recorder.recording()
-        verdict = verdict_of(recording, None)
+        verdict = verdict_of(recording, None, FEATURES)
         if self._passed:
             verdict = verdict.but(
                 outcome="passed",
@@ -118,7 +117,7 @@ class Search:
             f"workload {self._count} went wrong; confirming it on a fresh engine, and shrinking"
         )
         shrinker = Shrinker(self.recorder.rerun, self._spec)
-        if smallest := shrinker.shrink(judgement, list(self._engines.history[self._spec])):
+        if smallest := shrinker.shrink(judgement, list(self._engines.history)):
             transcript = smallest.transcript
             return recording.but(
                 transcripts=[transcript], isolation=company_of(transcript.requests)
@@ -132,7 +131,7 @@ def engines_to_search(
     engines: Engines, planned: EngineSpec, seed: int
 ) -> list[tuple[EngineSpec, float]]:
     """The configured one first. Where a start is cheap, drawn ones get half of the time."""
-    if planned.url:
+    if planned.is_external:
         return [(_within_its_context(engines, planned), 1.0)]
     if planned.backend.costly_starts or planned.server or planned.setup.mode is Mode.STATIC:
         return [(planned, 1.0)]

@@ -6,15 +6,13 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 
-from vllm_spyre_tests._base.terms import Capability
-from vllm_spyre_tests._config.settings import Settings
-from vllm_spyre_tests._features.lora import serves_adapters
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.moments import Company, engine_of, view_of
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.conditions import CannotEvaluate, names_in
 from vllm_spyre_tests._records.known_failures import KnownFailure
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts, Output
 
 _PLAIN = Request((1, 1), max_tokens=2)
@@ -22,23 +20,15 @@ _REMEMBERED = 12
 _NEEDED = {"prompt", "max_tokens", "phase", "n"}
 
 
-def to_avoid(spec: EngineSpec, settings: Settings) -> Sequence[KnownFailure]:
-    """A running server may have any plugin, and a random workload must not be what stops it."""
-    return settings.known_failures.harmful if spec.url else spec.known_failures
-
-
 class Steering:
     """Changes a request as little as it can: it runs alone, or loses the fields that `when` names."""
 
     def __init__(self, spec: EngineSpec, known: Sequence[KnownFailure]) -> None:
-        window = (
-            contents.config(spec.folder).get("sliding_window") if known and not spec.url else None
-        )
-        facts = EngineFacts(
-            window=window if isinstance(window, int) else None,
-            adapter_slots=spec.engine_args.get("max_loras", 1) if serves_adapters(spec) else 0,
-            speculates=Capability.SPECULATION in spec.features,
-        )
+        config = contents.config(spec.folder) if known and spec.starts else {}
+        window = config.get("sliding_window")
+        facts = EngineFacts(window=window if isinstance(window, int) else None)
+        for feature in FEATURES:
+            facts = facts.but(**feature.expected_facts(spec))
         self._engine = engine_of(spec.setup.shapes, facts)
         self._earlier: deque[SimpleNamespace] = deque(maxlen=_REMEMBERED)
         self._stranger = self._view(_PLAIN, -1)

@@ -6,11 +6,11 @@ from typing import Any
 
 from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._features.base import Drawing
+from vllm_spyre_tests._features.base import RandomRequest
 from vllm_spyre_tests._fuzz.steering import Steering
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.known_failures import KnownFailure
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Transcript
 from vllm_spyre_tests._reference.client import Reference
 from vllm_spyre_tests._session.prompts import Prompts
@@ -34,7 +34,7 @@ class Workloads:
         self._random = random.Random(seed)
         self._prompts = Prompts(reference, f"workload {seed}")
         self._steering = Steering(spec, avoided)
-        self._never = [name for feature in FEATURES for name in feature.refused_by(spec)]
+        self._never = [name for feature in FEATURES for name in feature.unsupported_fields(spec)]
         self._longest = spec.longest_prompt()
         self._recent: list[tuple[int, ...]] = []
         self._turns: list[tuple[int, ...]] = []
@@ -84,9 +84,11 @@ class Workloads:
                 fields["aborted_at"] = fields["arrives_at"] + rng.randrange(8)
                 if rng.random() < 0.3:  # it asks for far more room than it will use
                     fields["max_tokens"] = self._spec.room(len(prompt))
-            drawing = Drawing(spec=self._spec, random=rng, fuzzing=self._fuzzing, prompt=prompt)
+            drawing = RandomRequest(
+                spec=self._spec, random=rng, fuzzing=self._fuzzing, prompt=prompt
+            )
             for feature in FEATURES:
-                fields |= feature.drawn(drawing)
+                fields |= feature.random_fields(drawing)
             for kind in favoured:
                 if rng.random() < 0.65:
                     fields |= kind(fields["max_tokens"])

@@ -19,7 +19,7 @@ from collections.abc import Iterable, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from vllm_spyre_tests._backends.base import package_folder
+from vllm_spyre_tests._base.packages import package_folder
 from vllm_spyre_tests._interface import guards
 from vllm_spyre_tests._interface.overrides import Overrides
 from vllm_spyre_tests._interface.sources import Source, modules_in

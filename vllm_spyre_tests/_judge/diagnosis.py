@@ -8,17 +8,18 @@
 - Detokeniser, drafter, compiler, clean-up and metrics: the tokens are right, and only the text, the
   drafts, a late compilation, what is kept of ended requests, or a count is wrong.
 - Request handling: no token is wrong, but a refusal, an ending, a prompt or a server's reply is.
-- Deployment and control calls: all was right until a load from a connector or a call, or the work
+- Deployment and control calls: all was right until a KV cache was loaded or a call was made, or the work
   was not done where it should be.
 - Start-up and interface: the engine does not start as asked, or the plugin does not fit vLLM.
 - Cannot tell: anything else.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from vllm_spyre_tests._base.terms import Shapes
-from vllm_spyre_tests._judge import registry
+from vllm_spyre_tests._judge.declaring import AREAS, area_of
+from vllm_spyre_tests._judge.hooks import JudgeHooks
 from vllm_spyre_tests._records.findings import DIRECTIONS, Finding
 from vllm_spyre_tests._records.locations import Area
 from vllm_spyre_tests._records.transcripts import Output, Transcript
@@ -38,13 +39,14 @@ _ALONE = {
 _MODULES: dict[str, Area] = {
     r"\.sample\.|sampler$": "sampler",
     r"\.v1\.core\.": "scheduler",
-    r"\.kv_transfer\.": "deployment",
 }
 
 
-def diagnose(judgement: Judgement, shapes: Shapes, limits: Limits) -> Diagnosis:
+def diagnose(
+    judgement: Judgement, shapes: Shapes, limits: Limits, features: Sequence[JudgeHooks]
+) -> Diagnosis:
     transcript = judgement.transcript
-    area, because = _area(transcript, judgement)
+    area, because = _area(transcript, judgement, features)
     if area == "sampler" and not limits.logprob:
         area, because = (
             "cannot tell",
@@ -61,7 +63,9 @@ def diagnose(judgement: Judgement, shapes: Shapes, limits: Limits) -> Diagnosis:
     return Diagnosis(area=area, evidence=tuple(evidence))
 
 
-def _area(transcript: Transcript, judgement: Judgement) -> tuple[Area, str]:
+def _area(
+    transcript: Transcript, judgement: Judgement, features: Sequence[JudgeHooks]
+) -> tuple[Area, str]:
     kinds = {finding.kind for finding in judgement.findings}
     measured = {trace.request for trace in judgement.traces if trace.errors}
 
@@ -72,8 +76,9 @@ def _area(transcript: Transcript, judgement: Judgement) -> tuple[Area, str]:
 
     if judgement.findings[0].code in DIRECTIONS:
         return "model arithmetic", "each error is within the noise, and together they point one way"
-    if suspect := _deployments_part(transcript, judgement.findings[0]):
-        return suspect
+    if suspects := [d for f in features if (d := f.diagnose(transcript, judgement.findings[0]))]:
+        first = min(suspects, key=lambda diagnosis: AREAS.index(diagnosis.area))
+        return first.area, first.evidence[0]
     if "vector" in kinds:
         return "model arithmetic", "the result differs, and pooling has no sampler"
     wrong = [finding for finding in judgement.findings if finding.kind == "logprob"]
@@ -93,27 +98,10 @@ def _area(transcript: Transcript, judgement: Judgement) -> tuple[Area, str]:
         if transcript.bounds:  # offline, they come straight from it
             return "sampler", "the logprobs are right, and their number or their ranks are not"
         return "request handling", "the logprobs are right, and the server's form of them is not"
-    area, *others = {registry.area_of(finding.code) for finding in judgement.findings}
+    area, *others = {area_of(finding.code) for finding in judgement.findings}
     if not (others or kinds & {"token", "distribution"} or area == "cannot tell"):
         return area, _ALONE.get(area, f"nothing is wrong but {', '.join(sorted(kinds))}")
     return "cannot tell", f"the findings ({', '.join(sorted(kinds))}) fit more than one area"
-
-
-def _deployments_part(transcript: Transcript, first: Finding) -> tuple[Area, str] | None:
-    """Where all was right until a control call, or until a load from a connector."""
-    if first.kind not in ("logprob", "token", "crash", "hang"):
-        return None
-    if first.position == 0 and first.request in (transcript.loaded or ()):
-        return "deployment", "it is wrong from its first token, and its cache came from a connector"
-    prompts = [request.prompt for request in transcript.requests]
-    for call in reversed(transcript.calls):
-        was_right = (
-            call.request == first.request and prompts[call.request] in prompts[: call.request]
-        )
-        if transcript.crash or was_right:
-            raised = f", which raised {call.error}" if call.error else ""
-            return "control calls", f"all was right until {call.name}{raised}"
-    return None
 
 
 def _place(transcript: Transcript, output: Output, position: int, shapes: Shapes) -> Iterator[str]:

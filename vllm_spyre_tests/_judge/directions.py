@@ -45,6 +45,7 @@ from vllm_spyre_tests._judge.regression import Array, Estimate, Explanation, Tab
 from vllm_spyre_tests._records.directions import LOGITS_PER_TOKEN, Direction, Ids
 from vllm_spyre_tests._records.expected import Query
 from vllm_spyre_tests._records.locations import Location
+from vllm_spyre_tests._records.traits import Trait
 from vllm_spyre_tests._records.verdicts import Limits
 
 _MOST_REQUESTS, _FEWEST_REQUESTS = 160, 12
@@ -281,7 +282,8 @@ class Directions:
 def sample_of(answer: Answer, query: Query) -> Sample | None:
     """`query` has only what the model reads."""
     request, output = answer.request, answer.output
-    if not answer.expected or request.adapter or request.constraint or request.beam_search:
+    changes_the_model = request.given(Trait.WEIGHTS)
+    if not answer.expected or changes_the_model or request.constraint or request.beam_search:
         return None
     if right := answer.expected.vector:
         if len(output.vector or ()) != len(right):

@@ -8,7 +8,8 @@ from vllm_spyre_tests._base.terms import Observation, Reading
 from vllm_spyre_tests._records.expected import Expected, ExpectedToken, Vocabulary
 from vllm_spyre_tests._records.findings import Finding
 from vllm_spyre_tests._records.recordings import Claims
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import CAPABILITY_OF, Request
+from vllm_spyre_tests._records.traits import Trait
 from vllm_spyre_tests._records.transcripts import Output, Transcript
 from vllm_spyre_tests._records.verdicts import Limits
 
@@ -55,8 +56,15 @@ class Answer:
 def prompt_as_answer(request: Request, output: Output) -> tuple[Request, Output]:
     """A prompt that came with logprobs, as the answer to its own first token."""
     assert output.prompt_logprobs
-    start = Request(request.prompt[:1], logprobs=request.prompt_logprobs, adapter=request.adapter)
+    weights = request.given(Trait.WEIGHTS)
+    start = Request(request.prompt[:1], logprobs=request.prompt_logprobs, **weights)
     return start, output.but(tokens=request.prompt[1:], logprobs=output.prompt_logprobs[1:])
+
+
+def undeclared_weights(request: Request, claims: Claims) -> list[str]:
+    """Name the request's fields that change the weights in a way that the backend does not claim."""
+    fields = request.given(Trait.WEIGHTS)
+    return [name for name in fields if CAPABILITY_OF[name] not in claims.capabilities]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,3 +149,6 @@ class Result:
         key = (output.request, output.sample) if output else None
         self.shares[key] = max(self.shares.get(key, 0.0), value / limit)
         return not value <= limit
+
+
+CheckFunction = Callable[[Evidence], Result | None]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from vllm_spyre_tests._judge.diagnosis import diagnose
 from vllm_spyre_tests._judge.directions import Sight
+from vllm_spyre_tests._judge.hooks import JudgeHooks
 from vllm_spyre_tests._judge.known import KnownFailureMatcher
 from vllm_spyre_tests._records import acceptance
 from vllm_spyre_tests._records.findings import DIRECTIONS, LEAK, NOT_STARTED, Finding
@@ -44,12 +45,13 @@ def went_wrong(
     recording: Recording,
     verdict: Verdict,
     failure: Judgement,
-    match: KnownFailure | None,
+    features: Sequence[JudgeHooks],
+    match: KnownFailure | None = None,
     sight: Sight | None = None,
     noise: Sequence[Finding] = (),
 ) -> Verdict:
     kinds = list(dict.fromkeys(finding.kind for finding in failure.findings))
-    diagnosis = diagnose(failure, recording.shapes, verdict.limits)
+    diagnosis = diagnose(failure, recording.shapes, verdict.limits, features)
     triage = recording.triage or Triage()
     if triage.area and diagnosis.area == "cannot tell":  # its first line says why it could not
         diagnosis = Diagnosis(area=triage.area, evidence=diagnosis.evidence[1:])

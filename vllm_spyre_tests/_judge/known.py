@@ -11,7 +11,7 @@ from vllm_spyre_tests._records.conditions import OF_A_FINDING, CannotEvaluate, e
 from vllm_spyre_tests._records.findings import CRASHES, LEAK, NOT_STARTED, Finding
 from vllm_spyre_tests._records.known_failures import KnownFailure
 from vllm_spyre_tests._records.recordings import Recording
-from vllm_spyre_tests._records.scenarios import SETTINGS, Request
+from vllm_spyre_tests._records.requests import SETTINGS, Request
 from vllm_spyre_tests._records.transcripts import EngineFacts, Output, Transcript
 from vllm_spyre_tests._records.verdicts import Judgement
 

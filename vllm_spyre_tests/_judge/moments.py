@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import Shapes
 from vllm_spyre_tests._records import conditions
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts, Output, Transcript
 
 Moment = Mapping[str, Any]
@@ -26,10 +27,10 @@ def engine_of(shapes: Shapes, facts: EngineFacts) -> SimpleNamespace:
 def view_of(request: Request, output: Output, block: int) -> SimpleNamespace:
     """One sample of a request, as plain values."""
     fields = {name: getattr(request, name) for name in Request.model_fields}
+    fields |= {name: v.model_dump_json() for name, v in fields.items() if isinstance(v, Record)}
     return SimpleNamespace(
         **fields
         | {
-            "adapter": request.adapter and request.adapter.model_dump_json(),
             "images": len(request.images),
             "constraint": bool(request.constraint),
             "index": output.request,

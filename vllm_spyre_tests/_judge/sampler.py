@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from vllm_spyre_tests._judge.evidence import MASKED, Answer, Evidence, TokenStep
 from vllm_spyre_tests._records.expected import TAIL_WIDTH
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]

@@ -8,11 +8,18 @@ from dataclasses import replace
 from typing import Protocol
 
 from vllm_spyre_tests._base.terms import Capability, Precision
-from vllm_spyre_tests._features.base import Trait
 from vllm_spyre_tests._judge import errors, registry
 from vllm_spyre_tests._judge.checks import shape, vector
 from vllm_spyre_tests._judge.directions import Derivatives, Directions, Pool, Sample, sample_of
-from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, TokenStep, prompt_as_answer
+from vllm_spyre_tests._judge.evidence import (
+    Answer,
+    Evidence,
+    Result,
+    TokenStep,
+    prompt_as_answer,
+    undeclared_weights,
+)
+from vllm_spyre_tests._judge.hooks import JudgeHooks
 from vllm_spyre_tests._judge.limits import (
     DRIFT,
     FLOAT32,
@@ -25,7 +32,8 @@ from vllm_spyre_tests._judge.sampler import choices
 from vllm_spyre_tests._records.expected import Expected, Query, Rounding, Vocabulary
 from vllm_spyre_tests._records.findings import Finding
 from vllm_spyre_tests._records.recordings import Claims, Weights
-from vllm_spyre_tests._records.scenarios import Request, fields_with
+from vllm_spyre_tests._records.requests import Request, fields_with
+from vllm_spyre_tests._records.traits import Trait
 from vllm_spyre_tests._records.transcripts import Output, Transcript
 from vllm_spyre_tests._records.verdicts import CheckOutcome, Judgement, Limits, Trace
 
@@ -61,15 +69,22 @@ class Numbers(Derivatives, Protocol):
 class Judge:
     """Judges transcripts of one model by one set of claims, each of them once."""
 
-    def __init__(self, claims: Claims, reference: Numbers, pool: Pool | None = None) -> None:
+    def __init__(
+        self,
+        claims: Claims,
+        reference: Numbers,
+        features: Sequence[JudgeHooks],
+        pool: Pool | None = None,
+    ) -> None:
         """The tests of one engine share a `pool`."""
         self.pool = pool or Pool()
-        self._claims, self._reference = claims, reference
+        self._claims, self._reference, self.features = claims, reference, features
         self._calibration: Transcript | None = None
         self._limits: Limits | None = None
         self._seen: list[Judgement] = []
         added = registry.added() if claims.checks else {}
-        self._checks = registry.built_in() | {n: added[n] for n in claims.checks if n in added}
+        self._checks = registry.built_in(features)
+        self._checks |= {name: added[name] for name in claims.checks if name in added}
 
     def calibrate(self, calibration: Transcript | None) -> None:
         """Take the engine's noise from this transcript."""
@@ -95,7 +110,7 @@ class Judge:
         """A judge by the model with these values in its `config.json`, if that has such keys."""
         if not (reference := self._reference.configured(changes)):
             return None
-        judge = Judge(self._claims, reference)
+        judge = Judge(self._claims, reference, self.features)
         judge.calibrate(self._calibration)
         return judge
 
@@ -237,10 +252,11 @@ class Judge:
         fit = shape.fit_to_compare(transcript, self._reference.vocabulary, self._claims)
         if self._claims.liveness_only:
             return [Answer(request=request, output=output) for request, output in fit]
-        if Capability.LORA in self._claims.capabilities:
-            return self._compared(fit, limits)
-        plain = self._compared([pair for pair in fit if not pair[0].adapter], limits)
-        return [*plain, *(self._undeclared(*pair) for pair in fit if pair[0].adapter)]
+        declared, undeclared = list[tuple[Request, Output]](), list[tuple[Request, Output]]()
+        for request, output in fit:
+            fields = undeclared_weights(request, self._claims)
+            (undeclared if fields else declared).append((request, output))
+        return [*self._compared(declared, limits), *(self._undeclared(*p) for p in undeclared)]
 
     def _prompts(self, answers: Sequence[Answer]) -> list[Answer]:
         pairs = [
@@ -251,8 +267,9 @@ class Judge:
         return self._compared(pairs, self.limits)
 
     def _undeclared(self, request: Request, output: Output) -> Answer:
-        """The base model's answer, if the adapter was ignored. Otherwise nothing is expected."""
-        (base,) = self._compared([(request.without("adapter"), output)], self.limits)
+        """Compare with the base model if the engine ignored other weights, and else with nothing."""
+        plain = request.without(*undeclared_weights(request, self._claims))
+        (base,) = self._compared([(plain, output)], self.limits)
         near = [errors.largest(base, step) <= step.bound for step in base.steps if step.reported]
         return base if 2 * sum(near) > len(near) else Answer(request=request, output=output)
 
@@ -308,7 +325,8 @@ class Judge:
 
 def _has_plain_drafts(request: Request) -> bool:
     """An engine may draw a sampled request's drafts, and cut them by a grammar."""
-    return not (request.temperature or request.constraint or request.adapter or request.images)
+    changes_the_model = request.given(Trait.WEIGHTS)
+    return not (request.temperature or request.constraint or changes_the_model or request.images)
 
 
 def _unclear(results: Sequence[Result], clear: float) -> _Outputs:

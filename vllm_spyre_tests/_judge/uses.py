@@ -1,81 +1,119 @@
-"""What a test showed of each feature. One counts only where it was seen to take effect."""
+"""What a test showed of each row of the support matrix. A row counts only where it took effect."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from vllm_spyre_tests._base.terms import POOLING_KINDS, Capability, Mode
-from vllm_spyre_tests._features.control import ROWS
+from vllm_spyre_tests._judge.hooks import JudgeHooks
 from vllm_spyre_tests._records.recordings import Recording
-from vllm_spyre_tests._records.support import GENERATION, Use
+from vllm_spyre_tests._records.support import GENERATION, ROW_OF_A_CALL, Use
 from vllm_spyre_tests._records.transcripts import Output, Transcript
 from vllm_spyre_tests._records.verdicts import Verdict
 
-_ON_REQUEST = {"lora", "images", "speculation", "kv_transfer"}
-"""An engine that has these need not use them."""
-_OF_NO_FEATURE = {"growth", "metrics", "blocks"}
-"""Kinds of finding that leave every answer right."""
-_ROW_OF_A_KIND = {"memory": "resources", "work": "resources", "transfer": "kv_transfer"}
+_KINDS_OF_NO_ROW = {"growth", "metrics", "blocks"}
+"""Findings of these kinds leave every answer right, so they count against no row."""
 _ROWS_OF_AN_INSPECTION = {"shutdown": ("shutdown", "control"), "log": ("resources",)}
 
 
-def uses_in(recording: Recording, verdict: Verdict) -> list[Use]:
-    return list(dict.fromkeys(_uses(recording, verdict)))
+def uses_in(recording: Recording, verdict: Verdict, features: Sequence[JudgeHooks]) -> list[Use]:
+    return list(dict.fromkeys(_Reader(recording, verdict, features).uses()))
 
 
-def _uses(recording: Recording, verdict: Verdict) -> Iterator[Use]:
-    scenarios = [t for t in recording.transcripts if t.role == "scenario"]
-    if recording.refused:
-        yield Use(features={recording.refused}, state="refused")
-    elif verdict.outcome in ("failed", "known_failure") and verdict.findings:
-        if {*verdict.findings} <= _ROW_OF_A_KIND.keys():
-            yield from (Use(features={_ROW_OF_A_KIND[k]}, state="fails") for k in verdict.findings)
-        elif recording.transcripts and not {*verdict.findings} <= _OF_NO_FEATURE:
-            yield from _failing(recording, verdict, scenarios)
-    elif verdict.checked == "compared":
-        for transcript in scenarios:
-            yield from _seen(recording, transcript, passed=verdict.outcome == "passed")
-    for inspection in recording.inspections:
-        for row in _ROWS_OF_AN_INSPECTION.get(inspection.name, ()) if inspection.count else ():
-            yield Use(features={row}, state="fails" if inspection.findings else "works")
-    for check in verdict.checks:
-        yield from (Use(features={name}, state="ignored") for name in check.ignored)
+class _Reader:
+    """Reads the uses out of one test's recording and its verdict."""
+
+    def __init__(
+        self, recording: Recording, verdict: Verdict, features: Sequence[JudgeHooks]
+    ) -> None:
+        self._recording, self._verdict, self._features = recording, verdict, features
+        self._scenarios = [t for t in recording.transcripts if t.role == "scenario"]
+        rows = [row for feature in features for row in feature.rows]
+        self._row_of_a_kind = {kind: row.name for row in rows for kind in row.finding_kinds}
+        per_request = {row.name for row in rows if row.per_request}
+        self._of_the_engine = _engine_rows(recording) | ({*recording.started_with} - per_request)
+
+    def uses(self) -> Iterator[Use]:
+        recording, verdict = self._recording, self._verdict
+        if recording.refused:
+            yield Use(features={recording.refused}, state="refused")
+        elif verdict.outcome in ("failed", "known_failure") and verdict.findings:
+            if {*verdict.findings} <= self._row_of_a_kind.keys():
+                for kind in verdict.findings:
+                    yield Use(features={self._row_of_a_kind[kind]}, state="fails")
+            elif recording.transcripts and not {*verdict.findings} <= _KINDS_OF_NO_ROW:
+                yield from self._failing()
+        elif verdict.checked == "compared":
+            for transcript in self._scenarios:
+                yield from self._working_or_refused(transcript)
+        for inspection in recording.inspections:
+            for row in _ROWS_OF_AN_INSPECTION.get(inspection.name, ()) if inspection.count else ():
+                yield Use(features={row}, state="fails" if inspection.findings else "works")
+        for check in verdict.checks:
+            yield from (Use(features={name}, state="ignored") for name in check.ignored)
+
+    def _working_or_refused(self, transcript: Transcript) -> Iterator[Use]:
+        passed, claimed = self._verdict.outcome == "passed", self._recording.claims.capabilities
+        for call in transcript.calls:
+            if call.refused or (passed and call.effect):
+                row = ROW_OF_A_CALL[call.name]
+                yield Use(features={row}, state="refused" if call.refused else "works")
+        for output, rows in self._rows_by_output(transcript):
+            request = transcript.requests[output.request]
+            undeclared = set(map(str, request.capabilities.difference(claimed)))
+            if request.refused:
+                continue
+            if output.refusal is not None:
+                yield from (Use(features={name}, state="refused") for name in undeclared)
+            elif passed and (output.tokens or output.vector):
+                unjudged = undeclared & {Capability.SEEDS}  # Nothing shows that a seed took effect.
+                yield Use(features=rows - unjudged, state="works")
+
+    def _failing(self) -> Iterator[Use]:
+        """Yield a use for each wrong output. If no output is to blame, yield all that the test did."""
+        failure, scenarios, wrong = self._verdict.failure, self._scenarios, list[Collection[str]]()
+        if failure and failure.transcript.role != "probe":
+            scenarios = [failure.transcript]
+            named = {(finding.request, finding.sample) for finding in failure.findings}
+            every = self._rows_by_output(failure.transcript)
+            wrong = [rows for output, rows in every if (output.request, output.sample) in named]
+        requests = [request for transcript in scenarios for request in transcript.requests]
+        beside = frozenset(self._of_the_engine).union(
+            self._recording.started_with,
+            *(request.matrix_rows for request in requests),
+            (ROW_OF_A_CALL[call] for request in requests for call in request.calls),
+            *(rows for transcript in scenarios for _, rows in self._rows_by_output(transcript)),
+        )
+        yield from (Use(features=rows, beside=beside, state="fails") for rows in wrong or [beside])
+        called = {ROW_OF_A_CALL[call.name] for call in failure.transcript.calls} if failure else ()
+        if len(called) == 1:
+            yield Use(features=called, state="fails")
+
+    def _rows_by_output(self, transcript: Transcript) -> Iterator[tuple[Output, set[str]]]:
+        """A server counts its cache hits only for a whole scenario, so they count for each output."""
+        recording = self._recording
+        counts = recording.over_http and transcript.counts
+        preempted = {index for step in transcript.steps for index in step.preempted}
+        spans = (output.token_steps for output in transcript.outputs if output.token_steps)
+        decoding = {step for span in spans for step in range(span[0] + 1, span[-1])}
+        for output in transcript.outputs:
+            if not 0 <= output.request < len(transcript.requests):
+                continue
+            request = transcript.requests[output.request]
+            has = {
+                "continuous_batching": decoding.intersection(output.prefill_steps[:1]),
+                "chunked_prefill": len(output.prefill_steps) > 1 and recording.mode != Mode.STATIC,
+                "prefix_caching": output.cached_tokens or (counts and counts.cache_hits),
+                "preemption": output.request in preempted,
+                "logprobs": request.logprobs is not None and not output.vector,
+                "chat": request.messages,
+                "streaming": request.stream and recording.over_http,
+                "abort": output.aborted is not None,
+            }
+            rows = self._of_the_engine | request.matrix_rows | {name for name in has if has[name]}
+            yield output, rows.union(*(f.took_effect(transcript, output) for f in self._features))
 
 
-def _seen(recording: Recording, transcript: Transcript, passed: bool) -> Iterator[Use]:
-    for call in transcript.calls:
-        if call.refused or (passed and call.effect):
-            yield Use(features={ROWS[call.name]}, state="refused" if call.refused else "works")
-    for output, features in _features(recording, transcript):
-        request = transcript.requests[output.request]
-        undeclared = set(map(str, request.features.difference(recording.claims.capabilities)))
-        if request.refused:
-            continue
-        if output.refusal is not None:
-            yield from (Use(features={name}, state="refused") for name in undeclared)
-        elif passed and (output.tokens or output.vector):
-            unjudged = undeclared & {Capability.SEEDS}  # nothing shows that it took effect
-            yield Use(features=features - unjudged, state="works")
-
-
-def _failing(recording: Recording, verdict: Verdict, scenarios: list[Transcript]) -> Iterator[Use]:
-    """Each output that is wrong. Where no output is to blame, all that the test did."""
-    failure, wrong = verdict.failure, list[Collection[str]]()
-    if failure and failure.transcript.role != "probe":
-        scenarios = [failure.transcript]
-        named = {(finding.request, finding.sample) for finding in failure.findings}
-        every = _features(recording, failure.transcript)
-        wrong = [own for output, own in every if (output.request, output.sample) in named]
-    beside = frozenset(_of_the_engine(recording)).union(
-        recording.started_with,
-        *(request.listed for transcript in scenarios for request in transcript.requests),
-        (ROWS[call] for transcript in scenarios for r in transcript.requests for call in r.calls),
-        *(own for transcript in scenarios for _, own in _features(recording, transcript)),
-    )
-    yield from (Use(features=own, beside=beside, state="fails") for own in wrong or [beside])
-    if failure and (called := {ROWS[call.name] for call in failure.transcript.calls}):
-        yield from (Use(features={row}, state="fails") for row in called if len(called) == 1)
-
-
-def _of_the_engine(recording: Recording) -> set[str]:
+def _engine_rows(recording: Recording) -> set[str]:
+    """Return the rows that every request on this engine uses."""
     kind, facts = recording.weights.kind if recording.weights else "decoder", recording.facts
     has = {
         GENERATION if kind == "decoder" else kind: True,
@@ -85,29 +123,4 @@ def _of_the_engine(recording: Recording) -> set[str]:
         "tensor_parallel": facts and facts.tensor_parallel > 1,
         "quantized": recording.claims.quantized,
     }
-    return {name for name, there in has.items() if there} | {*recording.started_with} - _ON_REQUEST
-
-
-def _features(recording: Recording, transcript: Transcript) -> Iterator[tuple[Output, set[str]]]:
-    """A server tells of its cache and its drafts only for a whole scenario."""
-    of_the_engine, counts = _of_the_engine(recording), recording.over_http and transcript.counts
-    preempted = {index for step in transcript.steps for index in step.preempted}
-    spans = (output.token_steps for output in transcript.outputs if output.token_steps)
-    decoding = {step for span in spans for step in range(span[0] + 1, span[-1])}
-    for output in transcript.outputs:
-        if not 0 <= output.request < len(transcript.requests):
-            continue
-        request = transcript.requests[output.request]
-        has = {
-            "continuous_batching": decoding.intersection(output.prefill_steps[:1]),
-            "chunked_prefill": len(output.prefill_steps) > 1 and recording.mode != Mode.STATIC,
-            "prefix_caching": output.cached_tokens or (counts and counts.cache_hits),
-            "speculation": output.drafts or (counts and counts.drafted_tokens),
-            "preemption": output.request in preempted,
-            "logprobs": request.logprobs is not None and not output.vector,
-            "chat": request.messages,
-            "streaming": request.stream and recording.over_http,
-            "kv_transfer": (transcript.loaded or {}).get(output.request),
-            "abort": output.aborted is not None,
-        }
-        yield output, of_the_engine | request.listed | {name for name in has if has[name]}
+    return {name for name, there in has.items() if there}

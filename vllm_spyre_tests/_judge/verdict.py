@@ -1,7 +1,10 @@
 """From a test's recording to its verdict. A live run and `judge` both come through here."""
 
+from collections.abc import Sequence
+
 from vllm_spyre_tests._base.errors import NoReference
 from vllm_spyre_tests._base.terms import POOLING_KINDS, Reading
+from vllm_spyre_tests._judge.declaring import area_of
 from vllm_spyre_tests._judge.directions import Sight
 from vllm_spyre_tests._judge.failures import (
     describe,
@@ -10,9 +13,9 @@ from vllm_spyre_tests._judge.failures import (
     went_wrong,
     with_message,
 )
+from vllm_spyre_tests._judge.hooks import JudgeHooks
 from vllm_spyre_tests._judge.known import KnownFailureMatcher
 from vllm_spyre_tests._judge.limits import hides_a_gross_fault
-from vllm_spyre_tests._judge.registry import area_of
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.uses import uses_in
 from vllm_spyre_tests._records import acceptance
@@ -30,15 +33,17 @@ _SHOWN_OF_AN_INSPECTION = 100
 """Each of those is a fault of its own."""
 
 
-def verdict_of(recording: Recording, judge: Judge | None) -> Verdict:
+def verdict_of(
+    recording: Recording, judge: Judge | None, features: Sequence[JudgeHooks]
+) -> Verdict:
     """Without a judge the test is only recorded, and fails only on what needs no reference."""
     try:
-        return decide(recording, judge)
+        return decide(recording, judge, features)
     except NoReference as error:
         return unjudgeable(recording, str(error))
 
 
-def decide(recording: Recording, judge: Judge | None) -> Verdict:
+def decide(recording: Recording, judge: Judge | None, features: Sequence[JudgeHooks]) -> Verdict:
     """The same, but it raises `NoReference`, for a caller that can do something about that."""
     if recording.transcripts and recording.transcripts[0].role == "probe":
         return unjudgeable(recording, "the record has lost its scenario, and holds only the probe")
@@ -46,7 +51,7 @@ def decide(recording: Recording, judge: Judge | None) -> Verdict:
         verdict = _judged(recording, _blank(recording), judge)
     else:
         verdict = _unjudged(recording, _blank(recording))
-    verdict = verdict.but(uses=uses_in(recording, verdict))
+    verdict = verdict.but(uses=uses_in(recording, verdict, features))
     verdict = _held_to_its_refusals(recording, verdict)
     verdict = _inspected(recording, verdict) if recording.inspections else verdict
     return (
@@ -98,14 +103,16 @@ def _judged(recording: Recording, verdict: Verdict, judge: Judge) -> Verdict:
             verdict = _with_figures(recording, verdict, judgements, judge)
             failure = judgement.but(findings=new)
             sight = _located(recording, judge, failure)
-            verdict = went_wrong(recording, verdict, failure, None, sight, _noise(recording, judge))
+            noise = _noise(recording, judge)
+            verdict = went_wrong(recording, verdict, failure, judge.features, None, sight, noise)
             return verdict.but(message="\n".join([verdict.message, *known.troubles]))
         if match:
             explained.append((judgement, match))
     verdict = _with_figures(recording, verdict, judgements, judge)
 
     if explained:
-        return went_wrong(recording, verdict, *explained[0])
+        failure, match = explained[0]
+        return went_wrong(recording, verdict, failure, judge.features, match)
     verdict = _with_directions(recording, verdict, judgements, judge)
     if verdict.outcome == "failed":
         return verdict
@@ -149,7 +156,8 @@ def _with_directions(
     finding = Finding(code=DIRECTIONS[kind in POOLING_KINDS], message=sight.text)
     if judge.pool.tests > 1:  # the test alone may have too few tokens
         recording = recording.but(rerun=recording.rerun.rpartition(" -k ")[0])
-    return went_wrong(recording, verdict, judgements[0].but(findings=[finding]), None, sight)
+    failure = judgements[0].but(findings=[finding])
+    return went_wrong(recording, verdict, failure, judge.features, sight=sight)
 
 
 def _located(recording: Recording, judge: Judge, failure: Judgement) -> Sight | None:

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._plan.planning import engines_among
 from vllm_spyre_tests._plan.selection import Test, select
-from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._plan.switches import variables_of
+from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._records.known_failures import matches
 
 
-def describe(tests: Iterable[tuple[Test, EngineSpec]]) -> Iterator[str]:
+def describe(tests: Iterable[tuple[Test, Target]]) -> Iterator[str]:
     counts = Counter(None if select(test, spec).skip else spec for test, spec in tests)
     skips = counts.pop(None, 0)
     engines = {spec: count for spec, count in counts.items() if spec}
@@ -22,8 +23,8 @@ def describe(tests: Iterable[tuple[Test, EngineSpec]]) -> Iterator[str]:
     yield from (f"{spec.id}: {count} test(s)" for spec, count in engines.items())
 
 
-def unturned(tests: Iterable[tuple[Test, EngineSpec]]) -> Iterator[str]:
-    specs = {spec for test, spec in tests if spec.starts}
+def unturned(tests: Iterable[tuple[Test, Target]]) -> Iterator[str]:
+    specs = engines_among({spec for test, spec in tests if spec.starts})
     variables = {name for spec in specs for name in variables_of(spec.backend.plugin)}
     if names := sorted(variables.difference(*(spec.environment for spec in specs))):
         yield f"switches that no test turns: {', '.join(names)}"

@@ -24,18 +24,19 @@ def is_kept(spec: EngineSpec) -> bool:
         return model.bare_starts and not spec.setup.multimodal
     if model.tests == "all":
         return difference in _OF_THE_MAIN_MODEL
-    special = spec.quantized or model.id in _WITH_KERNELS_OF_THEIR_OWN
+    special = spec.checkpoint.quantized or model.id in _WITH_KERNELS_OF_THEIR_OWN
     return not difference and (model.tests == "basic" or special)
 
 
 def _difference(spec: EngineSpec) -> str:
     """From its model's offline engine, on one device, in the last mode and the first dtype."""
     setup, devices = spec.setup, spec.backend.device_count()
-    largest = max((size for size in spec.tensor_parallel_sizes if size <= devices), default=0)
+    largest = max((size for size in spec.axes.tensor_parallel_sizes if size <= devices), default=0)
     parts = [
-        not spec.last_mode and setup.mode,
-        spec.extra_dtype and setup.dtype not in spec.dtypes[:1] and setup.dtype,
-        not spec.smallest and ("widest" if setup.tensor_parallel == largest else "parallel"),
+        not spec.in_last_mode and setup.mode,
+        spec.in_extra_dtype and setup.dtype not in spec.dtypes[:1] and setup.dtype,
+        not spec.is_least_parallel
+        and ("widest" if setup.tensor_parallel == largest else "parallel"),
         spec.server and "server",
         spec.options.label,
     ]

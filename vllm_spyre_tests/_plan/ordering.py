@@ -15,13 +15,15 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from vllm_spyre_tests._base.terms import Mode
+from vllm_spyre_tests._plan.planning import engines_among
 from vllm_spyre_tests._plan.selection import Test
 from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._records.known_failures import matches
 
 T = TypeVar("T")
-Planned = tuple[Test, EngineSpec]
-_Groups = Mapping[EngineSpec, list[T]]
+Planned = tuple[Test, Target]
+_Groups = Mapping[Target, list[T]]
 _LIKELY_CATCHERS = (
     *("test_natural_prompts", "test_natural_texts", "test_random_workload[*]"),
     *("test_number_of_logprobs", "test_prompts_of_one_and_two_tokens"),
@@ -38,13 +40,13 @@ _FEW = 5
 _NEEDS_A_NEW_ENGINE, _ENDS_ITS_ENGINE = "test_no_step_does_late_work", "test_clean_shutdown"
 
 
-def in_order(tests: Mapping[T, Planned], plan: Sequence[EngineSpec], on_a_budget: bool) -> list[T]:
+def in_order(tests: Mapping[T, Planned], plan: Sequence[Target], on_a_budget: bool) -> list[T]:
     """Each engine of the plan is followed by its variations."""
-    groups: dict[EngineSpec, list[T]] = {spec: [] for _, spec in tests.values()}
+    groups: dict[Target, list[T]] = {spec: [] for _, spec in tests.values()}
     for key in sorted(tests, key=lambda key: _rank(*tests[key])):
         groups[tests[key][1]].append(key)
     places = {spec: number for number, spec in enumerate(plan)}
-    engines = sorted(groups, key=lambda spec: (places[spec.planned], bool(spec.parent)))
+    engines = sorted(groups, key=lambda spec: (places[spec.planned], spec.planned is not spec))
     groups = {spec: groups[spec] for spec in engines}
     rounds = _essentials_first(tests, groups) if on_a_budget else _catchers_first(tests, groups)
     return [key for group in rounds for key in group]
@@ -57,17 +59,21 @@ def _catchers_first(tests: Mapping[T, Planned], groups: _Groups[T]) -> list[list
         for spec, keys in first.items()
         if keys
     }
-    engines = sorted(groups, key=lambda spec: not spec.rehearses)  # they would end a run alone
+    engines = sorted(groups, key=lambda spec: not spec.is_rehearsal)  # they would end a run alone
     rest = [[key for key in groups[s] if key not in first.get(s, ())] for s in engines]
-    likeliest = sorted(first, key=lambda spec: (bool(spec.parent), spec.server, -len(first[spec])))
+    likeliest = sorted(
+        engines_among(first), key=lambda spec: (bool(spec.parent), spec.server, -len(first[spec]))
+    )
     return [*(first[spec] for spec in likeliest), *rest]
 
 
-def _is_worth_a_start(test: Test, spec: EngineSpec) -> bool:
+def _is_worth_a_start(test: Test, spec: Target) -> bool:
     """Chunked mode can wait, since prefix mode runs the same code."""
+    if not isinstance(spec, EngineSpec):
+        return False
     is_cheap = spec.forks and not spec.backend.costly_starts
-    is_main = spec.by_default and spec.model.tests == "all" and not spec.extra_dtype
-    is_new = spec.last_mode or not (
+    is_main = spec.is_default and spec.model.tests == "all" and not spec.in_extra_dtype
+    is_new = spec.in_last_mode or not (
         spec.setup.mode is Mode.CHUNKED or test.marks & _ALIKE_IN_EVERY_MODE
     )
     return is_cheap and is_main and is_new and _likelihood(test) < len(_LIKELY_CATCHERS)
@@ -103,7 +109,7 @@ def last_tests_expected_to_pass(tests: Mapping[T, Planned]) -> set[T]:
     return set(last.values())
 
 
-def _rank(test: Test, spec: EngineSpec) -> tuple[bool, bool, bool, int]:
+def _rank(test: Test, spec: Target) -> tuple[bool, bool, bool, int]:
     """What a known failure leaves behind meets no other test. A user's own tests keep their order."""
     function = test.name.partition("[")[0] if test.suite_file else ""
     return (
@@ -114,6 +120,6 @@ def _rank(test: Test, spec: EngineSpec) -> tuple[bool, bool, bool, int]:
     )
 
 
-def _is_essential(test: Test, spec: EngineSpec) -> bool:
+def _is_essential(test: Test, spec: Target) -> bool:
     """A basic test, or one of the user's own input. A skip costs nothing, and can wait."""
     return not spec.skip_reason and ("basic" in test.marks or test.takes_input)

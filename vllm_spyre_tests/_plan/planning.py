@@ -4,13 +4,15 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, Backend, EngineSetup, installed_version
+from vllm_spyre_tests._backends.base import Backend
+from vllm_spyre_tests._backends.core import SIZE_ARGUMENTS, EngineSetup
 from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.packages import installed_version
 from vllm_spyre_tests._base.terms import (
     Capability,
     Executor,
@@ -21,7 +23,9 @@ from vllm_spyre_tests._config.prompt_entries import Conversation
 from vllm_spyre_tests._config.schema import ModelEntry
 from vllm_spyre_tests._config.settings import Settings, claimed_decoders
 from vllm_spyre_tests._models import by_type, contents, hub, locate, miniature, zoo
-from vllm_spyre_tests._plan.spec import EngineSpec, PluginSpec
+from vllm_spyre_tests._plan.external import ExternalServer
+from vllm_spyre_tests._plan.spec import Axes, Checkpoint, EngineHooks, EngineSpec
+from vllm_spyre_tests._plan.targets import PluginSource, Purpose, Target
 
 PROMPT_ANSWER = 20
 """The most tokens generated for each of the user's own prompts."""
@@ -33,67 +37,71 @@ _CHUNK_OF_A_HYBRID = 2
 _USUAL_CONTEXT, _CONTEXT_WITH_IMAGES = 2048, 4096
 
 
-def plan(settings: Settings) -> list[EngineSpec]:
+def plan(settings: Settings, features: Sequence[EngineHooks]) -> list[EngineSpec]:
+    """Return the engines that the settings ask for, including those that will skip."""
     backends = settings.backends[:1] if settings.base_url else settings.backends
     specs: list[EngineSpec] = []
     for backend in backends:
         models = settings.models(backend)
         for model, name in zip(models, _short_names([m.entry for m in models]), strict=True):
-            for spec in specs_of(settings, backend, model.entry, name):
-                specs += _with_room_for_prompts(settings, _with_origins(spec, model, settings))
+            for feature in features:
+                feature.check_settings(model)
+            for spec in specs_of(settings, features, backend, model.entry, name):
+                specs += _with_room_for_prompts(settings, _with_origin(spec, model))
         if settings.sweep and not (settings.named or settings.base_url or backend.unavailable()):
-            specs += _sweep(settings, backend)
+            specs += _sweep(settings, features, backend)
     for spec in specs:
         if spec.starts and (problem := spec.backend.shape_problem(spec.setup)):
             raise UsageError(f"the shapes of {spec.model.id} on {spec.backend.name}: {problem}")
     return specs
 
 
-def _sweep(settings: Settings, backend: Backend) -> Iterator[EngineSpec]:
-    """One offline engine for each architecture that the backend claims."""
+def _sweep(
+    settings: Settings, features: Sequence[EngineHooks], backend: Backend
+) -> Iterator[EngineSpec]:
+    """Yield one offline engine for each architecture that the backend claims."""
     names = [*map(by_type.name_of, sorted(claimed_decoders(backend)))]
     hybrids = claimed_decoders(backend, recurrent=True)  # the zoo's namesakes only attend
     names += [name for name, meant in by_type.rules()["aliases"].items() if meant in hybrids]
     here = [name for name in names if name in locate.BUILT_IN or locate.type_of(name)]
     for model in settings.as_if_named(backend, here) if here else ():
         entry = model.entry.but(kind="decoder", tests="sweep", tensor_parallel=[1])
-        made = specs_of(settings, backend, entry, f"sweep-{entry.name or entry.id}")
-        yield from (spec for spec in made if not (spec.server or spec.extra_dtype))
+        made = specs_of(settings, features, backend, entry, f"sweep-{entry.name or entry.id}")
+        yield from (spec for spec in made if not (spec.server or spec.in_extra_dtype))
 
 
-def beside(specs: Sequence[EngineSpec], settings: Settings) -> Iterator[EngineSpec]:
-    """What pytest adds to a plan: a rehearsal of the device's path, and a spec for each plugin."""
+def extra_targets(specs: Sequence[EngineSpec], settings: Settings) -> Iterator[Target]:
+    """Yield what a pytest run adds to the plan: the rehearsals, and the source of each plugin."""
     if settings.base_url:
         return
-    backends = dict.fromkeys(settings.backends, False)
+    purposes: dict[Backend, Purpose] = dict.fromkeys(settings.backends, "all tests")
     chosen = settings.named or settings.modes or settings.backend_origin != "default"
-    if not chosen and all(backend.hardware == "cpu" for backend in backends):
+    if not chosen and all(backend.hardware == "cpu" for backend in settings.backends):
         for host in (b for b in settings.backends if b.rehearsed_by and not b.unavailable()):
-            backends[backend := registry.load(host.rehearsed_by or "")] = True
+            purposes[backend := registry.load(host.rehearsed_by or "")] = "rehearsal"
             for spec in specs:
                 if spec.backend is host and spec.model.bare_starts and _is_its_main_server(spec):
-                    made = specs_of(settings, backend, spec.model, spec.short_name)
-                    main = filter(_is_its_main_server, made)
-                    yield from (replace(s, rehearses=True, by_default=True) for s in main)
-    for backend, rehearses in backends.items():
+                    made = specs_of(settings, spec.features, backend, spec.model, spec.short_name)
+                    for main in filter(_is_its_main_server, made):
+                        yield replace(main, purpose="rehearsal", model_origin="adjusted")
+    for backend, purpose in purposes.items():
         if backend.plugin != "vllm":
-            spec = next(
-                specs_of(settings, backend, ModelEntry(id="tiny-llama", kind="decoder"), "")
-            )
-            by_default = not (settings.named or settings.modes)
-            yield PluginSpec.like(replace(spec, rehearses=rehearses, by_default=by_default))
+            yield PluginSource(backend=backend, settings=settings, purpose=purpose)
+
+
+def engines_among(targets: Iterable[Target]) -> list[EngineSpec]:
+    return [target for target in targets if isinstance(target, EngineSpec)]
 
 
 def _is_its_main_server(spec: EngineSpec) -> bool:
-    return spec.server and spec.smallest and spec.last_mode
+    return spec.server and spec.is_least_parallel and spec.in_last_mode
 
 
-def _with_origins(spec: EngineSpec, model: Model, settings: Settings) -> EngineSpec:
+def _with_origin(spec: EngineSpec, model: Model) -> EngineSpec:
     """An FP8 model rounds to FP8 whatever its hardware's `precision`, unless it has one of its own."""
-    if spec.fp8 and "precision" in model.general:
+    if spec.checkpoint.fp8 and "precision" in model.general:
         spec = replace(spec, model=spec.model.but(precision=None))
-    by_default = model.by_default and not settings.modes
-    return replace(spec, by_default=by_default, as_shipped=model.as_shipped)
+    return replace(spec, model_origin=model.origin)
 
 
 def _most_tokens(prompt: str) -> int:
@@ -105,7 +113,6 @@ def _most_tokens(prompt: str) -> int:
 def prompt_batches(prompts: Sequence[str], specs: Sequence[EngineSpec]) -> Iterator[list[int]]:
     """By number. One that may be too long for some model is alone, so that the others get a verdict."""
     takers = (spec for spec in specs if spec.setup.kind == "decoder" and not spec.skip_reason)
-    takers = (spec for spec in takers if not (isinstance(spec, PluginSpec) or spec.rehearses))
     roomiest: dict[str, int] = {}
     for spec in takers if prompts else ():
         name = f"{spec.backend.name} {spec.setup.mode} {spec.short_name}"
@@ -122,14 +129,14 @@ def _with_room_for_prompts(settings: Settings, spec: EngineSpec) -> list[EngineS
     setup, model = spec.setup, spec.model
     if (
         not settings.prompts
-        or spec.url
+        or not spec.starts
         or setup.kind != "decoder"
         or spec.server
-        or not spec.smallest
+        or not spec.is_least_parallel
     ):
         return [spec]
     longest = max(map(_most_tokens, settings.prompts))
-    if spec.skip_reason or spec.backend.room(setup, longest) >= PROMPT_ANSWER:
+    if spec.backend.room(setup, longest) >= PROMPT_ANSWER:
         return [spec]
     folder = locate.fetch(model.id, model.revision, settings.model_dir, weights=False)
     most = contents.context_limit(folder) or _USUAL_CONTEXT
@@ -139,8 +146,8 @@ def _with_room_for_prompts(settings: Settings, spec: EngineSpec) -> list[EngineS
     shapes = setup.shapes.but(
         context=max(setup.shapes.context, length + spare), warmup=[(length, PROMPT_ANSWER, 2)]
     )
-    grown = replace(spec, setup=replace(setup, shapes=shapes), serves="prompts")
-    return [replace(spec, serves="suite"), grown]
+    grown = replace(spec, setup=replace(setup, shapes=shapes), purpose="long prompts")
+    return [replace(spec, purpose="the suite"), grown]
 
 
 def shapes_of(backend: Backend, entry: ModelEntry) -> Shapes:
@@ -230,13 +237,17 @@ def _executors(entry: ModelEntry) -> list[Executor]:
 
 
 def specs_of(
-    settings: Settings, backend: Backend, entry: ModelEntry, name: str
+    settings: Settings,
+    features: Sequence[EngineHooks],
+    backend: Backend,
+    entry: ModelEntry,
+    name: str,
 ) -> Iterator[EngineSpec]:
+    """Yield one model's engines on one backend: each mode, dtype and size, offline and as a server."""
     kind, quantized = entry.kind or "decoder", "quantized" in entry.marks
     shapes, float32_weights = shapes_of(backend, entry), False
     fp8, multimodal = quantized, False  # until its files are here
     architecture = locate.type_of(entry.id, settings.model_dir) or ""
-    listed_as = entry.id.replace("_", "-") if architecture else entry.id
     recurrent = by_type.is_recurrent(architecture)
     if architecture:
         float32_weights, multimodal = True, by_type.takes_images(architecture)
@@ -277,36 +288,30 @@ def specs_of(
     if entry.registered_shapes and folder and not settings.base_url:
         setups = _registered(backend, entry, folder, setups)
 
+    checkpoint = Checkpoint(
+        architecture=architecture,
+        quantized=quantized,
+        fp8=fp8 and not entry.reference,
+        float32=float32_weights,
+    )
+    spec_class = ExternalServer if settings.base_url else EngineSpec
     for setup, server in itertools.product(setups, (False, True)):
-        size = setup.tensor_parallel
-        of_mode = tuple(other.tensor_parallel for other in setups if other.mode is setup.mode)
-        executors: Sequence[Executor | None] = _executors(entry) if size > 1 else [None]
-        listed, place = settings.known_failures, (backend, setup, listed_as)
-        known = [] if settings.base_url else listed.on(*place)
-        elsewhere = [] if settings.base_url else listed.of_other_versions(*place)
-        for executor in executors:
-            yield EngineSpec(
+        axes = Axes(
+            modes=tuple(dict.fromkeys(other.mode for other in setups)),
+            extra_dtypes=() if settings.dtypes or entry.dtypes else tuple(dtypes[1:]),
+            tensor_parallel_sizes=tuple(s.tensor_parallel for s in setups if s.mode is setup.mode),
+            executors=tuple(_executors(entry)),
+        )
+        for executor in axes.executors if setup.tensor_parallel > 1 else [None]:
+            yield spec_class(
                 backend=backend,
+                settings=settings,
+                features=features,
                 model=entry,
                 short_name=name,
+                checkpoint=checkpoint,
+                axes=axes,
                 setup=setup,
                 executor=executor,
                 server=server,
-                url=settings.base_url,
-                quantized=quantized,
-                fp8=fp8 and not entry.reference,
-                float32_weights=float32_weights,
-                architecture=architecture,
-                sweeps=settings.sweep,
-                model_dir=settings.model_dir,
-                timeouts=settings.timeouts,
-                job_limit=settings.job_limits[quantized],
-                known_failures=tuple(known),
-                failures_of_other_versions=tuple(elsewhere),
-                support=settings.claims(backend),
-                tensor_parallel_sizes=of_mode,
-                smallest=size == min(of_mode) and executor == executors[0],
-                last_mode=setup.mode is setups[-1].mode,
-                modes_named=bool(settings.modes),
-                extra_dtype=setup.dtype != dtypes[0] and not (settings.dtypes or entry.dtypes),
             )

@@ -17,18 +17,15 @@ server at the largest, unless you name the modes. Outside the last mode, the eng
 speculation are slow everywhere.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vllm_spyre_tests._backends.base import installed_version
+from vllm_spyre_tests._base.packages import installed_version
 from vllm_spyre_tests._base.terms import MODE_CAPABILITIES, POOLING_KINDS, Capability, Mode
-from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._models import contents, locate, miniature
 from vllm_spyre_tests._plan import deployments, on_devices, starts
-from vllm_spyre_tests._plan.spec import EngineSpec, PluginSpec
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._records.known_failures import KnownFailure, matches
-from vllm_spyre_tests._records.recordings import UNUSABLE
 
 PROMPTS_MARKER, SCENARIOS_MARKER = "vllm_prompts", "vllm_scenarios"
 PROMISES_MARKER = "vllm_promises"
@@ -82,15 +79,19 @@ class Test:
     def is_of_deployments(self) -> bool:
         return bool(self.suite_file and self.marks & deployments.MARKERS)
 
-    def known_failures(self, spec: EngineSpec) -> list[KnownFailure]:
+    def known_failures(self, spec: Target) -> list[KnownFailure]:
         return self._among(spec.known_failures, spec)
 
-    def failures_of_other_versions(self, spec: EngineSpec) -> list[KnownFailure]:
+    def failures_of_other_versions(self, spec: Target) -> list[KnownFailure]:
         return self._among(spec.failures_of_other_versions, spec)
 
-    def _among(self, listed: Sequence[KnownFailure], spec: EngineSpec) -> list[KnownFailure]:
+    def _among(self, listed: Sequence[KnownFailure], spec: Target) -> list[KnownFailure]:
         function, bracket, rest = self.name.partition("[")
-        whole = f"{function}[{spec.id}{f'-{rest}' if bracket else ']'}" if spec.as_shipped else ""
+        whole = (
+            f"{function}[{spec.id}{f'-{rest}' if bracket else ']'}"
+            if spec.uses_default_settings
+            else ""
+        )
         here = (known for known in listed if known.where.has_engine(spec.id))
         return list(filter(None, (known.narrowed_to(self.name, whole) for known in here)))
 
@@ -103,32 +104,32 @@ class Selection:
     skip: str | None
 
 
-def applies(test: Test, spec: EngineSpec) -> bool:
+def applies(test: Test, spec: Target) -> bool:
     """A test's own markers choose the kind of model, the server and tensor parallelism."""
     marks = test.marks
-    if isinstance(spec, PluginSpec):
+    if not isinstance(spec, EngineSpec):
         return _reads_the_plugin(test, spec)
-    if "interface" in marks or (spec.rehearses and starts.BARE_MARKER not in marks):
+    if "interface" in marks or (spec.is_rehearsal and starts.BARE_MARKER not in marks):
         return False
     kinds = set(POOLING_KINDS) if "vllm_pooling" in marks else marks & _KINDS or {"decoder"}
     if starts.BARE_MARKER in marks:
         kinds = {"decoder", *POOLING_KINDS}
     return bool(
         spec.setup.kind in kinds
-        and spec.serves in ("all", "prompts" if PROMPTS_MARKER in marks else "suite")
-        and spec.server == bool("server" in marks or (spec.url and test.takes_input))
+        and spec.purpose != ("the suite" if PROMPTS_MARKER in marks else "long prompts")
+        and spec.server == bool("server" in marks or (spec.is_external and test.takes_input))
         and _is_in_its_tier(test, spec)
         and (spec.setup.multimodal or "multimodal" not in marks)
         and (spec.setup.recurrent or "recurrent" not in marks)
-        and (spec.setup.tensor_parallel > 1 if "multi" in marks else spec.smallest)
-        and (spec.url or test.needs & _OF_MODES <= spec.capabilities)
+        and (spec.setup.tensor_parallel > 1 if "multi" in marks else spec.is_least_parallel)
+        and (spec.is_external or test.needs & _OF_MODES <= spec.capabilities)
     )
 
 
-def select(test: Test, spec: EngineSpec, runxfail: bool = False) -> Selection:
+def select(test: Test, spec: Target, runxfail: bool = False) -> Selection:
     """For a test that `applies`."""
-    if isinstance(spec, PluginSpec):
-        slow = not spec.by_default
+    if not isinstance(spec, EngineSpec):
+        slow = bool(spec.settings.named or spec.settings.modes)
     elif test.is_of_deployments:
         slow = _is_a_spare_engine(spec) or deployments.is_slow(spec)
     elif _is_rationed(test, spec):
@@ -140,46 +141,26 @@ def select(test: Test, spec: EngineSpec, runxfail: bool = False) -> Selection:
     return Selection(slow, _why_skip(test, spec, runxfail))
 
 
-def misfit(test: Test, spec: EngineSpec, judged: bool) -> str | None:
-    """One more reason to skip, which is known only once the model's files are here."""
-    locate.make([spec.model.id], spec.model_dir)
-    if cause := spec.why_unusable:
-        return f"{UNUSABLE}: {cause}"
-    if judged and "multimodal" in test.marks and not contents.processor_files(spec.folder):
-        return "the reference needs Hugging Face's processor for images, and the model has none"
-    for feature in FEATURES if judged else ():
-        if reason := feature.why_unjudged(spec):
-            return reason
-    config, ranks = contents.text_config(spec.folder), spec.setup.tensor_parallel
-    if (heads := config.get("num_attention_heads", ranks)) % ranks:
-        return f"the model's {heads} attention heads do not divide among {ranks} workers"
-    needs_experts = spec.options.parallel == "expert" or "vllm_experts" in test.marks
-    if needs_experts and not miniature.has_experts(config):
-        return "the model has no experts"
-    most = contents.context_limit(spec.folder) if spec.options.label else None
-    if spec.setup.bare and spec.engine_args.get("max_model_len", 0) <= (most or math.inf):
-        return starts.why_too_large(spec, most or 0)
-    return (
-        f"the model takes only {most} tokens"
-        if most and (spec.setup.bare or spec.longest_prompt() > most)
-        else None
-    )
-
-
-def _reads_the_plugin(test: Test, spec: EngineSpec) -> bool:
+def _reads_the_plugin(test: Test, spec: Target) -> bool:
     if PROMISES_MARKER in test.marks:
         return not spec.skip_reason and bool(spec.backend.promises())
-    return "interface" in test.marks and not spec.rehearses
+    return "interface" in test.marks and not spec.is_rehearsal
 
 
 def _is_in_its_tier(test: Test, spec: EngineSpec) -> bool:
     """By the key `tests` of the model."""
     if "sweep" in test.marks:  # it runs only if `-m` names it, and the default models have more
-        return spec.sweeps and spec.last_mode and not (spec.by_default or spec.extra_dtype)
+        return (
+            spec.settings.sweep
+            and spec.in_last_mode
+            and not (spec.is_default or spec.in_extra_dtype)
+        )
     if spec.model.tests == "sweep":
         return False
     is_the_second_executor = spec.executor == "ray" and "mp" in spec.model.executors
     if is_the_second_executor and test.suite_file and not deployments.suits_ray(test.marks, spec):
+        return False
+    if spec.is_external and (test.is_of_deployments or test.is_of_starts):
         return False
     if test.is_of_deployments:
         return deployments.suits(test.marks, spec)
@@ -188,17 +169,20 @@ def _is_in_its_tier(test: Test, spec: EngineSpec) -> bool:
     if spec.model.tests == "startup":
         return False
     if spec.model.tests == "architecture":
-        if "multi" in test.marks and not spec.quantized:  # only scales make sharding differ
+        if (
+            "multi" in test.marks and not spec.checkpoint.quantized
+        ):  # only scales make sharding differ
             return False
         return bool(test.marks & _OF_THE_MODELS_CODE)
     return spec.model.tests != "pressure" or "pressure" in test.marks
 
 
-def _why_skip(test: Test, spec: EngineSpec, runxfail: bool) -> str | None:
+def _why_skip(test: Test, spec: Target, runxfail: bool) -> str | None:
     if spec.skip_reason:
         return spec.skip_reason
     if lacking := sorted(test.needs - spec.capabilities):
-        holder = "a running server cannot show" if spec.url else f"{spec.backend.name} lacks"
+        external = spec.settings.base_url
+        holder = "a running server cannot show" if external else f"{spec.backend.name} lacks"
         return f"{holder} the capability {lacking[0]}"
     for known in test.known_failures(spec) if spec.backend.costly_starts and not runxfail else ():
         if known.spoils_the_engine:
@@ -208,8 +192,8 @@ def _why_skip(test: Test, spec: EngineSpec, runxfail: bool) -> str | None:
 
 def _is_rationed(test: Test, spec: EngineSpec) -> bool:
     """It is the suite's, with a default model, on an accelerator that the kit has fitted itself to."""
-    on_a_device = spec.backend.fits_itself and spec.backend.costly_starts and not spec.url
-    return bool(on_a_device and spec.by_default and test.suite_file and not test.takes_input)
+    on_a_device = spec.backend.fits_itself and spec.backend.costly_starts and not spec.is_external
+    return bool(on_a_device and spec.is_default and test.suite_file and not test.takes_input)
 
 
 def _is_a_spare_engine(spec: EngineSpec) -> bool:
@@ -220,22 +204,37 @@ def _is_a_spare_engine(spec: EngineSpec) -> bool:
     """
     if spec.executor == "ray" and installed_version("ray"):
         return True
-    if spec.extra_dtype and not (spec.last_mode or spec.modes_named):
+    if spec.in_extra_dtype and not (spec.in_last_mode or spec.settings.modes):
         return True
     backend, claimed = spec.backend, spec.backend.architectures(spec.setup)
-    if spec.by_default and claimed is not None and spec.architecture not in ("", *claimed):
+    if (
+        spec.is_default
+        and claimed is not None
+        and spec.checkpoint.architecture not in ("", *claimed)
+    ):
         return True  # it would start only to be refused
-    if backend.costly_starts and spec.extra_dtype and (spec.server or not spec.smallest):
+    if (
+        backend.costly_starts
+        and spec.in_extra_dtype
+        and (spec.server or not spec.is_least_parallel)
+    ):
         return True
-    if not backend.costly_starts or spec.modes_named or spec.smallest or spec.planned.skip_reason:
+    if (
+        not backend.costly_starts
+        or spec.settings.modes
+        or spec.is_least_parallel
+        or spec.planned.skip_reason
+    ):
         return False
-    largest = max(size for size in spec.tensor_parallel_sizes if size <= backend.device_count())
-    return not spec.last_mode or (spec.server and spec.setup.tensor_parallel < largest)
+    largest = max(
+        size for size in spec.axes.tensor_parallel_sizes if size <= backend.device_count()
+    )
+    return not spec.in_last_mode or (spec.server and spec.setup.tensor_parallel < largest)
 
 
 def _is_slow(test: Test, spec: EngineSpec) -> bool:
     """By the model, or since a start of its own costs more than it may show."""
-    dear = spec.backend.costly_starts or (spec.features and not spec.last_mode)
+    dear = spec.backend.costly_starts or (spec.capabilities_in_use and not spec.in_last_mode)
     return _is_beyond(test, spec) or bool(test.suite_file and spec.parent and dear)
 
 
@@ -252,15 +251,15 @@ def _is_a_repeat(test: Test, spec: EngineSpec) -> bool:
 
     `python -m faultbank --default-tier` shows that the tests which are left are enough.
     """
-    if not (spec.by_default and test.suite_file and spec.backend.hardware == "cpu"):
+    if not (spec.is_default and test.suite_file and spec.backend.hardware == "cpu"):
         return False
     if test.takes_input:
         return False
-    if spec.extra_dtype and spec.setup.dtype not in spec.dtypes[:2]:
+    if spec.in_extra_dtype and spec.setup.dtype not in spec.dtypes[:2]:
         is_plain = not (spec.parent or spec.server or spec.ranks > 1)
         of_its_code = test.marks & {"basic", *_OF_THE_MODELS_CODE} or spec.setup.kind != "decoder"
         return spec.model.tests == "architecture" or not (is_plain and of_its_code)
-    if spec.last_mode:
+    if spec.in_last_mode:
         return False
     in_chunks = spec.setup.mode is Mode.CHUNKED
     if spec.model.tests == "basic":  # it is there for its trained weights, and not for a mode

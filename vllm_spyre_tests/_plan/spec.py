@@ -2,12 +2,14 @@
 
 import functools
 import math
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Self, cast
 
-from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, Backend, EngineSetup, installed_version
+from vllm_spyre_tests._backends.core import SIZE_ARGUMENTS, EngineSetup
 from vllm_spyre_tests._base.options import EngineOptions
+from vllm_spyre_tests._base.packages import installed_version
 from vllm_spyre_tests._base.terms import (
     MODE_CAPABILITIES,
     Capability,
@@ -17,13 +19,13 @@ from vllm_spyre_tests._base.terms import (
     Precision,
     Reading,
 )
-from vllm_spyre_tests._config.schema import ModelEntry, Timeouts
-from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._features.parallelism import Parallelism
+from vllm_spyre_tests._config.models import Model, ModelOrigin
+from vllm_spyre_tests._config.schema import ModelEntry
 from vllm_spyre_tests._models import by_type, hub, locate
+from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._records.expected import TOP
 from vllm_spyre_tests._records.known_failures import KnownFailure
-from vllm_spyre_tests._records.support import Support
+from vllm_spyre_tests._records.support import State, Support
 from vllm_spyre_tests._records.transcripts import EngineFacts
 
 _MODE_MARKS = {
@@ -32,212 +34,346 @@ _MODE_MARKS = {
     Mode.CHUNKED: "chunked_prefill",
     Mode.PREFIX: "prefix_caching",
 }
-_LEFT_TO_A_BARE_ENGINE = {
+_NOT_GIVEN_TO_A_BARE_ENGINE = {
     *SIZE_ARGUMENTS.values(),
     *("num_gpu_blocks_override", "dtype", "enable_chunked_prefill", "enable_prefix_caching"),
 }
-_MOST_LOGPROBS = 300
-"""Enough to judge a 16-bit engine's sampler by its own numbers: all of a tiny model's."""
-_OF_THIS_PLATFORM = {Capability.PROMPT_LOGPROBS, Capability.LORA, Capability.SPECULATION}
-"""A running server need not have these, whatever is installed here."""
-_KIND_NEEDS = {
+_MAX_LOGPROBS = 300
+"""This covers a tiny model's vocabulary, so a 16-bit sampler is judged by the engine's own logprobs."""
+_CAPABILITY_OF_A_KIND = {
     "embedding": Capability.POOLING,
     "scoring": Capability.POOLING,
     "encoder_decoder": Capability.ENCODER_DECODER,
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class EngineSpec:
-    """A backend, a model and the way that it is set up. Equal specs are one engine."""
+class EngineHooks:
+    """What a feature can add to an engine. `_features/base.py` has the overview."""
 
-    backend: Backend
+    def check_settings(self, model: Model) -> None:
+        """Raise `UsageError` if the feature's keys in a model's configuration are wrong."""
+
+    def capability_in_use(self, spec: "EngineSpec") -> Capability | None:
+        """Return the feature's capability if this engine is asked to have the feature."""
+        return None
+
+    def engine_arguments(self, spec: "EngineSpec") -> dict[str, Any]:
+        """Return more arguments for `vllm.LLM`. The user's own `engine_args` override them."""
+        return {}
+
+    def engine_variables(self, spec: "EngineSpec") -> dict[str, str]:
+        """Return more environment variables for the engine's process."""
+        return {}
+
+    def rank_multiplier(self, spec: "EngineSpec") -> int:
+        """Return the factor by which the feature multiplies the number of an engine's workers."""
+        return 1
+
+    def engine_count(self, spec: "EngineSpec") -> int:
+        """Return how many engines must run side by side."""
+        return 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """What the plan has read in the model's files."""
+
+    architecture: str = ""
+    """This is the `model_type`. It is empty if the plan did not need the files."""
+    quantized: bool = False
+    fp8: bool = False
+    """If true, the reference is the model's own FP8 weights, dequantised."""
+    float32: bool = False
+    """True if the weights are stored in float32."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Axes:
+    """The values that the plan has for one model. An engine is one combination of them."""
+
+    modes: tuple[Mode, ...]
+    extra_dtypes: tuple[Dtype, ...]
+    """These are the backend's dtypes after its first, unless the user has named the dtypes."""
+    tensor_parallel_sizes: tuple[int, ...]
+    executors: tuple[Executor, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSpec(Target):
+    """A backend, a model and the way that it is set up. Tests with equal specs share an engine."""
+
+    is_external: ClassVar[bool] = False
+    """True for a server that someone else started."""
+
+    features: Sequence[EngineHooks] = field(repr=False)
     model: ModelEntry
+    model_origin: ModelOrigin = "user"
     short_name: str
+    checkpoint: Checkpoint
+    axes: Axes
     setup: EngineSetup
     executor: Executor | None = None
     server: bool = False
-    url: str | None = None
-    """Of a server that is already running."""
 
-    # From the model's files.
-    quantized: bool = False
-    fp8: bool = False
-    """It is judged against its own weights, dequantised."""
-    float32_weights: bool = False
-    architecture: str = ""
-    """Its `model_type`. Empty if the plan did not need its files."""
-
-    # From the settings.
-    model_dir: Path | None
-    timeouts: Timeouts
-    sweeps: bool = False
-    job_limit: float | None
-    """On a token's probability, from the environment."""
-    known_failures: tuple[KnownFailure, ...]
-    """None for a running server, whose plugin need not be the one installed here."""
-    failures_of_other_versions: tuple[KnownFailure, ...] = ()
-    support: Support = field(default_factory=Support)
-    """What the backend and the configuration claim."""
-
-    # Its place in the plan, by which `selection.py` chooses its tests.
-    tensor_parallel_sizes: tuple[int, ...]
-    """All that are planned for its model in its mode."""
-    smallest: bool
-    """It has the first executor and the smallest of those sizes, so the whole suite runs on it."""
-    last_mode: bool
-    """Its mode builds on all the others that are planned."""
-    modes_named: bool
-    extra_dtype: bool
-    """Its dtype is not the backend's first, and nobody has named it."""
-    by_default: bool = False
-    """It is the kit that chose its model and its mode, and not the user."""
-    as_shipped: bool = False
-    """Nor has the user given that model any setting."""
-    serves: Literal["all", "suite", "prompts"] = "all"
-    """If the user's prompts outgrow the shapes, they get an engine of their own."""
-    rehearses: bool = False
-    """Nobody has chosen its backend. It is there for the code that only a device would run."""
-
-    # What a test has changed, in `variations.py`. `model` and `setup` have taken it in.
+    # A test may vary a planned engine (`variations.py`). `model` and `setup` include the changes.
     parent: "EngineSpec | None" = field(default=None, repr=False)
     options: EngineOptions = field(default_factory=EngineOptions)
-    unfit: str | None = None
-    """Why those options cannot be had."""
-    patched: str = ""
-    """A digest of the variables that a running test has changed."""
-    of_the_suite: bool = field(default=False, compare=False)
-    """It is one of the kit's tests that gave the options, and not the user."""
-    tests_its_edges: bool = True
-    """Its tests derive lengths from the shapes, so the engine must really have those."""
+    options_from: Literal["user", "suite"] = field(default="user", compare=False)
+    why_options_fail: str | None = None
+    """This says why the backend or the model cannot give an engine with those options."""
+    variables_digest: str = ""
+    """This stands for the environment variables that a running test has changed."""
 
     def __hash__(self) -> int:
         return hash(self.id)
 
-    @property
-    def planned(self) -> "EngineSpec":
-        """The engine of the plan that it is, or that it is a variation of."""
-        return self.parent or self
+    # Its names
 
     @functools.cached_property
-    def folder(self) -> Path:
-        """The model's files, which the first use may download."""
-        folder = locate.fetch(self.model.id, self.model.revision, self.model_dir)
-        if self.model.trust_remote_code:
-            hub.fetch_borrowed_code(folder)
-        return folder
-
-    @property
-    def starts(self) -> bool:
-        """Its tests have the kit start an engine."""
-        return not (self.url or self.skip_reason)
-
-    @property
-    def why_unusable(self) -> str | None:
-        """Of a model that the kit chose, once it has tried to make it."""
-        chosen = self.by_default or self.model.tests == "sweep"
-        made = chosen and locate.type_of(self.model.id, self.model_dir)
-        return by_type.why_unusable(made) if made else None
-
-    @property
-    def subject(self) -> str:
-        """What a report lists it by."""
-        return self.model.id
-
-    @property
-    def selectors(self) -> dict[str, str]:
-        """The options of `check` that plan it."""
-        model = self.planned.model
-        return {
-            "model": model.id if model.tests == "sweep" else model.name or model.id,
-            "backend": self.backend.name,
-            "mode": self.setup.mode,
-        }
+    def id(self) -> str:
+        parts = [self.backend.name, self.mode_name, self.short_name, self.variant]
+        return "-".join(filter(None, parts))
 
     @property
     def mode_name(self) -> str:
-        return "external" if self.url else self.setup.mode.value
+        return self.setup.mode.value
 
     @property
     def variant(self) -> str:
+        """This is the end of the id: what sets the engine apart from its model's others in a mode."""
         backend, dtype = self.backend, self.setup.dtype
         parts: list[str] = [dtype] if len(backend.dtypes) > 1 or dtype in backend.swapped else []
         if self.executor:
             parts += [f"tp{self.setup.tensor_parallel}", self.executor]
         if self.server:
             parts.append("server")
-        if self.serves == "prompts":
+        if self.purpose == "long prompts":
             parts.append("long")
         return "-".join(filter(None, [*parts, self.options.label]))
 
     @functools.cached_property
-    def id(self) -> str:
-        return "-".join(
-            filter(None, [self.backend.name, self.mode_name, self.short_name, self.variant])
-        )
+    def marks(self) -> list[str]:
+        kind = self.setup.kind
+        optional = {
+            _MODE_MARKS[self.setup.mode]: kind == "decoder" and not self.is_external,
+            "multi": self.setup.tensor_parallel > 1,
+            "ray": self.uses_ray,
+            "quantized": self.checkpoint.quantized,
+        }
+        own = [mark for mark, applies in optional.items() if applies]
+        return ["e2e", kind, *self.model.marks, *super().marks, *own]
 
     @property
-    def capabilities(self) -> frozenset[Capability]:
-        of_mode = frozenset() if self.url else MODE_CAPABILITIES[self.setup.mode]
-        declared = of_mode | frozenset(self.backend.capabilities)
-        if self.url:
-            declared -= _OF_THIS_PLATFORM
-        return declared | {Capability.SEEDS} if Capability.SEEDED_REPLAY in declared else declared
+    def check_options(self) -> dict[str, str]:
+        model = self.planned.model
+        name = model.id if model.tests == "sweep" else model.name or model.id
+        return {"model": name, **super().check_options, "mode": self.setup.mode}
+
+    # Its place in the plan
 
     @property
-    def features(self) -> set[Capability]:
-        """What it is started with that a backend may lack."""
-        return {asked for feature in FEATURES if (asked := feature.started_with(self))}
+    def planned(self) -> Self:
+        return cast(Self, self.parent or self)
 
     @property
-    def dtypes(self) -> list[Dtype]:
-        """Those of its backend in which its weights and its features run."""
-        backend = self.backend
-        needs = self.features | ({Capability.QUANTIZED} if self.quantized else set())
-        offered = backend.dtypes_for(self.setup.kind, self.float32_weights)
-        return [dtype for dtype in offered if all(backend.runs_in(need, dtype) for need in needs)]
+    def is_default(self) -> bool:
+        """True if the kit chose the model and the mode, and the user named neither."""
+        return self.model_origin != "user" and not self.settings.modes
 
-    def setup_that_ran(self, facts: EngineFacts) -> EngineSetup:
-        """With what its engine was free to choose. That is never a size which the user gave."""
-        backend, setup = self.backend, self.setup
-        if setup.bare:
-            return backend.setup_that_ran(setup, facts)
-        if not backend.fits_itself or self.url:
-            return setup
-        given = {name for name, flag in SIZE_ARGUMENTS.items() if flag in self.model.engine_args}
-        given |= self.model.shapes.model_fields_set
-        given |= set() if self.of_the_suite else self.options.shapes.keys()
-        chosen = {k: n for k, n in backend.sizes_that_ran(setup, facts).items() if k not in given}
-        return replace(setup, shapes=setup.shapes.but(**chosen))
+    @property
+    def uses_default_settings(self) -> bool:
+        return self.model_origin == "default"
+
+    @property
+    def in_last_mode(self) -> bool:
+        """True if its mode builds on all the other planned modes, as prefix mode does."""
+        return self.setup.mode is self.axes.modes[-1]
+
+    @property
+    def in_extra_dtype(self) -> bool:
+        return self.setup.dtype in self.axes.extra_dtypes
+
+    @property
+    def is_least_parallel(self) -> bool:
+        """True for the smallest tensor-parallel size on the first executor, which gets all tests."""
+        is_smallest = self.setup.tensor_parallel == min(self.axes.tensor_parallel_sizes)
+        return is_smallest and self.executor in (None, self.axes.executors[0])
 
     @property
     def takes_any_mode(self) -> bool:
-        """vLLM has no chunks or no prefix cache for some architectures. A sweep needs neither."""
-        return self.model.tests == "sweep" and self.backend.fits_itself and not self.modes_named
+        """True for the sweep, since vLLM has no chunks or no prefix cache for some architectures."""
+        return self.model.tests == "sweep" and self.backend.fits_itself and not self.settings.modes
 
     @property
-    def is_the_kits_choice_for_a_vendor(self) -> bool:
-        """Nobody but the kit has asked a vendor's platform for it. A bare start is as users make it."""
-        by_the_kit = self.by_default and self.as_shipped and (self.of_the_suite or not self.parent)
+    def is_optional_for_the_vendor(self) -> bool:
+        """True if only the kit has asked a vendor's platform for this engine, so it may refuse.
+
+        A bare start is not optional, since that is how users start an engine.
+        """
+        by_the_suite = self.options_from == "suite" or not self.parent
+        by_the_kit = self.is_default and self.uses_default_settings and by_the_suite
         of_a_vendor = self.backend.fits_itself and self.backend.plugin != "vllm"
         return by_the_kit and of_a_vendor and not self.setup.bare
 
     @property
+    def _setup_and_model(self) -> tuple[EngineSetup, str]:
+        name = self.planned.model.id
+        is_made_by_type = locate.type_of(name, self.settings.model_dir)
+        return self.planned.setup, name.replace("_", "-") if is_made_by_type else name
+
+    @property
+    def failures_to_avoid(self) -> Sequence[KnownFailure]:
+        """A random workload must not run into any of these."""
+        return self.known_failures
+
+    # Its model
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        """This is the model's folder. The first use may download it."""
+        folder = locate.fetch(self.model.id, self.model.revision, self.settings.model_dir)
+        if self.model.trust_remote_code:
+            hub.fetch_borrowed_code(folder)
+        return folder
+
+    @property
+    def why_model_is_unusable(self) -> str | None:
+        """This says why the kit has failed to generate a model that it chose itself, or is None."""
+        chosen = self.is_default or self.model.tests == "sweep"
+        made = chosen and locate.type_of(self.model.id, self.settings.model_dir)
+        return by_type.why_unusable(made) if made else None
+
+    # What it can do
+
+    @property
+    def capabilities(self) -> frozenset[Capability]:
+        declared = MODE_CAPABILITIES[self.setup.mode] | super().capabilities
+        return declared | {Capability.SEEDS} if Capability.SEEDED_REPLAY in declared else declared
+
+    @property
+    def capabilities_in_use(self) -> set[Capability]:
+        """The engine is started with these features, which its backend may lack."""
+        return {asked for feature in self.features if (asked := feature.capability_in_use(self))}
+
+    @property
+    def dtypes(self) -> list[Dtype]:
+        """Its weights and its features run in these of the backend's dtypes."""
+        backend, quantized = self.backend, self.checkpoint.quantized
+        needs = self.capabilities_in_use | ({Capability.QUANTIZED} if quantized else set())
+        offered = backend.dtypes_for(self.setup.kind, self.checkpoint.float32)
+        return [dtype for dtype in offered if all(backend.runs_in(need, dtype) for need in needs)]
+
+    @property
+    def support(self) -> Support:
+        """The backend and the configuration claim this of features and architectures."""
+        return self.settings.claims(self.backend)
+
+    @property
+    def declined(self) -> Mapping[str, State]:
+        """The platform has refused or ignored these features before any engine started."""
+        return self.backend.declined
+
+    @property
     def may_refuse(self) -> frozenset[str] | None:
-        """All that the backend and the user list as refusals. None allows any that is deliberate."""
-        if self.backend.may_refuse is None or self.url:
+        """The backend and the user list these refusals. None allows any that is deliberate."""
+        if self.backend.may_refuse is None:
             return None
         claimed = (name for name, state in self.support.features.items() if state == "refused")
         return frozenset([*self.backend.may_refuse, *self.model.may_refuse, *claimed])
 
     @property
     def unreadable(self) -> frozenset[Reading]:
-        """What the kit is known not to read here. Several workers keep their state to themselves."""
+        """The kit cannot look into workers in other processes, so that needs no declaring."""
         of_workers: tuple[Reading, ...] = ("containers", "usage") if self.ranks > 1 else ()
-        return frozenset([*self.backend.unreadable, *self.model.unreadable, *of_workers])
+        return super().unreadable | {*self.model.unreadable, *of_workers}
+
+    @property
+    def precision(self) -> Precision:
+        return self.model.precision or (
+            "float8" if self.checkpoint.fp8 else self.backend.precision(self.setup)
+        )
+
+    @property
+    def logprobs(self) -> int:
+        """A plain request should ask for this many. In 16 bits, more of them show smaller faults."""
+        return 5 if self.precision == "float32" else TOP
+
+    @property
+    def slots(self) -> int:
+        """At most this many requests run at once, as with vLLM's `max_num_seqs`."""
+        if self.setup.mode is Mode.STATIC:
+            return max(batch for _, _, batch in self.setup.shapes.warmup)
+        return self.setup.shapes.slots
+
+    def room(self, prompt_length: int) -> int:
+        """Return the most tokens that can follow a prompt of this length."""
+        return self.backend.room(self.setup, prompt_length)
+
+    def longest_prompt(self, max_tokens: int = 1) -> int:
+        shapes = self.setup.shapes
+        limit = max(shapes.context, *(length for length, _, _ in shapes.warmup))
+        return next((n for n in range(limit, 0, -1) if self.room(n) >= max_tokens), 0)
+
+    # How it starts
+
+    @property
+    def starts(self) -> bool:
+        return not self.skip_reason
+
+    def _why_unavailable(self) -> str | None:
+        backend, setup, checkpoint = self.backend, self.setup, self.checkpoint
+        if reason := super()._why_unavailable():
+            return reason
+        if setup.mode not in (*backend.modes_for(setup.kind), *backend.swapped):
+            return (
+                f"{backend.name} has no {setup.mode} mode for {setup.kind} models in this version"
+            )
+        if setup.dtype not in (*self.dtypes, *backend.swapped):
+            if setup.dtype in backend.dtypes_for(setup.kind, checkpoint.float32):
+                what = " and ".join(sorted(self.capabilities_in_use)) or "quantised weights"
+                return f"{backend.name} does not run {what} in {setup.dtype}"
+            return f"{backend.name} does not compute in {setup.dtype}"
+        if setup.dtype not in (backend.dtypes_of(checkpoint.architecture) or [setup.dtype]):
+            return f"{backend.name} does not run {checkpoint.architecture} in {setup.dtype}"
+        needs = [*self.model.requires, _CAPABILITY_OF_A_KIND.get(setup.kind)]
+        for need in filter(None, [*needs, Capability.QUANTIZED if checkpoint.quantized else None]):
+            if need not in self.capabilities:
+                return f"{backend.name} lacks the capability {need}"
+        if setup.tensor_parallel > (devices := backend.device_count()):
+            return f"tensor parallelism {setup.tensor_parallel} needs more than {devices} device(s)"
+        engines = math.prod(feature.engine_count(self) for feature in self.features)
+        if (needed := self.ranks * engines) > devices:
+            return f"this deployment needs {needed} devices, and there are {devices}"
+        if self.uses_ray and not installed_version("ray"):
+            return "Ray is not installed"
+        return self.why_options_fail
+
+    @property
+    def environment(self) -> dict[str, str]:
+        backend, setup = self.backend, self.setup
+        variables = dict(backend.environment(setup))
+        if setup.shapes.volume and not setup.bare and backend.volume_variable:
+            variables[backend.volume_variable] = str(setup.shapes.volume)
+        if self.options.switch:
+            variables |= backend.switches(setup)[self.options.switch]
+        for feature in self.features:
+            variables |= feature.engine_variables(self)
+        return variables | self.model.env
+
+    @property
+    def engine_args(self) -> dict[str, Any]:
+        """These come from the backend and the user. `_vllm/arguments.py` adds the rest."""
+        arguments = dict(self.backend.engine_args(self.setup))
+        if self.precision != "float32" and self.setup.kind == "decoder" and not self.server:
+            arguments.setdefault("max_logprobs", _MAX_LOGPROBS)
+        if self.setup.shapes.pool:
+            arguments["num_gpu_blocks_override"] = self.setup.shapes.pool
+        if self.setup.bare:
+            arguments = {k: v for k, v in arguments.items() if k not in _NOT_GIVEN_TO_A_BARE_ENGINE}
+        return arguments | self.model.engine_args
 
     def sets(self, name: str) -> bool:
-        """Whether the model's settings have a variable or an argument of this name."""
+        """Say whether the model's settings have a variable or an argument of this name."""
         return name in self.model.env or name in self.model.engine_args
 
     @property
@@ -248,142 +384,33 @@ class EngineSpec:
 
     @property
     def ranks(self) -> int:
-        """Its workers, each of which takes a device."""
-        return self.setup.tensor_parallel * math.prod(Parallelism.sizes(self).values())
+        """The engine has this many workers, each of which takes a device."""
+        multipliers = (feature.rank_multiplier(self) for feature in self.features)
+        return self.setup.tensor_parallel * math.prod(multipliers)
 
     @property
-    def imports_anew(self) -> bool:
-        """A user's variable may be one that is read on import, as Ray's are."""
-        return bool(self.model.env or self.patched or self.uses_ray)
+    def needs_a_fresh_import(self) -> bool:
+        """True if it has variables that vLLM may read on import, as it does Ray's."""
+        return bool(self.model.env or self.variables_digest or self.uses_ray)
 
     @property
     def forks(self) -> bool:
-        return self.backend.forks_engines and not self.imports_anew
-
-    @property
-    def environment(self) -> dict[str, str]:
-        backend, setup = self.backend, self.setup
-        variables = dict(backend.environment(setup))
-        if setup.shapes.volume and not setup.bare and backend.volume_variable:
-            variables[backend.volume_variable] = str(setup.shapes.volume)
-        if self.options.switch:
-            variables |= backend.switches(setup)[self.options.switch]
-        for feature in FEATURES:
-            variables |= feature.engine_variables(self)
-        return variables | self.model.env
-
-    @property
-    def engine_args(self) -> dict[str, Any]:
-        arguments = dict(self.backend.engine_args(self.setup))
-        if self.precision != "float32" and self.setup.kind == "decoder" and not self.server:
-            arguments.setdefault("max_logprobs", _MOST_LOGPROBS)
-        if self.setup.shapes.pool:
-            arguments["num_gpu_blocks_override"] = self.setup.shapes.pool
-        if self.setup.bare:
-            arguments = {k: v for k, v in arguments.items() if k not in _LEFT_TO_A_BARE_ENGINE}
-        return arguments | self.model.engine_args
-
-    @property
-    def precision(self) -> Precision:
-        return self.model.precision or (
-            "float8" if self.fp8 else self.backend.precision(self.setup)
-        )
-
-    @property
-    def logprobs(self) -> int:
-        """How many a plain request should ask for. In 16 bits, more make the verdict sharper."""
-        return 5 if self.precision == "float32" else TOP
-
-    @property
-    def start_timeout(self) -> float:
-        return self.timeouts.start or self.backend.start_timeout
+        """True if its process is a fork of one that has imported vLLM, so that it starts quickly."""
+        return self.backend.forks_engines and not self.needs_a_fresh_import
 
     @property
     def step_timeout(self) -> float:
-        return self.timeouts.step or self.backend.step_timeout
+        return self.settings.timeouts.step or self.backend.step_timeout
 
-    @property
-    def slots(self) -> int:
-        """The most requests that run at once."""
-        if self.setup.mode is Mode.STATIC:
-            return max(batch for _, _, batch in self.setup.shapes.warmup)
-        return self.setup.shapes.slots
-
-    def room(self, prompt_length: int) -> int:
-        return self.backend.room(self.setup, prompt_length)
-
-    def longest_prompt(self, max_tokens: int = 1) -> int:
-        shapes = self.setup.shapes
-        limit = max(shapes.context, *(length for length, _, _ in shapes.warmup))
-        return next((n for n in range(limit, 0, -1) if self.room(n) >= max_tokens), 0)
-
-    @functools.cached_property
-    def marks(self) -> list[str]:
-        kind, hardware = self.setup.kind, self.backend.hardware
-        optional = {
-            _MODE_MARKS[self.setup.mode]: kind == "decoder" and not self.url,
-            hardware: hardware in ("cpu", "spyre"),
-            "multi": self.setup.tensor_parallel > 1,
-            "ray": self.uses_ray,
-            "quantized": self.quantized,
-        }
-        return ["e2e", kind, *self.model.marks, *(mark for mark, on in optional.items() if on)]
-
-    @functools.cached_property
-    def skip_reason(self) -> str | None:
-        """Why this engine cannot be had here."""
+    def setup_that_ran(self, facts: EngineFacts) -> EngineSetup:
+        """Return the setup with what the engine chose for itself. It never changes a user's size."""
         backend, setup = self.backend, self.setup
-        if self.url:
-            as_it_is = self.server and not self.options.label
-            return None if as_it_is else "it needs control of the engine, and --base-url gives none"
-        if reason := backend.unavailable():
-            return f"{backend.name} is not available: {reason}"
-        if setup.mode not in (*backend.modes_for(setup.kind), *backend.swapped):
-            return (
-                f"{backend.name} has no {setup.mode} mode for {setup.kind} models in this version"
-            )
-        if setup.dtype not in (*self.dtypes, *backend.swapped):
-            if setup.dtype in backend.dtypes_for(setup.kind, self.float32_weights):
-                what = " and ".join(sorted(self.features)) or "quantised weights"
-                return f"{backend.name} does not run {what} in {setup.dtype}"
-            return f"{backend.name} does not compute in {setup.dtype}"
-        if setup.dtype not in (backend.dtypes_of(self.architecture) or [setup.dtype]):
-            return f"{backend.name} does not run {self.architecture} in {setup.dtype}"
-        needs = [*self.model.requires, _KIND_NEEDS.get(setup.kind)]
-        for need in filter(None, [*needs, Capability.QUANTIZED if self.quantized else None]):
-            if need not in self.capabilities:
-                return f"{backend.name} lacks the capability {need}"
-        if setup.tensor_parallel > (devices := backend.device_count()):
-            return f"tensor parallelism {setup.tensor_parallel} needs more than {devices} device(s)"
-        if (needed := self.ranks * (2 if self.options.kv_transfer == "decode" else 1)) > devices:
-            return f"this deployment needs {needed} devices, and there are {devices}"
-        if self.uses_ray and not installed_version("ray"):
-            return "Ray is not installed"
-        return self.unfit
-
-
-class PluginSpec(EngineSpec):
-    """For the tests that read a backend's plugin. No engine starts, and its model plays no part."""
-
-    starts, mode_name, variant = False, "plugin", ""
-
-    @classmethod
-    def like(cls, spec: EngineSpec) -> "PluginSpec":
-        return cls(**{declared.name: getattr(spec, declared.name) for declared in fields(spec)})
-
-    @property
-    def subject(self) -> str:
-        return self.backend.plugin
-
-    @property
-    def selectors(self) -> dict[str, str]:
-        return {"backend": self.backend.name}
-
-    @functools.cached_property
-    def marks(self) -> list[str]:
-        return sorted({self.backend.hardware} & {"cpu", "spyre"})
-
-    @functools.cached_property
-    def skip_reason(self) -> str | None:
-        reason = self.backend.unavailable()
-        return reason and f"{self.backend.name} is not available: {reason}"
+        if setup.bare:
+            return backend.setup_that_ran(setup, facts)
+        if not backend.fits_itself:
+            return setup
+        given = {name for name, flag in SIZE_ARGUMENTS.items() if flag in self.model.engine_args}
+        given |= self.model.shapes.model_fields_set
+        given |= self.options.shapes.keys() if self.options_from == "user" else set()
+        chosen = {k: n for k, n in backend.sizes_that_ran(setup, facts).items() if k not in given}
+        return replace(setup, shapes=setup.shapes.but(**chosen))

@@ -36,25 +36,25 @@ _USUAL_SLOTS = 256
 def suits(marks: frozenset[str], spec: EngineSpec) -> bool:
     """Each such test costs a start, so it is kept from engines on which it would show nothing new."""
     model = spec.model
-    if spec.url or spec.extra_dtype:
+    if spec.in_extra_dtype:
         return False
     if BARE_MARKER in marks:
         chosen = model.bare_starts or model.tests == "startup"
-        real = not spec.by_default or "full_model" in model.marks
+        real = not spec.is_default or "full_model" in model.marks
         return (chosen or (model.tests == "all" and real)) and _is_bare_alike(spec)
     if LAYOUTS_MARKER in marks:
-        return model.id == "tiny-llama" and spec.last_mode
+        return model.id == "tiny-llama" and spec.in_last_mode
     if "multimodal" in marks:
-        return spec.last_mode and model.tests != "startup"
+        return spec.in_last_mode and model.tests != "startup"
     # In the other modes, one engine that has every switch turned is enough.
-    return model.tests == "all" and (spec.last_mode or not marks & {"slow", "server"})
+    return model.tests == "all" and (spec.in_last_mode or not marks & {"slow", "server"})
 
 
 def _is_bare_alike(spec: EngineSpec) -> bool:
     """Modes that differ only in arguments start alike when bare, so the last stands for them."""
     backend, setup = spec.backend, replace(spec.setup, bare=True)
     last = replace(setup, mode=backend.modes_for(setup.kind)[-1])
-    return spec.last_mode or backend.environment(setup) != backend.environment(last)
+    return spec.in_last_mode or backend.environment(setup) != backend.environment(last)
 
 
 def is_slow(marks: frozenset[str], spec: EngineSpec) -> bool:
@@ -65,19 +65,21 @@ def is_slow(marks: frozenset[str], spec: EngineSpec) -> bool:
     if spec.options.layout and spec.setup.multimodal and not spec.server:  # the server has it
         return True
     if BARE_MARKER not in marks:
-        return costly or not (spec.last_mode and spec.by_default and spec.setup.kind == "decoder")
+        return costly or not (
+            spec.in_last_mode and spec.is_default and spec.setup.kind == "decoder"
+        )
     if not model.bare_starts:
         return True
     of_text, flags = (
         spec.setup.kind == "decoder" and not spec.setup.multimodal,
         spec.options.engine_args,
     )
-    if not spec.smallest or (costly and (flags or not spec.server)):
+    if not spec.is_least_parallel or (costly and (flags or not spec.server)):
         return True
     if spec.server:  # a rehearsal starts a server of each kind too
-        return bool(flags or not spec.last_mode or (spec.backend.rehearsed_by and not of_text))
+        return bool(flags or not spec.in_last_mode or (spec.backend.rehearsed_by and not of_text))
     if flags:
-        return not (of_text and spec.last_mode and flags.keys() <= _USUAL_FLAGS)
+        return not (of_text and spec.in_last_mode and flags.keys() <= _USUAL_FLAGS)
     return spec.setup.multimodal
 
 

@@ -21,9 +21,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from vllm_spyre_tests._backends.base import package_folder
 from vllm_spyre_tests._base.crossings import pairwise
 from vllm_spyre_tests._base.options import EngineOptions
+from vllm_spyre_tests._base.packages import package_folder
 from vllm_spyre_tests._base.terms import Mode
 from vllm_spyre_tests._plan.spec import EngineSpec
 

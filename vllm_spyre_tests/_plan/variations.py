@@ -3,8 +3,10 @@
 import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Literal
 
-from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, Backend, EngineSetup
+from vllm_spyre_tests._backends.base import Backend
+from vllm_spyre_tests._backends.core import SIZE_ARGUMENTS, EngineSetup
 from vllm_spyre_tests._base.options import EngineOptions, digest
 from vllm_spyre_tests._base.terms import Shapes
 from vllm_spyre_tests._models import drafters, layouts
@@ -16,15 +18,15 @@ _ARGUMENTS = SIZE_ARGUMENTS | {"pool": "num_gpu_blocks_override"}
 
 def with_variables(spec: EngineSpec, changes: Mapping[str, str | None]) -> EngineSpec:
     """For a test that has changed its process's variables. None is one that it has removed."""
-    if not changes or spec.url:
+    if not (changes and spec.starts):
         return spec
     given = {name: value for name, value in changes.items() if value is not None}
     model = spec.model.but(env=spec.model.env | given)
-    return replace(spec, parent=spec.planned, model=model, patched=digest(changes))
+    return replace(spec, parent=spec.planned, model=model, variables_digest=digest(changes))
 
 
 def with_options(
-    planned: EngineSpec, options: EngineOptions, of_the_suite: bool = False
+    planned: EngineSpec, options: EngineOptions, source: Literal["user", "suite"] = "user"
 ) -> EngineSpec:
     if not options.label:
         return planned
@@ -38,12 +40,10 @@ def with_options(
             env=model.env | layouts.variables(name),
             engine_args={**model.engine_args, **layout.engine_args},
         )
-        planned = replace(
-            planned,
-            parent=planned.planned,
-            float32_weights=layout.float32,
-            architecture=layout.architecture,
+        checkpoint = replace(
+            planned.checkpoint, float32=layout.float32, architecture=layout.architecture
         )
+        planned = replace(planned, parent=planned.planned, checkpoint=checkpoint)
         setup = replace(setup, multimodal=layout.multimodal)
     shapes, lacks = setup.shapes, None
     if options.tight:
@@ -79,7 +79,7 @@ def with_options(
         unfit = "the kit can zero new tensors only in workers that it forks"
     unfit = unfit or (None if is_unchecked else backend.shape_problem(setup))
     varied = replace(planned, parent=planned.planned, model=model, setup=setup, options=options)
-    return replace(varied, unfit=unfit, of_the_suite=of_the_suite)
+    return replace(varied, why_options_fail=unfit, options_from=source)
 
 
 def _off_the_grid(backend: Backend, setup: EngineSetup) -> Shapes:

@@ -9,6 +9,7 @@ import pytest
 
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.log import harmless
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._plan import deployments, notices
 from vllm_spyre_tests._plan.ordering import in_order
 from vllm_spyre_tests._plan.planning import prompt_batches
@@ -21,6 +22,7 @@ from vllm_spyre_tests._plan.selection import (
 )
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._plan.starts import BARE_MARKER, LAYOUTS_MARKER
+from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._plan.variations import with_options
 from vllm_spyre_tests._pytest.engine_marker import EngineMarker
 from vllm_spyre_tests._pytest.items import (
@@ -53,17 +55,11 @@ MARKERS = {
     "slow": "too long for every pull request; left out unless -m names it",
     "multi": "tensor parallelism",
     "ray": "the Ray executor, on a private Ray",
-    "pipeline": "pipeline parallelism",
-    "data_parallel": "data and expert parallelism",
-    "kv_transfer": "the KV cache moves through a connector",
-    "control": "sleep, resets, reloads, the profiler and shutdown",
-    "resources": "memory, the work of each step, and tracebacks in the log",
     "basic": "four natural prompts, greedy",
     "e2e": "runs a real engine",
     "sampling": "per-request sampling settings",
     "server": "goes through the OpenAI server",
-    "lora": "requests with LoRA adapters",
-    "speculative": "speculative decoding",
+    **{name: text for feature in FEATURES for name, text in feature.markers.items()},
     "pressure": "a scarce pool, a limit that binds, many slots or a long context",
     "startup": "starts with no sizes, and from publishers' folders; -m startup runs them all",
     "switches": "the plugin's own variables, and vLLM's flags; -m switches runs them all",
@@ -133,7 +129,7 @@ class Collection:
             run.whole_backends = {*backends.values()} - {backends[i] for i in usual - {*items}}
         _deselect(config, items, lambda item: item.nodeid in run.finished)
         if tests := planned(items):
-            ordered = in_order(tests, run.specs, on_a_budget=run.deadline is not None)
+            ordered = in_order(tests, run.targets, on_a_budget=run.deadline is not None)
             items[:] = [*(item for item in items if item not in tests), *ordered]
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -147,21 +143,24 @@ class Collection:
         for line in self._preview:
             terminalreporter.line(PLAN_PREFIX + harmless(line))
 
-    def _specs_for(self, definition: pytest.Item) -> Iterator[EngineSpec]:
+    def _specs_for(self, definition: pytest.Item) -> Iterator[Target]:
         """The planned ones, or the variations of them that the marker `vllm_engine` asks for."""
         test, origin = test_of(definition), f"{definition.nodeid}: vllm_engine"
         marker = EngineMarker(definition, origin)
-        for base in (spec for spec in self._run.specs if applies(test, spec)):
+        for base in (spec for spec in self._run.targets if applies(test, spec)):
+            if not isinstance(base, EngineSpec):
+                yield base
+                continue
             for wish in marker.options_for(base):
-                spec = with_options(base, wish, of_the_suite=bool(test.suite_file))
-                namesakes = [other for other in self._run.specs if other.id == spec.id]
+                spec = with_options(base, wish, "suite" if test.suite_file else "user")
+                namesakes = [other for other in self._run.targets if other.id == spec.id]
                 if spec.parent and (
                     namesakes or self._variations.setdefault(spec.id, spec) != spec
                 ):
                     raise UsageError(f"{origin}: another engine is already called {wish.label!r}")
                 yield self._variations[spec.id] if spec.parent else spec
 
-    def _param(self, spec: EngineSpec) -> object:
+    def _param(self, spec: Target) -> object:
         for name in set(spec.marks) - MARKERS.keys():
             self._run.config.addinivalue_line("markers", f"{name}: from a model's entry")
         marks = [getattr(pytest.mark, name) for name in sorted(set(spec.marks))]
@@ -170,7 +169,7 @@ class Collection:
     def _prompts(self) -> Iterator[object]:
         settings = self._session.settings
         mark = getattr(pytest.mark, PROMPTS_MARKER)(file=str(settings.prompt_file))
-        for numbers in prompt_batches(settings.prompts, self._run.specs):
+        for numbers in prompt_batches(settings.prompts, self._session.specs):
             part = tuple(settings.prompts[number] for number in numbers)
             yield pytest.param(part, id=f"{numbers[0] + 1}to{numbers[-1] + 1}", marks=mark)
 

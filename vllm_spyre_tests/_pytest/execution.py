@@ -4,16 +4,17 @@ import contextlib
 import os
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any
 
 import pytest
 
 from vllm_spyre_tests._base.log import harmless
 from vllm_spyre_tests._base.secrets import hidden, without_key
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.verdict import verdict_of
 from vllm_spyre_tests._plan.ordering import last_tests_expected_to_pass
-from vllm_spyre_tests._plan.selection import SCENARIOS_MARKER, misfit, select
+from vllm_spyre_tests._plan.selection import SCENARIOS_MARKER, select
 from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._pytest.fixture import Inconclusive, judged_by
 from vllm_spyre_tests._pytest.items import (
@@ -27,20 +28,22 @@ from vllm_spyre_tests._pytest.items import (
 )
 from vllm_spyre_tests._pytest.run import Run
 from vllm_spyre_tests._pytest.variables import ChangedVariables
-from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._records.recordings import HowItEnded, Recording, SkipCause
 from vllm_spyre_tests._records.verdicts import Verdict
 from vllm_spyre_tests._report.repro import Repro
-from vllm_spyre_tests._session import scenario_fit
-from vllm_spyre_tests._session.recorder import EngineStopped, Recorder, blank_recording
-from vllm_spyre_tests._session.refused_starts import NotAsAsked
+from vllm_spyre_tests._session import model_fit, scenario_fit
+from vllm_spyre_tests._session.blank_recordings import blank_recording
+from vllm_spyre_tests._session.recorder import EngineRecorder, EngineStopped, Place, Recorder
+from vllm_spyre_tests._session.refused_starts import EngineRefused
 from vllm_spyre_tests._vllm.base import NoAnswer
 
 _RECORDER = pytest.StashKey[Recorder]()
 _JUDGED = pytest.StashKey[int]()
 """How many of its transcripts the verdict covers."""
 _RESULT = pytest.StashKey[tuple[Recording, Verdict]]()
+_SKIP_CAUSE = pytest.StashKey[SkipCause]()
 _REPRO = pytest.StashKey[Repro | None]()
-_NOT_SEEN = (Inconclusive, NoAnswer, NotAsAsked)
+_NOT_SEEN = (Inconclusive, NoAnswer, EngineRefused)
 _ENDINGS = (Exception, pytest.skip.Exception, pytest.fail.Exception)
 
 
@@ -51,7 +54,7 @@ class Execution:
         self._run, self._session, self._variables = run, run.session, variables
         self._runxfail: bool = run.config.getoption("runxfail")
         self._began = False
-        self._next: EngineSpec | None = None
+        self._next: Target | None = None
         self._last_expected_to_pass: set[pytest.Item] = set()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -69,26 +72,42 @@ class Execution:
         return None
 
     @contextlib.contextmanager
-    def recording(self, item: pytest.Item, spec: EngineSpec) -> Iterator[Recorder]:
-        """For as long as the test's fixtures live."""
-        session, reason = self._session, None
-        if item.get_closest_marker(SCENARIOS_MARKER):
-            scenario = session.settings.scenarios[Path(input_of(item) or "")]
-            reason = scenario_fit.why_skip(session, spec, scenario)
-            spec = scenario_fit.spec_for(spec, scenario)
-        reason = reason or select(test_of(item), spec, self._runxfail).skip
-        if reason := reason or misfit(test_of(item), spec, judged=not session.record_only):
+    def recording(self, item: pytest.Item, target: Target) -> Iterator[Recorder]:
+        """Give the test a recorder, which lasts for as long as its fixtures."""
+        if isinstance(target, EngineSpec):
+            recorder: Recorder = self._engine_recorder(item, target)
+        elif reason := select(test_of(item), target, self._runxfail).skip:
             pytest.skip(reason)
+        else:
+            recorder = Recorder(self._session.engines, target, item.nodeid)
         if os.getpid() != self._run.pid:  # --forked
             when_orphaned(self._run.pid, lambda: os._exit(1))
-        recorder = item.stash[_RECORDER] = session.recorder(spec, item.nodeid)
-        recorder.changed_variables = self._variables.changed
+        item.stash[_RECORDER] = recorder
         try:
             with judged_by(recorder):
                 yield recorder
         finally:
             del item.stash[_RECORDER]
-        _judge_the_teardown(recorder, item.stash.get(_JUDGED, len(recorder.transcripts)))
+        if isinstance(recorder, EngineRecorder):
+            _judge_the_teardown(recorder, item.stash.get(_JUDGED, len(recorder.transcripts)))
+
+    def _engine_recorder(self, item: pytest.Item, spec: EngineSpec) -> EngineRecorder:
+        """Skip the test if it does not suit the engine or its model."""
+        session, test, reason = self._session, test_of(item), None
+        if item.get_closest_marker(SCENARIOS_MARKER):
+            scenario = session.settings.scenarios[Path(input_of(item) or "")]
+            reason = scenario_fit.why_skip(session, spec, scenario)
+            spec = scenario_fit.spec_for(spec, scenario)
+        if reason := reason or select(test, spec, self._runxfail).skip:
+            pytest.skip(reason)
+        if reason := model_fit.why_unusable(spec):
+            item.stash[_SKIP_CAUSE] = "unusable model"
+            pytest.skip(reason)
+        if reason := model_fit.why_skip(test, spec, judged=not session.record_only):
+            pytest.skip(reason)
+        recorder = session.recorder(spec, item.nodeid)
+        recorder.changed_variables = self._variables.changed
+        return recorder
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -116,29 +135,31 @@ class Execution:
     def _finish(self, item: pytest.Item, recorder: Recorder, raised: BaseException | None) -> None:
         test, ending, run = test_of(item), _ending_of(raised), self._run
         troubles = (transcript.unreadable.get("scheduler") for transcript in recorder.transcripts)
-        if not ending.keys() & {"assertion", "error"}:
+        if not ending.has_raised:
             raised = None
         elif raised and (trouble := next(filter(None, troubles), None)):
             if test.suite_file:  # its own assertions are about steps
-                ending, raised = {"inconclusive": trouble}, None
+                ending, raised = HowItEnded(inconclusive=trouble), None
             else:
                 raised.add_note(f"This run has no steps: {trouble}")
-        listed = {
-            "known_failures": [] if self._runxfail else test.known_failures(recorder.spec),
-            "failures_of_other_versions": test.failures_of_other_versions(recorder.spec),
+        target = spec_of(item)
+        assert target
+        fields = {
+            "known_failures": [] if self._runxfail else test.known_failures(recorder.target),
+            "failures_of_other_versions": test.failures_of_other_versions(recorder.target),
+            "rerun": (rerun := rerun_command(item, target, self._session.settings)),
+            "needs": sorted(test.needs),
         }
-        rerun = rerun_command(item, spec_of(item) or recorder.spec, self._session.settings)
-        recording, verdict = recorder.finish(
-            test,
-            {**ending, **listed, "rerun": rerun, "needs": sorted(test.needs)},
-            last=self._next != spec_of(item) or os.getpid() != run.pid,
-            last_expected_to_pass=item in self._last_expected_to_pass,
-        )
+        recording, verdict = recorder.finish(test, ending, fields, self._place_of(item))
         if verdict.outcome == "failed":
             run.tell_early(item, recording, verdict)
-        recording, item.stash[_REPRO] = run.triager.follow_up(
-            recorder, recording, verdict, lambda: setattr(item.session, "shouldstop", "interrupted")
-        )
+        if isinstance(recorder, EngineRecorder):
+            recording, item.stash[_REPRO] = run.triager.follow_up(
+                recorder,
+                recording,
+                verdict,
+                lambda: setattr(item.session, "shouldstop", "interrupted"),
+            )
         verdict = recorder.verdict(recording) if recording.triage else verdict
         item.stash[_RESULT] = recording, verdict
         item.stash[KINDS_FOUND], item.stash[_JUDGED] = verdict.findings, len(recorder.transcripts)
@@ -153,6 +174,11 @@ class Execution:
             raise raised
         if verdict.outcome == "failed":
             raise pytest.fail.Exception(message, pytrace=False) from None
+
+    def _place_of(self, item: pytest.Item) -> Place:
+        if self._next != spec_of(item) or os.getpid() != self._run.pid:
+            return "last"
+        return "last expected to pass" if item in self._last_expected_to_pass else "earlier"
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -169,8 +195,8 @@ class Execution:
             recording, verdict = item.stash[_RESULT]
             del item.stash[_RESULT]
         else:
-            recording = blank_recording(spec, item.nodeid).but(**_ending_in(report))
-            verdict = verdict_of(recording, None)
+            recording = blank_recording(spec, item.nodeid).with_ending(_ending_in(report, item))
+            verdict = verdict_of(recording, None, FEATURES)
         if not item.config.getoption("vllm_report"):
             recording = recording.but(transcripts=())
         vars(report)["vllm_record"] = as_sent(recording, verdict)
@@ -185,35 +211,35 @@ class Execution:
         return report
 
 
-def _ending_of(raised: BaseException | None) -> dict[str, Any]:
-    """The field of a `Recording` that says how its test ended. A crash is in its transcript."""
+def _ending_of(raised: BaseException | None) -> HowItEnded:
+    """Say how the test's own code ended. A crash is no such ending, since its transcript has it."""
     if raised is None or isinstance(raised, EngineStopped):
-        return {}
-    if isinstance(raised, NotAsAsked):
-        return {"skipped": str(raised), "refused": raised.refused}
+        return HowItEnded()
+    if isinstance(raised, EngineRefused):
+        return raised.ending
     if isinstance(raised, pytest.skip.Exception | pytest.xfail.Exception):
-        return {"skipped": str(raised)}
+        return HowItEnded(skipped=str(raised))
     if isinstance(raised, NoAnswer):
-        return {"inconclusive": str(raised), "unreadable": "answers"}
+        return HowItEnded(inconclusive=str(raised), unreadable="answers")
     if isinstance(raised, Inconclusive):
-        return {
-            "inconclusive": str(raised) or "no reason was given",
-            "unreadable": raised.unreadable,
-        }
+        reason = str(raised) or "no reason was given"
+        return HowItEnded(inconclusive=reason, unreadable=raised.unreadable)
     if isinstance(raised, AssertionError | pytest.fail.Exception):
-        return {"assertion": hidden(without_key(str(raised))) or "an assertion failed"}
-    return {"error": hidden(without_key(f"{type(raised).__name__}: {raised}"))}
+        return HowItEnded(assertion=hidden(without_key(str(raised))) or "an assertion failed")
+    return HowItEnded(error=hidden(without_key(f"{type(raised).__name__}: {raised}")))
 
 
-def _ending_in(report: pytest.TestReport) -> dict[str, str]:
-    """For a test whose body did not run."""
+def _ending_in(report: pytest.TestReport, item: pytest.Item) -> HowItEnded:
+    """Say how a test ended whose body did not run."""
     if report.failed:
-        return {"error": report.longreprtext}
+        return HowItEnded(error=report.longreprtext)
     reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "not run"
-    return {"skipped": reason.removeprefix("Skipped: ")}
+    return HowItEnded(
+        skipped=reason.removeprefix("Skipped: "), skip_cause=item.stash.get(_SKIP_CAUSE, None)
+    )
 
 
-def _judge_the_teardown(recorder: Recorder, judged: int) -> None:
+def _judge_the_teardown(recorder: EngineRecorder, judged: int) -> None:
     """What a fixture ran after the verdict. No recording holds it, so it cannot wait for `judge`."""
     if (late := recorder.transcripts[judged:]) and not recorder.judge:
         pytest.fail("--record-only cannot store what a fixture runs in its teardown", pytrace=False)

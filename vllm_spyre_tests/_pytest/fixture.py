@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterable, Iterator
 
 import pytest
 
+from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.terms import Capability, Kind, Precision, Reading, Shapes
-from vllm_spyre_tests._config.settings import Settings
-from vllm_spyre_tests._features.lora import Adapter, adapters_for
-from vllm_spyre_tests._fuzz.steering import to_avoid
+from vllm_spyre_tests._features.lora import adapters_for
 from vllm_spyre_tests._fuzz.workloads import Workloads
 from vllm_spyre_tests._judge.failures import describe
 from vllm_spyre_tests._plan.spec import EngineSpec
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.adapters import Adapter
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript
-from vllm_spyre_tests._session.inspections import Subject
-from vllm_spyre_tests._session.recorder import Recorder
+from vllm_spyre_tests._session.inspections import InspectionSubject
+from vllm_spyre_tests._session.recorder import EngineRecorder, Recorder
 
 _recorders: list[Recorder] = []
 
@@ -31,10 +31,14 @@ class Inconclusive(Exception):
 class Engine:
     """The engine under test. Everything that it runs is judged when the test ends."""
 
-    def __init__(self, recorder: Recorder, settings: Settings) -> None:
-        self._recorder, self._settings = recorder, settings
+    def __init__(self, recorder: Recorder) -> None:
+        self._any_recorder = recorder
         self.adapt: Callable[[Request], Request] = lambda request: request
         """Every request of this test passes through it on its way to the engine."""
+
+    @property
+    def _recorder(self) -> EngineRecorder:
+        return with_an_engine(self._any_recorder)
 
     @property
     def _spec(self) -> EngineSpec:
@@ -72,7 +76,7 @@ class Engine:
     @property
     def external(self) -> bool:
         """It is a server that someone else started, so `shapes` is only an assumption."""
-        return bool(self._spec.url)
+        return self._spec.is_external
 
     @property
     def caps_max_tokens(self) -> bool:
@@ -138,14 +142,14 @@ class Engine:
 
     def random_workload(self, seed: int) -> list[Request]:
         """A scenario as the fuzzer draws them, which gives the same tokens on every run."""
-        avoided = to_avoid(self._spec, self._settings)
+        avoided = self._spec.failures_to_avoid
         return Workloads(self._spec, self._recorder.reference, seed, avoided, fuzzing=False).next()
 
-    def inspect(self, subject: Subject) -> None:
+    def inspect(self, subject: InspectionSubject) -> None:
         """Read the "sizes" in the log of the start, end the engine and read its "shutdown", or, in
         a test marked `interface`, read the plugin.
         """
-        self._recorder.inspect(subject)
+        self._any_recorder.inspect(subject)
 
     def inconclusive(
         self, reason: str, unless: object = False, unreadable: Reading | None = None
@@ -166,6 +170,12 @@ class Engine:
         return adapted
 
 
+def with_an_engine(recorder: Recorder) -> EngineRecorder:
+    if not isinstance(recorder, EngineRecorder):
+        raise UsageError("a test marked `interface` has no engine, and can only call `inspect`")
+    return recorder
+
+
 def requires(*capabilities: Capability) -> pytest.MarkDecorator:
     """Run a test only in modes that have these, and skip it on backends that lack them."""
     return pytest.mark.vllm_requires(*map(Capability, capabilities))
@@ -178,7 +188,7 @@ def assert_matches_reference(transcript: Transcript) -> None:
         raise RuntimeError(
             "assert_matches_reference works in a test that takes the `engine` fixture"
         )
-    if findings := _recorders[-1].judgement(transcript).findings:
+    if findings := with_an_engine(_recorders[-1]).judgement(transcript).findings:
         raise AssertionError(describe(findings))
 
 

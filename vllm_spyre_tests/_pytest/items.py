@@ -8,6 +8,7 @@ import pytest
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._plan.selection import PROMPTS_MARKER, SCENARIOS_MARKER, Test
 from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._pytest.options import SUITE
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.verdicts import Verdict
@@ -19,7 +20,7 @@ KINDS_FOUND = pytest.StashKey[tuple[str, ...]]()
 """Those of a test's findings, the first one's first."""
 
 
-def spec_of(item: pytest.Item) -> EngineSpec | None:
+def spec_of(item: pytest.Item) -> Target | None:
     callspec = getattr(item, "callspec", None)
     return callspec.params.get(SPEC_PARAMETER) if callspec else None
 
@@ -35,7 +36,7 @@ def test_of(item: pytest.Item) -> Test:
     )
 
 
-def planned(items: Iterable[pytest.Item]) -> dict[pytest.Item, tuple[Test, EngineSpec]]:
+def planned(items: Iterable[pytest.Item]) -> dict[pytest.Item, tuple[Test, Target]]:
     """Those that have an engine."""
     return {item: (test_of(item), spec) for item in items if (spec := spec_of(item))}
 
@@ -48,11 +49,12 @@ def input_of(item: pytest.Item) -> str | None:
     return None
 
 
-def rerun_command(item: pytest.Item, spec: EngineSpec, settings: Settings) -> str:
+def rerun_command(item: pytest.Item, spec: Target, settings: Settings) -> str:
     option = item.config.getoption
-    named = spec.selectors | {name: option(f"--vllm-{name}") for name in ("config", "base-url")}
-    named["dtype"] = spec.setup.dtype if option("--vllm-dtype") else ""
-    in_suite = item.path.parent == SUITE
+    named = spec.check_options | {name: option(f"--vllm-{name}") for name in ("config", "base-url")}
+    if option("--vllm-dtype") and isinstance(spec, EngineSpec):
+        named["dtype"] = spec.setup.dtype
+    in_suite = test_of(item).suite_file
     command = ["vllm-spyre-tests", "check"] if in_suite else ["pytest", str(item.path)]
     for name, value in named.items():
         command += [f"--{name}" if in_suite else f"--vllm-{name}", str(value)] if value else []

@@ -7,8 +7,9 @@ import pytest
 
 from vllm_spyre_tests._base.log import harmless
 from vllm_spyre_tests._config.files import path_from
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.verdict import verdict_of
-from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._pytest.items import spec_of
 from vllm_spyre_tests._pytest.run import Run, usage_errors
 from vllm_spyre_tests._records.recordings import Recording
@@ -16,7 +17,7 @@ from vllm_spyre_tests._records.verdicts import Verdict
 from vllm_spyre_tests._report import text
 from vllm_spyre_tests._report.causes import Cause
 from vllm_spyre_tests._report.repro import Repro
-from vllm_spyre_tests._session.recorder import blank_recording
+from vllm_spyre_tests._session.blank_recordings import blank_recording
 from vllm_spyre_tests._session.results import Results
 
 _Exit = pytest.ExitCode
@@ -38,7 +39,7 @@ class Reporting:
             with usage_errors():
                 path = path_from(given, config.invocation_params.dir)
                 self._results.open(path, resume=config.getoption("vllm_resume"))
-            run.finished, _ = self._results.finished, run.specs
+            run.finished, _ = self._results.finished, run.targets
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
@@ -54,10 +55,12 @@ class Reporting:
     def pytest_xdist_node_collection_finished(self, node: Any, ids: list[str]) -> None:
         if self._results.planned is None:
             with usage_errors():
-                selected = {name: s for name in ids if (s := self._run.session.spec_named_in(name))}
+                selected = {
+                    name: s for name in ids if (s := self._run.session.target_named_in(name))
+                }
             self._begin(selected, here=bool(node.gateway.spec.popen))
 
-    def _begin(self, selected: dict[str, EngineSpec], here: bool) -> None:
+    def _begin(self, selected: dict[str, Target], here: bool) -> None:
         if here and not all(spec.skip_reason for spec in selected.values()):
             self._run.take_signals()
         with usage_errors():
@@ -71,10 +74,10 @@ class Reporting:
         if record := vars(report).pop("vllm_record", None):
             recording = Recording.model_validate_json(record[0])
             self._results.add(recording, Verdict.model_validate_json(record[1]), source)
-        elif report.failed and "[" in name and (spec := self._run.session.spec_named_in(name)):
+        elif report.failed and "[" in name and (spec := self._run.session.target_named_in(name)):
             # A worker or a fork died, or a fixture failed on the way out.
             recording = blank_recording(spec, name).but(error=report.longreprtext)
-            self._results.add(recording, verdict_of(recording, None), source)
+            self._results.add(recording, verdict_of(recording, None, FEATURES), source)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:

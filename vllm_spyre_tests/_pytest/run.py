@@ -15,7 +15,7 @@ from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.log import harmless, logging_to
 from vllm_spyre_tests._config.prompt_files import rereadable
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._processes.signals import interrupt_once
 from vllm_spyre_tests._pytest.items import as_sent, input_of
@@ -89,9 +89,9 @@ class Run:
             self.take_signals()
 
     @property
-    def specs(self) -> list[EngineSpec]:
+    def targets(self) -> list[Target]:
         with usage_errors():
-            return self.session.specs
+            return self.session.targets
 
     @property
     def time_is_up(self) -> bool:
@@ -116,7 +116,7 @@ class Run:
     def pytest_sessionstart(self) -> None:
         settings = self.session.settings
         if settings.named or settings.named_backends or settings.file:
-            _ = self.specs  # a wrong name is a usage error, and not one of collection
+            _ = self.targets  # a wrong name is a usage error, and not one of collection
 
     def pytest_keyboard_interrupt(self) -> None:
         self.session.engines.abandon()

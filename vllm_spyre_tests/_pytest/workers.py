@@ -27,7 +27,7 @@ class Worker:
         """xdist sends only the ids next, and an id does not show where an engine's name ends."""
         engines = {
             # One worker takes all the rehearsals, so that only one imports vLLM for them.
-            item.nodeid: spec.backend.name if spec.rehearses else spec.id
+            item.nodeid: spec.backend.name if spec.is_rehearsal else spec.id
             for item in session.items
             if (spec := spec_of(item))
         }
@@ -50,7 +50,7 @@ class Workers:
     def pytest_configure_node(self, node: Any) -> None:
         run, spec = self._run, node.gateway.spec
         if spec.popen and not spec.python and not spec.env:
-            run.session.start_services(run.specs)
+            run.session.start_services(run.targets)
             node.workerinput["vllm_services"] = run.session.services.addresses
         if spec.popen and not spec.via:
             channel = node.gateway.remote_exec("import os; channel.send(os.getpid())")

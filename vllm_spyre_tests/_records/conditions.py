@@ -35,7 +35,7 @@ import simpleeval
 from pydantic import AfterValidator, StringConstraints
 
 from vllm_spyre_tests._base.errors import suggest
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 
 _OF_AN_OUTPUT = ("tokens", "cached_tokens", "chunks")
 OF_A_REQUEST = (*Request.model_fields, "index", "given", "blocks", *_OF_AN_OUTPUT)

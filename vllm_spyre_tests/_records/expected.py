@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from vllm_spyre_tests._base.options import Drafter
 from vllm_spyre_tests._base.record import Record
-from vllm_spyre_tests._features.base import Trait
-from vllm_spyre_tests._records.scenarios import Request, fields_with
+from vllm_spyre_tests._records.requests import Request, fields_with
+from vllm_spyre_tests._records.traits import Trait
 
 TOP = 20
 """How many of the likeliest tokens a measure of noise looks at. Every server gives so many."""

@@ -28,7 +28,7 @@ from vllm_spyre_tests._base.terms import Dtype, Mode
 from vllm_spyre_tests._records.conditions import Constant, OfAFinding, OfAMoment, OfANeighbour
 from vllm_spyre_tests._records.findings import LEAK, Finding
 from vllm_spyre_tests._records.migrations import known_failures_of_format_1
-from vllm_spyre_tests._records.scenarios import SETTINGS
+from vllm_spyre_tests._records.requests import SETTINGS
 
 
 def matches(pattern: str, test: str) -> bool:

@@ -7,7 +7,7 @@ from pydantic import field_validator, model_validator
 
 from vllm_spyre_tests._base.errors import UsageError, suggest
 from vllm_spyre_tests._base.record import Record, validate
-from vllm_spyre_tests._records.scenarios import LOGIT_SETTINGS, SETTINGS
+from vllm_spyre_tests._records.requests import LOGIT_SETTINGS, SETTINGS
 
 _WHERE = {"plugin", "versions", "hardware", "backends", "modes", "models", "dtypes"}
 _OTHER_FIELDS = ("logprobs", "ignore_eos", "arrives_at", "aborted_at", "cache_salt", "images")
@@ -137,3 +137,15 @@ def _a_neighbours(names: list[str]) -> dict[str, str]:
         as_if["min_tokens"] = "request.max_tokens if other.min_tokens else 0"
         as_if["stop_token_ids"] = "(other if other.min_tokens else request).stop_token_ids"
     return as_if
+
+
+def with_skip_cause(recording: dict[str, Any]) -> dict[str, Any]:
+    """Before format 4, only the words of `skipped` told why a model's tests had skipped."""
+    if recording.get("format") not in (1, 2, 3):
+        return recording
+    reason = str(recording.get("skipped"))
+    if reason.startswith("the kit could not make this model"):
+        return recording | {"skip_cause": "unusable model"}
+    if "does not support the architecture" in reason:
+        return recording | {"skip_cause": "unsupported architecture"}
+    return recording

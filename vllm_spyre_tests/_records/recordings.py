@@ -1,9 +1,10 @@
 """A test's whole record: enough to judge it later, on another machine."""
 
 from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 from packaging.utils import canonicalize_name
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from vllm_spyre_tests._base.files import RECORDING_FORMAT
 from vllm_spyre_tests._base.options import Drafter, EngineOptions
@@ -18,17 +19,19 @@ from vllm_spyre_tests._base.terms import (
     Shapes,
     Tolerance,
 )
+from vllm_spyre_tests._records import migrations
 from vllm_spyre_tests._records.findings import Inspection
 from vllm_spyre_tests._records.known_failures import KnownFailure, KnownFailures
 from vllm_spyre_tests._records.locations import Triage
-from vllm_spyre_tests._records.scenarios import Request, Scenario
+from vllm_spyre_tests._records.requests import Request
+from vllm_spyre_tests._records.scenarios import Scenario
 from vllm_spyre_tests._records.support import State, Support
 from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript
 
-UNSUPPORTED = "does not support the architecture"
-"""Part of the reason of a test that skips for that."""
-UNUSABLE = "the kit could not make this model"
-"""The same."""
+PLUGIN_MODE = "plugin"
+"""A test that reads the plugin's source has this in place of a mode."""
+SkipCause = Literal["unsupported architecture", "unusable model"]
+"""The backend does not run the model's architecture, or the kit could not generate the model."""
 LIBRARIES = ("torch", "transformers", "tokenizers", "sentence-transformers", "peft", "numpy")
 """Those that the reference's answers depend on."""
 
@@ -82,66 +85,94 @@ class Claims(Record):
         return self.precision or self.dtype
 
 
-class Recording(Record):
-    """One test on one engine: what ran, what it is held to, and how the test ended."""
+class Subject(Record):
+    """What a test ran on."""
 
     format: int = RECORDING_FORMAT
     id: str
     backend: str
     hardware: str = ""
-    """The section of the configuration that applies. It is stored since format 4."""
+    """This names the section of the configuration that applies. It is stored since format 4."""
     mode: str
     model: str
+    planned_model: str = ""
+    """This is the name to give to `--model`, if that is not `model`."""
     architecture: str = ""
-    """As planned. `weights` has it for a test that got as far as its model."""
-    variant: str = ""
-    """What else sets the engine apart: dtype, tensor parallelism, server."""
-    shapes: Shapes
-    claims: Claims = Field(alias="standard")
+    """This is the `model_type` by the plan. `weights` has it if the test got as far as its model."""
     weights: Weights | None = None
-    known_failures: KnownFailures = ()
-    failures_of_other_versions: KnownFailures = ()
-    """These excuse nothing. A failure that matches one says so."""
-    needs: tuple[Capability, ...] = ()
-    """The capabilities that the test is about."""
-    rerun: str = ""
+    variant: str = ""
+    """This is the end of the engine's id, with its dtype, its tensor parallelism and the like."""
+    server: bool | None = None
+    """Before format 3 this is None, and only `variant` tells."""
+    shapes: Shapes
+    options: EngineOptions = EngineOptions()
+    """The test asked this of its engine. Before format 3 only `shapes` tells."""
+    started_with: tuple[str, ...] = ()
+    """The engine was asked to have these rows of the support matrix."""
+    switches: dict[str, bool] = {}
+    """This says of each of the plugin's own variables whether the kit set it for this engine."""
+    facts: EngineFacts | None = None
     versions: dict[str, str] = {}
     distribution: str = ""
-    """The one under test. Before format 3 it is the one in `versions` that is not the kit's."""
-    notices: tuple[str, ...] = ()
-    facts: EngineFacts | None = None
-    started_with: tuple[str, ...] = ()
-    """What the engine was asked to have, by the rows of the support matrix."""
-    server: bool | None = None
-    """Before format 3, only `variant` tells."""
-    options: EngineOptions = EngineOptions()
-    """What the test asked of its engine. Before format 3 only `shapes` tells."""
-    planned_model: str = ""
-    """Its name for `--model`, if that is not `model`."""
-    declined: dict[str, State] = {}
-    """What the platform's checks did with the features that no engine has."""
-    switches: dict[str, bool] = {}
-    """Each of the plugin's own variables, and whether the kit set it for this engine."""
+    """The package under test. Before format 3 it is the one in `versions` that is not the kit's."""
 
-    inspections: tuple[Inspection, ...] = ()
+
+class Expectations(Record):
+    """What a test is held to."""
+
+    claims: Claims = Field(alias="standard")
+    needs: tuple[Capability, ...] = ()
+    """The test is about these capabilities."""
+    known_failures: KnownFailures = ()
+    failures_of_other_versions: KnownFailures = ()
+    """These excuse nothing. If a failure matches one of them, its message says so."""
+    declined: dict[str, State] = {}
+    """The platform refused or ignored these features before any engine started."""
+
+
+class HowItEnded(Record):
+    """How the test's own code ended. If it ran to its end, no field is set."""
+
+    skipped: str | None = None
+    skip_cause: SkipCause | None = None
+    refused: str | None = None
+    """The engine would not start with this feature, and that is why the test skipped."""
+    inconclusive: str | None = None
+    """This says why the test could not see what it is there to see."""
+    unreadable: Reading | None = None
+    """The kit could not read this, and that is why the test is inconclusive."""
+    assertion: str | None = None
+    """This assertion of the test's own failed."""
+    error: str | None = None
+    """The test raised this exception."""
+
+    @property
+    def has_raised(self) -> bool:
+        return bool(self.assertion or self.error)
+
+
+class Recording(HowItEnded, Expectations, Subject):
+    """One test on one engine. Its three base classes say what ran, against what, and how it ended."""
+
     transcripts: tuple[Transcript, ...] = ()
     calibration: Transcript | None = None
-    skipped: str | None = None
-    refused: str | None = None
-    """The feature with which the engine would not start, if that is why the test skipped."""
-    inconclusive: str | None = None
-    """Why the test could not see what it is there to see."""
-    unreadable: Reading | None = None
-    """What could not be read, if that is the reason."""
-    assertion: str | None = None
-    """An assertion of the test's own that failed."""
-    error: str | None = None
-    """Any other exception."""
-    isolation: str = ""
-    """What reruns on fresh engines showed."""
-    triage: Triage | None = None
+    inspections: tuple[Inspection, ...] = ()
+    notices: tuple[str, ...] = ()
+    rerun: str = ""
+    """This command runs the test again."""
     failed_with: str = ""
-    """The kind of its first finding, as the run itself judged it."""
+    """This is the kind of the first finding, as the run itself judged it."""
+    isolation: str = ""
+    """This says which other requests a failure needed when it was run again on fresh engines."""
+    triage: Triage | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_an_earlier_format(cls, given: Any) -> Any:
+        return migrations.with_skip_cause(given) if isinstance(given, dict) else given
+
+    def with_ending(self, ending: HowItEnded) -> Self:
+        return self.but(**ending.compact())
 
     def scenario(self, requests: Sequence[Request]) -> Scenario:
         """These requests, on the engine that it ran on."""

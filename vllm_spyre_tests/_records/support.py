@@ -1,13 +1,13 @@
 """The terms of the support matrix: what a test showed of a feature, and what a vendor claims."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import field_validator
 
 from vllm_spyre_tests._base.errors import suggest
 from vllm_spyre_tests._base.record import Record
-from vllm_spyre_tests._features.control import ROWS
-from vllm_spyre_tests._records.scenarios import LISTED, SETTINGS
+from vllm_spyre_tests._records.requests import MATRIX_ROW_OF, SETTINGS, ControlCall
 
 State = Literal["works", "refused", "ignored", "fails"]
 GENERATION = "generation"
@@ -18,11 +18,38 @@ _OF_ENGINES = (
     *("embedding", "scoring", "encoder_decoder", "logprobs", "chat", "streaming", "abort"),
 )
 DEPLOYMENTS = ("ray", "pipeline", "data_parallel", "expert_parallel", "kv_transfer")
-_OF_CONTROL = (*dict.fromkeys(ROWS.values()), "shutdown")
-FEATURES = (GENERATION, *_OF_ENGINES, *DEPLOYMENTS, *dict.fromkeys(LISTED.values()), *_OF_CONTROL)
+ROW_OF_A_CALL: dict[ControlCall, str] = {
+    "sleep": "sleep",
+    "deep_sleep": "sleep",
+    "reset_prefix_cache": "reset_prefix_cache",
+    "reload_weights": "reload_weights",
+    "start_profile": "profile",
+    "stop_profile": "profile",
+}
+_OF_CONTROL = (*dict.fromkeys(ROW_OF_A_CALL.values()), "shutdown")
+MATRIX_ROWS = (
+    GENERATION,
+    *_OF_ENGINES,
+    *DEPLOYMENTS,
+    *dict.fromkeys(MATRIX_ROW_OF.values()),
+    *_OF_CONTROL,
+)
 _UNPAIRED = {*SETTINGS, *_OF_CONTROL, "resources"} - {"temperature"}
-PAIRED = tuple(name for name in FEATURES[1:] if name not in _UNPAIRED)
+PAIRED = tuple(name for name in MATRIX_ROWS[1:] if name not in _UNPAIRED)
 """Among pairs, the temperature stands for all the sampling settings."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixRow:
+    """What a feature says about one of its rows."""
+
+    name: str
+    error_words: str = ""
+    """This regex matches the words by which a refusal names the feature, if not by `name`."""
+    per_request: bool = False
+    """If true, an engine that has the feature need not use it, so only a request's use counts."""
+    finding_kinds: tuple[str, ...] = ()
+    """A finding of one of these kinds counts against this row, and against no other."""
 
 
 class Use(Record):
@@ -35,7 +62,7 @@ class Use(Record):
 
 
 class Support(Record):
-    """What is claimed. A pair of features is written `lora+prefix_caching`."""
+    """What is claimed. A pair of features is written `images+prefix_caching`."""
 
     features: dict[str, State] = {}
     architectures: dict[str, State] = {}
@@ -47,7 +74,7 @@ class Support(Record):
         ordered = {}
         for key, state in claims.items():
             names = [name.strip() for name in key.split("+")]
-            known = FEATURES if len(names) == 1 else PAIRED
+            known = MATRIX_ROWS if len(names) == 1 else PAIRED
             if unknown := [name for name in names if name not in known]:
                 raise ValueError(f"unknown feature {unknown[0]!r}. {suggest(unknown[0], known)}")
             if len(names) > min(len(set(names)), 2):

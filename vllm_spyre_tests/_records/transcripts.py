@@ -8,8 +8,8 @@ from pydantic import Field
 
 from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import Observation
-from vllm_spyre_tests._features.control import ControlCall
 from vllm_spyre_tests._records.findings import Finding
+from vllm_spyre_tests._records.requests import ControlCall
 from vllm_spyre_tests._records.scenarios import Requests
 
 _REFUSAL = re.compile(

@@ -16,18 +16,19 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._backends.base import installed_version
 from vllm_spyre_tests._base.cache import shared_cache
 from vllm_spyre_tests._base.errors import NoReference
+from vllm_spyre_tests._base.packages import installed_version
 from vllm_spyre_tests._base.terms import Precision
-from vllm_spyre_tests._features.images import Image
 from vllm_spyre_tests._models import contents, variants
 from vllm_spyre_tests._records.directions import Direction, Ids
 from vllm_spyre_tests._records.expected import Expected, Query, Rounding, Vocabulary
+from vllm_spyre_tests._records.images import Image
 from vllm_spyre_tests._records.locations import Comparison
 from vllm_spyre_tests._records.recordings import LIBRARIES, Weights
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Output
+from vllm_spyre_tests._reference.hooks import ReferenceHooks
 
 SERVICE = "vllm_spyre_tests._reference.service"
 _PATIENCE = 3600
@@ -56,12 +57,13 @@ class Reference:
         folder: Path,
         connect: Callable[[], Connection],
         before_loading: Callable[["Reference"], None],
+        features: Sequence[ReferenceHooks],
     ) -> None:
         """`before_loading` runs ahead of each question that needs the weights in memory."""
         self.weights = weights
         self.size = contents.float32_size(folder)
         self.folder, self._connect = folder, connect
-        self._before_loading = before_loading
+        self._before_loading, self._features = before_loading, features
         self._cache = shared_cache()
         processor = hashlib.sha256(b"".join(map(Path.read_bytes, contents.processor_files(folder))))
         identity = weights.fingerprint, processor.hexdigest(), weights.kind
@@ -71,6 +73,7 @@ class Reference:
             "kind": weights.kind,
             "trust": weights.trust_remote_code,
             "size": self.size,
+            "features": features,
         }
 
     def configured(self, changes: Mapping[str, float | None]) -> "Reference | None":
@@ -80,7 +83,7 @@ class Reference:
             return None
         folder = variants.with_config(self.folder, config | dict(changes))
         weights = self.weights.but(fingerprint=f"{self.weights.fingerprint} {dict(changes)}")
-        return Reference(weights, folder, self._connect, self._before_loading)
+        return Reference(weights, folder, self._connect, self._before_loading, self._features)
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:

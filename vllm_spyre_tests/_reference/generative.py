@@ -14,14 +14,14 @@ import torch
 
 from vllm_spyre_tests._base import corpus
 from vllm_spyre_tests._base.terms import Precision
-from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._features.base import Trait
 from vllm_spyre_tests._records.expected import TOP, Expected, Query, Rounding
 from vllm_spyre_tests._records.locations import Comparison
-from vllm_spyre_tests._records.scenarios import Request, fields_with
+from vllm_spyre_tests._records.requests import Request, fields_with
+from vllm_spyre_tests._records.traits import Trait
 from vllm_spyre_tests._records.transcripts import Output
 from vllm_spyre_tests._reference.directions import Directions
 from vllm_spyre_tests._reference.drafters import Drafters
+from vllm_spyre_tests._reference.hooks import ReferenceHooks
 from vllm_spyre_tests._reference.loading import load
 from vllm_spyre_tests._reference.rounding import rotary_last_bit, rounding_at_random
 from vllm_spyre_tests._reference.routing import Routers, TurningTies
@@ -35,7 +35,15 @@ _BATCH_TOKENS = 1024
 class Generative:
     """A decoder or an encoder-decoder model, in float32."""
 
-    def __init__(self, folder: str, text: Text, seq2seq: bool, trust_remote_code: bool) -> None:
+    def __init__(
+        self,
+        folder: str,
+        text: Text,
+        seq2seq: bool,
+        trust_remote_code: bool,
+        features: Sequence[ReferenceHooks],
+    ) -> None:
+        self._features = features
         self._model = load(Path(folder), seq2seq, trust_remote_code).requires_grad_(False)
         self._folder, self._text = Path(folder), text
         self._seq2seq = seq2seq
@@ -96,7 +104,7 @@ class Generative:
     @contextlib.contextmanager
     def _changed_for(self, request: Request) -> Iterator[None]:
         with contextlib.ExitStack() as changes:
-            for feature in FEATURES:
+            for feature in self._features:
                 changes.enter_context(feature.in_reference(request, self._model, self._folder))
             changes.enter_context(torch.no_grad())
             yield

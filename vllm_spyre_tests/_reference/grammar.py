@@ -14,7 +14,7 @@ from typing import Any
 
 import regex
 
-from vllm_spyre_tests._features.structured_output import Constraint, problem_with
+from vllm_spyre_tests._records.constraints import Constraint, problem_with
 
 _SLOW_MATCH, _PATIENCE = 0.01, 2.0
 """Seconds. A pattern whose slow matches add up to the second is given up on."""

@@ -13,7 +13,7 @@ from vllm_spyre_tests._base import corpus
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.terms import Precision
 from vllm_spyre_tests._records.expected import Expected, Query, Rounding, distance
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._reference.directions import Directions
 from vllm_spyre_tests._reference.rounding import rounding_at_random
 

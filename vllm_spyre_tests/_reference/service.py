@@ -15,7 +15,7 @@ from vllm_spyre_tests._base.terms import POOLING_KINDS
 from vllm_spyre_tests._processes.services import ServiceEnd, when_orphaned
 from vllm_spyre_tests._records.directions import Direction
 from vllm_spyre_tests._records.expected import Query
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 
 if TYPE_CHECKING:
     from vllm_spyre_tests._reference.generative import Generative
@@ -112,7 +112,8 @@ class _Library:
             if kind in POOLING_KINDS:
                 self._models[key] = Pooling(folder, kind == "scoring", trust), model["size"]
             else:
-                loaded = Generative(folder, self._text(model), kind == "encoder_decoder", trust)
+                seq2seq, features = kind == "encoder_decoder", model["features"]
+                loaded = Generative(folder, self._text(model), seq2seq, trust, features)
                 self._models[key] = loaded, model["size"]
         self._models[key] = self._models.pop(key)  # the most recent goes last
         return self._models[key][0]

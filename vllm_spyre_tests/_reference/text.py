@@ -8,9 +8,9 @@ from typing import Any
 
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
 
-from vllm_spyre_tests._features.images import Image, with_images
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._records.expected import Expected, Query, Vocabulary
+from vllm_spyre_tests._records.images import Image, with_images
 from vllm_spyre_tests._reference import mistral
 
 _UNFINISHED = "\ufffd"

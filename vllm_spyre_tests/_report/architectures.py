@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from vllm_spyre_tests._models import layouts
-from vllm_spyre_tests._records.recordings import UNSUPPORTED
+from vllm_spyre_tests._records.recordings import PLUGIN_MODE
 from vllm_spyre_tests._report.rows import Row
 
 _UNPLANNED = "-"
@@ -16,7 +16,7 @@ def table(rows: list[Row]) -> list[list[str]]:
     """Headings, then a line for each architecture and its models. Empty for a small run."""
     grouped: dict[tuple[str, str], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     rows = [
-        row for row in rows if not row.model.startswith(layouts.PREFIX) and row.mode != "plugin"
+        row for row in rows if not row.model.startswith(layouts.PREFIX) and row.mode != PLUGIN_MODE
     ]
     architectures = {row.model: row.architecture for row in rows if row.architecture}
     for row in rows:
@@ -39,7 +39,7 @@ def _state(rows: list[Row]) -> str:
         return "known failures" if "passed" in seen else "only known failures"
     if "passed" in seen:
         return "passed" if any("compared" in row.checked for row in rows) else "not compared"
-    if any(UNSUPPORTED in row.skip_reason for row in rows):
+    if any(row.skip_cause == "unsupported architecture" for row in rows):
         return "not supported"
     return "not checked"
 

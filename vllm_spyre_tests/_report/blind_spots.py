@@ -10,10 +10,10 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from vllm_spyre_tests._base.terms import Capability
+from vllm_spyre_tests._base.terms import OBSERVERS_OF_FEATURES, Capability
 from vllm_spyre_tests._records.acceptance import to_accept_unreadable
 from vllm_spyre_tests._records.recordings import Recording
-from vllm_spyre_tests._records.support import DEPLOYMENTS, FEATURES
+from vllm_spyre_tests._records.support import DEPLOYMENTS, MATRIX_ROWS
 from vllm_spyre_tests._records.verdicts import Verdict
 from vllm_spyre_tests._report.manifest import Extent
 from vllm_spyre_tests._report.support import NOT_TESTED, Matrix
@@ -44,7 +44,7 @@ class BlindSpots:
         key = verdict.backend, verdict.plugin
         claimed = {*recording.needs, *recording.started_with} & {*recording.claims.capabilities}
         self._tried[key].update(_ROWS.get(Capability(name), name) for name in claimed)
-        if {"scheduler", "cache_hits", "connector"} & {*recording.claims.unreadable}:
+        if OBSERVERS_OF_FEATURES.intersection(recording.claims.unreadable):
             self._excused.add(key)
 
     def lines(
@@ -57,7 +57,7 @@ class BlindSpots:
             if key[0] not in whole or key in self._excused:
                 continue
             cells = matrices[key].tables()["features"]
-            for name in FEATURES:
+            for name in MATRIX_ROWS:
                 # The tests of deployments are slow, so a default run leaves them out.
                 is_due = whole[key[0]] == "default" and name not in DEPLOYMENTS
                 is_claimed = name in tried or (is_due and cells[name].claim == "works")

@@ -11,14 +11,13 @@ from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._report.manifest import Manifest
 
-MANIFEST, TRANSCRIPTS, FINDINGS = "run.json", "transcripts", "findings"
+MANIFEST, TRANSCRIPTS = "run.json", "transcripts"
 LOGS, COMPARISON, REPRO = "engine-logs", "compare.html", "repro"
 REPORTS = ("report.json", "report.html", "support.json", "support.md")
 
 _ENGINE = r".+-(static|continuous|chunked|prefix|external)-.+"
 _SCENARIO_OR_SCRIPT = rb'\{"format": \d+, "requests"|"""Reproduces a fault'
 _FORMS = {
-    FINDINGS: (rf"{_ENGINE}-\d+\.(json|py)", _SCENARIO_OR_SCRIPT),
     REPRO: (r"\w*-[0-9a-f]{8}\.(json|py)", _SCENARIO_OR_SCRIPT),
     LOGS: (rf"{_ENGINE}\.\d+\.log", rb"===== starting "),
 }

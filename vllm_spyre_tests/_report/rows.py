@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from vllm_spyre_tests._models import miniature
+from vllm_spyre_tests._records.recordings import SkipCause
 from vllm_spyre_tests._records.verdicts import Judgement, Limits, Verdict
 
 OUTCOMES = ("passed", "failed", "known_failure", "inconclusive", "skipped")
@@ -24,6 +25,7 @@ class Row:
     max_error: float | None = None
     limits: Limits = field(default_factory=Limits)
     skip_reason: str = ""
+    skip_cause: SkipCause | None = None
     architecture: str = ""
     precision: str = ""
     smallest_fault: float | None = None

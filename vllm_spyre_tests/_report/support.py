@@ -1,7 +1,7 @@
 """The support matrix: what a run showed of each feature, pair of features and architecture.
 
 - "works": a request had it in a test that passed. What the engine decides must have been seen, such
-  as a cache hit, a prompt in several chunks, a draft, a preemption or a load from a connector.
+  as a cache hit, a prompt in several chunks, a draft or a preemption.
 - "refused": the engine turned the request or the call down, or would not start with it.
 - "ignored": the engine answered as if it had not been asked.
 - "fails": a wrong answer or a crash is put down to it, even if that is a known failure.
@@ -23,8 +23,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from vllm_spyre_tests._records.recordings import UNSUPPORTED, UNUSABLE, Recording
-from vllm_spyre_tests._records.support import FEATURES, GENERATION, PAIRED, State, Support
+from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._records.support import GENERATION, MATRIX_ROWS, PAIRED, State, Support
 from vllm_spyre_tests._records.verdicts import Verdict
 
 NOT_TESTED = "not tested"
@@ -82,9 +82,9 @@ class Matrix:
         if architecture := weights.architecture if weights else recording.architecture:
             own = {name := _ARCHITECTURE + architecture}
             cell = self._seen[name]
-            if (recording.skipped or "").startswith(UNUSABLE):
+            if recording.skip_cause == "unusable model":
                 cell.unusable = recording.skipped
-            if UNSUPPORTED in (recording.skipped or ""):
+            if recording.skip_cause == "unsupported architecture":
                 cell.tests["refused"][verdict.id] = None
         for use in verdict.uses:
             features = use.features | (own if use.state in ("works", "fails") else set())
@@ -110,7 +110,7 @@ class Matrix:
         for name, claim in self._claims.architectures.items():
             cells[_ARCHITECTURE + name].claim = claim
         return {
-            "features": {name: cells[name] for name in FEATURES},
+            "features": {name: cells[name] for name in MATRIX_ROWS},
             "pairs": {name: cells[name] for name in sorted(cells) if "+" in name},
             "architectures": {
                 name.removeprefix(_ARCHITECTURE): cells[name]

@@ -28,7 +28,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._records.recordings import PLUGIN_MODE, Recording
 from vllm_spyre_tests._records.verdicts import Verdict
 from vllm_spyre_tests._report.blind_spots import BlindSpots
 from vllm_spyre_tests._report.causes import Causes
@@ -88,7 +88,7 @@ class Tally:
         elif verdict.outcome != "skipped" or verdict.checked == "recorded":
             row.checked.add(verdict.checked)
         else:
-            row.skip_reason = verdict.message
+            row.skip_reason, row.skip_cause = verdict.message, recording.skip_cause
         row.take_figures(verdict)
         if verdict.outcome == "failed":
             self.causes.add(verdict)
@@ -97,7 +97,7 @@ class Tally:
             self.known[verdict.known_failure or "", verdict.reason] += 1
         for name, turned in recording.switches.items():
             self._turned[name] = self._turned.get(name, False) or (turned and is_checked(verdict))
-        if recording.mode != "plugin":
+        if recording.mode != PLUGIN_MODE:
             self.support[verdict.backend, verdict.plugin].add(recording, verdict)
         self._note_setting(recording)
         self._spool.write(json.dumps(_entry(verdict)) + "\n")

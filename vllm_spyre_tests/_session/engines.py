@@ -1,145 +1,123 @@
-"""The engines that a session has running."""
+"""The engine that a session has running."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_spyre_tests._backends.base import DevicesBusy
-from vllm_spyre_tests._base.secrets import api_key, hidden, without_key
+from vllm_spyre_tests._base.secrets import hidden
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.children import Child
 from vllm_spyre_tests._processes.logs import EngineLogs
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript
 from vllm_spyre_tests._session.references import References
-from vllm_spyre_tests._session.refused_starts import NotAsAsked
+from vllm_spyre_tests._session.refused_starts import EngineRefused
 from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._session.starting import Starter
-from vllm_spyre_tests._vllm.base import NoAnswer, RunningEngine, StartFailed
+from vllm_spyre_tests._vllm.base import RunningEngine, StartFailed
 from vllm_spyre_tests._vllm.offline import OfflineEngine
 
 
+@dataclass(kw_only=True)
+class Started:
+    """An engine that is running."""
+
+    spec: EngineSpec
+    engine: RunningEngine
+    resources: contextlib.ExitStack
+    """Closing this stops the engine, and gives its devices back."""
+    start_log: str = ""
+    """The engine had logged this by the end of its start."""
+    scenario_offset: int = 0
+    """The latest scenario's part of the log begins here."""
+
+    @property
+    def child(self) -> Child | None:
+        """This is the engine's process, or None for a server that someone else started."""
+        return getattr(self.engine, "child", None)
+
+
 class Engines:
-    """An engine runs until another is needed. Those that were started together stay together."""
+    """Runs one engine at a time, and keeps it running until another is needed."""
 
     def __init__(self, services: Services, references: References) -> None:
         self.logs = EngineLogs()
         self.starter = Starter(services, references, self.logs)
+        self.running: Started | None = None
         self.facts: dict[EngineSpec, EngineFacts] = {}
-        """What each said at its last start."""
-        self.start_logs: dict[EngineSpec, str] = {}
-        """What each of those that run had logged by the end of its start."""
-        self.last_scenario_at: dict[EngineSpec, int] = {}
-        """Where in its log each one's last scenario began."""
-        self.history: dict[EngineSpec, list[Sequence[Request]]] = defaultdict(list)
-        """What each has been through since then."""
-        self.running: dict[EngineSpec, RunningEngine] = {}
-        self._references = references
-        self._held: dict[EngineSpec, contextlib.ExitStack] = {}
-        self._together: tuple[EngineSpec, ...] = ()
-        self._failed_starts: dict[EngineSpec, StartFailed | NotAsAsked] = {}
+        """Each engine said this of itself at its latest start."""
+        self.history: list[Sequence[Request]] = []
+        """The latest engine has run these scenarios. They stay here after it has stopped."""
+        self._failed_starts: dict[EngineSpec, StartFailed | EngineRefused] = {}
 
-    def start(self, *specs: EngineSpec) -> None:
-        """Have these running, and no others. One that has failed to start is not tried again."""
-        if not {*specs} <= {*self._together}:
-            self._together = specs
-            for other in self.running.keys() - specs:
-                self.stop(other)
-            self.history = defaultdict(list, {spec: self.history[spec] for spec in self.running})
-        for spec in specs:
-            if spec not in self.running:
-                self._start(spec)
+    def start(self, spec: EngineSpec) -> Started:
+        """Have this engine running. One that has failed to start is not tried again."""
+        if not (self.running and self.running.spec == spec):
+            self.stop()
+            self.running = self._start(spec)
+        return self.running
 
     def run(self, spec: EngineSpec, requests: Sequence[Request]) -> Transcript:
-        if requests[0].measure == "work" and self.history.get(spec):
-            self.stop(spec)
+        """Run a scenario. A failed start or a crash comes back as the transcript's `crash`."""
+        if requests[0].measure == "work" and self.history:
+            self.stop()
         try:
-            self.start(spec)
-            if child := self.child_of(spec):
-                self.last_scenario_at[spec] = child.log_size()
-            transcript = self.running[spec].run(requests)
+            started = self.start(spec)
+            if started.child:
+                started.scenario_offset = started.child.log_size()
+            transcript = started.engine.run(requests)
         except StartFailed as failure:
-            return Transcript(requests=tuple(requests), crash=failure.crash)
-        except NoAnswer as silence:
-            silence.transcript = silence.transcript and self._keyless(spec, silence.transcript)
-            raise
+            return failure.transcript(requests)
         except KeyboardInterrupt:
             self.abandon()
             raise
-        self.history[spec].append(requests)
+        self.history.append(requests)
         if crash := transcript.crash:
-            self.stop(spec)
+            self.stop()
             words = crash.words and hidden(crash.words)
             transcript = transcript.but(crash=crash.but(cause=hidden(crash.cause), words=words))
-        return self._keyless(spec, transcript)
+        return transcript
 
     def run_afresh(
         self, spec: EngineSpec, requests: Sequence[Request], capture: tuple[int, Path] | None = None
     ) -> Transcript:
-        """On an engine that runs nothing else. With `capture`, it saves that request's states."""
+        """Run a scenario on a new engine. `capture` is a request and a file for its hidden states."""
         self.stop()
         try:
             if capture:
-                with contextlib.suppress(StartFailed):  # the run tells of it
-                    self.start(spec)
-                if isinstance(engine := self.running.get(spec), OfflineEngine):
-                    engine.capture(*capture)
+                with contextlib.suppress(StartFailed):  # `run` reports it.
+                    if isinstance(engine := self.start(spec).engine, OfflineEngine):
+                        engine.capture(*capture)
             return self.run(spec, requests)
         finally:
             self.stop()
 
-    def child_of(self, spec: EngineSpec) -> Child | None:
-        """None for a server that someone else started."""
-        return getattr(self.running[spec], "child", None)
-
-    def stop(self, *specs: EngineSpec) -> None:
-        """These, or else all."""
-        for spec in specs or list(self._held):
-            self.running.pop(spec, None)
-            self.start_logs.pop(spec, None)
-            self._held.pop(spec, contextlib.ExitStack()).close()
+    def stop(self) -> None:
+        started, self.running = self.running, None
+        if started:
+            started.resources.close()
 
     def abandon(self) -> None:
-        """Let go of the engines without waiting out their `stop_timeout`. Their launcher ends them."""
-        self.running, self._held = {}, {}
+        """Let go of the engine without waiting out its `stop_timeout`. Its launcher ends it."""
+        self.running = None
         self.logs.release()
 
-    def _start(self, spec: EngineSpec) -> None:
+    def _start(self, spec: EngineSpec) -> Started:
         self.facts.pop(spec, None)
-        self.history[spec] = []
+        self.history = []
         if failed := self._failed_starts.get(spec):
             raise failed.with_traceback(None)
-        self._held[spec] = contextlib.ExitStack()
-        try:
-            self.running[spec] = self.starter.start(spec, self._held[spec])
-            self.facts[spec] = self.running[spec].facts
-            if child := self.child_of(spec):
-                self.start_logs[spec] = child.log(whole=True)
-                self.last_scenario_at[spec] = child.log_size()
-        except (StartFailed, NotAsAsked) as failure:
-            if not isinstance(failure.__cause__, DevicesBusy):
-                self._failed_starts[spec] = failure
-            raise
-        finally:
-            if spec not in self.running:
-                self.stop(spec)
-
-    def _keyless(self, spec: EngineSpec, transcript: Transcript) -> Transcript:
-        """A running server may echo the API key. Where the ids spell it, it is the model's own word."""
-        if not (spec.url and (key := api_key())):
-            return transcript
-        outputs = []
-        for output in transcript.outputs:
-            texts = output.model_dump(include={"text", "reasoning", "finish_reason"})
-            echoes = {name: text for name, text in texts.items() if text and key in text}
-            if output.finish_reason in ("stop", "length", "abort"):
-                echoes.pop("finish_reason", None)
-            if echoes and key not in self._spelling(spec, output.tokens):
-                output = output.but(**{name: without_key(t, True) for name, t in echoes.items()})
-            outputs.append(output)
-        return transcript.but(outputs=outputs)
-
-    def _spelling(self, spec: EngineSpec, tokens: Sequence[int]) -> str:
-        reference = self._references.of_spec(spec)
-        return reference.decode([t for t in tokens if 0 <= t < reference.vocabulary.size], True)
+        with contextlib.ExitStack() as resources:
+            try:
+                engine = self.starter.start(spec, resources)
+            except (StartFailed, EngineRefused) as failure:
+                if not isinstance(failure.__cause__, DevicesBusy):
+                    self._failed_starts[spec] = failure
+                raise
+            started = Started(spec=spec, engine=engine, resources=resources.pop_all())
+        self.facts[spec] = engine.facts
+        if child := started.child:
+            started.start_log, started.scenario_offset = child.log(whole=True), child.log_size()
+        return started

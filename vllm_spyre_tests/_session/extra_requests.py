@@ -9,10 +9,10 @@ test's own may only have been too quiet. After any failure the next test gets a 
 from collections import Counter
 from collections.abc import Sequence
 
-from vllm_spyre_tests._features.images import Image
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.expected import TOP
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.images import Image
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Transcript
 from vllm_spyre_tests._session.prompts import Prompts
 
@@ -87,6 +87,6 @@ def _reach(transcript: Transcript) -> int:
     special = (
         r.phase
         for r in transcript.requests
-        if r.settings or r.constraint or r.features or r.refused or r.aborted_at is not None
+        if r.settings or r.constraint or r.capabilities or r.refused or r.aborted_at is not None
     )
     return max((widths[phase] for phase in special), default=1)

@@ -22,16 +22,19 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from vllm_spyre_tests._base.packages import package_files, package_folder
 from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._plan.planning import engines_among
 from vllm_spyre_tests._plan.spec import EngineSpec
-from vllm_spyre_tests._session.recorder import blank_recording, versions
+from vllm_spyre_tests._plan.targets import Target
+from vllm_spyre_tests._session.blank_recordings import blank_recording, versions
 from vllm_spyre_tests._session.session import Session
 
 _NOT_SETTINGS = ("VLLM_SPYRE_TEST", "SENDNN_INFERENCE_TEST_", "VLLM_API_KEY")
 """The kit's own variables show in the other digests, if they matter."""
 
 
-def identity_of(session: Session, specs: Iterable[EngineSpec], runxfail: bool) -> dict[str, str]:
+def identity_of(session: Session, targets: Iterable[Target], runxfail: bool) -> dict[str, str]:
     """A digest of each part, under the words that name it in a refusal."""
     settings = session.settings
     parts: dict[str, object] = {
@@ -40,17 +43,18 @@ def identity_of(session: Session, specs: Iterable[EngineSpec], runxfail: bool) -
         "the prompts": [getattr(text, "messages", text) for text in settings.prompts],
         "the scenarios": [scenario.compact() for scenario in settings.scenarios.values()],
     }
-    plugins = set()
-    for spec in specs:
+    targets = list(targets)
+    plugins = (
+        set() if settings.base_url else {t.backend.plugin for t in targets if not t.skip_reason}
+    )
+    for spec in engines_among(targets):
         parts[f"the settings of {spec.id}"] = _settings(spec)
-        if spec.skip_reason or spec.why_unusable:
+        if spec.skip_reason or spec.why_model_is_unusable:
             continue
         weights = [session.references.of_spec(spec).weights.fingerprint]
-        if spec.model.reference and not spec.url:
+        if spec.model.reference and spec.starts:
             weights.append(contents.fingerprint(spec.folder))
         parts[f"the weights of {spec.id}"] = weights
-        if not spec.url:
-            plugins.add(spec.backend.plugin)
     for plugin in sorted(plugins):
         parts |= {f"the version of {name}": version for name, version in versions(plugin).items()}
         parts[f"the files of the plugin {plugin}"] = _files(plugin)
@@ -61,7 +65,7 @@ def identity_of(session: Session, specs: Iterable[EngineSpec], runxfail: bool) -
 def _settings(spec: EngineSpec) -> object:
     return [
         spec.model.compact(),
-        spec.url,
+        spec.settings.base_url,
         bool(spec.skip_reason),
         blank_recording(spec, "").model_dump(include={"shapes", "claims", "notices"}),
         [failure.compact() for failure in spec.known_failures],
@@ -69,15 +73,11 @@ def _settings(spec: EngineSpec) -> object:
 
 
 def _files(plugin: str) -> dict[str, str]:
-    """Those that an engine would import, which may be a working copy."""
-    paths: dict[str, Path] = {}
-    spec = importlib.util.find_spec(plugin.replace("-", "_"))
-    if spec and spec.submodule_search_locations:
-        for folder in map(Path, spec.submodule_search_locations):
-            paths |= {str(path.relative_to(folder)): path for path in folder.rglob("[!.]*")}
-    elif spec and spec.origin:
-        paths[spec.name] = Path(spec.origin)
-    else:  # its package has another name than its distribution
+    """Return a digest of each file that an engine would import, which may be in a working copy."""
+    if files := package_files(plugin):
+        root = package_folder(plugin) or files[0].parent
+        paths = {str(path.relative_to(root)): path for path in files}
+    else:  # Its package has another name than its distribution.
         paths = {str(file): Path(file.locate()) for file in _installed_files(plugin)}
     return {
         name: _file_digest(path)

@@ -4,9 +4,11 @@ import functools
 import re
 from typing import Literal
 
-from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, package_folder
+from vllm_spyre_tests._backends.core import SIZE_ARGUMENTS
+from vllm_spyre_tests._base.packages import package_folder
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._processes import measuring
 from vllm_spyre_tests._processes.children import Child, ChildEnded
 from vllm_spyre_tests._records.findings import Finding, Inspection
@@ -14,7 +16,9 @@ from vllm_spyre_tests._records.transcripts import EngineFacts
 from vllm_spyre_tests._session.starting import Starter
 from vllm_spyre_tests._vllm.logs import crash_of
 
-Subject = Literal["imports", "names", "overrides", "calls", "promises", "sizes", "shutdown"]
+InspectionSubject = Literal[
+    "imports", "names", "overrides", "calls", "promises", "sizes", "shutdown"
+]
 _INTERFACE = "vllm_spyre_tests._interface.child:main"
 _PROMISES = "vllm_spyre_tests._vllm.promises_child:main"
 _NAMES = {
@@ -31,13 +35,13 @@ _LONGEST_LINE = 400
 """A longer one is a dump of the configuration, in which nobody would notice."""
 
 
-def of_the_plugin(starter: Starter, spec: EngineSpec, subject: Subject) -> Inspection:
+def of_the_plugin(starter: Starter, spec: Target, subject: InspectionSubject) -> Inspection:
     asked = _inspections(starter, spec, _PROMISES if subject == "promises" else _INTERFACE)
     return next((found for found in asked if found.name == subject), asked[0].but(name=subject))
 
 
 @functools.cache
-def _inspections(starter: Starter, spec: EngineSpec, main: str) -> list[Inspection]:
+def _inspections(starter: Starter, spec: Target, main: str) -> list[Inspection]:
     plugin = spec.backend.plugin
     if not (order := spec.backend.promises() if main == _PROMISES else package_folder(plugin)):
         return [Inspection(name="", notes=(f"the kit finds nothing of {plugin} to read",))]

@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 
 from vllm_spyre_tests._base import corpus
-from vllm_spyre_tests._features.images import Image
+from vllm_spyre_tests._records.images import Image
 from vllm_spyre_tests._reference.client import Reference
 
 _RUN, _TRIES = 7, 4

@@ -2,44 +2,39 @@
 
 import contextlib
 import functools
-import platform
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from packaging.utils import canonicalize_name
-
-from vllm_spyre_tests._backends import plugins
-from vllm_spyre_tests._backends.base import installed_version
-from vllm_spyre_tests._base.errors import NoReference, NoRoom
+from vllm_spyre_tests._base.errors import NoReference, NoRoom, UsageError
 from vllm_spyre_tests._base.log import log
-from vllm_spyre_tests._base.secrets import without_secrets
-from vllm_spyre_tests._base.terms import Tolerance
-from vllm_spyre_tests._features.speculation import Speculation
-from vllm_spyre_tests._judge import registry
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.directions import Pools
 from vllm_spyre_tests._judge.limits import is_calibrated
 from vllm_spyre_tests._judge.transcript import Judge
-from vllm_spyre_tests._judge.verdict import decide, unjudgeable
-from vllm_spyre_tests._plan import switches
+from vllm_spyre_tests._judge.verdict import decide, unjudgeable, verdict_of
 from vllm_spyre_tests._plan.selection import Test
-from vllm_spyre_tests._plan.spec import EngineSpec, PluginSpec
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._plan.variations import with_variables
 from vllm_spyre_tests._records.findings import Inspection
-from vllm_spyre_tests._records.recordings import LIBRARIES, Claims, Recording
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.recordings import HowItEnded, Recording
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript
 from vllm_spyre_tests._records.verdicts import Judgement, Verdict
 from vllm_spyre_tests._reference.client import Reference
-from vllm_spyre_tests._session import inspections
+from vllm_spyre_tests._session.blank_recordings import blank_recording, claims_of
 from vllm_spyre_tests._session.engines import Engines
 from vllm_spyre_tests._session.extra_requests import calibration_requests, probe_requests
+from vllm_spyre_tests._session.inspections import InspectionSubject, of_sizes, of_the_plugin
 from vllm_spyre_tests._session.prompts import Prompts
-from vllm_spyre_tests._session.refused_starts import NotAsAsked, started_with
+from vllm_spyre_tests._session.refused_starts import EngineRefused
 from vllm_spyre_tests._session.shutdown import inspect_the_end
 from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed
 
 T = TypeVar("T")
+Place = Literal["last", "last expected to pass", "earlier"]
+"""Where a test stands among those of its engine. The tests with a known failure come at the end."""
 
 
 class EngineStopped(Exception):
@@ -47,7 +42,35 @@ class EngineStopped(Exception):
 
 
 class Recorder:
-    """Runs a test's scenarios, and keeps their transcripts."""
+    """Keeps what one test sees. This base class serves the tests that only read the plugin."""
+
+    def __init__(self, engines: Engines, target: Target, test_id: str) -> None:
+        self._engines, self.target = engines, target
+        self._blank = blank_recording(target, test_id)
+        self._inspections: list[Inspection] = []
+        self.transcripts: list[Transcript] = []
+
+    def inspect(self, subject: InspectionSubject) -> None:
+        if subject in ("sizes", "shutdown"):
+            raise UsageError(f"a test marked `interface` has no engine, and so no {subject}")
+        self._inspections.append(of_the_plugin(self._engines.starter, self.target, subject))
+
+    def recording(self) -> Recording:
+        return self._blank.but(transcripts=self.transcripts, inspections=self._inspections)
+
+    def verdict(self, recording: Recording) -> Verdict:
+        return verdict_of(recording, None, FEATURES)
+
+    def finish(
+        self, test: Test, ending: HowItEnded, fields: Mapping[str, Any], place: Place
+    ) -> tuple[Recording, Verdict]:
+        """Judge the test. `fields` are more fields of its recording."""
+        recording = self.recording().with_ending(ending).but(**fields)
+        return recording, self.verdict(recording)
+
+
+class EngineRecorder(Recorder):
+    """Runs a test's scenarios on an engine, and keeps their transcripts."""
 
     def __init__(
         self,
@@ -59,19 +82,17 @@ class Recorder:
         pools: Pools | None,
     ) -> None:
         """Without `pools`, the test is only recorded."""
-        self._engines, self._asked, self._kept = engines, spec, kept
+        super().__init__(engines, spec, test_id)
+        self._asked, self._kept = spec, kept
         self.spec, self.reference = spec, reference
-        weights = None if isinstance(spec, PluginSpec) else reference.weights
-        self._blank = blank_recording(spec, test_id).but(weights=weights)
+        self._blank = self._blank.but(weights=reference.weights)
         self.judge = (
             None
             if pools is None
-            else Judge(self._blank.claims, reference, pools[self._blank.engine])
+            else Judge(self._blank.claims, reference, FEATURES, pools[self._blank.engine])
         )
-        self.transcripts: list[Transcript] = []
-        self._inspections: list[Inspection] = []
         self.changed_variables: Callable[[], Mapping[str, str | None]] = dict
-        """Those that the test has changed for its engine, which is then started anew."""
+        """This returns the variables that the test has changed. The engine restarts with them."""
         self._calibration: Transcript | None = None
 
     @functools.cached_property
@@ -81,36 +102,37 @@ class Recorder:
             self.start()
         spec, engines = self.spec, self._engines
         if spec.backend.fits_itself and spec.starts and spec not in engines.facts:
-            with contextlib.suppress(StartFailed, NotAsAsked):  # the test's first run tells of it
+            with contextlib.suppress(
+                StartFailed, EngineRefused
+            ):  # the test's first run tells of it
                 engines.start(spec)
         facts = engines.facts.get(spec)
         if not facts or (setup := spec.setup_that_ran(facts)) is spec.setup:
             return spec
         sized = replace(spec, setup=setup)
-        claims = blank_recording(sized, "").claims
+        claims = claims_of(sized)
         self._blank = self._blank.but(shapes=sized.setup.shapes, claims=claims)
-        self.judge = self.judge and Judge(claims, self.reference, self.judge.pool)
+        self.judge = self.judge and Judge(claims, self.reference, FEATURES, self.judge.pool)
         return sized
 
-    def inspect(self, subject: inspections.Subject) -> None:
-        engines, spec = self._engines, self.spec
+    def inspect(self, subject: InspectionSubject) -> None:
         if subject == "shutdown":
             self.probe()
             self.start()
-            self._inspections += inspect_the_end(engines, self.spec)
-            return
-        if subject == "sizes":
-            found = inspections.of_sizes(spec, self.start(), engines.start_logs.get(spec, ""))
+            self._inspections += inspect_the_end(self._engines, self.spec)
+        elif subject == "sizes":
+            facts = self.start()
+            log_of_the_start = self._engines.start(self.spec).start_log
+            self._inspections.append(of_sizes(self.spec, facts, log_of_the_start))
         else:
-            found = inspections.of_the_plugin(engines.starter, spec, subject)
-        self._inspections.append(found)
+            super().inspect(subject)
 
     def start(self) -> EngineFacts:
         self._follow_the_variables()
         try:
             self._engines.start(self.spec)
         except StartFailed as failure:
-            self._keep(Transcript(requests=(), crash=failure.crash))
+            self._keep(failure.transcript())
         return self._engines.facts[self.spec]
 
     def run(self, requests: Sequence[Request]) -> Transcript:
@@ -149,15 +171,17 @@ class Recorder:
     def recording(self) -> Recording:
         refused = self._engines.starter.refused_switches.get(self.spec, ())
         notices = [f"{self.spec.id} refused {name}, and ran without it" for name in refused]
-        return self._blank.but(
-            notices=(*self._blank.notices, *notices),
-            switches={
-                name: on and name not in refused for name, on in self._blank.switches.items()
-            },
-            transcripts=self.transcripts,
-            inspections=self._inspections,
-            calibration=self._calibration,
-            facts=self._engines.facts.get(self.spec),
+        return (
+            super()
+            .recording()
+            .but(
+                notices=(*self._blank.notices, *notices),
+                switches={
+                    name: on and name not in refused for name, on in self._blank.switches.items()
+                },
+                calibration=self._calibration,
+                facts=self._engines.facts.get(self.spec),
+            )
         )
 
     def judgement(self, transcript: Transcript) -> Judgement:
@@ -168,37 +192,29 @@ class Recorder:
 
     def verdict(self, recording: Recording) -> Verdict:
         try:
-            return self._with_room(lambda: decide(recording, self.judge))
+            return self._with_room(lambda: decide(recording, self.judge, FEATURES))
         except NoReference as error:
             return unjudgeable(recording, str(error))
 
     def finish(
-        self,
-        test: Test,
-        ending: dict[str, Any],
-        *,
-        last: bool,
-        last_expected_to_pass: bool,
+        self, test: Test, ending: HowItEnded, fields: Mapping[str, Any], place: Place
     ) -> tuple[Recording, Verdict]:
-        """Probe, judge, and stop an engine that the next test should not get.
-
-        `ending` has the fields of `Recording` that the test's own end gives. After an engine's `last`
-        test, and its last without a known failure, the probe fills every slot.
-        """
+        """Probe for leaks, judge the test, and stop an engine that the next test should not get."""
         known, engines = test.known_failures(self.spec), self._engines
         spoiled = any(k.spoils_the_engine and not k.is_in_every_test for k in known)
         keeps_engine = known and (self.spec.backend.costly_starts or not spoiled)
         crashed = any(transcript.crash for transcript in self.transcripts)
-        ran_through = not ending.keys() & {"skipped", "assertion", "error"}
+        ran_through = ending.skipped is None and not ending.has_raised
         # Plain greedy requests leave nothing behind that they would not have shown themselves.
-        needless = last and "basic" in test.marks
+        needless = place == "last" and "basic" in test.marks
         if not (crashed or needless) and (keeps_engine or ran_through):
             try:
-                self.probe(every_slot=last or last_expected_to_pass)
+                self.probe(every_slot=place != "earlier")
             except NoAnswer as reason:
-                ending = {"inconclusive": str(reason), "unreadable": "answers", **ending}
-        recording = self.recording().but(**ending)
-        if last:
+                unanswered = HowItEnded(inconclusive=str(reason), unreadable="answers")
+                ending = unanswered.but(**ending.compact())
+        recording = self.recording().with_ending(ending).but(**fields)
+        if place == "last":
             engines.stop()  # a card is free while the reference works
         verdict = self.verdict(recording)
 
@@ -258,66 +274,3 @@ class Recorder:
 
 def _has_images(requests: Sequence[Request]) -> bool:
     return any(request.images for request in requests)
-
-
-@functools.cache
-def versions(plugin: str, *others: str) -> dict[str, str]:
-    """Theirs, with those of the kit, vLLM, and the libraries of the plugin and the reference."""
-    under = plugins.libraries_under(plugin)
-    names = dict.fromkeys(["vllm-spyre-tests", plugin, *under, *others, "vllm", *LIBRARIES])
-    found = {name: version for name in names if (version := installed_version(name))}
-    return {"python": platform.python_version(), **found}
-
-
-def blank_recording(spec: EngineSpec, test_id: str) -> Recording:
-    model, backend = spec.model, spec.backend
-    outer = backend.tolerance(spec.setup, spec.quantized) or Tolerance()
-    at_fault = {known.where.plugin for known in spec.known_failures}
-    given = spec.environment if spec.starts else {}
-    named = spec.selectors.get("model", spec.subject)
-    return Recording(
-        id=test_id,
-        backend=backend.name,
-        hardware=backend.hardware,
-        mode=spec.mode_name,
-        model=spec.subject,
-        architecture="" if isinstance(spec, PluginSpec) else spec.architecture,
-        variant="-".join(filter(None, [model.name, spec.variant])),
-        shapes=spec.setup.shapes,
-        versions=versions(backend.plugin, *sorted(at_fault - {canonicalize_name(backend.plugin)})),
-        distribution=backend.plugin,
-        notices=tuple(backend.notices()) if spec.starts else (),
-        started_with=() if isinstance(spec, PluginSpec) else started_with(spec),
-        server=spec.server,
-        options=spec.options.but(
-            env=without_secrets(spec.options.env),
-            engine_args=without_secrets(spec.options.engine_args),
-        ),
-        planned_model="" if named == spec.subject else named,
-        declined={} if spec.url else backend.declined,
-        switches={name: name in given for name in switches.variables_of(backend.plugin)},
-        claims=Claims(
-            dtype=spec.setup.dtype,
-            precision=spec.precision,
-            precision_by_user=model.precision is not None,
-            capabilities=tuple(sorted(spec.capabilities)),
-            backend_probability=outer.probability,
-            backend_pooling=outer.pooling,
-            backend_noise=outer.noise,
-            tolerance=model.tolerance,
-            job_probability=spec.job_limit,
-            min_p_last=backend.min_p_last,
-            own_weights=model.reference is None,
-            quantized=spec.quantized,
-            liveness_only=model.liveness_only,
-            drafter=Speculation.judged_drafter(spec),
-            support=spec.support,
-            may_refuse=None if spec.may_refuse is None else sorted(spec.may_refuse),
-            unreadable=sorted(spec.unreadable),
-            checks={
-                name: declared.package
-                for name, declared in registry.added().items()
-                if backend.name in (declared.backends or [backend.name])
-            },
-        ),
-    )

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from vllm_spyre_tests._base.errors import NoRoom, UsageError
 from vllm_spyre_tests._base.terms import Kind
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import contents, hub, layouts, locate
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes import machine
@@ -42,7 +43,8 @@ class References:
                 architecture=contents.architecture(folder),
                 trust_remote_code=trust,
             )
-            self._open[key] = Reference(weights, folder, self._services.reference, self._make_room)
+            connect = self._services.reference
+            self._open[key] = Reference(weights, folder, connect, self._make_room, FEATURES)
         return self._open[key]
 
     def recorded(self, weights: Weights, source: str | None, trust: bool) -> Reference:

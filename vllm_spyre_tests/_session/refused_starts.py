@@ -1,7 +1,7 @@
 """Whether a failed start is a refusal, so that its tests skip, or a fault, so that they fail.
 
 A refusal is a deliberate `raise`, or an `assert` with a message, in vLLM, the plugin or a library
-under them. Its message must name what the test asked for, such as LoRA or a size. Any other
+under them. Its message must name what the test asked for, such as a feature or a size. Any other
 exception is a crash, whatever its type and its words.
 
 A backend can list what it may refuse, as the Spyre backends do. Any other refusal then fails, so
@@ -13,27 +13,21 @@ is started again without that one.
 import re
 from collections.abc import Iterator
 
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.acceptance import to_accept_a_refusal
-from vllm_spyre_tests._records.recordings import UNSUPPORTED
-from vllm_spyre_tests._records.support import FEATURES
+from vllm_spyre_tests._records.recordings import HowItEnded, SkipCause
+from vllm_spyre_tests._records.support import MATRIX_ROWS
 from vllm_spyre_tests._vllm.base import NO_RAY, StartFailed
 from vllm_spyre_tests._vllm.refusals import SIZES, Refusal, refusal_in
 
 _WORDS = {
-    "lora": r"lora\w*|adapters?",
-    "speculation": r"spec(ulat\w*|.decod\w*)|draft\w*|ngram|eagle",
-    "pipeline": r"pipeline\w*",
-    "data_parallel": r"data.parallel\w*",
-    "expert_parallel": r"expert.parallel\w*",
-    "kv_transfer": r"kv.?(transfer|connector)\w*|\w*connectors?",
     "tensor_parallel": r"tensor.parallel\w*",
     "quantized": r"quanti[sz]\w*|fp8|compressed.tensors",
-    "images": r"multi.?modal\w*|images?|vision",
     "embedding": r"pooling|embed\w*",
     "scoring": r"pooling|scor\w*|classif\w*|cross.encoders?",
-    "encoder_decoder": r"encoder.decoder",
+    **{row.name: row.error_words for own in FEATURES for row in own.rows if row.error_words},
 }
 """By row of the support matrix, the words by which an error names it, if not by the row's name."""
 _NO_KERNEL = re.compile(r"^NotImplementedError|no valid .* backend")
@@ -41,44 +35,49 @@ _ANY_SIZE = "|".join(SIZES.values())
 _ARCHITECTURE = "architecture"
 
 
-class NotAsAsked(Exception):
-    """The engine cannot be had, in a way that is no fault of its own, so the test skips."""
+class EngineRefused(Exception):
+    """The engine did not start, for a reason that is no fault of the plugin's, so the test skips."""
 
-    def __init__(self, reason: str, refused: str | None = None) -> None:
+    def __init__(
+        self, reason: str, subject: str | None = None, skip_cause: SkipCause | None = None
+    ) -> None:
         super().__init__(reason)
-        self.subject = refused
-        """What it turned down: a feature, a switch, a layout or a size."""
-        self.refused = refused if refused in FEATURES else None
-        """The same, if the support matrix has a row for it."""
+        self.subject = subject
+        """The engine turned this down: a feature, a switch, a layout or a size."""
+        row = subject if subject in MATRIX_ROWS else None
+        self.ending = HowItEnded(skipped=reason, skip_cause=skip_cause, refused=row)
 
 
 def skip_if_refused(spec: EngineSpec, failure: StartFailed) -> None:
     """Only an engine that ended by itself can have refused. One that hung or was killed has not."""
     crash, name = failure.crash, spec.backend.name
-    if spec.url or crash.exit_code is None:
+    if crash.exit_code is None:
         return
     cause, words = " ".join(crash.cause.split())[:300], crash.words or ""
     if package := spec.backend.missing_package(words):
-        raise NotAsAsked(f"{name} needs {package} for this model, and it is not installed")
+        raise EngineRefused(f"{name} needs {package} for this model, and it is not installed")
     if spec.uses_ray and NO_RAY in words:
-        raise NotAsAsked(f"{name} refuses Ray: {cause}", "ray")
-    unsupported = f"{name} {UNSUPPORTED} {contents.architecture(spec.folder)}: {cause}"
+        raise EngineRefused(f"{name} refuses Ray: {cause}", "ray")
+    unsupported = EngineRefused(
+        f"{name} does not support the architecture {contents.architecture(spec.folder)}: {cause}",
+        skip_cause="unsupported architecture",
+    )
     claimed = spec.backend.architectures(spec.setup)
     if claimed is not None and contents.architecture(spec.folder) not in claimed:
-        raise NotAsAsked(unsupported)
+        raise unsupported
     if not (refusal := refusal_in(failure.log.replace(str(spec.folder), "MODEL"))):
         return
     # vLLM's registry says what some platform runs, and so is no claim of this one.
     if claimed is None and spec.model.tests == "sweep" and _NO_KERNEL.search(words):
-        raise NotAsAsked(unsupported)
+        raise unsupported
     for subject, pattern in _asked_for(spec, refusal):
         if not refusal.names(pattern):
             continue
         if subject == _ARCHITECTURE:
-            raise NotAsAsked(unsupported)
-        is_the_users_own = not spec.of_the_suite and subject in spec.options.may_refuse
+            raise unsupported
+        is_the_users_own = spec.options_from == "user" and subject in spec.options.may_refuse
         if is_the_users_own or spec.may_refuse is None or subject in spec.may_refuse:
-            raise NotAsAsked(f"{name} refuses {subject}: {cause}", subject)
+            raise EngineRefused(f"{name} refuses {subject}: {cause}", subject)
         advice = to_accept_a_refusal(spec.backend.hardware, subject)
         failure.crash = crash.but(cause=f"{crash.cause}\n{advice}")
         return
@@ -88,10 +87,10 @@ def started_with(spec: EngineSpec) -> list[str]:
     """What sets the engine apart, by its names in the support matrix. The rarest comes first."""
     setup = spec.setup
     has = {
-        **dict.fromkeys(map(str, sorted(spec.features)), True),
+        **dict.fromkeys(map(str, sorted(spec.capabilities_in_use)), True),
         "ray": spec.uses_ray,
         "tensor_parallel": setup.tensor_parallel > 1,
-        "quantized": spec.quantized,
+        "quantized": spec.checkpoint.quantized,
         "images": setup.multimodal,
         setup.kind: setup.kind != "decoder",
     }
@@ -102,17 +101,22 @@ def _asked_for(spec: EngineSpec, refusal: Refusal) -> Iterator[tuple[str, str]]:
     """Each thing that this engine need not have, with the words by which a refusal names it."""
     options, backend = spec.options, spec.backend
     for word in options.may_refuse:
-        yield (options.layout if spec.of_the_suite else None) or word, _as_a_pattern(word)
+        yield (
+            (options.layout if spec.options_from == "suite" else None) or word,
+            _as_a_pattern(word),
+        )
     if options.off_grid:
         yield "off_grid", _ANY_SIZE
     if options.label:  # a test asked for these, and not the user
-        for feature in sorted(spec.features - spec.capabilities):
+        for feature in sorted(spec.capabilities_in_use - spec.capabilities):
             yield str(feature), _WORDS[feature]
     if not refusal.is_the_platforms:
         return
-    if spec.setup.bare or (spec.of_the_suite and options.label):  # its sizes are not the user's
+    if spec.setup.bare or (
+        spec.options_from == "suite" and options.label
+    ):  # its sizes are not the user's
         yield from ((size, SIZES[size]) for size in backend.limited_sizes)
-    if spec.is_the_kits_choice_for_a_vendor:
+    if spec.is_optional_for_the_vendor:
         yield from ((name, _WORDS.get(name, name)) for name in started_with(spec))
         yield from ((name, _as_a_pattern(name)) for name in options.engine_args)
         if options.label or spec.model.tests != "all":

@@ -6,11 +6,13 @@ from pathlib import Path
 from vllm_spyre_tests._base import exits, files
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.log import log
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.verdict import verdict_of
 from vllm_spyre_tests._models import layouts
-from vllm_spyre_tests._plan.spec import EngineSpec
-from vllm_spyre_tests._records.recordings import Recording
+from vllm_spyre_tests._plan.planning import engines_among
+from vllm_spyre_tests._plan.targets import Target
+from vllm_spyre_tests._records.recordings import PLUGIN_MODE, Recording
 from vllm_spyre_tests._records.verdicts import Verdict
 from vllm_spyre_tests._report import text
 from vllm_spyre_tests._report.folder import ReportFolder
@@ -57,7 +59,7 @@ class Results:
         self.folder = folder
 
     def begin(
-        self, selected: Mapping[str, EngineSpec], here: bool, runxfail: bool, whole: Collection[str]
+        self, selected: Mapping[str, Target], here: bool, runxfail: bool, whole: Collection[str]
     ) -> None:
         """All that can be refused is refused now. Workers that are not `here` have the models.
 
@@ -72,9 +74,9 @@ class Results:
             _confirm_selection(folder, {*folder.manifest.missing(self.finished)} ^ {*selected})
         if here:
             session.get_ready(selected.values())
-            scenario_fit.refuse_invalid(session, dict.fromkeys(selected.values()))
+            scenario_fit.refuse_invalid(session, engines_among(dict.fromkeys(selected.values())))
         if folder:
-            specs = dict.fromkeys(filter(None, map(session.spec_named_in, planned)))
+            specs = dict.fromkeys(filter(None, map(session.target_named_in, planned)))
             identity = identity_of(session, specs, runxfail) if here else {}
             if earlier is not None:
                 _confirm_identity(folder, identity)
@@ -102,13 +104,15 @@ class Results:
         if tally.rows and not tally.checked_something:
             yield f"Nothing was checked: {tally.why_nothing()}."
         elif settings.named:
-            models = {row.model for row in tally.rows if row.mode != "plugin"}
+            models = {row.model for row in tally.rows if row.mode != PLUGIN_MODE}
             idle = {m for m in models if not m.startswith(layouts.PREFIX)}
             idle -= {model for _, model in tally.checked}
             for model in sorted(idle):
                 yield f"Not checked: --model {model}. None of its tests judged a token."
         for backend in () if settings.base_url else settings.named_backends:
-            reasons = [spec.skip_reason for spec in self._session.specs if spec.backend is backend]
+            reasons = [
+                spec.skip_reason for spec in self._session.targets if spec.backend is backend
+            ]
             if all(reasons):
                 reason = reasons[0] if reasons else "it has no model"
                 yield f"Not checked: --backend {backend.name} cannot run: {reason}."
@@ -147,9 +151,11 @@ class Results:
             if recording.weights and not session.record_only:
                 trust = recording.model in trusted
                 reference = session.references.recorded(recording.weights, None, trust)
-                judge = Judge(recording.claims, reference, session.pools[recording.engine])
+                judge = Judge(
+                    recording.claims, reference, FEATURES, session.pools[recording.engine]
+                )
             source = folder.manifest.inputs.get(recording.id)
-            self._count(recording, verdict_of(recording, judge), source)
+            self._count(recording, verdict_of(recording, judge, FEATURES), source)
         for cause in self.tally.causes.smallest_first():
             self.last_words.append(text.told(cause, "FAILED before --resume:"))
 

@@ -21,12 +21,13 @@ import pytest
 from vllm_spyre_tests._base.terms import Mode
 from vllm_spyre_tests._config.schema import ModelEntry
 from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._plan.planning import specs_of
 from vllm_spyre_tests._plan.spec import EngineSpec
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Output
-from vllm_spyre_tests._session.refused_starts import NotAsAsked
+from vllm_spyre_tests._session.refused_starts import EngineRefused
 from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._session.session import Session
 
@@ -82,7 +83,7 @@ class Runners:
             ),
             engine_args=arguments,
         )
-        offered = [t for t in specs_of(settings, backend, entry, "model") if not t.server]
+        offered = [t for t in specs_of(settings, FEATURES, backend, entry, "model") if not t.server]
         wanted = Mode.CHUNKED if arguments.get("enable_chunked_prefill") else Mode.CONTINUOUS
         wanted = Mode.PREFIX if arguments.get("enable_prefix_caching") else wanted
         spec = max(
@@ -95,7 +96,7 @@ class Runners:
         )
         if dtype not in ("auto", spec.setup.dtype) and len(backend.dtypes) > 1:
             spec = replace(spec, setup=replace(spec.setup, dtype=dtype))  # type: ignore[arg-type]
-        return Session(settings, self._services), replace(spec, tests_its_edges=False)
+        return Session(settings, self._services), replace(spec, purpose="vllm_runner")
 
 
 class _Runner:
@@ -194,7 +195,7 @@ class VllmRunner(_Runner):
     def _run(self, requests: Sequence[Request]) -> Sequence[Output]:
         try:
             transcript = self._engines.run(self._spec, requests)
-        except NotAsAsked as reason:
+        except EngineRefused as reason:
             pytest.skip(str(reason))
         refusals = [
             out.refusal or out.error for out in transcript.outputs if out.refusal or out.error

@@ -7,7 +7,7 @@ of these:
 - an id beyond the model's vocabulary, in any field;
 - a prompt and `max_tokens` that do not fit, or more `logprobs` than the engine's `max_logprobs`;
 - `text`, `messages` or `images` that do not encode to `prompt`;
-- an adapter, a rank or a transfer that the engine was not started for;
+- a feature that the engine was not started for, such as a data-parallel rank;
 - an invalid regex or schema, or a field that only other kinds of model take.
 
 The run exits with 4 if a file does not suit the model and mode that it names, or, given on the
@@ -23,10 +23,11 @@ from dataclasses import replace
 from vllm_spyre_tests._base.errors import NoReference, UsageError
 from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._features.base import Trait
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._plan.variations import with_options
-from vllm_spyre_tests._records.scenarios import Request, Scenario, fields_with
+from vllm_spyre_tests._records.requests import Request, fields_with
+from vllm_spyre_tests._records.scenarios import Scenario
+from vllm_spyre_tests._records.traits import Trait
 from vllm_spyre_tests._reference.client import Reference
 from vllm_spyre_tests._session.session import Session
 
@@ -54,7 +55,7 @@ def refuse_invalid(session: Session, selected: Iterable[EngineSpec]) -> None:
 
 def spec_for(planned: EngineSpec, scenario: Scenario) -> EngineSpec:
     """The engine that the file asks for. A running server is taken as it is."""
-    if scenario.tensor_parallel > 1 and not planned.url:
+    if scenario.tensor_parallel > 1 and not planned.is_external:
         setup = replace(planned.setup, tensor_parallel=scenario.tensor_parallel)
         planned = replace(planned, setup=setup, executor="mp")
     if scenario.server:
@@ -77,14 +78,16 @@ def why_skip(session: Session, planned: EngineSpec, scenario: Scenario) -> str |
         return "the scenario has seeds, which this backend lacks"
     if problem := _problem(session, spec, scenario):
         return f"the scenario was not made for this engine: {problem}"
-    if spec.url and not _is_made_for(spec, scenario):
+    if spec.is_external and not _is_made_for(spec, scenario):
         return next((problem for r in requests for problem in _room_problems(spec, r)), None)
     return None
 
 
 def _runs_scenarios(spec: EngineSpec) -> bool:
-    whole_suite = spec.smallest and spec.serves in ("all", "suite") and not spec.options.label
-    usual_door = spec.server == bool(spec.url)
+    whole_suite = (
+        spec.is_least_parallel and spec.purpose != "long prompts" and not spec.options.label
+    )
+    usual_door = spec.server == spec.is_external
     return spec.setup.kind == "decoder" and whole_suite and usual_door and not spec.skip_reason
 
 
@@ -111,7 +114,7 @@ def _problem(
             problems = list(itertools.islice(_model_problems(spec, reference, request), 1))
         except NoReference as error:  # such as a chat template that rejects the messages
             problems = [str(error)]
-        if sizes and not spec.url:  # a running server's sizes are not known
+        if sizes and not spec.is_external:  # a running server's sizes are not known
             problems += [*_room_problems(spec, request), *_logprob_problems(spec, request)]
         if problems:
             return f"requests[{index}]: {problems[0]}"
@@ -120,10 +123,10 @@ def _problem(
 
 def _model_problems(spec: EngineSpec, reference: Reference, request: Request) -> Iterator[str]:
     vocabulary = reference.vocabulary
-    for name in fields_with(Trait.IDS):
+    for name in fields_with(Trait.TOKEN_IDS):
         if (largest := max(getattr(request, name) or (), default=0)) >= vocabulary.size:
             yield f"{name} has the id {largest}, beyond the vocabulary of {vocabulary.size}"
-    yield from filter(None, (feature.problem(request, spec, reference) for feature in FEATURES))
+    yield from filter(None, (feature.why_invalid(request, spec, reference) for feature in FEATURES))
     if spec.setup.kind != "decoder" or request.images:
         return
     if request.text_pair is not None:

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from vllm_spyre_tests._backends.base import Backend, installed_version
+from vllm_spyre_tests._backends.base import Backend
 from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._base.options import digest
+from vllm_spyre_tests._base.packages import installed_version
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._processes.children import LAUNCHER
 from vllm_spyre_tests._processes.containment import CONTAINED
@@ -25,6 +26,7 @@ PRELOAD = (
     "vllm.model_executor.model_loader",
     "torch._inductor.compile_fx",
     "vllm_spyre_tests._vllm.offline_child",
+    "vllm_spyre_tests._features",
 )
 """What nearly every engine imports. None of it computes anything or opens a device."""
 

@@ -6,15 +6,18 @@ from collections.abc import Iterable
 
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._features import FEATURES
+from vllm_spyre_tests._judge import registry
 from vllm_spyre_tests._judge.directions import Pool, Pools
 from vllm_spyre_tests._models import locate
-from vllm_spyre_tests._plan.planning import beside, plan
-from vllm_spyre_tests._plan.spec import EngineSpec, PluginSpec
+from vllm_spyre_tests._plan.planning import engines_among, extra_targets, plan
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._processes.machine import memory_for
 from vllm_spyre_tests._records.transcripts import Transcript
 from vllm_spyre_tests._session.engines import Engines
-from vllm_spyre_tests._session.recorder import Recorder
+from vllm_spyre_tests._session.recorder import EngineRecorder
 from vllm_spyre_tests._session.references import References
 from vllm_spyre_tests._session.services import Services
 
@@ -23,6 +26,7 @@ class Session:
     """One process's share of a run: its plan, its engines and their references."""
 
     def __init__(self, settings: Settings, services: Services, record_only: bool = False) -> None:
+        settings.known_failures.refuse_unknown_findings(registry.codes(FEATURES))
         self.settings, self.services, self.record_only = settings, services, record_only
         self.references = References(services, settings.model_dir)
         self.engines = Engines(services, self.references)
@@ -34,51 +38,48 @@ class Session:
 
     @functools.cached_property
     def specs(self) -> list[EngineSpec]:
-        planned = plan(self.settings)
-        return [*planned, *beside(planned, self.settings)]
+        """These are the engines that the settings ask for."""
+        return plan(self.settings, FEATURES)
 
-    def spec_named_in(self, test_id: str) -> EngineSpec | None:
-        """The planned one, from the id alone, which is all that xdist's controller has."""
+    @functools.cached_property
+    def targets(self) -> list[Target]:
+        """A pytest run has these: the engines, then the rehearsals and each plugin's source."""
+        return [*self.specs, *extra_targets(self.specs, self.settings)]
+
+    def target_named_in(self, test_id: str) -> Target | None:
+        """Find a test's planned target from its id, which is all that xdist's controller has."""
         params = test_id.partition("[")[2].removesuffix("]") + "-"
-        named = (spec for spec in self.specs if params.startswith(f"{spec.id}-"))
-        return max(named, key=lambda spec: len(spec.id), default=None)
+        named = (target for target in self.targets if params.startswith(f"{target.id}-"))
+        return max(named, key=lambda target: len(target.id), default=None)
 
-    def get_ready(self, selected: Iterable[EngineSpec]) -> None:
+    def get_ready(self, selected: Iterable[Target]) -> None:
         """Fetch every model before any engine starts."""
-        runnable = [spec for spec in dict.fromkeys(selected) if not spec.skip_reason]
+        runnable = [spec for spec in engines_among(dict.fromkeys(selected)) if not spec.skip_reason]
         locate.make((spec.model.id for spec in runnable), self.settings.model_dir)
-        for spec in (spec for spec in runnable if not spec.why_unusable):
+        for spec in (spec for spec in runnable if not spec.why_model_is_unusable):
             self.references.of_spec(spec)
-            _ = spec.url or spec.folder
-        chosen = (spec.backend for spec in runnable if not (spec.url or spec.rehearses))
+            _ = spec.starts and spec.folder
+        chosen = (spec.backend for spec in runnable if spec.starts and not spec.is_rehearsal)
         for notice in {notice: None for backend in chosen for notice in backend.notices()}:
             log.info(f"NOTICE: {notice}")
 
-    def start_services(self, selected: Iterable[EngineSpec]) -> None:
-        """Ahead of any fork or worker, so that all of them share these."""
-        certain = (s for s in selected if not (s.skip_reason or s.url or s.rehearses))
-        for backend in {spec.backend: None for spec in certain}:
+    def start_services(self, selected: Iterable[Target]) -> None:
+        """Start the launchers and the reference before any fork or worker, so that all share them."""
+        certain = (target for target in selected if target.starts and not target.is_rehearsal)
+        for backend in {target.backend: None for target in certain}:
             self.services.launcher(backend)
         self.services.reference().close()
 
-    def recorder(self, spec: EngineSpec, test_id: str) -> Recorder:
-        """For one test. The slow imports begin now, so that they overlap."""
-        if not spec.url:
+    def recorder(self, spec: EngineSpec, test_id: str) -> EngineRecorder:
+        """Make one test's recorder. vLLM and the reference begin to load now, side by side."""
+        if spec.starts:
             self.engines.starter.launcher(spec)
         reference = self.references.of_spec(spec)
-        compares = not (
-            self.record_only or spec.model.liveness_only or isinstance(spec, PluginSpec)
-        )
+        compares = not (self.record_only or spec.model.liveness_only)
         if compares and machine.free_memory() > 3 * memory_for(reference.size):
             reference.preload()
-        return Recorder(
-            self.engines,
-            spec,
-            test_id,
-            reference,
-            self._kept,
-            None if self.record_only else self.pools,
-        )
+        pools = None if self.record_only else self.pools
+        return EngineRecorder(self.engines, spec, test_id, reference, self._kept, pools)
 
     def close(self) -> None:
         self.engines.stop()

@@ -12,12 +12,13 @@ _OF_SIGTERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
 
 def inspect_the_end(engines: Engines, spec: EngineSpec) -> list[Inspection]:
     """Of the log, it reads the start, the last scenario and the end: earlier tests ask for errors."""
-    if not (child := engines.child_of(spec)):
+    started = engines.start(spec)
+    if not (child := started.child):
         return [Inspection(name="shutdown", notes=("the kit does not stop a running server",))]
     began = child.log_size()
     parts = {
-        "start": engines.start_logs[spec],
-        "run": child.log(engines.last_scenario_at[spec], whole=True),
+        "start": started.start_log,
+        "run": child.log(started.scenario_offset, whole=True),
     }
     survivors = child.shut_down(by_signal=spec.server, timeout=spec.step_timeout)
     parts["shutdown"] = child.log(began, whole=True)
@@ -32,7 +33,7 @@ def inspect_the_end(engines: Engines, spec: EngineSpec) -> list[Inspection]:
         words = next(iter(tracebacks(parts.pop("shutdown"))), "")
         text = f"as it shut down, the engine {ending}" + (f": {words}" if words else "")
         findings.append(Finding(code="shutdown.status", message=text, words=words))
-    engines.stop(spec)
+    engines.stop()
     logged = [
         Finding(
             code=f"traceback.{name}",

@@ -14,16 +14,16 @@ import functools
 import os
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from vllm_spyre_tests._backends.base import Backend, DevicesBusy
 from vllm_spyre_tests._base import secrets
 from vllm_spyre_tests._base.log import log
-from vllm_spyre_tests._features.parallelism import Parallelism
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._plan.switches import without_switch
+from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._processes import machine, measuring
 from vllm_spyre_tests._processes.children import Child
 from vllm_spyre_tests._processes.containment import CONTAINED
@@ -31,12 +31,11 @@ from vllm_spyre_tests._processes.logs import EngineLogs
 from vllm_spyre_tests._processes.machine import memory_for
 from vllm_spyre_tests._records.transcripts import Crash, EngineFacts
 from vllm_spyre_tests._session.references import References
-from vllm_spyre_tests._session.refused_starts import NotAsAsked, skip_if_refused
+from vllm_spyre_tests._session.refused_starts import EngineRefused, skip_if_refused
 from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._vllm.arguments import engine_arguments, with_scratch
 from vllm_spyre_tests._vllm.base import RunningEngine, Spawn, StartFailed
 from vllm_spyre_tests._vllm.offline import OfflineEngine
-from vllm_spyre_tests._vllm.pair import Pair
 
 _GRACE = 4.0
 _BUSY_PAUSES = (2, 10, 30)
@@ -61,18 +60,18 @@ class Starter:
         self._rehearsed: set[Backend] = set()
         """Their launchers are needed only until the rehearsals are over."""
 
-    def launcher(self, spec: EngineSpec) -> Path:
-        if spec.rehearses:
+    def launcher(self, spec: Target) -> Path:
+        if spec.is_rehearsal:
             self._rehearsed.add(spec.backend)
-        if spec.imports_anew:
-            return self._services.launcher_with(spec.backend, spec.model.env, spec.patched)
+        if isinstance(spec, EngineSpec) and spec.needs_a_fresh_import:
+            return self._services.launcher_with(spec.backend, spec.model.env, spec.variables_digest)
         return self._services.launcher(spec.backend)
 
     def start(self, spec: EngineSpec, held: contextlib.ExitStack) -> RunningEngine:
         """Closing `held` stops the engine, and gives its devices back."""
         first, began = spec not in self._announced, time.monotonic()
         self._announced.add(spec)
-        while self._rehearsed and not spec.rehearses:
+        while self._rehearsed and not spec.is_rehearsal:
             self._services.end_launcher(self._rehearsed.pop())
         if first:
             log.info(f"starting {spec.id}")
@@ -96,7 +95,7 @@ class Starter:
             spec = functools.reduce(without_switch, refused, asked)
             try:
                 return spec, self._construct_or_skip(spec, held)
-            except NotAsAsked as skip:
+            except EngineRefused as skip:
                 switches = [name for name in spec.options.may_refuse if spec.sets(name)]
                 if len(switches) < 2 or not skip.subject or skip.subject not in switches:
                     raise
@@ -126,24 +125,27 @@ class Starter:
         return self._construct(spec, held)
 
     def _construct(self, spec: EngineSpec, held: contextlib.ExitStack) -> RunningEngine:
-        if spec.server:  # it is imported late, because openai is slow to load
-            from vllm_spyre_tests._vllm.server import OwnServer, RunningServer
-        if spec.url:
-            return RunningServer(spec.url, spec.model.id, spec.setup.kind, spec.step_timeout)
+        # The modules of servers are imported late, because openai is slow to load.
+        if spec.is_external:
+            from vllm_spyre_tests._session.external_server import KeyHidingServer
+
+            return KeyHidingServer(spec, self._references.of_spec(spec))
         secrets.remember(os.environ, spec.environment, engine_arguments(spec))
         # The launcher removes its folder, even if this process is killed.
         folder = tempfile.TemporaryDirectory(dir=self.launcher(spec), ignore_cleanup_errors=True)
         scratch = Path(held.enter_context(folder))
         if spec.server:
-            return OwnServer(spec, self._spawner(spec, held, scratch), scratch)
-        if spec.options.kv_transfer != "decode":
-            return OfflineEngine(spec, self._spawner(spec, held, scratch), scratch)
-        other = replace(spec, options=spec.options.but(kv_transfer="prefill"))
-        prefill = OfflineEngine(other, self._spawner(other, held, scratch), scratch)
-        held.callback(prefill.close)
-        return Pair(
-            prefill, OfflineEngine(spec, self._spawner(spec, held, scratch), scratch), scratch
-        )
+            from vllm_spyre_tests._vllm.server import OwnServer
+
+            return OwnServer(spec, FEATURES, self._spawner(spec, held, scratch), scratch)
+
+        def start_one(own: EngineSpec) -> OfflineEngine:
+            engine = OfflineEngine(own, FEATURES, self._spawner(own, held, scratch), scratch)
+            held.callback(engine.close)
+            return engine
+
+        deployments = (feature.start_offline(spec, start_one, scratch) for feature in FEATURES)
+        return next(filter(None, deployments), None) or start_one(spec)
 
     def _spawner(self, spec: EngineSpec, held: contextlib.ExitStack, scratch: Path) -> Spawn:
         self._check_memory(spec)
@@ -164,7 +166,7 @@ class Starter:
         )
 
     def _claim(self, spec: EngineSpec, held: contextlib.ExitStack) -> dict[str, str]:
-        patience = 0 if self._waited_in_vain else spec.timeouts.cards
+        patience = 0 if self._waited_in_vain else spec.settings.timeouts.cards
         self._waited_in_vain = True
         try:
             claim = spec.backend.claim_devices(spec.ranks, patience, log.info)
@@ -193,21 +195,14 @@ def _confirm(spec: EngineSpec, facts: EngineFacts, child: Child) -> None:
     elif spec.engine_args.get("enable_prefix_caching") is False:
         readings.append(("prefix caching", "off", words[facts.prefix_caching]))
     readings.append(("tensor-parallel size", setup.tensor_parallel, facts.tensor_parallel))
-    if spec.options.parallel:
-        stages, copies = Parallelism.sizes(spec).values()
-        readings.append(("number of pipeline stages", stages, facts.pipeline_parallel))
-        readings.append(("data-parallel size", copies, facts.data_parallel))
-    if spec.options.parallel == "expert":
-        readings.append(("expert parallelism", "on", words[facts.expert_parallel]))
-    if spec.options.kv_transfer:
-        readings.append(("KV connector", "on", words[bool(facts.kv_connector)]))
+    readings += [reading for feature in FEATURES for reading in feature.read_back(spec, facts)]
     dtype = spec.engine_args.get("dtype") if setup.bare else setup.dtype
     # Where a backend declares only one, it need not be the one that vLLM reports.
     if dtype and (len(backend.dtypes) > 1 or backend.fits_itself):
         readings.append(("dtype", dtype, facts.dtype))
     if (wish := spec.engine_args.get("async_scheduling")) is not None:
         readings.append(("async scheduling", words[bool(wish)], words[facts.async_scheduling]))
-    if spec.tests_its_edges and not setup.bare:
+    if spec.purpose != "vllm_runner" and not setup.bare:
         shapes, sizes = spec.setup_that_ran(facts).shapes, backend.sizes_that_ran(setup, facts)
         readings += [(f"{name} size", getattr(shapes, name), size) for name, size in sizes.items()]
     for what, asked, ran in readings:
@@ -218,4 +213,4 @@ def _confirm(spec: EngineSpec, facts: EngineFacts, child: Child) -> None:
         raise StartFailed(Crash(kind="mode", cause=problem), child.log())
     if spec.executor and facts.executor != spec.executor:
         reason = f"vLLM fell back from the {spec.executor} executor to {facts.executor}"
-        raise NotAsAsked(reason, "ray" if spec.executor == "ray" else None)
+        raise EngineRefused(reason, "ray" if spec.executor == "ray" else None)

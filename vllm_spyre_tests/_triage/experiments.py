@@ -12,10 +12,12 @@ from vllm_spyre_tests._records.expected import Query
 from vllm_spyre_tests._records.findings import family_of
 from vllm_spyre_tests._records.locations import Triage
 from vllm_spyre_tests._records.recordings import Recording
-from vllm_spyre_tests._records.scenarios import Request, one_after_another
+from vllm_spyre_tests._records.requests import Request
+from vllm_spyre_tests._records.scenarios import one_after_another
+from vllm_spyre_tests._records.traits import Trait
 from vllm_spyre_tests._records.verdicts import Judgement
-from vllm_spyre_tests._session.recorder import EngineStopped, Recorder
-from vllm_spyre_tests._session.refused_starts import NotAsAsked
+from vllm_spyre_tests._session.recorder import EngineRecorder, EngineStopped
+from vllm_spyre_tests._session.refused_starts import EngineRefused
 from vllm_spyre_tests._session.session import Session
 from vllm_spyre_tests._triage.shrink import capped
 
@@ -50,10 +52,10 @@ class Experiments:
     """For one failure. They run offline, also for a failure over HTTP."""
 
     def __init__(
-        self, session: Session, recorder: Recorder, recording: Recording, failure: Judgement
+        self, session: Session, recorder: EngineRecorder, recording: Recording, failure: Judgement
     ) -> None:
         self._session, self._recorder, self._recording = session, recorder, recording
-        self._history = list(session.engines.history[recorder.spec])
+        self._history = list(session.engines.history)
         self._failure = failure
         self.spec = replace(recorder.spec, server=False)
 
@@ -91,7 +93,7 @@ class Experiments:
         sequence = [*request.prompt, *answer][: first.prompt_position]
         if request.images or first.request is None or self.spec.room(len(sequence)) < 1:
             return None
-        fields = {"max_tokens": 1, "logprobs": self.spec.logprobs, "adapter": request.adapter}
+        fields = {"max_tokens": 1, "logprobs": self.spec.logprobs, **request.given(Trait.WEIGHTS)}
         good, bad, failure = 0, len(sequence) + 1, None
         guesses = [] if guess is None else [guess + 1, guess]
         for _ in range(tries):
@@ -130,7 +132,7 @@ class Experiments:
         others = {
             f"in {spec.setup.mode} mode": spec
             for spec in self._session.specs
-            if spec.smallest and spec.starts and not (spec.server or spec.rehearses or spec.parent)
+            if spec.is_least_parallel and spec.starts and not (spec.server or spec.parent)
             if (spec.backend, spec.model, spec.setup.dtype)
             == (own.backend, own.planned.model, own.setup.dtype)
         }
@@ -140,7 +142,7 @@ class Experiments:
         for name, spec in others.items():
             if spec != own and all(r.max_tokens <= spec.room(len(r.prompt)) for r in requests):
                 recorder = self._session.recorder(spec, self._recording.id)
-                with contextlib.suppress(EngineStopped, NotAsAsked):
+                with contextlib.suppress(EngineStopped, EngineRefused):
                     judgement = recorder.judgement(recorder.run(requests))
                     if not judgement.findings:
                         yield f"{name} it is right"
@@ -205,7 +207,7 @@ class Experiments:
         is_raw = not (request.changes_logits or request.temperature)
         reported = list(output.logprobs or ()) if is_raw else []
         query = Query(
-            request=Request(request.prompt, adapter=request.adapter), tokens=output.tokens
+            request=Request(request.prompt, **request.given(Trait.WEIGHTS)), tokens=output.tokens
         )
         precision = self._recording.claims.computes_in
         return located(self._recorder.reference.compare(query, precision, path, reported))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_spyre_tests._base.secrets import without_secrets
-from vllm_spyre_tests._features.lora import folder_of
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.evidence import prompt_as_answer
 from vllm_spyre_tests._judge.limits import LONE_VALUE
 from vllm_spyre_tests._judge.transcript import Judge
@@ -15,11 +15,10 @@ from vllm_spyre_tests._models import hub
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.containment import CONTAINED
 from vllm_spyre_tests._records.findings import Finding
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Output
 from vllm_spyre_tests._records.verdicts import Judgement
 from vllm_spyre_tests._vllm.arguments import engine_arguments, with_scratch
-from vllm_spyre_tests._vllm.payloads import call_for
 
 _ENDS_THE_SCRIPT = ("start", "crash", "hang", "refusal")
 _IN_THE_OUTPUT = ("length", "finish", "text", "output.missing", "output.abort")
@@ -33,37 +32,32 @@ class Script:
         self._requests = failure.transcript.requests
 
     @property
-    def can_run(self) -> bool:
-        """It sends ids, sampling parameters and adapters, and nothing else."""
-        spec = self._spec
-        if spec.setup.kind != "decoder" or spec.uses_ray or spec.options.kv_transfer:
-            return False  # a Ray that is started plainly calls out
-        return not any(
-            r.constraint or r.images or r.beam_search or r.calls or self._is_changed_on_the_way(r)
-            for r in self._requests
-        )
+    def shows_the_fault(self) -> bool:
+        """A script sends token ids, and sees nothing of steps, blocks, metrics or chance."""
+        spec, requests = self._spec, self._requests
+        if (
+            spec.setup.kind != "decoder" or spec.uses_ray
+        ):  # A Ray that is started plainly calls out.
+            return False
+        if not all(feature.fits_in_a_script(spec, requests) for feature in FEATURES):
+            return False
+        return self._failure.findings[0].kind in _ENDS_THE_SCRIPT or bool(self._wrong)
 
-    @property
-    def can_tell(self) -> bool:
-        """Whether it sees the fault. It does not see steps, blocks, metrics or chance."""
-        ends = self._failure.findings[0].kind in _ENDS_THE_SCRIPT
-        return self.can_run and bool(ends or self._wrong)
-
-    def source(self, place: Callable[[Path], str] = str) -> str:
-        """`place` gives the path by which the script finds a folder."""
+    def source(self, path_of: Callable[[Path], str]) -> str:
+        """Return the script's text. `path_of` gives the path by which it finds a folder."""
         spec, model, folder = self._spec, self._spec.model, self._spec.folder
         arguments = with_scratch(without_secrets(engine_arguments(spec)), Path())
         contained = {k: v for k, v in CONTAINED.items() if not k.startswith("RAY_")}
         environment = contained | with_scratch(without_secrets(spec.environment), Path())
         if hub_cache := environment.get("HF_HUB_CACHE"):  # a layout's own
-            environment["HF_HUB_CACHE"] = place(Path(hub_cache))
+            environment["HF_HUB_CACHE"] = path_of(Path(hub_cache))
         elif hub.is_snapshot(folder):
             arguments |= {"model": model.id, "revision": model.revision}
             del environment["HF_HUB_OFFLINE"]
         if arguments["model"] == str(folder):
-            arguments["model"] = place(folder)
+            arguments["model"] = path_of(folder)
         if draft := (drafter := arguments.get("speculative_config") or {}).get("model"):
-            arguments["speculative_config"] = drafter | {"model": place(Path(draft))}
+            arguments["speculative_config"] = drafter | {"model": path_of(Path(draft))}
         fields = {"phase", "arrives_at", "aborted_at", "cache_salt", "refused"}
         values = {
             "FINDING": self._failure.findings[0].message,
@@ -73,7 +67,7 @@ class Script:
             "REQUESTS": [
                 request.model_dump(include=fields)
                 | {"prompt": list(request.prompt), "params": request.sampling_params()}
-                | {"adapter": request.adapter and place(folder_of(request.adapter, folder))}
+                | {"objects": self._objects(request, path_of)}
                 for request in self._requests
             ],
             "WRONG": self._wrong,
@@ -85,10 +79,12 @@ class Script:
         template = Path(__file__).with_name("script.py.txt").read_text("utf-8")
         return template.replace("# VALUES", "\n".join(literals), 1)
 
-    @staticmethod
-    def _is_changed_on_the_way(request: Request) -> bool:
-        plain = request.without("text", "messages")
-        return not request.prompt or call_for(plain, "", None).prompt != list(request.prompt)
+    def _objects(self, request: Request, path_of: Callable[[Path], str]) -> dict[str, Any]:
+        return {
+            name: (constructor.path, constructor.arguments)
+            for feature in FEATURES
+            for name, constructor in feature.script_arguments(request, self._spec, path_of).items()
+        }
 
     @functools.cached_property
     def _wrong(self) -> dict[str, Any] | None:

@@ -17,7 +17,8 @@ from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.findings import family_of
-from vllm_spyre_tests._records.scenarios import Request, one_after_another
+from vllm_spyre_tests._records.requests import Request
+from vllm_spyre_tests._records.scenarios import one_after_another
 from vllm_spyre_tests._records.verdicts import Judgement
 
 _SECONDS = 240
@@ -251,7 +252,7 @@ class Shrinker:
             if 0 < count < length and is_of_ids(request):
                 yield request.but(prompt=request.prompt[:count])
         for feature in FEATURES:
-            yield from (request.but(**changes) for changes in feature.smaller(request))
+            yield from (request.but(**changes) for changes in feature.simplifications(request))
 
 
 def _earlier(request: Request, steps: int) -> Request:

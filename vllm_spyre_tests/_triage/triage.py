@@ -8,7 +8,7 @@ over HTTP is run again offline. A run that is judged is never hooked.
 
 There is a script for wrong logprobs, tokens, text, endings and refusals, and for a crash, a hang or
 a failed start. There is only a scenario for steps, blocks, metrics, compilations, ranks, unseeded
-draws, images, grammars, Ray, connectors, control calls, resources, and what happens only over HTTP.
+draws, images, grammars, Ray, several engines, control calls, resources, and what happens only over HTTP.
 [Secrets](configuration.md#secrets) are left out of both. Hooked engines run without CUDA graphs.
 """
 
@@ -20,26 +20,27 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from vllm_spyre_tests._base.errors import NoReference
-from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._base.log import log
+from vllm_spyre_tests._features import FEATURES
+from vllm_spyre_tests._judge.declaring import area_of
 from vllm_spyre_tests._records.findings import CRASHES, DIRECTIONS, NOT_STARTED
 from vllm_spyre_tests._records.locations import Triage
 from vllm_spyre_tests._records.recordings import Recording
-from vllm_spyre_tests._records.scenarios import Request
 from vllm_spyre_tests._records.verdicts import Judgement, Verdict
 from vllm_spyre_tests._report.causes import key_of
-from vllm_spyre_tests._report.repro import Repro, name_for
-from vllm_spyre_tests._session.recorder import Recorder
-from vllm_spyre_tests._session.refused_starts import NotAsAsked
+from vllm_spyre_tests._report.repro import Repro
+from vllm_spyre_tests._session.recorder import EngineRecorder
+from vllm_spyre_tests._session.refused_starts import EngineRefused
 from vllm_spyre_tests._session.session import Session
 from vllm_spyre_tests._triage.experiments import Experiments
-from vllm_spyre_tests._triage.script import Script
+from vllm_spyre_tests._triage.repro import repro_of
 from vllm_spyre_tests._triage.shrink import Shrinker, company_of, size_of
 
 _QUICK_TRIES, _ALL_TRIES = 3, 20
 """Fresh engines for the search of the shortest prompt."""
-_NO_USE_AGAIN = ("distribution", "memory", "work", "control", "transfer", "rank")
-"""Kinds that show by chance, or whose finding already says all that a rerun would."""
+_KINDS_NOT_RERUN = (*CRASHES, "distribution", "memory", "work")
+_AREAS_NOT_RERUN = ("deployment", "control calls")
+"""Such a finding shows by chance, or it already says all that a rerun would."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,11 @@ class Triager:
     hands_over: bool
 
     def follow_up(
-        self, recorder: Recorder, recording: Recording, verdict: Verdict, stop: Callable[[], None]
+        self,
+        recorder: EngineRecorder,
+        recording: Recording,
+        verdict: Verdict,
+        stop: Callable[[], None],
     ) -> tuple[Recording, Repro | None]:
         """For the first failure of each cause, and with `diagnose` for every one.
 
@@ -75,21 +80,21 @@ class Triager:
             try:
                 with self.session.engines.logs.aside():
                     failure, triage, isolation = self._experiment(experiments, verdict, obstacle)
-            except (NoReference, NotAsAsked, ValidationError) as error:
+            except (NoReference, EngineRefused, ValidationError) as error:
                 triage = Triage(evidence=[f"the experiments were given up: {error}"])
             except KeyboardInterrupt:
                 triage = Triage(evidence=["the experiments were interrupted"])
                 stop()
         repro = None
         if is_first and self.hands_over:
-            repro = _repro(recorder, recording, failure)
+            repro = repro_of(recorder, recording, failure)
             triage = triage.but(files=repro.files)
         return recording.but(triage=triage, isolation=isolation), repro
 
-    def _experiments_on(self, recorder: Recorder, failure: Judgement) -> bool:
+    def _experiments_on(self, recorder: EngineRecorder, failure: Judgement) -> bool:
         """By itself only where a start is cheap, and nobody waits at a breakpoint."""
         spec, kind = recorder.spec, failure.findings[0].kind
-        if spec.url or kind in NOT_STARTED or not failure.transcript.requests:
+        if not spec.starts or kind in NOT_STARTED or not failure.transcript.requests:
             return False
         if failure.findings[0].code in DIRECTIONS:  # one scenario is too little to show it again
             return False
@@ -98,7 +103,10 @@ class Triager:
         shows_offline = not spec.server or kind in ("logprob", "token")
         cheap = spec.forks and not spec.backend.costly_starts and shows_offline
         unwatched = not self.session.engines.starter.debugging
-        return self.diagnose or (cheap and unwatched and kind not in (*CRASHES, *_NO_USE_AGAIN))
+        is_futile = (
+            kind in _KINDS_NOT_RERUN or area_of(failure.findings[0].code) in _AREAS_NOT_RERUN
+        )
+        return self.diagnose or (cheap and unwatched and not is_futile)
 
     def _experiment(
         self, experiments: Experiments, verdict: Verdict, obstacle: str | None
@@ -182,35 +190,12 @@ def _by_its_logprobs(
     return located or plain, triage.but(area="model arithmetic", evidence=evidence)
 
 
-def _obstacle(recorder: Recorder, recording: Recording, failure: Judgement) -> str | None:
+def _obstacle(recorder: EngineRecorder, recording: Recording, failure: Judgement) -> str | None:
     """Why its model could not be compared part by part."""
     claims = recording.claims
-    if any(request.images or request.beam_search for request in failure.transcript.requests):
-        return "the kit cannot follow images or beams through a model"
-    if recorder.spec.options.parallel == "pipeline" or recorder.spec.options.kv_transfer:
-        return "no one worker computes all of the request"
-    if any(request.calls or request.measure for request in failure.transcript.requests):
-        return "the kit cannot follow a request through control calls or rounds"
-    if not claims.own_weights or (claims.quantized and not recorder.spec.fp8):
+    for feature in FEATURES:
+        if reason := feature.why_not_locatable(recorder.spec, failure.transcript.requests):
+            return reason
+    if not claims.own_weights or (claims.quantized and not recorder.spec.checkpoint.fp8):
         return "the reference has other weights than the engine"
     return None
-
-
-def _repro(recorder: Recorder, recording: Recording, failure: Judgement) -> Repro:
-    name, folders = name_for(recording.id), {}
-
-    def place(folder: Path) -> str:
-        """What the kit has generated comes along."""
-        if not folder.is_relative_to(cache_folder("models").parent):
-            return str(folder)
-        folders[folder.name] = str(folder)
-        return f"./{name}/{folder.name}"
-
-    assert recorder.judge
-    script = Script(recorder.spec, failure, recorder.judge)
-    # A start that fails needs no request, but a scenario has at least one.
-    scenario = recording.scenario(failure.transcript.requests or [Request([0], max_tokens=1)])
-    is_offline = not recorder.spec.server or failure.transcript.bounds is not None
-    source = script.source(place) if is_offline and script.can_tell else None
-    note = failure.findings[0].message.partition("\n")[0]
-    return Repro(name=name, scenario=scenario.but(note=note), script=source, folders=folders)

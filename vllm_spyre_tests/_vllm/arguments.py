@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._features.base import SCRATCH
+from vllm_spyre_tests._base.options import SCRATCH
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.machine import memory_for
@@ -25,7 +24,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     if spec.executor:
         arguments["tensor_parallel_size"] = setup.tensor_parallel
         arguments["distributed_executor_backend"] = spec.executor
-    for feature in FEATURES:
+    for feature in spec.features:
         arguments |= feature.engine_arguments(spec)
     if not setup.bare:
         arguments |= spec.backend.memory_args(_device_memory(spec))

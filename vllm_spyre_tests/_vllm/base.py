@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from vllm_spyre_tests._base.secrets import hidden
 from vllm_spyre_tests._base.terms import Observation
 from vllm_spyre_tests._processes.children import Child
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import (
     Crash,
     EngineFacts,
@@ -36,6 +36,10 @@ class StartFailed(Exception):
         self.crash = crash.but(cause=hidden(crash.cause))
         super().__init__(self.crash.cause)
         self.log = log
+
+    def transcript(self, requests: Sequence[Request] = ()) -> Transcript:
+        """Return the transcript of these requests, which the engine never got."""
+        return Transcript(requests=tuple(requests), crash=self.crash)
 
 
 class RunningEngine(Protocol):

@@ -16,8 +16,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._features.control import ControlCall
 from vllm_spyre_tests._models import variants
+from vllm_spyre_tests._records.requests import ControlCall
 from vllm_spyre_tests._records.transcripts import CallOutcome
 
 PROMPT = [5, 6, 7, 8]

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._backends.base import SIZE_ARGUMENTS, EngineSetup
+from vllm_spyre_tests._backends.core import SIZE_ARGUMENTS, EngineSetup
 from vllm_spyre_tests._backends.native import Native, shapes_for
-from vllm_spyre_tests._backends.platform import Platform
+from vllm_spyre_tests._backends.platform import FEATURE_TRIALS, FeatureTrial, Platform
 from vllm_spyre_tests._base.terms import Capability, Dtype, Mode, Shapes
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._records.support import State
@@ -27,6 +27,7 @@ _OTHER_SIZES = {
 }
 """What the kit tries, in this order, if the platform refuses its usual sizes."""
 _MOST_TRIALS = 400
+_SWITCHES = {t.switch: t.config for t in FEATURE_TRIALS.values() if t.switch and t.config}
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class _Reading:
     has_attention: bool
     """An attention kernel says that it takes such blocks."""
     refused: tuple[Capability, ...]
-    """In a request."""
+    """The platform refuses a request that asks for one of these."""
+    switched_on: frozenset[str]
+    """Of the switches in `FEATURE_TRIALS`, these have taken effect."""
 
 
 class _Fitting:
@@ -75,13 +78,17 @@ class _Fitting:
         if not (reading := self.read(setup, model, **more)):
             return False
         facts = reading.facts
-        has_lora = bool(facts.adapter_slots) == bool(more.get("enable_lora"))
+        has_the_features = reading.switched_on == more.keys() & _SWITCHES.keys()
         mode = self.backend.mode_that_ran(facts)
-        return has_lora and (facts.dtype, mode) == (setup.dtype, setup.mode)
+        return has_the_features and (facts.dtype, mode) == (setup.dtype, setup.mode)
 
     def keeps(self, setup: EngineSetup, model: str = "tiny-llama", **more: Any) -> bool:
         """An engine whose trial met a bug is planned too, so that its tests fail."""
         return self.accepts(setup, model, **more) or (setup, model, more) in self._broken
+
+    def has(self, trial: FeatureTrial, setup: EngineSetup) -> bool:
+        """Say whether an engine with this setup is planned with that feature."""
+        return self.keeps(setup, trial.model, **({trial.switch: True} if trial.switch else {}))
 
     def declined(self, by_mode: dict[Mode, EngineSetup]) -> Iterator[tuple[str, State]]:
         """Prefix mode has chunks too, so it tells of its cache only if they are not refused."""
@@ -178,8 +185,8 @@ def tried(described: Platform) -> Platform:
         facts=reading.facts,
         declined=dict(fitting.declined(by_mode)) | dict.fromkeys(reading.refused, "refused"),
         feature_dtypes={
-            Capability.LORA: [d for d, s in dtypes.items() if fitting.keeps(s, enable_lora=True)],
-            Capability.QUANTIZED: [d for d, s in dtypes.items() if fitting.keeps(s, "tiny-fp8")],
+            feature: [dtype for dtype, own in dtypes.items() if fitting.has(trial, own)]
+            for feature, trial in FEATURE_TRIALS.items()
         },
     )
 
@@ -192,7 +199,12 @@ def _with_block(shapes: Shapes, block: int) -> Shapes:
 
 def _reading(folder: Path, arguments: dict[str, Any]) -> _Reading:
     config = trials.configuration(folder, arguments)
-    return _Reading(vllm_api.facts(config), _has_attention(config), tuple(_refused_in_requests()))
+    return _Reading(
+        facts=vllm_api.facts(config),
+        has_attention=_has_attention(config),
+        refused=tuple(_refused_in_requests()),
+        switched_on=frozenset(name for name, part in _SWITCHES.items() if getattr(config, part)),
+    )
 
 
 def _has_attention(config: Any) -> bool:

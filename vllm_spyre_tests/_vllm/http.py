@@ -18,13 +18,13 @@ import openai
 
 from vllm_spyre_tests._base.secrets import api_key, without_key
 from vllm_spyre_tests._base.terms import Kind
-from vllm_spyre_tests._features.base import HttpCall
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import CallOutcome, Crash, Output, Transcript
 from vllm_spyre_tests._vllm import metrics, payloads
 from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed, observed
 from vllm_spyre_tests._vllm.calls import Calls
 from vllm_spyre_tests._vllm.control import Controls
+from vllm_spyre_tests._vllm.hooks import HttpCall, VllmHooks
 from vllm_spyre_tests._vllm.metrics import ServerMetrics
 
 _SECONDS_PER_STEP = 0.02
@@ -45,6 +45,7 @@ class Driver:
         kind: Kind,
         timeout: float,
         folder: Path | None,
+        features: Sequence[VllmHooks],
         is_paused: Callable[[], bool] = lambda: False,
     ) -> None:
         """Only a server of our own has a model `folder`. It has no key, and no other client."""
@@ -60,7 +61,7 @@ class Driver:
             http_client=openai.DefaultHttpxClient(trust_env=not local, follow_redirects=False),
         )
         self._url, self._kind, self._sole_client = url, kind, ours
-        self._timeout = timeout
+        self._timeout, self._features = timeout, features
         self._calls = Calls(timeout, is_paused, self._generated)
         self._folder, self._sent_first = folder, list[tuple[str, Any]]()
         self._stragglers = False
@@ -82,7 +83,7 @@ class Driver:
             self._client.get(self._root("/health"), cast_to=str, options={"timeout": 1})
 
     def run(self, requests: Sequence[Request]) -> Transcript:
-        calls = [payloads.call_for(request, self.model, self._folder) for request in requests]
+        calls = [self._call_for(request) for request in requests]
         longest = max(len(request.prompt) for request in requests)
         self._calls.timeout = self._timeout * (1 + longest // _READ_IN_A_TIMEOUT)
         for call in calls:
@@ -108,6 +109,9 @@ class Driver:
     def close(self) -> None:
         self._client.close()
 
+    def _call_for(self, request: Request) -> HttpCall:
+        return payloads.call_for(request, self.model, self._folder, self._features)
+
     def _generated(self) -> int:
         """0 unless the server is ours: other clients' tokens would keep a lost request waiting."""
         with contextlib.suppress(openai.APIError):
@@ -118,7 +122,7 @@ class Driver:
 
     def _send_first(self, call: HttpCall) -> None:
         """If the server turns that down, so it does the request."""
-        for path, body in call.first.items():
+        for path, body in call.setup_posts.items():
             if (path, body) not in self._sent_first:
                 self._sent_first.append((path, body))
                 post = functools.partial(self._client.post, path, body=body, cast_to=str)
@@ -177,7 +181,7 @@ class Driver:
         if watch.before is None or (at_hang_up := watch.now()) is None:
             return output
         second = Request(request.prompt, max_tokens=request.max_tokens, logprobs=0)
-        pacer = self._begin(0, second, payloads.call_for(second, self.model, self._folder))
+        pacer = self._begin(0, second, self._call_for(second))
         if self._errors_of([pacer]) or not (after := watch.settled(metrics.is_idle)):
             return output  # what is wrong with the server shows in the next request
         first, then, last = (r[metrics.GENERATED] for r in (watch.before, at_hang_up, after))

@@ -7,11 +7,10 @@ from typing import Any
 
 from prometheus_client import REGISTRY
 
-from vllm_spyre_tests._records.transcripts import EngineStep, Output, Round
-from vllm_spyre_tests._vllm import metrics, vllm_api, workers
+from vllm_spyre_tests._records.transcripts import EngineStep, Output
+from vllm_spyre_tests._vllm import metrics, vllm_api
 from vllm_spyre_tests._vllm.scheduling import Work
 from vllm_spyre_tests._vllm.stepper import Flight, StepObserver
-from vllm_spyre_tests._vllm.stopwatch import Stopwatch
 
 _FEWEST_PHASES, _FEWEST_IN_A_PHASE = 4, 8
 """In a scenario that can show growth."""
@@ -136,41 +135,8 @@ class CacheHits(StepObserver):
         return {}
 
 
-class Loads(StepObserver):
-    """What came from a KV connector."""
-
-    name = "connector"
-
-    def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
-        if (loaded := self.scheduling.loaded) is None:
-            return {}
-        flights = ((self.stepper.flight(name), loaded.pop(name)) for name in list(loaded))
-        return {"loaded": {flight.index: tokens for flight, tokens in flights if flight}}
-
-
-class Usage(StepObserver):
-    """In one round of a measured scenario: the memory at its start, or the time of each step."""
-
-    name = "usage"
-
-    def begin(self) -> None:
-        measure = self.stepper.requests[0].measure
-        self._round = workers.memory(self.stepper.llm) if measure == "memory" else Round()
-        is_here = measure == "work" and self.scheduling.runner is not None
-        self._watch = Stopwatch({"vllm", vllm_api.plugin_package()}) if is_here else None
-
-    def before_step(self) -> None:
-        if self._watch:
-            self._watch.begin()
-
-    def after_step(self, number: int, live: list[Flight], ran: list[tuple[Flight, Work]]) -> None:
-        if self._watch and (ran or not self.scheduling.readable):
-            self._watch.end()
-
-    def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
-        if not self.stepper.requests[0].measure:
-            return {}
-        return {"rounds": [self._watch.close() if self._watch else self._round]}
+OBSERVERS = (Pool, Steps, Containers, Metrics, CacheHits)
+"""These watch every scenario. Features add their own."""
 
 
 def container_sizes(parts: Mapping[str, Any], plugin: str) -> dict[str, int]:

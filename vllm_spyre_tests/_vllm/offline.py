@@ -6,10 +6,11 @@ from pathlib import Path
 from vllm_spyre_tests._base.terms import Mode
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.children import ChildEnded
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Bounds, Crash, EngineFacts, Output, Transcript
 from vllm_spyre_tests._vllm.arguments import engine_arguments, preparations, with_scratch
 from vllm_spyre_tests._vllm.base import Spawn, StartFailed, observed
+from vllm_spyre_tests._vllm.hooks import VllmHooks
 from vllm_spyre_tests._vllm.logs import Compilations, crash_of, with_the_first_error
 
 _MAIN = "vllm_spyre_tests._vllm.offline_child:main"
@@ -24,11 +25,14 @@ _NO_STEPS: dict[str, object] = {
 class OfflineEngine:
     """The handle on a child that holds a `vllm.LLM`."""
 
-    def __init__(self, spec: EngineSpec, spawn: Spawn, scratch: Path) -> None:
+    def __init__(
+        self, spec: EngineSpec, features: Sequence[VllmHooks], spawn: Spawn, scratch: Path
+    ) -> None:
         self._spec, setup = spec, spec.setup
         order = {
             "arguments": with_scratch(engine_arguments(spec), scratch),
             "kind": setup.kind,
+            "features": features,
             "volume_variable": spec.backend.volume_variable,
         }
         self.child = spawn(_MAIN, {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}, ())

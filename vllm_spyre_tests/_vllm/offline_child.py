@@ -6,24 +6,23 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from vllm_spyre_tests._base.terms import POOLING_KINDS
-from vllm_spyre_tests._features import beam_search
 from vllm_spyre_tests._processes import debugger
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Crash, Output
 from vllm_spyre_tests._vllm import vllm_api, workers
 from vllm_spyre_tests._vllm.base import observed
 from vllm_spyre_tests._vllm.control import Controls
-from vllm_spyre_tests._vllm.observers import Steps
+from vllm_spyre_tests._vllm.observers import OBSERVERS, Steps
 from vllm_spyre_tests._vllm.offline_controls import OfflineControls
 from vllm_spyre_tests._vllm.refusals import print_what_pydantic_hides
 from vllm_spyre_tests._vllm.scheduling import Scheduling
-from vllm_spyre_tests._vllm.stepper import Stalled, StepObserver, Stepper
+from vllm_spyre_tests._vllm.stepper import Stalled, Stepper
 
 
 def main(wire: Connection) -> None:
@@ -41,7 +40,7 @@ def main(wire: Connection) -> None:
         debugger.post_mortem(error)
         raise
     scheduling = Scheduling(llm.llm_engine)
-    facts = vllm_api.facts(llm.llm_engine.vllm_config)
+    facts = vllm_api.facts(llm.llm_engine.vllm_config, order["features"])
     if facts.pipeline_parallel > 1 or facts.expert_parallel:
         facts = facts.but(**workers.layout(llm))
     controls = OfflineControls(llm, Path(order["scratch"]))
@@ -54,7 +53,7 @@ def main(wire: Connection) -> None:
             if isinstance(message, dict):
                 message, watched = wire.recv(), message
             requests = [Request.model_validate(request) for request in message]
-            wire.send(_run(llm, scheduling, controls, order["kind"], requests, wire, watched))
+            wire.send(_run(llm, scheduling, controls, order, requests, wire, watched))
     except EOFError:
         pass
     finally:
@@ -70,7 +69,7 @@ def _run(
     llm: Any,
     scheduling: Scheduling,
     controls: Controls,
-    kind: str,
+    order: dict[str, Any],
     requests: Sequence[Request],
     wire: Connection,
     watched: dict[str, Any] | None,
@@ -85,13 +84,16 @@ def _run(
             last_beat = time.monotonic()
             wire.send(None)
 
-    stepper = Stepper(llm, scheduling, controls, requests, beat)
-    observers = [observer(stepper) for observer in StepObserver.__subclasses__()]
+    kind, features = order["kind"], order["features"]
+    stepper = Stepper(llm, scheduling, controls, features, requests, beat)
+    observers = [observer(stepper) for observer in OBSERVERS]
+    observers += [observer for feature in features for observer in feature.observers(stepper)]
     try:
         if kind in POOLING_KINDS:
             return {"outputs": _pool(llm, kind, requests, beat)}
-        if requests[0].beam_search:
-            return {"outputs": list(_beams(llm, requests, beat))}
+        for feature in features:
+            if (outputs := feature.run_offline(llm, requests, beat)) is not None:
+                return {"outputs": outputs}
         if watched:
             llm.collective_rpc(capture.begin, args=(stepper.name_of(watched["request"]),))
         stepper.run(observers)
@@ -115,18 +117,6 @@ def _run(
     outputs = stepper.outputs()
     steps = [observer for observer in observers if isinstance(observer, Steps)]
     return {"outputs": outputs, "crash": crash, "calls": stepper.calls, **observed(steps, outputs)}
-
-
-def _beams(llm: Any, requests: Sequence[Request], beat: Callable[[], None]) -> Iterator[Output]:
-    """Those of a phase that are alike in width and length are one call."""
-    calls: dict[tuple[int, int, int], list[int]] = {}
-    for index, request in enumerate(requests):
-        calls.setdefault((request.phase, request.n, request.max_tokens), []).append(index)
-    for _, indices in sorted(calls.items()):
-        beat()
-        found = beam_search.search(llm, [requests[index] for index in indices])
-        for index, beams in zip(indices, found, strict=True):
-            yield from (Output(request=index, sample=n, **own) for n, own in enumerate(beams))
 
 
 def _pool(

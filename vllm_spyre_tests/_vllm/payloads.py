@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from vllm_spyre_tests._base.secrets import without_key
-from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._features.base import HttpCall
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Output
 from vllm_spyre_tests._vllm.base import OVERRUN
+from vllm_spyre_tests._vllm.hooks import HttpCall, VllmHooks
 
 
 class Endless(Exception):
@@ -55,9 +54,11 @@ def streams(request: Request) -> bool:
     return request.prompt_logprobs is None and (request.stream or request.aborted_at is not None)
 
 
-def call_for(request: Request, model: str, folder: Path | None) -> HttpCall:
-    call = HttpCall(folder=folder, model=model, **request.sent())
-    for feature in FEATURES:
+def call_for(
+    request: Request, model: str, folder: Path | None, features: Sequence[VllmHooks]
+) -> HttpCall:
+    call = HttpCall.of(request, folder=folder, model=model)
+    for feature in features:
         feature.http(request, call)
     return call
 

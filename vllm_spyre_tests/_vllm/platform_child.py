@@ -10,7 +10,7 @@ from typing import Any, get_args
 from vllm.platforms import current_platform
 
 from vllm_spyre_tests._backends import plugins
-from vllm_spyre_tests._backends.platform import Platform, tpu_chips
+from vllm_spyre_tests._backends.platform import FEATURE_TRIALS, Platform, tpu_chips
 from vllm_spyre_tests._base.terms import Dtype
 from vllm_spyre_tests._vllm import fitting, trials, vllm_api
 
@@ -37,7 +37,11 @@ def _described() -> Platform:
         device_variables=tuple(variables),
         memory=_optional("get_device_total_memory") or 0,
         dtypes=tuple(name for name in listed if name in get_args(Dtype)),
-        has_lora=bool(_optional("get_punica_wrapper")),
+        offers=tuple(
+            feature
+            for feature, trial in FEATURE_TRIALS.items()
+            if trial.platform_method and _optional(trial.platform_method)
+        ),
     )
 
 

@@ -42,8 +42,6 @@ class Scheduling:
         self._in_flight: deque[int] = deque()
         self._settled: int | None = None
         self.trouble: str | None = None
-        self.loaded: dict[str, int] | None = None
-        """By internal id, the tokens that a KV connector was told to load. None without one."""
         self._core = getattr(getattr(engine, "engine_core", None), "engine_core", None)
         self._v0 = None if self._core else next(iter(getattr(engine, "scheduler", ())), None)
         self.runner = _runner_of(self._core or engine)
@@ -58,7 +56,6 @@ class Scheduling:
             self._overhear("schedule", self._scheduled)
             self._overhear("make_stats", self._reported)
             self._overhear("update_from_output", self._came_back)
-            self._overhear_the_connector()
 
     @property
     def readable(self) -> bool:
@@ -178,18 +175,6 @@ class Scheduling:
             yield
         except (AttributeError, LookupError, TypeError) as error:
             self.trouble = self.trouble or f"the kit cannot read this scheduler: {error!r:.200}"
-
-    def _overhear_the_connector(self) -> None:
-        if not (connector := getattr(self.parts.get("scheduler"), "connector", None)):
-            return
-        plain, loaded = connector.update_state_after_alloc, dict[str, int]()
-
-        def overheard(request: Any, blocks: Any, num_external_tokens: int) -> Any:
-            if num_external_tokens > 0:
-                loaded[request.request_id] = num_external_tokens
-            return plain(request, blocks, num_external_tokens)
-
-        connector.update_state_after_alloc, self.loaded = overheard, loaded
 
     def _overhear(self, method: str, listener: Callable[[Any], None]) -> None:
         with self._reading():

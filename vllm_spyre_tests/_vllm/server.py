@@ -29,10 +29,11 @@ from vllm_spyre_tests._base.secrets import without_key
 from vllm_spyre_tests._base.terms import Kind
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.children import ChildEnded
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Crash, EngineFacts, Transcript
 from vllm_spyre_tests._vllm.arguments import engine_arguments, preparations, with_scratch
 from vllm_spyre_tests._vllm.base import Spawn, StartFailed, observed
+from vllm_spyre_tests._vllm.hooks import VllmHooks
 from vllm_spyre_tests._vllm.http import Driver
 from vllm_spyre_tests._vllm.logs import Compilations, crash_of, with_the_first_error
 from vllm_spyre_tests._vllm.payloads import storable
@@ -70,8 +71,10 @@ def _flags(arguments: Mapping[str, Any]) -> Iterator[str]:
 class OwnServer:
     """The handle on a child that runs `vllm serve`."""
 
-    def __init__(self, spec: EngineSpec, spawn: Spawn, scratch: Path) -> None:
-        self._backend, self._scratch = spec.backend, scratch
+    def __init__(
+        self, spec: EngineSpec, features: Sequence[VllmHooks], spawn: Spawn, scratch: Path
+    ) -> None:
+        self._backend, self._features, self._scratch = spec.backend, features, scratch
         self._has_workers = spec.ranks > 1
         for attempts_left in reversed(range(_PORT_ATTEMPTS)):
             try:
@@ -88,11 +91,14 @@ class OwnServer:
         command = ["vllm", "serve", model, *_flags(arguments)]
         preload = _PRELOAD if spec.forks else ()
         self.child = spawn(_MAIN, {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}, preload)
-        self.child.send({"command": command, **preparations(spec, self._scratch)})
+        order = {"command": command, "features": self._features}
+        self.child.send(order | preparations(spec, self._scratch))
         deadline, url = time.monotonic() + spec.start_timeout, f"http://127.0.0.1:{port}/v1"
         try:
             kind, timeout = spec.setup.kind, spec.step_timeout
-            self._driver = Driver(url, kind, timeout, spec.folder, self.child.is_paused)
+            self._driver = Driver(
+                url, kind, timeout, spec.folder, self._features, self.child.is_paused
+            )
             self._driver.model = _SERVED_NAME
             self._driver.controls = ServerControls(self._driver, spec.folder, self._scratch)
             # The facts come over our own wire, so a stranger on this port cannot pass for it.
@@ -136,8 +142,10 @@ class OwnServer:
 class RunningServer(Driver):
     """A server that someone else started."""
 
-    def __init__(self, url: str, model: str, kind: Kind, timeout: float) -> None:
-        super().__init__(url, kind, timeout, folder=None)
+    def __init__(
+        self, url: str, model: str, kind: Kind, timeout: float, features: Sequence[VllmHooks]
+    ) -> None:
+        super().__init__(url, kind, timeout, None, features)
         with contextlib.ExitStack() as unless_it_answers:
             unless_it_answers.callback(self.close)
             entry = _entry_for(model, self.models(), url)
@@ -147,7 +155,7 @@ class RunningServer(Driver):
 
 
 def _entry_for(model: str, listed: list[dict[str, Any]], url: str) -> dict[str, Any]:
-    """vLLM lists each `--served-model-name` with the same `root`, and each adapter with a `parent`."""
+    """vLLM lists each `--served-model-name` with the same `root`, and each variant of it with a `parent`."""
     served = [entry for entry in listed if isinstance(entry.get("id"), str)]
     bases = [entry for entry in served if not entry.get("parent")]
     only_one = len({str(entry.get("root") or entry["id"]) for entry in bases}) == 1

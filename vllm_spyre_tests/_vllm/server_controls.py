@@ -5,7 +5,7 @@ from typing import Any
 
 import openai
 
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._vllm import payloads
 from vllm_spyre_tests._vllm.control import PROMPT, Controls
 from vllm_spyre_tests._vllm.http import Driver

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from vllm_spyre_tests._processes import debugger
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
+from vllm_spyre_tests._records.traits import Trait
 from vllm_spyre_tests._records.transcripts import CallOutcome, Crash, Output
 from vllm_spyre_tests._vllm import vllm_api
 from vllm_spyre_tests._vllm.base import OVERRUN, Observer
 from vllm_spyre_tests._vllm.control import Controls
+from vllm_spyre_tests._vllm.hooks import VllmHooks
 from vllm_spyre_tests._vllm.scheduling import Scheduling, Work
 
 _IDLE_STEPS, _IDLE_SECONDS, _BACKGROUND_SECONDS = 500, 1.0, 120.0
@@ -72,7 +74,7 @@ class Flight:
             self.prefill_steps.append(step)
             self.counted_hits = max(self.counted_hits, hits)
 
-    def output(self, sample: int) -> Output:
+    def output(self, sample: int, features: Sequence[VllmHooks]) -> Output:
         seen = self.samples.get(sample, _Sample())
         fields: dict[str, Any] = {}
         if completion := seen.completion:
@@ -90,8 +92,8 @@ class Flight:
                 },
                 "encoder_prompt": self.result.encoder_prompt_token_ids,
             }
-            if self.request.kv_transfer_params:
-                fields["kv_transfer_params"] = self.result.kv_transfer_params
+            for feature in features:
+                fields |= feature.output_fields(self.request, self.result)
         return Output(
             request=self.index,
             sample=sample,
@@ -119,11 +121,12 @@ class Stepper:
         llm: Any,
         scheduling: Scheduling,
         controls: Controls,
+        features: Sequence[VllmHooks],
         requests: Sequence[Request],
         beat: Callable[[], None],
     ) -> None:
         self.llm, self.engine, self.scheduling = llm, llm.llm_engine, scheduling
-        self.requests, self._beat = requests, beat
+        self.requests, self._features, self._beat = requests, features, beat
         self._controls, self.calls = controls, list[CallOutcome]()
         self.heard_of_hits = scheduling.counts_hits
         flights = (Flight(index, request) for index, request in enumerate(requests))
@@ -153,16 +156,14 @@ class Stepper:
     def outputs(self) -> list[Output]:
         """What there is so far, also after a crash."""
         return [
-            flight.output(sample)
+            flight.output(sample, self._features)
             for flight in self._flights.values()
             for sample in sorted({*range(flight.request.n), *flight.samples})
         ]
 
     def _run_phase(self, flights: list[Flight]) -> None:
         start, idle, progressed = self._step, 0, time.monotonic()
-        # A grammar is compiled, and an image or a cache may be fetched, while the engine steps.
-        requests = [flight.request for flight in flights]
-        in_background = any(r.constraint or r.images or r.prefilled for r in requests)
+        in_background = any(flight.request.given(Trait.BACKGROUND_WORK) for flight in flights)
         patience = _BACKGROUND_SECONDS if in_background else _IDLE_SECONDS
         while True:
             for flight in flights:
@@ -206,7 +207,7 @@ class Stepper:
         flight.new_salt = flight.request.cache_salt not in _salts
         _salts.add(flight.request.cache_salt)
         try:
-            vllm_api.add_request(self.llm, flight.id, flight.request)
+            vllm_api.add_request(self.llm, flight.id, flight.request, self._features)
         except vllm_api.refusals() as error:
             flight.refusal = f"{type(error).__name__}: {error}"
         except Exception as error:

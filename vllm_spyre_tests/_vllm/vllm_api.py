@@ -1,19 +1,18 @@
-"""The one adapter over vLLM's versions, from 0.9 to 0.32. It runs in the engine's process."""
+"""The calls into vLLM that differ between its versions 0.9 to 0.32. They run in the engine's process."""
 
 import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._features.base import OfflineCall
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts
 from vllm_spyre_tests._vllm import ray_cluster, rendezvous
+from vllm_spyre_tests._vllm.hooks import OfflineCall, VllmHooks
 
 
 def prepare(order: dict[str, Any]) -> None:
@@ -61,25 +60,23 @@ def _zero_new_tensors() -> None:
 
         return made
 
-    with torch.device(
-        "cpu"
-    ):  # On first use it notes torch's constructors, which must be torch's own.
+    # On first use, `torch.device` notes torch's constructors, which must still be torch's own.
+    with torch.device("cpu"):
         torch.empty(0)
     torch.empty, torch.empty_like = zeroed(torch.empty), zeroed(torch.empty_like)
 
 
-def facts(config: Any) -> EngineFacts:
-    """From the engine's `VllmConfig`, after the platform has had its say."""
+def facts(config: Any, features: Sequence[VllmHooks] = ()) -> EngineFacts:
+    """Read the engine's `VllmConfig`, after the platform has made its changes to it."""
     from vllm.platforms import current_platform
 
     scheduling, platform = config.scheduler_config, type(current_platform)
     package = sys.modules[plugin_package()]
     window = config.model_config.get_sliding_window()
-    parallel, transfer = config.parallel_config, config.kv_transfer_config
+    parallel = config.parallel_config
     executor = _name(parallel.distributed_executor_backend or "")
-    if (
-        executor == "ray" and ray_cluster.actors() < parallel.world_size - 1
-    ):  # one may be the driver
+    # One of the workers may be the driver, which is no actor.
+    if executor == "ray" and ray_cluster.actors() < parallel.world_size - 1:
         executor = "one without actors"
     return EngineFacts(
         scheduler=_name(scheduling.scheduler_cls or ""),
@@ -91,8 +88,6 @@ def facts(config: Any) -> EngineFacts:
         block=config.cache_config.block_size or 0,
         window=window if isinstance(window, int) else None,
         max_logprobs=config.model_config.max_logprobs,
-        adapter_slots=config.lora_config.max_loras if config.lora_config else 0,
-        speculates=config.speculative_config is not None,
         multimodal=bool(config.model_config.is_multimodal_model),
         async_scheduling=bool(getattr(scheduling, "async_scheduling", False)),
         eager=bool(config.model_config.enforce_eager),
@@ -101,11 +96,11 @@ def facts(config: Any) -> EngineFacts:
         pipeline_parallel=parallel.pipeline_parallel_size,
         data_parallel=parallel.data_parallel_size,
         expert_parallel=parallel.enable_expert_parallel,
-        kv_connector=(transfer and transfer.kv_connector) or "",
         executor=executor,
         dtype=str(config.model_config.dtype).removeprefix("torch."),
         platform=_name(platform),
         plugin_path=str(Path(package.__file__ or "").parent),
+        **{name: value for feature in features for name, value in feature.facts(config).items()},
     )
 
 
@@ -128,11 +123,11 @@ def refusals() -> tuple[type[Exception], ...]:
     return (ValueError,)
 
 
-def add_request(llm: Any, name: str, request: Request) -> None:
+def add_request(llm: Any, name: str, request: Request, features: Sequence[VllmHooks]) -> None:
     from vllm import SamplingParams
 
-    call = OfflineCall(folder=Path(llm.llm_engine.model_config.model), **request.sent())
-    for feature in FEATURES:
+    call = OfflineCall.of(request, folder=Path(llm.llm_engine.model_config.model))
+    for feature in features:
         feature.offline(request, call)
     prompt: Any = {"prompt_token_ids": call.prompt} if type(call.prompt) is list else call.prompt
     arguments = call.arguments

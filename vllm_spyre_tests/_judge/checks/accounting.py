@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from vllm_spyre_tests._base.terms import Capability
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result
-from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._records.transcripts import METRICS, Counts, Transcript
 
 

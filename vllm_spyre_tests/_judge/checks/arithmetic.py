@@ -3,9 +3,9 @@
 import statistics
 
 from vllm_spyre_tests._judge import errors
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, TokenStep
 from vllm_spyre_tests._judge.limits import LONE_VALUE, TOKEN, mean_limit
-from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._records.verdicts import Limits
 
 

@@ -1,7 +1,7 @@
 """However its requests ended, the idle engine has all of their blocks back."""
 
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result
-from vllm_spyre_tests._judge.registry import check
 
 
 @check(codes=["blocks"], area="scheduler", needs=["scheduler", "pool"])

@@ -1,7 +1,7 @@
 """After warm-up the engine compiles nothing. On a card that stalls a server for minutes."""
 
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result
-from vllm_spyre_tests._judge.registry import check
 
 
 @check(codes=["compilation"], area="compiler")

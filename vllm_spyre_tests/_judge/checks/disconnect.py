@@ -1,7 +1,7 @@
 """A server stops working on a request once its client has hung up."""
 
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result
-from vllm_spyre_tests._judge.registry import check
 
 _IN_FLIGHT = 8
 """So many tokens may come before the server has heard of it."""

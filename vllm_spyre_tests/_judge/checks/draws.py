@@ -16,8 +16,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result
-from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._judge.sampler import Draw, choices
 from vllm_spyre_tests._records.findings import Finding
 

@@ -1,8 +1,8 @@
 """An output ends where its stops and `max_tokens` say, and gives that reason."""
 
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.endings import endings, was_cut_off
 from vllm_spyre_tests._judge.evidence import Evidence, Result
-from vllm_spyre_tests._judge.registry import check
 
 
 @check(codes=["length.long", "length.short", "finish"], area="request handling")

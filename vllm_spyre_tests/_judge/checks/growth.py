@@ -7,8 +7,8 @@ cannot tell with several workers.
 
 import itertools
 
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result
-from vllm_spyre_tests._judge.registry import check
 
 
 @check(codes=["growth"], area="clean-up")

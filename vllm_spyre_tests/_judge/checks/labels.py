@@ -2,8 +2,8 @@
 
 import bisect
 
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result
-from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._records.expected import TOP
 
 _SAME = 1e-6

@@ -3,9 +3,9 @@
 Otherwise a fault that is everywhere would set the scale that it is judged on.
 """
 
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._judge.limits import most_noise
-from vllm_spyre_tests._judge.registry import check
 
 
 @check(codes=["logprob.noise", "vector.noise"], area="model arithmetic")

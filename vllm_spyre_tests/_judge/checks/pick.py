@@ -4,8 +4,8 @@ A greedy token is the best after masks, bias and penalties. A sampled one passes
 with `SEEDED_REPLAY` it is the very token that the seed draws.
 """
 
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, TokenStep
-from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._judge.sampler import choices
 
 

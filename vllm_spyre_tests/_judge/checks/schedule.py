@@ -9,9 +9,10 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result
-from vllm_spyre_tests._judge.registry import check
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
+from vllm_spyre_tests._records.traits import Trait
 from vllm_spyre_tests._records.transcripts import Bounds, EngineStep, Transcript
 
 _PATIENCE = 3
@@ -99,12 +100,8 @@ def _overtime(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
 
 
 def _ready(transcript: Transcript, indices: Sequence[int]) -> list[int]:
-    """A request also waits for its grammar to compile, its image's encoder or its adapter's slot."""
-    return [index for index in indices if not _has_other_needs(transcript.requests[index])]
-
-
-def _has_other_needs(request: Request) -> bool:
-    return bool(request.constraint or request.images or request.adapter)
+    """Leave out the requests that may wait for something else, as for a grammar to compile."""
+    return [index for index in indices if not transcript.requests[index].given(Trait.MAY_WAIT)]
 
 
 def _unfilled_shape(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
@@ -138,7 +135,7 @@ def _has_room(step: EngineStep, transcript: Transcript, bounds: Bounds) -> bool:
     if step.prefilled or step.paused or not (step.decoded and step.waiting):
         return False
     requests = [transcript.requests[index] for index in (*step.decoded, *step.waiting)]
-    if any(_has_other_needs(request) or request.n > 1 for request in requests):
+    if any(request.given(Trait.MAY_WAIT) or request.n > 1 for request in requests):
         return False
     longest = max(step.longest, *(len(request.prompt) for request in requests))
     blocks = math.ceil((longest + max(r.max_tokens for r in requests)) / bounds.block)

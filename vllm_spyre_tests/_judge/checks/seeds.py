@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from vllm_spyre_tests._features.base import Trait
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result
-from vllm_spyre_tests._judge.registry import check
-from vllm_spyre_tests._records.scenarios import fields_with
+from vllm_spyre_tests._records.requests import fields_with
+from vllm_spyre_tests._records.traits import Trait
 
 _SAME = 2e-5
 """Logprobs this close tip about one draw in 100,000."""

@@ -10,12 +10,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from vllm_spyre_tests._base.terms import Capability
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result
-from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._records.expected import Vocabulary
 from vllm_spyre_tests._records.locations import Area
 from vllm_spyre_tests._records.recordings import Claims
-from vllm_spyre_tests._records.scenarios import Request
+from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Output, Transcript
 
 _OF_HANDLING = ("prompt", "usage", "refusal.unexpected", "refusal.missing", "refusal.error")
@@ -107,7 +107,7 @@ def _flaw(request: Request, output: Output, vocabulary: Vocabulary, claims: Clai
         if output.refusal is None and not dismissed:
             return "refusal.missing", "it should have been refused, and was not"
         return None
-    undeclared = request.features.difference(claims.capabilities)
+    undeclared = request.capabilities.difference(claims.capabilities)
     if output.refusal is not None:
         return (
             None

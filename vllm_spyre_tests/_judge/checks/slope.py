@@ -7,8 +7,8 @@ import math
 import statistics
 
 from vllm_spyre_tests._judge import errors
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result
-from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._records.expected import TOP
 
 _FEWEST_TOKENS, _FEWEST_LOGPROBS = 16, 5

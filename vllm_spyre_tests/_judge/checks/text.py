@@ -7,9 +7,9 @@ spaces are left out of the comparison.
 
 import re
 
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.endings import endings, was_cut_off
 from vllm_spyre_tests._judge.evidence import Evidence, Result
-from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._records.expected import Expected
 from vllm_spyre_tests._records.transcripts import Output
 

@@ -2,8 +2,8 @@
 
 import math
 
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, TokenStep
-from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._records.expected import TOP
 from vllm_spyre_tests._records.verdicts import Limits
 

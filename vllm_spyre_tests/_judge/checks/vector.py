@@ -1,7 +1,7 @@
 """An embedding or a score is that of sentence-transformers."""
 
+from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result
-from vllm_spyre_tests._judge.registry import check
 from vllm_spyre_tests._records.expected import distance, vector_differences
 
 

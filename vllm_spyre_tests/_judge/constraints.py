@@ -1,8 +1,7 @@
-"""Structured output obeys its constraint. If it was cut short, it starts something that does."""
+"""Whether a text obeys a constraint of structured output, or starts a text that does."""
 
 import contextlib
 import json
-import re
 import signal
 import threading
 from collections.abc import Iterator
@@ -11,54 +10,18 @@ from typing import Any
 import pydantic_core
 import regex
 from referencing import Registry
-from referencing.exceptions import Unresolvable
 
-from vllm_spyre_tests._features.structured_output import Constraint, problem_with
-from vllm_spyre_tests._judge.endings import endings
-from vllm_spyre_tests._judge.evidence import Evidence, Result
-from vllm_spyre_tests._judge.registry import check
+from vllm_spyre_tests._records.constraints import Constraint
 
-_SECONDS = 2.0
+MATCH_SECONDS = 2.0
 _OPENINGS = {"object": "{", "array": "[", "string": '"'}
 _BEYOND_REPAIR = ("type", "additionalProperties", "maxItems", "maxProperties", "maxLength")
 """What going on cannot put right in a value that is still open."""
 _STRING = regex.compile(r'"(?:[^"\\]|\\.)*+"')
 
 
-@check(codes=["constraint"])
-def grammar(evidence: Evidence) -> Result | None:
-    result, applies = Result(), False
-    # By constraint, why it cannot be judged. One that has run out of time is not tried again.
-    obstacles: dict[str, str | None] = {}
-    for answer in evidence.answers:
-        request, output = answer.request, answer.output
-        if not (request.constraint and answer.expected):
-            continue
-        applies, key = True, request.constraint.model_dump_json()
-        if key not in obstacles:
-            obstacles[key] = problem_with(request.constraint)
-        if obstacles[key]:
-            continue
-        by_own_stop = any(e.reason == "stop" for e in endings(answer, eos=()))
-        whole = output.finish_reason == "stop" and not by_own_stop
-        try:
-            with _limited_in_time():
-                broken = breach(request.constraint, output.text, whole)
-        except TimeoutError:
-            obstacles[key] = f"constraint takes over {_SECONDS:g} s to match: its regex backtracks"
-        except (RecursionError, MemoryError, Unresolvable, re.error) as error:
-            obstacles[key] = f"constraint cannot be applied: {error!r:.200}"
-        else:
-            result.tokens += len(output.tokens)
-            if broken:
-                result.fail(output, "constraint", f"{output.text!r} {broken}")
-    if (reason := next(filter(None, obstacles.values()), None)) and not result.findings:
-        return Result(reason=f"a {reason}")
-    return result if applies else None
-
-
 @contextlib.contextmanager
-def _limited_in_time() -> Iterator[None]:
+def limited_in_time() -> Iterator[None]:
     """jsonschema matches with `re`, which only a signal stops. It counts processor time."""
 
     def give_up(*_: object) -> None:
@@ -68,7 +31,7 @@ def _limited_in_time() -> Iterator[None]:
         yield
         return
     previous = signal.signal(signal.SIGVTALRM, give_up)
-    signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS)
+    signal.setitimer(signal.ITIMER_VIRTUAL, MATCH_SECONDS)
     try:
         yield
     finally:
@@ -81,7 +44,7 @@ def breach(constraint: Constraint, text: str, whole: bool) -> str | None:
         fits = any(c == text if whole else c.startswith(text) for c in constraint.choice)
         return None if fits else f"is not one of {list(constraint.choice)}"
     if constraint.regex is not None:
-        match = regex.fullmatch(constraint.regex, text, partial=not whole, timeout=_SECONDS)
+        match = regex.fullmatch(constraint.regex, text, partial=not whole, timeout=MATCH_SECONDS)
         return None if match else f"does not match {constraint.regex}"
 
     import jsonschema

@@ -1,0 +1,75 @@
+"""The members that every backend needs."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_spyre_tests._base.packages import installed_version
+from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Mode, Shapes
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSetup:
+    """The engine that a backend is asked to configure."""
+
+    mode: Mode
+    shapes: Shapes
+    dtype: Dtype
+    kind: Kind = "decoder"
+    tensor_parallel: int = 1
+    multimodal: bool = False
+    """The model takes images."""
+    recurrent: bool = False
+    bare: bool = False
+    """It gets no sizes. The kit leaves out their arguments, and the backend their variables."""
+
+
+SIZE_ARGUMENTS = {
+    "slots": "max_num_seqs",
+    "context": "max_model_len",
+    "block": "block_size",
+    "chunk": "max_num_batched_tokens",
+}
+"""The argument of `vllm.LLM` that sets each of the shapes."""
+
+
+class Core:
+    """Every backend needs these members, and many need no others."""
+
+    name: str = ""
+    """Set by the kit, from the entry point."""
+    plugin: str = "vllm"
+    """The distribution under test, which known failures refer to."""
+    hardware: str = "cpu"
+    """The `[hardware.NAME]` section of the configuration that applies."""
+    modes: Sequence[Mode] = (Mode.CONTINUOUS, Mode.CHUNKED, Mode.PREFIX)
+    """The ways in which it batches."""
+    dtypes: Sequence[Dtype] = ("float32",)
+    """What it computes in. Each is tested, and the limits follow from it."""
+    capabilities: Collection[Capability] = (Capability.RAW_LOGPROBS, Capability.SEEDS)
+    """A test that requires any other skips."""
+    shapes: Shapes = Shapes(block=16, chunk=64)
+    """The default sizes of its engines."""
+
+    def unavailable(self) -> str | None:
+        """Why it cannot run on this machine, or None if it can."""
+        missing = [name for name in ("vllm", self.plugin) if not installed_version(name)]
+        return f"{missing[0]} is not installed" if missing else None
+
+    def environment(self, setup: EngineSetup) -> Mapping[str, str]:
+        """Variables for the engine's process, on top of the inherited ones."""
+        return {}
+
+    def engine_args(self, setup: EngineSetup) -> Mapping[str, Any]:
+        """Keyword arguments for `vllm.LLM`. The server gets them as flags."""
+        chunked = setup.mode in (Mode.CHUNKED, Mode.PREFIX)
+        shapes = setup.shapes
+        return {
+            "dtype": setup.dtype,
+            "max_model_len": shapes.context,
+            "max_num_seqs": shapes.slots,
+            "block_size": shapes.block,
+            "max_num_batched_tokens": shapes.chunk if chunked else shapes.context * shapes.slots,
+            "enable_chunked_prefill": chunked,
+            "enable_prefix_caching": setup.mode is Mode.PREFIX,
+        }

@@ -1,0 +1,26 @@
+"""What a feature can add to a verdict. `_features/base.py` has the overview."""
+
+from collections.abc import Collection, Sequence
+
+from vllm_spyre_tests._judge.evidence import CheckFunction
+from vllm_spyre_tests._records.findings import Finding
+from vllm_spyre_tests._records.support import MatrixRow
+from vllm_spyre_tests._records.transcripts import Output, Transcript
+from vllm_spyre_tests._records.verdicts import Diagnosis
+
+
+class JudgeHooks:
+    """The judge calls these. They see only stored data, so they work under `judge` too."""
+
+    checks: Sequence[CheckFunction] = ()
+    """The feature's own checks, each declared with `@check`. They see every transcript."""
+    rows: Sequence[MatrixRow] = ()
+    """The feature's rows of the support matrix, if there is more to say of them than a name."""
+
+    def took_effect(self, transcript: Transcript, output: Output) -> Collection[str]:
+        """Return the rows that the engine is seen to have used for this output."""
+        return ()
+
+    def diagnose(self, transcript: Transcript, first: Finding) -> Diagnosis | None:
+        """Return a diagnosis if the transcript's first finding points at this feature."""
+        return None

@@ -1,0 +1,66 @@
+"""The spec of a server that someone else started, which `--base-url` names."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from vllm_spyre_tests._backends.core import EngineSetup
+from vllm_spyre_tests._base.terms import Capability
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._records.known_failures import KnownFailure
+from vllm_spyre_tests._records.support import State
+from vllm_spyre_tests._records.transcripts import EngineFacts
+
+_ASSUMED_CAPABILITIES = {
+    *(Capability.SEEDS, Capability.SEEDED_REPLAY, Capability.RAW_LOGPROBS),
+    *(Capability.STRUCTURED_OUTPUT, Capability.POOLING, Capability.ENCODER_DECODER),
+    *(Capability.QUANTIZED, Capability.PREEMPTION),
+}
+"""The server is taken to have these if `--backend` has. The others depend on how it was started."""
+
+
+class ExternalServer(EngineSpec):
+    """The kit does not know its mode or its sizes, and its plugin need not be the installed one."""
+
+    is_external: ClassVar[bool] = True
+
+    @property
+    def mode_name(self) -> str:
+        return "external"
+
+    @property
+    def starts(self) -> bool:
+        return False
+
+    def _why_unavailable(self) -> str | None:
+        if self.server and not self.options.label:
+            return None
+        return "it needs control of the engine, and --base-url gives none"
+
+    @property
+    def capabilities(self) -> frozenset[Capability]:
+        return super().capabilities & _ASSUMED_CAPABILITIES
+
+    @property
+    def declined(self) -> Mapping[str, State]:
+        return {}
+
+    @property
+    def may_refuse(self) -> None:
+        return None
+
+    @functools.cached_property
+    def known_failures(self) -> list[KnownFailure]:
+        return []
+
+    @functools.cached_property
+    def failures_of_other_versions(self) -> list[KnownFailure]:
+        return []
+
+    @property
+    def failures_to_avoid(self) -> Sequence[KnownFailure]:
+        """It may run any plugin, and a random workload must not be what stops it."""
+        return self.settings.known_failures.harmful
+
+    def setup_that_ran(self, facts: EngineFacts) -> EngineSetup:
+        return self.setup

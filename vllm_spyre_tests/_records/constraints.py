@@ -1,0 +1,76 @@
+"""The constraint of a request for structured output."""
+
+import re
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from vllm_spyre_tests._base.record import Record, Table
+
+_MOST_STEPS = 100_000
+"""The library writes a counted repeat out in full, so `a{1000000000}` would take all memory."""
+_PART = re.compile(
+    r"\(\?#[^)]*\)|\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{(\d{1,18})(?:,\d*)?\}|.", re.DOTALL
+)
+
+
+class Constraint(Record):
+    """Structured output: exactly one of a list of choices, a regex, a schema, or any object."""
+
+    choice: tuple[str, ...] | None = None
+    regex: str | None = None
+    json_schema: Table | None = None
+    json_object: bool = False
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if len(self.compact()) != 1:
+            raise ValueError("give exactly one of choice, regex, json_schema and json_object")
+        return self
+
+    def for_vllm(self) -> dict[str, Any]:
+        return {key.removesuffix("_schema"): value for key, value in self.compact().items()}
+
+
+def problem_with(constraint: Constraint) -> str | None:
+    """Why it cannot be judged at all, found out before any time goes into it."""
+    # Imported late, because they are slow to load and few scenarios need them.
+    import jsonschema
+    import regex
+
+    if constraint.choice == ():
+        return "constraint has no choice"
+    if _written_out(constraint.regex or "") > _MOST_STEPS:
+        return f"constraint has a regex of over {_MOST_STEPS:,} parts, with its repeats written out"
+    try:
+        regex.compile(constraint.regex or "")
+    except Exception as error:  # its parser has other ways to fail than its own error
+        return f"constraint has an invalid regex: {error}"
+    try:
+        schema = constraint.json_schema or {}
+        jsonschema.validators.validator_for(schema).check_schema(schema)
+    except Exception as error:
+        return f"constraint has an invalid schema: {getattr(error, 'message', error)}"
+    return None
+
+
+def _written_out(pattern: str) -> int:
+    if len(pattern) > _MOST_STEPS:
+        return len(pattern)
+    open_groups, last = [0], 0
+    for part in _PART.finditer(pattern):
+        if part[0] == "(":
+            open_groups.append(0)
+            continue
+        if part[0].isspace() or part[0].startswith("(?#"):  # a repeat may reach across these
+            continue
+        if part[0] == "+":
+            last *= 2
+        elif part[1]:
+            last *= int(part[1]) + 1
+        else:
+            last = open_groups.pop() if part[0] == ")" and len(open_groups) > 1 else 1
+        open_groups[-1] += last
+        if last > _MOST_STEPS:
+            break
+    return sum(open_groups)

@@ -1,0 +1,117 @@
+"""An image in a request, which is drawn from a seed or given as a file's bytes."""
+
+import base64
+import io
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from pydantic import Field, PositiveInt, ValidationInfo, model_validator
+
+from vllm_spyre_tests._base.record import Record
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+MARK = "<image>"
+"""Where an image goes in a message."""
+_MOST_BYTES, _MOST_PIXELS = 4 * 2**20, 2048 * 2048
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_CELL = 6
+
+
+class Image(Record):
+    """Either `seed`, `width` and `height`, or `data`. A scenario file may give `file` for that."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    width: PositiveInt | None = None
+    height: PositiveInt | None = None
+    data: str | None = Field(default=None, repr=False)
+    """An image file in base64."""
+
+    @classmethod
+    def from_file(cls, path: str | Path) -> Self:
+        return cls(data=_read(str(path), Path()))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_in_the_file(cls, given: Any, info: ValidationInfo) -> Any:
+        if not (isinstance(given, dict) and "file" in given and info.context):
+            return given
+        others = {key: value for key, value in given.items() if key != "file"}
+        return others | {"data": _read(str(given["file"]), info.context["folder"])}
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.compact().keys() not in ({"seed", "width", "height"}, {"data"}):
+            raise ValueError("give either seed, width and height, or a file")
+        if self.data is None:
+            _limit(self.width or 0, self.height or 0)
+        else:
+            self.pixels()
+        return self
+
+    def pixels(self) -> "PIL.Image.Image":
+        """Upright and in RGB, so that the engine and the reference have nothing to differ on."""
+        import numpy as np
+        import PIL.Image
+        import PIL.ImageOps
+
+        if self.data is None:  # cells of colour under noise, which survive any resizing
+            random, width, height = np.random.RandomState(self.seed), self.width, self.height
+            assert width
+            assert height
+            cells = random.randint(0, 192, (height // _CELL + 1, width // _CELL + 1, 3))
+            colours = cells.repeat(_CELL, 0).repeat(_CELL, 1)[:height, :width]
+            return PIL.Image.fromarray(
+                (colours + random.randint(0, 64, colours.shape)).astype("u1")
+            )
+        content = base64.b64decode(self.data, validate=True)
+        if len(content) > _MOST_BYTES:
+            raise ValueError(f"an image file may be at most {_MOST_BYTES // 2**20} MiB")
+        try:
+            with PIL.Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+                _limit(*image.size)
+                upright = PIL.ImageOps.exif_transpose(image).convert("RGB")
+        except (OSError, PIL.Image.DecompressionBombError):
+            raise ValueError(f"this is no whole image in {', '.join(_FORMATS)}") from None
+        upright.info.clear()
+        return upright
+
+    def data_url(self) -> str:
+        self.pixels().save(png := io.BytesIO(), "PNG")
+        return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+
+
+def _limit(width: int, height: int) -> None:
+    if width * height > _MOST_PIXELS:
+        raise ValueError(f"an image may have at most {_MOST_PIXELS:,} pixels")
+
+
+def _read(name: str, folder: Path) -> str:
+    if re.match(r"\w+://", name):
+        raise ValueError(f"{name} is a URL, and the kit fetches none. Save the image as a file")
+    try:
+        with (folder / name).open("rb") as file:
+            return base64.b64encode(file.read(_MOST_BYTES + 1)).decode()
+    except OSError as error:
+        raise ValueError(f"{folder / name}: cannot read this image: {error.strerror}") from None
+
+
+def with_images(
+    messages: Sequence[dict[str, str]],
+    images: Sequence[Image],
+    part_for: Callable[[Image], dict[str, Any]] = lambda _: {"type": "image"},
+) -> list[dict[str, Any]]:
+    """The messages as lists of parts, with the next image at each mark."""
+    waiting, parted = list(images), []
+    for message in messages:
+        parts = []
+        for number, text in enumerate(message.get("content", "").split(MARK)):
+            if number:
+                parts.append(part_for(waiting.pop(0)))
+            if text:
+                parts.append({"type": "text", "text": text})
+        parted.append({**message, "content": parts})
+    return parted

@@ -1,0 +1,268 @@
+"""A request, with every field that a test or a scenario file can give it."""
+
+import functools
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from vllm_spyre_tests._base.record import Record, Table
+from vllm_spyre_tests._base.terms import Capability
+from vllm_spyre_tests._records.adapters import Adapter
+from vllm_spyre_tests._records.constraints import Constraint
+from vllm_spyre_tests._records.images import MARK, Image
+from vllm_spyre_tests._records.traits import MatrixName, Rule, Trait
+
+MAX_SAMPLES = 20_000
+"""A scenario may have this many samples in all. A request counts as `n` of them."""
+ControlCall = Literal[
+    "sleep", "deep_sleep", "reset_prefix_cache", "reload_weights", "start_profile", "stop_profile"
+]
+"""A sleep includes the waking. A deep sleep drops the weights, so it also loads them again."""
+
+_Tokens = tuple[NonNegativeInt, ...]
+_Logits = Annotated[float, Trait.LOGITS, Trait.ALWAYS_SENT]
+_Penalty = Annotated[float, Trait.LOGITS, Rule("must be from -2 to 2", lambda p: abs(p) <= 2)]
+_ALLOWED_WITH_BEAMS = {"prompt", "max_tokens", "logprobs", "phase", "n", "beam_search"}
+
+
+class Request(Record):
+    """One request. Unlike vLLM's, it is greedy, asks for 5 logprobs and runs past EOS by default.
+
+    A field with no description means what it means in vLLM.
+    """
+
+    prompt: Annotated[_Tokens, Field(min_length=1), Trait.INPUT, Trait.TOKEN_IDS]
+    """The token ids that the model must see, however the request is sent."""
+    max_tokens: Annotated[PositiveInt, Trait.ALWAYS_SENT] = 8
+    logprobs: Annotated[NonNegativeInt | None, Trait.ALWAYS_SENT] = 5
+    ignore_eos: Annotated[bool, Trait.ALWAYS_SENT] = True
+    skip_special_tokens: Annotated[bool, Trait.ALWAYS_SENT] = True
+
+    # When it is sent.
+    phase: Annotated[NonNegativeInt, Trait.DELIVERY] = 0
+    """A phase starts when every request of the earlier phases has ended."""
+    arrives_at: Annotated[NonNegativeInt, Trait.DELIVERY] = 0
+    """The request is added before this engine step, counted from the start of its phase. Over HTTP
+    it becomes a short delay.
+    """
+    aborted_at: Annotated[NonNegativeInt | None, Trait.DELIVERY] = None
+    """The request is aborted before this engine step. Over HTTP the client hangs up instead."""
+    refused: bool = False
+    """If true, the engine must turn this request down."""
+
+    # How it is sent.
+    text: Annotated[str | None, Trait.INPUT] = None
+    """This text is sent in place of the token ids. A pooling model needs it."""
+    text_pair: Annotated[str | None, Trait.INPUT] = None
+    """The document that a cross-encoder scores against `text`."""
+    messages: Annotated[tuple[dict[str, str], ...], Trait.INPUT] = ()
+    """This conversation is sent in place of the token ids, to the chat endpoint or to `LLM.chat`."""
+    stream: Annotated[bool, Trait.DELIVERY] = False
+    """If true, a server streams the answer."""
+    omit_max_tokens: Annotated[bool, Trait.DELIVERY] = False
+    """If true, an HTTP request leaves `max_tokens` out, and that field has the expected default."""
+
+    # What the modules in `_features` send and judge.
+    beam_search: Annotated[bool, MatrixName("beam_search")] = False
+    """If true, vLLM searches with `n` beams, which come back as the samples. The request then takes
+    no sampling setting, and the other requests of its scenario must be beam searches too.
+    """
+    cache_salt: Annotated[
+        Annotated[str, Field(min_length=1)] | None, Trait.DELIVERY, MatrixName("cache_salt")
+    ] = None
+    calls: Annotated[tuple[ControlCall, ...], Trait.DELIVERY, MatrixName("control")] = ()
+    """These control calls are made just before the request arrives, or over HTTP before its phase.
+    Most of them need an engine with `vllm_engine(managed=True)`.
+    """
+    encoder_prompt: Annotated[_Tokens | None, Trait.INPUT, Trait.TOKEN_IDS] = None
+    """The encoder's input. `prompt` is then the decoder prompt that the engine should build."""
+    decoder_prompt: Annotated[_Tokens | None, Trait.TOKEN_IDS] = None
+    """The decoder prompt that is sent along with `encoder_prompt`, if any."""
+    images: Annotated[
+        tuple[Image, ...], Trait.INPUT, Trait.MAY_WAIT, Trait.BACKGROUND_WORK, MatrixName("images")
+    ] = ()
+    """There is one image for each `<image>` in `messages`."""
+    prefilled: Annotated[PositiveInt | None, Trait.DELIVERY, Trait.BACKGROUND_WORK] = None
+    """In a KV transfer, the prefill engine is first sent this many tokens of the prompt."""
+    damaged: Annotated[bool, Trait.DELIVERY] = False
+    """If true, the KV files that the prefill engine wrote are cut short, so that loading fails."""
+    kv_transfer_params: Annotated[Table | None, Trait.DELIVERY] = None
+    """The KV connector reads these. Between two engines, the kit passes them on as a proxy does."""
+    adapter: Annotated[
+        Adapter | None, Trait.INPUT, Trait.WEIGHTS, Trait.MAY_WAIT, Capability.LORA
+    ] = None
+    """A LoRA adapter. The engine needs `enable_lora`."""
+    rank: Annotated[NonNegativeInt | None, Trait.DELIVERY] = None
+    """The data-parallel rank that must serve the request."""
+    prompt_logprobs: Annotated[
+        NonNegativeInt | None, Trait.PARAMETER, Capability.PROMPT_LOGPROBS
+    ] = None
+    measure: Annotated[
+        Literal["memory", "work"] | None, Trait.DELIVERY, MatrixName("resources")
+    ] = None
+    """Each phase is then one round of the same workload, in which the kit measures the engine's
+    memory or its processor time. "work" restarts the engine, since a compilation comes only once.
+    """
+
+    # Sampling settings, as in `SamplingParams`.
+    temperature: Annotated[
+        _Logits, Rule("must be 0, or at least 0.01", lambda t: t == 0 or t >= 0.01)
+    ] = 0.0
+    top_k: Annotated[NonNegativeInt, Trait.LOGITS, Trait.ALWAYS_SENT] = 0
+    top_p: Annotated[_Logits, Rule("must be above 0 and at most 1", lambda p: 0 < p <= 1)] = 1.0
+    min_p: Annotated[_Logits, Rule("must be from 0 to 1", lambda p: 0 <= p <= 1)] = 0.0
+    seed: Annotated[int | None, Trait.SETTING, Capability.SEEDS] = None
+    repetition_penalty: Annotated[_Logits, Rule("must be above 0", lambda p: p > 0)] = 1.0
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    logit_bias: Annotated[
+        dict[NonNegativeInt, float],
+        Trait.LOGITS,
+        Trait.TOKEN_IDS,
+        Rule(
+            "must be from -100 to 100", lambda biases: all(abs(b) <= 100 for b in biases.values())
+        ),
+    ] = {}
+    min_tokens: Annotated[NonNegativeInt, Trait.LOGITS] = 0
+    stop: Annotated[tuple[str, ...], Trait.SETTING, Rule("must not be empty strings", all)] = ()
+    include_stop_str_in_output: Annotated[bool, Trait.SETTING] = False
+    stop_token_ids: Annotated[_Tokens, Trait.SETTING, Trait.TOKEN_IDS] = ()
+    allowed_token_ids: Annotated[_Tokens, Trait.LOGITS, Trait.TOKEN_IDS] = ()
+    bad_words: Annotated[
+        tuple[str, ...],
+        Trait.LOGITS,
+        Rule("must not be empty strings", lambda words: all(map(str.strip, words))),
+    ] = ()
+    n: Annotated[int, Field(gt=0, le=MAX_SAMPLES), Trait.SETTING] = 1
+    constraint: Annotated[
+        Constraint | None, Trait.MAY_WAIT, Trait.BACKGROUND_WORK, MatrixName("structured_output")
+    ] = None
+    """The request asks for structured output under this constraint."""
+    truncate_prompt_tokens: Annotated[
+        PositiveInt | None, Trait.DELIVERY, MatrixName("truncation")
+    ] = None
+    """The engine must keep only this many ids from the end of the prompt. The kit moves the others
+    from `prompt` to `cut_off`, so that `prompt` stays what the model must see.
+    """
+    cut_off: Annotated[_Tokens, Trait.DELIVERY, Trait.TOKEN_IDS] = ()
+    """These ids are sent before `prompt`, and the engine must drop them."""
+
+    def __init__(self, prompt: Any = None, **fields: Any) -> None:
+        super().__init__(**fields, **({} if prompt is None else {"prompt": prompt}))
+
+    # Validation builds nested requests itself, so that an error's location stays whole.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @model_validator(mode="after")
+    def _set_up_beam_search(self) -> Self:
+        if self.beam_search:
+            if others := sorted(self.compact().keys() - _ALLOWED_WITH_BEAMS):
+                raise ValueError(f"beam_search does not go with {others[0]}")
+            vars(self).update(logprobs=2 * self.n)  # vLLM's beam search asks for this many.
+            self.model_fields_set.add("logprobs")
+        return self
+
+    @model_validator(mode="after")
+    def _split_a_truncated_prompt(self) -> Self:
+        keep = self.truncate_prompt_tokens
+        sent = (*self.cut_off, *self.prompt) if keep else self.prompt
+        edge = max(len(sent) - keep, 0) if keep else 0
+        if edge and (self.text or self.messages):
+            raise ValueError(
+                "versions of vLLM differ in which special tokens of a text they keep, so `prompt` "
+                "must be the ids that truncate_prompt_tokens leaves"
+            )
+        if edge or self.cut_off:
+            vars(self).update(prompt=sent[edge:], cut_off=sent[:edge])
+            self.model_fields_set.add("cut_off")
+        return self
+
+    @model_validator(mode="after")
+    def _fields_fit_together(self) -> Self:
+        marks = sum(message.get("content", "").count(MARK) for message in self.messages)
+        if self.images and marks != len(self.images):
+            raise ValueError(f"there are {len(self.images)} images, and {marks} {MARK} in messages")
+        if self.aborted_at is not None and self.aborted_at < self.arrives_at:
+            raise ValueError("aborted_at must not come before arrives_at")
+        if self.prompt_logprobs is not None and (self.images or self.encoder_prompt):
+            raise ValueError("prompt_logprobs are judged only for a decoder's prompt of text")
+        return self
+
+    @model_validator(mode="after")
+    def _is_valid_for_vllm(self) -> Self:
+        if self.refused:
+            return self
+        if self.min_tokens > self.max_tokens:
+            raise ValueError("min_tokens must not exceed max_tokens")
+        if self.n > 1 and not (self.temperature > 0 or self.beam_search):
+            raise ValueError("n above 1 needs a temperature")
+        if broken := [
+            f"{n} {rule.message}" for n, rule in _RULES if not rule.holds(getattr(self, n))
+        ]:
+            raise ValueError("; ".join(broken))
+        return self
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The sampling settings that are not at their default."""
+        return self._given(SETTINGS)
+
+    @property
+    def changes_logits(self) -> bool:
+        """True if a setting or a constraint comes between the model's logits and the token."""
+        return self.constraint is not None or bool(self._given(LOGIT_SETTINGS))
+
+    @property
+    def capabilities(self) -> set[Capability]:
+        """The capabilities that a backend needs to serve this request."""
+        return {CAPABILITY_OF[name] for name in self._given(CAPABILITY_OF)}
+
+    @property
+    def matrix_rows(self) -> set[str]:
+        """The rows of the support matrix that this request asks for."""
+        return {MATRIX_ROW_OF[name] for name in self._given(MATRIX_ROW_OF)}
+
+    def given(self, trait: Trait) -> dict[str, Any]:
+        """Return the fields that have this trait and are not at their default."""
+        return self._given(fields_with(trait))
+
+    def without(self, *names: str) -> Self:
+        """Return a copy with these fields at their default. `n` goes with the temperature."""
+        if "temperature" in names:
+            names += ("n",)
+        return self.but(**{name: _DEFAULTS[name] for name in names})
+
+    def seed_of(self, sample: int) -> int | None:
+        """Return the seed of one of the `n` samples. To vLLM, a seed of -1 means none."""
+        return None if self.seed is None or self.seed == -1 else self.seed + sample
+
+    def sampling_params(self) -> dict[str, Any]:
+        """Return the arguments of `SamplingParams` that the server takes in the same form."""
+        params = {name: getattr(self, name) for name in fields_with(Trait.ALWAYS_SENT)}
+        params |= self._given((*SETTINGS, *fields_with(Trait.PARAMETER)))
+        return {name: list(v) if isinstance(v, tuple) else v for name, v in params.items()}
+
+    def _given(self, names: Iterable[str]) -> dict[str, Any]:
+        return {name: v for name in names if (v := getattr(self, name)) != _DEFAULTS[name]}
+
+
+_DEFAULTS = {name: declared.default for name, declared in Request.model_fields.items()}
+_NOTES = [(name, note) for name, field in Request.model_fields.items() for note in field.metadata]
+_RULES = [(name, note) for name, note in _NOTES if isinstance(note, Rule)]
+
+
+@functools.cache
+def fields_with(*traits: Trait) -> tuple[str, ...]:
+    """Return the names of the fields of `Request` that have any of these traits."""
+    return tuple({name: None for name, note in _NOTES if note in traits})
+
+
+LOGIT_SETTINGS = fields_with(Trait.LOGITS)
+SETTINGS = fields_with(Trait.LOGITS, Trait.SETTING)
+CAPABILITY_OF = {name: note for name, note in _NOTES if isinstance(note, Capability)}
+"""For each field that a backend may lack, this is the capability that it needs."""
+MATRIX_ROW_OF = {
+    name: str(CAPABILITY_OF.get(name, name)) for name in (*CAPABILITY_OF, *SETTINGS)
+} | {name: note.name for name, note in _NOTES if isinstance(note, MatrixName)}
+"""For each field that the support matrix lists, this is the name of its row."""

@@ -1,0 +1,97 @@
+"""A test's recording as it is before anything has run: its subject, and what it is held to."""
+
+import functools
+import platform
+
+from packaging.utils import canonicalize_name
+
+from vllm_spyre_tests._backends import plugins
+from vllm_spyre_tests._base.packages import installed_version
+from vllm_spyre_tests._base.secrets import without_secrets
+from vllm_spyre_tests._base.terms import Tolerance
+from vllm_spyre_tests._features import FEATURES
+from vllm_spyre_tests._judge import registry
+from vllm_spyre_tests._plan import switches
+from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.targets import Target
+from vllm_spyre_tests._records.recordings import LIBRARIES, PLUGIN_MODE, Claims, Recording
+from vllm_spyre_tests._session.refused_starts import started_with
+
+
+@functools.cache
+def versions(plugin: str, *others: str) -> dict[str, str]:
+    """Return the versions of these packages, of the kit and vLLM, and of the libraries under them."""
+    under = plugins.libraries_under(plugin)
+    names = dict.fromkeys(["vllm-spyre-tests", plugin, *under, *others, "vllm", *LIBRARIES])
+    found = {name: version for name in names if (version := installed_version(name))}
+    return {"python": platform.python_version(), **found}
+
+
+def blank_recording(target: Target, test_id: str) -> Recording:
+    backend = target.backend
+    at_fault = {known.where.plugin for known in target.known_failures}
+    recording = Recording(
+        id=test_id,
+        backend=backend.name,
+        hardware=backend.hardware,
+        mode=PLUGIN_MODE,
+        model=backend.plugin,
+        shapes=backend.shapes,
+        versions=versions(backend.plugin, *sorted(at_fault - {canonicalize_name(backend.plugin)})),
+        distribution=backend.plugin,
+        switches=dict.fromkeys(switches.variables_of(backend.plugin), False),
+        claims=Claims(dtype=backend.dtypes[0], unreadable=sorted(target.unreadable)),
+    )
+    return _with_the_engine(recording, target) if isinstance(target, EngineSpec) else recording
+
+
+def _with_the_engine(recording: Recording, spec: EngineSpec) -> Recording:
+    given = spec.environment if spec.starts else {}
+    named = spec.check_options["model"]
+    return recording.but(
+        mode=spec.mode_name,
+        model=spec.model.id,
+        planned_model="" if named == spec.model.id else named,
+        architecture=spec.checkpoint.architecture,
+        variant="-".join(filter(None, [spec.model.name, spec.variant])),
+        server=spec.server,
+        shapes=spec.setup.shapes,
+        options=spec.options.but(
+            env=without_secrets(spec.options.env),
+            engine_args=without_secrets(spec.options.engine_args),
+        ),
+        started_with=started_with(spec),
+        switches={name: name in given for name in recording.switches},
+        notices=tuple(spec.backend.notices()) if spec.starts else (),
+        declined=spec.declined,
+        claims=claims_of(spec),
+    )
+
+
+def claims_of(spec: EngineSpec) -> Claims:
+    model, backend, quantized = spec.model, spec.backend, spec.checkpoint.quantized
+    vendors = backend.tolerance(spec.setup, quantized) or Tolerance()
+    return Claims(
+        dtype=spec.setup.dtype,
+        precision=spec.precision,
+        precision_by_user=model.precision is not None,
+        capabilities=tuple(sorted(spec.capabilities)),
+        backend_probability=vendors.probability,
+        backend_pooling=vendors.pooling,
+        backend_noise=vendors.noise,
+        tolerance=model.tolerance,
+        job_probability=spec.settings.job_limits[quantized],
+        min_p_last=backend.min_p_last,
+        own_weights=model.reference is None,
+        quantized=quantized,
+        liveness_only=model.liveness_only,
+        support=spec.support,
+        may_refuse=None if spec.may_refuse is None else sorted(spec.may_refuse),
+        unreadable=sorted(spec.unreadable),
+        checks={
+            name: declared.package
+            for name, declared in registry.added().items()
+            if backend.name in (declared.backends or [backend.name])
+        },
+        **{name: value for feature in FEATURES for name, value in feature.claims(spec).items()},
+    )

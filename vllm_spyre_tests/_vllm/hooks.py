@@ -1,0 +1,79 @@
+"""What a feature can add on the way to vLLM and back. `_features/base.py` has the overview."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from vllm_spyre_tests._records.requests import Request
+from vllm_spyre_tests._records.transcripts import Output
+
+
+@dataclass(kw_only=True)
+class Call:
+    """A request on its way to vLLM. Each feature in turn may change it."""
+
+    folder: Path | None
+    """The model's folder, or None for a server that someone else started."""
+    prompt: Any
+    """This is text or token ids. Offline it may be any prompt that `LLM.generate` takes."""
+    messages: Sequence[Mapping[str, Any]]
+    """If there are any messages, they are sent in place of the prompt."""
+    params: dict[str, Any]
+    """These go to `SamplingParams`, or into the body of the HTTP request."""
+
+    @classmethod
+    def of(cls, request: Request, **fields: Any) -> Self:
+        """Make the call as it is before any feature has changed it."""
+        prompt, params = request.text or list(request.prompt), request.sampling_params()
+        return cls(prompt=prompt, messages=request.messages, params=params, **fields)
+
+
+@dataclass(kw_only=True)
+class OfflineCall(Call):
+    """A call to `vllm.LLM`."""
+
+    prompt_keys: dict[str, Any] = field(default_factory=dict)
+    """These are added to vLLM's prompt dictionary."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """These go to `LLMEngine.add_request`."""
+    preprocessing: dict[str, Any] | None = None
+    """If it is not None, `LLM.generate` or `LLM.chat` prepares the prompt, with these arguments."""
+
+
+@dataclass(kw_only=True)
+class HttpCall(Call):
+    """A call to the OpenAI server."""
+
+    model: str
+    headers: dict[str, str] = field(default_factory=dict)
+    setup_posts: dict[str, Any] = field(default_factory=dict)
+    """Each body here is posted to its path once, before the scenario begins."""
+
+
+class VllmHooks:
+    """The code that drives vLLM calls these. All but `http` run in the engine's process."""
+
+    def offline(self, request: Request, call: OfflineCall) -> None:
+        """Add the request's fields that are not plain `SamplingParams` to an offline call."""
+
+    def http(self, request: Request, call: HttpCall) -> None:
+        """Add the request's fields that are not plain `SamplingParams` to an HTTP call."""
+
+    def run_offline(
+        self, llm: Any, requests: Sequence[Request], heartbeat: Callable[[], None]
+    ) -> list[Output] | None:
+        """Run a scenario that needs another method of `LLM`. None has the kit step the engine."""
+        return None
+
+    def observers(self, stepper: Any) -> Sequence[Any]:
+        """Make the `StepObserver`s that read this feature during one scenario of a `Stepper`."""
+        return ()
+
+    def output_fields(self, request: Request, result: Any) -> dict[str, Any]:
+        """Read more fields of `Output` from vLLM's `RequestOutput`."""
+        return {}
+
+    def facts(self, config: Any) -> dict[str, Any]:
+        """Read more fields of `EngineFacts` from the engine's `VllmConfig`."""
+        return {}
