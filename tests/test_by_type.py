@@ -52,14 +52,14 @@ def test_a_type_that_cannot_be_made_is_refused_with_the_cause():
 
 _BLUNTED = """
 import json, sys, torch, transformers
-from vllm_spyre_tests._models import sharpness
+from vllm_spyre_tests._models import sensitivity
 
 def flaws(names, value):
     model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).eval()
     for name, tensor in model.state_dict().items():
         if any(part in name for part in names):
             tensor.fill_(value)
-    return list(sharpness.flaws(model, None))
+    return list(sensitivity.flaws(model, None))
 
 json.dump([flaws(*case) for case in json.loads(sys.argv[2])], sys.stdout)
 """

@@ -139,7 +139,7 @@ def _known_failures() -> Iterator[str]:
 def _models() -> Iterator[str]:
     yield section("The tiny models", "_models.tiny")
     yield section("The zoo", "_models.zoo")
-    yield section("Any architecture", "_models.by_type", "_models.sharpness")
+    yield section("Any architecture", "_models.by_type", "_models.sensitivity")
     yield section("Miniatures", "_models.miniature")
     yield section("Files from the Hub", "_models.hub", "_models.damage")
     yield section("Mistral's format", "_models.mistral")

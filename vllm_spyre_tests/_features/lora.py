@@ -19,7 +19,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from filelock import FileLock
 from pydantic import Field, PositiveInt, ValidationInfo, model_validator
 
 from vllm_spyre_tests._base.errors import UsageError
@@ -36,7 +35,7 @@ from vllm_spyre_tests._features.base import (
     Reference,
     Trait,
 )
-from vllm_spyre_tests._models import contents, tiny
+from vllm_spyre_tests._models import contents, folders
 
 SETTINGS_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PRODUCT = re.compile(r"(model\.layers\.\d+\.(?:self_attn|mlp)\.\w+_proj)\.weight")
@@ -179,10 +178,7 @@ def folder_of(adapter: Adapter, model: Path) -> Path:
     products = products_of(model)
     name = f"{adapter.seed}-{adapter.rank}-{digest(products)}"
     folder = cache_folder("adapters") / name
-    with FileLock(folder.with_name(f".{name}.lock")):
-        if not tiny.is_whole(folder, (SETTINGS_FILE, WEIGHTS_FILE)):
-            _write(adapter, products, folder)
-    return folder
+    return folders.ensure(folder, functools.partial(_write, adapter, products))
 
 
 def products_of(model: Path) -> dict[str, tuple[int, ...]]:

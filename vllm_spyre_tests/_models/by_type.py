@@ -40,7 +40,7 @@ PREFIX = "tiny-"
 UNUSABLE = "unusable.txt"
 """In the folder of a model that could not be made, or is not sharp. It says why."""
 _HERE = Path(__file__).parent
-_MAKERS = ("by_type.toml", "by_type_config.py", "by_type_files.py", "sharpness.py")
+_MAKERS = ("by_type.toml", "by_type_config.py", "by_type_files.py", "sensitivity.py", "weights.py")
 _MAPPINGS = ("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES")
 
 

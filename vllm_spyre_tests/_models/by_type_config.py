@@ -17,7 +17,7 @@ _LEAST_DEPTH = 2
 def small(model_type: str) -> Any:
     """Only the changes go to the class, so that it works out anew what follows from them."""
     defaults = transformers.AutoConfig.for_model(model_type).to_dict()
-    if images := description(model_type):
+    if images := image_rules(model_type):
         changes = _with_a_tower(defaults, images)
     elif defaults.get("text_config") or defaults.get("vision_config"):
         raise ValueError("the kit has no processor for its images")
@@ -26,10 +26,10 @@ def small(model_type: str) -> Any:
     return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(changes))
 
 
-def description(model_type: str) -> Config:
+def image_rules(model_type: str) -> Config:
     """Its entry under `images`, laid over the one that it is `like`."""
     own = by_type.rules()["images"].get(model_type, {})
-    return description(own["like"]) | own if "like" in own else dict(own)
+    return image_rules(own["like"]) | own if "like" in own else dict(own)
 
 
 def _of_a_decoder(model_type: str) -> Config:

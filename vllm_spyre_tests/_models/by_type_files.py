@@ -1,13 +1,10 @@
-"""A process that makes a small model of each type that it is given, and proves it sharp."""
+"""This module writes a `tiny-TYPE`, and checks that faults would show in it. It runs in `generator.py`."""
 
 import functools
 import json
 import math
 import re
 import shutil
-import sys
-import tempfile
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -15,136 +12,141 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-from vllm_spyre_tests._models import by_type, by_type_config, seeded_weights, sharpness, tiny, zoo
+from vllm_spyre_tests._models import (
+    by_type,
+    by_type_config,
+    folders,
+    sensitivity,
+    tokenizer_files,
+    weights,
+    zoo_weights,
+)
+from vllm_spyre_tests._models.weights import Normal, Uniform
 
-_MOST_PARAMETERS = 60_000_000
-_SMALL, _GAIN, _EMBEDDING, _LOGITS = 0.14, 1.3, 0.3, 2.0
-"""The spread of biases, of a layer's output for a unit input, of the first input, and of logits."""
-_STEP = re.compile(r"dt_bias$|dt_proj\.bias$")
-
-
-def _drawn(name: str, owner: Any, first: torch.Tensor) -> Any:
-    """`first` is what transformers gave it. A state is set to last for dozens of tokens."""
-    random = np.random.RandomState(zlib.crc32(name.encode()))
-    values, shape = np.asarray(random.standard_normal(first.shape)), first.shape
-    if name.endswith("A_log"):
-        return np.log(random.uniform(0.05, 0.5, shape))
-    if _STEP.search(name):
-        return _SMALL * values - 2
-    is_a_row = sum(size > 1 for size in shape) < 2 and not isinstance(owner, torch.nn.Linear)
-    if is_a_row or name.endswith("bias"):
-        return _SMALL * values + float(bool((first == 1).all()))
-    if isinstance(owner, torch.nn.Embedding):
-        return _SMALL * values
-    inputs = math.prod(shape[1:])
-    if isinstance(owner, transformers.pytorch_utils.Conv1D):
-        inputs = shape[0]
-    elif len(shape) == 3 and not isinstance(owner, torch.nn.Conv1d):  # experts, either way round
-        inputs = min(shape[1:])
-    return values * (_GAIN / math.sqrt(inputs))
+_MAX_PARAMETERS = 60_000_000
+_GAIN = 1.3
+"""A linear layer's output has this standard deviation when its input has one of 1."""
+_FIRST_HIDDEN_STATE_STD, _LOGITS_STD = 0.3, 2.0
+_TIME_STEP_BIAS = re.compile(r"dt_bias$|dt_proj\.bias$")
 
 
-def _fill(model: Any) -> None:
-    """The model's own multipliers are offset by measuring what they do."""
-    seen = set()
-    for name, tensor in model.state_dict().items():
+def generate(model_type: str) -> None:
+    """Write the model's folder. If the type is unusable, the folder holds only the reason."""
+    torch.set_num_threads(1)
+    folders.ensure(by_type.folder(model_type), functools.partial(_write_or_explain, model_type))
+
+
+def _write_or_explain(model_type: str, folder: Path) -> None:
+    try:
+        _write(model_type, folder)
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise  # a full disk says nothing about the model, so the cache must not remember it
+        shutil.rmtree(folder)
+        folder.mkdir()
+        cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+        (folder / by_type.UNUSABLE).write_text(" ".join(cause.split())[:300], "utf-8")
+
+
+def _write(model_type: str, folder: Path) -> None:
+    """Write the model, then load it from its files and raise `ValueError` if it has a flaw."""
+    if cause := by_type.rules()["unusable"].get(model_type):
+        raise ValueError(cause)
+    config = by_type_config.small(model_type)
+    model_class = getattr(transformers, by_type.classes()[model_type])
+    zoo_weights.refuse_too_large(model_class, config, _MAX_PARAMETERS)
+    with torch.no_grad():
+        _draw_weights(model := model_class(config).eval())
+        _calibrate(model)
+    model.save_pretrained(folder)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    settings = json.loads(config.to_json_string(use_diff=False))
+    tensors = zoo_weights.with_published_names(load_file(folder / weights.FILE), settings)
+    weights.save({name: tensor.clone() for name, tensor in tensors.items()}, folder / weights.FILE)
+    _write_processor(image_rules := by_type_config.image_rules(model_type), folder)
+    loaded = model_class.from_pretrained(folder, torch_dtype=torch.float32).eval()
+    image_inputs = functools.partial(_inputs_with_an_image, folder) if image_rules else None
+    if flaw := next(sensitivity.flaws(loaded, image_inputs), ""):
+        raise ValueError(flaw)
+
+
+def _draw_weights(model: Any) -> None:
+    """Replace the model's weights. A tied tensor is drawn once, under the first of its names."""
+    state, description, seen = model.state_dict(), {}, set()
+    for name, tensor in state.items():
         if tensor.is_floating_point() and tensor.data_ptr() not in seen:
             seen.add(tensor.data_ptr())
             owner = model.get_submodule(name.rpartition(".")[0])
-            tensor.copy_(torch.as_tensor(_drawn(name, owner, tensor)))
-    run = functools.partial(model, input_ids=sharpness.tokens(), use_cache=False)
-    table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    if states := run(output_hidden_states=True).hidden_states:
-        table *= min(_power_of_two(_EMBEDDING / states[0].std()), 1)
+            description[name] = _describe(name, owner, tensor)
+    for name, values in weights.draw_by_name(description):
+        state[name].copy_(torch.from_numpy(values))
 
-    called: list[Any] = []
-    norms = (part for part in model.modules() if getattr(part, "weight", table) is not None)
+
+def _describe(name: str, owner: Any, initial: torch.Tensor) -> Normal | Uniform:
+    """Choose a tensor's distribution from its module, and from how transformers initialized it."""
+    shape = tuple(initial.shape)
+    # These two rules make a recurrent layer's state last for dozens of tokens.
+    if name.endswith("A_log"):
+        return Uniform(shape, low=0.05, high=0.5, stored_as_log=True, skip=initial.numel())
+    if _TIME_STEP_BIAS.search(name):
+        return Normal(shape, mean=-2)
+    is_a_vector = sum(size > 1 for size in shape) < 2 and not isinstance(owner, torch.nn.Linear)
+    if is_a_vector or name.endswith("bias"):
+        return Normal(shape, mean=float(bool((initial == 1).all())))
+    if isinstance(owner, torch.nn.Embedding):
+        return Normal(shape)
+    fan_in = math.prod(shape[1:])
+    if isinstance(owner, transformers.pytorch_utils.Conv1D):
+        fan_in = shape[0]
+    elif len(shape) == 3 and not isinstance(owner, torch.nn.Conv1d):  # experts, either way round
+        fan_in = min(shape[1:])
+    return Normal(shape, std=_GAIN / math.sqrt(fan_in))
+
+
+def _calibrate(model: Any) -> None:
+    """Run the model, and rescale its embedding and its logits to make up for any multipliers."""
+    run = functools.partial(model, input_ids=sensitivity.tokens(), use_cache=False)
+    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    if states := run(output_hidden_states=True).hidden_states:
+        embedding *= min(_power_of_two(_FIRST_HIDDEN_STATE_STD / states[0].std()), 1)
+
+    norms_called: list[Any] = []
     hooks = [
-        part.register_forward_hook(lambda own, *_: called.append(own))
-        for part in norms
-        if getattr(part, "weight", table).dim() == 1
+        module.register_forward_hook(lambda norm, *_: norms_called.append(norm))
+        for module in model.modules()
+        if (weight := getattr(module, "weight", None)) is not None and weight.dim() == 1
     ]
-    factor = _power_of_two(_LOGITS / run().logits.std(-1).mean())
+    factor = _power_of_two(_LOGITS_STD / run().logits.std(-1).mean())
     for hook in hooks:
         hook.remove()
-    if head is not table:
+    if head is not embedding:
         head *= factor
     else:
-        weight = called[-1].weight
-        implied = 1 - round(float(weight.mean()))  # Gemma's norms add 1 to their weights
-        weight.copy_((weight + implied) * factor - implied)
+        final_norm = norms_called[-1].weight
+        offset = 1 - round(float(final_norm.mean()))  # Gemma's norms add 1 to their weights
+        final_norm.copy_((final_norm + offset) * factor - offset)
 
 
 def _power_of_two(measured: Any) -> float:
-    """So that processors which round otherwise still write the same bytes."""
+    """Round a factor to a power of two, so that CPUs which round differently write the same bytes."""
     if not 0 < measured < math.inf:
         raise ValueError("its logits are not finite, or are all the same")
     return 2.0 ** round(math.log2(measured))
 
 
-def _write_processor(own: dict[str, Any], folder: Path) -> None:
-    tiny.write_tokenizer(folder, tuple(own.get("tokens", ())))
-    if not own:
-        return
-    zoo.write_template(folder, own["mark"])
-    for file, content in own["files"].items():
-        earlier = json.loads((folder / file).read_bytes()) if (folder / file).exists() else {}
-        (folder / file).write_text(json.dumps(earlier | content, indent=2))
+def _write_processor(image_rules: dict[str, Any], folder: Path) -> None:
+    tokenizer_files.write_byte_level(folder, tuple(image_rules.get("tokens", ())))
+    if image_rules:
+        tokenizer_files.write_template_with_images(folder, image_rules["placeholder"])
+        for file, content in image_rules["files"].items():
+            folders.update_json(folder / file, content)
 
 
-def _shown(folder: Path, seed: int) -> dict[str, Any]:
+def _inputs_with_an_image(folder: Path, seed: int) -> dict[str, Any]:
     processor = transformers.AutoProcessor.from_pretrained(folder)
     content = [{"type": "image"}, {"type": "text", "text": "What is it?"}]
     text = processor.apply_chat_template([{"role": "user", "content": content}])
     pixels = np.random.RandomState(seed).randint(256, size=(48, 64, 3), dtype=np.uint8)
     return dict(processor(text=text, images=[Image.fromarray(pixels)], return_tensors="pt"))
-
-
-def _write(model_type: str, folder: Path) -> None:
-    """What is proven is the model as it loads from its files."""
-    if cause := by_type.rules()["unusable"].get(model_type):
-        raise ValueError(cause)
-    config = by_type_config.small(model_type)
-    model_class = getattr(transformers, by_type.classes()[model_type])
-    with torch.device("meta"):
-        if (count := model_class(config).num_parameters()) > _MOST_PARAMETERS:
-            raise ValueError(f"shrunk, it still has {count:,} parameters")
-    with torch.no_grad():
-        _fill(model := model_class(config).eval())
-    model.save_pretrained(folder)
-    (folder / "generation_config.json").unlink(missing_ok=True)
-    tensors = load_file(weights := folder / "model.safetensors")
-    named = seeded_weights.as_published(tensors, json.loads(config.to_json_string(use_diff=False)))
-    save_file({name: t.clone() for name, t in named.items()}, weights, metadata={"format": "pt"})
-    _write_processor(own := by_type_config.description(model_type), folder)
-    loaded = model_class.from_pretrained(folder, torch_dtype=torch.float32).eval()
-    if flaw := next(
-        sharpness.flaws(loaded, functools.partial(_shown, folder) if own else None), ""
-    ):
-        raise ValueError(flaw)
-
-
-def _make(model_type: str) -> None:
-    """A disk that is full says nothing of the model, so that ends the process."""
-    folder = by_type.folder(model_type)
-    draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix=".draft-"))
-    try:
-        _write(model_type, draft)
-    except Exception as error:
-        shutil.rmtree(draft)
-        if isinstance(error, OSError) and error.errno:
-            raise
-        draft.mkdir()
-        cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
-        (draft / by_type.UNUSABLE).write_text(" ".join(cause.split())[:300], "utf-8")
-    shutil.rmtree(folder, ignore_errors=True)
-    draft.rename(folder)
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    for _type in sys.argv[1:]:
-        _make(_type)
-    print("{}")

@@ -27,14 +27,6 @@ def refuse_damaged(folder: Path, weights: bool) -> None:
         _sound.add(state)
 
 
-def is_sound(folder: Path) -> bool:
-    try:
-        refuse_damaged(folder, weights=True)
-    except UsageError:
-        return False
-    return True
-
-
 def _loaded_files(folder: Path, weights: bool) -> list[Path]:
     """A repository may also hold its tokenizer or its weights in a second form, which nobody reads."""
     paths = [*contents.defining_files(folder), *contents.processor_files(folder)]

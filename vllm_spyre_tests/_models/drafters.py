@@ -1,59 +1,56 @@
-"""The drafters that the kit makes from a model. Their drafts are often right, and often not.
+"""The kit makes drafters for speculative decoding from the target model, so some drafts are accepted
+and others are rejected.
 
-Each drafts three tokens. The draft model is the model itself with `rope_theta` 1.3 times as large,
-so it takes as much memory again. The EAGLE head is made from the layers of `tiny-llama`, and other
-models have none. A `speculative_config` of your own is judged only by its tokens.
+Each drafter proposes three tokens. The draft model is the target model with a `rope_theta` 1.3 times
+as large, so it takes as much memory again. The EAGLE head is made from the layers of `tiny-llama`,
+and other models have none. A `speculative_config` of your own is judged only by its tokens.
 """
 
+import functools
 import json
 from pathlib import Path
-from typing import Any
 
-from filelock import FileLock
-
-from vllm_spyre_tests._base.files import cache_folder, write_atomically
-from vllm_spyre_tests._models import contents, variants
+from vllm_spyre_tests._models import contents, folders, variants, weights
 
 LENGTH = 3
-"""Of a draft, and of the longest n-gram that is looked up."""
+"""This is `num_speculative_tokens`, and also `prompt_lookup_max` for the n-gram method."""
 WITH_A_HEAD = "tiny-llama"
-"""The model for which there is an EAGLE head."""
-_SLOWER = 1.3
-_OF_THE_STATE = 0.002
-"""The spread of the weights by which a head reads its model's last hidden state."""
-_REVISION = 1
+"""Only this model has an EAGLE head."""
+_ROPE_THETA_FACTOR = 1.3
+_HIDDEN_STATE_STD = 0.002
+"""The weights through which a head reads the target's hidden state have this standard deviation."""
 
 
 def draft_model(model: Path) -> Path:
-    """The model itself, with rotary positions that turn more slowly."""
+    """Return a folder with the same weights as `model`, and a larger `rope_theta`."""
     config = contents.config(model)
     for table in (config, config.get("rope_parameters") or {}):
         if table.get("rope_theta"):
-            table["rope_theta"] *= _SLOWER
+            table["rope_theta"] *= _ROPE_THETA_FACTOR
     return variants.with_config(model, config)
 
 
 def eagle_head(model: Path) -> Path:
-    """A copy of a Llama's layers, whose input is the next token and a little of the hidden state."""
-    from safetensors.numpy import load_file, save_file
+    """Return the folder of an EAGLE head for a Llama.
 
-    folder = cache_folder("variants") / f"{contents.fingerprint(model)[:16]}-eagle-r{_REVISION}"
-    with FileLock(folder.with_suffix(".lock")):
-        if not (folder / "config.json").is_file():
-            folder.mkdir(exist_ok=True)
-            weights = _of_a_head(load_file(model / "model.safetensors"))
-            save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-            write_atomically(folder / "config.json", json.dumps(contents.config(model)))
-    return folder
+    The head is a copy of the model's layers. Its input is the next token's embedding, plus a little
+    of the model's hidden state.
+    """
+    return folders.ensure(variants.folder(model, "eagle-r1"), functools.partial(_write_head, model))
 
 
-def _of_a_head(llama: dict[str, Any]) -> dict[str, Any]:
+def _write_head(model: Path, folder: Path) -> None:
     import numpy as np
+    from safetensors.numpy import load_file
 
+    llama = load_file(model / weights.FILE)
     head = {name.removeprefix("model."): w for name, w in llama.items() if ".layers." in name}
-    # A head's first layer has no norm, so the projections take its place.
+    # A head's first layer has no input norm, so that norm is folded into the projections.
     norm = head.pop("layers.0.input_layernorm.weight") / llama["model.embed_tokens.weight"].std()
     for part in "qkv":
         head[f"layers.0.self_attn.{part}_proj.weight"] *= norm
-    of_the_state = np.random.RandomState(0).normal(0, _OF_THE_STATE, (len(norm), len(norm)))
-    return head | {"fc.weight": np.hstack([np.eye(len(norm)), of_the_state]).astype("<f4")}
+    size = len(norm)
+    drawn = weights.draw({"fc": weights.Normal((size, size), std=_HIDDEN_STATE_STD)}, seed=0)
+    head["fc.weight"] = np.hstack([np.eye(size, dtype="<f4"), drawn["fc"]])
+    weights.save(head, folder / weights.FILE)
+    (folder / "config.json").write_text(json.dumps(contents.config(model)))

@@ -1,12 +1,17 @@
-"""The folders of the zoo and of miniatures. Small files come at once, and weights on demand."""
+"""Each function here makes sure that one kind of generated model is in the kit's cache.
 
+Whatever needs neither torch nor transformers is written in this process. The rest is left to the
+child process in `generator.py`. Its imports take longer than writing many models does, so it gets
+several models at once.
+"""
+
+import functools
 import hashlib
 import json
 import os
 import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -14,101 +19,106 @@ from filelock import FileLock
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._base.log import log
-from vllm_spyre_tests._models import by_type, contents, damage, layouts, miniature, tiny, zoo
+from vllm_spyre_tests._models import by_type, folders, layouts, miniature, tiny, zoo
 
-_REVISION = 1
-"""Part of a folder's name. Stored transcripts need the same bytes from every version."""
-_WRITER = "vllm_spyre_tests._models.seeded_weights"
-_PUBLISHER = "vllm_spyre_tests._models.layout_files"
-_MAKER = "vllm_spyre_tests._models.by_type_files"
-_WEIGHTS = "model.safetensors"
-_PATIENCE = 1800
+_TIMEOUT_SECONDS = 1800
 
 
-def of_the_zoo(name: str) -> Path:
-    return _folder(name, lambda draft: zoo.write(name, draft))
+def tiny_model(name: str) -> Path:
+    """Return the folder of one of `tiny.NAMES`, with its weights."""
+    return folders.ensure(_folder(name, revision=2), functools.partial(tiny.write, name))
+
+
+def zoo_model(name: str) -> Path:
+    """Return the folder of one of `zoo.NAMES`. It has no weights until `add_weights` is called."""
+    return folders.ensure(_folder(name, revision=1), functools.partial(zoo.write, name))
 
 
 def miniature_of(original: Path, name: str) -> Path:
+    """Return the folder of a miniature. It has no weights until `add_weights` is called."""
     digest = hashlib.sha256()
     for path in miniature.files_of(original):
         digest.update(str(path.relative_to(original)).encode() + path.read_bytes())
+    folder = _folder(f"tiny-{digest.hexdigest()[:16]}", revision=1)
     try:
-        return _folder(f"tiny-{digest.hexdigest()[:16]}", lambda d: miniature.write(original, d))
+        return folders.ensure(folder, functools.partial(miniature.write, original))
     except UsageError as error:
         raise UsageError(f"model {name} cannot be shrunk: {error}") from None
 
 
 def add_weights(name: str, folder: Path) -> None:
-    """The whole zoo gets its weights at once, because the import takes longer than all of them."""
-    if tiny.is_whole(folder, (_WEIGHTS,)):
-        return
-    with FileLock(folder.parent / ".weights.lock"):
-        folders = map(of_the_zoo, zoo.NAMES) if name in zoo.NAMES else [folder]
-        if not (lacking := [str(f) for f in folders if not tiny.is_whole(f, (_WEIGHTS,))]):
-            return
-        _generate(name, str(folder), _WRITER, lacking)
+    """Generate the weights of a miniature, or those of the whole zoo if `name` is in the zoo."""
+    _generate_missing(
+        "zoo_weights",
+        wanted={str(folder): name},
+        is_done=lambda path: folders.is_complete(Path(path), part="weights"),
+        also=(str(zoo_model(other)) for other in zoo.NAMES if name in zoo.NAMES),
+    )
 
 
-def of_a_layout(name: str) -> Path:
-    """All that are missing are written at once."""
-
-    def is_whole(layout: str) -> bool:
-        folder = layouts.folder(layout)
-        return contents.is_whole(folder, weights=True) and damage.is_sound(folder)
-
-    if not is_whole(name):
-        with FileLock(cache_folder("models") / ".layouts.lock"):
-            if name in (lacking := [layout for layout in layouts.ALL if not is_whole(layout)]):
-                _generate(layouts.PREFIX + name, name, _PUBLISHER, lacking)
-    return layouts.folder(name)
+def layout(name: str) -> Path:
+    """Return the model folder of a layout. If it is missing, all missing layouts are generated."""
+    folder = layouts.folder(name)
+    _generate_missing(
+        "layout_files",
+        wanted={name: layouts.PREFIX + name},
+        is_done=lambda other: folders.is_complete(layouts.root(other)),
+        also=layouts.ALL,
+    )
+    return folder
 
 
 def of_types(model_types: Iterable[str]) -> None:
-    """Those that are missing are made at once. Of each that is unusable, its folder says why."""
-
-    def lacking() -> list[str]:
-        return [name for name in wanted if not (by_type.why_unusable(name) or is_made(name))]
-
-    wanted = list(dict.fromkeys(model_types))
-    if lacking():
-        with FileLock(cache_folder("models") / ".types.lock"):
-            if names := lacking():
-                what = by_type.name_of(names[0]) if len(names) == 1 else f"{len(names)} models"
-                _generate(what, "", _MAKER, names)
+    """Generate a `tiny-TYPE` for each type. `by_type.why_unusable` then tells which are unusable."""
+    _generate_missing(
+        "by_type_files",
+        wanted={model_type: by_type.name_of(model_type) for model_type in model_types},
+        is_done=lambda model_type: bool(by_type.why_unusable(model_type)) or is_made(model_type),
+    )
 
 
 def is_made(model_type: str) -> bool:
-    folder = by_type.folder(model_type)
-    return contents.is_whole(folder, weights=True) and damage.is_sound(folder)
+    """Return whether the cache has a usable `tiny-TYPE` of this type."""
+    return not by_type.why_unusable(model_type) and folders.is_complete(by_type.folder(model_type))
 
 
-def _generate(name: str, wanted: str, writer: str, arguments: list[str]) -> None:
-    """The writer's last line says, for each argument that failed, why."""
-    log.info(f"generating {name}")
+def _folder(name: str, revision: int) -> Path:
+    return cache_folder("models") / f"{name}-r{revision}"
+
+
+def _generate_missing(
+    module: str, wanted: dict[str, str], is_done: Callable[[str], bool], also: Iterable[str] = ()
+) -> None:
+    """Call `generate` of `module` in a child process, for each argument that is not done.
+
+    `wanted` maps each argument to the name of its model, and a failure of any raises `UsageError`.
+    The arguments in `also` are generated only if a child process is needed anyway.
+    """
+    if all(map(is_done, wanted)):
+        return
+    # Under this lock, xdist's workers wait for one child process, and do not each start their own.
+    with FileLock(cache_folder("models") / f".{module}.lock"):
+        if not (missing := [argument for argument in wanted if not is_done(argument)]):
+            return
+        others = [other for other in also if other not in wanted and not is_done(other)]
+        what = wanted[missing[0]] if len(missing) == 1 else f"{len(missing)} models"
+        errors = _run_generator(what, module, [*missing, *others])
+    for argument in missing:
+        if argument in errors:
+            raise UsageError(f"model {wanted[argument]} cannot be generated: {errors[argument]}")
+
+
+def _run_generator(what: str, module: str, arguments: Sequence[str]) -> dict[str, str]:
+    log.info(f"generating {what}")
     result = subprocess.run(
-        [sys.executable, "-P", "-m", writer, *arguments],
+        [sys.executable, "-P", "-m", f"{__package__}.generator", module, *arguments],
         env=os.environ | {"HF_HUB_OFFLINE": "1", "OTEL_SDK_DISABLED": "true"},
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT_SECONDS,
     )
-    cause = result.stderr.strip().rpartition("\n")[2] or "its process ended"
-    if result.returncode or (cause := json.loads(result.stdout.splitlines()[-1]).get(wanted)):
-        raise UsageError(f"model {name} cannot be generated: {cause}")
-
-
-def _folder(name: str, write: Callable[[Path], None]) -> Path:
-    folder = cache_folder("models") / f"{name}-r{_REVISION}"
-    present = tuple(path.name for path in folder.glob("*.json"))
-    if contents.is_whole(folder, weights=False) and tiny.is_whole(folder, present):
-        return folder
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".draft-") as draft:
-        write(Path(draft))
-        files = [path.relative_to(draft) for path in Path(draft).rglob("*") if path.is_file()]
-        # config.json comes last, so that another process takes no half of a folder for a whole.
-        for file in sorted(files, key=lambda file: file == Path("config.json")):
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            (draft / file).replace(folder / file)
-    return folder
+    if result.returncode:
+        cause = result.stderr.strip().rpartition("\n")[2] or "its process ended"
+        raise UsageError(f"model {what} cannot be generated: {cause}")
+    return dict(json.loads(result.stdout.splitlines()[-1]))

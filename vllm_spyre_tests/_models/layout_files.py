@@ -1,22 +1,24 @@
-"""A process that writes the layouts which it is given. All hold the same model."""
+"""This module writes the layouts of `layouts.py`. It runs in `generator.py`.
+
+Every layout holds the same small Llama. A `Layout` names the functions here that write its files,
+and each of them takes the model's folder.
+"""
 
 import base64
+import functools
 import itertools
-import json
 import shutil
 import string
-import sys
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from vllm_spyre_tests._models import layouts, mistral, tiny, zoo
+from vllm_spyre_tests._models import folders, layouts, mistral, tokenizer_files, weights
+from vllm_spyre_tests._models.folders import update_json, write_json
+from vllm_spyre_tests._models.tokenizer_files import LLAMA_SPECIAL_TOKENS
+from vllm_spyre_tests._models.weights import Normal, Shape
 
 _WIDTH, _HEAD, _KV_WIDTH, _INNER, _VOCABULARY = 128, 32, 64, 256, 384
 _CONFIG = {
@@ -38,6 +40,16 @@ _CONFIG = {
     "eos_token_id": 2,
     "torch_dtype": "float32",
 }
+_AS_MISTRAL = {
+    "architectures": ["MistralForCausalLM"],
+    "model_type": "mistral",
+    "sliding_window": None,
+}
+_LAYER_ORDER = (
+    *("k_proj", "v_proj", "q_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
+    *("input_layernorm", "post_attention_layernorm"),
+)
+"""This order decides which shard holds a tensor, and the bytes of `pytorch_model.bin`."""
 _TOWER = {
     "hidden_size": 64,
     "intermediate_size": 64,
@@ -49,16 +61,18 @@ _TOWER = {
     "rope_theta": 300,
 }
 _SPECIAL = [
-    *zoo.ROLES.values(),
+    *LLAMA_SPECIAL_TOKENS.values(),
     *("[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]"),
     *("[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]", "[PREFIX]"),
     *("[MIDDLE]", "[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]"),
 ]
-"""A tekken tokenizer always has these, so the others have them too."""
-_OTHERS = {"additional_special_tokens": _SPECIAL[len(zoo.ROLES) :]}
+"""A tekken tokenizer always has these special tokens, so the other tokenizers have them too."""
+_ADDITIONAL_SPECIAL = {"additional_special_tokens": _SPECIAL[len(LLAMA_SPECIAL_TOKENS) :]}
 _MERGES = [*itertools.product(" ", string.ascii_letters), *itertools.product("etaoinsh", "etaoins")]
-_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-"""How a byte-level tokenizer splits a text."""
+_PRE_TOKENIZER_PATTERN = (
+    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+)
+"""A byte-level tokenizer splits a text into words with this pattern."""
 _OWN_CODE = """from transformers import LlamaConfig
 
 
@@ -68,92 +82,88 @@ class OwnConfig(LlamaConfig):
 """
 
 
-def _drawn(name: str, shape: tuple[int, ...]) -> torch.Tensor:
-    """Each value is one that bfloat16 and float16 hold exactly."""
-    random = np.random.RandomState(zlib.crc32(name.encode()))
-    values = np.round(128 * random.normal(float(len(shape) == 1), 0.14, shape)) / 128
-    return torch.from_numpy(values.astype("<f4"))
+def generate(name: str) -> None:
+    """Write the layout of this name into the cache."""
+    folders.ensure(layouts.root(name), functools.partial(_write, layouts.ALL[name]))
 
 
-def _tensors(head: bool = False, seed: str = "") -> dict[str, torch.Tensor]:
-    shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens": (_VOCABULARY, _WIDTH)}
-    shapes["model.norm"] = (_WIDTH,)
-    rows = {"k": _KV_WIDTH, "v": _KV_WIDTH, "q": _WIDTH, "o": _WIDTH}
-    parts = {f"self_attn.{part}_proj": (count, _WIDTH) for part, count in rows.items()}
-    parts |= {"mlp.gate_proj": (_INNER, _WIDTH), "mlp.up_proj": (_INNER, _WIDTH)}
-    parts |= {"mlp.down_proj": (_WIDTH, _INNER)}
-    for layer in range(2):
-        shapes |= {f"model.layers.{layer}.{part}": shape for part, shape in parts.items()}
-        for norm in ("input_layernorm", "post_attention_layernorm"):
-            shapes[f"model.layers.{layer}.{norm}"] = (_WIDTH,)
-    tensors = {f"{name}.weight": _drawn(seed + name, shape) for name, shape in shapes.items()}
-    return tensors | (
-        {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()} if head else {}
-    )
+def _write(layout: layouts.Layout, root: Path) -> None:
+    (root / layout.folder).mkdir(parents=True)
+    for function in (*layout.weights, *layout.tokenizer, *layout.config):
+        globals()[function](root / layout.folder)
 
 
-def _save(tensors: dict[str, torch.Tensor], path: Path) -> None:
-    save_file(tensors, path, metadata={"format": "pt"})
+def _draw(shapes: dict[str, Shape], seed_prefix: str = "") -> dict[str, torch.Tensor]:
+    """Draw the weight of each module, with values that bfloat16 and float16 hold exactly."""
+    description = {
+        name: Normal(s, mean=float(len(s) == 1), step=2**-7) for name, s in shapes.items()
+    }
+    drawn = weights.draw_by_name(description, seed_prefix)
+    return {f"{name}.weight": torch.from_numpy(values) for name, values in drawn}
 
 
-def _dump(path: Path, content: Any) -> None:
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(content, indent=2))
-
-
-def _change(folder: Path, file: str = "config.json", **changes: Any) -> None:
-    _dump(folder / file, json.loads((folder / file).read_bytes()) | changes)
+def _tensors(lm_head: bool = False, seed_prefix: str = "") -> dict[str, torch.Tensor]:
+    """Return the Llama's tensors. With `lm_head`, they include a copy of the tied embedding."""
+    tensors = _draw(weights.llama_shapes(_CONFIG, _LAYER_ORDER, lm_head=False), seed_prefix)
+    if lm_head:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    return tensors
 
 
 def safetensors(folder: Path) -> None:
-    _save(_tensors(), folder / "model.safetensors")
+    weights.save(_tensors(), folder / weights.FILE)
 
 
 def untied(folder: Path) -> None:
-    _save(_tensors(head=True), folder / "model.safetensors")
+    weights.save(_tensors(lm_head=True), folder / weights.FILE)
 
 
 def bfloat16(folder: Path) -> None:
-    _save({name: t.bfloat16() for name, t in _tensors().items()}, folder / "model.safetensors")
+    weights.save({name: t.bfloat16() for name, t in _tensors().items()}, folder / weights.FILE)
 
 
 def pickled(folder: Path) -> None:
-    """torch saves a tied head under both its names."""
+    """Write `pytorch_model.bin`, in which torch saves a tied embedding under both of its names."""
     tensors = _tensors()
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
     torch.save(tensors, folder / "pytorch_model.bin")
 
 
 def sharded(folder: Path) -> None:
-    """A shard ends in mid-layer, as they do."""
+    """Write three shards and their index. A shard ends within a layer, as published ones do."""
     tensors, places = _tensors(), dict[str, str]()
     for number in range(3):
         file = f"model-{number + 1:05}-of-00003.safetensors"
         part = dict(list(tensors.items())[7 * number : 7 * number + 7])
-        _save(part, folder / file)
+        weights.save(part, folder / file)
         places |= dict.fromkeys(part, file)
     size = sum(tensor.nbytes for tensor in tensors.values())
     index = {"metadata": {"total_size": size}, "weight_map": places}
-    _dump(folder / "model.safetensors.index.json", index)
+    write_json(folder / "model.safetensors.index.json", index)
 
 
 def consolidated(folder: Path) -> None:
-    _save(_in_mistrals_names(), folder / "consolidated.safetensors")
+    """Write the weights in Mistral's format."""
+    weights.save(_in_mistrals_names(), folder / "consolidated.safetensors")
 
 
 def consolidated_with_a_tower(folder: Path) -> None:
-    tower = {f"{own}.weight": tensor for own, _, tensor in _tower()}
-    _save(_in_mistrals_names() | tower, folder / "consolidated.safetensors")
+    tower = {own: tensor for own, _, tensor in _tower()}
+    weights.save(_in_mistrals_names() | tower, folder / "consolidated.safetensors")
 
 
 def with_a_tower(folder: Path) -> None:
-    text = {f"language_model.{name}": tensor for name, tensor in _tensors(head=True).items()}
-    tower = {f"{usual}.weight": tensor for _, usual, tensor in _tower()}
-    _save(text | tower, folder / "model.safetensors")
+    """Write the weights of a Mistral 3, which has a vision tower, in Hugging Face's format."""
+    text = {f"language_model.{name}": tensor for name, tensor in _tensors(lm_head=True).items()}
+    tower = {usual: tensor for _, usual, tensor in _tower()}
+    weights.save(text | tower, folder / weights.FILE)
 
 
 def _tower() -> Iterator[tuple[str, str, torch.Tensor]]:
-    """Each tensor under Mistral's name and under Hugging Face's. Only warm-up gives it an image."""
+    """Yield each tensor of the vision tower, after its name at Mistral and at Hugging Face.
+
+    No test sends this model an image, so the tower runs only in the engine's warm-up.
+    """
     width, patch = _TOWER["hidden_size"], _TOWER["patch_size"]
     inside = {
         ("patch_conv", "patch_conv"): (width, 3, patch, patch),
@@ -172,12 +182,13 @@ def _tower() -> Iterator[tuple[str, str, torch.Tensor]]:
         ("vision_language_adapter.w_out", "linear_2", (_WIDTH, _WIDTH)),
     ]:
         shapes[own, f"multi_modal_projector.{usual}"] = size
-    for (own, usual), size in shapes.items():
-        yield own, usual, _drawn(own, size)
+    tensors = _draw({own: size for (own, _), size in shapes.items()})
+    for own, usual in shapes:
+        yield f"{own}.weight", f"{usual}.weight", tensors[f"{own}.weight"]
 
 
 def _in_mistrals_names() -> dict[str, torch.Tensor]:
-    usual, tensors = _tensors(head=True), {}
+    usual, tensors = _tensors(lm_head=True), {}
     for start, part in itertools.product(("", "layers.0.", "layers.1."), mistral.TENSORS):
         name = f"{start}{part}.weight"
         if (tensor := usual.get(mistral.name_in_transformers(name) or "")) is not None:
@@ -188,43 +199,43 @@ def _in_mistrals_names() -> dict[str, torch.Tensor]:
 
 
 def llama(folder: Path) -> None:
-    _dump(folder / "config.json", _CONFIG)
+    write_json(folder / "config.json", _CONFIG)
 
 
 def says_bfloat16(folder: Path) -> None:
-    _change(folder, torch_dtype="bfloat16")
+    update_json(folder / "config.json", {"torch_dtype": "bfloat16"})
 
 
 def says_untied(folder: Path) -> None:
-    _change(folder, tie_word_embeddings=False)
+    update_json(folder / "config.json", {"tie_word_embeddings": False})
 
 
 def says_mistral(folder: Path) -> None:
-    _change(folder, architectures=["MistralForCausalLM"], model_type="mistral", sliding_window=None)
+    update_json(folder / "config.json", _AS_MISTRAL)
 
 
 def params(folder: Path) -> None:
+    """Write Mistral's `params.json`."""
     own = {key: _CONFIG[usual] for key, usual in mistral.KEYS.items() if usual in _CONFIG}
-    _dump(folder / mistral.PARAMS, own | {"tied_embeddings": False})
+    write_json(folder / mistral.PARAMS, own | {"tied_embeddings": False})
 
 
 def mistral3(folder: Path) -> None:
-    """With the files of a processor, as Ministral 3 has them."""
-    says = {"architectures": ["MistralForCausalLM"], "model_type": "mistral"}
+    """Write the `config.json` of a Mistral 3, and the processor files that Ministral 3 has."""
     config = {
         "architectures": ["Mistral3ForConditionalGeneration"],
         "model_type": "mistral3",
-        "text_config": _CONFIG | says | {"sliding_window": None, "tie_word_embeddings": False},
+        "text_config": _CONFIG | _AS_MISTRAL | {"tie_word_embeddings": False},
         "vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 32, "hidden_act": "silu"},
         "image_token_index": _SPECIAL.index("[IMG]"),
         "tie_word_embeddings": False,
         "torch_dtype": "float32",
     }
-    _dump(folder / "config.json", config)
+    write_json(folder / "config.json", config)
     processor = {"processor_class": "PixtralProcessor", "patch_size": _TOWER["patch_size"]}
-    _dump(folder / "processor_config.json", processor | {"spatial_merge_size": 2})
+    write_json(folder / "processor_config.json", processor | {"spatial_merge_size": 2})
     images = {"image_processor_type": "PixtralImageProcessor", "size": {"longest_edge": 64}}
-    _dump(folder / "preprocessor_config.json", processor | images)
+    write_json(folder / "preprocessor_config.json", processor | images)
 
 
 def params_with_a_tower(folder: Path) -> None:
@@ -240,16 +251,16 @@ def params_with_a_tower(folder: Path) -> None:
         "add_pre_mm_projector_layer_norm": True,
         "mm_projector_id": "patch_merge",
     }
-    _change(folder, mistral.PARAMS, vision_encoder=tower)
+    update_json(folder / mistral.PARAMS, {"vision_encoder": tower})
     image = {"image_patch_size": 8, "max_image_size": 64, "spatial_merge_size": 2}
-    _change(folder, "tekken.json", multimodal=image)
+    update_json(folder / "tekken.json", {"multimodal": image})
 
 
 def metas_params(folder: Path) -> None:
-    """Meta's file has the name of Mistral's, and other keys."""
+    """Write Meta's `params.json`, which has the same name as Mistral's but other keys."""
     shared = ("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "norm_eps", "rope_theta")
     own = {key: _CONFIG[mistral.KEYS[key]] for key in shared}
-    _dump(folder / mistral.PARAMS, own | {"ffn_dim_multiplier": 0.75, "multiple_of": 256})
+    write_json(folder / mistral.PARAMS, own | {"ffn_dim_multiplier": 0.75, "multiple_of": 256})
 
 
 def metas_params_in_original(folder: Path) -> None:
@@ -257,96 +268,77 @@ def metas_params_in_original(folder: Path) -> None:
 
 
 def own_code(folder: Path) -> None:
-    """Only that code has the right epsilon."""
+    """Add remote code. Only that code has the right `rms_norm_eps`, so an engine must run it."""
     (folder / "configuration_own.py").write_text(_OWN_CODE)
-    _change(folder, auto_map={"AutoConfig": "configuration_own.OwnConfig"}, rms_norm_eps=0.5)
+    auto_map = {"AutoConfig": "configuration_own.OwnConfig"}
+    update_json(folder / "config.json", {"auto_map": auto_map, "rms_norm_eps": 0.5})
 
 
 def later_commit(folder: Path) -> None:
-    """`main` has moved on to other weights, so a load that drops the revision is wrong."""
+    """Add a later commit with other weights as `main`, so an engine that drops `revision` is wrong."""
     shutil.copytree(folder, later := folder.with_name(layouts.MAIN))
-    _save(_tensors(seed="later"), later / "model.safetensors")
+    weights.save(_tensors(seed_prefix="later"), later / weights.FILE)
     (folder.parents[1] / "refs").mkdir()
     (folder.parents[1] / "refs" / "main").write_text(layouts.MAIN)
 
 
-def _spelled() -> tuple[dict[str, int], list[tuple[str, str]]]:
-    """The vocabulary and its merges, as byte-level tokenizers write them."""
-    of_byte = tiny.byte_spellings()
+def _vocabulary_and_merges() -> tuple[dict[str, int], list[tuple[str, str]]]:
+    """Return the vocabulary and its merges, as byte-level tokenizers write them."""
+    of_byte = tokenizer_files.byte_characters()
     merges = [(of_byte[ord(first)], of_byte[ord(second)]) for first, second in _MERGES]
     pieces = [*_SPECIAL, *of_byte, *map("".join, merges)]
     return {piece: index for index, piece in enumerate(pieces)}, merges
 
 
 def tokenizer_json(folder: Path) -> None:
-    tokenizer = Tokenizer(models.BPE(*_spelled()))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(_SPECIAL)
-    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    tiny.save_tokenizer(tokenizer, zoo.ROLES | _OTHERS, folder)
+    tokenizer = tokenizer_files.byte_level_bpe(*_vocabulary_and_merges(), _SPECIAL)
+    tokenizer_files.save(tokenizer, LLAMA_SPECIAL_TOKENS | _ADDITIONAL_SPECIAL, folder)
 
 
 def vocab_and_merges(folder: Path) -> None:
-    vocabulary, merges = _spelled()
-    _dump(folder / "vocab.json", vocabulary)
+    vocabulary, merges = _vocabulary_and_merges()
+    write_json(folder / "vocab.json", vocabulary)
     lines = ["#version: 0.2", *map(" ".join, merges), ""]
     (folder / "merges.txt").write_text("\n".join(lines), encoding="utf-8")
-    _describe(folder, "GPT2Tokenizer", **_OTHERS)
+    _write_tokenizer_config(folder, "GPT2Tokenizer", **_ADDITIONAL_SPECIAL)
 
 
 def tekken(folder: Path) -> None:
     pieces = [*(bytes([byte]) for byte in range(256)), *("".join(m).encode() for m in _MERGES)]
     sizes = {"num_vocab_tokens": len(pieces), "default_vocab_size": _VOCABULARY}
-    config = {"pattern": _WORDS, "default_num_special_tokens": len(_SPECIAL), "version": "v3"}
+    config = {
+        "pattern": _PRE_TOKENIZER_PATTERN,
+        "default_num_special_tokens": len(_SPECIAL),
+        "version": "v3",
+    }
     vocabulary = [
         {"rank": rank, "token_bytes": base64.b64encode(piece).decode(), "token_str": None}
         for rank, piece in enumerate(pieces)
     ]
     special = [{"rank": n, "token_str": s, "is_control": True} for n, s in enumerate(_SPECIAL)]
     whole = {"config": config | sizes, "vocab": vocabulary, "special_tokens": special}
-    _dump(folder / "tekken.json", whole)
+    write_json(folder / "tekken.json", whole)
 
 
 def pieces_json(folder: Path) -> None:
-    zoo.write_sentencepiece(folder)
+    """Write the SentencePiece vocabulary as `tokenizer.json`."""
+    tokenizer_files.write_sentencepiece(folder)
 
 
 def sentencepiece(folder: Path) -> None:
-    """The pieces of `pieces_json`, in SentencePiece's own file."""
+    """Write the vocabulary of `pieces_json` as SentencePiece's own `tokenizer.model`."""
     from transformers.utils import sentencepiece_model_pb2_new
 
     model = sentencepiece_model_pb2_new.ModelProto()
     model.trainer_spec.model_type, model.trainer_spec.byte_fallback = model.trainer_spec.BPE, True
     model.normalizer_spec.name, model.normalizer_spec.remove_extra_whitespaces = "identity", False
     kinds = ["UNKNOWN", "CONTROL", "CONTROL", *["BYTE"] * 256]
-    for index, (piece, kind) in enumerate(itertools.zip_longest(zoo.PIECES, kinds)):
+    for index, (piece, kind) in enumerate(itertools.zip_longest(tokenizer_files.PIECES, kinds)):
         model.pieces.add(piece=piece, score=0 if kind else -index, type=kind or "NORMAL")
     (folder / "tokenizer.model").write_bytes(model.SerializeToString())
-    _describe(folder, "LlamaTokenizer", legacy=True)
+    _write_tokenizer_config(folder, "LlamaTokenizer", legacy=True)
 
 
-def _describe(folder: Path, kind: str, **more: Any) -> None:
-    usual = {"add_bos_token": True, "clean_up_tokenization_spaces": False, **zoo.ROLES}
-    _dump(folder / "tokenizer_config.json", {"tokenizer_class": kind, **usual, **more})
-
-
-def _write(name: str) -> None:
-    layout, root = layouts.ALL[name], layouts.root(name)
-    draft = root.with_name(f".draft-{root.name}")
-    for stale in (draft, root):
-        shutil.rmtree(stale, ignore_errors=True)
-    (draft / layout.folder).mkdir(parents=True)
-    for part in (*layout.weights, *layout.tokenizer, *layout.config):
-        globals()[part](draft / layout.folder)
-    draft.rename(root)
-
-
-if __name__ == "__main__":
-    _causes = {}
-    for _name in sys.argv[1:]:
-        try:
-            _write(_name)
-        except Exception as error:
-            _causes[_name] = " ".join(f"{type(error).__name__}: {error}".split())[:400]
-    print(json.dumps(_causes))
+def _write_tokenizer_config(folder: Path, kind: str, **more: Any) -> None:
+    usual = {"add_bos_token": True, "clean_up_tokenization_spaces": False, **LLAMA_SPECIAL_TOKENS}
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": kind, **usual, **more})

@@ -1,12 +1,11 @@
 """From a model's name to a folder on this machine. What is cached needs no network."""
 
-import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._base.files import cache_folder, writing_to_the_cache
+from vllm_spyre_tests._base.files import writing_to_the_cache
 from vllm_spyre_tests._base.terms import Kind
 from vllm_spyre_tests._models import (
     by_type,
@@ -31,7 +30,7 @@ def type_of(name: str, model_dir: Path | None = None) -> str | None:
 
 def make(names: Iterable[str], model_dir: Path | None) -> None:
     """The `tiny-TYPE` among these, in one process."""
-    with _generating():
+    with writing_to_the_cache():
         generated.of_types(filter(None, (type_of(name, model_dir) for name in names)))
 
 
@@ -42,20 +41,20 @@ def is_generated(name: str) -> bool:
 def on_disk(name: str, revision: str | None, model_dir: Path | None) -> Path | None:
     """The model's folder if it is here already. Its weights may still be missing."""
     if name in BUILT_IN:
-        with _generating():
+        with writing_to_the_cache():
             if name in zoo.NAMES:
-                return generated.of_the_zoo(name)
-            return tiny.build(name, cache_folder("models"))
+                return generated.zoo_model(name)
+            return generated.tiny_model(name)
     if model_type := type_of(name, model_dir):
         return by_type.folder(model_type) if generated.is_made(model_type) else None
     if name.startswith(layouts.PREFIX):
-        with _generating():
-            return generated.of_a_layout(name.removeprefix(layouts.PREFIX))
+        with writing_to_the_cache():
+            return generated.layout(name.removeprefix(layouts.PREFIX))
     if name.startswith(miniature.PREFIX):
         original = on_disk(name.removeprefix(miniature.PREFIX), revision, model_dir)
         if not (original and contents.is_whole(original, weights=False)):
             return None
-        with _generating():
+        with writing_to_the_cache():
             return generated.miniature_of(original, name)
     if Path(name).is_absolute():
         if not contents.config_file(Path(name)).is_file():
@@ -83,13 +82,13 @@ def fetch(
         return _downloaded(name, revision, model_dir, weights, kind)
     if name.startswith(miniature.PREFIX):
         original = fetch(name.removeprefix(miniature.PREFIX), revision, model_dir, weights=False)
-        with _generating():
+        with writing_to_the_cache():
             folder: Path | None = generated.miniature_of(original, name)
     else:
         folder = on_disk(name, None, None)
     assert folder
     if weights and name not in tiny.NAMES and not name.startswith(layouts.PREFIX):
-        with _generating():
+        with writing_to_the_cache():
             generated.add_weights(name, folder)
     return folder
 
@@ -127,11 +126,3 @@ def _downloaded(
 def _may_get_more(folder: Path, weights: bool) -> bool:
     partial = weights and contents.lacks_mistrals_weights(folder)
     return (partial or not contents.is_whole(folder, weights)) and not hub.offline()
-
-
-@contextlib.contextmanager
-def _generating() -> Iterator[None]:
-    from safetensors import SafetensorError
-
-    with writing_to_the_cache(SafetensorError):
-        yield

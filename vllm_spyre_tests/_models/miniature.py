@@ -12,13 +12,12 @@ million parameters after shrinking. A miniature does not run the model's own cod
 match the sizes by which a plugin recognises a model that it has tuned.
 """
 
-import json
 import shutil
 from pathlib import Path
 from typing import Any
 
 from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._models import contents, folders
 
 PREFIX = "tiny:"
 
@@ -68,8 +67,8 @@ def write(original: Path, folder: Path) -> None:
         raise UsageError("it has a dense layer after its pooling")
     for path in folder.glob("[0-9]_Pooling/config.json"):
         width = {"word_embedding_dimension": config[_keys(config, _WIDTHS, "width")[0]]}
-        path.write_text(json.dumps(json.loads(path.read_bytes()) | width, indent=2))
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
+        folders.update_json(path, width)
+    folders.write_json(folder / "config.json", config)
 
 
 def shrunk(config: Config) -> Config:

@@ -1,29 +1,33 @@
-"""A model's own weights under another `config.json`, or with one of them changed."""
+"""A variant is a copy of a model with one file changed. Its other files are links to the model's."""
 
 import json
 import math
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
-from vllm_spyre_tests._base.files import cache_folder, write_atomically
+from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._base.options import digest
-from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._models import contents, folders
+
+
+def folder(model: Path, suffix: str) -> Path:
+    """Return the place in the cache for something that is derived from `model`."""
+    return cache_folder("variants") / f"{contents.fingerprint(model)[:16]}-{suffix}"
 
 
 def with_config(model: Path, config: dict[str, Any]) -> Path:
-    """A folder in the cache, whose other files are links."""
-    folder = cache_folder("variants") / f"{contents.fingerprint(model)[:16]}-{digest(config)}"
-    with FileLock(folder.with_suffix(".lock")):
-        write_atomically(folder / "config.json", json.dumps(config))
-        _link_the_rest(model, folder)
-    return folder
+    """Return a variant of `model` that has this `config.json`."""
+    text = json.dumps(config)
+    return _variant(model, digest(config), "config.json", lambda path: path.write_text(text))
 
 
 def with_other_weights(model: Path) -> Path | None:
-    """One matrix of a first layer has the other sign. None if no safetensors file has such a one."""
+    """Return a variant of `model` in which one matrix of a first layer is negated.
+
+    The result is None if no safetensors file has such a matrix.
+    """
     found = [
         (name, path, tensor)
         for path in contents.weight_files(model)
@@ -33,18 +37,27 @@ def with_other_weights(model: Path) -> Path | None:
     if not found:
         return None
     _, path, tensor = max(found, key=lambda entry: entry[0])
-    folder = cache_folder("variants") / f"{contents.fingerprint(model)[:16]}-negated"
-    with FileLock(folder.with_suffix(".lock")):
-        if not (folder / path.name).is_file():
-            folder.mkdir(exist_ok=True)
-            _negate(shutil.copyfile(path, copy := folder / ".partial"), tensor)
-            copy.rename(folder / path.name)
-        _link_the_rest(model, folder)
-    return folder
+    return _variant(
+        model, "negated", path.name, lambda copy: _negate(shutil.copyfile(path, copy), tensor)
+    )
+
+
+def _variant(model: Path, suffix: str, changed: str, write: Callable[[Path], object]) -> Path:
+    """Return a folder in which `write` has made the file `changed`, and the others are links."""
+    variant = folders.ensure(folder(model, suffix), lambda draft: write(draft / changed))
+    # The links are checked each time, because the model may have moved or gained a file.
+    others = sorted(p.name for p in model.iterdir() if p.is_file() and p.name != changed)
+
+    def link(draft: Path) -> None:
+        for name in others:
+            target = variant / name if (variant / name).exists() else model / name
+            (draft / name).symlink_to(target.resolve())
+
+    return folders.ensure(variant, link, part=f"links-{digest(others)}")
 
 
 def _negate(path: Path, tensor: dict[str, Any]) -> None:
-    """In each of the formats, the sign is the top bit of a number's last byte."""
+    """Negate a tensor in a file. In every float format, the sign is the top bit of the last byte."""
     import numpy as np
 
     data = np.memmap(path, mode="r+")
@@ -52,11 +65,3 @@ def _negate(path: Path, tensor: dict[str, Any]) -> None:
     width = (end - start) // math.prod(tensor["shape"])
     data[start + width - 1 : end : width] ^= 0x80
     data.flush()
-
-
-def _link_the_rest(model: Path, folder: Path) -> None:
-    for path in model.iterdir():
-        link = folder / path.name
-        if path.is_file() and not link.exists():
-            link.unlink(missing_ok=True)  # the model has moved
-            link.symlink_to(path.resolve())

@@ -21,43 +21,27 @@ passes which round each product's input, and what enters the KV cache, to 3 frac
 large for one token, so most faults show in the [directions](checks.md#directions) of many.
 """
 
-import json
-import string
 import tomllib
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._models import tiny
+from vllm_spyre_tests._models import folders, tokenizer_files
 
 _DESCRIPTION = tomllib.loads(Path(__file__).with_name("zoo.toml").read_text("utf-8"))
 NAMES = tuple(_DESCRIPTION["models"])
 
-_TEMPLATE_WITH_IMAGES = (
-    "{% for message in messages %}<s>{{ message.role[0] }}:"
-    "{% if message['content'] is string %}{{ message['content'] }}{% else %}"
-    "{% for part in message['content'] %}"
-    "{% if part['type'] == 'text' %}{{ part['text'] }}{% else %}IMAGE{% endif %}"
-    "{% endfor %}{% endif %}</s>{% endfor %}{% if add_generation_prompt %}<s>a:{% endif %}"
-)
-_SPACE = "\u2581"
-ROLES = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
-_MERGES = [(_SPACE, letter) for letter in string.ascii_letters]
-PIECES = (
-    *(*ROLES.values(), *(f"<0x{byte:02X}>" for byte in range(256)), _SPACE),
-    *(*string.ascii_letters, *string.digits, *".,:;?!()'-", *map("".join, _MERGES)),
-)
-
 
 def write(name: str, folder: Path) -> None:
+    """Write all files of the model but its weights, which `zoo_weights.py` adds."""
     config: dict[str, Any] = {"torch_dtype": "float32", **_DESCRIPTION["models"][name]}
     files, tokens = dict(config.pop("files", {})), tuple(config.pop("tokens", ()))
     if config.pop("byte_fallback", False):
-        write_sentencepiece(folder)
+        tokenizer_files.write_sentencepiece(folder)
     else:
-        tiny.write_tokenizer(folder, tokens, pairs=config.get("encoder", False))
+        tokenizer_files.write_byte_level(folder, tokens, pairs=config.get("encoder", False))
     if "text_config" in config:
         config["text_config"] = _DESCRIPTION["decoder"] | config["text_config"]
-        write_template(folder, tokens[0])
+        tokenizer_files.write_template_with_images(folder, tokens[0])
     elif config.pop("encoder", False):
         config = _DESCRIPTION["encoder"] | config
     elif not config.pop("standalone", False):
@@ -65,28 +49,4 @@ def write(name: str, folder: Path) -> None:
     for group in config.get("quantization_config", {}).get("config_groups", {}).values():
         group["output_activations"] = None  # FMS needs the key, and TOML has no null
     for file, content in (files | {"config.json": config}).items():
-        (folder / file).parent.mkdir(exist_ok=True)
-        (folder / file).write_text(json.dumps(content, indent=2))
-
-
-def write_template(folder: Path, mark: str) -> None:
-    """`mark` stands for each image."""
-    (folder / "chat_template.jinja").write_text(_TEMPLATE_WITH_IMAGES.replace("IMAGE", mark))
-
-
-def write_sentencepiece(folder: Path) -> None:
-    """As Llama 2's: a mark for each space, and a token for each byte of any other character."""
-    from tokenizers import Tokenizer, decoders, models, normalizers, processors
-
-    vocabulary = {piece: index for index, piece in enumerate(PIECES)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, _MERGES, unk_token="<unk>", byte_fallback=True))
-    tokenizer.add_special_tokens(list(ROLES.values()))
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)]
-    )
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single="<s> $A", special_tokens=[("<s>", vocabulary["<s>"])]
-    )
-    tiny.save_tokenizer(tokenizer, ROLES, folder)
+        folders.write_json(folder / file, content)
