@@ -1,4 +1,4 @@
-"""`tiny-TYPE`: which names mean one, what is made, and what is refused."""
+"""These tests cover which names mean a `tiny-TYPE`, what is generated, and what is refused."""
 
 import json
 import subprocess
@@ -50,7 +50,7 @@ def test_a_type_that_cannot_be_made_is_refused_with_the_cause():
         locate.fetch("tiny-llama4", None, None)
 
 
-_BLUNTED = """
+_FLAWS_WITH_OTHER_WEIGHTS = """
 import json, sys, torch, transformers
 from vllm_spyre_tests._models import sensitivity
 
@@ -65,7 +65,7 @@ json.dump([flaws(*case) for case in json.loads(sys.argv[2])], sys.stdout)
 """
 
 
-def test_a_blunt_model_is_found_out():
+def test_a_model_that_would_hide_faults_is_found_out():
     cases = {
         "": ([], 0),
         "its logits are not finite": (["lm_head"], float("nan")),
@@ -74,7 +74,13 @@ def test_a_blunt_model_is_found_out():
         "layer 1 hardly changes its answer": (["1.self_attn.o_proj", "1.mlp.down_proj"], 0),
     }
     folder = locate.fetch("tiny-llama", None, None)
-    command = [sys.executable, "-c", _BLUNTED, folder, json.dumps([*cases.values()])]
+    command = [
+        sys.executable,
+        "-c",
+        _FLAWS_WITH_OTHER_WEIGHTS,
+        folder,
+        json.dumps([*cases.values()]),
+    ]
     found = json.loads(subprocess.check_output(command))
     assert [next(iter(flaws), "") for flaws in found] == list(cases)
 

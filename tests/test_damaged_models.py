@@ -1,4 +1,4 @@
-"""Folders with broken files, and Hub caches that another tool has filled."""
+"""These tests cover folders with broken files, and Hub caches that another tool has filled."""
 
 import hashlib
 import json
@@ -77,7 +77,7 @@ def cache_with(kit, model, without=(), main_is_known=True, commit=COMMIT):
 
 
 def fetch(kit, **env):
-    """In a process of its own, since the Hub's client reads its variables on import."""
+    """Fetch the model in a new process, since the Hub's client reads its variables on import."""
     program = "from vllm_spyre_tests._models import locate; print(locate.fetch('o/m', None, None))"
     env = {"HF_HUB_CACHE": str(kit.folder / "hub"), "HF_ENDPOINT": "http://127.0.0.1:1"} | env
     result = subprocess.run(

@@ -1,26 +1,26 @@
-"""`tiny-TYPE`: a small model of any `model_type` that the installed transformers can generate with.
+"""`tiny-TYPE` is a small model of any `model_type` that the installed transformers can generate with.
 
 It needs no network. A hyphen may stand for an underscore, and the zoo's names keep their meaning,
 so Granite 4 with Mamba layers and experts is `tiny-granite4`. The model comes from its
 configuration class, with one layer of each type. `by_type.toml` has the sizes, the settings that
 are moved off their defaults, and the exceptions.
 
-Those are written for transformers 5. Version 4 leaves out keys that the vLLM of its time reads, so
+Those rules are written for transformers 5. Version 4 leaves out keys that the vLLM of its time reads, so
 there a failure may be the model's: with vLLM 0.9.2, `tiny-deepseek-v3` does not start, and
 `tiny-gemma3` is wrong.
 
-Six are among the default models, where transformers 5 has the type and the backend claims it.
-Neither Spyre plugin claims any.
+Six types are among the default models, where transformers 5 has the type and the backend claims it.
+Neither Spyre plugin claims any of them.
 
 - `tiny-granite4` has Mamba 2 layers beside attention, and experts.
 - `tiny-qwen3-next` has a gated delta net.
 - `tiny-deepseek-v3` has latent attention, YaRN, and experts in groups.
-- `tiny-gemma3` has windowed and full layers, each with its own rotary base, and images.
+- `tiny-gemma3` has sliding-window and full attention, each with its own `rope_theta`, and images.
 - `tiny-gpt-oss` has attention sinks.
-- `tiny-qwen3-vl` takes images of any size, with three-part positions.
+- `tiny-qwen3-vl` takes images of any size, with M-RoPE.
 
-vLLM widens a recurrent model's blocks until one holds a state, so the kit doubles its default
-chunk. Such a model also runs without a prefix cache.
+For a recurrent model, vLLM raises `block_size` until one block holds a state, so the kit doubles its
+default chunk (`max_num_batched_tokens`). Such a model also runs without a prefix cache.
 """
 
 import functools
@@ -38,20 +38,24 @@ from vllm_spyre_tests._base.files import cache_folder
 
 PREFIX = "tiny-"
 UNUSABLE = "unusable.txt"
-"""In the folder of a model that could not be made, or is not sharp. It says why."""
+"""This file says why a model could not be generated, or why it would not show an engine's faults."""
 _HERE = Path(__file__).parent
-_MAKERS = ("by_type.toml", "by_type_config.py", "by_type_files.py", "sensitivity.py", "weights.py")
+_SOURCES = ("by_type.toml", "by_type_config.py", "by_type_files.py", "sensitivity.py", "weights.py")
 _MAPPINGS = ("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES")
 
 
 @functools.cache
 def rules() -> dict[str, Any]:
-    return tomllib.loads((_HERE / _MAKERS[0]).read_text("utf-8"))
+    """Return the contents of `by_type.toml`."""
+    return tomllib.loads((_HERE / "by_type.toml").read_text("utf-8"))
 
 
 @functools.cache
 def classes() -> dict[str, str]:
-    """By `model_type`. They are read as text, since the import takes seconds."""
+    """Return the name of transformers' model class for each `model_type` that can generate.
+
+    The mappings are read from the source text, because importing transformers takes seconds.
+    """
     source = _source("transformers", "models/auto/modeling_auto.py")
     tables = (source.partition(f"\n{name} = ")[2].partition("\n)\n")[0] for name in _MAPPINGS)
     return dict(re.findall(r'\("([\w-]+)", "(\w+)"\)', "".join(tables)))
@@ -59,26 +63,29 @@ def classes() -> dict[str, str]:
 
 @functools.cache
 def in_vllm() -> list[str]:
-    """The types whose class is in vLLM's registry of models."""
+    """Return the types whose class is in vLLM's model registry."""
     registered = re.findall(r'"(\w+)": \(', _source("vllm", "model_executor/models/registry.py"))
     return [name for name, model_class in classes().items() if model_class in registered]
 
 
 @functools.cache
 def not_in_float16() -> list[str]:
-    """The types that vLLM refuses in float16, on every platform."""
+    """Return the types that vLLM refuses in float16 on every platform."""
     source = _source("vllm", "config/model.py") or _source("vllm", "config.py")
     table = source.partition("\n_FLOAT16_NOT_SUPPORTED_MODELS = ")[2].partition("\n}")[0]
     return re.findall(r'"(\w+)":', table)
 
 
 def suits_vllm() -> bool:
-    """transformers 4 writes files without keys that published ones have, and that its vLLM reads."""
+    """Return whether the installed transformers writes configurations that vLLM can rely on.
+
+    transformers 4 leaves out keys that published files have, and that the vLLM of its time reads.
+    """
     return Version(importlib.metadata.version("transformers")).major >= 5
 
 
 def type_of(name: str) -> str | None:
-    """A hyphen stands for an underscore too."""
+    """Return the `model_type` that a name means, or None. A hyphen may stand for an underscore."""
     if not name.startswith(PREFIX):
         return None
     name = name.replace("_", "-")
@@ -95,34 +102,34 @@ def takes_images(model_type: str) -> bool:
 
 
 def is_recurrent(model_type: str) -> bool:
-    """Some kind of layer of it may keep a state, in place of keys and values."""
-    return bool(re.search(r"\b(conv|ssm|recurrent)_states?\b", _code(model_type)))
+    """Return whether this type may have layers that keep a recurrent state instead of a KV cache."""
+    return bool(re.search(r"\b(conv|ssm|recurrent)_states?\b", _modeling_source(model_type)))
 
 
 def has_latent_attention(model_type: str) -> bool:
-    return "kv_lora_rank" in _code(model_type)
+    return "kv_lora_rank" in _modeling_source(model_type)
 
 
 def folder(model_type: str) -> Path:
-    return cache_folder("models") / f"type-{model_type}-{_edition()}"
+    return cache_folder("models") / f"type-{model_type}-{_version()}"
 
 
 def why_unusable(model_type: str) -> str | None:
-    """None too if it is not made yet."""
+    """Return why the type is unusable. The result is None if it is usable, or not yet generated."""
     path = folder(model_type) / UNUSABLE
     return path.read_text("utf-8") if path.is_file() else None
 
 
 @functools.cache
-def _edition() -> str:
-    """Its defaults are those of the installed transformers."""
-    code = hashlib.sha256(b"".join((_HERE / name).read_bytes() for name in _MAKERS))
+def _version() -> str:
+    """Return a string that changes with transformers and with the code that generates the models."""
+    code = hashlib.sha256(b"".join((_HERE / name).read_bytes() for name in _SOURCES))
     return f"{importlib.metadata.version('transformers')}-{code.hexdigest()[:8]}"
 
 
 @functools.cache
-def _code(model_type: str) -> str:
-    """The type may be any text from a `config.json`."""
+def _modeling_source(model_type: str) -> str:
+    """Return transformers' code for a type, which may be any text from a user's `config.json`."""
     name = re.sub(r"\W", "_", model_type.removesuffix("_text")[:100])
     return _source("transformers", f"models/{name}/modeling_{name}.py")
 

@@ -1,4 +1,4 @@
-"""What a model's files say about it."""
+"""These functions read facts about a model from the files in its folder, without loading it."""
 
 import contextlib
 import hashlib
@@ -41,12 +41,13 @@ _DEFINING = (
 
 
 def config_file(folder: Path) -> Path:
-    """Mistral's counts only if there is no other."""
+    """Return the path of `config.json`, or of Mistral's `params.json` if there is only that."""
     paths = [folder / name for name in CONFIGS]
     return next((path for path in paths if os.path.lexists(path)), paths[0])
 
 
 def config(folder: Path) -> dict[str, Any]:
+    """Return the model's configuration, with the keys that `config.json` uses."""
     path = config_file(folder)
     try:
         settings = dict(json.loads(path.read_bytes()))
@@ -56,7 +57,7 @@ def config(folder: Path) -> dict[str, Any]:
 
 
 def mistrals_tokenizer(folder: Path) -> Path | None:
-    """If the model has no other."""
+    """Return the tokenizer file in Mistral's format, if the model has no other tokenizer."""
     others = (path for pattern in _TOKENIZERS for path in folder.glob(pattern))
     return None if any(others) else mistral.tokenizer_file(folder)
 
@@ -79,7 +80,7 @@ def is_quantized(folder: Path) -> bool:
 
 
 def is_fp8(settings: dict[str, Any]) -> bool:
-    """Whether this `config.json` is of compressed-tensors' FP8, by tensor or by channel."""
+    """Return whether a configuration has compressed-tensors' FP8, scaled by tensor or by channel."""
     quantization = settings.get("quantization_config") or {}
     weights = [g.get("weights") or {} for g in (quantization.get("config_groups") or {}).values()]
     schemes = {(w.get("type"), w.get("num_bits"), w.get("strategy")) for w in weights}
@@ -92,24 +93,25 @@ def takes_images(folder: Path) -> bool:
 
 
 def image_patches(folder: Path) -> int:
-    """How many the vision tower cuts its largest input into. 0 if there is none, or it does not say."""
+    """Return the number of patches in the vision tower's largest input, or 0 if that is unknown."""
     tower = config(folder).get("vision_config") or {}
     size, patch = tower.get("image_size"), tower.get("patch_size")
     return (size // patch) ** 2 if isinstance(size, int) and isinstance(patch, int) else 0
 
 
 def architecture(folder: Path) -> str:
+    """Return the model's `model_type`, or an empty string if it has none."""
     return str(config(folder).get("model_type") or "")
 
 
 def only_attends(folder: Path) -> bool:
-    """Its `layer_types` say so, as in a Granite 4 that is no hybrid."""
+    """Return whether `layer_types` lists only full attention, as in a Granite 4 that is no hybrid."""
     kinds = config(folder).get("layer_types")
     return bool(kinds and all(kind in ("attention", "full_attention") for kind in kinds))
 
 
 def text_config(folder: Path) -> dict[str, Any]:
-    """With the values of its language model on top, if it has other parts too."""
+    """Return the configuration, with the values of any `text_config` moved to the top level."""
     settings = config(folder)
     return settings | dict(settings.get("text_config") or {})
 
@@ -120,7 +122,7 @@ def is_float32(folder: Path) -> bool:
 
 
 def context_limit(folder: Path) -> int | None:
-    """The most positions that the model takes, if its files say."""
+    """Return the model's maximum number of positions, or None if its files do not say."""
     settings = text_config(folder)
     with contextlib.suppress(OSError, ValueError):
         settings |= json.loads((folder / "sentence_bert_config.json").read_bytes())
@@ -129,7 +131,11 @@ def context_limit(folder: Path) -> int | None:
 
 
 def longest_input(folder: Path) -> int | None:
-    """The same, but less where the tokenizer says so, or RoBERTa keeps two positions for padding."""
+    """Return the most tokens that one input may have.
+
+    That is `context_limit`, unless the tokenizer's `model_max_length` is less, or the model is a
+    RoBERTa, which keeps two positions for padding.
+    """
     limits = [context_limit(folder)]
     if "roberta" in architecture(folder):
         limits.append(config(folder).get("max_position_embeddings", 514) - 2)
@@ -140,7 +146,7 @@ def longest_input(folder: Path) -> int | None:
 
 
 def borrowed_code(folder: Path) -> list[tuple[str, str]]:
-    """Each other repository that an `auto_map` names, with the module's file."""
+    """Return each other repository that an `auto_map` names, with the file of its module."""
     found = set()
     for path in folder.glob("*config.json"):
         with contextlib.suppress(OSError, ValueError):
@@ -155,23 +161,27 @@ def _auto_maps(table: Any) -> list[Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Of a model that is there in several formats, those that the reference loads."""
+    """Return the weight files. Of several formats, this picks the one that the reference loads."""
     usual = [path for path in folder.glob("*.safetensors") if not path.match(mistral.WEIGHTS)]
     return sorted(usual or [*folder.glob("pytorch_model*.bin")] or folder.glob(mistral.WEIGHTS))
 
 
 def lacks_mistrals_weights(folder: Path) -> bool:
-    """An engine that finds Mistral's other files takes the model to be in that format."""
+    """Return whether the folder has Mistral's `params.json` and tokenizer, but not its weights.
+
+    An engine that finds those two files takes the model to be in Mistral's format.
+    """
     has_the_rest = (folder / mistral.PARAMS).exists() and mistral.tokenizer_file(folder)
     return bool(has_the_rest) and not any(folder.glob(mistral.WEIGHTS))
 
 
 def is_whole(folder: Path, weights: bool) -> bool:
+    """Return whether the folder has every file that the model needs, with or without `weights`."""
     return not what_is_missing(folder, weights)
 
 
 def what_is_missing(folder: Path, weights: bool) -> str | None:
-    """In words that follow the folder's name."""
+    """Return a phrase to follow the folder's name, such as "lacks weights", or None."""
     needed = [config_file(folder), *(path for glob in _DEFINING for path in folder.glob(glob))]
     needed += _modules(folder)
     if weights:
@@ -186,7 +196,7 @@ def what_is_missing(folder: Path, weights: bool) -> str | None:
 
 
 def _modules(folder: Path) -> list[Path]:
-    """The settings of each step that sentence-transformers takes after the model."""
+    """Return the configuration file of each sentence-transformers module after the model."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         modules = json.loads((folder / "modules.json").read_bytes())
         steps = [m["path"] for m in modules if m["type"].endswith(("Pooling", "Dense"))]
@@ -195,7 +205,7 @@ def _modules(folder: Path) -> list[Path]:
 
 
 def shards(folder: Path) -> list[Path]:
-    """Those that the index names, and those that the others' numbers imply."""
+    """Return the shards that the index names. Without an index, the files' numbers imply them."""
     present, names = weight_files(folder), set[str]()
     indexes = folder.glob(f"*{present[0].suffix}.index.json") if present else ()
     for index in (i for i in indexes if _is_mistrals(i) == _is_mistrals(present[0])):
@@ -216,7 +226,7 @@ def _is_mistrals(path: Path) -> bool:
 
 
 def tensors_in(path: Path) -> dict[str, Any] | None:
-    """The header's entry for each. None if the file is not safetensors."""
+    """Return each tensor's entry in a safetensors header, or None for a file of another format."""
     try:
         with path.open("rb") as file:
             header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 2**26)))
@@ -236,7 +246,7 @@ def tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
 
 
 def float32_size(folder: Path) -> int:
-    """The bytes that the weights take in float32."""
+    """Return the number of bytes that the weights take in float32."""
     total = 0
     for path in weight_files(folder):
         shapes = _shapes_in(path)
@@ -245,7 +255,7 @@ def float32_size(folder: Path) -> int:
 
 
 def float32_cache_size(folder: Path, tokens: int) -> int:
-    """The bytes of their keys and values, or more."""
+    """Return an upper bound on the bytes of a float32 KV cache for this many tokens."""
     settings = {key: value for key, value in text_config(folder).items() if isinstance(value, int)}
     layers = settings.get("num_hidden_layers") or settings.get("n_layer") or 0
     width = settings.get("hidden_size") or settings.get("n_embd") or 0
@@ -255,7 +265,10 @@ def float32_cache_size(folder: Path, tokens: int) -> int:
 
 
 def defining_files(folder: Path) -> list[Path]:
-    """All but the main weights and the processor's, which stored fingerprints do not cover."""
+    """Return the files that the fingerprint covers besides the main weights.
+
+    The processor's files are left out, because stored fingerprints do not cover them.
+    """
     paths = {path for glob in _DEFINING for path in folder.glob(glob)}
     paths |= {config_file(folder), mistrals_tokenizer(folder) or folder}
     return sorted(path for path in paths if path.is_file())
@@ -266,9 +279,10 @@ def processor_files(folder: Path) -> list[Path]:
 
 
 def fingerprint(folder: Path, both_formats: bool = False) -> str:
-    """A hash of the weights, the configuration and the tokenizer, wherever the folder is.
+    """Return a hash of the weights, the configuration and the tokenizer, wherever the folder is.
 
-    A transcript of format 1 or 2 may have one that covers `both_formats` of Mistral's weights.
+    With `both_formats`, it also covers weights in Mistral's format that lie beside Hugging Face's.
+    A transcript of format 1 or 2 may hold such a fingerprint.
     """
     paths = {*weight_files(folder), *defining_files(folder)}
     paths.update(folder.glob(mistral.WEIGHTS) if both_formats else ())
@@ -277,7 +291,11 @@ def fingerprint(folder: Path, both_formats: bool = False) -> str:
 
 
 def _hash(path: Path) -> str:
-    """Large files are hashed once. Any write changes their ctime, which no tool can set back."""
+    """Return a file's SHA-256.
+
+    A large file is hashed again only if it has changed. Any write changes its ctime, which no tool
+    can set back.
+    """
     stat = path.stat()
     key = [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
     if stat.st_size > 2**24 and (known := shared_cache().get(key)):

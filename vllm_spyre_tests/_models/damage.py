@@ -1,4 +1,4 @@
-"""Files of a model that are there, and cannot be used.
+"""The kit checks that a model's files can be opened before it starts an engine.
 
 `doctor` and each run name Git LFS pointers, dangling links, missing shards, and weights, indexes or
 tokenizers that do not open. A changed byte inside a tensor, and damage to torch's old pickle
@@ -14,21 +14,24 @@ from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.files import LFS_ADVICE, LFS_POINTER
 from vllm_spyre_tests._models import contents
 
-_sound: set[tuple[Path, int, int]] = set()
-"""Each test asks for its model again."""
+_checked: set[tuple[Path, int, int]] = set()
+"""These files have opened. Each test asks for its model again, so they are remembered."""
 
 
 def refuse_damaged(folder: Path, weights: bool) -> None:
-    """Only headers of weights are read, so this is quick at any size."""
+    """Raise `UsageError` if a file does not open. Only the header of a weight file is read."""
     for path in _loaded_files(folder, weights):
         state = path, path.stat().st_size, path.stat().st_mtime_ns
-        if state not in _sound and (problem := _problem(path)):
+        if state not in _checked and (problem := _problem(path)):
             raise UsageError(f"{path} {problem}")
-        _sound.add(state)
+        _checked.add(state)
 
 
 def _loaded_files(folder: Path, weights: bool) -> list[Path]:
-    """A repository may also hold its tokenizer or its weights in a second form, which nobody reads."""
+    """Return the files that an engine reads.
+
+    A repository may also hold its tokenizer or its weights in a second format, which is left out.
+    """
     paths = [*contents.defining_files(folder), *contents.processor_files(folder)]
     if (folder / "tokenizer.json").exists():
         paths = [

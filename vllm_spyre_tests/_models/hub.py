@@ -1,10 +1,10 @@
-"""Hugging Face's cache, which other tools fill too, and downloads into it.
+"""The kit downloads models into Hugging Face's cache, and uses what other tools have put there.
 
 A cached model is used without asking the Hub, so pin `revision` to move it. If the cache lacks a
 usual file, such as `generation_config.json`, the Hub is asked for it, and without the Hub the model
 runs as it is. An embedding model without `modules.json` is then refused, because that file says how
-to pool. If the cache has only pinned commits, a single one stands for `main`. Among several, set
-`revision`.
+to pool. If the cache has only pinned commits, a single one stands for `main`. If it has several,
+set `revision`.
 """
 
 import contextlib
@@ -25,9 +25,9 @@ _USUAL: dict[Kind, tuple[str, ...]] = {
     "decoder": ("tokenizer_config.json", "generation_config.json"),
     "embedding": ("tokenizer_config.json", _POOLING, "sentence_bert_config.json"),
 }
-"""Files that a model can do without, so that only the Hub knows whether it has them."""
+"""A model can do without these files, so only the Hub knows whether it has them."""
 _asked: set[Path] = set()
-"""The files that this process has asked about. Not every mirror's 404 leaves a note in the cache."""
+"""This process has asked for these files. The cache does not record a 404 from every mirror."""
 _unreachable: set[str] = set()
 
 
@@ -40,6 +40,7 @@ def is_snapshot(folder: Path) -> bool:
 
 
 def cached(name: str, revision: str | None) -> Path | None:
+    """Return the model's snapshot in the Hub's cache, or None. The Hub is not asked."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -53,7 +54,7 @@ def cached(name: str, revision: str | None) -> Path | None:
 
 
 def _only_snapshot(name: str) -> Path | None:
-    """A download of a pinned commit leaves no note of what `main` is."""
+    """Return the model's one cached snapshot. Downloading a pinned commit writes no `refs/main`."""
     from huggingface_hub import CacheNotFound, scan_cache_dir
 
     try:
@@ -71,7 +72,7 @@ def _only_snapshot(name: str) -> Path | None:
 
 
 def in_doubt(name: str, folder: Path, kind: Kind | None) -> list[str]:
-    """The usual files that are neither in the snapshot, nor known to be absent from the Hub."""
+    """Return the usual files that are neither in the snapshot nor known to be absent from the Hub."""
     from huggingface_hub import try_to_load_from_cache
 
     usual = (f for f in _USUAL.get(kind or contents.kind(folder), ()) if folder / f not in _asked)
@@ -79,7 +80,10 @@ def in_doubt(name: str, folder: Path, kind: Kind | None) -> list[str]:
 
 
 def fill_in(name: str, folder: Path, kind: Kind | None) -> None:
-    """Get what another tool left out. Without the Hub, only pooling cannot go on as it is."""
+    """Download the usual files that another tool left out of the snapshot.
+
+    If the Hub cannot be reached, only a missing `modules.json` is an error.
+    """
     if not (doubtful := in_doubt(name, folder, kind)):
         return
     from huggingface_hub import hf_hub_download, model_info
@@ -102,6 +106,7 @@ def fill_in(name: str, folder: Path, kind: Kind | None) -> None:
 
 
 def pooling_doubt(name: str, folder: Path) -> str:
+    """Return the message for an embedding model whose `modules.json` may be missing."""
     return (
         f"model {name!r}: the cache lacks {_POOLING}, which says how to pool, and the Hub cannot be "
         f"asked for it. Run once online or, if the model has no such file, give the folder {folder}"
@@ -109,7 +114,10 @@ def pooling_doubt(name: str, folder: Path) -> str:
 
 
 def download(name: str, revision: str | None, weights: bool, others: str) -> Path:
-    """`others` says what else the name could have been."""
+    """Download the model, and return its snapshot.
+
+    `others` lists what else the name could have meant, for the message if there is no such repository.
+    """
     log.info(f"downloading {name}" if weights else f"looking up {name}")
     try:
         folder = _snapshot(name, revision, _SMALL_FILES)
@@ -131,7 +139,7 @@ def download(name: str, revision: str | None, weights: bool, others: str) -> Pat
 
 
 def fetch_borrowed_code(folder: Path) -> None:
-    """A model's `auto_map` may name modules of other repositories, and engines run offline."""
+    """Download the remote code that `auto_map` names in other repositories, as engines run offline."""
     from huggingface_hub import try_to_load_from_cache
 
     for repository, module in contents.borrowed_code(folder):

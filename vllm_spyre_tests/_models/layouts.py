@@ -1,13 +1,13 @@
-"""One small model, saved in each of the ways that publishers save theirs. `layout_files.py` writes them.
+"""A layout is one of the ways in which publishers save a model. The kit saves one small model in each.
 
-Each must give the answers of the plain folder, offline and through the server. These tests run
+Each layout must give the answers of the plain folder, offline and through the server. These tests run
 where `tiny-llama` is among the models.
 
 - The weights differ in `sharded`, `bin`, `bfloat16` and `untied`.
 - `stray_params` and `original_params` have Meta's `params.json`.
 - The tokenizer differs in `vocab_and_merges`, `sentencepiece` and `tekken`.
 - `mistral_alone`, `mistral_beside` and `mistral3_beside` have Mistral's format.
-- `own_code` has code of its own, and `odd_path` an unusual name.
+- `own_code` needs `trust_remote_code`, and `odd_path` has an unusual folder name.
 - `hub_cache` is a Hub id with a pinned revision, loaded offline from a cache in which `main` has
   other weights.
 
@@ -26,24 +26,25 @@ from vllm_spyre_tests._base.files import cache_folder
 PREFIX = "layout:"
 HUB_ID, PINNED, MAIN = "vllm-spyre-tests/tiny-layout", "1" * 40, "2" * 40
 _REVISION = 1
-"""Part of a folder's name. Stored transcripts need the same bytes of `plain` and `plain_pieces`."""
+"""This is part of a folder's name. Stored transcripts need the same bytes from every version."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """What its folder holds. Each word names a function of `layout_files.py`."""
+    """`weights`, `tokenizer` and `config` name the functions of `layout_files.py` that write the layout."""
 
     weights: tuple[str, ...] = ("safetensors",)
     tokenizer: tuple[str, ...] = ("tokenizer_json",)
     config: tuple[str, ...] = ("llama",)
     folder: str = "model"
-    twin: str = "plain"
-    """The layout that the reference loads."""
+    """This is the path of the model's folder within the layout's root."""
+    reference_layout: str = "plain"
+    """The reference loads this layout, which has the same model in the usual files."""
     engine_args: Mapping[str, Any] = field(default_factory=dict)
-    """What its users have to give."""
+    """A user has to give vLLM these arguments to load the layout."""
     architecture: str = "llama"
     ambiguous: bool = False
-    """A server may choose its format while it reads the command line."""
+    """If this is true, the files suggest two formats, and `vllm serve` may pick one as it parses flags."""
 
     @property
     def float32(self) -> bool:
@@ -57,7 +58,7 @@ class Layout:
 _IN_THE_CACHE = f"hub/models--{HUB_ID.replace('/', '--')}/snapshots/{PINNED}"
 ALL = {
     "plain": Layout(),
-    "plain_pieces": Layout(tokenizer=("pieces_json",), twin="plain_pieces"),
+    "plain_pieces": Layout(tokenizer=("pieces_json",), reference_layout="plain_pieces"),
     "sharded": Layout(weights=("sharded",)),
     "bin": Layout(weights=("pickled",)),
     "bfloat16": Layout(weights=("bfloat16",), config=("llama", "says_bfloat16")),
@@ -81,7 +82,7 @@ ALL = {
         ambiguous=True,
     ),
     "vocab_and_merges": Layout(tokenizer=("vocab_and_merges",)),
-    "sentencepiece": Layout(tokenizer=("sentencepiece",), twin="plain_pieces"),
+    "sentencepiece": Layout(tokenizer=("sentencepiece",), reference_layout="plain_pieces"),
     "tekken": Layout(tokenizer=("tekken",), engine_args={"tokenizer_mode": "mistral"}),
     "own_code": Layout(config=("llama", "own_code"), engine_args={"trust_remote_code": True}),
     "hub_cache": Layout(
@@ -98,19 +99,21 @@ def named(name: str) -> Layout:
 
 
 def root(name: str) -> Path:
+    """Return the folder in the cache that holds all files of the layout."""
     return cache_folder("models") / f"layout-{name}-r{_REVISION}"
 
 
 def folder(name: str) -> Path:
+    """Return the folder that an engine is given as its model."""
     return root(name) / named(name).folder
 
 
 def judged_by(model: str) -> str | None:
-    """For a layout, the model that the reference loads in its place."""
+    """Return the model that the reference loads in place of a layout, or None for any other model."""
     layout = ALL.get(model.removeprefix(PREFIX)) if model.startswith(PREFIX) else None
-    return PREFIX + layout.twin if layout else None
+    return PREFIX + layout.reference_layout if layout else None
 
 
 def variables(name: str) -> dict[str, str]:
-    """For an engine that loads it."""
+    """Return the environment variables that an engine needs to load the layout."""
     return {"HF_HUB_CACHE": str(root(name) / "hub")} if named(name).folder == _IN_THE_CACHE else {}

@@ -1,4 +1,4 @@
-"""From a model's name to a folder on this machine. What is cached needs no network."""
+"""This module turns a model's name into a folder on this machine. A cached model needs no network."""
 
 import os
 from collections.abc import Iterable
@@ -23,23 +23,27 @@ BUILT_IN = (*tiny.NAMES, *zoo.NAMES)
 
 
 def type_of(name: str, model_dir: Path | None = None) -> str | None:
-    """The `model_type` of a `tiny-TYPE`. A job's own folder of that name comes first."""
+    """Return the `model_type` if the name means a `tiny-TYPE`.
+
+    A built-in model, or a folder of that name in `model_dir`, takes precedence.
+    """
     is_another = name in BUILT_IN or (model_dir and os.path.lexists(model_dir / name))
     return None if is_another else by_type.type_of(name)
 
 
 def make(names: Iterable[str], model_dir: Path | None) -> None:
-    """The `tiny-TYPE` among these, in one process."""
+    """Generate each `tiny-TYPE` among these names, all in one child process."""
     with writing_to_the_cache():
         generated.of_types(filter(None, (type_of(name, model_dir) for name in names)))
 
 
 def is_generated(name: str) -> bool:
+    """Return whether the name is that of a tiny model, a zoo model, a miniature or a layout."""
     return name in BUILT_IN or name.startswith((miniature.PREFIX, layouts.PREFIX))
 
 
 def on_disk(name: str, revision: str | None, model_dir: Path | None) -> Path | None:
-    """The model's folder if it is here already. Its weights may still be missing."""
+    """Return the model's folder, or None if it is not here yet. Its weights may still be missing."""
     if name in BUILT_IN:
         with writing_to_the_cache():
             if name in zoo.NAMES:
@@ -72,7 +76,10 @@ def fetch(
     weights: bool = True,
     kind: Kind | None = None,
 ) -> Path:
-    """The model's folder, downloaded if need be. Without `weights`, only its small files."""
+    """Return the model's folder, after downloading or generating whatever is missing.
+
+    Without `weights`, only the small files, such as the configuration and the tokenizer, are needed.
+    """
     if model_type := type_of(name, model_dir):
         make([name], model_dir)
         if cause := by_type.why_unusable(model_type):
@@ -94,11 +101,15 @@ def fetch(
 
 
 def can_be_downloaded(name: str, folder: Path) -> bool:
-    """A folder that the user names is taken as it is, even if it is in the Hub's cache."""
+    """Return whether the kit may add files from the Hub to this folder.
+
+    A folder that the user names by its path is taken as it is, even if it is in the Hub's cache.
+    """
     return hub.is_snapshot(folder) and not Path(name).is_absolute()
 
 
 def refuse_unusable(name: str, folder: Path, weights: bool) -> None:
+    """Raise `UsageError` if a file of the model is missing or damaged."""
     if missing := contents.what_is_missing(folder, weights):
         stuck = hub.offline() and can_be_downloaded(name, folder)
         hint = ", and HF_HUB_OFFLINE is set" if stuck else ""

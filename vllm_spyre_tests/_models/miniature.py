@@ -1,10 +1,10 @@
-"""A miniature of a model: fewer and narrower layers, and all else as it was.
+"""A miniature is a copy of a model with fewer and narrower layers, and with generated weights.
 
-`tiny:` goes before a Hub id or a folder, and only the configuration, tokenizer and processor are
-fetched. The layers shrink to two, or to one of each type, and the heads to two groups. The width
-shrinks with the heads, and so do feed-forward layers, experts and a vision tower. It keeps the head
-size and grouping, rotary settings, multipliers, tied weights, windows, layer types, the number of
-experts, the vocabulary, the dtype and an FP8 scheme.
+Put `tiny:` before a Hub id or a folder to get one. Only the configuration, tokenizer and processor
+are fetched. The miniature has two layers, or one of each type, and at most two KV heads. The hidden
+size shrinks with the number of heads, and so do the MLPs, the experts and a vision tower. It keeps
+the head size, the query heads per KV head, RoPE settings, multipliers, tied weights, sliding
+windows, layer types, the number of experts, the vocabulary, the dtype and an FP8 scheme.
 
 These are refused, with the cause: a configuration that gives no depth, width or heads; an
 architecture that the installed transformers lacks; quantisation other than FP8; and more than 600
@@ -42,22 +42,22 @@ _INNER_WIDTHS = (
 )
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _PERIODS = ("sliding_window_pattern", "full_attention_interval", "decoder_sparse_step")
-"""Every so many layers, one is of another type."""
+"""Each of these keys says that every Nth layer is of another type."""
 _THRESHOLDS = ("first_k_dense_replace", "max_window_layers")
-"""From this layer on, they are of another type."""
-_LEAST_DEPTH, _KV_HEADS, _MULTI_QUERY_HEADS, _EXPERT_WIDTH = 2, 2, 4, 64
+"""Each of these keys says that the layers from the Nth on are of another type."""
+_MIN_LAYERS, _KV_HEADS, _MULTI_QUERY_HEADS, _EXPERT_WIDTH = 2, 2, 4, 64
 
 Config = dict[str, Any]
 
 
 def files_of(original: Path) -> list[Path]:
-    """Those that a miniature is made from."""
+    """Return the original's files that a miniature is made from."""
     paths = [*contents.defining_files(original), *contents.processor_files(original)]
     return [path for path in paths if path.suffix not in (".safetensors", ".bin", ".py")]
 
 
 def write(original: Path, folder: Path) -> None:
-    """All but the weights."""
+    """Write all files of the miniature but its weights, which `zoo_weights.py` adds."""
     config = shrunk(contents.config(original))
     for path in files_of(original):
         copy = folder / path.relative_to(original)
@@ -72,25 +72,31 @@ def write(original: Path, folder: Path) -> None:
 
 
 def shrunk(config: Config) -> Config:
+    """Return the miniature's configuration, or raise `UsageError` with the reason there is none."""
     if config.get("quantization_config") and not contents.is_fp8(config):
         raise UsageError("it is quantised, and not in compressed-tensors' FP8")
     config = {key: value for key, value in config.items() if key != "auto_map"}
     if "text_config" not in config:
-        return _narrower(shallower(config, _LEAST_DEPTH))
-    config["text_config"] = _narrower(shallower(config["text_config"], _LEAST_DEPTH))
+        return _narrower(shallower(config, _MIN_LAYERS))
+    config["text_config"] = _narrower(shallower(config["text_config"], _MIN_LAYERS))
     if "vision_config" in config:
-        taps = config.get("vision_feature_layer")
-        if isinstance(taps, list):
-            config["vision_feature_layer"] = taps = list(range(-len(taps), 0))
-        elif isinstance(taps, int):
-            config["vision_feature_layer"] = max(taps, -_LEAST_DEPTH) if taps < 0 else -1
-        depth = max(_LEAST_DEPTH, len(taps) if isinstance(taps, list) else 0)
+        feature_layers = config.get("vision_feature_layer")
+        if isinstance(feature_layers, list):
+            config["vision_feature_layer"] = feature_layers = list(range(-len(feature_layers), 0))
+        elif isinstance(feature_layers, int):
+            config["vision_feature_layer"] = (
+                max(feature_layers, -_MIN_LAYERS) if feature_layers < 0 else -1
+            )
+        depth = max(_MIN_LAYERS, len(feature_layers) if isinstance(feature_layers, list) else 0)
         config["vision_config"] = _narrower(shallower(config["vision_config"], depth))
     return config
 
 
 def _keys(config: Config, names: tuple[str, ...], what: str = "") -> list[str]:
-    """Those of these names that hold a size. If it says `what` they give, there must be one."""
+    """Return those of `names` that hold a positive integer in the configuration.
+
+    If `what` is given, there must be at least one, and the error uses `what` to say what is missing.
+    """
     keys = [name for name in names if type(config.get(name)) is int and config[name] > 0]
     if what and not keys:
         raise UsageError(f"its config.json gives no {what}, which is one of {', '.join(names)}")
@@ -98,7 +104,7 @@ def _keys(config: Config, names: tuple[str, ...], what: str = "") -> list[str]:
 
 
 def shallower(config: Config, least: int) -> Config:
-    """The first layer of each type stays."""
+    """Return the configuration with fewer layers. It keeps `least`, and the first of each type."""
     keys = _keys(config, _DEPTHS, "number of layers")
     depth = config[keys[0]]
     per_layer = {
@@ -121,7 +127,11 @@ def shallower(config: Config, least: int) -> Config:
 
 
 def _narrower(config: Config) -> Config:
-    """Heads keep their size and their groups. Two groups stay, so that it can be sharded."""
+    """Return the configuration with fewer heads, and a hidden size to match.
+
+    The head size and the query heads per KV head stay. Two KV heads remain, so that the model can
+    run with tensor parallelism.
+    """
     widths, counts = _keys(config, _WIDTHS, "width"), _keys(config, _HEADS, "number of heads")
     width, heads = config[widths[0]], config[counts[0]]
     groups = 1 if config.get("multi_query") else config.get("num_key_value_heads") or heads

@@ -1,9 +1,9 @@
-"""Mistral's own format: `params.json`, `consolidated.safetensors` and `tekken.json`.
+"""Mistral's own format consists of `params.json`, `consolidated.safetensors` and `tekken.json`.
 
-The reference is then Hugging Face's Mistral with those weights, and mistral-common's tokenizer.
-Such a model is judged on text alone, and is refused if its `params.json` has experts, scaled
-positions or quantisation. Where a repository has both formats, the kit downloads both and judges by
-Hugging Face's.
+For a model in that format, the reference is Hugging Face's Mistral with those weights, and
+mistral-common's tokenizer. The model is judged on text alone, and is refused if its `params.json`
+has experts, RoPE scaling or quantisation. Where a repository has both formats, the kit downloads
+both and judges by Hugging Face's.
 """
 
 import re
@@ -27,7 +27,7 @@ KEYS = {
     "max_position_embeddings": "max_position_embeddings",
     "tied_embeddings": "tie_word_embeddings",
 }
-"""Each with its name in `config.json`."""
+"""This maps each key of `params.json` to its name in `config.json`."""
 TENSORS = {
     "tok_embeddings": "model.embed_tokens",
     "norm": "model.norm",
@@ -39,13 +39,14 @@ TENSORS = {
     "feed_forward.w2": "mlp.down_proj",
     "feed_forward.w3": "mlp.up_proj",
 }
+"""This maps Mistral's name for each module to its name in transformers."""
 _NAME = re.compile(r"(layers\.\d+\.)?(.+)\.weight")
-_HARMLESS = {"max_seq_len", "vision_encoder", "multimodal", "dtype", "model_type"}
-"""Without its tower, such a model is judged on text."""
+_IGNORED_KEYS = {"max_seq_len", "vision_encoder", "multimodal", "dtype", "model_type"}
+"""These keys do not change the answer to a text, which is all that the model is judged on."""
 
 
 def config(params: Mapping[str, Any]) -> dict[str, Any]:
-    """As `config.json` would have it. What `params.json` leaves out is as vLLM takes it."""
+    """Translate `params.json` into `config.json`. A key that is left out gets vLLM's default."""
     if missing := {"dim", "n_layers", "n_heads", "hidden_dim", "vocab_size"} - params.keys():
         raise ValueError(f"it has no {min(missing)!r}, so it is not Mistral's")
     return {
@@ -59,8 +60,8 @@ def config(params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def beyond_the_reference(params: Mapping[str, Any]) -> list[str]:
-    """The keys that `config` does not carry over, although they change the answers."""
-    odd = {key for key, value in params.items() if value and key not in {*KEYS, *_HARMLESS}}
+    """Return the keys that change the model's answers, but that `config` cannot translate."""
+    odd = {key for key, value in params.items() if value and key not in {*KEYS, *_IGNORED_KEYS}}
     return sorted(odd | {k for k in KEYS if isinstance(params.get(k), list)})
 
 
@@ -69,16 +70,16 @@ def tokenizer_file(folder: Path) -> Path | None:
 
 
 def name_in_transformers(name: str) -> str | None:
-    """None for a tensor that is not the language model's."""
+    """Return a tensor's name in transformers, or None if it is not part of the language model."""
     if not ((match := _NAME.fullmatch(name)) and match[2] in TENSORS):
         return None
     return f"{f'model.{match[1]}' if match[1] else ''}{TENSORS[match[2]]}.weight"
 
 
 def rotary_rows(rows: int, head: int) -> list[int]:
-    """For each row of a query or key weight in transformers, that row's place here.
+    """Return, for each row of a query or key weight in transformers, its index in Mistral's format.
 
-    Mistral rotates neighbours, and transformers the two halves of a head.
+    Mistral's RoPE rotates neighbouring rows, and transformers' rotates the two halves of a head.
     """
     return [
         start + n for start in range(0, rows, head) for odd in (0, 1) for n in range(odd, head, 2)

@@ -1,4 +1,4 @@
-"""A decoder's parts, found by its structure, so that any implementation of it has the same."""
+"""This module finds a decoder's parts by its structure, so vLLM and transformers give the same list."""
 
 import re
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ _MIXER = re.compile(r"mamba|delta|conv|recurrent|mixer|linearatt|lightning", re.
 
 @dataclass(frozen=True)
 class ModelPart:
-    """The token embedding, a norm beside the layers, or a child of a layer that has weights."""
+    """A part is the token embedding, a norm outside the layers, or a layer's child that has weights."""
 
     module: Any
     layer: int | None
@@ -19,28 +19,31 @@ class ModelPart:
 
     @property
     def signature(self) -> tuple[int | None, bool]:
-        """What it shares with its twin in another implementation, whose classes have other names."""
+        """Return what the part has in common with the same part of another implementation."""
         return self.layer, self.kind == "norm"
 
 
 def parts_of(model: Any) -> list[ModelPart]:
-    """The embedding comes first. Empty unless a module holds both it and a list of layers."""
-    trunks = [trunk for trunk in model.modules() if _tables(trunk) and _stacks(trunk)]
+    """Return the model's parts, with the embedding first.
+
+    The list is empty unless one module holds both an embedding and a list of layers.
+    """
+    trunks = [trunk for trunk in model.modules() if _embeddings(trunk) and _layer_lists(trunk)]
     if not trunks:
         return []
-    # A vision tower may have a table too, of its few positions.
-    trunk = max(trunks, key=lambda trunk: _tables(trunk)[0].num_embeddings)
-    layers = enumerate(max(_stacks(trunk), key=len))
+    # A vision tower may have an embedding too, for its few positions.
+    trunk = max(trunks, key=lambda trunk: _embeddings(trunk)[0].num_embeddings)
+    layers = enumerate(max(_layer_lists(trunk), key=len))
     inner = [(part, n) for n, layer in layers for part in layer.children() if has_weights(part)]
     return [
-        ModelPart(_tables(trunk)[0], None, "embedding"),
+        ModelPart(_embeddings(trunk)[0], None, "embedding"),
         *(ModelPart(part, n, kind_of(part)) for part, n in inner),
         *(ModelPart(child, None, "norm") for child in trunk.children() if is_a_norm(child)),
     ]
 
 
 def states_in(values: Any, width: int) -> list[Any]:
-    """The hidden states among a call's arguments, or in its result."""
+    """Return the hidden states among a call's arguments, or in its result."""
     return [
         value
         for value in (values if isinstance(values, tuple | list) else [values])
@@ -50,11 +53,11 @@ def states_in(values: Any, width: int) -> list[Any]:
     ]
 
 
-def _tables(module: Any) -> list[Any]:
+def _embeddings(module: Any) -> list[Any]:
     return [child for child in module.children() if hasattr(child, "num_embeddings")]
 
 
-def _stacks(module: Any) -> list[Any]:
+def _layer_lists(module: Any) -> list[Any]:
     return [child for child in module.children() if isinstance(child, torch.nn.ModuleList)]
 
 
@@ -63,7 +66,10 @@ def has_weights(module: Any) -> bool:
 
 
 def is_a_norm(module: Any) -> bool:
-    """vLLM may empty a product's weight once it has packed it, so the sizes alone do not tell."""
+    """Return whether the module is a norm.
+
+    Its size alone does not tell, because vLLM may empty a linear layer's weight after packing it.
+    """
     weights = list(module.parameters(recurse=False))
     is_leaf = not any(map(has_weights, module.children()))
     return bool(weights) and is_leaf and all(weight.dim() == 1 for weight in weights)

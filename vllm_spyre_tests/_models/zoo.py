@@ -1,24 +1,26 @@
-"""The built-in models that `zoo.toml` describes, all but their weights.
+"""The zoo is a set of small built-in models of many architectures, which `zoo.toml` describes.
 
 They need no network, and a name gives the same bytes on every stack. No setting is left at a
 library's default, so a plugin that drops one is caught. They get the tests that depend on the
-model, in the backend's last mode, and only `tiny-fp8` is sharded.
+model, in the backend's last mode, and only `tiny-fp8` runs with tensor parallelism.
 
-- `tiny-qwen3` has norms on each head, and heads wider than the model's width implies.
+- `tiny-qwen3` has QK norms, and a `head_dim` larger than its `hidden_size` implies.
 - `tiny-granitemoehybrid` has Granite 4's layout, with attention in every layer and no experts.
 - `tiny-gpt-bigcode` has learned positions and multi-query attention.
 - `tiny-mistral` has a sliding window of 48.
-- `tiny-mixtral` gives each token three of four experts.
-- `tiny-llama3` has scaled rotary positions.
+- `tiny-mixtral` routes each token to three of four experts.
+- `tiny-llama3` has Llama 3's RoPE scaling.
 - `tiny-llama2` has a SentencePiece vocabulary with byte fallback.
 - `tiny-llava-next` is Granite with SigLIP, and `tiny-mistral3` is Mistral with Pixtral.
-- `tiny-narrow` and its relatives declare real contexts, for bare starts alone.
+- `tiny-narrow` and its relatives declare the context lengths of real models. They are used only for
+  bare starts, in which the kit gives the engine no sizes.
 - `tiny-fp8` is Granite in FP8.
 
 A compressed-tensors checkpoint with FP8 weights, scaled by channel or by tensor, needs no
-`reference` and no `tolerance`. The reference is its own weights, dequantised. Its noise is that of
-passes which round each product's input, and what enters the KV cache, to 3 fraction bits. That is
-large for one token, so most faults show in the [directions](checks.md#directions) of many.
+`reference` and no `tolerance`. The reference uses the same weights, dequantised. The kit measures
+the noise to allow with forward passes that round each linear layer's input, and what enters the KV
+cache, to 3 fraction bits. That noise is large for one token, so most faults show only in the
+[directions](checks.md#directions) of many tokens.
 """
 
 import tomllib
