@@ -1,19 +1,30 @@
-"""Miniatures, the zoo, and what is said of each architecture."""
+"""These tests cover the generated models, their folders, and the table of architectures."""
 
 import json
+import shutil
+import subprocess
+import sys
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from vllm_spyre_tests import UsageError
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._models import contents, locate, miniature, zoo
+from vllm_spyre_tests._models import contents, drafters, folders, locate, miniature, variants
 from vllm_spyre_tests._records.recordings import UNSUPPORTED
 from vllm_spyre_tests._report import architectures
 from vllm_spyre_tests._report.rows import Row
 
 FINGERPRINTS = {
+    "tiny-llama": "13e61747099e7a5c",
+    "tiny-granite": "09a3430a0638e2d6",
+    "tiny-long": "1d245d20cfbc93da",
+    "tiny-embedding": "c1590932abbf232b",
+    "layout:plain": "a4236f939611d73d",
+    "layout:plain_pieces": "0fdf83fc9d4e92ca",
     "tiny-qwen3": "b7a9d5facb31ccfe",
     "tiny-granitemoehybrid": "fcf1fdfc0372f028",
     "tiny-gpt-bigcode": "f39763d4298041a7",
@@ -48,9 +59,90 @@ LARGE = {
 }
 
 
-def test_the_zoo_keeps_the_bytes_that_stored_transcripts_need():
-    folders = {name: locate.fetch(name, None, None) for name in zoo.NAMES}
-    assert {name: contents.fingerprint(f)[:16] for name, f in folders.items()} == FINGERPRINTS
+@pytest.mark.parametrize("name", dict.fromkeys([*locate.BUILT_IN, *FINGERPRINTS]))
+def test_a_released_model_keeps_the_bytes_that_stored_transcripts_need(name):
+    assert contents.fingerprint(locate.fetch(name, None, None))[:16] == FINGERPRINTS[name]
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_SPYRE_TESTS_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.mark.usefixtures("empty_cache")
+def test_the_present_code_writes_the_released_bytes_into_an_empty_cache():
+    """A cache that an earlier version has filled would hide a change from the test above."""
+    for name in ("tiny-llama", "tiny-granite", "tiny-long", "tiny-embedding"):
+        assert contents.fingerprint(locate.fetch(name, None, None))[:16] == FINGERPRINTS[name]
+    head = drafters.eagle_head(locate.fetch("tiny-llama", None, None))
+    assert contents.fingerprint(head)[:16] == "204c5b8483f8b102"
+
+
+@pytest.mark.usefixtures("empty_cache")
+@pytest.mark.parametrize("file", ["model.safetensors", "1_Pooling/config.json"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.unlink(),
+        lambda path: path.write_bytes(path.read_bytes()[:-1]),
+        lambda path: path.write_bytes(bytes(path.stat().st_size)),
+    ],
+    ids=["deleted", "truncated", "zeroed"],
+)
+def test_a_damaged_generated_model_is_generated_again(file, damage):
+    damage(locate.fetch("tiny-embedding", None, None) / file)
+    folder = locate.fetch("tiny-embedding", None, None)
+    assert contents.fingerprint(folder)[:16] == FINGERPRINTS["tiny-embedding"]
+
+
+def test_a_write_that_fails_leaves_no_half_of_a_folder(tmp_path):
+    def write(draft):
+        (draft / "config.json").write_text("{}")
+        raise OSError("no room")
+
+    with pytest.raises(OSError, match="no room"):
+        folders.ensure(tmp_path / "model", write)
+    assert not folders.is_complete(tmp_path / "model")
+    assert not list(tmp_path.rglob("config.json"))
+
+
+def test_a_folder_that_several_workers_want_is_written_once(tmp_path):
+    drafts = []
+
+    def write(draft):
+        drafts.append(draft)
+        time.sleep(0.1)
+        (draft / "config.json").write_text("{}")
+
+    def read(_):
+        return (folders.ensure(tmp_path / "model", write) / "config.json").read_text()
+
+    with ThreadPoolExecutor(4) as workers:
+        assert list(workers.map(read, range(4))) == ["{}"] * 4
+    assert len(drafts) == 1
+
+
+@pytest.mark.usefixtures("empty_cache")
+def test_a_variant_follows_a_model_that_has_moved_or_gained_a_file(tmp_path):
+    model = shutil.copytree(locate.fetch("tiny-llama", None, None), tmp_path / "first")
+    variant = variants.with_config(model, LARGE)
+    model = model.rename(tmp_path / "second")
+    assert variants.with_config(model, LARGE) == variant
+    assert (variant / "model.safetensors").resolve().parent == model
+    (model / "processor_config.json").write_text("{}")
+    assert (variants.with_config(model, LARGE) / "processor_config.json").is_file()
+    assert contents.config(variant) == LARGE
+
+
+def test_importing_the_package_loads_no_heavy_library():
+    program = """
+import importlib, sys
+import vllm_spyre_tests._models as models
+for name in set(models.__all__) - {"parts", "sensitivity"}:
+    importlib.import_module(f"{models.__name__}.{name}")
+print(sorted({"numpy", "torch", "transformers"} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 
 
 def test_a_miniature_differs_only_in_its_sizes():
@@ -72,7 +164,7 @@ def test_a_miniature_has_a_layer_of_each_type():
 
 
 def original(folder, **changes):
-    """A model's small files, and no weights."""
+    """Write a large model's small files without weights, and return the name of its miniature."""
     (folder / "big").mkdir()
     for path in locate.on_disk("tiny-llama", None, None).glob("tokenizer*"):
         (folder / "big" / path.name).write_bytes(path.read_bytes())

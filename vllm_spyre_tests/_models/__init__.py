@@ -1,1 +1,30 @@
-"""Find a model's files, and tell its kind and identity from them."""
+"""This package finds or generates a model's files, and reads what they say about the model.
+
+Start at `locate.fetch`, which turns a model's name into a folder. `contents` reads such a folder.
+
+A generated model is written in three steps. Its own module (`tiny`, `zoo`, `miniature`, `by_type`,
+`layouts` or `drafters`) describes it, `weights` draws its tensors, and `folders` puts its files into
+the cache.
+
+`__all__` lists the modules that are for use from outside. `parts` and `sensitivity` import torch, so
+the pytest process must not import those two. The others import no numpy, torch or transformers
+until a function needs it.
+"""
+
+__all__ = [
+    "by_type",
+    "contents",
+    "drafters",
+    "folders",
+    "generated",
+    "hub",
+    "layouts",
+    "locate",
+    "miniature",
+    "mistral",
+    "parts",
+    "sensitivity",
+    "variants",
+    "weights",
+    "zoo",
+]
