@@ -90,17 +90,15 @@ def test_how_a_test_can_end(warm):
 
 
 @pytest.fixture
-def declare(request):
+def declare():
     registry.added()
-    restoring = mock.patch.dict(DECLARED)
-    restoring.start()
-    request.addfinalizer(restoring.stop)
 
     def declared(function, **declaration):
         check(**declaration)(function)
         return honest.FLOAT32.but(checks={function.__name__: "tests"})
 
-    return declared
+    with mock.patch.dict(DECLARED):
+        yield declared
 
 
 def test_an_added_check_applies_only_to_what_was_recorded_with_it(tiny, declare):

@@ -132,12 +132,10 @@ def _cache_root() -> str:
 
 
 @contextlib.contextmanager
-def writing_to_the_cache(*others: type[Exception]) -> Iterator[None]:
-    """`others` are what a library raises in place of `OSError`."""
-    refusals: tuple[type[Exception], ...] = (OSError, *others)
+def writing_to_the_cache() -> Iterator[None]:
     try:
         yield
-    except refusals as error:
+    except OSError as error:
         raise UsageError(
             f"cannot write to the cache {_cache_root()}: {error}. Make room, or set {CACHE_VARIABLE}"
         ) from None

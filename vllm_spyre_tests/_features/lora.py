@@ -12,12 +12,9 @@ import json
 import math
 import random
 import re
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock
 
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.files import cache_folder
@@ -27,7 +24,8 @@ from vllm_spyre_tests._base.record import validate
 from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._config.models import Model
 from vllm_spyre_tests._features.base import Constructor, Feature, RandomRequest
-from vllm_spyre_tests._models import contents, tiny
+from vllm_spyre_tests._models import contents, folders, weights
+from vllm_spyre_tests._models.weights import Normal
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.adapters import SETTINGS_FILE, WEIGHTS_FILE, Adapter
 from vllm_spyre_tests._records.requests import Request
@@ -168,11 +166,8 @@ def folder_of(adapter: Adapter, model: Path) -> Path:
         return Path(adapter.folder)
     projections = _projections_of(model)
     name = f"{adapter.seed}-{adapter.rank}-{digest(projections)}"
-    folder = cache_folder("adapters") / name
-    with FileLock(folder.with_name(f".{name}.lock")):
-        if not tiny.is_whole(folder, (SETTINGS_FILE, WEIGHTS_FILE)):
-            _write(adapter, projections, folder)
-    return folder
+    write = functools.partial(_write, adapter, projections)
+    return folders.ensure(cache_folder("adapters") / name, write)
 
 
 def _projections_of(model: Path) -> dict[str, tuple[int, ...]]:
@@ -181,10 +176,10 @@ def _projections_of(model: Path) -> dict[str, tuple[int, ...]]:
     return {match[1]: shape for name, shape in shapes if (match := _PROJECTION.fullmatch(name))}
 
 
-def _max_lora_rank(folders: Sequence[str]) -> int:
+def _max_lora_rank(adapters: Sequence[str]) -> int:
     """Return the smallest `max_lora_rank` with which an engine takes all of these adapters."""
     ranks = [0]
-    for path in (Path(folder, SETTINGS_FILE) for folder in folders):
+    for path in (Path(folder, SETTINGS_FILE) for folder in adapters):
         try:
             settings = json.loads(path.read_bytes())
             ranks += map(int, [settings["r"], *(settings.get("rank_pattern") or {}).values()])
@@ -196,17 +191,13 @@ def _max_lora_rank(folders: Sequence[str]) -> int:
 
 
 def _write(adapter: Adapter, projections: dict[str, tuple[int, ...]], folder: Path) -> None:
-    """The weights come from numpy, so that they are the same with every version of torch."""
-    import numpy as np
-    from safetensors.numpy import save
-
-    rank, weights = adapter.rank, {}
+    rank, tensors = adapter.rank, {}
     for name, (outputs, inputs) in projections.items():
-        draw = np.random.RandomState(zlib.crc32(f"{adapter.seed} {name}".encode()))
-        down = draw.normal(0, 1 / math.sqrt(inputs), (rank, inputs))
-        up = draw.normal(0, _GAIN / _SCALING / math.sqrt(rank), (outputs, rank))
-        weights[f"base_model.model.{name}.lora_A.weight"] = down.astype("<f4")
-        weights[f"base_model.model.{name}.lora_B.weight"] = up.astype("<f4")
+        down = Normal((rank, inputs), std=1 / math.sqrt(inputs))
+        up = Normal((outputs, rank), std=_GAIN / _SCALING / math.sqrt(rank))
+        prefix = f"base_model.model.{name}"
+        pair = {f"{prefix}.lora_A.weight": down, f"{prefix}.lora_B.weight": up}
+        tensors |= weights.draw(pair, seed=f"{adapter.seed} {name}")
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -214,6 +205,5 @@ def _write(adapter: Adapter, projections: dict[str, tuple[int, ...]], folder: Pa
         "lora_alpha": _SCALING * rank,
         "target_modules": sorted({name.rpartition(".")[2] for name in projections}),
     }
-    folder.mkdir(exist_ok=True)
-    (folder / WEIGHTS_FILE).write_bytes(save(weights, metadata={"format": "pt"}))
-    (folder / SETTINGS_FILE).write_text(json.dumps(settings, indent=2))
+    weights.save(tensors, folder / WEIGHTS_FILE)
+    folders.write_json(folder / SETTINGS_FILE, settings)
