@@ -191,7 +191,7 @@ def _max_lora_rank(adapters: Sequence[str]) -> int:
 
 
 def _write(adapter: Adapter, projections: dict[str, tuple[int, ...]], folder: Path) -> None:
-    rank, tensors = adapter.rank, {}
+    rank, tensors = adapter.rank, dict[str, Any]()
     for name, (outputs, inputs) in projections.items():
         down = Normal((rank, inputs), std=1 / math.sqrt(inputs))
         up = Normal((outputs, rank), std=_GAIN / _SCALING / math.sqrt(rank))
