@@ -10,6 +10,7 @@ from pathlib import Path
 from docs.generate.pages import FOLDER, pages
 from tests.kit import ROOT
 from vllm_spyre_tests._config import files
+from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.registry import codes
 
 DOCS = ROOT / "docs"
@@ -38,7 +39,7 @@ def test_the_written_pages_stay_short():
 
 def test_the_reference_has_every_code_and_a_script_for_every_shipped_entry():
     checks, entries = ((FOLDER / name).read_text() for name in ("checks.md", "known-failures.md"))
-    assert [code for code in codes() if f"`{code}`" not in checks] == []
+    assert [code for code in codes(FEATURES) if f"`{code}`" not in checks] == []
     assert {
         k.id for k in SHIPPED if not re.search(rf"`{k.id}`: .*\(\.\./scripts/", entries)
     } == set()
