@@ -1,4 +1,4 @@
-"""Whether a text obeys a constraint of structured output, or starts a text that does."""
+"""Tells whether a text obeys a constraint of structured output, or starts a text that does."""
 
 import contextlib
 import json
@@ -16,13 +16,16 @@ from vllm_spyre_tests._records.constraints import Constraint
 MATCH_SECONDS = 2.0
 _OPENINGS = {"object": "{", "array": "[", "string": '"'}
 _BEYOND_REPAIR = ("type", "additionalProperties", "maxItems", "maxProperties", "maxLength")
-"""What going on cannot put right in a value that is still open."""
+"""The schema keywords whose errors more text cannot repair in a value that is still open."""
 _STRING = regex.compile(r'"(?:[^"\\]|\\.)*+"')
 
 
 @contextlib.contextmanager
 def limited_in_time() -> Iterator[None]:
-    """jsonschema matches with `re`, which only a signal stops. It counts processor time."""
+    """Raise `TimeoutError` after `MATCH_SECONDS` of processor time, if this is the main thread.
+
+    jsonschema matches patterns with `re`, which only a signal can stop.
+    """
 
     def give_up(*_: object) -> None:
         raise TimeoutError
@@ -40,6 +43,7 @@ def limited_in_time() -> Iterator[None]:
 
 
 def breach(constraint: Constraint, text: str, whole: bool) -> str | None:
+    """Say how the text breaks the constraint, or return None. Unless `whole`, it is a prefix."""
     if constraint.choice is not None:
         fits = any(c == text if whole else c.startswith(text) for c in constraint.choice)
         return None if fits else f"is not one of {list(constraint.choice)}"
@@ -50,7 +54,7 @@ def breach(constraint: Constraint, text: str, whole: bool) -> str | None:
     import jsonschema
 
     schema = {"type": "object"} if constraint.json_schema is None else constraint.json_schema
-    # With a registry of its own, it fetches no `$ref` from the network.
+    # With a registry of its own, the validator fetches no `$ref` from the network.
     validator = jsonschema.validators.validator_for(schema)(schema, registry=Registry())
     try:
         if whole:
@@ -59,23 +63,26 @@ def breach(constraint: Constraint, text: str, whole: bool) -> str | None:
             return None
         elif not text.lstrip().startswith(_OPENINGS.get(str(schema.get("type")), "")):
             return f"does not start a JSON {schema['type']}"
-        elif _goes_on(text.strip()):
+        elif _has_text_after_json(text.strip()):
             return "goes on after its JSON"
         else:
-            errors = _errors_of_start(validator, text.lstrip())
+            errors = _errors_of_prefix(validator, text.lstrip())
     except ValueError as error:
         return f"is not JSON: {error}"
     return f"breaks the schema: {errors[0].message}" if errors else None
 
 
-def _goes_on(text: str) -> bool:
+def _has_text_after_json(text: str) -> bool:
     with contextlib.suppress(ValueError):
         return text[0] in '{["' and json.JSONDecoder().raw_decode(text)[1] < len(text)
     return False
 
 
-def _errors_of_start(validator: Any, text: str) -> list[Any]:
-    """The errors that no continuation can repair. The values along the text's end are still open."""
+def _errors_of_prefix(validator: Any, text: str) -> list[Any]:
+    """Return the schema errors of unfinished JSON that no continuation can repair.
+
+    The values that enclose the end of the text are still open.
+    """
     outline = _STRING.sub(lambda string: "s" * len(string[0]), text)
     in_string = '"' in outline
     outline = outline.partition('"')[0]
@@ -103,7 +110,7 @@ def _errors_of_start(validator: Any, text: str) -> list[Any]:
             )
             return not any(json.dumps(o, ensure_ascii=False).startswith(last) for o in options)
         if error.validator == "type" and isinstance(error.instance, float):
-            return False  # an exponent may yet make it whole
+            return False  # An exponent may yet make the number an integer.
         return error.validator in _BEYOND_REPAIR
 
     return list(filter(is_final, validator.iter_errors(start)))

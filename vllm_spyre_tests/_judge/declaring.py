@@ -1,4 +1,4 @@
-"""The decorator `@check`, and the table of all that it has declared."""
+"""The decorator `@check`, and the table of all declared checks."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ AREAS: tuple[Area, ...] = get_args(Area)
 
 @dataclass(frozen=True, kw_only=True)
 class Declared:
-    """A check, with all that `check` was told of it."""
+    """A check's function, with the arguments that `@check` was given."""
 
     function: CheckFunction
     codes: Mapping[str, Area]
@@ -29,6 +29,7 @@ class Declared:
         return self.function.__module__.partition(".")[0]
 
     def __call__(self, evidence: Evidence) -> Result | None:
+        """Run the check. An exception or an undeclared code becomes a finding of its own."""
         if blind := evidence.blind_to(*self.needs):
             return blind
         try:
@@ -52,13 +53,13 @@ def check(
     backends: Collection[str] = (),
     noisy: bool = False,
 ) -> Callable[[CheckFunction], CheckFunction]:
-    """Declare a check, under its function's name. It gives None where it does not apply.
+    """Declare a check, under its function's name. The function returns None if it does not apply.
 
-    `codes` are those of its findings, and `area` is where they show the fault to be. A dict gives
-    each code its own area. The check cannot tell if one of the observers that it `needs` could not
-    read the engine. With `backends` it applies only to those. Set `noisy` if it compares logprobs
-    with the limits: in 16 bits it is then asked again, with each token's own noise measured, before
-    a finding stands.
+    `codes` are the codes that its findings may have, and `area` is the part of the engine that they
+    point at. A dict of codes gives each one its own area. The check answers "cannot tell" if one of
+    the observers that it `needs` could not read the engine. If `backends` is given, the check
+    applies only to those backends. Set `noisy` if the check compares logprobs with the limits: in
+    16 bits it then runs again, with each token's own noise measured, before a finding stands.
     """
 
     def declare(function: CheckFunction) -> CheckFunction:

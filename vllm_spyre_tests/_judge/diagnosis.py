@@ -1,15 +1,15 @@
-"""What a failed transcript says about where the fault is. It names no area that it cannot show.
+"""The diagnosis names the area of the engine that a failure points at, if the findings show one.
 
 - Model arithmetic: raw logprobs are wrong for a request with no settings, or a pooled result is.
-- Sampler: the logprobs are right up to the wrong token or draws, or without the settings; or the
-  sampler raised.
+- Sampler: the logprobs are right up to the wrong token or draws, or they are right without the
+  settings; or the sampler raised.
 - Scheduler: the tokens are right, and the steps or the use of blocks are not; or the scheduler
   raised.
 - Detokeniser, drafter, compiler, clean-up and metrics: the tokens are right, and only the text, the
   drafts, a late compilation, what is kept of ended requests, or a count is wrong.
 - Request handling: no token is wrong, but a refusal, an ending, a prompt or a server's reply is.
-- Deployment and control calls: all was right until a KV cache was loaded or a call was made, or the work
-  was not done where it should be.
+- Deployment and control calls: all was right until a KV cache was loaded or a call was made, or the
+  work was not done where it should be.
 - Start-up and interface: the engine does not start as asked, or the plugin does not fit vLLM.
 - Cannot tell: anything else.
 """
@@ -25,7 +25,7 @@ from vllm_spyre_tests._records.locations import Area
 from vllm_spyre_tests._records.transcripts import Output, Transcript
 from vllm_spyre_tests._records.verdicts import Diagnosis, Judgement, Limits
 
-_ALONE = {
+_REASON_IF_ONLY_AREA = {
     "scheduler": "the tokens are right, and the steps or the use of blocks are not",
     "detokeniser": "the ids are right, and the text is not",
     "drafter": "the tokens are right, and the drafts are not",
@@ -36,10 +36,11 @@ _ALONE = {
     "control calls": "the tokens are right, and a call did not do what it should",
     "metrics": "the tokens are right, and the counts of them are not",
 }
-_MODULES: dict[str, Area] = {
+_AREA_OF_MODULE: dict[str, Area] = {
     r"\.sample\.|sampler$": "sampler",
     r"\.v1\.core\.": "scheduler",
 }
+"""The area of a crash, by a pattern on the module that raised."""
 
 
 def diagnose(
@@ -57,8 +58,8 @@ def diagnose(
     for output in transcript.outputs:
         if (output.request, output.sample) == (first.request, first.sample):
             if first.position is not None:
-                evidence += _place(transcript, output, first.position, shapes)
-                evidence += _company(transcript, output, first.position)
+                evidence += _describe_position(transcript, output, first.position, shapes)
+                evidence += _describe_batch(transcript, output, first.position)
             break
     return Diagnosis(area=area, evidence=tuple(evidence))
 
@@ -66,6 +67,7 @@ def diagnose(
 def _area(
     transcript: Transcript, judgement: Judgement, features: Sequence[JudgeHooks]
 ) -> tuple[Area, str]:
+    """Return the area of the fault, and the reason for naming it."""
     kinds = {finding.kind for finding in judgement.findings}
     measured = {trace.request for trace in judgement.traces if trace.errors}
 
@@ -91,20 +93,25 @@ def _area(
     if kinds == {"distribution"} and measured:
         return "sampler", "the logprobs are right, and the draws are not"
     raised_in = transcript.crash.module if transcript.crash else ""
-    for pattern, area in _MODULES.items():
+    for pattern, area in _AREA_OF_MODULE.items():
         if re.search(pattern, raised_in):
             return area, f"it was {raised_in} that raised"
     if {finding.code for finding in judgement.findings} == {"output.malformed"} and measured:
-        if transcript.bounds:  # offline, they come straight from it
+        if transcript.bounds:  # Offline, they come straight from the sampler.
             return "sampler", "the logprobs are right, and their number or their ranks are not"
         return "request handling", "the logprobs are right, and the server's form of them is not"
     area, *others = {area_of(finding.code) for finding in judgement.findings}
     if not (others or kinds & {"token", "distribution"} or area == "cannot tell"):
-        return area, _ALONE.get(area, f"nothing is wrong but {', '.join(sorted(kinds))}")
+        return area, _REASON_IF_ONLY_AREA.get(
+            area, f"nothing is wrong but {', '.join(sorted(kinds))}"
+        )
     return "cannot tell", f"the findings ({', '.join(sorted(kinds))}) fit more than one area"
 
 
-def _place(transcript: Transcript, output: Output, position: int, shapes: Shapes) -> Iterator[str]:
+def _describe_position(
+    transcript: Transcript, output: Output, position: int, shapes: Shapes
+) -> Iterator[str]:
+    """Say whether the token came from prefill or decode, and if it is on a block or chunk edge."""
     length = len(transcript.requests[output.request].prompt)
     index = length + position - 1
     if position == 0:
@@ -126,7 +133,8 @@ def _place(transcript: Transcript, output: Output, position: int, shapes: Shapes
     yield f"the model was reading sequence position {index}, {where}"
 
 
-def _company(transcript: Transcript, output: Output, position: int) -> Iterator[str]:
+def _describe_batch(transcript: Transcript, output: Output, position: int) -> Iterator[str]:
+    """Say which requests shared the token's step, and which had just joined or left."""
     if position >= len(output.token_steps):
         return
     step = output.token_steps[position]

@@ -1,32 +1,34 @@
-"""No part of the model acts as if it were too large or too small, even beneath the noise.
+"""The check `directions` finds a part that acts too large or too small, even beneath the noise.
 
-Scaling one module of the reference moves the logits in a direction that is the module's own.
-Rounding errors follow no such direction, while a fault follows that of the part that it is in. The
-kit has a direction for each module with weights, for each attention head, and for each module in
-all layers at once. It finds them by the model's structure. For a pooling model they move the
-embedding or the score.
+Scaling one module of the reference, Hugging Face's model, moves the logits in a direction that is
+the module's own. Rounding errors follow no such direction, while a fault follows the direction of
+the part that it is in. The kit has a direction for each module with weights, for each attention
+head, and for each module in all layers at once. It finds them by the model's structure. For a
+pooling model they move the embedding or the score.
 
 **What is pooled.** The check applies to every engine that does not compute in float32. It takes the
-calibration, and then the requests of the engine's tests as they pass, so a failure may rest on the
-tokens of earlier tests. Requests with an adapter, a grammar or beams are left out, as are repeated
-prompts and tests with a known failure of arithmetic. It stops at 160 requests. For a model of over
-500 MB it stops at 4,096 positions, and takes no sequence of over 256.
+calibration's requests, which measure the engine's noise, and then the requests of the engine's
+tests as they pass, so a failure may rest on the tokens of earlier tests. Requests with an adapter,
+a grammar or beams are left out, as are repeated prompts and tests with a known failure of
+arithmetic. It stops at 160 requests. For a model of over 500 MB it stops at 4,096 positions, and
+takes no sequence of over 256 tokens.
 
 **The limit.** A direction fails if it explains 2% of the errors' sum of squares, and its scale
 exceeds the limit by 5 standard errors, or more with few requests. The limit is 2 to 4 units in the
-format's last place, growing with the engine's noise, and FP8 counts as 6 fraction bits. It is twice
-that where all layers or the logits shrink, as they do when kernels truncate. What stays within
+format's last place, growing with the engine's noise, and FP8 counts as 6 fraction bits. The limit
+doubles where all layers or the logits shrink, as they do when kernels truncate. What stays within
 those limits is taken out first.
 
 **The location.** A part is named if it explains 6% of the errors, and clearly more than any other.
 For a scale of over 25% it must explain half of them, and one of over 120% names nothing. If several
 layers fit alike, the finding lists them and names none. A norm and the part that it feeds look much
 alike, so a norm is named only if it alone explains nearly all of the error. The same method locates
-any other failure of arithmetic that hooks did not, also in float32.
+any other failure of arithmetic that the comparison part by part did not locate, also in float32.
 
-**The cost.** Each request takes one forward pass and two backward passes, which give its error along
-every direction at once. Only if some direction stands out does the reference compute a few of them
-exactly, with a forward pass for each. Those do not depend on the engine, and are cached.
+**The cost.** Each request takes one forward pass and two backward passes, which give its error
+along every direction at once. Only if some direction stands out does the reference compute a few of
+them exactly, with a forward pass for each. Those directions do not depend on the engine, and are
+cached.
 """
 
 import math
@@ -40,7 +42,7 @@ import numpy as np
 from vllm_spyre_tests._base.terms import Precision
 from vllm_spyre_tests._judge import regression
 from vllm_spyre_tests._judge.evidence import MASKED, Answer
-from vllm_spyre_tests._judge.limits import last_places
+from vllm_spyre_tests._judge.limits import ulp_error
 from vllm_spyre_tests._judge.regression import Array, Estimate, Explanation, Table
 from vllm_spyre_tests._records.directions import LOGITS_PER_TOKEN, Direction, Ids
 from vllm_spyre_tests._records.expected import Query
@@ -48,22 +50,24 @@ from vllm_spyre_tests._records.locations import Location
 from vllm_spyre_tests._records.traits import Trait
 from vllm_spyre_tests._records.verdicts import Limits
 
-_MOST_REQUESTS, _FEWEST_REQUESTS = 160, 12
+_MAX_REQUESTS, _MIN_REQUESTS = 160, 12
 _LARGE_MODEL_BYTES = 500_000_000
-_POSITIONS_OF_A_LARGE_MODEL = 4096
-_LONGEST, _LONGEST_OF_A_LARGE_MODEL = 1024, 256
-_MOST_LAST_PLACES = 3.0
-_MOST_SEARCHES = 3
-"""So many failures of one engine get a search for their part. Each may take many forward passes."""
+_LARGE_MODEL_MAX_POSITIONS = 4096
+_MAX_LENGTH, _LARGE_MODEL_MAX_LENGTH = 1024, 256
+_MAX_ULPS = 3.0
+_MAX_SEARCHES = 3
+"""This many failures of one engine get a search for their part, which may take many passes."""
 _TO_SUSPECT, _TO_LOCATE, _PARTS_IN_FULL = 4, 14, 3
-"""How many directions are computed exactly, and for how many parts all are."""
+"""How many directions are computed exactly to suspect a fault and to locate it, and for how many
+parts all directions but those of heads are.
+"""
 
 
 class Derivatives(Protocol):
     """The reference, as this check sees it."""
 
     size: int
-    """In bytes, as float32."""
+    """The model's size in bytes, as float32."""
 
     @property
     def directions(self) -> Sequence[Direction]: ...
@@ -75,13 +79,13 @@ class Derivatives(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One output's errors. It has a row for each token, or one row for a pooled result."""
+    """One output's errors, with a row for each token, or one row for a pooling model's result."""
 
     query: Query
     ids: Ids
     errors: Array
-    is_given: Array
-    """1 where the engine reported a number, and otherwise 0."""
+    is_reported: Array
+    """An array with 1 where the engine reported a number, and 0 elsewhere."""
 
     @property
     def positions(self) -> int:
@@ -92,23 +96,23 @@ class Sample:
     def sizes(self) -> Array:
         """The root mean square of each row's errors."""
         squares: Array = np.square(self.centred(self.errors)).sum(1)
-        return np.asarray(np.sqrt(squares / self.is_given.sum(1).clip(1)))
+        return np.asarray(np.sqrt(squares / self.is_reported.sum(1).clip(1)))
 
     def centred(self, values: Array) -> Array:
-        """A token's logprobs share the normaliser's error, so they are taken about their mean."""
-        values = values.reshape(self.errors.shape) * self.is_given
+        """Subtract each row's mean, since a token's logprobs share the normaliser's error."""
+        values = values.reshape(self.errors.shape) * self.is_reported
         if self.ids is None:
             return values
-        mean: Array = values.sum(1, keepdims=True) / self.is_given.sum(1, keepdims=True).clip(1)
-        return (values - mean) * self.is_given
+        mean: Array = values.sum(1, keepdims=True) / self.is_reported.sum(1, keepdims=True).clip(1)
+        return (values - mean) * self.is_reported
 
     def weighted(self, values: Array, noise: float) -> Array:
-        """A token that is noisier than the usual counts for less."""
+        """Centre and scale the values, so that a token noisier than `noise` counts for less."""
         return np.asarray(self.centred(values) / self.sizes.clip(noise)[:, None])
 
 
 @dataclass(frozen=True)
-class Sight:
+class DirectionsResult:
     """What the directions show of some samples."""
 
     tokens: int
@@ -117,77 +121,80 @@ class Sight:
     text: str = ""
     location: Location | None = None
     smallest_fault: float | None = None
+    """The smallest fault in a typical layer's part that these samples would show."""
 
 
 @dataclass
 class Pool:
-    """The samples of one engine's tests so far."""
+    """The samples of one engine's tests so far. This has nothing to do with the KV cache's pool."""
 
     samples: dict[str, Sample] = field(default_factory=dict)
-    """By request, since a prompt that comes again is no new evidence."""
+    """The samples by request, since a prompt that comes again is no new evidence."""
     tests: int = 0
-    sights: dict[str, Sight | None] = field(default_factory=dict)
-    """By test, so that judging a test again gives the same."""
-    faults: list[Sight] = field(default_factory=list)
+    results: dict[str, DirectionsResult | None] = field(default_factory=dict)
+    """The result of each test, kept so that judging a test again gives the same one."""
+    faults: list[DirectionsResult] = field(default_factory=list)
     searches: int = 0
-    latest: Sight | None = None
+    latest: DirectionsResult | None = None
     products: dict[Sample, Array] = field(default_factory=dict)
+    """A cache of `Directions._products` for the pool's samples."""
 
     @property
-    def located(self) -> Sight | None:
-        return next((sight for sight in self.faults if sight.location), None)
+    def located(self) -> DirectionsResult | None:
+        return next((result for result in self.faults if result.location), None)
 
 
 Pools = MutableMapping[str, Pool]
-"""By `Recording.engine`."""
+"""Each engine's pool, by `Recording.engine`."""
 
 
 class Directions:
-    """The check, for one test on one engine."""
+    """The check of directions, for one test on one engine."""
 
     def __init__(
         self, pool: Pool, reference: Derivatives, precision: Precision, limits: Limits
     ) -> None:
         self._pool, self._reference = pool, reference
-        grown = last_places(precision, limits.noise_ratio or 1, _MOST_LAST_PLACES)
-        self._unit = grown + last_places(precision, 1, 1)
+        grown = ulp_error(precision, limits.noise_ratio or 1, _MAX_ULPS)
+        self._unit = grown + ulp_error(precision, 1, 1)
         self._is_large = reference.size > _LARGE_MODEL_BYTES
 
-    def check(self, test: str, samples: Callable[[], Iterable[Sample]]) -> Sight | None:
+    def check(self, test: str, samples: Callable[[], Iterable[Sample]]) -> DirectionsResult | None:
         """Add a test that is right so far, and look at the whole pool."""
         pool = self._pool
-        if test not in pool.sights and not pool.located and len(pool.faults) < _MOST_SEARCHES:
+        if test not in pool.results and not pool.located and len(pool.faults) < _MAX_SEARCHES:
             before = len(pool.samples)
             self._fill(pool.samples, samples())
             if len(pool.samples) > before:
                 pool.tests += 1
-            if len(pool.samples) > max(before, _FEWEST_REQUESTS - 1):
-                pool.sights[test] = sight = self._look([*pool.samples.values()], pool.tests)
-                pool.faults += [sight] if sight.share > 1 else []
-                pool.latest = None if pool.faults else sight
-        return pool.sights.setdefault(test, pool.latest)
+            if len(pool.samples) > max(before, _MIN_REQUESTS - 1):
+                pool.results[test] = result = self._analyse([*pool.samples.values()], pool.tests)
+                pool.faults += [result] if result.share > 1 else []
+                pool.latest = None if pool.faults else result
+        return pool.results.setdefault(test, pool.latest)
 
-    def locate(self, test: str, samples: Callable[[], Iterable[Sample]]) -> Sight | None:
-        """For a test that another check has failed. Its samples stay out of the pool."""
+    def locate(self, test: str, samples: Callable[[], Iterable[Sample]]) -> DirectionsResult | None:
+        """Locate the fault of a test that another check failed, without pooling its samples."""
         pool = self._pool
-        if test not in pool.sights and pool.searches < _MOST_SEARCHES:
-            own: dict[str, Sample] = {}
-            self._fill(own, samples())
+        if test not in pool.results and pool.searches < _MAX_SEARCHES:
+            kept: dict[str, Sample] = {}
+            self._fill(kept, samples())
             pool.searches += 1
-            sight = self._look([*own.values()], 1) if own else None
-            pool.sights[test] = sight if sight and sight.share > 1 else None
-        return pool.sights.get(test)
+            result = self._analyse([*kept.values()], 1) if kept else None
+            pool.results[test] = result if result and result.share > 1 else None
+        return pool.results.get(test)
 
     def _fill(self, kept: dict[str, Sample], samples: Iterable[Sample]) -> None:
-        longest = _LONGEST_OF_A_LARGE_MODEL if self._is_large else _LONGEST
-        room = _POSITIONS_OF_A_LARGE_MODEL if self._is_large else math.inf
+        """Add new samples to `kept`, within the caps on requests, positions and length."""
+        longest = _LARGE_MODEL_MAX_LENGTH if self._is_large else _MAX_LENGTH
+        room = _LARGE_MODEL_MAX_POSITIONS if self._is_large else math.inf
         room -= sum(sample.positions for sample in kept.values())
-        for sample in samples if len(kept) < _MOST_REQUESTS else ():
+        for sample in samples if len(kept) < _MAX_REQUESTS else ():
             key = sample.query.request.model_dump_json()
             if (
                 key not in kept
                 and sample.positions <= min(longest, room)
-                and len(kept) < _MOST_REQUESTS
+                and len(kept) < _MAX_REQUESTS
             ):
                 kept[key], room = sample, room - sample.positions
 
@@ -195,29 +202,34 @@ class Directions:
         truncates = direction.layer is None and direction.part != "norm" and scale < 0
         return self._unit * (2 if truncates else 1)
 
-    def _look(self, samples: Sequence[Sample], tests: int) -> Sight:
-        """A few directions show whether there may be a fault. More must confirm it, and locate it."""
-        tokens = sum(int(sample.is_given.any(1).sum()) for sample in samples)
+    def _analyse(self, samples: Sequence[Sample], tests: int) -> DirectionsResult:
+        """Test a few directions for a possible fault, and then more to confirm and locate it."""
+        tokens = sum(int(sample.is_reported.any(1).sum()) for sample in samples)
         ranked, smallest = self._screen(samples)
         if not ranked:
-            return Sight(tokens, smallest_fault=smallest)
-        places = [*dict.fromkeys(own.place for own in ranked if own.layer is not None)]
+            return DirectionsResult(tokens, smallest_fault=smallest)
+        places = [
+            *dict.fromkeys(direction.place for direction in ranked if direction.layer is not None)
+        ]
         in_full = [d for d in ranked if d.place in places[:_PARTS_IN_FULL] and d.head is None]
-        for directions in (_few_of(ranked, _TO_SUSPECT), [*_few_of(ranked, _TO_LOCATE), *in_full]):
+        for directions in (
+            _top_directions(ranked, _TO_SUSPECT),
+            [*_top_directions(ranked, _TO_LOCATE), *in_full],
+        ):
             table = self._table(samples, [*dict.fromkeys(directions)])
             found = regression.estimates(table, self._limit)
             share = max((abs(estimate.scale) / estimate.limit for estimate in found), default=0.0)
             if share <= 1:
-                return Sight(tokens, share, smallest_fault=smallest)
+                return DirectionsResult(tokens, share, smallest_fault=smallest)
         text, location = _described(found[-1], regression.best_explanations(table), table)
         unit = "tokens" if samples[0].ids else "results"
         basis = f"{tokens} {unit}" + (f" of {tests} tests" if tests > 1 else "")
-        return Sight(tokens, share, f"over {basis}, {text}", location)
+        return DirectionsResult(tokens, share, f"over {basis}, {text}", location)
 
     def _screen(self, samples: Sequence[Sample]) -> tuple[list[Direction], float]:
-        """If any direction may be over its limit, all of them, the likeliest first.
+        """Rank all directions, likeliest fault first, or return none if none may be over its limit.
 
-        It also gives the smallest fault in a typical layer's part that these samples would show.
+        Also return the smallest fault in a typical layer's part that these samples would show.
         """
         directions = self._reference.directions
         noise = self._noise(samples)
@@ -226,26 +238,32 @@ class Directions:
         total = sum(np.square(sample.weighted(sample.errors, noise)).sum() for sample in samples)
         scales, shares = along.sum(0) / lengths, along.sum(0) ** 2 / lengths / max(total, 1e-30)
         limits = np.array([*map(self._limit, directions, scales)])
-        even = along / np.sqrt([sample.is_given.sum() for sample in samples])[:, None]
-        most = np.quantile(np.abs(even), 0.75, axis=0)
-        even = even.clip(-most, most)  # or a few long requests would outvote all the others
+        even = along / np.sqrt([sample.is_reported.sum() for sample in samples])[:, None]
+        cap = np.quantile(np.abs(even), 0.75, axis=0)
+        # Without the clip, a few long requests would outvote all the others.
+        even = even.clip(-cap, cap)
         agreement = np.abs(even.sum(0)) / np.linalg.norm(even, axis=0).clip(1e-30)
-        doubts = regression.standard_errors(len(samples)) * np.linalg.norm(along, axis=0) / lengths
-        seen = np.maximum(self._unit + doubts, np.sqrt(regression.LEAST_SHARE * total / lengths))
+        margins = regression.standard_errors(len(samples)) * np.linalg.norm(along, axis=0) / lengths
+        detectable = np.maximum(
+            self._unit + margins, np.sqrt(regression.MIN_SHARE * total / lengths)
+        )
         is_typical = [
             d.layer is not None and d.head is None and d.part != "norm" for d in directions
         ]
         smallest = (
-            float(np.median(seen[is_typical & (lengths > 1e-20)])) if any(is_typical) else 0.0
+            float(np.median(detectable[is_typical & (lengths > 1e-20)])) if any(is_typical) else 0.0
         )
-        # One probe for each request gives the lengths only roughly, so these bounds are lax.
-        stands_out = (np.abs(scales) > 0.6 * limits) & (shares > regression.LEAST_SHARE / 2)
+        # One random vector for each request gives only rough lengths, so these bounds are lax.
+        stands_out = (np.abs(scales) > 0.6 * limits) & (shares > regression.MIN_SHARE / 2)
         if not (stands_out & (agreement > min(3.3, 0.65 * math.sqrt(len(samples))))).any():
             return [], smallest
         return [directions[number] for number in np.argsort(-shares * agreement**2)], smallest
 
     def _products(self, sample: Sample, noise: float) -> Array:
-        """With each direction: those of its errors, and those of random signs, which give a length."""
+        """Return each direction's dot products with the sample's errors and with random signs.
+
+        The product with random signs gives an estimate of the direction's length.
+        """
         if (products := self._pool.products.get(sample)) is None:
             random = np.random.default_rng(zlib.crc32(sample.query.model_dump_json().encode()))
             signs = random.choice([-1.0, 1.0], sample.errors.shape)
@@ -257,7 +275,7 @@ class Directions:
         return products
 
     def _noise(self, samples: Sequence[Sample]) -> float:
-        sizes = np.concatenate([sample.sizes[sample.is_given.any(1)] for sample in samples])
+        sizes = np.concatenate([sample.sizes[sample.is_reported.any(1)] for sample in samples])
         return max(float(np.median(sizes)), 1e-7)
 
     def _table(self, samples: Sequence[Sample], directions: Sequence[Direction]) -> Table:
@@ -266,21 +284,26 @@ class Directions:
 
         def joined(values: Iterable[Array]) -> Array:
             pairs = zip(samples, values, strict=True)
-            return np.concatenate([s.weighted(own, noise)[s.is_given > 0] for s, own in pairs])
+            return np.concatenate(
+                [s.weighted(array, noise)[s.is_reported > 0] for s, array in pairs]
+            )
 
-        counts = np.concatenate([sample.is_given.sum(1) for sample in samples]).astype(int)
-        of_requests = [int(sample.is_given.sum()) for sample in samples]
+        counts = np.concatenate([sample.is_reported.sum(1) for sample in samples]).astype(int)
+        per_request = [int(sample.is_reported.sum()) for sample in samples]
         return Table(
             directions=directions,
             errors=joined(sample.errors for sample in samples),
-            effects=np.stack([joined(map(np.array, own)) for own in effects]),
-            requests=np.repeat(np.arange(len(samples)), of_requests),
+            effects=np.stack([joined(map(np.array, array)) for array in effects]),
+            requests=np.repeat(np.arange(len(samples)), per_request),
             tokens=np.repeat(np.arange(np.count_nonzero(counts)), counts[counts > 0]),
         )
 
 
 def sample_of(answer: Answer, query: Query) -> Sample | None:
-    """`query` has only what the model reads."""
+    """Return the answer's errors, or None if they cannot be pooled.
+
+    `query` must hold only what the model reads.
+    """
     request, output = answer.request, answer.output
     changes_the_model = request.given(Trait.WEIGHTS)
     if not answer.expected or changes_the_model or request.constraint or request.beam_search:
@@ -291,7 +314,7 @@ def sample_of(answer: Answer, query: Query) -> Sample | None:
         errors = np.array([output.vector]) - np.array([right])
         return Sample(query, None, errors, np.ones_like(errors))
     ids = [step.expected.top(LOGITS_PER_TOKEN) for step in answer.steps]
-    errors, is_given = np.zeros((2, len(ids), min(map(len, ids), default=0)))
+    errors, is_reported = np.zeros((2, len(ids), min(map(len, ids), default=0)))
     for row, step in enumerate(answer.steps):
         # At the end of the engine's list, only the errors that lift a token would be reported.
         for column, token in enumerate(
@@ -299,25 +322,29 @@ def sample_of(answer: Answer, query: Query) -> Sample | None:
         ):
             if step.reported.get(token, MASKED) > MASKED:
                 errors[row, column] = step.reported[token] - step.expected.logprobs[token]
-                is_given[row, column] = 1
-    is_given[is_given.sum(1) < 2] = 0
-    is_usable = is_given.any() and np.isfinite(errors).all()
+                is_reported[row, column] = 1
+    is_reported[is_reported.sum(1) < 2] = 0
+    is_usable = is_reported.any() and np.isfinite(errors).all()
     return (
-        Sample(query, [own[: errors.shape[1]] for own in ids], errors, is_given)
+        Sample(query, [row_ids[: errors.shape[1]] for row_ids in ids], errors, is_reported)
         if is_usable
         else None
     )
 
 
-def _few_of(ranked: Sequence[Direction], count: int) -> list[Direction]:
-    """The first directions of single layers, and as many of those that rounding may move."""
+def _top_directions(ranked: Sequence[Direction], count: int) -> list[Direction]:
+    """Return the first `count` directions of single layers, and as many that rounding may move."""
     singles = [direction for direction in ranked if direction.layer is not None]
-    return [*singles[:count], *[own for own in ranked if own.layer is None][:count]]
+    return [
+        *singles[:count],
+        *[direction for direction in ranked if direction.layer is None][:count],
+    ]
 
 
 def _described(
     estimate: Estimate, fitting: Sequence[Explanation], table: Table
 ) -> tuple[str, Location | None]:
+    """Return the finding's text, and the location if one part fits clearly best."""
     bound = f"Rounding and chance explain {estimate.limit:.1%}"
     if not fitting:
         lean = f"as if {estimate.direction} were {_off(estimate.scale)}"
@@ -328,7 +355,7 @@ def _described(
     best, *others = fitting
     (first, scale), *more = best.scales.items()
     text = f"{first} acts as if it were {_off(scale)}"
-    text += "".join(f", and {direction} as if {_off(own)}" for direction, own in more)
+    text += "".join(f", and {direction} as if {_off(amount)}" for direction, amount in more)
     if not more and first == estimate.direction and abs(scale) > estimate.limit > 0.0005:
         text += f". {bound}"
     rivals = [other.main for other in others]

@@ -1,4 +1,4 @@
-"""Every place where an output's tokens could have ended."""
+"""Works out every place where an output could rightly have ended."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,24 +9,28 @@ from vllm_spyre_tests._records.expected import Expected
 
 @dataclass(frozen=True, kw_only=True)
 class Ending:
-    """A length, the reason to end there, and the texts that the output may then have."""
+    """One possible end of an output: its length, its finish reason, and the texts it may have."""
 
     length: int
     reason: str
     texts: tuple[str, ...]
     binding: bool = True
-    """The output must not go on past it."""
+    """True if the output must not go on past this length."""
 
 
 def endings(answer: Answer, eos: Sequence[int]) -> list[Ending]:
-    """An unfinished last character may be left out. Stop strings need the reference's text."""
+    """Return the endings that the request's stops and `max_tokens` give these tokens.
+
+    The text may leave out an unfinished last character. Stop strings are found only if the answer
+    has the reference's text.
+    """
     request, tokens, expected = answer.request, answer.output.tokens, answer.expected or Expected()
     stops = {*request.stop_token_ids, *(() if request.ignore_eos else eos)}
     pieces = [token.piece for token in expected.tokens] or [""] * len(tokens)
     found, text, keeps_stop = [], "", request.include_stop_str_in_output
     for length, (token, piece) in enumerate(zip(tokens, pieces, strict=True), start=1):
         before, text = text, text + piece
-        # A grammar that has ended leaves only these, whatever the minimum.
+        # A grammar that has ended allows only stop tokens, whatever `min_tokens` is.
         if (length >= request.min_tokens or request.constraint) and token in stops:
             kept = text if keeps_stop else before
             texts = (kept, kept + expected.unfinished[keeps_stop])
@@ -48,4 +52,5 @@ def endings(answer: Answer, eos: Sequence[int]) -> list[Ending]:
 
 
 def was_cut_off(answer: Answer) -> bool:
+    """Return whether the request was aborted before it had finished by itself."""
     return answer.output.aborted is not None and answer.output.finish_reason in (None, "abort")

@@ -1,4 +1,4 @@
-"""What every check is given, and what it gives back."""
+"""The `Evidence` that every check is given, and the `Result` that it returns."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from vllm_spyre_tests._records.transcripts import Output, Transcript
 from vllm_spyre_tests._records.verdicts import Limits
 
 MASKED = -9999.0
-"""A server reports no logprob below this."""
+"""The lowest logprob that a server reports. It stands for a token that is masked out."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,37 +24,39 @@ class TokenStep:
     position: int
     token: int
     reported: dict[int, float]
-    """Empty unless the engine's logprobs are raw ones."""
+    """The engine's logprobs by id. This is empty unless they are raw, untouched by settings."""
     expected: ExpectedToken
     noise_factor: float
     """How much noisier than a typical token this one is, and at least 1."""
     bound: float
     """How far a logprob that the engine did not report may be from the reference's."""
     lone_bound: float
-    """How far the worst of all the logprobs may be."""
+    """How far the worst of all the token's logprobs may be from the reference's."""
     normaliser_bound: float
+    """How far the engine's normaliser (a logit minus its logprob) may be from the reference's."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Answer:
-    """An output that is fit to compare. Under `liveness_only` nothing is expected of it."""
+    """A well-formed output, with its request and the reference's numbers for it."""
 
     request: Request
     output: Output
     expected: Expected | None = None
+    """The reference's numbers. None if the output is not compared, as under `liveness_only`."""
     steps: Sequence[TokenStep] = ()
     noise_factor: float = 1.0
-    """That of a pooled result."""
+    """How much noisier than a typical one a pooling model's result is."""
 
     @property
     def top_count(self) -> int:
-        """How many of its likeliest tokens the engine must list. Chat may swap the last one out."""
+        """The number of top tokens that the engine must list. Chat may swap the last one out."""
         count = self.request.logprobs or 0
         return max(count - 1, 0) if self.request.messages else count
 
 
 def prompt_as_answer(request: Request, output: Output) -> tuple[Request, Output]:
-    """A prompt that came with logprobs, as the answer to its own first token."""
+    """Recast a prompt that came with logprobs as the output that follows its first token."""
     assert output.prompt_logprobs
     weights = request.given(Trait.WEIGHTS)
     start = Request(request.prompt[:1], logprobs=request.prompt_logprobs, **weights)
@@ -62,14 +64,14 @@ def prompt_as_answer(request: Request, output: Output) -> tuple[Request, Output]
 
 
 def undeclared_weights(request: Request, claims: Claims) -> list[str]:
-    """Name the request's fields that change the weights in a way that the backend does not claim."""
+    """Name the request's fields that change the weights and that the backend does not declare."""
     fields = request.given(Trait.WEIGHTS)
     return [name for name in fields if CAPABILITY_OF[name] not in claims.capabilities]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    """All that is known about one transcript."""
+    """All that is known about one transcript, which is some requests and the engine's outputs."""
 
     transcript: Transcript
     claims: Claims
@@ -77,20 +79,20 @@ class Evidence:
     vocabulary: Vocabulary
     answers: Sequence[Answer]
     prompts: Sequence[Answer] = ()
-    """Each prompt that came with logprobs, as the answer to its own first token."""
+    """Each prompt that came with logprobs, recast as the answer to its own first token."""
     of_prompts: bool = False
-    """`answers` holds those."""
+    """True if `answers` holds the recast prompts in place of the outputs."""
     decode: Callable[[Sequence[int]], str]
 
     def blind_to(self, *observers: Observation) -> "Result | None":
-        """The answer of a check that needs these, if one of them could not read the engine."""
+        """Return a "cannot tell" result if one of these observers could not read the engine."""
         reasons = self.transcript.unreadable
         return next(
             (Result(reason=reasons[n], unreadable=n) for n in observers if n in reasons), None
         )
 
     def explain(self, answer: Answer, step: TokenStep, pick: int) -> str:
-        """The lines under a finding about one token. `pick` is the reference's."""
+        """Return the lines to show under a finding about a token. `pick` is the right token."""
         if self.of_prompts:
             return ""
         lines = [""]
@@ -108,20 +110,24 @@ class Evidence:
 
 @dataclass
 class Result:
-    """What a check found. With no finding and no token that could have failed, it cannot tell."""
+    """What a check found.
+
+    With no finding and no token that could have failed, the check's answer is "cannot tell".
+    """
 
     tokens: int = 0
+    """How many tokens the check could have failed."""
     findings: list[Finding] = field(default_factory=list)
     shares: dict[tuple[int, int] | None, float] = field(default_factory=dict)
-    """How much of a limit each output took up, by request and sample. None is all together."""
+    """The share of a limit that each output used, by request and sample. None is all together."""
     reason: str = ""
-    """Why it cannot tell, if there is more to say than that."""
+    """Why the check cannot tell, if there is a particular reason."""
     ignored: tuple[str, ...] = ()
     """The features that the engine took, and did not act on."""
     unreadable: Reading | None = None
-    """What it could not read, if that is why it cannot tell. The run then exits with 5."""
+    """What the check could not read, if that is why it cannot tell. The run then exits with 5."""
     of_prompts: bool = False
-    """The answers that it looks at are prompts."""
+    """True if the answers that the check looks at are prompts."""
 
     def fail(
         self, output: Output | None, code: str, text: str, position: int | None = None, **more: Any
@@ -143,7 +149,10 @@ class Result:
         self.findings.append(Finding(code=code, message=f"{where}: {text}", **more))
 
     def over(self, output: Output | None, value: float, limit: float | None) -> bool:
-        """Whether the value breaks the limit, if there is one. NaN does."""
+        """Return whether the value breaks the limit, if there is one, and note it in `shares`.
+
+        NaN breaks any limit.
+        """
         if not limit:
             return False
         key = (output.request, output.sample) if output else None

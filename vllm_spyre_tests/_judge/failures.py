@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vllm_spyre_tests._judge.diagnosis import diagnose
-from vllm_spyre_tests._judge.directions import Sight
+from vllm_spyre_tests._judge.directions import DirectionsResult
 from vllm_spyre_tests._judge.hooks import JudgeHooks
 from vllm_spyre_tests._judge.known import KnownFailureMatcher
 from vllm_spyre_tests._records import acceptance
@@ -26,40 +26,50 @@ _LEAK_OR_QUIET = (
 )
 
 
-def describe(findings: Sequence[Finding], most: int = _SHOWN_FINDINGS) -> str:
-    lines = [f"[{finding.kind}] {finding.message}" for finding in findings[:most]]
+def describe(findings: Sequence[Finding], max_shown: int = _SHOWN_FINDINGS) -> str:
+    """Return a line for each of the first findings, and a count of the rest."""
+    lines = [f"[{finding.kind}] {finding.message}" for finding in findings[:max_shown]]
     if len(findings) > len(lines):
         lines.append(f"... and {len(findings) - len(lines)} more")
     return "\n".join(lines)
 
 
 def failed_on(recording: Recording, verdict: Verdict, finding: Finding) -> Verdict:
-    """On something that no transcript shows."""
+    """Return the verdict on a finding that comes with no judged transcript."""
     verdict = verdict.but(findings=[finding.kind], codes=[finding.code])
     return with_message(
         recording, verdict, [describe([finding])], KnownFailureMatcher(recording).of(finding)
     )
 
 
-def went_wrong(
+def failed_on_transcript(
     recording: Recording,
     verdict: Verdict,
     failure: Judgement,
     features: Sequence[JudgeHooks],
     match: KnownFailure | None = None,
-    sight: Sight | None = None,
+    directions_result: DirectionsResult | None = None,
     noise: Sequence[Finding] = (),
 ) -> Verdict:
+    """Return the verdict on a transcript with findings, with its diagnosis and location.
+
+    `match` is the known failure that explains them, if any. `noise` holds the finding that the
+    engine is over the cap on noise.
+    """
     kinds = list(dict.fromkeys(finding.kind for finding in failure.findings))
     diagnosis = diagnose(failure, recording.shapes, verdict.limits, features)
     triage = recording.triage or Triage()
-    if triage.area and diagnosis.area == "cannot tell":  # its first line says why it could not
+    # The first line of the old evidence says why it could not tell, so it is dropped.
+    if triage.area and diagnosis.area == "cannot tell":
         diagnosis = Diagnosis(area=triage.area, evidence=diagnosis.evidence[1:])
     location, evidence = triage.location, triage.evidence
-    if sight and not location:
-        location, is_the_finding = sight.location, failure.findings[0].code in DIRECTIONS
+    if directions_result and not location:
+        location, is_the_finding = (
+            directions_result.location,
+            failure.findings[0].code in DIRECTIONS,
+        )
         evidence = tuple(e for e in evidence if not (location and e.startswith("not located")))
-        evidence += () if is_the_finding else (sight.text,)
+        evidence += () if is_the_finding else (directions_result.text,)
     later = filter(None, [recording.isolation, *evidence])
     diagnosis = diagnosis.but(evidence=(*diagnosis.evidence, *later))
     lines = [describe(failure.findings)]
@@ -86,15 +96,17 @@ def went_wrong(
     failure = failure.model_copy(update={"repeats": ()})
     verdict = verdict.but(findings=kinds, codes=codes, failure=failure, diagnosis=diagnosis)
     if not match:
-        lines += seen_before(recording, failure.findings[0], failure.transcript)
+        lines += other_version_hint(recording, failure.findings[0], failure.transcript)
     return with_message(recording, verdict, lines, match)
 
 
-def seen_before(recording: Recording, finding: Finding, transcript: Transcript | None) -> list[str]:
-    """A hint, if the finding is what a known failure of another version shows."""
+def other_version_hint(
+    recording: Recording, finding: Finding, transcript: Transcript | None
+) -> list[str]:
+    """Return the lines of a hint if the finding fits a known failure of another version."""
     others = recording.failures_of_other_versions
-    like = [k.but(shows=k.shows.but(as_if={}, always=False, config={})) for k in others]
-    matcher = KnownFailureMatcher(recording.model_copy(update={"known_failures": like}))
+    loosened = [k.but(shows=k.shows.but(as_if={}, always=False, config={})) for k in others]
+    matcher = KnownFailureMatcher(recording.model_copy(update={"known_failures": loosened}))
     if not (known := matcher.of(finding, transcript)):
         return []
     where = f"{known.where.plugin}{known.where.versions}"
@@ -104,6 +116,7 @@ def seen_before(recording: Recording, finding: Finding, transcript: Transcript |
 def with_message(
     recording: Recording, verdict: Verdict, lines: list[str], match: KnownFailure | None
 ) -> Verdict:
+    """Set the message, and the outcome: "known_failure" with a `match`, and otherwise "failed"."""
     if match:
         lines.insert(0, f"known failure {match.id}: {match.reason}")
     elif listed := {known.id: None for known in recording.known_failures}:

@@ -1,4 +1,4 @@
-"""What a feature can add to a verdict. `_features/base.py` has the overview."""
+"""The hooks by which a feature adds to a verdict. `_features/base.py` has the overview."""
 
 from collections.abc import Collection, Sequence
 
@@ -10,7 +10,7 @@ from vllm_spyre_tests._records.verdicts import Diagnosis
 
 
 class JudgeHooks:
-    """The judge calls these. They see only stored data, so they work under `judge` too."""
+    """The hooks that the judge calls. They see only stored data, so they work under `judge` too."""
 
     checks: Sequence[CheckFunction] = ()
     """The feature's own checks, each declared with `@check`. They see every transcript."""

@@ -1,4 +1,4 @@
-"""Which findings the known failures account for. Each covers one behaviour, and nothing else."""
+"""Matches findings with known failures. Each entry covers one wrong behaviour, and nothing else."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -15,50 +15,64 @@ from vllm_spyre_tests._records.requests import SETTINGS, Request
 from vllm_spyre_tests._records.transcripts import EngineFacts, Output, Transcript
 from vllm_spyre_tests._records.verdicts import Judgement
 
-_MOST_NEIGHBOURS = 64
-"""Each costs a question to the reference. Leaving one out can only make a finding count."""
+_MAX_NEIGHBOURS = 64
+"""The cap on the requests that `as_if` tries as `other`, since each costs a reference query.
+
+Leaving one out can only make a finding count as new.
+"""
 
 
 class KnownFailureMatcher:
-    """The known failures of one recording."""
+    """Matches findings with the known failures of one test's recording."""
 
     def __init__(self, recording: Recording, judge: Judge | None = None) -> None:
         self._recording, self._judge = recording, judge
         self.troubles: dict[str, None] = {}
-        """Why an entry could not be applied."""
+        """A message for each entry that could not be evaluated. The dict serves as an ordered set.
+        """
         self._outputs: dict[int, dict[tuple[int | None, int], Output]] = {}
         self._wrong_picks: dict[tuple[str, int], set[int]] = {}
 
     def split(self, judgement: Judgement) -> tuple[list[Finding], KnownFailure | None]:
-        """The findings that are new, and the known failure that explains the first of the others."""
+        """Return the new findings, and the known failure that explains the first of the others."""
         findings = [*judgement.findings, *judgement.repeats]
         if not (findings and self._recording.known_failures):
             return list(judgement.findings), None
-        spoilt = {(f.request, f.sample): f for f in reversed(findings) if f.kind == "logprob"}
-        misread = self._misread(judgement)
+        first_wrong_logprobs = {
+            (f.request, f.sample): f for f in reversed(findings) if f.kind == "logprob"
+        }
+        misread = self._matching_config(judgement)
         matches = [
             misread
             if misread and misread.shows.lists(f)
-            else self.of(f, judgement.transcript, spoilt.get((f.request, f.sample)))
+            else self.of(f, judgement.transcript, first_wrong_logprobs.get((f.request, f.sample)))
             for f in findings
         ]
         new = [finding for finding, match in zip(findings, matches, strict=True) if not match]
         return first_picks(new)[0], next(filter(None, matches), None)
 
     def of(
-        self, finding: Finding, transcript: Transcript | None = None, after: Finding | None = None
+        self,
+        finding: Finding,
+        transcript: Transcript | None = None,
+        wrong_logprob: Finding | None = None,
     ) -> KnownFailure | None:
-        """`after` is the first wrong logprob of the same output."""
+        """Return the known failure that explains the finding, if there is one.
+
+        `wrong_logprob` is the first finding of a wrong logprob in the same output.
+        """
         for known in self._recording.known_failures:
             try:
-                if not known.shows.config and self._explains(known, finding, transcript, after):
+                if not known.shows.config and self._explains(
+                    known, finding, transcript, wrong_logprob
+                ):
                     return known
             except CannotEvaluate as error:
                 self.troubles[f"The known failure {known.id} does not apply: {error}."] = None
         return None
 
-    def _misread(self, judgement: Judgement) -> KnownFailure | None:
-        """The entry whose `config` gives a model for which this transcript has nothing new."""
+    def _matching_config(self, judgement: Judgement) -> KnownFailure | None:
+        """Return the entry whose `config` gives a model by which the transcript has nothing new."""
         rest = [known for known in self._recording.known_failures if not known.shows.config]
         for known in self._recording.known_failures:
             if not (known.shows.config and self._judge):
@@ -81,40 +95,49 @@ class KnownFailureMatcher:
         known: KnownFailure,
         finding: Finding,
         transcript: Transcript | None,
-        after: Finding | None,
+        wrong_logprob: Finding | None,
     ) -> bool:
-        if not _fits(known, finding, transcript.role if transcript else "scenario"):
+        if not _fits_shows(known, finding, transcript.role if transcript else "scenario"):
             return False
         if not (transcript and transcript.requests):
             return not known.shows.as_if
         output = self._output_of(finding, transcript)
-        if known.when and not self._was_due(known.when, finding, transcript, output, after):
+        if known.when and not self._condition_held(
+            known.when, finding, transcript, output, wrong_logprob
+        ):
             return False
         if known.shows.from_logprobs and output and finding.kind == "token":
-            return self._follows(after, finding, transcript.requests[output.request], output)
+            return self._follows_wrong_logprob(
+                wrong_logprob, finding, transcript.requests[output.request], output
+            )
         if not known.shows.as_if:
             return True
         if not (output and finding.code == "token.pick" and finding.position is not None):
             return False
         return self._is_as_if(known, transcript, output, finding.position)
 
-    def _follows(
-        self, after: Finding | None, pick: Finding, request: Request, output: Output
+    def _follows_wrong_logprob(
+        self, wrong_logprob: Finding | None, pick: Finding, request: Request, output: Output
     ) -> bool:
+        """Return whether a logprob was wrong by the time of the pick, or none can tell."""
         raw = Capability.RAW_LOGPROBS in self._recording.claims.capabilities
         if not (output.logprobs and (raw or not request.changes_logits)):
             return True
-        return bool(after and (after.position or 0) <= (pick.position or 0))
+        return bool(wrong_logprob and (wrong_logprob.position or 0) <= (pick.position or 0))
 
-    def _was_due(
+    def _condition_held(
         self,
         when: str,
         finding: Finding,
         transcript: Transcript,
         output: Output | None,
-        after: Finding | None,
+        wrong_logprob: Finding | None,
     ) -> bool:
-        """A wrong pick is of its moment. A wrong number stays in the cache, and shows from then on."""
+        """Return whether `when` held at a token that could have caused the finding.
+
+        A wrong pick is caused at its own token. A wrong number stays in the KV cache and shows from
+        then on, so for a wrong logprob the earlier tokens count too.
+        """
         history = self._history
         if not output:
             companies = (history.company(transcript, out) for out in outputs_of(transcript))
@@ -123,13 +146,14 @@ class KnownFailureMatcher:
             return history.company(transcript, output).could_meet(when)
         positions = range(len(output.tokens))
         if finding.position is not None and finding.code != "logprob.mean":
-            stays = after and (after.position or 0) <= finding.position
+            stays = wrong_logprob and (wrong_logprob.position or 0) <= finding.position
             positions = range(0 if stays else finding.position, finding.position + 1)
         return any(evaluate(when, history.moment(transcript, output, at)) for at in positions)
 
     def _is_as_if(
         self, known: KnownFailure, transcript: Transcript, output: Output, position: int
     ) -> bool:
+        """Return whether the wrong token is right for a request with the settings of `as_if`."""
         request, positions = transcript.requests[output.request], {position}
         moment = functools.partial(self._history.moment, transcript, output)
         if known.shows.always:
@@ -137,7 +161,7 @@ class KnownFailureMatcher:
             positions |= {at for at in every if evaluate(known.when or "True", moment(at))}
         return all(
             any(
-                at not in self._wrong_for(other, output)
+                at not in self._wrong_positions(other, output)
                 for other in self._as_if(known.shows.as_if, request, moment(at))
             )
             for at in positions
@@ -146,7 +170,7 @@ class KnownFailureMatcher:
     def _as_if(
         self, changes: dict[str, str], request: Request, moment: Moment
     ) -> Iterator[Request]:
-        """The request with these settings, once for each value that `other` can give them."""
+        """Yield the request with these settings, once for each value that `other` can give them."""
         names = {name for expression in changes.values() for name in names_in(expression)}
         facts: dict[str, Any] = {name: moment[name] for name in names & moment.keys()}
         for other in self._neighbours if "other" in names else [None]:
@@ -156,7 +180,7 @@ class KnownFailureMatcher:
             except ValueError as error:
                 raise CannotEvaluate(f"as_if gives no valid request: {error}") from None
 
-    def _wrong_for(self, request: Request, output: Output) -> set[int]:
+    def _wrong_positions(self, request: Request, output: Output) -> set[int]:
         assert self._judge
         key = request.model_dump_json(), id(output)
         if key not in self._wrong_picks:
@@ -181,16 +205,17 @@ class KnownFailureMatcher:
 
     @functools.cached_property
     def _neighbours(self) -> list[Any]:
-        """One for each distinct set of settings in the test."""
+        """One request for each distinct set of settings in the test."""
         distinct = {repr([getattr(v, name) for name in SETTINGS]): v for v in self._history.views}
-        return list(distinct.values())[:_MOST_NEIGHBOURS]
+        return list(distinct.values())[:_MAX_NEIGHBOURS]
 
 
-def _fits(known: KnownFailure, finding: Finding, role: str) -> bool:
-    """By all of `shows` that needs no reference.
+def _fits_shows(known: KnownFailure, finding: Finding, role: str) -> bool:
+    """Return whether the finding fits every key of the entry's `shows` that needs no reference.
 
-    Baselines, calibrations and probes are not meant to set a fault off. So an entry reaches them
-    only if it says when it happens, or in what words the engine breaks down.
+    Baselines, calibrations and probes are the plain requests that the kit sends around a test, and
+    are not meant to set a fault off. So an entry reaches them only if it says when it happens, or
+    in what words the engine breaks down.
     """
     shows = known.shows
     leaks = role == "probe" and LEAK in shows.findings and finding.kind not in CRASHES

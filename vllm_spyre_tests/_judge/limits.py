@@ -1,6 +1,8 @@
-"""From what an engine is held to, and from its measured noise, to numbers.
+"""The limits say how far an engine may be from the reference, which is Hugging Face's model.
 
-**float32.** The limit is 1e-3 on every logprob. For pooling it is 100 times the reference's
+They follow from the engine's precision and its measured noise, unless you give your own.
+
+**float32.** The limit is 1e-3 on every logprob. For a pooling model it is 100 times the reference's
 distance from float64. Two right devices may differ in the last bit of a rotary frequency, and that
 error grows with the position. So past 1,024 tokens, an output that comes near the limit gets two
 more passes of the reference, with those bits moved. Its limit is then three times the drift that
@@ -15,19 +17,20 @@ are off by one bit (an error of 2.3e-3) pass, and those that are off by 4 parts 
   random. A token counts as at least as noisy as the model's median one. An output gets no passes if
   it is well within the limits with every token taken as typical, then 4, and 12 only if it is still
   near a limit. A model under 40 MB gets 64 in place of the 12.
-- The engine's scale is its error over the format's noise, and at least 0.7. It comes from 24
-  requests, one at a time, of one block and one token each, and is stored with each test. A test
-  with images adds 12 requests with one each, and the noisier of the two paths counts.
+- The engine's scale is its error over the format's noise, and at least 0.7. It comes from the
+  calibration, which is stored with each test: 24 requests, sent one at a time, of one block and one
+  token each. A test with images adds 12 requests with one image each, and the noisier of the two
+  paths counts.
 
 In those units, one token may be off by 5, or by more with fewer than 20 logprobs, and one logprob
-by 15. The mean from any token to the end of its request, and over a scenario, may be 2, and more
-for few tokens. A pooled result may be off by 8. The scale itself may be 4. The slope of the logits
-may be off by 1 to 4 units in the format's last place, growing with the scale, and twice that
-downwards, plus 6 to 10 standard errors.
+by 15. The mean error may be 2, and more for few tokens. That holds from any token to the end of its
+request, and over all the requests of a scenario. A pooled result may be off by 8. The scale itself
+may be 4. The slope of the logits may be off by 1 to 4 units in the format's last place, growing
+with the scale, and twice that downwards, plus 6 to 10 standard errors.
 
 A trained model gathers its rounding errors in a few logits. That widens the limits on a token and a
-logprob by up to 2.5 times, and that on the mean by up to 1.44. Kernels that truncate where torch
-rounds shrink the logits: vLLM's for AVX2 do so by 3% on SmolLM2 in bfloat16.
+logprob by up to 2.5 times, and the limit on the mean by up to 1.44. Kernels that truncate where
+torch rounds shrink the logits: vLLM's for AVX2 do so by 3% on SmolLM2 in bfloat16.
 
 A model with experts gets more passes, in which the routers choose as if their scores' errors were
 six times as large. A token counts as at least as noisy as it is in those, and the engine's scale is
@@ -35,18 +38,18 @@ a median. This covers routers that choose with `topk`, which PhiMoE's does not.
 
 The cap on the scale holds on every backend. A noisier engine fails, and the message has the line of
 configuration, `tolerance.noise`, that accepts its noise for that model. A vendor's own limits, such
-as those of `sendnn`, hold beside these and never in their place. Such a limit on probability applies
-to the token that a greedy request picks, unless the format alone explains its error. Quantised
-weights other than FP8 on a 16-bit backend, and 16-bit transcripts of format 1, have no calibration,
-and get the largest scale.
+as those of `sendnn`, hold beside the kit's limits and never in their place. A vendor's limit on
+probability applies to the token that a greedy request picks, unless the format alone explains its
+error. Quantised weights other than FP8 on a 16-bit backend, and 16-bit transcripts of format 1,
+have no calibration, and get the largest scale.
 
 In FP8 the unit of the slope is that of 5 fraction bits. If the limits would hide a mean error of 1,
 logits that are 25% off, or an embedding that is off by 0.5, no test counts as passed, and the run
 exits with 5.
 
-**Limits that you give.** A `tolerance` with `logprob`, `probability` or `pooling` replaces all of
-these. `mean_logprob` alone replaces only the limit on the mean. A limit on `probability` applies to
-every reported token, and most of those must be among the reference's top 20.
+**Limits that you give.** A `tolerance` with `logprob`, `probability` or `pooling` replaces all the
+limits above. `mean_logprob` alone replaces only the limit on the mean. A limit on `probability`
+applies to every reported token, and most of those must be among the reference's top 20.
 """
 
 import math
@@ -58,42 +61,47 @@ from vllm_spyre_tests._records.recordings import Claims
 from vllm_spyre_tests._records.verdicts import Limits
 
 FLOAT32 = 1e-3
-LONG, DRIFT = 1024, 3.0
-"""Beyond this length, a float32 limit is at least so many times the drift of the rotary angles."""
+"""The limit on every logprob in float32."""
+DRIFT_FROM_LENGTH, DRIFT_FACTOR = 1024, 3.0
+"""Past this length, a float32 limit is at least this factor times the rotary angles' drift."""
 _FLOAT32_POOLING_FACTOR, _FLOAT32_EPSILON = 100.0, 2.0**-23
 
 # In 16 bits, limits are multiples of the engine's noise. docs/measurements.md has the headroom.
-TOKEN, _MEAN, _POOLING = 5.0, 2.0, 8.0
+TOKEN_FACTOR, _MEAN_FACTOR, _POOLING_FACTOR = 5.0, 2.0, 8.0
 LONE_VALUE = 3.0
-"""The limit on one logprob, over that on the root mean square of a token's."""
-_LEAST_RATIO, _MOST_RATIO = 0.7, 4.0
+"""The limit on a single logprob, as a multiple of the limit on a token's root mean square."""
+_MIN_NOISE_RATIO, _MAX_NOISE_RATIO = 0.7, 4.0
 """The engine's noise is taken to lie between these multiples of its format's."""
-_USUAL_RATIO = 1.2
-"""That of an engine which rounds every operation to nearest."""
-_EVEN_WORST, _ROUGHEST = 4.0, 2.5
-_MOST_SLOPE, _TRUNCATION = 4.0, 2.0
+_USUAL_NOISE_RATIO = 1.2
+"""The noise ratio of an engine that rounds every operation to nearest."""
+_WORST_IF_EVEN, _MAX_ROUGHNESS = 4.0, 2.5
+"""Roughness is a model's worst rounding error over its typical one. It counts as 1 up to the first
+number, and widens a limit by at most the second.
+"""
+_MAX_SLOPE_ULPS, _TRUNCATION_FACTOR = 4.0, 2.0
 _BITS_OF_FP8_SUMS = 6
-"""FP8 rounds only what goes into a product, and to nearest. That moves a scale as 6 bits would."""
+"""FP8 rounds only a product's inputs, and to nearest, which moves a scale as 6 bits would."""
 _GROSS_MEAN, _GROSS_SLOPE, _GROSS_DISTANCE = 1.0, 0.25, 0.5
-_USERS = "set by the user"
+"""A derived limit that reaches one of these would hide a gross fault."""
+_SET_BY_USER = "set by the user"
 
 
 def is_calibrated(claims: Claims, kind: Kind) -> bool:
-    """Whether the limits follow from a measurement of the engine."""
+    """Return whether the limits follow from a measurement of the engine's noise."""
     if claims.liveness_only or not claims.own_weights:
         return False
-    if claims.quantized and claims.computes_in != "float8":  # the scheme is not emulated
+    if claims.quantized and claims.computes_in != "float8":  # The scheme is not emulated.
         return False
-    return claims.computes_in != "float32" and _given(claims, kind) is None
+    return claims.computes_in != "float32" and _explicit_limits(claims, kind) is None
 
 
-def most_noise(claims: Claims) -> float:
-    """The cap on the engine's noise, as a multiple of its format's."""
-    return claims.tolerance.noise or claims.backend_noise or _MOST_RATIO
+def noise_cap(claims: Claims) -> float:
+    """Return the cap on the engine's noise, as a multiple of its format's."""
+    return claims.tolerance.noise or claims.backend_noise or _MAX_NOISE_RATIO
 
 
 def hides_a_gross_fault(limits: Limits, kind: Kind) -> bool:
-    """Whether limits that the kit derived are so wide that a pass would say nothing."""
+    """Return whether limits that the kit derived are so wide that a pass would say nothing."""
     if kind == "embedding":
         return limits.relative and (limits.pooling or 0) >= _GROSS_DISTANCE
     wide = (limits.mean_logprob or 0) >= _GROSS_MEAN or (limits.downward_slope or 0) >= _GROSS_SLOPE
@@ -103,83 +111,95 @@ def hides_a_gross_fault(limits: Limits, kind: Kind) -> bool:
 def limits_for(
     claims: Claims, kind: Kind, typical: Callable[[Precision], Rounding], ratio: float | None
 ) -> Limits:
-    """`ratio` is the engine's noise over its format's, if it was measured."""
+    """Return the limits for an engine with these claims and this kind of model.
+
+    `typical` gives the reference's rounding error on a typical token. `ratio` is the engine's noise
+    over its format's, if it was measured.
+    """
     if claims.liveness_only:
         return Limits(origin="liveness only")
-    limits = _given(claims, kind)
+    limits = _explicit_limits(claims, kind)
     if limits:
         return limits
-    limits = _derived(claims, kind in POOLING_KINDS, typical, ratio)
+    limits = _derived_limits(claims, kind in POOLING_KINDS, typical, ratio)
     if claims.tolerance.noise and limits.relative:
-        limits = limits.but(origin=f"{limits.origin}; cap on noise {_USERS}")
+        limits = limits.but(origin=f"{limits.origin}; cap on noise {_SET_BY_USER}")
     if claims.precision_by_user:
-        limits = limits.but(origin=f"{limits.origin}; precision {_USERS}")
+        limits = limits.but(origin=f"{limits.origin}; precision {_SET_BY_USER}")
     if claims.tolerance.mean_logprob and kind not in POOLING_KINDS:
-        return limits.but(mean_logprob=claims.tolerance.mean_logprob, origin=f"mean {_USERS}")
+        return limits.but(mean_logprob=claims.tolerance.mean_logprob, origin=f"mean {_SET_BY_USER}")
     return limits
 
 
 def mean_limit(limits: Limits, tokens: int) -> float | None:
-    """The limit on the mean of so many tokens. One token may take the whole of the largest error."""
+    """Return the limit on the mean error of this many tokens.
+
+    It widens for fewer tokens, and for a single token it reaches `limits.logprob`.
+    """
     if limits.mean_logprob is None:
         return None
     spare = max(0.0, (limits.logprob or 0) - limits.mean_logprob)
     return limits.mean_logprob + spare / math.pow(tokens, 0.75)
 
 
-def last_places(precision: Precision, noise_ratio: float, most: float) -> float:
-    """The relative error of one to `most` units in the format's last place.
+def ulp_error(precision: Precision, noise_ratio: float, max_ulps: float) -> float:
+    """Return the relative error of 1 to `max_ulps` units in the format's last place (ULPs).
 
-    A kernel that truncates shrinks its results, and is noisier too, so this grows with the noise.
+    A kernel that truncates shrinks its results, and is noisier too, so the count grows with the
+    noise.
     """
     bits = _BITS_OF_FP8_SUMS if precision == "float8" else FRACTION_BITS[precision]
-    return min(max(noise_ratio / _USUAL_RATIO, 1.0) ** 2, most) * 2.0**-bits
+    return min(max(noise_ratio / _USUAL_NOISE_RATIO, 1.0) ** 2, max_ulps) * 2.0**-bits
 
 
-def _given(claims: Claims, kind: Kind) -> Limits | None:
-    """The user's, which replace all others. The job's do so only beside another model's weights."""
+def _explicit_limits(claims: Claims, kind: Kind) -> Limits | None:
+    """Return the limits that the user or the job's environment has set, which replace all others.
+
+    The job's limit replaces them only if the engine runs other weights than the reference.
+    """
     given = claims.tolerance
     if kind in POOLING_KINDS:
-        return Limits(pooling=given.pooling, origin=_USERS) if given.pooling else None
+        return Limits(pooling=given.pooling, origin=_SET_BY_USER) if given.pooling else None
     numbers = given.but(pooling=None, noise=None).compact()
     if claims.job_probability and not claims.own_weights:
         numbers["probability"] = claims.job_probability
         return Limits(**numbers, origin="set by the job's environment")
-    return Limits(**numbers, origin=_USERS) if given.logprob or given.probability else None
+    return Limits(**numbers, origin=_SET_BY_USER) if given.logprob or given.probability else None
 
 
-def _derived(
+def _derived_limits(
     claims: Claims, pooling: bool, typical: Callable[[Precision], Rounding], ratio: float | None
 ) -> Limits:
-    precision, most = claims.computes_in, most_noise(claims)
-    outer = Limits(outer_pooling=claims.backend_pooling)
+    """Return the limits that follow from the precision and the noise, with the vendor's added."""
+    precision, cap = claims.computes_in, noise_cap(claims)
+    vendor = Limits(outer_pooling=claims.backend_pooling)
     if not pooling:
-        outer = Limits(greedy_probability=claims.job_probability or claims.backend_probability)
+        vendor = Limits(greedy_probability=claims.job_probability or claims.backend_probability)
     if precision == "float32":
         if pooling:
             error = max(typical(precision).spread, _FLOAT32_EPSILON)
             origin = "from the reference's noise in float32"
-            return outer.but(pooling=_FLOAT32_POOLING_FACTOR * error, origin=origin)
+            return vendor.but(pooling=_FLOAT32_POOLING_FACTOR * error, origin=origin)
         return Limits(logprob=FLOAT32, by_length=True, origin="float32")
 
     rounding = typical(precision)
-    of_format = max(rounding.spread, _FLOAT32_EPSILON)
-    scale = most if ratio is None else min(max(ratio, _LEAST_RATIO), most)
-    noise = scale * of_format
-    limits = outer.but(relative=True, origin=f"from the noise of {precision}")
+    format_noise = max(rounding.spread, _FLOAT32_EPSILON)
+    scale = cap if ratio is None else min(max(ratio, _MIN_NOISE_RATIO), cap)
+    noise = scale * format_noise
+    limits = vendor.but(relative=True, origin=f"from the noise of {precision}")
     if ratio is not None:
-        limits = limits.but(noise=ratio * of_format, noise_ratio=ratio)
+        limits = limits.but(noise=ratio * format_noise, noise_ratio=ratio)
     if pooling:
-        return limits.but(pooling=_POOLING * noise)
+        return limits.but(pooling=_POOLING_FACTOR * noise)
 
     # Random weights spread rounding errors evenly. Trained ones gather them in a few logits.
-    roughness = min(max(rounding.worst / of_format / _EVEN_WORST, 1.0), _ROUGHEST)
-    slope = last_places(precision, scale, _MOST_SLOPE)
+    roughness = min(max(rounding.worst / format_noise / _WORST_IF_EVEN, 1.0), _MAX_ROUGHNESS)
+    slope = ulp_error(precision, scale, _MAX_SLOPE_ULPS)
     if precision == "float8":  # A request's tokens share one coarse cache, so they lean alike.
         slope *= 2
     return limits.but(
-        logprob=TOKEN * roughness * noise,
-        mean_logprob=_MEAN * roughness**0.4 * noise,
+        logprob=TOKEN_FACTOR * roughness * noise,
+        mean_logprob=_MEAN_FACTOR * roughness**0.4 * noise,
         slope=slope,
-        downward_slope=_TRUNCATION * slope,
+        downward_slope=_TRUNCATION_FACTOR * slope,
     )

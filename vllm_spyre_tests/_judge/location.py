@@ -1,4 +1,6 @@
-"""From a comparison part by part to the first wrong one. It names none that it cannot show.
+"""The kit compares the engine's model with the reference part by part, to find the first wrong one.
+
+It names a part only if the comparison shows it to be wrong.
 
 Each part's limit is five times what rounding alone does to it in the reference. `attention`, `mlp`
 and `norm` are children of a layer, and experts are an `mlp`. `mixer` is a recurrent layer, and
@@ -6,12 +8,12 @@ and `norm` are children of a layer, and experts are an `mlp`. `mixer` is a recur
 anything after the final norm, such as the choice of the row to sample from. Layers and positions
 count from 0, and a position counts the prompt and then the answer.
 
-In 16 bits a small fault can show in many tokens' logprobs, and in no single part. Nor is an `mlp`
-with experts named there for a few positions, which near ties explain. Parts are paired by the order
-of their calls, which works for FMS and for vLLM's own decoders in the zoo, also with tensor
-parallelism. It does not work for a compiled model, nor for images, pooling models,
-encoder-decoders, pipelines and transferred caches. There, and for a small fault, the location comes
-from the [directions](#directions) of the errors, and has no position.
+In 16 bits a small fault can show in many tokens' logprobs, and in no single part. In 16 bits an
+`mlp` with experts is also not named for a few wrong positions, because near ties explain those.
+Parts are paired by the order of their calls, which works for FMS and for vLLM's own decoders in the
+zoo, also with tensor parallelism. The pairing does not work for a compiled model, nor for images,
+pooling models, encoder-decoders, pipelines and transferred caches. In those cases, and for a small
+fault, the location comes from the [directions](#directions) of the errors, and has no position.
 """
 
 import math
@@ -19,9 +21,11 @@ import math
 from vllm_spyre_tests._records.locations import Comparison, ErrorMap, Location, Triage
 
 _COLUMNS = 64
+"""The most columns that the report's map of errors has. Each covers a run of positions."""
 
 
 def located(comparison: Comparison) -> Triage:
+    """Return the location that the comparison shows, with its evidence and a map of the errors."""
     if comparison.obstacle:
         return Triage(evidence=(f"not located: {comparison.obstacle}",))
     location, because = _first_wrong(comparison)
@@ -37,6 +41,10 @@ def located(comparison: Comparison) -> Triage:
 
 
 def _first_wrong(comparison: Comparison) -> tuple[Location | None, str]:
+    """Return the first wrong part, or None if there is none or its inputs may be at fault.
+
+    The second value gives the reason.
+    """
     stage = next((stage for stage in comparison.stages if stage.first_wrong is not None), None)
     position = stage.first_wrong if stage else None
     unseen = [at for at in comparison.unseen if position is None or at < position]

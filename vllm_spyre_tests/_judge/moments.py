@@ -1,4 +1,8 @@
-"""The facts that a known failure's `when` reads: a request, at one token, among its neighbours."""
+"""Builds the facts that a known failure's `when` condition reads.
+
+A moment is one request at one of its tokens, with the engine and the requests around it. A phase is
+a group of requests that all end before the next group is sent.
+"""
 
 import math
 from collections import defaultdict
@@ -15,9 +19,11 @@ from vllm_spyre_tests._records.transcripts import EngineFacts, Output, Transcrip
 
 Moment = Mapping[str, Any]
 _LONGEST_DRAFT = 8
+"""The longest speculative draft that is assumed where the steps are not known."""
 
 
 def engine_of(shapes: Shapes, facts: EngineFacts) -> SimpleNamespace:
+    """Return what a condition reads as `engine`: the sizes, and the facts that were read back."""
     source = {
         name: shapes if name in conditions.SIZES else facts for name in conditions.OF_THE_ENGINE
     }
@@ -25,7 +31,7 @@ def engine_of(shapes: Shapes, facts: EngineFacts) -> SimpleNamespace:
 
 
 def view_of(request: Request, output: Output, block: int) -> SimpleNamespace:
-    """One sample of a request, as plain values."""
+    """Return what a condition reads as `request`: one sample of a request, as plain values."""
     fields = {name: getattr(request, name) for name in Request.model_fields}
     fields |= {name: v.model_dump_json() for name, v in fields.items() if isinstance(v, Record)}
     return SimpleNamespace(
@@ -43,8 +49,11 @@ def view_of(request: Request, output: Output, block: int) -> SimpleNamespace:
     )
 
 
-class _Lazily(Mapping[str, Any]):
-    """Most conditions read few facts, and a scenario may have thousands of requests."""
+class _LazyFacts(Mapping[str, Any]):
+    """A mapping that computes each fact when it is first read.
+
+    Most conditions read few facts, and a scenario may have thousands of requests.
+    """
 
     def __init__(self, **facts: Callable[[], Any]) -> None:
         self._facts = facts
@@ -64,7 +73,7 @@ class _Lazily(Mapping[str, Any]):
 
 @dataclass(frozen=True, kw_only=True)
 class Company:
-    """A request's surroundings, as far as they are known without steps."""
+    """A request and the requests around it, as far as they are known without the engine's steps."""
 
     request: SimpleNamespace
     engine: SimpleNamespace
@@ -73,17 +82,17 @@ class Company:
     others: Callable[[], list[SimpleNamespace]]
     earlier: Callable[[], list[SimpleNamespace]]
 
-    def at_worst(self, position: int) -> _Lazily:
-        """All that could have happened by this token has: any neighbour joined, ran and left."""
-        return _Lazily(
-            **self._always(position),
+    def at_worst(self, position: int) -> _LazyFacts:
+        """Return this token's moment, assuming that every other request joined, ran and left."""
+        return _LazyFacts(
+            **self._common_facts(position),
             **dict.fromkeys(conditions.NEIGHBOURS, self.others),
             preempted=lambda: bool(self.engine.pool and self.others()),
             draft=lambda: min(position, _LONGEST_DRAFT) if self.engine.speculates else 0,
         )
 
     def could_meet(self, when: str) -> bool:
-        """Whether the condition could hold at any of the request's tokens."""
+        """Return whether the condition could hold at any of the request's tokens."""
         for position in range(self.request.max_tokens):
             if conditions.evaluate(when, moment := self.at_worst(position)):
                 return True
@@ -91,7 +100,7 @@ class Company:
                 break
         return False
 
-    def _always(self, position: int) -> dict[str, Callable[[], Any]]:
+    def _common_facts(self, position: int) -> dict[str, Callable[[], Any]]:
         return {
             "request": lambda: self.request,
             "position": lambda: position,
@@ -101,12 +110,12 @@ class Company:
             "earlier": self.earlier,
         }
 
-    def at(self, position: int, **of_the_steps: Callable[[], Any]) -> Moment:
-        return _Lazily(**self._always(position), others=self.others, **of_the_steps)
+    def at(self, position: int, **step_facts: Callable[[], Any]) -> Moment:
+        return _LazyFacts(**self._common_facts(position), others=self.others, **step_facts)
 
 
 class History:
-    """All that one test ran, in order."""
+    """All the requests that one test ran, in order."""
 
     def __init__(self, transcripts: Sequence[Transcript], engine: SimpleNamespace) -> None:
         self._engine = engine
@@ -129,25 +138,25 @@ class History:
         self._used = frozenset().union(*(view.given for view in self.views))
 
     def company(self, transcript: Transcript, output: Output) -> Company:
-        own = self._views[id(transcript), output.request, output.sample]
-        phase = self._phases[id(transcript), own.phase]
+        own_view = self._views[id(transcript), output.request, output.sample]
+        phase = self._phases[id(transcript), own_view.phase]
 
         def earlier() -> list[SimpleNamespace]:
             began = _first_step(output)
-            before = [v for o, v in phase if v is not own and not _first_step(o) > began]
-            return [*self.views[: self._starts[id(transcript), own.phase]], *before]
+            before = [v for o, v in phase if v is not own_view and not _first_step(o) > began]
+            return [*self.views[: self._starts[id(transcript), own_view.phase]], *before]
 
         return Company(
-            request=own,
+            request=own_view,
             engine=self._engine,
             used=self._used,
             role=transcript.role,
-            others=lambda: [view for _, view in phase if view is not own],
+            others=lambda: [view for _, view in phase if view is not own_view],
             earlier=earlier,
         )
 
     def moment(self, transcript: Transcript, output: Output, position: int) -> Moment:
-        """Over HTTP there are no steps, so the worst is assumed."""
+        """Return the facts at one token. Over HTTP there are no steps, so the worst is assumed."""
         company, step = self.company(transcript, output), output.step_of(position)
         if step is None:
             return company.at_worst(position)
@@ -155,16 +164,18 @@ class History:
         since = output.token_steps[first - 1] if first else min((*output.prefill_steps, step)) - 1
         phase = self._phases[id(transcript), company.request.phase]
 
-        def those(test: Callable[[Output], bool]) -> Callable[[], list[SimpleNamespace]]:
+        def others_where(test: Callable[[Output], bool]) -> Callable[[], list[SimpleNamespace]]:
             return lambda: [v for o, v in phase if v is not company.request and test(o)]
 
         own_steps = {step} if position else {step, *output.prefill_steps}
         return company.at(
             position,
-            batch=those(lambda o: not own_steps.isdisjoint((*o.token_steps, *o.prefill_steps))),
-            joined=those(lambda o: since < _first_step(o) <= step),
-            left=those(lambda o: since < _end(o) <= step),
-            gone=those(lambda o: _end(o) <= step),
+            batch=others_where(
+                lambda o: not own_steps.isdisjoint((*o.token_steps, *o.prefill_steps))
+            ),
+            joined=others_where(lambda o: since < _first_step(o) <= step),
+            left=others_where(lambda o: since < _end(o) <= step),
+            gone=others_where(lambda o: _end(o) <= step),
             preempted=lambda: any(
                 output.request in s.preempted for s in transcript.steps if s.number <= step
             ),
@@ -173,7 +184,10 @@ class History:
 
 
 def outputs_of(transcript: Transcript) -> list[Output]:
-    """By phase. A request of which nothing came back, as after a crash, gets an empty one."""
+    """Return the outputs in order of phase.
+
+    A request of which nothing came back, as after a crash, gets an empty output.
+    """
     outputs = [o for o in transcript.outputs if 0 <= o.request < len(transcript.requests)]
     lost = set(range(len(transcript.requests))) - {output.request for output in outputs}
     outputs += [Output(request=index) for index in sorted(lost)]
@@ -185,7 +199,7 @@ def _first_step(output: Output) -> float:
 
 
 def _end(output: Output) -> float:
-    """The first step that it no longer took part in. NaN if it never got a token."""
+    """Return the first step that the output no longer took part in, or NaN if it got no token."""
     if not output.token_steps:
         return math.nan
     return output.token_steps[-1] + 1 if output.aborted is None else output.aborted

@@ -1,10 +1,10 @@
-"""The checks: the kit's own, and any that another package or a conftest declares.
+"""The judge runs the kit's own checks, and any that another package or a conftest declares.
 
-Declare one in your backend's module, or in a module that your package names under the entry point
-`vllm_spyre_tests.checks`. A recording lists the added checks that apply to it. `judge` runs them
-where that package is installed, and elsewhere calls the test inconclusive. A check in a
-`conftest.py` works for the live run alone, and a known failure cannot name its codes. A check that
-raises, or gives a code that it did not declare, fails the test.
+Declare a check in your backend's module, or in a module that your package names under the entry
+point `vllm_spyre_tests.checks`. A test's stored recording lists the added checks that apply to it.
+`judge` runs them where that package is installed, and elsewhere calls the test inconclusive. A
+check in a `conftest.py` works for the live run alone, and a known failure cannot name its codes. A
+check that raises, or gives a code that it did not declare, fails the test.
 
 A check may need any of the observers that `Observation` lists, such as `"scheduler"`, `"pool"`,
 `"containers"`, `"metrics"` and `"cache_hits"`.
@@ -26,8 +26,11 @@ _KIT = __name__.partition(".")[0]
 
 
 def built_in(features: Sequence[JudgeHooks]) -> dict[str, Declared]:
-    """Return the kit's checks. Causes come before effects: a malformed output first, then by area."""
-    names = [*_core_checks(), *(own.__name__ for feature in features for own in feature.checks)]
+    """Return the kit's checks, with causes before effects: `shape` first, and then by area."""
+    names = [
+        *_core_checks(),
+        *(function.__name__ for feature in features for function in feature.checks),
+    ]
     names.sort(key=lambda name: (name != "shape", AREAS.index(DECLARED[name].area), name))
     return {name: DECLARED[name] for name in names}
 

@@ -1,13 +1,15 @@
-"""What a request's settings allow at one step. It is written from vLLM's documented semantics.
+"""The kit models vLLM's sampler, to know which tokens a request's settings allow at each step.
+
+The model is written from vLLM's documented semantics.
 
 Each logprob is known to lie in a range. Those that the engine reported are exact, however coarse
-its arithmetic. The others are the reference's, give or take the limit. So every cut-off yields two
-sets: tokens that are surely kept, and tokens that possibly are. The engine's token is right if
-some logprobs within the ranges would have given it.
+its arithmetic. The others are the reference's, give or take the limit. So every cut-off (`top_k`,
+`top_p`, `min_p`) yields two sets: tokens that are surely kept, and tokens that possibly are. The
+engine's token is right if some logprobs within the ranges would have given it.
 
 In 16 bits the suite therefore asks for up to 300 logprobs, which is all of a tiny model's, and over
-HTTP for 20. An engine that changes logprobs before it reports them, as vLLM's V0 does, has them
-used only for requests without settings. A model's `generation_config.json` plays no part, and
+HTTP for 20. If an engine changes logprobs before it reports them, as vLLM's V0 does, the kit uses
+them only for requests without settings. A model's `generation_config.json` plays no part, and
 servers are started with `--generation-config vllm` to match.
 """
 
@@ -28,22 +30,23 @@ Mask = NDArray[np.bool_]
 _EXACT = 1e-4
 """What float32 leaves uncertain in a reported logprob."""
 _SUM_ERROR = 1e-5
-"""And in a running sum of probabilities."""
-_DULL = 0.2
-_known: weakref.WeakKeyDictionary[Answer, list["Choice"]] = weakref.WeakKeyDictionary()
+"""What float32 leaves uncertain in a running sum of probabilities."""
+_MAX_SHARP_SLACK = 0.2
+"""A draw is sharp if the logs of its highest and lowest total mass are closer than this."""
+_choices_cache: weakref.WeakKeyDictionary[Answer, list["Choice"]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Draw:
-    """Where a drawn token lies in its distribution, with tokens laid on [0, 1], likeliest first."""
+    """The place of a drawn token on [0, 1], where all tokens are laid out likeliest first."""
 
     before: float
     mass: float
     after: float
     slack: float
-    """The log of the factor by which its true probability may exceed `mass`."""
+    """The log of the factor by which the token's true probability may exceed `mass`."""
     sharp: bool
-    """The distribution is known closely enough to show more than a gross fault."""
+    """True if the distribution is known closely enough to show more than a gross fault."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,17 +54,20 @@ class Choice:
     """The sampler's view of one step."""
 
     pick: int
-    """What the settings pick. Where the draw cannot be replayed, the likeliest token."""
+    """The token that the settings pick, or the likeliest one if the draw cannot be replayed."""
     allowed: bool
-    """The engine's token could be right."""
+    """True if the engine's token could be right."""
     decisive: bool
-    """Only one token could be, or for a free draw, some token could not."""
+    """True if only one token could be right, or, for a draw without replay, some could not."""
     draw: Draw | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Scores:
-    """One entry for each listed token, and then one for each group of the tail."""
+    """The range of each score, for each listed token and then for each group of the tail.
+
+    The tail is the tokens that the reference does not list, in groups of similar logprob.
+    """
 
     low: Floats
     middle: Floats
@@ -72,44 +78,58 @@ class _Scores:
 
 
 def choose(answer: Answer, step: TokenStep, eos: Sequence[int], min_p_last: bool) -> Choice:
+    """Work out what the settings allow at this step, and whether the engine's token is allowed."""
     request, ids = answer.request, list(step.expected.logprobs)
-    scores, own = _scores(answer, step, eos), ids.index(step.token)
+    scores, token_index = _scores(answer, step, eos), ids.index(step.token)
     listed = slice(len(ids))
-    likeliest = ids[int(_legal_first(scores)[listed].argmax())]
-    if not np.isfinite(scores.high).any():  # the settings leave it nothing to say
+    likeliest = ids[int(_surely_legal_scores(scores)[listed].argmax())]
+    if not np.isfinite(scores.high).any():  # The settings mask out every token.
         return Choice(pick=likeliest, allowed=True, decisive=False)
     if not request.temperature:
         allowed = (scores.high >= scores.low.max()) & np.isfinite(scores.high)
-        return Choice(pick=likeliest, allowed=bool(allowed[own]), decisive=_one(allowed, request))
+        return Choice(
+            pick=likeliest,
+            allowed=bool(allowed[token_index]),
+            decisive=_is_decisive(allowed, request),
+        )
 
-    sure, possible = _cut(scores, request, min_p_last)
+    sure, possible = _apply_cutoffs(scores, request, min_p_last)
     if step.expected.seed_noise:
         seed_noise = np.array(step.expected.seed_noise)
         leader = (scores.low[listed] - seed_noise)[sure[listed]].max(initial=-np.inf)
         allowed = possible[listed] & (scores.high[listed] - seed_noise >= leader)
         pick = ids[
-            int(np.where(allowed, _legal_first(scores)[listed] - seed_noise, -np.inf).argmax())
+            int(
+                np.where(
+                    allowed, _surely_legal_scores(scores)[listed] - seed_noise, -np.inf
+                ).argmax()
+            )
         ]
-        return Choice(pick=pick, allowed=bool(allowed[own]), decisive=_one(allowed, request))
+        return Choice(
+            pick=pick, allowed=bool(allowed[token_index]), decisive=_is_decisive(allowed, request)
+        )
     return Choice(
         pick=likeliest,
-        allowed=bool(possible[own]),
+        allowed=bool(possible[token_index]),
         decisive=not possible.all(),
-        draw=_draw(scores, sure, possible, own) if possible[own] else None,
+        draw=_draw(scores, sure, possible, token_index) if possible[token_index] else None,
     )
 
 
-def _legal_first(scores: _Scores) -> Floats:
+def _surely_legal_scores(scores: _Scores) -> Floats:
     return np.where(np.isfinite(scores.low), scores.middle, -np.inf)
 
 
-def _one(allowed: Mask, request: Request) -> bool:
-    """Under a grammar most tokens are in doubt, so there it is enough that some are ruled out."""
+def _is_decisive(allowed: Mask, request: Request) -> bool:
+    """Return whether exactly one token is allowed.
+
+    Under a grammar most tokens are in doubt, so there it is enough that some are ruled out.
+    """
     return not allowed.all() if request.constraint else int(allowed.sum()) == 1
 
 
 def _scores(answer: Answer, step: TokenStep, eos: Sequence[int]) -> _Scores:
-    """After masks, bias, penalties and temperature, and shifted so that none is above 0."""
+    """Return the scores after masks, bias, penalties and temperature, with the best at about 0."""
     request, expected = answer.request, step.expected
     places = {token: index for index, token in enumerate(expected.logprobs)}
     groups = len(expected.tail)
@@ -123,7 +143,7 @@ def _scores(answer: Answer, step: TokenStep, eos: Sequence[int]) -> _Scores:
 
     if request.changes_logits:
         shifts = [-step.normaliser_bound, step.normaliser_bound]
-        if request.repetition_penalty == 1:  # nothing else depends on the normaliser
+        if request.repetition_penalty == 1:  # No other setting depends on the normaliser.
             shifts = [0.0]
         low = np.min([adjusted(low, shift) for shift in shifts], axis=0)
         high = np.max([adjusted(high, shift) for shift in shifts], axis=0)
@@ -143,7 +163,7 @@ def _scores(answer: Answer, step: TokenStep, eos: Sequence[int]) -> _Scores:
 def _ranges(
     answer: Answer, step: TokenStep, reference: Floats, places: dict[int, int]
 ) -> tuple[Floats, Floats, Floats]:
-    """The lowest, the likeliest and the highest that each of the engine's raw logprobs can be."""
+    """Return the lowest, likeliest and highest value of each of the engine's raw logprobs."""
     reported, bound = step.reported, step.bound
     middle = reference.copy()
     if answer.request.constraint:
@@ -152,7 +172,8 @@ def _ranges(
         raised = (
             finite[step.token] - step.expected.logprobs[step.token] if step.token in finite else 0
         )
-        if len(finite) < len(reported) or raised > 2 * bound:  # so they came after the mask
+        # The logprobs were taken after the grammar's mask.
+        if len(finite) < len(reported) or raised > 2 * bound:
             legal |= finite.keys()
         reported = {token: value - raised for token, value in finite.items()}
         bound *= 2 if reported else 1
@@ -160,7 +181,7 @@ def _ranges(
 
     if answer.top_count and len(reported) >= answer.top_count and not answer.request.constraint:
         least = sorted(reported.values(), reverse=True)[answer.top_count - 1]
-        for values in (low, middle, high):  # the engine would have listed anything likelier
+        for values in (low, middle, high):  # The engine would have listed anything likelier.
             values[: len(places)] = np.minimum(values[: len(places)], least)
     reported = {token: value for token, value in reported.items() if value > MASKED}
     known, values = [places[token] for token in reported], np.array([*reported.values()])
@@ -175,7 +196,10 @@ def _ranges(
 
 
 def _reporting_error(logprobs: Floats) -> float:
-    """An engine may round its logprobs to 16 bits after it has sampled."""
+    """Return how uncertain reported logprobs are. An engine may round them after sampling.
+
+    Rounding to bfloat16 or float16 shows as 16 or 13 low bits that are zero in every value.
+    """
     logprobs = logprobs[(logprobs > MASKED) & (logprobs < 0)]
     bits = logprobs.astype(np.float32).view(np.uint32)
     for dropped in (16, 13):
@@ -187,6 +211,7 @@ def _reporting_error(logprobs: Floats) -> float:
 def _adjust(
     logits: Floats, answer: Answer, position: int, places: dict[int, int], eos: Sequence[int]
 ) -> Floats:
+    """Apply the request's masks, bias and penalties to the logits."""
     assert answer.expected
     request, said, scores = answer.request, answer.output.tokens[:position], logits.copy()
 
@@ -202,7 +227,8 @@ def _adjust(
             scores[at([last])] = -np.inf
     stops = {*eos, *request.stop_token_ids}
     legal = answer.expected.tokens[position].legal if request.constraint else ()
-    if position < request.min_tokens and not (legal and {*legal} <= stops):  # a grammar has ended
+    # A grammar that has ended may stop before `min_tokens`.
+    if position < request.min_tokens and not (legal and {*legal} <= stops):
         scores[at(list(stops))] = -np.inf
     biased = [token for token in request.logit_bias if token in places]
     scores[at(biased)] += [request.logit_bias[token] for token in biased]
@@ -215,43 +241,44 @@ def _adjust(
     return scores
 
 
-def _cut(scores: _Scores, request: Request, min_p_last: bool) -> tuple[Mask, Mask]:
-    """The tokens that surely pass the cut-offs, and those that possibly do."""
+def _apply_cutoffs(scores: _Scores, request: Request, min_p_last: bool) -> tuple[Mask, Mask]:
+    """Return the tokens that surely pass min-p, top-k and top-p, and those that possibly do."""
     lowest, highest = scores.low - scores.blur, scores.high + scores.blur
     sure, possible = np.isfinite(lowest), np.isfinite(highest)
-    surely_common, possibly_common = sure, possible
+    surely_min_p, possibly_min_p = sure, possible
     if request.min_p:
         floor, (second, best) = math.log(request.min_p), np.sort([-np.inf, *scores.high])[-2:]
         best_rival = np.where(scores.high == best, second, best)
-        surely_common, possibly_common = (
+        surely_min_p, possibly_min_p = (
             lowest >= best_rival + floor,
             highest >= scores.low.max() + floor,
         )
     if not min_p_last:
-        sure, possible = sure & surely_common, possible & possibly_common
+        sure, possible = sure & surely_min_p, possible & possibly_min_p
     if request.top_k:
-        most_ahead, _ = _split(highest, scores.sizes, lowest, ties_above=True)  # itself included
-        least_ahead, _ = _split(lowest, scores.sizes, highest, ties_above=False)
+        # Each token counts itself here.
+        most_ahead, _ = _split_weight(highest, scores.sizes, lowest, ties_above=True)
+        least_ahead, _ = _split_weight(lowest, scores.sizes, highest, ties_above=False)
         sure, possible = (
             sure & (most_ahead <= request.top_k),
             possible & (least_ahead < request.top_k),
         )
     if request.top_p < 1:
         sure, possible = _nucleus(scores, sure, possible, request.top_p)
-    return sure & surely_common, possible & possibly_common
+    return sure & surely_min_p, possible & possibly_min_p
 
 
 def _nucleus(scores: _Scores, sure: Mask, possible: Mask, top_p: float) -> tuple[Mask, Mask]:
-    """A token stays if the likelier ones have less than `top_p` of the mass that is left."""
+    """Apply top-p. A token stays if the likelier ones have under `top_p` of the remaining mass."""
     lowest, highest = scores.low - scores.blur, scores.high + scores.blur
     least = np.where(sure, np.exp(scores.low) * scores.sizes, 0)
     most = np.where(possible, np.exp(scores.high) * scores.sizes, 0)
 
-    least_above, _ = _split(lowest, least, highest, ties_above=False)
-    _, most_rest = _split(lowest, most, highest, ties_above=False)
-    most_above, _ = _split(highest, most, lowest, ties_above=True)
-    _, least_rest = _split(highest, least, lowest, ties_above=True)
-    most_above = np.maximum(most_above - most / scores.sizes, 0)  # no token is above itself
+    least_above, _ = _split_weight(lowest, least, highest, ties_above=False)
+    _, most_rest = _split_weight(lowest, most, highest, ties_above=False)
+    most_above, _ = _split_weight(highest, most, lowest, ties_above=True)
+    _, least_rest = _split_weight(highest, least, lowest, ties_above=True)
+    most_above = np.maximum(most_above - most / scores.sizes, 0)  # No token is above itself.
     least_rest += least / scores.sizes
     return (
         sure & (most_above < (top_p - _SUM_ERROR) * (most_above + least_rest)),
@@ -259,8 +286,10 @@ def _nucleus(scores: _Scores, sure: Mask, possible: Mask, top_p: float) -> tuple
     )
 
 
-def _split(levels: Floats, weights: Floats, at: Floats, ties_above: bool) -> tuple[Floats, Floats]:
-    """For each of `at`, the weight whose level is above it, and the rest."""
+def _split_weight(
+    levels: Floats, weights: Floats, at: Floats, ties_above: bool
+) -> tuple[Floats, Floats]:
+    """For each value in `at`, return the total weight of the levels above it, and of the rest."""
     order = np.argsort(levels)
     ranked = weights[order]
     index = np.searchsorted(levels[order], at, side="left" if ties_above else "right")
@@ -269,7 +298,7 @@ def _split(levels: Floats, weights: Floats, at: Floats, ties_above: bool) -> tup
     ]
 
 
-def _draw(scores: _Scores, sure: Mask, possible: Mask, own: int) -> Draw | None:
+def _draw(scores: _Scores, sure: Mask, possible: Mask, token_index: int) -> Draw | None:
     def log_total(values: Floats, members: Mask) -> float:
         return float(np.logaddexp.reduce((values + np.log(scores.sizes))[members], initial=-np.inf))
 
@@ -277,22 +306,22 @@ def _draw(scores: _Scores, sure: Mask, possible: Mask, own: int) -> Draw | None:
     if not math.isfinite(least):
         return None
     mass = np.where(possible, np.exp(np.minimum(scores.middle - total, 0)) * scores.sizes, 0)
-    index, level = np.arange(len(mass)), scores.middle[own]
-    ahead = (scores.middle > level) | ((scores.middle == level) & (index < own))
+    index, level = np.arange(len(mass)), scores.middle[token_index]
+    ahead = (scores.middle > level) | ((scores.middle == level) & (index < token_index))
     return Draw(
         before=float(mass[ahead].sum()),
-        mass=float(mass[own]),
-        after=float(mass[~ahead & (index != own)].sum()),
-        slack=float(scores.high[own] - level) + total - least,
-        sharp=log_total(scores.high, possible) - least < _DULL,
+        mass=float(mass[token_index]),
+        after=float(mass[~ahead & (index != token_index)].sum()),
+        slack=float(scores.high[token_index] - level) + total - least,
+        sharp=log_total(scores.high, possible) - least < _MAX_SHARP_SLACK,
     )
 
 
 def choices(evidence: Evidence, answer: Answer) -> list[Choice]:
-    """One for each step, worked out once for all the checks."""
-    if answer not in _known:
-        _known[answer] = [_choice(evidence, answer, step) for step in answer.steps]
-    return _known[answer]
+    """Return a `Choice` for each of the answer's steps. They are computed once for all checks."""
+    if answer not in _choices_cache:
+        _choices_cache[answer] = [_choice(evidence, answer, step) for step in answer.steps]
+    return _choices_cache[answer]
 
 
 def _choice(evidence: Evidence, answer: Answer, step: TokenStep) -> Choice:

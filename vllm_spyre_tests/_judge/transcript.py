@@ -1,4 +1,8 @@
-"""Judge one transcript: gather the evidence, and put it to every check."""
+"""Judges one transcript: gathers the evidence, and puts it to every check.
+
+A transcript holds some requests and the engine's outputs for them. The reference is Hugging Face's
+model. A rounding pass runs it with random rounding, to measure how noisy each token is.
+"""
 
 import functools
 import math
@@ -21,10 +25,10 @@ from vllm_spyre_tests._judge.evidence import (
 )
 from vllm_spyre_tests._judge.hooks import JudgeHooks
 from vllm_spyre_tests._judge.limits import (
-    DRIFT,
+    DRIFT_FACTOR,
+    DRIFT_FROM_LENGTH,
     FLOAT32,
     LONE_VALUE,
-    LONG,
     is_calibrated,
     limits_for,
 )
@@ -37,22 +41,22 @@ from vllm_spyre_tests._records.traits import Trait
 from vllm_spyre_tests._records.transcripts import Output, Transcript
 from vllm_spyre_tests._records.verdicts import CheckOutcome, Judgement, Limits, Trace
 
-_CLOSER_LOOKS = ((0.6, 4), (0.66, 12))
-"""An output that takes up more than this share of a limit gets so many rounding passes."""
-_SMALL_MODEL_LOOKS = ((0.6, 4), (0.66, 64))
-"""Twelve passes can misjudge a token's noise by a sixth, so the last look takes more if they are cheap."""
-_DRIFT_LOOKS = ((0.6, 2),)
+_RECHECKS = ((0.6, 4), (0.66, 12))
+"""Pairs of a share of a limit, and the rounding passes that an output over that share gets."""
+_SMALL_MODEL_RECHECKS = ((0.6, 4), (0.66, 64))
+"""Twelve passes can misjudge a token's noise by a sixth, so a small model gets more."""
+_DRIFT_RECHECKS = ((0.6, 2),)
 _SMALL_MODEL_BYTES = 40_000_000
 _CALIBRATION_PASSES = 2
-_UNREPORTED = 1.5
-"""The bound on a logprob that was not reported, over the limit on a token's root mean square."""
-_REMEMBERED = 64
+_UNREPORTED_FACTOR = 1.5
+"""The bound on an unreported logprob, as a multiple of the limit on a token's root mean square."""
+_CACHED_JUDGEMENTS = 64
 
 _Outputs = set[tuple[int, int] | None]
-"""By request and sample. None stands for all of them."""
+"""A set of outputs, each given by its request and sample. None stands for all of them."""
 
 
-class Numbers(Derivatives, Protocol):
+class Reference(Derivatives, Protocol):
     """The reference, as the judge sees it."""
 
     weights: Weights
@@ -60,23 +64,26 @@ class Numbers(Derivatives, Protocol):
     @property
     def vocabulary(self) -> Vocabulary: ...
     def decode(self, tokens: Sequence[int]) -> str: ...
-    def configured(self, changes: Mapping[str, float | None]) -> "Numbers | None": ...
+    def configured(self, changes: Mapping[str, float | None]) -> "Reference | None": ...
     def expect(self, queries: Sequence[Query]) -> list[Expected]: ...
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]: ...
     def typical_rounding(self, precision: Precision) -> Rounding: ...
 
 
 class Judge:
-    """Judges transcripts of one model by one set of claims, each of them once."""
+    """Judges transcripts of one model, each of them once.
+
+    `claims` says what the engine is held to, such as its precision and its capabilities.
+    """
 
     def __init__(
         self,
         claims: Claims,
-        reference: Numbers,
+        reference: Reference,
         features: Sequence[JudgeHooks],
         pool: Pool | None = None,
     ) -> None:
-        """The tests of one engine share a `pool`."""
+        """The tests of one engine share a `pool`, in which `directions.py` gathers their errors."""
         self.pool = pool or Pool()
         self._claims, self._reference, self.features = claims, reference, features
         self._calibration: Transcript | None = None
@@ -103,11 +110,11 @@ class Judge:
             if judgement.transcript is transcript:
                 return judgement
         judgement = self._judge(transcript)
-        self._seen = [*self._seen[-_REMEMBERED:], judgement]
+        self._seen = [*self._seen[-_CACHED_JUDGEMENTS:], judgement]
         return judgement
 
     def configured(self, changes: Mapping[str, float | None]) -> "Judge | None":
-        """A judge by the model with these values in its `config.json`, if that has such keys."""
+        """Return a judge for the model with these values in `config.json`, if it has such keys."""
         if not (reference := self._reference.configured(changes)):
             return None
         judge = Judge(self._claims, reference, self.features)
@@ -119,8 +126,10 @@ class Judge:
         return Directions(self.pool, self._reference, self._claims.computes_in, self.limits)
 
     def samples(self, transcripts: Iterable[Transcript]) -> Iterator[Sample]:
-        """Their errors, for the check of directions."""
-        for answer in (a for own in transcripts for a in self._answers(own, self.limits)):
+        """Yield the errors of the transcripts' outputs, for the check of directions."""
+        for answer in (
+            a for transcript in transcripts for a in self._answers(transcript, self.limits)
+        ):
             query = self._query(answer.request, answer.output).as_read()
             if sample := sample_of(answer, query):
                 yield sample
@@ -129,8 +138,8 @@ class Judge:
         return self._reference.expect([self._query(request, output)])[0]
 
     def wrong_picks(self, request: Request, output: Output) -> set[int]:
-        """The positions at which this output is not what this request would pick."""
-        passes = max((passes for _, passes in self._closer_looks()), default=0)
+        """Return the positions at which this output is not what this request would pick."""
+        passes = max((passes for _, passes in self._rechecks()), default=0)
         answer = self._answer(request, output, self.expected(request, output), self.limits, passes)
         evidence = self._evidence(Transcript(requests=(request,)), [answer])
         return {at for at, choice in enumerate(choices(evidence, answer)) if not choice.allowed}
@@ -140,17 +149,19 @@ class Judge:
             return self._checked(transcript)
         finding = transcript.crash.finding
         if any(output.tokens for output in transcript.outputs):
-            so_far = self._checked(transcript)  # of which only the tokens that did come count
+            # After a crash, only the findings about the tokens that did come count.
+            so_far = self._checked(transcript)
             if wrong := [f for f in so_far.findings if f.kind in ("logprob", "token")]:
                 return so_far.but(checks=(), findings=(finding, *wrong))
         return Judgement(transcript=transcript, findings=(finding,))
 
     def _checked(self, transcript: Transcript) -> Judgement:
+        """Run every check, and again with measured noise for the outputs that are near a limit."""
         answers = self._answers(transcript, self.limits)
         evidence = replace(self._evidence(transcript, answers), prompts=self._prompts(answers))
         results = self._ask_every_check(evidence)
-        # So far every token counts as a typical one, which is the strictest that it can be judged.
-        for share, passes in self._closer_looks():
+        # So far every token counts as a typical one, which is the strictest way to judge it.
+        for share, passes in self._rechecks():
             noisy = [result for name, result in results.items() if self._checks[name].noisy]
             of_answers = _unclear([result for result in noisy if not result.of_prompts], share)
             of_prompts = _unclear([result for result in noisy if result.of_prompts], share)
@@ -158,8 +169,8 @@ class Judge:
                 break
             evidence = replace(
                 evidence,
-                answers=self._looked_at(evidence.answers, of_answers, passes),
-                prompts=self._looked_at(evidence.prompts, of_prompts, passes),
+                answers=self._with_measured_noise(evidence.answers, of_answers, passes),
+                prompts=self._with_measured_noise(evidence.prompts, of_prompts, passes),
             )
             results = self._ask_every_check(evidence)
         for name, package in self._claims.checks.items():
@@ -172,7 +183,9 @@ class Judge:
     def _ask_every_check(self, evidence: Evidence) -> dict[str, Result]:
         return {name: result for name, check in self._checks.items() if (result := check(evidence))}
 
-    def _looked_at(self, answers: Sequence[Answer], unclear: _Outputs, passes: int) -> list[Answer]:
+    def _with_measured_noise(
+        self, answers: Sequence[Answer], unclear: _Outputs, passes: int
+    ) -> list[Answer]:
         return [
             self._answer(a.request, a.output, a.expected, self.limits, passes)
             if a.expected and {(a.output.request, a.output.sample), None} & unclear
@@ -180,13 +193,13 @@ class Judge:
             for a in answers
         ]
 
-    def _closer_looks(self) -> Sequence[tuple[float, int]]:
+    def _rechecks(self) -> Sequence[tuple[float, int]]:
         if not self.limits.relative:
-            return _DRIFT_LOOKS if self.limits.by_length else ()
-        return _SMALL_MODEL_LOOKS if self._reference.size < _SMALL_MODEL_BYTES else _CLOSER_LOOKS
+            return _DRIFT_RECHECKS if self.limits.by_length else ()
+        return _SMALL_MODEL_RECHECKS if self._reference.size < _SMALL_MODEL_BYTES else _RECHECKS
 
     def _noise_ratio(self) -> float | None:
-        """The engine's errors on the calibration, over the format's own on the same tokens.
+        """Return the engine's errors on the calibration, over the format's on the same tokens.
 
         Text and images are measured apart, and the noisier counts.
         """
@@ -197,15 +210,22 @@ class Judge:
         return max((r for path in paths if (r := self._ratio_of(path)) is not None), default=None)
 
     def _ratio_of(self, answers: Sequence[Answer]) -> float | None:
-        """With experts it is the median, since a route that turns on either side outweighs the rest."""
-        of_engine = [errors.spread(a, a.steps[0]) if a.steps else vector.error(a) for a in answers]
+        """Return the noise ratio of these answers.
+
+        With experts it is the median, since one changed route, on either side, outweighs the rest.
+        """
+        engine_errors = [
+            errors.spread(a, a.steps[0]) if a.steps else vector.error(a) for a in answers
+        ]
         rounding = [self._rounding(a.request, a.output, _CALIBRATION_PASSES)[0] for a in answers]
-        of_format = [own.spread for own in rounding]
-        if not (sum(of_format) > 0 and math.isfinite(sum(of_engine))):
+        format_errors = [entry.spread for entry in rounding]
+        if not (sum(format_errors) > 0 and math.isfinite(sum(engine_errors))):
             return None
-        if rounding[0].across_ties and all(of_format):
-            return statistics.median(a / b for a, b in zip(of_engine, of_format, strict=True))
-        return sum(of_engine) / sum(of_format)
+        if rounding[0].across_ties and all(format_errors):
+            return statistics.median(
+                a / b for a, b in zip(engine_errors, format_errors, strict=True)
+            )
+        return sum(engine_errors) / sum(format_errors)
 
     @functools.cached_property
     def _typical(self) -> Rounding:
@@ -217,12 +237,20 @@ class Judge:
         return self._reference.rounding(query, self._claims.computes_in, passes)
 
     def _drift_factors(self, request: Request, output: Output, passes: int) -> list[float]:
-        """The output's worst drift stands for its end. An angle's error grows with its position."""
+        """Return by how much the drift of the rotary angles widens each token's float32 limit.
+
+        The output's worst drift is taken to be that at its end. An angle's error grows with its
+        position.
+        """
         start, end = len(request.prompt), len(request.prompt) + len(output.tokens)
-        if end <= LONG:
+        if end <= DRIFT_FROM_LENGTH:
             return []
-        drift = max(own.worst + own.shift for own in self._rounding(request, output, passes))
-        return [max(1.0, DRIFT * drift / FLOAT32 * (at + 1) / end) for at in range(start, end)]
+        drift = max(
+            rounding.worst + rounding.shift for rounding in self._rounding(request, output, passes)
+        )
+        return [
+            max(1.0, DRIFT_FACTOR * drift / FLOAT32 * (at + 1) / end) for at in range(start, end)
+        ]
 
     def _query(self, request: Request, output: Output) -> Query:
         query = Query(
@@ -267,7 +295,11 @@ class Judge:
         return self._compared(pairs, self.limits)
 
     def _undeclared(self, request: Request, output: Output) -> Answer:
-        """Compare with the base model if the engine ignored other weights, and else with nothing."""
+        """Return the answer to a request for weights that the backend does not declare.
+
+        It is compared with the base model if the engine ignored those weights, and otherwise with
+        nothing.
+        """
         plain = request.without(*undeclared_weights(request, self._claims))
         (base,) = self._compared([(plain, output)], self.limits)
         near = [errors.largest(base, step) <= step.bound for step in base.steps if step.reported]
@@ -283,9 +315,13 @@ class Judge:
     def _answer(
         self, request: Request, output: Output, expected: Expected, limits: Limits, passes: int
     ) -> Answer:
+        """Pair each token with the reference's numbers and its bounds.
+
+        With no `passes`, every token counts as being as noisy as a typical one.
+        """
         rounding = self._rounding(request, output, passes) if passes and limits.relative else []
-        rounding = [own.at_most for own in rounding]
-        noise_factors = [max(1.0, own.spread / self._typical.spread) for own in rounding]
+        rounding = [entry.at_most for entry in rounding]
+        noise_factors = [max(1.0, entry.spread / self._typical.spread) for entry in rounding]
         if passes and limits.by_length:
             noise_factors = self._drift_factors(request, output, passes)
         noise_factors = noise_factors or [1.0] * max(1, len(output.tokens))
@@ -297,9 +333,9 @@ class Judge:
             lone_bound = limits.logprob or math.inf
             if limits.relative:
                 lone_bound *= LONE_VALUE * noise_factors[position]
-                bound *= _UNREPORTED * noise_factors[position]
-                own_shift = max(self._typical.shift, rounding[position].shift if rounding else 0)
-                shift *= _UNREPORTED * own_shift / self._typical.spread
+                bound *= _UNREPORTED_FACTOR * noise_factors[position]
+                token_shift = max(self._typical.shift, rounding[position].shift if rounding else 0)
+                shift *= _UNREPORTED_FACTOR * token_shift / self._typical.spread
             elif limits.by_length:
                 bound = shift = lone_bound = bound * noise_factors[position]
             steps.append(
@@ -324,13 +360,16 @@ class Judge:
 
 
 def _has_plain_drafts(request: Request) -> bool:
-    """An engine may draw a sampled request's drafts, and cut them by a grammar."""
+    """Return whether the reference can predict the request's speculative drafts.
+
+    An engine may draw a sampled request's drafts, and cut them by a grammar.
+    """
     changes_the_model = request.given(Trait.WEIGHTS)
     return not (request.temperature or request.constraint or changes_the_model or request.images)
 
 
 def _unclear(results: Sequence[Result], clear: float) -> _Outputs:
-    """The outputs whose own noise could change one of these results."""
+    """Return the outputs whose own noise could change one of these results."""
     unclear: _Outputs = set()
     for result in results:
         unclear |= {key for key, share in result.shares.items() if share > clear}
@@ -339,6 +378,7 @@ def _unclear(results: Sequence[Result], clear: float) -> _Outputs:
 
 
 def _summed_up(evidence: Evidence, results: dict[str, Result]) -> Judgement:
+    """Gather the checks' results into a judgement, with the earliest finding first."""
     outputs = {(output.request, output.sample): output for output in evidence.transcript.outputs}
 
     def when(finding: Finding) -> tuple[float, int]:
@@ -353,7 +393,7 @@ def _summed_up(evidence: Evidence, results: dict[str, Result]) -> Judgement:
     compared = [answer for answer in evidence.answers if answer.expected]
     return Judgement(
         transcript=evidence.transcript,
-        checks=tuple(_named(name, result) for name, result in results.items()),
+        checks=tuple(_outcome_of(name, result) for name, result in results.items()),
         findings=tuple(firsts),
         repeats=tuple(repeats),
         tokens_checked=sum(
@@ -373,7 +413,7 @@ def _summed_up(evidence: Evidence, results: dict[str, Result]) -> Judgement:
 
 
 def first_picks(findings: Sequence[Finding]) -> tuple[list[Finding], list[Finding]]:
-    """The findings with only each output's first wrong pick, and the other wrong picks."""
+    """Split the findings in two: all but an output's later wrong picks, and those later picks."""
     firsts, repeats, seen = list[Finding](), list[Finding](), set()
     for finding in findings:
         if finding.code != "token.pick":
@@ -384,7 +424,7 @@ def first_picks(findings: Sequence[Finding]) -> tuple[list[Finding], list[Findin
     return firsts, repeats
 
 
-def _named(name: str, result: Result) -> CheckOutcome:
+def _outcome_of(name: str, result: Result) -> CheckOutcome:
     share = max(result.shares.values(), default=None)
     if result.findings:
         return CheckOutcome(name=name, answer="fails", tokens=result.tokens, share=share)
@@ -400,6 +440,7 @@ def _named(name: str, result: Result) -> CheckOutcome:
 
 
 def _trace(evidence: Evidence, answer: Answer) -> Trace:
+    """Return the output's errors by token, and the reference's text up to the first wrong token."""
     output = answer.output
     if not answer.steps:
         return Trace(request=output.request, errors=(vector.error(answer),))

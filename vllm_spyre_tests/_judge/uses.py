@@ -1,4 +1,7 @@
-"""What a test showed of each row of the support matrix. A row counts only where it took effect."""
+"""Works out what a test showed of each row of the support matrix.
+
+A row is a feature, such as `chunked_prefill`. It counts only where it took effect.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -11,7 +14,7 @@ from vllm_spyre_tests._records.verdicts import Verdict
 
 _KINDS_OF_NO_ROW = {"growth", "metrics", "blocks"}
 """Findings of these kinds leave every answer right, so they count against no row."""
-_ROWS_OF_AN_INSPECTION = {"shutdown": ("shutdown", "control"), "log": ("resources",)}
+_ROWS_BY_INSPECTION = {"shutdown": ("shutdown", "control"), "log": ("resources",)}
 
 
 def uses_in(recording: Recording, verdict: Verdict, features: Sequence[JudgeHooks]) -> list[Use]:
@@ -27,25 +30,25 @@ class _Reader:
         self._recording, self._verdict, self._features = recording, verdict, features
         self._scenarios = [t for t in recording.transcripts if t.role == "scenario"]
         rows = [row for feature in features for row in feature.rows]
-        self._row_of_a_kind = {kind: row.name for row in rows for kind in row.finding_kinds}
+        self._row_by_kind = {kind: row.name for row in rows for kind in row.finding_kinds}
         per_request = {row.name for row in rows if row.per_request}
-        self._of_the_engine = _engine_rows(recording) | ({*recording.started_with} - per_request)
+        self._common_rows = _engine_rows(recording) | ({*recording.started_with} - per_request)
 
     def uses(self) -> Iterator[Use]:
         recording, verdict = self._recording, self._verdict
         if recording.refused:
             yield Use(features={recording.refused}, state="refused")
         elif verdict.outcome in ("failed", "known_failure") and verdict.findings:
-            if {*verdict.findings} <= self._row_of_a_kind.keys():
+            if {*verdict.findings} <= self._row_by_kind.keys():
                 for kind in verdict.findings:
-                    yield Use(features={self._row_of_a_kind[kind]}, state="fails")
+                    yield Use(features={self._row_by_kind[kind]}, state="fails")
             elif recording.transcripts and not {*verdict.findings} <= _KINDS_OF_NO_ROW:
                 yield from self._failing()
         elif verdict.checked == "compared":
             for transcript in self._scenarios:
                 yield from self._working_or_refused(transcript)
         for inspection in recording.inspections:
-            for row in _ROWS_OF_AN_INSPECTION.get(inspection.name, ()) if inspection.count else ():
+            for row in _ROWS_BY_INSPECTION.get(inspection.name, ()) if inspection.count else ():
                 yield Use(features={row}, state="fails" if inspection.findings else "works")
         for check in verdict.checks:
             yield from (Use(features={name}, state="ignored") for name in check.ignored)
@@ -68,7 +71,7 @@ class _Reader:
                 yield Use(features=rows - unjudged, state="works")
 
     def _failing(self) -> Iterator[Use]:
-        """Yield a use for each wrong output. If no output is to blame, yield all that the test did."""
+        """Yield a use for each wrong output, or one for the whole test if no output is to blame."""
         failure, scenarios, wrong = self._verdict.failure, self._scenarios, list[Collection[str]]()
         if failure and failure.transcript.role != "probe":
             scenarios = [failure.transcript]
@@ -76,7 +79,7 @@ class _Reader:
             every = self._rows_by_output(failure.transcript)
             wrong = [rows for output, rows in every if (output.request, output.sample) in named]
         requests = [request for transcript in scenarios for request in transcript.requests]
-        beside = frozenset(self._of_the_engine).union(
+        beside = frozenset(self._common_rows).union(
             self._recording.started_with,
             *(request.matrix_rows for request in requests),
             (ROW_OF_A_CALL[call] for request in requests for call in request.calls),
@@ -88,7 +91,10 @@ class _Reader:
             yield Use(features=called, state="fails")
 
     def _rows_by_output(self, transcript: Transcript) -> Iterator[tuple[Output, set[str]]]:
-        """A server counts its cache hits only for a whole scenario, so they count for each output."""
+        """Yield each output with the rows that it used.
+
+        A server counts its cache hits only for a whole scenario, so they count for each output.
+        """
         recording = self._recording
         counts = recording.over_http and transcript.counts
         preempted = {index for step in transcript.steps for index in step.preempted}
@@ -108,7 +114,7 @@ class _Reader:
                 "streaming": request.stream and recording.over_http,
                 "abort": output.aborted is not None,
             }
-            rows = self._of_the_engine | request.matrix_rows | {name for name in has if has[name]}
+            rows = self._common_rows | request.matrix_rows | {name for name in has if has[name]}
             yield output, rows.union(*(f.took_effect(transcript, output) for f in self._features))
 
 

@@ -1,16 +1,21 @@
-"""From a test's recording to its verdict. A live run and `judge` both come through here."""
+"""Turns a test's recording, which holds all that the test ran, into its verdict.
+
+A live run and the command `judge` both come through here. Besides the test's own transcripts, a
+recording may have a calibration, which measures the engine's noise, and a probe: a few plain
+requests after the test, which go wrong if it left something behind.
+"""
 
 from collections.abc import Sequence
 
 from vllm_spyre_tests._base.errors import NoReference
 from vllm_spyre_tests._base.terms import POOLING_KINDS, Reading
 from vllm_spyre_tests._judge.declaring import area_of
-from vllm_spyre_tests._judge.directions import Sight
+from vllm_spyre_tests._judge.directions import DirectionsResult
 from vllm_spyre_tests._judge.failures import (
     describe,
     failed_on,
-    seen_before,
-    went_wrong,
+    failed_on_transcript,
+    other_version_hint,
     with_message,
 )
 from vllm_spyre_tests._judge.hooks import JudgeHooks
@@ -29,14 +34,17 @@ from vllm_spyre_tests._records.verdicts import (
     Verdict,
 )
 
-_SHOWN_OF_AN_INSPECTION = 100
-"""Each of those is a fault of its own."""
+_SHOWN_INSPECTION_FINDINGS = 100
+"""Many of an inspection's findings are shown, because each is a separate fault."""
 
 
 def verdict_of(
     recording: Recording, judge: Judge | None, features: Sequence[JudgeHooks]
 ) -> Verdict:
-    """Without a judge the test is only recorded, and fails only on what needs no reference."""
+    """Return the test's verdict.
+
+    Without a judge the test is only recorded, and fails only on what needs no reference.
+    """
     try:
         return decide(recording, judge, features)
     except NoReference as error:
@@ -44,7 +52,7 @@ def verdict_of(
 
 
 def decide(recording: Recording, judge: Judge | None, features: Sequence[JudgeHooks]) -> Verdict:
-    """The same, but it raises `NoReference`, for a caller that can do something about that."""
+    """Return the test's verdict, or raise `NoReference` for a caller that can handle it."""
     if recording.transcripts and recording.transcripts[0].role == "probe":
         return unjudgeable(recording, "the record has lost its scenario, and holds only the probe")
     if judge and recording.transcripts:
@@ -52,10 +60,12 @@ def decide(recording: Recording, judge: Judge | None, features: Sequence[JudgeHo
     else:
         verdict = _unjudged(recording, _blank(recording))
     verdict = verdict.but(uses=uses_in(recording, verdict, features))
-    verdict = _held_to_its_refusals(recording, verdict)
-    verdict = _inspected(recording, verdict) if recording.inspections else verdict
+    verdict = _with_unlisted_refusals(recording, verdict)
+    verdict = _with_inspections(recording, verdict) if recording.inspections else verdict
     return (
-        verdict.but(unreadable=_undeclared(recording, verdict)) if verdict.inconclusive else verdict
+        verdict.but(unreadable=_undeclared_unreadable(recording, verdict))
+        if verdict.inconclusive
+        else verdict
     )
 
 
@@ -90,7 +100,7 @@ def _unjudged(recording: Recording, verdict: Verdict) -> Verdict:
 
 
 def _judged(recording: Recording, verdict: Verdict, judge: Judge) -> Verdict:
-    """The first of these that applies is the outcome."""
+    """Judge each transcript, and return the first of the outcomes below that applies."""
     judge.calibrate(recording.calibration)
     known = KnownFailureMatcher(recording, judge)
     judgements: list[Judgement] = []
@@ -99,12 +109,14 @@ def _judged(recording: Recording, verdict: Verdict, judge: Judge) -> Verdict:
         judgement = judge.judge(transcript)
         judgements.append(judgement)
         new, match = known.split(judgement)
-        if new:  # what follows a wrong transcript proves nothing
+        if new:  # What follows a wrong transcript proves nothing.
             verdict = _with_figures(recording, verdict, judgements, judge)
             failure = judgement.but(findings=new)
-            sight = _located(recording, judge, failure)
-            noise = _noise(recording, judge)
-            verdict = went_wrong(recording, verdict, failure, judge.features, None, sight, noise)
+            directions_result = _locate_by_directions(recording, judge, failure)
+            noise = _noise_findings(recording, judge)
+            verdict = failed_on_transcript(
+                recording, verdict, failure, judge.features, None, directions_result, noise
+            )
             return verdict.but(message="\n".join([verdict.message, *known.troubles]))
         if match:
             explained.append((judgement, match))
@@ -112,7 +124,7 @@ def _judged(recording: Recording, verdict: Verdict, judge: Judge) -> Verdict:
 
     if explained:
         failure, match = explained[0]
-        return went_wrong(recording, verdict, failure, judge.features, match)
+        return failed_on_transcript(recording, verdict, failure, judge.features, match)
     verdict = _with_directions(recording, verdict, judgements, judge)
     if verdict.outcome == "failed":
         return verdict
@@ -122,10 +134,10 @@ def _judged(recording: Recording, verdict: Verdict, judge: Judge) -> Verdict:
         return failed_on(recording, verdict, Finding(code="assertion", message=recording.assertion))
     if recording.skipped is not None:
         return verdict.but(outcome="skipped", message=recording.skipped)
-    unseen = recording.inconclusive or _unseen(recording, verdict)
-    if unseen:
-        return _inconclusive(verdict, unseen)
-    if _due(recording) and not recording.inspections:
+    reason = recording.inconclusive or _why_inconclusive(recording, verdict)
+    if reason:
+        return _inconclusive(verdict, reason)
+    if _expected_failures(recording) and not recording.inspections:
         return _fixed(recording, verdict)
     if recording.claims.liveness_only:
         return verdict.but(message="liveness only: not compared with Hugging Face")
@@ -135,33 +147,50 @@ def _judged(recording: Recording, verdict: Verdict, judge: Judge) -> Verdict:
 def _with_directions(
     recording: Recording, verdict: Verdict, judgements: list[Judgement], judge: Judge
 ) -> Verdict:
-    """Adds the check that pools the tests of an engine, for a test that has passed all others."""
+    """Add the check that pools the errors of an engine's tests. This test has passed all others."""
     kind = recording.weights.kind if recording.weights else "decoder"
     if hides_a_gross_fault(verdict.limits, kind):
         reason = "the engine is so noisy that its limits would hide a gross fault"
         blind = CheckOutcome(
             name="noise", answer="cannot tell", reason=reason, unreadable="arithmetic"
         )
-        return verdict.but(checks=(blind, *(own for own in verdict.checks if own.name != "noise")))
+        return verdict.but(
+            checks=(blind, *(outcome for outcome in verdict.checks if outcome.name != "noise"))
+        )
     if not verdict.limits.relative or any(k.is_of_arithmetic for k in recording.known_failures):
         return verdict
     transcripts = [*filter(None, [recording.calibration]), *recording.transcripts]
-    if not (sight := judge.directions.check(recording.id, lambda: judge.samples(transcripts))):
+    if not (
+        directions_result := judge.directions.check(
+            recording.id, lambda: judge.samples(transcripts)
+        )
+    ):
         return verdict
-    answer = "fails" if sight.share > 1 else "holds"
-    check = CheckOutcome(name="directions", answer=answer, tokens=sight.tokens, share=sight.share)
-    verdict = verdict.but(checks=(*verdict.checks, check), smallest_fault=sight.smallest_fault)
+    answer = "fails" if directions_result.share > 1 else "holds"
+    check = CheckOutcome(
+        name="directions",
+        answer=answer,
+        tokens=directions_result.tokens,
+        share=directions_result.share,
+    )
+    verdict = verdict.but(
+        checks=(*verdict.checks, check), smallest_fault=directions_result.smallest_fault
+    )
     if answer == "holds":
         return verdict
-    finding = Finding(code=DIRECTIONS[kind in POOLING_KINDS], message=sight.text)
-    if judge.pool.tests > 1:  # the test alone may have too few tokens
+    finding = Finding(code=DIRECTIONS[kind in POOLING_KINDS], message=directions_result.text)
+    if judge.pool.tests > 1:  # The test alone may have too few tokens.
         recording = recording.but(rerun=recording.rerun.rpartition(" -k ")[0])
     failure = judgements[0].but(findings=[finding])
-    return went_wrong(recording, verdict, failure, judge.features, sight=sight)
+    return failed_on_transcript(
+        recording, verdict, failure, judge.features, directions_result=directions_result
+    )
 
 
-def _located(recording: Recording, judge: Judge, failure: Judgement) -> Sight | None:
-    """By directions, where the arithmetic is wrong and hooks have not shown where."""
+def _locate_by_directions(
+    recording: Recording, judge: Judge, failure: Judgement
+) -> DirectionsResult | None:
+    """Locate wrong arithmetic by the directions of its errors, if hooks have not shown where."""
     claims, hooked = recording.claims, recording.triage and recording.triage.errors
     if not any(finding.kind in ("logprob", "vector") for finding in failure.findings):
         return None
@@ -177,14 +206,14 @@ def _located(recording: Recording, judge: Judge, failure: Judgement) -> Sight | 
     return judge.directions.locate(recording.id, lambda: judge.samples(transcripts))
 
 
-def _noise(recording: Recording, judge: Judge) -> list[Finding]:
-    """The finding that the engine is over the cap on noise, whatever else has failed first."""
+def _noise_findings(recording: Recording, judge: Judge) -> list[Finding]:
+    """Return the finding that the engine is over the cap on noise, even if another came first."""
     findings = judge.judge(recording.calibration).findings if recording.calibration else ()
     return [finding for finding in findings if finding.code.endswith(".noise")]
 
 
-def _held_to_its_refusals(recording: Recording, verdict: Verdict) -> Verdict:
-    """A backend that lists its refusals must not turn down any other request or call."""
+def _with_unlisted_refusals(recording: Recording, verdict: Verdict) -> Verdict:
+    """Fail the test if the backend lists what it may refuse, and the engine refused more."""
     listed = recording.claims.may_refuse
     if listed is None or recording.refused or verdict.outcome in ("failed", "known_failure"):
         return verdict
@@ -198,18 +227,21 @@ def _held_to_its_refusals(recording: Recording, verdict: Verdict) -> Verdict:
     return verdict
 
 
-def _undeclared(recording: Recording, verdict: Verdict) -> list[Reading]:
-    """What could not be read in an inconclusive test, less what the backend and the user declare."""
-    names: set[Reading | None] = {recording.unreadable, *(own.unreadable for own in verdict.checks)}
-    if recording.inconclusive:  # the test's own reason may follow from any observer
+def _undeclared_unreadable(recording: Recording, verdict: Verdict) -> list[Reading]:
+    """Return what an inconclusive test could not read, unless the backend or user declares it."""
+    names: set[Reading | None] = {
+        recording.unreadable,
+        *(outcome.unreadable for outcome in verdict.checks),
+    }
+    if recording.inconclusive:  # The test's own reason may follow from any observer.
         names.update(name for transcript in recording.transcripts for name in transcript.unreadable)
     if any(inspection.notes and not inspection.count for inspection in recording.inspections):
         names.add("inspections")
     return sorted(name for name in names if name and name not in recording.claims.unreadable)
 
 
-def _inspected(recording: Recording, verdict: Verdict) -> Verdict:
-    """Adds what needed no request to the verdict on the transcripts, if there were any."""
+def _with_inspections(recording: Recording, verdict: Verdict) -> Verdict:
+    """Add the inspections, which need no request, to the verdict on the transcripts, if any."""
     if verdict.outcome == "failed":
         return verdict
     known, inspections = KnownFailureMatcher(recording), recording.inspections
@@ -232,19 +264,20 @@ def _inspected(recording: Recording, verdict: Verdict) -> Verdict:
         kinds, codes = ([*{getattr(f, key): None for f in findings}] for key in ("kind", "code"))
         verdict = verdict.but(findings=kinds, codes=codes, inconclusive=False)
         verdict = verdict.but(diagnosis=Diagnosis(area=area_of(findings[0].code)))
-        lines = [describe(findings, _SHOWN_OF_AN_INSPECTION), *known.troubles]
-        lines += seen_before(recording, new[0], None) if new else []
+        lines = [describe(findings, _SHOWN_INSPECTION_FINDINGS), *known.troubles]
+        lines += other_version_hint(recording, new[0], None) if new else []
         return with_message(recording, verdict, lines, None if new else matched[0][1])
     if verdict.outcome != "passed":
         return verdict
     if blind := next((i for i in inspections if not i.count), None):
         return _inconclusive(verdict, "; ".join(blind.notes) or f"there were no {blind.name}")
-    return _fixed(recording, verdict) if _due(recording) else verdict
+    return _fixed(recording, verdict) if _expected_failures(recording) else verdict
 
 
 def _with_figures(
     recording: Recording, verdict: Verdict, judgements: list[Judgement], judge: Judge
 ) -> Verdict:
+    """Add the token count, the errors, the limits and each check's outcome to the verdict."""
     counted = [j for j in judgements if j.transcript.role == "scenario" or j.findings]
     errors = [error for judgement in counted for error in judgement.errors]
     findings = [finding for judgement in counted for finding in judgement.findings]
@@ -269,9 +302,9 @@ def _with_figures(
 
 
 def _merged(checks: list[CheckOutcome]) -> list[CheckOutcome]:
-    """One for each name. It fails if it ever did, and otherwise holds if it ever did.
+    """Merge the outcomes of each check. It fails if it ever failed, and else holds if it ever held.
 
-    But where a check met an obstacle, that it held elsewhere does not make up for it.
+    But if a check gave a reason why it could not tell, holding elsewhere does not make up for that.
     """
     merged = []
     for name in dict.fromkeys(check.name for check in checks):
@@ -289,8 +322,8 @@ def _merged(checks: list[CheckOutcome]) -> list[CheckOutcome]:
     return merged
 
 
-def _unseen(recording: Recording, verdict: Verdict) -> str | None:
-    """Why a test in which nothing was wrong has still not been seen to be right."""
+def _why_inconclusive(recording: Recording, verdict: Verdict) -> str | None:
+    """Say why a test in which nothing was wrong has still not been seen to be right, if so."""
     scenarios = [
         transcript for transcript in recording.transcripts if transcript.role == "scenario"
     ]
@@ -310,19 +343,24 @@ def _inconclusive(verdict: Verdict, reason: str) -> Verdict:
     return verdict.but(outcome="skipped", inconclusive=True, reason=reason, message=message)
 
 
-def _due(recording: Recording) -> list[KnownFailure]:
-    """The known failures that this test must show."""
-    due = [known for known in recording.known_failures if known.tests]
+def _expected_failures(recording: Recording) -> list[KnownFailure]:
+    """Return the known failures that this test must show."""
+    expected = [known for known in recording.known_failures if known.tests]
     if recording.claims.liveness_only:
-        return [k for k in due if {f.partition(".")[0] for f in k.shows.findings} <= {*CRASHES}]
-    return due
+        return [
+            k for k in expected if {f.partition(".")[0] for f in k.shows.findings} <= {*CRASHES}
+        ]
+    return expected
 
 
 def _fixed(recording: Recording, verdict: Verdict) -> Verdict:
-    """A fix fails its test until the entry is retired, or the fault could return unnoticed."""
-    due = _due(recording)
-    fixed = list({known.id: None for known in due})
-    message = f"This test passes, and is listed as a known failure: {due[0].reason}"
+    """Fail a test that passes although it is listed as a known failure.
+
+    It fails until the entry is retired, because otherwise the fault could return unnoticed.
+    """
+    expected = _expected_failures(recording)
+    fixed = list({known.id: None for known in expected})
+    message = f"This test passes, and is listed as a known failure: {expected[0].reason}"
     return verdict.but(
         outcome="failed", fixed=fixed, message=f"{message}\n{acceptance.to_retire(fixed)}"
     )

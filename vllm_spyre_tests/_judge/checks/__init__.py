@@ -1,1 +1,1 @@
-"""One check in each file, under that file's name. `registry.py` finds them."""
+"""Each file here holds one check, which has the file's name. `registry.py` finds them."""

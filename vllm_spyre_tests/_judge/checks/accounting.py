@@ -1,7 +1,7 @@
-"""vLLM's own metrics agree with the transcript.
+"""vLLM's own metrics agree with the requests and outputs that the kit recorded.
 
-It applies to the kit's own servers, and offline with `disable_log_stats = false`, if no request is
-aborted.
+The check applies to the kit's own servers, and offline with `disable_log_stats = false`, if no
+request is aborted.
 """
 
 from collections import Counter
@@ -15,7 +15,7 @@ from vllm_spyre_tests._records.transcripts import METRICS, Counts, Transcript
 
 @check(codes=["metrics"], area="metrics")
 def accounting(evidence: Evidence) -> Result | None:
-    """vLLM's versions differ in what they count of an aborted request, so there must be none."""
+    """Compare the counts, unless a request was aborted: vLLM's versions count those differently."""
     transcript, counts = evidence.transcript, evidence.transcript.counts
     tokens = sum(len(output.tokens) for output in transcript.outputs)
     if not tokens or any(out.aborted is not None for out in transcript.outputs):
@@ -24,12 +24,12 @@ def accounting(evidence: Evidence) -> Result | None:
         return evidence.blind_to("metrics")
     result = Result(tokens=tokens)
     caches = Capability.PREFIX_CACHING in evidence.claims.capabilities
-    for metric, name, counted, least, most in _ranges(transcript, counts, caches):
-        if not least <= counted <= most:
-            right = least if least == most else f"{least} to {most}"
-            way = f"too {'few' if counted < least else 'many'} {name}"
+    for metric, name, counted, low, high in _ranges(transcript, counts, caches):
+        if not low <= counted <= high:
+            right = low if low == high else f"{low} to {high}"
+            way = f"too {'few' if counted < low else 'many'} {name}"
             text = f"the metrics count {counted} {name}, and the transcript has {right} ({way})"
-            nearest = least if counted < least else most
+            nearest = low if counted < low else high
             result.fail(None, "metrics", text, words=metric, got=counted, expected=nearest)
     return result
 
@@ -37,10 +37,10 @@ def accounting(evidence: Evidence) -> Result | None:
 def _ranges(
     transcript: Transcript, counts: Counts, caches: bool
 ) -> Iterator[tuple[str, str, int, int, int]]:
-    """Each count under vLLM's name and in words, with the least and the most that it may be."""
+    """Yield each count's metric, its name in words, its value, and its lower and upper bound."""
 
-    def count(name: str, least: int, most: int) -> tuple[str, str, int, int, int]:
-        return METRICS[name], name.replace("_", " "), getattr(counts, name), least, most
+    def count(name: str, low: int, high: int) -> tuple[str, str, int, int, int]:
+        return METRICS[name], name.replace("_", " "), getattr(counts, name), low, high
 
     outputs = [output for output in transcript.outputs if output.tokens]
     lengths = [len(transcript.requests[output.request].prompt) for output in outputs]
@@ -51,7 +51,7 @@ def _ranges(
         name, ended = f"requests that ended by {reason!r}", reasons[reason]
         yield METRICS["finished"], name, counts.finished.get(reason, 0), ended, ended
     if counts.preemptions or any(step.preempted for step in transcript.steps):
-        return  # a prompt that is computed again may be counted again
+        return  # A prompt that is computed again may be counted again.
     yield count("prompt_tokens", sum(lengths), sum(lengths))
     if not caches:
         yield count("cache_hits", 0, 0)
@@ -59,10 +59,10 @@ def _ranges(
     asked = [transcript.requests[output.request] for output in outputs]
     looked_up = sum(len(request.prompt) for request in asked if request.prompt_logprobs is None)
     yield count("cache_queries", looked_up, sum(lengths))
-    alone = all(request.n == 1 for request in transcript.requests)
+    single_samples = all(request.n == 1 for request in transcript.requests)
     if (
         transcript.bounds
-        and alone
+        and single_samples
         and not transcript.unreadable.keys() & {"scheduler", "cache_hits"}
     ):
         # A plugin may leave out the part of a chunk that it found and computed all the same.

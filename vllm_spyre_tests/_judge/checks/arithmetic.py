@@ -1,11 +1,11 @@
-"""The logprobs that the engine reports are the model's: each token's, and their mean."""
+"""The logprobs that the engine reports are the model's, both token by token and on average."""
 
 import statistics
 
 from vllm_spyre_tests._judge import errors
 from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, TokenStep
-from vllm_spyre_tests._judge.limits import LONE_VALUE, TOKEN, mean_limit
+from vllm_spyre_tests._judge.limits import LONE_VALUE, TOKEN_FACTOR, mean_limit
 from vllm_spyre_tests._records.verdicts import Limits
 
 
@@ -26,7 +26,7 @@ def arithmetic(evidence: Evidence) -> Result | None:
         if wrong:
             step, text = wrong
             text += evidence.explain(answer, step, step.expected.top(1)[0])
-            worst = max(errors.largest(answer, own) for own in steps)
+            worst = max(errors.largest(answer, other) for other in steps)
             result.fail(answer.output, code, text, step.position, error=worst)
     if not pooled:
         return None
@@ -42,13 +42,13 @@ def arithmetic(evidence: Evidence) -> Result | None:
 def _wrong_token(
     answer: Answer, steps: list[TokenStep], measured: list[float], limits: Limits, result: Result
 ) -> tuple[TokenStep, str] | None:
-    """The first token that is wrong by itself."""
+    """Return the first token that is wrong by itself, with a message."""
     for step, error in zip(steps, measured, strict=True):
         limit = (limits.logprob or 0.0) * (step.noise_factor if limits.by_length else 1)
         if limits.relative and not result.over(answer.output, error, limit):
             error, limit = errors.largest(answer, step) / step.noise_factor, LONE_VALUE * limit
         if result.over(answer.output, error, limit):
-            return step, f"{_worst(answer, step)} (error {error:.3g}, limit {limit:.3g})"
+            return step, f"{_describe_worst(answer, step)} (error {error:.3g}, limit {limit:.3g})"
         if limits.probability:
             error = errors.in_probability(answer, step)
             if not error <= limits.probability:
@@ -59,14 +59,17 @@ def _wrong_token(
 
 
 def _over_the_vendors_limit(answer: Answer, step: TokenStep, limits: Limits) -> str | None:
-    """It is about greedy tokens. Among many thousands, the format alone takes a few past it."""
+    """Return a message if a greedy token breaks the vendor's limit on probability.
+
+    Among many thousands of tokens, the format alone takes a few past it, so those are excused.
+    """
     request, bound = answer.request, limits.greedy_probability
     if not bound or request.changes_logits or request.temperature:
         return None
-    of_format = limits.noise / limits.noise_ratio if limits.noise and limits.noise_ratio else 0.0
+    format_noise = limits.noise / limits.noise_ratio if limits.noise and limits.noise_ratio else 0.0
     gap = abs(errors.differences(answer, step).get(step.token, 0.0))
     error = errors.in_probability(answer, step, only=step.token)
-    if error > bound and gap > TOKEN * of_format * step.noise_factor:
+    if error > bound and gap > TOKEN_FACTOR * format_noise * step.noise_factor:
         return f"its probability is off by {error:.3g}, over the vendor's {bound:g}"
     return None
 
@@ -74,7 +77,10 @@ def _over_the_vendors_limit(answer: Answer, step: TokenStep, limits: Limits) -> 
 def _wrong_tail(
     answer: Answer, steps: list[TokenStep], measured: list[float], limits: Limits, result: Result
 ) -> tuple[TokenStep, str] | None:
-    """A wrong key or position stays, so look at the mean from each token to the end."""
+    """Return the token from which the mean error to the end is furthest over its limit, if any.
+
+    A wrong key or position stays in the KV cache, so it affects every later token.
+    """
     total, worst = 0.0, (0.0, 0, 0.0, 0.0)
     for count, error in enumerate(reversed(measured), start=1):
         total += error
@@ -87,7 +93,7 @@ def _wrong_tail(
     return None
 
 
-def _worst(answer: Answer, step: TokenStep) -> str:
+def _describe_worst(answer: Answer, step: TokenStep) -> str:
     differences = errors.differences(answer, step)
     token = max(differences, key=lambda token: abs(differences[token]))
     got, right = step.reported[token], step.expected.logprobs[token]

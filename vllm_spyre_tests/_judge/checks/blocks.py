@@ -1,4 +1,4 @@
-"""However its requests ended, the idle engine has all of their blocks back."""
+"""However its requests ended, the idle engine has all of their KV cache blocks back."""
 
 from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result

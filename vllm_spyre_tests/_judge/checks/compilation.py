@@ -1,4 +1,4 @@
-"""After warm-up the engine compiles nothing. On a card that stalls a server for minutes."""
+"""The engine compiles nothing after warm-up. On a card, compiling stalls a server for minutes."""
 
 from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result

@@ -3,8 +3,8 @@
 from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 
-_IN_FLIGHT = 8
-"""So many tokens may come before the server has heard of it."""
+_GRACE_TOKENS = 8
+"""This many tokens may be generated before the server has heard that the client hung up."""
 
 
 @check(codes=["output.disconnect"], area="request handling")
@@ -15,7 +15,7 @@ def disconnect(evidence: Evidence) -> Result | None:
             continue
         applies = True
         left, done = answer.output.abandoned
-        if left > _IN_FLIGHT and done >= 0:
+        if left > _GRACE_TOKENS and done >= 0:
             result.tokens += left
             if done >= left:
                 text = f"its client hung up, and the server still generated the other {done} tokens"

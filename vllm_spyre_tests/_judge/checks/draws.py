@@ -1,9 +1,9 @@
-"""Draws that cannot be replayed follow their distributions, and are independent.
+"""Sampled tokens that cannot be replayed from a seed follow their distributions, independently.
 
-Each test is a bet against the hypothesis that the engine samples correctly. A bet multiplies its
-stake by a factor whose expectation is at most 1 under that hypothesis, whatever came before. By
-Markov's inequality the stake ends above 1/a with probability at most a, for any number of draws.
-Outputs with one seed share their noise, so no bet takes more than one of them.
+Each statistical test is a bet against the hypothesis that the engine samples correctly. A bet
+multiplies its stake by a factor whose expectation is at most 1 under that hypothesis, whatever came
+before. By Markov's inequality the stake ends above 1/a with probability at most a, for any number
+of draws. Outputs with one seed share their noise, so no bet takes more than one of them.
 
 A right engine fails with a probability under 1e-9.
 """
@@ -67,24 +67,32 @@ def draws(evidence: Evidence) -> Result | None:
 
 
 def lost_bets(drawn: Sequence[Drawn]) -> list[Finding]:
-    groups = defaultdict(list)  # dull draws lose a little each, so they do not share a stake
+    """Return a finding for each bet that has won more from the engine than chance allows."""
+    # Draws that are not sharp lose a little each, so they are kept out of the sharp ones' bet.
+    groups = defaultdict(list)
     for one in drawn:
         groups[one.settings, one.draw.sharp].append(one)
     bets = [
-        (f"{len(group)} draws with {settings} do not follow the distribution", _fit(_apart(group)))
+        (
+            f"{len(group)} draws with {settings} do not follow the distribution",
+            _bet_on_tilt(_with_distinct_seeds(group)),
+        )
         for (settings, _), group in groups.items()
     ]
-    apart = _apart(drawn)
+    independent = _with_distinct_seeds(drawn)
     bets += [
         (
             "requests draw the same tokens at the same position too often",
-            _echo(apart, lambda d: (d.position, d.row)),
+            _bet_on_repeats(independent, lambda d: (d.position, d.row)),
         ),
         (
             "requests draw the same tokens in the same step too often",
-            _echo(apart, lambda d: (d.step or d.position, d.row)),
+            _bet_on_repeats(independent, lambda d: (d.step or d.position, d.row)),
         ),
-        ("a request repeats its last draw too often", _echo(apart, lambda d: (d.row, d.position))),
+        (
+            "a request repeats its last draw too often",
+            _bet_on_repeats(independent, lambda d: (d.row, d.position)),
+        ),
     ]
     return [
         Finding(
@@ -95,14 +103,17 @@ def lost_bets(drawn: Sequence[Drawn]) -> list[Finding]:
     ]
 
 
-def _apart(drawn: Sequence[Drawn]) -> list[Drawn]:
-    """Without the rows whose seed an earlier row has."""
+def _with_distinct_seeds(drawn: Sequence[Drawn]) -> list[Drawn]:
+    """Leave out the outputs whose seed an earlier output has."""
     first: dict[int, int] = {}
     return [d for d in drawn if d.seed is None or first.setdefault(d.seed, d.row) == d.row]
 
 
-def _fit(drawn: Sequence[Drawn]) -> float:
-    """A right draw falls uniformly on [0, 1]. Bet on a tilt to either end, or away from it."""
+def _bet_on_tilt(drawn: Sequence[Drawn]) -> float:
+    """Bet that the draws lean to either end of [0, 1], or away from it. Return the log payout.
+
+    A right draw falls uniformly on that interval.
+    """
     mass = np.array([max(one.draw.mass, _TINY) for one in drawn])
     slack = sum(one.draw.slack for one in drawn)
     winnings = []
@@ -110,13 +121,13 @@ def _fit(drawn: Sequence[Drawn]) -> float:
         far = np.array(distances) + mass
         share = np.minimum(mass / far, 1 - 1e-16)
         for power in _POWERS:
-            # The mean of the density `power * u ** (power - 1)` over the token's own interval.
+            # This is the log of the mean of `power * u ** (power - 1)` over the token's interval.
             gains = power * np.log(far) + np.log(-np.expm1(power * np.log1p(-share))) - np.log(mass)
             winnings.append(float(gains.sum()) - slack)
     return _mixture(winnings)
 
 
-def _echo(drawn: Sequence[Drawn], place: Callable[[Drawn], tuple[int, int]]) -> float:
+def _bet_on_repeats(drawn: Sequence[Drawn], place: Callable[[Drawn], tuple[int, int]]) -> float:
     """Bet that each draw repeats the one before it, among draws that share `place(draw)[0]`."""
     neighbours = itertools.pairwise(sorted(drawn, key=place))
     payouts = [
@@ -128,4 +139,5 @@ def _echo(drawn: Sequence[Drawn], place: Callable[[Drawn], tuple[int, int]]) -> 
 
 
 def _mixture(logs: Sequence[float]) -> float:
+    """Return the log payout of a stake that is split evenly among bets with these log payouts."""
     return float(np.logaddexp.reduce(logs)) - math.log(len(logs))

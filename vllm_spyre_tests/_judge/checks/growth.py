@@ -1,8 +1,8 @@
 """What an engine holds does not grow with the number of requests that it has finished.
 
-Offline, with 4 or more phases of 8 requests, no container of the scheduler, the model runner or the
-plugin's modules grows in every phase. It needs the model runner in the engine's own process, so it
-cannot tell with several workers.
+The check applies offline, to 4 or more phases (groups sent one after another) of 8 requests. No
+container of the scheduler, the model runner or the plugin's modules may grow in every phase. The
+check needs the model runner in the engine's own process, so it cannot tell with several workers.
 """
 
 import itertools
@@ -13,7 +13,7 @@ from vllm_spyre_tests._judge.evidence import Evidence, Result
 
 @check(codes=["growth"], area="clean-up")
 def growth(evidence: Evidence) -> Result | None:
-    """A container that follows the batch levels off. One that leaks grows in every phase."""
+    """Find containers that grow in every phase. One that only follows the batch levels off."""
     transcript = evidence.transcript
     if not transcript.held:
         return evidence.blind_to("containers")

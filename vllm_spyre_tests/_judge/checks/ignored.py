@@ -1,4 +1,7 @@
-"""A request for what the backend does not declare is refused or served. If not, that is said."""
+"""The engine refuses or serves a request for a capability that the backend does not declare.
+
+If the engine ignores other weights or `prompt_logprobs`, the check says so, and cannot tell.
+"""
 
 from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._judge.declaring import check

@@ -1,4 +1,4 @@
-"""What comes with the logprobs agrees with them: their ranks, and a server's own columns."""
+"""The ranks agree with the logprobs, and so do the id and logprob that a server gives each token."""
 
 import bisect
 
@@ -32,17 +32,19 @@ def _wrong_label(answer: Answer, position: int) -> str | None:
     output = answer.output
     if not (output.labelled and output.logprobs):
         return None
-    token, (named, own) = output.tokens[position], output.labelled[position]
+    token, (named, labelled_logprob) = output.tokens[position], output.labelled[position]
     if named != token:
         return f"its id is {token}, and its logprob is that of {named}"
     listed = output.logprobs[position][token]
-    if own != listed and not abs(own - listed) <= _SAME:
-        return f"its logprob is {own:.6f}, and among the top logprobs it is {listed:.6f}"
+    if labelled_logprob != listed and not abs(labelled_logprob - listed) <= _SAME:
+        return (
+            f"its logprob is {labelled_logprob:.6f}, and among the top logprobs it is {listed:.6f}"
+        )
     return None
 
 
 def _wrong_rank(answer: Answer, position: int) -> str | None:
-    """A rank counts the likelier tokens. Among equals any place will do."""
+    """Return a message if a rank does not count the likelier tokens. Ties may be in any order."""
     output = answer.output
     if not (output.ranks and output.logprobs):
         return None
@@ -50,27 +52,29 @@ def _wrong_rank(answer: Answer, position: int) -> str | None:
     levels = sorted(-value for value in logprobs.values())
     last_listed = levels[answer.top_count - 1] if answer.top_count else -float("inf")
     for token, value in logprobs.items():
-        least = 1 + bisect.bisect_left(levels, -value)
-        most: float = bisect.bisect_right(levels, -value)
-        if -value >= last_listed:  # tokens that are not listed may be ahead of it
-            fewest, most = _rank_in_reference(answer, position, token)
-            least = max(least, fewest)
-        if not least <= ranks.get(token, 0) <= most:
-            right = least if least == most else f"from {least} to {most}"
+        min_rank = 1 + bisect.bisect_left(levels, -value)
+        max_rank: float = bisect.bisect_right(levels, -value)
+        if -value >= last_listed:  # Tokens that are not listed may be ahead of this one.
+            min_in_reference, max_rank = _rank_in_reference(answer, position, token)
+            min_rank = max(min_rank, min_in_reference)
+        if not min_rank <= ranks.get(token, 0) <= max_rank:
+            right = min_rank if min_rank == max_rank else f"from {min_rank} to {max_rank}"
             return f"the rank of id {token} is {ranks.get(token)}, and should be {right}"
     return None
 
 
 def _rank_in_reference(answer: Answer, position: int, token: int) -> tuple[int, float]:
+    """Return the lowest and the highest rank that the reference's logprobs allow the token."""
     if not answer.steps or not answer.steps[position].reported or answer.request.constraint:
         return 1, float("inf")
     step = answer.steps[position]
-    own, margin = step.reported[token], step.lone_bound
+    reported, margin = step.reported[token], step.lone_bound
     right = step.expected.logprobs
     if any(abs(value - right[listed]) > margin for listed, value in step.reported.items()):
-        return 1, float("inf")  # a wrong logprob moves every rank, and is for `arithmetic` to tell
+        return 1, float("inf")  # A wrong logprob moves every rank, and `arithmetic` reports it.
     levels = list(right.values())
-    surely = sum(level - margin > own for level in levels)
-    if levels[min(TOP, len(levels)) - 1] + margin >= own:  # beyond the top, not all are listed
+    surely = sum(level - margin > reported for level in levels)
+    # Beyond the top, not all are listed.
+    if levels[min(TOP, len(levels)) - 1] + margin >= reported:
         return 1 + surely, float("inf")
-    return 1 + surely, max(1, sum(level + margin >= own for level in levels))
+    return 1 + surely, max(1, sum(level + margin >= reported for level in levels))

@@ -1,7 +1,7 @@
 """Each token is one that the request's settings and grammar pick, from the engine's own logits.
 
-A greedy token is the best after masks, bias and penalties. A sampled one passes the cut-offs, and
-with `SEEDED_REPLAY` it is the very token that the seed draws.
+A greedy token is the best after masks, bias and penalties. A sampled one passes `top_k`, `top_p`
+and `min_p`, and with `SEEDED_REPLAY` it is the very token that the seed draws.
 """
 
 from vllm_spyre_tests._judge.declaring import check
@@ -14,7 +14,8 @@ def pick(evidence: Evidence) -> Result | None:
     result, applies = Result(), False
     for answer in (answer for answer in evidence.answers if not answer.request.beam_search):
         for step, choice in zip(answer.steps, choices(evidence, answer), strict=True):
-            applies = applies or not choice.draw or choice.decisive  # or it is up to `draws`
+            # A draw that no setting rules out is left to the check `draws`.
+            applies = applies or not choice.draw or choice.decisive
             if choice.decisive:
                 result.tokens += 1
             if not choice.allowed:

@@ -1,8 +1,9 @@
-"""No step exceeds a limit or serves a request that has ended, a batch is filled, and none starves.
+"""The scheduler keeps its limits, fills its batches, and runs no ended request and starves none.
 
-Offline, no step exceeds the slots, the token budget or the volume limit, padding included. A static
-batch takes every waiting request that fits, and a free slot is filled within 3 steps if there is
-ample room. No request goes without work while two whole batches of later arrivals begin.
+The check applies offline. No step exceeds the slots (`max_num_seqs`), the token budget
+(`max_num_batched_tokens`) or the volume limit (batch size times sequence length), padding included.
+A static batch takes every waiting request that fits, and a free slot is filled within 3 steps if
+there is ample room. No request goes without work while two whole batches of later arrivals begin.
 """
 
 import itertools
@@ -15,9 +16,10 @@ from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.traits import Trait
 from vllm_spyre_tests._records.transcripts import Bounds, EngineStep, Transcript
 
-_PATIENCE = 3
-"""Steps that a scheduler may let pass before it fills a free slot."""
+_GRACE_STEPS = 3
+"""A scheduler may take this many steps to fill a free slot, or to hear that a request ended."""
 _PADDING_BLOCKS = 2
+"""`_has_room` allows each sequence this many more blocks for padding."""
 _RULES = ("limit", "volume", "padding", "ended", "unfilled", "starved")
 
 
@@ -27,10 +29,10 @@ def schedule(evidence: Evidence) -> Result | None:
     if not (bounds and any(step.ran for step in transcript.steps)):
         return None
     rules = {
-        "schedule.limit": _excess(transcript, bounds),
+        "schedule.limit": _over_slots_or_budget(transcript, bounds),
         "schedule.volume": _over_the_volume(transcript, bounds, by=min),
         "schedule.padding": _over_the_volume(transcript, bounds, by=max),
-        "schedule.ended": _overtime(transcript, bounds),
+        "schedule.ended": _ran_after_ending(transcript, bounds),
         "schedule.unfilled": (_unfilled_shape if bounds.warmup else _unfilled_slot)(
             transcript, bounds
         ),
@@ -41,14 +43,14 @@ def schedule(evidence: Evidence) -> Result | None:
     result = Result(tokens=sum(step.tokens for step in transcript.steps))
     for code, complaints in rules.items():
         if first := next(complaints, None):
-            is_of_the_volume = code in ("schedule.volume", "schedule.padding")
+            is_about_volume = code in ("schedule.volume", "schedule.padding")
             result.fail(
-                None, code, first, error=_worst_excess(transcript, bounds) * is_of_the_volume
+                None, code, first, error=_worst_excess(transcript, bounds) * is_about_volume
             )
     return result
 
 
-def _excess(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
+def _over_slots_or_budget(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
     for step in transcript.steps:
         at = f"step {step.number}"
         if len(step.ran) > bounds.slots:
@@ -60,7 +62,10 @@ def _excess(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
 def _over_the_volume(
     transcript: Transcript, bounds: Bounds, by: Callable[..., int]
 ) -> Iterator[str]:
-    """`by` picks the padded sequence to measure with. Padding gives them lengths of their own."""
+    """Yield a message for each step whose batch size times length is over the volume limit.
+
+    Padding gives the sequences different lengths, and `by` picks the one to measure with.
+    """
     for step in transcript.steps:
         lengths, batch = _padded_lengths(step, bounds), len(step.decoded)
         if bounds.volume and batch * by(lengths) > bounds.volume:
@@ -79,19 +84,22 @@ def _padded_lengths(step: EngineStep, bounds: Bounds) -> list[int]:
 
 
 def _worst_excess(transcript: Transcript, bounds: Bounds) -> float:
-    """The most tokens by which a sequence exceeds its share of the volume limit."""
+    """Return the most tokens by which a sequence exceeds its share of the volume limit."""
     shares = ((s, (bounds.volume or 0) / len(s.decoded)) for s in transcript.steps if s.decoded)
     return max((max(_padded_lengths(step, bounds)) - share for step, share in shares), default=0)
 
 
-def _overtime(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
-    """vLLM drops the tokens of such a request, so only the steps show the work."""
+def _ran_after_ending(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
+    """Yield a message for each step that ran a request which had ended or been aborted.
+
+    vLLM drops the tokens of such a request, so only the steps show the work.
+    """
     ends: dict[int, int] = {}
     for output in transcript.outputs:
         if output.aborted is not None:
             ends[output.request] = output.aborted
-        elif output.token_steps:  # a scheduler that runs ahead hears of the end a little late
-            end = output.token_steps[-1] + 1 + _PATIENCE
+        elif output.token_steps:  # A scheduler that runs ahead hears of the end a little late.
+            end = output.token_steps[-1] + 1 + _GRACE_STEPS
             ends[output.request] = max(end, ends.get(output.request, 0))
     for step in transcript.steps:
         for index in step.ran:
@@ -105,6 +113,7 @@ def _ready(transcript: Transcript, indices: Sequence[int]) -> list[int]:
 
 
 def _unfilled_shape(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
+    """Yield a message for each request left out of a static batch that had a shape for it."""
     for step in (step for step in transcript.steps if step.prefilled):
         for index in _ready(transcript, step.waiting):
             batch = [transcript.requests[member] for member in (*step.prefilled, index)]
@@ -121,7 +130,7 @@ def _fits(request: Request, batch: int, shape: tuple[int, int, int]) -> bool:
 def _unfilled_slot(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
     by_room = itertools.groupby(transcript.steps, lambda step: _has_room(step, transcript, bounds))
     for steps in (list(group) for has_room, group in by_room if has_room):
-        if len(steps) > _PATIENCE:
+        if len(steps) > _GRACE_STEPS:
             first = steps[0]
             yield (
                 f"request {first.waiting[0]} waited through steps {first.number} to "
@@ -131,7 +140,11 @@ def _unfilled_slot(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
 
 
 def _has_room(step: EngineStep, transcript: Transcript, bounds: Bounds) -> bool:
-    """Even if every sequence were padded to the longest, and ran on as long as any may."""
+    """Return whether this decode step surely had room for a request that was waiting.
+
+    There must be room even if every sequence were padded to the longest, and ran on as long as any
+    may.
+    """
     if step.prefilled or step.paused or not (step.decoded and step.waiting):
         return False
     requests = [transcript.requests[index] for index in (*step.decoded, *step.waiting)]
@@ -150,7 +163,7 @@ def _has_room(step: EngineStep, transcript: Transcript, bounds: Bounds) -> bool:
 
 
 def _starved(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
-    """It got no work while two whole batches of later arrivals began."""
+    """Yield a message if a request got no work while two whole batches of later arrivals began."""
     begun: set[int] = set()
     overtaken = dict.fromkeys(range(len(transcript.requests)), 0)
     arrived = {output.request: output.arrived or 0 for output in transcript.outputs}

@@ -1,4 +1,7 @@
-"""The same seed, on the same logits, draws the same token. It applies where replay does not."""
+"""The same seed, on the same logits, draws the same token.
+
+The check applies where the reference cannot replay the seed's draws.
+"""
 
 from collections import defaultdict
 
@@ -8,15 +11,15 @@ from vllm_spyre_tests._records.requests import fields_with
 from vllm_spyre_tests._records.traits import Trait
 
 _SAME = 2e-5
-"""Logprobs this close tip about one draw in 100,000."""
-_APART_FROM_THE_DRAW = (*fields_with(Trait.DELIVERY), "seed", "n", "logprobs")
+"""Logprobs that are this close change the outcome of about one draw in 100,000."""
+_IGNORED_FIELDS = (*fields_with(Trait.DELIVERY), "seed", "n", "logprobs")
 
 
 @check(codes=["token.seed"], area="sampler")
 def seeds(evidence: Evidence) -> Result | None:
     outputs, counts = evidence.transcript.outputs, evidence.transcript.counts
     if (counts and counts.drafted_tokens) or any(output.drafts for output in outputs):
-        return None  # how many draws a token takes then depends on its draft
+        return None  # How many draws a token takes then depends on its draft.
     twins = defaultdict(list)
     for answer in evidence.answers:
         request, seed = answer.request, answer.request.seed_of(answer.output.sample)
@@ -26,7 +29,7 @@ def seeds(evidence: Evidence) -> Result | None:
             and answer.steps
             and not answer.steps[0].expected.seed_noise
         ):
-            twins[seed, request.without(*_APART_FROM_THE_DRAW).model_dump_json()].append(answer)
+            twins[seed, request.without(*_IGNORED_FIELDS).model_dump_json()].append(answer)
     result = Result()
     for first, *others in twins.values():
         for other in others:

@@ -1,4 +1,4 @@
-"""Nothing is missing, extra or invalid. This needs no reference.
+"""No output is missing, extra or invalid. This check needs no reference.
 
 The prompt's ids and the usage counts are right, no logprob is NaN or above zero, and nothing is
 aborted unasked. A refusal is a `ValueError`, one of vLLM's client errors, a 400, or an empty output
@@ -18,11 +18,11 @@ from vllm_spyre_tests._records.recordings import Claims
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Output, Transcript
 
-_OF_HANDLING = ("prompt", "usage", "refusal.unexpected", "refusal.missing", "refusal.error")
-_OF_OUTPUTS = ("output.missing", "output.extra", "output.malformed", "output.abort")
+_HANDLING_CODES = ("prompt", "usage", "refusal.unexpected", "refusal.missing", "refusal.error")
+_OUTPUT_CODES = ("output.missing", "output.extra", "output.malformed", "output.abort")
 _CODES: dict[str, Area] = {
-    **dict.fromkeys(_OF_OUTPUTS, "cannot tell"),
-    **dict.fromkeys(_OF_HANDLING, "request handling"),
+    **dict.fromkeys(_OUTPUT_CODES, "cannot tell"),
+    **dict.fromkeys(_HANDLING_CODES, "request handling"),
     **dict.fromkeys(["logprob.invalid", "vector.invalid"], "cannot tell"),
 }
 _Flaw = tuple[str, str]
@@ -30,8 +30,8 @@ _Flaw = tuple[str, str]
 _DISMISSALS = ("length", "abort")
 """The reasons with which a scheduler ends a request that it will not run."""
 _HIGHEST_LOGPROB = 0.01
-"""Zero, with room for rounding in 16 bits."""
-_BLUNDERS = (
+"""The highest valid logprob is zero, with room for rounding in 16 bits."""
+_ERRORS_THAT_ARE_NO_REFUSAL = (
     "NameError",
     "UnboundLocalError",
     "AttributeError",
@@ -44,7 +44,7 @@ _BLUNDERS = (
     "ImportError",
     "ModuleNotFoundError",
 )
-"""Transcripts of format 1 call every exception a refusal, and keep only its name."""
+"""These are told by name, since format 1 calls every exception a refusal and keeps only that."""
 
 
 @check(codes=_CODES)
@@ -81,6 +81,7 @@ def shape(evidence: Evidence) -> Result:
 def fit_to_compare(
     transcript: Transcript, vocabulary: Vocabulary, claims: Claims
 ) -> list[tuple[Request, Output]]:
+    """Return the well-formed outputs, with their requests, for comparison with the reference."""
     return [
         (request, output)
         for request, output in _pairs(transcript)
@@ -97,7 +98,7 @@ def _pairs(transcript: Transcript) -> list[tuple[Request, Output]]:
 
 
 def _flaw(request: Request, output: Output, vocabulary: Vocabulary, claims: Claims) -> _Flaw | None:
-    if output.error or (output.refusal or "").partition(":")[0] in _BLUNDERS:
+    if output.error or (output.refusal or "").partition(":")[0] in _ERRORS_THAT_ARE_NO_REFUSAL:
         return (
             "refusal.error",
             f"adding it raised {output.error or output.refusal}, which is no refusal",
@@ -115,7 +116,7 @@ def _flaw(request: Request, output: Output, vocabulary: Vocabulary, claims: Clai
             else ("refusal.unexpected", f"a valid request was refused: {output.refusal}")
         )
     if output.prompt_logprobs is None and Capability.PROMPT_LOGPROBS in undeclared:
-        request = request.without("prompt_logprobs")  # `ignored` tells of it
+        request = request.without("prompt_logprobs")  # The check `ignored` reports this.
     return (
         _wrong_prompt("prompt", output.prompt, request.prompt)
         or _wrong_prompt("encoder prompt", output.encoder_prompt, request.encoder_prompt)

@@ -1,6 +1,7 @@
 """The logits are not all too large, or too small, by one factor.
 
-Rounding does not do that, so over many tokens it shows far below the noise of any one.
+Rounding does not do that, so over many tokens such a factor shows even if it is far below the noise
+of any one token.
 """
 
 import math
@@ -11,7 +12,7 @@ from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._records.expected import TOP
 
-_FEWEST_TOKENS, _FEWEST_LOGPROBS = 16, 5
+_MIN_TOKENS, _MIN_LOGPROBS = 16, 5
 
 
 @check(codes=["logprob.slope"], area="model arithmetic")
@@ -19,7 +20,8 @@ def slope(evidence: Evidence) -> Result | None:
     upward, downward = evidence.limits.slope, evidence.limits.downward_slope
     if not (upward and downward):
         return None
-    slopes = {}  # by context, since a token that is repeated is no new evidence
+    # The slopes are kept by context, since a token that is repeated is no new evidence.
+    slopes = {}
     for answer in evidence.answers:
         request = answer.request
         pictures = tuple(image.model_dump_json() for image in request.images)
@@ -27,18 +29,19 @@ def slope(evidence: Evidence) -> Result | None:
         for step in answer.steps:
             differences = errors.differences(answer, step)
             ids = list(differences)[: min(TOP, answer.top_count)]
-            # Against the mean of both sides, so that noise in either tilts nothing.
+            # The fit is against the mean of both sides, so that noise in either tilts nothing.
             levels = [step.expected.logprobs[token] + differences[token] / 2 for token in ids]
-            if len(ids) >= _FEWEST_LOGPROBS and max(levels) - min(levels) > 1:
+            if len(ids) >= _MIN_LOGPROBS and max(levels) - min(levels) > 1:
                 fit = statistics.linear_regression(levels, [differences[token] for token in ids])
                 slopes[context] = fit.slope
             context = hash((context, step.token))
-    if len(slopes) < _FEWEST_TOKENS:
+    if len(slopes) < _MIN_TOKENS:
         return None
     slope = statistics.fmean(slopes.values())
-    doubt = statistics.stdev(slopes.values()) / math.sqrt(len(slopes))
-    standard_errors = 6 + 64 / len(slopes)  # few tokens tell their own scatter less well
-    limit = (upward if slope > 0 else downward) + standard_errors * doubt
+    standard_error = statistics.stdev(slopes.values()) / math.sqrt(len(slopes))
+    # Few tokens give a poor estimate of their own scatter, so they need a wider margin.
+    standard_errors = 6 + 64 / len(slopes)
+    limit = (upward if slope > 0 else downward) + standard_errors * standard_error
     result = Result(tokens=len(slopes))
     if result.over(None, abs(slope), limit):
         text = (

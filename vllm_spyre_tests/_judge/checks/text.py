@@ -14,7 +14,8 @@ from vllm_spyre_tests._records.expected import Expected
 from vllm_spyre_tests._records.transcripts import Output
 
 _MARKERS = re.compile(r"(?:\s|<[^<>]*>|\[[^\[\]]*\])*+")
-"""Such as `<think>`, which a reasoning parser keeps in neither part."""
+"""Matches white space and tags such as `<think>`, which a reasoning parser keeps in neither part.
+"""
 
 
 @check(codes=["text"], area="detokeniser")
@@ -23,21 +24,21 @@ def text(evidence: Evidence) -> Result | None:
     for answer in evidence.answers:
         output, expected = answer.output, answer.expected
         if not (expected and expected.tokens) or answer.request.beam_search:
-            continue  # a beam's text is decoded in another way by each version and entry point
+            continue  # Each version and entry point of vLLM decodes a beam's text in its own way.
         whole = "".join(token.piece for token in expected.tokens)
         ended = (len(output.tokens), output.finish_reason)
         possible = endings(answer, evidence.vocabulary.eos)
         texts = [text for e in possible if (e.length, e.reason) == ended for text in e.texts]
         if was_cut_off(answer):
             texts = [whole]
-            right = expected.ragged_start or _plain(whole, expected).startswith(
-                _plain(output.text, expected)
+            right = expected.ragged_start or _comparable(whole, expected).startswith(
+                _comparable(output.text, expected)
             )
         elif texts or answer.request.constraint:
             texts = texts or [whole]
             right = any(_same(output.text, text, expected) for text in texts)
         else:
-            continue  # it should not have ended there, which `ending` reports
+            continue  # The output should not have ended there, which `ending` reports.
         if output.reasoning is not None and not right:
             gaps = [
                 g
@@ -58,7 +59,7 @@ def text(evidence: Evidence) -> Result | None:
 
 
 def _left_out(output: Output, whole: str, cut_off: bool) -> str | None:
-    """What the ids spell besides the reasoning and the text. None if they do not spell those."""
+    """Return what `whole` has besides the reasoning and the text, or None if it lacks either."""
     thought, said = (output.reasoning or "").strip(), output.text.strip()
     start = whole.find(thought)
     rest = whole[start + len(thought) :]
@@ -70,10 +71,13 @@ def _left_out(output: Output, whole: str, cut_off: bool) -> str | None:
 def _same(got: str, right: str, expected: Expected) -> bool:
     if expected.ragged_start:
         first = next((token.piece for token in expected.tokens if token.piece), right)
-        return _plain(got, expected).endswith(_plain(right[len(first) :], expected))
-    return _plain(got, expected) == _plain(right, expected)
+        return _comparable(got, expected).endswith(_comparable(right[len(first) :], expected))
+    return _comparable(got, expected) == _comparable(right, expected)
 
 
-def _plain(text: str, expected: Expected) -> str:
-    """After invalid bytes vLLM starts its stream again, and loses their marks and a space."""
+def _comparable(text: str, expected: Expected) -> str:
+    """Remove replacement characters and spaces if the output has invalid bytes.
+
+    After such bytes vLLM starts its stream again, and loses their marks and a space.
+    """
     return text.replace("\ufffd", "").replace(" ", "") if expected.rewritten else text

@@ -7,7 +7,7 @@ from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, TokenStep
 from vllm_spyre_tests._records.expected import TOP
 from vllm_spyre_tests._records.verdicts import Limits
 
-_FEWEST_LISTED = 4
+_MIN_LISTED = 4
 
 
 @check(codes=["logprob.top"], area="model arithmetic", noisy=True)
@@ -18,8 +18,10 @@ def top(evidence: Evidence) -> Result | None:
             continue
         steps = [step for step in answer.steps if step.reported]
         result.tokens += len(steps)
-        wrong = next((s for s in steps if _lacks_one(s, answer.top_count, evidence.limits)), None)
-        if not wrong and not evidence.limits.logprob and _are_junk(answer, steps):
+        wrong = next(
+            (s for s in steps if _lacks_a_top_token(s, answer.top_count, evidence.limits)), None
+        )
+        if not wrong and not evidence.limits.logprob and _are_mostly_far_from_top(answer, steps):
             wrong = steps[0]
         if wrong:
             right = wrong.expected.top(5)
@@ -29,7 +31,7 @@ def top(evidence: Evidence) -> Result | None:
     return result if result.tokens else None
 
 
-def _lacks_one(step: TokenStep, count: int, limits: Limits) -> bool:
+def _lacks_a_top_token(step: TokenStep, count: int, limits: Limits) -> bool:
     right = step.expected.logprobs
     listed = sorted((right[token] for token in step.reported), reverse=True)
     for token, got in zip(step.expected.top(count), listed, strict=False):
@@ -40,11 +42,14 @@ def _lacks_one(step: TokenStep, count: int, limits: Limits) -> bool:
     return False
 
 
-def _are_junk(answer: Answer, steps: list[TokenStep]) -> bool:
-    """A limit on probability says nothing of rare tokens. Most must still be near the top."""
+def _are_mostly_far_from_top(answer: Answer, steps: list[TokenStep]) -> bool:
+    """Return whether most of the engine's top tokens are outside the reference's top 20.
+
+    A limit on probability says nothing about rare tokens, so it would not catch this.
+    """
     near, count = [], answer.top_count
     for step in steps:
         top = step.expected.top(TOP)
         listed = sorted(step.reported, key=lambda token: -step.reported[token])[: min(count, 5)]
         near += [token in top for token in listed if token != step.token]
-    return len(near) >= _FEWEST_LISTED and 2 * sum(near) < len(near)
+    return len(near) >= _MIN_LISTED and 2 * sum(near) < len(near)

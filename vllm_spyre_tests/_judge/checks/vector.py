@@ -1,4 +1,4 @@
-"""An embedding or a score is that of sentence-transformers."""
+"""An embedding or a score matches the one that sentence-transformers computes."""
 
 from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result
@@ -29,7 +29,7 @@ def vector(evidence: Evidence) -> Result | None:
 
 
 def error(answer: Answer) -> float:
-    """As it would be on a typical input."""
+    """Return the result's distance from the reference's, scaled to a typical input's noise."""
     assert answer.expected
     gap = distance(answer.output.vector or (), answer.expected.vector or ())
     return gap / answer.noise_factor
