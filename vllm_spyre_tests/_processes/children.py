@@ -1,4 +1,4 @@
-"""The client's handle on a child of a launcher."""
+"""The handle on a child process of a launcher, which is the service that forks engines."""
 
 import contextlib
 import os
@@ -19,8 +19,9 @@ from vllm_spyre_tests._processes.logs import EngineLogs
 
 LAUNCHER = "vllm_spyre_tests._processes.launcher"
 WATCH = "watch"
-_TIME_TO_FOLLOW = 30.0
-"""Seconds for a process to notice that its parent has gone."""
+"""This message asks the launcher to spare the child's descendants until the client hangs up."""
+_ORPHAN_EXIT_SECONDS = 30.0
+"""A process gets this many seconds to notice that its parent has gone."""
 
 
 class ChildEnded(Exception):
@@ -40,39 +41,43 @@ class Child:
         logs: EngineLogs | None = None,
         name: str = "",
     ) -> None:
-        """The launcher imports `preload` first, so that later children have it too."""
+        """Ask the launcher whose folder is `launcher` to fork the child.
+
+        The launcher imports `preload` first, so that later children have those modules too. `grace`
+        is the seconds between the request to stop and SIGKILL.
+        """
         self._launcher, self._grace, self._logs = launcher, grace, logs or EngineLogs()
         self._log = launcher / f"{uuid.uuid4().hex}.log"
         env = {**env, **self._logs.follow(self._log, name)}
         self._control = services.connect(launcher)
         self._ending: str | None = None
         self.exit_code: int | None = None
-        """Once it has ended, unless a signal did that."""
+        """This is set once the child has ended, unless a signal killed it."""
         self.status: int | None = None
-        """The same, or minus the signal."""
+        """This is the child's exit code, or the negated number of the signal that killed it."""
         self.pid: int | None = None
-        self._wire, theirs = Pipe()
-        with theirs:
-            send_handle(self._control, theirs.fileno(), 0)
-        order = {"main": main, "env": env, "grace": grace, "preload": preload}
-        self._control.send(order | {"log": str(self._log)})
+        self._connection, child_end = Pipe()
+        with child_end:
+            send_handle(self._control, child_end.fileno(), 0)
+        launch = {"main": main, "env": env, "grace": grace, "preload": preload}
+        self._control.send(launch | {"log": str(self._log)})
 
     def send(self, message: Any) -> None:
         with contextlib.suppress(ConnectionError):  # the next receive says why
-            self._wire.send(message)
+            self._connection.send(message)
 
     def receive(self, timeout: float) -> Any:
-        """The child's next message. Raises `TimeoutError` or `ChildEnded`.
+        """Return the child's next message, or raise `TimeoutError` or `ChildEnded`.
 
-        The time starts again when a debugger leaves its prompt.
+        The time-out starts again when a debugger leaves its prompt.
         """
         deadline = time.monotonic() + timeout
         while True:
-            # A dead child's own children can hold the wire open, so also ask the launcher.
+            # A dead child's own children can hold the pipe open, so also ask the launcher.
             ending = self.ending()
             try:
-                if self._wire.poll(min(0.2, max(timeout, 0.05))):
-                    return self._wire.recv()
+                if self._connection.poll(min(0.2, max(timeout, 0.05))):
+                    return self._connection.recv()
             except (EOFError, OSError):
                 raise ChildEnded(self.ending(wait=5) or "closed its connection") from None
             if ending:
@@ -83,10 +88,11 @@ class Child:
                 raise TimeoutError
 
     def is_paused(self) -> bool:
+        """Say whether any child of the same launcher is at a debugger's prompt."""
         return debugger.is_prompting(self._launcher)
 
     def ending(self, wait: float = 0) -> str | None:
-        """How the child ended, or None while it runs."""
+        """Say how the child ended, or return None while it runs."""
         try:
             if self._ending is None and self.pid is None and self._control.poll(wait):
                 self.pid = self._control.recv()
@@ -100,7 +106,7 @@ class Child:
         return self._log.stat().st_size if self._log.exists() else 0
 
     def log(self, start: int = 0, whole: bool = False) -> str:
-        """From the byte `start` on. Unless `whole`, only the end of that."""
+        """Return the child's log from the byte `start` on, or only its end unless `whole`."""
         if not self._log.exists():  # the launcher died while importing
             return services.tail(services.log_of(self._launcher))
         if whole:
@@ -108,18 +114,18 @@ class Child:
         return services.tail(self._log, start)
 
     def shut_down(self, by_signal: bool, timeout: float) -> list[str]:
-        """Ask it to end, with SIGTERM or by hanging up, and name the descendants that outlive it."""
+        """Ask the child to end, by SIGTERM or a hang-up. Name the descendants that outlive it."""
         if self.ending() or self.pid is None:
             return []
         with contextlib.suppress(psutil.Error, OSError, EOFError):
-            family = psutil.Process(self.pid).children(recursive=True)
+            descendants = psutil.Process(self.pid).children(recursive=True)
             self._control.send(WATCH)
             if (reply := self._control.recv()) != WATCH:
                 self._ended(reply)
                 return []
-            os.kill(self.pid, signal.SIGTERM) if by_signal else self._wire.close()
+            os.kill(self.pid, signal.SIGTERM) if by_signal else self._connection.close()
             if self.ending(wait=timeout):
-                return [p.name() for p in psutil.wait_procs(family, _TIME_TO_FOLLOW)[1]]
+                return [p.name() for p in psutil.wait_procs(descendants, _ORPHAN_EXIT_SECONDS)[1]]
         return []
 
     def _ended(self, status: int) -> None:
@@ -128,7 +134,7 @@ class Child:
 
     def close(self) -> None:
         """End the child and its descendants, and wait for that."""
-        self._wire.close()
+        self._connection.close()
         with contextlib.suppress(OSError):
             self._control.send("stop")
         if self.pid is not None:

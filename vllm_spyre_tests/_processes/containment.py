@@ -1,4 +1,4 @@
-"""The variables that keep a process with vLLM in it on loopback, and silent."""
+"""The environment variables that keep a vLLM process on loopback, and turn off its telemetry."""
 
 CONTAINED = {
     "VLLM_HOST_IP": "127.0.0.1",
@@ -17,4 +17,6 @@ CONTAINED = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 SPAWN_HOOK = "VLLM_SPYRE_TESTS_SPAWN_HOOK"
-"""The `module:function` that a worker calls first, if it is spawned and so inherits no patch."""
+"""This variable names a `module:function` that a spawned worker calls first. Unlike a forked
+worker, it inherits no patches.
+"""

@@ -1,17 +1,18 @@
-"""pdb in an engine's process, on the terminal of the run that started it.
+"""You can use pdb in an engine's process, from the terminal of the run that started it.
 
 An engine has no terminal of its own, and its workers have no standard input. So the debugger opens
-the user's by its path. While it prompts it holds a lock, by which the run knows to go on waiting.
+your terminal by its path. While it prompts it holds a lock, which tells the run to keep waiting.
 
 `-s` shows the plugin's prints as they happen. `breakpoint()` and `pdb.set_trace()` stop in the
 plugin, also in a server's engine and in tensor-parallel workers, which take turns. In a process
 that vLLM spawns and does not fork, as on a GPU, only `breakpoint()` works. `--pdb` stops where the
 engine raised, though not for a known failure unless `--runxfail` is given.
 
-The prompt has no line history, and `quit` ends the run. Without a terminal it needs `-s`, and reads
-the standard input. The kit's time-outs start again after each prompt. With `-s` or `--pdb`, vLLM's
-own wait for a worker is a day, and those of `torch.distributed` stay. The plugin's warm-up passes
-through the same code as a test's requests, so a breakpoint may be met there first.
+The prompt has no line history, and `quit` ends the run. Without a terminal the debugger needs
+`-s`, and reads the standard input. The kit's time-outs start again after each prompt. With `-s` or
+`--pdb`, vLLM's own time-out for a worker becomes a day, and the time-outs of `torch.distributed` do
+not change. The plugin's warm-up passes through the same code as a test's requests, so it may reach
+a breakpoint first.
 """
 
 import contextlib
@@ -31,26 +32,26 @@ from types import FrameType
 from typing import Any
 
 TERMINAL_VARIABLE = "VLLM_SPYRE_TESTS_TERMINAL"
-"""The path of a `Terminal` as JSON, in the launcher's folder."""
+"""This variable names a JSON file in the launcher's folder, which holds a `Terminal`."""
 _LOCK = "prompt.lock"
-_TIME_TO_ECHO = 0.3
-"""Lets what the engine has just printed come before the prompt."""
+_PROMPT_DELAY_SECONDS = 0.3
+"""The prompt waits this many seconds, so that the engine's last output is shown before it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Terminal:
-    """Where the user is."""
+    """The paths at which the debugger reads the user's input and writes its output."""
 
     pid: int
-    """Of the run, which `quit` interrupts."""
+    """This is the process of the run, which `quit` interrupts."""
     keyboard: str | None = None
     screen: str | None = None
-    """None is the engine's log, which `-s` shows."""
+    """With None, the debugger writes to the engine's log, which `-s` shows."""
     post_mortem: bool = False
 
 
 def is_prompting(launcher: Path) -> bool:
-    """Whether any child of this launcher stands at a prompt."""
+    """Say whether any child of this launcher is at a debugger's prompt."""
     try:
         with (launcher / _LOCK).open() as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -62,13 +63,13 @@ def is_prompting(launcher: Path) -> bool:
 
 
 def install() -> None:
-    """For this process and those that it starts. Call it once vLLM has set up its logging."""
+    """Install the debugger in this process and its forks. Call this after vLLM sets up logging."""
     pdb.set_trace = set_trace
     logging.getLogger("vllm").addHandler(_WorkerExceptions(logging.ERROR))
 
 
 def set_trace(*, header: str | None = None, **_: Any) -> None:
-    """What `breakpoint()` calls."""
+    """Stop in the caller's frame. `breakpoint()` calls this function."""
     terminal, frame = _terminal(), sys._getframe(1)  # noqa: SLF001
     if not terminal.keyboard:
         place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
@@ -99,7 +100,7 @@ def _terminal() -> Terminal:
 
 
 class _WorkerExceptions(logging.Handler):
-    """vLLM's own processes log an exception, and pass on only its text."""
+    """Debugs exceptions as they are logged, because vLLM's processes pass on only their text."""
 
     def __init__(self, level: int) -> None:
         super().__init__(level)
@@ -111,7 +112,7 @@ class _WorkerExceptions(logging.Handler):
 
 
 class _Keyboard(io.TextIOBase):
-    """Unbuffered, so that lines which were typed ahead are left for the next prompt."""
+    """The user's input, read unbuffered so that lines typed ahead are left for the next prompt."""
 
     def __init__(self, path: str) -> None:
         self._file = io.FileIO(os.open(path, os.O_RDONLY | os.O_NOCTTY))
@@ -121,7 +122,7 @@ class _Keyboard(io.TextIOBase):
 
 
 class _Debugger(pdb.Pdb):
-    """One process prompts at a time, and `quit` ends the whole run."""
+    """A pdb in which one process prompts at a time, and `quit` ends the whole run."""
 
     def __init__(self, terminal: Terminal) -> None:
         assert terminal.keyboard
@@ -131,15 +132,15 @@ class _Debugger(pdb.Pdb):
         keyboard: Any = _Keyboard(terminal.keyboard)
         stdout = os.fdopen(screen, "w", buffering=1, errors="backslashreplace")
         super().__init__(stdin=keyboard, stdout=stdout, nosigint=True)
-        self._run = terminal.pid
+        self._run_pid = terminal.pid
 
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
         with Path(os.environ[TERMINAL_VARIABLE]).with_name(_LOCK).open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            time.sleep(_TIME_TO_ECHO)
+            time.sleep(_PROMPT_DELAY_SECONDS)
             super().interaction(frame, traceback)
 
     def set_quit(self) -> None:
         with contextlib.suppress(OSError):
-            os.kill(self._run, signal.SIGINT)
+            os.kill(self._run_pid, signal.SIGINT)
         super().set_quit()

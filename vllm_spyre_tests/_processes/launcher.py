@@ -1,9 +1,9 @@
-"""A service that imports modules once, then forks a child for each connection and watches it.
+"""The launcher, a service that imports modules once and then forks a child for each connection.
 
-A client sends an order and the socket that the child will talk on. It gets back the child's pid
-and later its exit status. When the client says stop or hangs up, or the launcher's owner dies, the child and
-all its descendants are ended. The launcher never computes anything: forking after torch has run
-its thread pool hangs.
+A client (`children.Child`) sends the socket that the child will talk on, and a dict that says what
+to run. It gets back the child's pid and later its exit status. When the client says stop or hangs
+up, or the launcher's owner dies, the child and all its descendants are ended. The launcher never
+computes anything, because a fork hangs after torch has run its thread pool.
 """
 
 import contextlib
@@ -32,9 +32,10 @@ from vllm_spyre_tests._processes.containment import SPAWN_HOOK
 from vllm_spyre_tests._processes.services import ServiceEnd
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_LAST_GRACE = 2.5
-"""Seconds for the children that are still there when the run is over."""
-_attempted: set[str] = set()
+_FINAL_GRACE_SECONDS = 2.5
+"""Children that are still running when the run is over get this many seconds to end."""
+_preload_attempts: set[str] = set()
+"""The launcher has tried to preload these modules."""
 
 
 @dataclass
@@ -44,15 +45,15 @@ class _Child:
     pid: int
     client: Connection
     grace: float
-    """Seconds between the request to stop and SIGKILL."""
+    """The child gets this many seconds between the request to stop and SIGKILL."""
     deadline: float | None = None
     family: list[psutil.Process] = field(default_factory=list)
     watched: bool = False
-    """Its descendants are spared until the client hangs up, so that it can see which stay."""
+    """If True, descendants are spared until the client hangs up, so that it can see which stay."""
 
 
 class _Launcher:
-    """The loop that accepts orders, stops children and reaps them."""
+    """The loop that starts, stops and reaps children."""
 
     def __init__(self, end: ServiceEnd) -> None:
         self._end = end
@@ -64,24 +65,24 @@ class _Launcher:
         signal.signal(signal.SIGTERM, self._end.dismiss)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphaned grandchildren come here, not to init
         while not self._end.abandoned():
-            self._turn()
+            self._poll_once()
         self._selector.unregister(self._end.listener)
         self._end.listener.close()
         for child in self._children.values():
             self._stop(child)
-        deadline = time.monotonic() + _LAST_GRACE
+        deadline = time.monotonic() + _FINAL_GRACE_SECONDS
         while self._children and time.monotonic() < deadline:
-            self._turn()
+            self._poll_once()
         _kill(psutil.Process().children(recursive=True))
         self._end.leave()
 
-    def _turn(self) -> None:
+    def _poll_once(self) -> None:
         stopping = any(child.deadline for child in self._children.values())
         for key, _ in self._selector.select(0.01 if stopping else 0.1):
             if key.data is None:
                 self._accept()
             else:
-                self._hear(key.data)
+                self._on_message(key.data)
         for child in self._children.values():
             if child.deadline and time.monotonic() >= child.deadline:
                 _kill_family(child)
@@ -90,27 +91,28 @@ class _Launcher:
     def _accept(self) -> None:
         client = self._end.accept()
         try:
-            wire = Connection(recv_handle(client))  # one that only checks that we live sends none
+            connection = Connection(recv_handle(client))  # a liveness check sends no handle
             if not client.poll(10):
                 raise TimeoutError
-            order = client.recv()
+            launch = client.recv()
         except (OSError, EOFError):
             client.close()
             return
-        _preload(self._end, order["preload"])
+        _preload(self._end, launch["preload"])
         pid = os.fork()
         if pid == 0:
             self._end.listener.close()
             for other in (client, *(child.client for child in self._children.values())):
                 other.close()
-            _become_child(order, wire)
-        wire.close()
-        self._children[pid] = child = _Child(pid, client, order["grace"])
+            _become_child(launch, connection)
+        connection.close()
+        self._children[pid] = child = _Child(pid, client, launch["grace"])
         self._selector.register(client, selectors.EVENT_READ, child)
         with contextlib.suppress(OSError):
             client.send(pid)
 
-    def _hear(self, child: _Child) -> None:
+    def _on_message(self, child: _Child) -> None:
+        """Handle a client's message. Anything but `WATCH`, even a hang-up, ends the child."""
         with contextlib.suppress(OSError, EOFError):
             if child.client.recv() == WATCH:
                 child.watched, child.family = True, _descendants(child.pid)
@@ -170,18 +172,19 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def _become_child(order: dict[str, Any], wire: Connection) -> NoReturn:
+def _become_child(launch: dict[str, Any], connection: Connection) -> NoReturn:
+    """Run the child's `main` in the new fork, with its output in its log, and then exit."""
     status = 1
     try:
         os.setsid()
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        os.set_inheritable(wire.fileno(), False)
-        with Path(order["log"]).open("ab") as log:
+        os.set_inheritable(connection.fileno(), False)
+        with Path(launch["log"]).open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-        os.environ.update(order["env"])
-        pkgutil.resolve_name(order["main"])(wire)
+        os.environ.update(launch["env"])
+        pkgutil.resolve_name(launch["main"])(connection)
         status = 0
     except SystemExit as stop:
         if not isinstance(stop.code, int | None):
@@ -190,7 +193,8 @@ def _become_child(order: dict[str, Any], wire: Connection) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        if not _attempted:  # all that is loaded is the child's own, a device's runtime included
+        # With nothing preloaded, all that is loaded is the child's own, even a device's runtime.
+        if not _preload_attempts:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             sys.exit(status)  # so that exit handlers run
         os._exit(status)
@@ -198,9 +202,9 @@ def _become_child(order: dict[str, Any], wire: Connection) -> NoReturn:
 
 def _preload(end: ServiceEnd, modules: list[str]) -> None:
     """Import what can be imported. A child that needs the rest fails with its own traceback."""
-    if not (modules := [module for module in modules if module not in _attempted]):
+    if not (modules := [module for module in modules if module not in _preload_attempts]):
         return
-    _attempted.update(modules)
+    _preload_attempts.update(modules)
     loaded = threading.Event()
 
     def leave_if_abandoned() -> None:

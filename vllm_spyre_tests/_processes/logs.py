@@ -1,4 +1,4 @@
-"""Passes each engine's log on as it grows: to the terminal, and to a file that outlasts the run."""
+"""Copy each engine's log as it grows, to the terminal and to a file that outlasts the run."""
 
 import contextlib
 import itertools
@@ -16,9 +16,9 @@ from vllm_spyre_tests._base.files import write_atomically
 from vllm_spyre_tests._processes import debugger, services
 from vllm_spyre_tests._processes.debugger import Terminal
 
-_POLL = 0.1
-_KEPT = 20_000
-"""Characters of a test's part."""
+_POLL_SECONDS = 0.1
+_MAX_TEST_LOG_CHARS = 20_000
+"""The kit keeps this many characters from the end of what engines print during a test."""
 
 
 @dataclass
@@ -29,24 +29,24 @@ class _Followed:
     copy: Path | None
     reader: TextIO | None = None
     unfinished: str = ""
-    """The last line, for as long as it may end inside a secret."""
+    """The last line is held back here for as long as it may end inside a secret."""
 
     def keep(self, text: str) -> None:
-        """A full disk is for the report to tell of."""
+        """Append to the lasting copy. A full disk is ignored here, and left for the report."""
         if self.copy and text:
             with contextlib.suppress(OSError), self.copy.open("a", encoding="utf-8") as file:
                 file.write(text)
 
 
 class EngineLogs:
-    """Follows the engines that run, and knows which test is running."""
+    """Follows the logs of the running engines, and knows which test is running."""
 
     def __init__(self) -> None:
         self.echo: Callable[[str], None] | None = None
         self.folder: Path | None = None
-        """Gets a file for each engine that starts."""
+        """This folder gets a log file for each engine that starts."""
         self.copy: Path | None = None
-        """That of the last engine."""
+        """This is the log file of the engine that started last."""
         self._terminal = Terminal(pid=os.getpid())
         self._test, self._part = "", ""
         self._followed: dict[Path, _Followed] = {}
@@ -54,35 +54,35 @@ class EngineLogs:
         self._lock = threading.RLock()
 
     def begin(self, test: str, terminal: Terminal) -> None:
-        """What the engines print from now on belongs to this test."""
+        """Attribute what the engines print from now on to this test."""
         self._test, self._terminal = test, terminal
         self.mark()
 
     def follow(self, path: Path, name: str) -> dict[str, str]:
-        """For an engine that is about to start. The result is what its debugger needs."""
+        """Follow the log of an engine that is about to start. Return its debugger's variables."""
         self.copy = _new_file(self.folder, name) if self.folder else None
         with self._lock:
             followed = self._followed[path] = _Followed(path, self.copy)
         followed.keep(f"===== starting {name} =====\n")
-        self._tell_the_terminal(path)
+        self._write_terminal_file(path)
         if self.echo or self.copy:
-            threading.Thread(target=self._keep_up, args=[path], daemon=True).start()
+            threading.Thread(target=self._poll_while_followed, args=[path], daemon=True).start()
         variables = {debugger.TERMINAL_VARIABLE: str(path.with_suffix(".terminal"))}
         if os.environ.get("PYTHONBREAKPOINT") != "0":
             variables["PYTHONBREAKPOINT"] = f"{debugger.__name__}.set_trace"
         return variables
 
     def mark(self) -> None:
-        """The test's part begins here. So it does again once a start has gone well."""
+        """Begin the test's part of the logs here. This is done again after a successful start."""
         with self._lock:
             self.part()
             self._part = ""
             for path, followed in self._followed.items():
                 followed.keep(f"\n===== {self._test} =====\n")
-                self._tell_the_terminal(path)
+                self._write_terminal_file(path)
 
     def part(self) -> str:
-        """The end of what the engines have printed during this test."""
+        """Return the end of what the engines have printed during this test."""
         with self._lock:
             for followed in self._followed.values():
                 self._catch_up(followed)
@@ -90,7 +90,7 @@ class EngineLogs:
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        """What engines print meanwhile goes only to their files, and is no part of the test's."""
+        """Keep the output of this block out of the test's part. The log files still get it."""
         kept = self.part(), self.copy
         try:
             yield
@@ -98,52 +98,53 @@ class EngineLogs:
             self._part, self.copy = kept
 
     def release(self, path: Path | None = None) -> None:
-        """Before this log is deleted. Without a path, all of them."""
+        """Read the rest of a log and stop following it, before its deletion. None means all."""
         with self._lock:
             for followed in [f for f in self._followed.values() if path in (None, f.path)]:
                 self._catch_up(self._followed.pop(followed.path))
                 if followed.reader:
-                    self._pass_on(followed, followed.unfinished)
+                    self._forward(followed, followed.unfinished)
                     followed.reader.close()
                 else:  # the launcher died while importing
-                    self._pass_on(followed, services.tail(services.log_of(followed.path.parent)))
+                    self._forward(followed, services.tail(services.log_of(followed.path.parent)))
 
-    def _tell_the_terminal(self, path: Path) -> None:
+    def _write_terminal_file(self, path: Path) -> None:
+        """Write the current `Terminal` beside the log, where the engine's debugger reads it."""
         with contextlib.suppress(OSError):
             write_atomically(path.with_suffix(".terminal"), json.dumps(asdict(self._terminal)))
 
-    def _keep_up(self, path: Path) -> None:
+    def _poll_while_followed(self, path: Path) -> None:
         while path in self._followed:
             self.part()
-            time.sleep(_POLL)
+            time.sleep(_POLL_SECONDS)
 
     def _catch_up(self, followed: _Followed) -> None:
         if not followed.reader and followed.path.exists():
             followed.reader = followed.path.open(encoding="utf-8", errors="replace")
-            self._pass_on_the_import(followed, followed.path.parent)
+            self._forward_launcher_log(followed, followed.path.parent)
         if followed.reader:
             text = followed.unfinished + followed.reader.read()
             end = secrets.whole_lines(text)
             followed.unfinished = text[end:]
-            self._pass_on(followed, text[:end])
+            self._forward(followed, text[:end])
 
-    def _pass_on_the_import(self, followed: _Followed, launcher: Path) -> None:
-        """A forked engine shares its launcher's import of vLLM, and so what that printed."""
+    def _forward_launcher_log(self, followed: _Followed, launcher: Path) -> None:
+        """Copy the launcher's log too, because a forked engine shares its import of vLLM."""
         followed.keep(text := services.tail(services.log_of(launcher)))
         if self.echo and text and launcher not in self._echoed_launchers:
             self._echoed_launchers.add(launcher)
             self.echo(text)
 
-    def _pass_on(self, followed: _Followed, text: str) -> None:
+    def _forward(self, followed: _Followed, text: str) -> None:
         text = secrets.hidden(text)
-        self._part = (self._part + text)[-_KEPT:]
+        self._part = (self._part + text)[-_MAX_TEST_LOG_CHARS:]
         followed.keep(text)
         if self.echo and text:
             self.echo(text)
 
 
 def _new_file(folder: Path, name: str) -> Path | None:
-    """Workers share the folder, and may start the same engine."""
+    """Create a log file with an unused number. xdist's workers may start the same engine."""
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         for number in itertools.count(1):

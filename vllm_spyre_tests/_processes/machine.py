@@ -33,5 +33,5 @@ def free_memory() -> int:
 
 
 def memory_for(float32_size: int) -> int:
-    """The memory that a model of this size takes while it loads and runs."""
+    """Estimate the bytes that a model of this size takes while it loads and runs."""
     return int(float32_size * _OVERHEAD) + 2**29

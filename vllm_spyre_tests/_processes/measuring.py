@@ -1,6 +1,7 @@
-"""For `--cov`: the lines that a launcher and all its descendants run.
+"""Measure line coverage for `--cov`, in a launcher and all its descendants.
 
-coverage.py writes when a process exits, and vLLM kills its own. So each writes as it goes.
+coverage.py writes its data when a process exits, but vLLM kills its own processes. So each process
+writes its lines as it goes.
 """
 
 import json
@@ -14,24 +15,24 @@ from typing import Any
 from vllm_spyre_tests._base.files import write_atomically
 
 VARIABLE = "VLLM_SPYRE_TESTS_COVERAGE"
-"""In JSON: the folder for each process's lines, and then the folders to measure."""
+"""This variable holds a JSON list: the folder to write to, and then the folders to measure."""
 PERIOD = 0.4
-"""Seconds between two writes."""
+"""A process waits this many seconds between two writes."""
 _forking = threading.Lock()
 
 
 def measure_from_now_on() -> None:
-    if not (order := os.environ.get(VARIABLE)):
+    if not (setting := os.environ.get(VARIABLE)):
         return
     from coverage import Coverage
 
-    parts, *folders = json.loads(order)
+    output_folder, *folders = json.loads(setting)
     measuring = Coverage(data_file=None, config_file=False, include=[f"{f}/*" for f in folders])
     measuring.set_option("run:disable_warnings", ["no-data-collected", "already-imported"])
     measuring.start()
 
     def begin() -> None:
-        path = Path(parts, f"{uuid.uuid4().hex}.json")
+        path = Path(output_folder, f"{uuid.uuid4().hex}.json")
         threading.Thread(target=_keep_writing, args=[measuring, path], daemon=True).start()
 
     release = _forking.release
@@ -44,7 +45,7 @@ def _keep_writing(measuring: Any, path: Path) -> None:
     written: dict[str, list[int]] = {}
     while True:
         time.sleep(PERIOD)
-        if not os.environ.get(VARIABLE):  # this process is no engine's
+        if not os.environ.get(VARIABLE):  # this process does not belong to an engine
             return
         with _forking:
             data = measuring.get_data()

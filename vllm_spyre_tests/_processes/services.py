@@ -1,7 +1,8 @@
-"""Helper processes that listen on a private Unix socket and end with the process that began them.
+"""Services are helper processes that listen on a private Unix socket, and end with their owner.
 
-The owner binds the socket, so a client can connect while the service is still importing. A service
-has a session of its own, which keeps Ctrl-C from cutting its clean-up short.
+The owner is the process that starts a service. It binds the socket, so a client can connect while
+the service is still importing. A service has a Unix session of its own, which keeps Ctrl-C from
+cutting its clean-up short.
 """
 
 import contextlib
@@ -20,14 +21,15 @@ from typing import NoReturn
 
 from vllm_spyre_tests._base.secrets import hidden
 
-_LONGEST_SOCKET_FOLDER = 70
+_MAX_SOCKET_FOLDER_BYTES = 70
+"""A Unix socket's path must be short, so a longer temporary folder is not used for sockets."""
 
 
 class Service:
     """The owner's handle on a service, which it starts."""
 
     def __init__(self, module: str, arguments: Sequence[str], env: Mapping[str, str]) -> None:
-        short = len(tempfile.gettempdirb()) <= _LONGEST_SOCKET_FOLDER
+        short = len(tempfile.gettempdirb()) <= _MAX_SOCKET_FOLDER_BYTES
         self.folder = Path(tempfile.mkdtemp(prefix="vllm-tests-", dir=None if short else "/tmp"))
         if not short:  # vLLM's sockets get a short path, and all files stay on the user's disk
             (self.folder / "tmp").symlink_to(tempfile.gettempdir())
@@ -68,7 +70,7 @@ def log_of(folder: Path) -> Path:
 
 
 def tail(log: Path, start: int = 0, size: int = 60_000) -> str:
-    """The end of a log, from no earlier than the byte `start`."""
+    """Return at most the last `size` bytes of a log after the byte `start`, with secrets hidden."""
     with contextlib.suppress(OSError), log.open("rb") as file:
         file.seek(max(start, log.stat().st_size - size))
         return hidden(file.read().decode(errors="replace"))
@@ -89,14 +91,15 @@ class ServiceEnd:
         return Connection(self.listener.accept()[0].detach())
 
     def dismiss(self, *_: object) -> None:
-        """A signal handler, for a service that has clean-up to do."""
+        """Mark the service as abandoned. This is a signal handler for one that must clean up."""
         self._dismissed = True
 
     def abandoned(self) -> bool:
-        """The owner has died, or has no more use for it."""
+        """Say whether the owner has died, or has told the service to stop."""
         return self._dismissed or os.getppid() != self.owner
 
     def leave(self) -> NoReturn:
+        """Delete the service's folder and exit at once."""
         shutil.rmtree(self.folder, ignore_errors=True)
         os._exit(0)
 

@@ -5,20 +5,23 @@ import signal
 import time
 from collections.abc import Callable
 
-_TIME_TO_CLEAN_UP = 5.0
+_CLEAN_UP_SECONDS = 5.0
 _last_interrupt = -math.inf
 
 
 def _interrupt(*_: object) -> None:
-    """`timeout` signals twice, and the second must not break the clean-up after the first."""
+    """Raise `KeyboardInterrupt`, unless one was raised a moment ago.
+
+    The `timeout` command signals twice, and the second signal must not break the clean-up.
+    """
     global _last_interrupt
-    if (now := time.monotonic()) - _last_interrupt > _TIME_TO_CLEAN_UP:
+    if (now := time.monotonic()) - _last_interrupt > _CLEAN_UP_SECONDS:
         _last_interrupt = now
         raise KeyboardInterrupt
 
 
 def interrupt_once() -> Callable[[], None]:
-    """Take over both signals, unless Ctrl-C is being ignored. The result gives them back."""
+    """Handle SIGTERM, and SIGINT unless it is ignored. Return a function that undoes this."""
     previous = {signal.SIGTERM: signal.signal(signal.SIGTERM, _interrupt)}
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         previous[signal.SIGINT] = signal.signal(signal.SIGINT, _interrupt)

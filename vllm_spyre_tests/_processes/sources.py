@@ -1,4 +1,4 @@
-"""For `--watch`: each source file that a launcher or an engine loads, as it was at that moment."""
+"""Record for `--watch` each source file that a launcher or an engine loads, with its `Stamp`."""
 
 import contextlib
 import json
@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 VARIABLE = "VLLM_SPYRE_TESTS_SOURCES"
-"""The folder for the two lists. Without it, nothing is noted."""
+"""This variable names the folder for the two lists of files. Without it, nothing is recorded."""
 OF_LAUNCHERS, OF_ENGINES = "launchers.jsonl", "engines.jsonl"
 Stamp = tuple[int, int]
+"""A file's modification time in nanoseconds, and its size."""
 
 
 def stamp_of(path: str) -> Stamp | None:
@@ -22,7 +23,10 @@ def stamp_of(path: str) -> Stamp | None:
 
 
 def note_from_now_on(in_a_launcher: bool) -> None:
-    """In this process and its forks. An engine may be killed at any time, so each is written at once."""
+    """Record the files that this process and its forks load.
+
+    An engine may be killed at any time, so each entry is written at once.
+    """
     if not (folder := os.environ.get(VARIABLE)):
         return
     launcher, seen = os.getpid() if in_a_launcher else None, set[str]()
@@ -30,21 +34,21 @@ def note_from_now_on(in_a_launcher: bool) -> None:
     def listen(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "exec":
             path = getattr(arguments[0], "co_filename", None)
-        elif event in ("compile", "import"):  # one with a syntax error; one of machine code
+        elif event in ("compile", "import"):  # for syntax errors and extension modules
             path = arguments[1]
         else:
             return
         if isinstance(path, str) and path not in seen and (stamp := stamp_of(path)):
             seen.add(path)
             listing = Path(folder, OF_LAUNCHERS if os.getpid() == launcher else OF_ENGINES)
-            with contextlib.suppress(OSError), listing.open("ab") as file:  # a codec is an import
+            with contextlib.suppress(OSError), listing.open("ab") as file:  # a codec would import
                 file.write(f"{json.dumps([path, *stamp])}\n".encode())
 
     sys.addaudithook(listen)
 
 
 def take(listing: Path) -> dict[str, Stamp]:
-    """What has been noted since the last call."""
+    """Return the files that were recorded since the last call, and delete the list."""
     try:
         lines = listing.read_text("ascii").splitlines(keepends=True)
     except FileNotFoundError:

@@ -1,1 +1,4 @@
-"""Starting vLLM, sending it requests and reading it. A `_child` module runs in its process."""
+"""This package starts vLLM, sends it requests, and reads what it does.
+
+A module whose name ends in `_child` is the entry point of a child process that imports vLLM.
+"""

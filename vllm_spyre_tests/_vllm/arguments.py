@@ -1,4 +1,4 @@
-"""From an engine spec to what its process is told."""
+"""Turn an `EngineSpec` into the arguments that the engine's process starts with."""
 
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -9,12 +9,15 @@ from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.machine import memory_for
 
 T = TypeVar("T")
-_WORKSPACE = 4 * 2**30
-"""What a device holds besides weights and cache: its runtime, activations and graphs."""
+_WORKSPACE_BYTES = 4 * 2**30
+"""The bytes on a device besides weights and KV cache: its runtime, activations and graphs."""
 
 
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
-    """For `vllm.LLM`. The spec's `engine_args` override the rest."""
+    """Return the arguments of `vllm.LLM`. The spec's `engine_args` override the rest.
+
+    A bare start keeps vLLM's defaults for the generation config and for memory.
+    """
     model, setup = spec.model, spec.setup
     arguments: dict[str, Any] = {"model": str(spec.folder)}
     if not setup.bare:
@@ -32,7 +35,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
 
 
 def with_scratch(value: T, scratch: Path) -> T:
-    """With that folder in place of each `SCRATCH`, at any depth."""
+    """Return `value` with the folder `scratch` in place of each `SCRATCH`, at any depth."""
     filled: Any = value
     if isinstance(value, dict):
         filled = {key: with_scratch(inner, scratch) for key, inner in value.items()}
@@ -44,7 +47,7 @@ def with_scratch(value: T, scratch: Path) -> T:
 
 
 def preparations(spec: EngineSpec, scratch: Path) -> dict[str, Any]:
-    """For `vllm_api.prepare`."""
+    """Return the settings that `vllm_api.prepare` applies before the engine starts."""
     forks = spec.backend.forks_engines and "VLLM_WORKER_MULTIPROC_METHOD" not in spec.model.env
     forks &= not spec.uses_ray
     return {
@@ -58,8 +61,9 @@ def preparations(spec: EngineSpec, scratch: Path) -> dict[str, Any]:
 
 
 def _device_memory(spec: EngineSpec) -> int:
+    """Estimate the bytes that the engine needs on each device."""
     setup, folder = spec.setup, spec.folder
     cache = contents.float32_cache_size(folder, setup.shapes.slots * setup.shapes.context)
     size = (contents.float32_size(folder) + cache) // (1 if setup.dtype == "float32" else 2)
     models = 2 if spec.options.speculation == "draft_model" else 1
-    return memory_for(models * size // setup.tensor_parallel) + _WORKSPACE
+    return memory_for(models * size // setup.tensor_parallel) + _WORKSPACE_BYTES

@@ -1,4 +1,8 @@
-"""What every engine offers, and what every observer does."""
+"""The interfaces of engines and observers, and the errors that engines share.
+
+A scenario is a list of requests with their timing. An engine runs one and returns a `Transcript`,
+which holds the requests and all that came back.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -15,18 +19,18 @@ from vllm_spyre_tests._records.transcripts import (
 )
 
 Spawn = Callable[[str, Mapping[str, str], Sequence[str]], Child]
-"""Starts a `module:function` in an engine's process, with more variables and modules to import."""
+"""Starts an engine's process, given a `module:function`, more variables and modules to preload."""
 NO_RAY = "no private Ray can be had"
-"""The beginning of the error with which such a start ends."""
+"""The error begins with this text if the kit cannot start a private Ray on the platform."""
 OVERRUN = 100
-"""Tokens past `max_tokens` that are kept for the judge, before a request is cut off."""
+"""A request may run this many tokens past `max_tokens` before the kit cuts it off."""
 
 
 class NoAnswer(Exception):
-    """A running server keeps answering 429, or gives no token ids. That says nothing of its tokens."""
+    """A running server keeps answering 429, or gives no token ids. Its tokens may be right."""
 
     transcript: Transcript | None = None
-    """With the answers that did come, which are judged as usual."""
+    """This holds the answers that did come, which are judged as usual."""
 
 
 class StartFailed(Exception):
@@ -43,31 +47,31 @@ class StartFailed(Exception):
 
 
 class RunningEngine(Protocol):
-    """Constructing one starts it, or raises `StartFailed`."""
+    """An engine that takes scenarios. Its constructor starts it, or raises `StartFailed`."""
 
     facts: EngineFacts
 
     def run(self, requests: Sequence[Request]) -> Transcript:
-        """A crash or a hang comes back as the transcript's `crash`."""
+        """Run a scenario. A crash or a hang comes back as the transcript's `crash`."""
 
     def close(self) -> None: ...
 
 
 class Observer:
-    """Reads one thing in an engine during one scenario. It is made just before that begins."""
+    """Reads one thing in an engine during one scenario. It is created just before the scenario."""
 
     name: Observation
-    """What a check `needs` it by."""
+    """A check lists this name in its `needs`."""
     trouble: str | None = None
-    """Why it could not see, once it has read. The checks that need it then cannot tell."""
+    """After `read`, this says why the observer could not see. Checks that need it cannot tell."""
 
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
-        """Its fields of the transcript."""
+        """Return the fields that this observer adds to the transcript."""
         raise NotImplementedError
 
 
 def observed(observers: Sequence[Observer], outputs: Sequence[Output]) -> dict[str, Any]:
-    """The fields of a transcript."""
+    """Read every observer, and return their fields of the transcript."""
     fields = {k: v for observer in observers for k, v in observer.read(outputs).items()}
     unreadable = {observer.name: observer.trouble for observer in observers if observer.trouble}
     return fields | {"unreadable": unreadable} if unreadable else fields

@@ -1,6 +1,7 @@
-"""Calls to a server, bounded in time by their progress.
+"""Calls to a server, which time out when they stop making progress.
 
-An HTTP library's time-out is between bytes, so a server that trickles pings never meets it.
+An HTTP library's time-out counts the time between bytes, so it never fires for a server that keeps
+sending pings.
 """
 
 import concurrent.futures
@@ -15,21 +16,22 @@ import openai
 from vllm_spyre_tests._vllm.base import NoAnswer
 
 T = TypeVar("T")
-_POLL = 0.2
-_TRIES, _LONGEST_PAUSE = 4, 10.0
+_POLL_SECONDS = 0.2
+_MAX_TRIES, _MAX_PAUSE_SECONDS = 4, 10.0
 
 
 class Calls:
-    """Each runs in a thread. Waiting ends when none has got anywhere for `timeout` seconds."""
+    """Runs each call in a thread. A wait ends when no call has progressed for `timeout` seconds."""
 
     def __init__(
         self, timeout: float, is_paused: Callable[[], bool], generated: Callable[[], int]
     ) -> None:
-        """`generated` is the server's own count of tokens. It shows that a long answer gets on."""
+        """`generated` returns the server's token count, which shows a long answer's progress."""
         self.timeout, self._is_paused, self._generated = timeout, is_paused, generated
         self._progressed = time.monotonic()
 
     def progress(self) -> None:
+        """Restart the time-out."""
         self._progressed = time.monotonic()
 
     def begin(self, call: Callable[[], T], delay: float = 0) -> Future[T]:
@@ -38,7 +40,7 @@ class Calls:
         def run() -> None:
             time.sleep(delay)
             try:
-                future.set_result(self._when_let_in(call))
+                future.set_result(self._retry_on_429(call))
             except Exception as error:
                 future.set_exception(error)
             self.progress()
@@ -48,18 +50,21 @@ class Calls:
         return future
 
     def wait(self, futures: Collection[Future[Any]]) -> None:
-        """Raises `TimeoutError`."""
-        halfway: int | None = None
-        while futures := concurrent.futures.wait(futures, _POLL).not_done:
+        """Wait for all the calls, or raise `TimeoutError`.
+
+        The wait goes on if the server's count of tokens rose in the second half of the time-out.
+        """
+        tokens_at_halfway: int | None = None
+        while futures := concurrent.futures.wait(futures, _POLL_SECONDS).not_done:
             if self._is_paused():
                 self.progress()
             silence = time.monotonic() - self._progressed
             if silence < self.timeout / 2:
-                halfway = None
-            elif halfway is None:
-                halfway = self._generated()
+                tokens_at_halfway = None
+            elif tokens_at_halfway is None:
+                tokens_at_halfway = self._generated()
             elif silence > self.timeout:
-                if self._generated() <= halfway:
+                if self._generated() <= tokens_at_halfway:
                     raise TimeoutError(f"no answer, and no token, came in {self.timeout:g} s")
                 self.progress()
 
@@ -67,15 +72,17 @@ class Calls:
         self.wait([future := self.begin(call)])
         return future.result()
 
-    def _when_let_in(self, call: Callable[[], T]) -> T:
-        """A request that got a 429 has not run, so sending it again repeats nothing."""
+    def _retry_on_429(self, call: Callable[[], T]) -> T:
+        """Make the call, and retry after a 429. Such a request has not run, so nothing repeats."""
         pause = 0.0
-        for _ in range(_TRIES):
-            time.sleep(min(pause, _LONGEST_PAUSE, self.timeout / 2))
+        for _ in range(_MAX_TRIES):
+            time.sleep(min(pause, _MAX_PAUSE_SECONDS, self.timeout / 2))
             try:
                 return call()
             except openai.RateLimitError as error:
                 self.progress()
-                asked = error.response.headers.get("retry-after", "")
-                pause = float(asked) if asked.isdecimal() else 0.5
-        raise NoAnswer(f"the server limits the rate of requests: it answered 429 {_TRIES} times")
+                retry_after = error.response.headers.get("retry-after", "")
+                pause = float(retry_after) if retry_after.isdecimal() else 0.5
+        raise NoAnswer(
+            f"the server limits the rate of requests: it answered 429 {_MAX_TRIES} times"
+        )

@@ -1,7 +1,7 @@
-"""Hooks in a worker, which keep what each part of the model gets and gives for one request.
+"""Forward hooks in a worker, which keep the input and output of each model part for one request.
 
-`begin` and `save` are for `collective_rpc`. With tensor parallelism a part's result has been reduced
-by the time that it returns, so the first rank sees all of it.
+The engine calls `begin` and `save` through `collective_rpc`. With tensor parallelism a part's
+result has been reduced by the time that it returns, so the first rank sees all of it.
 """
 
 import functools
@@ -11,15 +11,18 @@ import torch
 
 from vllm_spyre_tests._models.parts import ModelPart, parts_of, states_in
 
-_MOST_BYTES = 2 * 2**30
+_MAX_BYTES = 2 * 2**30
 
 
 def begin(worker: Any, request: str) -> None:
-    """From now on the model runs uncompiled, since a compiled graph calls no hook."""
+    """Start to capture the request with this id, and run the model uncompiled from now on.
+
+    A compiled graph would call no hook.
+    """
     runner = worker.model_runner
     torch.compiler.set_stance("force_eager")
     for module in runner.model.modules():
-        if hasattr(module, "do_not_compile"):  # vLLM's own wrapper goes round torch's switch
+        if hasattr(module, "do_not_compile"):  # vLLM's own wrapper ignores torch's stance
             module.do_not_compile = True
     if worker.rank == 0:
         worker.kit_capture = _Capture(runner, request)
@@ -31,18 +34,19 @@ def save(worker: Any, path: str) -> None:
 
 
 class _Capture:
-    """Each call of the embedding begins a pass, which is kept if the step has work of the request."""
+    """The forward passes of the steps that schedule the request. The embedding begins each pass."""
 
     def __init__(self, runner: Any, request: str) -> None:
         self.passes: list[dict[str, Any]] = []
         self._request, self._bytes, self._width = request, 0, 0
         self._spans: list[tuple[int, int]] = []
         self._pass: dict[str, Any] | None = None
-        self._given: Any = None
+        self._input: Any = None
         parts = parts_of(runner.model)
         self.obstacle = (
             "" if parts else "the engine's model has no embedding beside a list of layers"
         )
+        """This says why nothing can be captured, and is otherwise empty."""
         for part in parts:
             before, after = (functools.partial(hook, part) for hook in (self._before, self._after))
             part.module.register_forward_pre_hook(before, with_kwargs=True)
@@ -50,6 +54,7 @@ class _Capture:
         runner.execute_model = functools.partial(self._step, runner.execute_model)
 
     def _step(self, execute: Any, scheduler_output: Any, *arguments: Any, **options: Any) -> Any:
+        """Note which of the request's positions this step computes, and then run the step."""
         cached = scheduler_output.scheduled_cached_reqs
         starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         starts |= {r.req_id: r.num_computed_tokens for r in scheduler_output.scheduled_new_reqs}
@@ -62,16 +67,16 @@ class _Capture:
         return execute(scheduler_output, *arguments, **options)
 
     def _before(self, part: ModelPart, _: Any, args: Any, kwargs: Any) -> None:
-        given = [*args, *kwargs.values()]
+        inputs = [*args, *kwargs.values()]
         if part.kind == "embedding" and self._spans and not self.obstacle:
-            ids = given[0].flatten().tolist()
+            ids = inputs[0].flatten().tolist()
             self._pass = {"spans": self._spans, "ids": ids, "calls": []}
             self.passes.append(self._pass)
         if self._pass is None:
             return
-        states = [self._rows(state) for state in states_in(given, self._width)]
+        states = [self._rows(state) for state in states_in(inputs, self._width)]
         # vLLM's norms add the residual themselves.
-        self._given = sum(states) if states and part.kind == "norm" else next(iter(states), None)
+        self._input = sum(states) if states and part.kind == "norm" else next(iter(states), None)
         positions = kwargs.get("positions", kwargs.get("position_ids", next(iter(args), None)))
         if (
             part.layer is not None
@@ -90,17 +95,18 @@ class _Capture:
             return
         if part.kind == "embedding":
             self._width = result.shape[-1]
-        # Some write into their last argument, and return nothing.
+        # Some modules write into their last argument, and return nothing.
         states = (
             states_in(result, self._width)
             or states_in([*args, *kwargs.values()], self._width)[1:][-1:]
         )
-        gave = self._rows(states[0]) if states else None
-        self._pass["calls"].append((part.signature, self._given, gave))
-        if self._bytes > _MOST_BYTES:
+        output = self._rows(states[0]) if states else None
+        self._pass["calls"].append((part.signature, self._input, output))
+        if self._bytes > _MAX_BYTES:
             self.passes, self._pass = [], None
-            self.obstacle = f"its hidden states take more than {_MOST_BYTES >> 30} GiB"
+            self.obstacle = f"its hidden states take more than {_MAX_BYTES >> 30} GiB"
 
     def _rows(self, state: Any) -> Any:
+        """Copy a hidden state to the CPU as float32, with one row for each token."""
         self._bytes += 4 * state.numel()
         return state.detach().to("cpu", copy=True).float().reshape(-1, self._width)

@@ -1,11 +1,11 @@
-"""Makes control calls, offline or over HTTP, and looks for the effect of each.
+"""The kit makes control calls such as `sleep`, offline or over HTTP, and looks for their effects.
 
 A call may be refused, with words such as "not supported" or "not implemented", if the engine then
-lives on. Otherwise it must show its effect:
+keeps working. Otherwise the call must show its effect:
 
 - After a reset of the prefix cache, a prompt that was cached hits nothing.
 - A reload first loads weights in which one matrix is negated, and the answer must change. It then
-  loads the model's own again. The copy takes as much disk as one shard.
+  loads the model's own weights again. The changed copy takes as much disk as one shard.
 - Stopping the profiler leaves a trace.
 - Offline, sleep frees at least half as much as the weights take, or it counts as ignored. A server
   need only say that it sleeps.
@@ -21,17 +21,18 @@ from vllm_spyre_tests._records.requests import ControlCall
 from vllm_spyre_tests._records.transcripts import CallOutcome
 
 PROMPT = [5, 6, 7, 8]
-"""Its answer tells one set of weights from another."""
+"""The logprobs after this prompt tell one set of weights from another."""
 
 
 class Controls:
-    """The calls themselves. A subclass knows how to reach the engine."""
+    """Makes control calls and checks their effects. A subclass knows how to reach the engine."""
 
     def __init__(self, model: Path, scratch: Path) -> None:
         self._model, self._traces = model, scratch / "profile"
         self._earlier_traces: set[Path] | None = None
 
     def make(self, names: Sequence[ControlCall], request: int) -> list[CallOutcome]:
+        """Make the calls that come before the request with this index, and return the outcomes."""
         outcomes = []
         for name in names:
             try:
@@ -39,32 +40,36 @@ class Controls:
             except TimeoutError:
                 raise
             except Exception as error:
-                failed = CallOutcome(name=name, request=request, error=self.words(error))
-                outcomes.append(failed.but(effect=self._rouse()) if "sleep" in name else failed)
+                failed = CallOutcome(name=name, request=request, error=self.describe_error(error))
+                outcomes.append(
+                    failed.but(effect=self._wake_if_asleep()) if "sleep" in name else failed
+                )
         return outcomes
 
     def call(self, method: str, **arguments: Any) -> bool | None:
-        """One of the engine's own, and whether it says that it succeeded."""
+        """Call an engine method. Return whether it reports success, or None if it does not say."""
         raise NotImplementedError
 
     def load(self, weights: Path | None) -> None:
+        """Call `reload_weights` in the workers, with this folder, if any, as `weights_path`."""
         raise NotImplementedError
 
-    def answer(self) -> dict[int, float]:
-        """The top logprobs after `PROMPT`."""
+    def top_logprobs(self) -> dict[int, float]:
+        """Return the top logprobs after `PROMPT`."""
         raise NotImplementedError
 
     def watch_for_sleep(self) -> Callable[[], bool]:
-        """Called while it is awake. The result tells whether it now sleeps."""
-        return self.says_it_sleeps
+        """Return a function that says whether the engine sleeps. Call this while it is awake."""
+        return self.reports_sleeping
 
-    def says_it_sleeps(self) -> bool:
+    def reports_sleeping(self) -> bool:
         raise NotImplementedError
 
-    def words(self, error: Exception) -> str:
+    def describe_error(self, error: Exception) -> str:
         return f"{type(error).__name__}: {error}"[:1000]
 
     def _make(self, name: ControlCall) -> bool | None:
+        """Make one call. Return whether it had its effect, or None if that is unknown."""
         match name:
             case "sleep" | "deep_sleep":
                 return self._sleep(deeply=name == "deep_sleep")
@@ -72,12 +77,12 @@ class Controls:
                 return self._reload()
             case "start_profile":
                 self.call(name)
-                self._earlier_traces = self._written()
+                self._earlier_traces = self._trace_files()
                 return None
             case "stop_profile":
                 earlier, self._earlier_traces = self._earlier_traces, None
                 self.call(name)
-                return None if earlier is None else bool(self._written() - earlier)
+                return None if earlier is None else bool(self._trace_files() - earlier)
         return self.call(name)
 
     def _sleep(self, deeply: bool) -> bool:
@@ -89,25 +94,28 @@ class Controls:
             self.load(None)
         return slept
 
-    def _rouse(self) -> bool | None:
-        """After a sleep that raised, whether it sleeps all the same. Every request would then hang."""
+    def _wake_if_asleep(self) -> bool | None:
+        """Wake an engine that sleeps although `sleep` raised, or every request would hang.
+
+        Return True if it was asleep.
+        """
         with contextlib.suppress(Exception):  # what is wrong then shows in the next request
-            if self.says_it_sleeps():
+            if self.reports_sleeping():
                 self.call("wake_up")
                 return True
         return None
 
     def _reload(self) -> bool | None:
-        """Loading the same weights would show nothing, so others go first."""
-        if not (others := variants.with_other_weights(self._model)):
+        """Say whether a reload changes the answer. Changed weights go first, so that it can."""
+        if not (changed_weights := variants.with_other_weights(self._model)):
             self.load(None)
             return None
-        before = self.answer()
-        self.load(others)
+        before = self.top_logprobs()
+        self.load(changed_weights)
         try:
-            return self.answer() != before
+            return self.top_logprobs() != before
         finally:
             self.load(self._model)
 
-    def _written(self) -> set[Path]:
+    def _trace_files(self) -> set[Path]:
         return {path for path in self._traces.rglob("*") if path.is_file() and path.stat().st_size}

@@ -1,4 +1,9 @@
-"""Finds the engines that a platform accepts, by trying. What it lists is often more than that."""
+"""Find the engines that a vLLM platform accepts, which are often fewer than it lists.
+
+A trial builds one `VllmConfig` in a fork, and starts no engine. The sizes of an engine are its
+`Shapes`: slots (`max_num_seqs`), context (`max_model_len`), chunk (`max_num_batched_tokens`) and
+block (`block_size`).
+"""
 
 import contextlib
 import functools
@@ -19,100 +24,116 @@ from vllm_spyre_tests._records.support import State
 from vllm_spyre_tests._records.transcripts import EngineFacts
 from vllm_spyre_tests._vllm import trials, vllm_api
 
-_BLOCKS = (16, 32, 64, 128, 256)
+_BLOCK_SIZES = (16, 32, 64, 128, 256)
 _OTHER_SIZES = {
     "slots": (4, 3, 2, 1, 8, 16, 32),
     "context": (512, 384, 256, 128, 1024, 2048, 4096),
     "chunk": (64, 128, 256, 512, 32, 16, 1024, 2048),
 }
-"""What the kit tries, in this order, if the platform refuses its usual sizes."""
-_MOST_TRIALS = 400
+"""The kit tries these sizes, in this order, if the platform refuses the usual ones."""
+_MAX_TRIALS = 400
 _SWITCHES = {t.switch: t.config for t in FEATURE_TRIALS.values() if t.switch and t.config}
+"""This maps an engine argument that enables a feature to the `VllmConfig` field that shows it."""
 
 
 @dataclass(frozen=True)
-class _Reading:
-    """What came of a configuration that was not refused."""
+class _TrialResult:
+    """The result of a trial that the platform did not refuse."""
 
     facts: EngineFacts
     has_attention: bool
-    """An attention kernel says that it takes such blocks."""
+    """True if the attention backend says that it supports the block size."""
     refused: tuple[Capability, ...]
     """The platform refuses a request that asks for one of these."""
     switched_on: frozenset[str]
-    """Of the switches in `FEATURE_TRIALS`, these have taken effect."""
+    """These switches of `FEATURE_TRIALS` have taken effect."""
 
 
 class _Fitting:
-    """Tries engines as `Native` would ask for them."""
+    """Runs trials with the arguments of the `Native` backend, and caches the results."""
 
     def __init__(self, described: Platform) -> None:
         self.backend = Native(described)
         self.refusal = ""
-        """The first."""
+        """This is the message of the first trial that was refused."""
         self._obstacles: dict[EngineSetup, object] = {}
-        """For each engine that was refused, the statement that did it."""
-        self._broken: list[tuple[EngineSetup, str, dict[str, Any]]] = []
+        """This maps each refused setup to the file and the line that refused it."""
+        self._crashed: list[tuple[EngineSetup, str, dict[str, Any]]] = []
         os.environ.update(self.backend.import_environment())
         trials.prepare()
         self._read = functools.cache(self._try)
 
-    def read(self, setup: EngineSetup, model: str = "tiny-llama", **more: Any) -> _Reading | None:
-        return self._read(setup, model, **more)
+    def read(
+        self, setup: EngineSetup, model: str = "tiny-llama", **extra_args: Any
+    ) -> _TrialResult | None:
+        """Return the result of a trial, or None if it was refused or crashed."""
+        return self._read(setup, model, **extra_args)
 
-    def _try(self, setup: EngineSetup, model: str, **more: Any) -> _Reading | None:
+    def _try(self, setup: EngineSetup, model: str, **extra_args: Any) -> _TrialResult | None:
         folder = locate.fetch(model, None, None, weights=False)
-        given = {**self.backend.engine_args(setup), **more}
+        given = {**self.backend.engine_args(setup), **extra_args}
         arguments = {name: value for name, value in given.items() if value is not None}
         try:
-            return trials.in_a_fork(lambda: _reading(folder, arguments))
+            return trials.in_a_fork(lambda: _run_trial(folder, arguments))
         except trials.Refused as refusal:
             self.refusal = self.refusal or str(refusal)
             self._obstacles.setdefault(setup, refusal.refusal and refusal.refusal.place)
-            if isinstance(refusal, trials.Broken):
-                self._broken.append((setup, model, more))
+            if isinstance(refusal, trials.Crashed):
+                self._crashed.append((setup, model, extra_args))
             return None
 
-    def accepts(self, setup: EngineSetup, model: str = "tiny-llama", **more: Any) -> bool:
-        """With the mode and the dtype that were asked for. It may change a size."""
-        if not (reading := self.read(setup, model, **more)):
+    def accepts(self, setup: EngineSetup, model: str = "tiny-llama", **extra_args: Any) -> bool:
+        """Say whether the platform keeps the mode, dtype and features. It may change a size."""
+        if not (result := self.read(setup, model, **extra_args)):
             return False
-        facts = reading.facts
-        has_the_features = reading.switched_on == more.keys() & _SWITCHES.keys()
+        facts = result.facts
+        has_the_features = result.switched_on == extra_args.keys() & _SWITCHES.keys()
         mode = self.backend.mode_that_ran(facts)
         return has_the_features and (facts.dtype, mode) == (setup.dtype, setup.mode)
 
-    def keeps(self, setup: EngineSetup, model: str = "tiny-llama", **more: Any) -> bool:
-        """An engine whose trial met a bug is planned too, so that its tests fail."""
-        return self.accepts(setup, model, **more) or (setup, model, more) in self._broken
+    def should_plan(self, setup: EngineSetup, model: str = "tiny-llama", **extra_args: Any) -> bool:
+        """Say whether to plan this engine. One whose trial crashed is planned, so tests fail."""
+        return (
+            self.accepts(setup, model, **extra_args) or (setup, model, extra_args) in self._crashed
+        )
 
-    def has(self, trial: FeatureTrial, setup: EngineSetup) -> bool:
+    def should_plan_feature(self, trial: FeatureTrial, setup: EngineSetup) -> bool:
         """Say whether an engine with this setup is planned with that feature."""
-        return self.keeps(setup, trial.model, **({trial.switch: True} if trial.switch else {}))
+        return self.should_plan(
+            setup, trial.model, **({trial.switch: True} if trial.switch else {})
+        )
 
     def declined(self, by_mode: dict[Mode, EngineSetup]) -> Iterator[tuple[str, State]]:
-        """Prefix mode has chunks too, so it tells of its cache only if they are not refused."""
+        """Yield the rows of the support matrix for modes that the platform refuses or ignores.
+
+        Prefix mode also uses chunked prefill, so it tells about prefix caching only if chunked
+        prefill is not refused.
+        """
         for mode, row in ((Mode.CHUNKED, "chunked_prefill"), (Mode.PREFIX, "prefix_caching")):
-            if mode not in by_mode or self.keeps(by_mode[mode]):
+            if mode not in by_mode or self.should_plan(by_mode[mode]):
                 continue
-            if not (reading := self.read(by_mode[mode])):
+            if not (result := self.read(by_mode[mode])):
                 yield row, "refused"
                 return
-            if not getattr(reading.facts, row):
+            if not getattr(result.facts, row):
                 yield row, "ignored"
 
     def preferred_first(self, listed: tuple[Dtype, ...], setup: EngineSetup) -> list[Dtype]:
-        """It prefers what it picks by itself, and then what it lists first."""
-        reading = self.read(setup, dtype="auto")
-        return sorted(listed, key=lambda dtype: not (reading and reading.facts.dtype == dtype))
+        """Sort the dtypes: first the one that `dtype="auto"` gives, then the rest as listed."""
+        result = self.read(setup, dtype="auto")
+        return sorted(listed, key=lambda dtype: not (result and result.facts.dtype == dtype))
 
     def first_accepted(self, dtypes: tuple[Dtype, ...]) -> EngineSetup | None:
-        """Changes one thing at a time, and goes on from each engine that meets a new obstacle."""
+        """Search breadth first for a setup that the platform accepts.
+
+        The search changes one thing at a time, and goes on from each setup that meets a new
+        obstacle.
+        """
         usual = EngineSetup(
-            mode=self.backend.modes[-1], shapes=shapes_for(_BLOCKS[0]), dtype=dtypes[0]
+            mode=self.backend.modes[-1], shapes=shapes_for(_BLOCK_SIZES[0]), dtype=dtypes[0]
         )
         waiting, met, tried = deque([usual]), set[object](), set[EngineSetup]()
-        while waiting and len(tried) < _MOST_TRIALS:
+        while waiting and len(tried) < _MAX_TRIALS:
             for setup in self._neighbours(waiting.popleft(), dtypes):
                 tried.add(setup)
                 if self.accepts(setup):
@@ -125,7 +146,7 @@ class _Fitting:
     def _neighbours(self, setup: EngineSetup, dtypes: tuple[Dtype, ...]) -> Iterator[EngineSetup]:
         shapes = setup.shapes
         yield from (replace(setup, dtype=dtype) for dtype in (setup.dtype, *dtypes))
-        yield from (replace(setup, shapes=_with_block(shapes, block)) for block in _BLOCKS)
+        yield from (replace(setup, shapes=_with_block(shapes, block)) for block in _BLOCK_SIZES)
         for name, sizes in _OTHER_SIZES.items():
             yield from (replace(setup, shapes=shapes.but(**{name: size})) for size in sizes)
         for slots in _OTHER_SIZES["slots"][1:4]:  # One check may refuse both in the same words.
@@ -134,13 +155,14 @@ class _Fitting:
         yield from (replace(setup, mode=mode) for mode in self.backend.modes[::-1])
 
     def _obstacle(self, setup: EngineSetup) -> object:
-        if not (reading := self.read(setup)):
+        """Return a value that tells apart the reasons for which setups are not accepted."""
+        if not (result := self.read(setup)):
             return self._obstacles[setup]
-        mode = self.backend.mode_that_ran(reading.facts)
-        return reading.facts.dtype == setup.dtype, mode == setup.mode
+        mode = self.backend.mode_that_ran(result.facts)
+        return result.facts.dtype == setup.dtype, mode == setup.mode
 
     def limited_sizes(self, setup: EngineSetup) -> list[str]:
-        """The sizes whose default the platform refuses, if it is left to vLLM to choose them."""
+        """Name the sizes for which the platform refuses vLLM's default."""
         refused = (
             name
             for name in _OTHER_SIZES
@@ -148,58 +170,66 @@ class _Fitting:
         )
         return list(refused)
 
-    def sized(self, setup: EngineSetup) -> tuple[EngineSetup, _Reading]:
-        """With the smallest block that it takes, and the sizes that it then chooses."""
-        blocks = [replace(setup, shapes=_with_block(setup.shapes, block)) for block in _BLOCKS]
-        readings = filter(None, (self.read(s) for s in blocks if self.accepts(s)))
-        reading = next((r for r in readings if r.has_attention), None) or self.read(setup)
-        assert reading
+    def with_accepted_sizes(self, setup: EngineSetup) -> tuple[EngineSetup, _TrialResult]:
+        """Return the setup with the smallest accepted block, and the platform's own sizes."""
+        blocks = [replace(setup, shapes=_with_block(setup.shapes, block)) for block in _BLOCK_SIZES]
+        results = filter(None, (self.read(s) for s in blocks if self.accepts(s)))
+        result = next((r for r in results if r.has_attention), None) or self.read(setup)
+        assert result
         if self.accepts(
-            larger := replace(setup, shapes=_with_block(setup.shapes, reading.facts.block))
+            larger := replace(setup, shapes=_with_block(setup.shapes, result.facts.block))
         ):
-            setup, reading = larger, self.read(larger) or reading
-        chosen = self.backend.sizes_that_ran(setup, reading.facts)
-        return replace(setup, shapes=setup.shapes.but(**chosen)), reading
+            setup, result = larger, self.read(larger) or result
+        chosen = self.backend.sizes_that_ran(setup, result.facts)
+        return replace(setup, shapes=setup.shapes.but(**chosen)), result
 
 
 def tried(described: Platform) -> Platform:
-    """Raises `Refused` if the platform takes no engine at all."""
+    """Return the platform with what its trials show. Raise `Refused` if it accepts no engine."""
     fitting = _Fitting(described)
     if not (first := fitting.first_accepted(described.dtypes)):
         cause = fitting.refusal or "it changes the dtype or the mode of each"
         raise trials.Refused(f"{described.name} accepts no engine for a tiny Llama: {cause}")
     listed = fitting.preferred_first(described.dtypes, first)
     preferred = replace(first, dtype=listed[0])
-    setup, reading = fitting.sized(preferred if fitting.accepts(preferred) else first)
+    setup, result = fitting.with_accepted_sizes(preferred if fitting.accepts(preferred) else first)
 
     by_dtype = {dtype: replace(setup, dtype=dtype) for dtype in listed}
     by_mode = {mode: replace(setup, mode=mode) for mode in fitting.backend.modes}
-    dtypes = {dtype: own for dtype, own in by_dtype.items() if fitting.keeps(own)}
+    dtypes = {dtype: variant for dtype, variant in by_dtype.items() if fitting.should_plan(variant)}
     others = [*by_dtype.items(), *by_mode.items()]
     return described.but(
         dtypes=list(dtypes),
-        modes=[mode for mode, own in by_mode.items() if fitting.keeps(own)],
-        swapped=[name for name, own in others if fitting.read(own) and not fitting.accepts(own)],
+        modes=[mode for mode, variant in by_mode.items() if fitting.should_plan(variant)],
+        swapped=[
+            name
+            for name, variant in others
+            if fitting.read(variant) and not fitting.accepts(variant)
+        ],
         shapes=setup.shapes,
         limited_sizes=fitting.limited_sizes(setup),
-        facts=reading.facts,
-        declined=dict(fitting.declined(by_mode)) | dict.fromkeys(reading.refused, "refused"),
+        facts=result.facts,
+        declined=dict(fitting.declined(by_mode)) | dict.fromkeys(result.refused, "refused"),
         feature_dtypes={
-            feature: [dtype for dtype, own in dtypes.items() if fitting.has(trial, own)]
+            feature: [
+                dtype
+                for dtype, variant in dtypes.items()
+                if fitting.should_plan_feature(trial, variant)
+            ]
             for feature, trial in FEATURE_TRIALS.items()
         },
     )
 
 
 def _with_block(shapes: Shapes, block: int) -> Shapes:
-    """The sizes that are still the usual ones for their block follow the new one."""
+    """Change the block size, and with it each size that was the usual one for the old block."""
     before, after = shapes_for(shapes.block), shapes_for(block)
     return after.but(**{name: size for name, size in shapes if size != getattr(before, name)})
 
 
-def _reading(folder: Path, arguments: dict[str, Any]) -> _Reading:
+def _run_trial(folder: Path, arguments: dict[str, Any]) -> _TrialResult:
     config = trials.configuration(folder, arguments)
-    return _Reading(
+    return _TrialResult(
         facts=vllm_api.facts(config),
         has_attention=_has_attention(config),
         refused=tuple(_refused_in_requests()),
@@ -230,11 +260,13 @@ def _refused_in_requests() -> Iterator[Capability]:
         choice = vllm.StructuredOutputsParams(choice=["a", "b"])
         asking[Capability.STRUCTURED_OUTPUT] = {"structured_outputs": choice}
     if not _refuses(vllm.SamplingParams()):
-        yield from (name for name, own in asking.items() if _refuses(vllm.SamplingParams(**own)))
+        yield from (
+            name for name, variant in asking.items() if _refuses(vllm.SamplingParams(**variant))
+        )
 
 
 def _refuses(params: Any) -> bool:
-    """Any other exception is a bug, and is left for a test to find."""
+    """Say whether the platform refuses these params. A bug is left for a test to find."""
     from vllm.platforms import current_platform
 
     validate, prompt = current_platform.validate_request, {"type": "token", "prompt_token_ids": [1]}

@@ -1,4 +1,4 @@
-"""What a feature can add on the way to vLLM and back. `_features/base.py` has the overview."""
+"""These hooks let a feature add to requests and outputs. `_features/base.py` has an overview."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ class Call:
     """A request on its way to vLLM. Each feature in turn may change it."""
 
     folder: Path | None
-    """The model's folder, or None for a server that someone else started."""
+    """This is the model's folder, or None for a server that someone else started."""
     prompt: Any
     """This is text or token ids. Offline it may be any prompt that `LLM.generate` takes."""
     messages: Sequence[Mapping[str, Any]]
@@ -52,7 +52,7 @@ class HttpCall(Call):
 
 
 class VllmHooks:
-    """The code that drives vLLM calls these. All but `http` run in the engine's process."""
+    """A feature's hooks into the calls to vLLM. All but `http` run in the engine's process."""
 
     def offline(self, request: Request, call: OfflineCall) -> None:
         """Add the request's fields that are not plain `SamplingParams` to an offline call."""

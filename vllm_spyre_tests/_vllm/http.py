@@ -1,7 +1,8 @@
 """Run a scenario through the official openai client, with a thread for each request.
 
-HTTP has no steps. An arrival becomes a short delay, and an abort becomes a client that hangs up
-after that many tokens.
+A scenario times its requests in engine steps, which HTTP does not show. So a late arrival becomes a
+short delay, and an abort after N steps becomes a client that hangs up after N tokens. The requests
+of one phase all end before the next phase begins.
 """
 
 import contextlib
@@ -28,9 +29,11 @@ from vllm_spyre_tests._vllm.hooks import HttpCall, VllmHooks
 from vllm_spyre_tests._vllm.metrics import ServerMetrics
 
 _SECONDS_PER_STEP = 0.02
-_READ_IN_A_TIMEOUT = 4096
-"""Tokens. A server shows nothing of the steps of a prefill, so a long one gets more time."""
-_NO_ANSWER = (openai.APIError, TimeoutError, NoAnswer)
+_PROMPT_TOKENS_PER_TIMEOUT = 4096
+"""A server shows no progress during a prefill, so the time-out is added once more for every this
+many tokens of the longest prompt.
+"""
+_CALL_ERRORS = (openai.APIError, TimeoutError, NoAnswer)
 
 
 class Driver:
@@ -48,7 +51,7 @@ class Driver:
         features: Sequence[VllmHooks],
         is_paused: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Only a server of our own has a model `folder`. It has no key, and no other client."""
+        """Give `folder` only for the kit's own server, which has no key and no other client."""
         ours = folder is not None
         local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
         self._client = openai.OpenAI(
@@ -63,9 +66,9 @@ class Driver:
         self._url, self._kind, self._sole_client = url, kind, ours
         self._timeout, self._features = timeout, features
         self._calls = Calls(timeout, is_paused, self._generated)
-        self._folder, self._sent_first = folder, list[tuple[str, Any]]()
-        self._stragglers = False
-        """A request whose client hung up may still be at work."""
+        self._folder, self._setup_posts_sent = folder, list[tuple[str, Any]]()
+        self._aborted_may_run = False
+        """True if a request whose client hung up may still be running."""
 
     def models(self) -> list[dict[str, Any]]:
         try:
@@ -78,31 +81,36 @@ class Driver:
             cause = f"{self._url} did not list its models: {self._describe(error)}{hint}"
             raise StartFailed(Crash(kind="start", cause=cause)) from None
 
-    def knock(self) -> None:
+    def ping(self) -> None:
+        """Request `/health`, because the kit's server reports its facts at its first request."""
         with contextlib.suppress(openai.APIError):
             self._client.get(self._root("/health"), cast_to=str, options={"timeout": 1})
 
     def run(self, requests: Sequence[Request]) -> Transcript:
         calls = [self._call_for(request) for request in requests]
         longest = max(len(request.prompt) for request in requests)
-        self._calls.timeout = self._timeout * (1 + longest // _READ_IN_A_TIMEOUT)
+        self._calls.timeout = self._timeout * (1 + longest // _PROMPT_TOKENS_PER_TIMEOUT)
         for call in calls:
-            self._send_first(call)
+            self._send_setup_posts(call)
         hangs_up = any(request.aborted_at is not None for request in requests)
         countable = self._sole_client and self._kind == "decoder" and not hangs_up
-        countable &= not requests[0].beam_search  # it is many requests to the engine
+        countable &= not requests[0].beam_search  # the engine sees it as many requests
         countable &= not any("reload_weights" in request.calls for request in requests)
-        observers = [ServerMetrics(self._metrics)] if countable and not self._stragglers else []
+        observers = (
+            [ServerMetrics(self._metrics)] if countable and not self._aborted_may_run else []
+        )
         transcript = self._run(requests, calls)
         if transcript.crash:
             return transcript
-        if countable and self._stragglers:
-            self._stragglers = not metrics.is_idle(ServerMetrics(self._metrics).before or Counter())
-        self._stragglers |= hangs_up
+        if countable and self._aborted_may_run:
+            self._aborted_may_run = not metrics.is_idle(
+                ServerMetrics(self._metrics).before or Counter()
+            )
+        self._aborted_may_run |= hangs_up
         return transcript.but(**observed(observers, transcript.outputs))
 
     def ask(self, method: Literal["get", "post"], path: str, **options: Any) -> str:
-        """For a route outside the OpenAI protocol."""
+        """Call a route outside `/v1`, and return the body of the reply."""
         send = functools.partial(getattr(self._client, method), cast_to=str, **options)
         return str(self._calls.result(lambda: send(self._root(path))))
 
@@ -113,20 +121,23 @@ class Driver:
         return payloads.call_for(request, self.model, self._folder, self._features)
 
     def _generated(self) -> int:
-        """0 unless the server is ours: other clients' tokens would keep a lost request waiting."""
+        """Return the server's count of generated tokens, or 0 if it may have other clients.
+
+        Their tokens would keep the kit waiting for a request that is lost.
+        """
         with contextlib.suppress(openai.APIError):
             if self._sole_client:
                 page = self._client.get(self._root("/metrics"), cast_to=str, options={"timeout": 2})
                 return (ServerMetrics(lambda: page).before or Counter())[metrics.GENERATED]
         return 0
 
-    def _send_first(self, call: HttpCall) -> None:
-        """If the server turns that down, so it does the request."""
+    def _send_setup_posts(self, call: HttpCall) -> None:
+        """Send each setup post once. If the server rejects one, it rejects the request too."""
         for path, body in call.setup_posts.items():
-            if (path, body) not in self._sent_first:
-                self._sent_first.append((path, body))
+            if (path, body) not in self._setup_posts_sent:
+                self._setup_posts_sent.append((path, body))
                 post = functools.partial(self._client.post, path, body=body, cast_to=str)
-                with contextlib.suppress(*_NO_ANSWER):
+                with contextlib.suppress(*_CALL_ERRORS):
                     self._calls.result(post)
 
     def _run(self, requests: Sequence[Request], sent: Sequence[HttpCall]) -> Transcript:
@@ -135,33 +146,37 @@ class Driver:
             "ignore", "deprecated$", DeprecationWarning, rf"{__name__}|openai\."
         )
         outputs: list[Output] = []
-        crash, made = None, list[CallOutcome]()
+        crash, outcomes = None, list[CallOutcome]()
         for phase in sorted({request.phase for request in requests}):
             try:
                 for index, request in enumerate(requests):
                     if request.phase == phase and self.controls:
-                        made += self.controls.make(request.calls, index)
+                        outcomes += self.controls.make(request.calls, index)
             except TimeoutError as error:
                 crash = self._crash(error)
                 break
-            watch = ServerMetrics(self._metrics) if self._watches(requests, phase) else None
+            counters = (
+                ServerMetrics(self._metrics) if self._is_lone_hang_up(requests, phase) else None
+            )
             calls = [self._begin(i, r, sent[i]) for i, r in enumerate(requests) if r.phase == phase]
             errors = self._errors_of(calls)
             outputs += [o for c in calls if c.done() and not c.exception() for o in c.result()]
             if errors and isinstance(first := errors[0], NoAnswer):
-                first.transcript = _cut_short(requests, outputs)
+                first.transcript = _partial_transcript(requests, outputs)
                 raise first from None
             if errors:
                 crash = self._crash(errors[0])
                 break
-            if watch and outputs[-1].aborted is not None:
-                outputs[-1] = self._with_aftermath(
-                    outputs[-1], requests[outputs[-1].request], watch
+            if counters and outputs[-1].aborted is not None:
+                outputs[-1] = self._with_tokens_after_hang_up(
+                    outputs[-1], requests[outputs[-1].request], counters
                 )
-        return Transcript(requests=tuple(requests), outputs=tuple(outputs), crash=crash, calls=made)
+        return Transcript(
+            requests=tuple(requests), outputs=tuple(outputs), crash=crash, calls=outcomes
+        )
 
     def _errors_of(self, calls: Sequence[Future[list[Output]]]) -> list[BaseException]:
-        """Waits for them. What is the server's fault comes first."""
+        """Wait for the calls and return their errors, with those that blame the server first."""
         silence: list[BaseException] = []
         try:
             self._calls.wait(calls)
@@ -170,29 +185,34 @@ class Driver:
         errors = [*filter(None, (call.exception() for call in calls if call.done())), *silence]
         return sorted(errors, key=lambda error: isinstance(error, NoAnswer))
 
-    def _watches(self, requests: Sequence[Request], phase: int) -> bool:
-        """Whether the phase is one client that hangs up, with nothing left over from earlier ones."""
+    def _is_lone_hang_up(self, requests: Sequence[Request], phase: int) -> bool:
+        """Say whether the scenario so far is a single request whose client hangs up."""
         so_far = [request for request in requests if request.phase <= phase]
         lone = len(so_far) == 1 and so_far[0].n == 1 and so_far[0].aborted_at is not None
         return self._sole_client and lone
 
-    def _with_aftermath(self, output: Output, request: Request, watch: ServerMetrics) -> Output:
-        """A second request as long as the first outlasts it, so no clock is needed."""
-        if watch.before is None or (at_hang_up := watch.now()) is None:
+    def _with_tokens_after_hang_up(
+        self, output: Output, request: Request, counters: ServerMetrics
+    ) -> Output:
+        """Add to the output how many tokens the server generated after the client hung up.
+
+        A second request as long as the first outlasts it, so no clock is needed.
+        """
+        if counters.before is None or (at_hang_up := counters.now()) is None:
             return output
         second = Request(request.prompt, max_tokens=request.max_tokens, logprobs=0)
         pacer = self._begin(0, second, self._call_for(second))
-        if self._errors_of([pacer]) or not (after := watch.settled(metrics.is_idle)):
+        if self._errors_of([pacer]) or not (after := counters.settled(metrics.is_idle)):
             return output  # what is wrong with the server shows in the next request
-        first, then, last = (r[metrics.GENERATED] for r in (watch.before, at_hang_up, after))
+        first, then, last = (r[metrics.GENERATED] for r in (counters.before, at_hang_up, after))
         if (done := last - then - len(pacer.result()[0].tokens)) < 0:
-            return output  # its count lacks even the second request
+            return output  # the server's count lacks even the second request
         return output.but(abandoned=(request.max_tokens - (then - first), done))
 
     def _metrics(self) -> str | None:
         try:
             return self.ask("get", "/metrics")
-        except _NO_ANSWER:
+        except _CALL_ERRORS:
             return None
 
     def _root(self, path: str) -> str:
@@ -245,17 +265,22 @@ class Driver:
         return reply.outputs()
 
     def _crash(self, error: BaseException) -> Crash:
-        if isinstance(error, TimeoutError | payloads.Endless):
+        if isinstance(error, TimeoutError | payloads.EndlessStream):
             return Crash(kind="hang", cause=f"the server did not finish a request: {error}")
         words = self._describe(error)
         return Crash(kind="crash", cause=f"the server failed a request: {words}", words=words)
 
     def _describe(self, error: BaseException) -> str:
-        text = str(error) if isinstance(error, payloads.Odd) else f"{type(error).__name__}: {error}"
+        text = (
+            str(error)
+            if isinstance(error, payloads.MalformedReply)
+            else f"{type(error).__name__}: {error}"
+        )
         return payloads.storable(text if self._sole_client else without_key(text, True))[:1000]
 
 
-def _cut_short(requests: Sequence[Request], outputs: Sequence[Output]) -> Transcript:
+def _partial_transcript(requests: Sequence[Request], outputs: Sequence[Output]) -> Transcript:
+    """Return a transcript in which the requests without outputs are marked as unanswered."""
     answered = {output.request for output in outputs}
     others = [
         Output(request=index, sample=sample, unanswered=True)

@@ -1,4 +1,4 @@
-"""What vLLM's log tells: the cause of a death, and compilations after warm-up."""
+"""Read vLLM's log for the cause of a crash, and for compilations after warm-up."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -16,8 +16,14 @@ _EXCEPTION = re.compile(
 )
 _TRACEBACK = "Traceback (most recent call last)"
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
-_ECHOES = ("root cause above", "See stack trace", "EngineDeadError", "EngineGenerateError")
-_OF_A_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|remote process exited")
+_SECONDARY_ERRORS = (
+    "root cause above",
+    "See stack trace",
+    "EngineDeadError",
+    "EngineGenerateError",
+)
+"""An exception that contains one of these only points to an earlier exception."""
+_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|remote process exited")
 
 
 class Frame(NamedTuple):
@@ -33,7 +39,7 @@ class Raised:
     """An exception, as a log shows it."""
 
     text: str
-    """The first line of its type and its message."""
+    """This is the exception's type and the first line of its message."""
     frames: tuple[Frame, ...]
 
     @property
@@ -49,7 +55,7 @@ class Raised:
 
 
 class Compilations(Observer):
-    """It is the backend that knows how one shows."""
+    """Finds the compilations during a scenario. The backend knows how they show in the log."""
 
     name = "compilations"
 
@@ -62,21 +68,24 @@ class Compilations(Observer):
 
 
 def root_cause(log: str) -> str:
-    """The last exception that is more than a pointer to an earlier one, else the last line."""
+    """Return the last exception that does more than point to an earlier one.
+
+    If the log has a traceback but no such exception, return its last line.
+    """
     lines = [line.rstrip() for line in _COLOUR.sub("", log).splitlines() if line.strip()]
     start = max((i for i, line in enumerate(lines) if _TRACEBACK in line), default=None)
     found = [(i, match[1]) for i, line in enumerate(lines) if (match := _EXCEPTION.search(line))]
-    # When one rank dies, the others lose it. That is the cause only if the first said nothing.
-    found.sort(key=lambda entry: not _OF_A_LOST_PEER.search(entry[1]))
+    # When one rank dies, the others lose it. Their error is the cause only if it logged none.
+    found.sort(key=lambda entry: not _LOST_PEER.search(entry[1]))
     for index, cause in reversed(found):
-        if not any(echo in cause for echo in _ECHOES):
+        if not any(phrase in cause for phrase in _SECONDARY_ERRORS):
             detail = lines[index + 1 : index + 3] if "validation error" in cause else []
             return " ".join([cause, *map(str.strip, detail)])[:1000]
     return lines[-1][:300] if lines and start is not None else ""
 
 
 def exceptions_in(log: str) -> Iterator[Raised]:
-    """One for each traceback, in the order of the log."""
+    """Yield an exception for each traceback, in the order of the log."""
     for part in _COLOUR.sub("", log).split(_TRACEBACK)[1:]:
         frames, text = [], "an exception"
         for line in part.splitlines():
@@ -89,21 +98,24 @@ def exceptions_in(log: str) -> Iterator[Raised]:
 
 
 def tracebacks(log: str) -> list[str]:
-    """The function and the exception that each ends in, once."""
+    """Describe each traceback by its exception and its last function, without duplicates."""
     return list(dict.fromkeys(map(str, exceptions_in(log))))
 
 
 def crash_of(
     kind: Literal["start", "crash"], event: str, log: str, exit_code: int | None = None
 ) -> Crash:
-    """`event` is what the kit saw of it."""
+    """Make a `Crash` from the log and from `event`, which says what the kit saw happen."""
     words = root_cause(log)
     cause = f"{event}: {words}" if words else event
     return Crash(kind=kind, cause=cause, words=words, exit_code=exit_code)
 
 
 def with_the_first_error(crash: Crash, log: str) -> Crash:
-    """What the engine's own process raises may only follow from what a worker did."""
+    """Add the log's first exception to the crash, if the log has several.
+
+    The exception in the engine's own process may be only a result of one in a worker.
+    """
     first, *later = tracebacks(log) or [""]
     if not later:
         return crash

@@ -1,4 +1,4 @@
-"""vLLM's Prometheus counters, from a server's page or from this process."""
+"""Read vLLM's Prometheus counters, from a server's `/metrics` page or from this process."""
 
 import time
 from collections import Counter
@@ -13,19 +13,23 @@ from vllm_spyre_tests._vllm.base import Observer
 
 GENERATED, _FINISHED = METRICS["generated_tokens"], METRICS["finished"]
 _TOTALS = {key: name for key, name in METRICS.items() if name != _FINISHED}
-_AT_WORK = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+_UNFINISHED_GAUGES = ("vllm:num_requests_running", "vllm:num_requests_waiting")
 _RANK = "rank"
-_SECONDS_TO_COUNT = 5.0
+_CATCH_UP_SECONDS = 5.0
 Reading = Counter[str]
 
 
 def read(families: Iterable[Metric]) -> Reading:
-    """Empty if vLLM keeps no metrics there, or none yet: V0 makes them in its first step."""
+    """Sum the metrics that the kit uses.
+
+    The result is empty if vLLM keeps no metrics there, or none yet: V0 makes them in its first
+    step.
+    """
     reading = Reading()
     for sample in (sample for family in families for sample in family.samples):
         if sample.name == _FINISHED:
             reading[f"{_FINISHED} {sample.labels['finished_reason']}"] += int(sample.value)
-        elif sample.name in (*_TOTALS.values(), *_AT_WORK):
+        elif sample.name in (*_TOTALS.values(), *_UNFINISHED_GAUGES):
             reading[sample.name] += int(sample.value)
         if sample.name == GENERATED and sample.labels.get("engine", "").isdecimal():
             reading[f"{_RANK} {sample.labels['engine']}"] += int(sample.value)
@@ -33,10 +37,11 @@ def read(families: Iterable[Metric]) -> Reading:
 
 
 def is_idle(reading: Reading) -> bool:
-    return not any(reading[name] for name in _AT_WORK)
+    return not any(reading[name] for name in _UNFINISHED_GAUGES)
 
 
 def between(before: Reading, after: Reading) -> Counts:
+    """Return how much each counter rose between two readings."""
     added = {name: after[name] - before[name] for name in after}
     finished = {n.partition(" ")[2]: v for n, v in added.items() if n.startswith(_FINISHED) and v}
     by_rank = {n.partition(" ")[2]: v for n, v in added.items() if n.startswith(_RANK)}
@@ -45,7 +50,7 @@ def between(before: Reading, after: Reading) -> Counts:
 
 
 class ServerMetrics(Observer):
-    """A server's counters, which are about one scenario only if it has no other client."""
+    """Reads a server's counters. They describe one scenario only if there is no other client."""
 
     name = "metrics"
 
@@ -60,8 +65,8 @@ class ServerMetrics(Observer):
         return read(text_string_to_metric_families("\n".join(counters)))
 
     def settled(self, has_caught_up: Callable[[Reading], bool]) -> Reading | None:
-        """A server answers first and counts afterwards, so give it a moment."""
-        deadline = time.monotonic() + _SECONDS_TO_COUNT
+        """Poll until the counters catch up or time runs out. A server answers before it counts."""
+        deadline = time.monotonic() + _CATCH_UP_SECONDS
         while reading := self.now():
             if has_caught_up(reading) or time.monotonic() > deadline:
                 return reading

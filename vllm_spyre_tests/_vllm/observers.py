@@ -1,4 +1,4 @@
-"""What the kit reads in an offline engine, beside its outputs."""
+"""The observers that read an offline engine's internals during a scenario."""
 
 import sys
 from collections import Counter, deque
@@ -12,16 +12,18 @@ from vllm_spyre_tests._vllm import metrics, vllm_api
 from vllm_spyre_tests._vllm.scheduling import Work
 from vllm_spyre_tests._vllm.stepper import Flight, StepObserver
 
-_FEWEST_PHASES, _FEWEST_IN_A_PHASE = 4, 8
-"""In a scenario that can show growth."""
+_MIN_PHASES, _MIN_REQUESTS_PER_PHASE = 4, 8
+"""A scenario can show a leak only with this many phases, and this many requests per phase."""
 _CONTAINERS = (dict, list, set, deque)
-_DEEPEST = 5
-_NOT_ENTERED = ("block_pool", "tokenizer")
-"""A pool keeps what it has cached, up to its own size."""
+_MAX_DEPTH = 5
+_SKIPPED_ATTRIBUTES = ("block_pool", "tokenizer")
+"""The search for containers skips these attributes. A block pool keeps what it has cached, but only
+up to its own size.
+"""
 
 
 class Pool(StepObserver):
-    """The blocks that the idle engine has in use."""
+    """Counts the blocks of the pool (the KV cache) that the idle engine still has in use."""
 
     name = "pool"
 
@@ -29,7 +31,7 @@ class Pool(StepObserver):
         self._free = [free for _, free in self.scheduling.pools()]
 
     def in_use(self) -> list[int]:
-        """For each pool, beyond those that were in use at the start."""
+        """Return how many more blocks each pool has in use than when the scenario began."""
         pools = self.scheduling.pools()
         if len(pools) != len(self._free):
             return []
@@ -42,7 +44,7 @@ class Pool(StepObserver):
 
 
 class Steps(StepObserver):
-    """Who got work in each step, and who did not."""
+    """Records which requests the scheduler gave work in each step, and which it did not."""
 
     name = "scheduler"
 
@@ -57,7 +59,7 @@ class Steps(StepObserver):
         cached = {f.index for name, n in computed.items() if n and (f := self.stepper.flight(name))}
         idle = [flight for flight in live if all(flight is not other for other, _ in ran)]
         if (names := self.scheduling.request_names()) is not None:
-            # Under async scheduling, one that has ended is still live for a step.
+            # Under async scheduling, a request that has ended is still live for a step.
             held = {flight.index for flight in map(self.stepper.flight, names) if flight}
             idle = [flight for flight in idle if flight.index in held]
         lengths = tuple(work.length for _, work in ran if work.decodes)
@@ -85,13 +87,15 @@ class Steps(StepObserver):
 
 
 class Containers(StepObserver):
-    """After each phase of a long scenario, the size of each of the engine's containers."""
+    """Measures the engine's lists, dicts, sets and deques after each phase of a long scenario."""
 
     name = "containers"
 
     def begin(self) -> None:
         phases = len({request.phase for request in self.stepper.requests})
-        self._is_long = _FEWEST_PHASES <= phases <= len(self.stepper.requests) / _FEWEST_IN_A_PHASE
+        self._is_long = (
+            _MIN_PHASES <= phases <= len(self.stepper.requests) / _MIN_REQUESTS_PER_PHASE
+        )
         self._sizes: list[dict[str, int]] = []
 
     def after_phase(self) -> None:
@@ -108,7 +112,7 @@ class Containers(StepObserver):
 
 
 class Metrics(StepObserver):
-    """What vLLM's counters added up to, if the engine keeps any."""
+    """Records how much vLLM's counters rose, if the engine keeps any."""
 
     name = "metrics"
 
@@ -125,40 +129,43 @@ class Metrics(StepObserver):
 
 
 class CacheHits(StepObserver):
-    """The hits themselves are in each output."""
+    """Notes whether the engine reports prefix cache hits. Each output holds its own hits."""
 
     name = "cache_hits"
 
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
-        if not self.stepper.heard_of_hits:
+        if not self.stepper.reports_cache_hits:
             self.trouble = "the engine does not tell how many tokens came from its cache"
         return {}
 
 
 OBSERVERS = (Pool, Steps, Containers, Metrics, CacheHits)
-"""These watch every scenario. Features add their own."""
+"""These observers watch every scenario. Features add their own."""
 
 
 def container_sizes(parts: Mapping[str, Any], plugin: str) -> dict[str, int]:
-    """By path, from these objects and the globals of `plugin`. Resident memory would be too noisy."""
-    packages, seen = {"vllm", plugin}, set[int]()
-    own = [name for name in sys.modules if name.partition(".")[0] == plugin != "vllm"]
-    roots = {**parts, **{name: sys.modules[name] for name in own}}
+    """Return the size of each container under `parts` and the plugin's globals, by attribute path.
 
-    def is_new_and_theirs(value: Any) -> bool:
+    The kit counts entries because resident memory would be too noisy.
+    """
+    packages, seen = {"vllm", plugin}, set[int]()
+    plugin_modules = [name for name in sys.modules if name.partition(".")[0] == plugin != "vllm"]
+    roots = {**parts, **{name: sys.modules[name] for name in plugin_modules}}
+
+    def is_unseen_engine_object(value: Any) -> bool:
         package = str(type(value).__module__).partition(".")[0]
         return package in packages and not isinstance(value, type) and id(value) not in seen
 
     def walk(path: str, holder: Any, depth: int) -> Iterator[tuple[str, int]]:
         members = {**vars(type(holder)), **getattr(holder, "__dict__", {})}
         for name, value in members.items():
-            if name.startswith("__") or name in _NOT_ENTERED or id(value) in seen:
+            if name.startswith("__") or name in _SKIPPED_ATTRIBUTES or id(value) in seen:
                 continue
             if isinstance(value, _CONTAINERS) and not (isinstance(value, deque) and value.maxlen):
                 seen.add(id(value))
                 yield f"{path}.{name}", _entries(value)
             for part in value if isinstance(value, (list, tuple)) else [value]:
-                if depth < _DEEPEST and is_new_and_theirs(part):
+                if depth < _MAX_DEPTH and is_unseen_engine_object(part):
                     seen.add(id(part))
                     yield from walk(f"{path}.{name}", part, depth + 1)
 
@@ -170,5 +177,6 @@ def container_sizes(parts: Mapping[str, Any], plugin: str) -> dict[str, int]:
 
 
 def _entries(container: Any) -> int:
+    """Count the entries of a container, and those of the containers directly inside it."""
     inner = container.values() if isinstance(container, dict) else container
     return len(container) + sum(len(part) for part in list(inner) if isinstance(part, _CONTAINERS))

@@ -1,4 +1,4 @@
-"""vLLM's offline engine in a child process."""
+"""Run vLLM's offline engine in a child process. `offline_child.py` is the other end."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +20,7 @@ _NO_STEPS: dict[str, object] = {
     "token_steps": (),
     "drafts": {},
 }
+"""These values clear the fields of `Output` that hold step numbers."""
 
 
 class OfflineEngine:
@@ -29,14 +30,14 @@ class OfflineEngine:
         self, spec: EngineSpec, features: Sequence[VllmHooks], spawn: Spawn, scratch: Path
     ) -> None:
         self._spec, setup = spec, spec.setup
-        order = {
+        startup = {
             "arguments": with_scratch(engine_arguments(spec), scratch),
             "kind": setup.kind,
             "features": features,
             "volume_variable": spec.backend.volume_variable,
         }
         self.child = spawn(_MAIN, {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}, ())
-        self.child.send(order | preparations(spec, scratch))
+        self.child.send(startup | preparations(spec, scratch))
         try:
             self.facts: EngineFacts = self.child.receive(spec.start_timeout)
         except (ChildEnded, TimeoutError) as error:
@@ -50,7 +51,7 @@ class OfflineEngine:
         setup = spec.setup_that_ran(self.facts)
         self._bounds = Bounds(
             tokens=self.facts.step_budget,
-            # A plugin that pages for itself tells vLLM that a block is a whole context.
+            # A plugin that pages its own KV cache tells vLLM that a block is a whole context.
             block=min(self.facts.block, setup.shapes.block),
             warmup=setup.shapes.warmup if setup.mode is Mode.STATIC else (),
             pads_by_blocks=spec.backend.pads_by_blocks(setup),
@@ -58,14 +59,17 @@ class OfflineEngine:
         )
 
     def capture(self, request: int, path: Path) -> None:
-        """Have the next scenario save this request's hidden states. The hooks stay for good."""
+        """Have the next scenario save this request's hidden states. The hooks are never removed."""
         self.child.send({"request": request, "path": str(path)})
 
     def run(self, requests: Sequence[Request]) -> Transcript:
-        return self._in_rounds(requests) if requests[0].measure else self._run(requests)
+        return self._run_phases_separately(requests) if requests[0].measure else self._run(requests)
 
-    def _in_rounds(self, requests: Sequence[Request]) -> Transcript:
-        """Each is sent alone, or what the kit keeps of the earlier ones would look like a leak."""
+    def _run_phases_separately(self, requests: Sequence[Request]) -> Transcript:
+        """Send each phase as a scenario of its own, to measure the engine's resources.
+
+        Otherwise what the kit keeps of the earlier phases would look like a leak.
+        """
         outputs, whole = list[Output](), Transcript(requests=tuple(requests))
         for phase in sorted({request.phase for request in requests}):
             indices = [index for index, request in enumerate(requests) if request.phase == phase]
@@ -86,7 +90,7 @@ class OfflineEngine:
             Compilations(self._spec.backend, self.child),
             self._spec.step_timeout,
         )
-        self.child.send([request.compact() for request in requests])  # a test's subclass stays here
+        self.child.send([request.compact() for request in requests])  # as data, without subclasses
         try:
             while (fields := self.child.receive(timeout)) is None:
                 pass

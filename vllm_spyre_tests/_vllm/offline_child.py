@@ -25,35 +25,41 @@ from vllm_spyre_tests._vllm.scheduling import Scheduling
 from vllm_spyre_tests._vllm.stepper import Stalled, Stepper
 
 
-def main(wire: Connection) -> None:
-    """Sends the engine's facts, then for each scenario heartbeats (None) and a transcript's fields."""
-    order = wire.recv()
-    vllm_api.prepare(order)
+def main(connection: Connection) -> None:
+    """Start the engine, send its `EngineFacts`, and then run each scenario that arrives.
+
+    A scenario is answered with heartbeats (None), and then with the fields of its transcript. A
+    dict that arrives before a scenario asks to capture one request's hidden states.
+    """
+    startup = connection.recv()
+    vllm_api.prepare(startup)
 
     from vllm import LLM
 
     debugger.install()
     try:
-        llm = LLM(**order["arguments"])
+        llm = LLM(**startup["arguments"])
     except Exception as error:
         print_what_pydantic_hides(error)
         debugger.post_mortem(error)
         raise
     scheduling = Scheduling(llm.llm_engine)
-    facts = vllm_api.facts(llm.llm_engine.vllm_config, order["features"])
+    facts = vllm_api.facts(llm.llm_engine.vllm_config, startup["features"])
     if facts.pipeline_parallel > 1 or facts.expert_parallel:
         facts = facts.but(**workers.layout(llm))
-    controls = OfflineControls(llm, Path(order["scratch"]))
+    controls = OfflineControls(llm, Path(startup["scratch"]))
     pool = next((size for size, _ in scheduling.pools()), None)
-    volume = os.environ.get(order["volume_variable"] or "")
-    wire.send(facts.but(pool=pool, volume=volume or None))
+    volume = os.environ.get(startup["volume_variable"] or "")
+    connection.send(facts.but(pool=pool, volume=volume or None))
     try:
         while True:
-            message, watched = wire.recv(), None
+            message, to_capture = connection.recv(), None
             if isinstance(message, dict):
-                message, watched = wire.recv(), message
+                message, to_capture = connection.recv(), message
             requests = [Request.model_validate(request) for request in message]
-            wire.send(_run(llm, scheduling, controls, order, requests, wire, watched))
+            connection.send(
+                _run(llm, scheduling, controls, startup, requests, connection, to_capture)
+            )
     except EOFError:
         pass
     finally:
@@ -69,36 +75,37 @@ def _run(
     llm: Any,
     scheduling: Scheduling,
     controls: Controls,
-    order: dict[str, Any],
+    startup: dict[str, Any],
     requests: Sequence[Request],
-    wire: Connection,
-    watched: dict[str, Any] | None,
+    connection: Connection,
+    to_capture: dict[str, Any] | None,
 ) -> dict[str, Any]:
+    """Run one scenario, and return the fields of its transcript, also if the engine raises."""
     from vllm_spyre_tests._vllm import capture  # vLLM must be the first to import torch
 
     last_beat = 0.0
 
-    def beat() -> None:
+    def heartbeat() -> None:
         nonlocal last_beat
         if time.monotonic() - last_beat > 0.2:
             last_beat = time.monotonic()
-            wire.send(None)
+            connection.send(None)
 
-    kind, features = order["kind"], order["features"]
-    stepper = Stepper(llm, scheduling, controls, features, requests, beat)
+    kind, features = startup["kind"], startup["features"]
+    stepper = Stepper(llm, scheduling, controls, features, requests, heartbeat)
     observers = [observer(stepper) for observer in OBSERVERS]
     observers += [observer for feature in features for observer in feature.observers(stepper)]
     try:
         if kind in POOLING_KINDS:
-            return {"outputs": _pool(llm, kind, requests, beat)}
+            return {"outputs": _run_pooling(llm, kind, requests, heartbeat)}
         for feature in features:
-            if (outputs := feature.run_offline(llm, requests, beat)) is not None:
+            if (outputs := feature.run_offline(llm, requests, heartbeat)) is not None:
                 return {"outputs": outputs}
-        if watched:
-            llm.collective_rpc(capture.begin, args=(stepper.name_of(watched["request"]),))
+        if to_capture:
+            llm.collective_rpc(capture.begin, args=(stepper.name_of(to_capture["request"]),))
         stepper.run(observers)
-        if watched:
-            llm.collective_rpc(capture.save, args=(watched["path"],))
+        if to_capture:
+            llm.collective_rpc(capture.save, args=(to_capture["path"],))
         outputs = stepper.outputs()
         return {"outputs": outputs, "calls": stepper.calls, **observed(observers, outputs)}
     except Stalled as stall:
@@ -119,16 +126,19 @@ def _run(
     return {"outputs": outputs, "crash": crash, "calls": stepper.calls, **observed(steps, outputs)}
 
 
-def _pool(
-    llm: Any, kind: str, requests: Sequence[Request], beat: Callable[[], None]
+def _run_pooling(
+    llm: Any, kind: str, requests: Sequence[Request], heartbeat: Callable[[], None]
 ) -> list[Output]:
-    """Each phase is one call. A request that should be refused gets a call of its own."""
+    """Run embedding or scoring requests, with one call for each phase.
+
+    A request that should be refused gets a call of its own.
+    """
     calls: dict[tuple[int, int], list[int]] = {}
     for index, request in enumerate(requests):
         calls.setdefault((request.phase, index if request.refused else -1), []).append(index)
     outputs = []
     for (_, alone), indices in sorted(calls.items()):
-        beat()
+        heartbeat()
         texts = [requests[index].text for index in indices]
         try:
             if kind == "scoring":

@@ -10,7 +10,7 @@ from vllm_spyre_tests._vllm.control import PROMPT, Controls
 
 
 class OfflineControls(Controls):
-    """In the process that holds the `LLM`."""
+    """Makes control calls in the process that holds the `LLM`."""
 
     def __init__(self, llm: Any, scratch: Path) -> None:
         super().__init__(Path(llm.llm_engine.model_config.model), scratch)
@@ -24,18 +24,18 @@ class OfflineControls(Controls):
         path = {"weights_path": str(weights)} if weights else {}
         self._llm.collective_rpc("reload_weights", kwargs=path)
 
-    def answer(self) -> dict[int, float]:
+    def top_logprobs(self) -> dict[int, float]:
         from vllm import SamplingParams
 
         params = SamplingParams(temperature=0, max_tokens=1, logprobs=5)
         (result,) = self._llm.generate({"prompt_token_ids": PROMPT}, params, use_tqdm=False)
         return {token: entry.logprob for token, entry in result.outputs[0].logprobs[0].items()}
 
-    def says_it_sleeps(self) -> bool:
+    def reports_sleeping(self) -> bool:
         return bool(self._llm.llm_engine.is_sleeping())
 
     def watch_for_sleep(self) -> Callable[[], bool]:
-        """vLLM says that it sleeps even if the worker ignores the call, so memory must be freed."""
+        """Detect sleep by freed memory. vLLM reports sleep even if the worker ignores the call."""
         awake = workers.memory(self._llm).memory
 
         def sleeps() -> bool:
@@ -45,6 +45,6 @@ class OfflineControls(Controls):
 
         return sleeps
 
-    def words(self, error: Exception) -> str:
+    def describe_error(self, error: Exception) -> str:
         traceback.print_exception(error)
-        return super().words(error)
+        return super().describe_error(error)

@@ -1,4 +1,4 @@
-"""Between requests and the OpenAI protocol's JSON. Tokens travel as ids in both directions."""
+"""Convert requests to the OpenAI protocol's JSON, and replies to outputs. Tokens travel as ids."""
 
 import json
 import math
@@ -15,15 +15,15 @@ from vllm_spyre_tests._vllm.base import OVERRUN
 from vllm_spyre_tests._vllm.hooks import HttpCall, VllmHooks
 
 
-class Endless(Exception):
+class EndlessStream(Exception):
     """A stream goes on far beyond what was asked for."""
 
 
-class Odd(ValueError):
-    """A reply is not what the protocol says. The message says how."""
+class MalformedReply(ValueError):
+    """A reply breaks the protocol. The message says how."""
 
 
-class NoIds(Odd):
+class NoIds(MalformedReply):
     """A reply does not tell which tokens it is made of."""
 
     def __init__(self) -> None:
@@ -34,23 +34,25 @@ class NoIds(Odd):
 
 
 def storable(text: str) -> str:
-    """JSON lets a server send half of a surrogate pair."""
+    """Escape lone surrogates, which JSON lets a server send and UTF-8 cannot encode."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def parsed(page: str) -> dict[str, Any]:
-    """A proxy's page for logging in comes with the status 200 too."""
+    """Parse a reply that must be a JSON object. A proxy's login page has the status 200 too."""
     try:
         body = json.loads(page)
     except ValueError:
         body = None
     if not isinstance(body, dict):
-        raise Odd(f"its reply is no JSON object, and starts {without_key(page, True)[:80]!r}")
+        raise MalformedReply(
+            f"its reply is no JSON object, and starts {without_key(page, True)[:80]!r}"
+        )
     return body
 
 
 def streams(request: Request) -> bool:
-    """vLLM gives a prompt's logprobs only in a whole response."""
+    """Say whether to stream. vLLM gives prompt logprobs only in a response that is not streamed."""
     return request.prompt_logprobs is None and (request.stream or request.aborted_at is not None)
 
 
@@ -64,7 +66,7 @@ def call_for(
 
 
 def arguments(request: Request, call: HttpCall) -> dict[str, Any]:
-    """For the client's `create`."""
+    """Return the arguments for the openai client's `create`."""
     body = call.params | {"return_token_ids": True, "return_tokens_as_token_ids": True}
     if request.omit_max_tokens:
         del body["max_tokens"]
@@ -80,10 +82,11 @@ def arguments(request: Request, call: HttpCall) -> dict[str, Any]:
 
 @dataclass
 class _Sample:
-    """What has come so far of one sample."""
+    """The parts of one sample that have arrived so far."""
 
     ids: list[int] = field(default_factory=list)
     labelled: list[tuple[int, float]] = field(default_factory=list)
+    """These are the generated tokens as the logprobs name them, each with its logprob."""
     logprobs: list[dict[int, float]] = field(default_factory=list)
     prompt_logprobs: tuple[dict[int, float], ...] | None = None
     text: str = ""
@@ -92,7 +95,7 @@ class _Sample:
 
     @property
     def tokens(self) -> list[int]:
-        """Old servers give ids only through the logprobs."""
+        """Return the token ids. Old servers give them only through the logprobs."""
         return self.ids or [token for token, _ in self.labelled]
 
 
@@ -103,7 +106,10 @@ def _id(token: str) -> int:
 
 
 def _entry(entry: dict[str, Any]) -> tuple[int, float]:
-    """llama.cpp gives the id beside the text, and null for a logprob of minus infinity."""
+    """Read the token id and the logprob of a chat-style entry.
+
+    llama.cpp gives the id beside the text, and null for a logprob of minus infinity.
+    """
     token = entry["id"] if isinstance(entry.get("id"), int) else _id(entry["token"])
     return token, -math.inf if entry["logprob"] is None else entry["logprob"]
 
@@ -112,31 +118,31 @@ class Reply:
     """Gathers one response, or the chunks of a stream."""
 
     def __init__(self, index: int, request: Request, needs_ids: bool = False) -> None:
-        """With `needs_ids`, text that comes without them raises `NoIds`."""
+        """With `needs_ids`, text that comes without token ids raises `NoIds`."""
         self._index, self._request, self._needs_ids = index, request, needs_ids
         self._samples: defaultdict[int, _Sample] = defaultdict(_Sample)
         self._prompt: list[int] | None = None
         self._usage = (0, 0, 0)
 
     def add(self, body: dict[str, Any]) -> bool:
-        """Say whether it brought a token."""
-        before = self._count()
-        self._take_in(body)
+        """Add a response or a chunk of a stream, and say whether it brought a token."""
+        before = self._token_count()
+        self._merge(body)
         request = self._request
-        if streams(request) and self._count() > request.n * (request.max_tokens + OVERRUN):
-            raise Endless(f"request {self._index} runs on far past its max_tokens")
-        return self._count() > before
+        if streams(request) and self._token_count() > request.n * (request.max_tokens + OVERRUN):
+            raise EndlessStream(f"request {self._index} runs on far past its max_tokens")
+        return self._token_count() > before
 
-    def _count(self) -> int:
+    def _token_count(self) -> int:
         return sum(max(len(s.ids), len(s.labelled)) for s in self._samples.values())
 
-    def _take_in(self, body: dict[str, Any]) -> None:
+    def _merge(self, body: dict[str, Any]) -> None:
         if usage := body.get("usage"):
             generated = usage.get("completion_tokens") or 0
             self._usage = (usage["prompt_tokens"], generated, usage["total_tokens"])
         self._prompt = body.get("prompt_token_ids") or self._prompt
         if error := body.get("error"):
-            raise Odd(f"its reply is an error, with the status 200: {error}")
+            raise MalformedReply(f"its reply is an error, with the status 200: {error}")
         for part in body.get("choices") or ():
             self._prompt = part.get("prompt_token_ids") or self._prompt
             sample = self._samples[part.get("index") or 0]
@@ -149,31 +155,34 @@ class Reply:
                     break
             sample.ids += part.get("token_ids") or ()
             sample.finish_reason = part.get("finish_reason") or sample.finish_reason
-            if of_prompt := part.get("prompt_logprobs") or body.get("prompt_logprobs"):
+            if prompt_logprobs_json := part.get("prompt_logprobs") or body.get("prompt_logprobs"):
                 sample.prompt_logprobs = tuple(
                     {int(token): entry["logprob"] for token, entry in (step or {}).items()}
-                    for step in of_prompt
+                    for step in prompt_logprobs_json
                 )
-            self._take_in_logprobs(sample, part.get("logprobs") or {})
+            self._merge_logprobs(sample, part.get("logprobs") or {})
             if ended and len(sample.tokens) > before:
                 raise ValueError(f"tokens came after the finish reason {ended!r}")
 
-    def _take_in_logprobs(self, sample: _Sample, logprobs: dict[str, Any]) -> None:
-        """A token's own logprob joins the listed ones, but never makes up for one that is missing."""
+    def _merge_logprobs(self, sample: _Sample, logprobs: dict[str, Any]) -> None:
+        """Add logprobs in the format of chat or of completions.
+
+        The sampled token's logprob joins the top logprobs, but never makes up for a missing one.
+        """
         asked = self._request.logprobs or 0
         for entry in logprobs.get("content") or ():
-            own, listed = _entry(entry), dict(map(_entry, entry.get("top_logprobs") or ()))
-            sample.labelled.append(own)
-            sample.logprobs.append(dict([own]) | listed if len(listed) >= asked else listed)
+            sampled, listed = _entry(entry), dict(map(_entry, entry.get("top_logprobs") or ()))
+            sample.labelled.append(sampled)
+            sample.logprobs.append(dict([sampled]) | listed if len(listed) >= asked else listed)
         ids = [_id(token) for token in logprobs.get("tokens") or ()]
         tops = logprobs.get("top_logprobs") or [None] * len(ids)
         for token, logprob, top in zip(
             ids, logprobs.get("token_logprobs") or (), tops, strict=True
         ):
-            own = token, logprob
+            sampled = token, logprob
             listed = {_id(name): value for name, value in (top or {}).items()}
-            sample.labelled.append(own)
-            sample.logprobs.append(listed if listed or asked else dict([own]))
+            sample.labelled.append(sampled)
+            sample.logprobs.append(listed if listed or asked else dict([sampled]))
 
     def should_hang_up(self) -> bool:
         request = self._request
@@ -204,5 +213,6 @@ class Reply:
         )
 
     def pooled(self, vector: Sequence[float], body: dict[str, Any]) -> list[Output]:
+        """Return the output of an embedding or scoring request."""
         self.add(body)
         return [Output(request=self._index, vector=tuple(vector), usage=self._usage)]

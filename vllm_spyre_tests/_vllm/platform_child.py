@@ -1,4 +1,8 @@
-"""The process that asks vLLM about its platform, and writes the answer to the file that it is given."""
+"""The process that asks vLLM about its platform, and writes a `Platform` as JSON.
+
+The first argument names the file. With `--try`, the process also finds which engines the platform
+accepts.
+"""
 
 import contextlib
 import importlib.metadata
@@ -14,10 +18,13 @@ from vllm_spyre_tests._backends.platform import FEATURE_TRIALS, Platform, tpu_ch
 from vllm_spyre_tests._base.terms import Dtype
 from vllm_spyre_tests._vllm import fitting, trials, vllm_api
 
-_SELECT_NOTHING = ("VLLM_DEVICE_CONTROL_ENV_VAR_PLACEHOLDER", "CPU_VISIBLE_MEMORY_NODES")
-"""What a platform inherits if it names no variable of its own."""
-_ROCM = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
-"""vLLM stops if they differ."""
+_INHERITED_DEVICE_VARIABLES = (
+    "VLLM_DEVICE_CONTROL_ENV_VAR_PLACEHOLDER",
+    "CPU_VISIBLE_MEMORY_NODES",
+)
+"""A platform inherits one of these if it names no variable that selects its devices."""
+_ROCM_DEVICE_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+"""ROCm needs both variables, because vLLM stops if they differ."""
 
 
 def _described() -> Platform:
@@ -28,19 +35,25 @@ def _described() -> Platform:
     hardware = "spyre" if plugins.is_for_spyre(distribution) else _hardware()
     listed = (str(dtype).removeprefix("torch.") for dtype in current_platform.supported_dtypes)
     variable = current_platform.device_control_env_var
-    variables = _ROCM if current_platform.is_rocm() else {variable}.difference(_SELECT_NOTHING)
+    variables = (
+        _ROCM_DEVICE_VARIABLES
+        if current_platform.is_rocm()
+        else {variable}.difference(_INHERITED_DEVICE_VARIABLES)
+    )
     return Platform(
         name=f"{kind.__module__}.{kind.__name__}",
         distribution=distribution,
         hardware=hardware,
-        devices=(hardware == "tpu" and tpu_chips(Path("/dev"))) or _optional("device_count") or 1,
+        devices=(hardware == "tpu" and tpu_chips(Path("/dev")))
+        or _call_if_supported("device_count")
+        or 1,
         device_variables=tuple(variables),
-        memory=_optional("get_device_total_memory") or 0,
+        memory=_call_if_supported("get_device_total_memory") or 0,
         dtypes=tuple(name for name in listed if name in get_args(Dtype)),
         offers=tuple(
             feature
             for feature, trial in FEATURE_TRIALS.items()
-            if trial.platform_method and _optional(trial.platform_method)
+            if trial.platform_method and _call_if_supported(trial.platform_method)
         ),
     )
 
@@ -54,15 +67,18 @@ def _hardware() -> str:
     return str(next(word for word in words if word != "cpu"))  # some pose as the CPU to torch
 
 
-def _optional(method: str) -> Any:
-    """A platform leaves out what it has no use for, in more ways than one."""
+def _call_if_supported(method: str) -> Any:
+    """Call a method of the platform, or return None. Platforms leave methods out in many ways."""
     with contextlib.suppress(Exception):
         return getattr(current_platform, method)()
     return None
 
 
 def _idle_plugins() -> dict[str, str]:
-    """vLLM passes over a plugin that raises, and says so only in its debug log."""
+    """Say, by distribution, why an installed platform plugin is not in use.
+
+    vLLM skips a plugin that raises, and says so only in its debug log.
+    """
     allowed, idle = os.environ.get("VLLM_PLUGINS"), {}
     for distribution, point in plugins.installed():
         if allowed is not None and point.name not in allowed.split(","):
@@ -80,17 +96,17 @@ def _idle_plugins() -> dict[str, str]:
     return {} if allowed == "" else idle
 
 
-def _answer(tries: bool) -> Platform:
+def _answer(run_trials: bool) -> Platform:
     idle = _idle_plugins()
     if not current_platform.device_type:
         causes = "; ".join(plugins.not_loaded(idle))
         sys.exit(causes or "it finds no device that this build of it supports")
     found = trials.in_a_fork(_described).but(idle_plugins=idle)
-    return fitting.tried(found) if tries else found
+    return fitting.tried(found) if run_trials else found
 
 
 if __name__ == "__main__":
     try:
-        Path(sys.argv[1]).write_text(_answer(tries="--try" in sys.argv).model_dump_json())
+        Path(sys.argv[1]).write_text(_answer(run_trials="--try" in sys.argv).model_dump_json())
     except trials.Refused as refusal:
         sys.exit(str(refusal))

@@ -1,4 +1,7 @@
-"""The process that passes each promise through vLLM's checks of a configuration, with no engine."""
+"""The process that passes each `Promise` through vLLM's configuration checks, with no engine.
+
+A promise is a model and its sizes that the vendor lists as supported.
+"""
 
 import json
 import os
@@ -13,15 +16,16 @@ from vllm_spyre_tests._records.transcripts import EngineFacts
 from vllm_spyre_tests._vllm import trials, vllm_api
 
 
-def main(wire: Connection) -> None:
-    promises: list[Promise] = wire.recv()
+def main(connection: Connection) -> None:
+    promises: list[Promise] = connection.recv()
     trials.prepare()
     findings = tuple(finding for promise in promises for finding in _findings(promise))
-    wire.send([Inspection(name="promises", count=len(promises), findings=findings)])
-    wire.poll(None)
+    connection.send([Inspection(name="promises", count=len(promises), findings=findings)])
+    connection.poll(None)
 
 
 def _findings(promise: Promise) -> Iterator[Finding]:
+    """Yield a finding if the promise is refused, or one for each size that differs from it."""
     with tempfile.TemporaryDirectory() as folder:
         for name, content in promise.files.items():
             Path(folder, name).write_text(json.dumps(content))

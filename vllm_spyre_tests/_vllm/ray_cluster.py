@@ -1,11 +1,11 @@
-"""A private Ray for one engine: on loopback, behind a token, and with nothing that calls out.
+"""An engine on Ray gets a private cluster: on loopback, behind a token, and with no outside calls.
 
 Even without a dashboard, `ray.init` starts the dashboard's process, which asks three cloud metadata
-addresses what it runs on. So Ray's head is started here, without that process, and vLLM only joins it.
-`containment.py` has the variables that turn off usage reports and the search for an outer address.
+addresses what it runs on. So the kit starts Ray's head without that process, and vLLM only joins
+it. The variables in `containment.py` turn off usage reports and the search for an external address.
 
-The head and its workers end with the engine, even after SIGKILL. A platform that names no
-`ray_device_key` skips. So does a TPU, on which Ray asks a metadata server whatever it is told.
+The head and its workers end with the engine, even after SIGKILL. Ray's tests skip on a platform
+that names no `ray_device_key`. They also skip on a TPU, where Ray always asks a metadata server.
 """
 
 import os
@@ -16,12 +16,13 @@ from unittest import mock
 
 from vllm_spyre_tests._vllm.base import NO_RAY
 
-_ANSWER = "vllm-spyre-tests:"
+_ANSWER_PREFIX = "vllm-spyre-tests:"
+"""This prefix tells the head's answers from its other output."""
 _heads: list[subprocess.Popen[str]] = []
 
 
 def start(workers: int, scratch: str) -> None:
-    """Before Ray is imported. The head leaves when this process does."""
+    """Start the head, which ends when this process does. Call this before Ray is imported."""
     os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     from vllm.platforms import current_platform
     from vllm.plugins import load_general_plugins
@@ -35,25 +36,26 @@ def start(workers: int, scratch: str) -> None:
     _heads.append(
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     )
-    os.environ["RAY_ADDRESS"] = _answer()
+    os.environ["RAY_ADDRESS"] = _read_answer()
 
 
 def actors() -> int:
-    """How many are alive in it."""
+    """Return the number of live actors in the private cluster."""
     if not (_heads and (questions := _heads[0].stdin)):
         return 0
     print(file=questions, flush=True)
-    return int(_answer())
+    return int(_read_answer())
 
 
-def _answer() -> str:
+def _read_answer() -> str:
     for line in _heads[0].stdout or ():
-        if line.startswith(_ANSWER):
-            return line.removeprefix(_ANSWER).strip()
+        if line.startswith(_ANSWER_PREFIX):
+            return line.removeprefix(_ANSWER_PREFIX).strip()
     raise RuntimeError("the private Ray has ended")
 
 
-def _be_the_head(resource: str, workers: int, scratch: str) -> None:
+def _run_head(resource: str, workers: int, scratch: str) -> None:
+    """Start Ray and print its address. Then answer each line of input with the count of actors."""
     os.environ |= {
         "RAY_preload_python_modules": "vllm_spyre_tests._vllm.ray_worker",
         "RAY_enable_worker_prestart": "0",
@@ -76,11 +78,13 @@ def _be_the_head(resource: str, workers: int, scratch: str) -> None:
             # The path of a socket must be short.
             _temp_dir=f"/proc/{os.getpid()}/fd/{os.open(scratch, os.O_RDONLY)}",
         )
-    print(_ANSWER, context.address_info["gcs_address"], flush=True)
+    print(_ANSWER_PREFIX, context.address_info["gcs_address"], flush=True)
     for _ in sys.stdin:
-        print(_ANSWER, sum(a["State"] == "ALIVE" for a in state.actors().values()), flush=True)
+        print(
+            _ANSWER_PREFIX, sum(a["State"] == "ALIVE" for a in state.actors().values()), flush=True
+        )
     ray.shutdown()
 
 
 if __name__ == "__main__":
-    _be_the_head(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    _run_head(sys.argv[1], int(sys.argv[2]), sys.argv[3])

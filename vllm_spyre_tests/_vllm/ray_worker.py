@@ -1,4 +1,4 @@
-"""What each worker of the private Ray imports first."""
+"""Each worker of the kit's private Ray cluster imports this module first."""
 
 from vllm.plugins import load_general_plugins
 

@@ -1,4 +1,4 @@
-"""Tells a refusal from a crash, by the statement at which an exception was raised."""
+"""Tell a deliberate refusal from a crash, by the statement that raised the exception."""
 
 import ast
 import re
@@ -10,11 +10,17 @@ from pathlib import Path
 from vllm_spyre_tests._backends import plugins
 from vllm_spyre_tests._vllm.logs import Raised, exceptions_in, root_cause
 
-_TYPES = ("ValueError", "ValidationError", "NotImplementedError", "AssertionError", "RuntimeError")
-_OF_A_PARSER = re.compile(
+_REFUSAL_TYPES = (
+    "ValueError",
+    "ValidationError",
+    "NotImplementedError",
+    "AssertionError",
+    "RuntimeError",
+)
+_PARSER_ERROR = re.compile(
     r"^vllm.*: error: |validation errors? for (?!.*(Value|Assertion) (error|failed), )"
 )
-"""argparse and pydantic check values by their declared types, with no statement of vLLM's."""
+"""argparse and pydantic refuse values by their declared types, with no `raise` in vLLM."""
 SIZES = {
     "slots": r"max.num.seqs|batch.sizes?|slots?|sequences|concurrent",
     "context": r"max.model.len|context|sequence.length|model.length",
@@ -24,7 +30,7 @@ SIZES = {
     "warmup": r"warm.?up\w*",
     "volume": r"tkv",
 }
-"""For each of the shapes, the words by which an error names it."""
+"""For each size in `Shapes`, this pattern matches the words by which an error names it."""
 
 
 @dataclass(frozen=True)
@@ -33,25 +39,26 @@ class Refusal:
 
     message: str
     functions: tuple[str, ...] = ()
-    """The functions that it passed through."""
+    """These are the functions that the exception passed through."""
     place: tuple[str, int] | None = None
-    """The file and the line that raised it."""
+    """These are the file and the line that raised the exception."""
 
     @property
     def is_the_platforms(self) -> bool:
         return "check_and_update_config" in self.functions
 
     def names(self, pattern: str) -> bool:
+        """Say whether the message has the pattern as whole words."""
         return bool(re.search(rf"(?<![a-z\d])({pattern})(?![a-z\d])", self.message, re.IGNORECASE))
 
 
 def refusal_in(log: str) -> Refusal | None:
-    """The refusal that ended this log, or None if it was a crash.
+    """Return the refusal that ended this log, or None if it was a crash.
 
-    Workers and pydantic pass an exception on inside one of their own. The first one decides.
+    Workers and pydantic wrap an exception in one of their own. The original exception decides.
     """
     cause = root_cause(log)
-    if _OF_A_PARSER.search(cause):
+    if _PARSER_ERROR.search(cause):
         return Refusal(cause)
     for raised in exceptions_in(log):
         if raised.text == cause or (raised.message and raised.message[:200] in cause):
@@ -63,17 +70,19 @@ def refusal_in(log: str) -> Refusal | None:
 
 
 def print_what_pydantic_hides(error: BaseException) -> None:
-    """Pydantic keeps only the message of an exception that a configuration's own check raised."""
-    for inner in _inside(error):
+    """Print the tracebacks of a config's validators, of which pydantic shows only the messages."""
+    for inner in _wrapped_by_pydantic(error):
         traceback.print_exception(inner)
 
 
 def refusal_of(error: BaseException) -> Refusal | None:
-    printed = (traceback.format_exception(own) for own in (*_inside(error), error))
+    printed = (
+        traceback.format_exception(exception) for exception in (*_wrapped_by_pydantic(error), error)
+    )
     return refusal_in("".join(line for lines in printed for line in lines))
 
 
-def _inside(error: BaseException) -> Iterator[BaseException]:
+def _wrapped_by_pydantic(error: BaseException) -> Iterator[BaseException]:
     problems = error.errors() if type(error).__module__.startswith("pydantic") else ()  # type: ignore[attr-defined]
     for problem in problems:
         if isinstance(inner := problem.get("ctx", {}).get("error"), BaseException):
@@ -81,8 +90,8 @@ def _inside(error: BaseException) -> Iterator[BaseException]:
 
 
 def _is_deliberate(raised: Raised) -> bool:
-    """It came from a `raise` of its own type, or from an `assert` that has a message."""
-    if not (raised.frames and raised.type.endswith(_TYPES)):
+    """Say whether the exception came from a `raise` of its type, or an `assert` with a message."""
+    if not (raised.frames and raised.type.endswith(_REFUSAL_TYPES)):
         return False
     path, line = Path(raised.frames[-1].file), raised.frames[-1].line
     if not (plugins.packages().intersection(path.with_suffix("").parts) and path.is_file()):
@@ -93,6 +102,9 @@ def _is_deliberate(raised: Raised) -> bool:
         ):
             if isinstance(node, ast.Assert):
                 return bool(node.msg) and raised.type == "AssertionError"
-            made = node.exc.func if isinstance(node.exc, ast.Call) else node.exc
-            return bool(made) and ast.unparse(made or node).rpartition(".")[2] == raised.type
+            raised_type = node.exc.func if isinstance(node.exc, ast.Call) else node.exc
+            return (
+                bool(raised_type)
+                and ast.unparse(raised_type or node).rpartition(".")[2] == raised.type
+            )
     return False

@@ -1,4 +1,4 @@
-"""The stores at which an engine's workers meet, on loopback. torch would listen everywhere."""
+"""Keep the `TCPStore` at which workers meet on loopback. torch would listen on every interface."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ _stores: list[Any] = []
 
 
 def host() -> None:
-    """For workers that meet at `MASTER_PORT`, however they are started."""
+    """Host the store for workers that meet at `MASTER_PORT`, however they are started."""
     _confine_every_store()
     from torch.distributed import TCPStore
 
@@ -23,7 +23,7 @@ def host() -> None:
 
 
 def confine() -> None:
-    """For a store that vLLM opens itself, in this process or in any worker that it starts."""
+    """Bind to loopback each store that vLLM opens, in this process or in its workers."""
     os.environ[SPAWN_HOOK] = f"{__name__}:{confine.__name__}"
     importlib.import_module("vllm")  # it sets variables that torch reads on import
     _confine_every_store()
@@ -31,9 +31,10 @@ def confine() -> None:
 
 @functools.cache
 def _confine_every_store() -> None:
+    """Patch `TCPStore` so that a master for a loopback address listens only there."""
     from torch.distributed import TCPStore
 
-    plain = TCPStore.__init__
+    original_init = TCPStore.__init__
 
     def on_loopback(
         store: Any,
@@ -49,13 +50,12 @@ def _confine_every_store() -> None:
             and host_name in (_LOOPBACK, "localhost")
             and not options.get("master_listen_fd")
         ):
-            with contextlib.suppress(
-                OSError
-            ):  # torch shares a port that it holds, or says who does
+            # If the port is taken, torch shares it if it holds it, and otherwise reports the error.
+            with contextlib.suppress(OSError):
                 listener = socket.create_server((_LOOPBACK, port))
                 port = listener.getsockname()[1]
                 # In torch 2.7, the server that is built on libuv cannot be given a socket.
                 options |= {"master_listen_fd": listener.detach(), "use_libuv": False}
-        plain(store, host_name, port, world_size, is_master, *rest, **options)
+        original_init(store, host_name, port, world_size, is_master, *rest, **options)
 
     TCPStore.__init__ = on_loopback

@@ -1,19 +1,21 @@
-"""vLLM's OpenAI server: one of our own on loopback, or one that is already running.
+"""The kit starts vLLM's OpenAI server on loopback, or tests a server that is already running.
 
 Under `--base-url`, `--model` names the weights to judge by. Requests go to the served model of that
-name or root, or else to the only one. The limits are those of `--backend` and `--dtype`, so say
-what the server computes in. Tests that need control of the engine skip, and no known failure
-applies, since the server's plugin need not be the installed one.
+name or root, or else to the only model served. The limits on errors are those of `--backend` and
+`--dtype`, so give the dtype that the server computes in. Tests that need control of the engine
+skip, and no known failure applies, since the server's plugin need not be the installed one.
 
 - The key comes from `VLLM_API_KEY` or `OPENAI_API_KEY`. It is not printed or stored, even if the
-  server echoes it. A word that the model's own ids spell is no echo.
-- After a 429 the request is sent up to four times, as `Retry-After` says, within 10 s each. Then
-  the other answers are judged, and if they are right the test is inconclusive.
-- A server that gives tokens as text, without their ids, is inconclusive.
+  server echoes it. Text that the model's own token ids spell does not count as an echo.
+- After a 429 the request is sent up to four times, with the pause that `Retry-After` asks for, up
+  to 10 s. If every try gets a 429, the other answers are judged, and if they are right the test is
+  inconclusive.
+- A test is inconclusive if the server gives tokens as text, without their ids.
 - With a reasoning parser, the reasoning and the text together must be what the ids spell, tags
   aside.
-- It is a hang if no token comes for `timeouts.step`, pings aside, or if a stream runs 100 tokens
-  past `max_tokens`. Each 4,096 tokens of the longest prompt add that time once more.
+- The kit reports a hang if no token comes for `timeouts.step`, or if a stream runs 100 tokens past
+  `max_tokens`. Pings do not count. Each 4,096 tokens of the longest prompt add `timeouts.step` once
+  more.
 """
 
 import contextlib
@@ -58,6 +60,7 @@ def _free_port() -> int:
 
 
 def _flags(arguments: Mapping[str, Any]) -> Iterator[str]:
+    """Turn keyword arguments into the flags of `vllm serve`."""
     for name, value in arguments.items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
@@ -91,8 +94,8 @@ class OwnServer:
         command = ["vllm", "serve", model, *_flags(arguments)]
         preload = _PRELOAD if spec.forks else ()
         self.child = spawn(_MAIN, {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}, preload)
-        order = {"command": command, "features": self._features}
-        self.child.send(order | preparations(spec, self._scratch))
+        startup = {"command": command, "features": self._features}
+        self.child.send(startup | preparations(spec, self._scratch))
         deadline, url = time.monotonic() + spec.start_timeout, f"http://127.0.0.1:{port}/v1"
         try:
             kind, timeout = spec.setup.kind, spec.step_timeout
@@ -101,11 +104,11 @@ class OwnServer:
             )
             self._driver.model = _SERVED_NAME
             self._driver.controls = ServerControls(self._driver, spec.folder, self._scratch)
-            # The facts come over our own wire, so a stranger on this port cannot pass for it.
+            # The facts come over the child's pipe, so no other server on this port can pass for it.
             while time.monotonic() < deadline:
                 if self.child.is_paused():
                     deadline = time.monotonic() + spec.start_timeout
-                self._driver.knock()
+                self._driver.ping()
                 with contextlib.suppress(TimeoutError):
                     self.facts: EngineFacts = self.child.receive(0)
                     return
@@ -146,16 +149,19 @@ class RunningServer(Driver):
         self, url: str, model: str, kind: Kind, timeout: float, features: Sequence[VllmHooks]
     ) -> None:
         super().__init__(url, kind, timeout, None, features)
-        with contextlib.ExitStack() as unless_it_answers:
-            unless_it_answers.callback(self.close)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
             entry = _entry_for(model, self.models(), url)
-            unless_it_answers.pop_all()
+            on_failure.pop_all()
         self.model, context = entry["id"], entry.get("max_model_len")
         self.facts = EngineFacts(context=context if isinstance(context, int) else 0, platform=url)
 
 
 def _entry_for(model: str, listed: list[dict[str, Any]], url: str) -> dict[str, Any]:
-    """vLLM lists each `--served-model-name` with the same `root`, and each variant of it with a `parent`."""
+    """Pick the entry of `/v1/models` to send requests to, or raise `StartFailed`.
+
+    vLLM lists each `--served-model-name` with the same `root`, and each adapter with a `parent`.
+    """
     served = [entry for entry in listed if isinstance(entry.get("id"), str)]
     bases = [entry for entry in served if not entry.get("parent")]
     only_one = len({str(entry.get("root") or entry["id"]) for entry in bases}) == 1

@@ -10,19 +10,20 @@ from vllm_spyre_tests._vllm import vllm_api
 from vllm_spyre_tests._vllm.hooks import VllmHooks
 from vllm_spyre_tests._vllm.refusals import print_what_pydantic_hides
 
-_waiting: list[tuple[Connection, Sequence[VllmHooks]]] = []
-"""Until the facts are sent, this holds the connection to the kit, and the features that read them."""
+_pending_report: list[tuple[Connection, Sequence[VllmHooks]]] = []
+"""Until the facts are sent, this holds the connection to the kit and the features that add facts.
+"""
 
 
-def main(wire: Connection) -> None:
-    order = wire.recv()
-    _waiting.append((wire, order["features"]))
-    vllm_api.prepare(order)
+def main(connection: Connection) -> None:
+    startup = connection.recv()
+    _pending_report.append((connection, startup["features"]))
+    vllm_api.prepare(startup)
 
     from vllm.entrypoints.cli.main import main as vllm
 
     debugger.install()
-    sys.argv = [*order["command"], "--middleware", f"{__name__}.{ReportFacts.__name__}"]
+    sys.argv = [*startup["command"], "--middleware", f"{__name__}.{ReportFacts.__name__}"]
     try:
         vllm()
     except Exception as error:
@@ -31,13 +32,13 @@ def main(wire: Connection) -> None:
 
 
 class ReportFacts:
-    """ASGI middleware that reports the engine's configuration at the first request, and no more."""
+    """ASGI middleware that sends the kit the engine's `EngineFacts` once, at the first request."""
 
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
         self._app = app
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        if _waiting and scope["type"] == "http":
-            wire, features = _waiting.pop()
-            wire.send(vllm_api.facts(scope["app"].state.vllm_config, features))
+        if _pending_report and scope["type"] == "http":
+            connection, features = _pending_report.pop()
+            connection.send(vllm_api.facts(scope["app"].state.vllm_config, features))
         await self._app(scope, receive, send)

@@ -12,7 +12,7 @@ from vllm_spyre_tests._vllm.http import Driver
 
 
 class ServerControls(Controls):
-    """For a server of the kit's own."""
+    """Makes control calls on a server that the kit started."""
 
     def __init__(self, driver: Driver, model: Path, scratch: Path) -> None:
         super().__init__(model, scratch)
@@ -28,16 +28,16 @@ class ServerControls(Controls):
             "post", "/collective_rpc", body={"method": "reload_weights", "kwargs": path}
         )
 
-    def answer(self) -> dict[int, float]:
+    def top_logprobs(self) -> dict[int, float]:
         transcript = self._driver.run([Request(PROMPT, max_tokens=1)])
         if not (logprobs := transcript[0].logprobs):
             raise RuntimeError(transcript.crash.cause if transcript.crash else "no answer came")
         return logprobs[0]
 
-    def says_it_sleeps(self) -> bool:
+    def reports_sleeping(self) -> bool:
         return bool(payloads.parsed(self._driver.ask("get", "/is_sleeping"))["is_sleeping"])
 
-    def words(self, error: Exception) -> str:
+    def describe_error(self, error: Exception) -> str:
         if isinstance(error, openai.NotFoundError):
             return "the server has no such route, so it is not supported"
-        return payloads.storable(super().words(error))
+        return payloads.storable(super().describe_error(error))

@@ -19,14 +19,19 @@ from vllm_spyre_tests._vllm.hooks import VllmHooks
 from vllm_spyre_tests._vllm.scheduling import Scheduling, Work
 
 _IDLE_STEPS, _IDLE_SECONDS, _BACKGROUND_SECONDS = 500, 1.0, 120.0
-_DEEPEST_QUEUE = 4
+"""An engine has stalled after this many steps and seconds without progress. The longer time applies
+to requests with background work.
+"""
+_MAX_STEPS_IN_FLIGHT = 4
+"""After a scenario, at most this many more steps collect results that are still in flight."""
 _ID = re.compile(r"kit\d+x")
 _serial = itertools.count()
-_salts: set[str | None] = {None}
+_seen_salts: set[str | None] = {None}
+"""This engine has seen these values of `cache_salt`."""
 
 
 class Stalled(Exception):
-    """The engine keeps stepping and gets nowhere."""
+    """The engine keeps stepping, but drops a request, makes no progress, or does not stop."""
 
     def __init__(self, way: Literal["dropped", "stalled", "overrun"], cause: str) -> None:
         super().__init__(cause)
@@ -43,7 +48,7 @@ class _Sample:
 
 @dataclass
 class Flight:
-    """One request on its way through the engine."""
+    """The state of one request on its way through the engine."""
 
     index: int
     request: Request
@@ -56,20 +61,21 @@ class Flight:
     computed: int = 0
     cached: int = 0
     counted_hits: int = 0
-    """The scheduler's count, which feeds the metrics. It stands in where outputs tell nothing."""
+    """The scheduler's metrics counted these cache hits. They are used if outputs report none."""
     new_salt: bool = False
     prefill_steps: list[int] = field(default_factory=list)
     drafts: dict[int, int] = field(default_factory=dict)
-    """By step, the length of each."""
+    """This maps a step to the number of draft tokens that were scheduled in it."""
     samples: dict[int, _Sample] = field(default_factory=dict)
 
     @property
     def live(self) -> bool:
+        """Say whether the request has been added and has not ended."""
         ended = self.aborted is not None or self.refusal or self.error
         return self.arrived is not None and not (ended or (self.result and self.result.finished))
 
     def note_prefill(self, step: int, hits: int) -> None:
-        """Only the steps up to its first token count."""
+        """Record a prefill step, unless the request already has its first token."""
         if not self.samples and step not in self.prefill_steps:
             self.prefill_steps.append(step)
             self.counted_hits = max(self.counted_hits, hits)
@@ -78,7 +84,7 @@ class Flight:
         seen = self.samples.get(sample, _Sample())
         fields: dict[str, Any] = {}
         if completion := seen.completion:
-            steps, of_prompt = completion.logprobs, self.result.prompt_logprobs or None
+            steps, prompt_steps = completion.logprobs, self.result.prompt_logprobs or None
             fields = {
                 "tokens": completion.token_ids,
                 "text": completion.text,
@@ -86,7 +92,7 @@ class Flight:
                 "logprobs": steps and [_values(step) for step in steps],
                 "ranks": steps and [{t: v.rank or 0 for t, v in step.items()} for step in steps],
                 "prompt": self.result.prompt_token_ids,
-                "prompt_logprobs": of_prompt and [_values(step) for step in of_prompt],
+                "prompt_logprobs": prompt_steps and [_values(step) for step in prompt_steps],
                 "drafts": {
                     seen.steps.index(s): n for s, n in self.drafts.items() if s in seen.steps
                 },
@@ -114,7 +120,10 @@ def _values(logprobs: Any) -> dict[int, float]:
 
 
 class Stepper:
-    """Runs one scenario on a `vllm.LLM`."""
+    """Runs one scenario, a list of timed requests, on a `vllm.LLM`.
+
+    The requests of one phase all end before the next phase begins.
+    """
 
     def __init__(
         self,
@@ -123,12 +132,12 @@ class Stepper:
         controls: Controls,
         features: Sequence[VllmHooks],
         requests: Sequence[Request],
-        beat: Callable[[], None],
+        heartbeat: Callable[[], None],
     ) -> None:
         self.llm, self.engine, self.scheduling = llm, llm.llm_engine, scheduling
-        self.requests, self._features, self._beat = requests, features, beat
+        self.requests, self._features, self._heartbeat = requests, features, heartbeat
         self._controls, self.calls = controls, list[CallOutcome]()
-        self.heard_of_hits = scheduling.counts_hits
+        self.reports_cache_hits = scheduling.counts_hits
         flights = (Flight(index, request) for index, request in enumerate(requests))
         self._flights = {flight.id: flight for flight in flights}
         self._step = 0
@@ -146,15 +155,15 @@ class Stepper:
             raise Stalled(
                 "stalled", "every request has ended, and the engine still has unfinished work"
             )
-        # As a server does. It is in the next step that workers hear of the last requests' end.
+        # Step once more, as a server does, so that workers learn that the last requests have ended.
         self.engine.step()
-        for _ in range(_DEEPEST_QUEUE):
+        for _ in range(_MAX_STEPS_IN_FLIGHT):
             if self.scheduling.in_flight:
                 self.engine.step()
-        self.scheduling.take_settled()
+        self.scheduling.take_completed_step()
 
     def outputs(self) -> list[Output]:
-        """What there is so far, also after a crash."""
+        """Return the outputs so far. This also works after a crash."""
         return [
             flight.output(sample, self._features)
             for flight in self._flights.values()
@@ -183,7 +192,7 @@ class Stepper:
             if self._advance():
                 idle, progressed = 0, time.monotonic()
                 continue
-            if idle > 2 and (lost := self._lost(flights)):
+            if idle > 2 and (lost := self._dropped(flights)):
                 raise Stalled("dropped", f"the scheduler dropped requests {lost}, and told nobody")
             idle += 1
             if idle > _IDLE_STEPS and time.monotonic() - progressed > patience:
@@ -193,8 +202,8 @@ class Stepper:
             if idle > 2:
                 time.sleep(0.001)
 
-    def _lost(self, flights: list[Flight]) -> list[int]:
-        """Those whose client would wait for ever."""
+    def _dropped(self, flights: list[Flight]) -> list[int]:
+        """Return the live requests that the scheduler no longer holds, which would never end."""
         names = self.scheduling.request_names()
         if names is None:
             return []
@@ -204,8 +213,8 @@ class Stepper:
     def _add(self, flight: Flight) -> None:
         self.calls += self._controls.make(flight.request.calls, flight.index)
         flight.arrived = self._step
-        flight.new_salt = flight.request.cache_salt not in _salts
-        _salts.add(flight.request.cache_salt)
+        flight.new_salt = flight.request.cache_salt not in _seen_salts
+        _seen_salts.add(flight.request.cache_salt)
         try:
             vllm_api.add_request(self.llm, flight.id, flight.request, self._features)
         except vllm_api.refusals() as error:
@@ -239,20 +248,21 @@ class Stepper:
                 flight.computed, moved = computed, True
                 if flight.id not in decoding:
                     flight.note_prefill(self._step, hits)
-        settled = self.scheduling.take_settled()
+        completed_step = self.scheduling.take_completed_step()
         for result in results:
             if flight := self.flight(result.request_id):
                 if any(out.token_ids or out.finish_reason for out in result.outputs):
-                    flight.note_prefill(settled, hits)
-                moved |= self._record(flight, result, settled)
+                    flight.note_prefill(completed_step, hits)
+                moved |= self._record(flight, result, completed_step)
         self._step += 1
-        self._beat()
+        self._heartbeat()
         return moved
 
     def _record(self, flight: Flight, result: Any, step: int) -> bool:
+        """Keep a `RequestOutput`, and say whether it brought a token or finished the request."""
         flight.result = result
         flight.cached = max(flight.cached, result.num_cached_tokens or 0)
-        self.heard_of_hits |= result.num_cached_tokens is not None
+        self.reports_cache_hits |= result.num_cached_tokens is not None
         grew = False
         for completion in result.outputs:
             if completion.token_ids or completion.finish_reason:
@@ -266,15 +276,17 @@ class Stepper:
         return grew or bool(result.finished)
 
     def name_of(self, request: int) -> str:
+        """Return the id under which the request with this index is added to the engine."""
         return list(self._flights)[request]
 
     def flight(self, name: str) -> Flight | None:
+        """Find a request's state by vLLM's internal id."""
         match = _ID.search(name)  # vLLM adds prefixes and suffixes of its own
         return self._flights.get(match[0]) if match else None
 
 
 class StepObserver(Observer):
-    """One that is inside an offline engine's process, and is told of each step and phase."""
+    """An observer inside an offline engine's process, which is told of each step and phase."""
 
     def __init__(self, stepper: Stepper) -> None:
         self.stepper, self.scheduling = stepper, stepper.scheduling
@@ -287,7 +299,7 @@ class StepObserver(Observer):
         pass
 
     def after_step(self, number: int, live: list[Flight], ran: list[tuple[Flight, Work]]) -> None:
-        """`live` were there before the step, and `ran` got work in it."""
+        """Observe a step. `live` has the requests live before it, and `ran` those that got work."""
 
     def after_phase(self) -> None:
         pass

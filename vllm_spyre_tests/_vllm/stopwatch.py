@@ -1,4 +1,4 @@
-"""The processor time of each step, and the functions of the engine's own in which much of it went."""
+"""Measure the processor time of each step, and sample which of the engine's functions used it."""
 
 import gc
 import os
@@ -11,54 +11,60 @@ from collections.abc import Collection
 
 from vllm_spyre_tests._records.transcripts import Round
 
-_BETWEEN_LOOKS = 0.02
-_MUCH = 0.25
-"""Seconds."""
+_SAMPLE_SECONDS = 0.02
+_SLOW_SECONDS = 0.25
+"""A function is reported if it takes more than this many seconds of one step."""
 
 
 class Stopwatch:
-    """It counts user time, with that of finished children such as a compiler, and without the collector's."""
+    """Counts user time, without that of garbage collection.
+
+    The time of finished child processes, such as a compiler, is included.
+    """
 
     def __init__(self, packages: Collection[str]) -> None:
         self._packages, self._thread = packages, threading.get_ident()
         self._seconds: list[float] = []
         self._places: dict[int, list[str]] = {}
-        self._collecting = self._collecting_since = 0.0
+        self._gc_seconds = self._gc_began = 0.0
         self.begin()
-        gc.callbacks.append(self._hear_the_collector)
+        gc.callbacks.append(self._on_gc)
         self._closed = threading.Event()
-        threading.Thread(target=self._keep_looking, daemon=True).start()
+        threading.Thread(target=self._sample_stacks, daemon=True).start()
 
     def begin(self) -> None:
-        self._began = self._looked = self._now()
+        self._began = self._sampled = self._now()
         self._spent = defaultdict[str, float](float)
 
     def end(self) -> None:
         spent = dict(self._spent)
-        if places := sorted((p for p in spent if spent[p] > _MUCH), key=lambda p: -spent[p]):
+        if places := sorted(
+            (p for p in spent if spent[p] > _SLOW_SECONDS), key=lambda p: -spent[p]
+        ):
             self._places[len(self._seconds)] = places
         self._seconds.append(round(self._now() - self._began, 3))
 
     def close(self) -> Round:
         self._closed.set()
-        gc.callbacks.remove(self._hear_the_collector)
+        gc.callbacks.remove(self._on_gc)
         return Round(seconds=self._seconds, places=self._places)
 
     def _now(self) -> float:
-        return (times := os.times()).user + times.children_user - self._collecting
+        return (times := os.times()).user + times.children_user - self._gc_seconds
 
-    def _hear_the_collector(self, phase: str, _: object) -> None:
+    def _on_gc(self, phase: str, _: object) -> None:
         if phase == "start":
-            self._collecting_since = time.thread_time()
+            self._gc_began = time.thread_time()
         else:
-            self._collecting += time.thread_time() - self._collecting_since
+            self._gc_seconds += time.thread_time() - self._gc_began
 
-    def _keep_looking(self) -> None:
-        while not self._closed.wait(_BETWEEN_LOOKS):
-            since, self._looked = self._looked, self._now()
+    def _sample_stacks(self) -> None:
+        """Charge the time since the last sample to the innermost function of the given packages."""
+        while not self._closed.wait(_SAMPLE_SECONDS):
+            since, self._sampled = self._sampled, self._now()
             for frame, _ in traceback.walk_stack(sys._current_frames()[self._thread]):  # noqa: SLF001
                 if (module := frame.f_globals.get("__name__", "")).partition(".")[
                     0
                 ] in self._packages:
-                    self._spent[f"{module}.{frame.f_code.co_name}"] += self._looked - since
+                    self._spent[f"{module}.{frame.f_code.co_name}"] += self._sampled - since
                     break

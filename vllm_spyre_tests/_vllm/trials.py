@@ -1,4 +1,4 @@
-"""Passes configurations through vLLM's checks and the platform's, with no engine."""
+"""A trial passes a configuration through vLLM's and the platform's checks, with no engine."""
 
 import contextlib
 import gc
@@ -19,12 +19,12 @@ T = TypeVar("T")
 
 
 class Refused(Exception):
-    """A trial raised, or its process ended. The message has its words."""
+    """A trial raised, or its process ended. The message quotes the error."""
 
     refusal: Refusal | None = None
 
 
-class Broken(Refused):
+class Crashed(Refused):
     """The trial crashed, and was not refused on purpose."""
 
 
@@ -33,15 +33,15 @@ def prepare() -> None:
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.models import registry
 
-    # vLLM would import itself anew for each architecture, to spare this process a device.
+    # vLLM would inspect each architecture in a new process, so as not to open a device in this one.
     vars(registry)["_run_in_subprocess"] = lambda function: function()
-    with contextlib.suppress(Exception):  # the plugins load once, and each fork tells of a fault
+    with contextlib.suppress(Exception):  # load the plugins once; each fork reports any error
         EngineArgs(model=tempfile.gettempdir())
     gc.freeze()  # or each fork would copy the whole heap
 
 
 def configuration(model: Path, engine_args: Mapping[str, Any]) -> Any:
-    """The `VllmConfig` that `vllm.LLM` would start with."""
+    """Return the `VllmConfig` that `vllm.LLM` would start with."""
     from vllm.engine.arg_utils import EngineArgs
     from vllm.usage.usage_lib import UsageContext
 
@@ -49,12 +49,16 @@ def configuration(model: Path, engine_args: Mapping[str, Any]) -> Any:
 
 
 def in_a_fork(trial: Callable[[], T]) -> T:
-    """A plugin keeps what it has read, sets variables as it goes, and may open its device."""
+    """Run a trial in a fork and return its result, or raise `Refused`.
+
+    The fork is needed because a plugin keeps what it has read, sets environment variables, and may
+    open its device.
+    """
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("fork").Process(target=_run, args=[trial, theirs])
     process.start()
     theirs.close()
-    answer: tuple[T | Refused, list[str]] = Broken("its process ended"), []
+    answer: tuple[T | Refused, list[str]] = Crashed("its process ended"), []
     with contextlib.suppress(EOFError):
         answer = ours.recv()
     result, modules = answer
@@ -67,14 +71,16 @@ def in_a_fork(trial: Callable[[], T]) -> T:
     return result
 
 
-def _run(trial: Callable[[], object], wire: Connection) -> None:
+def _run(trial: Callable[[], object], connection: Connection) -> None:
     before, plugin = set(sys.modules), vllm_api.plugin_package()
     try:
         result = trial()
     except Exception as error:
         traceback.print_exc()
         refusal, words = refusal_of(error), " ".join(f"{type(error).__name__}: {error}".split())
-        result = Refused(words) if refusal else Broken(words)
+        result = Refused(words) if refusal else Crashed(words)
         result.refusal = refusal
     new = (name for name in sys.modules if name not in before)
-    wire.send((result, [name for name in new if plugin == "vllm" or not name.startswith(plugin)]))
+    connection.send(
+        (result, [name for name in new if plugin == "vllm" or not name.startswith(plugin)])
+    )

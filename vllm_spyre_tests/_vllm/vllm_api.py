@@ -1,4 +1,4 @@
-"""The calls into vLLM that differ between its versions 0.9 to 0.32. They run in the engine's process."""
+"""The calls that differ across vLLM's versions 0.9 to 0.32. They run in the engine's process."""
 
 import contextlib
 import functools
@@ -15,24 +15,24 @@ from vllm_spyre_tests._vllm import ray_cluster, rendezvous
 from vllm_spyre_tests._vllm.hooks import OfflineCall, VllmHooks
 
 
-def prepare(order: dict[str, Any]) -> None:
-    """What a process does before it starts its engine. `order` has `arguments.preparations`."""
-    if order["ray_workers"]:
-        ray_cluster.start(order["ray_workers"], order["scratch"])
-    if order["rendezvous"]:
+def prepare(settings: dict[str, Any]) -> None:
+    """Set up this process before its engine starts. `arguments.preparations` gives the settings."""
+    if settings["ray_workers"]:
+        ray_cluster.start(settings["ray_workers"], settings["scratch"])
+    if settings["rendezvous"]:
         rendezvous.host()
     else:
         rendezvous.confine()
-    if order["forks"]:
+    if settings["forks"]:
         _keep_forking()
-    if order["forks_with_images"]:
+    if settings["forks_with_images"]:
         _prepare_for_images()
-    if order["zeroed_memory"]:
+    if settings["zeroed_memory"]:
         _zero_new_tensors()
 
 
 def _keep_forking() -> None:
-    """vLLM's CPU platform sets this variable to spawn, and each worker would import vLLM anew."""
+    """Make vLLM fork its workers. Its CPU platform would spawn them, and each would import vLLM."""
     from vllm import envs
 
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
@@ -50,6 +50,7 @@ def _prepare_for_images() -> None:
 
 
 def _zero_new_tensors() -> None:
+    """Make `torch.empty` and `torch.empty_like` return zeros."""
     import torch
 
     def zeroed(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -105,6 +106,7 @@ def facts(config: Any, features: Sequence[VllmHooks] = ()) -> EngineFacts:
 
 
 def plugin_package() -> str:
+    """Name the top-level package of the current platform, which is `vllm` without a plugin."""
     from vllm.platforms import current_platform
 
     return type(current_platform).__module__.partition(".")[0]
@@ -115,7 +117,7 @@ def _name(thing: Any) -> str:
 
 
 def refusals() -> tuple[type[Exception], ...]:
-    """What vLLM raises for a request that it will not take. Anything else is a bug."""
+    """Return the exceptions by which vLLM refuses a request. Any other exception is a bug."""
     with contextlib.suppress(ImportError):
         from vllm.exceptions import VLLMClientError
 
@@ -124,6 +126,7 @@ def refusals() -> tuple[type[Exception], ...]:
 
 
 def add_request(llm: Any, name: str, request: Request, features: Sequence[VllmHooks]) -> None:
+    """Add a request to the engine under the id `name`, without running a step."""
     from vllm import SamplingParams
 
     call = OfflineCall.of(request, folder=Path(llm.llm_engine.model_config.model))
@@ -151,7 +154,7 @@ class _Prepared(Exception):
 
 
 def _prepared(llm: Any, call: Callable[[], object]) -> tuple[Any, dict[str, Any]]:
-    """The prompt and the arguments that this call of `LLM` hands to its engine."""
+    """Return the prompt and the arguments that this call of `LLM` would hand to its engine."""
     with (
         mock.patch.object(llm.llm_engine, "add_request", side_effect=_Prepared) as add,
         contextlib.suppress(_Prepared),

@@ -1,4 +1,4 @@
-"""What the kit reads in each of an offline engine's workers, through `collective_rpc`."""
+"""Read the layout and the memory of an offline engine's workers, through `collective_rpc`."""
 
 import ctypes
 import gc
@@ -11,18 +11,19 @@ import psutil
 
 from vllm_spyre_tests._records.transcripts import Round
 
-_TRIAL = 2**20
+_TEST_ALLOCATION_BYTES = 2**20
+"""An allocation of this size tests whether glibc's count of the heap follows this process."""
 
 
 def layout(llm: Any) -> dict[str, Any]:
-    """How the model is really spread, as fields of `EngineFacts`."""
-    parts, experts = zip(*llm.collective_rpc(_share), strict=True)
+    """Return how the model is really spread over the workers, as fields of `EngineFacts`."""
+    parts, experts = zip(*llm.collective_rpc(_worker_layout), strict=True)
     return {"pipeline_parallel": len(set(parts)), "expert_parallel": all(experts)}
 
 
 def memory(llm: Any) -> Round:
-    """The sum over the engine's processes."""
-    processes = {os.getpid(): (_of_this_process(), {}), **dict(llm.collective_rpc(_of_a_worker))}
+    """Sum each memory gauge, and each configured limit, over the engine's processes."""
+    processes = {os.getpid(): (_process_gauges(), {}), **dict(llm.collective_rpc(_worker_gauges))}
     held, given = Counter[str](), Counter[str]()
     for gauges, limits in processes.values():
         held.update(gauges)
@@ -30,16 +31,18 @@ def memory(llm: Any) -> Round:
     return Round(memory=held, given=given)
 
 
-def _share(worker: Any) -> tuple[frozenset[str], bool]:
+def _worker_layout(worker: Any) -> tuple[frozenset[str], bool]:
+    """Return the names of the worker's parameters, and whether it uses expert parallelism."""
     model = worker.model_runner.model
     names = frozenset(name for name, _ in model.named_parameters())
     return names, any(getattr(module, "use_ep", False) for module in model.modules())
 
 
-def _of_a_worker(worker: Any) -> tuple[int, tuple[dict[str, int], dict[str, int]]]:
+def _worker_gauges(worker: Any) -> tuple[int, tuple[dict[str, int], dict[str, int]]]:
+    """Return the worker's pid, its gauges, and the limits that its configuration sets."""
     import torch
 
-    gauges, given = _of_this_process(), {}
+    gauges, given = _process_gauges(), {}
     runner, config = worker.model_runner, worker.vllm_config.cache_config
     gauges["weights"] = _size_of(list(runner.model.parameters()))
     if cache := _size_of(getattr(runner, "kv_caches", ())):
@@ -56,14 +59,14 @@ def _of_a_worker(worker: Any) -> tuple[int, tuple[dict[str, int], dict[str, int]
 
 
 def _size_of(tensors: Any) -> int:
-    """Views share a storage, and a layer's entry may be a list."""
+    """Return the bytes of the tensors. Views share a storage, and a layer may have a list."""
     flat = (t for entry in tensors for t in (entry if isinstance(entry, list | tuple) else [entry]))
     storages = (t.untyped_storage() for t in flat if hasattr(t, "untyped_storage"))
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def _of_this_process() -> dict[str, int]:
-    """Counts of what is allocated. Resident memory also rises as the KV cache is first written."""
+def _process_gauges() -> dict[str, int]:
+    """Count what is allocated. Resident memory would also rise as the KV cache is first written."""
     gc.collect()
     sys._clear_type_cache()  # noqa: SLF001
     if sharing := sys.modules.get("torch.multiprocessing.reductions"):
@@ -74,9 +77,9 @@ def _of_this_process() -> dict[str, int]:
         "open files": process.num_fds(),
         "threads": process.num_threads(),
     }
-    heap, trial = _heap(), bytearray(_TRIAL)
-    follows = _heap() - heap >= len(trial)  # under another allocator than glibc's it may not
-    return gauges | {"host memory": heap} if follows else gauges
+    heap, trial = _heap(), bytearray(_TEST_ALLOCATION_BYTES)
+    heap_is_tracked = _heap() - heap >= len(trial)  # this may be false with another allocator
+    return gauges | {"host memory": heap} if heap_is_tracked else gauges
 
 
 class _Mallinfo(ctypes.Structure):
@@ -100,6 +103,7 @@ class _Mallinfo(ctypes.Structure):
 
 
 def _heap() -> int:
+    """Return the bytes that glibc's malloc has handed out, or 0 without `mallinfo2`."""
     if not (mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None)):
         return 0
     mallinfo.restype = _Mallinfo
