@@ -1,1 +1,1 @@
-"""Random workloads, and the search for one that goes wrong."""
+"""The fuzzer draws random workloads, and searches for one that goes wrong."""

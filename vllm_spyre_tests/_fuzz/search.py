@@ -1,4 +1,4 @@
-"""Which engines are searched, and the search on each: workloads until one goes wrong."""
+"""The fuzzer chooses engines, and runs workloads (random lists of requests) on each of them."""
 
 import random
 import time
@@ -21,20 +21,21 @@ from vllm_spyre_tests._records.transcripts import Transcript
 from vllm_spyre_tests._records.verdicts import Judgement, Verdict
 from vllm_spyre_tests._session.engines import Engines
 from vllm_spyre_tests._session.session import Session
-from vllm_spyre_tests._triage.shrink import Shrinker, company_of
+from vllm_spyre_tests._triage.shrink import Shrinker, describe_isolation
 from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed
 
 _WORKLOADS_PER_ENGINE = 40
-"""This bounds the history that a finding may depend on."""
-_WORKLOADS_AT_ONCE, _PROGRESS_SECONDS = 3, 5
-_DRAWN = 3
+"""A forked offline engine restarts after this many workloads, to bound a finding's history."""
+_SERVER_WORKLOADS_AT_ONCE, _PROGRESS_SECONDS = 3, 5
+_DRAWN_VARIANTS = 3
+"""The fuzzer draws this many variants of an engine, beside those that the features add."""
 
 
 class Search:
     """The fuzzer's work on one engine."""
 
     def __init__(self, session: Session, spec: EngineSpec, seed: int, steer: bool) -> None:
-        """`steer` keeps the workloads from showing the known failures again."""
+        """If `steer` is true, the workloads avoid the known failures."""
         self._engines, self._spec = session.engines, spec
         self.recorder = session.recorder(spec, f"fuzz[{spec.id}-seed{seed}]")
         assert self.recorder.judge
@@ -45,15 +46,18 @@ class Search:
         self._max_error: float | None = None
 
     def findings(self, seconds: float) -> Iterator[Recording]:
-        """Starting the engine and shrinking do not count against `seconds`."""
-        spent, told = 0.0, 0.0
+        """Run workloads for `seconds`, and yield a recording of each that goes wrong.
+
+        Starting the engine and shrinking do not count against `seconds`.
+        """
+        spent, last_logged = 0.0, 0.0
         calibration = self.recorder.calibrate()
         if calibration and self.recorder.judgement(calibration).findings:
             yield self.recorder.recording().but(transcripts=[calibration])
             return
         while spent < seconds:
-            worn = len(self._engines.history) >= _WORKLOADS_PER_ENGINE
-            if worn and self._spec.forks and not self._spec.server:
+            needs_restart = len(self._engines.history) >= _WORKLOADS_PER_ENGINE
+            if needs_restart and self._spec.forks and not self._spec.server:
                 self._engines.stop()
             began = time.monotonic()
             transcript = self._run(self._next())
@@ -70,13 +74,13 @@ class Search:
             self._passed += 1
             self._tokens += judgement.tokens_checked
             self._max_error = max(self._max_error or 0.0, *judgement.errors, 0.0)
-            if spent - told > _PROGRESS_SECONDS:
-                told = spent
+            if spent - last_logged > _PROGRESS_SECONDS:
+                last_logged = spent
                 done = f"{self._count} workloads, {self._tokens} tokens"
                 log.info(f"{self._spec.id}: {done}, {spent:.0f} of {seconds:.0f} s")
 
     def summary(self) -> tuple[Recording, Verdict]:
-        """The workloads that passed, as one recording."""
+        """Return one recording and one verdict for all the workloads that passed."""
         recording = self.recorder.recording()
         verdict = verdict_of(recording, None, FEATURES)
         if self._passed:
@@ -93,20 +97,21 @@ class Search:
     def _run(self, requests: list[Request]) -> Transcript:
         try:
             return self._engines.run(self._spec, requests)
-        except NoAnswer as silence:
-            if silence.transcript and self.recorder.judgement(silence.transcript).findings:
-                return silence.transcript
+        except NoAnswer as no_answer:
+            if no_answer.transcript and self.recorder.judgement(no_answer.transcript).findings:
+                return no_answer.transcript
             raise
 
     def _next(self) -> list[Request]:
-        """A server gets several workloads at once, so that clients queue for its slots."""
-        count = _WORKLOADS_AT_ONCE if self._spec.server else 1
+        """Draw requests. A server gets several workloads at once, so that clients must queue."""
+        count = _SERVER_WORKLOADS_AT_ONCE if self._spec.server else 1
         requests = [request for _ in range(count) for request in self._workloads.next()]
         if self._spec.server:
             return [request.but(stream=index % 2 == 0) for index, request in enumerate(requests)]
         return requests
 
     def _finding(self, transcript: Transcript, judgement: Judgement) -> Recording:
+        """Return the recording of a failed workload, which is shrunk first if it ran offline."""
         recording = self.recorder.recording()
         recording = recording.but(id=f"{recording.id[:-1]}-workload{self._count}]")
         if judgement.findings[0].kind in NOT_STARTED:
@@ -120,7 +125,7 @@ class Search:
         if smallest := shrinker.shrink(judgement, list(self._engines.history)):
             transcript = smallest.transcript
             return recording.but(
-                transcripts=[transcript], isolation=company_of(transcript.requests)
+                transcripts=[transcript], isolation=describe_isolation(transcript.requests)
             )
         return recording.but(
             transcripts=[transcript], isolation="on a fresh engine it did not go wrong again"
@@ -130,38 +135,47 @@ class Search:
 def engines_to_search(
     engines: Engines, planned: EngineSpec, seed: int
 ) -> list[tuple[EngineSpec, float]]:
-    """The configured one first. Where a start is cheap, drawn ones get half of the time."""
+    """Return the engines, each with its share of the time. The configured engine comes first.
+
+    Where a start is cheap, randomly drawn variants of that engine get half of the time.
+    """
     if planned.is_external:
-        return [(_within_its_context(engines, planned), 1.0)]
+        return [(_with_server_context(engines, planned), 1.0)]
     if planned.backend.costly_starts or planned.server or planned.setup.mode is Mode.STATIC:
         return [(planned, 1.0)]
-    draw = random.Random(f"{seed} {planned.id}")
-    tight = [*planned.backend.tight_shapes(planned.setup), None, None, None][:_DRAWN]
-    wishes = [_options(planned, kind, draw) for kind in tight]
-    wishes += [wish for feature in FEATURES for wish in feature.engines_to_fuzz(planned, draw)]
-    drawn = (with_options(planned, wish) for wish in wishes)
+    rng = random.Random(f"{seed} {planned.id}")
+    tight = [*planned.backend.tight_shapes(planned.setup), None, None, None][:_DRAWN_VARIANTS]
+    variants = [_random_options(planned, kind, rng) for kind in tight]
+    variants += [
+        options for feature in FEATURES for options in feature.engines_to_fuzz(planned, rng)
+    ]
+    drawn = (with_options(planned, options) for options in variants)
     others = [spec for spec in dict.fromkeys(drawn) if not spec.skip_reason]
     return [(planned, 0.5 if others else 1.0), *((spec, 0.5 / len(others)) for spec in others)]
 
 
-def _options(planned: EngineSpec, tight: str | None, draw: random.Random) -> EngineOptions:
+def _random_options(planned: EngineSpec, tight: str | None, rng: random.Random) -> EngineOptions:
+    """Draw the options of one variant. `tight` names the limit that is to run out, if any.
+
+    "slots" is `max_num_seqs`, and "chunk" is `max_num_batched_tokens`.
+    """
     block = planned.setup.shapes.block
-    shapes: dict[str, Any] = {} if tight else {"slots": draw.choice([2, 3, 8, 16])}
+    shapes: dict[str, Any] = {} if tight else {"slots": rng.choice([2, 3, 8, 16])}
     if planned.setup.mode in (Mode.CHUNKED, Mode.PREFIX):
-        shapes["chunk"] = block * draw.choice([1, 2, 3, 4])
-    switch = draw.choice([None, *planned.backend.switches(planned.setup)])
+        shapes["chunk"] = block * rng.choice([1, 2, 3, 4])
+    switch = rng.choice([None, *planned.backend.switches(planned.setup)])
     name = "_".join(f"{key}{size}" for key, size in shapes.items()) or None
     return EngineOptions.model_validate(
         {"name": name, "tight": tight, "switch": switch, "shapes": shapes}
     )
 
 
-def _within_its_context(engines: Engines, spec: EngineSpec) -> EngineSpec:
-    """A running server tells its context, and no other size."""
+def _with_server_context(engines: Engines, spec: EngineSpec) -> EngineSpec:
+    """Fit the spec to a running server's `max_model_len`, which is the only size that it tells."""
     try:
         engines.start(spec)
     except StartFailed:
-        return spec  # the search reports it
+        return spec  # The search reports the failed start.
     context, shapes = engines.facts[spec].context, spec.setup.shapes
     fitted = shapes.but(context=min(context or shapes.context, shapes.context))
     return replace(spec, setup=replace(spec.setup, shapes=fitted))

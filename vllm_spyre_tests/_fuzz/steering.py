@@ -1,4 +1,8 @@
-"""Keeps random workloads out of every known failure's `when`, so that they find what is new."""
+"""Steering keeps random workloads away from the known failures, so that they find new faults.
+
+A known failure's `when` is the condition under which it shows. A condition is evaluated on views,
+which are requests as plain values.
+"""
 
 import contextlib
 import functools
@@ -16,12 +20,17 @@ from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts, Output
 
 _PLAIN = Request((1, 1), max_tokens=2)
-_REMEMBERED = 12
-_NEEDED = {"prompt", "max_tokens", "phase", "n"}
+_REMEMBERED_REQUESTS = 12
+"""Steering remembers this many requests of earlier workloads."""
+_NEVER_DROPPED = {"prompt", "max_tokens", "phase", "n"}
+"""Steering never drops these fields from a request."""
 
 
 class Steering:
-    """Changes a request as little as it can: it runs alone, or loses the fields that `when` names."""
+    """This class changes a request as little as it can, so that it meets no `when`.
+
+    The request runs alone, or loses the fields that the `when` names.
+    """
 
     def __init__(self, spec: EngineSpec, known: Sequence[KnownFailure]) -> None:
         config = contents.config(spec.folder) if known and spec.starts else {}
@@ -30,34 +39,37 @@ class Steering:
         for feature in FEATURES:
             facts = facts.but(**feature.expected_facts(spec))
         self._engine = engine_of(spec.setup.shapes, facts)
-        self._earlier: deque[SimpleNamespace] = deque(maxlen=_REMEMBERED)
-        self._stranger = self._view(_PLAIN, -1)
+        self._earlier: deque[SimpleNamespace] = deque(maxlen=_REMEMBERED_REQUESTS)
+        self._plain_view = self._view(_PLAIN, -1)
         # A client that has hung up may still share the steps of a server's next phase.
-        self._lingering = [self._stranger] if spec.server else []
+        self._lingering = [self._plain_view] if spec.server else []
         whens = dict.fromkeys(filter(None, (failure.when for failure in known)))
-        self._whens = [when for when in whens if not self._meets(when, [self._stranger])]
-        """One that a plain request meets by itself cannot be kept out of."""
+        self._whens = [when for when in whens if not self._meets(when, [self._plain_view])]
+        """These are the conditions to avoid. One that a plain request meets alone is unavoidable.
+        """
 
     def steered(self, requests: Sequence[Request]) -> list[Request]:
-        """A request that nothing helps is left out."""
-        whole = [self._view(request, index) for index, request in enumerate(requests)]
-        suspects = self._met(whole, self._whens)
+        """Return the requests, changed to meet no condition. Leave out any that no change helps."""
+        all_views = [self._view(request, index) for index, request in enumerate(requests)]
+        suspects = self._conditions_met(all_views, self._whens)
         kept: list[Request] = []
         views: list[SimpleNamespace] = []
         for number, request in enumerate(requests):
-            met = self._met([*views, self._view(request, len(kept))], suspects)
-            for form in _forms(request, met, own_phase=number + 1) if met else [request]:
-                view = self._view(form, len(kept))
-                if not (met and self._met([*views, view], self._whens)):
-                    kept.append(form)
+            met = self._conditions_met([*views, self._view(request, len(kept))], suspects)
+            for alternative in (
+                _alternatives(request, met, own_phase=number + 1) if met else [request]
+            ):
+                view = self._view(alternative, len(kept))
+                if not (met and self._conditions_met([*views, view], self._whens)):
+                    kept.append(alternative)
                     views.append(view)
                     break
-            suspects = self._whens if met else suspects  # a changed request may meet any other
+            suspects = self._whens if met else suspects  # A changed request may meet any `when`.
         self._earlier += views
         return kept
 
     def may_follow(self, request: Request, output: Output) -> bool:
-        """Whether a later prompt may go on from this answer."""
+        """Return True if a later prompt can continue this answer without meeting a condition."""
         turn = self._view(Request((*request.prompt, *output.tokens, 1), max_tokens=1), 0)
         before = view_of(request, output, self._engine.block)
         return not any(self._meets(when, [turn], [before]) for when in self._whens)
@@ -65,15 +77,15 @@ class Steering:
     def _view(self, request: Request, index: int) -> SimpleNamespace:
         return view_of(request, Output(request=index), self._engine.block)
 
-    def _met(self, views: list[SimpleNamespace], whens: list[str]) -> list[str]:
+    def _conditions_met(self, views: list[SimpleNamespace], whens: list[str]) -> list[str]:
         return [when for when in whens if self._meets(when, views, self._earlier)]
 
     def _meets(
         self, when: str, views: list[SimpleNamespace], earlier: Sequence[SimpleNamespace] = ()
     ) -> bool:
-        """In the workload, or in a plain request after it."""
+        """Return True if `when` could hold in the workload, or in a plain request after it."""
         used = frozenset().union(*(view.given for view in (*views, *earlier)))
-        for view in (*views, self._stranger) if "earlier" in names_in(when) else views:
+        for view in (*views, self._plain_view) if "earlier" in names_in(when) else views:
             company = Company(
                 request=view,
                 engine=self._engine,
@@ -87,16 +99,20 @@ class Steering:
                     return True
         return False
 
-    def _others(self, own: SimpleNamespace, views: list[SimpleNamespace]) -> list[SimpleNamespace]:
-        if own is self._stranger:
+    def _others(
+        self, subject: SimpleNamespace, views: list[SimpleNamespace]
+    ) -> list[SimpleNamespace]:
+        """Return the samples that may share a step with this one."""
+        if subject is self._plain_view:
             return []
-        others = [view for view in views if view.phase == own.phase and view is not own]
-        return [*others, *[own] * (own.n - 1), *self._lingering]
+        others = [view for view in views if view.phase == subject.phase and view is not subject]
+        return [*others, *[subject] * (subject.n - 1), *self._lingering]
 
 
-def _forms(request: Request, met: list[str], own_phase: int) -> Iterator[Request]:
+def _alternatives(request: Request, met: list[str], own_phase: int) -> Iterator[Request]:
+    """Yield changed requests: alone, without each field that `met` names, and alone without all."""
     named = {name for when in met for name in names_in(when)}
-    fields = [name for name in request.compact() if name in named - _NEEDED]
+    fields = [name for name in request.compact() if name in named - _NEVER_DROPPED]
     alone = request.but(phase=own_phase, n=1)
     yield alone
     yield from (request.without(name) for name in reversed(fields))

@@ -1,4 +1,8 @@
-"""Random, valid workloads for one engine, with lengths drawn towards its edges."""
+"""A workload is a random, valid list of requests for one engine.
+
+Lengths are drawn towards the engine's boundaries: multiples of the block size and of the chunk
+(`max_num_batched_tokens`), and the longest prompt.
+"""
 
 import random
 from collections.abc import Sequence
@@ -15,11 +19,14 @@ from vllm_spyre_tests._records.transcripts import Transcript
 from vllm_spyre_tests._reference.client import Reference
 from vllm_spyre_tests._session.prompts import Prompts
 
-_REMEMBERED_PROMPTS, _WIDEST, _TRIES = 6, 16, 20
+_REMEMBERED_PROMPTS, _MAX_SLOTS_FILLED, _STEERING_TRIES = 6, 16, 20
 
 
 class Workloads:
-    """The sequence depends only on the seed, the tokenizer, the shapes and the answers so far."""
+    """A sequence of workloads.
+
+    The sequence depends only on the seed, the tokenizer, the engine's sizes and the answers so far.
+    """
 
     def __init__(
         self,
@@ -29,19 +36,21 @@ class Workloads:
         avoided: Sequence[KnownFailure],
         fuzzing: bool = True,
     ) -> None:
-        """Unless `fuzzing`, every draw has a seed, so that the tokens are the same on every run."""
+        """If `fuzzing` is false, all sampling is seeded, so every run gives the same tokens."""
         self._spec, self._fuzzing, self._logprobs = spec, fuzzing, spec.logprobs
         self._random = random.Random(seed)
         self._prompts = Prompts(reference, f"workload {seed}")
         self._steering = Steering(spec, avoided)
-        self._never = [name for feature in FEATURES for name in feature.unsupported_fields(spec)]
+        self._unsupported_fields = [
+            name for feature in FEATURES for name in feature.unsupported_fields(spec)
+        ]
         self._longest = spec.longest_prompt()
         self._recent: list[tuple[int, ...]] = []
         self._turns: list[tuple[int, ...]] = []
-        self._size = self._prompts.vocabulary_size
+        self._vocabulary_size = self._prompts.vocabulary_size
 
     def learn(self, transcript: Transcript) -> None:
-        """Later prompts go on from these answers, as a conversation does."""
+        """Remember these answers, so that later prompts can continue them like a conversation."""
         for output in transcript.outputs:
             request = transcript.requests[output.request]
             turn = (*request.prompt, *output.tokens)
@@ -51,8 +60,8 @@ class Workloads:
                 self._turns = [*self._turns[-_REMEMBERED_PROMPTS:], turn]
 
     def next(self) -> list[Request]:
-        """If steering leaves nothing of several in a row, the last goes as it was drawn."""
-        for _ in range(_TRIES):
+        """Return a workload. If steering empties every try, return the last one as it was drawn."""
+        for _ in range(_STEERING_TRIES):
             if steered := self._steering.steered(drawn := self._drawn()):
                 return steered
         return drawn
@@ -60,21 +69,27 @@ class Workloads:
     def _drawn(self) -> list[Request]:
         rng = self._random
         if self._fuzzing and rng.random() < 0.04:
-            return self._twins()
-        count = rng.choice([1, 2, 3, 3, 4, 5, min(self._spec.slots, _WIDEST) + 2])
+            return self._identical_requests()
+        count = rng.choice([1, 2, 3, 3, 4, 5, min(self._spec.slots, _MAX_SLOTS_FILLED) + 2])
         logprobs = [None] if rng.random() < 0.15 else [*[self._logprobs] * 5, 1, 0, None]
-        common_end = rng.choice([2, 4, 7])  # so that several leave in one step
+        common_end = rng.choice([2, 4, 7])  # Several requests then finish in one step.
         # Each workload leans on a few settings, so that they meet one another in a batch.
-        kinds = [self._sampled, self._penalised, self._biased, self._restricted, self._stopped]
+        kinds = [
+            self._sampling_fields,
+            self._penalty_fields,
+            self._bias_fields,
+            self._mask_fields,
+            self._stop_fields,
+        ]
         favoured = rng.sample(kinds, rng.choice([0, 1, 1, 2, 3]))
         requests = []
         for _ in range(count):
             prompt = self._prompt()
             block = self._spec.setup.shapes.block
-            to_the_edge = -len(prompt) % block + rng.choice([0, 0, 1])
+            to_block_end = -len(prompt) % block + rng.choice([0, 0, 1])
             wanted = rng.choice([1, 2, 3, 6, 10, 16, 20, block + 2, *[common_end] * 3])
-            if 0 < to_the_edge < 20 and rng.random() < 0.4:
-                wanted = to_the_edge
+            if 0 < to_block_end < 20 and rng.random() < 0.4:
+                wanted = to_block_end
             fields: dict[str, Any] = {
                 "max_tokens": min(wanted, self._spec.room(len(prompt))),
                 "logprobs": rng.choice(logprobs),
@@ -82,7 +97,7 @@ class Workloads:
             }
             if rng.random() < 0.15:
                 fields["aborted_at"] = fields["arrives_at"] + rng.randrange(8)
-                if rng.random() < 0.3:  # it asks for far more room than it will use
+                if rng.random() < 0.3:  # The request asks for far more room than it will use.
                     fields["max_tokens"] = self._spec.room(len(prompt))
             drawing = RandomRequest(
                 spec=self._spec, random=rng, fuzzing=self._fuzzing, prompt=prompt
@@ -96,15 +111,16 @@ class Workloads:
         return requests
 
     def _valid(self, request: Request) -> Request:
-        request = request.without(*self._never)
+        """Drop fields that the engine lacks, that conflict, or that make a test unrepeatable."""
+        request = request.without(*self._unsupported_fields)
         if not self._fuzzing and request.seed is None:
             request = request.without("temperature", "top_k", "top_p", "min_p")
-        if request.allowed_token_ids:  # other masks could leave it nothing to say
+        if request.allowed_token_ids:  # Other masks could leave no token allowed.
             request = request.without("bad_words", "min_tokens")
         return request
 
-    def _twins(self) -> list[Request]:
-        """Unseeded rows with one prompt, which would say the same if they shared their noise."""
+    def _identical_requests(self) -> list[Request]:
+        """Return four unseeded copies of a request, which agree if they share random numbers."""
         prompt = self._prompts.of_length(min(self._random.randint(1, 24), self._longest))
         tokens = min(20, self._spec.room(len(prompt)))
         temperature = self._random.choice([0.7, 1.5])
@@ -132,25 +148,28 @@ class Workloads:
             ]
             length = min(max(length, len(start) + rng.choice([0, 1, shapes.block])), self._longest)
         prompt = self._prompts.of_length(length, start=start)
-        if rng.random() < 0.1:  # an id that a plugin might take for padding or for the end
+        if rng.random() < 0.1:  # Put in an id that a plugin might take for padding or for the end.
             at = rng.randrange(length)
             prompt = (*prompt[:at], rng.choice([0, *self._prompts.eos]), *prompt[at + 1 :])
         self._recent = [*self._recent[-_REMEMBERED_PROMPTS:], prompt]
         return prompt
 
-    def _tokens(self, most: int) -> list[int]:
-        """Half of them are common in text, so that they matter to a trained model too."""
-        count = self._random.randint(2, most)
+    def _tokens(self, max_count: int) -> list[int]:
+        """Draw token ids. Half are common in text, so that they matter to a trained model too."""
+        count = self._random.randint(2, max_count)
         common = self._prompts.of_length(count + 1)[1 : count // 2 + 1]
         return sorted(
-            {*common, *(self._random.randrange(self._size) for _ in range(count // 2 + 1))}
+            {
+                *common,
+                *(self._random.randrange(self._vocabulary_size) for _ in range(count // 2 + 1)),
+            }
         )
 
-    def _letters(self, most: int) -> list[str]:
+    def _letters(self, max_count: int) -> list[str]:
         letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
-        return self._random.sample(letters, self._random.randint(1, most))
+        return self._random.sample(letters, self._random.randint(1, max_count))
 
-    def _sampled(self, _: int) -> dict[str, Any]:
+    def _sampling_fields(self, _: int) -> dict[str, Any]:
         rng = self._random
         fields = {
             "temperature": rng.choice([0.05, 0.3, 0.8, 1.0, 1.5, 2.0]),
@@ -168,7 +187,7 @@ class Workloads:
             del fields["seed"]
         return fields | ({"n": 2} if rng.random() < 0.1 else {})
 
-    def _penalised(self, _: int) -> dict[str, Any]:
+    def _penalty_fields(self, _: int) -> dict[str, Any]:
         options = {
             "repetition_penalty": [0.5, 1.3, 2.0],
             "presence_penalty": [-2.0, 1.5],
@@ -177,16 +196,16 @@ class Workloads:
         names = self._random.sample(sorted(options), self._random.randint(1, 2))
         return {name: self._random.choice(options[name]) for name in names}
 
-    def _biased(self, _: int) -> dict[str, Any]:
+    def _bias_fields(self, _: int) -> dict[str, Any]:
         sizes: list[float] = self._random.choice([[-100, 2.0, 4.0], [100], [-2.0, 3.0]])
         return {"logit_bias": {token: self._random.choice(sizes) for token in self._tokens(30)}}
 
-    def _restricted(self, _: int) -> dict[str, Any]:
+    def _mask_fields(self, _: int) -> dict[str, Any]:
         if self._random.random() < 0.5:
             return {"allowed_token_ids": self._tokens(12)}
         return {"bad_words": self._letters(40)}
 
-    def _stopped(self, max_tokens: int) -> dict[str, Any]:
+    def _stop_fields(self, max_tokens: int) -> dict[str, Any]:
         rng = self._random
         stops = (
             {"stop": self._letters(12)}

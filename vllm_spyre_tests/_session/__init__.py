@@ -1,1 +1,1 @@
-"""Starts engines, runs and records tests on them, and has those judged. `session.py` is the way in."""
+"""This package starts engines, and runs, records and judges tests. Begin at `session.py`."""

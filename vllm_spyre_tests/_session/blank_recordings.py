@@ -1,4 +1,7 @@
-"""A test's recording as it is before anything has run: its subject, and what it is held to."""
+"""A blank recording says what a test runs on and what it is held to, before anything has run.
+
+A recording is the stored form of one test. The recorder adds the transcripts to the blank one.
+"""
 
 import functools
 import platform
@@ -20,7 +23,7 @@ from vllm_spyre_tests._session.refused_starts import started_with
 
 @functools.cache
 def versions(plugin: str, *others: str) -> dict[str, str]:
-    """Return the versions of these packages, of the kit and vLLM, and of the libraries under them."""
+    """Return the versions of these packages, the kit, vLLM, and the libraries under them."""
     under = plugins.libraries_under(plugin)
     names = dict.fromkeys(["vllm-spyre-tests", plugin, *under, *others, "vllm", *LIBRARIES])
     found = {name: version for name in names if (version := installed_version(name))}
@@ -29,7 +32,7 @@ def versions(plugin: str, *others: str) -> dict[str, str]:
 
 def blank_recording(target: Target, test_id: str) -> Recording:
     backend = target.backend
-    at_fault = {known.where.plugin for known in target.known_failures}
+    blamed_plugins = {known.where.plugin for known in target.known_failures}
     recording = Recording(
         id=test_id,
         backend=backend.name,
@@ -37,15 +40,17 @@ def blank_recording(target: Target, test_id: str) -> Recording:
         mode=PLUGIN_MODE,
         model=backend.plugin,
         shapes=backend.shapes,
-        versions=versions(backend.plugin, *sorted(at_fault - {canonicalize_name(backend.plugin)})),
+        versions=versions(
+            backend.plugin, *sorted(blamed_plugins - {canonicalize_name(backend.plugin)})
+        ),
         distribution=backend.plugin,
         switches=dict.fromkeys(switches.variables_of(backend.plugin), False),
         claims=Claims(dtype=backend.dtypes[0], unreadable=sorted(target.unreadable)),
     )
-    return _with_the_engine(recording, target) if isinstance(target, EngineSpec) else recording
+    return _with_engine_fields(recording, target) if isinstance(target, EngineSpec) else recording
 
 
-def _with_the_engine(recording: Recording, spec: EngineSpec) -> Recording:
+def _with_engine_fields(recording: Recording, spec: EngineSpec) -> Recording:
     given = spec.environment if spec.starts else {}
     named = spec.check_options["model"]
     return recording.but(
@@ -69,16 +74,17 @@ def _with_the_engine(recording: Recording, spec: EngineSpec) -> Recording:
 
 
 def claims_of(spec: EngineSpec) -> Claims:
+    """Return what the engine is held to, such as its precision, tolerances and capabilities."""
     model, backend, quantized = spec.model, spec.backend, spec.checkpoint.quantized
-    vendors = backend.tolerance(spec.setup, quantized) or Tolerance()
+    backend_tolerance = backend.tolerance(spec.setup, quantized) or Tolerance()
     return Claims(
         dtype=spec.setup.dtype,
         precision=spec.precision,
         precision_by_user=model.precision is not None,
         capabilities=tuple(sorted(spec.capabilities)),
-        backend_probability=vendors.probability,
-        backend_pooling=vendors.pooling,
-        backend_noise=vendors.noise,
+        backend_probability=backend_tolerance.probability,
+        backend_pooling=backend_tolerance.pooling,
+        backend_noise=backend_tolerance.noise,
         tolerance=model.tolerance,
         job_probability=spec.settings.job_limits[quantized],
         min_p_last=backend.min_p_last,

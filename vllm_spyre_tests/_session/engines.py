@@ -1,4 +1,7 @@
-"""The engine that a session has running."""
+"""A session keeps one engine running, and runs scenarios on it.
+
+A scenario is a list of requests with their timing, and a transcript is what came back.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -22,7 +25,7 @@ from vllm_spyre_tests._vllm.offline import OfflineEngine
 
 @dataclass(kw_only=True)
 class Started:
-    """An engine that is running."""
+    """A running engine, with the resources that it holds."""
 
     spec: EngineSpec
     engine: RunningEngine
@@ -40,20 +43,20 @@ class Started:
 
 
 class Engines:
-    """Runs one engine at a time, and keeps it running until another is needed."""
+    """This class runs one engine at a time, and keeps it running until another is needed."""
 
     def __init__(self, services: Services, references: References) -> None:
         self.logs = EngineLogs()
         self.starter = Starter(services, references, self.logs)
         self.running: Started | None = None
         self.facts: dict[EngineSpec, EngineFacts] = {}
-        """Each engine said this of itself at its latest start."""
+        """For each spec, this is what the engine reported about itself at its latest start."""
         self.history: list[Sequence[Request]] = []
         """The latest engine has run these scenarios. They stay here after it has stopped."""
         self._failed_starts: dict[EngineSpec, StartFailed | EngineRefused] = {}
 
     def start(self, spec: EngineSpec) -> Started:
-        """Have this engine running. One that has failed to start is not tried again."""
+        """Start the engine unless it is running. A spec that failed to start is not tried again."""
         if not (self.running and self.running.spec == spec):
             self.stop()
             self.running = self._start(spec)
@@ -83,11 +86,14 @@ class Engines:
     def run_afresh(
         self, spec: EngineSpec, requests: Sequence[Request], capture: tuple[int, Path] | None = None
     ) -> Transcript:
-        """Run a scenario on a new engine. `capture` is a request and a file for its hidden states."""
+        """Run a scenario on a new engine, and stop that engine afterwards.
+
+        `capture` is the index of a request, and the file that gets its hidden states.
+        """
         self.stop()
         try:
             if capture:
-                with contextlib.suppress(StartFailed):  # `run` reports it.
+                with contextlib.suppress(StartFailed):  # `run` reports the failure.
                     if isinstance(engine := self.start(spec).engine, OfflineEngine):
                         engine.capture(*capture)
             return self.run(spec, requests)
@@ -100,7 +106,7 @@ class Engines:
             started.resources.close()
 
     def abandon(self) -> None:
-        """Let go of the engine without waiting out its `stop_timeout`. Its launcher ends it."""
+        """Drop the engine without waiting for its `stop_timeout`. Its launcher process ends it."""
         self.running = None
         self.logs.release()
 

@@ -1,4 +1,4 @@
-"""A server that someone else started, with the API key taken out of what it answers."""
+"""The kit takes the API key out of the answers of a server that someone else started."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,10 @@ from vllm_spyre_tests._vllm.server import RunningServer
 
 
 class KeyHidingServer(RunningServer):
-    """Such a server may echo the API key. If the token ids spell the key, the model itself said it."""
+    """A client for an external server, which may echo the API key in an answer.
+
+    If the token ids spell the key, the model itself generated it, and the text stays as it is.
+    """
 
     def __init__(self, spec: EngineSpec, reference: Reference) -> None:
         assert spec.settings.base_url
@@ -24,8 +27,10 @@ class KeyHidingServer(RunningServer):
     def run(self, requests: Sequence[Request]) -> Transcript:
         try:
             return self._without_the_key(super().run(requests))
-        except NoAnswer as silence:
-            silence.transcript = silence.transcript and self._without_the_key(silence.transcript)
+        except NoAnswer as no_answer:
+            no_answer.transcript = no_answer.transcript and self._without_the_key(
+                no_answer.transcript
+            )
             raise
 
     def _without_the_key(self, transcript: Transcript) -> Transcript:

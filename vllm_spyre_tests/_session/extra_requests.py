@@ -1,9 +1,11 @@
-"""What the kit sends around a test's own requests: a calibration before, and a probe after.
+"""The kit sends a calibration before a test's own requests, and a probe after them.
 
-After each test of a decoder, a plain request goes to each slot that the test could have left
-something in. When an engine has finished its tests, one goes to every slot. A wrong answer there
-fails the test with the kind `leak`. In 16 bits, wrong logprobs there stay `logprob`, since the
-test's own may only have been too quiet. After any failure the next test gets a new engine.
+The calibration measures the engine's noise, and the probe looks for state that a test left behind.
+After each test of a decoder, a plain request goes to each slot (one of the `max_num_seqs` places in
+the batch) that the test could have left something in. When an engine has finished its tests, one
+goes to every slot. A wrong answer to the probe fails the test with the kind `leak`. In 16 bits,
+wrong logprobs in the probe keep the kind `logprob`, since the test's own requests may have had the
+same fault too faintly to show it. After any failure the next test gets a new engine.
 """
 
 from collections import Counter
@@ -16,22 +18,27 @@ from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Transcript
 from vllm_spyre_tests._session.prompts import Prompts
 
-_REQUESTS, _WITH_IMAGES = 24, 12
-_LONGEST = 64
-_DECODER_PROMPT = 8
-_TOKENS, _LENGTH = 3, 9
+_CALIBRATION_REQUESTS, _CALIBRATION_IMAGE_REQUESTS = 24, 12
+_MAX_CALIBRATION_PROMPT = 64
+_DECODER_PROMPT_LENGTH = 8
+_PROBE_MAX_TOKENS, _PROBE_PROMPT_LENGTH = 3, 9
 
 
 def calibration_requests(spec: EngineSpec, prompts: Prompts, images: bool) -> list[Request]:
-    """They show the noise of the engine's simplest path: no batch, padding, cache or decode."""
-    requests = [_request(spec, prompts, number) for number in range(_REQUESTS)]
+    """Return requests that show the noise of the engine's simplest path.
+
+    Each runs alone in a phase of its own, with no batch, padding, cache or decode.
+    """
+    requests = [_text_request(spec, prompts, number) for number in range(_CALIBRATION_REQUESTS)]
     if images:
-        requests += [_with_an_image(spec, prompts, number) for number in range(_WITH_IMAGES)]
+        requests += [
+            _image_request(spec, prompts, number) for number in range(_CALIBRATION_IMAGE_REQUESTS)
+        ]
     return [request.but(phase=number) for number, request in enumerate(requests)]
 
 
-def _with_an_image(spec: EngineSpec, prompts: Prompts, number: int) -> Request:
-    """An encoder has kernels of its own, and may have its own format."""
+def _image_request(spec: EngineSpec, prompts: Prompts, number: int) -> Request:
+    """Calibrate the image encoder too, which has its own kernels and may have its own format."""
     images = [Image(seed=number, width=64, height=64)]
     messages = prompts.filled("...<image>", images, spec.setup.shapes.chunk)
     if spec.room(len(prompts.chat(messages, images))) < 1:
@@ -40,7 +47,7 @@ def _with_an_image(spec: EngineSpec, prompts: Prompts, number: int) -> Request:
     return Request(prompt, messages=messages, images=images, max_tokens=1, logprobs=TOP)
 
 
-def _request(spec: EngineSpec, prompts: Prompts, number: int) -> Request:
+def _text_request(spec: EngineSpec, prompts: Prompts, number: int) -> Request:
     kind = spec.setup.kind
     if kind in ("embedding", "scoring"):
         words = prompts.corpus.split()[11 * number :]
@@ -48,10 +55,12 @@ def _request(spec: EngineSpec, prompts: Prompts, number: int) -> Request:
         while len(prompts.encode(text, pair)) > spec.longest_prompt() and len(text) > 1:
             text, pair = text[: len(text) // 2], pair and pair[: len(pair) // 2]
         return Request(prompts.encode(text, pair), text=text, text_pair=pair)
-    prompt = prompts.of_length(min(spec.setup.shapes.block, spec.longest_prompt(), _LONGEST))
+    prompt = prompts.of_length(
+        min(spec.setup.shapes.block, spec.longest_prompt(), _MAX_CALIBRATION_PROMPT)
+    )
     request = Request(prompt, max_tokens=1, logprobs=TOP)
     if kind == "encoder_decoder":
-        given = prompts.of_length(_DECODER_PROMPT)
+        given = prompts.of_length(_DECODER_PROMPT_LENGTH)
         return request.but(
             prompt=prompts.decoder_prompt(given), encoder_prompt=prompt, decoder_prompt=given
         )
@@ -61,32 +70,40 @@ def _request(spec: EngineSpec, prompts: Prompts, number: int) -> Request:
 def probe_requests(
     spec: EngineSpec, transcripts: Sequence[Transcript], prompts: Prompts, every_slot: bool
 ) -> list[Request]:
-    """Plain requests that go wrong if a test has left something behind.
+    """Return plain requests that go wrong if a test has left something behind.
 
-    A leaked setting shows best on the prompt that it was chosen for, so those go first.
+    A leaked setting shows best on the prompt that it was chosen for, so such prompts go first.
     """
-    count = spec.slots if every_slot else min(spec.slots, max(map(_reach, transcripts), default=1))
+    count = (
+        spec.slots
+        if every_slot
+        else min(spec.slots, max(map(_slots_to_probe, transcripts), default=1))
+    )
     used = [r for t in transcripts if t.role == "scenario" for r in t.requests]
     block = spec.setup.shapes.block
     chosen = dict.fromkeys(r.prompt for r in used if r.changes_logits and len(r.prompt) < block)
-    every = [*chosen, *(prompts.of_length(_LENGTH) for _ in range(count))]
+    candidates = [*chosen, *(prompts.of_length(_PROBE_PROMPT_LENGTH) for _ in range(count))]
     return [
-        Request(prompt, max_tokens=min(_TOKENS, spec.room(len(prompt))), logprobs=spec.logprobs)
-        for prompt in every[:count]
+        Request(
+            prompt,
+            max_tokens=min(_PROBE_MAX_TOKENS, spec.room(len(prompt))),
+            logprobs=spec.logprobs,
+        )
+        for prompt in candidates[:count]
     ]
 
 
-def _reach(transcript: Transcript) -> int:
-    """How many slots may hold something of this scenario's. Engines fill the lowest free slot.
+def _slots_to_probe(transcript: Transcript) -> int:
+    """Return how many slots may hold state from this scenario. Engines fill the lowest free slot.
 
-    Plain requests that ran to their end leave the same in every slot, so one stands for all.
+    Plain requests that ran to their end leave the same state in every slot, so one slot is enough.
     """
-    widths: Counter[int] = Counter()
+    samples_by_phase: Counter[int] = Counter()
     for request in transcript.requests:
-        widths[request.phase] += request.n
-    special = (
+        samples_by_phase[request.phase] += request.n
+    special_phases = (
         r.phase
         for r in transcript.requests
         if r.settings or r.constraint or r.capabilities or r.refused or r.aborted_at is not None
     )
-    return max((widths[phase] for phase in special), default=1)
+    return max((samples_by_phase[phase] for phase in special_phases), default=1)

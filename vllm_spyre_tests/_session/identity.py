@@ -1,11 +1,11 @@
-"""What must stay the same for two halves to be one run: the plugin, the weights, the settings.
+"""A resumed run must have the same plugin, weights and settings as the run that it continues.
 
 `--resume` takes the options of the first run. `--budget` and the number of workers may differ.
 Tests that finished are not repeated, failed ones included, so delete a transcript to repeat its
 test. The report and the exit code cover the whole run, while `--junitxml` and pytest's own counts
 cover only the new part. A run on remote workers cannot be resumed.
 
-It exits with 4, and changes nothing, if any of these differ:
+`--resume` exits with 4, and changes nothing, if any of these differ:
 
 - the plugin's version or files, or the version of Python, vLLM, the kit or the reference's
   libraries;
@@ -31,11 +31,11 @@ from vllm_spyre_tests._session.blank_recordings import blank_recording, versions
 from vllm_spyre_tests._session.session import Session
 
 _NOT_SETTINGS = ("VLLM_SPYRE_TEST", "SENDNN_INFERENCE_TEST_", "VLLM_API_KEY")
-"""The kit's own variables show in the other digests, if they matter."""
+"""These prefixes mark the kit's own variables, which show in the other digests if they matter."""
 
 
 def identity_of(session: Session, targets: Iterable[Target], runxfail: bool) -> dict[str, str]:
-    """A digest of each part, under the words that name it in a refusal."""
+    """Return a digest of each part of the run, keyed by the words that name it in an error."""
     settings = session.settings
     parts: dict[str, object] = {
         "the setting --record-only": session.record_only,
@@ -48,7 +48,7 @@ def identity_of(session: Session, targets: Iterable[Target], runxfail: bool) -> 
         set() if settings.base_url else {t.backend.plugin for t in targets if not t.skip_reason}
     )
     for spec in engines_among(targets):
-        parts[f"the settings of {spec.id}"] = _settings(spec)
+        parts[f"the settings of {spec.id}"] = _engine_settings(spec)
         if spec.skip_reason or spec.why_model_is_unusable:
             continue
         weights = [session.references.of_spec(spec).weights.fingerprint]
@@ -57,12 +57,12 @@ def identity_of(session: Session, targets: Iterable[Target], runxfail: bool) -> 
         parts[f"the weights of {spec.id}"] = weights
     for plugin in sorted(plugins):
         parts |= {f"the version of {name}": version for name, version in versions(plugin).items()}
-        parts[f"the files of the plugin {plugin}"] = _files(plugin)
-        parts |= {f"the setting {name}": value for name, value in _variables(plugin).items()}
+        parts[f"the files of the plugin {plugin}"] = _plugin_file_digests(plugin)
+        parts |= {f"the setting {name}": value for name, value in _plugin_variables(plugin).items()}
     return {name: _digest(value) for name, value in parts.items()}
 
 
-def _settings(spec: EngineSpec) -> object:
+def _engine_settings(spec: EngineSpec) -> object:
     return [
         spec.model.compact(),
         spec.settings.base_url,
@@ -72,12 +72,12 @@ def _settings(spec: EngineSpec) -> object:
     ]
 
 
-def _files(plugin: str) -> dict[str, str]:
+def _plugin_file_digests(plugin: str) -> dict[str, str]:
     """Return a digest of each file that an engine would import, which may be in a working copy."""
     if files := package_files(plugin):
         root = package_folder(plugin) or files[0].parent
         paths = {str(path.relative_to(root)): path for path in files}
-    else:  # Its package has another name than its distribution.
+    else:  # The plugin's package has another name than its distribution.
         paths = {str(file): Path(file.locate()) for file in _installed_files(plugin)}
     return {
         name: _file_digest(path)
@@ -94,7 +94,7 @@ def _installed_files(plugin: str) -> list[importlib.metadata.PackagePath]:
     return [file for file in listed if not file.parts[0].endswith(".dist-info")]
 
 
-def _variables(plugin: str) -> dict[str, str]:
+def _plugin_variables(plugin: str) -> dict[str, str]:
     prefixes = (f"{plugin.replace('-', '_').upper()}_", "VLLM_DT_")
     return {
         name: value

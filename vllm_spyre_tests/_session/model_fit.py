@@ -1,4 +1,4 @@
-"""The reasons to skip a test that are known only once its model's files are on this machine."""
+"""Some reasons to skip a test are known only once its model's files are on this machine."""
 
 import math
 
@@ -10,7 +10,7 @@ from vllm_spyre_tests._plan.spec import EngineSpec
 
 
 def why_unusable(spec: EngineSpec) -> str | None:
-    """Generate the model if need be, and say why the kit could not."""
+    """Generate the model if need be. Return why the kit could not, or None."""
     locate.make([spec.model.id], spec.settings.model_dir)
     cause = spec.why_model_is_unusable
     return cause and f"the kit could not make this model: {cause}"
@@ -29,11 +29,11 @@ def why_skip(test: Test, spec: EngineSpec, judged: bool) -> str | None:
     needs_experts = spec.options.parallel == "expert" or "vllm_experts" in test.marks
     if needs_experts and not miniature.has_experts(config):
         return "the model has no experts"
-    most = contents.context_limit(spec.folder) if spec.options.label else None
-    if spec.setup.bare and spec.engine_args.get("max_model_len", 0) <= (most or math.inf):
-        return starts.why_too_large(spec, most or 0)
+    context_limit = contents.context_limit(spec.folder) if spec.options.label else None
+    if spec.setup.bare and spec.engine_args.get("max_model_len", 0) <= (context_limit or math.inf):
+        return starts.why_too_large(spec, context_limit or 0)
     return (
-        f"the model takes only {most} tokens"
-        if most and (spec.setup.bare or spec.longest_prompt() > most)
+        f"the model takes only {context_limit} tokens"
+        if context_limit and (spec.setup.bare or spec.longest_prompt() > context_limit)
         else None
     )

@@ -1,4 +1,4 @@
-"""The `prompts` fixture: token ids for the model under test."""
+"""The `prompts` fixture makes token ids for the model under test."""
 
 import functools
 import random
@@ -8,11 +8,13 @@ from vllm_spyre_tests._base import corpus
 from vllm_spyre_tests._records.images import Image
 from vllm_spyre_tests._reference.client import Reference
 
-_RUN, _TRIES = 7, 4
+_STRETCH_LENGTH = 7
+"""A prompt is pieced together from stretches of the corpus that have this many tokens."""
+_FILL_TRIES = 4
 
 
 class Prompts:
-    """Seeded by the test's name, so each test has its own prompts and gets them every time."""
+    """Prompts are seeded by the test's name, so each test gets its own, the same every time."""
 
     def __init__(self, reference: Reference, seed: str) -> None:
         self._reference = reference
@@ -32,39 +34,46 @@ class Prompts:
 
     @property
     def corpus(self) -> str:
-        """A few paragraphs of ASCII text, which `of_length` cuts its prompts from."""
+        """These are a few paragraphs of ASCII text, which `of_length` cuts its prompts from."""
         return corpus.TEXT
 
     def reseeded(self, seed: str) -> "Prompts":
-        """Prompts that do not depend on the test's name, for tests that share a baseline."""
+        """Return prompts that do not depend on the test's name, for tests that share a baseline."""
         return Prompts(self._reference, seed)
 
     def of_length(self, length: int, start: Sequence[int] = ()) -> tuple[int, ...]:
-        """`length` ids that begin with `start`, and then part from every other prompt."""
-        pool = self._pool
-        tokens = [*(start or self._opening[: length - 1]), *self._random.choices(pool, k=3)]
+        """Return `length` ids that begin with `start`, and then differ from every other prompt."""
+        corpus_tokens = self._corpus_tokens
+        tokens = [
+            *(start or self._leading_special_tokens[: length - 1]),
+            *self._random.choices(corpus_tokens, k=3),
+        ]
         while len(tokens) < length:
-            first = self._random.randrange(len(pool) - _RUN)
-            tokens += pool[first : first + _RUN]
+            first = self._random.randrange(len(corpus_tokens) - _STRETCH_LENGTH)
+            tokens += corpus_tokens[first : first + _STRETCH_LENGTH]
         return tuple(tokens[:length])
 
     def encode(self, text: str, pair: str | None = None, special: bool = True) -> tuple[int, ...]:
-        """With the special tokens that the tokenizer adds, if `special`."""
+        """Return the text's token ids. If `special`, the tokenizer adds its special tokens."""
         return self._reference.encode(text, pair, special)
 
     def chat(
         self, messages: Sequence[dict[str, str]], images: Sequence[Image] = ()
     ) -> tuple[int, ...]:
-        """Each `<image>` becomes the tokens that the model's processor gives the next image.
+        """Return the token ids of these messages under the model's chat template.
 
-        Raises `ValueError` if the chat template rejects the messages.
+        Each `<image>` becomes the tokens that the model's processor gives the next image.
+        Raise `ValueError` if the chat template rejects the messages.
         """
         return self._reference.chat(messages, images)
 
     def filled(self, text: str, images: Sequence[Image], multiple: int) -> list[dict[str, str]]:
-        """A user's message, with words at `...` so that its ids come to a multiple, if they can."""
+        """Return a chat of one user message, which is `text` with filler words in place of `...`.
+
+        If possible, the filler makes the number of token ids a multiple of `multiple`.
+        """
         filler = 0
-        for _ in range(_TRIES):
+        for _ in range(_FILL_TRIES):
             words = self.decode(self.of_length(filler + 1)[1:], skip_special=True)
             messages = [{"role": "user", "content": text.replace("...", words)}]
             lacking = -len(self.chat(messages, images)) % multiple
@@ -77,14 +86,15 @@ class Prompts:
         return self._reference.decode(tokens, skip_special)
 
     def decoder_prompt(self, given: tuple[int, ...] | None) -> tuple[int, ...]:
-        """What an encoder-decoder engine must make of this `decoder_prompt`."""
+        """Return the ids that an encoder-decoder engine must make of this `decoder_prompt`."""
         return self._reference.vocabulary.decoder_prompt(given)
 
     @functools.cached_property
-    def _pool(self) -> tuple[int, ...]:
+    def _corpus_tokens(self) -> tuple[int, ...]:
         return self._reference.encode(corpus.TEXT, special=False)
 
     @functools.cached_property
-    def _opening(self) -> tuple[int, ...]:
+    def _leading_special_tokens(self) -> tuple[int, ...]:
+        """These are the special tokens that the tokenizer puts before a text, such as BOS."""
         framed = self.encode("a")
         return framed[: framed.index(self._reference.encode("a", special=False)[0])]

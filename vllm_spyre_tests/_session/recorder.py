@@ -1,4 +1,8 @@
-"""One test's use of an engine: what it runs is kept, and judged when it ends."""
+"""A recorder keeps what one test runs on an engine, and has it judged when the test ends.
+
+Each scenario, which is a list of requests with their timing, gives a transcript of what came back.
+The test's transcripts together make its recording.
+"""
 
 import contextlib
 import functools
@@ -29,20 +33,20 @@ from vllm_spyre_tests._session.extra_requests import calibration_requests, probe
 from vllm_spyre_tests._session.inspections import InspectionSubject, of_sizes, of_the_plugin
 from vllm_spyre_tests._session.prompts import Prompts
 from vllm_spyre_tests._session.refused_starts import EngineRefused
-from vllm_spyre_tests._session.shutdown import inspect_the_end
+from vllm_spyre_tests._session.shutdown import inspect_shutdown
 from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed
 
 T = TypeVar("T")
 Place = Literal["last", "last expected to pass", "earlier"]
-"""Where a test stands among those of its engine. The tests with a known failure come at the end."""
+"""This is a test's position among those of its engine. Tests with a known failure come last."""
 
 
 class EngineStopped(Exception):
-    """Ends the test. The transcript with the crash is on record."""
+    """The engine crashed or did not start, which ends the test. The transcript is on record."""
 
 
 class Recorder:
-    """Keeps what one test sees. This base class serves the tests that only read the plugin."""
+    """A recorder keeps what one test sees. This base class is for tests that need no engine."""
 
     def __init__(self, engines: Engines, target: Target, test_id: str) -> None:
         self._engines, self.target = engines, target
@@ -70,7 +74,7 @@ class Recorder:
 
 
 class EngineRecorder(Recorder):
-    """Runs a test's scenarios on an engine, and keeps their transcripts."""
+    """This recorder runs a test's scenarios on an engine, and keeps their transcripts."""
 
     def __init__(
         self,
@@ -78,12 +82,12 @@ class EngineRecorder(Recorder):
         spec: EngineSpec,
         test_id: str,
         reference: Reference,
-        kept: dict[object, Transcript],
+        cached_transcripts: dict[object, Transcript],
         pools: Pools | None,
     ) -> None:
-        """Without `pools`, the test is only recorded."""
+        """`cached_transcripts` is shared between tests. Without `pools`, nothing is judged."""
         super().__init__(engines, spec, test_id)
-        self._asked, self._kept = spec, kept
+        self._requested_spec, self._cached = spec, cached_transcripts
         self.spec, self.reference = spec, reference
         self._blank = self._blank.but(weights=reference.weights)
         self.judge = (
@@ -97,14 +101,13 @@ class EngineRecorder(Recorder):
 
     @functools.cached_property
     def sized(self) -> EngineSpec:
-        """The spec with the sizes, mode and dtype that it really has. Asking may start the engine."""
+        """This spec has the sizes, mode and dtype that ran. Reading it may start the engine."""
         if self.spec.setup.bare:
             self.start()
         spec, engines = self.spec, self._engines
         if spec.backend.fits_itself and spec.starts and spec not in engines.facts:
-            with contextlib.suppress(
-                StartFailed, EngineRefused
-            ):  # the test's first run tells of it
+            # The test's first run reports a start that failed.
+            with contextlib.suppress(StartFailed, EngineRefused):
                 engines.start(spec)
         facts = engines.facts.get(spec)
         if not facts or (setup := spec.setup_that_ran(facts)) is spec.setup:
@@ -119,41 +122,45 @@ class EngineRecorder(Recorder):
         if subject == "shutdown":
             self.probe()
             self.start()
-            self._inspections += inspect_the_end(self._engines, self.spec)
+            self._inspections += inspect_shutdown(self._engines, self.spec)
         elif subject == "sizes":
             facts = self.start()
-            log_of_the_start = self._engines.start(self.spec).start_log
-            self._inspections.append(of_sizes(self.spec, facts, log_of_the_start))
+            start_log = self._engines.start(self.spec).start_log
+            self._inspections.append(of_sizes(self.spec, facts, start_log))
         else:
             super().inspect(subject)
 
     def start(self) -> EngineFacts:
-        self._follow_the_variables()
+        self._apply_changed_variables()
         try:
             self._engines.start(self.spec)
         except StartFailed as failure:
-            self._keep(failure.transcript())
+            self._record(failure.transcript())
         return self._engines.facts[self.spec]
 
     def run(self, requests: Sequence[Request]) -> Transcript:
         self._prepare(requests)
-        return self._keep(self._ask(requests, "scenario"))
+        return self._record(self._send(requests, "scenario"))
 
     def baseline(self, requests: Sequence[Request]) -> Transcript:
+        """Run requests only to learn what they give. Each spec runs them once for all tests."""
         self._prepare(requests)
         key = (self.spec, *(request.model_dump_json() for request in requests))
-        self._kept[key] = self._keep(self._kept.get(key) or self._ask(requests, "baseline"))
-        return self._kept[key]
+        self._cached[key] = self._record(self._cached.get(key) or self._send(requests, "baseline"))
+        return self._cached[key]
 
     def calibrate(self, images: bool = False) -> Transcript | None:
         """Measure the engine's noise, once for each spec, if the limits need it."""
         if not is_calibrated(self._blank.claims, self.spec.setup.kind):
             return None
-        if not (transcript := self._kept.get((self.spec, images))):
+        if not (transcript := self._cached.get((self.spec, images))):
             prompts = Prompts(self.reference, "calibration")
-            transcript = self._ask(calibration_requests(self.sized, prompts, images), "calibration")
+            transcript = self._send(
+                calibration_requests(self.sized, prompts, images), "calibration"
+            )
         if not transcript.crash:
-            self._kept[self.spec, images] = transcript.but(compilations=())  # they are told once
+            # The cached copy has no compilations, so that they are reported only once.
+            self._cached[self.spec, images] = transcript.but(compilations=())
             self._calibration = transcript
             if self.judge:
                 self.judge.calibrate(transcript)
@@ -164,9 +171,10 @@ class EngineRecorder(Recorder):
         due = self.transcripts and self.transcripts[-1].role != "probe"
         if due and self.spec.setup.kind == "decoder":
             prompts = Prompts(self.reference, "probe")
-            every_slot &= not self.spec.setup.bare  # it may have hundreds
+            # A bare start is given no `max_num_seqs`, so it may have hundreds of slots.
+            every_slot &= not self.spec.setup.bare
             requests = probe_requests(self.sized, self.transcripts, prompts, every_slot)
-            self.transcripts.append(self._ask(requests, "probe"))
+            self.transcripts.append(self._send(requests, "probe"))
 
     def recording(self) -> Recording:
         refused = self._engines.starter.refused_switches.get(self.spec, ())
@@ -185,14 +193,14 @@ class EngineRecorder(Recorder):
         )
 
     def judgement(self, transcript: Transcript) -> Judgement:
-        """Under `--record-only` it has no findings."""
+        """Judge one transcript. Under `--record-only` the judgement has no findings."""
         if not (judge := self.judge):
             return Judgement(transcript=transcript)
-        return self._with_room(lambda: judge.judge(transcript))
+        return self._judge_within_memory(lambda: judge.judge(transcript))
 
     def verdict(self, recording: Recording) -> Verdict:
         try:
-            return self._with_room(lambda: decide(recording, self.judge, FEATURES))
+            return self._judge_within_memory(lambda: decide(recording, self.judge, FEATURES))
         except NoReference as error:
             return unjudgeable(recording, str(error))
 
@@ -206,8 +214,8 @@ class EngineRecorder(Recorder):
         crashed = any(transcript.crash for transcript in self.transcripts)
         ran_through = ending.skipped is None and not ending.has_raised
         # Plain greedy requests leave nothing behind that they would not have shown themselves.
-        needless = place == "last" and "basic" in test.marks
-        if not (crashed or needless) and (keeps_engine or ran_through):
+        probe_is_needless = place == "last" and "basic" in test.marks
+        if not (crashed or probe_is_needless) and (keeps_engine or ran_through):
             try:
                 self.probe(every_slot=place != "earlier")
             except NoAnswer as reason:
@@ -215,24 +223,24 @@ class EngineRecorder(Recorder):
                 ending = unanswered.but(**ending.compact())
         recording = self.recording().with_ending(ending).but(**fields)
         if place == "last":
-            engines.stop()  # a card is free while the reference works
+            engines.stop()  # This frees the card while the reference works.
         verdict = self.verdict(recording)
 
         if (failure := verdict.failure) and verdict.outcome == "failed":
-            if failure.transcript.role == "baseline":  # the next test gets one from its new engine
-                for key in [key for key, kept in self._kept.items() if kept.role == "baseline"]:
-                    del self._kept[key]
+            if failure.transcript.role == "baseline":  # The next test's engine runs new baselines.
+                for key in [key for key, kept in self._cached.items() if kept.role == "baseline"]:
+                    del self._cached[key]
             recording = recording.but(failed_with=failure.findings[0].kind)
         if verdict.outcome == "failed" or (known and not keeps_engine):
-            engines.stop()  # what it left behind is not the next test's fault
+            engines.stop()  # What this test left behind is not the next test's fault.
         return recording, verdict
 
     def rerun(self, requests: Sequence[Request]) -> Judgement:
-        """An experiment on a fresh engine, which is no part of the recording."""
+        """Run and judge requests on a fresh engine, and keep them out of the recording."""
         return self.judgement(self._engines.run_afresh(self.spec, requests))
 
-    def _with_room(self, judging: Callable[[], T]) -> T:
-        """If the reference does not fit beside the engines, they go, once their leaks have shown."""
+    def _judge_within_memory(self, judging: Callable[[], T]) -> T:
+        """Call `judging`. If memory is short, probe for leaks, stop the engine, and retry."""
         try:
             return judging()
         except NoRoom:
@@ -243,29 +251,32 @@ class EngineRecorder(Recorder):
         self._engines.stop()
         return judging()
 
-    def _follow_the_variables(self) -> None:
-        if (spec := with_variables(self._asked, self.changed_variables())) != self.spec:
-            self.probe()  # the engine that it has used so far is about to go
+    def _apply_changed_variables(self) -> None:
+        """Switch to a spec with the environment variables that the test has changed."""
+        if (spec := with_variables(self._requested_spec, self.changed_variables())) != self.spec:
+            self.probe()  # The engine that the test has used so far is about to stop.
             self.spec = spec
 
     def _prepare(self, requests: Sequence[Request]) -> None:
-        self._follow_the_variables()
+        """Settle the spec, and calibrate unless a calibration already covers these requests."""
+        self._apply_changed_variables()
         images, _ = _has_images(requests), self.sized
         if self._calibration and (_has_images(self._calibration.requests) or not images):
             return
         transcript = self.calibrate(images)
         if transcript and transcript.crash:
-            self._keep(transcript)
+            self._record(transcript)
 
-    def _ask(self, requests: Sequence[Request], role: str) -> Transcript:
+    def _send(self, requests: Sequence[Request], role: str) -> Transcript:
         try:
             return self._engines.run(self.spec, requests).but(role=role)
-        except NoAnswer as silence:
-            if silence.transcript:
-                self.transcripts.append(silence.transcript.but(role=role))
+        except NoAnswer as no_answer:
+            if no_answer.transcript:
+                self.transcripts.append(no_answer.transcript.but(role=role))
             raise
 
-    def _keep(self, transcript: Transcript) -> Transcript:
+    def _record(self, transcript: Transcript) -> Transcript:
+        """Add the transcript to the recording, and end the test if the engine crashed."""
         self.transcripts.append(transcript)
         if transcript.crash:
             raise EngineStopped(transcript.crash.cause)

@@ -1,4 +1,7 @@
-"""The reference for each model, kept from running the machine out of memory."""
+"""A reference is the Hugging Face model that an engine is judged against.
+
+This module opens one for each model, and keeps them from running the machine out of memory.
+"""
 
 from pathlib import Path
 
@@ -48,7 +51,7 @@ class References:
         return self._open[key]
 
     def recorded(self, weights: Weights, source: str | None, trust: bool) -> Reference:
-        """The reference for a stored recording. `source` is where its weights are on this machine."""
+        """Return a stored recording's reference. `source` is where its weights are now."""
         if weights.trust_remote_code and not trust:
             raise UsageError(
                 f"{weights.source} runs its own code. Allow it with --trust-remote-code"
@@ -67,10 +70,11 @@ class References:
         return reference
 
     def unload(self) -> None:
-        if self._open:  # all share one service
+        if self._open:  # All references share one service, so one call is enough.
             next(iter(self._open.values())).unload()
 
     def _make_room(self, reference: Reference) -> None:
+        """Unload the other references if this one does not fit, and raise `NoRoom` if need be."""
         need = memory_for(reference.size)
         if machine.free_memory() >= need or reference.is_loaded():
             return

@@ -1,4 +1,4 @@
-"""Whether a failed start is a refusal, so that its tests skip, or a fault, so that they fail.
+"""A failed start is either a refusal, so that its tests skip, or a fault, so that they fail.
 
 A refusal is a deliberate `raise`, or an `assert` with a message, in vLLM, the plugin or a library
 under them. Its message must name what the test asked for, such as a feature or a size. Any other
@@ -6,8 +6,8 @@ exception is a crash, whatever its type and its words.
 
 A backend can list what it may refuse, as the Spyre backends do. Any other refusal then fails, so
 that a feature cannot vanish unnoticed, and the message has the line of configuration that accepts
-it. That holds for requests and control calls too. If an engine refuses one of several switches, it
-is started again without that one.
+it. The same rule holds for requests and control calls. If an engine refuses one of several
+switches, it is started again without that one.
 """
 
 import re
@@ -22,34 +22,40 @@ from vllm_spyre_tests._records.support import MATRIX_ROWS
 from vllm_spyre_tests._vllm.base import NO_RAY, StartFailed
 from vllm_spyre_tests._vllm.refusals import SIZES, Refusal, refusal_in
 
-_WORDS = {
+_ERROR_WORDS = {
     "tensor_parallel": r"tensor.parallel\w*",
     "quantized": r"quanti[sz]\w*|fp8|compressed.tensors",
     "embedding": r"pooling|embed\w*",
     "scoring": r"pooling|scor\w*|classif\w*|cross.encoders?",
-    **{row.name: row.error_words for own in FEATURES for row in own.rows if row.error_words},
+    **{
+        row.name: row.error_words for feature in FEATURES for row in feature.rows if row.error_words
+    },
 }
-"""By row of the support matrix, the words by which an error names it, if not by the row's name."""
+"""An error names a row of the support matrix by these words. Other rows go by their own name."""
 _NO_KERNEL = re.compile(r"^NotImplementedError|no valid .* backend")
 _ANY_SIZE = "|".join(SIZES.values())
 _ARCHITECTURE = "architecture"
 
 
 class EngineRefused(Exception):
-    """The engine did not start, for a reason that is no fault of the plugin's, so the test skips."""
+    """The engine did not start, through no fault of the plugin's, so the test skips."""
 
     def __init__(
         self, reason: str, subject: str | None = None, skip_cause: SkipCause | None = None
     ) -> None:
         super().__init__(reason)
         self.subject = subject
-        """The engine turned this down: a feature, a switch, a layout or a size."""
+        """This is what the engine refused: a feature, a switch, a layout or a size."""
         row = subject if subject in MATRIX_ROWS else None
         self.ending = HowItEnded(skipped=reason, skip_cause=skip_cause, refused=row)
 
 
 def skip_if_refused(spec: EngineSpec, failure: StartFailed) -> None:
-    """Only an engine that ended by itself can have refused. One that hung or was killed has not."""
+    """Raise `EngineRefused` if the failed start was a refusal that the backend may make.
+
+    Only an engine that exited by itself can have refused, and not one that hung or was killed. If
+    the backend may not make this refusal, add to `failure` the advice on how to accept it.
+    """
     crash, name = failure.crash, spec.backend.name
     if crash.exit_code is None:
         return
@@ -67,16 +73,16 @@ def skip_if_refused(spec: EngineSpec, failure: StartFailed) -> None:
         raise unsupported
     if not (refusal := refusal_in(failure.log.replace(str(spec.folder), "MODEL"))):
         return
-    # vLLM's registry says what some platform runs, and so is no claim of this one.
+    # vLLM's registry lists what any platform runs, so it is no claim by this platform.
     if claimed is None and spec.model.tests == "sweep" and _NO_KERNEL.search(words):
         raise unsupported
-    for subject, pattern in _asked_for(spec, refusal):
+    for subject, pattern in _refusable_subjects(spec, refusal):
         if not refusal.names(pattern):
             continue
         if subject == _ARCHITECTURE:
             raise unsupported
-        is_the_users_own = spec.options_from == "user" and subject in spec.options.may_refuse
-        if is_the_users_own or spec.may_refuse is None or subject in spec.may_refuse:
+        user_accepts_it = spec.options_from == "user" and subject in spec.options.may_refuse
+        if user_accepts_it or spec.may_refuse is None or subject in spec.may_refuse:
             raise EngineRefused(f"{name} refuses {subject}: {cause}", subject)
         advice = to_accept_a_refusal(spec.backend.hardware, subject)
         failure.crash = crash.but(cause=f"{crash.cause}\n{advice}")
@@ -84,9 +90,9 @@ def skip_if_refused(spec: EngineSpec, failure: StartFailed) -> None:
 
 
 def started_with(spec: EngineSpec) -> list[str]:
-    """What sets the engine apart, by its names in the support matrix. The rarest comes first."""
+    """Return the engine's special features by their names in the support matrix, rarest first."""
     setup = spec.setup
-    has = {
+    in_use = {
         **dict.fromkeys(map(str, sorted(spec.capabilities_in_use)), True),
         "ray": spec.uses_ray,
         "tensor_parallel": setup.tensor_parallel > 1,
@@ -94,11 +100,11 @@ def started_with(spec: EngineSpec) -> list[str]:
         "images": setup.multimodal,
         setup.kind: setup.kind != "decoder",
     }
-    return [name for name, there in has.items() if there]
+    return [name for name, is_used in in_use.items() if is_used]
 
 
-def _asked_for(spec: EngineSpec, refusal: Refusal) -> Iterator[tuple[str, str]]:
-    """Each thing that this engine need not have, with the words by which a refusal names it."""
+def _refusable_subjects(spec: EngineSpec, refusal: Refusal) -> Iterator[tuple[str, str]]:
+    """Yield each thing that this engine might refuse, with the regex that names it in an error."""
     options, backend = spec.options, spec.backend
     for word in options.may_refuse:
         yield (
@@ -107,21 +113,20 @@ def _asked_for(spec: EngineSpec, refusal: Refusal) -> Iterator[tuple[str, str]]:
         )
     if options.off_grid:
         yield "off_grid", _ANY_SIZE
-    if options.label:  # a test asked for these, and not the user
+    if options.label:  # A test asked for these options, and the user did not.
         for feature in sorted(spec.capabilities_in_use - spec.capabilities):
-            yield str(feature), _WORDS[feature]
+            yield str(feature), _ERROR_WORDS[feature]
     if not refusal.is_the_platforms:
         return
-    if spec.setup.bare or (
-        spec.options_from == "suite" and options.label
-    ):  # its sizes are not the user's
+    # The user did not choose the sizes of a bare start, which is given none, or of a test's engine.
+    if spec.setup.bare or (spec.options_from == "suite" and options.label):
         yield from ((size, SIZES[size]) for size in backend.limited_sizes)
     if spec.is_optional_for_the_vendor:
-        yield from ((name, _WORDS.get(name, name)) for name in started_with(spec))
+        yield from ((name, _ERROR_WORDS.get(name, name)) for name in started_with(spec))
         yield from ((name, _as_a_pattern(name)) for name in options.engine_args)
         if options.label or spec.model.tests != "all":
             yield "sizes", _ANY_SIZE
-        if spec.model.tests != "all":  # without the main model, nearly nothing would be checked
+        if spec.model.tests != "all":  # Without the main model, nearly nothing would be checked.
             config = contents.config(spec.folder)
             names = [contents.architecture(spec.folder), *config.get("architectures", ())]
             kinds = r"architectures?|model.types?|experts?|moe|mamba|sliding.window|head.(size|dim)"
@@ -129,5 +134,5 @@ def _asked_for(spec: EngineSpec, refusal: Refusal) -> Iterator[tuple[str, str]]:
 
 
 def _as_a_pattern(word: str) -> str:
-    """A flag has hyphens where its argument has underscores."""
+    """Return a regex that takes any separator, since a flag has hyphens for underscores."""
     return re.sub(r"[\W_]", ".", word)

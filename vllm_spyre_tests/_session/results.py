@@ -1,4 +1,4 @@
-"""A run's verdicts as they come in: its tally, its report folder, `--resume`, and its exit code."""
+"""A run's verdicts come together here, for its tally, report folder, `--resume` and exit code."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -22,29 +22,29 @@ from vllm_spyre_tests._session import scenario_fit
 from vllm_spyre_tests._session.identity import identity_of
 from vllm_spyre_tests._session.session import Session
 
-_ADVICE = "Give the options of the first run, or leave --resume out to start again"
-_SHOWN = 4
+_RESUME_ADVICE = "Give the options of the first run, or leave --resume out to start again"
+_MAX_DIFFERENCES_SHOWN = 4
 
 
 class Results:
-    """Knows which tests were planned, and which have a verdict."""
+    """This class knows which tests were planned, and which of them have a verdict."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self.tally = Tally()
         self.folder: ReportFolder | None = None
         self.planned: Sequence[str] | None = None
-        """None until the tests are about to run."""
+        """These are the ids of the run's tests. It is None until the tests are about to run."""
         self.finished: frozenset[str] = frozenset()
-        """The ids of the tests that ran before `--resume`."""
+        """These are the ids of the tests that ran before `--resume`."""
         self.last_words: list[str] = []
-        """For the terminal, after the summary."""
+        """The terminal shows these lines after the summary."""
         self._resumes = False
-        self._present: set[str] = set()
+        self._with_verdict: set[str] = set()
         self._checked_inputs: set[str] = set()
 
     def open(self, path: Path, resume: bool = False) -> None:
-        """Lock the report folder. To `resume`, nothing is written yet."""
+        """Lock the report folder. With `resume`, read it back and write nothing yet."""
         self._resumes = resume
         if not resume:
             self.folder = ReportFolder(path, inputs=self._session.settings.scenarios)
@@ -53,7 +53,7 @@ class Results:
             raise UsageError(f"{path}: there is no run to resume here, since {MANIFEST} is missing")
         folder = ReportFolder(path, set_aside=False)
         folder.read_back()
-        self.finished = frozenset(recording.id for recording in _stored(folder))
+        self.finished = frozenset(recording.id for recording in _stored_recordings(folder))
         if (self.finished or folder.manifest.planned is not None) and not folder.manifest.identity:
             raise UsageError(f"{path}: cannot resume: {MANIFEST} does not say what the run tested")
         self.folder = folder
@@ -61,8 +61,9 @@ class Results:
     def begin(
         self, selected: Mapping[str, Target], here: bool, runxfail: bool, whole: Collection[str]
     ) -> None:
-        """All that can be refused is refused now. Workers that are not `here` have the models.
+        """Fix the list of planned tests, and raise every usage error that can be known by now.
 
+        `here` is false if the workers are remote, and then the models are on their machines.
         `whole` names the backends on which no option has left a test out.
         """
         session, folder = self._session, self.folder
@@ -80,14 +81,14 @@ class Results:
             identity = identity_of(session, specs, runxfail) if here else {}
             if earlier is not None:
                 _confirm_identity(folder, identity)
-                self._take_up(folder)
+                self._rejudge_finished(folder)
             folder.update(
                 planned=planned, identity=identity, complete=False, whole=self.tally.whole
             )
         self.planned = planned
 
     def add(self, recording: Recording, verdict: Verdict, source: str | None = None) -> None:
-        """`source` is the user's file of prompts, or the scenario file, that the test ran."""
+        """Store and count a test. `source` is the user's prompt or scenario file that it ran."""
         if self.folder:
             if source:
                 self.folder.update(inputs=self.folder.manifest.inputs | {recording.id: source})
@@ -96,18 +97,19 @@ class Results:
 
     @property
     def left(self) -> list[str]:
-        return [name for name in self.planned or () if name not in self._present]
+        """These are the ids of the planned tests that have no verdict yet."""
+        return [name for name in self.planned or () if name not in self._with_verdict]
 
     def unchecked(self) -> Iterator[str]:
-        """A line for each thing that the command line asked to have checked, and that was not."""
+        """Yield a line for each thing that the command line named, and that was not checked."""
         tally, settings = self.tally, self._session.settings
         if tally.rows and not tally.checked_something:
             yield f"Nothing was checked: {tally.why_nothing()}."
         elif settings.named:
             models = {row.model for row in tally.rows if row.mode != PLUGIN_MODE}
-            idle = {m for m in models if not m.startswith(layouts.PREFIX)}
-            idle -= {model for _, model in tally.checked}
-            for model in sorted(idle):
+            unchecked_models = {m for m in models if not m.startswith(layouts.PREFIX)}
+            unchecked_models -= {model for _, model in tally.checked}
+            for model in sorted(unchecked_models):
                 yield f"Not checked: --model {model}. None of its tests judged a token."
         for backend in () if settings.base_url else settings.named_backends:
             reasons = [
@@ -126,10 +128,10 @@ class Results:
                 )
 
     def finish(self, code: int, ended: bool) -> int:
-        """Write the reports, and give the exit code. A run that has `ended` was not interrupted."""
+        """Write the reports, and return the exit code. `ended` is false for an interrupted run."""
         tally, folder = self.tally, self.folder
         if self.planned is None and self._resumes:
-            self.folder = None  # it was refused, or never began, so the folder stays as it is
+            self.folder = None  # The run was refused or never began, so its folder stays as it is.
             return code
         tally.notices |= self._session.notices
         tally.left = self.left
@@ -139,14 +141,14 @@ class Results:
             text.write_job_summary(tally)
         return exits.UNWRITTEN if folder and folder.trouble and code == exits.PASSED else code
 
-    def _take_up(self, folder: ReportFolder) -> None:
-        """Judge again what has finished. That starts no engine, and the reference has it cached."""
+    def _rejudge_finished(self, folder: ReportFolder) -> None:
+        """Judge the finished tests again. No engine starts, and the reference has them cached."""
         session = self._session
         log.info(f"resuming: {len(self.finished)} test(s) have finished already")
         folder.withdraw_reports()
         # Only the settings can allow a model's own code. A stored file cannot.
         trusted = {spec.model.id for spec in session.specs if spec.model.trust_remote_code}
-        for recording in _stored(folder):
+        for recording in _stored_recordings(folder):
             judge = None
             if recording.weights and not session.record_only:
                 trust = recording.model in trusted
@@ -161,7 +163,7 @@ class Results:
 
     def _count(self, recording: Recording, verdict: Verdict, source: str | None) -> None:
         self.tally.add(recording, verdict)
-        self._present.add(recording.id)
+        self._with_verdict.add(recording.id)
         if source and is_checked(verdict):
             self._checked_inputs.add(source)
 
@@ -170,7 +172,7 @@ def _confirm_selection(folder: ReportFolder, differing: Collection[str]) -> None
     if differing:
         raise UsageError(
             f"{folder.path}: cannot resume: the settings or the selection of tests differ, "
-            f"in {len(differing)} test(s) such as {min(differing)}. {_ADVICE}"
+            f"in {len(differing)} test(s) such as {min(differing)}. {_RESUME_ADVICE}"
         )
 
 
@@ -179,11 +181,11 @@ def _confirm_identity(folder: ReportFolder, now: Mapping[str, str]) -> None:
     if changed := [name for name in {**before, **now} if before.get(name) != now.get(name)]:
         raise UsageError(
             f"{folder.path}: cannot resume, since these differ from the first run: "
-            f"{', '.join(changed[:_SHOWN])}. {_ADVICE}"
+            f"{', '.join(changed[:_MAX_DIFFERENCES_SHOWN])}. {_RESUME_ADVICE}"
         )
 
 
-def _stored(folder: ReportFolder) -> Iterator[Recording]:
+def _stored_recordings(folder: ReportFolder) -> Iterator[Recording]:
     for path in transcripts_in(folder.path):
         try:
             yield files.load(Recording, path, "transcript")

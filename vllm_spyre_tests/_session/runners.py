@@ -1,6 +1,6 @@
-"""`hf_runner` and `vllm_runner`: the methods and return shapes of vLLM's own test fixtures.
+"""`hf_runner` and `vllm_runner` have the methods and return types of vLLM's own test fixtures.
 
-They are there once the kit is installed, and a project's own fixtures of those names win. Both have
+Installing the kit adds both fixtures, and a project's own fixtures of those names win. Both have
 `generate_greedy`, which leaves an unfinished last character out of the text. `hf_runner` has
 `generate_greedy_logprobs_limit` and `generate_encoder_decoder_greedy_logprobs_limit`, and
 `vllm_runner` has the same two without `_limit`.
@@ -38,20 +38,20 @@ _DTYPES = {"float": "float32", "half": "float16"}
 
 @dataclass(frozen=True)
 class Logprob:
-    """Stands in for vLLM's class of this name."""
+    """A stand-in for vLLM's class of this name."""
 
     logprob: float
     rank: int
 
 
 class Runners:
-    """Makes the runners of one pytest run, which share its services."""
+    """This class makes the runners of one pytest run, which share its helper processes."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._services = settings, Services()
 
     def hf(self, model_name: str, dtype: str = "auto", **options: Any) -> "HfRunner":
-        """It computes in float32 whatever `dtype` says, and needs no `auto_cls`."""
+        """Return a runner that computes in float32 whatever `dtype` is. It needs no `auto_cls`."""
         return HfRunner(
             *self._open(model_name, "auto", {"trust_remote_code": options.get("trust_remote_code")})
         )
@@ -66,6 +66,7 @@ class Runners:
         self._services.close()
 
     def _open(self, name: str, dtype: str, arguments: dict[str, Any]) -> tuple[Session, EngineSpec]:
+        """Return a new session, and the offline spec that best matches vLLM's `arguments`."""
         settings, backend = self._settings, self._settings.backends[0]
         name = str(Path(name).absolute()) if contents.config_file(Path(name)).exists() else name
         revision = arguments.pop("revision", None)
@@ -100,7 +101,7 @@ class Runners:
 
 
 class _Runner:
-    """What both runners need: prompts in any of vLLM's forms, as requests."""
+    """The base of both runners, which turns prompts in any of vLLM's forms into requests."""
 
     def __init__(self, session: Session, spec: EngineSpec) -> None:
         self._engines, self._spec = session.engines, spec
@@ -142,12 +143,15 @@ class _Runner:
 
 
 class HfRunner(_Runner):
-    """Plain greedy decoding: the model's `generation_config.json` plays no part."""
+    """Hugging Face's model, with plain greedy decoding that ignores `generation_config.json`."""
 
     def generate_greedy(self, prompts: Sequence[Any], max_tokens: int) -> Greedy:
         requests = self._requests(prompts, max_tokens, None)
         whole = [[*r.prompt, *self._reference.greedy(r).tokens] for r in requests]
-        return [(ids, _finished(self._reference.decode(ids, skip_special=True))) for ids in whole]
+        return [
+            (ids, _without_partial_character(self._reference.decode(ids, skip_special=True)))
+            for ids in whole
+        ]
 
     def generate_greedy_logprobs_limit(
         self, prompts: Sequence[Any], max_tokens: int, num_logprobs: int
@@ -175,7 +179,7 @@ class VllmRunner(_Runner):
         requests = self._requests(prompts, max_tokens, None)
         starts = [self._reference.decode(request.prompt, skip_special=True) for request in requests]
         return [
-            ([*request.prompt, *out.tokens], _finished(start + out.text))
+            ([*request.prompt, *out.tokens], _without_partial_character(start + out.text))
             for request, start, out in zip(requests, starts, self._run(requests), strict=True)
         ]
 
@@ -205,11 +209,11 @@ class VllmRunner(_Runner):
         return transcript.outputs
 
 
-def _finished(text: str) -> str:
-    """Where `max_tokens` cuts a character short, vLLM leaves it out and a tokenizer does not."""
+def _without_partial_character(text: str) -> str:
+    """Drop a last character that `max_tokens` cut short, as vLLM does and a tokenizer does not."""
     return text.rstrip("\ufffd")
 
 
 def _ranked(step: dict[int, float]) -> dict[int, Logprob]:
-    order = sorted(step, key=lambda token: -step[token])
-    return {token: Logprob(step[token], rank) for rank, token in enumerate(order, start=1)}
+    best_first = sorted(step, key=lambda token: -step[token])
+    return {token: Logprob(step[token], rank) for rank, token in enumerate(best_first, start=1)}

@@ -1,4 +1,4 @@
-"""Whether a scenario file can run on an engine. One that cannot is never the engine's failure.
+"""The kit checks that a scenario file suits an engine. A mismatch is never the engine's failure.
 
 The files of the folder `scenarios` run in every mode that they suit, and are checked before any
 engine starts. A file does not suit an engine if a request, other than one marked `refused`, has any
@@ -11,9 +11,10 @@ of these:
 - an invalid regex or schema, or a field that only other kinds of model take.
 
 The run exits with 4 if a file does not suit the model and mode that it names, or, given on the
-command line, any selected engine at all. Without a mode, it must suit its model whatever the sizes.
-On other engines it skips, as does a file with seeds or structured output on a backend that lacks
-them. If a file from the command line skips everywhere, or generates no token, the exit code is 5.
+command line, any selected engine at all. A file that names no mode must suit its model, sizes
+apart. A file skips on any other engine that it does not suit, and on a backend that lacks seeds or
+structured output if it uses them. If a file from the command line skips everywhere, or generates no
+token, the exit code is 5.
 """
 
 import itertools
@@ -32,21 +33,24 @@ from vllm_spyre_tests._reference.client import Reference
 from vllm_spyre_tests._session.session import Session
 
 _MAX_LOGPROBS = 20
-"""vLLM's default."""
+"""This is vLLM's default for `max_logprobs`."""
 
 
 def refuse_invalid(session: Session, selected: Iterable[EngineSpec]) -> None:
-    """A file must suit what it was made for. One from the command line must suit some engine."""
+    """Raise `UsageError` if a file does not suit the engine that it was made for.
+
+    A file from the command line must also suit at least one of the selected engines.
+    """
     planned = list(filter(_runs_scenarios, selected))
     for path, scenario in session.settings.scenarios.items():
         specs = [spec_for(spec, scenario) for spec in planned]
         named = path in session.settings.named_inputs
-        suits_none = named and all(_problem(session, spec, scenario) for spec in specs)
+        suits_none = named and all(_first_problem(session, spec, scenario) for spec in specs)
         for spec in specs:
             if suits_none or _is_made_for(spec, scenario):
-                problem = _problem(session, spec, scenario)
+                problem = _first_problem(session, spec, scenario)
             elif scenario.model == spec.model.id and scenario.mode is None:
-                problem = _problem(session, spec, scenario, sizes=False)
+                problem = _first_problem(session, spec, scenario, sizes=False)
             else:
                 continue
             if problem:
@@ -54,7 +58,7 @@ def refuse_invalid(session: Session, selected: Iterable[EngineSpec]) -> None:
 
 
 def spec_for(planned: EngineSpec, scenario: Scenario) -> EngineSpec:
-    """The engine that the file asks for. A running server is taken as it is."""
+    """Return the engine that the file asks for. A running server is taken as it is."""
     if scenario.tensor_parallel > 1 and not planned.is_external:
         setup = replace(planned.setup, tensor_parallel=scenario.tensor_parallel)
         planned = replace(planned, setup=setup, executor="mp")
@@ -62,7 +66,7 @@ def spec_for(planned: EngineSpec, scenario: Scenario) -> EngineSpec:
         planned = replace(planned, server=True)
     options = scenario.engine
     if options.shapes == planned.setup.shapes.model_dump(mode="json", exclude_none=True):
-        options = options.but(shapes={})  # a recorded scenario spells out the usual ones
+        options = options.but(shapes={})  # A recorded scenario spells out the usual sizes.
     return with_options(planned, options)
 
 
@@ -76,19 +80,24 @@ def why_skip(session: Session, planned: EngineSpec, scenario: Scenario) -> str |
         return "the scenario has structured output, which this backend lacks"
     if Capability.SEEDS in lacks and any(r.seed_of(0) is not None for r in requests):
         return "the scenario has seeds, which this backend lacks"
-    if problem := _problem(session, spec, scenario):
+    if problem := _first_problem(session, spec, scenario):
         return f"the scenario was not made for this engine: {problem}"
     if spec.is_external and not _is_made_for(spec, scenario):
-        return next((problem for r in requests for problem in _room_problems(spec, r)), None)
+        return next((problem for r in requests for problem in _length_problems(spec, r)), None)
     return None
 
 
 def _runs_scenarios(spec: EngineSpec) -> bool:
-    whole_suite = (
+    runs_whole_suite = (
         spec.is_least_parallel and spec.purpose != "long prompts" and not spec.options.label
     )
-    usual_door = spec.server == spec.is_external
-    return spec.setup.kind == "decoder" and whole_suite and usual_door and not spec.skip_reason
+    uses_default_interface = spec.server == spec.is_external
+    return (
+        spec.setup.kind == "decoder"
+        and runs_whole_suite
+        and uses_default_interface
+        and not spec.skip_reason
+    )
 
 
 def _is_made_for(spec: EngineSpec, scenario: Scenario) -> bool:
@@ -100,22 +109,25 @@ def _is_made_for(spec: EngineSpec, scenario: Scenario) -> bool:
 
 
 def _to_be_answered(scenario: Scenario) -> dict[int, Request]:
-    """A request that must be refused is invalid on purpose."""
+    """Return the requests by index. Leave out the `refused` ones, which are invalid on purpose."""
     return {index: r for index, r in enumerate(scenario.requests) if not r.refused}
 
 
-def _problem(
+def _first_problem(
     session: Session, spec: EngineSpec, scenario: Scenario, sizes: bool = True
 ) -> str | None:
-    """The first one. Without `sizes`, only what is wrong for the model on any engine."""
+    """Return the first reason why the scenario does not suit the engine, or None.
+
+    If `sizes` is false, look only for what is wrong for the model on any engine.
+    """
     reference = session.references.of_spec(spec)
     for index, request in _to_be_answered(scenario).items():
         try:
             problems = list(itertools.islice(_model_problems(spec, reference, request), 1))
         except NoReference as error:  # such as a chat template that rejects the messages
             problems = [str(error)]
-        if sizes and not spec.is_external:  # a running server's sizes are not known
-            problems += [*_room_problems(spec, request), *_logprob_problems(spec, request)]
+        if sizes and not spec.is_external:  # A running server's sizes are not known.
+            problems += [*_length_problems(spec, request), *_logprob_problems(spec, request)]
         if problems:
             return f"requests[{index}]: {problems[0]}"
     return None
@@ -139,7 +151,7 @@ def _model_problems(spec: EngineSpec, reference: Reference, request: Request) ->
         yield "messages do not encode to prompt"
 
 
-def _room_problems(spec: EngineSpec, request: Request) -> Iterator[str]:
+def _length_problems(spec: EngineSpec, request: Request) -> Iterator[str]:
     length = len(request.prompt)
     if (room := spec.room(length)) < request.max_tokens:
         yield (
@@ -149,6 +161,6 @@ def _room_problems(spec: EngineSpec, request: Request) -> Iterator[str]:
 
 
 def _logprob_problems(spec: EngineSpec, request: Request) -> Iterator[str]:
-    most = spec.engine_args.get("max_logprobs", _MAX_LOGPROBS)
-    if 0 <= most < (request.logprobs or 0):
-        yield f"it asks for {request.logprobs} logprobs, and the engine's max_logprobs is {most}"
+    limit = spec.engine_args.get("max_logprobs", _MAX_LOGPROBS)
+    if 0 <= limit < (request.logprobs or 0):
+        yield f"it asks for {request.logprobs} logprobs, and the engine's max_logprobs is {limit}"

@@ -1,4 +1,7 @@
-"""The long-lived helpers of a run: a launcher for each backend, and the reference."""
+"""A run has long-lived helper processes: a launcher for each backend, and the reference.
+
+A launcher starts the engines' processes. The reference holds Hugging Face's models.
+"""
 
 import hashlib
 import os
@@ -28,68 +31,83 @@ PRELOAD = (
     "vllm_spyre_tests._vllm.offline_child",
     "vllm_spyre_tests._features",
 )
-"""What nearly every engine imports. None of it computes anything or opens a device."""
+"""Nearly every engine imports these modules. None of them computes anything or opens a device."""
 
 
 class Services:
-    """Starts each on first need, and again if it has died. Others share them by `addresses`."""
+    """This class starts each helper process when it is first needed, and again if it has died.
+
+    Another process shares the helpers by passing `addresses` as `shared`.
+    """
 
     def __init__(self, workers: int = 1, shared: Mapping[str, str] | None = None) -> None:
         self.threads = max(1, machine.cores() // workers)
         self.addresses = dict(shared or {})
-        self._own: list[Service] = []
+        self._started_here: list[Service] = []
 
     def launcher(self, backend: Backend) -> Path:
-        """For a backend that cannot fork, it imports nothing, so each engine starts afresh."""
+        """Return the folder of the backend's launcher.
+
+        If the backend cannot fork, the launcher imports nothing, so each engine starts afresh.
+        """
         modules = [*PRELOAD, *backend.preload] if backend.forks_engines else []
-        return self._ensure(f"launcher {backend.name}", LAUNCHER, modules, _at_import(backend))
+        return self._ensure(
+            f"launcher {backend.name}", LAUNCHER, modules, _import_environment(backend)
+        )
 
     def launcher_with(self, backend: Backend, variables: Mapping[str, str], tag: str) -> Path:
-        """One that imports nothing, and has had these variables from its start."""
-        env = {**_at_import(backend), **variables, **CONTAINED}
+        """Return the folder of a launcher that imports nothing, and starts with these variables."""
+        env = {**_import_environment(backend), **variables, **CONTAINED}
         return self._ensure(f"launcher {backend.name} {digest(variables)} {tag}", LAUNCHER, [], env)
 
     def end_launcher(self, backend: Backend) -> None:
-        """To get its memory back. One that another process has started stays."""
+        """Stop the backend's launcher to free its memory, unless another process started it."""
         address = self.addresses.get(f"launcher {backend.name}")
-        for service in [own for own in self._own if str(own.folder) == address]:
-            self._own.remove(service)
+        for service in [
+            started for started in self._started_here if str(started.folder) == address
+        ]:
+            self._started_here.remove(service)
             service.close()
 
     def reference(self) -> Connection:
         return connect(self._ensure(_REFERENCE, SERVICE, [], _huge_pages()))
 
     def close(self) -> None:
-        while self._own:
-            self._own.pop().close()
+        while self._started_here:
+            self._started_here.pop().close()
 
     def _ensure(
         self, name: str, module: str, arguments: Sequence[str], env: Mapping[str, str]
     ) -> Path:
+        """Return the folder of the named service, and start the service if it does not answer."""
         try:
             connect(Path(self.addresses[name])).close()
         except (KeyError, OSError):
             service = Service(module, arguments, {**for_services(self.threads), **env})
-            self._own.append(service)
+            self._started_here.append(service)
             self.addresses[name] = str(service.folder)
         return Path(self.addresses[name])
 
 
-def _at_import(backend: Backend) -> dict[str, str]:
+def _import_environment(backend: Backend) -> dict[str, str]:
     return {**(_huge_pages() if backend.hardware == "cpu" else {}), **backend.import_environment()}
 
 
 def _huge_pages() -> dict[str, str]:
-    """On CPU a plugin may copy its whole KV cache in each step, and most of that is page faults."""
+    """Return the variable that makes `malloc` use huge pages.
+
+    On CPU a plugin may copy its whole KV cache in each step, and most of that time is page faults.
+    """
     return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")}
 
 
 def for_services(threads: int) -> dict[str, str]:
+    """Return a helper process's variables. The user's values win, except over `CONTAINED`."""
     stack = hashlib.sha256(f"{sys.prefix} {installed_version('vllm')}".encode()).hexdigest()[:12]
     unless_set = {
         "OMP_NUM_THREADS": str(threads),
         "OPENBLAS_NUM_THREADS": "1",
-        "GOMP_SPINCOUNT": "10000",  # threads that spin for long starve the other processes
+        "GOMP_SPINCOUNT": "10000",  # Threads that spin for long starve the other processes.
         "VLLM_CACHE_ROOT": str(cache_folder(f"vllm-{stack}")),
     }
     return {name: os.environ.get(name) or value for name, value in unless_set.items()} | CONTAINED

@@ -1,4 +1,4 @@
-"""The one object through which pytest, `fuzz` and `--watch` plan, run and judge."""
+"""Pytest, `fuzz` and `--watch` all plan, run and judge through a `Session`."""
 
 import functools
 from collections import defaultdict
@@ -31,10 +31,11 @@ class Session:
         self.references = References(services, settings.model_dir)
         self.engines = Engines(services, self.references)
         self.notices = dict.fromkeys(settings.notices)
-        """For the summary, beside those of the tests."""
+        """The summary shows these notices beside those of the tests."""
         self.pools: Pools = defaultdict(Pool)
-        self._kept: dict[object, Transcript] = {}
-        """Baselines and calibrations, which each engine spec runs once."""
+        """For each engine, this pools the errors of its tests for `_judge/directions.py`."""
+        self._cached_transcripts: dict[object, Transcript] = {}
+        """These are the baselines and calibrations, which each engine spec runs only once."""
 
     @functools.cached_property
     def specs(self) -> list[EngineSpec]:
@@ -43,7 +44,10 @@ class Session:
 
     @functools.cached_property
     def targets(self) -> list[Target]:
-        """A pytest run has these: the engines, then the rehearsals and each plugin's source."""
+        """A pytest run has these targets: the engines, the rehearsals and each plugin's source.
+
+        A rehearsal runs on CPU, on a backend that nobody chose, to reach code that is for a device.
+        """
         return [*self.specs, *extra_targets(self.specs, self.settings)]
 
     def target_named_in(self, test_id: str) -> Target | None:
@@ -64,9 +68,9 @@ class Session:
             log.info(f"NOTICE: {notice}")
 
     def start_services(self, selected: Iterable[Target]) -> None:
-        """Start the launchers and the reference before any fork or worker, so that all share them."""
-        certain = (target for target in selected if target.starts and not target.is_rehearsal)
-        for backend in {target.backend: None for target in certain}:
+        """Start the launchers and the reference before any fork or worker, so all share them."""
+        starting = (target for target in selected if target.starts and not target.is_rehearsal)
+        for backend in {target.backend: None for target in starting}:
             self.services.launcher(backend)
         self.services.reference().close()
 
@@ -79,7 +83,9 @@ class Session:
         if compares and machine.free_memory() > 3 * memory_for(reference.size):
             reference.preload()
         pools = None if self.record_only else self.pools
-        return EngineRecorder(self.engines, spec, test_id, reference, self._kept, pools)
+        return EngineRecorder(
+            self.engines, spec, test_id, reference, self._cached_transcripts, pools
+        )
 
     def close(self) -> None:
         self.engines.stop()

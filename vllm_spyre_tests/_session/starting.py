@@ -1,8 +1,9 @@
-"""From an engine spec to a running engine that is known to be the one asked for.
+"""After the kit starts an engine, it confirms that the engine is the one that was asked for.
 
-Its mode and its parallel sizes are read back, and its dtype if the backend has several. So are the
-sizes that it got as arguments, which on Spyre leaves out the block and the warm-up shapes. Its
-tests fail if one differs, though on `native` a platform may change a size that you did not give.
+The kit reads back the mode and the parallel sizes, and the dtype if the backend has several. It
+also reads back the sizes that the engine got as arguments, which on Spyre leaves out the block and
+the warm-up shapes. The engine's tests fail if a value differs, though on `native` a platform may
+change a size that you did not give.
 
 If an engine does not start, its tests fail if the backend claims the architecture, and otherwise
 skip with the cause. They also skip if it [refuses](#refusals) what they asked for, or if vLLM falls
@@ -37,94 +38,106 @@ from vllm_spyre_tests._vllm.arguments import engine_arguments, with_scratch
 from vllm_spyre_tests._vllm.base import RunningEngine, Spawn, StartFailed
 from vllm_spyre_tests._vllm.offline import OfflineEngine
 
-_GRACE = 4.0
+_GRACE_SECONDS = 4.0
+"""A forked engine with child processes gets this many seconds to stop."""
 _BUSY_PAUSES = (2, 10, 30)
-"""Seconds before each new try, after a start that met a busy device."""
-_PATIENT_VLLM = dict.fromkeys(
+"""After a start that met a busy device, the kit waits this many seconds before each new try."""
+_DEBUGGING_TIMEOUTS = dict.fromkeys(
     ["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "VLLM_ENGINE_READY_TIMEOUT_S"], str(24 * 3600)
 )
+"""These variables raise vLLM's own timeouts to a day."""
 
 
 class Starter:
-    """Claims devices, starts the process, and reads back what it started."""
+    """This class claims devices, starts an engine's process, and reads back what it started."""
 
     def __init__(self, services: Services, references: References, logs: EngineLogs) -> None:
         self._services, self._references, self._logs = services, references, logs
         self.debugging = False
-        """The user may keep a worker at a prompt for longer than vLLM would wait for it."""
+        """True if the user may keep a worker at a debugger's prompt for longer than vLLM waits."""
         self.refused_switches: dict[EngineSpec, list[str]] = {}
-        """The switches that each engine runs without, because it refused them."""
+        """Each engine runs without these switches, because it refused them."""
         self._announced: set[EngineSpec] = set()
-        self._waited_in_vain = False
-        """Until devices are had again, each test looks for them once, and does not wait."""
+        self._last_claim_failed = False
+        """True after a claim of devices has failed. Until one succeeds, claims do not wait."""
         self._rehearsed: set[Backend] = set()
-        """Their launchers are needed only until the rehearsals are over."""
+        """The launchers of these backends are needed only until the rehearsals are over.
+
+        A rehearsal is a run on CPU of a backend that nobody chose.
+        """
 
     def launcher(self, spec: Target) -> Path:
+        """Return the folder of the launcher, the process that starts this target's engine."""
         if spec.is_rehearsal:
             self._rehearsed.add(spec.backend)
         if isinstance(spec, EngineSpec) and spec.needs_a_fresh_import:
             return self._services.launcher_with(spec.backend, spec.model.env, spec.variables_digest)
         return self._services.launcher(spec.backend)
 
-    def start(self, spec: EngineSpec, held: contextlib.ExitStack) -> RunningEngine:
-        """Closing `held` stops the engine, and gives its devices back."""
+    def start(self, spec: EngineSpec, resources: contextlib.ExitStack) -> RunningEngine:
+        """Start and confirm the engine. Closing `resources` stops it and frees its devices."""
         first, began = spec not in self._announced, time.monotonic()
         self._announced.add(spec)
         while self._rehearsed and not spec.is_rehearsal:
             self._services.end_launcher(self._rehearsed.pop())
         if first:
             log.info(f"starting {spec.id}")
-        spec, engine = self._construct_what_it_takes(spec, held)
-        held.callback(engine.close)
-        if os.environ.get(measuring.VARIABLE):  # its processes have their last lines to write
-            held.callback(time.sleep, 3 * measuring.PERIOD)
-        if child := getattr(engine, "child", None):  # a running server is taken as it is
-            _confirm(spec, engine.facts, child)
+        spec, engine = self._construct_without_refused_switches(spec, resources)
+        resources.callback(engine.close)
+        if os.environ.get(
+            measuring.VARIABLE
+        ):  # The engine's processes must write their last lines.
+            resources.callback(time.sleep, 3 * measuring.PERIOD)
+        if child := getattr(engine, "child", None):  # A running server is taken as it is.
+            _confirm_as_asked(spec, engine.facts, child)
         self._logs.mark()
         if first and (took := time.monotonic() - began) > 30:
             log.info(f"started {spec.id} in {took:.0f} s")
         return engine
 
-    def _construct_what_it_takes(
-        self, asked: EngineSpec, held: contextlib.ExitStack
+    def _construct_without_refused_switches(
+        self, asked: EngineSpec, resources: contextlib.ExitStack
     ) -> tuple[EngineSpec, RunningEngine]:
-        """If the engine refuses one of several switches, the others are still tried."""
+        """Start the engine. If it refuses one of several switches, start it without that one."""
         refused = self.refused_switches.setdefault(asked, [])
         while True:
             spec = functools.reduce(without_switch, refused, asked)
             try:
-                return spec, self._construct_or_skip(spec, held)
+                return spec, self._construct_or_skip(spec, resources)
             except EngineRefused as skip:
                 switches = [name for name in spec.options.may_refuse if spec.sets(name)]
                 if len(switches) < 2 or not skip.subject or skip.subject not in switches:
                     raise
                 log.info(f"{skip}. Starting {asked.id} without it")
                 refused.append(skip.subject)
-            held.close()
+            resources.close()
 
-    def _construct_or_skip(self, spec: EngineSpec, held: contextlib.ExitStack) -> RunningEngine:
+    def _construct_or_skip(
+        self, spec: EngineSpec, resources: contextlib.ExitStack
+    ) -> RunningEngine:
         try:
-            return self._construct_patiently(spec, held)
+            return self._construct_with_retries(spec, resources)
         except StartFailed as failure:
             if not isinstance(failure.__cause__, DevicesBusy):
                 skip_if_refused(spec, failure)
             raise
 
-    def _construct_patiently(self, spec: EngineSpec, held: contextlib.ExitStack) -> RunningEngine:
-        """A device can stay busy for a while after its last holder has gone."""
+    def _construct_with_retries(
+        self, spec: EngineSpec, resources: contextlib.ExitStack
+    ) -> RunningEngine:
+        """Start the engine with retries, since a device can stay busy after its holder left."""
         for pause in _BUSY_PAUSES:
             try:
-                return self._construct(spec, held)
+                return self._construct(spec, resources)
             except StartFailed as failure:
                 if not spec.backend.met_busy_device(failure.log):
                     raise
-            held.close()
+            resources.close()
             log.info(f"a device was busy: starting {spec.id} again in {pause} s")
             time.sleep(pause)
-        return self._construct(spec, held)
+        return self._construct(spec, resources)
 
-    def _construct(self, spec: EngineSpec, held: contextlib.ExitStack) -> RunningEngine:
+    def _construct(self, spec: EngineSpec, resources: contextlib.ExitStack) -> RunningEngine:
         # The modules of servers are imported late, because openai is slow to load.
         if spec.is_external:
             from vllm_spyre_tests._session.external_server import KeyHidingServer
@@ -133,50 +146,55 @@ class Starter:
         secrets.remember(os.environ, spec.environment, engine_arguments(spec))
         # The launcher removes its folder, even if this process is killed.
         folder = tempfile.TemporaryDirectory(dir=self.launcher(spec), ignore_cleanup_errors=True)
-        scratch = Path(held.enter_context(folder))
+        scratch = Path(resources.enter_context(folder))
         if spec.server:
             from vllm_spyre_tests._vllm.server import OwnServer
 
-            return OwnServer(spec, FEATURES, self._spawner(spec, held, scratch), scratch)
+            return OwnServer(spec, FEATURES, self._spawner(spec, resources, scratch), scratch)
 
-        def start_one(own: EngineSpec) -> OfflineEngine:
-            engine = OfflineEngine(own, FEATURES, self._spawner(own, held, scratch), scratch)
-            held.callback(engine.close)
+        def start_one(one_spec: EngineSpec) -> OfflineEngine:
+            engine = OfflineEngine(
+                one_spec, FEATURES, self._spawner(one_spec, resources, scratch), scratch
+            )
+            resources.callback(engine.close)
             return engine
 
         deployments = (feature.start_offline(spec, start_one, scratch) for feature in FEATURES)
         return next(filter(None, deployments), None) or start_one(spec)
 
-    def _spawner(self, spec: EngineSpec, held: contextlib.ExitStack, scratch: Path) -> Spawn:
+    def _spawner(self, spec: EngineSpec, resources: contextlib.ExitStack, scratch: Path) -> Spawn:
+        """Claim the devices, and return a function that starts the engine's process on them."""
         self._check_memory(spec)
-        environment = with_scratch(spec.environment, scratch) | self._claim(spec, held)
+        environment = with_scratch(spec.environment, scratch) | self._claim_devices(spec, resources)
         ranks = spec.ranks
         if self.debugging:
-            environment = _PATIENT_VLLM | environment
+            environment = _DEBUGGING_TIMEOUTS | environment
         if spec.model.env:
             environment |= CONTAINED
         if ranks > 1:
             environment["OMP_NUM_THREADS"] = str(max(1, self._services.threads // ranks))
         grace = spec.backend.stop_timeout
-        if spec.forks:  # only its own children need telling
-            grace = _GRACE if ranks > 1 or spec.server or spec.setup.multimodal else 0
-            grace = _GRACE if "distributed_executor_backend" in spec.engine_args else grace
+        if spec.forks:  # A fork needs time to stop only if it has children of its own.
+            grace = _GRACE_SECONDS if ranks > 1 or spec.server or spec.setup.multimodal else 0
+            grace = _GRACE_SECONDS if "distributed_executor_backend" in spec.engine_args else grace
         return lambda main, more, preload: Child(
             self.launcher(spec), main, {**environment, **more}, grace, preload, self._logs, spec.id
         )
 
-    def _claim(self, spec: EngineSpec, held: contextlib.ExitStack) -> dict[str, str]:
-        patience = 0 if self._waited_in_vain else spec.settings.timeouts.cards
-        self._waited_in_vain = True
+    def _claim_devices(self, spec: EngineSpec, resources: contextlib.ExitStack) -> dict[str, str]:
+        """Claim the engine's devices until `resources` closes, and return their variables."""
+        timeout = 0 if self._last_claim_failed else spec.settings.timeouts.cards
+        self._last_claim_failed = True
         try:
-            claim = spec.backend.claim_devices(spec.ranks, patience, log.info)
-            devices = held.enter_context(claim)
+            claim = spec.backend.claim_devices(spec.ranks, timeout, log.info)
+            devices = resources.enter_context(claim)
         except DevicesBusy as busy:
             raise StartFailed(Crash(kind="start", cause=str(busy))) from busy
-        self._waited_in_vain = False
+        self._last_claim_failed = False
         return dict(devices)
 
     def _check_memory(self, spec: EngineSpec) -> None:
+        """Unload the references if the engine may not fit, and log it if memory is still short."""
         size = contents.float32_size(spec.folder) // (1 if spec.setup.dtype == "float32" else 2)
         if machine.free_memory() < (need := memory_for(size)):
             self._references.unload()
@@ -184,24 +202,26 @@ class Starter:
             log.info(f"{spec.id} needs about {need / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
 
 
-def _confirm(spec: EngineSpec, facts: EngineFacts, child: Child) -> None:
-    """The engine that runs must be the one that was asked for."""
+def _confirm_as_asked(spec: EngineSpec, facts: EngineFacts, child: Child) -> None:
+    """Raise an error unless the engine that runs is the one that was asked for."""
     backend, setup = spec.backend, spec.setup
-    words = {True: "on", False: "off"}
+    on_off = {True: "on", False: "off"}
     readings: list[tuple[str, object, object]] = []
     # An encoder has no cache, so vLLM itself overrules a platform that insists on chunks.
     if not (setup.bare or (backend.fits_itself and setup.kind != "decoder") or spec.takes_any_mode):
         readings.append(("mode", setup.mode, backend.mode_that_ran(facts)))
     elif spec.engine_args.get("enable_prefix_caching") is False:
-        readings.append(("prefix caching", "off", words[facts.prefix_caching]))
+        readings.append(("prefix caching", "off", on_off[facts.prefix_caching]))
     readings.append(("tensor-parallel size", setup.tensor_parallel, facts.tensor_parallel))
     readings += [reading for feature in FEATURES for reading in feature.read_back(spec, facts)]
     dtype = spec.engine_args.get("dtype") if setup.bare else setup.dtype
     # Where a backend declares only one, it need not be the one that vLLM reports.
     if dtype and (len(backend.dtypes) > 1 or backend.fits_itself):
         readings.append(("dtype", dtype, facts.dtype))
-    if (wish := spec.engine_args.get("async_scheduling")) is not None:
-        readings.append(("async scheduling", words[bool(wish)], words[facts.async_scheduling]))
+    if (wants_async := spec.engine_args.get("async_scheduling")) is not None:
+        readings.append(
+            ("async scheduling", on_off[bool(wants_async)], on_off[facts.async_scheduling])
+        )
     if spec.purpose != "vllm_runner" and not setup.bare:
         shapes, sizes = spec.setup_that_ran(facts).shapes, backend.sizes_that_ran(setup, facts)
         readings += [(f"{name} size", getattr(shapes, name), size) for name, size in sizes.items()]

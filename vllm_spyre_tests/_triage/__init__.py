@@ -1,1 +1,1 @@
-"""From a failure to its edge, its layer, and files that reproduce it."""
+"""Triage finds a failure's smallest case and its layer, and writes files that reproduce it."""

@@ -1,4 +1,4 @@
-"""Runs on fresh engines, which show what a failure depends on. None is part of a recording."""
+"""Experiments rerun a failure on fresh engines to show what it depends on. None is recorded."""
 
 import contextlib
 import tempfile
@@ -19,7 +19,7 @@ from vllm_spyre_tests._records.verdicts import Judgement
 from vllm_spyre_tests._session.recorder import EngineRecorder, EngineStopped
 from vllm_spyre_tests._session.refused_starts import EngineRefused
 from vllm_spyre_tests._session.session import Session
-from vllm_spyre_tests._triage.shrink import capped
+from vllm_spyre_tests._triage.shrink import with_max_tokens
 
 _EAGER = {"enforce_eager": True}
 _UNHOOKABLE = (
@@ -32,24 +32,26 @@ _VANISHED = (
 
 
 @dataclass(frozen=True)
-class Edge:
-    """Where prompts that are cut from one sequence begin to go wrong."""
+class LengthBoundary:
+    """The length at which prompts that are cut from one sequence begin to go wrong."""
 
     failure: Judgement | None
-    """That of the shortest wrong one."""
-    right: int
-    """The length of the longest that was seen to be right."""
+    """This is the judgement of the shortest wrong prompt, or None if no prompt was wrong."""
+    longest_right: int
+    """This is the length of the longest prompt that was seen to be right."""
 
     def __str__(self) -> str:
         if not self.failure:
             return "as one prompt, alone, the same tokens are right"
         length = len(self.failure.transcript.requests[0].prompt)
-        shorter = f", and one of its first {self.right} does not" if self.right else ""
+        shorter = (
+            f", and one of its first {self.longest_right} does not" if self.longest_right else ""
+        )
         return f"a prompt of {length} token(s) shows it{shorter}"
 
 
 class Experiments:
-    """For one failure. They run offline, also for a failure over HTTP."""
+    """The experiments on one failure. They run offline, also for a failure over HTTP."""
 
     def __init__(
         self, session: Session, recorder: EngineRecorder, recording: Recording, failure: Judgement
@@ -62,34 +64,39 @@ class Experiments:
     def run(
         self, requests: Sequence[Request], capture: tuple[int, Path] | None = None
     ) -> Judgement:
-        """It has findings only if it goes wrong in the same way."""
+        """Run requests on a fresh engine. Keep the findings only if they fail the same way."""
         judgement = self._judged(requests, capture)
-        is_alike = judgement.findings and self._is_alike(judgement)
-        return judgement if is_alike else Judgement(transcript=judgement.transcript)
+        is_same_family = judgement.findings and self._is_same_family(judgement)
+        return judgement if is_same_family else Judgement(transcript=judgement.transcript)
 
-    def again(self) -> Judgement | None:
-        """The failure on a fresh engine, with as little company as it needs."""
-        return next((j for r, _ in self._widening() if (j := self.run(r)).findings), None)
+    def reproduce(self) -> Judgement | None:
+        """Reproduce the failure with as few other requests as it needs, or return None."""
+        return next((j for r, _ in self._growing_scenarios() if (j := self.run(r)).findings), None)
 
     def locate(self) -> tuple[Judgement | None, Triage]:
-        """The same, with hooks in the model."""
+        """Reproduce the failure with hooks, and compare each model part with the reference."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "capture.pt")
-            for requests, index in self._widening():
+            for requests, index in self._growing_scenarios():
                 hooked = self.run(requests, (index, path))
                 if hooked.findings:
                     return hooked, self._compared(hooked, index, path)
                 if hooked.transcript.crash:
-                    return self.again(), self._compared(hooked, index, path)
-        again = self.again()
-        return again, Triage(evidence=[_VANISHED] if again else [])
+                    return self.reproduce(), self._compared(hooked, index, path)
+        unhooked = self.reproduce()
+        return unhooked, Triage(evidence=[_VANISHED] if unhooked else [])
 
-    def shortest(self, shown: Judgement, guess: int | None, tries: int) -> Edge | None:
-        """Sends what the model had read as a lone prompt. It may be wrong from position `guess`."""
-        first = shown.findings[0]
+    def shortest_wrong_prompt(
+        self, reproduced: Judgement, guess: int | None, tries: int
+    ) -> LengthBoundary | None:
+        """Send the tokens that the model had read as one lone prompt, and bisect its length.
+
+        `guess` is a position from which the prompt may be wrong, and `tries` limits the runs.
+        """
+        first = reproduced.findings[0]
         index = first.request or 0
-        request = shown.transcript.requests[index]
-        answer = shown.transcript.samples(index)[first.sample].tokens[: first.position or 0]
+        request = reproduced.transcript.requests[index]
+        answer = reproduced.transcript.samples(index)[first.sample].tokens[: first.position or 0]
         sequence = [*request.prompt, *answer][: first.prompt_position]
         if request.images or first.request is None or self.spec.room(len(sequence)) < 1:
             return None
@@ -106,20 +113,20 @@ class Experiments:
                 return None
             else:
                 good = length
-        return Edge(failure, good)
+        return LengthBoundary(failure, good)
 
     def without_settings(self, requests: Sequence[Request]) -> Judgement:
-        """With logprobs, which show the arithmetic."""
+        """Run the requests with no sampling settings, and with logprobs to show the arithmetic."""
         logprobs = self.spec.logprobs
         plain = [request.without(*request.settings).but(logprobs=logprobs) for request in requests]
         return self._judged(plain)
 
-    def turn_to(self, failure: Judgement) -> None:
-        """One that an experiment has shown, and that so needs no earlier request."""
+    def switch_to_failure(self, failure: Judgement) -> None:
+        """Go on with a failure that an experiment has shown, which needs no earlier scenario."""
         self._failure, self._history = failure, []
 
     def locate_noise(self) -> Triage:
-        """Too much of it is no finding of any one request, so the longest stands for all."""
+        """Locate excess noise in the longest request, since no single request is to blame."""
         requests = self._failure.transcript.requests
         longest = max(requests, key=lambda request: len(request.prompt)).without("phase")
         with tempfile.TemporaryDirectory() as folder:
@@ -127,50 +134,60 @@ class Experiments:
             return self._compared(self._judged([longest], (0, path)), 0, path)
 
     def on_other_engines(self, requests: Sequence[Request]) -> Iterator[str]:
-        """In the plan's other modes, and without what the test asked of its engine."""
-        own = self.spec
+        """Yield a line on how the requests fare in each of the plan's other modes.
+
+        If the test asked for a variant of its engine, try only the engine without that variant.
+        """
+        failed_spec = self.spec
         others = {
             f"in {spec.setup.mode} mode": spec
             for spec in self._session.specs
             if spec.is_least_parallel and spec.starts and not (spec.server or spec.parent)
             if (spec.backend, spec.model, spec.setup.dtype)
-            == (own.backend, own.planned.model, own.setup.dtype)
+            == (failed_spec.backend, failed_spec.planned.model, failed_spec.setup.dtype)
         }
-        if own.parent or own.executor:
-            plain = others.get(f"in {own.setup.mode} mode")
-            others = {f"without {own.variant}": plain} if plain else {}
+        if failed_spec.parent or failed_spec.executor:
+            plain = others.get(f"in {failed_spec.setup.mode} mode")
+            others = {f"without {failed_spec.variant}": plain} if plain else {}
         for name, spec in others.items():
-            if spec != own and all(r.max_tokens <= spec.room(len(r.prompt)) for r in requests):
+            if spec != failed_spec and all(
+                r.max_tokens <= spec.room(len(r.prompt)) for r in requests
+            ):
                 recorder = self._session.recorder(spec, self._recording.id)
                 with contextlib.suppress(EngineStopped, EngineRefused):
                     judgement = recorder.judgement(recorder.run(requests))
                     if not judgement.findings:
                         yield f"{name} it is right"
-                    elif self._is_alike(judgement):
+                    elif self._is_same_family(judgement):
                         yield f"{name} it is wrong too"
                 self._session.engines.stop()
 
     def _judged(
         self, requests: Sequence[Request], capture: tuple[int, Path] | None = None
     ) -> Judgement:
-        """If it shows only known failures, it shows nothing."""
+        """Run and judge requests on a fresh engine, and drop the findings of known failures."""
         spec = self.spec
-        if capture:  # a CUDA graph would replay the model and call no hook
+        if capture:  # A CUDA graph would replay the model and call no hook.
             spec = replace(spec, model=spec.model.but(engine_args=spec.model.engine_args | _EAGER))
         transcript = self._session.engines.run_afresh(spec, requests, capture)
         judgement = self._recorder.judgement(transcript)
         # A fresh engine has run nothing else, which the conditions of known failures may ask about.
-        own = self._recording.model_copy(update={"transcripts": [transcript], "calibration": None})
-        new, _ = KnownFailureMatcher(own, self._recorder.judge).split(judgement)
+        fresh_recording = self._recording.model_copy(
+            update={"transcripts": [transcript], "calibration": None}
+        )
+        new, _ = KnownFailureMatcher(fresh_recording, self._recorder.judge).split(judgement)
         if judgement.findings and not new:
             return Judgement(transcript=transcript)
         return judgement.but(findings=new)
 
-    def _is_alike(self, other: Judgement) -> bool:
+    def _is_same_family(self, other: Judgement) -> bool:
         return family_of(other.findings[0].kind) == family_of(self._failure.findings[0].kind)
 
-    def _widening(self) -> Iterator[tuple[list[Request], int]]:
-        """Alone, in its batch, in its scenario, and after all that its engine ran; with its index."""
+    def _growing_scenarios(self) -> Iterator[tuple[list[Request], int]]:
+        """Yield ever larger scenarios around the failing request, each with that request's index.
+
+        The request runs alone, in its batch, in its scenario, and after all that its engine ran.
+        """
         requests, first = list(self._failure.transcript.requests), self._failure.findings[0]
         worst = max(self._failure.traces, key=lambda t: max(t.errors, default=0), default=None)
         index = first.request if first.request is not None else worst.request if worst else 0
@@ -183,18 +200,19 @@ class Experiments:
         )
         is_cut = first.kind in ("logprob", "token") and first.position is not None
         candidates = [
-            ([capped(alone, (first.position or 0) + 1) if is_cut else alone], 0),
+            ([with_max_tokens(alone, (first.position or 0) + 1) if is_cut else alone], 0),
             ([requests[n] for n in batch], batch.index(index)),
             (requests, index),
             (one_after_another([earlier, requests]), len(earlier) + index),
         ]
-        most = 0
-        for scenario, place in candidates:
-            if len(scenario) > most:
-                most = len(scenario)
-                yield scenario, place
+        largest = 0
+        for scenario, suspect_index in candidates:
+            if len(scenario) > largest:
+                largest = len(scenario)
+                yield scenario, suspect_index
 
     def _compared(self, hooked: Judgement, index: int, path: Path) -> Triage:
+        """Compare the hidden states that were captured in `path` with the reference's."""
         if crash := hooked.transcript.crash:
             return Triage(evidence=[_UNHOOKABLE.format(crash.cause.partition("\n")[0][:200])])
         sample = next((f.sample for f in hooked.findings if f.request == index), 0)

@@ -1,4 +1,4 @@
-"""From a failure to its files in `repro/`. A failed test and a finding of `fuzz` both come here."""
+"""This module makes the files in `repro/`, both for a failed test and for a finding of `fuzz`."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ def repro_of(recorder: EngineRecorder, recording: Recording, failure: Judgement)
     name, folders = name_for(recording.id), {}
 
     def path_of(folder: Path) -> str:
-        """A folder that the kit has generated is copied next to the script."""
+        """Return the script's path to a folder. A generated folder is copied next to the script."""
         if not folder.is_relative_to(cache_folder("models").parent):
             return str(folder)
         folders[folder.name] = str(folder)

@@ -1,4 +1,4 @@
-"""A failure as a script that needs only vLLM. Every value goes in as a Python literal."""
+"""A failure becomes a script that needs only vLLM. Every value goes in as a Python literal."""
 
 import functools
 import pprint
@@ -21,11 +21,13 @@ from vllm_spyre_tests._records.verdicts import Judgement
 from vllm_spyre_tests._vllm.arguments import engine_arguments, with_scratch
 
 _ENDS_THE_SCRIPT = ("start", "crash", "hang", "refusal")
+"""A finding of these kinds ends the script by itself, so there is no output to check."""
 _IN_THE_OUTPUT = ("length", "finish", "text", "output.missing", "output.abort")
+"""A finding of these kinds or codes shows in an output's tokens, text or finish reason."""
 
 
 class Script:
-    """For one failed transcript of an offline decoder."""
+    """The script for one failed transcript of an offline decoder."""
 
     def __init__(self, spec: EngineSpec, failure: Judgement, judge: Judge) -> None:
         self._spec, self._failure, self._judge = spec, failure, judge
@@ -33,15 +35,17 @@ class Script:
 
     @property
     def shows_the_fault(self) -> bool:
-        """A script sends token ids, and sees nothing of steps, blocks, metrics or chance."""
+        """True if a script can show the fault.
+
+        A script sends token ids, and sees nothing of steps, blocks, metrics or chance.
+        """
         spec, requests = self._spec, self._requests
-        if (
-            spec.setup.kind != "decoder" or spec.uses_ray
-        ):  # A Ray that is started plainly calls out.
+        # Ray contacts other hosts if it is started without the kit's precautions.
+        if spec.setup.kind != "decoder" or spec.uses_ray:
             return False
         if not all(feature.fits_in_a_script(spec, requests) for feature in FEATURES):
             return False
-        return self._failure.findings[0].kind in _ENDS_THE_SCRIPT or bool(self._wrong)
+        return self._failure.findings[0].kind in _ENDS_THE_SCRIPT or bool(self._symptom)
 
     def source(self, path_of: Callable[[Path], str]) -> str:
         """Return the script's text. `path_of` gives the path by which it finds a folder."""
@@ -49,7 +53,7 @@ class Script:
         arguments = with_scratch(without_secrets(engine_arguments(spec)), Path())
         contained = {k: v for k, v in CONTAINED.items() if not k.startswith("RAY_")}
         environment = contained | with_scratch(without_secrets(spec.environment), Path())
-        if hub_cache := environment.get("HF_HUB_CACHE"):  # a layout's own
+        if hub_cache := environment.get("HF_HUB_CACHE"):  # A folder layout has its own cache.
             environment["HF_HUB_CACHE"] = path_of(Path(hub_cache))
         elif hub.is_snapshot(folder):
             arguments |= {"model": model.id, "revision": model.revision}
@@ -70,7 +74,7 @@ class Script:
                 | {"objects": self._objects(request, path_of)}
                 for request in self._requests
             ],
-            "WRONG": self._wrong,
+            "WRONG": self._symptom,
         }
         literals = [
             f"{name} = {pprint.pformat(value, width=100, compact=True, sort_dicts=False)}"
@@ -80,6 +84,7 @@ class Script:
         return template.replace("# VALUES", "\n".join(literals), 1)
 
     def _objects(self, request: Request, path_of: Callable[[Path], str]) -> dict[str, Any]:
+        """Return the constructor and its arguments for each object that the request needs."""
         return {
             name: (constructor.path, constructor.arguments)
             for feature in FEATURES
@@ -87,8 +92,8 @@ class Script:
         }
 
     @functools.cached_property
-    def _wrong(self) -> dict[str, Any] | None:
-        """What the script looks for. With an unseeded draw, only what comes before the draw."""
+    def _symptom(self) -> dict[str, Any] | None:
+        """The script looks for this. With an unseeded draw, only what precedes the draw counts."""
         first = self._failure.findings[0]
         for output in self._failure.transcript.outputs:
             request = self._requests[output.request]
@@ -96,23 +101,26 @@ class Script:
                 first.request,
                 first.sample,
             ):
-                by_chance = bool(request.temperature) and request.seed is None
-                if wrong := self._in(request, output, first, by_chance):
-                    return {"request": output.request, "sample": output.sample, **wrong}
+                is_unseeded = bool(request.temperature) and request.seed is None
+                if symptom := self._symptom_in(request, output, first, is_unseeded):
+                    return {"request": output.request, "sample": output.sample, **symptom}
         return None
 
-    def _in(
-        self, request: Request, output: Output, finding: Finding, by_chance: bool
+    def _symptom_in(
+        self, request: Request, output: Output, finding: Finding, is_unseeded: bool
     ) -> dict[str, Any] | None:
+        """Return how a script would recognize the finding in this output, or None if it cannot."""
         judge = self._judge
         limit = judge.limits.on_a_logprob * (LONE_VALUE if judge.limits.relative else 1)
         if finding.code == "logprob.prompt" and output.prompt_logprobs:
             start, read = prompt_as_answer(request, output)
-            return self._logprobs(start, read, limit, "in the prompt")
+            return self._logprob_symptom(start, read, limit, "in the prompt")
         if finding.kind == "logprob":
             first_only = output.but(tokens=output.tokens[:1], logprobs=(output.logprobs or ())[:1])
-            return self._logprobs(request, first_only if by_chance else output, limit, "generated")
-        if by_chance:
+            return self._logprob_symptom(
+                request, first_only if is_unseeded else output, limit, "generated"
+            )
+        if is_unseeded:
             return None
         if finding.code == "token.pick" and finding.position is not None:
             return {"bad_tokens": list(output.tokens[: finding.position + 1])}
@@ -120,10 +128,10 @@ class Script:
             return {"bad_output": [list(output.tokens), output.text, output.finish_reason]}
         return None
 
-    def _logprobs(
+    def _logprob_symptom(
         self, request: Request, output: Output, limit: float, where: str
     ) -> dict[str, Any] | None:
-        """At the first token that a single value shows to be wrong."""
+        """Return the expected logprobs at the first token where a single value exceeds `limit`."""
         if not output.tokens:
             return None
         expected = self._judge.expected(request, output).tokens

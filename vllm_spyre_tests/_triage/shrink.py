@@ -1,7 +1,8 @@
 """Reduce a failing scenario to the fewest requests, tokens and settings that still fail.
 
 Every candidate runs on a fresh engine, so what is left fails by itself. A candidate replaces the
-current scenario if it gives a finding of the same family.
+current scenario if it gives a finding of the same family. A finding is one thing that the judge
+found wrong, and a family has the kinds of finding that one fault may show as.
 """
 
 import contextlib
@@ -21,19 +22,20 @@ from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.scenarios import one_after_another
 from vllm_spyre_tests._records.verdicts import Judgement
 
-_SECONDS = 240
-_REPEATS_BY_CHANCE = 3
+_TIME_LIMIT_SECONDS = 240
+_UNSEEDED_REPEATS = 3
+"""A small candidate that samples without a seed must fail this many times in a row."""
 Requests = list[Request]
 Rerun = Callable[[Sequence[Request]], Judgement]
-"""Runs a scenario on a fresh engine, and judges it."""
+"""Such a function runs a scenario on a fresh engine, and judges it."""
 
 
 def _family(judgement: Judgement) -> str:
     return family_of(judgement.findings[0].kind)
 
 
-def company_of(requests: Sequence[Request]) -> str:
-    """What it takes, by the fewest requests that went wrong."""
+def describe_isolation(requests: Sequence[Request]) -> str:
+    """Say which other requests a failure needs, given the fewest requests that went wrong."""
     if len({request.phase for request in requests}) > 1:
         return "on a fresh engine: wrong only after an earlier request"
     return (
@@ -41,55 +43,58 @@ def company_of(requests: Sequence[Request]) -> str:
     )
 
 
-def _counted(requests: Sequence[Request]) -> str:
+def _describe_counts(requests: Sequence[Request]) -> str:
     tokens = sum(len(request.prompt) + request.max_tokens for request in requests)
     return f"{len(requests)} request(s) and {tokens} tokens"
 
 
-def size_of(requests: Sequence[Request]) -> str:
+def describe_size(requests: Sequence[Request]) -> str:
     settings = [f"{name}={value!r:.40}" for r in requests for name, value in r.settings.items()]
     given = f", with {', '.join(dict.fromkeys(settings))}" if settings else ""
-    return f"its smallest case has {_counted(requests)}{given}"
+    return f"its smallest case has {_describe_counts(requests)}{given}"
 
 
-def is_of_ids(request: Request) -> bool:
-    """Its prompt is all that the engine is sent, so it can be cut."""
+def has_only_token_ids(request: Request) -> bool:
+    """Return True if the engine is sent only the prompt's token ids, so that they can be cut."""
     return not (request.text or request.messages or request.images)
 
 
-def capped(request: Request, count: int) -> Request:
+def with_max_tokens(request: Request, count: int) -> Request:
     count = min(count, request.max_tokens)
     return request.but(max_tokens=count, min_tokens=min(request.min_tokens, count))
 
 
 class Shrinker:
-    """Tries smaller and smaller versions of one failing scenario."""
+    """This class tries smaller and smaller versions of one failing scenario."""
 
     def __init__(self, rerun: Rerun, spec: EngineSpec) -> None:
         self._rerun, self._spec = rerun, spec
         self._shapes = spec.setup.shapes
-        self._deadline = time.monotonic() + _SECONDS
+        self._deadline = time.monotonic() + _TIME_LIMIT_SECONDS
         self._tried: set[str] = set()
 
     def shrink(
         self, judgement: Judgement, history: Sequence[Sequence[Request]]
     ) -> Judgement | None:
-        """None if it does not fail again. `history` is what the engine ran, in order."""
+        """Return the smallest failure, or None if the scenario does not fail again.
+
+        `history` has the scenarios that the engine ran, in order, which the failure may need.
+        """
         transcript = self._best = judgement.transcript
         self._judgement = judgement
         earlier = [scenario for scenario in history if tuple(scenario) != transcript.requests]
-        starts = sorted({0, *(min(count, len(earlier)) for count in (1, 4, len(earlier)))})
+        history_lengths = sorted({0, *(min(count, len(earlier)) for count in (1, 4, len(earlier)))})
         if not any(
             self._accepts(
                 one_after_another([*earlier[len(earlier) - count :], transcript.requests])
             )
-            for count in starts
+            for count in history_lengths
         ):
             return None
         passes = (
             self._cut_short,
             self._keep_a_pair,
-            self._concentrate,
+            self._fill_the_engine,
             self._drop_requests,
             self._close_gaps,
             self._merge_waits,
@@ -101,23 +106,24 @@ class Shrinker:
             for candidates in passes:
                 while any(map(self._accepts, candidates(list(self._best.requests)))):
                     pass
-            log.info(f"down to {_counted(self._best.requests)}")
+            log.info(f"down to {_describe_counts(self._best.requests)}")
             if self._best is before:
                 break
-        self._find_the_edges()
+        self._bisect_prompt_lengths()
         return self._judgement
 
-    def _find_the_edges(self) -> None:
-        """Halving stops up to a block above the length at which a fault begins."""
+    def _bisect_prompt_lengths(self) -> None:
+        """Find each prompt's exact failing length. Trimming stops up to a block above it."""
         for index in range(len(self._best.requests)):
             good = 0
             while (bad := len((requests := list(self._best.requests))[index].prompt)) > good + 1:
                 request, middle = requests[index], (good + bad) // 2
                 requests[index] = request.but(prompt=request.prompt[:middle])
-                if not (is_of_ids(request) and self._accepts(requests)):
+                if not (has_only_token_ids(request) and self._accepts(requests)):
                     good = middle
 
     def _accepts(self, candidate: Requests) -> bool:
+        """Run a new candidate. If it fails in the same way, keep it and return True."""
         candidate = one_after_another([candidate])
         key = "".join(request.model_dump_json() for request in candidate)
         if (
@@ -127,9 +133,9 @@ class Shrinker:
         ):
             return False
         self._tried.add(key)
-        # Shrunk to where it fails only by luck, a finding would not replay.
-        by_chance = any(request.temperature and request.seed is None for request in candidate)
-        for _ in range(_REPEATS_BY_CHANCE if by_chance and len(candidate) <= 4 else 1):
+        # A scenario that was shrunk until it fails only by luck would not replay.
+        is_unseeded = any(request.temperature and request.seed is None for request in candidate)
+        for _ in range(_UNSEEDED_REPEATS if is_unseeded and len(candidate) <= 4 else 1):
             judgement = self._rerun(candidate)
             if not judgement.findings or _family(judgement) != _family(self._judgement):
                 return False
@@ -137,7 +143,7 @@ class Shrinker:
         return True
 
     def _cut_short(self, requests: Requests) -> Iterator[Requests]:
-        """Nothing after the first wrong token matters."""
+        """Try the wrong request alone, and then drop all that came after the first wrong token."""
         first = self._judgement.findings[0]
         if first.request is None:
             return
@@ -148,10 +154,15 @@ class Shrinker:
                 sum(step <= steps[first.position] for step in self._best[index].token_steps)
                 for index in range(len(requests))
             ]
-            yield [capped(r, max(1, count)) for r, count in zip(requests, counts, strict=True)]
+            yield [
+                with_max_tokens(r, max(1, count)) for r, count in zip(requests, counts, strict=True)
+            ]
 
     def _keep_a_pair(self, requests: Requests) -> Iterator[Requests]:
-        """One request may have left something behind. Run it alone, as far as it got, and first."""
+        """Try the wrong request after a single other one, which may have left something behind.
+
+        The other request runs alone, and only as far as it got before.
+        """
         wrong = self._judgement.findings[0].request
         if wrong is None or len(requests) < 3:
             return
@@ -171,21 +182,21 @@ class Shrinker:
                 victim.but(phase=1),
             ]
 
-    def _concentrate(self, requests: Requests) -> Iterator[Requests]:
-        """What many requests use up bit by bit, a few that each fill the engine may use up too."""
+    def _fill_the_engine(self, requests: Requests) -> Iterator[Requests]:
+        """Try three requests that each fill the engine, in case many used something up slowly."""
         if len(requests) <= 3 or _family(self._judgement) not in ("crash", "hang", "refusal"):
             return
         spec = self._spec
         tokens = min(self._shapes.block, spec.room(1))
         length = spec.longest_prompt(tokens)
         used = itertools.cycle(token for request in requests for token in request.prompt)
-        pool = list(itertools.islice(used, length + 2))
-        all_prefilled = 2 * spec.slots * math.ceil(length / self._shapes.chunk)
+        prompt_tokens = list(itertools.islice(used, length + 2))
+        steps_to_prefill_all = 2 * spec.slots * math.ceil(length / self._shapes.chunk)
         every_slot: dict[str, Any] = {"n": spec.slots, "temperature": 1.0, "seed": 0}
-        for aborted_at in (all_prefilled, None):
+        for aborted_at in (steps_to_prefill_all, None):
             yield [
                 Request(
-                    pool[n : n + length],
+                    prompt_tokens[n : n + length],
                     max_tokens=tokens,
                     phase=n,
                     aborted_at=aborted_at,
@@ -202,11 +213,11 @@ class Shrinker:
             size //= 2
 
     def _close_gaps(self, requests: Requests) -> Iterator[Requests]:
-        """Drop a request whose prefill held the others up, and bring later events forward to match."""
+        """Drop a request whose prefill held the others up, and move later events up to match."""
         for index, dropped in enumerate(requests if len(requests) > 2 else ()):
             saved = len(self._best[index].prefill_steps)
             yield [
-                _earlier(request, saved) if request.phase == dropped.phase else request
+                _moved_earlier(request, saved) if request.phase == dropped.phase else request
                 for request in requests[:index] + requests[index + 1 :]
             ]
 
@@ -223,6 +234,7 @@ class Shrinker:
             yield from (timed[:n] + timed[n + 1 :] for n in range(len(timed)))
 
     def _simplify(self, requests: Requests) -> Iterator[Requests]:
+        """Reset a request's optional fields: all at once, then its sampling settings, then each."""
         for index, request in enumerate(requests):
             names = [
                 name for name in request.compact() if name not in ("prompt", "max_tokens", "phase")
@@ -247,14 +259,14 @@ class Shrinker:
         length, block = len(request.prompt), self._shapes.block
         for count in (1, 2, request.max_tokens // 2):
             if 0 < count < request.max_tokens:
-                yield capped(request, count)
+                yield with_max_tokens(request, count)
         for count in (1, 2, length // 2, length - self._shapes.chunk, length - block):
-            if 0 < count < length and is_of_ids(request):
+            if 0 < count < length and has_only_token_ids(request):
                 yield request.but(prompt=request.prompt[:count])
         for feature in FEATURES:
             yield from (request.but(**changes) for changes in feature.simplifications(request))
 
 
-def _earlier(request: Request, steps: int) -> Request:
+def _moved_earlier(request: Request, steps: int) -> Request:
     aborted_at = request.aborted_at and max(0, request.aborted_at - steps)
     return request.but(arrives_at=max(0, request.arrives_at - steps), aborted_at=aborted_at)

@@ -1,15 +1,16 @@
-"""What follows a failed test: experiments, its location, and the files of `repro/`.
+"""After a test fails, the kit runs it again, locates the fault, and writes the files of `repro/`.
 
-The first failure of each cause is run again by itself where a start takes a second or two. That is
+The kit reruns the first failure of each cause unasked where a start takes a second or two. That is
 on CPU, unless the engine has variables of its own, or `-s` or `--pdb` was given. `--diagnose` looks
-into every failure anywhere, crashes too. It also shrinks it to the fewest requests and the exact
-length, and tries it in the run's other modes, or without the switch that its test turned. A failure
-over HTTP is run again offline. A run that is judged is never hooked.
+into every failure anywhere, crashes too. It also shrinks the failure to the fewest requests and the
+exact length, and tries it in the run's other modes, or without the switch that its test turned. A
+failure over HTTP is run again offline. Only reruns have hooks in the model, and never the run that
+decides a test. Hooked engines run without CUDA graphs.
 
-There is a script for wrong logprobs, tokens, text, endings and refusals, and for a crash, a hang or
-a failed start. There is only a scenario for steps, blocks, metrics, compilations, ranks, unseeded
-draws, images, grammars, Ray, several engines, control calls, resources, and what happens only over HTTP.
-[Secrets](configuration.md#secrets) are left out of both. Hooked engines run without CUDA graphs.
+The kit writes a script for wrong logprobs, tokens, text, endings and refusals, and for a crash, a
+hang or a failed start. It writes only a scenario for steps, blocks, metrics, compilations, ranks,
+unseeded draws, images, grammars, Ray, several engines, control calls, resources, and what happens
+only over HTTP. [Secrets](configuration.md#secrets) are left out of both.
 """
 
 import hashlib
@@ -34,24 +35,25 @@ from vllm_spyre_tests._session.refused_starts import EngineRefused
 from vllm_spyre_tests._session.session import Session
 from vllm_spyre_tests._triage.experiments import Experiments
 from vllm_spyre_tests._triage.repro import repro_of
-from vllm_spyre_tests._triage.shrink import Shrinker, company_of, size_of
+from vllm_spyre_tests._triage.shrink import Shrinker, describe_isolation, describe_size
 
-_QUICK_TRIES, _ALL_TRIES = 3, 20
-"""Fresh engines for the search of the shortest prompt."""
+_DEFAULT_TRIES, _DIAGNOSE_TRIES = 3, 20
+"""The search for the shortest wrong prompt may start this many fresh engines."""
 _KINDS_NOT_RERUN = (*CRASHES, "distribution", "memory", "work")
 _AREAS_NOT_RERUN = ("deployment", "control calls")
-"""Such a finding shows by chance, or it already says all that a rerun would."""
+"""A finding of these kinds or areas shows by chance, or already says all that a rerun would."""
 
 
 @dataclass(frozen=True)
 class Triager:
-    """One for each process of a run."""
+    """This class follows up on failed tests. Each process of a run has one."""
 
     session: Session
     run_id: str
-    """The same in every worker, so that only one of them takes up each cause."""
+    """This id is the same in every worker, so that only one of them takes up each cause."""
     diagnose: bool
     hands_over: bool
+    """True if the run has a report folder, which gets the files that reproduce a failure."""
 
     def follow_up(
         self,
@@ -60,16 +62,17 @@ class Triager:
         verdict: Verdict,
         stop: Callable[[], None],
     ) -> tuple[Recording, Repro | None]:
-        """For the first failure of each cause, and with `diagnose` for every one.
+        """Investigate the first failure of each cause, or every failure with `diagnose`.
 
-        Ctrl-C ends the experiments and calls `stop`, so that the failure itself is still told.
+        Return the recording with what was learned, and the files that reproduce the failure. Ctrl-C
+        ends the experiments and calls `stop`, so that the failure itself is still reported.
         """
         failure, spec = verdict.failure, recorder.spec
         if not (failure and verdict.outcome == "failed" and spec.setup.kind == "decoder"):
             return recording, None
-        obstacle = _obstacle(recorder, recording, failure)
-        may_experiment = self._experiments_on(recorder, failure)
-        # A failure that allows less must not use up its cause's turn.
+        obstacle = _why_not_locatable(recorder, recording, failure)
+        may_experiment = self._may_experiment(recorder, failure)
+        # A failure that allows fewer experiments must not use up its cause's only turn.
         is_first = self._is_first(f"{key_of(verdict)} {obstacle} {may_experiment}")
         if not (is_first or self.diagnose):
             return recording, None
@@ -91,14 +94,18 @@ class Triager:
             triage = triage.but(files=repro.files)
         return recording.but(triage=triage, isolation=isolation), repro
 
-    def _experiments_on(self, recorder: EngineRecorder, failure: Judgement) -> bool:
-        """By itself only where a start is cheap, and nobody waits at a breakpoint."""
+    def _may_experiment(self, recorder: EngineRecorder, failure: Judgement) -> bool:
+        """Return whether to rerun this failure.
+
+        Without `diagnose`, a start must be cheap, and nobody may be waiting at a breakpoint.
+        """
         spec, kind = recorder.spec, failure.findings[0].kind
         if not spec.starts or kind in NOT_STARTED or not failure.transcript.requests:
             return False
-        if failure.findings[0].code in DIRECTIONS:  # one scenario is too little to show it again
+        if failure.findings[0].code in DIRECTIONS:  # One scenario is too little to show it again.
             return False
-        if spec.server and spec.ranks > spec.setup.tensor_parallel:  # only a server has its ranks
+        # Experiments run offline, and only a server has the ranks beyond the tensor-parallel ones.
+        if spec.server and spec.ranks > spec.setup.tensor_parallel:
             return False
         shows_offline = not spec.server or kind in ("logprob", "token")
         cheap = spec.forks and not spec.backend.costly_starts and shows_offline
@@ -111,52 +118,63 @@ class Triager:
     def _experiment(
         self, experiments: Experiments, verdict: Verdict, obstacle: str | None
     ) -> tuple[Judgement, Triage, str]:
-        """The smallest failure that was seen, what is known of it, and what company it needs."""
+        """Return the smallest failure, what is known of it, and which other requests it needs."""
         assert verdict.failure
         if verdict.failure.findings[0].code == "logprob.noise":
             return verdict.failure, Triage() if obstacle else experiments.locate_noise(), ""
-        is_of_logprobs = any(finding.kind == "logprob" for finding in verdict.failure.findings)
-        if is_of_logprobs and not obstacle and not verdict.failure.transcript.crash:
-            shown, triage = experiments.locate()
+        has_wrong_logprobs = any(finding.kind == "logprob" for finding in verdict.failure.findings)
+        if has_wrong_logprobs and not obstacle and not verdict.failure.transcript.crash:
+            reproduced, triage = experiments.locate()
         else:
-            shown = experiments.again()
+            reproduced = experiments.reproduce()
             triage = Triage(
-                evidence=[f"not located: {obstacle}"] if is_of_logprobs and obstacle else []
+                evidence=[f"not located: {obstacle}"] if has_wrong_logprobs and obstacle else []
             )
-        if not shown:
+        if not reproduced:
             return verdict.failure, triage, "on a fresh engine, offline, it did not go wrong again"
         has_no_area = verdict.diagnosis and verdict.diagnosis.area == "cannot tell"
-        if has_no_area and not is_of_logprobs and shown.findings[0].kind == "token":
-            shown, triage = _by_its_logprobs(experiments, shown, obstacle)
-        if shown.findings[0].kind == "logprob":
-            shown, triage = self._at_its_edge(experiments, shown, triage)
+        if has_no_area and not has_wrong_logprobs and reproduced.findings[0].kind == "token":
+            reproduced, triage = _triage_wrong_token(experiments, reproduced, obstacle)
+        if reproduced.findings[0].kind == "logprob":
+            reproduced, triage = self._with_shortest_prompt(experiments, reproduced, triage)
         elif self.diagnose:
-            shown = _shrunk(experiments, shown)
-        requests = shown.transcript.requests
+            reproduced = _shrunk(experiments, reproduced)
+        requests = reproduced.transcript.requests
         if self.diagnose:
-            triage = _adding(triage, size_of(requests), *experiments.on_other_engines(requests))
-        return shown, triage, company_of(requests)
+            triage = _with_evidence(
+                triage, describe_size(requests), *experiments.on_other_engines(requests)
+            )
+        return reproduced, triage, describe_isolation(requests)
 
-    def _at_its_edge(
-        self, experiments: Experiments, shown: Judgement, triage: Triage
+    def _with_shortest_prompt(
+        self, experiments: Experiments, reproduced: Judgement, triage: Triage
     ) -> tuple[Judgement, Triage]:
+        """Look for the shortest prompt with wrong logprobs, and add it to the evidence."""
         location = triage.location
-        tries = _ALL_TRIES if self.diagnose else _QUICK_TRIES
-        edge = experiments.shortest(shown, location.position if location else None, tries)
-        if edge and edge.failure:
-            return edge.failure, _adding(triage, str(edge)).but(area="model arithmetic")
-        if edge and triage.in_every_layer:
+        tries = _DIAGNOSE_TRIES if self.diagnose else _DEFAULT_TRIES
+        boundary = experiments.shortest_wrong_prompt(
+            reproduced, location.position if location else None, tries
+        )
+        if boundary and boundary.failure:
+            return boundary.failure, _with_evidence(triage, str(boundary)).but(
+                area="model arithmetic"
+            )
+        if boundary and triage.in_every_layer:
             because = (
                 f"it first differs at {location}, and in every other layer's attention too. But "
-                f"{edge}, so look at its inputs, the mask and the cache, and then at the decode kernel"
+                f"{boundary}, so look at its inputs, the mask and the cache, "
+                "and then at the decode kernel"
             )
             triage = triage.but(location=None, evidence=[because])
-        elif edge:
-            triage = _adding(triage, str(edge))
-        return _shrunk(experiments, shown) if self.diagnose else shown, triage
+        elif boundary:
+            triage = _with_evidence(triage, str(boundary))
+        return _shrunk(experiments, reproduced) if self.diagnose else reproduced, triage
 
     def _is_first(self, cause: str) -> bool:
-        """Every worker can see the folder of the reference's service."""
+        """Return True only for the first call with this cause, among all workers of the run.
+
+        The marker file is in the folder of the reference's service, which every worker can see.
+        """
         self.session.services.reference().close()
         name = hashlib.sha256(f"{self.run_id} {cause}".encode()).hexdigest()
         try:
@@ -166,32 +184,34 @@ class Triager:
         return True
 
 
-def _adding(triage: Triage, *lines: str) -> Triage:
+def _with_evidence(triage: Triage, *lines: str) -> Triage:
     return triage.but(evidence=(*triage.evidence, *lines))
 
 
-def _shrunk(experiments: Experiments, shown: Judgement) -> Judgement:
-    return Shrinker(experiments.run, experiments.spec).shrink(shown, []) or shown
+def _shrunk(experiments: Experiments, reproduced: Judgement) -> Judgement:
+    return Shrinker(experiments.run, experiments.spec).shrink(reproduced, []) or reproduced
 
 
-def _by_its_logprobs(
-    experiments: Experiments, shown: Judgement, obstacle: str | None
+def _triage_wrong_token(
+    experiments: Experiments, reproduced: Judgement, obstacle: str | None
 ) -> tuple[Judgement, Triage]:
-    """A wrong pick that came with no logprobs may be the sampler's fault, or the model's."""
-    plain = experiments.without_settings(shown.transcript.requests)
+    """Rerun a wrong token with logprobs, to tell the sampler's fault from the model's."""
+    plain = experiments.without_settings(reproduced.transcript.requests)
     because = "with logprobs and without their settings, the same requests are"
     if plain.errors and not plain.findings:
-        return shown, Triage(area="sampler", evidence=[f"{because} right"])
+        return reproduced, Triage(area="sampler", evidence=[f"{because} right"])
     if not plain.findings or plain.findings[0].kind != "logprob":
-        return shown, Triage()
-    experiments.turn_to(plain)
+        return reproduced, Triage()
+    experiments.switch_to_failure(plain)
     located, triage = (None, Triage()) if obstacle else experiments.locate()
     evidence = (f"{because} wrong", *triage.evidence)
     return located or plain, triage.but(area="model arithmetic", evidence=evidence)
 
 
-def _obstacle(recorder: EngineRecorder, recording: Recording, failure: Judgement) -> str | None:
-    """Why its model could not be compared part by part."""
+def _why_not_locatable(
+    recorder: EngineRecorder, recording: Recording, failure: Judgement
+) -> str | None:
+    """Return why the model cannot be compared with the reference part by part, or None."""
     claims = recording.claims
     for feature in FEATURES:
         if reason := feature.why_not_locatable(recorder.spec, failure.transcript.requests):
