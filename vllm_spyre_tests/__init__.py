@@ -69,7 +69,7 @@ __all__ = [
     "requires",
 ]
 
-_HOMES = (
+_PUBLIC_NAME_MODULES = (
     "_base.errors",
     "_base.crossings",
     "_base.packages",
@@ -82,11 +82,11 @@ _HOMES = (
     "_session.prompts",
     "_pytest.fixture",
 )
-"""The lightest first, since each is imported until one has the name."""
+"""These modules are imported in turn until one has the name, so the lightest come first."""
 
 
 def __getattr__(name: str) -> Any:
-    for home in _HOMES if name in __all__ else ():
-        if found := getattr(importlib.import_module(f"{__name__}.{home}"), name, None):
+    for module_name in _PUBLIC_NAME_MODULES if name in __all__ else ():
+        if found := getattr(importlib.import_module(f"{__name__}.{module_name}"), name, None):
             return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

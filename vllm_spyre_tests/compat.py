@@ -1,4 +1,4 @@
-"""The comparisons that tests in vLLM's style use. They are weaker than `assert_matches_reference`."""
+"""Tests in vLLM's style use these comparisons, which are weaker than `assert_matches_reference`."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,8 @@ def check_logprobs_close(
     warn_on_mismatch: bool = True,
     always_check_logprobs: bool = False,
 ) -> None:
-    """Where two `(ids, text, logprobs)` first part, each one's token must be in the other's top.
+    """Where two `(ids, text, logprobs)` first differ, each one's token must be among the other's
+    top logprobs.
 
     Nothing after that point is compared. The first `num_outputs_0_skip_tokens` of each of the
     first outputs are left out, for a token that only that side emits.
@@ -48,15 +49,15 @@ def check_logprobs_close(
                 continue
             top = first[2][skip + at] if first[2] else {}
             other_top = second[2][at] if second[2] else {}
-            story = (
+            message = (
                 f"prompt {index}, token {at}\n{name_0}: {token} of {top} in {first[1]!r}\n"
                 f"{name_1}: {other} of {other_top} in {second[1]!r}"
             )
             if token not in other_top or other not in top:
-                raise AssertionError(story)
+                raise AssertionError(message)
             if token != other:
                 if warn_on_mismatch:
-                    warnings.warn(story, stacklevel=2)
+                    warnings.warn(message, stacklevel=2)
                 break
 
 

@@ -29,7 +29,7 @@ _EXECUTION = pytest.StashKey[Execution]()
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
-    """`check` without a path means the suite, and none of the working directory's conftests."""
+    """Make `check` without a path run the suite, and load no conftest of the working directory."""
     given = early_config.known_args_namespace
     if given.vllm_front and not given.file_or_dir:
         given.file_or_dir = [str(SUITE)]
@@ -38,7 +38,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers() -> int | None:
-    """With cards, `-n auto` means no workers: they would only wait for one another."""
+    """Make `-n auto` start no workers with Spyre cards, where they would wait for each other."""
     if os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return None  # xdist reads it
     return machine.cores() if cards.why_none() else 0
@@ -53,8 +53,8 @@ def pytest_configure(config: pytest.Config) -> None:
     with usage_errors():
         run, variables = Run(config), ChangedVariables()
     config.stash[_EXECUTION] = execution = Execution(run, variables)
-    of_its_process = [Worker(run)] if run.is_worker else [Reporting(run), Workers(run)]
-    for part in (run, Collection(run), execution, Debugging(run), variables, *of_its_process):
+    process_hooks = [Worker(run)] if run.is_worker else [Reporting(run), Workers(run)]
+    for part in (run, Collection(run), execution, Debugging(run), variables, *process_hooks):
         config.pluginmanager.register(part)
 
 
@@ -67,11 +67,11 @@ def _vllm_recorder(request: pytest.FixtureRequest, _vllm_spec: Target) -> Iterat
 
 @pytest.fixture
 def engine(_vllm_recorder: Recorder) -> Engine:
-    """The engine under test. A test that takes it runs for each backend, mode and model."""
+    """Give the engine under test. A test that takes it runs for each backend, mode and model."""
     return Engine(_vllm_recorder)
 
 
 @pytest.fixture
 def prompts(request: pytest.FixtureRequest, _vllm_recorder: Recorder) -> Prompts:
-    """Token ids for the model under test."""
+    """Give a maker of prompts, as token ids of the model under test."""
     return Prompts(with_an_engine(_vllm_recorder).reference, test_of(request.node).name)

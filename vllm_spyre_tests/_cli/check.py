@@ -1,4 +1,4 @@
-"""`check`: a thin front for pytest.
+"""`check` runs the suite, as a thin front for pytest.
 
 With no options it runs `eager`, plus `sendnn` where there is a card, or `native` where there is no
 Spyre plugin. It runs every mode that the backend has, and every test but `slow` and `full_model`.
@@ -43,11 +43,13 @@ from vllm_spyre_tests._report.folder import make_room
 from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._session.session import Session
 
-_MOST_WORKERS = 4
-_ONLY_LOOKS = re.compile(r"--(co|collect-only|markers|fixtures|version)$")
+_MAX_WORKERS = 4
+_RUNS_NO_TESTS = re.compile(r"--(co|collect-only|markers|fixtures|version)$")
+"""With one of these options pytest prints something, and runs no test."""
 _CHOOSES_PROCESSES = re.compile(
     r"-n|-[qvxl]*s[qvxl]*$|-d$|--(numprocesses|tx|dist|forked|pdb|trace|capture)|.*no:xdist"
 )
+"""These options of pytest choose the processes or affect the terminal, so `check` adds no `-n`."""
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -59,14 +61,14 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.prompts = rereadable(arguments.prompts, Path.cwd())
     settings = settings_from(arguments)
     given = [*arguments.rest, *os.environ.get("PYTEST_ADDOPTS", "").split()]
-    only_looks = any(map(_ONLY_LOOKS.match, given))
-    if arguments.report and not (only_looks or arguments.resume):
+    runs_no_tests = any(map(_RUNS_NO_TESTS.match, given))
+    if arguments.report and not (runs_no_tests or arguments.resume):
         make_room(path_from(arguments.report, Path.cwd()), settings.scenarios)
     specs = [spec for spec in plan(settings, FEATURES) if not spec.skip_reason]
-    if only_looks:
+    if runs_no_tests:
         return run_pytest(forwarded(arguments), Services())
-    chosen = any(map(_CHOOSES_PROCESSES.match, given))
-    workers = 1 if chosen or arguments.watch else _workers(settings, specs)
+    user_chose_processes = any(map(_CHOOSES_PROCESSES.match, given))
+    workers = 1 if user_chose_processes or arguments.watch else _worker_count(settings, specs)
     pytest_arguments = [
         *(["-n", str(workers)] if workers > 1 else []),
         *forwarded(arguments),
@@ -83,13 +85,13 @@ def run(arguments: argparse.Namespace) -> int:
             return watch(
                 Session(settings, services), lambda: run_pytest(pytest_arguments, services)
             )
-        for spec in specs if not (chosen or settings.base_url) else ():
+        for spec in specs if not (user_chose_processes or settings.base_url) else ():
             services.launcher(spec.backend)  # vLLM is imported while pytest starts
         return run_pytest(pytest_arguments, services)
 
 
 def run_pytest(arguments: Sequence[str], services: Services) -> int:
-    """With the suite's own settings, whatever project the working directory belongs to."""
+    """Run pytest with the suite's settings, whatever project the working directory belongs to."""
     import pytest
 
     own_tests = any(argument.partition("::")[0].endswith(".py") for argument in arguments)
@@ -106,7 +108,7 @@ def run_pytest(arguments: Sequence[str], services: Services) -> int:
 
 
 def forwarded(arguments: argparse.Namespace, prefix: str = "--vllm-") -> list[str]:
-    """The options that were given, as a command line again."""
+    """Turn the parsed options back into a command line."""
     words = []
     for name in OPTIONS:
         value = getattr(arguments, name.replace("-", "_"), None)
@@ -115,8 +117,11 @@ def forwarded(arguments: argparse.Namespace, prefix: str = "--vllm-") -> list[st
     return [*words, *arguments.rest]
 
 
-def _workers(settings: Settings, specs: list[EngineSpec]) -> int:
-    """On CPU, one-thread engines side by side beat one with every core, if memory allows."""
+def _worker_count(settings: Settings, specs: list[EngineSpec]) -> int:
+    """Choose the number of xdist workers.
+
+    On CPU, one-thread engines side by side beat one engine with every core, if memory allows.
+    """
     if settings.base_url or any(spec.backend.hardware != "cpu" for spec in specs):
         return 1
     sizes = [0]
@@ -128,8 +133,8 @@ def _workers(settings: Settings, specs: list[EngineSpec]) -> int:
             model.kind is None and model.id not in locate.BUILT_IN
         ):  # not one of the small defaults
             return 1
-    fit = machine.free_memory() // (memory_for(max(sizes)) + 2**30) - 1
+    fit_in_memory = machine.free_memory() // (memory_for(max(sizes)) + 2**30) - 1
     engines = sum(spec.is_least_parallel and not spec.server for spec in specs)
     asked = os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS", "")
-    most = int(asked) if asked.isdecimal() else min(machine.cores(), _MOST_WORKERS)
-    return max(1, min(most, engines, fit))
+    max_workers = int(asked) if asked.isdecimal() else min(machine.cores(), _MAX_WORKERS)
+    return max(1, min(max_workers, engines, fit_in_memory))

@@ -1,4 +1,4 @@
-"""`compare`: what a change did, from two report folders. It needs no model and no vLLM.
+"""`compare` reads two report folders, and tells what a change did. It needs no model and no vLLM.
 
 It prints what changed, writes all of it to `compare.html`, and on GitHub adds it to the job
 summary. Give both runs the same options, since a test can hit the cache that an earlier one filled.
@@ -37,8 +37,8 @@ _EXITS = {
     "nothing to compare": exits.NOTHING_CHECKED,
 }
 _COLOURS = {"worse": "bad", "identical": "good", "better": "good"}
-_SHOWN = 5
-"""Changes of each kind, outside the page."""
+_MAX_CHANGES_SHOWN = 5
+"""The terminal and the job summary show this many changes of each kind. The page has them all."""
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -69,6 +69,8 @@ def _some_changes(comparison: Comparison) -> Iterator[str]:
     kinds = itertools.groupby(comparison.changes, lambda c: f"{c.aspect}, {c.direction}")
     for kind, group in kinds:
         changes = list(group)
-        yield from (f"{kind}: {c.test.rpartition('::')[2]}: {c.text}" for c in changes[:_SHOWN])
-        if len(changes) > _SHOWN:
-            yield f"{kind}: ... and {len(changes) - _SHOWN} more"
+        yield from (
+            f"{kind}: {c.test.rpartition('::')[2]}: {c.text}" for c in changes[:_MAX_CHANGES_SHOWN]
+        )
+        if len(changes) > _MAX_CHANGES_SHOWN:
+            yield f"{kind}: ... and {len(changes) - _MAX_CHANGES_SHOWN} more"

@@ -1,4 +1,4 @@
-"""`doctor`: what would run here, and what is wrong. It starts no engine and needs no network.
+"""`doctor` shows what would run here, and what is wrong. It starts no engine and needs no network.
 
 It shows versions, cards, models, where each setting came from, and the engines that `check` would
 start, with the number of tests on each. A model of unknown kind must be on disk. For a selection
@@ -63,8 +63,10 @@ def _plugins(problems: list[str]) -> Iterator[str]:
         yield "none is installed"
         return
     for name, point in installed:
-        under = (f"{own} {installed_version(own)}" for own in plugins.libraries_under(name))
-        yield "; ".join([f"{name} {installed_version(name)} ({point.value})", *under])
+        libraries = (
+            f"{library} {installed_version(library)}" for library in plugins.libraries_under(name)
+        )
+        yield "; ".join([f"{name} {installed_version(name)} ({point.value})", *libraries])
     try:
         found = platform.active(tries=not spyre_plugin())
     except UsageError as error:
@@ -115,7 +117,7 @@ def _models(settings: Settings, backend: Backend, problems: list[str]) -> Iterat
     for model in settings.models(backend):
         entry = model.entry
         title = f"{entry.name}: {entry.id}" if entry.name else entry.id
-        yield f"{title} ({model.origins['id'].strip()}): {_state(settings, model, problems)}"
+        yield f"{title} ({model.origins['id'].strip()}): {_model_state(settings, model, problems)}"
         values = entry.model_dump(mode="json", exclude_unset=True)
         secrets.remember(values)
         for key in sorted(values.keys() - {"id", "name"}):
@@ -134,7 +136,7 @@ def _models(settings: Settings, backend: Backend, problems: list[str]) -> Iterat
 
 
 def _plan(arguments: argparse.Namespace) -> Iterator[str]:
-    """From a process of its own, which is kept off the network."""
+    """Yield the plan that `check --collect-only` prints, in a process that is kept offline."""
     check = [sys.executable, "-P", "-m", "vllm_spyre_tests", "check", "--collect-only", "-q"]
     result = subprocess.run(
         [*check, *forwarded(arguments, prefix="--")],
@@ -150,23 +152,24 @@ def _plan(arguments: argparse.Namespace) -> Iterator[str]:
         yield f"not known from what is on this machine: {cause}"
 
 
-def _state(settings: Settings, model: Model, problems: list[str]) -> str:
+def _model_state(settings: Settings, model: Model, problems: list[str]) -> str:
+    """Say whether the model is on disk and usable, and add what is wrong to `problems`."""
     entry = model.entry
     try:
         folder = locate.on_disk(entry.id, entry.revision, settings.model_dir)
         whole = folder and contents.is_whole(folder, weights=True)
         if folder and not whole and locate.is_generated(entry.id):
             return f"{contents.kind(folder)}, generated when it is needed"
-        stuck = hub.offline() and not {"slow", "full_model"} & set(entry.marks)
+        needed_but_offline = hub.offline() and not {"slow", "full_model"} & set(entry.marks)
         if not folder:
-            if stuck:
+            if needed_but_offline:
                 problems.append(f"{entry.id} is not cached, and HF_HUB_OFFLINE is set")
             return "not downloaded"
         if locate.can_be_downloaded(entry.id, folder):
-            if not (whole or stuck):
+            if not (whole or needed_but_offline):
                 return "not downloaded in full"
             if "modules.json" in hub.in_doubt(entry.id, folder, entry.kind):
-                if stuck:
+                if needed_but_offline:
                     raise UsageError(hub.pooling_doubt(entry.id, folder))
                 return "perhaps not downloaded in full: it has no modules.json"
         if not locate.is_generated(entry.id):

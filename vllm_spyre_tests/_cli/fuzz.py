@@ -1,13 +1,14 @@
-"""`fuzz`: search each engine in turn, and save what is found.
+"""`fuzz` searches each engine in turn for faults, and saves what it finds.
 
 It runs random, valid workloads on a warm engine and judges every token. The default model is
 `tiny-llama`, or the first decoder where that is not listed, in every mode. Lengths lean towards
 block, chunk and context edges. Workloads mix shared prefixes, next turns, cache salts, special ids,
 arrivals, aborts, sampling settings, truncated prompts and prompt logprobs. Where starts are cheap,
 half of the time goes to engines with drawn options: a tight pool or volume, other sizes, the
-backend's switches, and features such as speculation. The same `--seed` gives the same workloads in the same
-order. With `--base-url` it keeps clear of each known failure that would stop or spoil a server,
-whatever its plugin.
+backend's switches, and features such as speculation. (The pool is the KV cache's blocks, and the
+volume limits a decode batch times its longest sequence.) The same `--seed` gives the same workloads
+in the same order. With `--base-url` it keeps clear of each known failure that would stop or spoil a
+server, whatever its plugin.
 
 A finding is run again on a fresh engine, with earlier workloads before it if need be. For up to
 four minutes beyond `--minutes`, it is then reduced to the fewest requests, tokens and settings that

@@ -1,4 +1,5 @@
-"""`judge`: verdicts for recorded runs, one recording in memory at a time.
+"""`judge` gives verdicts for recorded runs. A recording holds all that one test sent to its engine
+and got back, and only one is in memory at a time.
 
 It refuses weights whose fingerprint differs from the recorded one. A run with images must be judged
 under the recording's major version of transformers, since 4 and 5 process an image differently
@@ -120,7 +121,7 @@ def _manifest(folder: Path) -> Manifest | None:
 
 
 def _gap(folder: Path, manifest: Manifest | None, present: list[str]) -> str | None:
-    """Why this folder is less than a whole run, if it is."""
+    """Say why this folder holds less than a whole run, or return None."""
     if not manifest:
         return f"{folder} has no {MANIFEST}, so nothing shows that the run is whole"
     if not manifest.complete:
@@ -131,6 +132,7 @@ def _gap(folder: Path, manifest: Manifest | None, present: list[str]) -> str | N
 
 
 def _source(given: list[str], recorded: str) -> str | None:
+    """Return the place that a `--model [RECORDED=]M` gives for the recorded model, if any does."""
     for option in given:
         name, _, place = option.rpartition("=")
         if name in ("", recorded):

@@ -1,4 +1,4 @@
-"""`check --cov`: the lines of the plugin that the engines, their workers and the servers ran.
+"""`check --cov` measures which lines of the plugin the engines, their workers and the servers ran.
 
 It prints a table, and writes `.coverage` and `coverage.xml` to the working directory, for `coverage
 html`.
@@ -20,7 +20,10 @@ from vllm_spyre_tests._processes import measuring
 
 @contextlib.contextmanager
 def measured(plugins: Collection[str]) -> Iterator[None]:
-    """Of the launchers that start within it. The files go to the working directory."""
+    """Measure the launchers (the processes that start engines) that begin within this context.
+
+    The coverage files go to the working directory.
+    """
     if not (folders := [folder.resolve() for folder in map(package_folder, plugins) if folder]):
         raise UsageError("--cov measures the engines that the kit starts, and this run has none")
     with tempfile.TemporaryDirectory(prefix="vllm-coverage-") as parts:

@@ -31,14 +31,14 @@ _COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
-    """Raises its errors, so that they exit with 4."""
+    """A parser that raises `UsageError`, so that bad usage exits with 4."""
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}\n{self.format_usage().strip()}")
 
 
 class _Version(argparse.Action):
-    """Looks it up only when it is asked for, which takes a moment."""
+    """The action of `--version`. It looks the version up only when asked, since that is slow."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
         from importlib.metadata import version
@@ -48,28 +48,28 @@ class _Version(argparse.Action):
 
 
 def parser() -> _Parser:
-    front = _Parser(
+    top_parser = _Parser(
         prog="vllm-spyre-tests",
         description="Check a vLLM hardware plugin against Hugging Face, token by token.",
         epilog="Exit codes: 0 passed, 1 a check failed, 2 not a whole run, 4 bad usage, "
         "5 nothing was checked.",
     )
-    front.add_argument("--version", action=_Version, nargs=0, help="show the kit's version")
-    commands = front.add_subparsers(dest="command", required=True)
-    made = {}
+    top_parser.add_argument("--version", action=_Version, nargs=0, help="show the kit's version")
+    commands = top_parser.add_subparsers(dest="command", required=True)
+    subparsers = {}
     for name, (summary, options) in _COMMANDS.items():
-        made[name] = commands.add_parser(
+        subparsers[name] = commands.add_parser(
             name, help=summary, description=summary, allow_abbrev=False
         )
         for option in options:
-            made[name].add_argument(f"--{option}", **OPTIONS[option])
-    made["check"].add_argument(
+            subparsers[name].add_argument(f"--{option}", **OPTIONS[option])
+    subparsers["check"].add_argument(
         "--watch", action="store_true", help="rerun when the plugin is edited"
     )
-    made["check"].add_argument(
+    subparsers["check"].add_argument(
         "--cov", action="store_true", help="write .coverage and coverage.xml for the plugin's lines"
     )
-    judge = made["judge"].add_argument
+    judge = subparsers["judge"].add_argument
     judge("folders", nargs="+", metavar="DIR", help="what --report wrote")
     judge(
         "--model",
@@ -80,22 +80,22 @@ def parser() -> _Parser:
     )
     judge("--trust-remote-code", action="store_true", help="let a recorded model run its own code")
     judge("-v", "--verbose", action="store_true", help="show a row for each engine")
-    made["compare"].add_argument("before", metavar="BEFORE", help="what --report wrote")
-    made["compare"].add_argument("after", metavar="AFTER", help="the same, after the change")
-    made["compare"].add_argument(
+    subparsers["compare"].add_argument("before", metavar="BEFORE", help="what --report wrote")
+    subparsers["compare"].add_argument("after", metavar="AFTER", help="the same, after the change")
+    subparsers["compare"].add_argument(
         "--report", metavar="DIR", help="write compare.html here (default: AFTER)"
     )
-    made["replay"].add_argument("files", nargs="+", metavar="FILE")
-    made["replay"].add_argument(
+    subparsers["replay"].add_argument("files", nargs="+", metavar="FILE")
+    subparsers["replay"].add_argument(
         "--bisect", action="store_true", help="exit as `git bisect run` expects"
     )
-    fuzz = made["fuzz"].add_argument
+    fuzz = subparsers["fuzz"].add_argument
     fuzz("--minutes", type=minutes, default=3.0, metavar="N", help="how long to search (default 3)")
     fuzz("--seed", type=int, metavar="S", help="repeat an earlier search")
     fuzz("--server", action="store_true", help="keep a concurrent load on vLLM's own server")
     fuzz("--include-known", action="store_true", help="do not steer round known failures")
     fuzz("--keep-going", action="store_true", help="search on after the first finding")
-    return front
+    return top_parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -108,10 +108,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise UsageError(
                 f"unknown command {arguments[0]!r}. {suggest(arguments[0], _COMMANDS)}"
             )
-        front = parser()
-        options, options_rest = front.parse_known_args(arguments)
+        top_parser = parser()
+        options, options_rest = top_parser.parse_known_args(arguments)
         if options_rest and options.command not in ("check", "replay"):
-            front.error(f"unrecognized arguments: {' '.join(options_rest)}")
+            top_parser.error(f"unrecognized arguments: {' '.join(options_rest)}")
         options.rest = options_rest
         with logging_to(sys.stderr):
             return int(importlib.import_module(f"{__package__}.{options.command}").run(options))

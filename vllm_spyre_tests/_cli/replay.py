@@ -1,4 +1,5 @@
-"""`replay`: scenario files and stored transcripts, as tests of the suite.
+"""`replay` runs scenario files and stored transcripts as tests of the suite. A scenario is a list
+of requests with their timing, and a transcript records an earlier run of one.
 
 With `--bisect` the exit code is 0 if the file passes, and 1 if it fails as it did when it was
 saved. It is 125, which skips the commit, if it fails in another way, does not start or checks
@@ -44,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _options(
     arguments: argparse.Namespace, paths: Sequence[Path], scenarios: Sequence[Scenario]
 ) -> argparse.Namespace:
-    """The command line says where to run. What it leaves open, the files say."""
+    """Build the options of `check`. The files supply what the command line leaves open."""
     given = dict.fromkeys(name.replace("-", "_") for name in OPTIONS) | vars(arguments)
     # A recorded dtype goes with the recorded backend.
     for key in ("model", "mode", *(() if arguments.backend else ("backend", "dtype"))):
@@ -64,7 +65,7 @@ def _options(
 
 
 def _as_a_scenario(path: Path) -> Path:
-    """A transcript becomes a scenario file in the cache, so that its test can be rerun."""
+    """Return a scenario file. A transcript is converted in the cache, so its test can be rerun."""
     fields = {}
     with contextlib.suppress(UsageError):  # it gets a scenario's own message
         fields = files.read_object(path, "transcript")
@@ -82,7 +83,10 @@ def _as_a_scenario(path: Path) -> Path:
 
 
 def _bisect(options: argparse.Namespace, scenarios: Sequence[Scenario]) -> int:
-    """A commit is bad only if it fails as the files did, and good only if all of it passes."""
+    """Return an exit code for `git bisect run`.
+
+    A commit is bad only if it fails as the files did, and good only if everything passes.
+    """
     wanted = {family_of(scenario.fails_with) for scenario in scenarios}
     with tempfile.TemporaryDirectory() as spare:
         options.report = options.report or spare

@@ -1,8 +1,9 @@
-"""`check --watch`: keep vLLM imported, and run again whenever the engines' code is edited.
+"""`check --watch` keeps vLLM imported, and runs again whenever the engines' code is edited.
 
-That is any file of the plugin, and any source that an engine or its launcher has loaded. Each engine
-is forked afresh, so it runs an edit to what it imports itself. An edit to what the launcher holds,
-or to a data file that it may have read, starts a new launcher.
+It watches every file of the plugin, and any source that an engine or its launcher has loaded. The
+launcher is the process that imports vLLM and forks the engines. Each engine is forked afresh, so it
+picks up an edit to a file that it imports itself. An edit to what the launcher has imported, or to
+a data file that it may have read, starts a new launcher.
 """
 
 import contextlib
@@ -22,11 +23,11 @@ from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._processes.sources import Stamp, stamp_of
 from vllm_spyre_tests._session.session import Session
 
-_POLL = 0.2
+_POLL_SECONDS = 0.2
 
 
 def watch(session: Session, run_tests: Callable[[], int]) -> int:
-    """Runs until interrupted, and returns the last run's exit code."""
+    """Run the tests after each edit until interrupted, and return the last run's exit code."""
     plugins = {spec.backend.plugin for spec in session.specs if not spec.skip_reason}
     folders = list(filter(None, map(package_folder, plugins)))
     if not folders:
@@ -34,38 +35,38 @@ def watch(session: Session, run_tests: Callable[[], int]) -> int:
     importlib.import_module("pytest")
     with tempfile.TemporaryDirectory(prefix="vllm-tests-", ignore_cleanup_errors=True) as lists:
         os.environ[sources.VARIABLE] = lists
-        held: dict[str, Stamp] = {}
+        launcher_files: dict[str, Stamp] = {}
         while True:
-            of_plugin = _snapshot(folders)
+            plugin_files = _snapshot(folders)
             session.start_services(session.specs)
             status = in_a_fork(run_tests)
-            held |= sources.take(Path(lists, sources.OF_LAUNCHERS))
-            loaded = sources.take(Path(lists, sources.OF_ENGINES)) | held
+            launcher_files |= sources.take(Path(lists, sources.OF_LAUNCHERS))
+            loaded = sources.take(Path(lists, sources.OF_ENGINES)) | launcher_files
             loaded = {path: stamp for path, stamp in loaded.items() if stamp_of(path)}
             places = f"{', '.join(map(str, folders))} and {len(loaded)} imported files"
             log.info(f"exit code {status}; watching {places} (Ctrl-C ends this)")
             try:
-                while not (changed := _changes(folders, of_plugin, loaded)):
-                    time.sleep(_POLL)
+                while not (changed := _changes(folders, plugin_files, loaded)):
+                    time.sleep(_POLL_SECONDS)
             except KeyboardInterrupt:
                 return status
             log.info(f"changed: {', '.join(sorted(Path(path).name for path in changed))}")
             for path in changed:  # Python trusts bytecode of the same size and second
                 with contextlib.suppress(OSError):
                     Path(importlib.util.cache_from_source(path)).unlink()
-            of_engines = {
-                path for path in (*of_plugin, *loaded) if path.endswith(".py")
-            } - held.keys()
-            if changed - of_engines:
+            engine_files = {
+                path for path in (*plugin_files, *loaded) if path.endswith(".py")
+            } - launcher_files.keys()
+            if changed - engine_files:
                 log.info("vLLM may load that file on import, so it is imported again")
                 session.services.close()
-                held = {}
+                launcher_files = {}
 
 
 def _changes(
-    folders: Sequence[Path], of_plugin: dict[str, Stamp], loaded: dict[str, Stamp]
+    folders: Sequence[Path], plugin_files: dict[str, Stamp], loaded: dict[str, Stamp]
 ) -> set[str]:
-    edited = {path for path, _ in _snapshot(folders).items() ^ of_plugin.items()}
+    edited = {path for path, _ in _snapshot(folders).items() ^ plugin_files.items()}
     return edited | {path for path, stamp in loaded.items() if stamp_of(path) != stamp}
 
 
@@ -76,7 +77,7 @@ def _snapshot(folders: Sequence[Path]) -> dict[str, Stamp]:
 
 
 def in_a_fork(run_tests: Callable[[], int]) -> int:
-    """pytest keeps state in its modules, so each run gets a copy of this process."""
+    """Run the tests in a fork of this process, because pytest keeps state in its modules."""
     parent = os.getpid()
     if pid := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

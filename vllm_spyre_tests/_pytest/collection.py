@@ -1,4 +1,4 @@
-"""Makes a test for each engine that it applies to, leaves the slow ones out, and orders the rest."""
+"""The collection hooks, which pair tests with engines, drop slow ones and order the rest."""
 
 import itertools
 import re
@@ -33,7 +33,7 @@ from vllm_spyre_tests._pytest.items import (
     spec_of,
     test_of,
 )
-from vllm_spyre_tests._pytest.options import PLAN_PREFIX, SUITE, asked_for
+from vllm_spyre_tests._pytest.options import PLAN_PREFIX, SUITE, markers_named_in
 from vllm_spyre_tests._pytest.run import Run
 
 MARKERS = {
@@ -75,8 +75,17 @@ MARKERS = {
     PROMPTS_MARKER: "runs for each 16 of the user's prompts, taken as `own_prompts`; a chat has `messages`",
     SCENARIOS_MARKER: "runs for each scenario file that suits the engine, taken as `scenario`",
 }
-_LEFT_OUT = ("slow", "full_model")
-_WHOLE_WHEN_NAMED = {"startup", "switches", "interface", "sweep", "ray", *deployments.MARKERS}
+_OPT_IN_MARKERS = ("slow", "full_model")
+"""A test with one of these markers runs only if `-m` names the marker."""
+_MARKERS_THAT_INCLUDE_SLOW = {
+    "startup",
+    "switches",
+    "interface",
+    "sweep",
+    "ray",
+    *deployments.MARKERS,
+}
+"""If `-m` names one of these markers, its slow tests run too."""
 
 
 class Collection:
@@ -89,7 +98,10 @@ class Collection:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None, None, None]:
-        """The engine comes first in the id. A parameter that is None drops the test."""
+        """Parametrize a test by engine, which comes first in its id, and by the user's inputs.
+
+        A parameter of None marks a test with nothing to run on, which is dropped later.
+        """
         definition = metafunc.definition
         if SPEC_PARAMETER in metafunc.fixturenames:
             try:
@@ -107,14 +119,17 @@ class Collection:
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Iterator[None]:
-        """pytest's own `-m` and `-k` come in the middle."""
+        """Deselect and order the tests. pytest applies its own `-m` and `-k` at the `yield`."""
         run, session = self._run, self._session
         idle = notices.idle_patterns(session.settings, [*map(test_of, items)], SUITE)
         session.notices |= dict.fromkeys(idle)
         has_the_suite = {*SUITE.glob("test_*.py")} <= {item.path for item in items}
         items[:] = filter(_has_work, items)
-        unasked, left_out = [m for m in _LEFT_OUT if m not in config.getoption("markexpr")], set()
-        named = _WHOLE_WHEN_NAMED & asked_for(config.getoption("markexpr"))
+        unasked, left_out = (
+            [m for m in _OPT_IN_MARKERS if m not in config.getoption("markexpr")],
+            set(),
+        )
+        named = _MARKERS_THAT_INCLUDE_SLOW & markers_named_in(config.getoption("markexpr"))
         for item, (test, spec) in planned(items).items():
             if select(test, spec).slow:
                 item.add_marker("slow")
@@ -123,17 +138,21 @@ class Collection:
                 left_out.add(item)
         _deselect(config, items, lambda item: item in left_out)
         backends = {item: spec.backend.name for item, (_, spec) in planned(items).items()}
-        usual = {item for item in backends if not any(map(item.get_closest_marker, _LEFT_OUT))}
+        default_tests = {
+            item for item in backends if not any(map(item.get_closest_marker, _OPT_IN_MARKERS))
+        }
         yield
         if has_the_suite:
-            run.whole_backends = {*backends.values()} - {backends[i] for i in usual - {*items}}
+            run.whole_backends = {*backends.values()} - {
+                backends[i] for i in default_tests - {*items}
+            }
         _deselect(config, items, lambda item: item.nodeid in run.finished)
         if tests := planned(items):
             ordered = in_order(tests, run.targets, on_a_budget=run.deadline is not None)
             items[:] = [*(item for item in items if item not in tests), *ordered]
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        """The plan ends the output of `check --collect-only`, which is where `doctor` reads it."""
+        """Describe the plan for the end of `check --collect-only`, where `doctor` reads it."""
         if self._run.from_cli and session.config.option.collectonly:
             remarks = (f"NOTICE: {notice}" for notice in self._session.notices)
             tests = planned(session.items).values()
@@ -144,20 +163,22 @@ class Collection:
             terminalreporter.line(PLAN_PREFIX + harmless(line))
 
     def _specs_for(self, definition: pytest.Item) -> Iterator[Target]:
-        """The planned ones, or the variations of them that the marker `vllm_engine` asks for."""
+        """Yield the test's planned targets, or the variations that `vllm_engine` asks for."""
         test, origin = test_of(definition), f"{definition.nodeid}: vllm_engine"
         marker = EngineMarker(definition, origin)
         for base in (spec for spec in self._run.targets if applies(test, spec)):
             if not isinstance(base, EngineSpec):
                 yield base
                 continue
-            for wish in marker.options_for(base):
-                spec = with_options(base, wish, "suite" if test.suite_file else "user")
+            for engine_options in marker.options_for(base):
+                spec = with_options(base, engine_options, "suite" if test.suite_file else "user")
                 namesakes = [other for other in self._run.targets if other.id == spec.id]
                 if spec.parent and (
                     namesakes or self._variations.setdefault(spec.id, spec) != spec
                 ):
-                    raise UsageError(f"{origin}: another engine is already called {wish.label!r}")
+                    raise UsageError(
+                        f"{origin}: another engine is already called {engine_options.label!r}"
+                    )
                 yield self._variations[spec.id] if spec.parent else spec
 
     def _param(self, spec: Target) -> object:
@@ -181,6 +202,7 @@ class Collection:
 
 
 def _has_work(item: pytest.Item) -> bool:
+    """Return False if the test needs an engine or a user's input, and there is none for it."""
     if test_of(item).takes_input and not input_of(item):
         return False
     return SPEC_PARAMETER not in getattr(item, "fixturenames", ()) or bool(spec_of(item))

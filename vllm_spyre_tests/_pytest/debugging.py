@@ -1,4 +1,4 @@
-"""Makes `-s`, `breakpoint()` and `--pdb` reach into the engine, and keeps its log by test."""
+"""The hooks that let `-s`, `breakpoint()` and `--pdb` reach the engine, and keep its logs."""
 
 import os
 from collections.abc import Generator
@@ -10,7 +10,7 @@ import pytest
 from vllm_spyre_tests._base.log import harmless
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._processes.debugger import Terminal
-from vllm_spyre_tests._pytest.items import KINDS_FOUND, spec_of, test_of
+from vllm_spyre_tests._pytest.items import FINDING_KINDS, spec_of, test_of
 from vllm_spyre_tests._pytest.run import Run
 from vllm_spyre_tests._report.ownership import LOGS
 
@@ -19,7 +19,7 @@ _LOG_LINES = 30
 
 
 class Debugging:
-    """Sets up the engines' logs, and tells them of each test."""
+    """The hooks that set up the engines' logs, and mark in them where each test begins."""
 
     def __init__(self, run: Run) -> None:
         engines, config = run.session.engines, run.config
@@ -34,7 +34,7 @@ class Debugging:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        """As in pytest, `--pdb` does not stop for a failure that is expected."""
+        """Begin the test's log. As in pytest, `--pdb` does not stop for an expected failure."""
         if not (spec := spec_of(item)):
             return
         terminal = self._terminal
@@ -56,14 +56,19 @@ class Debugging:
             lines.append(f"(the whole log: {self._logs.copy})")
         if lines and not self._logs.echo:
             report.sections.append(("vLLM log", harmless("\n".join(lines))))
-        had_its_prompt = _RAISED_IN_THE_ENGINE.intersection(item.stash.get(KINDS_FOUND, ())[:1])
-        if self._terminal.post_mortem and had_its_prompt:
-            call.excinfo = None  # pytest's own prompt would stand in the kit
+        debugged_in_engine = _RAISED_IN_THE_ENGINE.intersection(
+            item.stash.get(FINDING_KINDS, ())[:1]
+        )
+        if self._terminal.post_mortem and debugged_in_engine:
+            call.excinfo = None  # pytest's own pdb would stop in the kit's code
         return report
 
 
 def _terminal(reads_stdin: bool, post_mortem: bool) -> Terminal:
-    """pytest's capture hides the standard input, and a worker of xdist has none."""
+    """Find the terminal for an engine's debugger.
+
+    The standard input may not do, since pytest's capture hides it and a worker of xdist has none.
+    """
     pid = os.getpid()
     if reads_stdin and not os.isatty(0):
         return Terminal(pid=pid, keyboard=f"/proc/{pid}/fd/0", post_mortem=post_mortem)

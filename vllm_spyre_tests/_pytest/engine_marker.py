@@ -1,13 +1,14 @@
-"""The marker `vllm_engine`, by which a test asks for engines of its own.
+"""With the marker `vllm_engine`, a test asks for engines of its own.
 
 Tests with the same options run together, on one engine. Markers on a module, a class and a function
 merge, and the nearest wins. A test skips, with the reason, where the backend or the model cannot
 give it such an engine. `monkeypatch.setenv` works too, in the test or its fixtures, and restarts
 the engine. The marker is quicker, because it is known before the tests are ordered.
 
-Beside the options below it takes two. `each` is a list of tables of options, and the test runs once
-for each. `switches=True` also runs the test under each of the backend's switches, while
-`"together"`, `"pairwise"` and `"alone"` turn all that the kit finds.
+The marker takes two keywords beside the options below. `each` is a list of tables of options, and
+the test runs once for each table. `switches=True` also runs the test under each of the backend's
+switches. With `"together"`, `"pairwise"` or `"alone"`, it runs under all the plugin's variables and
+vLLM's flags that the kit finds: all at once, in every pair, or one at a time.
 """
 
 from collections.abc import Iterator, Mapping
@@ -23,7 +24,7 @@ from vllm_spyre_tests._plan.spec import EngineSpec
 
 
 class EngineMarker:
-    """All of one test's together. The nearest wins, and tables merge key by key."""
+    """One test's `vllm_engine` markers, merged. The nearest wins, and tables merge key by key."""
 
     def __init__(self, test: pytest.Item, origin: str) -> None:
         given: dict[str, Any] = {}
@@ -44,7 +45,7 @@ class EngineMarker:
             raise UsageError(f"{origin}: engine_args must be values that JSON can hold") from None
 
     def options_for(self, spec: EngineSpec) -> Iterator[EngineOptions]:
-        """Those of each variation of this planned engine that the test runs on."""
+        """Yield the options of each variation of this planned engine that the test runs on."""
         backend, setup, cover = spec.backend, spec.setup, self._switches
         for options in self._each:
             if cover in get_args(switches.Cover):

@@ -16,7 +16,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("vllm-spyre-tests")
     for name, settings in OPTIONS.items():
         group.addoption(f"--vllm-{name}", **settings)
-    # Private: how the command line front passes on what it has set up.
+    # With this private option, `check` passes on the addresses of the services that it has started.
     group.addoption("--vllm-front", dest="vllm_front", help=argparse.SUPPRESS)
 
 
@@ -38,11 +38,11 @@ def _vllm_runners(pytestconfig: pytest.Config) -> Iterator[Any]:
 
 @pytest.fixture(scope="session")
 def hf_runner(_vllm_runners: Any) -> Any:
-    """Hugging Face, in the style of vLLM's own tests."""
+    """Run Hugging Face's model, in the style of vLLM's own tests."""
     return _vllm_runners.hf
 
 
 @pytest.fixture(scope="session")
 def vllm_runner(_vllm_runners: Any) -> Any:
-    """vLLM in a child process, in the style of vLLM's own tests."""
+    """Run vLLM in a child process, in the style of vLLM's own tests."""
     return _vllm_runners.vllm

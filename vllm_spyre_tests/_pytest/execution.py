@@ -1,4 +1,8 @@
-"""Around each test that takes the `engine` fixture: its recorder, and its verdict as its outcome."""
+"""The hooks around each test that takes the `engine` fixture.
+
+The test gets a recorder, which keeps a transcript of each scenario (a list of timed requests) that
+it runs. At the end those go into one recording, whose verdict becomes the test's outcome in pytest.
+"""
 
 import contextlib
 import os
@@ -18,11 +22,11 @@ from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._pytest.fixture import Inconclusive, judged_by
 from vllm_spyre_tests._pytest.items import (
-    KINDS_FOUND,
-    as_sent,
+    FINDING_KINDS,
     input_of,
     planned,
     rerun_command,
+    serialize_result,
     spec_of,
     test_of,
 )
@@ -38,12 +42,13 @@ from vllm_spyre_tests._session.refused_starts import EngineRefused
 from vllm_spyre_tests._vllm.base import NoAnswer
 
 _RECORDER = pytest.StashKey[Recorder]()
-_JUDGED = pytest.StashKey[int]()
-"""How many of its transcripts the verdict covers."""
+_JUDGED_COUNT = pytest.StashKey[int]()
+"""The test's verdict covers this many of its transcripts."""
 _RESULT = pytest.StashKey[tuple[Recording, Verdict]]()
 _SKIP_CAUSE = pytest.StashKey[SkipCause]()
 _REPRO = pytest.StashKey[Repro | None]()
-_NOT_SEEN = (Inconclusive, NoAnswer, EngineRefused)
+_ERRORS_WITH_A_VERDICT = (Inconclusive, NoAnswer, EngineRefused)
+"""If a fixture raises one of these, the test gets a verdict even though it has run nothing."""
 _ENDINGS = (Exception, pytest.skip.Exception, pytest.fail.Exception)
 
 
@@ -54,7 +59,7 @@ class Execution:
         self._run, self._session, self._variables = run, run.session, variables
         self._runxfail: bool = run.config.getoption("runxfail")
         self._began = False
-        self._next: Target | None = None
+        self._next_target: Target | None = None
         self._last_expected_to_pass: set[pytest.Item] = set()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -62,13 +67,14 @@ class Execution:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, nextitem: pytest.Item | None) -> bool | None:
-        """Once `--budget` is spent, True leaves the test out, with neither report nor recording.
+        """Once `--budget` is spent, return True, which leaves the test out with no report or
+        recording.
 
         A process always runs its first test, so that a run gets on with each `--resume`.
         """
         if self._began and self._run.time_is_up:
             return True
-        self._began, self._next = True, spec_of(nextitem) if nextitem else None
+        self._began, self._next_target = True, spec_of(nextitem) if nextitem else None
         return None
 
     @contextlib.contextmanager
@@ -89,10 +95,10 @@ class Execution:
         finally:
             del item.stash[_RECORDER]
         if isinstance(recorder, EngineRecorder):
-            _judge_the_teardown(recorder, item.stash.get(_JUDGED, len(recorder.transcripts)))
+            _judge_the_teardown(recorder, item.stash.get(_JUDGED_COUNT, len(recorder.transcripts)))
 
     def _engine_recorder(self, item: pytest.Item, spec: EngineSpec) -> EngineRecorder:
-        """Skip the test if it does not suit the engine or its model."""
+        """Return the test's recorder, or skip if the test does not suit the engine or its model."""
         session, test, reason = self._session, test_of(item), None
         if item.get_closest_marker(SCENARIOS_MARKER):
             scenario = session.settings.scenarios[Path(input_of(item) or "")]
@@ -111,12 +117,14 @@ class Execution:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
-        """A fixture that ends the test has what it ran judged too."""
+        """If a fixture ends the test, judge what has run so far."""
         try:
             return (yield)
         except _ENDINGS as error:
             recorder = item.stash.get(_RECORDER, None)
-            if not (recorder and (recorder.transcripts or isinstance(error, _NOT_SEEN))):
+            if not (
+                recorder and (recorder.transcripts or isinstance(error, _ERRORS_WITH_A_VERDICT))
+            ):
                 raise
             self._finish(item, recorder, error)
             raise
@@ -133,6 +141,7 @@ class Execution:
         return self._finish(item, recorder, raised)
 
     def _finish(self, item: pytest.Item, recorder: Recorder, raised: BaseException | None) -> None:
+        """Judge the test, triage a failure, and raise what makes pytest show the verdict."""
         test, ending, run = test_of(item), _ending_of(raised), self._run
         troubles = (transcript.unreadable.get("scheduler") for transcript in recorder.transcripts)
         if not ending.has_raised:
@@ -152,7 +161,7 @@ class Execution:
         }
         recording, verdict = recorder.finish(test, ending, fields, self._place_of(item))
         if verdict.outcome == "failed":
-            run.tell_early(item, recording, verdict)
+            run.send_failure_early(item, recording, verdict)
         if isinstance(recorder, EngineRecorder):
             recording, item.stash[_REPRO] = run.triager.follow_up(
                 recorder,
@@ -162,7 +171,10 @@ class Execution:
             )
         verdict = recorder.verdict(recording) if recording.triage else verdict
         item.stash[_RESULT] = recording, verdict
-        item.stash[KINDS_FOUND], item.stash[_JUDGED] = verdict.findings, len(recorder.transcripts)
+        item.stash[FINDING_KINDS], item.stash[_JUDGED_COUNT] = (
+            verdict.findings,
+            len(recorder.transcripts),
+        )
 
         message = harmless(verdict.message)
         if verdict.outcome == "known_failure":
@@ -176,7 +188,8 @@ class Execution:
             raise pytest.fail.Exception(message, pytrace=False) from None
 
     def _place_of(self, item: pytest.Item) -> Place:
-        if self._next != spec_of(item) or os.getpid() != self._run.pid:
+        """Say where the test stands among the tests of its engine."""
+        if self._next_target != spec_of(item) or os.getpid() != self._run.pid:
             return "last"
         return "last expected to pass" if item in self._last_expected_to_pass else "earlier"
 
@@ -184,9 +197,9 @@ class Execution:
     def pytest_runtest_makereport(
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        """The recording rides on the report, which is how it gets out of a worker or a fork."""
+        """Attach the recording to the report, which carries it out of a worker or a fork."""
         report = yield
-        if {"assertion", "error"}.issuperset(item.stash.get(KINDS_FOUND, ())):
+        if {"assertion", "error"}.issuperset(item.stash.get(FINDING_KINDS, ())):
             _hide_secrets(report)  # a finding's text has none, and a short one would garble it
         spec = spec_of(item)
         if not spec or (report.passed and report.when != "call") or report.when == "teardown":
@@ -199,7 +212,7 @@ class Execution:
             verdict = verdict_of(recording, None, FEATURES)
         if not item.config.getoption("vllm_report"):
             recording = recording.but(transcripts=())
-        vars(report)["vllm_record"] = as_sent(recording, verdict)
+        vars(report)["vllm_record"] = serialize_result(recording, verdict)
         if repro := item.stash.get(_REPRO, None):
             vars(report)["vllm_repro"] = repro.model_dump_json(exclude_defaults=True)
         vars(report)["vllm_input"] = input_of(item)
@@ -240,7 +253,7 @@ def _ending_in(report: pytest.TestReport, item: pytest.Item) -> HowItEnded:
 
 
 def _judge_the_teardown(recorder: EngineRecorder, judged: int) -> None:
-    """What a fixture ran after the verdict. No recording holds it, so it cannot wait for `judge`."""
+    """Judge what a fixture ran after the verdict. No recording has it, so `judge` never could."""
     if (late := recorder.transcripts[judged:]) and not recorder.judge:
         pytest.fail("--record-only cannot store what a fixture runs in its teardown", pytrace=False)
     if late := [transcript for transcript in late if transcript.role != "probe"]:
@@ -250,6 +263,6 @@ def _judge_the_teardown(recorder: EngineRecorder, judged: int) -> None:
 
 
 def _hide_secrets(report: pytest.TestReport) -> None:
-    """`--showlocals` prints whatever a frame holds, copies of the environment included."""
+    """Mask secrets, since `--showlocals` prints all locals, copies of the environment included."""
     if report.failed and (text := hidden(without_key(report.longreprtext))) != report.longreprtext:
         report.longrepr = text

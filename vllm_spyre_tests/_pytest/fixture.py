@@ -18,10 +18,11 @@ from vllm_spyre_tests._session.inspections import InspectionSubject
 from vllm_spyre_tests._session.recorder import EngineRecorder, Recorder
 
 _recorders: list[Recorder] = []
+"""The last of these is the running test's recorder, which `assert_matches_reference` uses."""
 
 
 class Inconclusive(Exception):
-    """Ends a test that cannot see what it is there to see. What it ran is still judged."""
+    """The end of a test that cannot see what it is about. What the test ran is still judged."""
 
     def __init__(self, reason: str, unreadable: Reading | None = None) -> None:
         super().__init__(reason)
@@ -34,7 +35,7 @@ class Engine:
     def __init__(self, recorder: Recorder) -> None:
         self._any_recorder = recorder
         self.adapt: Callable[[Request], Request] = lambda request: request
-        """Every request of this test passes through it on its way to the engine."""
+        """Every request of this test passes through this function on its way to the engine."""
 
     @property
     def _recorder(self) -> EngineRecorder:
@@ -50,53 +51,57 @@ class Engine:
 
     @property
     def precision(self) -> Precision:
-        """What it computes in."""
+        """The engine computes in this number format."""
         return self._spec.precision
 
     @property
     def shapes(self) -> Shapes:
-        """The sizes that the engine has. After a bare start, those that it chose."""
+        """These are the engine's sizes. After a bare start, which sets none, they are its own
+        choice.
+        """
         return self._spec.setup.shapes
 
     @property
     def slots(self) -> int:
-        """The most requests that run at once."""
+        """At most this many requests run at once (`max_num_seqs`)."""
         return self._spec.slots
 
     @property
     def facts(self) -> EngineFacts:
-        """What the engine says about itself. Asking starts it."""
+        """This is what the engine says about itself. Reading it starts the engine."""
         return self._recorder.start()
 
     @property
     def recurrent(self) -> bool:
-        """Its model has layers that keep a state, as Mamba's do."""
+        """True if the model has layers that keep a state, as Mamba's do."""
         return self._spec.setup.recurrent
 
     @property
     def external(self) -> bool:
-        """It is a server that someone else started, so `shapes` is only an assumption."""
+        """True for a server that someone else started, whose `shapes` are only an assumption."""
         return self._spec.is_external
 
     @property
     def caps_max_tokens(self) -> bool:
-        """A `max_tokens` beyond the room is cut down. Otherwise the request is refused."""
+        """True if a `max_tokens` that does not fit is cut down, and False if it is refused."""
         return self._spec.backend.caps_max_tokens
 
     @property
     def adapters(self) -> list[Adapter]:
-        """Four or more to test with: the user's, then seeded ones. Empty if none fits the model."""
+        """These are four or more LoRA adapters: the user's, then seeded ones. The list is empty if
+        none fits the model.
+        """
         return list(adapters_for(self._spec))
 
     def has(self, capability: Capability) -> bool:
         return capability in self._spec.capabilities
 
     def room(self, prompt_length: int) -> int:
-        """The most tokens that can follow a prompt of this length."""
+        """Return the most tokens that can follow a prompt of this length."""
         return self._spec.room(prompt_length)
 
     def longest_prompt(self, max_tokens: int = 1) -> int:
-        """The longest prompt that leaves room for `max_tokens`."""
+        """Return the length of the longest prompt that leaves room for `max_tokens`."""
         return self._spec.longest_prompt(max_tokens)
 
     def need_slots(self, count: int) -> None:
@@ -110,10 +115,11 @@ class Engine:
             pytest.skip(f"the engine has no room for {prompt_length} + {max_tokens} tokens")
 
     def fit(self, request: Request) -> Request:
-        """Without a seed if the engine takes none, and with the logprobs that judge it best.
+        """Return the request with the logprobs that judge it best, and no seed if the engine takes
+        none.
 
-        In 16 bits that is 20, or all that the engine gives where settings change the logits. A
-        request that names its `logprobs` keeps them.
+        In 16 bits it asks for 20 logprobs, or for all that the engine gives if its settings change
+        the logits. A request that names its `logprobs` keeps them.
         """
         if not self.has(Capability.SEEDS):
             request = request.without("seed")
@@ -125,11 +131,11 @@ class Engine:
         return request.but(logprobs=self._spec.logprobs)
 
     def run(self, requests: Iterable[Request]) -> Transcript:
-        """Run a scenario."""
+        """Run a scenario, which is a list of timed requests, and return what the engine did."""
         return self._recorder.run(self._adapted(requests))
 
     def verify(self, requests: Iterable[Request]) -> Transcript:
-        """`run`, and then `assert_matches_reference`."""
+        """Call `run`, and then `assert_matches_reference` on its transcript."""
         __tracebackhide__ = True
         assert_matches_reference(transcript := self.run(requests))
         return transcript
@@ -141,7 +147,7 @@ class Engine:
         return self._recorder.baseline(self._adapted(requests))
 
     def random_workload(self, seed: int) -> list[Request]:
-        """A scenario as the fuzzer draws them, which gives the same tokens on every run."""
+        """Draw a scenario as the fuzzer does, but one that gives the same tokens on every run."""
         avoided = self._spec.failures_to_avoid
         return Workloads(self._spec, self._recorder.reference, seed, avoided, fuzzing=False).next()
 
@@ -154,9 +160,10 @@ class Engine:
     def inconclusive(
         self, reason: str, unless: object = False, unreadable: Reading | None = None
     ) -> None:
-        """The situation that the test is about did not arise, as it need not on a right engine.
+        """Say that the situation which the test is about did not arise, as it need not on a right
+        engine. If `unless` is true, nothing happens.
 
-        That ends the test as neither passed nor failed. What it ran is still judged. If the
+        Otherwise the test ends as neither passed nor failed. What it ran is still judged. If the
         cause is that something could not be read, name it as `unreadable`. The run then exits with
         5, unless the backend or the configuration declares that.
         """
@@ -194,6 +201,7 @@ def assert_matches_reference(transcript: Transcript) -> None:
 
 @contextlib.contextmanager
 def judged_by(recorder: Recorder) -> Iterator[None]:
+    """Have `assert_matches_reference` use this recorder within the context."""
     _recorders.append(recorder)
     try:
         yield

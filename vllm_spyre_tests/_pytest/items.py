@@ -15,17 +15,20 @@ from vllm_spyre_tests._records.verdicts import Verdict
 
 SPEC_PARAMETER = "_vllm_spec"
 NO_ENGINE = "none"
-"""Stands in the id of a test that no planned engine suits, until that is dropped."""
-KINDS_FOUND = pytest.StashKey[tuple[str, ...]]()
-"""Those of a test's findings, the first one's first."""
+"""This is the engine's name in the id of a test that no engine suits, until the test is dropped."""
+FINDING_KINDS = pytest.StashKey[tuple[str, ...]]()
+"""These are the kinds of a test's findings (what the judge found wrong), the first finding's first.
+"""
 
 
 def spec_of(item: pytest.Item) -> Target | None:
+    """Return what the test runs on, or None if it has no such parameter."""
     callspec = getattr(item, "callspec", None)
     return callspec.params.get(SPEC_PARAMETER) if callspec else None
 
 
 def test_of(item: pytest.Item) -> Test:
+    """Describe the test for the planner, under a name that leaves out the engine."""
     spec, marks = spec_of(item), list(item.iter_markers())
     prefix = f"[{spec.id if spec else NO_ENGINE}"
     return Test(
@@ -37,12 +40,12 @@ def test_of(item: pytest.Item) -> Test:
 
 
 def planned(items: Iterable[pytest.Item]) -> dict[pytest.Item, tuple[Test, Target]]:
-    """Those that have an engine."""
+    """Map each item that has a target to its test and that target."""
     return {item: (test_of(item), spec) for item in items if (spec := spec_of(item))}
 
 
 def input_of(item: pytest.Item) -> str | None:
-    """The path of the user's file that it runs: of prompts, or a scenario."""
+    """Return the path of the user's prompt file or scenario file that the test runs, if any."""
     for mark in item.iter_markers():
         if mark.name in (PROMPTS_MARKER, SCENARIOS_MARKER) and "file" in mark.kwargs:
             return str(mark.kwargs["file"])
@@ -59,7 +62,7 @@ def rerun_command(item: pytest.Item, spec: Target, settings: Settings) -> str:
     for name, value in named.items():
         command += [f"--{name}" if in_suite else f"--vllm-{name}", str(value)] if value else []
     selection = item.name
-    # Only the test's own file: one that the command names and does not check makes it exit 5.
+    # Name only the test's own file, since a named file that is not checked gives exit code 5.
     for path, flag in settings.named_inputs.items():
         if str(path) == input_of(item):
             command += [flag if in_suite else flag.replace("--", "--vllm-"), str(path)]
@@ -71,6 +74,6 @@ def rerun_command(item: pytest.Item, spec: Target, settings: Settings) -> str:
     return shlex.join([*command, "-k", selection])
 
 
-def as_sent(recording: Recording, verdict: Verdict) -> list[str]:
-    """A test's result, in a form that can leave a worker or a fork."""
+def serialize_result(recording: Recording, verdict: Verdict) -> list[str]:
+    """Return a test's result as JSON, which can leave a worker or a fork."""
     return [record.model_dump_json(exclude_defaults=True) for record in (recording, verdict)]

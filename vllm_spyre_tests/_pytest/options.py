@@ -1,4 +1,4 @@
-"""What `check` and plain pytest share. Under pytest each option's name starts with `--vllm-`."""
+"""The options that `check` and plain pytest share. Under pytest each starts with `--vllm-`."""
 
 import ast
 import contextlib
@@ -10,9 +10,9 @@ from typing import Any
 SUITE = Path(__file__).parent.with_name("suite")
 
 PLAN_PREFIX = "plan: "
-"""Starts each line of the plan in the output of `check --collect-only`."""
+"""This starts each line of the plan in the output of `check --collect-only`."""
 
-_MANY: dict[str, Any] = {"action": "append", "default": []}
+_REPEATABLE: dict[str, Any] = {"action": "append", "default": []}
 
 
 def minutes(text: str) -> float:
@@ -25,17 +25,17 @@ minutes.__name__ = "positive number"  # what argparse calls the type in an error
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "model": {
-        **_MANY,
+        **_REPEATABLE,
         "metavar": "M",
         "help": "a Hub id, a folder, a built-in model or the name of an entry",
     },
     "backend": {
-        **_MANY,
+        **_REPEATABLE,
         "metavar": "B",
         "help": "eager, inductor, rehearsal, sendnn, native or an added one",
     },
-    "mode": {**_MANY, "metavar": "M", "help": "static, continuous, chunked or prefix"},
-    "dtype": {**_MANY, "metavar": "D", "help": "float32, bfloat16 or float16"},
+    "mode": {**_REPEATABLE, "metavar": "M", "help": "static, continuous, chunked or prefix"},
+    "dtype": {**_REPEATABLE, "metavar": "D", "help": "float32, bfloat16 or float16"},
     "config": {"metavar": "FILE", "help": "use this in place of the nearest vllm-spyre-tests.toml"},
     "report": {"metavar": "DIR", "help": "write report.json, report.html and transcripts here"},
     "prompts": {
@@ -43,7 +43,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "help": "also check these prompts (lines, CSV, TSV or JSON; - for a pipe)",
     },
     "scenario": {
-        **_MANY,
+        **_REPEATABLE,
         "metavar": "FILE",
         "help": "run this scenario file, in place of the configured ones",
     },
@@ -62,8 +62,8 @@ OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def asked_for(expression: str) -> set[str]:
-    """The markers that `-m` names, other than under a `not`."""
+def markers_named_in(expression: str) -> set[str]:
+    """Return the markers that an expression of `-m` names, other than under a `not`."""
 
     def names(node: ast.AST) -> Iterator[str]:
         if isinstance(node, ast.Name):

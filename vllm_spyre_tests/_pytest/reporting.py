@@ -1,4 +1,4 @@
-"""In the controlling process: hands every test's verdict to the results, and prints those."""
+"""The hooks of the main pytest process, which collect the verdicts and print the results."""
 
 from collections.abc import Generator
 from typing import Any
@@ -22,6 +22,7 @@ from vllm_spyre_tests._session.results import Results
 
 _Exit = pytest.ExitCode
 _ENDED = (_Exit.OK, _Exit.TESTS_FAILED, _Exit.NO_TESTS_COLLECTED)
+"""With one of these exit codes, pytest reached the end of the run."""
 _NO_TESTS = (
     "Nothing was checked: no test is selected. `vllm-spyre-tests doctor` shows what can run."
 )
@@ -61,6 +62,7 @@ class Reporting:
             self._begin(selected, here=bool(node.gateway.spec.popen))
 
     def _begin(self, selected: dict[str, Target], here: bool) -> None:
+        """Start the results. `here` is False if the workers are on other machines."""
         if here and not all(spec.skip_reason for spec in selected.values()):
             self._run.take_signals()
         with usage_errors():
@@ -81,24 +83,27 @@ class Reporting:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
-        """pytest writes `--junitxml` and its own cache now, and would end on a full disk."""
-        refused = None
+        """Write the reports and set the exit code.
+
+        pytest writes `--junitxml` and its cache at the `yield`, and a full disk would end it there.
+        """
+        write_error = None
         try:
             yield
         except OSError as error:
-            refused = error
+            write_error = error
         began = self._results.planned is not None
         status = self._exit_status(session) if began else session.exitstatus
         session.exitstatus = self._results.finish(status, ended=began and status in _ENDED)
-        if refused:
+        if write_error:
             junit = session.config.getoption("xmlpath", None)
             what = f"{junit} or pytest's cache" if junit else "pytest's cache"
-            self._results.last_words.append(f"cannot write {what}: {refused.strerror}")
+            self._results.last_words.append(f"cannot write {what}: {write_error.strerror}")
             if session.exitstatus == _Exit.OK:
                 session.exitstatus = _Exit.INTERNAL_ERROR
 
     def _exit_status(self, session: pytest.Session) -> int:
-        """pytest's own knows nothing of the verdicts, nor of those from before `--resume`."""
+        """Choose the exit code. pytest's own ignores the verdicts, and tests before `--resume`."""
         run, results, status = self._run, self._results, session.exitstatus
         option, tally, left = session.config.option, results.tally, results.left
         if status == _Exit.INTERRUPTED and option.maxfail and session.testsfailed >= option.maxfail:
@@ -126,16 +131,20 @@ class Reporting:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
-        """pytest prints one failure for each cause, and then counts them all."""
+        """Have pytest print one failure for each cause but count them all, then add the summary."""
         verbose = terminalreporter.verbosity > (-1 if self._run.from_cli else 0)
         stats, results = terminalreporter.stats, self._results
-        every = {key: stats[key] for key in ("failed", "error") if key in stats and not verbose}
+        all_failures = {
+            key: stats[key] for key in ("failed", "error") if key in stats and not verbose
+        }
         causes = results.tally.causes.smallest_first()
-        stats |= {key: _one_for_each_cause(reports, causes) for key, reports in every.items()}
+        stats |= {
+            key: _one_for_each_cause(reports, causes) for key, reports in all_failures.items()
+        }
         try:
             yield
         finally:
-            stats |= every
+            stats |= all_failures
         if results.tally.rows and results.planned is not None:
             terminalreporter.section("vllm-spyre-tests")
             terminalreporter.line(text.terminal(results.tally, verbose))
@@ -151,13 +160,20 @@ class Reporting:
 
 
 def _one_for_each_cause(reports: list[Any], causes: list[Cause]) -> list[Any]:
-    """Tests that are not the kit's stay, and so does a cause whose smallest ran before `--resume`."""
+    """Keep one report for each cause.
+
+    Reports of tests that are not the kit's all stay. So do those of a cause whose chosen failure
+    ran before `--resume`.
+    """
     by_id = {getattr(report, "nodeid", ""): report for report in reports}
-    chosen, told = [], set[str]()
+    chosen, covered = [], set[str]()
     for cause in causes:
         if report := by_id.get(cause.shown.id):
             if others := cause.others():
                 report.sections.append(("the same cause", harmless(others)))
             chosen.append(report)
-            told.update(cause.ids)
-    return [*chosen, *(report for report in reports if getattr(report, "nodeid", "") not in told)]
+            covered.update(cause.ids)
+    return [
+        *chosen,
+        *(report for report in reports if getattr(report, "nodeid", "") not in covered),
+    ]

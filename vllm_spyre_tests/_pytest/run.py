@@ -1,4 +1,4 @@
-"""The session of one pytest process, made from its options, and ended with it."""
+"""The kit's state in one pytest process. It is made from pytest's options, and ends with pytest."""
 
 import contextlib
 import json
@@ -18,8 +18,8 @@ from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._processes.services import when_orphaned
 from vllm_spyre_tests._processes.signals import interrupt_once
-from vllm_spyre_tests._pytest.items import as_sent, input_of
-from vllm_spyre_tests._pytest.options import asked_for
+from vllm_spyre_tests._pytest.items import input_of, serialize_result
+from vllm_spyre_tests._pytest.options import markers_named_in
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.verdicts import Verdict
 from vllm_spyre_tests._session.services import Services
@@ -29,6 +29,7 @@ from vllm_spyre_tests._triage.triage import Triager
 
 @contextlib.contextmanager
 def usage_errors() -> Iterator[None]:
+    """Turn the kit's `UsageError` into pytest's."""
     try:
         yield
     except UsageError as error:
@@ -38,7 +39,7 @@ def usage_errors() -> Iterator[None]:
 def settings_of(config: pytest.Config) -> Settings:
     names = Options.__annotations__.keys() - {"sweep"}
     given = {name: config.getoption(f"vllm_{name}") for name in names}
-    options = Options(**given, sweep="sweep" in asked_for(config.getoption("markexpr")))
+    options = Options(**given, sweep="sweep" in markers_named_in(config.getoption("markexpr")))
     return Settings(options, config.invocation_params.dir)
 
 
@@ -62,11 +63,11 @@ class Run:
             raise UsageError("--resume needs --report DIR, where the run to go on with is")
         self.is_worker = bool(worker)
         self.finished: frozenset[str] = frozenset(worker.get("vllm_finished", ()))
-        """The ids of the tests that ran before `--resume`."""
+        """These are the ids of the tests that ran before `--resume`."""
         self.whole_backends: set[str] = set()
-        """The backends on which no option has left a test of the suite out."""
+        """On these backends, no option has left a test of the suite out."""
         self.deadline: float | None = worker.get("vllm_deadline")
-        """When `--budget` runs out, in seconds since the epoch."""
+        """`--budget` runs out at this time, in seconds since the epoch."""
         if (budget := config.getoption("vllm_budget")) and not worker:
             self.deadline = time.time() + 60 * budget
         self.from_cli = config.getoption("vllm_front") is not None
@@ -81,7 +82,7 @@ class Run:
             hands_over=bool(config.getoption("vllm_report")),
         )
         self._undo = contextlib.ExitStack()
-        # Taken while pytest is not capturing.
+        # Keep a copy of the standard error now, while pytest is not capturing it.
         self._terminal = os.fdopen(os.dup(2), "w", encoding="utf-8", errors="backslashreplace")
         self._undo.enter_context(logging_to(self._terminal, among_dots=True))
         if worker.get("vllm_controller") == os.getppid():
@@ -98,14 +99,19 @@ class Run:
         return self.deadline is not None and time.time() >= self.deadline
 
     def echo(self, text: str) -> None:
-        """A worker's standard output goes nowhere."""
+        """Print an engine's output. A worker uses standard error, as its output goes nowhere."""
         with contextlib.suppress(OSError):
             os.write(self._terminal.fileno() if self.is_worker else 1, harmless(text).encode())
 
-    def tell_early(self, item: pytest.Item, recording: Recording, verdict: Verdict) -> None:
-        """A worker sends a failure ahead of its report, since it may be ended as it looks into it."""
+    def send_failure_early(self, item: pytest.Item, recording: Recording, verdict: Verdict) -> None:
+        """In a worker, send a failure ahead of its report, since it may be ended during triage."""
         if self.is_worker and os.getpid() == self.pid:
-            failure = item.nodeid, item.location, as_sent(recording, verdict), input_of(item)
+            failure = (
+                item.nodeid,
+                item.location,
+                serialize_result(recording, verdict),
+                input_of(item),
+            )
             vars(self.config)["workerinput"]["vllm_failures"].send((*failure, verdict.message))
 
     def take_signals(self) -> None:

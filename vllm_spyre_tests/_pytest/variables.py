@@ -1,4 +1,4 @@
-"""Lets `monkeypatch.setenv`, in a test or in any of its fixtures, reach the engine."""
+"""The hooks that let `monkeypatch.setenv`, in a test or any of its fixtures, reach the engine."""
 
 import os
 from collections.abc import Generator, Mapping
@@ -9,13 +9,15 @@ _PYTESTS_OWN = ("PYTEST_CURRENT_TEST", "PYTEST_VERSION")
 
 
 class ChangedVariables:
-    """Keeps track of which of this process's variables are the usual ones."""
+    """A record of the usual environment, which shows what a test has changed."""
 
     def __init__(self) -> None:
         self._usual: dict[str, str | None] = {}
         self._before: dict[str, str] = {}
-        """No local, because `--showlocals` would print the secrets in it."""
-        self._by_the_body: dict[str, str | None] = {}
+        """This is the environment before the test's body. As a local, `--showlocals` would print
+        its secrets.
+        """
+        self._changed_by_test_body: dict[str, str | None] = {}
 
     def changed(self) -> dict[str, str | None]:
         return _changed_since(self._usual)
@@ -29,15 +31,18 @@ class ChangedVariables:
         try:
             return (yield)
         finally:
-            self._by_the_body = _changed_since(self._before)
+            self._changed_by_test_body = _changed_since(self._before)
 
     def pytest_runtest_logfinish(self) -> None:
-        """What a test's body set and nobody undid, as an import does, is not meant for later ones."""
-        changes, self._by_the_body = self._by_the_body, {}
+        """Count as usual what a test's body set and nobody undid, as an import may do.
+
+        Such a change is not meant for the engines of later tests.
+        """
+        changes, self._changed_by_test_body = self._changed_by_test_body, {}
         self._usual |= {name: new for name, new in changes.items() if os.environ.get(name) == new}
 
 
 def _changed_since(before: Mapping[str, str | None]) -> dict[str, str | None]:
-    """None is one that has been removed."""
+    """Return the variables that differ from `before`. A removed one has the value None."""
     names = {*before, *os.environ}.difference(_PYTESTS_OWN)
     return {n: os.environ.get(n) for n in names if os.environ.get(n) != before.get(n)}

@@ -13,7 +13,8 @@ from vllm_spyre_tests._base.log import harmless
 from vllm_spyre_tests._pytest.items import spec_of
 from vllm_spyre_tests._pytest.run import Run
 
-_TIME_TO_LEAVE = 1.0
+_GRACE_SECONDS = 1.0
+"""A worker is killed if it is still alive this many seconds after SIGTERM."""
 
 
 class Worker:
@@ -24,9 +25,13 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: Any) -> None:
-        """xdist sends only the ids next, and an id does not show where an engine's name ends."""
+        """Tell the controller each test's engine, the notices, and the backends that run in full.
+
+        xdist sends only the ids, and an id does not show where an engine's name ends.
+        """
         engines = {
-            # One worker takes all the rehearsals, so that only one imports vLLM for them.
+            # A rehearsal runs a device's code on CPU. One worker takes all of them, so that only
+            # one imports vLLM for them.
             item.nodeid: spec.backend.name if spec.is_rehearsal else spec.id
             for item in session.items
             if (spec := spec_of(item))
@@ -42,9 +47,9 @@ class Workers:
         self._run = run
         self._local: dict[str, psutil.Process] = {}
         self._engines: dict[str, str] = {}
-        """The engine of each test that has one, as the workers tell it."""
+        """This maps each test's id to its engine, as the workers report it."""
         self._failures: dict[str, pytest.TestReport] = {}
-        """The failures that workers are looking into, and have not reported yet."""
+        """Workers are still triaging these failures, and have not reported them yet."""
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -61,13 +66,14 @@ class Workers:
         node.workerinput["vllm_deadline"] = run.deadline
         node.workerinput["vllm_finished"] = sorted(run.finished)
         node.workerinput["vllm_collected"] = collected = node.gateway.newchannel()
-        collected.setcallback(self._take_in)
+        collected.setcallback(self._receive_collection)
         node.workerinput["vllm_failures"] = failures = node.gateway.newchannel()
-        failures.setcallback(lambda failure: self._hold(node, *failure))
+        failures.setcallback(lambda failure: self._keep_early_failure(node, *failure))
 
-    def _hold(
+    def _keep_early_failure(
         self, node: Any, test: str, location: Any, record: Any, source: str | None, message: str
     ) -> None:
+        """Keep a failure that a worker sent early, in case the run ends before its report comes."""
         extra = {"vllm_record": record, "vllm_input": source, "node": node}
         text = harmless(f"{message}\nThe run ended while the kit was looking into this failure.")
         self._failures[test] = pytest.TestReport(
@@ -76,11 +82,11 @@ class Workers:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """If the worker has died, its report has no recording, and gets the one that came early."""
+        """Give a dead worker's report, which has no recording, the one that was sent early."""
         if report.failed and (early := self._failures.pop(report.nodeid, None)):
             vars(report).setdefault("vllm_record", vars(early)["vllm_record"])
 
-    def _take_in(self, collected: tuple[dict[str, str], list[str], list[str]]) -> None:
+    def _receive_collection(self, collected: tuple[dict[str, str], list[str], list[str]]) -> None:
         engines, notices, whole = collected
         self._run.whole_backends.update(whole)
         self._engines |= engines
@@ -103,7 +109,7 @@ class Workers:
             return self._engines.get(node_id) or node_id.partition("::")[0]
 
         class ByEngine(LoadScopeScheduling):  # type: ignore[misc]
-            """Gives each unbroken run of one engine's tests to one worker."""
+            """A scheduler that gives each unbroken run of one engine's tests to one worker."""
 
             @functools.cached_property
             def _parts(self) -> dict[str, str]:
@@ -117,7 +123,10 @@ class Workers:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_keyboard_interrupt(self) -> None:
-        """Before pytest formats the traceback, which is slow while engines take every core."""
+        """End the workers, and report the failures that they were triaging.
+
+        This runs before pytest formats the traceback, which is slow while engines take every core.
+        """
         self._end_workers()
         for report in list(self._failures.values()):
             self._run.config.hook.pytest_runtest_logreport(report=report)
@@ -128,19 +137,21 @@ class Workers:
             self._end_workers()
 
     def _end_workers(self) -> None:
-        """xdist would let a busy worker go on for 10 s, though nobody reads its results."""
+        """End the local workers now. xdist would let a busy one go on for 10 s to no purpose."""
         workers, self._local = list(self._local.values()), {}
         for worker in workers:
             with contextlib.suppress(psutil.Error):
                 worker.terminate()
-        _, alive = psutil.wait_procs(workers, timeout=_TIME_TO_LEAVE)
+        _, alive = psutil.wait_procs(workers, timeout=_GRACE_SECONDS)
         for worker in alive:
             with contextlib.suppress(psutil.Error):
                 worker.kill()
 
 
 def fix_pytest_forked() -> None:
-    """In pytest 9.2 a report's id is an object, which pytest-forked 1.7.5 cannot marshal."""
+    """Patch pytest-forked 1.7.5, which cannot marshal the object that is a report's id in pytest
+    9.2.
+    """
     if not (forked := sys.modules.get("pytest_forked")):
         return
     plain = forked.serialize_report

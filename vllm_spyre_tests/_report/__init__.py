@@ -1,1 +1,1 @@
-"""Show verdicts: terminal, JSON, HTML and GitHub's job summary."""
+"""The reports of a run: for the terminal, as JSON, as HTML and as GitHub's job summary."""

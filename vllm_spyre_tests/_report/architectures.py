@@ -1,4 +1,4 @@
-"""What became of each architecture on each backend."""
+"""The table that gives each model architecture's result on each backend."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,12 +8,12 @@ from vllm_spyre_tests._records.recordings import PLUGIN_MODE
 from vllm_spyre_tests._report.rows import Row
 
 _UNPLANNED = "-"
-_LEAST = 3
-"""With fewer architectures, the table of engines says it all."""
+_MIN_ARCHITECTURES = 3
+"""A run with fewer architectures gets no such table, since the table of engines says it all."""
 
 
 def table(rows: list[Row]) -> list[list[str]]:
-    """Headings, then a line for each architecture and its models. Empty for a small run."""
+    """Return the headings and a line for each architecture and model, or [] for a small run."""
     grouped: dict[tuple[str, str], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     rows = [
         row for row in rows if not row.model.startswith(layouts.PREFIX) and row.mode != PLUGIN_MODE
@@ -22,7 +22,7 @@ def table(rows: list[Row]) -> list[list[str]]:
     for row in rows:
         if row.model in architectures:
             grouped[architectures[row.model], row.short_model][row.backend].append(row)
-    if len(set(architectures.values())) < _LEAST:
+    if len(set(architectures.values())) < _MIN_ARCHITECTURES:
         return []
     backends = sorted({row.backend for row in rows})
     lines = [[*key, *(_state(grouped[key][name]) for name in backends)] for key in sorted(grouped)]
@@ -45,7 +45,7 @@ def _state(rows: list[Row]) -> str:
 
 
 def lines(rows: list[Row]) -> Iterator[str]:
-    """The table in a line for each backend and state."""
+    """Yield the table in brief, with one line for each backend and state."""
     headings, *body = table(rows) or [[]]
     for column, backend in list(enumerate(headings))[2:]:
         states: dict[str, list[str]] = defaultdict(list)

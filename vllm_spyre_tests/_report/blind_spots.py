@@ -1,4 +1,5 @@
-"""What a run should have checked, and could not see. Each of these makes it exit with 5.
+"""A blind spot is something that a run should have checked and could not see. It makes the run exit
+with 5. There are two kinds:
 
 - The kit could not read something in an engine, such as its metrics or its scheduler. Declare that
   with `unreadable` in the configuration or the backend, and those tests are only inconclusive.
@@ -18,23 +19,23 @@ from vllm_spyre_tests._records.verdicts import Verdict
 from vllm_spyre_tests._report.manifest import Extent
 from vllm_spyre_tests._report.support import NOT_TESTED, Matrix
 
-_ROWS = {
+_RENAMED_ROWS = {
     Capability.JOIN_MID_DECODE: "continuous_batching",
     Capability.WARMUP_SHAPES: "static_batching",
 }
-"""The capabilities whose row in the support matrix has another name."""
+"""These capabilities have a row of another name in the support matrix."""
 
 
 class BlindSpots:
-    """Gathers them from the verdicts of one run."""
+    """The blind spots of one run, which are gathered from its verdicts."""
 
     def __init__(self) -> None:
         self._unreadable: defaultdict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-        """By backend and hardware, the reason for each thing that could not be read."""
+        """For each backend and hardware, this says why each unreadable thing could not be read."""
         self._tried: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-        """By backend and plugin, the claimed features that a test was about."""
-        self._excused: set[tuple[str, str]] = set()
-        """Those where the user knows that the kit cannot see everything take effect."""
+        """For each backend and plugin, this holds the claimed features that a test was about."""
+        self._declared_unreadable: set[tuple[str, str]] = set()
+        """On these backends and plugins, an observer of features is declared `unreadable`."""
 
     def add(self, recording: Recording, verdict: Verdict) -> None:
         for name in verdict.unreadable:
@@ -43,18 +44,19 @@ class BlindSpots:
             return
         key = verdict.backend, verdict.plugin
         claimed = {*recording.needs, *recording.started_with} & {*recording.claims.capabilities}
-        self._tried[key].update(_ROWS.get(Capability(name), name) for name in claimed)
+        self._tried[key].update(_RENAMED_ROWS.get(Capability(name), name) for name in claimed)
         if OBSERVERS_OF_FEATURES.intersection(recording.claims.unreadable):
-            self._excused.add(key)
+            self._declared_unreadable.add(key)
 
     def lines(
         self, matrices: Mapping[tuple[str, str], Matrix], whole: Mapping[str, Extent]
     ) -> Iterator[str]:
+        """Describe each blind spot. `whole` names the backends on which no test was left out."""
         for (backend, hardware), reasons in self._unreadable.items():
             why = "; ".join(dict.fromkeys(reasons.values()))
             yield f"on {backend}, {why}. {to_accept_unreadable(hardware, reasons)}"
         for key, tried in self._tried.items():
-            if key[0] not in whole or key in self._excused:
+            if key[0] not in whole or key in self._declared_unreadable:
                 continue
             cells = matrices[key].tables()["features"]
             for name in MATRIX_ROWS:

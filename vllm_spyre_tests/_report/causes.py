@@ -1,12 +1,14 @@
-"""Failures, gathered by what seems to have caused them.
+"""Failures are grouped by what seems to have caused them.
 
-Each cause is told once, the smallest first: one case in full, and then a count. `-v` prints every
-failure, and `report.json` and `--junitxml` have them all.
+Each cause is printed once, as one failure in full and a count of the others. The cause with the
+smallest failure comes first. `-v` prints every failure, and `report.json` and `--junitxml` have
+them all.
 
 Failed starts, crashes, hangs, refusals and errors share a cause if they have the same message,
-numbers aside. Assertions need the same test function too. Wrong picks and draws go by their
-settings, and a request with more settings joins one that fails with fewer. All others go by their
-kind of finding, so two bugs in the arithmetic read as one until the first is fixed.
+numbers aside. Assertions must also come from the same test function. Wrongly picked or sampled
+tokens are grouped by their request's sampling settings, and a request with more settings joins one
+that fails with fewer. All other failures are grouped by their kind of finding, so two bugs in the
+arithmetic read as one until the first is fixed.
 """
 
 import re
@@ -14,11 +16,11 @@ from dataclasses import dataclass, field
 
 from vllm_spyre_tests._records.verdicts import Verdict
 
-_WORDED = ("start", "mode", "crash", "hang", "error", "assertion", "refusal")
-"""The kinds of finding whose cause is in their words: the engine's, or else the kit's."""
-_OF_THE_SAMPLER = ("token", "distribution")
-_PARTICULARS = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?")
-_NAMED = 4
+_KINDS_BY_MESSAGE = ("start", "mode", "crash", "hang", "error", "assertion", "refusal")
+"""These kinds of finding are told apart by their message: the engine's, or else the kit's."""
+_SAMPLER_KINDS = ("token", "distribution")
+_NUMBERS = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?")
+_MAX_TESTS_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -29,56 +31,59 @@ class _Key:
     kind: str
     detail: str = ""
     settings: frozenset[str] = frozenset()
-    """Of the request that picked wrongly."""
+    """These are the sampling settings of the request that got a wrong token."""
 
     def __str__(self) -> str:
         return f"{self.plugin} {self.kind} {self.detail} {sorted(self.settings)}"
 
     def covers(self, other: "_Key") -> bool:
-        """If a setting goes wrong by itself, it also does in company."""
+        """Return True if `other` only adds settings. What fails alone also fails with others."""
         same = (self.plugin, self.kind, self.detail) == (other.plugin, other.kind, other.detail)
         return same and bool(self.settings) and self.settings < other.settings
 
 
 @dataclass
 class Cause:
-    """The failure that was looked into, or else the smallest, in full, and the ids of all."""
+    """The ids of all the tests that failed in one way, and the one failure that is shown in full.
+
+    The failure that is shown is one that was located or triaged, or else the smallest.
+    """
 
     shown: Verdict
     ids: list[str] = field(default_factory=list)
 
     def others(self) -> str:
-        """A line about the rest, if there are any."""
+        """Return a line that names the other tests, or "" if there are none."""
         names = [name.rpartition("::")[2] for name in self.ids]
         names.remove(self.shown.id.rpartition("::")[2])
         if not names:
             return ""
-        shown = [*names[:_NAMED], "..."] if len(names) > _NAMED else names
+        shown = [*names[:_MAX_TESTS_NAMED], "..."] if len(names) > _MAX_TESTS_NAMED else names
         return f"{len(self.ids)} tests failed in this way. The others: {', '.join(shown)}"
 
 
 class Causes:
-    """Keeps one verdict for each cause."""
+    """The causes of a run's failures. Only one verdict is kept for each cause."""
 
     def __init__(self) -> None:
         self._found: dict[_Key, Cause] = {}
 
     def add(self, verdict: Verdict) -> None:
-        _join(self._found, key_of(verdict), Cause(verdict, [verdict.id]))
+        _merge_into(self._found, key_of(verdict), Cause(verdict, [verdict.id]))
 
     def smallest_first(self) -> list[Cause]:
         merged: dict[_Key, Cause] = {}
         for key in sorted(self._found, key=lambda key: len(key.settings)):
-            wider = next((other for other in merged if other.covers(key)), key)
-            _join(merged, wider, self._found[key])
+            covering = next((other for other in merged if other.covers(key)), key)
+            _merge_into(merged, covering, self._found[key])
         return sorted(merged.values(), key=lambda cause: _size(cause.shown))
 
 
 def without_numbers(text: str) -> str:
-    return _PARTICULARS.sub("N", text)
+    return _NUMBERS.sub("N", text)
 
 
-def _join(causes: dict[_Key, Cause], key: _Key, new: Cause) -> None:
+def _merge_into(causes: dict[_Key, Cause], key: _Key, new: Cause) -> None:
     cause = causes.setdefault(key, Cause(new.shown))
     cause.shown = min(
         cause.shown, new.shown, key=lambda v: (not v.location, not v.triage, _size(v))
@@ -87,20 +92,23 @@ def _join(causes: dict[_Key, Cause], key: _Key, new: Cause) -> None:
 
 
 def key_of(verdict: Verdict) -> _Key:
+    """Return the key by which a failed test is grouped. The module's docstring has the rules."""
     if not verdict.findings:
         return _Key(verdict.plugin, "fixed", " ".join(verdict.fixed))
     first = verdict.failure.findings[0] if verdict.failure else None
     kind = "leak" if verdict.findings == ("leak",) else verdict.findings[0]
-    if not first and kind not in _WORDED:  # an inspection, whose findings all need showing
+    if (
+        not first and kind not in _KINDS_BY_MESSAGE
+    ):  # an inspection, whose findings all need showing
         return _Key(verdict.plugin, kind, without_numbers(verdict.message.partition("\n")[0]))
-    if kind in _WORDED:
+    if kind in _KINDS_BY_MESSAGE:
         text = (first.words or first.message) if first else verdict.message
         words = without_numbers(text.partition("\n")[0])
         test = verdict.id.partition("[")[0] if kind == "assertion" else ""
         return _Key(verdict.plugin, kind, test + words)
-    if kind in _OF_THE_SAMPLER and "logprob" in verdict.findings:
+    if kind in _SAMPLER_KINDS and "logprob" in verdict.findings:
         kind = "logprob"  # wrong logits give wrong picks
-    if kind in _OF_THE_SAMPLER and verdict.failure and first and first.request is not None:
+    if kind in _SAMPLER_KINDS and verdict.failure and first and first.request is not None:
         request = verdict.failure.transcript.requests[first.request]
         settings = {*request.settings, *(["constraint"] if request.constraint else [])}
         return _Key(verdict.plugin, "token", settings=frozenset(settings - {"seed"} or settings))
@@ -108,7 +116,10 @@ def key_of(verdict: Verdict) -> _Key:
 
 
 def _size(verdict: Verdict) -> tuple[bool, int, int]:
-    """Of a failed start, the first is the smallest, since only that one has the log."""
+    """Return a sort key that puts small failures first.
+
+    All failed starts tie, so the first one is shown. Only that one has the log.
+    """
     if not verdict.failure or verdict.findings[0] in ("start", "mode"):
         return False, 0, 0
     transcript = verdict.failure.transcript

@@ -1,4 +1,4 @@
-"""Geometry for the page's charts. The template turns it into SVG."""
+"""The geometry of the charts in `report.html`. The template turns it into SVG."""
 
 import math
 from dataclasses import dataclass
@@ -8,12 +8,13 @@ from vllm_spyre_tests._records.transcripts import Output
 from vllm_spyre_tests._records.verdicts import Judgement
 
 WIDTH, LEFT, LANE, PLOT_HEIGHT = 560, 84, 16, 130
-_MOST_LANES = 24
+"""These are a chart's width, its left margin, and the heights of a lane and of the error plot."""
+_MAX_LANES = 24
 
 
 @dataclass(frozen=True)
 class Mark:
-    """A bar, or without a width a dot."""
+    """A bar in a chart, or a dot if it has no width."""
 
     x: float
     y: float
@@ -28,7 +29,7 @@ class Chart:
 
     marks: list[Mark]
     rows: list[tuple[float, str]]
-    """Labels down the left side."""
+    """These are the labels down the left side, each with its y."""
     ticks: list[tuple[float, int]]
     height: float
     limit: float | None = None
@@ -36,16 +37,18 @@ class Chart:
 
 
 def _ticks(count: int) -> tuple[float, list[tuple[float, int]]]:
+    """Return the width of one of `count` columns, and up to 12 ticks as (x, column)."""
     unit = (WIDTH - LEFT - 8) / count
     return unit, [(LEFT + (n + 0.5) * unit, n) for n in range(0, count, math.ceil(count / 12))]
 
 
-def _wrong(failure: Judgement) -> dict[tuple[int | None, int], int | None]:
-    """The position of each output's first finding."""
+def _wrong_positions(failure: Judgement) -> dict[tuple[int | None, int], int | None]:
+    """Map each (request, sample) that has a finding to the position of its first one."""
     return {(f.request, f.sample): f.position for f in reversed(failure.findings)}
 
 
 def _events(output: Output, wrong_position: int | None) -> dict[int, str]:
+    """Return what happened to this output in each engine step."""
     if output.arrived is None:
         return {}
     busy = (*output.prefill_steps, *output.token_steps, *filter(None, [output.aborted]))
@@ -60,10 +63,10 @@ def _events(output: Output, wrong_position: int | None) -> dict[int, str]:
 
 
 def timeline(failure: Judgement) -> Chart | None:
-    """A lane for each request over the engine's steps. None over HTTP, which has no steps."""
-    wrong = _wrong(failure)
+    """Chart each request over the engine's steps. Return None over HTTP, which has no steps."""
+    wrong = _wrong_positions(failure)
     outputs = sorted(failure.transcript.outputs, key=lambda o: (o.request, o.sample) not in wrong)
-    outputs = sorted(outputs[:_MOST_LANES], key=lambda o: (o.request, o.sample))
+    outputs = sorted(outputs[:_MAX_LANES], key=lambda o: (o.request, o.sample))
     lanes = [_events(output, wrong.get((output.request, output.sample))) for output in outputs]
     if not any(lanes):
         return None
@@ -87,7 +90,7 @@ def _lanes(
 
 
 def layers(errors: ErrorMap) -> Chart:
-    """A lane for each layer over the positions."""
+    """Chart each layer's error over the token positions, as a share of its limit."""
     unit, ticks = _ticks(max(map(len, errors.rows.values())))
     marks = [
         Mark(
@@ -105,8 +108,8 @@ def layers(errors: ErrorMap) -> Chart:
 
 
 def errors(failure: Judgement, limit: float | None) -> Chart | None:
-    """Each token's error on a logarithmic scale, with the limit."""
-    traces = failure.traces[: _MOST_LANES * 4]
+    """Chart each token's error on a logarithmic scale, with the limit."""
+    traces = failure.traces[: _MAX_LANES * 4]
     values = [error for trace in traces for error in trace.errors]
     if not values or not limit:
         return None

@@ -11,15 +11,17 @@ from vllm_spyre_tests._report.stored import StoredRun, StoredTest
 Direction = Literal["worse", "changed", "better"]
 DIRECTIONS: tuple[Direction, ...] = ("worse", "changed", "better")
 ASPECTS = ("outcome", "tokens", "error", "schedule")
-_RIGHT = ("passed", "fixed")
-_JUDGED = (*_RIGHT, "known failure", "failed")
+_PASSING = ("passed", "fixed")
+_JUDGED = (*_PASSING, "known failure", "failed")
 _NOTICEABLE, _LARGE = 0.01, 0.1
-"""Shares of the limit. The number of threads moves an error by less than the first."""
+"""An error's change is noticeable or large above these shares of its limit. Another number of
+threads moves an error by less than the first.
+"""
 
 
 @dataclass(frozen=True)
 class Change:
-    """One aspect of one test."""
+    """A difference between the two runs in one aspect of one test."""
 
     direction: Direction
     aspect: str
@@ -57,13 +59,13 @@ class Comparison:
         return "better" if all(c.direction == "better" for c in self.changes) else "changed"
 
     def table(self) -> list[list[str]]:
-        """For each aspect, the tests in which it could be compared, and those in which it moved."""
+        """Count, for each aspect, the tests that could be compared and the tests that changed."""
         counts = Counter((change.aspect, change.direction) for change in self.changes)
         same = [(old, new) for old, new in self._pairs if _same_requests(old, new)]
         compared = {
             "outcome": len({*self.before.tests, *self.after.tests}),
             "tokens": sum(bool(old.tokens and new.tokens) for old, new in same),
-            "error": sum(_errors(old, new) is not None for old, new in same),
+            "error": sum(_comparable_errors(old, new) is not None for old, new in same),
             "schedule": sum(bool(old.schedule and new.schedule) for old, new in same),
         }
         lines = [[a, str(compared[a]), *(str(counts[a, d]) for d in DIRECTIONS)] for a in ASPECTS]
@@ -81,42 +83,45 @@ def _changes(name: str, old: StoredTest | None, new: StoredTest | None) -> Itera
     aspects = {"outcome": _outcome(old, new)}
     if old and new and _same_requests(old, new):
         aspects |= {"tokens": _tokens(old, new), "error": _error(old, new)}
-        aspects["schedule"] = _schedule(old, new, same_work=not aspects["tokens"])
+        aspects["schedule"] = _schedule(old, new, same_tokens=not aspects["tokens"])
     elif old and new and old.requests and new.requests and not aspects["outcome"]:
-        aspects["tokens"] = ("changed", "it ran other requests") if not old.has_luck else None
-    yield from (Change(how[0], aspect, name, how[1]) for aspect, how in aspects.items() if how)
+        aspects["tokens"] = (
+            ("changed", "it ran other requests") if not old.has_unseeded_draws else None
+        )
+    yield from (Change(diff[0], aspect, name, diff[1]) for aspect, diff in aspects.items() if diff)
 
 
-_How = tuple[Direction, str] | None
+_Difference = tuple[Direction, str] | None
+"""This is the direction and the description of a change, or None if nothing changed."""
 
 
 def _same_requests(old: StoredTest, new: StoredTest) -> bool:
     return bool(old.requests) and old.requests == new.requests
 
 
-def _outcome(old: StoredTest | None, new: StoredTest | None) -> _How:
-    """A test that had a verdict and has none now is worse, whatever that verdict was."""
+def _outcome(old: StoredTest | None, new: StoredTest | None) -> _Difference:
+    """Compare the outcomes. A test that has lost its verdict is worse, whatever that was."""
     was, now = (result.entry.state if result else "absent" for result in (old, new))
     if was == now == "failed" and old and new and _failure(old) != _failure(new):
         return "changed", f"failed in another way: {new.entry.first_line}"
     if was == now:
         return None
     text = f"{was} -> {now}"
-    if new and now not in _RIGHT:
+    if new and now not in _PASSING:
         text += f": {new.entry.first_line}"
-    if now == "failed" or (was in _RIGHT and now not in _RIGHT):
+    if now == "failed" or (was in _PASSING and now not in _PASSING):
         return "worse", text
     if was in (*_JUDGED, "not compared") and now not in _JUDGED:
         return "worse", text
-    return "better" if now in _RIGHT and was not in (*_RIGHT, "absent") else "changed", text
+    return "better" if now in _PASSING and was not in (*_PASSING, "absent") else "changed", text
 
 
 def _failure(result: StoredTest) -> tuple[tuple[str, ...], str]:
     return result.entry.findings, without_numbers(result.entry.first_line)
 
 
-def _tokens(old: StoredTest, new: StoredTest) -> _How:
-    """Other tokens are not worse by themselves: a near tie may fall either way."""
+def _tokens(old: StoredTest, new: StoredTest) -> _Difference:
+    """Compare the tokens. Different ones are not worse, since a near tie may fall either way."""
     differing = [key for key, ids in old.tokens.items() if new.tokens.get(key, ids) != ids]
     if not differing:
         return None
@@ -126,15 +131,16 @@ def _tokens(old: StoredTest, new: StoredTest) -> _How:
     return "changed", f"{len(differing)} output(s) differ; {first}"
 
 
-def _errors(old: StoredTest, new: StoredTest) -> tuple[float, float, float] | None:
+def _comparable_errors(old: StoredTest, new: StoredTest) -> tuple[float, float, float] | None:
+    """Return the old and new largest errors and the old limit, if the errors can be compared."""
     was, now, limit = old.entry.max_error, new.entry.max_error, old.entry.tolerance
-    if was is None or now is None or not (limit and old.repeats and new.repeats):
+    if was is None or now is None or not (limit and old.is_repeatable and new.is_repeatable):
         return None
     return was, now, limit
 
 
-def _error(old: StoredTest, new: StoredTest) -> _How:
-    if not (errors := _errors(old, new)):
+def _error(old: StoredTest, new: StoredTest) -> _Difference:
+    if not (errors := _comparable_errors(old, new)):
         return None
     was, now, limit = errors
     if was == now or abs(now - was) <= _NOTICEABLE * limit:
@@ -145,7 +151,7 @@ def _error(old: StoredTest, new: StoredTest) -> _How:
     return "better" if now < was else "worse", text
 
 
-def _schedule(old: StoredTest, new: StoredTest, same_work: bool) -> _How:
+def _schedule(old: StoredTest, new: StoredTest, same_tokens: bool) -> _Difference:
     was, now = old.schedule, new.schedule
     if not (was and now) or was == now:
         return None
@@ -156,8 +162,8 @@ def _schedule(old: StoredTest, new: StoredTest, same_work: bool) -> _How:
     }
     moved = [f"{name} {a} -> {b}" for name, (a, b) in figures.items() if a != b]
     text = ", ".join(moved) or "the requests ran in another order"
-    if same_work and (now.steps > was.steps or now.cache_hits < was.cache_hits):
+    if same_tokens and (now.steps > was.steps or now.cache_hits < was.cache_hits):
         return "worse", text
-    if same_work and (now.steps < was.steps or now.cache_hits > was.cache_hits):
+    if same_tokens and (now.steps < was.steps or now.cache_hits > was.cache_hits):
         return "better", text
     return "changed", text

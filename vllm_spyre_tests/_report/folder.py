@@ -1,4 +1,4 @@
-"""The folder that `--report` names: a recording as each test finishes, and the reports at the end.
+"""The folder that `--report` names gets a file as each test finishes, and the reports at the end.
 
 - `report.html` has the table of engines, and for each cause of failure a timeline, the error of
   each token and both texts.
@@ -40,7 +40,10 @@ from vllm_spyre_tests._report.tally import Tally
 
 
 def make_room(path: Path, inputs: Collection[Path] = ()) -> None:
-    """Before anything slow: a run that is killed must not leave the last one's report as its own."""
+    """Move an earlier run's files aside, except for the new run's `inputs`.
+
+    Call this before anything slow, so that a killed run does not leave the last report as its own.
+    """
     if path.is_dir():
         with _writing_to(path), _lock_of(path).acquire(blocking=False):
             ownership.set_earlier_run_aside(path, inputs)
@@ -61,15 +64,16 @@ def _writing_to(path: Path) -> Iterator[None]:
 
 
 class ReportFolder:
-    """Locked while open. If the disk refuses a file, the rest goes to a temporary folder."""
+    """An open, locked report folder. If a write fails, the rest goes to a temporary folder."""
 
     def __init__(self, path: Path, set_aside: bool = True, inputs: Collection[Path] = ()) -> None:
         self.path = path
         self.trouble = ""
+        """After a failed write, this tells the user what became of the report."""
         self.manifest = Manifest()
         self._saved: list[str] = []
-        self._number = 0
-        """Of the last transcript."""
+        self._last_number = 0
+        """This is the number in the name of the last file in `transcripts/`."""
         self._lock = _lock_of(path)
         with _writing_to(path):
             path.mkdir(parents=True, exist_ok=True)
@@ -81,16 +85,18 @@ class ReportFolder:
                 ownership.refuse_to_replace_others(path, REPORTS)
 
     def withdraw_reports(self) -> None:
-        """They tell of less than the folder is about to hold, and are written again at the end."""
+        """Delete the reports, which will be out of date. They are written again at the end."""
         for name in REPORTS:
             with contextlib.suppress(OSError):
                 (self.path / name).unlink()
 
     def read_back(self) -> None:
-        """Go on from the run that is in the folder."""
+        """Load the state of the run that is in the folder, in order to resume it."""
         self.manifest = files.load(Manifest, self.path / MANIFEST, "transcript")
         numbers = (path.name.partition("-")[0] for path in transcripts_in(self.path))
-        self._number = max((int(number) for number in numbers if number.isdecimal()), default=0)
+        self._last_number = max(
+            (int(number) for number in numbers if number.isdecimal()), default=0
+        )
 
     def update(self, **changes: Any) -> None:
         """Change fields of `run.json`."""
@@ -99,12 +105,12 @@ class ReportFolder:
 
     def save(self, recording: Recording) -> None:
         self._saved.append(recording.id)
-        self._number += 1
+        self._last_number += 1
         name = re.sub(r"[^\w.-]+", "-", recording.id.rpartition("::")[2], flags=re.ASCII)[:150]
         digest = hashlib.sha256(recording.id.encode()).hexdigest()[:8]
         self.write(
             lambda to: files.save(
-                recording, to / TRANSCRIPTS / f"{self._number:05}-{name}{digest}.json"
+                recording, to / TRANSCRIPTS / f"{self._last_number:05}-{name}{digest}.json"
             )
         )
 
@@ -123,7 +129,7 @@ class ReportFolder:
         planned = self.manifest.planned
         if planned is None and (complete or self._saved):  # `fuzz` and `judge` plan as they go
             planned = (*self._saved, *tally.left)
-        self.update(complete=complete, cases=self._number, planned=planned)
+        self.update(complete=complete, cases=self._last_number, planned=planned)
         self.write_reports(tally, complete)
         self._lock.release()
 
@@ -143,6 +149,7 @@ class ReportFolder:
 
 
 def _json(tally: Tally, complete: bool) -> Iterator[str]:
+    """Yield `report.json` in pieces, so that its cases are never all in memory."""
     head = {
         "format": files.FORMAT,
         "complete": complete,

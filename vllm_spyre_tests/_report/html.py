@@ -1,4 +1,4 @@
-"""Self-contained pages. They have no script, and everything put into them is escaped."""
+"""The HTML reports. Each is self-contained and has no script, and all its values are escaped."""
 
 from pathlib import Path
 
@@ -35,6 +35,7 @@ def page(tally: Tally, complete: bool) -> str:
 
 
 def _status(tally: Tally, complete: bool) -> tuple[str, str]:
+    """Return the style and the text of the page's headline."""
     checked = set().union(*(row.checked for row in tally.rows))
     if failed := tally.summary["failed"]:
         return "bad", f"{failed} failed"
@@ -48,6 +49,7 @@ def _status(tally: Tally, complete: bool) -> tuple[str, str]:
 
 
 def _wrong_traces(failure: Judgement) -> list[Trace]:
+    """Return up to three of the wrong outputs that have a text to show."""
     wrong = {(finding.request, finding.sample) for finding in failure.findings}
     traces = [trace for trace in failure.traces if (trace.request, trace.sample) in wrong]
     return [trace for trace in traces if trace.engine_text or trace.reference_text][:3]

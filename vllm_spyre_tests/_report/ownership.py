@@ -17,11 +17,11 @@ REPORTS = ("report.json", "report.html", "support.json", "support.md")
 
 _ENGINE = r".+-(static|continuous|chunked|prefix|external)-.+"
 _SCENARIO_OR_SCRIPT = rb'\{"format": \d+, "requests"|"""Reproduces a fault'
-_FORMS = {
+_FILE_PATTERNS = {
     REPRO: (r"\w*-[0-9a-f]{8}\.(json|py)", _SCENARIO_OR_SCRIPT),
     LOGS: (rf"{_ENGINE}\.\d+\.log", rb"===== starting "),
 }
-"""In each folder, the names of the kit's files, and how they start."""
+"""For each subfolder, these patterns match the names of the kit's files and their first bytes."""
 _TRANSCRIPT = re.compile(rb'\{"format": \d+, "id": ')
 _REPORT = re.compile(rb'\s*\{\s*"format": ?\d+,\s*"complete": ?\w+,\s*"(summary|matrices)"')
 _PAGE = re.compile(
@@ -34,13 +34,14 @@ def transcripts_in(folder: Path) -> list[Path]:
 
 
 def refuse_to_replace_others(folder: Path, names: tuple[str, ...]) -> None:
+    """Raise a usage error if one of these files exists and the kit did not write it."""
     for path in (folder / name for name in names):
         if (path.exists() or path.is_symlink()) and not _is_ours(path):
             raise _in_the_way(path)
 
 
 def set_earlier_run_aside(folder: Path, inputs: Collection[Path] = ()) -> None:
-    """Into `earlier/N`, but for the new run's `inputs`.
+    """Move the kit's files into `earlier/N`, except for the new run's `inputs`.
 
     Nothing moves if a file of the user's would be replaced, or read as the kit's.
     """
@@ -59,15 +60,15 @@ def set_earlier_run_aside(folder: Path, inputs: Collection[Path] = ()) -> None:
 
 
 def _written_by_us(folder: Path) -> Iterator[Path]:
-    """The reports come first, so that no kill leaves them without their run."""
+    """Yield the kit's files. The reports come first, so no kill leaves them without their run."""
     yield from filter(_is_ours, (folder / name for name in (*REPORTS, COMPARISON, MANIFEST)))
     for path in transcripts_in(folder):
-        if not (_TRANSCRIPT.match(_start_of(path)) or _loads(Recording, path)):
+        if not (_TRANSCRIPT.match(_first_bytes(path)) or _loads(Recording, path)):
             raise _in_the_way(path)
         yield path
-    for name, (pattern, start) in _FORMS.items():
+    for name, (pattern, start) in _FILE_PATTERNS.items():
         for path in (folder / name).glob("*"):
-            if re.fullmatch(pattern, path.name) and re.match(start, _start_of(path)):
+            if re.fullmatch(pattern, path.name) and re.match(start, _first_bytes(path)):
                 yield path
                 if name == REPRO and path.suffix == ".py" and path.with_suffix("").is_dir():
                     yield path.with_suffix("")
@@ -78,11 +79,11 @@ def _is_ours(path: Path) -> bool:
         return False
     if path.name == MANIFEST:
         return _loads(Manifest, path)
-    start = _start_of(path)
+    start = _first_bytes(path)
     return bool(_REPORT.match(start) if path.suffix == ".json" else _PAGE.search(start))
 
 
-def _start_of(path: Path) -> bytes:
+def _first_bytes(path: Path) -> bytes:
     if not path.is_file():
         return b""
     with path.open("rb") as file:

@@ -13,12 +13,12 @@ from vllm_spyre_tests._report.ownership import REPRO
 
 def name_for(test_id: str) -> str:
     test = re.sub(r"\W+", "_", test_id.rpartition("::")[2].partition("[")[0], flags=re.ASCII)
-    # Not `test_`, or pytest would collect the script.
+    # The name must not start with `test_`, or pytest would collect the script.
     return f"{test.removeprefix('test_')[:80]}-{hashlib.sha256(test_id.encode()).hexdigest()[:8]}"
 
 
 class Repro(Record):
-    """A scenario, perhaps a script, and the folders that the script needs beside it."""
+    """A scenario (requests with their timing), perhaps a script, and the folders that it needs."""
 
     name: str
     scenario: Scenario

@@ -1,4 +1,4 @@
-"""A line of the summary's table."""
+"""The rows of the summary's table, which has one for each engine configuration."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -8,12 +8,12 @@ from vllm_spyre_tests._records.recordings import SkipCause
 from vllm_spyre_tests._records.verdicts import Judgement, Limits, Verdict
 
 OUTCOMES = ("passed", "failed", "known_failure", "inconclusive", "skipped")
-"""As they are shown. In `report.json` an inconclusive case is one of the skipped."""
+"""The table shows these outcomes. In `report.json` an inconclusive test counts as skipped."""
 
 
 @dataclass
 class Row:
-    """One engine configuration."""
+    """The counts and the figures of the tests that ran on one engine configuration."""
 
     backend: str
     mode: str
@@ -29,16 +29,21 @@ class Row:
     architecture: str = ""
     precision: str = ""
     smallest_fault: float | None = None
-    """By how much a typical layer's attention or MLP would have had to be off, to be seen."""
+    """A typical layer's attention or MLP would have had to be off by this share, to be seen."""
 
     @property
     def short_model(self) -> str:
-        """Without its owner or folder. A miniature is never shown as its original."""
+        """This is the model without its owner or folder. A miniature keeps its prefix, so that it
+        is never taken for its original.
+        """
         prefix = miniature.PREFIX if self.model.startswith(miniature.PREFIX) else ""
         return prefix + self.model.removeprefix(prefix).rpartition("/")[2]
 
     def take_figures(self, verdict: Verdict) -> None:
-        """Of a test that has been counted. Once one has failed, the figures are those of failures."""
+        """Add the figures of a test that `outcomes` already counts.
+
+        Once a test has failed, the row takes its error from failed tests only.
+        """
         if verdict.outcome == "failed" and self.outcomes["failed"] == 1:
             self.max_error = None
         elif verdict.outcome != "failed" and self.outcomes["failed"]:
@@ -52,13 +57,14 @@ class Row:
             self.max_error = max(self.max_error or 0.0, error)
 
     def figures(self) -> tuple[str, str, str]:
-        """The largest error, its limit, and the headroom between them. A red row has none."""
+        """Format the largest error, its limit and, unless a test failed, their ratio."""
         limit, error, headroom = self.limits.headline, self.max_error, "-"
         if limit and error and not self.outcomes["failed"]:
             headroom = f"{limit / error:.{0 if limit > 10 * error else 1}f}x"
         return "-" if error is None else f"{error:.1e}", f"{limit:.1e}" if limit else "-", headroom
 
     def note(self) -> str:
+        """Return the row's footnote, or "" if it needs none."""
         if "liveness" in self.checked:
             return "liveness only: NOT COMPARED with Hugging Face"
         if "recorded" in self.checked:
@@ -69,21 +75,21 @@ class Row:
         if limits.origin in ("", "float32"):
             return ""
         if limits.relative:
-            return _what_was_seen(limits, self.smallest_fault)
+            return _describe_relative_limits(limits, self.smallest_fault)
         on = "probability " if limits.probability and not limits.logprob else ""
         mean = f", and {limits.mean_logprob:.2g} on the mean" if limits.mean_logprob else ""
         return f"{on}limit {limits.origin}{mean}"
 
 
 def _error_of(failure: Judgement) -> float | None:
-    """That of its wrong requests, which may have asked for no logprobs."""
+    """Return the largest error of the wrong requests, or None if they asked for no logprobs."""
     wrong = {finding.request for finding in failure.findings}
     traces = [trace for trace in failure.traces if wrong & {trace.request, None}]
     errors = [error for trace in traces for error in trace.errors]
     return max([*errors, *filter(None, [failure.worst_of_prompts])], default=None)
 
 
-def _what_was_seen(limits: Limits, smallest_fault: float | None) -> str:
+def _describe_relative_limits(limits: Limits, smallest_fault: float | None) -> str:
     parts = [f"limits {limits.origin}"]
     if limits.noise_ratio is not None:
         parts.append(f"the engine has {limits.noise_ratio:.1f} times that noise")
@@ -93,9 +99,10 @@ def _what_was_seen(limits: Limits, smallest_fault: float | None) -> str:
 
 
 def folded(rows: list[Row]) -> list[Row]:
-    """One for each backend, mode and kind of limit, with the figures of its closest call.
+    """Merge the rows into one for each backend, mode and kind of limit.
 
-    Engines with a failure are not folded into those without. Those that only skipped are left out.
+    A merged row has the figures of the engine that came closest to its limit. Engines with a
+    failure are not merged with those without one, and engines that only skipped are left out.
     """
     groups: dict[tuple[object, ...], list[Row]] = {}
     for row in rows:

@@ -1,4 +1,4 @@
-"""A report folder, read back as far as two runs can be compared."""
+"""The parts of a report folder that `compare` reads back."""
 
 import itertools
 import json
@@ -18,7 +18,7 @@ from vllm_spyre_tests._report.ownership import transcripts_in
 
 
 class Entry(Record):
-    """A case of `report.json`."""
+    """One test's entry in the `cases` of `report.json`."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -45,7 +45,7 @@ class Entry(Record):
 
 
 class _Report(Record):
-    """`report.json`."""
+    """The fields of `report.json` that a comparison needs."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -63,9 +63,9 @@ class Schedule:
     steps: int
     largest_batch: int
     cache_hits: int
-    """In tokens."""
+    """This many prompt tokens came from the prefix cache."""
     order: int
-    """A hash of which request ran in which step."""
+    """This is a hash of which request ran in which step."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,27 +74,27 @@ class StoredTest:
 
     entry: Entry
     requests: int = 0
-    """A hash of them."""
+    """This is a hash of the test's requests, or 0 if it ran no scenario."""
     tokens: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    """By the request and sample, in words."""
+    """These are the generated ids, under keys such as "request 2, sample 1"."""
     schedule: Schedule | None = None
-    has_luck: bool = False
-    """A draw has no seed, and later requests may be built on it."""
-    repeats: bool = False
-    """All of it comes out the same each time, so its error does too."""
+    has_unseeded_draws: bool = False
+    """True if a request samples without a seed. Later requests may be built on its answer."""
+    is_repeatable: bool = False
+    """True if the whole test comes out the same each time, so that its error does too."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StoredRun:
-    """Of one run, by the test's file and name."""
+    """The results of one run. A test's key is its file and its name."""
 
     folder: Path
     versions: dict[str, str]
     tests: dict[str, StoredTest]
     left: set[str]
-    """The tests that it planned, and did not get to."""
+    """The run planned these tests, and did not get to them."""
     gaps: list[str]
-    """Why it is less than a whole run."""
+    """These are the reasons why the run is incomplete."""
 
 
 def read(folder: Path) -> StoredRun:
@@ -124,7 +124,11 @@ def read(folder: Path) -> StoredRun:
 
 
 def _name(case_id: str, seen: Counter[str]) -> str:
-    """The suite's folder depends on how pytest was started. A merged run may have an id twice."""
+    """Return a test's key, and count it in `seen`.
+
+    The key omits the folder, which depends on how pytest was started. A repeated id gets a number,
+    since a merged run may have one twice.
+    """
     file, separator, test = case_id.partition("::")
     name = file.rpartition("/")[2] + separator + test
     seen[name] += 1
@@ -134,14 +138,14 @@ def _name(case_id: str, seen: Counter[str]) -> str:
 def _result(entry: Entry, recording: Recording) -> StoredTest:
     scenarios = [t for t in recording.transcripts if t.role == "scenario"]
     fixed = [_has_a_fixed_schedule(transcript) for transcript in scenarios]
-    timed = list(itertools.compress(scenarios, fixed))
-    tokens, unfixed = {}, 0
+    with_fixed_schedule = list(itertools.compress(scenarios, fixed))
+    tokens, unseeded = {}, 0
     for number, transcript in enumerate(scenarios):
         requests = dict(enumerate(transcript.requests))
         for output in transcript.outputs:
             request = requests.get(output.request)
             if not request or (request.temperature and request.seed_of(0) is None):
-                unfixed += 1
+                unseeded += 1
             elif request.aborted_at is None or fixed[number]:
                 where = f"scenario {number + 1}, " if number else ""
                 sample = f", sample {output.sample}" if output.sample else ""
@@ -151,23 +155,29 @@ def _result(entry: Entry, recording: Recording) -> StoredTest:
         entry=entry,
         requests=hash(json.dumps(asked, sort_keys=True)) if scenarios else 0,
         tokens=tokens,
-        schedule=_schedule(timed) if timed else None,
-        has_luck=bool(unfixed),
-        repeats=not unfixed and (all(fixed) or all(map(_is_pooled, scenarios))),
+        schedule=_schedule(with_fixed_schedule) if with_fixed_schedule else None,
+        has_unseeded_draws=bool(unseeded),
+        is_repeatable=not unseeded and (all(fixed) or all(map(_is_offline_pooling, scenarios))),
     )
 
 
-def _is_pooled(transcript: Transcript) -> bool:
+def _is_offline_pooling(transcript: Transcript) -> bool:
     return all(output.vector and not output.usage for output in transcript.outputs)
 
 
 def _has_a_fixed_schedule(transcript: Transcript) -> bool:
-    """HTTP has no steps, grammars and images are prepared in the background, and luck may end a draw."""
+    """Return True if the scenario takes the same engine steps in every run.
+
+    HTTP has no steps. Grammars and images are prepared in the background. An unseeded request may
+    stop, or accept drafts, by chance.
+    """
     drafted = any(output.drafts for output in transcript.outputs)
     for request in transcript.requests:
         may_stop = request.stop or request.stop_token_ids or not request.ignore_eos
-        lucky = request.temperature and request.seed_of(0) is None and (may_stop or drafted)
-        if request.constraint or request.images or lucky:
+        length_is_random = (
+            request.temperature and request.seed_of(0) is None and (may_stop or drafted)
+        )
+        if request.constraint or request.images or length_is_random:
             return False
     return any(output.token_steps for output in transcript.outputs)
 
@@ -175,7 +185,10 @@ def _has_a_fixed_schedule(transcript: Transcript) -> bool:
 def _schedule(transcripts: list[Transcript]) -> Schedule:
     steps = [[(o.prefill_steps, o.token_steps) for o in t.outputs] for t in transcripts]
     return Schedule(
-        steps=sum(len({n for prefill, tokens in of for n in (*prefill, *tokens)}) for of in steps),
+        steps=sum(
+            len({n for prefill, tokens in outputs for n in (*prefill, *tokens)})
+            for outputs in steps
+        ),
         largest_batch=max(t.largest_batch for t in transcripts),
         cache_hits=sum(output.cached_tokens for t in transcripts for output in t.outputs),
         order=hash(tuple(map(tuple, steps))),

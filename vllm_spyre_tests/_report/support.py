@@ -1,4 +1,4 @@
-"""The support matrix: what a run showed of each feature, pair of features and architecture.
+"""The support matrix says what a run showed of each feature, pair of features and architecture.
 
 - "works": a request had it in a test that passed. What the engine decides must have been seen, such
   as a cache hit, a prompt in several chunks, a draft or a preemption.
@@ -29,21 +29,24 @@ from vllm_spyre_tests._records.verdicts import Verdict
 
 NOT_TESTED = "not tested"
 _PRECEDENCE: tuple[State, ...] = ("fails", "ignored", "works", "refused")
-_COMMON = (GENERATION, "logprobs", "continuous_batching", "server")
+"""A cell has the first of these states that any of its tests showed."""
+_PLAIN_FEATURES = (GENERATION, "logprobs", "continuous_batching", "server")
+"""A request with only these features, and its architecture, counts as a plain one."""
 _TRIAL = "a trial of the platform"
-_ARCHITECTURE = "architecture "
-"""Before its name, an architecture is one more feature of each request."""
+"""This stands in for a test's id where the platform declined before any engine started."""
+_ARCHITECTURE_PREFIX = "architecture "
+"""With this prefix, an architecture's name is one more feature of each request."""
 
 
 @dataclass
 class Cell:
-    """The tests of one entry, by what each showed."""
+    """One entry of the matrix, with its tests grouped by the state that each showed."""
 
     tests: defaultdict[State, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
     known_failures: set[str] = field(default_factory=set)
     claim: State | None = None
     unusable: str | None = None
-    """Why the kit has no model of this architecture."""
+    """This says why the kit has no model of this architecture."""
 
     @property
     def state(self) -> str:
@@ -61,15 +64,17 @@ class _Failure:
     test: str
     features: frozenset[str]
     beside: frozenset[str]
+    """These are the features of the request and of the rest of its scenario."""
     known: str | None
+    """This is the id of the known failure that explains it, if there is one."""
 
 
 class Matrix:
-    """That of one backend, with one plugin."""
+    """The support matrix of one backend with one plugin."""
 
     def __init__(self) -> None:
         self._seen: defaultdict[str, Cell] = defaultdict(Cell)
-        """By a feature, or by two with a plus between them. Failures are not in it yet."""
+        """A key is a feature, or two joined by a plus. The cells hold no failures yet."""
         self._failures: list[_Failure] = []
         self._claims = Support()
 
@@ -77,17 +82,19 @@ class Matrix:
         self._claims = self._claims.overruled_by(recording.claims.support)
         for name, state in recording.declined.items():
             self._seen[name].tests[state][_TRIAL] = None
-        own = set()
+        architecture_feature = set()
         weights = recording.weights
         if architecture := weights.architecture if weights else recording.architecture:
-            own = {name := _ARCHITECTURE + architecture}
+            architecture_feature = {name := _ARCHITECTURE_PREFIX + architecture}
             cell = self._seen[name]
             if recording.skip_cause == "unusable model":
                 cell.unusable = recording.skipped
             if recording.skip_cause == "unsupported architecture":
                 cell.tests["refused"][verdict.id] = None
         for use in verdict.uses:
-            features = use.features | (own if use.state in ("works", "fails") else set())
+            features = use.features | (
+                architecture_feature if use.state in ("works", "fails") else set()
+            )
             if use.state == "fails":
                 known = verdict.known_failure
                 self._failures.append(_Failure(verdict.id, features, features | use.beside, known))
@@ -96,7 +103,7 @@ class Matrix:
                 self._seen[name].tests[use.state][verdict.id] = None
 
     def tables(self) -> dict[str, dict[str, Cell]]:
-        """Features, pairs and architectures. A pair that no test has is left out, unless claimed."""
+        """Return the three tables. A pair that no test has is left out, unless it is claimed."""
         cells: defaultdict[str, Cell] = defaultdict(Cell)
         for name, cell in self._seen.items():
             cells[name] = copy.deepcopy(cell)
@@ -108,14 +115,14 @@ class Matrix:
         for name, claim in self._claims.features.items():
             cells[name].claim = claim
         for name, claim in self._claims.architectures.items():
-            cells[_ARCHITECTURE + name].claim = claim
+            cells[_ARCHITECTURE_PREFIX + name].claim = claim
         return {
             "features": {name: cells[name] for name in MATRIX_ROWS},
             "pairs": {name: cells[name] for name in sorted(cells) if "+" in name},
             "architectures": {
-                name.removeprefix(_ARCHITECTURE): cells[name]
+                name.removeprefix(_ARCHITECTURE_PREFIX): cells[name]
                 for name in sorted(cells)
-                if name.startswith(_ARCHITECTURE)
+                if name.startswith(_ARCHITECTURE_PREFIX)
             },
         }
 
@@ -126,16 +133,20 @@ class Matrix:
                 yield f"{name} is claimed as {cell.claim!r}, and {test} shows {cell.state!r}"
 
     def _blamed(self) -> Iterator[tuple[_Failure, set[str]]]:
-        """Of what all the requests with one cause share, that which has passed in the fewest tests.
+        """Yield each failure with the features that are blamed for it.
 
-        A new failure is a cause by itself. If a request is a plain one, its neighbours count too.
+        Of the features that all the requests with one cause share, those that passed in the fewest
+        tests are blamed. A failure that is not a known one is a cause by itself. If the requests
+        are plain, the features of their neighbours count too.
         """
         causes = defaultdict(list)
         for number, failure in enumerate(self._failures):
             causes[failure.known or number].append(failure)
         for failures in causes.values():
             shared = frozenset.intersection(*(failure.features for failure in failures))
-            if all(name in _COMMON or name.startswith(_ARCHITECTURE) for name in shared):
+            if all(
+                name in _PLAIN_FEATURES or name.startswith(_ARCHITECTURE_PREFIX) for name in shared
+            ):
                 shared = frozenset.intersection(*(failure.beside for failure in failures))
             for failure in failures:
                 passes = {name: self._passes(name) for name in shared or failure.features}

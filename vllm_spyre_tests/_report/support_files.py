@@ -1,4 +1,5 @@
-"""`support.json`, with every test of each entry, and `support.md`, for a vendor's own docs.
+"""The matrix is written twice. `support.json` lists every test of each entry, and `support.md` is
+for a vendor's own docs.
 
 `support.json` has `format`, `complete`, `notices`, `versions` and `matrices`, with one matrix for
 each `backend` and `plugin`. Each entry of its `features`, `pairs` and `architectures` has a
@@ -15,7 +16,7 @@ from vllm_spyre_tests._report.support import NOT_TESTED, Cell
 from vllm_spyre_tests._report.tally import Tally
 from vllm_spyre_tests._report.text import markdown_table, plain
 
-_NAMED = 3
+_MAX_TESTS_NAMED = 3
 _INTRODUCTION = (
     "Measured by vllm-spyre-tests against Hugging Face. A feature *works* if requests had it and "
     "every token was right, and *fails* if a wrong answer or a crash is put down to it. It is "
@@ -76,20 +77,20 @@ def _tests(cell: Cell) -> Iterator[str]:
             continue
         count = f"{state} in {len(tests)}"
         functions = (test.rpartition("::")[2].partition("[")[0] for test in tests)
-        yield f"{count} ({_some(functions)})" if state == cell.state else count
+        yield f"{count} ({_first_few(functions)})" if state == cell.state else count
     if cell.unusable:
         yield cell.unusable
     if cell.known_failures:
         yield f"known as {', '.join(sorted(cell.known_failures))}"
 
 
-def _some(names: Iterable[str]) -> str:
+def _first_few(names: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(names))
-    return ", ".join(distinct[:_NAMED] + ["..."] * (len(distinct) > _NAMED))
+    return ", ".join(distinct[:_MAX_TESTS_NAMED] + ["..."] * (len(distinct) > _MAX_TESTS_NAMED))
 
 
 def _grid(pairs: dict[str, Cell]) -> list[str]:
-    """The lower half. An empty cell is a pair that no request had."""
+    """Return the lower triangle of the table of pairs. A pair that no request had is empty."""
     states = {frozenset(k.split("+")): c.state for k, c in pairs.items() if c.state != NOT_TESTED}
     names = [name for name in PAIRED if any(name in pair for pair in states)]
     rows = [

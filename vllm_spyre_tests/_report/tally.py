@@ -1,4 +1,5 @@
-"""The verdicts of a run, summed up. Memory stays flat: the tests' entries wait in a file.
+"""The tally sums up the verdicts of a run. It keeps the tests' entries in a file, so that its
+memory stays flat.
 
 A run is `complete` only if it reached its end with a case for every planned test. `left` has the
 ids of those without one. `blind_spots` lists what should have been checked and could not be seen.
@@ -38,7 +39,7 @@ from vllm_spyre_tests._report.support import Matrix
 
 
 def is_checked(verdict: Verdict) -> bool:
-    """It ran to a verdict on some token, or did all that a run without a comparison can do."""
+    """Return True if the test judged a token, or did all that can be done without a comparison."""
     if verdict.checked == "recorded":
         return True
     if verdict.outcome == "skipped":
@@ -47,29 +48,31 @@ def is_checked(verdict: Verdict) -> bool:
 
 
 class Tally:
-    """Counts by engine, the failures by cause, and what every report must say."""
+    """A run's counts by engine, its failures by cause, and the notices that every report has."""
 
     def __init__(self) -> None:
         self._rows: dict[tuple[str, str, str, str, str], Row] = {}
         self._spool = tempfile.SpooledTemporaryFile(2**20, "w+")  # noqa: SIM115
         self.causes = Causes()
         self.known: Counter[tuple[str, str]] = Counter()
-        """How many tests showed each known failure, by its id and reason."""
+        """This counts the tests that showed each known failure, by its id and reason."""
         self.whole: dict[str, Extent] = {}
-        """The backends on which no option left a test out."""
+        """On these backends, no option left a test out."""
         self._blind_spots = BlindSpots()
         self.inconclusive: Counter[str] = Counter()
-        """How many tests each reason left inconclusive."""
+        """This counts the inconclusive tests by their reason."""
         self.left: list[str] = []
-        """The ids of the planned tests that have no verdict."""
+        """These are the ids of the planned tests that have no verdict."""
         self.checked: set[tuple[str, str]] = set()
-        """Each backend and model on which a test checked something."""
+        """On each of these pairs of backend and model, a test checked something."""
         self.notices: dict[str, None] = {}
         self.versions: dict[str, str] = {}
         self.settings: dict[str, dict[str, Any]] = {}
-        self._turned: dict[str, bool] = {}
+        self._switch_was_set: dict[str, bool] = {}
+        """This says of each of the plugin's variables whether a test that checked something set it.
+        """
         self.support: defaultdict[tuple[str, str], Matrix] = defaultdict(Matrix)
-        """By backend and plugin."""
+        """Each pair of backend and plugin has a support matrix of its own."""
 
     def add(self, recording: Recording, verdict: Verdict) -> None:
         key = (verdict.backend, verdict.plugin, verdict.model, verdict.mode, verdict.variant)
@@ -96,10 +99,12 @@ class Tally:
         if verdict.outcome == "known_failure":
             self.known[verdict.known_failure or "", verdict.reason] += 1
         for name, turned in recording.switches.items():
-            self._turned[name] = self._turned.get(name, False) or (turned and is_checked(verdict))
+            self._switch_was_set[name] = self._switch_was_set.get(name, False) or (
+                turned and is_checked(verdict)
+            )
         if recording.mode != PLUGIN_MODE:
             self.support[verdict.backend, verdict.plugin].add(recording, verdict)
-        self._note_setting(recording)
+        self._keep_environment(recording)
         self._spool.write(json.dumps(_entry(verdict)) + "\n")
 
     @property
@@ -108,7 +113,7 @@ class Tally:
 
     @property
     def contradictions(self) -> list[str]:
-        """A line for each claim that the run shows to be wrong."""
+        """These lines describe the claims of support that the run shows to be wrong."""
         return [
             f"on {backend}, {line}"
             for (backend, _), matrix in self.support.items()
@@ -117,7 +122,7 @@ class Tally:
 
     @property
     def blind_spots(self) -> list[str]:
-        """A line for each thing that should have been checked, and that the run could not see."""
+        """These lines describe what the run should have checked, and could not see."""
         is_cut_short = bool(self.left) or self.has_failed
         return list(self._blind_spots.lines(self.support, {} if is_cut_short else self.whole))
 
@@ -127,12 +132,14 @@ class Tally:
 
     @property
     def switches_not_turned(self) -> list[str]:
-        """The plugin's variables that were set in no test which checked something."""
-        return sorted(name for name, turned in self._turned.items() if not turned)
+        """These variables of the plugin were set in no test that checked something."""
+        return sorted(name for name, turned in self._switch_was_set.items() if not turned)
 
     @property
     def rows(self) -> list[Row]:
-        """A backend that ran with several plugins is named with each."""
+        """These are the table's rows. If a backend ran with several plugins, each row names its
+        own.
+        """
         plugins = Counter(backend for backend, _ in {key[:2] for key in self._rows})
         return [
             replace(row, backend=f"{backend} ({plugin})") if plugins[backend] > 1 else row
@@ -141,20 +148,20 @@ class Tally:
 
     @property
     def counts(self) -> dict[str, int]:
-        """Each test is in one of these."""
+        """This counts the tests by outcome, and each test only once."""
         counts = {name: sum(row.outcomes[name] for row in self._rows.values()) for name in OUTCOMES}
         counts["known_failures"] = counts.pop("known_failure")
         return counts
 
     @property
     def summary(self) -> dict[str, int]:
-        """For `report.json`, whose `skipped` includes the inconclusive."""
+        """This is the `summary` of `report.json`, whose `skipped` includes inconclusive tests."""
         summary = self.counts
         summary["skipped"] += summary["inconclusive"]
         return summary | {"tokens_checked": sum(row.tokens for row in self._rows.values())}
 
     def why_nothing(self) -> str:
-        """For a run that checked nothing."""
+        """Explain why the run checked nothing. Call this only if that is so."""
         if not self._rows:
             return "there is no case"
         ran = {name for name, count in self.counts.items() if count} - {"skipped"}
@@ -165,14 +172,15 @@ class Tally:
         return "no token was checked"
 
     def cases(self) -> Iterator[str]:
-        """Each case's entry in `report.json`."""
+        """Yield each test's entry for `report.json`, as JSON text."""
         self._spool.seek(0)
         yield from (line.rstrip("\n") for line in self._spool)
 
     def close(self) -> None:
         self._spool.close()
 
-    def _note_setting(self, recording: Recording) -> None:
+    def _keep_environment(self, recording: Recording) -> None:
+        """Keep the recording's notices, versions and engine settings for the reports."""
         self.notices |= dict.fromkeys(recording.notices)
         for known in recording.carried_failures:
             listed, ran = (
@@ -180,8 +188,10 @@ class Tally:
                 recording.version_of(known.where.plugin),
             )
             self.notices[f"the known failures of {listed} are carried on to {ran}"] = None
-        told = recording.facts.compact() if recording.facts else {}
-        found = {name: told[name] for name in ("plugin_path", "platform") if name in told}
+        engine_facts = recording.facts.compact() if recording.facts else {}
+        found = {
+            name: engine_facts[name] for name in ("plugin_path", "platform") if name in engine_facts
+        }
         for name, value in (recording.versions | found).items():
             if value not in (seen := self.versions.setdefault(name, value)).split(", "):
                 self.versions[name] = f"{seen}, {value}"

@@ -1,9 +1,10 @@
-"""The summary as text: for the terminal, and for a GitHub job.
+"""The summary is printed to the terminal, and added to a GitHub job's summary.
 
 With over 12 engines the terminal folds the table, to a row for each backend, mode and kind of
-limit, with the figures of the closest call. A red row has those of its wrong requests, and no
-headroom. `-v`, the page and the job summary have a row for each engine. A run of three or more
-architectures ends with the state of each. `--junitxml` carries the key figures as properties.
+limit. That row has the figures of the engine that came closest to its limit. A row with a failure
+has the figures of its wrong requests, and no headroom. `-v`, the page and the job summary have a
+row for each engine. A run of three or more architectures ends with the state of each. `--junitxml`
+carries the key figures as properties.
 """
 
 import contextlib
@@ -25,9 +26,9 @@ HEADINGS = (
     *("tokens", "max error", "limit", "headroom"),
 )
 DETAILED_CAUSES = 40
-_MOST_ROWS = 12
-"""With more, the terminal gets them folded."""
-_LEFT_BY_ID, _LEFT_FUNCTIONS, _SKIP_REASONS = 4, 4, 2
+_MAX_ROWS = 12
+"""The terminal folds a table that has more rows than this."""
+_MAX_LEFT_IDS, _MAX_LEFT_FUNCTIONS, _MAX_SKIP_REASONS = 4, 4, 2
 
 
 def cells(row: Row) -> list[str]:
@@ -40,7 +41,7 @@ def cells(row: Row) -> list[str]:
 
 def terminal(tally: Tally, verbose: bool = False) -> str:
     rows = tally.rows
-    brief = not verbose and len(rows) > _MOST_ROWS
+    brief = not verbose and len(rows) > _MAX_ROWS
     notes: dict[str, int] = {}
     engines = [[*HEADINGS, ""]]
     for row in folded(rows) if brief else rows:
@@ -48,7 +49,7 @@ def terminal(tally: Tally, verbose: bool = False) -> str:
         engines.append([*cells(row), mark])
     lines = aligned(engines, figures=range(3, len(HEADINGS)))
     lines += [f"[{number}] {note}" for note, number in notes.items()]
-    lines += _sharpness(rows)
+    lines += _smallest_faults(rows)
     if brief:
         lines += [*architectures.lines(rows), *_in_brief(tally)]
     else:
@@ -59,16 +60,18 @@ def terminal(tally: Tally, verbose: bool = False) -> str:
 
 
 def told(cause: Cause, heading: str = "FAILED") -> str:
+    """Describe one cause: its chosen failure in full, and then the other tests."""
     lines = [f"{heading} {cause.shown.id}", cause.shown.message, cause.others()]
     return harmless("\n".join(filter(None, lines)))
 
 
 def _in_brief(tally: Tally) -> Iterator[str]:
+    """Sum up the skipped engines and the known failures, for a folded table."""
     idle = [row for row in tally.rows if row.outcomes.keys() == {"skipped"}]
     if idle:
         reasons = Counter(row.skip_reason.partition("\n")[0][:60] for row in idle)
-        shown = "; ".join(reason for reason, _ in reasons.most_common(_SKIP_REASONS))
-        more = "; ..." if len(reasons) > _SKIP_REASONS else ""
+        shown = "; ".join(reason for reason, _ in reasons.most_common(_MAX_SKIP_REASONS))
+        more = "; ..." if len(reasons) > _MAX_SKIP_REASONS else ""
         tests = sum(row.outcomes["skipped"] for row in idle)
         yield f"{len(idle)} more engine(s) skipped all {tests} of their tests: {shown}{more}"
     if tally.known:
@@ -77,8 +80,8 @@ def _in_brief(tally: Tally) -> Iterator[str]:
     yield "-v, or report.html, shows each engine and each reason"
 
 
-def _sharpness(rows: list[Row]) -> Iterator[str]:
-    """One line, with the sharpest engine of each format."""
+def _smallest_faults(rows: list[Row]) -> Iterator[str]:
+    """Yield a line with the engine of each precision that would show the smallest fault."""
     best: dict[str, Row] = {}
     for row in sorted((r for r in rows if r.smallest_fault), key=lambda r: r.smallest_fault or 0):
         best.setdefault(row.precision, row)
@@ -93,6 +96,7 @@ def _known_failures(tally: Tally) -> Iterator[str]:
 
 
 def aligned(rows: list[list[str]], figures: range) -> list[str]:
+    """Lay out a table whose first row has the headings. The columns in `figures` align right."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -112,14 +116,17 @@ def totals(tally: Tally) -> str:
     return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in figures.items())
 
 
-def _left(ids: list[str]) -> str:
-    """A few by id, and of many the commonest functions. `report.json` has them all."""
+def _describe_left(ids: list[str]) -> str:
+    """Name the tests that did not run: a few by id, and many by their commonest functions.
+
+    `report.json` has all the ids.
+    """
     names = [name.rpartition("::")[2] for name in ids]
-    if len(names) > _LEFT_BY_ID:
+    if len(names) > _MAX_LEFT_IDS:
         functions = Counter(name.partition("[")[0] for name in names)
-        names = [f"{name} ({count})" for name, count in functions.most_common(_LEFT_FUNCTIONS)]
-        if len(functions) > _LEFT_FUNCTIONS:
-            names.append(f"and those of {len(functions) - _LEFT_FUNCTIONS} more functions")
+        names = [f"{name} ({count})" for name, count in functions.most_common(_MAX_LEFT_FUNCTIONS)]
+        if len(functions) > _MAX_LEFT_FUNCTIONS:
+            names.append(f"and those of {len(functions) - _MAX_LEFT_FUNCTIONS} more functions")
     return f"NOT A WHOLE RUN: {len(ids)} test(s) left: {', '.join(names)}"
 
 
@@ -127,7 +134,7 @@ def _remarks(tally: Tally) -> Iterator[str]:
     for reason, count in sorted(tally.inconclusive.items()):
         yield f"inconclusive in {count} test(s): {reason}"
     if tally.left:
-        yield _left(tally.left)
+        yield _describe_left(tally.left)
     yield from (f"CLAIM CONTRADICTED: {line}" for line in tally.contradictions)
     yield from (f"NOT CHECKED: {line}" for line in tally.blind_spots)
     yield from (f"NOTICE: {notice}" for notice in tally.notices)
@@ -151,7 +158,7 @@ def write_job_summary(tally: Tally) -> None:
 
 
 def plain(text: str) -> str:
-    """For Markdown, in which it stays text. An underscore within a word marks nothing up."""
+    """Escape text for Markdown. An underscore within a word marks nothing up, so it stays."""
     special = r"[^\w ,.;:'()+-]|(?<![^\W_])_|_(?![^\W_])|^[+-]"
     return re.sub(special, lambda match: f"&#{ord(match[0])};", harmless(text))
 
@@ -167,7 +174,7 @@ def add_to_job_summary(
     remarks: Iterable[str],
     details: Iterable[tuple[str, str]] = (),
 ) -> None:
-    """On GitHub, and nowhere else."""
+    """Append a section to GitHub's job summary. Outside GitHub Actions this does nothing."""
     if not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
         return
     lines = [f"## {title}", ""]

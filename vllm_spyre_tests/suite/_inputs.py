@@ -1,4 +1,4 @@
-"""What several parts of the suite share."""
+"""The inputs and the helpers that several files of the suite share."""
 
 from typing import Any
 
@@ -10,18 +10,18 @@ NATURAL = (
     "東京の天気は晴れ。 Привет, мир! Γειά",
     "Party time 🎉🎂 “cheers” 👩‍🚀 and",
 )
-"""Each fits a block even at one token per byte."""
+"""Each of these texts fits a block of the KV cache, even at one token per byte."""
 
 _QUERY = "When does the ferry leave?"
 
 SHORT = 12
-"""A prompt length for tests that are not about length."""
+"""Tests that are not about length use prompts of this many tokens."""
 
 
-def pooled(
+def pooling_request(
     engine: Engine, prompts: Prompts, wanted: str | int, start: int = 0, **fields: Any
 ) -> Request:
-    """For a pooling model, from a text, or from the number of tokens that it should have."""
+    """Make a pooling request. `wanted` is its text, or the number of tokens that it should have."""
 
     def of_text(text: str) -> Request:
         first, second = (_QUERY, text) if engine.kind == "scoring" else (text, None)
@@ -42,8 +42,8 @@ def pooled(
     return of_text(" ".join(words + ["a"] * more) + "a" * odd)
 
 
-def crowd(engine: Engine, prompts: Prompts, **fields: Any) -> list[Request]:
-    """A full batch whose prompts fit the pool between them, and whose answers do not."""
+def batch_that_outgrows_pool(engine: Engine, prompts: Prompts, **fields: Any) -> list[Request]:
+    """Make a full batch whose prompts fit the pool (the KV cache), and whose answers do not."""
     engine.need_slots(2)
     assert engine.shapes.pool, "the engine's pool should have a size"
     block = engine.shapes.block
@@ -55,12 +55,12 @@ def crowd(engine: Engine, prompts: Prompts, **fields: Any) -> list[Request]:
 
 
 def held_back(engine: Engine, transcript: Transcript) -> set[int]:
-    """The requests that waited or paused in a decode step which had a slot for them."""
+    """Return the requests that waited or paused in a decode step which had a slot for them."""
     steps = (s for s in transcript.steps if 0 < len(s.decoded) < engine.slots and not s.prefilled)
     idle = [(step.number, index) for step in steps for index in step.waiting + step.paused]
 
     def is_held(number: int, index: int) -> bool:
-        """A prompt takes turns with the others in any case, so it must miss two steps in a row."""
+        """A request in prefill takes turns in any case, so it must miss two steps in a row."""
         decoding = any(step < number for step in transcript[index].token_steps)
         return decoding or (number + 1, index) in idle
 
@@ -68,10 +68,12 @@ def held_back(engine: Engine, transcript: Transcript) -> set[int]:
 
 
 def prove_together(engine: Engine, transcript: Transcript, *rows: int) -> None:
+    """End the test as inconclusive unless these requests decoded in one step."""
     reason = "the requests that the test is about never decoded in one step"
     engine.inconclusive(reason, unless=transcript.shared_a_step(*rows))
 
 
 def prove_pressure(engine: Engine, transcript: Transcript) -> None:
+    """Judge the transcript, and end the test as inconclusive unless a request was held back."""
     assert_matches_reference(transcript)
     engine.inconclusive("no request had to wait or pause", unless=(held_back(engine, transcript)))

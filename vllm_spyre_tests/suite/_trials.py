@@ -1,7 +1,8 @@
-"""For each sampling setting, a request on which that setting changes the outcome.
+"""The trials of the sampling settings. A trial is a request whose answer one setting changes.
 
-The engine first answers a few plain requests. A trial is built from those answers, so it bites on
-any model: it bans what the model wanted to say, or picks the prompt where a penalty tips a tie.
+The engine first answers a few plain requests, the baselines. A trial is built from those answers,
+so it has an effect on any model: it bans what the model wanted to say, or picks the prompt where a
+penalty tips a tie.
 """
 
 from collections import Counter
@@ -16,7 +17,7 @@ from vllm_spyre_tests.suite._inputs import SHORT
 
 TOKENS = 16
 _BASELINES = 8
-_MOST_WORDS, _MOST_STOPS = 64, 120
+_MAX_BAD_WORDS, _MAX_STOP_IDS = 64, 120
 """vLLM takes 128 spellings of bad words, of which a word has two, and 128 stop ids with EOS."""
 _HOT = {"temperature": 2.0, "seed": 20}
 
@@ -27,13 +28,13 @@ class Trial:
 
     request: Request
     without: Request
-    """The same request without the setting."""
+    """This is `request` without the setting."""
     rival: dict[str, Any]
-    """The same setting with another value, for a neighbour."""
+    """These fields give the setting another value, for another request in the batch."""
 
 
 class Trials:
-    """Each method that is listed in `NAMES` builds one."""
+    """The builder of trials. Each public method builds one, and its name goes into a test's id."""
 
     def __init__(self, engine: Engine, prompts: Prompts) -> None:
         self._prompts = prompts = prompts.reseeded("trials")
@@ -89,28 +90,30 @@ class Trials:
         )
 
     def logit_bias(self) -> Trial:
-        """Small enough that its size matters, and spread so that it matters at every step."""
-        liked = self._liked()
+        """The bias is small enough that its size matters, and spread to matter at every step."""
+        liked = self._favoured_tokens()
         bias = {token: 2.5 if n % 2 else -1.5 for n, token in enumerate(liked)}
         bias[self._answer.tokens[0]] = -100
         return _trial(self._plain, {"logit_bias": {liked[1]: 100}}, logit_bias=bias)
 
     def allowed_token_ids(self) -> Trial:
-        others = [token for token in self._liked() if token not in self._answer.tokens]
+        others = [token for token in self._favoured_tokens() if token not in self._answer.tokens]
         return _trial(self._plain, {"allowed_token_ids": others[5:8]}, allowed_token_ids=others[:5])
 
     def bad_words(self) -> Trial:
-        """Every word that the model favours, on the prompt whose answer starts with one."""
+        """Ban the words that the model favours, on a prompt whose answer starts with one."""
 
         def hits(_: Request, output: Output) -> int:
             banned = [bool(self._word(token)) for token in output.tokens]
             return sum(banned) + (TOKENS if banned[0] else 0)
 
-        words = list({word: None for token in self._liked() if (word := self._word(token))})
-        return _trial(self._best(hits), {"bad_words": words[:2]}, bad_words=words[:_MOST_WORDS])
+        words = list(
+            {word: None for token in self._favoured_tokens() if (word := self._word(token))}
+        )
+        return _trial(self._best(hits), {"bad_words": words[:2]}, bad_words=words[:_MAX_BAD_WORDS])
 
     def bad_phrase(self) -> Trial:
-        """Two tokens, of which only the second is banned, and only after the first. It is listed last."""
+        """Ban a phrase of two tokens, listed last. Only its second is banned, after the first."""
         request, _, phrase = self._latest(self._phrases())
         return _trial(request, {"bad_words": [phrase + phrase]}, bad_words=[phrase * 3, phrase])
 
@@ -125,29 +128,32 @@ class Trials:
             for position, token in enumerate(output.tokens)
             if token not in output.tokens[:position]
         )
-        return _trial(request, {"stop_token_ids": [self._liked()[-1]]}, stop_token_ids=[token])
+        return _trial(
+            request, {"stop_token_ids": [self._favoured_tokens()[-1]]}, stop_token_ids=[token]
+        )
 
     def min_tokens(self) -> Trial:
-        """Most likely tokens would stop it, so they are masked at every step up to the minimum."""
-        stops = self._liked()[:_MOST_STOPS]
+        """Make the likely tokens stop ids, so they are masked at every step up to the minimum."""
+        stops = self._favoured_tokens()[:_MAX_STOP_IDS]
         rival = {"min_tokens": 3, "stop_token_ids": stops[:20]}
         return _trial(self._plain.but(stop_token_ids=stops), rival, min_tokens=TOKENS - 4)
 
     def min_tokens_eos(self) -> Trial:
-        """EOS is the only thing that it wants to say, so it ends exactly at the minimum."""
+        """Bias the model to say only EOS, so that the answer ends exactly at the minimum."""
         if not self._prompts.eos:
             pytest.skip("the model has no EOS token")
         eager = {"ignore_eos": False, "logit_bias": {self._prompts.eos[0]: 100}}
         return _trial(self._plain.but(**eager), eager | {"min_tokens": 3}, min_tokens=TOKENS - 4)
 
     def _best(self, score: Callable[[Request, Output], float]) -> Request:
+        """Return the baseline request with the highest score, or skip if none scores above 0."""
         request, output = max(self._baselines, key=lambda baseline: score(*baseline))
         if score(request, output) <= 0:
             pytest.skip("none of the model's answers gives this setting anything to change")
         return request
 
     def _penalty(self, name: str) -> Trial:
-        """The prompt and the sign at which the top logprobs show the most picks changing."""
+        """Choose the prompt and the sign at which the top logprobs show most picks changing."""
 
         def changes(output: Output, penalty: float) -> int:
             count = 0
@@ -162,8 +168,8 @@ class Trials:
         request = self._best(lambda _, output: changes(output, penalty))
         return _trial(request, {name: -penalty}, **{name: penalty})
 
-    def _liked(self) -> list[int]:
-        """The tokens that the model favours, its actual answers first."""
+    def _favoured_tokens(self) -> list[int]:
+        """Return the tokens that the model favours, starting with its first answer."""
         said = [token for _, output in self._baselines for token in output.tokens]
         near = [token for step in self._answer.logprobs or () for token in list(step)[:5]]
         return [
@@ -171,7 +177,7 @@ class Trials:
         ]
 
     def _word(self, *tokens: int) -> str | None:
-        """The bad word that bans exactly these tokens, if there is one."""
+        """Return the bad word that bans exactly these tokens, if there is one."""
         text = self._prompts.decode(tokens, skip_special=True)
         if not (word := text.lstrip()) or not word.isprintable():
             return None
@@ -184,6 +190,9 @@ class Trials:
         )
 
     def _phrases(self) -> Iterator[tuple[Request, int, str]]:
+        """Yield each two-token phrase of the answers where it first ends, with request and
+        position.
+        """
         for request, output in self._baselines:
             for position in range(1, len(output.tokens)):
                 phrase = self._word(*output.tokens[position - 1 : position + 1])
@@ -191,7 +200,7 @@ class Trials:
                     yield request, position, phrase
 
     def _latest(self, places: Iterator[tuple[Request, int, Any]]) -> tuple[Request, int, Any]:
-        """Late, so that the setting must outlive its neighbours, and not at the very end."""
+        """Pick a late place, short of the end, so the setting must outlive its neighbours."""
         early_enough = [place for place in places if place[1] < TOKENS - 2]
         if not early_enough:
             pytest.skip("none of the model's answers gives this setting anything to change")

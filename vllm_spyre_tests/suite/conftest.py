@@ -8,7 +8,10 @@ _SHORT_ANSWER = 20
 
 @pytest.fixture(autouse=True)
 def _fit_the_test_to_the_engine(request: pytest.FixtureRequest, engine: Engine) -> None:
-    """Most tests take short answers for granted, but not `basic`. A user's scenario stays as it is."""
+    """Skip if a short answer does not fit, and pass each request through `engine.fit`.
+
+    Tests marked `basic`, `vllm_bare` or `interface` do not skip. A user's scenario stays as it is.
+    """
     fits_itself = any(map(request.node.get_closest_marker, ("basic", "vllm_bare", "interface")))
     if engine.kind == "decoder" and not fits_itself:
         engine.need_room(SHORT, _SHORT_ANSWER)

@@ -87,7 +87,7 @@ def test_no_logprobs(engine, prompts):
 
 
 def test_stop_at_eos(engine, prompts):
-    """An answer that ends by itself, beside the same one told to run on."""
+    """One request ends at EOS, beside a copy of it that ignores EOS."""
     if not prompts.eos:
         pytest.skip("the model has no EOS token")
     budget = min(20, engine.room(engine.shapes.block))
@@ -132,7 +132,7 @@ def test_answer_too_long_is_refused(engine, prompts):
 
 
 def test_short_prompts_that_ask_for_too_much(engine, prompts):
-    """Padding, or none, decides where the limit lies. They arrive while another request decodes."""
+    """The limit depends on how prompts are padded. They arrive while another request decodes."""
     if engine.caps_max_tokens:
         pytest.skip("this backend cuts such an answer short")
     lengths = (SHORT, engine.shapes.block, engine.shapes.block + 1)

@@ -11,7 +11,7 @@ _TOKENS = 5
 
 @pytest.fixture
 def requests(engine, prompts):
-    """Two searches side by side, and a wider one whose beams grow across the edge of a block."""
+    """Make two searches side by side, and a wider one whose beams cross the edge of a block."""
     edge = min(engine.shapes.block - 2, engine.longest_prompt() - _TOKENS)
     rows = [(SHORT, 2, 0), (SHORT + 3, 2, 0), (edge, 5, 1)]
     return [

@@ -1,4 +1,6 @@
-"""A prompt that takes several steps, and what happens between them."""
+"""A prompt that is prefilled in several chunks (`max_num_batched_tokens`) gets the right answer,
+whatever happens between them.
+"""
 
 import pytest
 
@@ -10,6 +12,7 @@ pytestmark = requires(Capability.CHUNKED_PREFILL)
 
 @pytest.fixture
 def three_chunks(engine):
+    """Give a prompt length that takes three chunks."""
     length = 2 * engine.shapes.chunk + 9
     engine.need_room(length, 16)
     engine.need_slots(2)
@@ -54,7 +57,7 @@ def test_request_leaves_between_chunks(engine, prompts, three_chunks):
 
 @pytest.mark.parametrize("beside", [False, True], ids=["alone", "beside_a_decode"])
 def test_abort_mid_prefill(engine, prompts, three_chunks, beside):
-    """The same prompt then comes again, and must not trust what was left half done."""
+    """The aborted prompt comes again, and must not reuse what was left half done."""
     prompt = prompts.of_length(three_chunks)
     transcript = engine.verify(
         [

@@ -6,12 +6,12 @@ from vllm_spyre_tests import Capability, Request, requires
 from vllm_spyre_tests.suite._inputs import SHORT
 
 pytestmark = [pytest.mark.control, pytest.mark.vllm_engine(managed=True)]
-_AROUND = {
+_CALLS_BY_PHASE = {
     "sleep": (["sleep"], ["deep_sleep"]),
     "reload": (["reload_weights"],),
     "profile": (["start_profile"], ["stop_profile"]),
 }
-each_call = pytest.mark.parametrize("calls", _AROUND)
+each_call = pytest.mark.parametrize("calls", _CALLS_BY_PHASE)
 
 
 def cacheable(engine, prompts):
@@ -20,34 +20,39 @@ def cacheable(engine, prompts):
     )
 
 
-def around(engine, prompts, calls):
-    """The same prompt each time, so that a cache which has outlived its blocks is hit."""
+def verify_around_calls(engine, prompts, calls):
+    """Send one prompt before and after each call, to hit a cache that has outlived its blocks."""
     request = cacheable(engine, prompts)
-    engine.verify(request.but(calls=own, phase=n) for n, own in enumerate([[], *_AROUND[calls]]))
+    engine.verify(
+        request.but(calls=phase_calls, phase=n)
+        for n, phase_calls in enumerate([[], *_CALLS_BY_PHASE[calls]])
+    )
 
 
 @each_call
 def test_control_call(engine, prompts, calls):
-    around(engine, prompts, calls)
+    verify_around_calls(engine, prompts, calls)
 
 
 @each_call
 @pytest.mark.multi
 def test_control_call_reaches_every_rank(engine, prompts, calls):
-    around(engine, prompts, calls)
+    verify_around_calls(engine, prompts, calls)
 
 
 @each_call
 @pytest.mark.server
 def test_control_call_over_http(engine, prompts, calls):
-    around(engine, prompts, calls)
+    verify_around_calls(engine, prompts, calls)
 
 
 @requires(Capability.PREFIX_CACHING)
 def test_reset_empties_the_prefix_cache(engine, prompts):
     request = cacheable(engine, prompts)
     calls = [[], [], ["reset_prefix_cache"], []]
-    transcript = engine.verify(request.but(calls=own, phase=n) for n, own in enumerate(calls))
+    transcript = engine.verify(
+        request.but(calls=phase_calls, phase=n) for n, phase_calls in enumerate(calls)
+    )
     engine.inconclusive("nothing came from the cache", unless=transcript[1].cached_tokens)
 
 
@@ -61,7 +66,7 @@ def test_reset_over_http(engine, prompts):
 
 
 def test_reset_while_requests_run(engine, prompts):
-    """It may fail then, but it must not take their blocks."""
+    """The reset may fail while requests run, but it must not take their blocks."""
     engine.need_slots(2)
     running = cacheable(engine, prompts).but(max_tokens=4)
     neighbour = Request(prompts.of_length(SHORT), max_tokens=16)
@@ -70,7 +75,7 @@ def test_reset_while_requests_run(engine, prompts):
 
 
 def shut_down(engine, prompts):
-    """The log of a healthy start, run and shutdown has no traceback either."""
+    """Run two requests, and inspect the shutdown. The whole log must also have no traceback."""
     engine.verify(
         [Request(prompts.of_length(SHORT)), Request(prompts.of_length(SHORT), temperature=1)]
     )

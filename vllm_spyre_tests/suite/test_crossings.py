@@ -1,4 +1,6 @@
-"""Each setting, crossed with all that can happen to its batch. A row of the cover is one phase."""
+"""Each sampling setting is crossed with all that can happen to its batch. The cases cover every
+pair of values, and run one after another.
+"""
 
 import pytest
 
@@ -13,7 +15,7 @@ _LEVELS = ("low", "middle", "high")
 
 
 def _values(ids):
-    """Low, middle and high. `ids` are tokens that the model likes."""
+    """Return a low, a middle and a high value of each setting. The model favours the `ids`."""
     return {
         "temperature": [{"temperature": t, "seed": 8} for t in (0.02, 1.0, 2.0)],
         "seed": [_HOT | {"seed": seed} for seed in (0, 2**31, 2**62)],
@@ -67,7 +69,10 @@ def test_crossed(engine, prompts, setting):
 
 
 def _batch(engine, prompts, baseline, row):
-    """Four requests, of which the second has the setting. The baseline tells their steps."""
+    """Build one case: four requests, of which the second has the setting.
+
+    The baseline, an earlier run of four plain requests, tells in which steps their tokens come.
+    """
     liked = [
         token for output in baseline.outputs for token in output.tokens if token not in prompts.eos
     ]
@@ -98,5 +103,5 @@ def _batch(engine, prompts, baseline, row):
     for index in {"none": [], "before": [0], "after": [2]}[row["abort"]]:
         batch[index] = batch[index].but(aborted_at=step - 1)
 
-    silent = {"on": [], "off": [1], "off_for_all": range(len(batch))}[row["logprobs"]]
-    return [r.but(logprobs=None) if n in silent else r for n, r in enumerate(batch)]
+    without_logprobs = {"on": [], "off": [1], "off_for_all": range(len(batch))}[row["logprobs"]]
+    return [r.but(logprobs=None) if n in without_logprobs else r for n, r in enumerate(batch)]

@@ -7,7 +7,7 @@ from vllm_spyre_tests.suite._inputs import NATURAL, SHORT
 
 
 def changing_batch(engine, prompts):
-    """Of uneven lengths, with a late arrival, an abort, a draw and a prompt that comes back."""
+    """Make requests of uneven lengths, with late arrivals, an abort, a draw and a repeat."""
     long = prompts.of_length(engine.longest_prompt(8) * 3 // 4)
     return [
         Request(long),
@@ -19,7 +19,7 @@ def changing_batch(engine, prompts):
 
 
 def uneven_ranks(engine, prompts):
-    """Each rank is idle once, then one has a long prompt and a queue while the other has little."""
+    """Leave each rank idle once. Then give one a long prompt and a queue, and the other little."""
     alone = [Request(prompts.of_length(SHORT), rank=rank, phase=rank) for rank in (0, 1)]
     long = prompts.of_length(engine.longest_prompt(8) * 3 // 4)
     queue = [prompts.of_length(SHORT + n) for n in range(engine.slots + 1)]
@@ -39,7 +39,7 @@ def test_pipeline(engine, prompts):
 @pytest.mark.server
 @pytest.mark.vllm_engine(parallel="data")
 class TestDataParallel:
-    """Two copies of the model behind one server."""
+    """Two copies of the model run behind one server."""
 
     def test_ranks_with_uneven_loads(self, engine, prompts):
         engine.verify(uneven_ranks(engine, prompts))

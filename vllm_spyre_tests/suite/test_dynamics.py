@@ -22,7 +22,7 @@ def test_request_joins_a_running_batch(engine, prompts, order):
 
 @pytest.mark.parametrize("rows", ["0", "1", "2", "01", "02", "12"])
 def test_requests_leave_a_running_batch(engine, prompts, rows):
-    """The named rows of three leave in one step. With two slots more, a fourth stays on."""
+    """The named rows of three leave in one step. If two leave, a fourth stays on where it fits."""
     engine.need_slots(3)
     leaving = [int(row) for row in rows]
     count = min(engine.slots, 4 if len(leaving) > 1 else 3)
@@ -48,7 +48,7 @@ def test_requests_leave_a_running_batch(engine, prompts, rows):
 @requires(Capability.JOIN_MID_DECODE)
 @pytest.mark.sampling
 def test_settings_stay_when_several_leave_in_one_step(engine, prompts):
-    """vLLM hands those that leave over as a set, so each case is repeated to meet each order."""
+    """vLLM passes the finished requests as a set, so each case is repeated to meet each order."""
     engine.need_slots(4)
     baseline = engine.baseline([Request(prompts.eos[:1] * 2 or (1, 2), max_tokens=10)] * 4)
     leave_at = baseline[3].token_steps[1]
@@ -147,7 +147,7 @@ def test_abort_the_whole_batch(engine, prompts):
 
 @requires(Capability.JOIN_MID_DECODE)
 def test_aborts_give_their_blocks_back(engine, prompts):
-    """More is aborted than a cache for slots x context can hold."""
+    """The aborted requests take more blocks than `max_num_seqs` x `max_model_len` tokens do."""
     length = engine.longest_prompt(16)
     steps = 2
     if engine.has(Capability.CHUNKED_PREFILL):

@@ -1,4 +1,6 @@
-"""Lengths on, just under and just over the edges of blocks, chunks and the context."""
+"""Answers are right at lengths on, just under and just over the edges of blocks, of chunks
+(`max_num_batched_tokens`) and of the context (`max_model_len`).
+"""
 
 import pytest
 
@@ -43,7 +45,7 @@ def test_requests_join_around_a_block_edge(engine, prompts):
 
 @requires(Capability.JOIN_MID_DECODE)
 def test_answers_after_long_prompts(engine, prompts):
-    """In 16 bits one wrong key among hundreds is quiet, and shows only in the mean of many tokens."""
+    """In 16 bits, one wrong key among hundreds shows only in the mean error of many tokens."""
     block, tokens = engine.shapes.block, 32
     longest = min(engine.longest_prompt(tokens), 6 * max(block, 64))
     engine.need_room(2 * block, tokens)

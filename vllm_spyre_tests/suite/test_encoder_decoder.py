@@ -1,4 +1,6 @@
-"""A sequence-to-sequence model, on the decoder prompt that vLLM promises to build."""
+"""A sequence-to-sequence model answers rightly, from the decoder prompt that vLLM promises to
+build.
+"""
 
 import pytest
 

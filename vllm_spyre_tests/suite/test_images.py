@@ -9,32 +9,32 @@ from vllm_spyre_tests.suite._inputs import SHORT
 
 pytestmark = pytest.mark.multimodal
 _SIZES = [(32, 32), (64, 64), (90, 30), (24, 70), (17, 11), (200, 150)]
-_ANSWER = 16
+_ANSWER_TOKENS = 16
 
 
 @pytest.fixture
 def ask(request, engine, prompts):
-    """Makes a request from a text with marks. Each test has images of its own.
+    """Give a function that makes a request from a text with `<image>` marks and the images' sizes.
 
-    Words are added at `...` until the prompt is of whole chunks, so that a fault in the padding
-    hides no other.
+    Each test has images of its own. Words are added at `...` until the prompt fills whole chunks,
+    so that a fault in the padding hides no other.
     """
     seeds = random.Random(request.node.originalname)
 
-    def made(text, *sizes, **fields):
+    def make_request(text, *sizes, **fields):
         images = [Image(seed=seeds.getrandbits(32), width=w, height=h) for w, h in sizes]
         messages = prompts.filled(text, images, engine.shapes.chunk)
-        if engine.room(len(prompts.chat(messages, images))) < _ANSWER:
+        if engine.room(len(prompts.chat(messages, images))) < _ANSWER_TOKENS:
             messages = prompts.filled(text, images, 1)
         prompt = prompts.chat(messages, images)
-        engine.need_room(len(prompt), _ANSWER)
+        engine.need_room(len(prompt), _ANSWER_TOKENS)
         return Request(prompt, messages=messages, images=images, **fields)
 
-    return made
+    return make_request
 
 
 def _words(prompts, tokens):
-    """Text of about so many tokens."""
+    """Return a text of about this many tokens."""
     return prompts.decode(prompts.of_length(tokens + 1)[1:], skip_special=True)
 
 
@@ -77,14 +77,14 @@ def test_images_in_padded_prompts(engine, prompts, ask):
 
 @pytest.mark.vllm_engine(zeroed_memory=True)
 def test_images_in_padded_prompts_on_zeroed_memory(engine, prompts, ask):
-    """Here padding that nobody wrote is harmless, so it can hide no other fault."""
+    """On zeroed memory, padding that nobody wrote is harmless, so it can hide no other fault."""
     in_padded_prompts(engine, prompts, ask)
 
 
 @requires(Capability.JOIN_MID_DECODE)
 def test_images_and_text_in_one_batch(engine, prompts, ask):
     engine.need_slots(3)
-    pictured = [ask("And <image>? ...", size, max_tokens=_ANSWER) for size in _SIZES[:2]]
+    pictured = [ask("And <image>? ...", size, max_tokens=_ANSWER_TOKENS) for size in _SIZES[:2]]
     text = Request(prompts.of_length(SHORT), max_tokens=min(engine.room(SHORT), 96))
     transcript = engine.verify([*pictured, text])
     if not any(transcript.shared_a_step(row, 2) for row in (0, 1)):
@@ -92,7 +92,7 @@ def test_images_and_text_in_one_batch(engine, prompts, ask):
 
 
 def test_abort_while_an_image_is_encoded(engine, ask):
-    """Those that stay must get their own features, and not those that nobody came for."""
+    """The remaining requests must get their own image features, and not an aborted request's."""
     aborted = [ask("So <image>? ...", _SIZES[1], aborted_at=step) for step in (0, 1, 2)]
     again = aborted[1].but(aborted_at=None, phase=1)
     transcript = engine.verify([*aborted, ask("So <image>? ...", _SIZES[1], arrives_at=1), again])

@@ -9,11 +9,13 @@ pytestmark = [pytest.mark.kv_transfer, pytest.mark.vllm_engine(shapes={"chunk": 
 """Most prompts fit one step, so that a fault with chunks hides no other."""
 
 
-def handed_over(prompts, length, **fields):
+def prefilled_elsewhere(prompts, length, **fields):
+    """Make a request whose whole prompt another engine prefills."""
     return Request(prompts.of_length(length), prefilled=length, **fields)
 
 
 def prove_loads(engine, transcript, *rows):
+    """End the test as inconclusive unless each of these requests loaded from the connector."""
     loaded = all((transcript.loaded or {}).get(row) for row in rows)
     engine.inconclusive("the request that the test is about loaded nothing", unless=loaded)
 
@@ -39,44 +41,49 @@ class TestPrefillElsewhere:
             2 * block + 1,
             3 * block + 5,
         ]
-        engine.verify(handed_over(prompts, n, phase=phase) for phase, n in enumerate(lengths))
+        engine.verify(
+            prefilled_elsewhere(prompts, n, phase=phase) for phase, n in enumerate(lengths)
+        )
 
     def test_transfer_into_a_running_batch(self, engine, prompts, block):
         local = Request(prompts.of_length(SHORT), max_tokens=16)
         joining = [
-            handed_over(prompts, block + 3 + n, arrives_at=2 + 2 * n, phase=n // 2)
+            prefilled_elsewhere(prompts, block + 3 + n, arrives_at=2 + 2 * n, phase=n // 2)
             for n in range(4)
         ]
         prove_loads(engine, engine.verify([local, *joining]), 1, 2, 3, 4)
 
     def test_transfer_of_a_prompt_in_chunks(self, engine, prompts, block):
         engine.need_room(length := engine.shapes.chunk + block + 5, 8)
-        prove_loads(engine, engine.verify([handed_over(prompts, length)]), 0)
+        prove_loads(engine, engine.verify([prefilled_elsewhere(prompts, length)]), 0)
 
     def test_transfer_of_part_of_a_prompt(self, engine, prompts, block):
-        """The other engine has seen only its start."""
-        request = handed_over(prompts, 2 * block + 9).but(prefilled=2 * block + 3)
+        """The prefilling engine has seen only the start of the prompt."""
+        request = prefilled_elsewhere(prompts, 2 * block + 9).but(prefilled=2 * block + 3)
         prove_loads(engine, engine.verify([request]), 0)
 
     @requires(Capability.PREFIX_CACHING)
     def test_transfer_after_a_local_hit(self, engine, prompts, block):
-        """Its first block is here already, and the others come from the connector."""
-        request = handed_over(prompts, 3 * block + 5, phase=1)
+        """The first block is in the local cache, and the others come from the connector."""
+        request = prefilled_elsewhere(prompts, 3 * block + 5, phase=1)
         transcript = engine.verify([Request(request.prompt[: block + 3], max_tokens=1), request])
         prove_loads(engine, transcript, 1)
 
     def test_abort_between_prefill_and_decode(self, engine, prompts, block):
-        """One goes before its load and one just after. Each is then asked for again."""
+        """One request is aborted before its load, and one just after. Each is then sent again."""
         aborted = [
-            handed_over(prompts, 2 * block + 3, aborted_at=step, phase=step) for step in (0, 1)
+            prefilled_elsewhere(prompts, 2 * block + 3, aborted_at=step, phase=step)
+            for step in (0, 1)
         ]
         again = [request.but(aborted_at=None, phase=2 + request.phase) for request in aborted]
         prove_loads(engine, engine.verify([*aborted, *again]), 1, 2)
 
     def test_a_load_that_fails(self, engine, prompts, block):
-        """It is computed again, and its neighbour does not notice."""
+        """The prompt whose load fails is computed again, and its neighbour does not notice."""
         neighbour = Request(prompts.of_length(SHORT), max_tokens=16)
-        engine.verify([neighbour, handed_over(prompts, 2 * block + 3, damaged=True, arrives_at=2)])
+        engine.verify(
+            [neighbour, prefilled_elsewhere(prompts, 2 * block + 3, damaged=True, arrives_at=2)]
+        )
 
 
 @pytest.mark.vllm_engine(kv_transfer="offload")

@@ -18,7 +18,7 @@ _OPTIONAL = {
     "tekken": _MISTRALS,
     "own_code": ["remote code", "custom code", "auto_map"],
 }
-"""A plugin need not load these. Its error must then have one of the words."""
+"""A plugin may refuse to load these layouts, if its error has one of the listed words."""
 layouts = pytest.mark.vllm_engine(
     each=[
         *({"layout": name} for name in _USUAL),
@@ -29,7 +29,7 @@ layouts = pytest.mark.vllm_engine(
 
 @pytest.fixture
 def requests(prompts):
-    """They are sent as text, so that the engine's tokenizer is judged too."""
+    """Make requests that are sent as text, so that the engine's tokenizer is judged too."""
     return [Request(prompts.encode(text), text=text, max_tokens=6) for text in NATURAL[:3]]
 
 

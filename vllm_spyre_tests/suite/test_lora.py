@@ -8,22 +8,26 @@ from vllm_spyre_tests import Capability, Request, requires
 from vllm_spyre_tests.suite._inputs import SHORT, prove_together
 
 pytestmark = pytest.mark.lora
-declared = requires(Capability.LORA)
-defaults = pytest.mark.vllm_engine(name="lora", engine_args={"enable_lora": True})
-two_slots = pytest.mark.vllm_engine(name="lora2", engine_args={"enable_lora": True, "max_loras": 2})
-roomy = pytest.mark.vllm_engine(name="lora8", engine_args={"enable_lora": True, "max_loras": 8})
+requires_lora = requires(Capability.LORA)
+default_lora_engine = pytest.mark.vllm_engine(name="lora", engine_args={"enable_lora": True})
+two_lora_slots = pytest.mark.vllm_engine(
+    name="lora2", engine_args={"enable_lora": True, "max_loras": 2}
+)
+eight_lora_slots = pytest.mark.vllm_engine(
+    name="lora8", engine_args={"enable_lora": True, "max_loras": 8}
+)
 
 
 @pytest.fixture
 def adapters(engine):
-    """Always four."""
+    """Give exactly four adapters to test with."""
     if not engine.adapters:
         pytest.skip("no adapter can be generated for this model: name yours in `adapters`")
     return list(itertools.islice(itertools.cycle(engine.adapters), 4))
 
 
 def churn(prompts, adapters):
-    """They join and leave at different steps, so that rows and slots change hands."""
+    """Make requests that join and leave at different steps, so rows and LoRA slots change hands."""
     order = [*adapters, *adapters[::-1]]
     return [
         Request(
@@ -37,16 +41,16 @@ def churn(prompts, adapters):
     ]
 
 
-@defaults
+@default_lora_engine
 def test_lora_is_applied_or_refused(engine, prompts, adapters):
-    """A backend that lacks it may refuse, and its other requests must not notice."""
+    """A backend that lacks LoRA may refuse, and its other requests must not notice."""
     plain = Request(prompts.of_length(SHORT))
     order = [None, adapters[0], None]
     engine.verify(plain.but(adapter=a, phase=n) for n, a in enumerate(order))
 
 
-@declared
-@defaults
+@requires_lora
+@default_lora_engine
 def test_each_lora_in_turn(engine, prompts, adapters):
     plain = Request(prompts.of_length(SHORT))
     order = [*engine.adapters, None, adapters[0]]
@@ -55,21 +59,21 @@ def test_each_lora_in_turn(engine, prompts, adapters):
         engine.inconclusive("the adapter changed nothing")
 
 
-@declared
-@defaults
+@requires_lora
+@default_lora_engine
 def test_lora_and_none_with_default_settings(engine, prompts, adapters):
-    """There is one slot, so no spare one can stand for a request without an adapter."""
+    """There is one LoRA slot (`max_loras`), and no spare one for a request without an adapter."""
     engine.verify(churn(prompts, [adapters[0], None]))
 
 
-@declared
-@roomy
+@requires_lora
+@eight_lora_slots
 def test_loras_in_a_changing_batch(engine, prompts, adapters):
     engine.verify(churn(prompts, [None, *adapters]))
 
 
-@declared
-@roomy
+@requires_lora
+@eight_lora_slots
 def test_different_loras_and_none_in_one_batch(engine, prompts, adapters):
     engine.need_slots(4)
     plain = Request(prompts.of_length(SHORT), max_tokens=12)
@@ -79,14 +83,14 @@ def test_different_loras_and_none_in_one_batch(engine, prompts, adapters):
     prove_together(engine, transcript, 0, 1, 2, 3)
 
 
-@declared
-@two_slots
+@requires_lora
+@two_lora_slots
 def test_more_loras_than_slots(engine, prompts, adapters):
     engine.verify(churn(prompts, adapters))
 
 
-@declared
-@roomy
+@requires_lora
+@eight_lora_slots
 @requires(Capability.CHUNKED_PREFILL)
 def test_lora_across_chunks(engine, prompts, adapters):
     length = engine.shapes.chunk + 9
@@ -96,16 +100,16 @@ def test_lora_across_chunks(engine, prompts, adapters):
     engine.verify([running, long])
 
 
-@declared
-@roomy
+@requires_lora
+@eight_lora_slots
 @requires(Capability.PROMPT_LOGPROBS)
 def test_lora_with_prompt_logprobs(engine, prompts, adapters):
     asking = Request(prompts.of_length(SHORT), prompt_logprobs=5)
     engine.verify(asking.but(adapter=one) for one in adapters[:2])
 
 
-@declared
-@roomy
+@requires_lora
+@eight_lora_slots
 @requires(Capability.PREFIX_CACHING)
 def test_no_cache_hit_across_loras(engine, prompts, adapters):
     length = 2 * engine.shapes.chunk + 3
@@ -118,8 +122,8 @@ def test_no_cache_hit_across_loras(engine, prompts, adapters):
     engine.inconclusive("the same adapter hit nothing either", unless=hits[-1])
 
 
-@declared
-@roomy
+@requires_lora
+@eight_lora_slots
 @pytest.mark.server
 def test_lora_over_http(engine, prompts, adapters):
     requests = churn(prompts, [None, *adapters])

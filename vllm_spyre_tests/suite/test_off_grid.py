@@ -1,9 +1,9 @@
-"""The limits hold where none of them is a multiple of another, or a power of two."""
+"""The engine's size limits hold where none of them is a multiple of another, or a power of two."""
 
 import pytest
 
 from vllm_spyre_tests import Capability, Request, requires
-from vllm_spyre_tests.suite._inputs import SHORT, crowd, prove_pressure
+from vllm_spyre_tests.suite._inputs import SHORT, batch_that_outgrows_pool, prove_pressure
 
 pytestmark = [pytest.mark.pressure, pytest.mark.vllm_engine(off_grid=True)]
 joins = requires(Capability.JOIN_MID_DECODE)
@@ -27,7 +27,7 @@ def test_odd_context_is_reached_and_no_more(engine, prompts):
 
 @requires(Capability.CHUNKED_PREFILL)
 def test_prompts_at_the_ends_of_odd_chunks(engine, prompts):
-    """Each begins as the one before does, so that a prefix cache is hit off the chunks' edges."""
+    """Each prompt extends the one before, so that a prefix cache is hit off the chunks' edges."""
     chunk = engine.shapes.chunk
     engine.need_room(chunk + 1, 3)
     lengths = [n * chunk + offset for n in (1, 2) for offset in (-1, 0, 1)]
@@ -39,14 +39,18 @@ def test_prompts_at_the_ends_of_odd_chunks(engine, prompts):
 @joins
 @pytest.mark.vllm_engine(tight="pool")
 def test_odd_pool_too_small_for_the_batch(engine, prompts):
-    prove_pressure(engine, engine.run(crowd(engine, prompts)))
+    prove_pressure(engine, engine.run(batch_that_outgrows_pool(engine, prompts)))
 
 
 @joins
 @pytest.mark.vllm_engine(tight="volume", switches=True)
 @pytest.mark.parametrize("long_one", ["first", "last"])
 def test_padding_counts_towards_the_volume(engine, prompts, long_one):
-    """The longest sequence is within its share. The others, padded by whole blocks, end beyond it."""
+    """The longest sequence is within its share, but the others end beyond it once padded by blocks.
+
+    The volume is the limit on a decode batch times its longest sequence. A share is the volume
+    divided by the batch size.
+    """
     block, tokens, requests = engine.shapes.block, 6, []
     for batch in range(2, engine.slots + 1):
         share = engine.shapes.volume // batch
@@ -60,7 +64,7 @@ def test_padding_counts_towards_the_volume(engine, prompts, long_one):
 @joins
 @pytest.mark.vllm_engine(tight="volume", switches=True)
 def test_batch_grows_into_an_odd_volume(engine, prompts):
-    """It fits when it begins, and crosses its share between two edges of a block."""
+    """The batch fits the volume at first, and outgrows it between two edges of a block."""
     length = engine.shapes.volume // engine.slots - 6
     transcript = engine.run(
         Request(prompts.of_length(length - row), max_tokens=16) for row in range(engine.slots)

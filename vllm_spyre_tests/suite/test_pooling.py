@@ -5,14 +5,14 @@ import functools
 import pytest
 
 from vllm_spyre_tests import Capability, requires
-from vllm_spyre_tests.suite._inputs import NATURAL, pooled
+from vllm_spyre_tests.suite._inputs import NATURAL, pooling_request
 
 pytestmark = pytest.mark.vllm_pooling
 
 
 @pytest.fixture
 def ask(engine, prompts):
-    return functools.partial(pooled, engine, prompts)
+    return functools.partial(pooling_request, engine, prompts)
 
 
 def test_natural_texts(engine, ask):
@@ -55,13 +55,15 @@ def test_every_pooling_shape_in_full(engine, ask):
 long_inputs = pytest.mark.vllm_engine(
     name="2k", shapes={"slots": 2, "context": 2176, "warmup": [(64, 1, 2), (2176, 1, 2)]}
 )
-"""The small shape is for the calibration, whose requests would be padded to the large one."""
+"""The small shape is for the calibration, the kit's own short requests that measure the engine's
+noise. They would otherwise be padded to the large shape.
+"""
 
 
 @pytest.mark.pressure
 @long_inputs
 def test_inputs_of_hundreds_of_tokens(engine, ask):
-    """Both are mostly padding, and lie just past a power of two."""
+    """Both inputs are mostly padding, and their lengths lie just past a power of two."""
     engine.verify(ask(length, start=length % 50) for length in (530, 1040))
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from vllm_spyre_tests import Capability, Request, assert_matches_reference, requires
-from vllm_spyre_tests.suite._inputs import SHORT, crowd
+from vllm_spyre_tests.suite._inputs import SHORT, batch_that_outgrows_pool
 
 pytestmark = [
     requires(Capability.PREEMPTION),
@@ -17,14 +17,15 @@ def preempted(transcript):
 
 
 def prove_preemption(engine, transcript):
+    """Judge the transcript, and end the test as inconclusive unless a request was preempted."""
     assert_matches_reference(transcript)
     if not (preempted(transcript) or (transcript.counts and transcript.counts.preemptions)):
         engine.inconclusive("no request was preempted")
 
 
 def test_preempted_again_and_again(engine, prompts):
-    """The answers take several blocks each, so every edge finds the pool full."""
-    requests = crowd(engine, prompts, max_tokens=2 * engine.shapes.block + 9)
+    """The answers take several blocks each, so the KV cache is full at every block's edge."""
+    requests = batch_that_outgrows_pool(engine, prompts, max_tokens=2 * engine.shapes.block + 9)
     prove_preemption(engine, engine.run(requests))
 
 
@@ -32,7 +33,7 @@ def test_preempted_again_and_again(engine, prompts):
 def test_preempted_requests_keep_their_counts(engine, prompts):
     """Penalties and `min_tokens` count what was generated before, though it is read as a prompt."""
     rows = [{"frequency_penalty": -1.0}, {"min_tokens": 16, "stop_token_ids": range(30, 130)}]
-    requests = crowd(engine, prompts, max_tokens=20)
+    requests = batch_that_outgrows_pool(engine, prompts, max_tokens=20)
     transcript = engine.run(
         request.but(phase=phase, prompt=prompts.of_length(len(request.prompt)), **row)
         for phase, row in enumerate(rows)
@@ -43,16 +44,18 @@ def test_preempted_requests_keep_their_counts(engine, prompts):
 
 @requires(Capability.PROMPT_LOGPROBS)
 def test_prompt_logprobs_of_a_preempted_request(engine, prompts):
-    prove_preemption(engine, engine.run(crowd(engine, prompts, prompt_logprobs=2)))
+    prove_preemption(
+        engine, engine.run(batch_that_outgrows_pool(engine, prompts, prompt_logprobs=2))
+    )
 
 
 def test_abort_while_preempted(engine, prompts):
-    baseline = engine.baseline(crowd(engine, prompts.reseeded("pilot")))
+    baseline = engine.baseline(batch_that_outgrows_pool(engine, prompts.reseeded("pilot")))
     step = next((step for step in baseline.steps if step.preempted), None)
     engine.inconclusive("no request was preempted", unless=step)
     requests = [
         request.but(aborted_at=step.number + 1) if index in step.preempted else request
-        for index, request in enumerate(crowd(engine, prompts))
+        for index, request in enumerate(batch_that_outgrows_pool(engine, prompts))
     ]
     late = Request(prompts.of_length(SHORT), arrives_at=step.number + 1)
     transcript = engine.run([*requests, late])
@@ -63,5 +66,5 @@ def test_abort_while_preempted(engine, prompts):
 
 @pytest.mark.server
 def test_preemption_over_http(engine, prompts):
-    requests = crowd(engine, prompts, max_tokens=3 * engine.shapes.block)
+    requests = batch_that_outgrows_pool(engine, prompts, max_tokens=3 * engine.shapes.block)
     prove_preemption(engine, engine.run(r.but(stream=n % 2) for n, r in enumerate(requests)))

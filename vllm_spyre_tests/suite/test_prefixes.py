@@ -10,14 +10,18 @@ pytestmark = requires(Capability.PREFIX_CACHING)
 
 @pytest.fixture
 def original(engine, prompts):
-    """Three chunks, so that there is a whole one to reuse however the first is padded."""
+    """Give a prompt of three chunks, so that a whole one can be reused however it is padded."""
     length = 3 * engine.shapes.chunk - 3
     engine.need_room(length + engine.shapes.block, 12)
     return prompts.of_length(length)
 
 
 def prove_hits(engine, transcript, *rows):
-    """Under a window, or with a state, an engine may keep only the blocks that a prompt ends on."""
+    """Assert that these requests hit the prefix cache.
+
+    With a sliding window or a recurrent state, an engine may keep only the blocks that a prompt
+    ends on, so a miss is only inconclusive.
+    """
     missed = [row for row in rows if not transcript[row].cached_tokens]
     if missed and engine.facts.window and engine.facts.window < engine.shapes.context:
         engine.inconclusive("a shared prefix was not kept, which a sliding window allows")
@@ -107,7 +111,7 @@ def test_next_turn_reuses_the_answer(engine, prompts):
 
 @pytest.mark.vllm_engine(tight="pool")
 def test_prefix_comes_back_after_eviction(engine, prompts, original):
-    """It hits, others overwrite some and then all of its blocks, and it hits again in the end."""
+    """A prompt hits, others overwrite some and then all of its blocks, and it hits again."""
     block, pool = engine.shapes.block, engine.shapes.pool
     longest = engine.longest_prompt(block) // block
     requests, returns = [original, original], []

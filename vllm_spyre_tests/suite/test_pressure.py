@@ -1,14 +1,20 @@
 """The answers stay right when blocks are scarce, limits bind, and batches are wide or long.
 
-That covers 32 slots, and contexts past 4,096 tokens or, as `slow`, 32,768. A test of a scarce pool
-or a volume limit is inconclusive unless its steps show that requests waited, paused or were
-preempted.
+The tests cover 32 slots (`max_num_seqs`), and contexts past 4,096 tokens or, as `slow`, 32,768. The
+pool is the KV cache's blocks, and the volume limits a decode batch times its longest sequence. A
+test of either is inconclusive unless its steps show that requests waited, paused or were preempted.
 """
 
 import pytest
 
 from vllm_spyre_tests import Capability, Request, requires
-from vllm_spyre_tests.suite._inputs import SHORT, crowd, held_back, prove_pressure, prove_together
+from vllm_spyre_tests.suite._inputs import (
+    SHORT,
+    batch_that_outgrows_pool,
+    held_back,
+    prove_pressure,
+    prove_together,
+)
 
 pytestmark = pytest.mark.pressure
 joins = requires(Capability.JOIN_MID_DECODE)
@@ -16,26 +22,28 @@ scarce_pool = pytest.mark.vllm_engine(tight="pool")
 binding_volume = pytest.mark.vllm_engine(tight="volume", switches=True)
 
 
-def own_shapes(name, **shapes):
+def engine_with_shapes(name, **shapes):
     return pytest.mark.vllm_engine(name=name, shapes=shapes)
 
 
-wide = own_shapes("wide", slots=32, context=512)
-past_4k = own_shapes("4k", slots=2, context=4096 + 256, chunk=1024)
-static_2k = own_shapes("2k", warmup=[(64, 20, 2), (2304, 20, 2)])
-"""The small shape is for the calibration, whose requests would be padded to the large one."""
+wide = engine_with_shapes("wide", slots=32, context=512)
+past_4k = engine_with_shapes("4k", slots=2, context=4096 + 256, chunk=1024)
+static_2k = engine_with_shapes("2k", warmup=[(64, 20, 2), (2304, 20, 2)])
+"""The small shape is for the calibration, the kit's own short requests that measure the engine's
+noise. They would otherwise be padded to the large shape.
+"""
 
 
 @joins
 @scarce_pool
 def test_pool_too_small_for_the_batch(engine, prompts):
-    prove_pressure(engine, engine.run(crowd(engine, prompts)))
+    prove_pressure(engine, engine.run(batch_that_outgrows_pool(engine, prompts)))
 
 
 @joins
 @scarce_pool
 def test_pool_too_small_for_the_next_prompt(engine, prompts):
-    """Its first chunk fits beside the two that decode, and the whole of it does not."""
+    """The next prompt's first chunk fits beside two decoding requests, and the whole does not."""
     engine.need_slots(3)
     length = max((engine.shapes.pool - 1) * 2 // 5 * engine.shapes.block - 21, SHORT)
     decoding = [Request(prompts.of_length(length), max_tokens=20) for _ in range(2)]
@@ -53,7 +61,9 @@ def test_settings_survive_waiting_and_preemption(engine, prompts):
         {"repetition_penalty": 0.6, "logprobs": None},
         {"temperature": 1.3, "seed": 6, "top_k": 5, "presence_penalty": -1.5},
     ]
-    requests = [r.but(**rows[n % 4]) for n, r in enumerate(crowd(engine, prompts))]
+    requests = [
+        r.but(**rows[n % 4]) for n, r in enumerate(batch_that_outgrows_pool(engine, prompts))
+    ]
     prove_pressure(engine, engine.run(requests))
 
 
@@ -68,7 +78,7 @@ def test_everything_is_given_back(engine, prompts, ending):
         return [(step.prefilled, step.decoded) for step in transcript.steps]
 
     tokens = 20 if engine.has(Capability.PREEMPTION) else 9  # it waits only once the pool is full
-    first = engine.run(crowd(engine, prompts, max_tokens=tokens))
+    first = engine.run(batch_that_outgrows_pool(engine, prompts, max_tokens=tokens))
     before = schedule(first)
     if ending == "stop":  # long before the blocks that they asked for are used
         rows = enumerate(first.requests)
@@ -80,9 +90,9 @@ def test_everything_is_given_back(engine, prompts, ending):
         engine.run(
             request.but(phase=phase, aborted_at=step + row)
             for phase, step in enumerate((0, 3))
-            for row, request in enumerate(crowd(engine, prompts))
+            for row, request in enumerate(batch_that_outgrows_pool(engine, prompts))
         )
-    after = schedule(engine.run(crowd(engine, prompts, max_tokens=tokens)))
+    after = schedule(engine.run(batch_that_outgrows_pool(engine, prompts, max_tokens=tokens)))
     assert after == before, "the engine should take as much at once as it did before"
 
 
@@ -107,7 +117,7 @@ def test_shared_blocks_outlast_eviction(engine, prompts):
 
 
 def long_beside_short(engine, prompts, **fields):
-    """Padded to the first, a full batch is over the volume, and half a batch is not."""
+    """Make one long request and short ones. Padded, all exceed the volume, and half do not."""
     engine.need_slots(3)
     length = engine.shapes.volume // engine.slots + engine.shapes.block // 2
     lengths = [length, *[SHORT] * (engine.slots - 1)]
@@ -118,7 +128,7 @@ def long_beside_short(engine, prompts, **fields):
 @binding_volume
 @pytest.mark.parametrize("long_one", ["first", "middle", "last"])
 def test_volume_limit_binds(engine, prompts, long_one):
-    """In the middle, it makes a running batch longer just before the next request is let in."""
+    """In the middle, the long request lengthens a running batch just before the next is let in."""
     long, *short = long_beside_short(engine, prompts)
     orders = {
         "first": [long, *short],
@@ -131,7 +141,9 @@ def test_volume_limit_binds(engine, prompts, long_one):
 @joins
 @binding_volume
 def test_short_requests_wait_for_one_that_will_outgrow_its_share(engine, prompts):
-    """All would fit at first, and the short ones would still be there when it no longer does."""
+    """All fit the volume at first, and the short ones would still run when the long one outgrows
+    it.
+    """
     share = engine.shapes.volume // engine.slots
     engine.need_room(share - 8, 40)
     long = Request(prompts.of_length(share - 8), max_tokens=40)
@@ -143,7 +155,7 @@ def test_short_requests_wait_for_one_that_will_outgrow_its_share(engine, prompts
 @binding_volume
 @pytest.mark.sampling
 def test_batch_grows_into_the_volume_limit(engine, prompts):
-    """It fits when it begins. Whoever then pauses must come back with its own settings."""
+    """The batch fits at first. A request that then pauses must come back with its own settings."""
     length = engine.shapes.volume // engine.slots - 6
     rows = [{"temperature": 1.3, "seed": 1}, {"frequency_penalty": -2.0}, {}]
     requests = [
@@ -187,7 +199,7 @@ def test_a_stream_of_short_requests_starves_no_long_one(engine, prompts):
 @joins
 @wide
 def test_32_slots(engine, prompts):
-    """They fill up, leave from all over the batch, and are filled again."""
+    """Requests fill the slots and leave from all over the batch, and others take their place."""
     rows = [{}, {"temperature": 1.2, "seed": 3}, {}, {"frequency_penalty": -1.5}]
     transcript = engine.verify(
         Request(prompts.of_length(3 + n % 7), max_tokens=max(4, 36 - n + n * 7 % 5), **rows[n % 4])
@@ -224,7 +236,7 @@ def answer_past(engine, prompts, length):
 
 
 def prompt_past(engine, prompts, length):
-    """It begins as that of `answer_past` does, so a prefix cache has most of it."""
+    """Run a prompt past `length`. It begins like that of `answer_past`, so most may be cached."""
     engine.need_room(length + 70, 2)
     prompt = prompts.of_length(length + 70, start=prompts.reseeded("long").of_length(length - 2))
     engine.verify([Request(prompt, max_tokens=2)])
@@ -244,7 +256,7 @@ def test_prompt_past_4096_tokens(engine, prompts):
 
 @pytest.mark.slow
 @requires(Capability.CHUNKED_PREFILL)
-@own_shapes("32k", slots=2, context=32768 + 256, chunk=1024)
+@engine_with_shapes("32k", slots=2, context=32768 + 256, chunk=1024)
 def test_past_32768_tokens(engine, prompts):
     answer_past(engine, prompts, 32768)
     prompt_past(engine, prompts, 32768)

@@ -1,4 +1,6 @@
-"""What an engine promises beyond its tokens, in scenarios where a breach would show."""
+"""An engine keeps its promises beyond tokens: nothing grows with the requests, cache salts keep
+prompts apart, metrics are right, and only whole blocks are reused.
+"""
 
 import pytest
 
@@ -6,6 +8,7 @@ from vllm_spyre_tests import Capability, Request, assert_matches_reference, requ
 
 
 def prove_no_growth(engine, transcript):
+    """Judge the transcript, and end as inconclusive if the engine's containers were not read."""
     assert_matches_reference(transcript)
     engine.inconclusive(
         "the engine's containers cannot be read", unless=transcript.held, unreadable="containers"
@@ -33,7 +36,7 @@ def test_nothing_grows_with_the_requests(engine, prompts):
 
 
 def test_nothing_grows_with_prompts_of_two_blocks(engine, prompts):
-    """They share the first, and each ends with its prefill."""
+    """The prompts share their first block, and each request ends with its prefill."""
     block = engine.shapes.block
     engine.need_room(block + 3, 1)
     start = prompts.of_length(block)

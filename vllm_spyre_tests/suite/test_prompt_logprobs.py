@@ -5,21 +5,22 @@ import pytest
 from vllm_spyre_tests import Capability, Request, requires
 from vllm_spyre_tests.suite._inputs import SHORT
 
-declared = requires(Capability.PROMPT_LOGPROBS)
+requires_prompt_logprobs = requires(Capability.PROMPT_LOGPROBS)
 
 
 @pytest.fixture
 def top(engine):
+    """Give the number of prompt logprobs to ask for."""
     return 3 if engine.precision == "float32" else 20
 
 
 def test_prompt_logprobs_are_given_or_refused(engine, prompts, top):
-    """A backend that lacks them may refuse, and its other requests must not notice."""
+    """A backend without prompt logprobs may refuse, and its other requests must not notice."""
     asking = Request(prompts.of_length(SHORT), prompt_logprobs=top, arrives_at=1)
     engine.verify([Request(prompts.of_length(SHORT)), asking])
 
 
-@declared
+@requires_prompt_logprobs
 def test_prompt_logprobs_in_a_changing_batch(engine, prompts, top):
     rows = [
         (SHORT, None, 0),
@@ -37,7 +38,7 @@ def test_prompt_logprobs_in_a_changing_batch(engine, prompts, top):
     engine.verify(requests)
 
 
-@declared
+@requires_prompt_logprobs
 @requires(Capability.CHUNKED_PREFILL)
 @pytest.mark.parametrize("beside", [0, 1], ids=["alone", "beside_a_decode"])
 def test_prompt_logprobs_across_chunks(engine, prompts, top, beside):
@@ -56,7 +57,7 @@ def test_prompt_logprobs_across_chunks(engine, prompts, top, beside):
     )
 
 
-@declared
+@requires_prompt_logprobs
 @requires(Capability.CHUNKED_PREFILL)
 def test_prompt_logprobs_after_an_abort_between_chunks(engine, prompts, top):
     length = 2 * engine.shapes.chunk + 2
@@ -68,7 +69,7 @@ def test_prompt_logprobs_after_an_abort_between_chunks(engine, prompts, top):
         engine.inconclusive("it was not aborted between chunks")
 
 
-@declared
+@requires_prompt_logprobs
 @requires(Capability.PREFIX_CACHING)
 def test_prompt_logprobs_of_a_cached_prompt(engine, prompts, top):
     """The cache holds no logits, so what it has must be computed again."""
@@ -79,7 +80,7 @@ def test_prompt_logprobs_of_a_cached_prompt(engine, prompts, top):
     engine.inconclusive("the prompt was not in the cache", unless=transcript[2].cached_tokens)
 
 
-@declared
+@requires_prompt_logprobs
 @pytest.mark.server
 def test_prompt_logprobs_over_http(engine, prompts, top):
     lengths = [SHORT, min(2 * engine.shapes.chunk + 2, engine.longest_prompt(8))]

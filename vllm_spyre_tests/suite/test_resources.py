@@ -1,4 +1,6 @@
-"""What an engine uses is judged against its own earlier rounds, with no stored baseline."""
+"""An engine's memory and processor time are judged against its own earlier rounds of the same work,
+with no stored figures.
+"""
 
 import pytest
 
@@ -6,15 +8,16 @@ from vllm_spyre_tests import Image, Request
 from vllm_spyre_tests.suite._inputs import SHORT
 
 pytestmark = pytest.mark.resources
-beside_the_control_calls = pytest.mark.vllm_engine(managed=True)
+on_the_managed_engine = pytest.mark.vllm_engine(managed=True)
+"""These tests share the engine of `test_control.py`."""
 _ROUNDS = 7
 
 
-def repeated(engine, requests):
+def verify_memory_over_rounds(engine, requests):
     engine.verify(r.but(measure="memory", phase=n) for n in range(_ROUNDS) for r in requests)
 
 
-@beside_the_control_calls
+@on_the_managed_engine
 def test_no_step_does_late_work(engine, prompts):
     """The batch takes every size, and the prompts several lengths. New tokens keep the cache out."""
     block, longest = engine.shapes.block, engine.longest_prompt(8)
@@ -33,7 +36,7 @@ def test_no_step_does_late_work(engine, prompts):
     )
 
 
-@beside_the_control_calls
+@on_the_managed_engine
 def test_memory_levels_off(engine, prompts):
     """No answer completes a block, since the prefix cache rightly grows by each one that does."""
     kinds = [
@@ -43,7 +46,7 @@ def test_memory_levels_off(engine, prompts):
         {"repetition_penalty": 1.2},
         {"aborted_at": 2, "max_tokens": 9},
     ]
-    repeated(
+    verify_memory_over_rounds(
         engine, [Request(prompts.of_length(4), **{"max_tokens": 3, **kind}) for kind in kinds * 2]
     )
 
@@ -56,4 +59,4 @@ def test_memory_levels_off_with_images(engine, prompts):
         messages = prompts.filled("...<image>", images, engine.shapes.chunk)
         prompt = prompts.chat(messages, images)
         requests.append(Request(prompt, messages=messages, images=images, max_tokens=2))
-    repeated(engine, requests)
+    verify_memory_over_rounds(engine, requests)

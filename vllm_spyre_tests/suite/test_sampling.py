@@ -49,7 +49,9 @@ def test_setting(engine, prompts, setting, place):
 
 @pytest.mark.parametrize("setting", ["min_p", "cut_offs", "min_tokens", "logit_bias"])
 def test_setting_in_a_steady_batch(engine, prompts, setting):
-    """It joins a greedy request that outlasts it, so no fault of joining or leaving hides another."""
+    """The trial joins a greedy request that outlasts it, so that no fault of joining or leaving
+    hides another.
+    """
     engine.need_slots(2)
     trial = getattr(Trials(engine, prompts), setting)()
     greedy = Request(prompts.of_length(SHORT), max_tokens=TOKENS + 4)
@@ -58,7 +60,7 @@ def test_setting_in_a_steady_batch(engine, prompts, setting):
 
 
 def stops_are_kept(engine, prompts, **fields):
-    """A stop string and a stop token, each kept in the text, beside twins that leave them out."""
+    """Keep a stop string and a stop token in the text, beside twins that leave them out."""
     plain = Request(prompts.reseeded("stops").of_length(SHORT), max_tokens=20, **fields)
     texts = {token: prompts.decode([token], True) for token in engine.baseline([plain])[0].tokens}
     legible = [token for token, text in texts.items() if text.isascii() and text.strip()]
@@ -187,39 +189,41 @@ _CONSTRAINTS = {
 def test_structured_output(engine, prompts, kind, place):
     engine.need_room(SHORT, 64)
     plain = Request(prompts.of_length(SHORT), max_tokens=TOKENS)
-    bound = plain.but(constraint=_CONSTRAINTS[kind], max_tokens=64, ignore_eos=False)
-    rival = bound.but(constraint=Constraint(regex="[XYZ]{9}"))
+    constrained = plain.but(constraint=_CONSTRAINTS[kind], max_tokens=64, ignore_eos=False)
+    rival = constrained.but(constraint=Constraint(regex="[XYZ]{9}"))
     if kind.startswith(
         "json"
     ):  # JSON allows endless white space, and a penalty makes the model move on
-        bound = bound.but(frequency_penalty=2.0)
+        constrained = constrained.but(frequency_penalty=2.0)
     requests = {
-        "alone": [bound],
-        "first": [bound, plain, rival],
-        "last": [rival, plain, bound],
+        "alone": [constrained],
+        "first": [constrained, plain, rival],
+        "last": [rival, plain, constrained],
         "churn": [
             plain.but(max_tokens=3),
-            bound,
+            constrained,
             rival,
             plain.but(arrives_at=5),
-            bound.but(arrives_at=7),
+            constrained.but(arrives_at=7),
         ],
     }[place]
     # Grammars compile in the background. With both compiled, the steps are the same in every run.
-    engine.baseline([bound, rival.but(phase=1)])
+    engine.baseline([constrained, rival.but(phase=1)])
     transcript = engine.verify(requests)
-    if transcript[requests.index(bound)].text == engine.baseline([plain])[0].text:
+    if transcript[requests.index(constrained)].text == engine.baseline([plain])[0].text:
         engine.inconclusive("the model obeys the constraint unasked")
 
 
 @requires(Capability.STRUCTURED_OUTPUT)
 def test_settings_apply_among_the_legal_tokens(engine, prompts):
-    """Without logprobs too, when only the reference can say which legal token is likeliest."""
+    """One request has no logprobs, so only Hugging Face can say which legal token is likeliest."""
     letters = Constraint(regex="[a-z ]{40}")
-    bound = Request(prompts.of_length(SHORT), max_tokens=12, constraint=letters, ignore_eos=False)
+    constrained = Request(
+        prompts.of_length(SHORT), max_tokens=12, constraint=letters, ignore_eos=False
+    )
     rows = [
         {"logprobs": None},
         {"frequency_penalty": 2.0},
         {"temperature": 1.5, "seed": 3, "top_k": 3},
     ]
-    engine.verify(bound.but(**row) for row in rows)
+    engine.verify(constrained.but(**row) for row in rows)

@@ -126,7 +126,7 @@ def test_completion_without_max_tokens(engine, prompts):
 
 
 def open_ended(engine, chat):
-    """A chat that may run until the engine has no more room, and no further."""
+    """Make a chat that may run until the engine has no more room, and no further."""
     if engine.external:
         pytest.skip("it needs the server's shapes, and --base-url gives none")
     room = 0

@@ -12,7 +12,7 @@ _LENGTH, _TOKENS = 24, 20
 
 
 def prove_drafts(engine, transcript):
-    """Some were accepted, and some were rejected."""
+    """Judge the transcript. It is inconclusive unless drafts were both accepted and rejected."""
     assert_matches_reference(transcript)
     if counts := transcript.counts:
         drafted, accepted = counts.drafted_tokens, counts.accepted_tokens
@@ -27,7 +27,7 @@ def prove_drafts(engine, transcript):
 @requires(Capability.RAW_LOGPROBS)  # vLLM's V0 gives placeholders for logprobs when it speculates
 @pytest.mark.vllm_engine(speculation="ngram")
 def test_speculation_is_done_or_refused(engine, prompts):
-    """A backend that lacks it may refuse to start."""
+    """A backend that lacks speculative decoding may refuse to start."""
     transcript = engine.verify([Request(prompts.of_length(4) * 6, max_tokens=_TOKENS)] * 2)
     if not any(output.drafts for output in transcript.outputs):
         engine.inconclusive("the engine ignored speculative_config, or found nothing to draft")
@@ -35,7 +35,7 @@ def test_speculation_is_done_or_refused(engine, prompts):
 
 @requires(Capability.SPECULATION)
 class Speculation:
-    """What each way of drafting is held to. `ask` makes a request that it can draft for."""
+    """The tests of every drafter. A subclass's `ask` makes a request that it can draft for."""
 
     def test_speculation_in_a_changing_batch(self, engine, prompts):
         requests = [self.ask(prompts, n, arrives_at=n, max_tokens=_TOKENS - n) for n in range(6)]
@@ -90,7 +90,7 @@ class Speculation:
 
     @pytest.mark.sampling
     def test_speculation_with_min_tokens(self, engine, prompts):
-        """Each would stop on the very token at which it first may."""
+        """Each request would stop on the very first token at which `min_tokens` lets it."""
         baseline = engine.baseline(self.ask(prompts.reseeded("minimum"), n) for n in range(8))
         requests = [
             request.but(min_tokens=2 + n, stop_token_ids=[baseline[n].tokens[2 + n]])
@@ -123,7 +123,7 @@ class TestNgram(Speculation):
     """Drafts are looked up in the request's own tokens."""
 
     def ask(self, prompts, number, **fields):
-        """It may say only the few tokens that its prompt is made of, so an n-gram is often right."""
+        """Allow only the few tokens that the prompt is made of, so an n-gram is often right."""
         draw = random.Random(number)
         words = draw.sample(sorted(set(prompts.encode(prompts.corpus, special=False))), 4)
         prompt = prompts.of_length(_LENGTH, start=draw.choices(words, k=_LENGTH))
@@ -131,7 +131,7 @@ class TestNgram(Speculation):
 
 
 class ByAModel(Speculation):
-    """It can draft for any prompt."""
+    """The base for drafters that are models, which can draft for any prompt."""
 
     def ask(self, prompts, number, **fields):
         return Request(prompts.of_length(_LENGTH - number), **{"max_tokens": _TOKENS, **fields})

@@ -1,13 +1,17 @@
-"""An engine that is started as users start it offers what it should, and all of that works."""
+"""An engine that is started as users start it offers what it should, and all of that works. In such
+a bare start, the kit sets no size but the one flag that a test names.
+"""
 
 import pytest
 
 from vllm_spyre_tests import Image, Request
-from vllm_spyre_tests.suite._inputs import SHORT, pooled
+from vllm_spyre_tests.suite._inputs import SHORT, pooling_request
 
 pytestmark = [pytest.mark.startup, pytest.mark.vllm_bare]
-_FEW = 4
-"""So many slots are filled. A plugin may pad each prompt to a chunk of thousands of tokens."""
+_MAX_SLOTS_FILLED = 4
+"""At most this many slots (`max_num_seqs`) are filled, since a plugin may pad each prompt to a
+chunk of thousands of tokens.
+"""
 
 
 def flag(name, value, may_refuse=()):
@@ -30,11 +34,13 @@ size_flags = pytest.mark.vllm_engine(bare=True, each=_SIZES)
 
 
 def fill(engine, prompts):
-    """The longest input, one that ends on the last position, and then several short ones."""
-    count = engine.slots + 1 if engine.slots <= _FEW else 2
+    """Verify the longest input, which ends on the last position, and then several short ones."""
+    count = engine.slots + 1 if engine.slots <= _MAX_SLOTS_FILLED else 2
     if engine.kind in ("embedding", "scoring"):
         lengths = [engine.shapes.context, *range(14, 14 + count)]
-        engine.verify(pooled(engine, prompts, length, start=n) for n, length in enumerate(lengths))
+        engine.verify(
+            pooling_request(engine, prompts, length, start=n) for n, length in enumerate(lengths)
+        )
         return
     longest = engine.longest_prompt()
     requests = [Request(prompts.of_length(longest), max_tokens=engine.room(longest))]

@@ -1,6 +1,6 @@
 """A recurrent layer keeps one state for each request, and overwrites it with every token.
 
-Unlike keys and values, it cannot be masked when it is stale, nor cut back to an earlier position.
+Unlike keys and values, a state cannot be masked when stale, nor cut back to an earlier position.
 """
 
 import pytest
@@ -10,13 +10,13 @@ from vllm_spyre_tests.suite._inputs import SHORT
 
 pytestmark = pytest.mark.recurrent
 _TAILS = (1, 2, 3, 4)
-"""Up to the width of the usual convolution. One token looks like a decode step."""
+"""These lengths go up to the usual convolution's width. A single token looks like a decode step."""
 in_either_pool = pytest.mark.vllm_engine(each=[{}, {"tight": "pool"}])
-"""Where a state lives in a block, only a small pool hands out one that has been used."""
+"""Where a state lives in a block, only a small pool (KV cache) hands out a block that was used."""
 
 
 def newcomers(engine, prompts, **fields):
-    """One for each slot. They are so short that whatever they inherit is loud."""
+    """Make a request for each slot, so short that any state it inherits shows clearly."""
     lengths = (_TAILS[row % len(_TAILS)] for row in range(engine.slots))
     return [Request(prompts.of_length(length), max_tokens=4, **fields) for length in lengths]
 
@@ -52,7 +52,7 @@ def test_state_in_reused_slots(engine, prompts):
 
 @in_either_pool
 def test_state_after_aborts(engine, prompts):
-    """One is aborted as it decodes, and one inside its prompt if that takes several steps."""
+    """One request is aborted as it decodes, and one in its prefill if that takes several steps."""
     engine.need_slots(3)
     long = prompts.of_length(min(3 * engine.shapes.chunk, engine.longest_prompt(16)))
     requests = [
@@ -77,7 +77,9 @@ def test_state_from_the_prefix_cache(engine, prompts, saved):
     later = [start[:n] + prompts.of_length(tail) for n, tail in zip(shared, _TAILS, strict=True)]
     phases = enumerate([*([prompt] for prompt in first), later, later[:2]])
     transcript = engine.verify(
-        Request(prompt, max_tokens=4, phase=phase) for phase, own in phases for prompt in own
+        Request(prompt, max_tokens=4, phase=phase)
+        for phase, phase_prompts in phases
+        for prompt in phase_prompts
     )
     hit = any(output.cached_tokens for output in transcript.outputs)
     engine.inconclusive("no prompt came from the cache", unless=hit)

@@ -1,8 +1,8 @@
-"""One short workload for each architecture, in which its layers meet a changing batch.
+"""Each architecture runs one short workload, in which its layers meet a changing batch.
 
-Those are the ones that the backend claims, or else all in vLLM's registry. A model that the kit
-could not make skips with the cause, and so does one for which the platform says that it has no
-kernel. Any other failure to start counts as wrong.
+The architectures are those that the backend claims, or else all in vLLM's registry. A model that
+the kit could not make skips with the cause, and so does one for which the platform says that it has
+no kernel. Any other failure to start counts as wrong.
 """
 
 import pytest
@@ -14,7 +14,7 @@ from vllm_spyre_tests.suite._inputs import SHORT
 @pytest.mark.sweep
 @pytest.mark.slow
 def test_architecture(engine, prompts):
-    """A prompt of several chunks, a request that leaves its slot to another, and then a repeat."""
+    """The batch has a prompt of several chunks and a slot that changes hands. A repeat follows."""
     long = prompts.of_length(min(2 * engine.shapes.chunk + 5, engine.longest_prompt(8)))
     requests = [
         Request(prompts.of_length(SHORT), max_tokens=12),

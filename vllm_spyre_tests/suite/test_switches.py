@@ -3,14 +3,14 @@
 import pytest
 
 from vllm_spyre_tests import Capability, Image, Request
-from vllm_spyre_tests.suite._inputs import SHORT, pooled
+from vllm_spyre_tests.suite._inputs import SHORT, pooling_request
 
 pytestmark = pytest.mark.switches
 together = pytest.mark.vllm_engine(switches="together")
 
 
 def workload(engine, prompts):
-    """A batch with a long prompt, a seed and a leaver. Then a prompt that is cached, and a new one."""
+    """Make a batch with a long prompt, a seed and a leaver, then a cached prompt and a new one."""
     block = engine.shapes.block
     length = min(max(engine.shapes.chunk, 3 * block) + block // 2, engine.longest_prompt(12))
     long = Request(prompts.of_length(length), max_tokens=12)
@@ -60,7 +60,7 @@ def test_switches_on_a_sharded_engine(engine, prompts):
 @together
 @pytest.mark.vllm_pooling
 def test_switches_with_pooling(engine, prompts):
-    engine.verify(pooled(engine, prompts, length, start=length) for length in (60, 14, 33))
+    engine.verify(pooling_request(engine, prompts, length, start=length) for length in (60, 14, 33))
 
 
 def with_images(engine, prompts):

@@ -1,4 +1,4 @@
-"""With `truncate_prompt_tokens`, the answer is that to the end of the prompt."""
+"""With `truncate_prompt_tokens`, the engine answers as if it had only the prompt's end."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from vllm_spyre_tests.suite._inputs import SHORT
 
 @pytest.fixture
 def requests(engine, prompts):
-    """Cut by one id, to one id, from beyond the context, and not at all."""
+    """Make prompts that are cut by one id, to one id, from beyond the context, and not at all."""
     sizes = [(SHORT + 1, SHORT), (SHORT, 1), (engine.shapes.context + 9, SHORT), (SHORT, SHORT + 1)]
     return [Request(prompts.of_length(sent), truncate_prompt_tokens=kept) for sent, kept in sizes]
 

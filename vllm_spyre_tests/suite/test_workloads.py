@@ -1,4 +1,4 @@
-"""Random workloads from fixed seeds, and the user's own prompts and scenarios."""
+"""Random workloads from fixed seeds, and the user's prompts and scenarios, get right answers."""
 
 import contextlib
 import math
@@ -16,7 +16,9 @@ def test_random_workload(engine, seed):
 
 
 def _room(engine, prompt_length):
-    """A running server tells its context and no more, so a prompt counts in whole blocks."""
+    """Return the room for an answer. A running server tells only its context (`max_model_len`), so
+    there a prompt counts in whole blocks.
+    """
     if engine.external and engine.facts.context:
         block = engine.shapes.block
         return engine.facts.context - math.ceil(prompt_length / block) * block
@@ -24,7 +26,9 @@ def _room(engine, prompt_length):
 
 
 def _encoded(prompts, text):
-    """A conversation that has no chat template to suit it, as one that starts with an answer, is joined."""
+    """Encode a prompt. A conversation is joined into one text if no chat template suits it, as when
+    it starts with an answer.
+    """
     if prompts.has_chat_template and hasattr(text, "messages"):
         with contextlib.suppress(ValueError):
             return prompts.chat(text.messages)
