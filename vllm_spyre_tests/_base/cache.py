@@ -1,4 +1,6 @@
-"""Dear answers, on disk. A cache that is damaged, busy or full only makes a run slower."""
+"""A disk cache of answers that are slow to compute. If it is damaged, busy or full, a run is only
+slower.
+"""
 
 import contextlib
 import functools
@@ -15,7 +17,7 @@ import diskcache
 
 from vllm_spyre_tests._base.files import cache_folder
 
-_TROUBLES = (OSError, ValueError, zlib.error, sqlite3.OperationalError, diskcache.Timeout)
+_CACHE_ERRORS = (OSError, ValueError, zlib.error, sqlite3.OperationalError, diskcache.Timeout)
 
 
 class Cache:
@@ -24,27 +26,27 @@ class Cache:
     def __init__(self, folder: Path, limit: int = 256 * 2**20) -> None:
         self._folder = folder
         self._store: Any = None
-        with self._despite_trouble():
+        with self._ignoring_cache_errors():
             self._store = diskcache.Cache(
                 str(folder), 1, diskcache.JSONDisk, size_limit=limit, sqlite_mmap_size=0
             )
 
     def get(self, question: Any) -> Any:
-        """The stored answer, or None."""
-        with self._despite_trouble():
+        """Return the stored answer, or None."""
+        with self._ignoring_cache_errors():
             return None if self._store is None else self._store.get(_key(question))
         return None
 
     def put(self, question: Any, answer: Any) -> None:
-        with self._despite_trouble():
+        with self._ignoring_cache_errors():
             if self._store is not None:
                 self._store.set(_key(question), answer)
 
     @contextlib.contextmanager
-    def _despite_trouble(self) -> Iterator[None]:
+    def _ignoring_cache_errors(self) -> Iterator[None]:
         try:
             yield
-        except _TROUBLES:
+        except _CACHE_ERRORS:
             pass
         except sqlite3.DatabaseError:  # the index is damaged, so the next run starts a new one
             self._store = None

@@ -1,4 +1,4 @@
-"""Text that prompts are cut from, and that noise is measured on. All of it is ASCII."""
+"""The text from which prompts are cut, and on which rounding noise is measured. It is ASCII."""
 
 TEXT = """\
 The ferry left the harbour at six, before the fog had lifted. On deck a woman counted crates of \

@@ -5,11 +5,13 @@ import random
 from collections.abc import Mapping, Sequence
 
 Row = dict[str, str]
-_TRIES = 40
+_CANDIDATES_PER_ROW = 40
 
 
 def pairwise(dimensions: Mapping[str, Sequence[str]], seed: int = 0) -> list[Row]:
-    """Greedy: each row is the best of a few that are drawn around a pair still missing."""
+    """Return rows in which each value of each dimension meets each value of every other. The search
+    is greedy: each row is the best of a few that are drawn around a pair still missing.
+    """
     draw, rows = random.Random(seed), list[Row]()
     values = [[(name, value) for value in dimensions[name]] for name in dimensions]
     missing = {
@@ -19,7 +21,7 @@ def pairwise(dimensions: Mapping[str, Sequence[str]], seed: int = 0) -> list[Row
         fixed = dict(min(missing))
         candidates = [
             {name: fixed.get(name) or draw.choice(dimensions[name]) for name in dimensions}
-            for _ in range(_TRIES)
+            for _ in range(_CANDIDATES_PER_ROW)
         ]
         rows.append(max(candidates, key=lambda row: len(missing & _pairs(row))))
         missing -= _pairs(rows[-1])

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 
 class UsageError(Exception):
-    """The user can fix this. It is shown without a traceback, and the exit code is 4."""
+    """An error that the user can fix. It is shown without a traceback, and the exit code is 4."""
 
 
 class NoReference(Exception):
-    """The reference gave no answer, so nothing can be judged."""
+    """The reference (Hugging Face's model) gave no answer, so nothing can be judged."""
 
 
 class NoRoom(NoReference):

@@ -1,4 +1,4 @@
-"""Reading files as people save them, and writing them so that a crash leaves no half.
+"""The kit reads files as people save them, and writes them so that a crash leaves no half file.
 
 A file may be UTF-8, or UTF-16 with a byte order mark, and have any line ends. A configuration may
 take 1 MiB, prompts or a scenario 16 MiB, a transcript 128 MiB, and a `report.json` for `compare`
@@ -24,7 +24,7 @@ FORMAT = 1
 """The version of scenario files and `report.json`."""
 CONFIGURATION_FORMAT = 2
 RECORDING_FORMAT = 4
-"""The version of transcripts and `run.json`. Every earlier one still loads."""
+"""The version of transcript files and `run.json`. Files of every earlier version still load."""
 
 SIZE_LIMITS_MIB = {
     "configuration": 1,
@@ -41,7 +41,7 @@ LFS_ADVICE = "is a Git LFS pointer, and not the file itself. Run `git lfs pull`"
 
 
 def read_text(path: Path, kind: str) -> str:
-    """The file's text with any byte order mark removed and `\\n` line ends."""
+    """Return the file's text, with `\\n` line ends and without a byte order mark."""
     limit = SIZE_LIMITS_MIB[kind]
     try:
         with path.open("rb") as file:
@@ -52,9 +52,9 @@ def read_text(path: Path, kind: str) -> str:
         raise UsageError(f"{path}: a {kind} file may be at most {limit} MiB")
     if data.startswith(LFS_POINTER):
         raise UsageError(f"{path} {LFS_ADVICE}")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8") from None
@@ -113,18 +113,18 @@ def write_atomically(path: Path, text: str | Iterable[str]) -> None:
 
 
 def cache_folder(name: str) -> Path:
-    """A writable folder in the kit's cache, or in the temporary folder if the cache is not."""
+    """Return a writable folder in the kit's cache, or failing that in the temporary folder."""
     root = _cache_root()
     with contextlib.suppress(OSError):
-        own = Path(root).expanduser().absolute()
-        own.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds the user's prompts
-        return _writable(own / name)
+        preferred = Path(root).expanduser().absolute()
+        preferred.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds the user's prompts
+        return _writable(preferred / name)
     with writing_to_the_cache():
-        spare = Path(tempfile.gettempdir()) / f"vllm-spyre-tests-{os.getuid()}"
-        spare.mkdir(mode=0o700, exist_ok=True)
-        if spare.lstat().st_uid != os.getuid():
+        fallback = Path(tempfile.gettempdir()) / f"vllm-spyre-tests-{os.getuid()}"
+        fallback.mkdir(mode=0o700, exist_ok=True)
+        if fallback.lstat().st_uid != os.getuid():
             raise UsageError(f"{root} is not writable. Set {CACHE_VARIABLE} to a folder that is")
-        return _writable(spare / name)
+        return _writable(fallback / name)
 
 
 def _cache_root() -> str:
@@ -133,6 +133,7 @@ def _cache_root() -> str:
 
 @contextlib.contextmanager
 def writing_to_the_cache() -> Iterator[None]:
+    """Turn an `OSError` into advice on how to make the cache writable."""
     try:
         yield
     except OSError as error:

@@ -13,13 +13,13 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def harmless(text: str) -> str:
-    """Text that a terminal shows and does not obey, and that a CI runner takes no command from."""
+    """Escape text so that a terminal only shows it, and a CI runner takes no command from it."""
     text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))
     return re.sub(r"(?m)^(\s*):(?=:)", r"\1\\x3a", text).replace("##[", "#\\x23[")
 
 
 class _Handler(logging.StreamHandler[TextIO]):
-    """A terminal that has gone is no reason to stop."""
+    """A handler that ignores write errors, since a closed terminal is no reason to stop a run."""
 
     before = ""
 
@@ -32,7 +32,9 @@ class _Handler(logging.StreamHandler[TextIO]):
 
 @contextlib.contextmanager
 def logging_to(stream: TextIO, among_dots: bool = False) -> Iterator[None]:
-    """`among_dots` starts each message on a new line, and lets pytest's dots follow it."""
+    """Send the log to `stream`. With `among_dots`, each message starts on a new line, and pytest's
+    progress dots may follow it.
+    """
     handler = _Handler(stream)
     if among_dots:
         handler.before, handler.terminator = "\n", " "

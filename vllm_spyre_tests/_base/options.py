@@ -1,4 +1,4 @@
-"""What sets an engine apart from the one that the configuration gives."""
+"""The options by which one engine differs from the engine that the configuration gives."""
 
 import hashlib
 import json
@@ -18,50 +18,55 @@ Variables = dict[
 ]
 SCRATCH = "{scratch}"
 """In an engine's arguments and variables, this stands for an empty folder that ends with the engine."""
-_UNNAMED = ("name", "env", "engine_args", "shapes", "liveness_only")
-"""The options that do not show in a label by themselves."""
+_DIGESTED_OPTIONS = ("name", "env", "engine_args", "shapes", "liveness_only")
+"""These options have no word of their own in a label. They show as the name, or as a digest."""
 
 
 def digest(value: object) -> str:
-    """Short enough for a test's id."""
+    """Return a hash of a JSON value that is short enough for a test's id."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:6]
 
 
 class EngineOptions(Record):
-    """From the marker `vllm_engine`, a scenario file or the fuzzer."""
+    """An engine's options, from the marker `vllm_engine`, a scenario file or the fuzzer."""
 
     name: Label | None = None
-    """Its part of the test's id, in place of a digest."""
+    """This name goes into the test's id, in place of a digest of the options."""
     env: Variables = {}
-    """As for a model, and laid over the model's."""
+    """These environment variables are laid over the model's `env`."""
     engine_args: Table = {}
-    """The same."""
+    """These arguments for `vllm.LLM` are laid over the model's `engine_args`."""
     shapes: Table = {}
-    """The same."""
+    """These sizes, which are fields of `Shapes`, are laid over the model's `shapes`."""
     tight: Literal["pool", "volume"] | None = None
-    """Start from the backend's shapes in which this runs out."""
+    """Start from the backend's shapes in which this limit is reached. `pool` is the KV cache
+    blocks, and `volume` is a decode batch times its longest sequence.
+    """
     off_grid: bool = False
     """Move each limit off the multiples of the others, as far as the backend allows. The test skips
     if vLLM refuses that.
     """
     switch: Label | None = None
-    """One of the backend's switches."""
+    """The name of one of the backend's switches, which are the plugin's own variables."""
     speculation: Drafter | None = None
     """The drafter, for speculative decoding."""
     parallel: Literal["pipeline", "data", "expert"] | None = None
-    """Two ranks of this kind. Experts are spread over the tensor-parallel ranks, if there are any."""
+    """The engine gets two ranks with this kind of parallelism. Experts are spread over the
+    tensor-parallel ranks, if there are any.
+    """
     kv_transfer: Literal["decode", "prefill", "offload"] | None = None
-    """Its part in a transfer of the KV cache. One that decodes gets another engine that prefills."""
+    """The engine's role in a KV transfer. A decode engine gets a second engine that prefills."""
     managed: bool = False
     """Turn on what control calls need: the profiler, sleep mode and a server's development routes."""
     bare: bool = False
-    """Give it no size, mode or dtype but those in `engine_args`, and read back what it chose."""
+    """Give the engine no size, mode or dtype beyond `engine_args`, and read back what it chose."""
     layout: Label | None = None
-    """In place of the model, small weights that are saved in this way."""
+    """In place of the model, the engine loads small weights that are saved in this folder layout.
+    """
     may_refuse: tuple[str, ...] = ()
     """The test skips if the engine refuses to start, with a deliberate error that has one of these words."""
     zeroed_memory: bool = False
-    """`torch.empty` gives zeros. On CPU, in an engine for images, it otherwise gives NaN."""
+    """Make `torch.empty` give zeros. On CPU, in an engine for images, it otherwise gives NaN."""
     liveness_only: bool = False
     """Compare nothing with Hugging Face, as for an engine with dummy weights."""
 
@@ -76,8 +81,9 @@ class EngineOptions(Record):
 
     @property
     def label(self) -> str:
-        unnamed = {key: value for key, value in self.compact().items() if key in _UNNAMED}
-        own = self.name or (f"own_{digest(unnamed)}" if unnamed else "")
+        """The part of an engine's id that stands for these options."""
+        digested = {key: value for key, value in self.compact().items() if key in _DIGESTED_OPTIONS}
+        name_or_digest = self.name or (f"own_{digest(digested)}" if digested else "")
         limits = [self.tight and f"tight_{self.tight}", "off_grid" if self.off_grid else ""]
         start = ["bare" if self.bare else "", self.layout, "zeroed" if self.zeroed_memory else ""]
         deployment = [
@@ -85,6 +91,6 @@ class EngineOptions(Record):
             self.kv_transfer and f"kv_{self.kv_transfer}",
             "managed" if self.managed else "",
         ]
-        parts = [*start, *deployment, *limits, self.speculation, own, self.switch]
-        alone = f"own_{digest(self.may_refuse)}" if self.may_refuse else ""
-        return "-".join(filter(None, parts)) or alone
+        parts = [*start, *deployment, *limits, self.speculation, name_or_digest, self.switch]
+        fallback = f"own_{digest(self.may_refuse)}" if self.may_refuse else ""
+        return "-".join(filter(None, parts)) or fallback

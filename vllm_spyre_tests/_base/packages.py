@@ -8,7 +8,7 @@ from pathlib import Path
 
 @functools.cache
 def installed_version(distribution: str) -> str | None:
-    """The version of an installed distribution, or None. Nothing is imported."""
+    """Return the version of an installed distribution, or None. Nothing is imported."""
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
@@ -16,7 +16,7 @@ def installed_version(distribution: str) -> str | None:
 
 
 def package_folder(distribution: str) -> Path | None:
-    """Where the package of that name would be imported from. Nothing is imported."""
+    """Return the folder from which this package would be imported. Nothing is imported."""
     spec = importlib.util.find_spec(distribution.replace("-", "_"))
     folders = spec.submodule_search_locations if spec else None
     return Path(next(iter(folders))) if folders else None

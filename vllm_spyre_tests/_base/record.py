@@ -12,7 +12,7 @@ from vllm_spyre_tests._base.errors import UsageError, suggest
 
 
 class Record(BaseModel):
-    """Immutable, strict about keys, and able to carry NaN through standard JSON."""
+    """An immutable model that rejects unknown keys, and carries NaN through standard JSON."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -23,16 +23,16 @@ class Record(BaseModel):
     )
 
     def but(self, **changes: Any) -> Self:
-        """A validated copy with some fields changed."""
+        """Return a validated copy with some fields changed."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
         return self.model_validate(given | changes)
 
     def compact(self) -> dict[str, Any]:
-        """JSON-ready fields, without those at their default."""
+        """Return the fields as JSON values, without those that are at their default."""
         return self.model_dump(mode="json", exclude_defaults=True)
 
 
-def _is_shallow(table: dict[str, Any]) -> dict[str, Any]:
+def _check_depth(table: dict[str, Any]) -> dict[str, Any]:
     level: list[Any] = [table]
     for _ in range(DEEPEST):
         inner = (v for part in level for v in (part.values() if isinstance(part, dict) else part))
@@ -43,8 +43,8 @@ def _is_shallow(table: dict[str, Any]) -> dict[str, Any]:
 
 
 DEEPEST = 64
-Table = Annotated[dict[str, Any], AfterValidator(_is_shallow)]
-"""Of values whose form is not the kit's to say."""
+Table = Annotated[dict[str, Any], AfterValidator(_check_depth)]
+"""A free-form table, such as `engine_args`. The kit checks only how deeply it nests."""
 R = TypeVar("R", bound=Record)
 
 
@@ -64,28 +64,28 @@ def _explain(kind: type[Record], problem: Any) -> str:
     path = problem["loc"]
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)[1:]
     if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-        return f"unknown key {key!r}. {suggest(str(path[-1]), _words_at(kind, path[:-1]))}"
+        return f"unknown key {key!r}. {suggest(str(path[-1]), _valid_words_at(kind, path[:-1]))}"
     if problem["type"] in ("enum", "literal_error"):
         value = problem["input"]
-        return f"{key}: unknown value {value!r}. {suggest(str(value), _words_at(kind, path))}"
+        return f"{key}: unknown value {value!r}. {suggest(str(value), _valid_words_at(kind, path))}"
     message = problem["msg"].removeprefix("Value error, ")
     return f"{key}: {message}" if key else message
 
 
-def _words_at(kind: Any, path: Sequence[str | int]) -> Iterator[str]:
-    """The keys or values that are valid at `path` inside the type `kind`."""
+def _valid_words_at(kind: Any, path: Sequence[str | int]) -> Iterator[str]:
+    """Yield the keys or values that are valid at `path` inside the type `kind`."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if isinstance(kind, type) and issubclass(kind, BaseModel):
         if not path:
             yield from kind.model_fields
         elif field := kind.model_fields.get(str(path[0])):
-            yield from _words_at(field.annotation, path[1:])
+            yield from _valid_words_at(field.annotation, path[1:])
     elif isinstance(kind, type) and issubclass(kind, enum.Enum):
         yield from (str(member.value) for member in kind)
     elif origin is Literal:
         yield from map(str, arguments)
     elif origin in (list, tuple, frozenset, dict):
-        yield from _words_at(arguments[1] if origin is dict else arguments[0], path[1:])
+        yield from _valid_words_at(arguments[1] if origin is dict else arguments[0], path[1:])
     else:
         for argument in arguments:
-            yield from _words_at(argument, path)
+            yield from _valid_words_at(argument, path)

@@ -1,4 +1,4 @@
-"""A running server's key and other secrets, which no report, log or message may hold.
+"""No report, log or message may hold a running server's API key, or any other secret.
 
 A variable or an engine argument is a secret if its name ends in `TOKEN`, `KEY`, `SECRET`,
 `PASSWORD` or `CREDENTIALS`, in any case and at any depth. Scenarios and scripts leave those out. In
@@ -10,7 +10,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_SURELY_NO_WORD = 8
+_DISTINCTIVE_LENGTH = 8
+"""A secret of this many characters is taken to be no ordinary word, and is replaced anywhere."""
 _SECRET = re.compile(r"(^|[_.-])(token|key|secret|password|credentials)$|secret_", re.IGNORECASE)
 _known: set[tuple[str, str]] = set()
 """The name and the value of each secret that an engine of this process was given."""
@@ -21,16 +22,18 @@ def api_key() -> str:
 
 
 def without_key(text: str, even_in_a_word: bool = False) -> str:
-    """A short key may be part of any word, so it otherwise goes only where it stands by itself."""
+    """Replace the API key in `text`. A short key may be part of any word, so it is replaced only
+    where it stands by itself, unless `even_in_a_word` is set.
+    """
     if not (key := api_key()):
         return text
-    if even_in_a_word or len(key) >= _SURELY_NO_WORD:
+    if even_in_a_word or len(key) >= _DISTINCTIVE_LENGTH:
         return text.replace(key, "[API key]")
     return re.sub(rf"(?<!\w){re.escape(key)}(?!\w)", "[API key]", text)
 
 
 def without_secrets(table: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of these variables or arguments that may be handed on."""
+    """Return a copy of these variables or arguments that leaves the secrets out."""
     return {
         name: without_secrets(value) if isinstance(value, Mapping) else value
         for name, value in table.items()
@@ -39,14 +42,16 @@ def without_secrets(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def remember(*tables: Mapping[str, Any]) -> None:
-    """From now on, `hidden` takes the secrets of these variables or arguments out of any text."""
+    """Note the secrets in these variables or arguments, so that `hidden` takes them out of text."""
     _known.update(secret for table in tables for secret in _secrets_in(table))
 
 
 def hidden(text: str) -> str:
-    """A short secret may be any word or number, so it is replaced only where it follows its name."""
+    """Replace the remembered secrets in `text`. A short secret may be any word or number, so it is
+    replaced only where it follows its name.
+    """
     for name, value in sorted(_known, key=lambda secret: -len(secret[1])):
-        if len(value) >= _SURELY_NO_WORD:
+        if len(value) >= _DISTINCTIVE_LENGTH:
             text = text.replace(value, "[secret]")
         elif value in text:
             label = re.sub(r"[\W_]", ".", name)
@@ -55,7 +60,9 @@ def hidden(text: str) -> str:
 
 
 def whole_lines(text: str) -> int:
-    """How much of a growing log can be passed on now. Its last line may end inside a secret."""
+    """Return how many characters of a growing log can be passed on now. If any secret is known, the
+    unfinished last line is held back, since it may end inside one.
+    """
     return text.rfind("\n") + 1 if _known else len(text)
 
 

@@ -9,18 +9,19 @@ from vllm_spyre_tests._base.record import Record
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 Precision = Literal["float32", "bfloat16", "float16", "dlfloat16", "float8"]
-"""What an engine computes in. DLFloat16, the format of a Spyre card, has 9 fraction bits.
+"""The number format that an engine computes in. DLFloat16, the format of a Spyre card, has 9
+fraction bits.
 
-In float8, what goes into each layer's products and into the KV cache is E4M3.
+In float8, what goes into each layer's matrix products and into the KV cache is E4M3.
 """
 Executor = Literal["mp", "ray"]
 Kind = Literal["decoder", "embedding", "scoring", "encoder_decoder"]
 Observation = Literal[
     "scheduler", "pool", "containers", "metrics", "cache_hits", "compilations", "connector", "usage"
 ]
-"""The names of the observers."""
+"""The names of the observers, each of which reads one thing inside a running engine."""
 OBSERVERS_OF_FEATURES = {"scheduler", "cache_hits", "connector"}
-"""It is through these observers that the kit sees a feature take effect."""
+"""These observers are how the kit sees a feature take effect."""
 Reading = Literal[Observation, "answers", "arithmetic", "checks", "inspections"]
 """What the kit may be unable to read.
 
@@ -50,13 +51,15 @@ class Capability(StrEnum):
     """What a test may require. The first four follow from the mode; backends declare the rest."""
 
     WARMUP_SHAPES = "warmup_shapes"
-    """Static batching. In a mode that lacks one of these four, the test is not collected."""
+    """Static mode has this. A test is not collected in a mode that lacks one of the first four
+    capabilities which it requires.
+    """
     JOIN_MID_DECODE = "join_mid_decode"
-    """Every other mode."""
+    """A request may join a batch that is decoding. Every mode but static has this."""
     CHUNKED_PREFILL = "chunked_prefill"
-    """Chunked and prefix mode."""
+    """Chunked and prefix mode have this."""
     PREFIX_CACHING = "prefix_caching"
-    """Prefix mode."""
+    """Only prefix mode has this."""
 
     SEEDS = "seeds"
     """A request may have a seed. `SEEDED_REPLAY` implies it."""
@@ -69,11 +72,11 @@ class Capability(StrEnum):
     ENCODER_DECODER = "encoder_decoder"
     QUANTIZED = "quantized"
     PREEMPTION = "preemption"
-    """When blocks run out, a running request gives up its own, and is computed again later."""
+    """When KV cache blocks run out, a running request gives up its own, and is recomputed later."""
     PROMPT_LOGPROBS = "prompt_logprobs"
-    """Without it, or without one of the six that follow it here, a backend still gets a test. It
-    must serve or refuse the request, or refuse to start. If it ignores the request the test is
-    inconclusive, and a crash fails.
+    """A backend that lacks this capability, or one of the six listed after it, still gets a test.
+    The backend must serve or refuse the request, or refuse to start. If it ignores the request the
+    test is inconclusive, and a crash fails.
     """
     LORA = "lora"
     SPECULATION = "speculation"
@@ -96,24 +99,24 @@ class Shapes(Record):
     """The sizes that an engine starts with. Tests derive every length from them."""
 
     slots: PositiveInt = 4
-    """Requests that run at once."""
+    """The number of requests that run at once (`max_num_seqs`)."""
     context: PositiveInt = 512
-    """The most tokens of a prompt and its answer."""
+    """The most tokens that a prompt and its answer may have together (`max_model_len`)."""
     block: PositiveInt = 64
-    """Tokens in a block of the KV cache."""
+    """The number of tokens in a block of the KV cache (`block_size`)."""
     chunk: PositiveInt = 128
-    """The most tokens in a step, where prefill comes in chunks."""
+    """The most tokens in one step of chunked prefill (`max_num_batched_tokens`)."""
     warmup: Annotated[
         tuple[tuple[PositiveInt, PositiveInt, PositiveInt], ...], Field(min_length=1)
     ] = (
         (64, 20, 4),
         (128, 24, 2),
     )
-    """For static batching: (prompt length, new tokens, batch size) of each compiled shape."""
+    """The (prompt length, new tokens, batch size) of each shape that static batching compiles."""
     pool: PositiveInt | None = None
-    """Blocks in the KV cache. None leaves it to the platform."""
+    """The number of blocks in the KV cache. None leaves it to the platform."""
     volume: PositiveInt | None = None
-    """The most that a decode batch times its longest sequence may come to."""
+    """The limit on the size of a decode batch times the length of its longest sequence."""
 
 
 _Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -123,12 +126,12 @@ class Tolerance(Record):
     """Limits given as numbers, by a user or by a backend."""
 
     logprob: _Limit | None = None
-    """On the largest error of any reported logprob."""
+    """The limit on the largest error of any reported logprob."""
     mean_logprob: _Limit | None = None
-    """On the mean error over a scenario."""
+    """The limit on the mean error of the logprobs in a scenario."""
     probability: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """On the probability of each reported token."""
+    """The limit on the error in the probability of each reported token."""
     pooling: _Limit | None = None
-    """On an embedding's direction and norm, or on a score."""
+    """The limit on the error in an embedding's direction and norm, or in a score."""
     noise: Annotated[float, Field(ge=1, allow_inf_nan=False)] | None = None
-    """How many times noisier than its format the engine may be. The default is 4."""
+    """How many times noisier than its number format the engine may be. The default is 4."""

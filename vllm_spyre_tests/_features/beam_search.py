@@ -12,7 +12,8 @@ from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Output
 from vllm_spyre_tests._vllm.hooks import HttpCall
 
-_SAME = 1e-4
+_SCORE_TOLERANCE = 1e-4
+"""Beams whose summed logprobs differ by no more than this are tied."""
 _Scores = dict[tuple[int, ...], float]
 
 
@@ -22,7 +23,7 @@ def beams(evidence: Evidence) -> Result | None:
 
     Their text is not judged.
     """
-    # It goes by the engine's own logprobs, which `arithmetic` holds to the model's.
+    # This check trusts the engine's logprobs. `arithmetic` compares those with the reference's.
     result = Result()
     searched = (answer for answer in evidence.answers if answer.request.beam_search)
     for _, group in itertools.groupby(searched, lambda answer: answer.output.request):
@@ -34,25 +35,30 @@ def beams(evidence: Evidence) -> Result | None:
 
 
 def _flaws(answers: list[Answer], eos: Sequence[int]) -> Iterator[tuple[Output, str, int | None]]:
-    """vLLM leaves a last EOS out of a beam's length, so such a beam's rank is not held against it."""
+    """Yield what is wrong with the beams of one request. vLLM leaves a last EOS out of a beam's
+    length, so the rank of such a beam is not held against it.
+    """
     outputs, width = [answer.output for answer in answers], answers[0].request.n
-    scores = _candidates(outputs)
+    scores = _candidate_scores(outputs)
     for ahead, behind in itertools.combinations(outputs, 2):
         if ahead.tokens == behind.tokens:
             yield behind, f"it is the same beam as sample {ahead.sample}", None
-        if scores[behind.tokens] > scores[ahead.tokens] + _SAME and behind.tokens[-1] not in eos:
+        if (
+            scores[behind.tokens] > scores[ahead.tokens] + _SCORE_TOLERANCE
+            and behind.tokens[-1] not in eos
+        ):
             yield behind, f"it is likelier than sample {ahead.sample}, and comes after it", None
     for output in outputs:
         for length in range(1, len(output.tokens) + 1):
-            own = scores[output.tokens[:length]]
+            score = scores[output.tokens[:length]]
             rivals = (ids for ids in scores if len(ids) == length and ids[-1] not in eos)
-            if (better := sum(scores[ids] > own + _SAME for ids in rivals)) >= width:
+            if (better := sum(scores[ids] > score + _SCORE_TOLERANCE for ids in rivals)) >= width:
                 text = f"it stayed among {width} beams, though {better} others were likelier"
                 yield output, text, length - 1
 
 
-def _candidates(outputs: list[Output]) -> _Scores:
-    """The summed logprob of each way in which the start of a returned beam could have gone on."""
+def _candidate_scores(outputs: list[Output]) -> _Scores:
+    """Return the summed logprob of each way in which a prefix of a returned beam could go on."""
     scores: _Scores = {(): 0.0}
     for output in outputs:
         for length, step in enumerate(output.logprobs or ()):
@@ -73,7 +79,7 @@ class BeamSearch(Feature):
     def run_offline(
         self, llm: Any, requests: Sequence[Request], heartbeat: Callable[[], None]
     ) -> list[Output] | None:
-        """The requests of a phase that have the same width and length share one call."""
+        """Run beam searches. Requests with the same phase, width and length share one call."""
         if not requests[0].beam_search:
             return None
         from vllm.sampling_params import BeamSearchParams

@@ -19,6 +19,7 @@ _WITHOUT_EFFECT = {
     "reload_weights": "the engine answered as before with other weights",
     "stop_profile": "no trace was written",
 }
+"""For each call, this is how a finding says that it had no effect."""
 
 
 @check(codes=["control.error", "control.asleep", "control.ignored"], area="control calls")
@@ -53,6 +54,7 @@ def control(evidence: Evidence) -> Result | None:
 
 
 def _why_ignored(call: CallOutcome, transcript: Transcript) -> str | None:
+    """Say what shows that a call which raised no error had no effect."""
     if call.name != "reset_prefix_cache":
         return _WITHOUT_EFFECT.get(call.name) if call.effect is False else None
     phase = transcript.requests[call.request].phase
@@ -67,7 +69,7 @@ def _why_ignored(call: CallOutcome, transcript: Transcript) -> str | None:
 
 
 class Control(Feature):
-    """A test asks for an engine that allows them with `vllm_engine(managed=True)`."""
+    """A test asks for an engine that allows control calls with `vllm_engine(managed=True)`."""
 
     checks = (control,)
     markers: Mapping[str, str] = {"control": "sleep, resets, reloads, the profiler and shutdown"}
@@ -93,7 +95,9 @@ class Control(Feature):
         return variables if spec.options.managed else {}
 
     def diagnose(self, transcript: Transcript, first: Finding) -> Diagnosis | None:
-        """A call is to blame for a crash after it, or if the same prompt was right before it."""
+        """Blame a call for a crash after it, or for a prompt that was right before it and is not
+        now.
+        """
         if first.kind not in ("logprob", "token", "crash", "hang"):
             return None
         prompts = [request.prompt for request in transcript.requests]

@@ -1,4 +1,4 @@
-"""Images in a request's messages, each drawn from a seed or given as a file's bytes.
+"""A request's messages may hold images, each drawn from a seed or given as a file's bytes.
 
 Tests marked `multimodal` run on each model whose configuration has a `vision_config`. The reference
 is Hugging Face's processor and model, so the tokens that stand for an image are checked too. In
@@ -36,7 +36,9 @@ class Images(Feature):
     )
 
     def offline(self, request: Request, call: OfflineCall) -> None:
-        """Special tokens are off, as in the server, so that `chat-doubles-bos` hides no other fault."""
+        """Send the images with special tokens off, as the server does, so that the known failure
+        `chat-doubles-bos` hides no other fault.
+        """
         if not request.images:
             return
         from vllm import LLM

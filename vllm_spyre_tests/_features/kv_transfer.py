@@ -1,4 +1,4 @@
-"""Moving the KV cache through one of vLLM's connectors, as in disaggregated prefill.
+"""The KV cache can move through one of vLLM's connectors, as in disaggregated prefill.
 
 With `vllm_engine(kv_transfer="decode")` a test gets two offline engines. The prefill engine is sent
 `max_tokens=1` and `do_remote_decode`, and the `kv_transfer_params` that it returns go with the
@@ -37,30 +37,34 @@ _FOR_A_REMOTE_DECODE = {"do_remote_decode": True, "do_remote_prefill": False}
 
 @check(codes=["transfer"], area="deployment", needs=["connector"])
 def transfer(evidence: Evidence) -> Result | None:
-    """The decode engine loads what the other has prefilled. If not, it is right but slow."""
+    """The decode engine loads what the prefill engine computed. Otherwise it is right but slow."""
     # A connector may move only whole blocks and miss at an edge, so one load in a scenario is enough.
     transcript = evidence.transcript
     block = transcript.bounds.block if transcript.bounds else 0
-    due = [
+    should_load = [
         answer.output
         for answer in evidence.answers
         if (request := answer.request).prefilled == len(request.prompt) > block + 1
         and not (request.damaged or request.refused)
     ]
-    if not due:
+    if not should_load:
         return None
     if transcript.loaded is None:
         return Result(
             reason="the kit finds no connector in the engine's scheduler", unreadable="connector"
         )
-    result = Result(tokens=sum(len(output.tokens) for output in due))
-    if not any(transcript.loaded.get(output.request) or output.cached_tokens for output in due):
-        result.fail(due[0], "transfer", "another engine had prefilled it, and nothing was loaded")
+    result = Result(tokens=sum(len(output.tokens) for output in should_load))
+    if not any(
+        transcript.loaded.get(output.request) or output.cached_tokens for output in should_load
+    ):
+        result.fail(
+            should_load[0], "transfer", "another engine had prefilled it, and nothing was loaded"
+        )
     return result
 
 
 class _ConnectorLoads(StepObserver):
-    """Reads how many tokens the scheduler tells its KV connector to load for each request."""
+    """An observer of how many tokens the scheduler has its KV connector load for each request."""
 
     name = "connector"
 
@@ -117,6 +121,7 @@ class _PrefillAndDecode:
 
 
 def _for_the_prefill(request: Request, phase: int) -> Request:
+    """Return the request that the prefill engine gets, as a proxy would send it."""
     return Request(
         request.prompt[: request.prefilled],
         max_tokens=1,
@@ -129,7 +134,7 @@ def _for_the_prefill(request: Request, phase: int) -> Request:
 
 
 class KvTransfer(Feature):
-    """A test asks for it with `vllm_engine(kv_transfer=...)`."""
+    """A test asks for a KV transfer with `vllm_engine(kv_transfer=...)`."""
 
     checks = (transfer,)
     markers: Mapping[str, str] = {"kv_transfer": "the KV cache moves through a connector"}
@@ -148,12 +153,12 @@ class KvTransfer(Feature):
     def engine_arguments(self, spec: EngineSpec) -> dict[str, Any]:
         if not (role := spec.options.kv_transfer):
             return {}
-        vllms_own = {
+        example_connector = {
             "kv_connector": "SharedStorageConnector" if vllm_is_before(13) else "ExampleConnector",
             "kv_connector_extra_config": {"shared_storage_path": SCRATCH},
         }
         defaults = {} if vllm_is_before(13) else {"kv_load_failure_policy": "recompute"}
-        connector = spec.model.kv_connector or spec.backend.kv_connector or vllms_own
+        connector = spec.model.kv_connector or spec.backend.kv_connector or example_connector
         return {"kv_transfer_config": {**defaults, **connector, "kv_role": _ROLES[role]}}
 
     def engine_count(self, spec: EngineSpec) -> int:

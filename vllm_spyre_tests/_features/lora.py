@@ -1,8 +1,8 @@
-"""LoRA adapters: drawn from a seed, or a folder in PEFT's format. PEFT is their reference.
+"""A LoRA adapter is drawn from a seed, or is a folder in PEFT's format. PEFT is the reference.
 
-A generated adapter is on every projection of a model that names them as Llama does. One of yours
-needs safetensors. The engine needs `enable_lora`, and above rank 16 a `max_lora_rank`, which the
-kit sets only for those in the model's `adapters`. Without the extra `lora`, these tests skip. A
+A generated adapter is on every projection of a model that names them as Llama does. Your own
+adapter must be in safetensors. The engine needs `enable_lora`, and above rank 16 a `max_lora_rank`,
+which the kit sets only for the model's `adapters`. Without the extra `lora`, these tests skip. A
 transcript stores a folder's path and fingerprint, so `judge` needs the same files at that path.
 """
 
@@ -145,10 +145,13 @@ class Lora(Feature):
 @functools.cache
 def adapters_for(spec: EngineSpec) -> list[Adapter]:
     """Return the user's adapters, and then generated ones if the model has Llama's projections."""
-    own = [Adapter(folder=folder) for folder in spec.model.adapters]
+    from_the_user = [Adapter(folder=folder) for folder in spec.model.adapters]
     if not (spec.starts and _projections_of(spec.folder)):
-        return own
-    return [*own, *(Adapter(seed=n, rank=rank) for n, rank in enumerate(_GENERATED_RANKS))]
+        return from_the_user
+    return [
+        *from_the_user,
+        *(Adapter(seed=n, rank=rank) for n, rank in enumerate(_GENERATED_RANKS)),
+    ]
 
 
 def _name_and_id(folder: Path) -> tuple[str, int]:

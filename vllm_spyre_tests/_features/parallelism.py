@@ -43,7 +43,7 @@ def ranks(evidence: Evidence) -> Result | None:
 
 
 class Parallelism(Feature):
-    """A test asks for it with `vllm_engine(parallel=...)`. Data parallelism needs a server."""
+    """A test asks for ranks with `vllm_engine(parallel=...)`. Data parallelism needs a server."""
 
     checks = (ranks,)
     markers: Mapping[str, str] = {

@@ -17,16 +17,16 @@ from vllm_spyre_tests._vllm.scheduling import Work
 from vllm_spyre_tests._vllm.stepper import Flight, StepObserver, Stepper
 from vllm_spyre_tests._vllm.stopwatch import Stopwatch
 
-_ROUNDS = 4
-"""A leak shows in each of so many last ones. Caches fill in those before."""
-_FLOORS = {
+_LEAK_ROUNDS = 4
+"""A leak must show in each of this many last rounds. The earlier rounds fill the caches."""
+_MIN_GROWTH = {
     "host memory": 2**14,
     "device memory": 1,
     "Python objects": 8,
     "open files": 1,
     "threads": 1,
 }
-"""By gauge, the least growth in a round that counts. Memory is in bytes."""
+"""For each gauge, this is the least growth in a round that counts. Memory is in bytes."""
 
 
 @check(codes=["memory.growth", "memory.limit"], area="clean-up")
@@ -42,11 +42,11 @@ def memory(evidence: Evidence) -> Result | None:
     transcript = evidence.transcript
     if not any(request.measure == "memory" for request in transcript.requests):
         return None
-    if len(rounds := transcript.rounds[1:][-_ROUNDS - 1 :]) <= _ROUNDS:
-        return Result(reason=f"memory is judged over {_ROUNDS + 2} rounds or more")
+    if len(rounds := transcript.rounds[1:][-_LEAK_ROUNDS - 1 :]) <= _LEAK_ROUNDS:
+        return Result(reason=f"memory is judged over {_LEAK_ROUNDS + 2} rounds or more")
     result, last = Result(tokens=sum(len(out.tokens) for out in transcript.outputs)), rounds[-1]
-    for gauge, floor in _FLOORS.items():
-        readings = [own.memory.get(gauge, 0) for own in rounds]
+    for gauge, floor in _MIN_GROWTH.items():
+        readings = [round_.memory.get(gauge, 0) for round_ in rounds]
         growth = [later - earlier for earlier, later in itertools.pairwise(readings)]
         if min(growth) >= floor:
             unit = " bytes" if gauge.endswith("memory") else ""
@@ -64,22 +64,24 @@ def memory(evidence: Evidence) -> Result | None:
     return result
 
 
-_TIMES, _SECONDS = 10, 0.5
-"""A step must exceed its like by both. It is processor time, which other jobs hardly change."""
+_SLOW_FACTOR, _SLOW_SECONDS = 10, 0.5
+"""A slow step exceeds the same step of another round by this factor and by these seconds. The time
+is processor time, which other jobs hardly change.
+"""
 
 
 @check(codes=["work"], area="compiler")
 def work(evidence: Evidence) -> Result | None:
     """No step does far more work than the same step of another round, as a late compilation would.
 
-    It must take ten times the processor time of its like, and half a second more. The finding names the
-    function in which the time went. A step that only waits is not seen, and neither is a model that
-    runs in other processes.
+    A step fails if it takes ten times the processor time of the other, and half a second more. The
+    finding names the function in which the time went. A step that only waits is not seen, and
+    neither is a model that runs in other processes.
     """
     transcript = evidence.transcript
     if not any(request.measure == "work" for request in transcript.requests):
         return None
-    rounds = [own.seconds for own in transcript.rounds]
+    rounds = [round_.seconds for round_ in transcript.rounds]
     if not all(rounds):
         return Result(
             reason="the model runs in other processes, whose time the kit cannot split",
@@ -90,7 +92,7 @@ def work(evidence: Evidence) -> Result | None:
     result = Result(tokens=sum(len(output.tokens) for output in transcript.outputs))
     for step, seconds in enumerate(zip(*rounds, strict=True)):
         least, most = min(seconds), max(seconds)
-        if result.over(None, most, max(_TIMES * least, least + _SECONDS)):
+        if result.over(None, most, max(_SLOW_FACTOR * least, least + _SLOW_SECONDS)):
             worst = seconds.index(most)
             text = (
                 f"step {step} of round {worst} took {most:.2f} s of processor time, "
@@ -102,15 +104,15 @@ def work(evidence: Evidence) -> Result | None:
 
 
 class _Usage(StepObserver):
-    """Reads the memory at the start of one round, or the processor time of each of its steps."""
+    """An observer of the memory at the start of a round, or of the processor time of its steps."""
 
     name = "usage"
 
     def begin(self) -> None:
         measure = self.stepper.requests[0].measure
         self._round = workers.memory(self.stepper.llm) if measure == "memory" else Round()
-        is_here = measure == "work" and self.scheduling.runner is not None
-        self._watch = Stopwatch({"vllm", vllm_api.plugin_package()}) if is_here else None
+        can_time_steps = measure == "work" and self.scheduling.runner is not None
+        self._watch = Stopwatch({"vllm", vllm_api.plugin_package()}) if can_time_steps else None
 
     def before_step(self) -> None:
         if self._watch:

@@ -15,8 +15,10 @@ from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.support import MatrixRow
 from vllm_spyre_tests._records.transcripts import Output, Transcript
 
-_FEWEST_CHANCES = 32
-"""An engine may cut a draft short at a limit, so only a large share of these says anything."""
+_MIN_DRAFTABLE_TOKENS = 32
+"""`draft.missing` needs this many tokens that the reference drafts. An engine may cut a draft short
+at a limit, so only a large share of missing tokens says anything.
+"""
 
 
 @check(codes=["draft.rejected", "draft.accepted", "draft.missing"], area="drafter", noisy=True)
@@ -26,23 +28,25 @@ def drafts(evidence: Evidence) -> Result | None:
     A broken drafter spoils no token and only costs time, so no other check sees it. This one looks at
     the greedy requests of an offline engine.
     """
-    result, chances, taken = Result(), 0, 0
-    excused = _near_the_limit(evidence.transcript)
+    result, draftable, taken = Result(), 0, 0
+    excused = _steps_near_max_model_len(evidence.transcript)
     for answer in evidence.answers:
         for start, leads in (answer.expected.leads if answer.expected else {}).items():
             if answer.output.step_of(start) in excused:
                 continue
             drafted = leads[: answer.output.drafts.get(start, 0)]
-            chances, taken = chances + len(leads), taken + len(drafted)
-            _judge(answer, start, drafted, result)
-    if chances >= _FEWEST_CHANCES and 2 * taken < chances:
-        text = f"the engine drafted {taken} of the {chances} tokens that the reference drafts"
+            draftable, taken = draftable + len(leads), taken + len(drafted)
+            _judge_draft(answer, start, drafted, result)
+    if draftable >= _MIN_DRAFTABLE_TOKENS and 2 * taken < draftable:
+        text = f"the engine drafted {taken} of the {draftable} tokens that the reference drafts"
         result.fail(None, "draft.missing", text)
     return result if result.tokens or result.findings else None
 
 
-def _near_the_limit(transcript: Transcript) -> set[int]:
-    """If one request has no room for a draft, vLLM gives the whole batch drafts of zeros."""
+def _steps_near_max_model_len(transcript: Transcript) -> set[int]:
+    """Return the steps whose drafts are not judged. If one request has no room for a draft, vLLM
+    gives the whole batch drafts of zeros.
+    """
     last = (transcript.bounds.context if transcript.bounds else math.inf) - 2 * drafters.LENGTH
     return {
         step + later
@@ -53,8 +57,11 @@ def _near_the_limit(transcript: Transcript) -> set[int]:
     }
 
 
-def _judge(answer: Answer, start: int, leads: Sequence[float], result: Result) -> None:
-    """The last token of a step is the model's own, unless the output ends on it."""
+def _judge_draft(answer: Answer, start: int, leads: Sequence[float], result: Result) -> None:
+    """Check which tokens of one draft were accepted. A lead is positive where the reference's
+    drafter proposes the output's token. The last token of a step is the model's own, unless the
+    output ends on it.
+    """
     output = answer.output
     for at, lead in enumerate(leads[: len(output.tokens) - 1 - start], start):
         accepted = output.step_of(at + 1) == output.step_of(at)
@@ -72,7 +79,7 @@ def _judge(answer: Answer, start: int, leads: Sequence[float], result: Result) -
 
 
 class Speculation(Feature):
-    """A test asks for it with `vllm_engine(speculation=...)`."""
+    """A test asks for speculative decoding with `vllm_engine(speculation=...)`."""
 
     checks = (drafts,)
     markers: Mapping[str, str] = {"speculative": "speculative decoding"}

@@ -31,9 +31,11 @@ from vllm_spyre_tests._vllm.hooks import HttpCall, OfflineCall
 
 @check(codes=["constraint"])
 def grammar(evidence: Evidence) -> Result | None:
-    """Structured output obeys its constraint. If it was cut short, it starts something that does."""
+    """Structured output obeys its constraint. An output that was cut short is the start of one that
+    obeys it.
+    """
     result, applies = Result(), False
-    # By constraint, why it cannot be judged. One that has run out of time is not tried again.
+    # This holds why each constraint cannot be judged, so one that timed out is not tried again.
     obstacles: dict[str, str | None] = {}
     for answer in evidence.answers:
         request, output = answer.request, answer.output

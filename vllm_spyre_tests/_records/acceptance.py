@@ -1,15 +1,15 @@
-"""The lines of configuration by which a user accepts what would otherwise turn a run red."""
+"""Advice with the line of configuration by which a user accepts what would otherwise fail a run."""
 
 import json
 import math
 from collections.abc import Iterable
 
-_ROOM = 1.25
-"""The noise of one model differs a little from engine to engine."""
+_MARGIN = 1.25
+"""The advice adds this margin, since a model's noise differs a little from engine to engine."""
 
 
 def to_accept_noise(hardware: str, model: str, ratio: float) -> str:
-    line = f"hardware.{hardware}.override.{_quoted(model)}.tolerance.noise = {math.ceil(_ROOM * ratio)}"
+    line = f"hardware.{hardware}.override.{_quoted(model)}.tolerance.noise = {math.ceil(_MARGIN * ratio)}"
     return _advice("If this device is really that noisy for this model", line)
 
 
@@ -28,6 +28,7 @@ def to_retire(ids: Iterable[str]) -> str:
 
 
 def to_carry(name: str) -> str:
+    """Advise how to apply a known failure of another version to the installed version."""
     return _advice("If it was never fixed", f"carried_failures = {_quoted([name])}")
 
 

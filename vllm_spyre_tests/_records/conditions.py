@@ -1,17 +1,18 @@
-"""The Python expressions in a known failure. They read facts, and can do nothing else.
+"""The conditions of a known failure are Python expressions, which can only read facts.
 
 `when` is about one request at one of its tokens. It may call `any`, `all`, `len`, `min`, `max`,
-`sum`, `abs`, `set` and `ceil`. If it raises, it covers nothing. It reads these names:
+`sum`, `abs`, `set` and `ceil`. An expression that raises covers nothing. `when` reads these names:
 
-- `request`, and the `position` of its generated token.
+- `request` is the request, and `position` is the index of its generated token.
 - `others` are the other requests of its phase, and `batch` those that ran in the same step.
-- `joined` and `left` began or ended since its previous token. `gone` have ended by now, and
-  `earlier` are the test's requests that began before it.
-- `preempted` says whether it has been. `draft` is the length of the wholly accepted draft before
-  this token, or 0.
+- `joined` and `left` are the requests that began or ended since its previous token. `gone` are
+  those that have ended by now, and `earlier` are the test's requests that began before it.
+- `preempted` says whether the request has been preempted. `draft` is the length of the wholly
+  accepted draft before this token, or 0.
 - `used` has the names of the fields that any request of the test sets.
 - `role` is `scenario`; or `baseline`, `calibration` or `probe`; or `workload` while one is drawn.
-- `engine` has `slots`, `context`, `block`, `chunk`, `pool`, `window`, `adapter_slots`,
+- `engine` has `slots` (`max_num_seqs`), `context` (`max_model_len`), `block`, `chunk`
+  (`max_num_batched_tokens`), `pool` (KV cache blocks), `window`, `adapter_slots` (`max_loras`),
   `speculates`, `multimodal` and `model_runner_v2`.
 
 A request has the fields of `Request`, with `images` as a count. It also has its `index`, the
@@ -37,15 +38,16 @@ from pydantic import AfterValidator, StringConstraints
 from vllm_spyre_tests._base.errors import suggest
 from vllm_spyre_tests._records.requests import Request
 
-_OF_AN_OUTPUT = ("tokens", "cached_tokens", "chunks")
-OF_A_REQUEST = (*Request.model_fields, "index", "given", "blocks", *_OF_AN_OUTPUT)
+_OUTPUT_FACTS = ("tokens", "cached_tokens", "chunks")
+REQUEST_FACTS = (*Request.model_fields, "index", "given", "blocks", *_OUTPUT_FACTS)
 SIZES = ("slots", "context", "block", "chunk", "pool")
 OF_THE_ENGINE = (*SIZES, "window", "adapter_slots", "speculates", "multimodal", "model_runner_v2")
 NEIGHBOURS = ("others", "batch", "joined", "left", "gone")
-_OF_THE_TEST = ("engine", "used", "role", "earlier")
-OF_A_MOMENT = ("request", "position", "preempted", "draft", *_OF_THE_TEST, *NEIGHBOURS)
+_TEST_FACTS = ("engine", "used", "role", "earlier")
+MOMENT_FACTS = ("request", "position", "preempted", "draft", *_TEST_FACTS, *NEIGHBOURS)
+"""The names that `when` may read. A moment is one request at one of its tokens."""
 OF_A_FINDING = ("got", "expected", "error", "position", "prompt_position")
-_OF_A_TEXT = ("startswith", "endswith", "replace", "strip", "lstrip", "rstrip")
+_STRING_METHODS = ("startswith", "endswith", "replace", "strip", "lstrip", "rstrip")
 _FUNCTIONS = {f.__name__: f for f in (any, all, len, min, max, sum, abs, set, math.ceil)}
 
 
@@ -60,7 +62,7 @@ def _parsed(expression: str) -> ast.expr:
 
 @functools.cache
 def names_in(expression: str) -> frozenset[str]:
-    """Every name, attribute and string that it mentions."""
+    """Return every name, attribute and string that the expression mentions."""
     nodes = list(ast.walk(_parsed(expression)))
     return frozenset(
         [node.id for node in nodes if isinstance(node, ast.Name)]
@@ -77,8 +79,10 @@ def evaluate(expression: str, facts: Mapping[str, Any]) -> Any:
         raise CannotEvaluate(f"`{expression}` raised {error!r:.200}") from None
 
 
-def _reading(facts: Collection[str]) -> AfterValidator:
-    def reads_only_them(expression: str) -> str:
+def _may_read_only(facts: Collection[str]) -> AfterValidator:
+    """Return a validator that rejects an expression with bad syntax or an unknown name."""
+
+    def check_names(expression: str) -> str:
         try:
             nodes = list(ast.walk(_parsed(expression)))
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
@@ -88,20 +92,23 @@ def _reading(facts: Collection[str]) -> AfterValidator:
         used = [(name.id, valid) for name in names]
         for node in nodes:
             if isinstance(node, ast.Attribute):
-                of_engine = isinstance(node.value, ast.Name) and node.value.id == "engine"
+                is_on_engine = isinstance(node.value, ast.Name) and node.value.id == "engine"
                 used.append(
-                    (node.attr, {*(OF_THE_ENGINE if of_engine else OF_A_REQUEST + _OF_A_TEXT)})
+                    (
+                        node.attr,
+                        {*(OF_THE_ENGINE if is_on_engine else REQUEST_FACTS + _STRING_METHODS)},
+                    )
                 )
         for name, choices in used:
             if name not in choices:
                 raise ValueError(f"unknown name {name!r}. {suggest(name, choices)}")
         return expression
 
-    return AfterValidator(reads_only_them)
+    return AfterValidator(check_names)
 
 
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=2000)]
-OfAMoment = Annotated[_Text, _reading(OF_A_MOMENT)]
-OfANeighbour = Annotated[_Text, _reading((*OF_A_MOMENT, "other"))]
-OfAFinding = Annotated[_Text, _reading(OF_A_FINDING)]
-Constant = Annotated[_Text, _reading(())]
+MomentExpression = Annotated[_Text, _may_read_only(MOMENT_FACTS)]
+NeighbourExpression = Annotated[_Text, _may_read_only((*MOMENT_FACTS, "other"))]
+FindingExpression = Annotated[_Text, _may_read_only(OF_A_FINDING)]
+Constant = Annotated[_Text, _may_read_only(())]

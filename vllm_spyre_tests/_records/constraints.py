@@ -7,9 +7,10 @@ from pydantic import model_validator
 
 from vllm_spyre_tests._base.record import Record, Table
 
-_MOST_STEPS = 100_000
-"""The library writes a counted repeat out in full, so `a{1000000000}` would take all memory."""
-_PART = re.compile(
+_MAX_PARTS = 100_000
+"""The `regex` library expands a counted repeat in full, so `a{1000000000}` would take all memory.
+"""
+_REGEX_PART = re.compile(
     r"\(\?#[^)]*\)|\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{(\d{1,18})(?:,\d*)?\}|.", re.DOTALL
 )
 
@@ -33,15 +34,15 @@ class Constraint(Record):
 
 
 def problem_with(constraint: Constraint) -> str | None:
-    """Why it cannot be judged at all, found out before any time goes into it."""
+    """Say why the constraint cannot be judged at all, before any time goes into matching it."""
     # Imported late, because they are slow to load and few scenarios need them.
     import jsonschema
     import regex
 
     if constraint.choice == ():
         return "constraint has no choice"
-    if _written_out(constraint.regex or "") > _MOST_STEPS:
-        return f"constraint has a regex of over {_MOST_STEPS:,} parts, with its repeats written out"
+    if _expanded_size(constraint.regex or "") > _MAX_PARTS:
+        return f"constraint has a regex of over {_MAX_PARTS:,} parts, with its repeats written out"
     try:
         regex.compile(constraint.regex or "")
     except Exception as error:  # its parser has other ways to fail than its own error
@@ -54,11 +55,12 @@ def problem_with(constraint: Constraint) -> str | None:
     return None
 
 
-def _written_out(pattern: str) -> int:
-    if len(pattern) > _MOST_STEPS:
+def _expanded_size(pattern: str) -> int:
+    """Estimate how many parts the regex has once its repeats are written out."""
+    if len(pattern) > _MAX_PARTS:
         return len(pattern)
     open_groups, last = [0], 0
-    for part in _PART.finditer(pattern):
+    for part in _REGEX_PART.finditer(pattern):
         if part[0] == "(":
             open_groups.append(0)
             continue
@@ -71,6 +73,6 @@ def _written_out(pattern: str) -> int:
         else:
             last = open_groups.pop() if part[0] == ")" and len(open_groups) > 1 else 1
         open_groups[-1] += last
-        if last > _MOST_STEPS:
+        if last > _MAX_PARTS:
             break
     return sum(open_groups)

@@ -1,4 +1,8 @@
-"""The parts of a model whose scale the reference can change, to see what a fault in each would do."""
+"""The parts of a model that the reference can scale, to see what a fault in each would do.
+
+Each such change moves the logits in its own direction. The judge looks for those directions in an
+engine's errors.
+"""
 
 import re
 from collections.abc import Sequence
@@ -7,10 +11,12 @@ from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._records.locations import Location, Part
 
 LOGITS_PER_TOKEN = 16
-"""A direction covers so many of the reference's likeliest tokens. An engine's top 20 include them."""
+"""A direction covers this many of the reference's likeliest tokens, which an engine's top 20
+include.
+"""
 Ids = Sequence[Sequence[int]] | None
-"""For each token, the ids whose logits are meant. None is the whole of a pooled result."""
-_NAMES = {"mlp": "MLP", "mixer": "recurrent part"}
+"""For each token, these are the ids whose logits count. None means a whole pooled result."""
+_PART_NAMES = {"mlp": "MLP", "mixer": "recurrent part"}
 
 
 class Direction(Record):
@@ -24,7 +30,9 @@ class Direction(Record):
     head: int | None = None
     is_whole_part: bool = False
     tower: str = ""
-    """The path of its list of layers, unless that is the last one. An image encoder has its own."""
+    """The path of the module's list of layers, such as an image encoder's. It is empty for the list
+    that runs last.
+    """
     twins: tuple[str, ...] = ()
     """The other modules whose scale has exactly the same effect, such as queries and keys."""
 
@@ -36,8 +44,8 @@ class Direction(Record):
 
     @property
     def place(self) -> str:
-        """The part that it belongs to, such as "layer 25's MLP"."""
-        part, tower = _NAMES.get(self.part, self.part), self.tower and f" in `{self.tower}`"
+        """The part that the module belongs to, such as "layer 25's MLP"."""
+        part, tower = _PART_NAMES.get(self.part, self.part), self.tower and f" in `{self.tower}`"
         if self.is_in_every_layer:
             return f"every layer's {part}{tower}"
         if self.layer is not None:
@@ -49,13 +57,13 @@ class Direction(Record):
             return f"head {self.head} of {self.place}"
         if self.is_whole_part or not (self.is_in_every_layer or self.layer is not None):
             return self.place
-        names = dict.fromkeys(f"`{_last_names(path)}`" for path in (*self.twins, self.module))
+        names = dict.fromkeys(f"`{_name_within_part(path)}`" for path in (*self.twins, self.module))
         if self.part == "norm":
             return f"{self.place} {' or '.join(names)}"
         return f"{' or '.join(names)} in {self.place}"
 
 
-def _last_names(path: str) -> str:
-    """What follows the layer and its part, such as `q_proj` or `experts.2.w1`."""
+def _name_within_part(path: str) -> str:
+    """Return what follows the layer and its part in a path, such as `q_proj` or `experts.2.w1`."""
     inside_the_layer = re.split(r"\.(?:\d+|\*)\.", path, maxsplit=1)[-1]
     return inside_the_layer.partition(".")[2] or inside_the_layer

@@ -1,4 +1,4 @@
-"""What the reference says about an output: numbers, and no opinion on them."""
+"""The numbers that the reference (Hugging Face's model) gives for an output, with no verdict."""
 
 import math
 from collections.abc import Sequence
@@ -9,15 +9,17 @@ from vllm_spyre_tests._records.requests import Request, fields_with
 from vllm_spyre_tests._records.traits import Trait
 
 TOP = 20
-"""How many of the likeliest tokens a measure of noise looks at. Every server gives so many."""
+"""A measure of noise looks at this many of the likeliest tokens. Every server gives this many."""
 TAIL_WIDTH = 1 / 16
 """The range of logprobs that one group of `ExpectedToken.tail` covers."""
 CERTAIN = 1e6
-"""A lead that no rounding overturns."""
+"""A lead in logits that is too large for any rounding to overturn."""
 
 
 class Query(Record):
-    """One output, as far as it affects the reference's answer. It holds no limit."""
+    """A question to the reference: the parts of one output that affect its answer. A query holds no
+    limit.
+    """
 
     request: Request
     sample: int = 0
@@ -25,12 +27,13 @@ class Query(Record):
     reported: tuple[tuple[int, ...], ...] = ()
     """For each token, the ids whose logprobs the engine gave."""
     replay_seed: bool = False
+    """If true, the reference reproduces the noise that the request's seed draws."""
     drafter: Drafter | None = None
     drafts: tuple[int, ...] = ()
-    """The positions at which it could have drafted."""
+    """The positions at which the drafter could have proposed a draft."""
 
     def as_read(self) -> "Query":
-        """Only what the model reads, which leaves out the settings and the last token."""
+        """Return only what the model reads, which leaves out the settings and the last token."""
         inputs = {name: getattr(self.request, name) for name in fields_with(Trait.INPUT)}
         return Query(request=Request(**inputs), tokens=self.tokens and (*self.tokens[:-1], 0))
 
@@ -39,16 +42,17 @@ class ExpectedToken(Record):
     """The model's distribution at one step, in as much detail as any limit can need."""
 
     logprobs: dict[int, float]
-    """Raw, and likeliest first. Listed are the top ids, those that the engine gave or a setting
-    touches, and any other that could be picked."""
+    """The raw logprobs, likeliest first. The table lists the top ids, those that the engine gave or
+    that a setting touches, and any other id that could be picked.
+    """
     normaliser: float = 0.0
     """A logit is its logprob plus this."""
     tail: tuple[tuple[float, int], ...] = ()
-    """For a sampled token, all that are not listed: the mean logprob and size of each group."""
+    """For a sampled token, the unlisted ids in groups, with each group's mean logprob and size."""
     seed_noise: tuple[float, ...] = ()
     """For a seeded token, the log of each listed id's exponential noise."""
     legal: tuple[int, ...] = ()
-    """Listed ids that every implementation of the request's grammar allows."""
+    """The listed ids that every implementation of the request's grammar allows."""
     piece: str = ""
     """The text that this token completes."""
 
@@ -61,32 +65,39 @@ class Expected(Record):
 
     tokens: tuple[ExpectedToken, ...] = ()
     bad_words: tuple[tuple[int, ...], ...] = ()
-    """The request's bad words, in each spelling."""
+    """The token ids of the request's bad words, in each spelling."""
     unfinished: tuple[str, str] = ("", "")
-    """The part of a character that is left over without the last token, and with it."""
+    """The incomplete character that ends the text, first without the last token and then with it.
+    """
     ragged_start: bool = False
     """The prompt ends inside a character, so the first piece of text is not defined."""
     rewritten: bool = False
     """Invalid bytes made the tokenizer take back text. A stream cannot, so it drops some."""
     vector: tuple[float, ...] | None = None
     leads: dict[int, tuple[float, ...]] = {}
-    """For each of the query's drafts, by how much the drafter prefers each token to any other."""
+    """For each of the query's drafts, the margins by which the drafter prefers the output's tokens
+    to any other token.
+    """
 
 
 class Rounding(Record):
     """How far one token, or one pooled result, moves when the reference rounds to a format."""
 
     spread: float
-    """The root mean square of the top logprobs about their mean, or of the result's distance."""
+    """The root mean square error of the top logprobs about their mean error, or the root mean
+    square distance of a pooled result.
+    """
     shift: float = 0.0
-    """That of the normaliser."""
+    """The root mean square error of the normaliser."""
     worst: float = 0.0
-    """The error of the worst logprob. For a whole model, the worst but for one token in 50."""
+    """The largest error of a logprob. For a whole model, one token in 50 exceeds this."""
     across_ties: "Rounding | None" = None
-    """For a model with experts, the same if routes that nearly tie often go the other way."""
+    """For a model with experts, these measures when routes that nearly tie often go the other way.
+    """
 
     @property
     def at_most(self) -> "Rounding":
+        """Whichever of this rounding and `across_ties` has the larger spread."""
         return max(self, self.across_ties or self, key=lambda rounding: rounding.spread)
 
 
@@ -100,7 +111,9 @@ class Vocabulary(Record):
     """An encoder-decoder model's default decoder prompt."""
 
     def decoder_prompt(self, given: tuple[int, ...] | None) -> tuple[int, ...]:
-        """What vLLM makes of a decoder prompt: the default if absent, else led by the start token."""
+        """Return the decoder prompt that vLLM builds. That is the default if none is given, and
+        otherwise the given one, led by the start token.
+        """
         if given is None:
             return self.decoder_start
         start = self.decoder_start[:1]
@@ -108,7 +121,9 @@ class Vocabulary(Record):
 
 
 def vector_differences(got: Sequence[float], right: Sequence[float]) -> dict[str, float]:
-    """Direction is the gap between the unit vectors, and the norm's error is relative."""
+    """Measure how two pooled results differ. `direction` is the distance between the unit vectors,
+    and `norm` is a relative error.
+    """
     if len(got) != len(right):
         return {"size": math.inf}
     if len(right) == 1:
@@ -121,4 +136,5 @@ def vector_differences(got: Sequence[float], right: Sequence[float]) -> dict[str
 
 
 def distance(got: Sequence[float], right: Sequence[float]) -> float:
+    """Return the largest of the `vector_differences`. NaN counts as infinite."""
     return max(math.inf if math.isnan(d) else d for d in vector_differences(got, right).values())

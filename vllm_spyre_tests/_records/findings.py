@@ -1,13 +1,16 @@
-"""What a check can find wrong. Programs go by the code and the fields, and people by the message.
+"""A finding is one thing that a check found wrong. Its code and fields are for programs, and its
+message is for people.
 
-A code never changes, and its kind is the part before the dot. These need more than their check's
-description:
+A code never changes, and its kind is the part before the dot. These codes need more than their
+check's description:
 
 - `logprob.value`, `logprob.mean` and `logprob.prompt` are about one token's logprobs, the mean over
-  several, and a prompt's. `logprob.invalid` and `vector.invalid` are NaN or out of range.
+  several, and a prompt's. `logprob.invalid` and `vector.invalid` mean that a value is NaN or
+  out of range.
 - `logprob.direction` and `vector.direction` say that a part of the model acts as if it were scaled.
-- `schedule.limit` is about the slots or the budget, and `schedule.volume` about batch times length.
-  With `schedule.padding`, only the sequence that reaches furthest into its last block exceeds that.
+- `schedule.limit` is about `max_num_seqs` or the token budget, and `schedule.volume` about batch
+  size times length. With `schedule.padding`, only the sequence that reaches furthest into its last
+  block exceeds the volume.
 - `draft.accepted` and `draft.rejected` show that a drafter proposed another token than the
   reference's. With `draft.missing` it drafted under half as much.
 - `start`, `mode` and `crash` say that the engine did not start, is not the one asked for, or died.
@@ -20,8 +23,8 @@ description:
 - `shutdown.status`, `shutdown.hang` and `shutdown.survivor` say that the engine ended with an
   error, did not end, or left a process. `traceback.start`, `traceback.run` and
   `traceback.shutdown` say that the log of a healthy engine has one.
-- `assertion` is a promise of the test's own. With `error`, the test, a check or the reference
-  raised.
+- `assertion` says that an `assert` of the test itself failed. With `error`, the test, a check or
+  the reference raised.
 """
 
 from vllm_spyre_tests._base.record import Record
@@ -31,7 +34,7 @@ NOT_STARTED = ("start", "mode")
 """The kinds which say that the engine asked for never ran."""
 CRASHES = (*NOT_STARTED, "crash", "hang")
 DIRECTIONS = ("logprob.direction", "vector.direction")
-"""The codes of the check that pools an engine's tests."""
+"""The codes of the check that combines the errors of all tests on one engine."""
 _BY_AREA: dict[Area, tuple[str, ...]] = {
     "model arithmetic": DIRECTIONS,
     "start-up": (*NOT_STARTED, "promise.refused", "promise.size", "size.silent", "traceback.start"),
@@ -43,37 +46,44 @@ _BY_AREA: dict[Area, tuple[str, ...]] = {
     ),
 }
 CODES_OF_NO_CHECK = {code: area for area, codes in _BY_AREA.items() for code in codes}
-"""Each check declares its own."""
+"""The area of each code that no check declares. Each check declares its own codes."""
 LEAK = "leak"
-"""The kind that a verdict gives to whatever is found in the probe after a test."""
-_OF_AN_OUTPUT = ("logprob", "token", "length", "finish", "distribution")
+"""A verdict gives this kind to whatever is found in the probe, the plain requests after a test."""
+_OUTPUT_KINDS = ("logprob", "token", "length", "finish", "distribution")
 
 
 def family_of(kind: str) -> str:
-    """One fault may show as any kind of its family, by what the requests ask for."""
-    return "output" if kind in _OF_AN_OUTPUT else kind
+    """Return the family of a kind of finding. One fault may show as any kind in its family,
+    depending on what the requests ask for.
+    """
+    return "output" if kind in _OUTPUT_KINDS else kind
 
 
 class Finding(Record):
     """One thing that is wrong."""
 
     code: str
-    """Stored files and known failures name it, so it never changes. Before a dot is its kind."""
+    """Stored files and known failures name the code, so it never changes. The part before a dot is
+    the finding's kind.
+    """
     message: str
     request: int | None = None
     sample: int = 0
     position: int | None = None
     """The index of the generated token."""
     prompt_position: int | None = None
-    """That of the prompt's token, for `logprob.prompt`."""
+    """The index of the prompt's token, for `logprob.prompt`."""
     words: str = ""
-    """The engine's own: its exception, its refusal, or the name of its container or metric."""
+    """The engine's own words: its exception, its refusal, or the name of its container or metric.
+    """
     got: str | int | tuple[int, ...] | None = None
     expected: str | int | tuple[int, ...] | None = None
-    """The two texts or prompts. For `metrics` and sizes, the number and the nearest right one."""
+    """`got` and `expected` hold the two texts or prompts. For `metrics` and sizes, they hold the
+    number and the nearest right one.
+    """
     error: float = 0.0
-    """For a wrong logprob, the largest error in its output. For the volume, the most tokens by which
-    a sequence of any step exceeds its share.
+    """For a wrong logprob, this is the largest error in its output. For `schedule.volume`, it is
+    the most tokens by which a sequence of any step exceeds its share.
     """
 
     @property
@@ -82,11 +92,11 @@ class Finding(Record):
 
 
 class Inspection(Record):
-    """What the kit read in the plugin or in a start, with no request and no reference."""
+    """What the kit read in the plugin or in an engine's start, with no request and no reference."""
 
     name: str
     count: int = 0
-    """How many things could have been wrong. With none, the test is inconclusive."""
+    """The number of things that could have been wrong. If it is 0, the test is inconclusive."""
     findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
-    """What it had to leave out."""
+    """These say what the inspection had to leave out."""

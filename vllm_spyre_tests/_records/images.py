@@ -15,14 +15,17 @@ if TYPE_CHECKING:
     import PIL.Image
 
 MARK = "<image>"
-"""Where an image goes in a message."""
-_MOST_BYTES, _MOST_PIXELS = 4 * 2**20, 2048 * 2048
+"""This text marks where an image goes in a message."""
+_MAX_BYTES, _MAX_PIXELS = 4 * 2**20, 2048 * 2048
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-_CELL = 6
+_CELL_PIXELS = 6
+"""A generated image is made of coloured squares with this side."""
 
 
 class Image(Record):
-    """Either `seed`, `width` and `height`, or `data`. A scenario file may give `file` for that."""
+    """An image. Give either `seed`, `width` and `height`, or `data`. A scenario file may give
+    `file` in place of `data`.
+    """
 
     seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
     width: PositiveInt | None = None
@@ -36,24 +39,24 @@ class Image(Record):
 
     @model_validator(mode="before")
     @classmethod
-    def _take_in_the_file(cls, given: Any, info: ValidationInfo) -> Any:
+    def _read_file_into_data(cls, given: Any, info: ValidationInfo) -> Any:
         if not (isinstance(given, dict) and "file" in given and info.context):
             return given
         others = {key: value for key, value in given.items() if key != "file"}
         return others | {"data": _read(str(given["file"]), info.context["folder"])}
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _has_one_source(self) -> Self:
         if self.compact().keys() not in ({"seed", "width", "height"}, {"data"}):
             raise ValueError("give either seed, width and height, or a file")
         if self.data is None:
-            _limit(self.width or 0, self.height or 0)
+            _check_size(self.width or 0, self.height or 0)
         else:
             self.pixels()
         return self
 
     def pixels(self) -> "PIL.Image.Image":
-        """Upright and in RGB, so that the engine and the reference have nothing to differ on."""
+        """Return the image upright and in RGB, so that engine and reference get the same."""
         import numpy as np
         import PIL.Image
         import PIL.ImageOps
@@ -62,17 +65,19 @@ class Image(Record):
             random, width, height = np.random.RandomState(self.seed), self.width, self.height
             assert width
             assert height
-            cells = random.randint(0, 192, (height // _CELL + 1, width // _CELL + 1, 3))
-            colours = cells.repeat(_CELL, 0).repeat(_CELL, 1)[:height, :width]
+            cells = random.randint(
+                0, 192, (height // _CELL_PIXELS + 1, width // _CELL_PIXELS + 1, 3)
+            )
+            colours = cells.repeat(_CELL_PIXELS, 0).repeat(_CELL_PIXELS, 1)[:height, :width]
             return PIL.Image.fromarray(
                 (colours + random.randint(0, 64, colours.shape)).astype("u1")
             )
         content = base64.b64decode(self.data, validate=True)
-        if len(content) > _MOST_BYTES:
-            raise ValueError(f"an image file may be at most {_MOST_BYTES // 2**20} MiB")
+        if len(content) > _MAX_BYTES:
+            raise ValueError(f"an image file may be at most {_MAX_BYTES // 2**20} MiB")
         try:
             with PIL.Image.open(io.BytesIO(content), formats=_FORMATS) as image:
-                _limit(*image.size)
+                _check_size(*image.size)
                 upright = PIL.ImageOps.exif_transpose(image).convert("RGB")
         except (OSError, PIL.Image.DecompressionBombError):
             raise ValueError(f"this is no whole image in {', '.join(_FORMATS)}") from None
@@ -84,9 +89,9 @@ class Image(Record):
         return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
 
 
-def _limit(width: int, height: int) -> None:
-    if width * height > _MOST_PIXELS:
-        raise ValueError(f"an image may have at most {_MOST_PIXELS:,} pixels")
+def _check_size(width: int, height: int) -> None:
+    if width * height > _MAX_PIXELS:
+        raise ValueError(f"an image may have at most {_MAX_PIXELS:,} pixels")
 
 
 def _read(name: str, folder: Path) -> str:
@@ -94,7 +99,7 @@ def _read(name: str, folder: Path) -> str:
         raise ValueError(f"{name} is a URL, and the kit fetches none. Save the image as a file")
     try:
         with (folder / name).open("rb") as file:
-            return base64.b64encode(file.read(_MOST_BYTES + 1)).decode()
+            return base64.b64encode(file.read(_MAX_BYTES + 1)).decode()
     except OSError as error:
         raise ValueError(f"{folder / name}: cannot read this image: {error.strerror}") from None
 
@@ -104,7 +109,7 @@ def with_images(
     images: Sequence[Image],
     part_for: Callable[[Image], dict[str, Any]] = lambda _: {"type": "image"},
 ) -> list[dict[str, Any]]:
-    """The messages as lists of parts, with the next image at each mark."""
+    """Return the messages with each content as a list of parts, and the next image at each mark."""
     waiting, parted = list(images), []
     for message in messages:
         parts = []

@@ -1,13 +1,15 @@
-"""A known failure: where it is, when it happens, and what it shows.
+"""The entry of a known failure says where the fault is, when it happens, and what it shows.
 
 Its tests still run, and count as `known_failure`, which pytest shows as `xfailed`. `--runxfail`
 shows them as the failures that they are. A fault with two behaviours gets two entries with one
 `id`. The summary has a notice for a pattern that matches no test, and for a plugin, hardware or
 model that the kit does not find.
 
-The engine is restarted after a test that has an entry, so that what it leaves behind reaches no
-other. It is probed and kept if the entry is for every test, or if starts are costly. There, a test
-whose known failure is a leak, a crash or a hang is skipped, unless `--runxfail` is given.
+The engine is restarted after a test whose entry is a leak, a crash or a hang, so that what the
+fault leaves behind reaches no other test. After any other entry, or one that is for every test and
+is no leak, the engine is checked with a few plain requests (the probe) and kept. Where starts are
+costly it is also kept, and a test whose known failure is a leak, a crash or a hang is skipped,
+unless `--runxfail` is given.
 
 An entry in format 1, with `plugin` and `findings` at its top, is translated as it is read. Its
 `message` and `symptom` still match the kit's own wording, which may change, so rewrite them as
@@ -25,14 +27,19 @@ from pydantic import AfterValidator, BeforeValidator, field_validator, model_val
 from vllm_spyre_tests._base.errors import suggest
 from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import Dtype, Mode
-from vllm_spyre_tests._records.conditions import Constant, OfAFinding, OfAMoment, OfANeighbour
+from vllm_spyre_tests._records.conditions import (
+    Constant,
+    FindingExpression,
+    MomentExpression,
+    NeighbourExpression,
+)
 from vllm_spyre_tests._records.findings import LEAK, Finding
 from vllm_spyre_tests._records.migrations import known_failures_of_format_1
 from vllm_spyre_tests._records.requests import SETTINGS
 
 
 def matches(pattern: str, test: str) -> bool:
-    """Only `*` is special, since a test's name has brackets."""
+    """Say whether a test's name fits a pattern. Only `*` is special, since names have brackets."""
     return bool(re.fullmatch(re.escape(pattern).replace(r"\*", ".*"), test))
 
 
@@ -68,7 +75,7 @@ class Where(Record):
     models: tuple[str, ...] = ()
     dtypes: tuple[Dtype, ...] = ()
     engines: tuple[str, ...] = ()
-    """Patterns on the engine's part of a test's id, such as `*-server-bare`."""
+    """These patterns match the engine's part of a test's id, such as `*-server-bare`."""
 
     @field_validator("versions")
     @classmethod
@@ -83,7 +90,7 @@ class Where(Record):
         return SpecifierSet(self.versions).contains(version, prereleases=True)
 
     def is_followed_by(self, version: str) -> bool:
-        """Whether this is a development build on top of the pinned release.
+        """Say whether `version` is a development build on top of the pinned release.
 
         A clone without tags calls itself 0.1.dev1, and is taken to be one too.
         """
@@ -103,26 +110,34 @@ class Shows(Record):
     """The wrong behaviour. A finding must fit every key that is given."""
 
     findings: tuple[str, ...]
-    """Codes, or whole kinds. With `leak` it outlasts its test, and may show in the probe."""
+    """The codes of the findings, or whole kinds. With `leak`, the fault outlasts its test, and may
+    show in the probe.
+    """
     words: _Texts = ()
-    """One of these is in the engine's exception or refusal, or the name of its container or metric."""
+    """One of these texts is in the engine's exception or refusal, or in the name of its container
+    or metric.
+    """
     message: _Texts = ()
-    """Each of these is in the kit's message. Only the migration from format 1 gives it."""
-    such_that: OfAFinding | None = None
+    """Each of these texts is in the kit's message. Only the migration from format 1 sets this."""
+    such_that: FindingExpression | None = None
     """An expression about the finding's `position` and `prompt_position`, the `got` and
     `expected` of a wrong text, prompt or number, and the `error` of logprobs or of a volume.
     """
-    as_if: dict[Annotated[str, _one_of(SETTINGS, "setting")], OfANeighbour] = {}
+    as_if: dict[Annotated[str, _one_of(SETTINGS, "setting")], NeighbourExpression] = {}
     """The wrong token is the right one for a request with these settings. Each value is an
     expression, in which `other` stands for any request of the test, as in `as_if.bad_words =
     "other.bad_words"`.
     """
     always: bool = False
-    """So is every other token of that output, wherever `when` holds."""
+    """If true, every other token of that output must fit `as_if` too, wherever `when` holds."""
     from_logprobs: bool = False
-    """A wrong pick comes with or after a wrong logprob, unless the output has none to tell by."""
+    """If true, a wrong pick must come with or after a wrong logprob, unless the output has no
+    logprobs to tell by.
+    """
     config: dict[str, Constant] = {}
-    """All is right for the model that has these values in its `config.json`. It stands alone."""
+    """The engine is right for a model that has these values in its `config.json`. This key goes
+    with `findings` alone.
+    """
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -142,17 +157,23 @@ class KnownFailure(Record):
     id: str
     reason: str
     where: Where
-    when: OfAMoment | None = None
-    """Outside it, the engine must be right. Random workloads keep out of it."""
+    when: MomentExpression | None = None
+    """The condition under which the fault shows. Elsewhere the engine must be right. Random
+    workloads avoid the condition.
+    """
     shows: Shows
     tests: tuple[str, ...] = ()
-    """Patterns on a test's name and own parameters, such as `test_setting[min_p-*]`. Such a test
-    must show the fault. If it passes, it fails with the line that retires the entry.
+    """These patterns match a test's name and own parameters, such as `test_setting[min_p-*]`. Such
+    a test must show the fault. If it passes, the kit fails it with the line that retires the entry.
     """
     sometimes: tuple[str, ...] = ()
-    """Tests in which it shows only with some models or timings, so a pass is no sign of a fix."""
+    """In these tests the fault shows only with some models or timings, so a pass is no sign of a
+    fix.
+    """
     shown_by: tuple[str, ...] = ()
-    """The whole ids of those tests that do show it, as long as the model has its default settings."""
+    """The whole ids of the tests in `sometimes` that do show the fault, as long as the model has
+    its default settings.
+    """
 
     @model_validator(mode="after")
     def _is_one_behaviour(self) -> Self:
@@ -164,13 +185,13 @@ class KnownFailure(Record):
 
     @property
     def spoils_the_engine(self) -> bool:
-        """The next test would need a new one."""
+        """True for a leak, a crash or a hang, after which the next test needs a new engine."""
         kinds = {finding.partition(".")[0] for finding in self.shows.findings}
         return bool({LEAK, "crash", "hang"} & kinds)
 
     @property
     def is_of_arithmetic(self) -> bool:
-        """It moves logprobs or pooled results, and does more than make them invalid."""
+        """True if the fault moves logprobs or pooled results, beyond making them invalid."""
         of_numbers = (
             f for f in self.shows.findings if f.partition(".")[0] in ("logprob", "vector")
         )
@@ -178,11 +199,11 @@ class KnownFailure(Record):
 
     @property
     def is_in_every_test(self) -> bool:
-        """A new engine would then be no better for the next one."""
+        """True if any test may show the fault, so that a new engine would be no better."""
         return "*" in (*self.tests, *self.sometimes) and LEAK not in self.shows.findings
 
     def narrowed_to(self, test: str, default_id: str = "") -> "KnownFailure | None":
-        """With only the patterns that match this test, or None if there are none.
+        """Return a copy with only the patterns that match this test, or None if none does.
 
         `default_id` is the test's whole id, if its model has the default settings.
         """
@@ -197,7 +218,7 @@ class KnownFailure(Record):
 
 
 def _migrated(entries: Any) -> Any:
-    """What format 1 has at the top of an entry, format 2 has under `where` and `shows`."""
+    """Translate entries of format 1, whose top-level keys now go under `where` and `shows`."""
     if not isinstance(entries, list | tuple):
         return entries
     migrated: list[Any] = []

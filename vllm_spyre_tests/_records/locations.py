@@ -1,4 +1,4 @@
-"""Where a fault is, and what else fresh engines showed of it."""
+"""Where in an engine a fault is, and what reruns on fresh engines showed about it."""
 
 from typing import Literal
 
@@ -27,10 +27,12 @@ class Location(Record):
     """The first thing in a forward pass that is wrong."""
 
     layer: int | None
-    """From 0. None outside the layers."""
+    """The layer, counted from 0. It is None for a part outside the layers."""
     part: Part
     position: int | None
-    """In the request's sequence of prompt and answer, from 0. None if only logprobs have shown it."""
+    """The index in the request's prompt and answer together, from 0. It is None if only logprobs
+    have shown the fault.
+    """
 
     def __str__(self) -> str:
         place: str = "final norm" if self.part == "norm" else self.part
@@ -40,12 +42,13 @@ class Location(Record):
 
 
 class Stage(Record):
-    """A part of the model, or the code between two, compared alone."""
+    """A part of the model, or the code between two parts, compared alone with the reference."""
 
     layer: int | None
     part: Part
     shares: tuple[float, ...]
-    """By position, its error over its limit. It is 0 where the engine did not compute."""
+    """For each position, the error divided by its limit. It is 0 where the engine did not compute.
+    """
 
     @property
     def first_wrong(self) -> int | None:
@@ -53,22 +56,24 @@ class Stage(Record):
 
 
 class Comparison(Record):
-    """One request's way through the engine's model, against the reference's."""
+    """One request's forward passes in the engine, compared part by part with the reference's."""
 
     stages: tuple[Stage, ...] = ()
-    """In the order of the forward pass."""
+    """The stages are in the order of the forward pass."""
     unseen: tuple[int, ...] = ()
     """The positions that the model was not seen to compute."""
     given_position: tuple[int, int] | None = None
-    """The first position that was given as another, and that one, if this explains the error."""
+    """The first position for which the model got a wrong position id, and that id. It is set only
+    if this explains the error.
+    """
     masked: dict[int, int] = {}
-    """By position, how many keys the mask let it see, where that is not the right number."""
+    """For each position whose attention mask is wrong, the number of keys that it could see."""
     obstacle: str = ""
     """Why nothing could be compared."""
 
 
 class ErrorMap(Record):
-    """For the page: the worst share of a limit, by layer and by run of positions."""
+    """The worst error over its limit, by layer and by run of positions, for the HTML report."""
 
     rows: dict[str, tuple[float, ...]]
     run: int
@@ -79,11 +84,11 @@ class Triage(Record):
     """What the kit learned of a failure after its verdict."""
 
     area: Area | None = None
-    """If an experiment has shown it."""
+    """The area of the fault, if an experiment has shown it."""
     location: Location | None = None
     in_every_layer: bool = False
-    """Attention is wrong in all of them, as it is for a wrong mask or cache."""
+    """True if attention is wrong in every layer, as it is for a wrong mask or cache."""
     evidence: tuple[str, ...] = ()
     errors: ErrorMap | None = None
     files: tuple[str, ...] = ()
-    """Those in the report folder that reproduce it."""
+    """The files in the report folder that reproduce the failure."""

@@ -1,4 +1,4 @@
-"""From what users stored in an earlier format to today's."""
+"""Translations of what users stored in an earlier format into the current one."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
@@ -9,11 +9,20 @@ from vllm_spyre_tests._base.errors import UsageError, suggest
 from vllm_spyre_tests._base.record import Record, validate
 from vllm_spyre_tests._records.requests import LOGIT_SETTINGS, SETTINGS
 
-_WHERE = {"plugin", "versions", "hardware", "backends", "modes", "models", "dtypes"}
+_WHERE_KEYS = {"plugin", "versions", "hardware", "backends", "modes", "models", "dtypes"}
 _OTHER_FIELDS = ("logprobs", "ignore_eos", "arrives_at", "aborted_at", "cache_salt", "images")
 _FIELDS = (*SETTINGS, *_OTHER_FIELDS, "prompt_logprobs", "adapter")
-_WORDED = {"start", "crash", "hang", "refusal", "compilation", "schedule", "growth", "metrics"}
-"""The kinds to which `message` applied, on whichever request they showed."""
+_KINDS_WITH_A_MESSAGE = {
+    "start",
+    "crash",
+    "hang",
+    "refusal",
+    "compilation",
+    "schedule",
+    "growth",
+    "metrics",
+}
+"""In format 1, `message` applied to these kinds of finding, on whichever request they showed."""
 _SITUATIONS = {
     "next_turn_at_edge": "any(r.tokens and len(r.prompt + r.tokens) % engine.block == 0 and "
     "request.prompt[: len(r.prompt + r.tokens)] == r.prompt + r.tokens for r in earlier)",
@@ -28,11 +37,11 @@ _SITUATIONS = {
     "min_tokens_with_drafts": "request.min_tokens and engine.speculates",
     "top_k_with_drafts": "request.top_k and engine.speculates",
 }
-"""What `avoid` could name besides a request's fields."""
+"""In format 1, `avoid` could name these situations besides a request's fields."""
 
 
 class _Entry(Record):
-    """A known failure of format 1. What goes to `where` is checked there."""
+    """A known failure of format 1. The fields that move to `where` are validated there."""
 
     id: str
     plugin: str
@@ -69,16 +78,16 @@ class _Entry(Record):
 
 
 def known_failures_of_format_1(given: dict[str, Any], index: int) -> list[dict[str, Any]]:
-    """An entry for each behaviour that the old one covered, and one for what it avoided."""
+    """Return an entry for each behaviour that the old entry covered, and each that it avoided."""
     try:
         old = validate(_Entry, given, f"[{index}]")
     except UsageError as error:
         raise ValueError(str(error)) from None
-    common = {"id": old.id, "reason": old.reason, "where": old.model_dump(include=_WHERE)}
+    common = {"id": old.id, "reason": old.reason, "where": old.model_dump(include=_WHERE_KEYS)}
     tests = {"tests": old.tests, "sometimes": old.sometimes}
     entries = [common | tests | behaviour for behaviour in _behaviours(old)]
-    avoided = [_SITUATIONS.get(name) or _has([name]) for name in old.avoid]
-    avoided += [f"others and ({_has([name])})" for name in old.avoid_in_batches]
+    avoided = [_SITUATIONS.get(name) or _sets_any([name]) for name in old.avoid]
+    avoided += [f"others and ({_sets_any([name])})" for name in old.avoid_in_batches]
     entries += [common | {"when": when, "shows": {"findings": []}} for when in avoided]
     return entries or [common | tests | {"shows": {"findings": []}}]
 
@@ -89,49 +98,55 @@ def _behaviours(old: _Entry) -> Iterator[dict[str, Any]]:
         return {"shows": {"findings": list(kinds), "message": message, **more}}
 
     everywhere = {"when": "True"} if old.in_every_request else {}
-    if worded := [kind for kind in old.findings if kind in _WORDED]:
+    if worded := [kind for kind in old.findings if kind in _KINDS_WITH_A_MESSAGE]:
         yield everywhere | shows(worded, old.message)
     causes, without_adapter = _causes(old), "no_adapter_beside_full_slots" in old.avoid
-    for kinds in ({*old.findings} - _WORDED - {"leak"}, {*old.findings} & {"leak"}):
+    for kinds in ({*old.findings} - _KINDS_WITH_A_MESSAGE - {"leak"}, {*old.findings} & {"leak"}):
         if not kinds:
             continue
         if everywhere or not (causes or without_adapter):
             yield everywhere | shows(sorted(kinds))
             continue
         role = "probe" if "leak" in kinds else "scenario"
-        reach = "not request.adapter" if without_adapter else _reaches(causes)
+        reach = "not request.adapter" if without_adapter else _is_affected_by(causes)
         if causes == list(LOGIT_SETTINGS):  # in a test that uses none, it means any pick
             reach += f" or not any(name in used for name in {LOGIT_SETTINGS})"
         yield {"when": f"role == {role!r} and ({reach})"} | shows(sorted(kinds))
-        of_logits = [name for name in causes if name in LOGIT_SETTINGS]
-        if of_logits and (picks := kinds & {"token", "leak"}):
-            yield shows(sorted(picks), as_if=_a_neighbours(of_logits))
+        logit_causes = [name for name in causes if name in LOGIT_SETTINGS]
+        if logit_causes and (picks := kinds & {"token", "leak"}):
+            yield shows(sorted(picks), as_if=_as_if_from_a_neighbour(logit_causes))
 
 
 def _causes(old: _Entry) -> list[str]:
-    """An entry that names no field, and only wrong picks, means any setting."""
+    """Return the fields that cause the fault. An entry that names no field, and only wrong picks,
+    means any setting that changes the logits.
+    """
     named = {*(old.settings or (*old.avoid, *old.avoid_in_batches))} - _SITUATIONS.keys()
     if named or not {*old.findings} <= {"token", "distribution", "start", "crash", "hang"}:
         return sorted(named)
     return list(LOGIT_SETTINGS)
 
 
-def _has(names: Iterable[str]) -> str:
+def _sets_any(names: Iterable[str]) -> str:
     return " or ".join(f"{name!r} in request.given" for name in names)
 
 
-def _reaches(causes: list[str]) -> str:
-    """There is no telling what a neighbour's field does, unless it changes the logits."""
+def _is_affected_by(causes: list[str]) -> str:
+    """Return a `when` for the requests that these fields may affect. A neighbour's field may do
+    anything to a request, unless it changes the logits, which `as_if` describes.
+    """
     anywhere = [
         "request.temperature and 'seed' in used" if name == "seed" else f"{name!r} in used"
         for name in causes
         if name not in LOGIT_SETTINGS
     ]
-    return " or ".join([_has(causes), *anywhere])
+    return " or ".join([_sets_any(causes), *anywhere])
 
 
-def _a_neighbours(names: list[str]) -> dict[str, str]:
-    """The mask of `min_tokens` is of the other's stop ids, by the other's count."""
+def _as_if_from_a_neighbour(names: list[str]) -> dict[str, str]:
+    """Return an `as_if` in which a request gets these settings from another request. For
+    `min_tokens`, the mask is of the other request's stop ids, and lasts by that request's count.
+    """
     as_if = {name: f"other.{name} if {name!r} in other.given else request.{name}" for name in names}
     if "min_tokens" in names:
         as_if["min_tokens"] = "request.max_tokens if other.min_tokens else 0"
@@ -140,7 +155,7 @@ def _a_neighbours(names: list[str]) -> dict[str, str]:
 
 
 def with_skip_cause(recording: dict[str, Any]) -> dict[str, Any]:
-    """Before format 4, only the words of `skipped` told why a model's tests had skipped."""
+    """Add `skip_cause` to a recording from before format 4, where only `skipped` told the cause."""
     if recording.get("format") not in (1, 2, 3):
         return recording
     reason = str(recording.get("skipped"))

@@ -1,4 +1,4 @@
-"""A test's whole record: enough to judge it later, on another machine."""
+"""A recording is all that one test ran and saw. It can be judged later, on another machine."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, Self
@@ -33,7 +33,7 @@ PLUGIN_MODE = "plugin"
 SkipCause = Literal["unsupported architecture", "unusable model"]
 """The backend does not run the model's architecture, or the kit could not generate the model."""
 LIBRARIES = ("torch", "transformers", "tokenizers", "sentence-transformers", "peft", "numpy")
-"""Those that the reference's answers depend on."""
+"""The reference's answers depend on these libraries."""
 
 
 class Weights(Record):
@@ -45,17 +45,17 @@ class Weights(Record):
     fingerprint: str
     kind: Kind
     architecture: str = ""
-    """The `model_type` of its `config.json`."""
+    """The `model_type` in the model's `config.json`."""
     trust_remote_code: bool = False
 
 
 class Claims(Record):
-    """What the backend and the user claim of an engine, and so what it is held to."""
+    """What the backend and the user claim about an engine. The judge holds the engine to this."""
 
     dtype: Dtype
-    """What the backend declares that it computes in."""
+    """The dtype that the backend says it computes in."""
     precision: Precision | None = None
-    """The format that it really rounds to, if that is another."""
+    """The format that the engine really rounds to, if that is not `dtype`."""
     precision_by_user: bool = False
     capabilities: tuple[Capability, ...] = ()
     backend_probability: float | None = None
@@ -64,21 +64,21 @@ class Claims(Record):
     backend_noise: float | None = None
     tolerance: Tolerance = Tolerance()
     job_probability: float | None = None
-    """From the environment, in place of the vendor's."""
+    """A limit from the environment, which replaces `backend_probability`."""
     min_p_last: bool = False
-    """Min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
+    """If true, min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
     own_weights: bool = True
     quantized: bool = False
     liveness_only: bool = False
     drafter: Drafter | None = None
-    """One of the kit's own, which the reference has too."""
+    """The engine's drafter, if it is one of the kit's own, which the reference can build too."""
     checks: dict[str, str] = {}
-    """Those that apply beside the kit's own, each with the package that it is from."""
+    """The checks that apply beside the kit's own, each with the package that it is from."""
     support: Support = Support()
     may_refuse: tuple[str, ...] | None = None
-    """If the backend lists its refusals, any other fails."""
+    """The refusals that the backend lists. If it has such a list, any other refusal fails."""
     unreadable: tuple[Reading, ...] = ()
-    """What the kit need not be able to read."""
+    """It is accepted that the kit cannot read these things in this engine."""
 
     @property
     def computes_in(self) -> Precision:
@@ -155,7 +155,9 @@ class Recording(HowItEnded, Expectations, Subject):
     """One test on one engine. Its three base classes say what ran, against what, and how it ended."""
 
     transcripts: tuple[Transcript, ...] = ()
+    """Each transcript is one list of requests that the test ran, with all that came back."""
     calibration: Transcript | None = None
+    """The run of requests that measured the engine's noise."""
     inspections: tuple[Inspection, ...] = ()
     notices: tuple[str, ...] = ()
     rerun: str = ""
@@ -175,7 +177,7 @@ class Recording(HowItEnded, Expectations, Subject):
         return self.but(**ending.compact())
 
     def scenario(self, requests: Sequence[Request]) -> Scenario:
-        """These requests, on the engine that it ran on."""
+        """Return a scenario that runs these requests on the engine of this recording."""
         shapes = {} if self.options.bare else self.shapes.model_dump(mode="json", exclude_none=True)
         scenario = Scenario(
             requests=tuple(requests),
@@ -195,7 +197,7 @@ class Recording(HowItEnded, Expectations, Subject):
 
     @property
     def plugin(self) -> str:
-        """The distribution under test, with its version. Empty if it was not installed."""
+        """The distribution under test, with its version. It is empty if that was not installed."""
         others = {"python", "vllm-spyre-tests", "vllm", *LIBRARIES}
         name = self.distribution or min(self.versions.keys() - others, default="vllm")
         return f"{name} {self.versions[name]}" if name in self.versions else ""
@@ -207,7 +209,7 @@ class Recording(HowItEnded, Expectations, Subject):
 
     @property
     def section(self) -> str:
-        """The kind of hardware, also for a recording that does not name it."""
+        """The hardware's section of the configuration, inferred if the recording lacks it."""
         return self.hardware or ("spyre" if self.backend == "sendnn" else "cpu")
 
     @property
@@ -216,12 +218,12 @@ class Recording(HowItEnded, Expectations, Subject):
 
     @property
     def carried_failures(self) -> list[KnownFailure]:
-        """Those that were listed for another version than the one that ran."""
+        """The known failures that were listed for another version than the one that ran."""
         versions = [(known, self.version_of(known.where.plugin)) for known in self.known_failures]
         return [known for known, ran in versions if ran and not known.where.is_listed_for(ran)]
 
     def version_of(self, distribution: str) -> str:
-        """By its normalised name. Empty if it was not installed."""
+        """Return the version of a distribution by its normalised name, or "" if it was absent."""
         return {str(canonicalize_name(n)): v for n, v in self.versions.items()}.get(
             distribution, ""
         )

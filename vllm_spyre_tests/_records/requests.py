@@ -248,21 +248,23 @@ class Request(Record):
 
 
 _DEFAULTS = {name: declared.default for name, declared in Request.model_fields.items()}
-_NOTES = [(name, note) for name, field in Request.model_fields.items() for note in field.metadata]
-_RULES = [(name, note) for name, note in _NOTES if isinstance(note, Rule)]
+_ANNOTATIONS = [
+    (name, note) for name, field in Request.model_fields.items() for note in field.metadata
+]
+_RULES = [(name, note) for name, note in _ANNOTATIONS if isinstance(note, Rule)]
 
 
 @functools.cache
 def fields_with(*traits: Trait) -> tuple[str, ...]:
     """Return the names of the fields of `Request` that have any of these traits."""
-    return tuple({name: None for name, note in _NOTES if note in traits})
+    return tuple({name: None for name, note in _ANNOTATIONS if note in traits})
 
 
 LOGIT_SETTINGS = fields_with(Trait.LOGITS)
 SETTINGS = fields_with(Trait.LOGITS, Trait.SETTING)
-CAPABILITY_OF = {name: note for name, note in _NOTES if isinstance(note, Capability)}
+CAPABILITY_OF = {name: note for name, note in _ANNOTATIONS if isinstance(note, Capability)}
 """For each field that a backend may lack, this is the capability that it needs."""
 MATRIX_ROW_OF = {
     name: str(CAPABILITY_OF.get(name, name)) for name in (*CAPABILITY_OF, *SETTINGS)
-} | {name: note.name for name, note in _NOTES if isinstance(note, MatrixName)}
+} | {name: note.name for name, note in _ANNOTATIONS if isinstance(note, MatrixName)}
 """For each field that the support matrix lists, this is the name of its row."""

@@ -12,7 +12,7 @@ from vllm_spyre_tests._base.terms import Dtype, Mode
 from vllm_spyre_tests._records.requests import MAX_SAMPLES, Request
 
 
-def _go_together(requests: tuple[Request, ...]) -> tuple[Request, ...]:
+def _check_compatible(requests: tuple[Request, ...]) -> tuple[Request, ...]:
     if (count := sum(request.n for request in requests)) > MAX_SAMPLES:
         raise ValueError(f"there are {count:,} samples, and at most {MAX_SAMPLES:,} may be")
     if len({request.beam_search for request in requests}) > 1:
@@ -23,7 +23,7 @@ def _go_together(requests: tuple[Request, ...]) -> tuple[Request, ...]:
 
 
 Requests = Annotated[
-    tuple[Request, ...], Field(max_length=MAX_SAMPLES), AfterValidator(_go_together)
+    tuple[Request, ...], Field(max_length=MAX_SAMPLES), AfterValidator(_check_compatible)
 ]
 
 
@@ -32,24 +32,26 @@ class Scenario(Record):
 
     format: int = FORMAT
     requests: Annotated[Requests, Field(min_length=1)]
-    """Each has the fields of `Request`."""
+    """Each request has the fields of `Request`."""
     note: str = ""
     model: str | None = None
     backend: str | None = None
     mode: Mode | None = None
     dtype: Dtype | None = None
     engine: EngineOptions = EngineOptions()
-    """The options of `vllm_engine`, but for `switches` and `each`."""
+    """The options of the marker `vllm_engine`, except `switches` and `each`."""
     tensor_parallel: PositiveInt = 1
     """The scenario runs on an engine with this tensor-parallel size."""
     server: bool = False
     """If true, the scenario goes through the OpenAI server."""
     fails_with: str = ""
-    """The kind of finding that it was saved for. `replay --bisect` tells others from it."""
+    """The kind of finding for which the scenario was saved. `replay --bisect` uses it to tell that
+    failure from others.
+    """
 
 
 def one_after_another(scenarios: Iterable[Sequence[Request]]) -> list[Request]:
-    """One scenario that runs each of these in turn."""
+    """Join these scenarios into one, in which each starts when the one before has ended."""
     joined: list[Request] = []
     for scenario in scenarios:
         first = 1 + max((request.phase for request in joined), default=-1)

@@ -11,8 +11,8 @@ from vllm_spyre_tests._records.requests import MATRIX_ROW_OF, SETTINGS, ControlC
 
 State = Literal["works", "refused", "ignored", "fails"]
 GENERATION = "generation"
-"""Every request to a decoder has it, so it is blamed for a fault that is everywhere."""
-_OF_ENGINES = (
+"""Every request to a decoder uses this row, so it is blamed for a fault that is everywhere."""
+_ENGINE_ROWS = (
     *("static_batching", "continuous_batching", "chunked_prefill", "prefix_caching", "preemption"),
     *("async_scheduling", "speculation", "tensor_parallel", "quantized", "server"),
     *("embedding", "scoring", "encoder_decoder", "logprobs", "chat", "streaming", "abort"),
@@ -26,17 +26,19 @@ ROW_OF_A_CALL: dict[ControlCall, str] = {
     "start_profile": "profile",
     "stop_profile": "profile",
 }
-_OF_CONTROL = (*dict.fromkeys(ROW_OF_A_CALL.values()), "shutdown")
+_CONTROL_ROWS = (*dict.fromkeys(ROW_OF_A_CALL.values()), "shutdown")
 MATRIX_ROWS = (
     GENERATION,
-    *_OF_ENGINES,
+    *_ENGINE_ROWS,
     *DEPLOYMENTS,
     *dict.fromkeys(MATRIX_ROW_OF.values()),
-    *_OF_CONTROL,
+    *_CONTROL_ROWS,
 )
-_UNPAIRED = {*SETTINGS, *_OF_CONTROL, "resources"} - {"temperature"}
+_UNPAIRED = {*SETTINGS, *_CONTROL_ROWS, "resources"} - {"temperature"}
 PAIRED = tuple(name for name in MATRIX_ROWS[1:] if name not in _UNPAIRED)
-"""Among pairs, the temperature stands for all the sampling settings."""
+"""The rows that the matrix also shows in pairs. There, temperature stands for all sampling
+settings.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,20 +55,20 @@ class MatrixRow:
 
 
 class Use(Record):
-    """Features that met in one request, and what came of it."""
+    """The features that met in one request, and what came of that request."""
 
     features: frozenset[str]
     beside: frozenset[str] = frozenset()
-    """If it fails, those of its whole scenario."""
+    """If the request fails, these are the features of its whole scenario."""
     state: State
 
 
 class Support(Record):
-    """What is claimed. A pair of features is written `images+prefix_caching`."""
+    """The states that a vendor claims. A pair of features is written `images+prefix_caching`."""
 
     features: dict[str, State] = {}
     architectures: dict[str, State] = {}
-    """By `model_type`."""
+    """The keys are values of `model_type`."""
 
     @field_validator("features")
     @classmethod

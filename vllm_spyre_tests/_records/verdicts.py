@@ -13,38 +13,40 @@ Outcome = Literal["passed", "failed", "skipped", "known_failure"]
 
 
 class Limits(Record):
-    """The limits in force. One that is None does not apply."""
+    """The limits on an engine's errors, as in `Tolerance`. One that is None does not apply."""
 
     logprob: float | None = None
     mean_logprob: float | None = None
     probability: float | None = None
     greedy_probability: float | None = None
-    """The vendor's, on the probability of the token that a greedy request picks."""
+    """The vendor's limit on the probability of the token that a greedy request picks."""
     pooling: float | None = None
     outer_pooling: float | None = None
-    """The vendor's. For a score above 1 it is relative."""
+    """The vendor's limit on a pooled result. For a score above 1 it is relative."""
     slope: float | None = None
-    """On the factor by which all logits are too large."""
+    """The limit on the share by which all logits are too large."""
     downward_slope: float | None = None
-    """The same, for logits that are too small."""
+    """The limit on the share by which all logits are too small."""
     relative: bool = False
-    """The limits are those of a typical token. Each token's own noise widens them."""
+    """If true, the limits are those of a typical token, and each token's own noise widens them."""
     by_length: bool = False
-    """Far into a context, the limit on a logprob grows with what the rotary angles may drift."""
+    """If true, the limit on a logprob grows along the context, as the rotary angles may drift."""
     noise: float | None = None
     """The engine's measured error on a typical token."""
     noise_ratio: float | None = None
-    """That noise, over the noise of the format alone."""
+    """The engine's noise, divided by the noise of its number format alone."""
     origin: str = ""
 
     @property
     def on_a_logprob(self) -> float:
-        """Near one half, a probability moves a quarter as far as its logit."""
+        """The limit on a logprob. A limit on probability is converted at one half, where a
+        probability moves a quarter as far as its logit.
+        """
         return self.logprob or 4 * (self.probability or 0.0)
 
     @property
     def on_probability(self) -> bool:
-        """Errors are shown as probabilities, since that limit is the one that was given."""
+        """True if errors are shown as probabilities, since only that limit was given."""
         return bool(self.probability) and not self.logprob
 
     @property
@@ -61,15 +63,15 @@ class CheckOutcome(Record):
     name: str
     answer: Literal["holds", "fails", "cannot tell"]
     tokens: int = 0
-    """How many tokens it could have failed. For what has no tokens, how many requests."""
+    """The number of tokens that the check could have failed, or of requests that have no tokens."""
     share: float | None = None
-    """How much of its limit the worst value took up."""
+    """The worst value that the check saw, as a share of its limit."""
     reason: str = ""
-    """Why it cannot tell, if there is more to say than that."""
+    """Why the check cannot tell, if there is more to say."""
     ignored: tuple[str, ...] = ()
     """The features that the engine took, and did not act on."""
     unreadable: Reading | None = None
-    """What it could not read, if that is why it cannot tell."""
+    """What the check could not read, if that is why it cannot tell."""
 
 
 class Trace(Record):
@@ -89,7 +91,7 @@ class Judgement(Record):
     checks: tuple[CheckOutcome, ...] = ()
     findings: tuple[Finding, ...] = ()
     repeats: tuple[Finding, ...] = ()
-    """An output's later wrong picks, which count when a known failure explains its first."""
+    """The later wrong picks of an output. They count when a known failure explains the first."""
     tokens_checked: int = 0
     traces: tuple[Trace, ...] = ()
     worst_of_prompts: float | None = None
@@ -117,32 +119,32 @@ class Verdict(Record):
     model: str
     variant: str = ""
     plugin: str = ""
-    """Its distribution and version."""
+    """The plugin's distribution and version."""
     tokens_checked: int = 0
     max_error: float | None = None
     mean_error: float | None = None
     limits: Limits = Limits()
     message: str = ""
     reason: str = ""
-    """Why it is inconclusive, or what its known failure is."""
+    """Why the test is inconclusive, or what its known failure is."""
     findings: tuple[str, ...] = ()
-    """Their kinds."""
+    """The kinds of the findings."""
     codes: tuple[str, ...] = ()
     known_failure: str | None = None
     fixed: tuple[str, ...] = ()
     """The known failures that this test should have shown, and did not."""
     inconclusive: bool = False
-    """Nothing was seen to be wrong, nor to be right. The outcome is then "skipped"."""
+    """True if nothing was seen to be wrong, or to be right. The outcome is then "skipped"."""
     unreadable: tuple[Reading, ...] = ()
     """What could not be read in an inconclusive test, unless that was declared."""
     checked: Literal["compared", "inspected", "liveness", "recorded", "nothing"] = "nothing"
     checks: tuple[CheckOutcome, ...] = ()
     failure: Judgement | None = None
-    """Of the transcript that decided against it."""
+    """The judgement of the transcript that failed the test."""
     diagnosis: Diagnosis | None = None
     location: Location | None = None
     smallest_fault: float | None = None
     """By how much a typical layer's attention or MLP would have had to be off, to be seen."""
     triage: Triage | None = None
     uses: tuple[Use, ...] = ()
-    """For the support matrix."""
+    """What the test showed about each feature, for the support matrix."""

@@ -1,1 +1,1 @@
-"""What Hugging Face computes. Only this part runs transformers."""
+"""The reference, which is what Hugging Face computes. Only this package runs transformers."""

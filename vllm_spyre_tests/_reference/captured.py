@@ -1,4 +1,4 @@
-"""One request's rows among all that an engine's model computed."""
+"""Find one request's rows in the forward passes that `_vllm/capture.py` saved in an engine."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,7 +7,9 @@ import torch
 
 
 class Captured:
-    """What each part got and gave, by position. `plain` is what the reference's parts give."""
+    """The input (`given`) and output (`gave`) of each part of the engine's model, by position.
+    `plain` holds the outputs of the reference's parts.
+    """
 
     def __init__(
         self, passes: Sequence[dict[str, Any]], sequence: Sequence[int], plain: Sequence[Any]
@@ -16,36 +18,42 @@ class Captured:
         self.gave = [torch.zeros_like(state) for state in plain]
         self.seen = torch.zeros(len(sequence), dtype=torch.bool)
         self.positions = list(range(len(sequence)))
-        """Those that the model was given."""
+        """The position ids that the engine's model was given."""
         self.keys = [at + 1 for at in self.positions]
-        """How many tokens its mask let each position see, if it had one."""
-        for one in passes:
-            for start, end in one["spans"]:
-                runs = list(_longest_runs(one["ids"], sequence[start:end]))
+        """How many tokens the attention mask let each position see, if there was a mask."""
+        for engine_pass in passes:
+            for start, end in engine_pass["spans"]:
+                runs = list(_longest_runs(engine_pass["ids"], sequence[start:end]))
                 if runs:
                     # Requests may have the same token in one step. The others' rows are far off.
-                    self._take(one, min(runs, key=lambda r: _distance(one, r, plain, start)), start)
+                    self._copy_rows(
+                        engine_pass,
+                        min(runs, key=lambda r: _distance(engine_pass, r, plain, start)),
+                        start,
+                    )
 
-    def _take(self, one: dict[str, Any], rows: slice, start: int) -> None:
+    def _copy_rows(self, engine_pass: dict[str, Any], rows: slice, start: int) -> None:
         places = slice(start, start + rows.stop - rows.start)
         self.seen[places] = True
         for name, values in (("positions", self.positions), ("keys", self.keys)):
-            if name in one:
-                values[places] = one[name][rows]
-        for index, (_, given, gave) in enumerate(one["calls"]):
+            if name in engine_pass:
+                values[places] = engine_pass[name][rows]
+        for index, (_, given, gave) in enumerate(engine_pass["calls"]):
             self.gave[index][places] = gave[rows]
             if index:  # the embedding gets ids
                 self.given[index][places] = given[rows]
 
 
-def is_whole(one: dict[str, Any]) -> bool:
-    """Whether every part of this pass got and gave a row for each id."""
-    states = [state for _, *both in one["calls"] for state in both][1:]
-    return all(state is not None and len(state) == len(one["ids"]) for state in states)
+def has_a_row_per_id(engine_pass: dict[str, Any]) -> bool:
+    """Say whether every part in this pass got and gave a row for each token id."""
+    states = [state for _, *both in engine_pass["calls"] for state in both][1:]
+    return all(state is not None and len(state) == len(engine_pass["ids"]) for state in states)
 
 
 def _longest_runs(ids: Sequence[int], tokens: Sequence[int]) -> Iterator[slice]:
-    """A step may compute less than was scheduled: after padding, or with a rejected draft."""
+    """Return the longest runs of rows whose ids match the start of `tokens`. A step may compute
+    less than was scheduled, after padding or with a rejected draft.
+    """
     lengths = {}
     for row in (row for row, token in enumerate(ids) if tokens and token == tokens[0]):
         pairs = list(zip(ids[row:], tokens, strict=False))
@@ -54,10 +62,12 @@ def _longest_runs(ids: Sequence[int], tokens: Sequence[int]) -> Iterator[slice]:
     return (slice(row, row + longest) for row, length in lengths.items() if length == longest)
 
 
-def _distance(one: dict[str, Any], rows: slice, plain: Sequence[Any], start: int) -> float:
-    """Logarithms, so that the parts before a fault count for more than those after it."""
+def _distance(engine_pass: dict[str, Any], rows: slice, plain: Sequence[Any], start: int) -> float:
+    """Measure how far these rows are from the reference's. The sum is of logarithms, so that the
+    parts before a fault count for more than those after it.
+    """
     gaps = [
         (gave[rows] - right[start : start + rows.stop - rows.start]).norm()
-        for (_, _, gave), right in zip(one["calls"], plain, strict=True)
+        for (_, _, gave), right in zip(engine_pass["calls"], plain, strict=True)
     ]
     return float(torch.stack(gaps).nan_to_num(1e9).clamp(1e-9, 1e9).log().sum())

@@ -1,9 +1,9 @@
-"""Ask the reference about one model. A cached answer loads nothing.
+"""The reference is Hugging Face's model. Its answers are cached, and a cached answer loads nothing.
 
 The cache holds a shortlist of logprobs for each token. Its key covers the weights, tokenizer and
 configuration files, the libraries' versions, the reference's own code, the request and the tokens,
-and no limit. It takes about 256 MiB at most, and a damaged entry is computed again. If the kit's
-cache cannot be written, the temporary folder is used.
+but no limit. The cache takes about 256 MiB at most, and a damaged entry is computed again. If the
+kit's cache cannot be written, the temporary folder is used.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ from vllm_spyre_tests._records.transcripts import Output
 from vllm_spyre_tests._reference.hooks import ReferenceHooks
 
 SERVICE = "vllm_spyre_tests._reference.service"
-_PATIENCE = 3600
+_TIMEOUT_SECONDS = 3600
 _NEEDS_WEIGHTS = ("rounding", "typical_rounding", "greedy", "directions", "project")
 
 
@@ -41,7 +41,9 @@ class Rejected(NoReference, ValueError):
 
 @functools.cache
 def software() -> list[str | None]:
-    """What the answers depend on, besides the model. The GitHub action keys its cache by it too."""
+    """Return a hash of the kit's code and the libraries' versions, on which the answers depend. The
+    GitHub action keys its cache by this too.
+    """
     kit, parts = Path(__file__).parents[1], ("_reference", "_records", "_features", "_base")
     sources = sorted(path for part in parts for path in (kit / part).glob("*.py"))
     code = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
@@ -77,7 +79,10 @@ class Reference:
         }
 
     def configured(self, changes: Mapping[str, float | None]) -> "Reference | None":
-        """With other values in `config.json`. They may come from a stored file, so they name no code."""
+        """Return the reference for this model with other values in `config.json`. The values may
+        come from a stored file and must name no code, so anything but a number or None for an
+        existing key gives None.
+        """
         config = contents.config(self.folder)
         if not all(k in config and isinstance(v, int | float | None) for k, v in changes.items()):
             return None
@@ -106,7 +111,7 @@ class Reference:
         return Output.model_validate(self._cached("greedy", request.compact()))
 
     def expect(self, queries: Sequence[Query]) -> list[Expected]:
-        """Each query has its own entry in the cache, and those without one share a pass."""
+        """Answer these queries. Each has its own cache entry, and uncached ones share a call."""
         questions = [query.compact() for query in queries]
         keys = [self._key("expect", [question]) for question in questions]
         answers = [self._cache.get(key) for key in keys]
@@ -120,6 +125,7 @@ class Reference:
         return [Expected.model_validate_json(answer) for answer in answers]
 
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
+        """Measure how far each token moves when the model rounds to this precision."""
         answer = self._cached("rounding", query.as_read().compact(), precision, passes)
         return [Rounding.model_validate(token) for token in answer]
 
@@ -131,31 +137,31 @@ class Reference:
         return [Direction.model_validate(direction) for direction in self._cached("directions")]
 
     def project(self, query: Query, ids: Ids, vectors: Sequence[Any]) -> list[list[float]]:
-        """The scalar product of each of these vectors with each direction."""
+        """Return the scalar product of each of these vectors with each direction."""
         return list(self._cached("project", query.compact(), ids, vectors))
 
     def effects(
         self, queries: Sequence[Query], ids: Sequence[Ids], directions: Sequence[Direction]
     ) -> list[list[list[float]]]:
-        """Each direction's effect on each query. Each pair has its own entry in the cache."""
+        """Return each direction's effect on each query. Each pair has its own cache entry."""
         questions = [query.compact() for query in queries]
         keys = [
             [
-                self._key("effects", [*pair, own.module, own.head])
+                self._key("effects", [*pair, direction.module, direction.head])
                 for pair in zip(questions, ids, strict=True)
             ]
-            for own in directions
+            for direction in directions
         ]
         effects = [[self._cache.get(key) for key in row] for row in keys]
         lacking = defaultdict(list)
-        for row, own in enumerate(effects):
-            lacking[tuple(n for n, effect in enumerate(own) if effect is None)].append(row)
+        for row, row_effects in enumerate(effects):
+            lacking[tuple(n for n, effect in enumerate(row_effects) if effect is None)].append(row)
         for columns, rows in (pair for pair in lacking.items() if pair[0]):
             self._before_loading(self)
             asked = [questions[n] for n in columns], [ids[n] for n in columns]
             fresh = self._ask("effects", (*asked, [directions[row].compact() for row in rows]))
-            for row, own in zip(rows, fresh, strict=True):
-                for column, effect in zip(columns, own, strict=True):
+            for row, row_effects in zip(rows, fresh, strict=True):
+                for column, effect in zip(columns, row_effects, strict=True):
                     effects[row][column] = effect
                     self._cache.put(keys[row][column], effect)
         return effects
@@ -167,7 +173,7 @@ class Reference:
         capture: Path,
         reported: Sequence[Mapping[int, float]],
     ) -> Comparison:
-        """Part by part, with what an engine's hooks saved. It is never cached."""
+        """Compare each part of the model with what an engine's hooks saved, without the cache."""
         self._before_loading(self)
         arguments = query.compact(), precision, str(capture), reported
         return Comparison.model_validate(self._ask("compare", arguments))
@@ -202,8 +208,10 @@ class Reference:
         try:
             with self._connect() as connection:
                 connection.send({"model": self._model, "method": method, "arguments": plain})
-                silence = {"error": f"it gave no answer in {_PATIENCE} s"}
-                reply: dict[str, Any] = connection.recv() if connection.poll(_PATIENCE) else silence
+                silence = {"error": f"it gave no answer in {_TIMEOUT_SECONDS} s"}
+                reply: dict[str, Any] = (
+                    connection.recv() if connection.poll(_TIMEOUT_SECONDS) else silence
+                )
         except (EOFError, OSError):
             reply = {"error": "its process ended, which usually means that memory ran out"}
         if "error" in reply:

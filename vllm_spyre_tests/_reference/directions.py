@@ -15,31 +15,35 @@ from vllm_spyre_tests._reference.routing import Routers, SameRoutes
 from vllm_spyre_tests._reference.scales import scaled, scales_of
 
 Forward = Callable[[Sequence[Query]], Iterator[tuple[int, Any]]]
-"""It gives each query's index, with a row of logits for each token, or with one pooled row."""
+"""A forward pass yields each query's index, with a row of logits per token or one pooled row."""
 
-_STEP = 2.0**-9
-"""This scale is far above float32's own error, and small enough for the effect to be linear."""
-_PROBES = 2
-_TWINS = 1e-3
-"""Directions that differ by less than this share of their length are one."""
+_SCALE_STEP = 2.0**-9
+"""This change of scale is far above float32's own error, and small enough for a linear effect."""
+_RANDOM_ERRORS_PER_SAMPLE = 2
+_TWIN_DISTANCE = 1e-3
+"""Directions that differ by less than this share of their length are twins, and count as one."""
 
 
 class Directions:
-    """The directions of one model. `samples` are a few typical queries."""
+    """The directions of one model, each of which is the effect of scaling a module or a head.
+    `samples` are a few typical queries.
+    """
 
     def __init__(self, model: Any, heads: int, forward: Forward, samples: Sequence[Query]) -> None:
         self._forward, self._samples = forward, samples
         self._scales = scales_of(model, heads, lambda: list(forward(samples[:1])))
-        self._singles = {d: n for n, d in enumerate(d for s in self._scales for d in s.directions)}
+        self._factor_index = {
+            d: n for n, d in enumerate(d for s in self._scales for d in s.directions)
+        }
 
     @functools.cached_property
     def listed(self) -> list[Direction]:
-        """Every direction. Of those that have the same effect, only the last is kept."""
-        directions = list(self._singles)
-        directions += [own for own, numbers in self._numbers.items() if len(numbers) > 1]
-        gradients = (self._members(directions) @ self._of_probes().T).double()
+        """The model's directions. Of several with the same effect, only the last is kept."""
+        directions = list(self._factor_index)
+        directions += [wider for wider, numbers in self._factors_of.items() if len(numbers) > 1]
+        gradients = (self._members(directions) @ self._random_projections().T).double()
         lengths = gradients.norm(dim=1, keepdim=True)
-        is_twin = (torch.cdist(gradients, gradients) <= _TWINS * lengths) & (lengths > 0)
+        is_twin = (torch.cdist(gradients, gradients) <= _TWIN_DISTANCE * lengths) & (lengths > 0)
         kept = []
         for number, direction in enumerate(directions):
             twins = is_twin[number].nonzero()[:, 0].tolist()
@@ -48,7 +52,9 @@ class Directions:
         return kept
 
     def project(self, query: Query, ids: Ids, vectors: Sequence[Any]) -> list[list[float]]:
-        """The scalar product of each vector with each listed direction, by one backward pass each."""
+        """Return each vector's scalar product with each listed direction, by one backward pass
+        each.
+        """
         with self._differentiable() as amounts:
             ((_, rows),) = self._forward([query])
             gradients = [_gradient(_columns(rows, ids), torch.tensor(v), amounts) for v in vectors]
@@ -57,7 +63,7 @@ class Directions:
     def effects(
         self, queries: Sequence[Query], ids: Sequence[Ids], directions: Sequence[Direction]
     ) -> list[list[list[float]]]:
-        """For each direction and query, the change of these results per unit of scale."""
+        """Return, for each direction and query, the change of the results per unit of scale."""
 
         def results() -> list[Any]:
             found = {index: _columns(rows, ids[index]) for index, rows in self._forward(queries)}
@@ -69,18 +75,22 @@ class Directions:
         for members in self._members(directions):
             parts = members.split([len(scale.directions) for scale in self._scales])
             amounts = {
-                s: _STEP * own for s, own in zip(self._scales, parts, strict=True) if own.any()
+                s: _SCALE_STEP * factors
+                for s, factors in zip(self._scales, parts, strict=True)
+                if factors.any()
             }
             with (
                 scaled(amounts),
                 SameRoutes(routers) if routers.scores else contextlib.nullcontext(),
             ):
                 moved = results()
-            effects.append([((a - b) / _STEP).tolist() for a, b in zip(moved, exact, strict=True)])
+            effects.append(
+                [((a - b) / _SCALE_STEP).tolist() for a, b in zip(moved, exact, strict=True)]
+            )
         return effects
 
-    def _of_probes(self) -> Any:
-        """The products of random errors with each direction. Twins have the same."""
+    def _random_projections(self) -> Any:
+        """Return the products of random errors with each direction. Twins get the same products."""
         generator, gradients = torch.Generator().manual_seed(0), []
         for query in self._samples:
             with self._differentiable() as amounts:
@@ -88,9 +98,9 @@ class Directions:
                 if query.tokens:
                     rows = rows.topk(min(LOGITS_PER_TOKEN, rows.shape[1])).values
                     rows = rows - rows.mean(1, keepdim=True)
-                for _ in range(_PROBES):
-                    probe = torch.randn(rows.shape, generator=generator)
-                    gradients.append(_gradient(rows, probe, amounts))
+                for _ in range(_RANDOM_ERRORS_PER_SAMPLE):
+                    random_error = torch.randn(rows.shape, generator=generator)
+                    gradients.append(_gradient(rows, random_error, amounts))
         return torch.stack(gradients)
 
     @contextlib.contextmanager
@@ -100,10 +110,10 @@ class Directions:
             yield list(amounts.values())
 
     def _members(self, directions: Sequence[Direction]) -> Any:
-        """A row for each direction, with a 1 for each single factor that it changes."""
-        members = torch.zeros(len(directions), len(self._singles))
+        """Return a row for each direction, with a 1 for each single factor that it changes."""
+        members = torch.zeros(len(directions), len(self._factor_index))
         for row, direction in enumerate(directions):
-            members[row, self._numbers[direction.but(twins=())]] = 1
+            members[row, self._factors_of[direction.but(twins=())]] = 1
         return members
 
     @functools.cached_property
@@ -111,16 +121,17 @@ class Directions:
         return self._members(self.listed)
 
     @functools.cached_property
-    def _numbers(self) -> dict[Direction, list[int]]:
-        """The single factors of each direction, and of its module in every expert and every layer."""
+    def _factors_of(self) -> dict[Direction, list[int]]:
+        """The indices of the single factors that each direction scales, the wider ones included."""
         numbers = defaultdict(list)
-        for direction, number in self._singles.items():
-            for own in dict.fromkeys([direction, *_collective(direction)]):
-                numbers[own].append(number)
+        for direction, number in self._factor_index.items():
+            for covering in dict.fromkeys([direction, *_wider_directions(direction)]):
+                numbers[covering].append(number)
         return numbers
 
 
-def _collective(direction: Direction) -> Iterator[Direction]:
+def _wider_directions(direction: Direction) -> Iterator[Direction]:
+    """Yield the directions that scale the same module in every expert, and in every layer."""
     if direction.layer is None or direction.head is not None:
         return
     stack, layer, inner = direction.module.partition(f".{direction.layer}.")

@@ -23,13 +23,13 @@ from vllm_spyre_tests._reference.directions import Directions
 from vllm_spyre_tests._reference.drafters import Drafters
 from vllm_spyre_tests._reference.hooks import ReferenceHooks
 from vllm_spyre_tests._reference.loading import load
-from vllm_spyre_tests._reference.rounding import rotary_last_bit, rounding_at_random
-from vllm_spyre_tests._reference.routing import Routers, TurningTies
+from vllm_spyre_tests._reference.rounding import nudged_rotary_frequencies, rounding_at_random
+from vllm_spyre_tests._reference.routing import FlippingTies, Routers
 from vllm_spyre_tests._reference.shortlist import shortlist
 from vllm_spyre_tests._reference.stages import Stages
 from vllm_spyre_tests._reference.text import Text
 
-_BATCH_TOKENS = 1024
+_MAX_BATCH_TOKENS = 1024
 
 
 class Generative:
@@ -56,14 +56,14 @@ class Generative:
             groups[tuple(getattr(query.request, n) for n in fields_with(Trait.WEIGHTS))].append(
                 index
             )
-        for own in groups.values():
-            with self._changed_for(queries[own[0]].request):
-                for number, rows in self._logits([queries[index] for index in own]):
-                    query = queries[own[number]]
+        for group in groups.values():
+            with self._changed_for(queries[group[0]].request):
+                for number, rows in self._logits([queries[index] for index in group]):
+                    query = queries[group[number]]
                     answer = shortlist(query, rows, self._text)
                     if query.drafts:
                         answer = answer.but(leads=self._drafters.leads(query))
-                    answers[own[number]] = answer
+                    answers[group[number]] = answer
         return [answers[index] for index in range(len(queries))]
 
     def greedy(self, request: Request) -> Output:
@@ -85,14 +85,14 @@ class Generative:
         return Output(request=0, tokens=tuple(tokens), logprobs=tuple(steps), text=text)
 
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
-        """For each of the query's tokens."""
+        """Measure how far each of the query's tokens moves when the model rounds to `precision`."""
         with self._changed_for(query.request):
             return self._rounding(query, precision, passes)
 
     def compare(
         self, query: Query, precision: Precision, path: str, reported: Sequence[Mapping[str, float]]
     ) -> Comparison:
-        """With the engine's capture in that file."""
+        """Compare the model part by part with the engine's capture in the file `path`."""
         sequence = [*query.request.prompt, *query.tokens[:-1]]
         tables = [{int(token): value for token, value in table.items()} for table in reported]
         with self._changed_for(query.request):
@@ -103,6 +103,7 @@ class Generative:
 
     @contextlib.contextmanager
     def _changed_for(self, request: Request) -> Iterator[None]:
+        """Apply the request's changes to the model, such as a LoRA adapter, with gradients off."""
         with contextlib.ExitStack() as changes:
             for feature in self._features:
                 changes.enter_context(feature.in_reference(request, self._model, self._folder))
@@ -112,26 +113,32 @@ class Generative:
     def _rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
         with Routers() as routers:
             ((_, exact),) = self._logits([query])
-        plain = _moved(exact, self._noisy_logits(query, precision, passes))
-        # FP8 turns ties often enough by itself.
+        plain = _rounding_errors(exact, self._noisy_logits(query, precision, passes))
+        # FP8 flips near ties between experts often enough by itself.
         if not routers.scores or precision in ("float32", "float8"):
             return plain
-        turned = _moved(exact, self._noisy_logits(query, precision, passes), TurningTies(routers))
-        return [own.but(across_ties=other) for own, other in zip(plain, turned, strict=True)]
+        flipped = _rounding_errors(
+            exact, self._noisy_logits(query, precision, passes), FlippingTies(routers)
+        )
+        return [token.but(across_ties=other) for token, other in zip(plain, flipped, strict=True)]
 
     def _noisy_logits(self, query: Query, precision: Precision, passes: int) -> Iterator[Any]:
-        """In float32 the one error that grows with the length is that of the rotary angles."""
+        """Yield the logits of each noisy pass. In float32 the noise is in the rotary angles, since
+        theirs is the one error that grows with the length.
+        """
         if precision == "float32":
             for seed in range(passes):
-                with rotary_last_bit(self._model, seed):
+                with nudged_rotary_frequencies(self._model, seed):
                     yield from (rows for _, rows in self._logits([query]))
         else:
             with rounding_at_random(self._model, precision):
                 yield from (rows for _, rows in self._logits([query] * passes))
 
     def typical_rounding(self, precision: Precision) -> Rounding:
-        """The median over the sample texts."""
-        measured = [own for query in self._samples() for own in self.rounding(query, precision, 2)]
+        """Return the rounding of a typical token, by the median over the sample texts."""
+        measured = [
+            token for query in self._samples() for token in self.rounding(query, precision, 2)
+        ]
         return Rounding(
             spread=statistics.median(token.spread for token in measured),
             shift=statistics.median(token.shift for token in measured),
@@ -144,12 +151,12 @@ class Generative:
         return Directions(self._model, heads, self._logits, list(self._samples()))
 
     def _samples(self) -> Iterator[Query]:
-        """Running text and shuffled text."""
-        pool = self._text.encode(corpus.TEXT, special=False)
+        """Yield a few typical queries, of running text and of shuffled text."""
+        corpus_ids = self._text.encode(corpus.TEXT, special=False)
         shuffle = random.Random(0)
         for run in (6, 48, 6, 48):
-            starts = [shuffle.randrange(len(pool) - run) for _ in range(48 // run)]
-            tokens = [token for start in starts for token in pool[start : start + run]]
+            starts = [shuffle.randrange(len(corpus_ids) - run) for _ in range(48 // run)]
+            tokens = [token for start in starts for token in corpus_ids[start : start + run]]
             request = Request(self._text.encode(self._text.decode(tokens[:8])))
             if self._seq2seq:
                 source = self._text.encode(self._text.decode(tokens))
@@ -157,16 +164,18 @@ class Generative:
             yield Query(request=request, tokens=tuple(tokens[8:]))
 
     def _logits(self, queries: Sequence[Query]) -> Iterator[tuple[int, Any]]:
-        """Each query's index with its float32 logits, one row per generated token."""
-        of_text = [index for index, query in enumerate(queries) if not query.request.images]
-        for number, rows in _text_logits(self._model, [queries[index] for index in of_text]):
-            yield of_text[number], rows
+        """Yield each query's index with its float32 logits, one row per generated token."""
+        text_only = [index for index, query in enumerate(queries) if not query.request.images]
+        for number, rows in _text_logits(self._model, [queries[index] for index in text_only]):
+            yield text_only[number], rows
         for index, query in enumerate(queries):
             if query.request.images:
                 yield index, self._image_logits(query)
 
     def _image_logits(self, query: Query) -> Any:
-        """An image token that the engine generated is a plain token, with no image behind it."""
+        """Return the logits of a query with images. An image token that the engine generated is a
+        plain token, with no image behind it.
+        """
         request, read = query.request, query.tokens[:-1]
         inputs = dict(self._text.processed(request.messages, request.images))
         for name in [name for name in inputs if name.endswith("token_type_ids")]:
@@ -180,8 +189,8 @@ class Generative:
         return logits[0, len(request.prompt) - 1 :].float()
 
 
-def _moved(exact: Any, passes: Iterator[Any], within: Any = None) -> list[Rounding]:
-    """How far each token's logits are from the exact ones. The passes run `within` that context."""
+def _rounding_errors(exact: Any, passes: Iterator[Any], within: Any = None) -> list[Rounding]:
+    """Measure how far each token's logits move in the passes, which run inside `within`."""
     top, normaliser = exact.topk(min(TOP, exact.shape[1])), exact.logsumexp(1)
     with within or contextlib.nullcontext():
         pairs = [
@@ -199,7 +208,7 @@ def _moved(exact: Any, passes: Iterator[Any], within: Any = None) -> list[Roundi
 
 
 def _text_logits(model: Any, queries: Sequence[Query]) -> Iterator[tuple[int, Any]]:
-    """Sequences of about one length share a pass.
+    """Yield each query's index with its logits. Sequences of about one length share a pass.
 
     They are padded on the right, which no earlier position can see, so there is no mask or position
     to get wrong.
@@ -209,7 +218,7 @@ def _text_logits(model: Any, queries: Sequence[Query]) -> Iterator[tuple[int, An
     for index in sorted(range(len(queries)), key=lambda index: -len(inputs[index])):
         width = len(inputs[batches[-1][0]]) if batches else 0
         alike = width and 2 * len(inputs[index]) > width and not model.config.is_encoder_decoder
-        if alike and width * (len(batches[-1]) + 1) <= _BATCH_TOKENS:
+        if alike and width * (len(batches[-1]) + 1) <= _MAX_BATCH_TOKENS:
             batches[-1].append(index)
         else:
             batches.append([index])

@@ -16,8 +16,8 @@ import regex
 
 from vllm_spyre_tests._records.constraints import Constraint, problem_with
 
-_SLOW_MATCH, _PATIENCE = 0.01, 2.0
-"""Seconds. A pattern whose slow matches add up to the second is given up on."""
+_SLOW_MATCH_SECONDS, _BUDGET_SECONDS = 0.01, 2.0
+"""A pattern is given up on once the times of its slow matches add up to the budget."""
 _time_lost: defaultdict[str, float] = defaultdict(float)
 _SPACINGS = (  # around a bracket, and after a comma or a colon
     (r"[ \n\t]*", r"[ \n\t]*"),
@@ -34,10 +34,10 @@ _SCALARS = {
     "boolean": "(?:true|false)",
     "null": "null",
 }
-_REMARKS = {"title", "description", "$schema"}
+_ANNOTATION_KEYS = {"title", "description", "$schema"}
 
 
-class _Unknown(Exception):
+class _UntranslatableSchema(Exception):
     """The schema uses something that is not translated here."""
 
 
@@ -47,12 +47,14 @@ class Grammar:
     def __init__(self, constraint: Constraint, whole_text: str) -> None:
         patterns = []
         if not problem_with(constraint):
-            with contextlib.suppress(_Unknown, regex.error):
+            with contextlib.suppress(_UntranslatableSchema, regex.error):
                 patterns = [regex.compile(pattern) for pattern in _patterns(constraint)]
         self._patterns = [p for p in patterns if _matches(p, whole_text, partial=True)]
 
     def allows(self, text: str, piece: str) -> bool:
-        """Pieces beyond ASCII, escapes, and white space that runs on are left in doubt."""
+        """Say whether `piece` may surely follow `text`. Pieces beyond ASCII, escapes, and white
+        space that runs on are left in doubt.
+        """
         if not (piece and piece.isascii() and piece.isprintable()) or "\\" in piece:
             return False
         if "  " in text[-1:].replace("\n", " ").replace("\t", " ") + piece:
@@ -67,16 +69,16 @@ class Grammar:
 
 
 def _matches(pattern: Any, text: str, partial: bool) -> bool:
-    if _time_lost[pattern.pattern] >= _PATIENCE:
+    if _time_lost[pattern.pattern] >= _BUDGET_SECONDS:
         return False
     began = time.thread_time()
     try:
-        return bool(pattern.fullmatch(text, partial=partial, timeout=_PATIENCE))
+        return bool(pattern.fullmatch(text, partial=partial, timeout=_BUDGET_SECONDS))
     except (TimeoutError, MemoryError):
-        _time_lost[pattern.pattern] = _PATIENCE
+        _time_lost[pattern.pattern] = _BUDGET_SECONDS
         return False
     finally:
-        if (took := time.thread_time() - began) > _SLOW_MATCH:
+        if (took := time.thread_time() - began) > _SLOW_MATCH_SECONDS:
             _time_lost[pattern.pattern] += took
 
 
@@ -86,7 +88,7 @@ def _patterns(constraint: Constraint) -> list[str]:
     if constraint.regex is not None:
         return [constraint.regex]
     if constraint.json_schema is not None:
-        return [_value(constraint.json_schema, *spacing) for spacing in _SPACINGS]
+        return [_schema_regex(constraint.json_schema, *spacing) for spacing in _SPACINGS]
     return [_any_object(*spacing) for spacing in _SPACINGS]
 
 
@@ -94,27 +96,30 @@ def _either(options: Iterable[str]) -> str:
     return f"(?:{'|'.join(options)})"
 
 
-def _value(schema: Any, around: str, after: str) -> str:
+def _schema_regex(schema: Any, around: str, after: str) -> str:
+    """Translate a JSON schema into a regex. `around` and `after` are one of the `_SPACINGS`."""
     if not isinstance(schema, dict):
-        raise _Unknown
-    keys, kind = schema.keys() - _REMARKS, str(schema.get("type"))
+        raise _UntranslatableSchema
+    keys, kind = schema.keys() - _ANNOTATION_KEYS, str(schema.get("type"))
     comma, colon = f"{around},{after}", f"{around}:{after}"
     if keys - {"type"} == {"enum"} and all(isinstance(v, str | int) for v in schema["enum"]):
         return _either(regex.escape(json.dumps(v, ensure_ascii=False)) for v in schema["enum"])
     if keys == {"type"} and kind in _SCALARS:
         return _SCALARS[kind]
     if keys == {"type", "items"} and kind == "array":
-        item = _value(schema["items"], around, after)
+        item = _schema_regex(schema["items"], around, after)
         return rf"\[{around}{item}(?:{comma}{item})*{around}\]"
     if keys - {"required", "additionalProperties"} == {"type", "properties"} and kind == "object":
         if not schema["properties"] or set(schema.get("required", ())) - set(schema["properties"]):
-            raise _Unknown
+            raise _UntranslatableSchema
         members = (
-            regex.escape(json.dumps(name, ensure_ascii=False)) + colon + _value(part, around, after)
+            regex.escape(json.dumps(name, ensure_ascii=False))
+            + colon
+            + _schema_regex(part, around, after)
             for name, part in schema["properties"].items()
         )
         return rf"\{{{around}{comma.join(members)}{around}\}}"
-    raise _Unknown
+    raise _UntranslatableSchema
 
 
 def _any_object(around: str, after: str) -> str:

@@ -8,7 +8,7 @@ from vllm_spyre_tests._records.requests import Request
 
 
 class ReferenceHooks:
-    """The reference calls this in its own process."""
+    """The hooks that the reference calls, in its own process."""
 
     def in_reference(
         self, request: Request, model: Any, folder: Path

@@ -33,23 +33,23 @@ def load(folder: Path, seq2seq: bool, trust_remote_code: bool) -> Any:
         )
     model.eval()
     scaling = getattr(getattr(config, "text_config", None), "logits_scaling", 1)
-    if scaling != 1 and _gives_its_heads_output(model):
+    if scaling != 1 and _omits_logits_scaling(model):
         model.get_output_embeddings().register_forward_hook(lambda _, __, out: out / scaling)
     return model
 
 
-def _gives_its_heads_output(model: Any) -> bool:
-    """Whether a wrapper leaves out its Granite's last step, as LLaVA-NeXT does in some versions."""
-    ids, of_text = torch.tensor([[1, 2]]), type(model.config.text_config)
+def _omits_logits_scaling(model: Any) -> bool:
+    """Say whether a wrapper omits Granite's `logits_scaling`, as some LLaVA-NeXT versions do."""
+    ids, text_config_type = torch.tensor([[1, 2]]), type(model.config.text_config)
     whole = (part for part in model.modules() if isinstance(part, transformers.PreTrainedModel))
-    *_, innermost = (part for part in whole if isinstance(part.config, of_text))
+    *_, innermost = (part for part in whole if isinstance(part.config, text_config_type))
     with torch.no_grad():
         plain = model.get_output_embeddings()(innermost(input_ids=ids)[0])
         return bool(torch.allclose(model(input_ids=ids).logits, plain, rtol=1e-4, atol=1e-6))
 
 
 def _dequantised(folder: Path, config: Any, loader: Any) -> Any:
-    """Each weight times its scale. Nothing is rounded as it runs."""
+    """Load an FP8 model with each weight times its scale. Nothing is rounded as the model runs."""
     stored: dict[str, torch.Tensor] = {}
     for path in contents.weight_files(folder):
         stored |= load_file(path)

@@ -1,4 +1,4 @@
-"""A model that is only in Mistral's own format, for Hugging Face's code."""
+"""Load a model that is only in Mistral's own format into Hugging Face's classes."""
 
 import json
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ from vllm_spyre_tests._models import contents, mistral
 
 def config_of(folder: Path) -> Any:
     params = json.loads((folder / mistral.PARAMS).read_bytes())
-    if odd := mistral.beyond_the_reference(params):
+    if keys := mistral.beyond_the_reference(params):
         raise UsageError(
-            f"{folder / mistral.PARAMS} has {odd[0]!r}, which the kit cannot carry over to Hugging "
+            f"{folder / mistral.PARAMS} has {keys[0]!r}, which the kit cannot carry over to Hugging "
             "Face's code. Use a repository that has Hugging Face's files too"
         )
     return transformers.MistralConfig(**mistral.config(params))
@@ -26,24 +26,24 @@ def load(folder: Path) -> Any:
     from safetensors.torch import load_file
 
     config, weights = config_of(folder), {}
-    head = config.head_dim or config.hidden_size // config.num_attention_heads
+    head_dim = config.head_dim or config.hidden_size // config.num_attention_heads
     for path in contents.weight_files(folder):
         for name, tensor in load_file(path).items():
-            if usual := mistral.name_in_transformers(name):
-                rotated = usual.endswith(("q_proj.weight", "k_proj.weight"))
-                weights[usual] = (
-                    tensor[mistral.rotary_rows(len(tensor), head)] if rotated else tensor
+            if hf_name := mistral.name_in_transformers(name):
+                rotated = hf_name.endswith(("q_proj.weight", "k_proj.weight"))
+                weights[hf_name] = (
+                    tensor[mistral.rotary_rows(len(tensor), head_dim)] if rotated else tensor
                 )
-    model, account = transformers.MistralForCausalLM.from_pretrained(
+    model, loading_info = transformers.MistralForCausalLM.from_pretrained(
         None, config=config, state_dict=weights, torch_dtype=torch.float32, output_loading_info=True
     )
-    if missing := sorted(account["missing_keys"]):
+    if missing := sorted(loading_info["missing_keys"]):
         raise UsageError(f"the weights in {folder} lack what Hugging Face calls {missing[0]}")
     return model
 
 
 class Tokenizer:
-    """As much of a Hugging Face tokenizer as `Text` uses, by Mistral's own library."""
+    """As much of a Hugging Face tokenizer as `Text` uses, built on Mistral's own library."""
 
     chat_template = "Mistral's own"
 

@@ -61,7 +61,7 @@ class Pooling:
         return [Rounding(spread=math.hypot(*errors) / math.sqrt(passes))]
 
     def typical_rounding(self, precision: Precision) -> Rounding:
-        """For float32 itself, the furthest that float64 is from it."""
+        """Return the typical error of a result. For float32, that is its furthest from float64."""
         if precision == "float32":
             finer = self._load("float64")
             errors = (
@@ -79,7 +79,7 @@ class Pooling:
         return Directions(network, heads, self._rows, _samples())
 
     def _rows(self, queries: Sequence[Query]) -> Iterator[tuple[int, Any]]:
-        """The same as `_vector`, by the steps of sentence-transformers that allow a gradient."""
+        """Compute `_vector` by those steps of sentence-transformers that allow a gradient."""
         model = self._model
         for index, query in enumerate(queries):
             text, pair = query.request.text, query.request.text_pair
@@ -90,7 +90,7 @@ class Pooling:
                 yield index, model(model.tokenize([text]))["sentence_embedding"]
 
     def _vector(self, model: Any, text: str | None, pair: str | None) -> tuple[float, ...]:
-        """One text at a time, so that no padding is involved."""
+        """Return the embedding or the score of one input. It runs alone, so there is no padding."""
         options = {"convert_to_tensor": True, "show_progress_bar": False}
         if self._scoring:
             result = model.predict([(text, pair)], **options)
@@ -104,7 +104,9 @@ def _samples() -> list[Query]:
 
 
 def _pairs() -> list[tuple[str, str]]:
-    """Scores are most sensitive in mid-range, so most pairs are neither a match nor unrelated."""
+    """Return sample pairs of texts. Scores are most sensitive in mid-range, so most pairs are
+    neither a match nor unrelated.
+    """
     return [
         (part[:size], other)
         for size in (20, 120)

@@ -11,7 +11,7 @@ from vllm_spyre_tests._base.terms import FRACTION_BITS, Precision
 
 @contextlib.contextmanager
 def rounding_at_random(model: Any, precision: Precision) -> Iterator[None]:
-    """Round what each layer, and each part of a layer, gives. Every use has the same seed.
+    """Round the output of each layer, and of each part of a layer. Every use has the same seed.
 
     A value goes up or down with the odds that make the mean right, so two passes differ as two
     implementations do, and neither is biased.
@@ -28,7 +28,7 @@ def rounding_at_random(model: Any, precision: Precision) -> Iterator[None]:
         return bits.add_(value.view(torch.int32)).bitwise_and_(-step).view(torch.float32)
 
     with contextlib.ExitStack() as hooks:
-        inputs, outputs = _fp8_places(model) if precision == "float8" else ([], _every_part(model))
+        inputs, outputs = _fp8_modules(model) if precision == "float8" else ([], _every_part(model))
         for part in inputs:
             hooks.enter_context(part.register_forward_pre_hook(lambda _, given: rounded(given)))
         for part in outputs:
@@ -37,7 +37,7 @@ def rounding_at_random(model: Any, precision: Precision) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def rotary_last_bit(model: Any, seed: int) -> Iterator[None]:
+def nudged_rotary_frequencies(model: Any, seed: int) -> Iterator[None]:
     """Move each rotary frequency to a neighbouring float32, as another device's `pow` may."""
     generator = torch.Generator().manual_seed(seed)
     tables = [table for name, table in model.named_buffers() if name.endswith("inv_freq")]
@@ -52,8 +52,10 @@ def rotary_last_bit(model: Any, seed: int) -> Iterator[None]:
             table.copy_(values)
 
 
-def _fp8_places(model: Any) -> tuple[list[Any], list[Any]]:
-    """The layers' products, and those that feed the cache. A scale does not change how FP8 rounds."""
+def _fp8_modules(model: Any) -> tuple[list[Any], list[Any]]:
+    """Return the linear layers whose input FP8 rounds, and those whose output goes to the KV cache.
+    A quantization scale does not change how FP8 rounds.
+    """
     products = {
         name: module
         for name, module in model.named_modules()
@@ -64,6 +66,7 @@ def _fp8_places(model: Any) -> tuple[list[Any], list[Any]]:
 
 
 def _every_part(model: Any) -> list[Any]:
+    """Return each layer, and each leaf module other than dropout."""
     parts = []
     for module in model.modules():
         if isinstance(module, torch.nn.ModuleList):

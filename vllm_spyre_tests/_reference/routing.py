@@ -1,4 +1,7 @@
-"""Where two experts nearly tie, rounding may pick either, and that moves a token's logits by far."""
+"""Record and steer which experts a model's routers choose.
+
+Where two experts nearly tie, rounding may pick either, and that moves a token's logits a long way.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -7,12 +10,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-_REACH = 6.0
-"""So that a tie which an engine turns once in a long run turns in many of a few passes."""
+_ERROR_GAIN = 6.0
+"""A router's error is multiplied by this, so that a tie which an engine flips once in a long run
+flips in many of a few passes.
+"""
 
 
 class Routers(TorchFunctionMode):  # type: ignore[misc]  # torch is not read for its types
-    """Notes the scores from which each `topk` of a pass chooses."""
+    """A torch mode that records the scores from which each `topk` of a pass chooses."""
 
     def __init__(self) -> None:
         self.scores: list[torch.Tensor] = []
@@ -27,8 +32,10 @@ class Routers(TorchFunctionMode):  # type: ignore[misc]  # torch is not read for
         return scores.topk(*args, **kwargs)
 
 
-class TurningTies(Routers):
-    """For rounded passes of the same tokens. Only the choice of experts sees a larger error."""
+class FlippingTies(Routers):
+    """A mode for rounded passes over the same tokens as `exact`, in which near ties flip more
+    often. Only the choice of experts sees the larger error.
+    """
 
     def __init__(self, exact: Routers) -> None:
         self._exact: Iterator[torch.Tensor] = itertools.cycle(exact.scores)
@@ -36,12 +43,14 @@ class TurningTies(Routers):
     def _choose(self, scores: torch.Tensor, k: int, dim: int = -1, **kwargs: Any) -> Any:
         exact = next(self._exact)
         error = scores - torch.cat([exact] * (len(scores) // len(exact)))  # passes share a batch
-        chosen = (scores + (_REACH - 1) * error.nan_to_num(0, 0, 0)).topk(k, dim, **kwargs).indices
+        chosen = (
+            (scores + (_ERROR_GAIN - 1) * error.nan_to_num(0, 0, 0)).topk(k, dim, **kwargs).indices
+        )
         return torch.return_types.topk((scores.gather(dim, chosen), chosen))
 
 
 class SameRoutes(Routers):
-    """For another pass over the same tokens, in which each router chooses as it did in the first."""
+    """A mode for another pass over the same tokens, in which each router chooses as in `first`."""
 
     def __init__(self, first: Routers) -> None:
         self._first: Iterator[torch.Tensor] = iter(first.scores)

@@ -1,4 +1,4 @@
-"""A scale on the output of each module of a model. The modules are found by the model's structure."""
+"""Hooks that scale the output of any module of a model. The modules are found by its structure."""
 
 import contextlib
 import functools
@@ -15,7 +15,9 @@ from vllm_spyre_tests._records.locations import Part
 
 @dataclass(frozen=True, eq=False)
 class Scale:
-    """One factor on a module's output, or one for each head on the input of attention's last product."""
+    """One factor on a module's output, or one for each head on the input of attention's output
+    projection.
+    """
 
     module: Any
     directions: tuple[Direction, ...]
@@ -27,7 +29,7 @@ class Scale:
 
 @contextlib.contextmanager
 def scaled(amounts: Mapping[Scale, torch.Tensor]) -> Iterator[None]:
-    """Multiply by one plus each amount. An amount has a number for each direction of its scale."""
+    """Scale each module by one plus its amount, which has a number for each direction."""
 
     def before(amount: torch.Tensor, _: Any, given: Any) -> Any:
         by_head = given[0].unflatten(-1, (len(amount), -1)) * (1 + amount[:, None])
@@ -49,9 +51,11 @@ def scaled(amounts: Mapping[Scale, torch.Tensor]) -> Iterator[None]:
 
 
 def scales_of(model: Any, heads: int, run: Callable[[], object]) -> list[Scale]:
-    """In the order in which the modules finish. `run` is a forward pass, which shows that order."""
+    """Return the model's scales, in the order in which the modules finish. `run` is a forward pass,
+    which shows that order.
+    """
     modules = {path: module for path, module in model.named_modules() if has_weights(module)}
-    calls = _calls(modules, run)
+    calls = _input_widths(modules, run)
     order = {path: number for number, path in enumerate(calls)}
     lists = [path for path, module in modules.items() if isinstance(module, torch.nn.ModuleList)]
     stacks = [path for path in lists if not any(_is_inside(path, outer) for outer in lists)]
@@ -68,7 +72,9 @@ def scales_of(model: Any, heads: int, run: Callable[[], object]) -> list[Scale]:
         layer, *inner = path.removeprefix(f"{stack}.").split(".")
         part_path = ".".join([stack, layer, *inner[:1]])
         products = [
-            own for own in calls if _is_inside(own, part_path) and _is_a_product(modules[own])
+            inner_path
+            for inner_path in calls
+            if _is_inside(inner_path, part_path) and _has_a_weight_matrix(modules[inner_path])
         ]
         has_a_norm_last = len(inner) == 1 and _ends_in_a_norm(path, calls, modules)
         if not inner or not (is_a_leaf or len(inner) == 1) or has_a_norm_last:
@@ -96,8 +102,8 @@ def scales_of(model: Any, heads: int, run: Callable[[], object]) -> list[Scale]:
     return scales
 
 
-def _calls(modules: Mapping[str, Any], run: Callable[[], object]) -> dict[str, int]:
-    """The width of each module's input, in the order in which they first finish."""
+def _input_widths(modules: Mapping[str, Any], run: Callable[[], object]) -> dict[str, int]:
+    """Return the width of each module's input, in the order in which the modules first finish."""
     widths: dict[str, int] = {}
 
     def note(path: str, _: Any, given: Any, result: Any) -> None:
@@ -113,9 +119,15 @@ def _calls(modules: Mapping[str, Any], run: Callable[[], object]) -> dict[str, i
 def _outside_the_layers(
     path: str, module: Any, order: Mapping[str, int], last_stack: list[str]
 ) -> Direction:
-    """What runs before the last list of layers is an embedding, and what runs after it a head."""
-    layers = [order[own] for own in order if last_stack and _is_inside(own, last_stack[0])]
-    if path not in order:  # it is for images
+    """Return the direction of a module that is in no layer. What runs before the last list of
+    layers is an embedding, and what runs after it is a norm or a head.
+    """
+    layers = [
+        order[inner_path]
+        for inner_path in order
+        if last_stack and _is_inside(inner_path, last_stack[0])
+    ]
+    if path not in order:  # The module runs only for images.
         return Direction(module=path, part="embedding", tower=path)
     if order[path] < min(layers, default=0):
         return Direction(module=path, part="embedding")
@@ -123,8 +135,12 @@ def _outside_the_layers(
 
 
 def _ends_in_a_norm(path: str, calls: Mapping[str, int], modules: Mapping[str, Any]) -> bool:
-    """In BERT a part also holds the residual sum and the norm after it."""
-    leaves = [own for own in calls if _is_inside(own, path) and not [*modules[own].children()]]
+    """Say whether a part ends in a norm, as in BERT, where it also holds the residual sum."""
+    leaves = [
+        inner_path
+        for inner_path in calls
+        if _is_inside(inner_path, path) and not [*modules[inner_path].children()]
+    ]
     return bool(leaves) and is_a_norm(modules[leaves[-1]])
 
 
@@ -132,7 +148,7 @@ def _is_inside(path: str, outer: str) -> bool:
     return path.startswith(f"{outer}.")
 
 
-def _is_a_product(module: Any) -> bool:
+def _has_a_weight_matrix(module: Any) -> bool:
     return any(weight.dim() == 2 for weight in module.parameters(recurse=False))
 
 

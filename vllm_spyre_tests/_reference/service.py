@@ -23,26 +23,28 @@ if TYPE_CHECKING:
     from vllm_spyre_tests._reference.text import Text
 
 _KEPT_BYTES = 2**30
-"""Models stay loaded beside the one in use up to this size."""
+"""Earlier models stay loaded beside the one in use, as long as all of them fit in this size."""
 
 
-class _Library:
-    """Libraries are imported on first use, so a run whose answers are all cached costs nothing."""
+class _ModelStore:
+    """The loaded models and tokenizers. Libraries are imported on first use, so a run whose answers
+    are all cached costs nothing.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._texts: dict[str, Text] = {}
         self._models: dict[str, tuple[Generative | Pooling, int]] = {}
 
-    def serve(self, wire: Connection) -> None:
+    def serve(self, connection: Connection) -> None:
         try:
             while True:
-                question = wire.recv()
+                question = connection.recv()
                 with self._lock:
                     reply = self._reply(question)
-                wire.send(reply)
+                connection.send(reply)
         except (EOFError, OSError):
-            wire.close()
+            connection.close()
 
     def _reply(self, question: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -119,6 +121,7 @@ class _Library:
         return self._models[key][0]
 
     def _make_room(self, allowed: int) -> None:
+        """Unload the least recently used models, until the rest take at most `allowed` bytes."""
         while self._models and sum(size for _, size in self._models.values()) > allowed:
             del self._models[next(iter(self._models))]
             gc.collect()
@@ -131,6 +134,6 @@ class _Library:
 if __name__ == "__main__":
     _end = ServiceEnd()
     when_orphaned(_end.owner, _end.leave)
-    _library = _Library()
+    _store = _ModelStore()
     while True:
-        threading.Thread(target=_library.serve, args=[_end.accept()], daemon=True).start()
+        threading.Thread(target=_store.serve, args=[_end.accept()], daemon=True).start()

@@ -1,4 +1,4 @@
-"""From a row of logits over the whole vocabulary to the few numbers that the judge needs.
+"""Reduce a row of logits over the whole vocabulary to the few numbers that the judge needs.
 
 Nothing here depends on a limit, so the judge can change its mind without a forward pass.
 """
@@ -14,19 +14,20 @@ from vllm_spyre_tests._records.expected import TAIL_WIDTH, TOP, Expected, Expect
 from vllm_spyre_tests._reference.grammar import Grammar
 from vllm_spyre_tests._reference.text import Text
 
-_SAMPLED = 300
-"""How many tokens are listed one by one for a draw, beyond those that a setting touches."""
-_MOST_TOP_K = 2000
-_LEGAL = 3
+_LISTED_WHEN_SAMPLING = 300
+"""A sampled token lists this many ids one by one, beyond those that a setting touches."""
+_MAX_TOP_K = 2000
+_EXTRA_LEGAL_TOKENS = 3
 _DECIMALS = 7
 Floats = NDArray[np.float64]
 Ids = NDArray[np.intp]
 
 
 def shortlist(query: Query, logits: torch.Tensor, text: Text) -> Expected:
+    """Return the `Expected` for a query, from its logits with one row for each generated token."""
     request = query.request
     bad_words = [tokens for word in request.bad_words for tokens in text.spellings(word)]
-    pieces, told = text.pieces(query)
+    pieces, about_the_text = text.pieces(query)
     grammar = Grammar(request.constraint, "".join(pieces)) if request.constraint else None
     seed_noise = _seed_noise(query)
     touched = {*request.logit_bias, *request.allowed_token_ids, *(word[-1] for word in bad_words)}
@@ -49,10 +50,10 @@ def shortlist(query: Query, logits: torch.Tensor, text: Text) -> Expected:
         if penalised:
             listed.update(query.tokens[:position])
 
-        # What no setting touches keeps its order, so the head of the others is all that can win.
+        # The tokens that no setting touches keep their order, so only their likeliest can win.
         count = max(TOP, request.logprobs or 0)
         if request.temperature:
-            count = max(count, _SAMPLED, min(request.top_k, _MOST_TOP_K) + 1)
+            count = max(count, _LISTED_WHEN_SAMPLING, min(request.top_k, _MAX_TOP_K) + 1)
         wanted = len(row) if request.temperature or grammar else min(len(row), count + len(listed))
         order = row.topk(wanted).indices.numpy()
         others = order[~np.isin(order, list(listed))]
@@ -60,7 +61,7 @@ def shortlist(query: Query, logits: torch.Tensor, text: Text) -> Expected:
 
         noise = seed_noise(len(row)) if seed_noise else None
         if noise is not None:
-            listed.update(_leaders(others, logprobs / request.temperature - noise))
+            listed.update(_possible_winners(others, logprobs / request.temperature - noise))
         legal: list[int] = []
         between_characters = position == 0 or pieces[position - 1]
         ended = set(query.tokens[:position]) & set(text.vocabulary.eos)
@@ -80,11 +81,11 @@ def shortlist(query: Query, logits: torch.Tensor, text: Text) -> Expected:
                 piece=pieces[position],
             )
         )
-    return told.but(tokens=tokens, bad_words=bad_words)
+    return about_the_text.but(tokens=tokens, bad_words=bad_words)
 
 
 def _seed_noise(query: Query) -> Callable[[int], Floats] | None:
-    """Gives the log of the next row of noise, where the engine's draws can be replayed."""
+    """Return a function that gives the log of the next row of noise, if draws can be replayed."""
     seed = query.request.seed_of(query.sample)
     if seed is None or not (query.replay_seed and query.request.temperature):
         return None
@@ -92,14 +93,16 @@ def _seed_noise(query: Query) -> Callable[[int], Floats] | None:
     return lambda size: np.log(torch.empty(size).exponential_(generator=generator).double().numpy())
 
 
-def _leaders(order: Ids, scores: Floats) -> list[int]:
-    """The tokens that beat all likelier ones. Wherever a cut-off falls, one of these wins."""
+def _possible_winners(order: Ids, scores: Floats) -> list[int]:
+    """Return the tokens that outscore all likelier ones. Wherever a cut-off falls, one of them
+    wins.
+    """
     ranked = scores[order]
     return list(order[ranked >= np.maximum.accumulate(ranked)].tolist())
 
 
 def _legal(grammar: Grammar, done: str, listed: set[int], others: Ids, text: Text) -> list[int]:
-    """The legal ones among the listed tokens, and the likeliest of the rest."""
+    """Return the legal tokens among those listed, and the likeliest few legal ones of the rest."""
     starts = {chr(code) for code in range(32, 127) if grammar.allows(done, chr(code))}
     pieces = text.token_pieces
 
@@ -107,13 +110,17 @@ def _legal(grammar: Grammar, done: str, listed: set[int], others: Ids, text: Tex
         piece = pieces[token] if token < len(pieces) else ""
         return piece[:1] in starts and grammar.allows(done, piece)
 
-    found = [*filter(legal, listed), *itertools.islice(filter(legal, others.tolist()), _LEGAL)]
+    found = [
+        *filter(legal, listed),
+        *itertools.islice(filter(legal, others.tolist()), _EXTRA_LEGAL_TOKENS),
+    ]
     if grammar.may_end(done):
         found += text.vocabulary.eos[:1]
     return sorted(set(found))
 
 
 def _grouped(logprobs: Floats) -> tuple[tuple[float, int], ...]:
+    """Group logprobs into ranges of `TAIL_WIDTH`, and return each group's mean and size."""
     logprobs = logprobs[np.isfinite(logprobs)]
     _, groups, sizes = np.unique(logprobs // TAIL_WIDTH, return_inverse=True, return_counts=True)
     means = np.bincount(groups, logprobs) / sizes

@@ -18,18 +18,22 @@ from vllm_spyre_tests._base.terms import FRACTION_BITS, Precision
 from vllm_spyre_tests._models.parts import ModelPart, parts_of, states_in
 from vllm_spyre_tests._records.expected import TOP
 from vllm_spyre_tests._records.locations import Comparison, Part, Stage
-from vllm_spyre_tests._reference.captured import Captured, is_whole
-from vllm_spyre_tests._reference.rounding import rotary_last_bit, rounding_at_random
+from vllm_spyre_tests._reference.captured import Captured, has_a_row_per_id
+from vllm_spyre_tests._reference.rounding import nudged_rotary_frequencies, rounding_at_random
 from vllm_spyre_tests._reference.routing import Routers
 
-_FACTOR, _NOISY_PASSES = 5.0, 4
-"""A limit over the noise. docs/measurements.md has the headroom."""
-_FLOAT32_STATE, _FLOAT32_LOGPROB = 1e-5, 1e-4
-"""The least noise: of a hidden state relative to its length, and of a logprob."""
-_TIES = 0.2
+_NOISE_FACTOR, _NOISY_PASSES = 5.0, 4
+"""A limit is this factor times the noise of the rounded passes. docs/measurements.md has the
+headroom.
+"""
+_MIN_STATE_NOISE, _MIN_LOGPROB_NOISE = 1e-5, 1e-4
+"""The least noise that is assumed in a hidden state, relative to its norm, and in a logprob."""
+_TIE_SHARE = 0.2
 """In 16 bits, this share of the positions may go to another expert by a near tie."""
-_RESCALED = 0.3
-"""A result that is so far off everywhere, and right by the next part, is only scaled elsewhere."""
+_RESCALED_GAP = 0.3
+"""A part's output that is this far off at every position, and right again by the next part, is no
+fault. The engine only applies a scale in another place.
+"""
 
 
 @dataclass
@@ -43,7 +47,9 @@ class _Pass:
 
 
 class Stages:
-    """`forward` runs the model on `sequence`, and gives the logits of its last positions."""
+    """The comparison of one sequence. `forward` runs the reference on `sequence`, and returns the
+    logits of its last positions.
+    """
 
     def __init__(
         self, model: Any, forward: Callable[[], Any], sequence: Sequence[int], precision: Precision
@@ -51,14 +57,16 @@ class Stages:
         self._model, self._forward, self._sequence = model, forward, sequence
         self._precision = precision
         self._parts = parts_of(model)
-        self._may_turn_ties = False
+        self._may_flip_ties = False
 
     def compare(self, path: Path, reported: Sequence[Mapping[int, float]]) -> Comparison:
-        """`reported` are the engine's raw logprobs at those last positions, or else empty."""
+        """Compare the engine's capture in `path` with the reference. `reported` holds the engine's
+        raw logprobs at the last positions, or is empty.
+        """
         stored = torch.load(path, weights_only=True)
         with Routers() as routers:
             plain = self._run(None)
-        self._may_turn_ties = bool(routers.scores) and self._precision != "float32"
+        self._may_flip_ties = bool(routers.scores) and self._precision != "float32"
         if obstacle := stored["obstacle"] or _mismatch(stored["passes"], plain):
             return Comparison(obstacle=obstacle)
         engine = Captured(stored["passes"], self._sequence, plain.gave)
@@ -68,7 +76,11 @@ class Stages:
         masked = {at: n for at, n in enumerate(engine.keys[:window]) if n != at + 1}
         comparison = Comparison(stages=tuple(stages), unseen=unseen, masked=masked)
         wrong = next((stage for stage in stages if stage.first_wrong is not None), None)
-        if wrong and wrong.part == "attention" and (moved := _first_moved(engine)) is not None:
+        if (
+            wrong
+            and wrong.part == "attention"
+            and (moved := _first_shifted_position(engine)) is not None
+        ):
             with self._at_positions(engine.positions):
                 again = list(self._stages(engine, reported))[stages.index(wrong)]
             if again.first_wrong is None:
@@ -76,15 +88,17 @@ class Stages:
         return comparison
 
     def _stages(self, engine: Captured, reported: Sequence[Mapping[int, float]]) -> Iterator[Stage]:
-        """The code before a part is wrong if it is so both from our last result and the engine's."""
+        """Yield a stage for each part, and one for the code after it. That code is wrong only if it
+        is wrong both from the reference's output of the part and from the engine's.
+        """
         ours, noisy = self._with_noise(engine, results_too=False)
         theirs, noisy_theirs = self._with_noise(engine, results_too=True)
 
         def entering(index: int, exact: _Pass, others: list[_Pass]) -> Any:
             if index == len(ours.parts):
-                return self._of_logprobs(reported, exact, others)
+                return self._logprob_shares(reported, exact, others)
             rounded = [other.given[index] for other in others]
-            return self._of_states(engine.given[index], exact.given[index], rounded, engine.seen)
+            return self._state_shares(engine.given[index], exact.given[index], rounded, engine.seen)
 
         def stage(layer: int | None, part: Part, shares: Any) -> Stage:
             shares = shares.nan_to_num(1e9).where(engine.seen, 0)
@@ -92,25 +106,34 @@ class Stages:
 
         for index, part in enumerate(ours.parts):
             gave, rounded = engine.gave[index], [other.gave[index] for other in noisy]
-            own = self._of_states(gave, ours.gave[index], rounded, engine.seen)
-            few = (own[engine.seen] <= 1).logical_not().sum() <= 2 + _TIES * engine.seen.sum()
-            if part.kind == "mlp" and self._may_turn_ties and few:
-                own = own.where(own <= 1, 0)
+            part_shares = self._state_shares(gave, ours.gave[index], rounded, engine.seen)
+            few = (
+                part_shares[engine.seen] <= 1
+            ).logical_not().sum() <= 2 + _TIE_SHARE * engine.seen.sum()
+            if part.kind == "mlp" and self._may_flip_ties and few:
+                part_shares = part_shares.where(part_shares <= 1, 0)
             onward = entering(index + 1, ours, noisy).where(engine.seen, 0)
-            far = _gap(gave, ours.gave[index])[engine.seen] > _RESCALED
-            yield stage(part.layer, part.kind, own * 0 if far.all() and onward.max() <= 1 else own)
+            far = _relative_error(gave, ours.gave[index])[engine.seen] > _RESCALED_GAP
+            yield stage(
+                part.layer,
+                part.kind,
+                part_shares * 0 if far.all() and onward.max() <= 1 else part_shares,
+            )
             between = onward.minimum(entering(index + 1, theirs, noisy_theirs))
             if index + 1 == len(ours.parts):
                 yield stage(None, "head", between)
             else:
                 yield stage(part.layer, "residual" if index else "embedding", between)
 
-    def _of_states(self, got: Any, right: Any, rounded: list[Any], seen: Any) -> Any:
-        noise = torch.stack([_gap(state, right) for state in rounded]).amax(0)
-        least = max(_FLOAT32_STATE, 2.0 ** -(FRACTION_BITS[self._precision] + 1))
-        return _gap(got, right) / (_FACTOR * noise.clamp(max(least, noise[seen].median())))
+    def _state_shares(self, got: Any, right: Any, rounded: list[Any], seen: Any) -> Any:
+        """Return the error of a hidden state at each position, as a share of its limit."""
+        noise = torch.stack([_relative_error(state, right) for state in rounded]).amax(0)
+        least = max(_MIN_STATE_NOISE, 2.0 ** -(FRACTION_BITS[self._precision] + 1))
+        return _relative_error(got, right) / (
+            _NOISE_FACTOR * noise.clamp(max(least, noise[seen].median()))
+        )
 
-    def _of_logprobs(
+    def _logprob_shares(
         self, reported: Sequence[Mapping[int, float]], exact: _Pass, others: list[_Pass]
     ) -> Any:
         shares = torch.zeros(len(self._sequence))
@@ -118,18 +141,19 @@ class Stages:
         top = exact.logprobs.topk(min(TOP, exact.logprobs.shape[1]))
         moved = [other.logprobs.gather(1, top.indices) - top.values for other in others]
         noise = torch.stack(moved).abs().amax((0, 2))
-        noise = noise.clamp(max(_FLOAT32_LOGPROB, noise.median()))
+        noise = noise.clamp(max(_MIN_LOGPROB_NOISE, noise.median()))
         for row, table in enumerate(reported):
             if table:
                 errors = torch.tensor([*table.values()]) - exact.logprobs[row, [*table]]
-                shares[first + row] = errors.abs().max() / (_FACTOR * noise[row])
+                shares[first + row] = errors.abs().max() / (_NOISE_FACTOR * noise[row])
         return shares
 
     def _with_noise(self, engine: Captured, results_too: bool) -> tuple[_Pass, list[_Pass]]:
+        """Return an exact pass on the engine's states, and the passes that show its noise."""
         run = functools.partial(self._run, engine, results_too)
         exact = run()
         if self._precision == "float32":
-            with rotary_last_bit(self._model, 0):
+            with nudged_rotary_frequencies(self._model, 0):
                 return exact, [run()]
         with contextlib.ExitStack() as rounding:
             rounding.enter_context(rounding_at_random(self._model, self._precision))
@@ -138,29 +162,31 @@ class Stages:
             return exact, [run() for _ in range(_NOISY_PASSES)]
 
     def _run(self, engine: Captured | None, results_too: bool = False) -> _Pass:
-        """States are overwritten in place, so that the residual stream takes them too."""
-        seen, width = _Pass(), self._model.get_input_embeddings().weight.shape[1]
+        """Run the reference with each part's input, and with `results_too` its output, taken from
+        the engine. States are overwritten in place, so that the residual stream takes them too.
+        """
+        recorded, width = _Pass(), self._model.get_input_embeddings().weight.shape[1]
 
-        def note(values: Any, kept: list[Any], engines: list[Any] | None) -> None:
+        def note(values: Any, kept: list[Any], engine_states: list[Any] | None) -> None:
             state = next((s.view(-1, width) for s in states_in(values, width)), None)
             kept.append(None if state is None else state.clone())
-            if engine and engines and state is not None:
-                state[engine.seen] = engines[len(kept) - 1][engine.seen]
+            if engine and engine_states and state is not None:
+                state[engine.seen] = engine_states[len(kept) - 1][engine.seen]
 
         def before(part: ModelPart, _: Any, args: Any, kwargs: Any) -> None:
-            seen.parts.append(part)
-            note([*args, *kwargs.values()], seen.given, engine.given if engine else None)
+            recorded.parts.append(part)
+            note([*args, *kwargs.values()], recorded.given, engine.given if engine else None)
 
         def after(_: Any, __: Any, result: Any) -> None:
-            note(result, seen.gave, engine.gave if engine and results_too else None)
+            note(result, recorded.gave, engine.gave if engine and results_too else None)
 
         with contextlib.ExitStack() as hooks:
             for part in self._parts:
                 hook = functools.partial(before, part)
                 hooks.enter_context(part.module.register_forward_pre_hook(hook, with_kwargs=True))
                 hooks.enter_context(part.module.register_forward_hook(after))
-            seen.logprobs = self._forward().log_softmax(-1)
-        return seen
+            recorded.logprobs = self._forward().log_softmax(-1)
+        return recorded
 
     def _at_positions(self, positions: list[int]) -> Any:
         def given(_: Any, args: Any, kwargs: Any) -> Any:
@@ -169,23 +195,27 @@ class Stages:
         return self._model.register_forward_pre_hook(given, with_kwargs=True)
 
 
-def _gap(got: Any, right: Any) -> Any:
+def _relative_error(got: Any, right: Any) -> Any:
     return (got - right).norm(dim=-1) / right.norm(dim=-1).clamp(1e-20)
 
 
-def _first_moved(engine: Captured) -> int | None:
-    """Against the one before it. Padding may shift them all, which changes nothing."""
+def _first_shifted_position(engine: Captured) -> int | None:
+    """Return the first position whose id is out of step with the one before it. Padding may shift
+    all ids alike, which changes nothing.
+    """
     shifts = [given - at for at, given in enumerate(engine.positions)]
     pairs = itertools.pairwise(engine.seen.nonzero()[:, 0].tolist())
     return next((at for before, at in pairs if shifts[at] != shifts[before]), None)
 
 
 def _mismatch(passes: Sequence[dict[str, Any]], plain: _Pass) -> str:
-    """Parts are paired by the order of their calls."""
-    if not any(len(one["calls"]) > 1 for one in passes):
+    """Say why the engine's parts cannot be paired with the reference's by order of call."""
+    if not any(len(engine_pass["calls"]) > 1 for engine_pass in passes):
         return "no hook in the model's layers was called, as if it ran compiled. Try it uncompiled"
     signatures = [part.signature for part in plain.parts]
-    alike = all([call[0] for call in one["calls"]] == signatures for one in passes)
-    if not (alike and all(map(is_whole, passes))) or any(state is None for state in plain.gave):
+    alike = all([call[0] for call in engine_pass["calls"]] == signatures for engine_pass in passes)
+    if not (alike and all(map(has_a_row_per_id, passes))) or any(
+        state is None for state in plain.gave
+    ):
         return "the engine's model and the reference do not call the same parts in the same order"
     return ""

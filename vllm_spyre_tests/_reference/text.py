@@ -14,12 +14,14 @@ from vllm_spyre_tests._records.images import Image, with_images
 from vllm_spyre_tests._reference import mistral
 
 _UNFINISHED = "\ufffd"
-_CONTEXT = 16
+"""A tokenizer decodes an incomplete character as this."""
+_CONTEXT_TOKENS = 16
+"""An output is decoded after at most this many tokens from the end of its prompt."""
 
 
 def _tokenizer_and_config(folder: Path, trust: bool) -> tuple[Any, Any]:
-    if own := contents.mistrals_tokenizer(folder):
-        tokenizer = mistral.Tokenizer(own)
+    if mistral_file := contents.mistrals_tokenizer(folder):
+        tokenizer = mistral.Tokenizer(mistral_file)
     else:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
     if contents.config_file(folder).name == "config.json":
@@ -28,12 +30,12 @@ def _tokenizer_and_config(folder: Path, trust: bool) -> tuple[Any, Any]:
 
 
 class Text:
-    """Turns text into ids and back."""
+    """A model's tokenizer and image processor, which turn text into ids and back."""
 
     def __init__(self, folder: str, trust_remote_code: bool) -> None:
         self._tokenizer, config = _tokenizer_and_config(Path(folder), trust_remote_code)
         self._folder, self._trust = folder, trust_remote_code
-        self._known = len(self._tokenizer)  # slow to ask for
+        self._tokenizer_size = len(self._tokenizer)  # slow to ask for
         ends = getattr(config, "eos_token_id", None)
         if hasattr(config, "vision_config"):
             ends = ends or getattr(config.get_text_config(), "eos_token_id", None)
@@ -66,7 +68,7 @@ class Text:
         return list(inputs["input_ids"][0].tolist())
 
     def processed(self, messages: Sequence[dict[str, str]], images: Sequence[Image]) -> Any:
-        """All of the model's inputs."""
+        """Return all of the model's inputs for a conversation with images."""
         text = self._processor.apply_chat_template(
             with_images(messages, images), tokenize=False, add_generation_prompt=True
         )
@@ -80,7 +82,7 @@ class Text:
         return AutoProcessor.from_pretrained(self._folder, trust_remote_code=self._trust)
 
     def decode(self, tokens: Sequence[int], skip_special: bool = False) -> str:
-        known = [token for token in tokens if token < self._known]
+        known = [token for token in tokens if token < self._tokenizer_size]
         return str(
             self._tokenizer.decode(
                 known, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
@@ -88,25 +90,30 @@ class Text:
         )
 
     def spellings(self, word: str) -> list[list[int]]:
-        """A bad word is banned as it stands, and after a space if that only changes its start."""
+        """Return the ids that a bad word bans: the word as it stands, and the word after a space if
+        that changes only its start.
+        """
         bare, spaced = (self.encode(space + word.lstrip(), special=False) for space in ("", " "))
         return [bare, spaced] if len(bare) == len(spaced) and bare[0] != spaced[0] else [bare]
 
     @functools.cached_property
     def token_pieces(self) -> list[str]:
-        """The text of each token in mid-sentence. That of a special token is empty."""
+        """The text of each token in mid-sentence. A special token's text is empty."""
         before = self.encode("a", special=False)
         start = len(self.decode(before))
-        return [self.decode([*before, t], skip_special=True)[start:] for t in range(self._known)]
+        return [
+            self.decode([*before, t], skip_special=True)[start:]
+            for t in range(self._tokenizer_size)
+        ]
 
     def pieces(self, query: Query) -> tuple[list[str], Expected]:
-        """The text that each token completes, and what `Expected` says about the whole text.
+        """Return the text that each token completes, and what `Expected` says about the whole text.
 
         Tokens are decoded after the end of the prompt, which decides about a leading space.
         """
         skip_special = query.request.skip_special_tokens
-        context = query.request.prompt[-_CONTEXT:]
-        while len(context) > _CONTEXT - 4 and self.decode(context).startswith(_UNFINISHED):
+        context = query.request.prompt[-_CONTEXT_TOKENS:]
+        while len(context) > _CONTEXT_TOKENS - 4 and self.decode(context).startswith(_UNFINISHED):
             context = context[1:]  # the cut fell inside a character
         done = self.decode(context, skip_special)
         ragged, rewritten = done.endswith(_UNFINISHED), False
