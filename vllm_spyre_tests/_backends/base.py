@@ -27,11 +27,11 @@ class Promise:
 
     name: str
     files: Mapping[str, Any]
-    """By name, the JSON files of a folder that stands for the model. It needs no weights."""
+    """The JSON files, by name, of a folder that stands for the model. It needs no weights."""
     engine_args: Mapping[str, Any]
     environment: Mapping[str, str] = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)
-    """The `context` and `slots` that the engine must then have."""
+    """The engine must then have this `context` (`max_model_len`) and `slots` (`max_num_seqs`)."""
 
 
 class DevicesBusy(Exception):
@@ -42,39 +42,41 @@ class Guarantees(Core):
     """Override these to say what the vendor promises, and what it is known to lack."""
 
     description: str = ""
-    """What it found on this machine, for `doctor`."""
+    """`doctor` prints this to say what the backend found on this machine."""
     configuration: Path | None = None
     """A configuration file with this backend's own default models and known failures."""
     claims: Support = Support()
     """What the vendor says of features and architectures. A run that contradicts that fails."""
     may_refuse: Collection[str] | None = None
-    """The features, layouts, flags and switches that it may refuse. Any other refusal fails. None
-    allows each refusal that is deliberate and names what a test asked for.
+    """An engine may refuse these features, layouts, flags and switches. Any other refusal fails.
+
+    None allows each refusal that is deliberate and names what a test asked for.
     """
     unreadable: Collection[Reading] = ()
-    """What the kit cannot read in its engines, such as `"metrics"`. If anything else cannot be
-    read, the run exits with 5.
+    """The kit cannot read these in the backend's engines, such as `"metrics"`.
+
+    If anything else cannot be read, the run exits with 5.
     """
     min_p_last = False
-    """Min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
+    """True if min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
 
     def precision(self, setup: EngineSetup) -> Precision:
-        """The format that the arithmetic really rounds to."""
+        """Return the format that the arithmetic really rounds to."""
         return setup.dtype
 
     def tolerance(self, setup: EngineSetup, quantized: bool) -> Tolerance | None:
-        """The vendor's own limits, which hold beside the kit's and never in their place.
+        """Return the vendor's own limits, which hold beside the kit's and never in their place.
 
-        `probability` is on the token that a greedy request picks. `noise` raises the cap on noise.
+        `probability` limits a greedy request's tokens, and `noise` raises the cap on noise.
         """
         return None
 
     def promises(self) -> Sequence[Promise]:
-        """What the plugin lists as supported. Each must pass vLLM's checks of a configuration."""
+        """Return what the plugin lists as supported. Each must pass vLLM's configuration checks."""
         return ()
 
     def notices(self) -> Sequence[str]:
-        """What every summary and report must say about a run on this backend."""
+        """Return what every summary and report must say about a run on this backend."""
         return ()
 
 
@@ -82,34 +84,37 @@ class ModelSupport(Core):
     """Override these if the modes, the dtypes or the features depend on the model."""
 
     def architectures(self, setup: EngineSetup) -> Collection[str] | None:
-        """The values of `model_type` that the plugin claims, or None for all that vLLM has.
+        """Return each `model_type` that the plugin claims, or None for all that vLLM has.
 
         Any other is still tried, and its tests skip if the engine does not start.
         """
         return None
 
     def modes_for(self, kind: Kind) -> Sequence[Mode]:
-        """Where the modes depend on the kind of model."""
+        """Return the modes in which this kind of model runs."""
         return self.modes if kind == "decoder" else self.modes[:1]
 
     def dtypes_for(self, kind: Kind, float32_weights: bool) -> Sequence[Dtype]:
-        """Where the dtypes depend on the model."""
+        """Return the dtypes in which a model of this kind, and with such weights, runs."""
         return self.dtypes
 
     def modes_of(self, architecture: str) -> Collection[Mode] | None:
-        """The same, of the modes."""
+        """Return the modes in which this `model_type` runs, or None if it runs in all."""
         return None
 
     def dtypes_of(self, architecture: str) -> Collection[Dtype] | None:
-        """If the kernels for this `model_type` take only some of the dtypes."""
+        """Return the dtypes that the kernels for this `model_type` take, or None for all."""
         return None
 
     def runs_in(self, feature: Capability, dtype: Dtype) -> bool:
-        """Whether an engine in this dtype can have `LORA`, `QUANTIZED` or `SPECULATION`."""
+        """Say whether an engine in this dtype can have `LORA`, `QUANTIZED` or `SPECULATION`."""
         return True
 
     def missing_package(self, error: str) -> str | None:
-        """The optional package for want of which a start ended with this error. Its tests skip."""
+        """Name the optional package whose absence ended a start with this error.
+
+        The tests then skip.
+        """
         return None
 
 
@@ -117,39 +122,47 @@ class SchedulerLimits(Core):
     """Override these if the plugin's scheduler has other limits than vLLM's own."""
 
     caps_max_tokens = True
-    """A `max_tokens` beyond the room is cut down. Otherwise the request is refused."""
+    """True if a `max_tokens` beyond `room` is cut down, and False if the request is refused."""
     whole_blocks = True
-    """Its context and its chunks are multiples of the block, even off the grid."""
+    """True if the context and the chunk must be whole blocks, even with `off_grid`."""
     volume_variable: str | None = None
-    """The variable that holds the platform's limit on batch times length, if it has one. The kit
-    sets it from the shapes, and holds an offline engine to the value that it then has.
+    """The variable that holds the platform's limit on batch times length (the volume), if any.
+
+    The kit sets it from the shapes, and holds an offline engine to the value that it then has.
     """
 
     def room(self, setup: EngineSetup, prompt_length: int) -> int:
-        """The most tokens that can follow a prompt of this length. Below 1, it does not fit."""
+        """Return the most tokens that can follow a prompt of this length.
+
+        Below 1, it does not fit.
+        """
         return setup.shapes.context - prompt_length
 
     def shape_problem(self, setup: EngineSetup) -> str | None:
-        """Why an engine of these shapes must not be started, if there is a reason."""
+        """Say why an engine of these shapes must not be started, or return None."""
         return None
 
     def registered_shapes(
         self, setup: EngineSetup, model: str, config: Mapping[str, Any]
     ) -> Shapes | None:
-        """The shapes that the vendor ships for a model, in this mode and tensor-parallel size.
+        """Return the shapes that the vendor ships for a model, in this mode and parallel size.
 
         `model` is its id, and `config` its `config.json`. None means that there are none.
         """
         return None
 
     def tight_shapes(self, setup: EngineSetup) -> Mapping[str, Shapes]:
-        """Under "pool" and "volume", small shapes in which a full batch exceeds that limit."""
+        """Return small shapes in which a full batch exceeds a limit.
+
+        The key "pool" is for the blocks of the KV cache, and "volume" for batch times length.
+        """
         return {}
 
     def pads_by_blocks(self, setup: EngineSetup) -> bool:
-        """Whole blocks go before each sequence of a decode batch, until all end in the same one.
+        """Say whether the sequences of a decode batch are padded in front with whole blocks.
 
-        The limit on batch times length then counts them.
+        The padding makes them all end in the same block, and the limit on batch times length counts
+        it.
         """
         return False
 
@@ -158,16 +171,16 @@ class Devices(Core):
     """Override these to run on several devices, or to share a machine with other runs."""
 
     env_rendezvous = False
-    """Workers meet at `MASTER_ADDR` and `MASTER_PORT`, which the kit then hosts on loopback."""
+    """True if workers meet at `MASTER_ADDR` and `MASTER_PORT`, which the kit hosts on loopback."""
     kv_connector: Mapping[str, Any] = {}
     """vLLM's `kv_transfer_config` for the vendor's connector, without `kv_role`."""
 
     def device_count(self) -> int:
-        """The largest tensor-parallel size that this machine can run."""
+        """Return the largest tensor-parallel size that this machine can run."""
         return 1
 
     def memory_args(self, need: int) -> Mapping[str, Any]:
-        """More arguments, which hold an engine to about `need` bytes on each of its devices."""
+        """Return more arguments, which hold an engine to about `need` bytes on each device."""
         return {}
 
     def claim_devices(
@@ -180,7 +193,10 @@ class Devices(Core):
         return contextlib.nullcontext({})
 
     def met_busy_device(self, log: str) -> bool:
-        """Whether a failed start, with this log, met a device still in use. It is tried again."""
+        """Say whether this log of a failed start shows a device in use.
+
+        The start is then retried.
+        """
         return False
 
 
@@ -188,26 +204,34 @@ class StartUp(Core):
     """Override these if an engine starts much faster or slower than usual."""
 
     runs_by_default = True
-    """Otherwise it runs only when it is named."""
+    """If this is False, the backend runs only when it is named."""
     rehearsed_by: str | None = None
-    """A backend that runs the device's code path here. A default run gives it a few bare starts."""
+    """The name of a backend that runs the device's code path on this machine.
+
+    A default run gives that backend a few bare starts, in which an engine gets no sizes.
+    """
     forks_engines = False
-    """Engines may be forked from a process that has imported vLLM with `import_environment`."""
+    """True if engines may be forked from a process that imported vLLM with `import_environment`."""
     preload: Sequence[str] = ()
-    """More modules for that process to import. They must not compute, or open a device."""
+    """The process that forks engines also imports these modules.
+
+    They must not compute, or open a device.
+    """
     costly_starts = False
-    """An engine compiles as it starts. A known failure then costs no restart, most sharded engines
-    and the suite's tests with an engine of their own are slow, and `fuzz` draws no engines.
+    """True if an engine compiles as it starts.
+
+    A known failure then costs no restart, most sharded engines and the suite's tests with an engine
+    of their own are slow, and `fuzz` draws no engines.
     """
     start_timeout = 900.0
-    """In seconds."""
+    """An engine gets this many seconds to start."""
     step_timeout = 180.0
-    """In seconds."""
+    """An engine gets this many seconds for a step."""
     stop_timeout = 4.0
-    """Seconds that an engine which was not forked gets to shut down, before it is killed."""
+    """An engine that was not forked gets this many seconds to shut down, before it is killed."""
 
     def import_environment(self) -> Mapping[str, str]:
-        """Variables that must be set before vLLM is imported, the same for every engine."""
+        """Return the variables to set before vLLM is imported. All engines share them."""
         return {}
 
 
@@ -215,13 +239,13 @@ class Switches(Core):
     """Override these to have the plugin's own environment variables tested."""
 
     def switches(self, setup: EngineSetup) -> Mapping[str, Mapping[str, str]]:
-        """By name, the variables of each other way of scheduling that is worth a test."""
+        """Name each other way of scheduling that is worth a test, and give its variables."""
         return {}
 
     def variable_values(
         self, setup: EngineSetup
     ) -> Mapping[str, Sequence[str | Mapping[str, str]]]:
-        """The values to try for some of the plugin's variables, in place of those that are inferred.
+        """Return values to try for some of the plugin's variables, in place of the inferred ones.
 
         A mapping sets several variables together. With no values, the variable is left alone.
         """
@@ -232,22 +256,34 @@ class ReadBack(Core):
     """Override these if the kit cannot tell from vLLM's configuration what really runs."""
 
     fits_itself = False
-    """Its platform may change a size that the kit chose, and tests then go by the one that ran."""
+    """True if the platform may change a size that the kit chose.
+
+    Tests then use the one that ran.
+    """
     swapped: Collection[Dtype | Mode] = ()
-    """It takes these, and runs another. Only a user can ask for one, and those tests fail."""
+    """The platform accepts these dtypes and modes, and silently runs another.
+
+    Only a user can ask for one of them, and those tests fail.
+    """
     declined: Mapping[str, State] = {}
-    """The features that it was seen to refuse or ignore with no engine, for the support matrix."""
+    """The platform refused or ignored these features with no engine.
+
+    The support matrix shows them.
+    """
     limited_sizes: Collection[str] = ()
-    """The shapes whose usual values its platform refuses, so that a bare start may be refused."""
+    """The platform refuses the usual values of these shapes, so it may refuse a bare start."""
 
     def mode_that_ran(self, facts: EngineFacts) -> Mode | None:
-        """Read the mode back. A test fails if it is not the one asked for."""
+        """Return the mode that the engine reports. A test fails if it is not the one asked for."""
         if not facts.chunked_prefill:
             return None if facts.prefix_caching else Mode.CONTINUOUS
         return Mode.PREFIX if facts.prefix_caching else Mode.CHUNKED
 
     def sizes_that_ran(self, setup: EngineSetup, facts: EngineFacts) -> Mapping[str, int]:
-        """By the names of `Shapes`. The default reads back those that `engine_args` sets."""
+        """Return the sizes that the engine reports, by the names of `Shapes`.
+
+        The default reads back those that `engine_args` sets.
+        """
         ran = {"slots": facts.slots, "context": facts.context, "block": facts.block}
         if setup.mode in (Mode.CHUNKED, Mode.PREFIX):
             ran["chunk"] = facts.step_budget
@@ -259,7 +295,7 @@ class ReadBack(Core):
         }
 
     def setup_that_ran(self, setup: EngineSetup, facts: EngineFacts) -> EngineSetup:
-        """What an engine has chosen for itself, after a bare start."""
+        """Return the setup that an engine has chosen for itself, after a bare start."""
         sizes = {"slots": facts.slots, "context": facts.context, "block": facts.block}
         shapes = Shapes(chunk=facts.step_budget, **{name: n for name, n in sizes.items() if n})
         ran = next((name for name in get_args(Dtype) if name == facts.dtype), setup.dtype)
@@ -268,11 +304,11 @@ class ReadBack(Core):
         return replace(setup, mode=mode, shapes=shapes, dtype=dtype)
 
     def start_problem(self, log: str) -> str | None:
-        """What the log of a start shows to be other than was asked for, such as a fallback."""
+        """Say what a start's log shows to be other than was asked for, such as a fallback."""
         return None
 
     def compilations(self, log: str) -> Sequence[str]:
-        """The cause of each compilation after warm-up, from what one scenario added to the log."""
+        """Return the cause of each compilation after warm-up, from one scenario's log."""
         return ()
 
 

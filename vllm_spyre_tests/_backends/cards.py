@@ -10,13 +10,13 @@ them, and waits for the run's own workers without a limit.
 
 A process that is blocked in opening a card ignores signals, so the kit looks for holders first. A
 holder has a card's group open. One that has only `/dev/vfio/vfio` or a device handle open counts
-for the cards in its `SPYRE_DEVICES`, or else for all. It is waited for up to `timeouts.cards`, is
-named if this user can see it, and is never signalled. After a wait that ran out, each test looks
-once and does not wait. A start that dies with "Device or resource busy" is tried again after 2, 10
-and 30 seconds.
+for the cards in its `SPYRE_DEVICES`, or else for all. A holder is waited for up to
+`timeouts.cards`, is named if this user can see it, and is never signalled. After a wait that ran
+out, each test looks once and does not wait. A start that dies with "Device or resource busy" is
+tried again after 2, 10 and 30 seconds.
 
-`VLLM_SPYRE_TESTS_DEVICE_ROOT` names a folder to take for `/`. If a card there is a plain file,
-every report says that no card ran.
+`VLLM_SPYRE_TESTS_DEVICE_ROOT` names a folder that stands in for `/`. If a card there is a plain
+file, every report says that no card ran.
 """
 
 import contextlib
@@ -33,9 +33,9 @@ from vllm_spyre_tests._backends import locks
 from vllm_spyre_tests._base.errors import UsageError
 
 ROOT_VARIABLE = "VLLM_SPYRE_TESTS_DEVICE_ROOT"
-"""A folder to take for `/` when looking for `dev/vfio` and `sys`, so that files can play cards."""
+"""This names a folder that stands in for `/`, so that plain files can play cards."""
 TIMEOUTS = (7200.0, 600.0, 60.0)
-"""For a start, a step and a shutdown."""
+"""On a card, a start, a step and a shutdown may take this many seconds."""
 _REAL_DEVICES = ("PF", "VF")
 _SETUP_SCRIPT = "/etc/profile.d/ibm-aiu-setup.sh"
 _DEVICE_HANDLE = Path("anon_inode:[vfio-device]")
@@ -50,6 +50,7 @@ class Card:
 
 
 def why_none() -> str | None:
+    """Say why this machine has no card to use, or return None if it has one."""
     if not _groups():
         reason = f"there is no device in {_vfio()}"
     elif _world_size() < 1:
@@ -62,7 +63,7 @@ def why_none() -> str | None:
 
 
 def present() -> list[Card]:
-    """The cards of this job."""
+    """Return the cards that this job may use."""
     if why_none():
         return []
     cards = {str(card.index): card for card in _cards()}
@@ -75,7 +76,7 @@ def present() -> list[Card]:
 
 
 def notices() -> list[str]:
-    """What would keep a run from being one on real cards."""
+    """Return a notice if something would keep a run from being one on real cards."""
     compute, device = os.environ.get("FLEX_COMPUTE"), os.environ.get("FLEX_DEVICE")
     needed = "Real hardware needs FLEX_COMPUTE=SENTIENT, and FLEX_DEVICE=PF or VF."
     if files := [card.device for card in present() if not card.device.is_char_device()]:
@@ -93,7 +94,7 @@ def was_busy(log: str) -> bool:
 
 
 def holders(card: Card) -> list[str]:
-    """The processes that have the card open, as far as this user may see them."""
+    """List the processes that have the card open, as far as this user may see them."""
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(OSError, psutil.Error):
@@ -103,9 +104,10 @@ def holders(card: Card) -> list[str]:
 
 
 def _holds(process: psutil.Process, card: Card) -> bool:
-    """A process can hold a card through handles that do not say which one it is.
+    """Say whether the process has the card open.
 
-    It is then taken to hold those that its `SPYRE_DEVICES` names, or else all of them.
+    Some handles do not say which card they are for. The process is then taken to hold the cards
+    that its `SPYRE_DEVICES` names, or else all of them.
     """
     opened = {_target(descriptor) for descriptor in Path(f"/proc/{process.pid}/fd").iterdir()}
     vfio = card.device.parent
@@ -139,9 +141,10 @@ def _indices(environment: Mapping[str, str]) -> list[str]:
 
 
 def _cards() -> list[Card]:
-    """Card n has the PCI address in `AIU_WORLD_RANK_n`, and sysfs gives that address's group.
+    """Return the machine's cards, each with the device node of its IOMMU group.
 
-    Where either is missing, the best guess is the n-th group in numeric order.
+    Card n has the PCI address in `AIU_WORLD_RANK_n`, and sysfs gives that address's group. Where
+    either is missing, the best guess is the n-th group in numeric order.
     """
     names = (f"AIU_WORLD_RANK_{index}" for index in itertools.count())
     addresses = itertools.takewhile(bool, (os.environ.get(name, "").strip() for name in names))

@@ -18,10 +18,14 @@ class EngineSetup:
     kind: Kind = "decoder"
     tensor_parallel: int = 1
     multimodal: bool = False
-    """The model takes images."""
+    """True if the model takes images."""
     recurrent: bool = False
+    """True if the model has layers that keep a recurrent state, as Mamba's do."""
     bare: bool = False
-    """It gets no sizes. The kit leaves out their arguments, and the backend their variables."""
+    """True if the engine gets no sizes.
+
+    The kit leaves out their arguments, and the backend their variables.
+    """
 
 
 SIZE_ARGUMENTS = {
@@ -30,38 +34,38 @@ SIZE_ARGUMENTS = {
     "block": "block_size",
     "chunk": "max_num_batched_tokens",
 }
-"""The argument of `vllm.LLM` that sets each of the shapes."""
+"""This maps each of the shapes to the argument of `vllm.LLM` that sets it."""
 
 
 class Core:
     """Every backend needs these members, and many need no others."""
 
     name: str = ""
-    """Set by the kit, from the entry point."""
+    """The kit sets this to the name of the backend's entry point."""
     plugin: str = "vllm"
     """The distribution under test, which known failures refer to."""
     hardware: str = "cpu"
     """The `[hardware.NAME]` section of the configuration that applies."""
     modes: Sequence[Mode] = (Mode.CONTINUOUS, Mode.CHUNKED, Mode.PREFIX)
-    """The ways in which it batches."""
+    """The ways in which the backend's engines batch requests."""
     dtypes: Sequence[Dtype] = ("float32",)
-    """What it computes in. Each is tested, and the limits follow from it."""
+    """The dtypes that the backend computes in. Each is tested, and the limits follow from it."""
     capabilities: Collection[Capability] = (Capability.RAW_LOGPROBS, Capability.SEEDS)
-    """A test that requires any other skips."""
+    """What the backend's engines can do. A test that requires anything else skips."""
     shapes: Shapes = Shapes(block=16, chunk=64)
-    """The default sizes of its engines."""
+    """The default sizes of the backend's engines."""
 
     def unavailable(self) -> str | None:
-        """Why it cannot run on this machine, or None if it can."""
+        """Say why the backend cannot run on this machine, or return None if it can."""
         missing = [name for name in ("vllm", self.plugin) if not installed_version(name)]
         return f"{missing[0]} is not installed" if missing else None
 
     def environment(self, setup: EngineSetup) -> Mapping[str, str]:
-        """Variables for the engine's process, on top of the inherited ones."""
+        """Return variables for the engine's process, on top of the inherited ones."""
         return {}
 
     def engine_args(self, setup: EngineSetup) -> Mapping[str, Any]:
-        """Keyword arguments for `vllm.LLM`. The server gets them as flags."""
+        """Return keyword arguments for `vllm.LLM`. The server gets them as flags."""
         chunked = setup.mode in (Mode.CHUNKED, Mode.PREFIX)
         shapes = setup.shapes
         return {

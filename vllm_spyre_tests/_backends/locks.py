@@ -13,17 +13,18 @@ from filelock import FileLock, Timeout
 from vllm_spyre_tests._backends.base import DevicesBusy
 
 LOCKS_VARIABLE = "VLLM_SPYRE_TESTS_LOCKS"
-_OURS = "in use by another worker of this run"
-_LETTING_GO = 1.0
+_HELD_BY_THIS_RUN = "in use by another worker of this run"
+_MIN_SECONDS_FOR_RELEASE = 1.0
 
 
 @dataclass(frozen=True)
 class Device:
-    """How an engine selects it, what its lock is called, and who has it open."""
+    """A device to lock. An engine selects it by `index`, and its lock file is called by `name`."""
 
     index: str
     name: str
     holders: Callable[[], Sequence[str]] = tuple
+    """This lists the processes that have the device open."""
 
 
 @contextlib.contextmanager
@@ -43,7 +44,7 @@ def claim(
             busy: list[str] = []
             for device in devices:
                 if len(free) < count:
-                    if reason := _take(noun, device, held):
+                    if reason := _try_to_lock(noun, device, held):
                         busy.append(f"{noun} {device.index} is {reason}")
                     else:
                         free.append(device)
@@ -51,8 +52,8 @@ def claim(
                 yield ",".join(device.index for device in free)
                 return
         state = "; ".join(busy) or f"there are only {len(free)}"
-        if _OURS in state:  # its work is bounded, and takes as long as it takes
-            deadline = time.monotonic() + max(timeout, _LETTING_GO)
+        if _HELD_BY_THIS_RUN in state:  # that worker's work is bounded, so the wait goes on
+            deadline = time.monotonic() + max(timeout, _MIN_SECONDS_FOR_RELEASE)
         if time.monotonic() >= deadline:
             raise DevicesBusy(f"waited {timeout:g} s for {count} {noun}(s): {state}")
         if state != announced:
@@ -61,19 +62,19 @@ def claim(
         time.sleep(0.2 + os.getpid() % 10 / 50)  # runs that collide do not retry in step
 
 
-def _take(noun: str, device: Device, held: contextlib.ExitStack) -> str | None:
-    """Why it cannot be had, if it cannot."""
-    # Not the temporary folder that TMPDIR names: all users and jobs must meet at the same file.
+def _try_to_lock(noun: str, device: Device, held: contextlib.ExitStack) -> str | None:
+    """Lock the device until `held` closes, and return None. If it is busy, return the reason."""
+    # TMPDIR is ignored, because all users and jobs must meet at the same file.
     folder, name = Path(os.environ.get(LOCKS_VARIABLE, "/tmp")), f"{noun}-{device.name}"
     lock = FileLock(folder / f"vllm-spyre-tests-{name}.lock", mode=0o666)
     run = os.environ.get("PYTEST_XDIST_TESTRUNUID")
-    note = folder / f"vllm-spyre-tests-{name}-{run}.pid"
+    pid_file = folder / f"vllm-spyre-tests-{name}-{run}.pid"
     try:
         lock.acquire(blocking=False)
     except (Timeout, PermissionError):
         with contextlib.suppress(OSError, ValueError):
-            if run and psutil.pid_exists(int(note.read_text())):
-                return _OURS
+            if run and psutil.pid_exists(int(pid_file.read_text())):
+                return _HELD_BY_THIS_RUN
         return " and ".join(["locked by another run", *(f"open in {h}" for h in device.holders())])
     if holders := device.holders():
         lock.release()
@@ -81,6 +82,6 @@ def _take(noun: str, device: Device, held: contextlib.ExitStack) -> str | None:
     held.callback(lock.release)
     if run:
         with contextlib.suppress(OSError):
-            note.write_text(str(os.getpid()))
-            held.callback(note.unlink, missing_ok=True)
+            pid_file.write_text(str(os.getpid()))
+            held.callback(pid_file.unlink, missing_ok=True)
     return None

@@ -1,4 +1,4 @@
-"""vLLM's platform as installed: its own CPU or GPU backend, or another team's plugin.
+"""`native` tests the platform that vLLM picks: its CPU or GPU backend, or another team's plugin.
 
 A platform often lists more than it runs, so a child process passes the configurations of tiny
 engines through vLLM's checks and the platform's, and reads back what came out. The answer is cached
@@ -10,26 +10,27 @@ until a package, the plugin's code, a variable that it names, or a device change
   all the same, and fails.
 - LoRA and quantised weights run in the dtypes that take them. On a GPU that is never float32.
 - Seeds, prompt logprobs and structured output are left out if `validate_request` refuses them.
-- Sizes start from the smallest block that the platform takes. If it refuses the usual slots,
-  context or chunk, the kit tries others. If it changes one, the tests go by the size that it chose.
+- Sizes start from the smallest block that the platform takes. If it refuses the usual slots
+  (`max_num_seqs`), context (`max_model_len`) or chunk (`max_num_batched_tokens`), the kit tries
+  others. If it changes one, the tests go by the size that it chose.
 - A model, a feature or a size that a vendor's platform refuses by name in `check_and_update_config`
   skips.
 
-All that holds only for what the kit chose. If you name a dtype, a mode or a size and the engine
+Those rules hold only for what the kit chose. If you name a dtype, a mode or a size and the engine
 silently runs another, its tests fail. So do those of a model that you named or configured, if the
-platform refuses it. A bare start, or one with a test's own sizes, may then be refused only for a
-size that the trial saw refused.
+platform refuses it. A start with no sizes, or with a test's own, may then be refused only for a
+size that the child process saw refused.
 
 vLLM passes over a plugin that raises, that finds no device, or that `VLLM_PLUGINS` leaves out. The
 kit then gives the cause and exits with 5. If vLLM's own platform is the one that you want, set
 `VLLM_PLUGINS` to the empty string.
 
 On CPU, engines are forked and eager, with 1 GiB of cache. On an accelerator each is a new process,
-one at a time, with the platform's graphs and without TF32. Its devices are locked as cards are, and
-selected by the platform's variable, or by both of ROCm's. It gets the memory for its weights and
-the cache of all slots, a quarter more, and 4.5 GiB. Its section of the configuration is
-`[hardware.gpu]`, or the platform's name for its device. IBM's spyre-inference counts as Spyre
-hardware, and is held to DLFloat16.
+one at a time, with the platform's graphs and without TF32. The engine's devices are locked as cards
+are, and selected by the platform's variable, or by both of ROCm's. The engine gets the memory for
+its weights and the cache of all slots, a quarter more, and 4.5 GiB. An accelerator's section of the
+configuration is `[hardware.gpu]`, or the platform's name for its device. IBM's spyre-inference
+counts as Spyre hardware, and is held to DLFloat16.
 
 Under async scheduling a token counts for the step that scheduled it. `async_scheduling` in
 `engine_args` is read back, and the n-gram engines leave it out, because vLLM refuses the two
@@ -53,26 +54,26 @@ from vllm_spyre_tests._base.packages import installed_version
 from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Mode, Precision, Shapes
 from vllm_spyre_tests._models import by_type
 
-_LITTLE_MEMORY = {"VLLM_CPU_KVCACHE_SPACE": "1"}
-_ANY_CORE = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-"""Otherwise engines that run side by side all bind to the same cores."""
+_SMALL_KV_CACHE = {"VLLM_CPU_KVCACHE_SPACE": "1"}
+_NO_CORE_BINDING = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+"""Without this, engines that run side by side all bind to the same cores."""
 _TRUE_FLOAT32 = {"TRITON_F32_DEFAULT": "ieee", "NVIDIA_TF32_OVERRIDE": "0"}
-"""Otherwise a GPU's products keep 10 fraction bits."""
-_CPU_WORKER = (
+"""These turn off TF32, in which a GPU's products keep only 10 fraction bits."""
+_CPU_WORKER_MODULES = (
     "vllm.v1.worker.cpu_worker",
     "vllm.v1.worker.cpu_model_runner",
     "vllm.v1.attention.backends.cpu_attn",
     "vllm.model_executor.models.llama",
 )
 _PLAIN_CPU = "vllm.platforms.cpu.CpuPlatform"
-_MOST_MEMORY = 0.9
+_MAX_GPU_SHARE = 0.9
 _GATED_DELTA_NETS = ("qwen3_next", "qwen3_5")
 _IPEX = "intel_extension_for_pytorch"
-_IMAGES_IN_V1 = 999
-"""The most in one prompt, by default. V0 takes only one unless it is told otherwise."""
-_OF_V0 = (Capability.SEEDED_REPLAY, Capability.ENCODER_DECODER)
-_OF_V1 = (Capability.RAW_LOGPROBS, Capability.STRUCTURED_OUTPUT, Capability.QUANTIZED)
-_WAYS_TO_SPREAD = (Capability.PIPELINE, Capability.DATA_PARALLEL, Capability.EXPERT_PARALLEL)
+_V1_MAX_IMAGES = 999
+"""V1 takes this many images in a prompt by default. V0 takes one unless it is told otherwise."""
+_V0_CAPABILITIES = (Capability.SEEDED_REPLAY, Capability.ENCODER_DECODER)
+_V1_CAPABILITIES = (Capability.RAW_LOGPROBS, Capability.STRUCTURED_OUTPUT, Capability.QUANTIZED)
+_PARALLEL_CAPABILITIES = (Capability.PIPELINE, Capability.DATA_PARALLEL, Capability.EXPERT_PARALLEL)
 
 
 def shapes_for(block: int) -> Shapes:
@@ -80,11 +81,11 @@ def shapes_for(block: int) -> Shapes:
 
 
 class Native(Backend):
-    """Whatever platform vLLM picks, with vLLM's own scheduler."""
+    """The backend for whatever platform vLLM picks, with vLLM's own scheduler."""
 
     dtypes: Sequence[Dtype] = ("float32", "bfloat16", "float16")
-    capabilities: Collection[Capability] = (Capability.POOLING, Capability.SEEDS, *_OF_V1)
-    """Without a platform here, what the server of `--base-url` is taken to have."""
+    capabilities: Collection[Capability] = (Capability.POOLING, Capability.SEEDS, *_V1_CAPABILITIES)
+    """If there is no platform here, the server of `--base-url` is taken to have these."""
 
     whole_blocks = False
     fits_itself = True
@@ -106,6 +107,7 @@ class Native(Backend):
                 self._why_not = str(error)
 
     def _fit(self, found: platform.Platform) -> None:
+        """Set this backend's members from what the child process found out about the platform."""
         self._platform, on_cpu = found, found.hardware == "cpu"
         self.description = str(found)
         self.hardware, self.plugin = found.hardware, found.distribution
@@ -113,12 +115,12 @@ class Native(Backend):
         self.modes, self.swapped, self.declined = found.modes, found.swapped, found.declined
         self.shapes, self.limited_sizes = found.shapes or self.shapes, found.limited_sizes
         # vLLM's own CPU kernels are at their fastest in float32, which is also judged most sharply.
-        own_cpu = on_cpu and found.distribution == "vllm"
-        self.dtypes = sorted(found.dtypes, key=lambda dtype: own_cpu and dtype != "float32")
+        is_vllm_cpu = on_cpu and found.distribution == "vllm"
+        self.dtypes = sorted(found.dtypes, key=lambda dtype: is_vllm_cpu and dtype != "float32")
         # A GPU's kernels for adapters and quantised weights refuse float32 only as they run.
-        unfit = {"float32"} if found.hardware == "gpu" else set()
+        refused_late = {"float32"} if found.hardware == "gpu" else set()
         for feature, dtypes in found.feature_dtypes.items():
-            self._feature_dtypes[feature] = set(dtypes) - unfit
+            self._feature_dtypes[feature] = set(dtypes) - refused_late
 
         # On CPU, 0.9 has BART only in its V0 engine, which needs Intel's extension for chunks.
         version = Version(installed_version("vllm") or "0")
@@ -126,7 +128,7 @@ class Native(Backend):
         if self._v0:
             self.modes, self.min_p_last = (Mode.CONTINUOUS,), True
         elif on_cpu:
-            self.preload = _CPU_WORKER
+            self.preload = _CPU_WORKER_MODULES
         self.capabilities = [c for c in self._likely_capabilities() if c not in found.declined]
 
         if found.hardware == "spyre":
@@ -139,12 +141,14 @@ class Native(Backend):
     def _likely_capabilities(self) -> Iterator[Capability]:
         yield from (Capability.POOLING, Capability.PREEMPTION, Capability.SEEDS)
         if self._v0:
-            yield from _OF_V0
+            yield from _V0_CAPABILITIES
             return
-        yield from (*_OF_V1, Capability.PROMPT_LOGPROBS)
-        yield from (own for own in self._platform.offers if self._feature_dtypes.get(own, True))
+        yield from (*_V1_CAPABILITIES, Capability.PROMPT_LOGPROBS)
+        yield from (
+            offer for offer in self._platform.offers if self._feature_dtypes.get(offer, True)
+        )
         if self.plugin == "vllm":  # a platform has no way to say that it has these
-            yield from (Capability.SPECULATION, Capability.KV_TRANSFER, *_WAYS_TO_SPREAD)
+            yield from (Capability.SPECULATION, Capability.KV_TRANSFER, *_PARALLEL_CAPABILITIES)
 
     def unavailable(self) -> str | None:
         return self._why_not
@@ -165,12 +169,12 @@ class Native(Backend):
         return ["float32", "bfloat16"] if architecture in by_type.not_in_float16() else None
 
     def modes_of(self, architecture: str) -> Collection[Mode] | None:
-        """Without AMX, vLLM's CPU platform turns chunks and the prefix cache off for these."""
+        """Without AMX, vLLM on CPU turns chunks and prefix caching off for latent attention."""
         latent = self.hardware == "cpu" and by_type.has_latent_attention(architecture)
         return [Mode.CONTINUOUS] if latent else None
 
     def runs_in(self, feature: Capability, dtype: Dtype) -> bool:
-        """What runs in no dtype is started all the same, so that its refusal is on record."""
+        """A feature that runs in no dtype is started all the same, to record its refusal."""
         return dtype in (self._feature_dtypes.get(feature) or [dtype])
 
     def precision(self, setup: EngineSetup) -> Precision:
@@ -191,7 +195,7 @@ class Native(Backend):
     def import_environment(self) -> Mapping[str, str]:
         variables = _TRUE_FLOAT32
         if self.hardware == "cpu":
-            variables = _LITTLE_MEMORY | ({"VLLM_USE_V1": "0"} if self._v0 else _ANY_CORE)
+            variables = _SMALL_KV_CACHE | ({"VLLM_USE_V1": "0"} if self._v0 else _NO_CORE_BINDING)
         return {name: os.environ.get(name, value) for name, value in variables.items()}
 
     def environment(self, setup: EngineSetup) -> Mapping[str, str]:
@@ -204,13 +208,15 @@ class Native(Backend):
         if self._v0:
             arguments["swap_space"] = 0
             if setup.multimodal:
-                arguments["limit_mm_per_prompt"] = {"image": _IMAGES_IN_V1}
+                arguments["limit_mm_per_prompt"] = {"image": _V1_MAX_IMAGES}
         return arguments
 
     def memory_args(self, need: int) -> Mapping[str, Any]:
         if self.hardware == "cpu" or not self._platform.memory:
             return {}
-        return {"gpu_memory_utilization": round(min(need / self._platform.memory, _MOST_MEMORY), 3)}
+        return {
+            "gpu_memory_utilization": round(min(need / self._platform.memory, _MAX_GPU_SHARE), 3)
+        }
 
     def missing_package(self, error: str) -> str | None:
         """On CPU, V0 leaves a model's experts to Intel's extension, and V1 some layers to Triton."""
@@ -220,7 +226,7 @@ class Native(Backend):
         return _IPEX if lacking and not installed_version(_IPEX) else None
 
     def tight_shapes(self, setup: EngineSetup) -> Mapping[str, Shapes]:
-        """Room for one whole context, and hardly more."""
+        """Return shapes whose KV cache holds one whole context, and hardly more."""
         block = setup.shapes.block
         shapes = self.shapes.but(chunk=setup.shapes.chunk) if setup.recurrent else self.shapes
         return {"pool": shapes.but(block=block, pool=self.shapes.context // block + 2)}
@@ -237,7 +243,10 @@ class Native(Backend):
     def _claim(
         self, count: int, timeout: float, say: Callable[[str], None]
     ) -> Iterator[Mapping[str, str]]:
-        """With no variable to choose by, an engine takes the first devices."""
+        """Lock devices.
+
+        If the platform has no variable to select them, an engine takes the first.
+        """
         variables = self._platform.device_variables
         visible = next(filter(None, map(os.environ.get, variables)), "").replace(",", " ").split()
         indices = visible or [str(index) for index in range(self._platform.devices)]

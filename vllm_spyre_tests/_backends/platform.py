@@ -1,4 +1,7 @@
-"""Which platform vLLM picks here. A child process asks it, and the answer is kept on disk."""
+"""Find out which platform vLLM picks here.
+
+A child process asks it, and the answer is kept on disk.
+"""
 
 import hashlib
 import os
@@ -18,9 +21,11 @@ from vllm_spyre_tests._processes.containment import CONTAINED
 from vllm_spyre_tests._records.support import State
 from vllm_spyre_tests._records.transcripts import EngineFacts
 
-_ASKER = "vllm_spyre_tests._vllm.platform_child"
-_PATIENCE = 600
-_SELECTS = re.compile(r"VLLM_(?!SPYRE_TEST|API_KEY).*|PYTHONPATH|.*(VISIBLE|AFFINITY|_DEVICES).*")
+_CHILD_MODULE = "vllm_spyre_tests._vllm.platform_child"
+_CHILD_TIMEOUT = 600
+_RELEVANT_VARIABLES = re.compile(
+    r"VLLM_(?!SPYRE_TEST|API_KEY).*|PYTHONPATH|.*(VISIBLE|AFFINITY|_DEVICES).*"
+)
 _OUR_CODE = (
     "_vllm/platform_child.py",
     "_vllm/fitting.py",
@@ -56,30 +61,30 @@ class Platform(Record):
     name: str
     distribution: str
     hardware: str
-    """ "cpu", "gpu", "spyre", or the platform's own word for its device."""
+    """This is "cpu", "gpu", "spyre", or the platform's own word for its device."""
     devices: int = 1
     device_variables: tuple[str, ...] = ()
-    """Those that select devices."""
+    """These environment variables select devices."""
     memory: int = 0
-    """Of one device, in bytes. 0 if it does not say."""
+    """One device has this many bytes. It is 0 if the platform does not say."""
     offers: tuple[Capability, ...] = ()
     """Of the features in `FEATURE_TRIALS` that need a method of the platform, it has these."""
     idle_plugins: dict[str, str] = {}
-    """Why each of the other installed plugins is not the one."""
+    """This says why vLLM did not pick each of the other installed plugins."""
 
     dtypes: tuple[Dtype, ...]
-    """The one that it prefers comes first."""
+    """The dtype that the platform prefers comes first."""
     modes: tuple[Mode, ...] = (Mode.CONTINUOUS, Mode.CHUNKED, Mode.PREFIX)
     swapped: tuple[Dtype | Mode, ...] = ()
-    """It takes these, and runs another in their place."""
+    """The platform accepts these, and silently runs another in their place."""
     feature_dtypes: dict[Capability, tuple[Dtype, ...]] = {}
     declined: dict[str, State] = {}
-    """What it refuses or ignores, by the rows of the support matrix."""
+    """The platform refuses or ignores these features. The keys are rows of the support matrix."""
     shapes: Shapes | None = None
     limited_sizes: tuple[str, ...] = ()
-    """The shapes for which it refuses vLLM's own default."""
+    """The platform refuses vLLM's own default for these shapes."""
     facts: EngineFacts | None = None
-    """Of the first engine that it accepted."""
+    """These describe the first engine that the platform accepted."""
 
     def __str__(self) -> str:
         devices = "" if self.hardware == "cpu" else f" {self.devices} x"
@@ -95,8 +100,12 @@ class Platform(Record):
 
 
 def active(tries: bool = True) -> Platform:
-    """Raises `UsageError` if there is none. Neither that is kept, nor a plugin's failure to load."""
-    if answer := shared_cache().get(question := [tries, _circumstances()]):
+    """Return the platform that vLLM picks, or raise `UsageError` if there is none.
+
+    With `tries`, the child also tries the configurations of engines on it. The answer is cached,
+    unless it is an error or an installed plugin did not load.
+    """
+    if answer := shared_cache().get(question := [tries, _cache_key()]):
         return Platform.model_validate(answer)
     if not (found := _ask(tries)).idle_plugins:
         shared_cache().put(question, found.compact())
@@ -104,14 +113,14 @@ def active(tries: bool = True) -> Platform:
 
 
 def tpu_chips(dev: Path) -> int:
-    """Google's plugin counts them only by opening them. Each has a node of one of two kinds."""
+    """Count TPU chips by their nodes, since Google's plugin must open them to count them."""
     if visible := os.environ.get("TPU_VISIBLE_CHIPS"):
         return len(visible.split(","))
     return len([*dev.glob("accel[0-9]*")] or [*dev.glob("vfio/[0-9]*")])
 
 
-def _circumstances() -> str:
-    """What the answer depends on: packages, the plugins' code and ours, variables and devices."""
+def _cache_key() -> str:
+    """Return what the answer depends on: packages, source files, variables and devices."""
     paths = [Path(__file__).parents[1] / name for name in _OUR_CODE]
     for _, point in plugins.installed():
         paths += [p for p in package_files(point.module.partition(".")[0]) if p.suffix == ".py"]
@@ -121,7 +130,9 @@ def _circumstances() -> str:
     facts = [
         hashlib.sha256(code).hexdigest(),
         [(str(path), path.stat().st_mtime_ns) for path in places],
-        sorted((k, v) for k, v in os.environ.items() if k in named or _SELECTS.fullmatch(k)),
+        sorted(
+            (k, v) for k, v in os.environ.items() if k in named or _RELEVANT_VARIABLES.fullmatch(k)
+        ),
         os.uname(),
         sorted(path.name for path in Path("/dev").iterdir()),
     ]
@@ -132,15 +143,15 @@ def _ask(tries: bool) -> Platform:
     with tempfile.NamedTemporaryFile() as answer:
         try:
             result = subprocess.run(
-                [sys.executable, "-P", "-m", _ASKER, answer.name, *["--try"] * tries],
+                [sys.executable, "-P", "-m", _CHILD_MODULE, answer.name, *["--try"] * tries],
                 env=os.environ | CONTAINED,
                 capture_output=True,
                 text=True,
                 errors="replace",
-                timeout=_PATIENCE,
+                timeout=_CHILD_TIMEOUT,
             )
         except subprocess.TimeoutExpired:
-            raise UsageError(f"vLLM did not name its platform in {_PATIENCE} s") from None
+            raise UsageError(f"vLLM did not name its platform in {_CHILD_TIMEOUT} s") from None
         if text := answer.read():
             return Platform.model_validate_json(text)
     cause = result.stderr.strip().rpartition("\n")[2] or "its process ended"

@@ -1,4 +1,4 @@
-"""The platform plugins that are installed, and the libraries under them. Nothing is imported."""
+"""Find the installed platform plugins, and the libraries under them, without importing any."""
 
 import functools
 import importlib.metadata
@@ -10,19 +10,19 @@ from packaging.utils import canonicalize_name
 from vllm_spyre_tests._base.packages import installed_version
 
 _GROUP = "vllm.platform_plugins"
-_USED_IF_THERE = {"vllm": ["zentorch"], "spyre-inference": ["torch-spyre"]}
+_OPTIONAL_LIBRARIES = {"vllm": ["zentorch"], "spyre-inference": ["torch-spyre"]}
 _CARDS_COMPILER = "torch-sendnn"
 
 
 def installed() -> list[tuple[str, importlib.metadata.EntryPoint]]:
-    """Each entry point, with its distribution."""
+    """Return each platform plugin's entry point, after the name of its distribution."""
     points = importlib.metadata.entry_points(group=_GROUP)
     return [(point.dist.name if point.dist else point.name, point) for point in points]
 
 
 @functools.cache
 def packages() -> frozenset[str]:
-    """The import names of vLLM, transformers, the plugins and the libraries under the plugins."""
+    """Return the import names of vLLM, transformers, the plugins and the libraries under those."""
     libraries = {library for name, _ in installed() for library in libraries_under(name)}
     found = {"vllm", "transformers", *(point.module.partition(".")[0] for _, point in installed())}
     for package, owners in importlib.metadata.packages_distributions().items():
@@ -40,9 +40,9 @@ def not_loaded(causes: Mapping[str, str]) -> list[str]:
 
 
 def libraries_under(plugin: str) -> list[str]:
-    """What it needs beyond vLLM's own needs, such as ibm-fms, as far as that is installed."""
+    """Return the installed libraries that the plugin needs and vLLM does not, such as ibm-fms."""
     names = _requirements(plugin) - _requirements("vllm") - {"vllm"}
-    names.update(_USED_IF_THERE.get(canonicalize_name(plugin), ()))
+    names.update(_OPTIONAL_LIBRARIES.get(canonicalize_name(plugin), ()))
     names.update([_CARDS_COMPILER] if is_for_spyre(plugin) else ())
     return sorted(filter(installed_version, names))
 

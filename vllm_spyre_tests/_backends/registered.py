@@ -1,9 +1,9 @@
-"""The shapes that the installed Spyre plugin registers for each model, read from its own list.
+"""The installed Spyre plugin lists sizes for each model, which `registered_shapes` uses.
 
 The model is found in `config/model_configs.yaml` by its id, or else by the architecture in its
 `config.json`. Each mode and tensor-parallel size gets the largest shapes that are registered for
-it, and is left out if it has none. The chunk is that of the plugin's server: 512 on
-sendnn-inference, and 1,024 on vllm-spyre. Keys under `shapes` win over all of these.
+it, and is left out if it has none. The chunk (`max_num_batched_tokens`) is that of the plugin's
+server: 512 on sendnn-inference, and 1,024 on vllm-spyre. Keys under `shapes` win over all of these.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ _Table = Mapping[str, Any]
 
 
 def shapes_in(listing: Path, model: str, config: _Table, setup: EngineSetup) -> Shapes | None:
-    """The largest that are listed for the mode and the tensor-parallel size, if any are."""
+    """Return the largest shapes listed for the mode and the tensor-parallel size, if any."""
     with models_in(listing) as models:
         entry = _entry_for(models, model, config)
         if setup.mode is Mode.STATIC:
@@ -31,7 +31,7 @@ def shapes_in(listing: Path, model: str, config: _Table, setup: EngineSetup) -> 
 
 @contextlib.contextmanager
 def models_in(listing: Path) -> Iterator[dict[str, _Table]]:
-    """What goes wrong while they are read is a fault of the file's."""
+    """Give the models in the plugin's list. An error in the `with` block is blamed on that file."""
     try:
         yield yaml.safe_load(listing.read_bytes())["models"]
     except (OSError, yaml.YAMLError, LookupError, AttributeError, TypeError, ValueError) as error:
@@ -39,7 +39,7 @@ def models_in(listing: Path) -> Iterator[dict[str, _Table]]:
 
 
 def _entry_for(models: Mapping[str, _Table], model: str, config: _Table) -> _Table:
-    """By name, or else by the most detailed architecture that fits, so that a folder is found."""
+    """Find the model by name, or else (for a folder) by the most detailed fitting architecture."""
     if model in models:
         return models[model]
     fitting = [entry for entry in models.values() if _fits(entry["architecture"], config)]

@@ -1,4 +1,4 @@
-"""Backends by name, from entry points."""
+"""Load backends by name, from their entry points."""
 
 import functools
 import importlib.metadata
@@ -32,6 +32,9 @@ def load(name: str) -> Backend:
 
 
 def defaults() -> list[Backend]:
-    """Those that can run here. If none can, all of them, so that each skip says why."""
+    """Return the default backends that can run here.
+
+    If none can, return all, so each skip says why.
+    """
     candidates = [backend for backend in map(load, names()) if backend.runs_by_default]
     return [backend for backend in candidates if not backend.unavailable()] or candidates

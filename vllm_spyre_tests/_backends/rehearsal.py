@@ -1,4 +1,4 @@
-"""The plugin's card path on CPU, with a stand-in for the card's compiler.
+"""`rehearsal` runs the plugin's card path on CPU, with a stand-in for the card's compiler.
 
 It runs float16, warm-up, `torch.compile` and the plugin's checks of its environment, with the
 models of `[hardware.cpu]`. Every report says that no card ran.
@@ -6,11 +6,11 @@ models of `[hardware.cpu]`. Every report says that no card ran.
 The stand-in for `torch_sendnn` rounds each operation's result to nearest, to the card's 9 fraction
 bits. It keeps torch's range of exponents, and attention counts as one operation. It also counts
 graphs: an engine that compiles none fails to start, and a compilation after warm-up fails its test
-with the guard that broke. It is on the path of these engines alone, and hides a real `torch_sendnn`
-from nothing else.
+with the guard that broke. The stand-in is on the `PYTHONPATH` of these engines alone, so every
+other process still finds a real `torch_sendnn`.
 
-It cannot show whether the real compiler accepts a graph, what a card's kernels compute, or how fast
-they are.
+A rehearsal cannot show whether the real compiler accepts a graph, what a card's kernels compute, or
+how fast they are.
 """
 
 import contextlib

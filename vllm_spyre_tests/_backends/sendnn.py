@@ -1,14 +1,14 @@
-"""The Spyre plugin on real cards. It has run with a stand-in compiler, and never on a card.
+"""`sendnn` is for real Spyre cards. It has run with a stand-in compiler, and never on a card.
 
 Its default models are pinned to the commits that the plugin's own suite uses, and that suite's
-limits hold beside the kit's. They are 0.08 on a greedy token's probability, and for a quantised decoder
-0.17, or 0.24 on ppc64le and 0.29 on s390x. An embedding needs a cosine of 0.95, and a score may be
-off by 0.02, or by 2% above 1. A context under 512, or fewer than 2 slots, is refused before
-anything starts.
+limits hold beside the kit's. Those limits are 0.08 on a greedy token's probability, and for a
+quantised decoder 0.17, or 0.24 on ppc64le and 0.29 on s390x. An embedding needs a cosine of 0.95,
+and a score may be off by 0.02, or by 2% above 1. A context (`max_model_len`) under 512, or fewer
+than 2 slots (`max_num_seqs`), is refused before anything starts.
 
 Each engine is a new process, and inherits the environment. It gets SIGTERM and 60 seconds to shut
-down before it is killed, though not after Ctrl-C. One that crashes, hangs or is killed for memory
-fails its own test with the cause, and the run goes on.
+down before it is killed, though not after Ctrl-C. An engine that crashes, hangs or is killed for
+memory fails its own test with the cause, and the run goes on.
 """
 
 import contextlib
@@ -23,8 +23,8 @@ from vllm_spyre_tests._backends.core import EngineSetup
 from vllm_spyre_tests._backends.spyre import Spyre
 from vllm_spyre_tests._base.terms import Dtype, Mode, Precision, Tolerance
 
-_SHORTEST_CONTEXT = 512
-_LEAST_COSINE = 0.95
+_MIN_CONTEXT = 512
+_MIN_COSINE = 0.95
 _QUANTIZED_LIMITS = {"ppc64le": 0.24, "s390x": 0.29}
 
 
@@ -45,7 +45,7 @@ class Sendnn(Spyre):
 
     def environment(self, setup: EngineSetup) -> Mapping[str, str]:
         variables = dict(super().environment(setup))
-        # vllm-spyre puts this variable before the chunk that it is asked for. Without the
+        # In vllm-spyre, this variable overrules the chunk that is asked for. Without the
         # variable, it gives Granite on 4 cards chunks of 1,024.
         overruled = "VLLM_DT_CHUNK_LEN" in os.environ or setup.tensor_parallel == 4
         if (
@@ -59,8 +59,8 @@ class Sendnn(Spyre):
 
     def shape_problem(self, setup: EngineSetup) -> str | None:
         if setup.mode is not Mode.STATIC:
-            if setup.shapes.context < _SHORTEST_CONTEXT:
-                return f"a context under {_SHORTEST_CONTEXT} can fail to compile on a card"
+            if setup.shapes.context < _MIN_CONTEXT:
+                return f"a context under {_MIN_CONTEXT} can fail to compile on a card"
             if setup.shapes.slots < 2:
                 return "a card needs at least 2 slots"
         return super().shape_problem(setup)
@@ -73,9 +73,9 @@ class Sendnn(Spyre):
         return "dlfloat16"
 
     def tolerance(self, setup: EngineSetup, quantized: bool) -> Tolerance:
-        """The limits of the plugin's own suite."""
+        """Return the limits of the plugin's own suite."""
         if setup.kind == "embedding":  # the distance between unit vectors at that cosine
-            return Tolerance(pooling=math.sqrt(2 * (1 - _LEAST_COSINE)))
+            return Tolerance(pooling=math.sqrt(2 * (1 - _MIN_COSINE)))
         if setup.kind == "scoring":
             return Tolerance(pooling=0.02)
         if quantized:

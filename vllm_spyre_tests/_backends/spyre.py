@@ -1,4 +1,4 @@
-"""The Spyre plugin under both its names, and the two CPU backends that it has itself.
+"""The Spyre plugin, called vllm-spyre or sendnn-inference, has two CPU backends of its own.
 
 `eager` reports bfloat16 for a bfloat16 checkpoint and computes in float32, so it is held to
 float32. A model that takes images is held to float16 there, as are sendnn-inference's embeddings.
@@ -26,11 +26,11 @@ from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Mode, Precisio
 from vllm_spyre_tests._records.transcripts import EngineFacts
 
 _PREFIXES = {"sendnn-inference": "SENDNN_INFERENCE_", "vllm-spyre": "VLLM_SPYRE_"}
-_SERVERS_CHUNK = {"sendnn-inference": 512, "vllm-spyre": 1024}
-_DEFAULT_WARMUP = {"sendnn-inference": 512, "vllm-spyre": 64}
+_SERVER_DEFAULT_CHUNK = {"sendnn-inference": 512, "vllm-spyre": 1024}
+_DEFAULT_WARMUP_PROMPT_LENGTH = {"sendnn-inference": 512, "vllm-spyre": 64}
 _BLOCK = 64
 _DECODERS = ("llama", "granite", "granitemoehybrid", "gpt_bigcode", "llava_next", "mistral3")
-_WARMUP = ("WARMUP_PROMPT_LENS", "WARMUP_NEW_TOKENS", "WARMUP_BATCH_SIZES")
+_WARMUP_VARIABLES = ("WARMUP_PROMPT_LENS", "WARMUP_NEW_TOKENS", "WARMUP_BATCH_SIZES")
 _NEW_DECODERS = ("qwen3", "granite_swa")
 _MAY_REFUSE = (
     *(
@@ -44,10 +44,11 @@ _MAY_REFUSE = (
     ),
     *("sleep", "reload_weights", "scheduling_policy", "long_prefill_token_threshold", "own_code"),
 )
-"""What the plugin lacks. It refuses some of these, and a refusal would mend its faults with the rest."""
+"""The plugin lacks these. It refuses some of them, and a refusal would be a fix for the others."""
 
 
 def spyre_plugin() -> str | None:
+    """Return the name under which the Spyre plugin is installed, or None."""
     return next((name for name in _PREFIXES if installed_version(name)), None)
 
 
@@ -66,7 +67,7 @@ class Spyre(Backend):
         self.plugin = spyre_plugin() or "vllm-spyre"
         self._prefix = _PREFIXES[self.plugin]
         self.legacy = self.plugin == "vllm-spyre"
-        """The plugin is a 1.x release."""
+        """True if the plugin is a 1.x release."""
         self.modes = tuple(Mode) if self.legacy else (Mode.CHUNKED, Mode.PREFIX)
         self.capabilities = (
             Capability.RAW_LOGPROBS,
@@ -88,11 +89,16 @@ class Spyre(Backend):
             variables["USE_CB"] = str(int(setup.mode is not Mode.STATIC))
             variables["USE_CHUNKED_PREFILL"] = str(int(setup.mode in (Mode.CHUNKED, Mode.PREFIX)))
         if setup.mode is Mode.STATIC and not setup.bare:
-            for name, column in zip(_WARMUP, zip(*setup.shapes.warmup, strict=True), strict=True):
+            for name, column in zip(
+                _WARMUP_VARIABLES, zip(*setup.shapes.warmup, strict=True), strict=True
+            ):
                 variables[name] = ",".join(map(str, column))
-        elif setup.mode is Mode.STATIC and setup.shapes.context < _DEFAULT_WARMUP[self.plugin]:
+        elif (
+            setup.mode is Mode.STATIC
+            and setup.shapes.context < _DEFAULT_WARMUP_PROMPT_LENGTH[self.plugin]
+        ):
             # The plugin refuses its own default for so short a model, and every user must set this.
-            variables[_WARMUP[0]] = str(setup.shapes.context)
+            variables[_WARMUP_VARIABLES[0]] = str(setup.shapes.context)
         return {**self.import_environment(), **{self._prefix + k: v for k, v in variables.items()}}
 
     def engine_args(self, setup: EngineSetup) -> Mapping[str, Any]:
@@ -122,7 +128,7 @@ class Spyre(Backend):
     def architectures(self, setup: EngineSetup) -> Collection[str] | None:
         if setup.kind != "decoder":
             return None
-        if setup.recurrent:  # of Granite 4 it has only the models without Mamba layers
+        if setup.recurrent:  # the plugin runs only the Granite 4 models without Mamba layers
             return ()
         return _DECODERS if self.legacy else (*_DECODERS, *_NEW_DECODERS)
 
@@ -139,11 +145,11 @@ class Spyre(Backend):
         self, setup: EngineSetup, model: str, config: Mapping[str, Any]
     ) -> Shapes | None:
         shapes = self._listing and registered.shapes_in(self._listing, model, config, setup)
-        return shapes.but(chunk=_SERVERS_CHUNK[self.plugin]) if shapes else None
+        return shapes.but(chunk=_SERVER_DEFAULT_CHUNK[self.plugin]) if shapes else None
 
     @property
     def _listing(self) -> Path | None:
-        """The plugin's list of supported models."""
+        """This is the path of the plugin's list of supported models."""
         if given := os.environ.get(f"{self._prefix}MODEL_CONFIG_FILE"):
             return Path(given)
         return (folder := package_folder(self.plugin)) and folder / "config" / "model_configs.yaml"
@@ -153,7 +159,7 @@ class Spyre(Backend):
         ran = super().setup_that_ran(setup, facts)
         length = facts.context
         if setup.kind == "decoder":
-            given = os.environ.get(self._prefix + _WARMUP[0], str(_BLOCK))
+            given = os.environ.get(self._prefix + _WARMUP_VARIABLES[0], str(_BLOCK))
             length = max(map(int, given.split(",")))
         warmup = [(length, max(facts.context - length, 1), facts.slots)]
         return replace(ran, shapes=ran.shapes.but(block=_BLOCK, warmup=warmup))
@@ -175,10 +181,10 @@ class Spyre(Backend):
     def tight_shapes(self, setup: EngineSetup) -> Mapping[str, Shapes]:
         if setup.mode is Mode.STATIC:
             return {}
-        bound = Shapes(volume=12 * _BLOCK)
+        small_volume = Shapes(volume=12 * _BLOCK)
         # With chunks, the plugin wants a pool that holds the whole volume.
-        scarce = Shapes(pool=12) if setup.mode is Mode.CONTINUOUS else bound.but(pool=16)
-        return {"pool": scarce, "volume": bound}
+        small_pool = Shapes(pool=12) if setup.mode is Mode.CONTINUOUS else small_volume.but(pool=16)
+        return {"pool": small_pool, "volume": small_volume}
 
     def pads_by_blocks(self, setup: EngineSetup) -> bool:
         return setup.mode in (Mode.CHUNKED, Mode.PREFIX)
@@ -205,7 +211,7 @@ class Spyre(Backend):
 
 
 class OnCpu(Spyre):
-    """It opens no device, so its engines can be forked."""
+    """A backend of the plugin that opens no device, so that its engines can be forked."""
 
     forks_engines = True
     preload = (

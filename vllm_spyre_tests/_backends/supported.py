@@ -1,7 +1,7 @@
-"""Each combination of model and sizes that the Spyre plugin's list and its docs promise.
+"""The kit tries each combination of model and sizes that the Spyre plugin's list and docs promise.
 
-Each passes through vLLM's checks of a configuration, from a `config.json` with no weights and with
-`*_REQUIRE_KNOWN_CONFIG=1`. It must be accepted at the sizes that it lists.
+Each combination passes through vLLM's checks of a configuration, from a `config.json` with no
+weights and with `*_REQUIRE_KNOWN_CONFIG=1`. It must be accepted at the sizes that it lists.
 """
 
 import tomllib
@@ -23,7 +23,10 @@ _MISTRALS_NAMES = {usual: own for own, usual in mistral.KEYS.items()}
 
 
 def promises(backend: Spyre, listing: Path, strict: Mapping[str, str]) -> list[Promise]:
-    """With the variables `strict`, the plugin refuses what it does not find in its list."""
+    """Return a promise for each model and size in the plugin's list or its docs.
+
+    With the variables `strict`, the plugin refuses what it does not find in its list.
+    """
     documented = _FACTS["documented"].get(f"{backend.plugin} {installed_version(backend.plugin)}")
     found = {}
     with registered.models_in(listing) as models:
@@ -37,7 +40,7 @@ def promises(backend: Spyre, listing: Path, strict: Mapping[str, str]) -> list[P
 
 def _setups(entry: _Table) -> Iterator[EngineSetup]:
     for offer in entry.get("continuous_batching_configs", ()):
-        # No context can be had but in whole blocks, so that is what a user asks for.
+        # A context must be a whole number of blocks, so that is what a user asks for.
         context = round(offer["max_model_len"] / Shapes().block) * Shapes().block
         shapes = Shapes(context=context, slots=offer["max_num_seqs"], chunk=1024)
         size = offer["tp_size"]
@@ -60,7 +63,7 @@ def _promise(
 ) -> Promise:
     shapes, ranks = setup.shapes, setup.tensor_parallel
     arguments = {**backend.engine_args(setup), "tensor_parallel_size": ranks}
-    if mistral.PARAMS in (files := _files(sizes, setup)):  # vLLM tells it by the weights' names
+    if mistral.PARAMS in (files := _files(sizes, setup)):  # vLLM would detect it by the weights
         arguments["config_format"] = "mistral"
     return Promise(
         name=f"{model} on {ranks} card(s), with {shapes.slots} x {shapes.context} tokens",
@@ -72,7 +75,10 @@ def _promise(
 
 
 def _files(sizes: _Table, setup: EngineSetup) -> dict[str, Any]:
-    """The list has only the sizes that tell its models apart."""
+    """Return the model's configuration file, by its name.
+
+    The plugin's list has only the sizes that tell its models apart, and `supported.toml` the rest.
+    """
     rest = _FACTS["types"].get(sizes["model_type"], {})
     if sizes["model_type"] == "pixtral":  # vLLM's name for what it reads from Mistral's own format
         text = {_MISTRALS_NAMES.get(key, key): n for key, n in sizes["text_config"].items()}

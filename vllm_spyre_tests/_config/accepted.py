@@ -1,4 +1,4 @@
-"""What the user's configuration accepts of an engine, for a run that was recorded without it."""
+"""Apply what the user's configuration accepts of an engine to a run recorded without it."""
 
 from pathlib import Path
 
@@ -14,6 +14,7 @@ class Accepted:
         self._user = files.find(None, folder)
 
     def applied_to(self, recording: Recording) -> Recording:
+        """Return the recording of a test, with those keys applied to the claims it is judged by."""
         claims = recording.claims
         for settings in self._settings_for(recording):
             if noise := settings.tolerance.noise:
@@ -24,12 +25,16 @@ class Accepted:
         return recording.model_copy(update={"claims": claims})
 
     def _settings_for(self, recording: Recording) -> list[ModelSettings]:
-        """The later ones win."""
+        """Return the settings that apply to the recording's model. The later ones win."""
         content, model = self._user.content, recording.planned_model or recording.model
         section = content.hardware.get(recording.section, Hardware())
         entries = [*(content.models or ()), *section.add, *section.replace.values()]
         named = [*((entry.name or entry.id, entry) for entry in entries), *section.override.items()]
         return [
             section,
-            *(own for name, own in named if model in (name, models.located(name, self._user))),
+            *(
+                entry_settings
+                for name, entry_settings in named
+                if model in (name, models.located(name, self._user))
+            ),
         ]

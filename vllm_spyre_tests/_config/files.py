@@ -29,7 +29,7 @@ _LOOKALIKE = re.compile(
 )
 _KEY_PART = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
 _DEEP_KEY = re.compile(rf"(?:\.[ \t]*+(?:{_KEY_PART})[ \t]*+){{{DEEPEST}}}")
-"""The time that tomllib takes grows with the square of a key's parts."""
+"""This finds keys of too many parts, since tomllib's time grows with the square of the count."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ def path_from(text: str, folder: Path) -> Path:
 
 
 def shipped(name: str) -> Layer:
+    """Read one of the TOML files that come with the kit, in this folder."""
     path = Path(__file__).with_name(f"{name}.toml")
     return Layer(_read(path).content, "default", path.parent)
 
@@ -55,24 +56,29 @@ def of_backend(name: str, path: Path) -> Layer:
 
 
 def find(given: str | None, start: Path) -> Layer:
-    """The file that was named, or else the nearest one, up to the root of the repository."""
+    """Read the file that was named, or else the nearest one, up to the root of the repository."""
     if given is not None:
         return _read(path_from(given, start))
     for folder in (start, *start.parents):
-        own, project = folder / f"{_NAME}.toml", folder / "pyproject.toml"
-        if os.path.lexists(own):
-            return _read(own)
+        own_file, project = folder / f"{_NAME}.toml", folder / "pyproject.toml"
+        if os.path.lexists(own_file):
+            return _read(own_file)
         if os.path.lexists(project) and _section(_parse(project), project) is not None:
             return _read(project)
         if others := _lookalikes(folder):
-            raise UsageError(f"{others[0]}: the configuration is TOML, in a file named {own.name}")
+            raise UsageError(
+                f"{others[0]}: the configuration is TOML, in a file named {own_file.name}"
+            )
         if (folder / ".git").exists():
             break
     return Layer(ConfigFile(), "", start)
 
 
 def overruled_by(layer: Layer) -> list[Path]:
-    """What else in its folder looks like a configuration, if it has one of the usual names."""
+    """Return the files beside this one that look like a configuration, and are not read.
+
+    The list is empty unless this file has one of the usual names.
+    """
     name, project = Path(layer.origin).name, layer.folder / "pyproject.toml"
     if name not in (f"{_NAME}.toml", project.name):
         return []
@@ -101,7 +107,7 @@ def _parse(path: Path) -> dict[str, Any]:
 
 
 def _section(data: dict[str, Any], path: Path) -> Any:
-    """The kit's table, if there is one. All of the kit's keys must then be in it."""
+    """Return the kit's table, if there is one. All of the kit's keys must then be in it."""
     tools = data["tool"] if isinstance(data.get("tool"), dict) else {}
     for prefix, names in (("tool.", tools.keys() - {_NAME}), ("", data)):
         for name in names:

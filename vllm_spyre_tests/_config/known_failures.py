@@ -1,4 +1,4 @@
-"""The known failures of a run: the kit's, the backends' and the user's."""
+"""Gather the known failures of a run from the kit, the backends and the user."""
 
 import difflib
 import importlib.metadata
@@ -18,40 +18,50 @@ from vllm_spyre_tests._records.known_failures import KnownFailure
 
 
 class KnownFailureList:
-    """Those whose package is installed in a version that has them, less the retired ones."""
+    """The known failures of a run.
+
+    An entry is active if its package is installed in a version that has the fault, and the user has
+    not retired it.
+    """
 
     def __init__(self, packaged: Mapping[str, Layer], user: Layer) -> None:
         self._origin = user.origin
-        others = list(files.shipped("known_failures").content.known_failures)
+        shipped = list(files.shipped("known_failures").content.known_failures)
         for name, layer in packaged.items():
             for known in layer.content.known_failures:
-                others.append(_placed(known, backends=known.where.backends or [name]))
+                shipped.append(_with_where(known, backends=known.where.backends or [name]))
         self._plugins = {canonicalize_name(registry.load(name).plugin) for name in registry.names()}
-        self._familiar = {*self._plugins, *(known.where.plugin for known in others)}
+        self._known_packages = {*self._plugins, *(known.where.plugin for known in shipped)}
 
         self._layers = (*packaged.values(), user)
-        own = []
+        from_user = []
         for known in user.content.known_failures:
             for name in known.where.backends:
                 choose(
                     name, registry.names(), "backend", f"{user.origin}: known failure {known.id}"
                 )
-            own.append(_placed(known, models=[models.located(m, user) for m in known.where.models]))
+            from_user.append(
+                _with_where(known, models=[models.located(m, user) for m in known.where.models])
+            )
         retired, carried = user.content.retired_failures, user.content.carried_failures
-        ids = [*(known.id for known in (*others, *own)), *_WITHDRAWN]
+        ids = [*(known.id for known in (*shipped, *from_user)), *_WITHDRAWN_IDS]
         for key, names in {"retired_failures": retired, "carried_failures": carried}.items():
             for name in names:
                 choose(name, ids, "known failure", f"{user.origin}: {key}")
-        self._own = [known for known in own if known.id not in retired]
-        self.harmful = [known for known in (*others, *own) if known.spoils_the_engine]
-        """Those that would stop or spoil a server, whatever is installed here."""
+        self._user_entries = [known for known in from_user if known.id not in retired]
+        self.harmful = [known for known in (*shipped, *from_user) if known.spoils_the_engine]
+        """These entries would stop or spoil a server, whatever is installed here."""
         self._active: list[KnownFailure] = []
         self._inactive: list[KnownFailure] = []
-        provable = {(k.id, k.where.plugin) for k in (*others, *own) if k.tests or k.shown_by}
-        for known in (*others, *own):
+        shown_by_tests = {
+            (k.id, k.where.plugin) for k in (*shipped, *from_user) if k.tests or k.shown_by
+        }
+        for known in (*shipped, *from_user):
             where, version = known.where, installed_version(known.where.plugin)
             if version and known.id not in retired:
-                follows = where.is_followed_by(version) and (known.id, where.plugin) in provable
+                follows = (
+                    where.is_followed_by(version) and (known.id, where.plugin) in shown_by_tests
+                )
                 holds = where.is_listed_for(version) or follows or known.id in carried
                 (self._active if holds else self._inactive).append(known)
 
@@ -64,23 +74,27 @@ class KnownFailureList:
                     choose(name, valid, "finding", f"{layer.origin}: known failure {known.id}")
 
     def on(self, backend: Backend, setup: EngineSetup, model: str) -> list[KnownFailure]:
-        return self._placed_on(self._active, backend, setup, model)
+        """Return the active entries that apply to this engine."""
+        return self._applying_to(self._active, backend, setup, model)
 
     def of_other_versions(
         self, backend: Backend, setup: EngineSetup, model: str
     ) -> list[KnownFailure]:
-        """Those that would be on this engine, but for the version that is installed."""
-        return self._placed_on(self._inactive, backend, setup, model)
+        """Return the entries that would apply to this engine if another version were installed."""
+        return self._applying_to(self._inactive, backend, setup, model)
 
-    def _placed_on(
+    def _applying_to(
         self, listed: Iterable[KnownFailure], backend: Backend, setup: EngineSetup, model: str
     ) -> list[KnownFailure]:
-        """An entry for a library holds under any plugin, and one for a plugin only under that."""
-        rivals = self._plugins - {"vllm", canonicalize_name(backend.plugin)}
+        """Filter by `where`.
+
+        A library's entry holds under any plugin, and a plugin's only under it.
+        """
+        other_plugins = self._plugins - {"vllm", canonicalize_name(backend.plugin)}
         return [
             known
             for known in listed
-            if (where := known.where).plugin not in rivals
+            if (where := known.where).plugin not in other_plugins
             and backend.hardware in (where.hardware or [backend.hardware])
             and backend.name in (where.backends or [backend.name])
             and setup.mode in (where.modes or [setup.mode])
@@ -90,14 +104,17 @@ class KnownFailureList:
 
     @property
     def own(self) -> list[KnownFailure]:
-        """The user's that are in force."""
-        return [known for known in self._own if known in self._active]
+        """These are the user's entries that are active."""
+        return [known for known in self._user_entries if known in self._active]
 
     def doubts(self, hardware: Collection[str], listed_models: Collection[str]) -> list[str]:
-        """Where an entry of the user's names what is not here. It may be meant for another machine."""
+        """Return a notice for each entry of the user's that names no test, or something not here.
+
+        That is no error, since the entry may be meant for another machine.
+        """
         found = (
             f"{self._origin}: the known failure {known.id} {doubt}"
-            for known in self._own
+            for known in self._user_entries
             for doubt in self._doubts_about(known, hardware, listed_models)
         )
         return list(dict.fromkeys(found))
@@ -108,9 +125,9 @@ class KnownFailureList:
         where = known.where
         if known.shows.findings and not (known.tests or known.sometimes):
             yield "names no test, so it covers nothing. Give `tests` or `sometimes`."
-        if not (where.plugin in self._familiar or installed_version(where.plugin)):
+        if not (where.plugin in self._known_packages or installed_version(where.plugin)):
             installed = map(canonicalize_name, (d.name for d in importlib.metadata.distributions()))
-            hint = _hint(where.plugin, {*self._familiar, *installed})
+            hint = _hint(where.plugin, {*self._known_packages, *installed})
             yield f"does not apply: {where.plugin!r} is not installed.{hint}"
         for name in set(where.hardware).difference(hardware):
             yield f"names the hardware {name!r}, which no backend has.{_hint(name, hardware)}"
@@ -118,11 +135,11 @@ class KnownFailureList:
             yield f"names the model {name!r}, which is not listed.{_hint(name, listed_models)}"
 
 
-_WITHDRAWN = ("experts-need-ipex",)
-"""Ids that were once shipped, which a stored configuration may retire."""
+_WITHDRAWN_IDS = ("experts-need-ipex",)
+"""The kit once shipped these entries, so an older configuration may still retire them."""
 
 
-def _placed(known: KnownFailure, **where: object) -> KnownFailure:
+def _with_where(known: KnownFailure, **where: object) -> KnownFailure:
     return known.but(where=known.where.but(**where))
 
 

@@ -1,4 +1,4 @@
-"""The list of models for one kind of hardware, after every override.
+"""Each kind of hardware has its own list of models, which the configuration can edit.
 
 A `models` list replaces the default one. Without it, the hardware sections edit the defaults. The
 hardware is `cpu`, `gpu`, `spyre`, or what an added backend declares.
@@ -20,7 +20,7 @@ from vllm_spyre_tests._config.files import Layer, path_from
 from vllm_spyre_tests._config.schema import LISTS_OF_FOLDERS, Hardware, ModelEntry, ModelSettings
 from vllm_spyre_tests._models import contents, locate, miniature
 
-_SHIPPED = "default ["
+_DEFAULTS_ORIGIN_PREFIX = "default ["
 ModelOrigin = Literal["default", "adjusted", "user"]
 """A model is in the kit's list unchanged, is there with settings of the user's, or is the user's.
 
@@ -35,11 +35,15 @@ class Model:
     entry: ModelEntry
     origins: dict[str, str] = field(default_factory=dict)
     general: set[str] = field(default_factory=set)
-    """The keys whose values are for every model of the hardware, and not for this one."""
+    """These keys got their values from the hardware's section, and not from this model's entry."""
 
     @property
     def origin(self) -> ModelOrigin:
-        changed = {key for key, origin in self.origins.items() if not origin.startswith(_SHIPPED)}
+        changed = {
+            key
+            for key, origin in self.origins.items()
+            if not origin.startswith(_DEFAULTS_ORIGIN_PREFIX)
+        }
         if changed & {"id", "tests"}:
             return "user"
         return "adjusted" if changed else "default"
@@ -65,7 +69,7 @@ def _merged(old: Any, new: Any) -> Any:
 
 
 def located(name: str, layer: Layer) -> str:
-    """A folder becomes an absolute path, and a built-in model gets one spelling."""
+    """Normalise a model's id: an absolute path for a folder, and hyphens for a built-in."""
     if name.startswith(miniature.PREFIX):
         return miniature.PREFIX + located(name.removeprefix(miniature.PREFIX), layer)
     path = path_from(name, layer.folder)
@@ -77,14 +81,17 @@ def located(name: str, layer: Layer) -> str:
 
 
 _Listed = tuple[ModelEntry, Layer, str]
+"""A model's entry, the file that lists it, and the section of that file."""
 
 
 def for_hardware(
-    hardware: str, layers: Sequence[Layer], named: Sequence[str], namer: Layer
+    hardware: str, layers: Sequence[Layer], named: Sequence[str], naming_layer: Layer
 ) -> list[Model]:
-    """`layers` go from the kit's defaults to the user's file. The last `models` list is the base.
+    """Return the models for this hardware, with every override applied.
 
+    `layers` go from the kit's defaults to the user's file, and the last `models` list is the base.
     Models `named` on the command line or in the environment are never replaced or dropped.
+    `naming_layer` says where they were named, and which folder their paths start from.
     """
     defaults, user = layers[0], layers[-1]
     sections = [(x, x.content.hardware.get(hardware, Hardware())) for x in layers]
@@ -102,16 +109,18 @@ def for_hardware(
         configured = [item for item in known.values() if item[1] is not defaults]
         edited = []
         for name in named:
-            path = located(name, namer)
-            bare = ModelEntry(id=path, **({"kind": shipped[path]} if path in shipped else {}))
+            path = located(name, naming_layer)
+            unconfigured = ModelEntry(
+                id=path, **({"kind": shipped[path]} if path in shipped else {})
+            )
             found = [item for item in configured if {name, path} & _names(item)]
-            edited += found or [(bare, namer, "")]
+            edited += found or [(unconfigured, naming_layer, "")]
 
     models = {}
     for item in edited:
         entry, layer, section = item
         model = models[_key(item)] = Model(ModelEntry(id=_id(item), name=entry.name))
-        model.origins["id"] = namer.origin if named else f"{layer.origin} {section}"
+        model.origins["id"] = naming_layer.origin if named else f"{layer.origin} {section}"
         for source, settings in sections:
             model.apply(settings, source, label)
         model.apply(entry, layer, section)
@@ -125,7 +134,7 @@ def for_hardware(
                 if name in (model.entry.id, model.entry.name):
                     model.apply(override, layer, f"{label} override")
     for model in models.values():
-        _check(model)
+        _refuse_reference_without_limit(model)
     return list(models.values())
 
 
@@ -138,7 +147,10 @@ def _key(item: _Listed) -> str:
 
 
 def _names(item: _Listed) -> set[str]:
-    """An edit by id reaches every entry of that model, and one by name only that entry."""
+    """Return the names that reach this entry.
+
+    An id reaches all of a model's entries, a name one.
+    """
     return {_id(item), _key(item)}
 
 
@@ -156,7 +168,10 @@ def _refuse_repeats(listed: list[_Listed]) -> None:
 def _edit(
     listed: list[_Listed], editors: Sequence[tuple[Layer, Hardware]], label: str
 ) -> list[_Listed]:
-    """An edit may name a model as it was listed, or as an earlier file replaced it."""
+    """Apply `replace`, `drop` and `add` of each hardware section to the list.
+
+    An edit may name a model as it was listed, or as an earlier file replaced it.
+    """
     rows = [(_names(item), item) for item in listed]
     valid = {name for names, _ in rows for name in names}
 
@@ -180,7 +195,7 @@ def _edit(
     return [item for _, item in rows]
 
 
-def _check(model: Model) -> None:
+def _refuse_reference_without_limit(model: Model) -> None:
     entry = model.entry
     if (
         entry.reference

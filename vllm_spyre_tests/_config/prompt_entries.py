@@ -1,4 +1,4 @@
-"""What one entry of a JSON prompt file asks: a text, a conversation, or a request of a batch."""
+"""Read one entry of a JSON prompt file: a text, a conversation, or a request of a batch."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -6,11 +6,12 @@ from typing import Any, Self
 from vllm_spyre_tests._base.errors import UsageError
 
 NAMES = ("prompt", "text", "question", "instruction", "input", "messages", "conversations")
+"""A key or a column with one of these names holds the prompt."""
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant"}
 
 
 class Conversation(str):
-    """All that is said, as one text. A model with a chat template gets its `messages`."""
+    """A conversation, joined into one text. A model with a chat template gets its `messages`."""
 
     messages: tuple[dict[str, str], ...]
 
@@ -22,7 +23,7 @@ class Conversation(str):
 
 
 def name_among(names: Iterable[str], where: str) -> str:
-    """The key or column that holds the prompt."""
+    """Return the one of these keys or columns that holds the prompt."""
     names = list(names)
     usual = [name for name in names if name.strip().lower() in NAMES]
     usual = [name for name in usual if name.strip().lower() == "prompt"] or usual
@@ -40,7 +41,7 @@ def is_message(value: Any) -> bool:
 
 
 def prompts_of(entry: Any, where: str) -> list[str]:
-    """A request to the completions endpoint may hold several."""
+    """Return the prompts in one entry. A request to the completions endpoint may hold several."""
     if isinstance(entry, dict):
         if "prompt" not in entry and isinstance(entry.get("body"), dict):
             entry = entry["body"]
@@ -62,7 +63,7 @@ def _text(value: Any, where: str) -> str:
 
 
 def _conversation(turns: list[dict[str, Any]], where: str) -> Conversation:
-    """Up to the user's last turn: what follows is the answer."""
+    """Return the conversation up to the user's last turn, since what follows is the answer."""
     roles = [str(turn.get("role", turn.get("from"))) for turn in turns]
     roles = [_ROLES.get(role, role) for role in roles]
     if "user" not in roles:

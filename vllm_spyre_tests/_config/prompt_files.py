@@ -1,4 +1,4 @@
-"""The user's prompts: plain lines, a table, or JSON. A file that could be two of them is refused.
+"""A prompt file holds plain lines, a table, or JSON. A file that could be two of them is refused.
 
 - Plain text has one prompt a line. A `.txt` file that looks like a table or JSON is refused as
   ambiguous.
@@ -13,8 +13,8 @@
 
 A pipe, `-` for the standard input, or a file with another extension is read as what it holds, but
 `.yaml`, `.yml`, `.toml`, `.xml` and `.html` are refused. A pipe's text is copied into the kit's
-cache, for workers and reruns. Prompts that outgrow the shapes get an engine of their own. One that
-is too long for a model is inconclusive, and the others are judged.
+cache, for workers and reruns. Prompts that outgrow the engine's sizes get an engine of their own. A
+prompt that is too long for a model is inconclusive, and the others are judged.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ from vllm_spyre_tests._config.prompt_entries import NAMES, is_message, name_amon
 _JSON = (".json", ".jsonl", ".ndjson")
 _DELIMITERS = {".csv": ",;\t", ".tsv": "\t", ".tab": "\t"}
 _COLUMN_NAME = re.compile(r"([\w#.-]+( [\w-]+)?)?")
-_UNREAD = (".yaml", ".yml", ".toml", ".xml", ".html")
+_REFUSED_SUFFIXES = (".yaml", ".yml", ".toml", ".xml", ".html")
 
 
 def read_prompts(path: Path) -> tuple[str, ...]:
@@ -42,7 +42,7 @@ def read_prompts(path: Path) -> tuple[str, ...]:
 
 
 def rereadable(given: str, folder: Path) -> str:
-    """Each process of a run reads the file, so what a pipe gives is copied into the cache."""
+    """Return a path that each process of a run can read. A pipe's text is copied into the cache."""
     path = Path("/dev/stdin") if given == "-" else path_from(given, folder)
     if not (path.is_fifo() or path.parent in map(Path, ("/dev", "/dev/fd", "/proc/self/fd"))):
         return given
@@ -56,7 +56,7 @@ def rereadable(given: str, folder: Path) -> str:
 
 def _prompts_in(text: str, path: Path) -> tuple[str, ...]:
     suffix = path.suffix.lower()
-    if suffix in _UNREAD:
+    if suffix in _REFUSED_SUFFIXES:
         raise UsageError(
             f"{path}: prompts are read from plain lines, CSV, TSV and JSON, not {suffix}"
         )
@@ -73,7 +73,7 @@ def _prompts_in(text: str, path: Path) -> tuple[str, ...]:
     elif suffix in _JSON:
         prompts = [p for place, entry in _entries(text, path) for p in prompts_of(entry, place)]
     elif suffix:
-        prompts = _column(text, path, _DELIMITERS[suffix])
+        prompts = _prompts_in_table(text, path, _DELIMITERS[suffix])
     else:
         prompts = _lines(text)
     if not prompts:
@@ -86,7 +86,7 @@ def _lines(text: str) -> list[str]:
 
 
 def _looks_like(text: str, said_to_be_plain: bool) -> str:
-    """The suffix that it would have. Empty for plain lines."""
+    """Return the suffix that suits this text, or an empty string for plain lines."""
     lines = _lines(text)
     if not lines:
         return ""
@@ -107,10 +107,10 @@ def _looks_like(text: str, said_to_be_plain: bool) -> str:
 
 
 def _is_a_table(text: str, lines: list[str], delimiter: str) -> bool:
-    """Its first row reads as names of columns, or a quoted cell runs over several lines."""
+    """Say whether the first row reads as names of columns, or a quoted cell spans several lines."""
     header = _header(text, delimiter)
     are_names = all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in header)
-    if are_names and _has_a_name(header) and len(lines) > 1:
+    if are_names and _has_a_prompt_column(header) and len(lines) > 1:
         return True
     rows = [row for _, row in _rows(text, delimiter)]
     even = len(header) > 1 and len(rows) > 1 and {*map(len, rows)} == {len(header)}
@@ -127,7 +127,7 @@ def _is_json(text: str) -> bool:
 
 
 def _entries(text: str, path: Path) -> list[tuple[str, Any]]:
-    """Each with its place, from one document or from JSON Lines."""
+    """Return the entries of one JSON document or of JSON Lines, each after its location."""
     lines = _lines(text)
     if len(lines) > 1 and _is_json(lines[0]):
         numbered = ((f"{path}: line {n}", line) for n, line in enumerate(text.split("\n"), start=1))
@@ -148,7 +148,10 @@ def _parse(text: str, place: str) -> Any:
 
 
 def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    """Each with the number of its last line. The first row tells whether a space follows each comma."""
+    """Return the rows that are not blank, each after the number of its last line.
+
+    The first row tells whether a space follows each comma.
+    """
     spaced = delimiter != "\t" and f"{delimiter} " in "".join(_lines(text)[:1])
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(
@@ -161,7 +164,10 @@ def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
 
 
 def _tab_separated(text: str) -> list[tuple[int, list[str]]]:
-    """Spreadsheets quote the cells of such a file, and most other programs do not."""
+    """Return the rows of a TSV file.
+
+    Spreadsheets quote its cells, and most other programs do not.
+    """
     numbered = enumerate(text.split("\n"), start=1)
     raw = [(number, line.split("\t")) for number, line in numbered if line.strip()]
     raw_is_even = len({len(row) for _, row in raw}) == 1
@@ -180,13 +186,13 @@ def _header(text: str, delimiter: str) -> list[str]:
     return next(csv.reader(_lines(text)[:1], delimiter=delimiter, skipinitialspace=True))
 
 
-def _has_a_name(header: list[str]) -> bool:
+def _has_a_prompt_column(header: list[str]) -> bool:
     return any(cell.strip().lower() in NAMES for cell in header)
 
 
-def _column(text: str, path: Path, delimiters: str) -> list[str]:
+def _prompts_in_table(text: str, path: Path, delimiters: str) -> list[str]:
     try:
-        named = (d for d in delimiters if _has_a_name(_header(text, d)))
+        named = (d for d in delimiters if _has_a_prompt_column(_header(text, d)))
         delimiter = next(named, delimiters[0])
         rows = _tab_separated(text) if delimiter == "\t" else _rows(text, delimiter)
     except csv.Error as error:

@@ -1,4 +1,7 @@
-"""The files in the folder that `scenarios` names."""
+"""Find the files in the folder that the key `scenarios` names.
+
+Each holds requests and their timing.
+"""
 
 import os
 from pathlib import Path
@@ -10,7 +13,10 @@ _NEAR_MISSES = {".json", ".jsonl", ".jsonc", ".json5", ".yaml", ".yml"}
 
 
 def scenarios_in(folder: Path, origin: str) -> tuple[list[Path], list[str]]:
-    """Each `.json` file once, in any case and behind any link; and notices of lookalikes."""
+    """Return the `.json` files under the folder, and notices of files that only look like them.
+
+    The suffix may be in any case. Links are followed, and each file is listed once.
+    """
 
     def refuse(problem: object) -> NoReturn:
         raise UsageError(f"{origin}: scenarios: {problem}")

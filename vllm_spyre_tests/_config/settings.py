@@ -1,7 +1,7 @@
-"""One run's settings: the command line, then the environment, the file and the defaults.
+"""A setting comes from the command line, or else the environment, the file or the defaults.
 
-A backend's own file comes between the user's and the defaults. These variables start with
-`SENDNN_INFERENCE_TEST_` or `VLLM_SPYRE_TEST_`:
+A backend's own file comes between the user's and the defaults. The kit reads these variables, whose
+names start with `SENDNN_INFERENCE_TEST_` or `VLLM_SPYRE_TEST_`:
 
 - `MODEL_LIST` and `BACKEND_LIST` hold comma-separated names.
 - `MODEL_DIR` is the folder that model names are under, which must exist. A model that has no folder
@@ -54,32 +54,40 @@ class Options:
     prompts: str | None = None
     base_url: str | None = None
     sweep: bool = False
-    """`-m` names that marker."""
+    """True if `-m` names the marker `sweep`."""
 
 
 class Settings:
-    """Everything is checked on construction, so bad input fails before anything starts."""
+    """One run's settings. All are checked on construction, so bad input fails before any start."""
 
     def __init__(self, options: Options, folder: Path) -> None:
         self._defaults = files.shipped("defaults")
         self.default_models = {entry.id for entry in self._defaults.content.models or ()}
         self.shipped_models = _listed_in(self._defaults)
-        """With those of other hardware."""
+        """These are all the models in the kit's defaults, including those for other hardware."""
         self._user = user = files.find(options.config, folder)
         self.file = user.origin
         self.notices: list[str] = []
-        """What is odd about the settings, and may be right all the same."""
+        """These say what is odd about the settings, though it may be right all the same."""
         for other in files.overruled_by(user):
             self.notices.append(f"{other} is not read, since {user.origin} is")
         self.timeouts = user.content.timeouts
-        self.base_url, self.sweep = _url(options.base_url), options.sweep
+        self.base_url, self.sweep = _checked_base_url(options.base_url), options.sweep
 
-        self.named, origin = _first(options.model, "MODEL_LIST")
-        self._namer = files.Layer(ConfigFile(), origin, folder)
+        self.named, origin = _names_and_origin(options.model, "MODEL_LIST")
+        """The command line or the environment has named these models."""
+        self._naming_layer = files.Layer(ConfigFile(), origin, folder)
         self.model_dir = model_dir(folder)
-        self.job_limits = {False: _limit("ABS_TOL"), True: _limit("QUANTIZED_ABS_TOL")}
+        self.job_limits = {
+            False: _probability_limit("ABS_TOL"),
+            True: _probability_limit("QUANTIZED_ABS_TOL"),
+        }
+        """The environment gives these limits on a probability.
 
-        names, self.backend_origin = _first(options.backend, "BACKEND_LIST")
+        The key is True for quantised models.
+        """
+
+        names, self.backend_origin = _names_and_origin(options.backend, "BACKEND_LIST")
         if not names:
             names = list(user.content.backends)
             self.backend_origin = user.origin if names else "default"
@@ -90,19 +98,20 @@ class Settings:
         self.named_backends = self.backends if self.backend_origin == _COMMAND_LINE else []
 
         modes = [
-            Mode(choose(m, map(str, Mode), "mode", _COMMAND_LINE)) for m in _split(options.mode)
+            Mode(choose(m, map(str, Mode), "mode", _COMMAND_LINE))
+            for m in _split_names(options.mode)
         ]
         self.modes = modes or list(user.content.modes)
         dtypes: dict[str, Dtype] = {name: name for name in get_args(Dtype)}
         self.dtypes = [
-            dtypes[choose(d, dtypes, "dtype", _COMMAND_LINE)] for d in _split(options.dtype)
+            dtypes[choose(d, dtypes, "dtype", _COMMAND_LINE)] for d in _split_names(options.dtype)
         ]
 
         self.prompt_file = self._path(options.prompts, folder, user.content.prompts)
         self.prompts = read_prompts(self.prompt_file) if self.prompt_file else ()
         paths = [folder / name for name in options.scenario]
         self.named_inputs = dict.fromkeys(paths, "--scenario")
-        """The files that the command line gave, each with its option."""
+        """The command line gave these files. Each maps to the option that named it."""
         if self.prompt_file and options.prompts is not None:
             self.named_inputs[self.prompt_file] = "--prompts"
         if not paths and (regressions := self._path(None, folder, user.content.scenarios)):
@@ -111,12 +120,12 @@ class Settings:
         self.scenarios = {path: load(Scenario, path, "scenario") for path in paths}
 
         installed = [registry.load(name) for name in registry.names()]
-        self._packaged = {
+        self._backend_layers = {
             backend.name: files.of_backend(backend.name, Path(backend.configuration))
             for backend in installed
             if backend.configuration
         }
-        self.known_failures = KnownFailureList(self._packaged, user)
+        self.known_failures = KnownFailureList(self._backend_layers, user)
         kinds = {"cpu", "gpu", "spyre", *(backend.hardware for backend in installed)}
         for hardware in user.content.hardware:
             choose(hardware, kinds, "hardware", f"{user.origin}: hardware")
@@ -132,18 +141,21 @@ class Settings:
         return [m for m in self._models[backend.name] if not self._is_out_of_reach(m, backend)]
 
     def as_if_named(self, backend: Backend, names: list[str]) -> list[Model]:
-        """With the settings of the backend's hardware."""
+        """Return these models as `--model` would give them, with the hardware's settings."""
         return self._read_models(backend.hardware, backend.name, names)
 
     def claims(self, backend: Backend) -> Support:
-        """The user's, over the backend's. A running server need not be the backend's."""
+        """Return what is promised of features and architectures. The user overrules the backend.
+
+        A running server need not be the backend's, so only the user's claims hold for it.
+        """
         claims = Support() if self.base_url else backend.claims
-        if not self.base_url and (packaged := self._packaged.get(backend.name)):
+        if not self.base_url and (packaged := self._backend_layers.get(backend.name)):
             claims = claims.overruled_by(packaged.content.claims)
         return claims.overruled_by(self._user.content.claims)
 
     def _is_out_of_reach(self, model: Model, backend: Backend) -> bool:
-        """It is a default `tiny-TYPE` that transformers lacks, or that the backend does not claim."""
+        """Say whether a default `tiny-TYPE` is unclaimed by the backend, or not in transformers."""
         name = model.entry.id
         if model.origin == "user" or not name.startswith(by_type.PREFIX) or name in locate.BUILT_IN:
             return False
@@ -152,17 +164,17 @@ class Settings:
         return not (model_type in claimed and by_type.suits_vllm())
 
     def _listed_models(self) -> set[str]:
-        """On any hardware, whatever this run has chosen."""
+        """Return the id of every model that is listed for any hardware, whatever this run chose."""
         listed = {model.entry.id for chosen in self._models.values() for model in chosen}
         return listed.union(
-            *map(_listed_in, (self._defaults, self._user, *self._packaged.values()))
+            *map(_listed_in, (self._defaults, self._user, *self._backend_layers.values()))
         )
 
     def _read_models(self, hardware: str, backend: str, names: Sequence[str] = ()) -> list[Model]:
         layers = [self._defaults, self._user]
-        if backend in self._packaged:
-            layers.insert(1, self._packaged[backend])
-        return models.for_hardware(hardware, layers, names or self.named, self._namer)
+        if backend in self._backend_layers:
+            layers.insert(1, self._backend_layers[backend])
+        return models.for_hardware(hardware, layers, names or self.named, self._naming_layer)
 
     def _path(self, given: str | None, folder: Path, configured: str | None) -> Path | None:
         if given is not None:
@@ -171,7 +183,7 @@ class Settings:
 
 
 def claimed_decoders(backend: Backend, recurrent: bool = False) -> Collection[str]:
-    """By `model_type`."""
+    """Return the `model_type` of each decoder that the backend claims, or else all of vLLM's."""
     setup = EngineSetup(
         mode=backend.modes[-1], shapes=backend.shapes, dtype=backend.dtypes[0], recurrent=recurrent
     )
@@ -186,7 +198,7 @@ def _listed_in(layer: files.Layer) -> set[str]:
 
 
 def model_dir(folder: Path) -> Path | None:
-    """Where a job keeps its models, each under its Hub id."""
+    """Return the folder in which a job keeps its models, each under its Hub id, if one is set."""
     value, origin = _variable("MODEL_DIR")
     if not value:
         return None
@@ -195,32 +207,35 @@ def model_dir(folder: Path) -> Path | None:
     return path
 
 
-def _split(values: Iterable[str]) -> list[str]:
+def _split_names(values: Iterable[str]) -> list[str]:
     parts = (part.strip() for value in values for part in _parts(value))
     return list(dict.fromkeys(filter(None, parts)))
 
 
 def _parts(value: str) -> list[str]:
+    """Split a value at its commas, unless the whole of it names a folder."""
     return [value] if os.path.isdir(value) else value.split(",")  # noqa: PTH112
 
 
 def _variable(name: str) -> tuple[str, str]:
+    """Return the value and the full name of the variable that is set with either prefix."""
     for variable in (prefix + name for prefix in _PREFIXES):
         if value := os.environ.get(variable, "").strip():
             return value, variable
     return "", ""
 
 
-def _first(given: Iterable[str], variable: str) -> tuple[list[str], str]:
+def _names_and_origin(given: Iterable[str], variable: str) -> tuple[list[str], str]:
+    """Return the names from the command line, or else from the variable, and which gave them."""
     if given := list(given):
-        if not all(_split([value]) for value in given):
+        if not all(_split_names([value]) for value in given):
             raise UsageError(f"{_COMMAND_LINE}: a model or backend name is empty")
-        return _split(given), _COMMAND_LINE
+        return _split_names(given), _COMMAND_LINE
     value, origin = _variable(variable)
-    return _split([value]), origin
+    return _split_names([value]), origin
 
 
-def _limit(variable: str) -> float | None:
+def _probability_limit(variable: str) -> float | None:
     value, origin = _variable(variable)
     try:
         if not value or 0 < float(value) < 1:
@@ -230,7 +245,7 @@ def _limit(variable: str) -> float | None:
     raise UsageError(f"{origin} is {value!r}, and must be a number between 0 and 1")
 
 
-def _url(url: str | None) -> str | None:
+def _checked_base_url(url: str | None) -> str | None:
     if url is None:
         return None
     try:

@@ -1,1 +1,1 @@
-"""Which engines a run covers, and which tests run on each. Nothing here starts one."""
+"""Decide which engines a run covers, and which tests run on each. Nothing here starts one."""

@@ -1,14 +1,17 @@
-"""The engines for the suite's tests of deployments, control calls and resources."""
+"""The suite's tests of deployments, control calls and resources run on only a few engines."""
 
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.support import DEPLOYMENTS
 
 MARKERS = frozenset({*DEPLOYMENTS, "control", "resources"} - {"ray", "expert_parallel"})
-_WITH_EXPERTS = "tiny-mixtral"
+_MODEL_WITH_EXPERTS = "tiny-mixtral"
 
 
 def suits(marks: frozenset[str], spec: EngineSpec) -> bool:
-    """They are about the engine and not the model, so the last mode and the first dtype will do."""
+    """Say whether a test of deployments, with these markers, runs on this engine.
+
+    Such a test is about the engine and not the model, so the last mode and the first dtype will do.
+    """
     model = spec.model
     if spec.in_extra_dtype or not (spec.in_last_mode or spec.settings.modes):
         return False
@@ -20,13 +23,18 @@ def suits(marks: frozenset[str], spec: EngineSpec) -> bool:
         ):
             return False
         return (
-            model.id == _WITH_EXPERTS if spec.is_default else model.tests in ("all", "architecture")
+            model.id == _MODEL_WITH_EXPERTS
+            if spec.is_default
+            else model.tests in ("all", "architecture")
         )
     return model.tests == "all"
 
 
 def suits_ray(marks: frozenset[str], spec: EngineSpec) -> bool:
-    """Each of Ray's workers imports vLLM anew, so of the default models only the main ones get it."""
+    """Say whether a test that runs on the `mp` executor also runs on Ray.
+
+    Each of Ray's workers imports vLLM anew, so of the default models only the main ones get Ray.
+    """
     if marks & {"startup", "switches", "data_parallel"}:
         return False
     return not spec.is_default or (
@@ -35,7 +43,10 @@ def suits_ray(marks: frozenset[str], spec: EngineSpec) -> bool:
 
 
 def is_slow(spec: EngineSpec) -> bool:
-    """The default run has one engine of their own, and only where a start is cheap."""
+    """Say whether a test of deployments is slow on this engine.
+
+    The default run starts one extra engine for these tests, and only where a start is cheap.
+    """
     has_more_features = spec.capabilities_in_use - spec.planned.capabilities_in_use
     if spec.server or spec.ranks > 1 or has_more_features or spec.setup.multimodal:
         return True

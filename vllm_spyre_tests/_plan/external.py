@@ -16,11 +16,14 @@ _ASSUMED_CAPABILITIES = {
     *(Capability.STRUCTURED_OUTPUT, Capability.POOLING, Capability.ENCODER_DECODER),
     *(Capability.QUANTIZED, Capability.PREEMPTION),
 }
-"""The server is taken to have these if `--backend` has. The others depend on how it was started."""
+"""The server is taken to have these if `--backend` has them. The rest depend on its start."""
 
 
 class ExternalServer(EngineSpec):
-    """The kit does not know its mode or its sizes, and its plugin need not be the installed one."""
+    """A running server, whose mode and sizes are unknown.
+
+    Its plugin may not be the installed one.
+    """
 
     is_external: ClassVar[bool] = True
 
@@ -59,7 +62,7 @@ class ExternalServer(EngineSpec):
 
     @property
     def failures_to_avoid(self) -> Sequence[KnownFailure]:
-        """It may run any plugin, and a random workload must not be what stops it."""
+        """The server may run any plugin, and a random workload must not be what stops it."""
         return self.settings.known_failures.harmful
 
     def setup_that_ran(self, facts: EngineFacts) -> EngineSetup:

@@ -1,4 +1,4 @@
-"""The plan in words, and the user's known failures that match nothing in it."""
+"""Describe the plan in words, and point out the user's known failures that match no test."""
 
 import difflib
 import re
@@ -24,6 +24,7 @@ def describe(tests: Iterable[tuple[Test, Target]]) -> Iterator[str]:
 
 
 def unturned(tests: Iterable[tuple[Test, Target]]) -> Iterator[str]:
+    """Yield a notice of the plugin's environment variables that no planned engine sets."""
     specs = engines_among({spec for test, spec in tests if spec.starts})
     variables = {name for spec in specs for name in variables_of(spec.backend.plugin)}
     if names := sorted(variables.difference(*(spec.environment for spec in specs))):
@@ -31,7 +32,11 @@ def unturned(tests: Iterable[tuple[Test, Target]]) -> Iterator[str]:
 
 
 def idle_patterns(settings: Settings, collected: Sequence[Test], suite: Path) -> Iterator[str]:
-    """`collected` is from before any selection. A test of the suite that is not there gives no notice."""
+    """Yield a notice for each pattern in the user's known failures that matches no test.
+
+    `collected` has the tests before any were deselected. A pattern gets no notice if it names a
+    test that is in the suite's source and was not collected.
+    """
     if not settings.known_failures.own:
         return
     names = {test.name for test in collected}

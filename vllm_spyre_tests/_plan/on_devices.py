@@ -1,35 +1,41 @@
-"""The engines that the default run keeps on an accelerator, where each start may take minutes.
+"""The default run keeps only a few engines on an accelerator, where each start may take minutes.
 
-There are at most 15, and the rest is slow. Eight are of `tiny-llama`: the three modes, the server,
-the widest tensor parallelism, float32, LoRA and a scarce pool. The others are SmolLM2, FP8,
-experts, images, an embedding model, a cross-encoder and a bare server.
+It keeps at most 15, and the rest are slow. Eight run `tiny-llama`: the three modes, the server, the
+widest tensor parallelism, float32, LoRA and a small KV cache. The others are SmolLM2, FP8, experts,
+images, an embedding model, a cross-encoder and a server that is given no sizes.
 """
 
 from vllm_spyre_tests._plan.spec import EngineSpec
 
-_OF_THE_MAIN_MODEL = {
+_KEPT_VARIANTS_OF_THE_MAIN_MODEL = {
     *("", "continuous", "chunked", "server", "widest"),
     *("float32", "lora8", "tight_pool"),
 }
-_WITH_KERNELS_OF_THEIR_OWN = ("tiny-mixtral", "tiny-mistral3")
-"""For experts and for images. Quantised weights have theirs too."""
+_MODELS_WITH_SPECIAL_KERNELS = ("tiny-mixtral", "tiny-mistral3")
+"""These models reach the kernels for experts and for images.
+
+Quantised weights have their own too.
+"""
 
 
 def is_kept(spec: EngineSpec) -> bool:
-    """With the default models, 15 are at most."""
-    model, difference = spec.model, _difference(spec)
+    """Say whether the default run starts this engine on an accelerator."""
+    model, difference = spec.model, _variant_label(spec)
     if spec.setup.kind != "decoder":
         return model.tests == "all" and not difference
     if difference == "server bare":
         return model.bare_starts and not spec.setup.multimodal
     if model.tests == "all":
-        return difference in _OF_THE_MAIN_MODEL
-    special = spec.checkpoint.quantized or model.id in _WITH_KERNELS_OF_THEIR_OWN
+        return difference in _KEPT_VARIANTS_OF_THE_MAIN_MODEL
+    special = spec.checkpoint.quantized or model.id in _MODELS_WITH_SPECIAL_KERNELS
     return not difference and (model.tests == "basic" or special)
 
 
-def _difference(spec: EngineSpec) -> str:
-    """From its model's offline engine, on one device, in the last mode and the first dtype."""
+def _variant_label(spec: EngineSpec) -> str:
+    """Name what sets this engine apart from its model's plainest one.
+
+    The plainest engine is offline, on one device, in the last mode and the first dtype.
+    """
     setup, devices = spec.setup, spec.backend.device_count()
     largest = max((size for size in spec.axes.tensor_parallel_sizes if size <= devices), default=0)
     parts = [

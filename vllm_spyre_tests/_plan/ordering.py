@@ -1,14 +1,14 @@
-"""The order of the tests. A start is dear, so an engine's tests stay together.
+"""An engine's tests run together, because starting an engine is costly.
 
-On each engine the likeliest catchers come first, and the tests with a known failure last. On CPU, a
-default run begins with a short round of those catchers on each of its main engines, so that most
-faults show in the first minute.
+On each engine the tests that are likeliest to find a fault come first, and the tests with a known
+failure last. On CPU, a default run begins with a short round of those first tests on each of its
+main engines, so that most faults show in the first minute.
 
 With `--budget`, the `basic` test and your own prompts and scenarios run first, on each engine. Then
-come the other tests of the last of those, which is still running, then the engines that have had no
-test yet, and then the rest, for which engines start a second time. The time counts from pytest's
-start. A test that has begun is finished, and each process runs at least one. If tests are left, the
-summary lists them, and the report says that it is not a whole run.
+come the other tests of the last of those engines, which is still running, then the engines that
+have had no test yet, and then the rest, for which engines start a second time. The time counts from
+pytest's start. A test that has begun is finished, and each process runs at least one. If tests are
+left, the summary lists them, and the report says that it is not a whole run.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ from vllm_spyre_tests._records.known_failures import matches
 T = TypeVar("T")
 Planned = tuple[Test, Target]
 _Groups = Mapping[Target, list[T]]
-_LIKELY_CATCHERS = (
+_FAULT_FINDERS = (
     *("test_natural_prompts", "test_natural_texts", "test_random_workload[*]"),
     *("test_number_of_logprobs", "test_prompts_of_one_and_two_tokens"),
     *("test_decode_goes_on_between_chunks", "test_abort_mid_prefill[alone]"),
@@ -33,33 +33,40 @@ _LIKELY_CATCHERS = (
     *("test_completions_from_text[whole]", "test_metrics_count_cache_hits"),
     *("test_pool_too_small_for_the_batch", "test_volume_limit_binds[*]", "*_starves_*"),
 )
-"""They catch the most of the fault bank for their seconds."""
+"""These tests catch the most of the faults in `faultbank/` for the time that they take."""
 _ALIKE_IN_EVERY_MODE = {"sampling", "server"}
-_FEW = 5
-"""So many tests are not worth a second start of their engine."""
+_TOO_FEW_FOR_A_RESTART = 5
+"""If no more than this many of an engine's tests would be left, they join its first round."""
 _NEEDS_A_NEW_ENGINE, _ENDS_ITS_ENGINE = "test_no_step_does_late_work", "test_clean_shutdown"
 
 
 def in_order(tests: Mapping[T, Planned], plan: Sequence[Target], on_a_budget: bool) -> list[T]:
-    """Each engine of the plan is followed by its variations."""
+    """Return the keys of the tests in the order to run them.
+
+    The rounds start from the plan's order, with each engine followed by its variations.
+    """
     groups: dict[Target, list[T]] = {spec: [] for _, spec in tests.values()}
-    for key in sorted(tests, key=lambda key: _rank(*tests[key])):
+    for key in sorted(tests, key=lambda key: _sort_key(*tests[key])):
         groups[tests[key][1]].append(key)
     places = {spec: number for number, spec in enumerate(plan)}
     engines = sorted(groups, key=lambda spec: (places[spec.planned], spec.planned is not spec))
     groups = {spec: groups[spec] for spec in engines}
-    rounds = _essentials_first(tests, groups) if on_a_budget else _catchers_first(tests, groups)
+    rounds = (
+        _essentials_first(tests, groups) if on_a_budget else _fault_finders_first(tests, groups)
+    )
     return [key for group in rounds for key in group]
 
 
-def _catchers_first(tests: Mapping[T, Planned], groups: _Groups[T]) -> list[list[T]]:
+def _fault_finders_first(tests: Mapping[T, Planned], groups: _Groups[T]) -> list[list[T]]:
+    """Return a short first round for each main engine, and then each engine's other tests."""
     first = {s: [key for key in groups[s] if _is_worth_a_start(*tests[key])] for s in groups}
     first = {
-        spec: keys if len(groups[spec]) - len(keys) > _FEW else groups[spec]
+        spec: keys if len(groups[spec]) - len(keys) > _TOO_FEW_FOR_A_RESTART else groups[spec]
         for spec, keys in first.items()
         if keys
     }
-    engines = sorted(groups, key=lambda spec: not spec.is_rehearsal)  # they would end a run alone
+    # The rehearsals begin the second round, or they would run alone at its end.
+    engines = sorted(groups, key=lambda spec: not spec.is_rehearsal)
     rest = [[key for key in groups[s] if key not in first.get(s, ())] for s in engines]
     likeliest = sorted(
         engines_among(first), key=lambda spec: (bool(spec.parent), spec.server, -len(first[spec]))
@@ -68,7 +75,10 @@ def _catchers_first(tests: Mapping[T, Planned], groups: _Groups[T]) -> list[list
 
 
 def _is_worth_a_start(test: Test, spec: Target) -> bool:
-    """Chunked mode can wait, since prefix mode runs the same code."""
+    """Say whether the test is in the first round, for which its engine may start an extra time.
+
+    Chunked mode can wait, since prefix mode runs the same code.
+    """
     if not isinstance(spec, EngineSpec):
         return False
     is_cheap = spec.forks and not spec.backend.costly_starts
@@ -76,16 +86,20 @@ def _is_worth_a_start(test: Test, spec: Target) -> bool:
     is_new = spec.in_last_mode or not (
         spec.setup.mode is Mode.CHUNKED or test.marks & _ALIKE_IN_EVERY_MODE
     )
-    return is_cheap and is_main and is_new and _likelihood(test) < len(_LIKELY_CATCHERS)
+    return is_cheap and is_main and is_new and _fault_finding_rank(test) < len(_FAULT_FINDERS)
 
 
-def _likelihood(test: Test) -> int:
-    places = (n for n, pattern in enumerate(_LIKELY_CATCHERS) if matches(pattern, test.name))
-    return next(places if test.suite_file else iter(()), len(_LIKELY_CATCHERS))
+def _fault_finding_rank(test: Test) -> int:
+    """Return the test's place in `_FAULT_FINDERS`. Any other test ranks after those."""
+    places = (n for n, pattern in enumerate(_FAULT_FINDERS) if matches(pattern, test.name))
+    return next(places if test.suite_file else iter(()), len(_FAULT_FINDERS))
 
 
 def _essentials_first(tests: Mapping[T, Planned], groups: _Groups[T]) -> list[list[T]]:
-    """Then comes breadth. No engine has a third turn."""
+    """Return the rounds for `--budget`: the essential tests of each engine, and then the rest.
+
+    Engines that have had no test come before those that must start again. None starts a third time.
+    """
     engines = list(groups)
     first = {s: [key for key in groups[s] if _is_essential(*tests[key])] for s in engines}
     rest = {s: [key for key in groups[s] if not _is_essential(*tests[key])] for s in engines}
@@ -100,7 +114,7 @@ def _essentials_first(tests: Mapping[T, Planned], groups: _Groups[T]) -> list[li
 
 
 def last_tests_expected_to_pass(tests: Mapping[T, Planned]) -> set[T]:
-    """For each engine, the last that has no known failure and lacks no capability."""
+    """Return each engine's last test that has no known failure and lacks no capability."""
     last = {
         spec: key
         for key, (test, spec) in tests.items()
@@ -109,17 +123,23 @@ def last_tests_expected_to_pass(tests: Mapping[T, Planned]) -> set[T]:
     return set(last.values())
 
 
-def _rank(test: Test, spec: Target) -> tuple[bool, bool, bool, int]:
-    """What a known failure leaves behind meets no other test. A user's own tests keep their order."""
+def _sort_key(test: Test, spec: Target) -> tuple[bool, bool, bool, int]:
+    """Place a test among those of its engine. A user's own tests keep their order.
+
+    Tests with a known failure come last, so that what they leave behind meets no other test.
+    """
     function = test.name.partition("[")[0] if test.suite_file else ""
     return (
         function != _NEEDS_A_NEW_ENGINE,
         bool(test.known_failures(spec)),
         function.startswith(_ENDS_ITS_ENGINE),
-        _likelihood(test),
+        _fault_finding_rank(test),
     )
 
 
 def _is_essential(test: Test, spec: Target) -> bool:
-    """A basic test, or one of the user's own input. A skip costs nothing, and can wait."""
+    """Say whether the test is basic or runs the user's input.
+
+    A skip costs nothing, and can wait.
+    """
     return not spec.skip_reason and ("basic" in test.marks or test.takes_input)

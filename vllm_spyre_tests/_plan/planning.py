@@ -1,4 +1,8 @@
-"""The engines that a run covers: backend x mode x model, and their variants."""
+"""Plan the engines that a run covers: backend x mode x model, and their variants.
+
+An engine's shapes are its sizes, such as context (`max_model_len`) and chunk
+(`max_num_batched_tokens`).
+"""
 
 import itertools
 import math
@@ -27,13 +31,14 @@ from vllm_spyre_tests._plan.external import ExternalServer
 from vllm_spyre_tests._plan.spec import Axes, Checkpoint, EngineHooks, EngineSpec
 from vllm_spyre_tests._plan.targets import PluginSource, Purpose, Target
 
-PROMPT_ANSWER = 20
-"""The most tokens generated for each of the user's own prompts."""
+MAX_ANSWER_TOKENS = 20
+"""At most this many tokens are generated for each of the user's own prompts."""
 _SPECIAL_TOKENS = 4
+"""A tokenizer is taken to add at most this many special tokens to a prompt."""
 _TEMPLATE_TOKENS = 64
-"""For each message, and for the one that a chat template may add."""
+"""A chat template gets this many tokens for each message, and for one more that it may add."""
 _PROMPTS_PER_TEST = 16
-_CHUNK_OF_A_HYBRID = 2
+_HYBRID_CHUNK_FACTOR = 2
 _USUAL_CONTEXT, _CONTEXT_WITH_IMAGES = 2048, 4096
 
 
@@ -61,10 +66,10 @@ def _sweep(
 ) -> Iterator[EngineSpec]:
     """Yield one offline engine for each architecture that the backend claims."""
     names = [*map(by_type.name_of, sorted(claimed_decoders(backend)))]
-    hybrids = claimed_decoders(backend, recurrent=True)  # the zoo's namesakes only attend
+    hybrids = claimed_decoders(backend, recurrent=True)  # their namesakes in the zoo only attend
     names += [name for name, meant in by_type.rules()["aliases"].items() if meant in hybrids]
-    here = [name for name in names if name in locate.BUILT_IN or locate.type_of(name)]
-    for model in settings.as_if_named(backend, here) if here else ():
+    available = [name for name in names if name in locate.BUILT_IN or locate.type_of(name)]
+    for model in settings.as_if_named(backend, available) if available else ():
         entry = model.entry.but(kind="decoder", tests="sweep", tensor_parallel=[1])
         made = specs_of(settings, features, backend, entry, f"sweep-{entry.name or entry.id}")
         yield from (spec for spec in made if not (spec.server or spec.in_extra_dtype))
@@ -98,34 +103,45 @@ def _is_its_main_server(spec: EngineSpec) -> bool:
 
 
 def _with_origin(spec: EngineSpec, model: Model) -> EngineSpec:
-    """An FP8 model rounds to FP8 whatever its hardware's `precision`, unless it has one of its own."""
+    """Record in the spec who chose its model.
+
+    An FP8 model rounds to FP8 whatever the `precision` of its hardware's section, so it drops that
+    setting. A `precision` that is given for the model itself stays.
+    """
     if spec.checkpoint.fp8 and "precision" in model.general:
         spec = replace(spec, model=spec.model.but(precision=None))
     return replace(spec, model_origin=model.origin)
 
 
-def _most_tokens(prompt: str) -> int:
-    """Nothing is tokenised yet, so a prompt is taken to have as many tokens as bytes."""
+def _max_prompt_tokens(prompt: str) -> int:
+    """Estimate a prompt's tokens from above.
+
+    Nothing is tokenised yet, so each byte counts as one.
+    """
     messages = len(prompt.messages) + 1 if isinstance(prompt, Conversation) else 0
     return len(prompt.encode()) + _SPECIAL_TOKENS + messages * _TEMPLATE_TOKENS
 
 
 def prompt_batches(prompts: Sequence[str], specs: Sequence[EngineSpec]) -> Iterator[list[int]]:
-    """By number. One that may be too long for some model is alone, so that the others get a verdict."""
-    takers = (spec for spec in specs if spec.setup.kind == "decoder" and not spec.skip_reason)
-    roomiest: dict[str, int] = {}
-    for spec in takers if prompts else ():
+    """Yield the indices of the user's prompts, in one list for each test.
+
+    A prompt that may be too long for some model is alone, so that the others get a verdict.
+    """
+    decoders = (spec for spec in specs if spec.setup.kind == "decoder" and not spec.skip_reason)
+    longest_by_engine: dict[str, int] = {}
+    for spec in decoders if prompts else ():
         name = f"{spec.backend.name} {spec.setup.mode} {spec.short_name}"
-        roomiest[name] = max(roomiest.get(name, 0), spec.longest_prompt())
-    surely_fits = min(roomiest.values(), default=0)
+        longest_by_engine[name] = max(longest_by_engine.get(name, 0), spec.longest_prompt())
+    surely_fits = min(longest_by_engine.values(), default=0)
     for fits, group in itertools.groupby(
-        range(len(prompts)), lambda number: _most_tokens(prompts[number]) <= surely_fits
+        range(len(prompts)), lambda number: _max_prompt_tokens(prompts[number]) <= surely_fits
     ):
         numbers, size = list(group), _PROMPTS_PER_TEST if fits else 1
         yield from (numbers[start : start + size] for start in range(0, len(numbers), size))
 
 
 def _with_room_for_prompts(settings: Settings, spec: EngineSpec) -> list[EngineSpec]:
+    """Return the engine, and also a larger one if the user's prompts might not fit its shapes."""
     setup, model = spec.setup, spec.model
     if (
         not settings.prompts
@@ -135,16 +151,16 @@ def _with_room_for_prompts(settings: Settings, spec: EngineSpec) -> list[EngineS
         or not spec.is_least_parallel
     ):
         return [spec]
-    longest = max(map(_most_tokens, settings.prompts))
-    if spec.backend.room(setup, longest) >= PROMPT_ANSWER:
+    longest = max(map(_max_prompt_tokens, settings.prompts))
+    if spec.backend.room(setup, longest) >= MAX_ANSWER_TOKENS:
         return [spec]
     folder = locate.fetch(model.id, model.revision, settings.model_dir, weights=False)
-    most = contents.context_limit(folder) or _USUAL_CONTEXT
+    max_context = contents.context_limit(folder) or _USUAL_CONTEXT
     block = setup.shapes.block
-    spare = math.ceil(PROMPT_ANSWER / block) * block
-    length = min(math.ceil(longest / block), (most - spare) // block) * block
+    spare = math.ceil(MAX_ANSWER_TOKENS / block) * block
+    length = min(math.ceil(longest / block), (max_context - spare) // block) * block
     shapes = setup.shapes.but(
-        context=max(setup.shapes.context, length + spare), warmup=[(length, PROMPT_ANSWER, 2)]
+        context=max(setup.shapes.context, length + spare), warmup=[(length, MAX_ANSWER_TOKENS, 2)]
     )
     grown = replace(spec, setup=replace(setup, shapes=shapes), purpose="long prompts")
     return [replace(spec, purpose="the suite"), grown]
@@ -161,22 +177,22 @@ def _as_configured(shapes: Shapes, entry: ModelEntry) -> Shapes:
 def with_sizes_from_arguments(
     backend: Backend, entry: ModelEntry, setup: EngineSetup
 ) -> EngineSetup:
-    """An engine argument that overrules one of the shapes becomes that shape."""
-    own = backend.engine_args(setup)
+    """Return the setup, with the sizes in the model's `engine_args` copied into its shapes."""
+    backend_args = backend.engine_args(setup)
     sizes = {
         name: entry.engine_args[argument]
         for name, argument in SIZE_ARGUMENTS.items()
-        if own.get(argument) == getattr(setup.shapes, name)
+        if backend_args.get(argument) == getattr(setup.shapes, name)
         and isinstance(entry.engine_args.get(argument), int)
         and entry.engine_args[argument] > 0
     }
     return replace(setup, shapes=setup.shapes.but(**sizes))
 
 
-def _registered(
+def _registered_setups(
     backend: Backend, entry: ModelEntry, folder: Path, setups: list[EngineSetup]
 ) -> list[EngineSetup]:
-    """Those that the plugin registers for the model, each with its shapes."""
+    """Return the setups for which the plugin registers shapes of this model, with those shapes."""
     config, found = contents.config(folder), []
     for setup in setups:
         if shapes := backend.registered_shapes(setup, entry.id, config):
@@ -191,6 +207,7 @@ def _registered(
 
 
 def _short_names(entries: list[ModelEntry]) -> Iterator[str]:
+    """Yield each model's part of a test's id. A name that repeats gets a number."""
     seen: Counter[str] = Counter()
     for entry in entries:
         last = entry.id.rstrip("/").rpartition("/")[2]
@@ -202,36 +219,41 @@ def _short_names(entries: list[ModelEntry]) -> Iterator[str]:
 
 
 def _folder_to_read(settings: Settings, backend: Backend, entry: ModelEntry) -> Path | None:
-    """The plan depends on a model's small files, so they are downloaded, but for the kit's own list.
+    """Return the folder with the model's small files, or None if the plan does without them.
 
-    Offline, a model that is not here is planned by its `kind`, and refused if it is selected.
+    The plan depends on those files, so they are downloaded, unless the model is in the kit's own
+    list. Offline, a model that is not on disk is planned by its `kind`, and refused if it is
+    selected.
     """
     if backend.unavailable() and not settings.base_url:
         return None
     if entry.kind and locate.type_of(entry.id, settings.model_dir):
-        return None  # it is made only if it is selected
+        return None  # a generated model is made only if it is selected
     if entry.kind is None or entry.registered_shapes:
         return locate.fetch(entry.id, entry.revision, settings.model_dir, weights=False)
     if entry.id in zoo.NAMES:
         return locate.on_disk(entry.id, None, None)
     if entry.id in settings.default_models and backend.runs_by_default:
-        return None  # they hold no surprise there, and looking takes a second
+        return None  # the default models hold no surprise there, and looking takes a second
     if entry.id in settings.shipped_models or hub.offline():
         return locate.on_disk(entry.id, entry.revision, settings.model_dir)
     return locate.fetch(entry.id, entry.revision, settings.model_dir, False, entry.kind)
 
 
 def _context_for(folder: Path, shapes: Shapes) -> int:
-    """Enough for an image of a few tiles, and no more than the model takes."""
+    """Return a context that holds an image of a few tiles, within the model's own limit."""
     context = shapes.context
     if 2 * contents.image_patches(folder) > context:
         context = max(context, _CONTEXT_WITH_IMAGES)
-    most = (contents.context_limit(folder) or 0) // shapes.block * shapes.block
-    return min(context, most or context)
+    max_context = (contents.context_limit(folder) or 0) // shapes.block * shapes.block
+    return min(context, max_context or context)
 
 
 def _executors(entry: ModelEntry) -> list[Executor]:
-    """Ray only where it is installed, or is all that was asked for."""
+    """Return the model's executors.
+
+    Ray stays only if it is installed, or is the only one listed.
+    """
     listed = list(dict.fromkeys(entry.executors))
     return [name for name in listed if name != "ray" or installed_version("ray")] or listed
 
@@ -261,15 +283,15 @@ def specs_of(
             shapes = shapes.but(context=_context_for(folder, shapes))
     if recurrent and entry.tests != "sweep" and "chunk" not in entry.shapes.model_fields_set:
         # vLLM widens a block until it holds a state, and cuts chunks only at a block's edge.
-        shapes = shapes.but(chunk=min(_CHUNK_OF_A_HYBRID * shapes.chunk, shapes.context))
+        shapes = shapes.but(chunk=min(_HYBRID_CHUNK_FACTOR * shapes.chunk, shapes.context))
 
     modes = list(backend.modes_for(kind))
     modes = [mode for mode in modes if mode in (backend.modes_of(architecture) or modes)] or modes
-    if settings.modes:  # a mode that it lacks stays in, to be skipped with the reason
+    if settings.modes:  # a mode that the backend lacks stays in, to be skipped with the reason
         offered = [mode for mode in modes if mode in settings.modes] or settings.modes[:1]
         modes = settings.modes if kind == "decoder" else offered
     elif entry.tests in ("architecture", "sweep") or (entry.tests == "startup" and multimodal):
-        # With a prefix cache, a state is kept in another way.
+        # A prefix cache keeps a recurrent state in another way, so such a model gets two modes.
         modes = modes[-2 if recurrent and entry.tests == "architecture" else -1 :]
     usual = backend.dtypes_for(kind, float32_weights)
     usual = [d for d in usual if not quantized or backend.runs_in(Capability.QUANTIZED, d)]
@@ -286,7 +308,7 @@ def specs_of(
     setups = [replace(setup, multimodal=multimodal, recurrent=recurrent) for setup in setups]
     setups = [with_sizes_from_arguments(backend, entry, setup) for setup in setups]
     if entry.registered_shapes and folder and not settings.base_url:
-        setups = _registered(backend, entry, folder, setups)
+        setups = _registered_setups(backend, entry, folder, setups)
 
     checkpoint = Checkpoint(
         architecture=architecture,

@@ -1,20 +1,21 @@
-"""Whether a test is for an engine, and if so whether it is slow or skips.
+"""Each test applies to some engines, and on each of them it runs by default, is slow, or skips.
 
 An id reads `test_setting[eager-chunked-tiny-llama-top_k-churn]`: the engine, and then the test's
-own parameters. A model that you name gets every test but the slow ones, which for it include those
-of starts and switches.
+own parameters. A model that you name gets every test but the slow ones. For such a model, the tests
+of starts and switches are slow too.
 
-On CPU, what an earlier mode would only repeat of the last one is slow for the default models. That
-is all of SmolLM2, `tiny-granite` in chunks or sharded, the tests that are known to fail in every
-mode, and most of `tiny-llama` in chunked mode, which prefix mode builds on. So is a backend's third
-dtype, but for the tests of the model's own code, outside the zoo. Naming a model or a mode, on the
-command line or in a `models` list, turns that off. A default model whose architecture the backend
-does not claim is slow too.
+On CPU, the default models run the whole suite in the last mode, which builds on the earlier modes.
+A test that would only repeat it in an earlier mode is slow there. That covers all of SmolLM2,
+`tiny-granite` in chunks or sharded, the tests that are known to fail in every mode, and most of
+`tiny-llama` in chunked mode. A backend's third dtype is slow too, except for the tests of the
+model's own code on models outside the zoo. Naming a model or a mode, on the command line or in a
+`models` list, turns that off. A default model whose architecture the backend does not claim is also
+slow.
 
 Where starts are costly, as on a card and on `rehearsal`, the suite's tests that need an engine of
-their own are slow. Sharded engines then run in the last mode, offline at each size and through the
-server at the largest, unless you name the modes. Outside the last mode, the engines for LoRA and
-speculation are slow everywhere.
+their own are slow. Sharded (tensor-parallel) engines then run in the last mode, offline at each
+size and through the server at the largest, unless you name the modes. Outside the last mode, the
+engines for LoRA and speculation are slow everywhere.
 """
 
 from collections.abc import Sequence
@@ -30,13 +31,13 @@ from vllm_spyre_tests._records.known_failures import KnownFailure, matches
 PROMPTS_MARKER, SCENARIOS_MARKER = "vllm_prompts", "vllm_scenarios"
 PROMISES_MARKER = "vllm_promises"
 _KINDS = {"decoder", "embedding", "scoring", "encoder_decoder"}
-_OF_MODES = frozenset().union(*MODE_CAPABILITIES.values())
-_OF_THE_MODELS_CODE = {"architecture", "multimodal", "recurrent"}
-_IN_EVERY_EARLIER_MODE = (
-    "test_setting[*-last]",  # it is `first`, with its rows the other way round
-    "test_sharded_server",  # each mode has the server, and sharding, apart
+_CAPABILITIES_FROM_MODES = frozenset().union(*MODE_CAPABILITIES.values())
+_MODEL_CODE_MARKERS = {"architecture", "multimodal", "recurrent"}
+_SLOW_IN_EARLIER_MODES = (
+    "test_setting[*-last]",  # this repeats `first`, with the rows in reverse order
+    "test_sharded_server",  # each mode tests the server and sharding separately
 )
-_STAY_IN_CHUNKS = (
+_KEPT_IN_CHUNKED_MODE = (
     "test_setting[*-churn]",
     "test_structured_output[*-churn]",
     "test_unseeded_draws[cut]",
@@ -51,7 +52,7 @@ _STAY_IN_CHUNKS = (
     "test_random_workload[0]",
     "test_concurrent_clients",
 )
-"""Prefix mode is chunked mode with a cache. So each kind of promise needs only a sample there."""
+"""Prefix mode is chunked mode with a cache, so chunked mode needs only this sample of the tests."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,20 +60,20 @@ class Test:
     """What the kit reads from one of pytest's tests."""
 
     name: str
-    """With its own parameters, and the same on every engine: `test_setting[top_k-churn]`."""
+    """The name has the test's own parameters, and no engine: `test_setting[top_k-churn]`."""
     marks: frozenset[str]
     needs: frozenset[Capability]
     suite_file: str | None
-    """None for a test of the user's own."""
+    """This names the suite's file that has the test. It is None for a test of the user's own."""
 
     @property
     def takes_input(self) -> bool:
-        """It runs the user's prompts or scenarios."""
+        """True if the test runs the user's prompts or scenarios."""
         return bool(self.marks & {PROMPTS_MARKER, SCENARIOS_MARKER})
 
     @property
     def is_of_starts(self) -> bool:
-        """It is the suite's, and is about the way that its engine is started."""
+        """True for a test of the suite that is about the way that its engine is started."""
         return bool(self.suite_file and self.marks & {"startup", "switches"})
 
     @property
@@ -80,35 +81,39 @@ class Test:
         return bool(self.suite_file and self.marks & deployments.MARKERS)
 
     def known_failures(self, spec: Target) -> list[KnownFailure]:
-        return self._among(spec.known_failures, spec)
+        return self._matching(spec.known_failures, spec)
 
     def failures_of_other_versions(self, spec: Target) -> list[KnownFailure]:
-        return self._among(spec.failures_of_other_versions, spec)
+        return self._matching(spec.failures_of_other_versions, spec)
 
-    def _among(self, listed: Sequence[KnownFailure], spec: Target) -> list[KnownFailure]:
+    def _matching(self, listed: Sequence[KnownFailure], spec: Target) -> list[KnownFailure]:
         function, bracket, rest = self.name.partition("[")
-        whole = (
+        full_id = (
             f"{function}[{spec.id}{f'-{rest}' if bracket else ']'}"
             if spec.uses_default_settings
             else ""
         )
         here = (known for known in listed if known.where.has_engine(spec.id))
-        return list(filter(None, (known.narrowed_to(self.name, whole) for known in here)))
+        return list(filter(None, (known.narrowed_to(self.name, full_id) for known in here)))
 
 
 @dataclass(frozen=True)
 class Selection:
-    """A slow test is left out unless `-m` names it."""
+    """How a test runs on one target. A slow test is left out unless `-m` names it."""
 
     slow: bool
     skip: str | None
+    """This is the reason to skip the test, or None."""
 
 
 def applies(test: Test, spec: Target) -> bool:
-    """A test's own markers choose the kind of model, the server and tensor parallelism."""
+    """Say whether the test is collected for this target.
+
+    The test's markers choose the kind of model, the server and tensor parallelism.
+    """
     marks = test.marks
     if not isinstance(spec, EngineSpec):
-        return _reads_the_plugin(test, spec)
+        return _applies_to_plugin_source(test, spec)
     if "interface" in marks or (spec.is_rehearsal and starts.BARE_MARKER not in marks):
         return False
     kinds = set(POOLING_KINDS) if "vllm_pooling" in marks else marks & _KINDS or {"decoder"}
@@ -122,34 +127,39 @@ def applies(test: Test, spec: Target) -> bool:
         and (spec.setup.multimodal or "multimodal" not in marks)
         and (spec.setup.recurrent or "recurrent" not in marks)
         and (spec.setup.tensor_parallel > 1 if "multi" in marks else spec.is_least_parallel)
-        and (spec.is_external or test.needs & _OF_MODES <= spec.capabilities)
+        and (spec.is_external or test.needs & _CAPABILITIES_FROM_MODES <= spec.capabilities)
     )
 
 
 def select(test: Test, spec: Target, runxfail: bool = False) -> Selection:
-    """For a test that `applies`."""
+    """Decide whether a test that `applies` to this target is slow there, and whether it skips."""
     if not isinstance(spec, EngineSpec):
         slow = bool(spec.settings.named or spec.settings.modes)
     elif test.is_of_deployments:
-        slow = _is_a_spare_engine(spec) or deployments.is_slow(spec)
-    elif _is_rationed(test, spec):
-        slow = _is_a_spare_engine(spec) or not on_devices.is_kept(spec) or _is_beyond(test, spec)
+        slow = _is_redundant_engine(spec) or deployments.is_slow(spec)
+    elif _is_under_the_device_start_limit(test, spec):
+        slow = (
+            _is_redundant_engine(spec)
+            or not on_devices.is_kept(spec)
+            or _is_slow_for_the_tier(test, spec)
+        )
     elif test.is_of_starts:
-        slow = _is_a_spare_engine(spec) or starts.is_slow(test.marks, spec)
+        slow = _is_redundant_engine(spec) or starts.is_slow(test.marks, spec)
     else:
-        slow = _is_a_spare_engine(spec) or _is_slow(test, spec) or _is_a_repeat(test, spec)
+        slow = _is_redundant_engine(spec) or _is_slow(test, spec) or _is_a_repeat(test, spec)
     return Selection(slow, _why_skip(test, spec, runxfail))
 
 
-def _reads_the_plugin(test: Test, spec: Target) -> bool:
+def _applies_to_plugin_source(test: Test, spec: Target) -> bool:
     if PROMISES_MARKER in test.marks:
         return not spec.skip_reason and bool(spec.backend.promises())
     return "interface" in test.marks and not spec.is_rehearsal
 
 
 def _is_in_its_tier(test: Test, spec: EngineSpec) -> bool:
-    """By the key `tests` of the model."""
-    if "sweep" in test.marks:  # it runs only if `-m` names it, and the default models have more
+    """Say whether the test belongs to the model's tier, which is its setting `tests`."""
+    # The sweep runs only if `-m` names it. The default models get fuller tests instead.
+    if "sweep" in test.marks:
         return (
             spec.settings.sweep
             and spec.in_last_mode
@@ -173,7 +183,7 @@ def _is_in_its_tier(test: Test, spec: EngineSpec) -> bool:
             "multi" in test.marks and not spec.checkpoint.quantized
         ):  # only scales make sharding differ
             return False
-        return bool(test.marks & _OF_THE_MODELS_CODE)
+        return bool(test.marks & _MODEL_CODE_MARKERS)
     return spec.model.tests != "pressure" or "pressure" in test.marks
 
 
@@ -190,14 +200,18 @@ def _why_skip(test: Test, spec: Target, runxfail: bool) -> str | None:
     return None
 
 
-def _is_rationed(test: Test, spec: EngineSpec) -> bool:
-    """It is the suite's, with a default model, on an accelerator that the kit has fitted itself to."""
+def _is_under_the_device_start_limit(test: Test, spec: EngineSpec) -> bool:
+    """Say whether `on_devices.py` decides if the default run starts this test's engine.
+
+    It does for the suite's tests of a default model, on an accelerator that the kit has fitted
+    itself to, as `native` does.
+    """
     on_a_device = spec.backend.fits_itself and spec.backend.costly_starts and not spec.is_external
     return bool(on_a_device and spec.is_default and test.suite_file and not test.takes_input)
 
 
-def _is_a_spare_engine(spec: EngineSpec) -> bool:
-    """Other engines of the plan cover nearly all that it would.
+def _is_redundant_engine(spec: EngineSpec) -> bool:
+    """Say whether other engines of the plan cover nearly all that this one would.
 
     Where starts are costly, the sharded engines that stay are each size in the last mode, and the
     largest size's server.
@@ -233,21 +247,25 @@ def _is_a_spare_engine(spec: EngineSpec) -> bool:
 
 
 def _is_slow(test: Test, spec: EngineSpec) -> bool:
-    """By the model, or since a start of its own costs more than it may show."""
-    dear = spec.backend.costly_starts or (spec.capabilities_in_use and not spec.in_last_mode)
-    return _is_beyond(test, spec) or bool(test.suite_file and spec.parent and dear)
+    """Say whether the model's tier or the cost of an extra engine makes the test slow."""
+    start_is_too_costly = spec.backend.costly_starts or (
+        spec.capabilities_in_use and not spec.in_last_mode
+    )
+    return _is_slow_for_the_tier(test, spec) or bool(
+        test.suite_file and spec.parent and start_is_too_costly
+    )
 
 
-def _is_beyond(test: Test, spec: EngineSpec) -> bool:
-    """What the key `tests` of the model asks for."""
+def _is_slow_for_the_tier(test: Test, spec: EngineSpec) -> bool:
+    """Say whether the test is more than a model with `tests = "basic"` or `"brief"` asks for."""
     tier = "all" if test.takes_input else spec.model.tests
     if tier == "basic":
         return "basic" not in test.marks and not test.is_of_starts
-    return bool(test.suite_file and tier == "brief" and not test.marks & _OF_THE_MODELS_CODE)
+    return bool(test.suite_file and tier == "brief" and not test.marks & _MODEL_CODE_MARKERS)
 
 
 def _is_a_repeat(test: Test, spec: EngineSpec) -> bool:
-    """In an earlier mode or a third dtype, it only repeats what is checked on a default model.
+    """Say whether the test only repeats a default model's checks in an earlier mode or third dtype.
 
     `python -m faultbank --default-tier` shows that the tests which are left are enough.
     """
@@ -257,18 +275,20 @@ def _is_a_repeat(test: Test, spec: EngineSpec) -> bool:
         return False
     if spec.in_extra_dtype and spec.setup.dtype not in spec.dtypes[:2]:
         is_plain = not (spec.parent or spec.server or spec.ranks > 1)
-        of_its_code = test.marks & {"basic", *_OF_THE_MODELS_CODE} or spec.setup.kind != "decoder"
-        return spec.model.tests == "architecture" or not (is_plain and of_its_code)
+        tests_model_code = (
+            test.marks & {"basic", *_MODEL_CODE_MARKERS} or spec.setup.kind != "decoder"
+        )
+        return spec.model.tests == "architecture" or not (is_plain and tests_model_code)
     if spec.in_last_mode:
         return False
     in_chunks = spec.setup.mode is Mode.CHUNKED
-    if spec.model.tests == "basic":  # it is there for its trained weights, and not for a mode
+    if spec.model.tests == "basic":  # this model is there for its trained weights, not for a mode
         return True
     if spec.model.tests == "brief":
         return in_chunks or spec.setup.tensor_parallel > 1
     if any(known.tests and not known.where.modes for known in test.known_failures(spec)):
         return True  # it fails alike in every mode, and each time costs a restart
     if not in_chunks:
-        return any(matches(pattern, test.name) for pattern in _IN_EVERY_EARLIER_MODE)
+        return any(matches(pattern, test.name) for pattern in _SLOW_IN_EARLIER_MODES)
     stays = test.suite_file == "test_chunks.py" or test.marks & {"architecture", "recurrent"}
-    return not (stays or any(matches(pattern, test.name) for pattern in _STAY_IN_CHUNKS))
+    return not (stays or any(matches(pattern, test.name) for pattern in _KEPT_IN_CHUNKED_MODE))

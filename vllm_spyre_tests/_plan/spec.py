@@ -1,4 +1,8 @@
-"""One engine: all that is needed to start it, to choose its tests, and to judge it."""
+"""`EngineSpec` has all that is needed to start one engine, to choose its tests, and to judge it.
+
+An engine's shapes are its sizes: slots (`max_num_seqs`), context (`max_model_len`), chunk
+(`max_num_batched_tokens`) and pool (KV cache blocks). A bare engine is started without them.
+"""
 
 import functools
 import math
@@ -40,7 +44,7 @@ _NOT_GIVEN_TO_A_BARE_ENGINE = {
 }
 _MAX_LOGPROBS = 300
 """This covers a tiny model's vocabulary, so a 16-bit sampler is judged by the engine's own logprobs."""
-_CAPABILITY_OF_A_KIND = {
+_CAPABILITY_BY_MODEL_KIND = {
     "embedding": Capability.POOLING,
     "scoring": Capability.POOLING,
     "encoder_decoder": Capability.ENCODER_DECODER,
@@ -89,7 +93,7 @@ class Checkpoint:
 
 @dataclass(frozen=True, kw_only=True)
 class Axes:
-    """The values that the plan has for one model. An engine is one combination of them."""
+    """The values that the plan combines for one model. An engine is one combination of them."""
 
     modes: tuple[Mode, ...]
     extra_dtypes: tuple[Dtype, ...]
@@ -127,7 +131,7 @@ class EngineSpec(Target):
     def __hash__(self) -> int:
         return hash(self.id)
 
-    # Its names
+    # Names and markers
 
     @functools.cached_property
     def id(self) -> str:
@@ -140,7 +144,7 @@ class EngineSpec(Target):
 
     @property
     def variant(self) -> str:
-        """This is the end of the id: what sets the engine apart from its model's others in a mode."""
+        """This ends the id, and tells apart the engines of one model in one mode."""
         backend, dtype = self.backend, self.setup.dtype
         parts: list[str] = [dtype] if len(backend.dtypes) > 1 or dtype in backend.swapped else []
         if self.executor:
@@ -160,8 +164,8 @@ class EngineSpec(Target):
             "ray": self.uses_ray,
             "quantized": self.checkpoint.quantized,
         }
-        own = [mark for mark, applies in optional.items() if applies]
-        return ["e2e", kind, *self.model.marks, *super().marks, *own]
+        applicable = [mark for mark, applies in optional.items() if applies]
+        return ["e2e", kind, *self.model.marks, *super().marks, *applicable]
 
     @property
     def check_options(self) -> dict[str, str]:
@@ -169,7 +173,7 @@ class EngineSpec(Target):
         name = model.id if model.tests == "sweep" else model.name or model.id
         return {"model": name, **super().check_options, "mode": self.setup.mode}
 
-    # Its place in the plan
+    # The engine's place in the plan
 
     @property
     def planned(self) -> Self:
@@ -186,7 +190,7 @@ class EngineSpec(Target):
 
     @property
     def in_last_mode(self) -> bool:
-        """True if its mode builds on all the other planned modes, as prefix mode does."""
+        """True if the engine's mode builds on all the other planned modes, as prefix mode does."""
         return self.setup.mode is self.axes.modes[-1]
 
     @property
@@ -201,7 +205,11 @@ class EngineSpec(Target):
 
     @property
     def takes_any_mode(self) -> bool:
-        """True for the sweep, since vLLM has no chunks or no prefix cache for some architectures."""
+        """True if the engine may run in another mode than the planned one.
+
+        The sweep of architectures needs that, since vLLM has no chunked prefill or no prefix cache
+        for some of them.
+        """
         return self.model.tests == "sweep" and self.backend.fits_itself and not self.settings.modes
 
     @property
@@ -210,10 +218,12 @@ class EngineSpec(Target):
 
         A bare start is not optional, since that is how users start an engine.
         """
-        by_the_suite = self.options_from == "suite" or not self.parent
-        by_the_kit = self.is_default and self.uses_default_settings and by_the_suite
-        of_a_vendor = self.backend.fits_itself and self.backend.plugin != "vllm"
-        return by_the_kit and of_a_vendor and not self.setup.bare
+        options_from_the_suite = self.options_from == "suite" or not self.parent
+        chosen_by_the_kit = (
+            self.is_default and self.uses_default_settings and options_from_the_suite
+        )
+        is_vendor_platform = self.backend.fits_itself and self.backend.plugin != "vllm"
+        return chosen_by_the_kit and is_vendor_platform and not self.setup.bare
 
     @property
     def _setup_and_model(self) -> tuple[EngineSetup, str]:
@@ -223,10 +233,10 @@ class EngineSpec(Target):
 
     @property
     def failures_to_avoid(self) -> Sequence[KnownFailure]:
-        """A random workload must not run into any of these."""
+        """A random workload must not run into any of these known failures."""
         return self.known_failures
 
-    # Its model
+    # The model
 
     @functools.cached_property
     def folder(self) -> Path:
@@ -239,11 +249,11 @@ class EngineSpec(Target):
     @property
     def why_model_is_unusable(self) -> str | None:
         """This says why the kit has failed to generate a model that it chose itself, or is None."""
-        chosen = self.is_default or self.model.tests == "sweep"
-        made = chosen and locate.type_of(self.model.id, self.settings.model_dir)
-        return by_type.why_unusable(made) if made else None
+        chosen_by_the_kit = self.is_default or self.model.tests == "sweep"
+        model_type = chosen_by_the_kit and locate.type_of(self.model.id, self.settings.model_dir)
+        return by_type.why_unusable(model_type) if model_type else None
 
-    # What it can do
+    # What the engine can do
 
     @property
     def capabilities(self) -> frozenset[Capability]:
@@ -257,7 +267,7 @@ class EngineSpec(Target):
 
     @property
     def dtypes(self) -> list[Dtype]:
-        """Its weights and its features run in these of the backend's dtypes."""
+        """The engine's weights and features can run in these of the backend's dtypes."""
         backend, quantized = self.backend, self.checkpoint.quantized
         needs = self.capabilities_in_use | ({Capability.QUANTIZED} if quantized else set())
         offered = backend.dtypes_for(self.setup.kind, self.checkpoint.float32)
@@ -275,7 +285,7 @@ class EngineSpec(Target):
 
     @property
     def may_refuse(self) -> frozenset[str] | None:
-        """The backend and the user list these refusals. None allows any that is deliberate."""
+        """The backend and the user allow these refusals. None allows any that is deliberate."""
         if self.backend.may_refuse is None:
             return None
         claimed = (name for name, state in self.support.features.items() if state == "refused")
@@ -283,9 +293,9 @@ class EngineSpec(Target):
 
     @property
     def unreadable(self) -> frozenset[Reading]:
-        """The kit cannot look into workers in other processes, so that needs no declaring."""
-        of_workers: tuple[Reading, ...] = ("containers", "usage") if self.ranks > 1 else ()
-        return super().unreadable | {*self.model.unreadable, *of_workers}
+        """Workers in other processes are out of the kit's sight, which nobody has to declare."""
+        inside_workers: tuple[Reading, ...] = ("containers", "usage") if self.ranks > 1 else ()
+        return super().unreadable | {*self.model.unreadable, *inside_workers}
 
     @property
     def precision(self) -> Precision:
@@ -295,7 +305,10 @@ class EngineSpec(Target):
 
     @property
     def logprobs(self) -> int:
-        """A plain request should ask for this many. In 16 bits, more of them show smaller faults."""
+        """A plain request should ask for this many logprobs.
+
+        In 16 bits, more show smaller faults.
+        """
         return 5 if self.precision == "float32" else TOP
 
     @property
@@ -314,7 +327,7 @@ class EngineSpec(Target):
         limit = max(shapes.context, *(length for length, _, _ in shapes.warmup))
         return next((n for n in range(limit, 0, -1) if self.room(n) >= max_tokens), 0)
 
-    # How it starts
+    # How the engine starts
 
     @property
     def starts(self) -> bool:
@@ -335,7 +348,7 @@ class EngineSpec(Target):
             return f"{backend.name} does not compute in {setup.dtype}"
         if setup.dtype not in (backend.dtypes_of(checkpoint.architecture) or [setup.dtype]):
             return f"{backend.name} does not run {checkpoint.architecture} in {setup.dtype}"
-        needs = [*self.model.requires, _CAPABILITY_OF_A_KIND.get(setup.kind)]
+        needs = [*self.model.requires, _CAPABILITY_BY_MODEL_KIND.get(setup.kind)]
         for need in filter(None, [*needs, Capability.QUANTIZED if checkpoint.quantized else None]):
             if need not in self.capabilities:
                 return f"{backend.name} lacks the capability {need}"
@@ -362,7 +375,10 @@ class EngineSpec(Target):
 
     @property
     def engine_args(self) -> dict[str, Any]:
-        """These come from the backend and the user. `_vllm/arguments.py` adds the rest."""
+        """These arguments come from the backend and the user.
+
+        `_vllm/arguments.py` adds the rest.
+        """
         arguments = dict(self.backend.engine_args(self.setup))
         if self.precision != "float32" and self.setup.kind == "decoder" and not self.server:
             arguments.setdefault("max_logprobs", _MAX_LOGPROBS)
@@ -390,12 +406,12 @@ class EngineSpec(Target):
 
     @property
     def needs_a_fresh_import(self) -> bool:
-        """True if it has variables that vLLM may read on import, as it does Ray's."""
+        """True if the engine has variables that vLLM may read on import, as it does Ray's."""
         return bool(self.model.env or self.variables_digest or self.uses_ray)
 
     @property
     def forks(self) -> bool:
-        """True if its process is a fork of one that has imported vLLM, so that it starts quickly."""
+        """True if the engine is forked from a process that has imported vLLM, to start quickly."""
         return self.backend.forks_engines and not self.needs_a_fresh_import
 
     @property
@@ -403,14 +419,21 @@ class EngineSpec(Target):
         return self.settings.timeouts.step or self.backend.step_timeout
 
     def setup_that_ran(self, facts: EngineFacts) -> EngineSetup:
-        """Return the setup with what the engine chose for itself. It never changes a user's size."""
+        """Return the setup with what the engine chose for itself.
+
+        A size that the user gave stays.
+        """
         backend, setup = self.backend, self.setup
         if setup.bare:
             return backend.setup_that_ran(setup, facts)
         if not backend.fits_itself:
             return setup
-        given = {name for name, flag in SIZE_ARGUMENTS.items() if flag in self.model.engine_args}
-        given |= self.model.shapes.model_fields_set
-        given |= self.options.shapes.keys() if self.options_from == "user" else set()
-        chosen = {k: n for k, n in backend.sizes_that_ran(setup, facts).items() if k not in given}
+        user_sizes = {
+            name for name, flag in SIZE_ARGUMENTS.items() if flag in self.model.engine_args
+        }
+        user_sizes |= self.model.shapes.model_fields_set
+        user_sizes |= self.options.shapes.keys() if self.options_from == "user" else set()
+        chosen = {
+            k: n for k, n in backend.sizes_that_ran(setup, facts).items() if k not in user_sizes
+        }
         return replace(setup, shapes=setup.shapes.but(**chosen))

@@ -1,4 +1,6 @@
-"""The plugin's own variables and vLLM's flags, and a few engines that turn them between them.
+"""A switch is one of the plugin's environment variables, or one of vLLM's flags.
+
+To turn a switch is to start an engine with another value for it. A few engines turn them all.
 
 The kit finds the plugin's variables in the table `environment_variables` of its `envs.py`. It turns
 each boolean, each list of choices, and each variable for which the backend declares values. It
@@ -28,12 +30,12 @@ from vllm_spyre_tests._base.terms import Mode
 from vllm_spyre_tests._plan.spec import EngineSpec
 
 Cover = Literal["together", "pairwise", "alone"]
-_NOT_BY_GUESSWORK = re.compile(
+_UNSAFE_TO_GUESS = re.compile(
     r"(^|_)(DIRS?|PATHS?|FILES?|ROOT|HOME|URLS?|URI|HOSTS?|ADDR(ESS)?|IP|PORTS?|DEVICES?|BACKEND"
     r"|PLATFORMS?|KEY|SECRET|REQUIRE|DUMMY|FAKE|MOCK|RANDOM|DUMP|PROFIL\w*|TRACE|TELEMETRY|USAGE"
     r"|TRACK|UPLOAD|REMOTE|INSECURE|RAY|MULTIHOST|PATHWAYS|QUANT\w*|FP8|FP4|INT8|INT4|BF16)(_|$)"
 )
-"""These name a place or a device, reach outside, or are meant to refuse or to change the answers."""
+"""Such variables name a place or device, reach outside, or are meant to refuse or alter answers."""
 _CHUNKED = (Mode.CHUNKED, Mode.PREFIX)
 
 
@@ -49,16 +51,19 @@ class Turn:
 
 @functools.cache
 def variables_of(plugin: str) -> dict[str, tuple[str, ...]]:
-    """Those in its `envs.py`, each with the values other than its default that the source shows."""
+    """Return the variables in the plugin's `envs.py`, each with the other values that it shows."""
     folder = None if plugin == "vllm" else package_folder(plugin)
     return inferred(folder / "envs.py") if folder else {}
 
 
 def inferred(envs: Path) -> dict[str, tuple[str, ...]]:
-    """By vLLM's convention, the table `environment_variables` has a function for each variable."""
+    """Return the variables that this `envs.py` declares, each with its values but the default.
+
+    By vLLM's convention, the table `environment_variables` has a function for each variable.
+    """
     try:
         nodes = list(ast.walk(ast.parse(envs.read_bytes())))
-    except (OSError, SyntaxError):  # the interface check tells of the second
+    except (OSError, SyntaxError):  # the interface check reports a syntax error
         return {}
     found, types = {}, {}
     for node in nodes:
@@ -70,19 +75,20 @@ def inferred(envs: Path) -> dict[str, tuple[str, ...]]:
             if ast.unparse(target) == "environment_variables":
                 for key, reader in zip(node.value.keys, node.value.values, strict=True):
                     if isinstance(key, ast.Constant) and isinstance(name := key.value, str):
-                        found[name] = _values(name, reader, types.get(name, ""))
+                        found[name] = _other_values(name, reader, types.get(name, ""))
     return found
 
 
-def _values(name: str, reader: ast.expr, annotation: str) -> tuple[str, ...]:
+def _other_values(name: str, reader: ast.expr, annotation: str) -> tuple[str, ...]:
+    """Infer a variable's values other than its default, from the function that reads it."""
     calls = (node for node in ast.walk(reader) if isinstance(node, ast.Call))
     for call in calls:
         given = [*call.args, *(keyword.value for keyword in call.keywords)]
         if given and getattr(given[0], "value", None) == name:
             break
-    else:  # it is a constant, or is read in a way that cannot be followed
+    else:  # the variable is a constant, or is read in a way that cannot be followed
         return ()
-    if _NOT_BY_GUESSWORK.search(name):
+    if _UNSAFE_TO_GUESS.search(name):
         return ()
     default = str(getattr(given[1], "value", None) if given[1:] else None)
     for choices in (node.elts for node in given[2:] if isinstance(node, ast.List | ast.Tuple)):
@@ -96,7 +102,11 @@ def _values(name: str, reader: ast.expr, annotation: str) -> tuple[str, ...]:
 
 
 def turns(spec: EngineSpec) -> Iterator[Turn]:
-    """A switch that the backend or the user has set stays, unless the backend declares values."""
+    """Yield each value that is to be tried for each switch of this engine.
+
+    A switch that the user has set is left alone. So is one that the backend has set, unless the
+    backend declares values for it.
+    """
     declared, given = spec.backend.variable_values(spec.setup), spec.environment
     variables = variables_of(spec.backend.plugin)
     prefix = spec.backend.plugin.replace("-", "_")
@@ -107,12 +117,14 @@ def turns(spec: EngineSpec) -> Iterator[Turn]:
                 label = name.lower().removeprefix(f"{prefix}_") + f".{number}" * (len(values) > 1)
                 yield Turn(name, label, env={name: value} if isinstance(value, str) else value)
     for name, setting in _flags(spec).items():
-        if name not in spec.engine_args and re.search(rf"^    {name}:", _engine_args(), re.M):
+        if name not in spec.engine_args and re.search(
+            rf"^    {name}:", _engine_args_source(), re.M
+        ):
             yield Turn(name, name, engine_args={name: setting})
 
 
 def _flags(spec: EngineSpec) -> dict[str, Any]:
-    """Those of vLLM's that change the code path, and not the answers."""
+    """Return values for those of vLLM's flags that change the code path, and not the answers."""
     setup = spec.setup
     flags: dict[str, Any] = {"enforce_eager": True, "safetensors_load_strategy": "eager"}
     if not spec.executor:
@@ -127,21 +139,24 @@ def _flags(spec: EngineSpec) -> dict[str, Any]:
 
 
 @functools.cache
-def _engine_args() -> str:
-    """The source that shows which flags the installed vLLM has."""
+def _engine_args_source() -> str:
+    """Return the source that shows which flags the installed vLLM has."""
     path = (package_folder("vllm") or Path("/none")) / "engine" / "arg_utils.py"
     return path.read_text("utf-8") if path.is_file() else ""
 
 
 def engines(spec: EngineSpec, cover: Cover) -> Iterator[EngineOptions]:
-    """A switch that has a known failure is only turned alone, so that it hides no other."""
-    every = list(turns(spec))
+    """Yield the options of the engines that turn the switches all together, in pairs or alone.
+
+    A switch that has a known failure is only turned alone, so that it hides no other.
+    """
+    all_turns = list(turns(spec))
     if cover == "alone":
-        yield from (_turning(turn.label, [turn]) for turn in every)
+        yield from (_options_for_turns(turn.label, [turn]) for turn in all_turns)
         return
     patterns = [known.where for known in spec.known_failures if known.where.engines]
     switches: dict[str, dict[str, Turn]] = {}
-    for turn in every:
+    for turn in all_turns:
         if not any(where.has_engine(f"{spec.id}-{turn.label}") for where in patterns):
             switches.setdefault(turn.switch, {})[turn.label] = turn
     if cover == "together" or len(switches) < 2:
@@ -150,10 +165,12 @@ def engines(spec: EngineSpec, cover: Cover) -> Iterator[EngineOptions]:
         rows = pairwise({name: ["as it is", *values] for name, values in switches.items()})
     for number, row in enumerate(rows, start=1):
         if chosen := [switches[n][label] for n, label in row.items() if label in switches[n]]:
-            yield _turning("together" if cover == "together" else f"pairs{number}", chosen)
+            yield _options_for_turns(
+                "together" if cover == "together" else f"pairs{number}", chosen
+            )
 
 
-def _turning(name: str, chosen: list[Turn]) -> EngineOptions:
+def _options_for_turns(name: str, chosen: list[Turn]) -> EngineOptions:
     return EngineOptions(
         name=name,
         env={key: value for turn in chosen for key, value in turn.env.items()},
@@ -163,7 +180,7 @@ def _turning(name: str, chosen: list[Turn]) -> EngineOptions:
 
 
 def without_switch(spec: EngineSpec, name: str) -> EngineSpec:
-    """The same engine, but without the variable or the argument of this name."""
+    """Return the spec without the variable or the argument of this name."""
 
     def rest(table: Mapping[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in table.items() if key != name}

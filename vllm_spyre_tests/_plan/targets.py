@@ -44,7 +44,7 @@ class Target:
 
     @property
     def check_options(self) -> dict[str, str]:
-        """These options of `check` bring this target into the plan."""
+        """These options of the `check` command bring this target into the plan."""
         return {"backend": self.backend.name}
 
     @property
@@ -72,7 +72,7 @@ class Target:
 
     @property
     def unreadable(self) -> frozenset[Reading]:
-        """The backend or the user has declared that the kit cannot read these."""
+        """The backend or the user has declared that the kit cannot read these in an engine."""
         return frozenset(self.backend.unreadable)
 
     @property

@@ -1,4 +1,4 @@
-"""Engines that differ from the planned ones, because a test asks for that."""
+"""Make the engines that differ from the planned ones because a test asks for that."""
 
 import contextlib
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _ARGUMENTS = SIZE_ARGUMENTS | {"pool": "num_gpu_blocks_override"}
 
 
 def with_variables(spec: EngineSpec, changes: Mapping[str, str | None]) -> EngineSpec:
-    """For a test that has changed its process's variables. None is one that it has removed."""
+    """Return the spec for a test that has changed environment variables. None is a removed one."""
     if not (changes and spec.starts):
         return spec
     given = {name: value for name, value in changes.items() if value is not None}
@@ -28,9 +28,13 @@ def with_variables(spec: EngineSpec, changes: Mapping[str, str | None]) -> Engin
 def with_options(
     planned: EngineSpec, options: EngineOptions, source: Literal["user", "suite"] = "user"
 ) -> EngineSpec:
+    """Return the planned engine with these options applied.
+
+    If the backend or the model cannot give such an engine, `why_options_fail` has the reason.
+    """
     if not options.label:
         return planned
-    options = EngineOptions.model_validate(options.compact())  # so that equal wishes are equal
+    options = EngineOptions.model_validate(options.compact())  # equal options then compare equal
     backend, model, setup = planned.backend, planned.model, planned.setup
     if name := options.layout:
         layout = layouts.named(name)
@@ -45,15 +49,15 @@ def with_options(
         )
         planned = replace(planned, parent=planned.planned, checkpoint=checkpoint)
         setup = replace(setup, multimodal=layout.multimodal)
-    shapes, lacks = setup.shapes, None
+    shapes, missing = setup.shapes, None
     if options.tight:
         offered = backend.tight_shapes(setup)
         shapes = offered.get(options.tight, shapes)
-        lacks = None if options.tight in offered else f"way to make its {options.tight} tight"
+        missing = None if options.tight in offered else f"way to make its {options.tight} tight"
     if options.off_grid:
         shapes = _off_the_grid(backend, replace(setup, shapes=shapes))
     if options.switch and options.switch not in backend.switches(setup):
-        lacks = f"switch {options.switch}"
+        missing = f"switch {options.switch}"
 
     # The model's sizes have become its shapes, and must not overrule those that the test asks for.
     shapes = shapes.but(**options.shapes)
@@ -71,21 +75,21 @@ def with_options(
     model = model.but(env=model.env | options.env, engine_args=kept | options.engine_args)
     model = model.but(liveness_only=True) if options.liveness_only else model
     setup = with_sizes_from_arguments(backend, model, replace(setup, shapes=shapes))
-    unfit = f"{backend.name} has no {lacks} in this mode" if lacks else None
+    problem = f"{backend.name} has no {missing} in this mode" if missing else None
     if options.speculation == "eagle" and model.id != drafters.WITH_A_HEAD:
-        unfit = f"the kit has an EAGLE head only for {drafters.WITH_A_HEAD}"
+        problem = f"the kit has an EAGLE head only for {drafters.WITH_A_HEAD}"
     is_unchecked = options.bare and backend.hardware == "cpu"  # there an odd size does no harm
     if options.zeroed_memory and not backend.forks_engines:
-        unfit = "the kit can zero new tensors only in workers that it forks"
-    unfit = unfit or (None if is_unchecked else backend.shape_problem(setup))
+        problem = "the kit can zero new tensors only in workers that it forks"
+    problem = problem or (None if is_unchecked else backend.shape_problem(setup))
     varied = replace(planned, parent=planned.planned, model=model, setup=setup, options=options)
-    return replace(varied, why_options_fail=unfit, options_from=source)
+    return replace(varied, why_options_fail=problem, options_from=source)
 
 
 def _off_the_grid(backend: Backend, setup: EngineSetup) -> Shapes:
-    """Round sizes hide a limit that is rounded, or that leaves padding out.
+    """Return shapes that are moved off their round values, as far as the backend takes them.
 
-    A size stays as it is if the backend would not take the odd one.
+    Round sizes would hide a limit that is rounded, or that leaves padding out.
     """
     shapes, block = setup.shapes, setup.shapes.block
     odd = {
@@ -97,7 +101,7 @@ def _off_the_grid(backend: Backend, setup: EngineSetup) -> Shapes:
         "volume": shapes.volume and shapes.volume - block * 3 // 2 - 3,
     }
     for name, size in odd.items():
-        with contextlib.suppress(ValueError):  # nothing is left of a very small one
+        with contextlib.suppress(ValueError):  # a very small size may drop below 1
             moved = shapes.but(**{name: size})
             shapes = shapes if backend.shape_problem(replace(setup, shapes=moved)) else moved
     return shapes

@@ -14,7 +14,7 @@ from torch._dynamo import guard_failures, register_backend
 
 from .rounding import round_each_operation
 
-_LONGEST_REASON = 200
+_MAX_REASON_LENGTH = 200
 _READ_AT_IMPORT = {
     "vllm_chunk_length": "VLLM_DT_CHUNK_LEN",
     "vllm_max_context_length": "VLLM_DT_MAX_CONTEXT_LEN",
@@ -25,7 +25,10 @@ _graph_numbers = itertools.count(1)
 
 
 class warmup_mode(contextlib.AbstractContextManager[None]):
-    """The only time at which a graph is expected. The plugin patches `__exit__`, so it is a class."""
+    """A graph is expected only inside this context.
+
+    The plugin patches `__exit__`, so it is a class.
+    """
 
     active = False
 
@@ -47,17 +50,20 @@ def _compile(graph: Any, example_inputs: object, **options: object) -> Callable[
 
 
 def _broken_guards() -> str:
-    """Why each earlier graph did not fit the call that is being compiled."""
+    """Say why each earlier graph did not fit the call that is being compiled."""
     reasons = [reason for listed in guard_failures.values() for reason in listed]
     guard_failures.clear()
     short = [
-        " ".join(str(reason).partition("  #")[0].split())[:_LONGEST_REASON] for reason in reasons
+        " ".join(str(reason).partition("  #")[0].split())[:_MAX_REASON_LENGTH] for reason in reasons
     ]
     return "; ".join(short) or "warm-up never ran this code"
 
 
 def _backends() -> SimpleNamespace:
-    """The real module reads its sizes once, at import. The plugin checks them at this address."""
+    """Mimic where the real module keeps the sizes that it read at import.
+
+    The plugin checks them.
+    """
     sizes = {key: os.environ.get(variable) for key, variable in _READ_AT_IMPORT.items()}
     state = SimpleNamespace(spyre_graph_cache=SimpleNamespace(deeptools_config={"config": sizes}))
     return SimpleNamespace(sendnn_backend=SimpleNamespace(__state=state))

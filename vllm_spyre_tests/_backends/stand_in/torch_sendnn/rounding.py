@@ -9,12 +9,15 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 _FRACTION_BITS = 9
 _LAYOUTS = {torch.float16: (torch.int16, 10), torch.float32: (torch.int32, 23)}
-"""For each format: the integer type of its width, and its fraction bits."""
+"""This maps each format to the integer type of its width, and to its fraction bits."""
 _IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
 
 
 def round_in_place(tensor: Any) -> None:
-    """To nearest, ties to even. NaN stays, and so does a number that would round to infinity."""
+    """Round to nearest, ties to even.
+
+    NaN stays, and so does a number that would round to infinity.
+    """
     integer, fraction_bits = _LAYOUTS[tensor.dtype]
     dropped = fraction_bits - _FRACTION_BITS
     step = 1 << dropped
@@ -26,7 +29,10 @@ def round_in_place(tensor: Any) -> None:
 
 
 def round_each_operation(module: Any) -> Callable[..., Any]:
-    """Takes a graph from dynamo. Rounding is done in place, so views and mutations keep working."""
+    """Return the forward function of a dynamo graph, with each operation's result rounded.
+
+    Rounding is done in place, so views and mutations keep working.
+    """
     graph = module.graph
     for node in list(graph.nodes):
         if "paged_attn_compute" in str(node.target):
@@ -53,7 +59,7 @@ def _round_result(result: Any) -> None:
 
 
 def _computes(node: Any) -> bool:
-    """Whether the node makes new numbers, and is not an input or a view of earlier ones."""
+    """Say whether the node makes new numbers, and is not an input or a view of earlier ones."""
     results = _example(node)
     if not (node.op.startswith("call_") and results):
         return False
@@ -69,7 +75,7 @@ def _computes(node: Any) -> bool:
 
 
 def _example(node: Any) -> list[Any]:
-    """The floating-point tensors that the node gave while it was traced."""
+    """Return the floating-point tensors that the node gave while it was traced."""
     return _floats(node.meta.get("example_value"))
 
 
