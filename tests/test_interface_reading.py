@@ -23,11 +23,46 @@ def late(config: VllmConfig, requests: list[Request]):
         request.num_computed_tokens
         request.no_such_count  # name
 """,
+    "objects.py": """
+from collections import deque
+
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
+
+class ModelConfig:
+    pass
+
+class Queueing(Scheduler):
+    def first(self):
+        self.waiting.popleft()
+        self.waiting.no_such_method()  # name
+        self.no_such_member  # name
+        self.set_by_a_subclass
+        return None
+
+class Subclass(Queueing):
+    def prepare(self):
+        self.set_by_a_subclass = 1
+
+def patch(request: Request):
+    request.added_by_the_plugin = 1
+
+def late(config: VllmConfig, request: Request | None, own: ModelConfig, queue: deque[Request]):
+    request.added_by_the_plugin
+    print("é→", request.no_such_count)  # name
+    config.model_config.get_vocab_size(1)  # call
+    own.is_not_about_vllm
+    queue.is_not_about_vllm
+    request.prompt_token_ids.append(is_not_about_vllm=1)
+""",
     "calls.py": """
 from vllm import SamplingParams
 from vllm.utils.math_utils import cdiv
+from vllm.utils.platform_utils import is_pin_memory_available
 
 def late(**given):
+    is_pin_memory_available(1)  # call
     cdiv(1, 2)
     cdiv(1)  # call
     cdiv(1, 2, c=3)  # call
@@ -109,17 +144,32 @@ def only_for_old_ones():
 
 
 @pytest.fixture(scope="module")
-def inspections(services, tmp_path_factory):
-    (folder := tmp_path_factory.mktemp("plugin") / "sample").mkdir()
-    for name, text in _FILES.items():
-        (folder / name).write_text(text)
-    launcher = services.launcher(registry.load("eager"))
-    child = Child(launcher, "vllm_spyre_tests._interface.child:main", {}, grace=0)
-    try:
-        child.send(folder)
-        return {inspection.name: inspection for inspection in child.receive(300)}
-    finally:
-        child.close()
+def read(services, tmp_path_factory):
+    """This gives a function that reads a package with the given files, as the suite does."""
+
+    def read(files, **variables):
+        (folder := tmp_path_factory.mktemp("plugin") / "sample").mkdir()
+        for name, text in files.items():
+            (folder / name).write_text(text)
+        launcher = services.launcher(registry.load("eager"))
+        child = Child(launcher, "vllm_spyre_tests._interface:main", variables, grace=0)
+        try:
+            child.send(folder)
+            return {inspection.name: inspection for inspection in child.receive(300)}
+        finally:
+            child.close()
+
+    return read
+
+
+@pytest.fixture(scope="module")
+def inspections(read):
+    return read(_FILES)
+
+
+def _places(inspections):
+    findings = [finding for inspection in inspections.values() for finding in inspection.findings]
+    return {(re.match(r"\S+:\d+", finding.message)[0], finding.code) for finding in findings}
 
 
 def test_each_wrong_line_is_found_and_no_other(inspections):
@@ -129,8 +179,18 @@ def test_each_wrong_line_is_found_and_no_other(inspections):
         for number, line in enumerate(text.splitlines(), start=1)
         for kind in line.partition("  # ")[2].split()
     }
-    findings = [finding for inspection in inspections.values() for finding in inspection.findings]
-    assert {(re.match(r"\S+:\d+", f.message)[0], f.code) for f in findings} == marked
+    assert _places(inspections) == marked
+
+
+def test_a_finding_has_vllms_dotted_name_for_a_known_failure_to_match(inspections):
+    words = {f.words for inspection in inspections.values() for f in inspection.findings}
+    assert words >= {
+        "vllm.envs.VLLM_NO_SUCH_VARIABLE",
+        "vllm.v1.request.Request.no_such_count",
+        "vllm.utils.math_utils.cdiv",
+        "vllm.config.model.ModelConfig.get_vocab_size",
+        "vllm.v1.core.sched.scheduler.Scheduler.add_request",
+    }
 
 
 def test_a_module_that_needs_a_device_library_is_read_and_said_not_to_be_imported(inspections):

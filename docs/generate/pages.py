@@ -86,7 +86,7 @@ def _tests() -> Iterator[str]:
     yield section("Bare starts", "_plan.starts")
     yield section("Folder layouts", "_models.layouts")
     yield section("Switches", "_plan.switches")
-    yield section("The interface", "_interface.child", "_backends.supported")
+    yield section("The interface", "_interface", "_backends.supported")
     yield section("Deployments", "_plan.deployments")
     yield section("Ray", "_vllm.ray_cluster")
     yield section("KV transfer", "_vllm.pair")

@@ -15,7 +15,7 @@ from vllm_spyre_tests._session.starting import Starter
 from vllm_spyre_tests._vllm.logs import crash_of
 
 Subject = Literal["imports", "names", "overrides", "calls", "promises", "sizes", "shutdown"]
-_INTERFACE = "vllm_spyre_tests._interface.child:main"
+_INTERFACE = "vllm_spyre_tests._interface:main"
 _PROMISES = "vllm_spyre_tests._vllm.promises_child:main"
 _NAMES = {
     "context": r"max.model.len|context|sequence length",
