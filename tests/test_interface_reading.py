@@ -39,7 +39,7 @@ class Queueing(Scheduler):
         self.waiting.no_such_method()  # name
         self.no_such_member  # name
         self.set_by_a_subclass
-        return None
+        return super().first()  # name
 
 class Subclass(Queueing):
     def prepare(self):
@@ -197,3 +197,53 @@ def test_a_module_that_needs_a_device_library_is_read_and_said_not_to_be_importe
     (note,) = inspections["imports"].notes
     assert "sample.for_a_device" in note
     assert "no_such_device_library" in note
+
+
+_ONE_FAULT = """
+from vllm.utils.math_utils import cdiv
+from vllm.v1.request import Request
+
+def late(request: Request):
+    return cdiv(request.no_such_count, 2)
+"""
+
+
+def test_the_users_own_settings_for_ty_hide_nothing(read, tmp_path):
+    settings = 'analysis.replace-imports-with-any = ["**"]\nsrc.exclude = ["**"]'
+    (tmp_path / "ty").mkdir()
+    (tmp_path / "ty/ty.toml").write_text(settings)
+    files = {
+        "__init__.py": f"import os; os.chdir({str(tmp_path / 'ty')!r})",
+        "ty.toml": settings,
+        "by_ty.py": _ONE_FAULT.replace("2)", "2)  # ty: ignore"),
+        "by_type.py": _ONE_FAULT.replace("2)", "2)  # type: ignore"),
+    }
+    found = read(files, XDG_CONFIG_HOME=str(tmp_path), TY_CONFIG_FILE=str(tmp_path / "ty/ty.toml"))
+    assert _places(found) == {
+        (f"sample/by_{name}.py:6", "interface.name") for name in ("ty", "type")
+    }
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        (None, "did not start"),
+        ("echo out of memory >&2; exit 101", "exited with 101: out of memory"),
+        ("echo All checks passed", "output is not what the kit expects"),
+        ("""echo '{"runs": [{"results": []}]}'""", "did not report missing-argument"),
+    ],
+    ids=["absent", "crashes", "unreadable", "silent"],
+)
+def test_a_ty_that_does_not_work_leaves_names_and_calls_unread(read, tmp_path, script, reason):
+    program = tmp_path / "ty"
+    if script:
+        program.write_text(f"#!/bin/sh\n{script}\n")
+        program.chmod(0o755)
+    replace_ty = f"import ty; ty.find_ty_bin = lambda: {str(program)!r}"
+    found = read({"__init__.py": replace_ty, "names.py": _ONE_FAULT})
+    assert found["imports"].count == 2
+    for inspection in (found["names"], found["calls"]):
+        (note,) = inspection.notes
+        assert (inspection.count, inspection.findings) == (0, ())
+        assert "could not read sample with ty" in note
+        assert reason in note

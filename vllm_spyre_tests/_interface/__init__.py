@@ -1,130 +1,68 @@
-"""The process that imports a plugin's modules, and reads them against the installed vLLM.
+"""The kit imports a plugin's modules, and reads them against the installed vLLM.
 
 Every name that the plugin takes from vLLM must exist, inside functions too. Every override must
 accept what vLLM passes to it, and every call into vLLM must fit its signature.
 
+The type checker `ty` checks the attributes and methods of each object whose type it can infer, and
+the kit keeps the errors that concern vLLM. Your own configuration of `ty` and your `ignore`
+comments have no effect. If `ty` does not work, the tests of names and calls are inconclusive.
+
 Code behind a version guard is read only if it runs with this vLLM. A guard is a `try` that falls
 back, or a condition on a version, an attribute or a signature. Where the kit cannot work one out,
-one of its two sides must fit. An object's type is known only from annotations and constructors, so
-calls on other objects are not checked. A module that needs a library which is not installed is
-read, but not imported.
+one of its two sides must fit. A module that needs a library which is not installed is read, but
+not imported.
 """
 
-import ast
 import contextlib
 import importlib
 import sys
-import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from vllm_spyre_tests._backends.base import package_folder
-from vllm_spyre_tests._interface import guards
-from vllm_spyre_tests._interface.overrides import Overrides
-from vllm_spyre_tests._interface.sources import Source, modules_in
-from vllm_spyre_tests._interface.uses import Mismatch, Uses
-from vllm_spyre_tests._interface.values import Values
+from vllm_spyre_tests._interface import guards, imports, overrides, type_checker, uses
+from vllm_spyre_tests._interface.sources import Mismatch, Plugin
 from vllm_spyre_tests._records.findings import Finding, Inspection
 
 
 def main(wire: Connection) -> None:
+    """This runs in a process of its own, because it imports vLLM and the plugin."""
     folder = wire.recv()
     sys.path.append(str(folder.parent))
-    wire.send(inspections(package_folder(folder.name) or folder))  # as an engine would find it
+    wire.send(_inspections(package_folder(folder.name) or folder))  # as an engine would find it
     wire.poll(None)
 
 
-def inspections(folder: Path) -> list[Inspection]:
-    """Of the package in this folder."""
+def _inspections(folder: Path) -> list[Inspection]:
     with contextlib.suppress(Exception):  # as in an engine, vLLM is what imports the plugin first
         importlib.import_module("vllm.entrypoints.llm")
-    modules, sources = modules_in(folder.name, folder), {}
-    for name, path in modules.items():
-        with contextlib.suppress(SyntaxError):  # its import tells of that
-            sources[name] = Source(name, path)
-    imports, unused = _imports(folder, modules, _only_under_guards(sources))
-    values, used = Values(sources), [s for name, s in sources.items() if name not in unused]
-    walks, overrides = [Uses(values, source) for source in used], Overrides(values, used)
-    found = [mismatch for walk in walks for mismatch in walk.mismatches()]
-    spare = guards.spare_functions(values, used, {node for walk in walks for node in walk.reached})
-    found = [m for m in found if not any(m.line in lines for lines in spare[m.source])]
-    found += overrides.mismatches()
-    counts = {
-        "name": sum(walk.names for walk in walks),
-        "override": overrides.count,
-        "call": sum(walk.calls for walk in walks),
-    }
-    return [imports, *(_inspection(folder, *counted, found) for counted in counts.items())]
-
-
-def _inspection(folder: Path, kind: str, count: int, found: Iterable[Mismatch]) -> Inspection:
-    own = sorted(
-        {(m.source.path, m.line, m.text, m.name) for m in found if m.code == f"interface.{kind}"}
-    )
-    findings = [
-        Finding(
-            code=f"interface.{kind}", message=f"{_place(folder, path, line)}: {text}", words=name
-        )
-        for path, line, text, name in own
+    plugin = Plugin(folder)
+    imported, for_another_vllm = imports.import_every_module(plugin)
+    sources = [source for name, source in plugin.sources.items() if name not in for_another_vllm]
+    try:
+        errors, notes = type_checker.errors_about_vllm(plugin), []
+    except type_checker.Unusable as why:
+        errors, notes = [], [f"the kit could not read {folder.name} with ty: {why}"]
+    found = [*uses.of_what_is_imported(plugin), *uses.of_objects(plugin, errors)]
+    found = guards.in_code_that_runs(found, plugin, sources)
+    names, calls = (0, 0) if notes else uses.count_names_and_calls(plugin, sources)
+    methods, wrong_overrides = overrides.check(plugin, sources)
+    return [
+        imported,
+        Inspection(name="names", count=names, findings=_findings("name", found), notes=(*notes,)),
+        Inspection(
+            name="overrides", count=methods, findings=_findings("override", wrong_overrides)
+        ),
+        Inspection(name="calls", count=calls, findings=_findings("call", found), notes=(*notes,)),
     ]
-    return Inspection(name=f"{kind}s", count=count, findings=tuple(findings))
 
 
-def _imports(
-    folder: Path, modules: Mapping[str, Path], guarded: set[str]
-) -> tuple[Inspection, set[str]]:
-    """And the modules that are for another version of vLLM."""
-    findings, notes, unused = dict[str, Finding](), [], set[str]()
-    for name, path in modules.items():
-        try:
-            importlib.import_module(name)
-        except (Exception, SystemExit) as error:
-            words = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-            package = (error.name or "") if isinstance(error, ModuleNotFoundError) else "vllm"
-            if any(f"{name}.".startswith(f"{other}.") for other in guarded):
-                unused.add(name)
-            elif package.partition(".")[0] not in ("vllm", folder.name):
-                notes.append(f"{name} was read and not imported, for want of {package}")
-            else:
-                place = _place(folder, *_where_raised(error, folder, path))
-                message = f"{place}: importing {name} raised {words}"
-                findings.setdefault(
-                    place, Finding(code="interface.import", message=message, words=words)
-                )
-    count = len(modules) - len(notes) - len(unused)
-    imports = Inspection(
-        name="imports", count=count, findings=(*findings.values(),), notes=(*notes,)
+def _findings(kind: str, mismatches: Iterable[Mismatch]) -> tuple[Finding, ...]:
+    distinct = {
+        (m.source.file, m.node.lineno, m.text, m.name) for m in mismatches if m.kind == kind
+    }
+    return tuple(
+        Finding(code=f"interface.{kind}", message=f"{file}:{line}: {text}", words=name)
+        for file, line, text, name in sorted(distinct)
     )
-    return imports, unused
-
-
-def _where_raised(error: BaseException, folder: Path, path: Path) -> tuple[Path, int]:
-    """The last of the plugin's own lines."""
-    frames = [(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)]
-    if isinstance(error, SyntaxError):
-        frames.append((error.filename or "", error.lineno))
-    own = [(Path(file), line or 1) for file, line in frames if Path(file).is_relative_to(folder)]
-    return own[-1] if own else (path, 1)
-
-
-def _only_under_guards(sources: Mapping[str, Source]) -> set[str]:
-    """The plugin's modules that it imports, but never whatever the version of vLLM."""
-    guarded, plain = set[str](), set[str]()
-    for source in sources.values():
-        for alias, statement in source.parents.items():
-            if not isinstance(alias, ast.alias):
-                continue
-            names = {alias.name}
-            if isinstance(statement, ast.ImportFrom):
-                names = {module := source.imported_from(statement), f"{module}.{alias.name}"}
-            for_types = "TYPE_CHECKING" in ast.unparse(
-                getattr(source.parents[statement], "test", alias)
-            )
-            if not for_types:
-                (guarded if guards.is_guarded(source, alias) else plain).update(names)
-    return {name for name in guarded - plain if "." in name} & sources.keys()
-
-
-def _place(folder: Path, path: Path, line: int) -> str:
-    return f"{path.relative_to(folder.parent)}:{line}"

@@ -1,171 +1,167 @@
-"""Each method that overrides one of vLLM's accepts what vLLM passes to it.
+"""Each method that overrides one of vLLM's must accept what vLLM passes to it.
 
-A signature that differs is no fault by itself. There must be a call in vLLM's source that fits
-vLLM's own method, and not the plugin's.
+`ty` reports every override whose types differ, and most of those work. Here an override is wrong
+only if vLLM's source has a call that fits vLLM's own method, and does not fit the plugin's.
 """
 
 import ast
 import functools
-import sys
+import inspect
 from collections.abc import Iterator, Sequence
 from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
 
 from vllm_spyre_tests._interface import guards
-from vllm_spyre_tests._interface.sources import Function, Source, bindings, modules_in
-from vllm_spyre_tests._interface.uses import Mismatch, misfit
-from vllm_spyre_tests._interface.values import Defined, Values, definition_of, is_vllms
+from vllm_spyre_tests._interface.sources import (
+    Function,
+    Mismatch,
+    Plugin,
+    Source,
+    bindings,
+    dotted_name,
+    modules_in,
+    vllm_folder,
+)
+from vllm_spyre_tests._interface.uses import Call
 
-_Call = tuple[str, Sequence[Any], Sequence[ast.keyword]]
-"""Its place, its arguments and its keywords."""
 
-
-class Overrides:
-    """Looks at each of the plugin's classes that has a base in vLLM."""
-
-    def __init__(self, values: Values, sources: Sequence[Source]) -> None:
-        self._values, self.count = values, 0
-        nodes = [node for source in sources for node in ast.walk(source.tree)]
-        self._constructed = {ast.unparse(n.func) for n in nodes if isinstance(n, ast.Call)}
-        self._inherited = {base for c in values.classes for base in values.ancestry(c)[1:]}
-        self._classes = [c for c in values.classes if c.source in sources]
-
-    def mismatches(self) -> Iterator[Mismatch]:
-        for own in self._classes:
-            line = self._values.ancestry(own)
-            theirs = [base for base in line if isinstance(base, type) and is_vllms(base)]
-            if not theirs or guards.is_guarded(own.source, own.node):
+def check(plugin: Plugin, sources: Sequence[Source]) -> tuple[int, list[Mismatch]]:
+    """The first result is the number of overrides that were checked."""
+    inherited = {base for own in plugin.classes for base in plugin.ancestry(own)[1:]}
+    called = {ast.unparse(n.func) for s in sources for n in s.nodes if isinstance(n, ast.Call)}
+    count, found = 0, list[Mismatch]()
+    for own, source in plugin.classes.items():
+        bases = plugin.vllm_bases(own)
+        if not bases or source not in sources or guards.is_guarded(source, own):
+            continue
+        for name, (method, *redefinitions) in bindings(own).items():
+            base = next((base for base in bases if name in vars(base)), None)
+            if not base or redefinitions or not isinstance(method, Function):
                 continue
-            for name, (method, *others) in bindings(own.node).items():
-                base = next((base for base in theirs if name in vars(base)), None)
-                if base and isinstance(method, Function) and not others:
-                    yield from self._of_a_method(own, method, base, theirs)
-            if own not in self._inherited and None not in line:
-                yield from _left_abstract(own, line, theirs)
-
-    def _of_a_method(
-        self, own: Defined, method: Function, base: type, theirs: Sequence[type]
-    ) -> Iterator[Mismatch]:
-        name, original = method.name, _original(base, method.name)
-        if not (original and (signature := _signature(method))):
-            return
-        if name == "__init__" and (own.node.name in self._constructed or own in self._inherited):
-            return  # it is the plugin that calls it
-        self.count += 1
-        if not any(misfit(signature, *shape) for shape in _extremes(original)):
-            return
-        calls = _calls_of(name, {base.__name__ for base in theirs})
-        if name == "__init__":  # vLLM builds such a class from its name, and gives keywords
-            calls = [
-                ("its loader of classes", *_extremes(original)[-1]),
-                *_calls_of(base.__name__, ()),
-            ]
-        for place, *shape in calls:
-            if not misfit(original, *shape) and (why := misfit(signature, *shape)):
-                whole = f"{base.__module__}.{base.__name__}.{name}"
-                text = f"{own.node.name}.{name} does not take what vLLM passes in {place}: {why}"
-                yield Mismatch(
-                    "interface.override", own.source, method.lineno, whole, text, TypeError
-                )
-                return
+            if name == "__init__" and (own.name in called or own in inherited):
+                continue  # it is the plugin that calls it
+            if (original := _vllms_signature(base, name)) and (signature := _signature(method)):
+                count += 1
+                if why := _call_that_breaks(signature, original, name, base, bases):
+                    text = f"{own.name}.{name} does not take what vLLM passes in {why}"
+                    found += [Mismatch("override", source, method, _member(base, name), text)]
+        for name in [] if own in inherited else _abstract_methods_left(own, plugin):
+            text = f"{own.name} lacks the abstract method {name}"
+            found += [Mismatch("override", source, own, name, text)]
+    return count, found
 
 
-def _left_abstract(own: Defined, line: Sequence[Any], theirs: Sequence[type]) -> Iterator[Mismatch]:
-    defined = {name for c in line if isinstance(c, Defined) for name in bindings(c.node)}
-    if "abstractmethod" in ast.unparse(own.node):
-        return
-    for base in theirs[:1]:
-        for name in sorted(getattr(base, "__abstractmethods__", set()) - defined):
-            whole = f"{base.__module__}.{base.__name__}.{name}"
-            if not any(name in vars(c) and c not in base.__mro__ for c in line if type(c) is type):
-                text = f"{own.node.name} lacks the abstract method {whole}"
-                yield Mismatch(
-                    "interface.override", own.source, own.node.lineno, whole, text, TypeError
-                )
+def _member(cls: type, name: str) -> str:
+    return f"{dotted_name(cls)}.{name}"
 
 
-def _original(base: type, name: str) -> Signature | None:
-    definition = definition_of(base)
-    method, *_ = bindings(definition.node).get(name, [None]) if definition else [None]
-    return _signature(method) if isinstance(method, Function) else None
+def _abstract_methods_left(own: ast.ClassDef, plugin: Plugin) -> list[str]:
+    ancestry, base = plugin.ancestry(own), plugin.vllm_bases(own)[0]
+    if None in ancestry or "abstractmethod" in ast.unparse(own):
+        return []
+    left = set(getattr(base, "__abstractmethods__", ()))
+    for cls in set(ancestry) - set(base.__mro__):
+        left -= set(bindings(cls) if isinstance(cls, ast.ClassDef) else vars(cls))
+    return [_member(base, name) for name in left]
+
+
+def _call_that_breaks(
+    signature: Signature, original: Signature, name: str, base: type, bases: Sequence[type]
+) -> str:
+    """This gives the place and the error of the first call that fits only the original."""
+    extremes = _extreme_calls(original)
+    if not any(call.error_with(signature) for call in extremes):
+        return ""  # there is no need to search vLLM
+    if name == "__init__":  # vLLM builds such a class from its name, and gives keywords
+        calls = [extremes[-1], *_calls_in_vllm(base.__name__, ())]
+    else:
+        calls = list(_calls_in_vllm(name, [base.__name__ for base in bases]))
+    for call in calls:
+        if not call.error_with(original) and (error := call.error_with(signature)):
+            return f"{call.place}: {error}"
+    return ""
+
+
+def _vllms_signature(base: type, name: str) -> Signature | None:
+    """This leaves out `self`. It gives None for a property, and for a generated `__init__`."""
+    member = vars(base)[name]
+    function = inspect.unwrap(getattr(member, "__func__", member))
+    if not inspect.isfunction(function) or function.__code__.co_filename.startswith("<"):
+        return None
+    parameters = list(inspect.signature(function).parameters.values())
+    return Signature(parameters if isinstance(member, staticmethod) else parameters[1:])
 
 
 def _signature(method: Function) -> Signature | None:
-    """Without `self`. None for a property."""
+    """This leaves out `self`, and gives None for a property."""
     decorators, given = " ".join(map(ast.unparse, method.decorator_list)), method.args
     if any(word in decorators for word in ("property", "setter", "overload")):
         return None
     positional = [*given.posonlyargs, *given.args]
     defaults = [*[None] * (len(positional) - len(given.defaults)), *given.defaults]
-    listed: list[tuple[ast.arg | None, Any, ast.expr | None]] = [
-        *(
-            (a, Parameter.POSITIONAL_OR_KEYWORD, d)
-            for a, d in zip(positional, defaults, strict=True)
-        ),
-        (given.vararg, Parameter.VAR_POSITIONAL, None),
-        *(
-            (a, Parameter.KEYWORD_ONLY, d)
-            for a, d in zip(given.kwonlyargs, given.kw_defaults, strict=True)
-        ),
-        (given.kwarg, Parameter.VAR_KEYWORD, None),
+    kinds: list[tuple[Any, Sequence[ast.arg | None], Sequence[ast.expr | None]]] = [
+        (Parameter.POSITIONAL_OR_KEYWORD, positional, defaults),
+        (Parameter.VAR_POSITIONAL, [given.vararg], [None]),
+        (Parameter.KEYWORD_ONLY, given.kwonlyargs, given.kw_defaults),
+        (Parameter.VAR_KEYWORD, [given.kwarg], [None]),
     ]
-    first = int(bool(positional) and "staticmethod" not in decorators)
-    return Signature(
-        [Parameter(a.arg, kind, default=d or Parameter.empty) for a, kind, d in listed[first:] if a]
-    )
+    parameters = [
+        Parameter(argument.arg, kind, default=default or Parameter.empty)
+        for kind, arguments, their_defaults in kinds
+        for argument, default in zip(arguments, their_defaults, strict=True)
+        if argument
+    ]
+    takes_self = positional and "staticmethod" not in decorators
+    return Signature(parameters[1:] if takes_self else parameters)
 
 
-def _extremes(signature: Signature) -> list[tuple[list[Any], list[ast.keyword]]]:
-    """Calls that it takes: with all its arguments and with the fewest, by position and by name."""
-    every = [p for p in signature.parameters.values() if p.kind.name[:3] != "VAR"]
-    calls: list[tuple[list[Any], list[ast.keyword]]] = []
-    for given in (every, [p for p in every if p.default is p.empty]):
-        for count in (sum(p.kind is not p.KEYWORD_ONLY for p in given), 0):
-            calls.append(
-                (given[:count], [ast.keyword(p.name, ast.Constant(0)) for p in given[count:]])
-            )
-    return calls
+def _extreme_calls(signature: Signature) -> list[Call]:
+    """These calls have all the arguments or only the required ones, by position or by name."""
+    variadic = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+    every = [p for p in signature.parameters.values() if p.kind not in variadic]
+    return [
+        Call("its loader of classes", given[:by_position], [p.name for p in given[by_position:]])
+        for given in (every, [p for p in every if p.default is p.empty])
+        for by_position in (sum(p.kind is not p.KEYWORD_ONLY for p in given), 0)
+    ]
 
 
 @functools.cache
-def _vllms_files() -> dict[str, tuple[Path, bytes]]:
-    modules = modules_in("vllm", Path(sys.modules["vllm"].__path__[0]))
-    return {name: (path, path.read_bytes()) for name, path in modules.items()}
+def _vllms_texts() -> dict[tuple[str, Path], bytes]:
+    folder = vllm_folder()
+    return {
+        (m, file): (folder.parent / file).read_bytes() for m, file in modules_in(folder).items()
+    }
 
 
-def _calls_of(name: str, family: Any) -> list[_Call]:
-    """A call on `self` counts only in a class of the `family`. Workers are called by a string."""
-    found: list[_Call] = []
-    for module, (path, text) in _vllms_files().items():
+def _calls_in_vllm(name: str, classes: Sequence[str]) -> Iterator[Call]:
+    """This finds the calls of a method of these classes, or with no classes, of a plain name."""
+    for (module, file), text in _vllms_texts().items():
         if f"{name}(".encode() not in text and f'"{name}"'.encode() not in text:
             continue
-        source = Source(module, path)
-        for call in (node for node in source.parents if isinstance(node, ast.Call)):
+        source = Source(module, file, text)
+        for call in (node for node in source.nodes if isinstance(node, ast.Call)):
             receiver, _, called = ast.unparse(call.func).rpartition(".")
-            owners = {o.name for o in source.around(call) if isinstance(o, ast.ClassDef)}
-            place = f"{module.replace('.', '/')}.py:{call.lineno}"
-            if called == name and receiver != "super()" and bool(receiver) == bool(family):
-                if receiver not in ("self", "cls") or owners.intersection(family):
-                    found.append((place, call.args, call.keywords))
-            elif called == "collective_rpc" and call.args and _is_the_text(call.args[0], name):
-                found.append((place, *_passed_on(call)))
-    return found
+            place = f"{source.file}:{call.lineno}"
+            if called == name and receiver != "super()" and bool(receiver) == bool(classes):
+                owner = source.class_around(call)
+                if receiver not in ("self", "cls") or (owner and owner.name in classes):
+                    yield Call.of(call, place)
+            elif (
+                called == "collective_rpc" and call.args and ast.unparse(call.args[0]) == repr(name)
+            ):
+                yield _call_on_a_worker(place, call)
 
 
-def _is_the_text(node: ast.expr, text: str) -> bool:
-    return isinstance(node, ast.Constant) and node.value == text
-
-
-def _passed_on(rpc: ast.Call) -> tuple[list[Any], list[ast.keyword]]:
+def _call_on_a_worker(place: str, rpc: ast.Call) -> Call:
+    """vLLM calls a worker's method as `collective_rpc("name", args=(...), kwargs={...})`."""
     given = {keyword.arg: keyword.value for keyword in rpc.keywords}
-    arguments = given.get("args", ast.Tuple([]))
-    keywords = given.get("kwargs", ast.Dict([], []))
-    named = [ast.keyword(None, keywords)]
-    if isinstance(keywords, ast.Dict):
-        named = [ast.keyword(getattr(key, "value", None), keywords) for key in keywords.keys]
-    elif isinstance(keywords, ast.Call) and ast.unparse(keywords.func) == "dict":
-        named = keywords.keywords
-    return [*arguments.elts] if isinstance(arguments, ast.Tuple) else [
-        ast.Starred(arguments)
-    ], named
+    args = given.get("args", ast.Tuple([]))
+    positional = args.elts if isinstance(args, ast.Tuple) else [ast.Starred(args)]
+    match given.get("kwargs", ast.Dict([], [])):
+        case ast.Dict(keys=keys):
+            return Call(place, positional, [getattr(key, "value", None) for key in keys])
+        case ast.Call(func=ast.Name("dict"), keywords=keywords):
+            return Call(place, positional, [keyword.arg for keyword in keywords])
+    return Call(place, positional, [None])

@@ -1,152 +1,194 @@
-"""Each name that a module takes from vLLM exists, and each call into vLLM fits its signature."""
+"""Each name that the plugin takes from vLLM must exist, and each call into vLLM must fit.
+
+What the plugin imports is looked up in the real vLLM, because `ty` grants any name to a lazy module
+such as `vllm.envs`, and any arguments to a cached function. What it does with objects is left to `ty`.
+"""
 
 import ast
+import contextlib
+import functools
 import inspect
-from collections.abc import Sequence
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_spyre_tests._interface import guards
-from vllm_spyre_tests._interface.sources import Source
-from vllm_spyre_tests._interface.values import Bound, Missing, Values, is_vllms
-
-_LEAVES = (ast.Return, ast.Raise, ast.Continue, ast.Break)
+from vllm_spyre_tests._interface.sources import (
+    Mismatch,
+    Missing,
+    Plugin,
+    Source,
+    bindings,
+    dotted_name,
+    is_vllms,
+)
+from vllm_spyre_tests._interface.type_checker import MISSING_ARGUMENT, MISSING_ATTRIBUTE, Error
 
 
 @dataclass(frozen=True)
-class Mismatch:
-    """One place in the plugin that does not fit vLLM."""
+class Call:
+    """This is the shape of one call. A `*args` is an `ast.Starred`, and a `**kwargs` is None."""
 
-    code: str
-    source: Source
-    line: int
-    name: str
-    """vLLM's."""
-    text: str
-    error: type[Exception]
+    place: str
+    positional: Sequence[Any]
+    keywords: Sequence[str | None]
+
+    @classmethod
+    def of(cls, node: ast.Call, place: str = "") -> "Call":
+        return cls(place, node.args, [keyword.arg for keyword in node.keywords])
+
+    def error_with(self, signature: inspect.Signature) -> str:
+        """This gives the text of the `TypeError` that the call would raise, or an empty one."""
+        plain = [argument for argument in self.positional if not isinstance(argument, ast.Starred)]
+        named = dict.fromkeys(filter(None, self.keywords))
+        is_complete = len(plain) == len(self.positional) and None not in self.keywords
+        try:
+            (signature.bind if is_complete else signature.bind_partial)(*plain, **named)
+        except TypeError as error:
+            return str(error)
+        return ""
 
 
-def misfit(signature: inspect.Signature, arguments: Sequence[Any], call: Sequence[Any]) -> str:
-    """Why a call with these arguments and keywords is a `TypeError`, or nothing."""
-    plain = [a for a in arguments if not isinstance(a, ast.Starred)]
-    named = {keyword.arg: None for keyword in call if keyword.arg}
-    is_whole = len(plain) == len(arguments) and len(named) == len(call)
+def of_what_is_imported(plugin: Plugin) -> Iterator[Mismatch]:
+    for source in plugin.sources.values():
+        for node in source.nodes:
+            if isinstance(node, ast.alias | ast.Attribute):
+                yield from _missing_from_a_module(plugin, source, node)
+            elif isinstance(node, ast.Call):
+                yield from _wrong_call_of_an_import(plugin, source, node)
+
+
+def of_objects(plugin: Plugin, errors: Iterable[Error]) -> Iterator[Mismatch]:
+    """This leaves out the errors of `ty` that Python need not raise, and names the others."""
+    for error in errors:
+        if error.rule == MISSING_ATTRIBUTE:
+            yield from _missing_from_an_object(plugin, error)
+        else:
+            yield from _wrong_call_of_a_method(plugin, error)
+
+
+def count_names_and_calls(plugin: Plugin, sources: Sequence[Source]) -> tuple[int, int]:
+    """Both are lower bounds, because `ty` does not say how many more it checked on objects."""
+    names = calls = 0
+    for source in sources:
+        for node in source.nodes:
+            match node:
+                case ast.alias():
+                    names += is_vllms(plugin.value_of(source, node))
+                case ast.Call(func=ast.Attribute(value=ast.Call(func=ast.Name("super")))):
+                    calls += bool(plugin.vllm_bases(source.class_around(node)))
+                case ast.Call(func=callee):
+                    holder = callee.value if isinstance(callee, ast.Attribute) else callee
+                    calls += is_vllms(plugin.value_of(source, holder))
+    return names, calls
+
+
+def _missing_from_a_module(
+    plugin: Plugin, source: Source, node: ast.alias | ast.Attribute
+) -> Iterator[Mismatch]:
     try:
-        (signature.bind if is_whole else signature.bind_partial)(*plain, **named)
-    except TypeError as error:
-        return str(error)
-    return ""
+        plugin.resolve(source, node)
+    except Missing as missing:
+        name, error = str(missing), ImportError if isinstance(node, ast.alias) else AttributeError
+        if name.rpartition(".")[2] not in _patched_attributes(plugin):
+            yield Mismatch("name", source, node, name, f"vLLM has no {name}", error)
 
 
-class Uses:
-    """Walks the code of one module that runs with the installed vLLM."""
+def _wrong_call_of_an_import(plugin: Plugin, source: Source, call: ast.Call) -> Iterator[Mismatch]:
+    callee = plugin.value_of(source, call.func)
+    if is_vllms(callee) and (inspect.isroutine(callee) or inspect.isclass(callee)):
+        with contextlib.suppress(TypeError, ValueError):  # it has no signature
+            if why := Call.of(call).error_with(inspect.signature(callee)):
+                yield _wrong_call(source, call, callee, why)
 
-    def __init__(self, values: Values, source: Source) -> None:
-        self._values, self._source = values, source
-        self.names = self.calls = 0
-        """How many were looked at."""
-        self.reached: list[ast.AST] = []
-        """The nodes that no guard keeps from running."""
 
-    def mismatches(self) -> list[Mismatch]:
-        return self._in_all(self._source.tree.body)
+def _missing_from_an_object(plugin: Plugin, error: Error) -> Iterator[Mismatch]:
+    """`ty` goes by the declared class, but the object may be patched or be of a subclass."""
+    node, source = error.node, error.source
+    if not (isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)):
+        return
+    printed_type = error.message.partition("`")[2].partition("`")[0]
+    if printed_type.startswith(("Self@", "type[Self@", "<super")):
+        classes: list[Any] = [source.class_around(node)]
+    else:
+        classes = [cls for name in _class_names(printed_type) for cls in _classes(plugin, name)]
+    bases = [base for cls in classes for base in plugin.vllm_bases(cls)]
+    if not bases or node.attr in _patched_attributes(plugin):
+        return
+    relatives = [] if printed_type.startswith("<super") else _relatives(plugin, classes)
+    if not any(cls is None or node.attr in _attributes(cls) for cls in [*bases, *relatives]):
+        name = f"{dotted_name(bases[0])}.{node.attr}"
+        yield Mismatch("name", source, node, name, f"vLLM has no {name}", AttributeError)
 
-    def _in_all(self, nodes: Sequence[ast.AST]) -> list[Mismatch]:
-        found: list[Mismatch] = []
-        for index, node in enumerate(nodes):
-            if isinstance(node, ast.If) and guards.is_guard(self._source, node.test):
-                sides: list[list[ast.AST]] = [[*node.body], [*node.orelse]]
-                if any(side and isinstance(side[-1], _LEAVES) for side in sides):
-                    for side in sides:  # what follows belongs to the side that stays
-                        side += [] if side and isinstance(side[-1], _LEAVES) else nodes[index + 1 :]
-                    return found + self._in_either(node.test, *sides)
-                found += self._in_either(node.test, *sides)
-            else:
-                found += self._in(node)
-        return found
 
-    def _in_either(
-        self, guard: ast.expr, if_so: Sequence[ast.AST], if_not: Sequence[ast.AST]
-    ) -> list[Mismatch]:
-        """Where the kit cannot tell which side runs, one of them must fit."""
-        if (holds := guards.outcome(self._values, self._source, guard)) is not None:
-            return self._in_all(if_so if holds else if_not)
-        certain = len(self.reached)
-        first, second = self._in_all(if_so), self._in_all(if_not)
-        del self.reached[certain:]
-        return list(dict.fromkeys(first + second)) if first and second else []
+def _wrong_call_of_a_method(plugin: Plugin, error: Error) -> Iterator[Mismatch]:
+    """`ty` points at the call if an argument is missing, and otherwise at the wrong argument."""
+    source = error.source
+    call = error.node if error.rule == MISSING_ARGUMENT else source.parents[error.node]
+    named = re.search(r"`(\w+)\.(\w+)`", error.message)
+    if named and isinstance(call, ast.Call) and not is_vllms(plugin.value_of(source, call.func)):
+        methods = (getattr(cls, named[2], None) for cls in _classes(plugin, named[1]))
+        if method := next((m for m in methods if inspect.isroutine(m) and is_vllms(m)), None):
+            yield _wrong_call(source, call, method, error.message)
 
-    def _in(self, node: ast.AST) -> list[Mismatch]:
-        source = self._source
-        match node:
-            case ast.IfExp() if guards.is_guard(source, node.test):
-                return self._in_either(node.test, [node.body], [node.orelse])
-            case ast.BoolOp(values=[first, *rest]) if guards.is_guard(source, first):
-                sides = (rest, []) if isinstance(node.op, ast.And) else ([], rest)
-                return self._in_either(first, *sides)
-            case ast.Try():
-                return self._in_a_try(node)
-            case ast.With(items=[ast.withitem(ast.Call() as call)]) if "suppress" in ast.unparse(
-                call
-            ):
-                return [
-                    m for m in self._in_all(node.body) if not guards.catches(call.args, m.error)
-                ]
-        found = self._at(node)
-        self.reached.append(node)
-        for field, value in ast.iter_fields(node):
-            if field not in ("annotation", "returns"):  # those that are evaluated fail the import
-                parts = value if isinstance(value, list) else [value]
-                found += self._in_all([part for part in parts if isinstance(part, ast.AST)])
-        return found
 
-    def _in_a_try(self, node: ast.Try) -> list[Mismatch]:
-        fallbacks = [h for h in node.handlers if not isinstance(h.body[-1], ast.Raise)]
-        found, taken = [], dict[ast.ExceptHandler, list[Mismatch]]()
-        for mismatch in self._in_all(node.body):
-            if handler := next(
-                (h for h in fallbacks if guards.catches([h.type], mismatch.error)), None
-            ):
-                taken.setdefault(handler, []).append(mismatch)
-            else:
-                found.append(mismatch)
-        for handler, caught in taken.items():
-            if of_the_fallback := self._in_all(handler.body):  # then neither way fits
-                found += caught + of_the_fallback
-        return found + self._in_all([] if taken else node.orelse) + self._in_all(node.finalbody)
+def _wrong_call(source: Source, call: ast.Call, callee: Any, why: str) -> Mismatch:
+    name, parameters = dotted_name(callee), ", ".join(inspect.signature(callee).parameters)
+    return Mismatch(
+        "call", source, call, name, f"the call does not fit {name}({parameters}): {why}"
+    )
 
-    def _at(self, node: ast.AST) -> list[Mismatch]:
-        values, source = self._values, self._source
-        if isinstance(node, ast.Call):
-            return self._call(node, values.quietly(source, node.func))
-        if not isinstance(node, ast.alias | ast.Attribute):
-            return []
-        if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
-            return []
-        try:
-            value = values.of(source, node)
-        except Missing as missing:
-            self.names += 1
-            text = f"vLLM has no {missing.name}"
-            return [
-                Mismatch("interface.name", source, node.lineno, missing.name, text, missing.error)
-            ]
-        holder = values.quietly(source, node.value) if isinstance(node, ast.Attribute) else value
-        self.names += is_vllms(getattr(holder, "of", holder))
-        return []
 
-    def _call(self, call: ast.Call, callee: Any) -> list[Mismatch]:
-        function = callee.function if isinstance(callee, Bound) else callee
-        if not (is_vllms(function) and (inspect.isroutine(function) or inspect.isclass(function))):
-            return []
-        try:
-            signature = inspect.signature(function)
-        except (TypeError, ValueError):
-            return []
-        self.calls += 1
-        arguments = [callee, *call.args] if isinstance(callee, Bound) else call.args
-        if not (why := misfit(signature, arguments, call.keywords)):
-            return []
-        name = f"{function.__module__}.{function.__qualname__}"
-        text = f"the call does not fit {name}({', '.join(signature.parameters)}): {why}"
-        return [Mismatch("interface.call", self._source, call.lineno, name, text, TypeError)]
+def _class_names(printed_type: str) -> list[str]:
+    """`Request | None` and `type[Request]` name that class, and `list[Request]` does not."""
+    outermost = printed_type.replace("type[", "").partition("[")[0]
+    return re.findall(r"(?<![~\w])\w+", outermost)
+
+
+@functools.cache
+def _classes(plugin: Plugin, name: str) -> list[Any]:
+    """`ty` prints a class without its module, so one that the plugin imports comes first."""
+    aliases = ((s, n) for s in plugin.sources.values() for n in s.nodes if isinstance(n, ast.alias))
+    imported = [plugin.value_of(source, alias) for source, alias in aliases if alias.name == name]
+    loaded = [
+        vars(m).get(name) for key, m in list(sys.modules.items()) if m and key.startswith("vllm.")
+    ]
+    vllms = [cls for cls in [*imported, *loaded] if isinstance(cls, type) and is_vllms(cls)]
+    return [*(own for own in plugin.classes if own.name == name), *dict.fromkeys(vllms)]
+
+
+def _relatives(plugin: Plugin, classes: Sequence[Any]) -> set[Any]:
+    """These are the classes, their subclasses in vLLM and in the plugin, and all their bases."""
+    family = [*classes]
+    for member in family:
+        family += type.__subclasses__(member) if isinstance(member, type) else []
+    family += [own for own in plugin.classes if set(classes) & set(plugin.ancestry(own))]
+    return {base for member in family for base in plugin.ancestry(member)}
+
+
+@functools.cache
+def _attributes(cls: type | ast.ClassDef) -> set[str]:
+    """A class has what its body binds, and what its methods assign to `self`."""
+    if isinstance(cls, ast.ClassDef):
+        dotted = [n for n in ast.walk(cls) if isinstance(n, ast.Attribute)]
+        stores = [n for n in dotted if isinstance(n.ctx, ast.Store)]
+        return {*bindings(cls), *(n.attr for n in stores if ast.unparse(n.value) == "self")}
+    with contextlib.suppress(OSError, TypeError, SyntaxError):  # the class has no source
+        if is_vllms(cls):
+            return {*vars(cls), *_attributes(ast.parse(inspect.getsource(cls)).body[0])}
+    return set(vars(cls))
+
+
+@functools.cache
+def _patched_attributes(plugin: Plugin) -> set[str]:
+    """The plugin sets these attributes on objects other than `self`."""
+    patched = set()
+    for source in plugin.sources.values():
+        for node in source.nodes:
+            match node:
+                case ast.Attribute(ctx=ast.Store()) if ast.unparse(node.value) != "self":
+                    patched.add(node.attr)
+                case ast.Call(func=ast.Name("setattr"), args=[_, ast.Constant(str(name)), _]):
+                    patched.add(name)
+    return patched
