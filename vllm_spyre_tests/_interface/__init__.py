@@ -1,1 +1,68 @@
-"""Reads a plugin against the installed vLLM. It runs in a process of its own, and starts no engine."""
+"""The kit imports a plugin's modules, and reads them against the installed vLLM.
+
+Every name that the plugin takes from vLLM must exist, inside functions too. Every override must
+accept what vLLM passes to it, and every call into vLLM must fit its signature.
+
+The type checker `ty` checks the attributes and methods of each object whose type it can infer, and
+the kit keeps the errors that concern vLLM. Your own configuration of `ty` and your `ignore`
+comments have no effect. If `ty` does not work, the tests of names and calls are inconclusive.
+
+Code behind a version guard is read only if it runs with this vLLM. A guard is a `try` that falls
+back, or a condition on a version, an attribute or a signature. Where the kit cannot work one out,
+one of its two sides must fit. A module that needs a library which is not installed is read, but
+not imported.
+"""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from vllm_spyre_tests._base.packages import package_folder
+from vllm_spyre_tests._interface import guards, imports, overrides, type_checker, uses
+from vllm_spyre_tests._interface.sources import Mismatch, Plugin
+from vllm_spyre_tests._records.findings import Finding, Inspection
+
+
+def main(wire: Connection) -> None:
+    """This runs in a process of its own, because it imports vLLM and the plugin."""
+    folder = wire.recv()
+    sys.path.append(str(folder.parent))
+    wire.send(_inspections(package_folder(folder.name) or folder))  # as an engine would find it
+    wire.poll(None)
+
+
+def _inspections(folder: Path) -> list[Inspection]:
+    with contextlib.suppress(Exception):  # as in an engine, vLLM is what imports the plugin first
+        importlib.import_module("vllm.entrypoints.llm")
+    plugin = Plugin(folder)
+    imported, for_another_vllm = imports.import_every_module(plugin)
+    sources = [source for name, source in plugin.sources.items() if name not in for_another_vllm]
+    try:
+        errors, notes = type_checker.errors_about_vllm(plugin), []
+    except type_checker.Unusable as why:
+        errors, notes = [], [f"the kit could not read {folder.name} with ty: {why}"]
+    found = [*uses.of_what_is_imported(plugin), *uses.of_objects(plugin, errors)]
+    found = guards.in_code_that_runs(found, plugin, sources)
+    names, calls = (0, 0) if notes else uses.count_names_and_calls(plugin, sources)
+    methods, wrong_overrides = overrides.check(plugin, sources)
+    return [
+        imported,
+        Inspection(name="names", count=names, findings=_findings("name", found), notes=(*notes,)),
+        Inspection(
+            name="overrides", count=methods, findings=_findings("override", wrong_overrides)
+        ),
+        Inspection(name="calls", count=calls, findings=_findings("call", found), notes=(*notes,)),
+    ]
+
+
+def _findings(kind: str, mismatches: Iterable[Mismatch]) -> tuple[Finding, ...]:
+    distinct = {
+        (m.source.file, m.node.lineno, m.text, m.name) for m in mismatches if m.kind == kind
+    }
+    return tuple(
+        Finding(code=f"interface.{kind}", message=f"{file}:{line}: {text}", words=name)
+        for file, line, text, name in sorted(distinct)
+    )
