@@ -23,7 +23,7 @@ def closest_call(session: Session, spec: EngineSpec) -> str:
     requests = [Request(prompts.of_length(n), max_tokens=8) for n in (9, longest, 30)]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "capture.pt")
-        transcript = session.engines.run_afresh(spec, requests, (1, path))
+        transcript = session.engines.run_on_fresh_engine(spec, requests, (1, path))
         if transcript.crash:
             return transcript.crash.cause[:200]
         query = Query(request=requests[1], tokens=transcript[1].tokens)
@@ -46,7 +46,7 @@ def main() -> None:
             sharded = spec.executor == "mp" and spec.model.id == "tiny-llama"
             is_plain = spec.setup.kind == "decoder" and not (spec.server or spec.is_rehearsal)
             if spec.starts and is_plain and (spec.is_least_parallel or sharded):
-                session.get_ready([spec])
+                session.fetch_models([spec])
                 with contextlib.suppress(EngineRefused):  # an architecture that it does not claim
                     print(f"{spec.id}: {closest_call(session, spec)}", flush=True)
 

@@ -22,7 +22,7 @@ from vllm_spyre_tests import EngineSetup, Mode
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._processes import machine
-from vllm_spyre_tests._session.services import for_services
+from vllm_spyre_tests._session.services import service_environment
 from vllm_spyre_tests._vllm import rendezvous
 from vllm_spyre_tests.suite._inputs import NATURAL
 
@@ -76,7 +76,7 @@ def against_peer(folder: Path, pairs: int) -> Iterator[Row]:
     """Both sides keep their cache of Hugging Face's answers, which the first pair may have to fill."""
     source = peer.fetch()
     locate.fetch(peer.MODEL, None, None)
-    contained = for_services(machine.cores())
+    contained = service_environment(machine.cores())
     del contained["OMP_NUM_THREADS"]
     env = contained | {"VLLM_SPYRE_TEST_MODEL_LIST": peer.MODEL}
     same = (*KIT, "check", "--model", peer.MODEL, "-m", "basic and not server and not multi")
@@ -117,7 +117,7 @@ def long_reference(folder: Path, pairs: int) -> Iterator[Row]:
 def _bare_script(folder: Path) -> float:
     eager = registry.load("eager")
     setup = EngineSetup(mode=Mode.CONTINUOUS, shapes=eager.shapes, dtype="float32")
-    env = {**for_services(machine.cores()), **eager.environment(setup)}
+    env = {**service_environment(machine.cores()), **eager.environment(setup)}
     env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     model = str(locate.on_disk("tiny-llama", None, None))
     script = (sys.executable, str(Path(__file__).with_name("bare.py")), model, *NATURAL)

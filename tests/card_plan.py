@@ -12,8 +12,7 @@ from pathlib import Path
 import pytest
 
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._pytest.items import planned
-from vllm_spyre_tests._pytest.options import SUITE
+from vllm_spyre_tests._pytest import SUITE, planned
 from vllm_spyre_tests._vllm import server, trials, vllm_api
 
 
@@ -34,7 +33,7 @@ def facts(spec):
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
-    given = parser.parse_args(list(server._flags({"model": str(folder), **arguments})))
+    given = parser.parse_args(list(server.command_line_flags({"model": str(folder), **arguments})))
     config = AsyncEngineArgs.from_cli_args(given).create_engine_config(
         UsageContext.OPENAI_API_SERVER
     )

@@ -7,8 +7,7 @@ import pytest
 from faultbank.planting import copy_plugin
 from tests.kit import Kit
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._session.references import References
-from vllm_spyre_tests._session.services import Services
+from vllm_spyre_tests._session import References, Services
 
 collect_ignore = ["stored"]  # `test_promises.py` runs the programs there
 

@@ -4,10 +4,8 @@ import numpy as np
 
 from vllm_spyre_tests import Capability, Output, Request, Shapes, Transcript
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._judge.transcript import Judge
-from vllm_spyre_tests._judge.verdict import verdict_of
-from vllm_spyre_tests._records.expected import Query
-from vllm_spyre_tests._records.recordings import Claims, Recording
+from vllm_spyre_tests._judge import Judge, verdict_of
+from vllm_spyre_tests._records import Claims, Query, Recording
 
 FLOAT32 = Claims(dtype="float32", capabilities=(Capability.RAW_LOGPROBS,))
 
@@ -58,6 +56,13 @@ def spoiled(original, **changes):
 def asking(original, **changes):
     """The same output, as the answer to another request."""
     return original.but(requests=[original.requests[0].but(**changes), *original.requests[1:]])
+
+
+def with_a_refusal(original, **changes):
+    """The same transcript, and a second request with these changes, which the engine refused."""
+    refusal = Output(request=1, refusal="ValueError: not here")
+    asked = original.requests[0].but(**changes)
+    return original.but(requests=[*original.requests, asked], outputs=[*original.outputs, refusal])
 
 
 def shifted(original, amount, position=None):

@@ -9,15 +9,12 @@ import pytest
 
 from tests.kit import HEADER, ONE_ENGINE, beside
 from tests.test_damaged_models import hub_of
-from vllm_spyre_tests import plugin
+from vllm_spyre_tests import UsageError, plugin
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._base import files
-from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._config.prompt_files import read_prompts
-from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._config import Options, Settings, read_prompts
 from vllm_spyre_tests._models import contents, locate
-from vllm_spyre_tests._report import text
-from vllm_spyre_tests._report.tally import Tally
+from vllm_spyre_tests._report import Tally, text
 
 _KEYS = 'modes = ["static"]\n'
 _TABLE = "[tool.vllm-spyre-tests]\n"
@@ -122,7 +119,7 @@ def test_code_in_another_repository_is_fetched_for_a_model_that_is_trusted(warm)
         "code/own.py", "from transformers import LlamaConfig\nclass Own(LlamaConfig): pass"
     )
     program = (
-        "from vllm_spyre_tests._session.references import References, Services\n"
+        "from vllm_spyre_tests._session import References, Services\n"
         f"print(References(Services(), None).of({str(folder)!r}, None, 'decoder', True).vocabulary)"
     )
     with hub_of(code.parent) as url:

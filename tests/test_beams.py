@@ -4,7 +4,7 @@ import pytest
 
 from tests import honest
 from vllm_spyre_tests import Output, Request, Transcript
-from vllm_spyre_tests._records.expected import Query
+from vllm_spyre_tests._records import Query
 
 
 def searched(reference, keep):

@@ -7,8 +7,8 @@ import pytest
 
 from tests import honest
 from vllm_spyre_tests import EngineStep, Transcript
-from vllm_spyre_tests._records.transcripts import Bounds, Counts
-from vllm_spyre_tests._vllm.observers import container_sizes
+from vllm_spyre_tests._records import Bounds, Counts
+from vllm_spyre_tests._vllm import container_sizes
 from vllm_spyre_tests.suite import test_crossings
 
 BOUNDS = Bounds(slots=2, tokens=128, context=512, block=64, pool=36, volume=1024)

@@ -3,9 +3,8 @@
 from tests import honest
 from vllm_spyre_tests import Capability, Request, Tolerance
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._judge.transcript import Judge
-from vllm_spyre_tests._judge.verdict import verdict_of
-from vllm_spyre_tests._report.tally import Tally
+from vllm_spyre_tests._judge import Judge, verdict_of
+from vllm_spyre_tests._report import Tally
 
 _CACHES = honest.FLOAT32.but(capabilities=(Capability.RAW_LOGPROBS, Capability.PREFIX_CACHING))
 

@@ -8,7 +8,7 @@ import pytest
 
 from vllm_spyre_tests import Request, UsageError
 from vllm_spyre_tests._models import by_type, contents, locate
-from vllm_spyre_tests._records.expected import Query
+from vllm_spyre_tests._records import Query
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from vllm_spyre_tests._vllm.calls import Calls
+from vllm_spyre_tests._vllm import Calls
 
 
 def test_an_answer_may_outlast_the_timeout_while_the_servers_count_rises():

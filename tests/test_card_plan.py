@@ -11,12 +11,11 @@ from tokenizers import Tokenizer, models
 
 from tests.kit import ROOT
 from vllm_spyre_tests import Mode, UsageError
-from vllm_spyre_tests._backends import cards, supported
-from vllm_spyre_tests._backends.rehearsal import STAND_IN
-from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._backends import STAND_IN, cards, supported
+from vllm_spyre_tests._config import Options, Settings
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._plan.planning import plan
-from vllm_spyre_tests._processes.containment import CONTAINED
+from vllm_spyre_tests._plan import plan
+from vllm_spyre_tests._processes import CONTAINED
 
 # Collects the suite as either plugin would have it, and prints the engines that have a test.
 _COUNT = """

@@ -11,13 +11,13 @@ import pytest
 
 from vllm_spyre_tests import DevicesBusy, EngineFacts, EngineSetup, Mode, Request, Shapes
 from vllm_spyre_tests._backends import cards, locks, registry
-from vllm_spyre_tests._base.log import log
-from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._base import log
+from vllm_spyre_tests._config import Options, Settings
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._plan.planning import plan
-from vllm_spyre_tests._records.transcripts import Crash
-from vllm_spyre_tests._session.session import Session
-from vllm_spyre_tests._vllm.base import StartFailed
+from vllm_spyre_tests._plan import plan
+from vllm_spyre_tests._records import Crash
+from vllm_spyre_tests._session import Session
+from vllm_spyre_tests._vllm import StartFailed
 
 _HOLD = "import sys; files = [*map(open, sys.argv[1:])]; print(flush=True); sys.stdin.read()"
 _CLAIM = """
@@ -120,7 +120,7 @@ def test_a_worker_of_the_same_run_is_waited_for_past_the_limit(vfio, monkeypatch
 def test_busy_cards_fail_a_start_without_ruling_out_the_next(vfio, services, tmp_path, monkeypatch):
     (tmp_path / "vllm-spyre-tests.toml").write_text("timeouts.cards = 0.3")
     settings, said = Settings(Options(model=["tiny-llama"], backend=["sendnn"]), tmp_path), []
-    monkeypatch.setattr(log, "info", said.append)
+    monkeypatch.setattr(log.log, "info", said.append)
     engines, spec = Session(settings, services).engines, plan(settings, FEATURES)[0]
     for _ in range(2):
         with running(_HOLD, vfio / "9"), running(_HOLD, vfio / "10") as stranger:

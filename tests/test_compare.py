@@ -9,10 +9,7 @@ import pytest
 from faultbank.planting import Patch, bank, planted
 from tests import honest
 from tests.test_page import HOSTILE, in_browser
-from vllm_spyre_tests._report import stored
-from vllm_spyre_tests._report.comparison import Comparison
-from vllm_spyre_tests._report.folder import ReportFolder
-from vllm_spyre_tests._report.tally import Tally
+from vllm_spyre_tests._report import Comparison, ReportFolder, Tally, stored
 
 STORED = Path(__file__).with_name("stored")
 _SELECTION = "natural or prefix_is_reused and all or full_batch or unseeded or top_k-churn"

@@ -7,17 +7,14 @@ import shutil
 import huggingface_hub.errors
 import pytest
 
-from vllm_spyre_tests import EngineSetup, Mode
+from vllm_spyre_tests import EngineSetup, Mode, UsageError
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._base import files
-from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._config.prompt_files import read_prompts
-from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._config import Options, Settings, read_prompts
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import contents, locate
-from vllm_spyre_tests._plan.planning import plan
-from vllm_spyre_tests._records.known_failures import Where
-from vllm_spyre_tests._records.scenarios import Scenario
+from vllm_spyre_tests._plan import plan
+from vllm_spyre_tests._records import Scenario, Where
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MICRO = "ibm-ai-platform/micro-g3.3-8b-instruct-1b"

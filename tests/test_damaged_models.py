@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.kit import serving
-from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._cli.main import main
+from vllm_spyre_tests import UsageError
+from vllm_spyre_tests._cli import main
 from vllm_spyre_tests._models import locate
 
 COMMIT = "a" * 40
@@ -62,7 +62,7 @@ def test_doctor_and_a_run_name_the_damage(kit, words, capsys, monkeypatch):
     _DAMAGE[words](folder)
     monkeypatch.setattr("vllm_spyre_tests._cli.main.interrupt_once", lambda: None)
     monkeypatch.setattr("vllm_spyre_tests._cli.doctor._plan", lambda _: iter(()))
-    assert main(["doctor", "--model", str(folder)]) == 1
+    assert main.main(["doctor", "--model", str(folder)]) == 1
     assert words in capsys.readouterr().out.partition("Problems")[2]
     with pytest.raises(UsageError, match=words):
         locate.fetch(str(folder), None, None)

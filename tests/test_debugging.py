@@ -12,7 +12,7 @@ import pytest
 
 from faultbank.planting import Patch, planted
 from tests.kit import ONE_ENGINE, wait_for
-from vllm_spyre_tests._pytest.options import SUITE
+from vllm_spyre_tests._pytest import SUITE
 
 _STEP = "output = self.model_runner.execute_model(scheduler_output)"
 _ONE_TEST = ("check", *ONE_ENGINE, "-k", "test_one_request")

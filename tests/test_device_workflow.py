@@ -9,8 +9,7 @@ from pathlib import Path
 
 import yaml
 
-from vllm_spyre_tests._backends import cards, locks
-from vllm_spyre_tests._backends.rehearsal import STAND_IN
+from vllm_spyre_tests._backends import STAND_IN, cards, locks
 
 ROOT = Path(__file__).parent.parent
 _SETUP = """

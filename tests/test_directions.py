@@ -9,12 +9,16 @@ from faultbank.planting import bank, copy_plugin, planted
 from tests import honest
 from vllm_spyre_tests import Output, Request, Transcript
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._judge.directions import Pool, _described
-from vllm_spyre_tests._judge.regression import Table, best_explanations, estimates
-from vllm_spyre_tests._judge.transcript import Judge
-from vllm_spyre_tests._judge.verdict import verdict_of
-from vllm_spyre_tests._records.expected import Query
-from vllm_spyre_tests._records.locations import Location
+from vllm_spyre_tests._judge import (
+    ErrorPool,
+    Judge,
+    Table,
+    best_explanations,
+    describe_explanation,
+    estimates,
+    verdict_of,
+)
+from vllm_spyre_tests._records import Location, Query
 
 NINE_BITS = honest.FLOAT32.but(dtype="float16", precision="dlfloat16")
 MLP, SCORES = "model.layers.{}.mlp", "model.layers.{}.self_attn.k_proj"
@@ -50,7 +54,7 @@ def noisy(reference, scales, first, count, tokens=1, role="scenario"):
 
 def verdicts(reference, scales, tests=1):
     """Of so many tests on one engine."""
-    pool, calibration = Pool(), noisy(reference, scales, 0, 24, role="calibration")
+    pool, calibration = ErrorPool(), noisy(reference, scales, 0, 24, role="calibration")
     for number in range(tests):
         scenario = noisy(reference, scales, 100 + 4 * number, 4, tokens=8)
         case = honest.case(reference, scenario, claims=NINE_BITS, calibration=calibration)
@@ -145,7 +149,7 @@ def test_layers_that_fit_alike_are_listed_and_none_is_named(tiny):
     effect, noise, *own = random.normal(size=(4, 400))
     table = Table(twins, effect + noise, effect + 0.02 * np.array(own), *[np.arange(400) // 10] * 2)
     estimate = estimates(table, lambda *_: 0.01)[-1]
-    text, location = _described(estimate, best_explanations(table), table)
+    text, location = describe_explanation(estimate, best_explanations(table), table)
     assert (location, "The evidence also fits layer" in text) == (None, True)
 
 
@@ -155,7 +159,7 @@ def test_a_few_long_requests_do_not_hide_what_all_agree_on(tiny):
     scenario = noisy(tiny, scales, 100, 2, tokens=100)
     case = honest.case(tiny, scenario, claims=NINE_BITS, calibration=calibration)
     assert (
-        str(verdict_of(case, Judge(NINE_BITS, tiny, FEATURES, Pool()), FEATURES).location)
+        str(verdict_of(case, Judge(NINE_BITS, tiny, FEATURES, ErrorPool()), FEATURES).location)
         == "layer 1, mlp"
     )
 

@@ -11,7 +11,7 @@ from docs.generate.pages import FOLDER, pages
 from tests.kit import ROOT
 from vllm_spyre_tests._config import files
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._judge.registry import codes
+from vllm_spyre_tests._judge import codes
 
 DOCS = ROOT / "docs"
 SHIPPED = files.shipped("known_failures").content.known_failures

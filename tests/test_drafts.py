@@ -4,8 +4,7 @@ import pytest
 
 from tests import honest
 from vllm_spyre_tests import Request
-from vllm_spyre_tests._records.expected import CERTAIN, Query
-from vllm_spyre_tests._records.transcripts import Bounds
+from vllm_spyre_tests._records import CERTAIN, Bounds, Query
 
 
 def leads(reference, drafter, prompt, tokens, starts):

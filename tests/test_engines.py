@@ -7,19 +7,14 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models
 
 from tests.kit import HEADER, ONE_ENGINE
-from vllm_spyre_tests import Request
+from vllm_spyre_tests import Engine, Prompts, Request, Transcript
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._config import Options, Settings
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import locate
-from vllm_spyre_tests._plan.planning import plan
-from vllm_spyre_tests._pytest.fixture import Engine
-from vllm_spyre_tests._records.transcripts import Transcript
-from vllm_spyre_tests._session.extra_requests import probe_requests
-from vllm_spyre_tests._session.prompts import Prompts
-from vllm_spyre_tests._session.services import Services
-from vllm_spyre_tests._session.session import Session
-from vllm_spyre_tests._vllm.payloads import Reply
+from vllm_spyre_tests._plan import plan
+from vllm_spyre_tests._session import Services, Session, probe_requests
+from vllm_spyre_tests._vllm import Reply
 
 CASES = Path(__file__).with_name("cases")
 _CHANGE_EAGER = """
@@ -133,9 +128,7 @@ def test_trials_stay_within_vllms_limit_on_bad_words(services, tmp_path, monkeyp
         return Transcript(requests=requests, outputs=outputs)
 
     monkeypatch.setattr(recorder, "baseline", baseline)
-    request = (
-        Trials(Engine(recorder, settings), Prompts(recorder.reference, "")).bad_words().request
-    )
+    request = Trials(Engine(recorder), Prompts(recorder.reference, "")).bad_words().request
     assert 100 < 2 * len(request.bad_words) <= 128
 
 

@@ -8,9 +8,8 @@ import psutil
 import pytest
 
 from tests.kit import HEADER, ONE_ENGINE, wait_for
-from vllm_spyre_tests._processes.children import LAUNCHER, Child
-from vllm_spyre_tests._processes.services import Service
-from vllm_spyre_tests._vllm.logs import root_cause
+from vllm_spyre_tests._processes import LAUNCHER, Child, Service
+from vllm_spyre_tests._vllm import root_cause
 
 _SIGNALLING = """
 import os, signal

@@ -5,9 +5,9 @@ import pytest
 
 from tests import honest
 from vllm_spyre_tests import Constraint, Request
-from vllm_spyre_tests._judge.constraints import breach
-from vllm_spyre_tests._records.expected import Query
-from vllm_spyre_tests._reference.grammar import Grammar
+from vllm_spyre_tests._judge import violation
+from vllm_spyre_tests._records import Query
+from vllm_spyre_tests._reference import Grammar
 
 DIGITS = list(b"0123456789")
 
@@ -121,7 +121,7 @@ def _of(schema):
     ],
 )
 def test_constraints(constraint, text, whole, fine):
-    assert (breach(constraint, text, whole) is None) == fine
+    assert (violation(constraint, text, whole) is None) == fine
 
 
 @pytest.mark.parametrize(

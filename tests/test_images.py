@@ -10,9 +10,8 @@ from tests import honest
 from vllm_spyre_tests import Image, Output, Request, Transcript, UsageError
 from vllm_spyre_tests._base import files
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._judge.transcript import Judge
-from vllm_spyre_tests._records.expected import Query
-from vllm_spyre_tests._records.scenarios import Scenario
+from vllm_spyre_tests._judge import Judge
+from vllm_spyre_tests._records import Query, Scenario
 
 MESSAGES = [{"role": "user", "content": "See <image>."}]
 DRAWN = Image(seed=1, width=40, height=20)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._processes.children import Child
+from vllm_spyre_tests._processes import Child
 
 _FILES = {
     "__init__.py": "",

@@ -6,13 +6,12 @@ import pytest
 
 from tests import honest
 from tests.honest import FLOAT32, asking, shifted, spoiled, verdict
-from vllm_spyre_tests import Output, Request, Transcript
-from vllm_spyre_tests._base.terms import Tolerance
+from vllm_spyre_tests import Output, Request, Tolerance, Transcript
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._judge.limits import limits_for
+from vllm_spyre_tests._judge import limits_for
 from vllm_spyre_tests._models import locate
-from vllm_spyre_tests._records.expected import Rounding, distance
-from vllm_spyre_tests._reference.client import Reference
+from vllm_spyre_tests._records import Rounding, distance
+from vllm_spyre_tests._reference import Reference
 
 
 @pytest.fixture

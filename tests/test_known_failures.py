@@ -14,12 +14,11 @@ from vllm_spyre_tests import (
     Mode,
     Request,
     Transcript,
+    UsageError,
 )
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._config import files
-from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._records.transcripts import Bounds, Crash
+from vllm_spyre_tests._config import Options, Settings, files
+from vllm_spyre_tests._records import Bounds, Crash
 
 SHIPPED = files.shipped("known_failures").content.known_failures
 _ENTRY = """

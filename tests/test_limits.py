@@ -6,10 +6,9 @@ import sys
 import pytest
 
 from tests import honest
-from vllm_spyre_tests import Constraint, Output, Request, Transcript
+from vllm_spyre_tests import Constraint, Output, Request, Transcript, UsageError
 from vllm_spyre_tests._base import files
-from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._records.scenarios import Scenario
+from vllm_spyre_tests._records import Scenario
 
 
 def answered(constraint, text):

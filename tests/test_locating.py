@@ -6,12 +6,10 @@ import pytest
 
 from faultbank.planting import bank, planted
 from tests.kit import HEADER, ONE_ENGINE
-from vllm_spyre_tests._judge.location import located
-from vllm_spyre_tests._records.findings import Finding
-from vllm_spyre_tests._records.locations import Comparison, Stage
-from vllm_spyre_tests._records.transcripts import Transcript
-from vllm_spyre_tests._records.verdicts import Judgement, Limits, Trace, Verdict
-from vllm_spyre_tests._report.rows import Row
+from vllm_spyre_tests import Transcript
+from vllm_spyre_tests._judge import located
+from vllm_spyre_tests._records import Comparison, Finding, Judgement, Limits, Stage, Trace, Verdict
+from vllm_spyre_tests._report import Row
 
 FAULTS = bank()
 BASIC = ("check", *ONE_ENGINE, "-m", "basic")
@@ -135,7 +133,7 @@ def test_a_red_row_has_the_figures_of_its_failure_and_no_headroom(order):
         names = {"id": "t", "backend": "b", "mode": "m", "model": "model"}
         limits = Limits(logprob=1e-3, origin="float32")
         row.outcomes[outcome] += 1
-        row.take_figures(Verdict(**names, outcome=outcome, max_error=error, limits=limits))
+        row.add_figures(Verdict(**names, outcome=outcome, max_error=error, limits=limits))
     assert row.figures() == ("7.0e-06", "1.0e-03", "-")
 
 
@@ -163,5 +161,5 @@ def test_a_red_row_leaves_out_the_errors_of_right_requests():
     )
     row = Row("b", "m", "model", "", outcomes=Counter(failed=1))
     names = {"id": "t", "backend": "b", "mode": "m", "model": "model"}
-    row.take_figures(Verdict(**names, outcome="failed", max_error=7e-6, failure=failure))
+    row.add_figures(Verdict(**names, outcome="failed", max_error=7e-6, failure=failure))
     assert row.figures()[0] == "-"

@@ -7,10 +7,9 @@ import sys
 import pytest
 
 from tests import honest
-from vllm_spyre_tests import Output, Request, Transcript
+from vllm_spyre_tests import Output, Prompts, Request, Transcript
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._judge.transcript import Judge
-from vllm_spyre_tests._session.prompts import Prompts
+from vllm_spyre_tests._judge import Judge
 
 _ANOTHER_DEVICE = """
 import json, sys, torch, transformers

@@ -5,7 +5,7 @@ import pytest
 from tests import honest
 from tests.honest import asking, shifted, spoiled, verdict
 from vllm_spyre_tests import Request
-from vllm_spyre_tests._records.transcripts import Crash
+from vllm_spyre_tests._records import Crash
 
 
 @pytest.fixture(scope="module")

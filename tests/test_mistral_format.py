@@ -7,7 +7,7 @@ import pytest
 
 from tests import honest
 from vllm_spyre_tests import UsageError
-from vllm_spyre_tests._base.errors import NoReference
+from vllm_spyre_tests._base import NoReference
 from vllm_spyre_tests._models import contents, locate
 
 

@@ -12,10 +12,9 @@ import pytest
 
 from vllm_spyre_tests import UsageError
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._config import Options, Settings
 from vllm_spyre_tests._models import contents, drafters, folders, locate, miniature, variants
-from vllm_spyre_tests._report import architectures
-from vllm_spyre_tests._report.rows import Row
+from vllm_spyre_tests._report import Row, architectures
 
 FINGERPRINTS = {
     "tiny-llama": "13e61747099e7a5c",
@@ -220,3 +219,8 @@ def test_the_table_of_architectures_calls_passed_only_what_was_compared():
         ["c", "c", "not supported", "-"],
         ["d", "d", "only known failures", "-"],
     ]
+
+
+def test_the_bound_on_a_models_cache():
+    folder = locate.fetch("tiny-qwen3", None, None, weights=False)
+    assert contents.float32_cache_size(folder, 10) == 2 * 4 * 2 * (2 * 64) * 10

@@ -7,8 +7,7 @@ import sys
 import pytest
 
 from vllm_spyre_tests import Capability, DevicesBusy, EngineSetup, Mode, UsageError
-from vllm_spyre_tests._backends import cards, locks, native, platform
-from vllm_spyre_tests._backends.platform import Platform
+from vllm_spyre_tests._backends import Platform, cards, locks, native, platform
 
 DTYPES = ["bfloat16", "float16", "float32"]
 GPUS = Platform(

@@ -10,9 +10,7 @@ from tests import honest
 from tests.kit import HEADER, serving
 from vllm_spyre_tests import Output, Request, Transcript
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed
-from vllm_spyre_tests._vllm.http import Driver
-from vllm_spyre_tests._vllm.server import RunningServer
+from vllm_spyre_tests._vllm import Driver, NoAnswer, RunningServer, StartFailed
 
 KEY = "a-key-that-must-stay-secret"
 _ONE_MODEL = [{"id": "m"}]

@@ -4,7 +4,7 @@ import pytest
 
 from tests.kit import HEADER, ONE_ENGINE, ROOT, beside, serving
 from vllm_spyre_tests import Adapter, Request, installed_version
-from vllm_spyre_tests._records.expected import Query
+from vllm_spyre_tests._records import Query
 
 _OWN = """
 @pytest.mark.server

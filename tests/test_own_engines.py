@@ -7,11 +7,10 @@ import pytest
 
 from tests.kit import HEADER, ONE_ENGINE
 from vllm_spyre_tests import UsageError
-from vllm_spyre_tests._base.options import EngineOptions
-from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._base import EngineOptions
+from vllm_spyre_tests._config import Options, Settings
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._plan.planning import plan
-from vllm_spyre_tests._plan.variations import with_options
+from vllm_spyre_tests._plan import plan, with_options
 
 _MARKED = """
 two = pytest.mark.vllm_engine(shapes={"slots": 2}, engine_args={"max_logprobs": 7})

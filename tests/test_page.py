@@ -9,8 +9,7 @@ import subprocess
 import pytest
 
 from tests import honest
-from vllm_spyre_tests._report import html, text
-from vllm_spyre_tests._report.tally import Tally
+from vllm_spyre_tests._report import Tally, html, text
 
 HOSTILE = "</pre><script>document.title='ran'</script><img src=x>\x1b]0;title\x07\n::error::x"
 _MEASURE = """<iframe src="report.html" width=1200 height=900 onload="
@@ -78,6 +77,6 @@ def test_terminal_and_job_summary_keep_text_as_text(tiny, tmp_path, monkeypatch)
     summary = (tmp_path / "summary.md").read_text()
     assert "| eager | static |" in summary
     assert "<script" not in summary
-    for shown in (text.terminal(tally), text.harmless(HOSTILE)):
+    for shown in (text.terminal(tally), text.escape_for_terminal(HOSTILE)):
         assert "\x1b" not in shown
         assert not re.search(r"(?m)^\s*::", shown)

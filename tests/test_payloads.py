@@ -3,7 +3,7 @@
 import pytest
 
 from tests import honest
-from vllm_spyre_tests._vllm.payloads import Reply
+from vllm_spyre_tests._vllm import Reply
 
 
 def entry(token, logprob):

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.kit import ONE_ENGINE
-from vllm_spyre_tests._config import files
-from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._config import Options, Settings, files
 
 STORED = Path(__file__).with_name("stored")
 FIRST = STORED / "format-1"

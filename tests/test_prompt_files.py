@@ -8,10 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from vllm_spyre_tests import Prompts
-from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._config.prompt_entries import Conversation
-from vllm_spyre_tests._config.prompt_files import read_prompts
+from vllm_spyre_tests import Prompts, UsageError
+from vllm_spyre_tests._config import Conversation, read_prompts
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests.suite.test_workloads import _encoded
 

@@ -9,11 +9,10 @@ import pytest
 
 from tests import honest
 from tests.kit import ONE_ENGINE
+from vllm_spyre_tests import UsageError
 from vllm_spyre_tests._base import files
-from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._models import locate
-from vllm_spyre_tests._report.folder import ReportFolder
-from vllm_spyre_tests._report.tally import Tally
+from vllm_spyre_tests._report import ReportFolder, Tally
 
 STORED = Path(__file__).with_name("stored")
 
@@ -132,6 +131,6 @@ def test_a_full_disk_moves_the_rest_elsewhere(tmp_path, tiny, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     folder.save(honest.case(tiny, honest.transcript(tiny)))
     folder.finish(Tally(), complete=True)
-    assert "No space left" in folder.trouble
+    assert "No space left" in folder.write_error
     (saved,) = folder.path.glob("transcripts/*.json")
     assert json.loads(saved.read_text())["transcripts"]

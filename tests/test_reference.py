@@ -13,15 +13,14 @@ import pytest
 from tests import honest
 from tests.kit import ROOT, beside
 from vllm_spyre_tests import Output, Request
-from vllm_spyre_tests._base.cache import Cache
-from vllm_spyre_tests._base.errors import NoRoom
+from vllm_spyre_tests._base import Cache, NoRoom
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._judge.transcript import Judge
+from vllm_spyre_tests._judge import Judge
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._processes import machine
-from vllm_spyre_tests._records.expected import Query
-from vllm_spyre_tests._reference.client import Reference
-from vllm_spyre_tests._session.references import References
+from vllm_spyre_tests._records import Query
+from vllm_spyre_tests._reference import Reference
+from vllm_spyre_tests._session import References
 
 _GENERATE = """
 import json, sys, torch

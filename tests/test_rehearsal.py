@@ -6,8 +6,7 @@ import sys
 
 from faultbank.planting import copy_plugin
 from vllm_spyre_tests import EngineSetup, Mode, Shapes
-from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._backends.rehearsal import STAND_IN
+from vllm_spyre_tests._backends import STAND_IN, registry
 
 _ROUNDING = """
 import torch, torch_sendnn

@@ -1,8 +1,6 @@
 """A spawned worker of rank 0 opens torch's store, as in the versions of vLLM that meet over TCP."""
 
-from vllm_spyre_tests._processes.children import LAUNCHER, Child
-from vllm_spyre_tests._processes.containment import CONTAINED
-from vllm_spyre_tests._processes.services import Service
+from vllm_spyre_tests._processes import CONTAINED, LAUNCHER, Child, Service
 
 _ENGINE = """
 import multiprocessing

@@ -9,9 +9,8 @@ import pytest
 
 from tests.kit import HEADER, ONE_ENGINE, serving, wait_for
 from tests.test_promises import STORED
-from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._report.folder import ReportFolder
-from vllm_spyre_tests._report.tally import Tally
+from vllm_spyre_tests import UsageError
+from vllm_spyre_tests._report import ReportFolder, Tally
 
 _HANGS = """
 import os, pathlib, time

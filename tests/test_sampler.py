@@ -7,11 +7,9 @@ from hypothesis import strategies as st
 
 from tests import honest
 from vllm_spyre_tests import Capability, Output, Request
-from vllm_spyre_tests._judge.checks.draws import Drawn, lost_bets
-from vllm_spyre_tests._judge.evidence import Answer, TokenStep
-from vllm_spyre_tests._judge.sampler import Draw, choose
-from vllm_spyre_tests._records.expected import Expected, ExpectedToken
-from vllm_spyre_tests._reference.shortlist import _grouped
+from vllm_spyre_tests._judge import Answer, Draw, Drawn, TokenStep, choose, distribution_findings
+from vllm_spyre_tests._records import Expected, ExpectedToken
+from vllm_spyre_tests._reference import grouped_tail
 
 LOGITS = np.log([0.4, 0.3, 0.15, 0.1, 0.05]) + 2
 EOS = [0]
@@ -33,7 +31,7 @@ def accepted(
     expected = ExpectedToken(
         logprobs=dict(enumerate(logits - normaliser)),
         normaliser=normaliser,
-        tail=_grouped(np.array(tail) - normaliser),
+        tail=grouped_tail(np.array(tail) - normaliser),
         seed_noise=() if seed_noise is None else tuple(np.log(seed_noise)),
     )
     bounds = dict.fromkeys(["bound", "lone_bound", "normaliser_bound"], noise)
@@ -144,14 +142,16 @@ def draws(seed, power=1.0, shared=False, frozen=False):
 
 
 def test_right_draws_raise_no_alarm():
-    assert not [finding for seed in range(40) for finding in lost_bets(list(draws(seed)))]
+    assert not [
+        finding for seed in range(40) for finding in distribution_findings(list(draws(seed)))
+    ]
 
 
 @pytest.mark.parametrize(
     "fault", [{"power": 1.6}, {"power": 0.6}, {"shared": True}, {"frozen": True}]
 )
 def test_wrong_draws_are_caught(fault):
-    assert all(list(lost_bets(list(draws(seed, **fault)))) for seed in range(5))
+    assert all(list(distribution_findings(list(draws(seed, **fault)))) for seed in range(5))
 
 
 def test_a_cold_row_that_is_sampled_hot_fails(tiny):

@@ -6,12 +6,11 @@ from pathlib import Path
 import pytest
 
 from tests.kit import HEADER, ONE_ENGINE
-from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests import UsageError
+from vllm_spyre_tests._config import Options, Settings
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._plan.planning import plan
-from vllm_spyre_tests._session import scenario_fit
-from vllm_spyre_tests._session.session import Session
+from vllm_spyre_tests._plan import plan
+from vllm_spyre_tests._session import Session, scenario_fit
 
 CASES = Path(__file__).with_name("cases")
 OWN = {"model": "tiny-llama", "mode": "continuous"}

@@ -10,12 +10,11 @@ import pytest
 
 from tests.kit import ONE_ENGINE, wait_for
 from vllm_spyre_tests import Request
-from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._config import Options, Settings
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import locate
-from vllm_spyre_tests._plan.planning import plan
-from vllm_spyre_tests._session.services import for_services
-from vllm_spyre_tests._session.session import Session
+from vllm_spyre_tests._plan import plan
+from vllm_spyre_tests._session import Session, service_environment
 from vllm_spyre_tests._vllm import server
 
 KEY = "a-key-that-must-stay-secret"
@@ -52,7 +51,7 @@ def test_a_port_clash_is_retried(services, tmp_path, monkeypatch):
 @pytest.fixture
 def by_hand(kit):
     port = server._free_port()
-    env = os.environ | for_services(1) | kit.env | {"VLLM_API_KEY": KEY}
+    env = os.environ | service_environment(1) | kit.env | {"VLLM_API_KEY": KEY}
     env |= {"VLLM_SPYRE_DYNAMO_BACKEND": "eager", "VLLM_SPYRE_USE_CB": "1"}
     env |= {"VLLM_SPYRE_SIMPLE_COMPILE_BACKEND": "eager", "MASTER_PORT": str(server._free_port())}
     model = locate.on_disk("tiny-llama", None, None)

@@ -8,12 +8,11 @@ import pytest
 from tests import honest
 from tests.kit import HEADER, ONE_ENGINE
 from vllm_spyre_tests import Request, Result, UsageError, check
-from vllm_spyre_tests._base.options import EngineOptions
-from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._judge import registry
-from vllm_spyre_tests._judge.declaring import DECLARED
-from vllm_spyre_tests._plan.variations import with_options
-from vllm_spyre_tests._session.session import Session
+from vllm_spyre_tests._base import EngineOptions
+from vllm_spyre_tests._config import Options, Settings
+from vllm_spyre_tests._judge import DECLARED, registry
+from vllm_spyre_tests._plan import with_options
+from vllm_spyre_tests._session import Session
 
 
 def test_an_engine_runs_until_it_dies_or_another_is_needed(services, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 from tests import honest
 from vllm_spyre_tests import Request, Tolerance
-from vllm_spyre_tests._records.expected import Query
+from vllm_spyre_tests._records import Query
 
 NINE_BITS = honest.FLOAT32.but(dtype="float16", precision="dlfloat16")
 CARD = NINE_BITS.but(backend_probability=0.08)
@@ -120,8 +120,8 @@ def test_a_route_may_turn_only_where_experts_nearly_tie(references, tiny):
     query = Query(request=request, tokens=right[0].tokens)
     assert tiny.rounding(query, "dlfloat16", 2)[0].across_ties is None
     rounding = model.rounding(query, "dlfloat16", 64)
-    by_tie = sorted(range(48), key=lambda at: rounding[at].at_most.spread / rounding[at].spread)
-    size = 2 * rounding[by_tie[-1]].at_most.spread
+    by_tie = sorted(range(48), key=lambda at: rounding[at].worst_case.spread / rounding[at].spread)
+    size = 2 * rounding[by_tie[-1]].worst_case.spread
 
     def outcome(position):
         steps, random = [*right[0].logprobs], np.random.default_rng(0)
@@ -135,5 +135,5 @@ def test_a_route_may_turn_only_where_experts_nearly_tie(references, tiny):
         return honest.answers(result)["arithmetic"]
 
     assert size > 15 * rounding[by_tie[-1]].spread  # plain passes never turn it
-    quiet = min(range(48), key=lambda at: rounding[at].at_most.spread)
+    quiet = min(range(48), key=lambda at: rounding[at].worst_case.spread)
     assert (outcome(by_tie[-1]), outcome(quiet)) == ("holds", "fails")

@@ -8,16 +8,14 @@ import pytest
 from tests import frozen, honest
 from tests.kit import ONE_ENGINE
 from vllm_spyre_tests import EngineFacts, Mode
-from vllm_spyre_tests._base.options import EngineOptions
-from vllm_spyre_tests._config.settings import Options, Settings
+from vllm_spyre_tests._base import EngineOptions
+from vllm_spyre_tests._config import Options, Settings
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._judge.verdict import verdict_of
-from vllm_spyre_tests._plan import switches
-from vllm_spyre_tests._plan.planning import extra_targets, plan
-from vllm_spyre_tests._plan.variations import with_options
-from vllm_spyre_tests._records.findings import Finding, Inspection
-from vllm_spyre_tests._session.inspections import of_sizes
-from vllm_spyre_tests._vllm.arguments import engine_arguments
+from vllm_spyre_tests._judge import verdict_of
+from vllm_spyre_tests._plan import extra_targets, plan, switches, with_options
+from vllm_spyre_tests._records import Finding, Inspection
+from vllm_spyre_tests._session import inspect_sizes
+from vllm_spyre_tests._vllm import engine_arguments
 
 
 def spec_for(folder, mode="prefix", **options):
@@ -45,12 +43,14 @@ def test_a_bare_engine_gets_only_its_model_and_the_flag_that_is_given(tmp_path, 
     ],
 )
 def test_less_than_the_model_has_must_be_told(tmp_path, context, line, codes):
-    found = of_sizes(spec_for(tmp_path, bare=True), EngineFacts(context=context), f"INFO {line}")
+    found = inspect_sizes(
+        spec_for(tmp_path, bare=True), EngineFacts(context=context), f"INFO {line}"
+    )
     assert (found.count, [finding.code for finding in found.findings]) == (1, codes)
 
 
 def test_a_log_that_is_turned_down_accuses_nobody(tmp_path):
-    found = of_sizes(spec_for(tmp_path, bare=True), EngineFacts(context=64), "")
+    found = inspect_sizes(spec_for(tmp_path, bare=True), EngineFacts(context=64), "")
     assert (found.count, found.findings) == (0, ())
 
 

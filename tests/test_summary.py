@@ -5,9 +5,8 @@ import itertools
 from faultbank.planting import bank, planted
 from tests import honest
 from tests.kit import OFFLINE, ONE_ENGINE
-from vllm_spyre_tests._records.transcripts import Crash
-from vllm_spyre_tests._report import text
-from vllm_spyre_tests._report.tally import Tally
+from vllm_spyre_tests._records import Crash
+from vllm_spyre_tests._report import Tally, text
 
 
 def tally_of(tiny, *cases):

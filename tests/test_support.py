@@ -7,12 +7,10 @@ import pytest
 from tests import honest
 from tests.kit import ONE_ENGINE
 from vllm_spyre_tests import Support, UsageError
-from vllm_spyre_tests._base.record import validate
+from vllm_spyre_tests._base import validate
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._judge.transcript import Judge
-from vllm_spyre_tests._judge.verdict import verdict_of
-from vllm_spyre_tests._report import support_files
-from vllm_spyre_tests._report.tally import Tally
+from vllm_spyre_tests._judge import Judge, verdict_of
+from vllm_spyre_tests._report import Tally, support_files
 
 
 @pytest.fixture

@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
-from vllm_spyre_tests._base.options import EngineOptions
-from vllm_spyre_tests._config.settings import Options, Settings
-from vllm_spyre_tests._fuzz.workloads import Workloads
-from vllm_spyre_tests._plan.variations import with_options
-from vllm_spyre_tests._session.session import Session
+from vllm_spyre_tests._base import EngineOptions
+from vllm_spyre_tests._config import Options, Settings
+from vllm_spyre_tests._fuzz import Workloads
+from vllm_spyre_tests._plan import with_options
+from vllm_spyre_tests._session import Session
 
 
 @pytest.fixture

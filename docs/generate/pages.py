@@ -172,7 +172,7 @@ def _api() -> Iterator[str]:
         "These names are in `vllm_spyre_tests`. A test gets the fixtures `engine` and `prompts` from "
         "`vllm_spyre_tests.plugin`. Modules that start with an underscore may change."
     )
-    for name in vllm_spyre_tests.__all__:
+    for name in dir(vllm_spyre_tests):
         yield f"## `{name}`"
         found = find(name)
         is_request = name == "Request"  # Its methods and properties are for the kit's own use.

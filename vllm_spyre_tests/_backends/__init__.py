@@ -1,1 +1,9 @@
 """A backend holds all that is specific to a plugin, a version or a kind of device."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__,
+    submodules=["cards", "locks", "native", "platform", "registry", "supported"],
+    submod_attrs={"platform": ["Platform"], "rehearsal": ["STAND_IN"]},
+)

@@ -134,8 +134,10 @@ class Native(Backend):
         if found.hardware == "spyre":
             self.start_timeout, self.step_timeout, self.stop_timeout = cards.TIMEOUTS
             self._why_not = cards.why_none()
-        if found.idle_plugins and found.distribution == "vllm":  # a pass would say nothing of them
-            causes = "; ".join(plugins.not_loaded(found.idle_plugins))
+        if (
+            found.unloaded_plugins and found.distribution == "vllm"
+        ):  # a pass would say nothing of them
+            causes = "; ".join(plugins.not_loaded(found.unloaded_plugins))
             self._why_not = f"{causes}. To test vLLM's own platform, set VLLM_PLUGINS to nothing"
 
     def _likely_capabilities(self) -> Iterator[Capability]:

@@ -69,7 +69,7 @@ class Platform(Record):
     """One device has this many bytes. It is 0 if the platform does not say."""
     offers: tuple[Capability, ...] = ()
     """Of the features in `FEATURE_TRIALS` that need a method of the platform, it has these."""
-    idle_plugins: dict[str, str] = {}
+    unloaded_plugins: dict[str, str] = {}
     """This says why vLLM did not pick each of the other installed plugins."""
 
     dtypes: tuple[Dtype, ...]
@@ -107,7 +107,7 @@ def active(tries: bool = True) -> Platform:
     """
     if answer := shared_cache().get(question := [tries, _cache_key()]):
         return Platform.model_validate(answer)
-    if not (found := _ask(tries)).idle_plugins:
+    if not (found := _ask(tries)).unloaded_plugins:
         shared_cache().put(question, found.compact())
     return found
 

@@ -20,7 +20,7 @@ A run that exits with 5 names the cause, which is one of these:
 PASSED = 0
 FAILED = 1
 INCOMPLETE = 2
-UNWRITTEN = 3
+REPORT_NOT_WRITTEN = 3
 """The disk refused part of the report."""
 BAD_USAGE = 4
 NOTHING_CHECKED = 5

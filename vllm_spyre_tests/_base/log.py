@@ -12,7 +12,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
-def harmless(text: str) -> str:
+def escape_for_terminal(text: str) -> str:
     """Escape text so that a terminal only shows it, and a CI runner takes no command from it."""
     text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))
     return re.sub(r"(?m)^(\s*):(?=:)", r"\1\\x3a", text).replace("##[", "#\\x23[")
@@ -24,7 +24,7 @@ class _Handler(logging.StreamHandler[TextIO]):
     before = ""
 
     def format(self, record: logging.LogRecord) -> str:
-        return self.before + f"[vllm-spyre-tests] {harmless(record.getMessage())}"
+        return self.before + f"[vllm-spyre-tests] {escape_for_terminal(record.getMessage())}"
 
     def handleError(self, record: logging.LogRecord) -> None:
         pass

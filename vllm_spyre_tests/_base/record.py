@@ -34,15 +34,15 @@ class Record(BaseModel):
 
 def _check_depth(table: dict[str, Any]) -> dict[str, Any]:
     level: list[Any] = [table]
-    for _ in range(DEEPEST):
+    for _ in range(MAX_NESTING_DEPTH):
         inner = (v for part in level for v in (part.values() if isinstance(part, dict) else part))
         level = [value for value in inner if isinstance(value, dict | list | tuple)]
         if not level:
             return table
-    raise ValueError(f"values may be nested at most {DEEPEST} deep")
+    raise ValueError(f"values may be nested at most {MAX_NESTING_DEPTH} deep")
 
 
-DEEPEST = 64
+MAX_NESTING_DEPTH = 64
 Table = Annotated[dict[str, Any], AfterValidator(_check_depth)]
 """A free-form table, such as `engine_args`. The kit checks only how deeply it nests."""
 R = TypeVar("R", bound=Record)

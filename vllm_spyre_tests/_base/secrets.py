@@ -59,7 +59,7 @@ def hidden(text: str) -> str:
     return text
 
 
-def whole_lines(text: str) -> int:
+def length_safe_to_forward(text: str) -> int:
     """Return how many characters of a growing log can be passed on now. If any secret is known, the
     unfinished last line is held back, since it may end inside one.
     """

@@ -30,7 +30,7 @@ from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._cli.common import settings_from
 from vllm_spyre_tests._config.files import path_from
-from vllm_spyre_tests._config.prompt_files import rereadable
+from vllm_spyre_tests._config.prompt_files import copy_if_pipe
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import contents, locate
@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.cov and arguments.watch:
         raise UsageError("--cov reports when the run ends, so it cannot go with --watch")
     if arguments.prompts:
-        arguments.prompts = rereadable(arguments.prompts, Path.cwd())
+        arguments.prompts = copy_if_pipe(arguments.prompts, Path.cwd())
     settings = settings_from(arguments)
     given = [*arguments.rest, *os.environ.get("PYTEST_ADDOPTS", "").split()]
     runs_no_tests = any(map(_RUNS_NO_TESTS.match, given))

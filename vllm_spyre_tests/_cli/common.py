@@ -21,7 +21,7 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
 def exit_code(tally: Tally, report: ReportFolder | None) -> int:
     if tally.has_failed:
         return exits.FAILED
-    if report and report.trouble:
-        return exits.UNWRITTEN
+    if report and report.write_error:
+        return exits.REPORT_NOT_WRITTEN
     is_checked = tally.checked_something and not tally.blind_spots
     return exits.PASSED if is_checked else exits.NOTHING_CHECKED

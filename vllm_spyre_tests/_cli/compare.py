@@ -25,7 +25,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_spyre_tests._base import exits, files
-from vllm_spyre_tests._base.log import harmless
+from vllm_spyre_tests._base.log import escape_for_terminal
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._report import html, stored, text
 from vllm_spyre_tests._report.comparison import Comparison
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     comparison = Comparison(stored.read(before), stored.read(after))
     headline, table = comparison.headline, comparison.table()
     remarks = [*_some_changes(comparison), *comparison.remarks()]
-    print(harmless("\n".join([*text.aligned(table, figures=range(1, 5)), *remarks])))
+    print(escape_for_terminal("\n".join([*text.aligned(table, figures=range(1, 5)), *remarks])))
     text.add_to_job_summary(f"vllm-spyre-tests compare: {headline}", [table], remarks)
 
     code = _EXITS.get(headline, exits.PASSED)
@@ -57,10 +57,10 @@ def run(arguments: argparse.Namespace) -> int:
         files.write_atomically(
             page, html.render("comparison.html", comparison=comparison, status=status)
         )
-        print(harmless(f"report: {page}"))
+        print(escape_for_terminal(f"report: {page}"))
     except OSError as error:
-        print(harmless(f"{page}: cannot write: {error.strerror}"))
-        code = code or (exits.UNWRITTEN if arguments.report else exits.PASSED)
+        print(escape_for_terminal(f"{page}: cannot write: {error.strerror}"))
+        code = code or (exits.REPORT_NOT_WRITTEN if arguments.report else exits.PASSED)
     print(headline)
     return code
 

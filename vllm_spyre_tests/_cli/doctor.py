@@ -19,7 +19,7 @@ from vllm_spyre_tests._backends.spyre import spyre_plugin
 from vllm_spyre_tests._base import secrets
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.files import cache_folder
-from vllm_spyre_tests._base.log import harmless
+from vllm_spyre_tests._base.log import escape_for_terminal
 from vllm_spyre_tests._base.packages import installed_version, package_folder
 from vllm_spyre_tests._base.terms import POOLING_KINDS
 from vllm_spyre_tests._cli.check import forwarded
@@ -47,8 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
         sections[f"Models on {backend.hardware}"] = _models(settings, backend, problems)
     sections["Plan of `check`"] = _plan(arguments)
     for title, lines in sections.items():
-        print(harmless("\n  ".join([title, *lines])))
-    print(harmless("\n  ".join(["Problems", *(dict.fromkeys(problems) or ["none"])])))
+        print(escape_for_terminal("\n  ".join([title, *lines])))
+    print(escape_for_terminal("\n  ".join(["Problems", *(dict.fromkeys(problems) or ["none"])])))
     return int(bool(problems))
 
 
@@ -73,7 +73,7 @@ def _plugins(problems: list[str]) -> Iterator[str]:
         problems.append(str(error))
     else:
         yield f"vLLM picks {found.name}"
-        problems += plugins.not_loaded(found.idle_plugins)
+        problems += plugins.not_loaded(found.unloaded_plugins)
 
 
 def _machine(settings: Settings) -> Iterator[str]:

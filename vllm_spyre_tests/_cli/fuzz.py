@@ -29,7 +29,7 @@ from pathlib import Path
 
 from vllm_spyre_tests._base import exits
 from vllm_spyre_tests._base.errors import NoReference, UsageError
-from vllm_spyre_tests._base.log import harmless, log
+from vllm_spyre_tests._base.log import escape_for_terminal, log
 from vllm_spyre_tests._cli.common import exit_code, settings_from
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._fuzz.search import Search, engines_to_search
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace, shared: Mapping[str, str] | None = None) 
     decoders = (t for t in session.specs if t.setup.kind == "decoder" and t.is_least_parallel)
     planned = [spec for spec in decoders if spec.server == over_http]
     specs = [spec for spec in planned if not spec.skip_reason]
-    if specs and not settings.named:
+    if specs and not settings.named_models:
         models = [spec.model.id for spec in specs]
         model = _DEFAULT_MODEL if _DEFAULT_MODEL in models else models[0]
         specs = [spec for spec in specs if spec.model.id == model]
@@ -105,5 +105,5 @@ def _finding(
         command += ["--base-url", url]
     recording = recording.but(rerun=shlex.join(command), triage=Triage(files=repro.files))
     verdict = search.recorder.verdict(recording)
-    print(harmless(f"FAILED {recording.id}\n{verdict.message}\n"), flush=True)
+    print(escape_for_terminal(f"FAILED {recording.id}\n{verdict.message}\n"), flush=True)
     return recording, verdict

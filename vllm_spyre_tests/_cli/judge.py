@@ -27,11 +27,11 @@ from pathlib import Path
 from vllm_spyre_tests._base import exits, files
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._cli.common import exit_code
-from vllm_spyre_tests._config.accepted import Accepted
+from vllm_spyre_tests._config.accepted import UserAllowances
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._config.settings import model_dir
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._judge.directions import Pool
+from vllm_spyre_tests._judge.directions import ErrorPool
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.verdict import verdict_of
 from vllm_spyre_tests._records.recordings import Recording, Weights
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         source = _source(arguments.model, weights.source)
         return references.recorded(weights, source, arguments.trust_remote_code)
 
-    accepted, pools = Accepted(here), defaultdict[tuple[Path, str], Pool](Pool)
+    accepted, pools = UserAllowances(here), defaultdict[tuple[Path, str], ErrorPool](ErrorPool)
     refusals: dict[str, None] = {}
     try:
         for folder, path in ((f, path) for f in folders for path in transcripts_in(f)):
@@ -95,10 +95,10 @@ def run(arguments: argparse.Namespace) -> int:
     tally.notices |= dict.fromkeys(gaps)
     tally.notices |= dict.fromkeys(f"not judged: {refusal}" for refusal in refusals)
     for cause in tally.causes.smallest_first():
-        print(text.told(cause), end="\n\n")
+        print(text.describe_cause(cause), end="\n\n")
     print(text.terminal(tally, arguments.verbose))
     if not tally.checked_something:
-        print(f"Nothing was checked: {tally.why_nothing()}.")
+        print(f"Nothing was checked: {tally.why_nothing_was_checked()}.")
     print(text.totals(tally))
     text.write_job_summary(tally)
     if report:

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from vllm_spyre_tests._base import exits
 from vllm_spyre_tests._base.errors import UsageError, suggest
-from vllm_spyre_tests._base.log import harmless, logging_to
+from vllm_spyre_tests._base.log import escape_for_terminal, logging_to
 from vllm_spyre_tests._processes.signals import interrupt_once
 from vllm_spyre_tests._pytest.options import OPTIONS, minutes
 
@@ -116,7 +116,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with logging_to(sys.stderr):
             return int(importlib.import_module(f"{__package__}.{options.command}").run(options))
     except UsageError as error:
-        print(f"ERROR: {harmless(str(error))}", file=sys.stderr)
+        print(f"ERROR: {escape_for_terminal(str(error))}", file=sys.stderr)
         return exits.BAD_USAGE
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -125,7 +125,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         print(f"ERROR: the disk is full: {error}", file=sys.stderr)
-        return exits.UNWRITTEN
+        return exits.REPORT_NOT_WRITTEN
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return exits.INCOMPLETE

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from vllm_spyre_tests._base import exits, files
 from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._base.log import harmless, log
+from vllm_spyre_tests._base.log import escape_for_terminal, log
 from vllm_spyre_tests._base.options import digest
 from vllm_spyre_tests._cli import check
 from vllm_spyre_tests._config.files import path_from
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     except UsageError as error:
         if not arguments.bisect:
             raise
-        print(f"ERROR: {harmless(str(error))}", file=sys.stderr)
+        print(f"ERROR: {escape_for_terminal(str(error))}", file=sys.stderr)
         return exits.BISECT_STOPS  # no other commit would fare better
     return _bisect(options, scenarios) if arguments.bisect else check.run(options)
 

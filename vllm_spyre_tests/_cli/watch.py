@@ -40,8 +40,8 @@ def watch(session: Session, run_tests: Callable[[], int]) -> int:
             plugin_files = _snapshot(folders)
             session.start_services(session.specs)
             status = in_a_fork(run_tests)
-            launcher_files |= sources.take(Path(lists, sources.OF_LAUNCHERS))
-            loaded = sources.take(Path(lists, sources.OF_ENGINES)) | launcher_files
+            launcher_files |= sources.take(Path(lists, sources.LAUNCHER_LIST))
+            loaded = sources.take(Path(lists, sources.ENGINE_LIST)) | launcher_files
             loaded = {path: stamp for path, stamp in loaded.items() if stamp_of(path)}
             places = f"{', '.join(map(str, folders))} and {len(loaded)} imported files"
             log.info(f"exit code {status}; watching {places} (Ctrl-C ends this)")

@@ -7,7 +7,7 @@ from vllm_spyre_tests._config.schema import Hardware, ModelSettings
 from vllm_spyre_tests._records.recordings import Recording
 
 
-class Accepted:
+class UserAllowances:
     """The keys `tolerance.noise`, `may_refuse` and `unreadable` of the file nearest to a folder."""
 
     def __init__(self, folder: Path) -> None:

@@ -20,7 +20,7 @@ from typing import Any
 
 from vllm_spyre_tests._base import files
 from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._base.record import DEEPEST, validate
+from vllm_spyre_tests._base.record import MAX_NESTING_DEPTH, validate
 from vllm_spyre_tests._config.schema import ConfigFile
 
 _NAME = "vllm-spyre-tests"
@@ -28,7 +28,7 @@ _LOOKALIKE = re.compile(
     r"\.?vllm[-_ ]?spyre[-_ ]?tests?\.(toml(\.txt|\.toml)?|ya?ml|json|ini|cfg)", re.I
 )
 _KEY_PART = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
-_DEEP_KEY = re.compile(rf"(?:\.[ \t]*+(?:{_KEY_PART})[ \t]*+){{{DEEPEST}}}")
+_DEEP_KEY = re.compile(rf"(?:\.[ \t]*+(?:{_KEY_PART})[ \t]*+){{{MAX_NESTING_DEPTH}}}")
 """This finds keys of too many parts, since tomllib's time grows with the square of the count."""
 
 
@@ -99,7 +99,7 @@ def _parse(path: Path) -> dict[str, Any]:
     text = files.read_text(path, "configuration")
     if deep := _DEEP_KEY.search(text):
         line = text.count("\n", 0, deep.start()) + 1
-        raise UsageError(f"{path}: line {line}: a key may have at most {DEEPEST} parts")
+        raise UsageError(f"{path}: line {line}: a key may have at most {MAX_NESTING_DEPTH} parts")
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -41,7 +41,7 @@ def read_prompts(path: Path) -> tuple[str, ...]:
     return _prompts_in(files.read_text(path, "prompt"), path)
 
 
-def rereadable(given: str, folder: Path) -> str:
+def copy_if_pipe(given: str, folder: Path) -> str:
     """Return a path that each process of a run can read. A pipe's text is copied into the cache."""
     path = Path("/dev/stdin") if given == "-" else path_from(given, folder)
     if not (path.is_fifo() or path.parent in map(Path, ("/dev", "/dev/fd", "/proc/self/fd"))):

@@ -74,11 +74,11 @@ class Settings:
         self.timeouts = user.content.timeouts
         self.base_url, self.sweep = _checked_base_url(options.base_url), options.sweep
 
-        self.named, origin = _names_and_origin(options.model, "MODEL_LIST")
+        self.named_models, origin = _names_and_origin(options.model, "MODEL_LIST")
         """The command line or the environment has named these models."""
         self._naming_layer = files.Layer(ConfigFile(), origin, folder)
         self.model_dir = model_dir(folder)
-        self.job_limits = {
+        self.probability_limits_from_env = {
             False: _probability_limit("ABS_TOL"),
             True: _probability_limit("QUANTIZED_ABS_TOL"),
         }
@@ -174,7 +174,7 @@ class Settings:
         layers = [self._defaults, self._user]
         if backend in self._backend_layers:
             layers.insert(1, self._backend_layers[backend])
-        return models.for_hardware(hardware, layers, names or self.named, self._naming_layer)
+        return models.for_hardware(hardware, layers, names or self.named_models, self._naming_layer)
 
     def _path(self, given: str | None, folder: Path, configured: str | None) -> Path | None:
         if given is not None:

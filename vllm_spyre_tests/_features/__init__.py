@@ -9,9 +9,10 @@ import pkgutil
 
 from vllm_spyre_tests._features.base import Feature
 
-__all__ = ["FEATURES", "Feature"]
+_MODULES = [module.name for module in pkgutil.iter_modules(__path__)]
+__all__ = ["FEATURES", "Feature", *_MODULES]
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _name in _MODULES:
+    importlib.import_module(f"{__name__}.{_name}")
 
 FEATURES = tuple(kind() for kind in sorted(Feature.__subclasses__(), key=lambda k: k.__module__))

@@ -75,9 +75,9 @@ class _ConnectorLoads(StepObserver):
             connector.update_state_after_alloc = functools.partial(self._note, connector)
 
     def _note(self, connector: Any, request: Any, blocks: Any, num_external_tokens: int) -> Any:
-        flight = self.stepper.flight(request.request_id)
-        if flight and num_external_tokens > 0 and self._loaded is not None:
-            self._loaded[flight.index] = num_external_tokens
+        state = self.stepper.request_state(request.request_id)
+        if state and num_external_tokens > 0 and self._loaded is not None:
+            self._loaded[state.index] = num_external_tokens
         original = type(connector).update_state_after_alloc
         return original(connector, request, blocks, num_external_tokens)
 
@@ -109,8 +109,10 @@ class _PrefillAndDecode:
                 os.truncate(path, path.stat().st_size // 2)
         transcript = self._decode.run(sent).but(requests=tuple(requests))
         if any(request.damaged for request in requests) and not self._files():
-            trouble = "the connector keeps no file that the kit could damage"
-            return transcript.but(unreadable=transcript.unreadable | {"connector": trouble})
+            unreadable_reason = "the connector keeps no file that the kit could damage"
+            return transcript.but(
+                unreadable=transcript.unreadable | {"connector": unreadable_reason}
+            )
         return transcript
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from vllm_spyre_tests._records.transcripts import Output, Round
 from vllm_spyre_tests._reference.client import Reference
 from vllm_spyre_tests._vllm import vllm_api, workers
 from vllm_spyre_tests._vllm.scheduling import Work
-from vllm_spyre_tests._vllm.stepper import Flight, StepObserver, Stepper
+from vllm_spyre_tests._vllm.stepper import RequestState, StepObserver, Stepper
 from vllm_spyre_tests._vllm.stopwatch import Stopwatch
 
 _LEAK_ROUNDS = 4
@@ -118,7 +118,9 @@ class _Usage(StepObserver):
         if self._watch:
             self._watch.begin()
 
-    def after_step(self, number: int, live: list[Flight], ran: list[tuple[Flight, Work]]) -> None:
+    def after_step(
+        self, number: int, live: list[RequestState], ran: list[tuple[RequestState, Work]]
+    ) -> None:
         if self._watch and (ran or not self.scheduling.readable):
             self._watch.end()
 

@@ -65,7 +65,7 @@ def _judge_draft(answer: Answer, start: int, leads: Sequence[float], result: Res
     output = answer.output
     for at, lead in enumerate(leads[: len(output.tokens) - 1 - start], start):
         accepted = output.step_of(at + 1) == output.step_of(at)
-        if abs(lead) > 2 * answer.steps[at].lone_bound:
+        if abs(lead) > 2 * answer.steps[at].worst_logprob_bound:
             result.tokens += 1
             where = f"token {at - start + 1} of a draft"
             if accepted and lead < 0:

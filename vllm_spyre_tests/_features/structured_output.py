@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from referencing.exceptions import Unresolvable
 
 from vllm_spyre_tests._features.base import Feature
-from vllm_spyre_tests._judge.constraints import MATCH_SECONDS, breach, limited_in_time
+from vllm_spyre_tests._judge.constraints import MATCH_SECONDS, cpu_time_limit, violation
 from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.endings import endings
 from vllm_spyre_tests._judge.evidence import Evidence, Result
@@ -49,8 +49,8 @@ def grammar(evidence: Evidence) -> Result | None:
         by_own_stop = any(e.reason == "stop" for e in endings(answer, eos=()))
         whole = output.finish_reason == "stop" and not by_own_stop
         try:
-            with limited_in_time():
-                broken = breach(request.constraint, output.text, whole)
+            with cpu_time_limit():
+                broken = violation(request.constraint, output.text, whole)
         except TimeoutError:
             obstacles[key] = (
                 f"constraint takes over {MATCH_SECONDS:g} s to match: its regex backtracks"

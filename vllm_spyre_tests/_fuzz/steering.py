@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._judge.moments import Company, engine_of, view_of
+from vllm_spyre_tests._judge.moments import RequestContext, engine_facts, request_facts
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.conditions import CannotEvaluate, names_in
@@ -38,7 +38,7 @@ class Steering:
         facts = EngineFacts(window=window if isinstance(window, int) else None)
         for feature in FEATURES:
             facts = facts.but(**feature.expected_facts(spec))
-        self._engine = engine_of(spec.setup.shapes, facts)
+        self._engine = engine_facts(spec.setup.shapes, facts)
         self._earlier: deque[SimpleNamespace] = deque(maxlen=_REMEMBERED_REQUESTS)
         self._plain_view = self._view(_PLAIN, -1)
         # A client that has hung up may still share the steps of a server's next phase.
@@ -71,11 +71,11 @@ class Steering:
     def may_follow(self, request: Request, output: Output) -> bool:
         """Return True if a later prompt can continue this answer without meeting a condition."""
         turn = self._view(Request((*request.prompt, *output.tokens, 1), max_tokens=1), 0)
-        before = view_of(request, output, self._engine.block)
+        before = request_facts(request, output, self._engine.block)
         return not any(self._meets(when, [turn], [before]) for when in self._whens)
 
     def _view(self, request: Request, index: int) -> SimpleNamespace:
-        return view_of(request, Output(request=index), self._engine.block)
+        return request_facts(request, Output(request=index), self._engine.block)
 
     def _conditions_met(self, views: list[SimpleNamespace], whens: list[str]) -> list[str]:
         return [when for when in whens if self._meets(when, views, self._earlier)]
@@ -86,7 +86,7 @@ class Steering:
         """Return True if `when` could hold in the workload, or in a plain request after it."""
         used = frozenset().union(*(view.given for view in (*views, *earlier)))
         for view in (*views, self._plain_view) if "earlier" in names_in(when) else views:
-            company = Company(
+            company = RequestContext(
                 request=view,
                 engine=self._engine,
                 used=used,
@@ -95,7 +95,7 @@ class Steering:
                 earlier=functools.partial(list, (*earlier, *views)),
             )
             with contextlib.suppress(CannotEvaluate):
-                if company.could_meet(when):
+                if company.could_satisfy(when):
                     return True
         return False
 

@@ -54,7 +54,7 @@ class Workloads:
         for output in transcript.outputs:
             request = transcript.requests[output.request]
             turn = (*request.prompt, *output.tokens)
-            repeatable = not request.temperature or request.seed is not None
+            repeatable = not request.is_unseeded
             fits = output.finish_reason and len(turn) < self._longest
             if repeatable and fits and self._steering.may_follow(request, output):
                 self._turns = [*self._turns[-_REMEMBERED_PROMPTS:], turn]

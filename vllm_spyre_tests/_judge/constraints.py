@@ -21,7 +21,7 @@ _STRING = regex.compile(r'"(?:[^"\\]|\\.)*+"')
 
 
 @contextlib.contextmanager
-def limited_in_time() -> Iterator[None]:
+def cpu_time_limit() -> Iterator[None]:
     """Raise `TimeoutError` after `MATCH_SECONDS` of processor time, if this is the main thread.
 
     jsonschema matches patterns with `re`, which only a signal can stop.
@@ -42,7 +42,7 @@ def limited_in_time() -> Iterator[None]:
         signal.signal(signal.SIGVTALRM, previous)
 
 
-def breach(constraint: Constraint, text: str, whole: bool) -> str | None:
+def violation(constraint: Constraint, text: str, whole: bool) -> str | None:
     """Say how the text breaks the constraint, or return None. Unless `whole`, it is a prefix."""
     if constraint.choice is not None:
         fits = any(c == text if whole else c.startswith(text) for c in constraint.choice)

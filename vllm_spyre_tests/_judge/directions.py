@@ -125,7 +125,7 @@ class DirectionsResult:
 
 
 @dataclass
-class Pool:
+class ErrorPool:
     """The samples of one engine's tests so far. This has nothing to do with the KV cache's pool."""
 
     samples: dict[str, Sample] = field(default_factory=dict)
@@ -144,7 +144,7 @@ class Pool:
         return next((result for result in self.faults if result.location), None)
 
 
-Pools = MutableMapping[str, Pool]
+ErrorPools = MutableMapping[str, ErrorPool]
 """Each engine's pool, by `Recording.engine`."""
 
 
@@ -152,7 +152,7 @@ class Directions:
     """The check of directions, for one test on one engine."""
 
     def __init__(
-        self, pool: Pool, reference: Derivatives, precision: Precision, limits: Limits
+        self, pool: ErrorPool, reference: Derivatives, precision: Precision, limits: Limits
     ) -> None:
         self._pool, self._reference = pool, reference
         grown = ulp_error(precision, limits.noise_ratio or 1, _MAX_ULPS)
@@ -221,7 +221,7 @@ class Directions:
             share = max((abs(estimate.scale) / estimate.limit for estimate in found), default=0.0)
             if share <= 1:
                 return DirectionsResult(tokens, share, smallest_fault=smallest)
-        text, location = _described(found[-1], regression.best_explanations(table), table)
+        text, location = describe_explanation(found[-1], regression.best_explanations(table), table)
         unit = "tokens" if samples[0].ids else "results"
         basis = f"{tokens} {unit}" + (f" of {tests} tests" if tests > 1 else "")
         return DirectionsResult(tokens, share, f"over {basis}, {text}", location)
@@ -341,7 +341,7 @@ def _top_directions(ranked: Sequence[Direction], count: int) -> list[Direction]:
     ]
 
 
-def _described(
+def describe_explanation(
     estimate: Estimate, fitting: Sequence[Explanation], table: Table
 ) -> tuple[str, Location | None]:
     """Return the finding's text, and the location if one part fits clearly best."""

@@ -30,7 +30,7 @@ class TokenStep:
     """How much noisier than a typical token this one is, and at least 1."""
     bound: float
     """How far a logprob that the engine did not report may be from the reference's."""
-    lone_bound: float
+    worst_logprob_bound: float
     """How far the worst of all the token's logprobs may be from the reference's."""
     normaliser_bound: float
     """How far the engine's normaliser (a logit minus its logprob) may be from the reference's."""

@@ -87,7 +87,7 @@ def failed_on_transcript(
         lines += [describe(noise)] if noise[0] not in failure.findings[:_SHOWN_FINDINGS] else []
         model = recording.planned_model or recording.model
         lines.append(
-            acceptance.to_accept_noise(recording.section, model, verdict.limits.noise_ratio)
+            acceptance.advice_to_accept_noise(recording.section, model, verdict.limits.noise_ratio)
         )
     if triage.files:
         lines.append(f"in the report folder: {' and '.join(triage.files)}")
@@ -110,7 +110,10 @@ def other_version_hint(
     if not (known := matcher.of(finding, transcript)):
         return []
     where = f"{known.where.plugin}{known.where.versions}"
-    return [f"It looks like {known.id}, a known failure of {where}.", acceptance.to_carry(known.id)]
+    return [
+        f"It looks like {known.id}, a known failure of {where}.",
+        acceptance.advice_to_carry_failure(known.id),
+    ]
 
 
 def with_message(

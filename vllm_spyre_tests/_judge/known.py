@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vllm_spyre_tests._base.terms import Capability
-from vllm_spyre_tests._judge.moments import History, Moment, engine_of, outputs_of
+from vllm_spyre_tests._judge.moments import History, Moment, engine_facts, outputs_of
 from vllm_spyre_tests._judge.transcript import Judge, first_picks
-from vllm_spyre_tests._records.conditions import OF_A_FINDING, CannotEvaluate, evaluate, names_in
+from vllm_spyre_tests._records.conditions import FINDING_FACTS, CannotEvaluate, evaluate, names_in
 from vllm_spyre_tests._records.findings import CRASHES, LEAK, NOT_STARTED, Finding
 from vllm_spyre_tests._records.known_failures import KnownFailure
 from vllm_spyre_tests._records.recordings import Recording
@@ -141,9 +141,9 @@ class KnownFailureMatcher:
         history = self._history
         if not output:
             companies = (history.company(transcript, out) for out in outputs_of(transcript))
-            return any(company.could_meet(when) for company in companies)
+            return any(company.could_satisfy(when) for company in companies)
         if not output.tokens:
-            return history.company(transcript, output).could_meet(when)
+            return history.company(transcript, output).could_satisfy(when)
         positions = range(len(output.tokens))
         if finding.position is not None and finding.code != "logprob.mean":
             stays = wrong_logprob and (wrong_logprob.position or 0) <= finding.position
@@ -201,7 +201,9 @@ class KnownFailureMatcher:
             *filter(None, [recording.calibration]),
             *recording.transcripts,
         ]
-        return History(transcripts, engine_of(recording.shapes, recording.facts or EngineFacts()))
+        return History(
+            transcripts, engine_facts(recording.shapes, recording.facts or EngineFacts())
+        )
 
     @functools.cached_property
     def _neighbours(self) -> list[Any]:
@@ -228,5 +230,5 @@ def _fits_shows(known: KnownFailure, finding: Finding, role: str) -> bool:
         return False
     if not all(text in finding.message for text in shows.message):
         return False
-    facts = {name: getattr(finding, name) for name in OF_A_FINDING}
+    facts = {name: getattr(finding, name) for name in FINDING_FACTS}
     return not shows.such_that or bool(evaluate(shows.such_that, facts))

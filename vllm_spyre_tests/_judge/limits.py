@@ -68,7 +68,7 @@ _FLOAT32_POOLING_FACTOR, _FLOAT32_EPSILON = 100.0, 2.0**-23
 
 # In 16 bits, limits are multiples of the engine's noise. docs/measurements.md has the headroom.
 TOKEN_FACTOR, _MEAN_FACTOR, _POOLING_FACTOR = 5.0, 2.0, 8.0
-LONE_VALUE = 3.0
+SINGLE_LOGPROB_FACTOR = 3.0
 """The limit on a single logprob, as a multiple of the limit on a token's root mean square."""
 _MIN_NOISE_RATIO, _MAX_NOISE_RATIO = 0.7, 4.0
 """The engine's noise is taken to lie between these multiples of its format's."""

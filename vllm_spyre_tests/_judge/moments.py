@@ -22,15 +22,15 @@ _LONGEST_DRAFT = 8
 """The longest speculative draft that is assumed where the steps are not known."""
 
 
-def engine_of(shapes: Shapes, facts: EngineFacts) -> SimpleNamespace:
+def engine_facts(shapes: Shapes, facts: EngineFacts) -> SimpleNamespace:
     """Return what a condition reads as `engine`: the sizes, and the facts that were read back."""
     source = {
-        name: shapes if name in conditions.SIZES else facts for name in conditions.OF_THE_ENGINE
+        name: shapes if name in conditions.SIZES else facts for name in conditions.ENGINE_FACTS
     }
     return SimpleNamespace(**{name: getattr(owner, name) for name, owner in source.items()})
 
 
-def view_of(request: Request, output: Output, block: int) -> SimpleNamespace:
+def request_facts(request: Request, output: Output, block: int) -> SimpleNamespace:
     """Return what a condition reads as `request`: one sample of a request, as plain values."""
     fields = {name: getattr(request, name) for name in Request.model_fields}
     fields |= {name: v.model_dump_json() for name, v in fields.items() if isinstance(v, Record)}
@@ -72,7 +72,7 @@ class _LazyFacts(Mapping[str, Any]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Company:
+class RequestContext:
     """A request and the requests around it, as far as they are known without the engine's steps."""
 
     request: SimpleNamespace
@@ -91,7 +91,7 @@ class Company:
             draft=lambda: min(position, _LONGEST_DRAFT) if self.engine.speculates else 0,
         )
 
-    def could_meet(self, when: str) -> bool:
+    def could_satisfy(self, when: str) -> bool:
         """Return whether the condition could hold at any of the request's tokens."""
         for position in range(self.request.max_tokens):
             if conditions.evaluate(when, moment := self.at_worst(position)):
@@ -129,7 +129,7 @@ class History:
         for transcript in transcripts:
             for output in outputs_of(transcript):
                 request = transcript.requests[output.request]
-                view = self._views[id(transcript), output.request, output.sample] = view_of(
+                view = self._views[id(transcript), output.request, output.sample] = request_facts(
                     request, output, engine.block
                 )
                 self._starts.setdefault((id(transcript), request.phase), len(self.views))
@@ -137,7 +137,7 @@ class History:
                 self.views.append(view)
         self._used = frozenset().union(*(view.given for view in self.views))
 
-    def company(self, transcript: Transcript, output: Output) -> Company:
+    def company(self, transcript: Transcript, output: Output) -> RequestContext:
         own_view = self._views[id(transcript), output.request, output.sample]
         phase = self._phases[id(transcript), own_view.phase]
 
@@ -146,7 +146,7 @@ class History:
             before = [v for o, v in phase if v is not own_view and not _first_step(o) > began]
             return [*self.views[: self._starts[id(transcript), own_view.phase]], *before]
 
-        return Company(
+        return RequestContext(
             request=own_view,
             engine=self._engine,
             used=self._used,

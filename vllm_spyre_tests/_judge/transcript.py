@@ -14,7 +14,7 @@ from typing import Protocol
 from vllm_spyre_tests._base.terms import Capability, Precision
 from vllm_spyre_tests._judge import errors, registry
 from vllm_spyre_tests._judge.checks import shape, vector
-from vllm_spyre_tests._judge.directions import Derivatives, Directions, Pool, Sample, sample_of
+from vllm_spyre_tests._judge.directions import Derivatives, Directions, ErrorPool, Sample, sample_of
 from vllm_spyre_tests._judge.evidence import (
     Answer,
     Evidence,
@@ -28,7 +28,7 @@ from vllm_spyre_tests._judge.limits import (
     DRIFT_FACTOR,
     DRIFT_FROM_LENGTH,
     FLOAT32,
-    LONE_VALUE,
+    SINGLE_LOGPROB_FACTOR,
     is_calibrated,
     limits_for,
 )
@@ -81,10 +81,10 @@ class Judge:
         claims: Claims,
         reference: Reference,
         features: Sequence[JudgeHooks],
-        pool: Pool | None = None,
+        pool: ErrorPool | None = None,
     ) -> None:
         """The tests of one engine share a `pool`, in which `directions.py` gathers their errors."""
-        self.pool = pool or Pool()
+        self.pool = pool or ErrorPool()
         self._claims, self._reference, self.features = claims, reference, features
         self._calibration: Transcript | None = None
         self._limits: Limits | None = None
@@ -130,7 +130,7 @@ class Judge:
         for answer in (
             a for transcript in transcripts for a in self._answers(transcript, self.limits)
         ):
-            query = self._query(answer.request, answer.output).as_read()
+            query = self._query(answer.request, answer.output).model_inputs_only()
             if sample := sample_of(answer, query):
                 yield sample
 
@@ -320,7 +320,7 @@ class Judge:
         With no `passes`, every token counts as being as noisy as a typical one.
         """
         rounding = self._rounding(request, output, passes) if passes and limits.relative else []
-        rounding = [entry.at_most for entry in rounding]
+        rounding = [entry.worst_case for entry in rounding]
         noise_factors = [max(1.0, entry.spread / self._typical.spread) for entry in rounding]
         if passes and limits.by_length:
             noise_factors = self._drift_factors(request, output, passes)
@@ -329,15 +329,15 @@ class Judge:
         logprobs = output.logprobs if has_raw or not request.changes_logits else None
         steps = []
         for position, right in enumerate(expected.tokens):
-            bound = shift = limits.on_a_logprob
-            lone_bound = limits.logprob or math.inf
+            bound = shift = limits.effective_logprob_limit
+            worst_logprob_bound = limits.logprob or math.inf
             if limits.relative:
-                lone_bound *= LONE_VALUE * noise_factors[position]
+                worst_logprob_bound *= SINGLE_LOGPROB_FACTOR * noise_factors[position]
                 bound *= _UNREPORTED_FACTOR * noise_factors[position]
                 token_shift = max(self._typical.shift, rounding[position].shift if rounding else 0)
                 shift *= _UNREPORTED_FACTOR * token_shift / self._typical.spread
             elif limits.by_length:
-                bound = shift = lone_bound = bound * noise_factors[position]
+                bound = shift = worst_logprob_bound = bound * noise_factors[position]
             steps.append(
                 TokenStep(
                     position=position,
@@ -346,7 +346,7 @@ class Judge:
                     expected=right,
                     noise_factor=noise_factors[position],
                     bound=bound,
-                    lone_bound=lone_bound,
+                    worst_logprob_bound=worst_logprob_bound,
                     normaliser_bound=shift,
                 )
             )

@@ -46,12 +46,14 @@ def verdict_of(
     Without a judge the test is only recorded, and fails only on what needs no reference.
     """
     try:
-        return decide(recording, judge, features)
+        return verdict_or_raise(recording, judge, features)
     except NoReference as error:
         return unjudgeable(recording, str(error))
 
 
-def decide(recording: Recording, judge: Judge | None, features: Sequence[JudgeHooks]) -> Verdict:
+def verdict_or_raise(
+    recording: Recording, judge: Judge | None, features: Sequence[JudgeHooks]
+) -> Verdict:
     """Return the test's verdict, or raise `NoReference` for a caller that can handle it."""
     if recording.transcripts and recording.transcripts[0].role == "probe":
         return unjudgeable(recording, "the record has lost its scenario, and holds only the probe")
@@ -219,9 +221,7 @@ def _with_unlisted_refusals(recording: Recording, verdict: Verdict) -> Verdict:
         return verdict
     refused = {name for use in verdict.uses if use.state == "refused" for name in use.features}
     for name in sorted(refused.difference(listed)):
-        text = (
-            f"the engine refused {name}. {acceptance.to_accept_a_refusal(recording.section, name)}"
-        )
+        text = f"the engine refused {name}. {acceptance.advice_to_accept_refusal(recording.section, name)}"
         finding = Finding(code="refusal.unexpected", message=text, words=name)
         return failed_on(recording, verdict.but(inconclusive=False), finding)
     return verdict
@@ -362,5 +362,7 @@ def _fixed(recording: Recording, verdict: Verdict) -> Verdict:
     fixed = list({known.id: None for known in expected})
     message = f"This test passes, and is listed as a known failure: {expected[0].reason}"
     return verdict.but(
-        outcome="failed", fixed=fixed, message=f"{message}\n{acceptance.to_retire(fixed)}"
+        outcome="failed",
+        fixed=fixed,
+        message=f"{message}\n{acceptance.advice_to_retire_failures(fixed)}",
     )

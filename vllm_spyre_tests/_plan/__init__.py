@@ -1,1 +1,9 @@
 """Decide which engines a run covers, and which tests run on each. Nothing here starts one."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__,
+    submodules=["switches"],
+    submod_attrs={"planning": ["extra_targets", "plan"], "variations": ["with_options"]},
+)

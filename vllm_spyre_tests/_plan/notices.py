@@ -23,7 +23,7 @@ def describe(tests: Iterable[tuple[Test, Target]]) -> Iterator[str]:
     yield from (f"{spec.id}: {count} test(s)" for spec, count in engines.items())
 
 
-def unturned(tests: Iterable[tuple[Test, Target]]) -> Iterator[str]:
+def untested_switches(tests: Iterable[tuple[Test, Target]]) -> Iterator[str]:
     """Yield a notice of the plugin's environment variables that no planned engine sets."""
     specs = engines_among({spec for test, spec in tests if spec.starts})
     variables = {name for spec in specs for name in variables_of(spec.backend.plugin)}
@@ -31,7 +31,7 @@ def unturned(tests: Iterable[tuple[Test, Target]]) -> Iterator[str]:
         yield f"switches that no test turns: {', '.join(names)}"
 
 
-def idle_patterns(settings: Settings, collected: Sequence[Test], suite: Path) -> Iterator[str]:
+def unmatched_patterns(settings: Settings, collected: Sequence[Test], suite: Path) -> Iterator[str]:
     """Yield a notice for each pattern in the user's known failures that matches no test.
 
     `collected` has the tests before any were deselected. A pattern gets no notice if it names a

@@ -53,7 +53,9 @@ def plan(settings: Settings, features: Sequence[EngineHooks]) -> list[EngineSpec
                 feature.check_settings(model)
             for spec in specs_of(settings, features, backend, model.entry, name):
                 specs += _with_room_for_prompts(settings, _with_origin(spec, model))
-        if settings.sweep and not (settings.named or settings.base_url or backend.unavailable()):
+        if settings.sweep and not (
+            settings.named_models or settings.base_url or backend.unavailable()
+        ):
             specs += _sweep(settings, features, backend)
     for spec in specs:
         if spec.starts and (problem := spec.backend.shape_problem(spec.setup)):
@@ -80,7 +82,7 @@ def extra_targets(specs: Sequence[EngineSpec], settings: Settings) -> Iterator[T
     if settings.base_url:
         return
     purposes: dict[Backend, Purpose] = dict.fromkeys(settings.backends, "all tests")
-    chosen = settings.named or settings.modes or settings.backend_origin != "default"
+    chosen = settings.named_models or settings.modes or settings.backend_origin != "default"
     if not chosen and all(backend.hardware == "cpu" for backend in settings.backends):
         for host in (b for b in settings.backends if b.rehearsed_by and not b.unavailable()):
             purposes[backend := registry.load(host.rehearsed_by or "")] = "rehearsal"

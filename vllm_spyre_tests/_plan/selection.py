@@ -134,7 +134,7 @@ def applies(test: Test, spec: Target) -> bool:
 def select(test: Test, spec: Target, runxfail: bool = False) -> Selection:
     """Decide whether a test that `applies` to this target is slow there, and whether it skips."""
     if not isinstance(spec, EngineSpec):
-        slow = bool(spec.settings.named or spec.settings.modes)
+        slow = bool(spec.settings.named_models or spec.settings.modes)
     elif test.is_of_deployments:
         slow = _is_redundant_engine(spec) or deployments.is_slow(spec)
     elif _is_under_the_device_start_limit(test, spec):

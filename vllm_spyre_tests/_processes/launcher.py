@@ -29,7 +29,7 @@ import psutil
 from vllm_spyre_tests._processes import measuring, sources
 from vllm_spyre_tests._processes.children import WATCH
 from vllm_spyre_tests._processes.containment import SPAWN_HOOK
-from vllm_spyre_tests._processes.services import ServiceEnd
+from vllm_spyre_tests._processes.services import ServiceContext
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _FINAL_GRACE_SECONDS = 2.5
@@ -55,7 +55,7 @@ class _Child:
 class _Launcher:
     """The loop that starts, stops and reaps children."""
 
-    def __init__(self, end: ServiceEnd) -> None:
+    def __init__(self, end: ServiceContext) -> None:
         self._end = end
         self._children: dict[int, _Child] = {}
         self._selector = selectors.DefaultSelector()
@@ -200,7 +200,7 @@ def _become_child(launch: dict[str, Any], connection: Connection) -> NoReturn:
         os._exit(status)
 
 
-def _preload(end: ServiceEnd, modules: list[str]) -> None:
+def _preload(end: ServiceContext, modules: list[str]) -> None:
     """Import what can be imported. A child that needs the rest fails with its own traceback."""
     if not (modules := [module for module in modules if module not in _preload_attempts]):
         return
@@ -226,7 +226,7 @@ def _preload(end: ServiceEnd, modules: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    _end = ServiceEnd()
+    _end = ServiceContext()
     sources.note_from_now_on(in_a_launcher=True)
     measuring.measure_from_now_on()
     _preload(_end, _end.arguments)

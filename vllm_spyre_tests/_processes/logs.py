@@ -124,7 +124,7 @@ class EngineLogs:
             self._forward_launcher_log(followed, followed.path.parent)
         if followed.reader:
             text = followed.unfinished + followed.reader.read()
-            end = secrets.whole_lines(text)
+            end = secrets.length_safe_to_forward(text)
             followed.unfinished = text[end:]
             self._forward(followed, text[:end])
 

@@ -77,7 +77,7 @@ def tail(log: Path, start: int = 0, size: int = 60_000) -> str:
     return ""
 
 
-class ServiceEnd:
+class ServiceContext:
     """A service's own view of how it was started."""
 
     def __init__(self) -> None:

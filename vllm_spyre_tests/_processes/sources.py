@@ -9,7 +9,7 @@ from typing import Any
 
 VARIABLE = "VLLM_SPYRE_TESTS_SOURCES"
 """This variable names the folder for the two lists of files. Without it, nothing is recorded."""
-OF_LAUNCHERS, OF_ENGINES = "launchers.jsonl", "engines.jsonl"
+LAUNCHER_LIST, ENGINE_LIST = "launchers.jsonl", "engines.jsonl"
 Stamp = tuple[int, int]
 """A file's modification time in nanoseconds, and its size."""
 
@@ -40,7 +40,7 @@ def note_from_now_on(in_a_launcher: bool) -> None:
             return
         if isinstance(path, str) and path not in seen and (stamp := stamp_of(path)):
             seen.add(path)
-            listing = Path(folder, OF_LAUNCHERS if os.getpid() == launcher else OF_ENGINES)
+            listing = Path(folder, LAUNCHER_LIST if os.getpid() == launcher else ENGINE_LIST)
             with contextlib.suppress(OSError), listing.open("ab") as file:  # a codec would import
                 file.write(f"{json.dumps([path, *stamp])}\n".encode())
 

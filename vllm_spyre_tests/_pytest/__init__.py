@@ -1,1 +1,7 @@
 """pytest's hooks and fixtures. They read tests and options, and leave the work to the session."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__, submod_attrs={"items": ["planned"], "options": ["SUITE"]}
+)

@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._base.log import harmless
+from vllm_spyre_tests._base.log import escape_for_terminal
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._plan import deployments, notices
 from vllm_spyre_tests._plan.ordering import in_order
@@ -121,7 +121,7 @@ class Collection:
     ) -> Iterator[None]:
         """Deselect and order the tests. pytest applies its own `-m` and `-k` at the `yield`."""
         run, session = self._run, self._session
-        idle = notices.idle_patterns(session.settings, [*map(test_of, items)], SUITE)
+        idle = notices.unmatched_patterns(session.settings, [*map(test_of, items)], SUITE)
         session.notices |= dict.fromkeys(idle)
         has_the_suite = {*SUITE.glob("test_*.py")} <= {item.path for item in items}
         items[:] = filter(_has_work, items)
@@ -156,11 +156,11 @@ class Collection:
         if self._run.from_cli and session.config.option.collectonly:
             remarks = (f"NOTICE: {notice}" for notice in self._session.notices)
             tests = planned(session.items).values()
-            self._preview = [*notices.describe(tests), *notices.unturned(tests), *remarks]
+            self._preview = [*notices.describe(tests), *notices.untested_switches(tests), *remarks]
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for line in self._preview:
-            terminalreporter.line(PLAN_PREFIX + harmless(line))
+            terminalreporter.line(PLAN_PREFIX + escape_for_terminal(line))
 
     def _specs_for(self, definition: pytest.Item) -> Iterator[Target]:
         """Yield the test's planned targets, or the variations that `vllm_engine` asks for."""

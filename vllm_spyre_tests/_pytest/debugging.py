@@ -7,7 +7,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from vllm_spyre_tests._base.log import harmless
+from vllm_spyre_tests._base.log import escape_for_terminal
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._processes.debugger import Terminal
 from vllm_spyre_tests._pytest.items import FINDING_KINDS, spec_of, test_of
@@ -55,7 +55,7 @@ class Debugging:
         if lines and self._logs.copy:
             lines.append(f"(the whole log: {self._logs.copy})")
         if lines and not self._logs.echo:
-            report.sections.append(("vLLM log", harmless("\n".join(lines))))
+            report.sections.append(("vLLM log", escape_for_terminal("\n".join(lines))))
         debugged_in_engine = _RAISED_IN_THE_ENGINE.intersection(
             item.stash.get(FINDING_KINDS, ())[:1]
         )

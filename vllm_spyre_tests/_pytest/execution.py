@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from vllm_spyre_tests._base.log import harmless
+from vllm_spyre_tests._base.log import escape_for_terminal
 from vllm_spyre_tests._base.secrets import hidden, without_key
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.verdict import verdict_of
@@ -37,7 +37,12 @@ from vllm_spyre_tests._records.verdicts import Verdict
 from vllm_spyre_tests._report.repro import Repro
 from vllm_spyre_tests._session import model_fit, scenario_fit
 from vllm_spyre_tests._session.blank_recordings import blank_recording
-from vllm_spyre_tests._session.recorder import EngineRecorder, EngineStopped, Place, Recorder
+from vllm_spyre_tests._session.recorder import (
+    EngineRecorder,
+    EngineStopped,
+    PlaceOnEngine,
+    Recorder,
+)
 from vllm_spyre_tests._session.refused_starts import EngineRefused
 from vllm_spyre_tests._vllm.base import NoAnswer
 
@@ -176,7 +181,7 @@ class Execution:
             len(recorder.transcripts),
         )
 
-        message = harmless(verdict.message)
+        message = escape_for_terminal(verdict.message)
         if verdict.outcome == "known_failure":
             pytest.xfail(message.partition("\n")[0])
         if verdict.outcome == "skipped":
@@ -187,7 +192,7 @@ class Execution:
         if verdict.outcome == "failed":
             raise pytest.fail.Exception(message, pytrace=False) from None
 
-    def _place_of(self, item: pytest.Item) -> Place:
+    def _place_of(self, item: pytest.Item) -> PlaceOnEngine:
         """Say where the test stands among the tests of its engine."""
         if self._next_target != spec_of(item) or os.getpid() != self._run.pid:
             return "last"
@@ -259,7 +264,7 @@ def _judge_the_teardown(recorder: EngineRecorder, judged: int) -> None:
     if late := [transcript for transcript in late if transcript.role != "probe"]:
         verdict = recorder.verdict(recorder.recording().but(transcripts=late))
         if verdict.outcome == "failed":
-            pytest.fail(harmless(verdict.message), pytrace=False)
+            pytest.fail(escape_for_terminal(verdict.message), pytrace=False)
 
 
 def _hide_secrets(report: pytest.TestReport) -> None:

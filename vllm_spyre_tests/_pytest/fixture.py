@@ -43,7 +43,7 @@ class Engine:
 
     @property
     def _spec(self) -> EngineSpec:
-        return self._recorder.sized
+        return self._recorder.spec_that_ran
 
     @property
     def kind(self) -> Kind:

@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from vllm_spyre_tests._base.log import harmless
+from vllm_spyre_tests._base.log import escape_for_terminal
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.verdict import verdict_of
@@ -98,7 +98,7 @@ class Reporting:
         if write_error:
             junit = session.config.getoption("xmlpath", None)
             what = f"{junit} or pytest's cache" if junit else "pytest's cache"
-            self._results.last_words.append(f"cannot write {what}: {write_error.strerror}")
+            self._results.closing_lines.append(f"cannot write {what}: {write_error.strerror}")
             if session.exitstatus == _Exit.OK:
                 session.exitstatus = _Exit.INTERNAL_ERROR
 
@@ -119,12 +119,12 @@ class Reporting:
         if left and not (out_of_time or option.setuponly):
             return _Exit.INTERRUPTED
         if status == _Exit.NO_TESTS_COLLECTED and not tally.rows and run.from_cli:
-            results.last_words.append(_NO_TESTS)
+            results.closing_lines.append(_NO_TESTS)
         causes = list(results.unchecked())
         if option.setuponly and (run.from_cli or tally.rows or left):
             flag = "--setup-plan" if option.setupplan else "--setup-only"
             causes = [f"Nothing was checked: {flag} runs no test."]
-        results.last_words += causes
+        results.closing_lines += causes
         if causes or tally.blind_spots:
             return _Exit.NO_TESTS_COLLECTED
         return _Exit.OK if tally.rows else status
@@ -148,11 +148,11 @@ class Reporting:
         if results.tally.rows and results.planned is not None:
             terminalreporter.section("vllm-spyre-tests")
             terminalreporter.line(text.terminal(results.tally, verbose))
-        for line in results.last_words:
-            terminalreporter.line(harmless(line))
+        for line in results.closing_lines:
+            terminalreporter.line(escape_for_terminal(line))
         if results.folder:
             terminalreporter.line(
-                results.folder.trouble or f"report: {results.folder.path / 'report.html'}"
+                results.folder.write_error or f"report: {results.folder.path / 'report.html'}"
             )
 
     def pytest_unconfigure(self) -> None:
@@ -170,7 +170,7 @@ def _one_for_each_cause(reports: list[Any], causes: list[Cause]) -> list[Any]:
     for cause in causes:
         if report := by_id.get(cause.shown.id):
             if others := cause.others():
-                report.sections.append(("the same cause", harmless(others)))
+                report.sections.append(("the same cause", escape_for_terminal(others)))
             chosen.append(report)
             covered.update(cause.ids)
     return [

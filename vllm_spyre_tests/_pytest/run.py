@@ -12,8 +12,8 @@ from typing import Any
 import pytest
 
 from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._base.log import harmless, logging_to
-from vllm_spyre_tests._config.prompt_files import rereadable
+from vllm_spyre_tests._base.log import escape_for_terminal, logging_to
+from vllm_spyre_tests._config.prompt_files import copy_if_pipe
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._processes.services import when_orphaned
@@ -33,7 +33,7 @@ def usage_errors() -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        raise pytest.UsageError(harmless(str(error))) from None
+        raise pytest.UsageError(escape_for_terminal(str(error))) from None
 
 
 def settings_of(config: pytest.Config) -> Settings:
@@ -55,7 +55,7 @@ class Run:
                 raise UsageError(
                     "pytest's capture hides the standard input. Give -s, or use `check`"
                 )
-            config.option.vllm_prompts = rereadable(prompts, config.invocation_params.dir)
+            config.option.vllm_prompts = copy_if_pipe(prompts, config.invocation_params.dir)
         settings = settings_of(config)
         if config.getoption("vllm_record_only") and not config.getoption("vllm_report"):
             raise UsageError("--record-only needs --report DIR, where the transcripts go")
@@ -79,7 +79,7 @@ class Run:
             self.session,
             run_id=worker.get("testrunuid") or uuid.uuid4().hex,
             diagnose=config.getoption("vllm_diagnose"),
-            hands_over=bool(config.getoption("vllm_report")),
+            writes_repro_files=bool(config.getoption("vllm_report")),
         )
         self._undo = contextlib.ExitStack()
         # Keep a copy of the standard error now, while pytest is not capturing it.
@@ -101,7 +101,9 @@ class Run:
     def echo(self, text: str) -> None:
         """Print an engine's output. A worker uses standard error, as its output goes nowhere."""
         with contextlib.suppress(OSError):
-            os.write(self._terminal.fileno() if self.is_worker else 1, harmless(text).encode())
+            os.write(
+                self._terminal.fileno() if self.is_worker else 1, escape_for_terminal(text).encode()
+            )
 
     def send_failure_early(self, item: pytest.Item, recording: Recording, verdict: Verdict) -> None:
         """In a worker, send a failure ahead of its report, since it may be ended during triage."""
@@ -121,7 +123,7 @@ class Run:
 
     def pytest_sessionstart(self) -> None:
         settings = self.session.settings
-        if settings.named or settings.named_backends or settings.file:
+        if settings.named_models or settings.named_backends or settings.file:
             _ = self.targets  # a wrong name is a usage error, and not one of collection
 
     def pytest_keyboard_interrupt(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 import pytest
 
-from vllm_spyre_tests._base.log import harmless
+from vllm_spyre_tests._base.log import escape_for_terminal
 from vllm_spyre_tests._pytest.items import spec_of
 from vllm_spyre_tests._pytest.run import Run
 
@@ -75,7 +75,9 @@ class Workers:
     ) -> None:
         """Keep a failure that a worker sent early, in case the run ends before its report comes."""
         extra = {"vllm_record": record, "vllm_input": source, "node": node}
-        text = harmless(f"{message}\nThe run ended while the kit was looking into this failure.")
+        text = escape_for_terminal(
+            f"{message}\nThe run ended while the kit was looking into this failure."
+        )
         self._failures[test] = pytest.TestReport(
             test, location, {}, "failed", text, "call", **extra
         )

@@ -8,26 +8,26 @@ _MARGIN = 1.25
 """The advice adds this margin, since a model's noise differs a little from engine to engine."""
 
 
-def to_accept_noise(hardware: str, model: str, ratio: float) -> str:
+def advice_to_accept_noise(hardware: str, model: str, ratio: float) -> str:
     line = f"hardware.{hardware}.override.{_quoted(model)}.tolerance.noise = {math.ceil(_MARGIN * ratio)}"
     return _advice("If this device is really that noisy for this model", line)
 
 
-def to_accept_a_refusal(hardware: str, subject: str) -> str:
+def advice_to_accept_refusal(hardware: str, subject: str) -> str:
     line = f"hardware.{hardware}.may_refuse = {_quoted([subject])}"
     return _advice(f"The backend does not list a refusal of {subject}. If it is meant", line)
 
 
-def to_accept_unreadable(hardware: str, names: Iterable[str]) -> str:
+def advice_to_accept_unreadable(hardware: str, names: Iterable[str]) -> str:
     line = f"hardware.{hardware}.unreadable = {_quoted(sorted(names))}"
     return _advice("To run without those checks", line)
 
 
-def to_retire(ids: Iterable[str]) -> str:
+def advice_to_retire_failures(ids: Iterable[str]) -> str:
     return _advice("If you have fixed that", f"retired_failures = {_quoted([*dict.fromkeys(ids)])}")
 
 
-def to_carry(name: str) -> str:
+def advice_to_carry_failure(name: str) -> str:
     """Advise how to apply a known failure of another version to the installed version."""
     return _advice("If it was never fixed", f"carried_failures = {_quoted([name])}")
 

@@ -41,12 +41,12 @@ from vllm_spyre_tests._records.requests import Request
 _OUTPUT_FACTS = ("tokens", "cached_tokens", "chunks")
 REQUEST_FACTS = (*Request.model_fields, "index", "given", "blocks", *_OUTPUT_FACTS)
 SIZES = ("slots", "context", "block", "chunk", "pool")
-OF_THE_ENGINE = (*SIZES, "window", "adapter_slots", "speculates", "multimodal", "model_runner_v2")
+ENGINE_FACTS = (*SIZES, "window", "adapter_slots", "speculates", "multimodal", "model_runner_v2")
 NEIGHBOURS = ("others", "batch", "joined", "left", "gone")
 _TEST_FACTS = ("engine", "used", "role", "earlier")
 MOMENT_FACTS = ("request", "position", "preempted", "draft", *_TEST_FACTS, *NEIGHBOURS)
 """The names that `when` may read. A moment is one request at one of its tokens."""
-OF_A_FINDING = ("got", "expected", "error", "position", "prompt_position")
+FINDING_FACTS = ("got", "expected", "error", "position", "prompt_position")
 _STRING_METHODS = ("startswith", "endswith", "replace", "strip", "lstrip", "rstrip")
 _FUNCTIONS = {f.__name__: f for f in (any, all, len, min, max, sum, abs, set, math.ceil)}
 
@@ -96,7 +96,7 @@ def _may_read_only(facts: Collection[str]) -> AfterValidator:
                 used.append(
                     (
                         node.attr,
-                        {*(OF_THE_ENGINE if is_on_engine else REQUEST_FACTS + _STRING_METHODS)},
+                        {*(ENGINE_FACTS if is_on_engine else REQUEST_FACTS + _STRING_METHODS)},
                     )
                 )
         for name, choices in used:
@@ -110,5 +110,5 @@ def _may_read_only(facts: Collection[str]) -> AfterValidator:
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=2000)]
 MomentExpression = Annotated[_Text, _may_read_only(MOMENT_FACTS)]
 NeighbourExpression = Annotated[_Text, _may_read_only((*MOMENT_FACTS, "other"))]
-FindingExpression = Annotated[_Text, _may_read_only(OF_A_FINDING)]
+FindingExpression = Annotated[_Text, _may_read_only(FINDING_FACTS)]
 Constant = Annotated[_Text, _may_read_only(())]

@@ -32,7 +32,7 @@ class Query(Record):
     drafts: tuple[int, ...] = ()
     """The positions at which the drafter could have proposed a draft."""
 
-    def as_read(self) -> "Query":
+    def model_inputs_only(self) -> "Query":
         """Return only what the model reads, which leaves out the settings and the last token."""
         inputs = {name: getattr(self.request, name) for name in fields_with(Trait.INPUT)}
         return Query(request=Request(**inputs), tokens=self.tokens and (*self.tokens[:-1], 0))
@@ -96,7 +96,7 @@ class Rounding(Record):
     """
 
     @property
-    def at_most(self) -> "Rounding":
+    def worst_case(self) -> "Rounding":
         """Whichever of this rounding and `across_ties` has the larger spread."""
         return max(self, self.across_ties or self, key=lambda rounding: rounding.spread)
 

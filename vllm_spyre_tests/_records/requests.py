@@ -214,6 +214,11 @@ class Request(Record):
         return self.constraint is not None or bool(self._given(LOGIT_SETTINGS))
 
     @property
+    def is_unseeded(self) -> bool:
+        """True if its tokens are sampled with no seed, so that they differ from run to run."""
+        return bool(self.temperature) and self.seed_of(0) is None
+
+    @property
     def capabilities(self) -> set[Capability]:
         """The capabilities that a backend needs to serve this request."""
         return {CAPABILITY_OF[name] for name in self._given(CAPABILITY_OF)}

@@ -38,7 +38,7 @@ class Limits(Record):
     origin: str = ""
 
     @property
-    def on_a_logprob(self) -> float:
+    def effective_logprob_limit(self) -> float:
         """The limit on a logprob. A limit on probability is converted at one half, where a
         probability moves a quarter as far as its logit.
         """

@@ -44,7 +44,10 @@ def software() -> list[str | None]:
     """Return a hash of the kit's code and the libraries' versions, on which the answers depend. The
     GitHub action keys its cache by this too.
     """
-    kit, parts = Path(__file__).parents[1], ("_reference", "_records", "_features", "_base")
+    kit, parts = (
+        Path(__file__).parents[1],
+        ("_reference", "_records", "_features", "_models", "_base"),
+    )
     sources = sorted(path for part in parts for path in (kit / part).glob("*.py"))
     code = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     return [code, *map(installed_version, LIBRARIES)]
@@ -126,7 +129,7 @@ class Reference:
 
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
         """Measure how far each token moves when the model rounds to this precision."""
-        answer = self._cached("rounding", query.as_read().compact(), precision, passes)
+        answer = self._cached("rounding", query.model_inputs_only().compact(), precision, passes)
         return [Rounding.model_validate(token) for token in answer]
 
     def typical_rounding(self, precision: Precision) -> Rounding:

@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.terms import POOLING_KINDS
-from vllm_spyre_tests._processes.services import ServiceEnd, when_orphaned
+from vllm_spyre_tests._processes.services import ServiceContext, when_orphaned
 from vllm_spyre_tests._records.directions import Direction
 from vllm_spyre_tests._records.expected import Query
 from vllm_spyre_tests._records.requests import Request
@@ -132,7 +132,7 @@ class _ModelStore:
 
 
 if __name__ == "__main__":
-    _end = ServiceEnd()
+    _end = ServiceContext()
     when_orphaned(_end.owner, _end.leave)
     _store = _ModelStore()
     while True:

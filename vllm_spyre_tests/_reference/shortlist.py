@@ -75,7 +75,7 @@ def shortlist(query: Query, logits: torch.Tensor, text: Text) -> Expected:
             ExpectedToken(
                 logprobs=dict(zip(ids, logprobs[ids].round(_DECIMALS).tolist(), strict=True)),
                 normaliser=normaliser,
-                tail=_grouped(rest),
+                tail=grouped_tail(rest),
                 seed_noise=() if noise is None else tuple(noise[ids].round(_DECIMALS).tolist()),
                 legal=tuple(legal),
                 piece=pieces[position],
@@ -119,7 +119,7 @@ def _legal(grammar: Grammar, done: str, listed: set[int], others: Ids, text: Tex
     return sorted(set(found))
 
 
-def _grouped(logprobs: Floats) -> tuple[tuple[float, int], ...]:
+def grouped_tail(logprobs: Floats) -> tuple[tuple[float, int], ...]:
     """Group logprobs into ranges of `TAIL_WIDTH`, and return each group's mean and size."""
     logprobs = logprobs[np.isfinite(logprobs)]
     _, groups, sizes = np.unique(logprobs // TAIL_WIDTH, return_inverse=True, return_counts=True)

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from vllm_spyre_tests._base.terms import OBSERVERS_OF_FEATURES, Capability
-from vllm_spyre_tests._records.acceptance import to_accept_unreadable
+from vllm_spyre_tests._records.acceptance import advice_to_accept_unreadable
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.support import DEPLOYMENTS, MATRIX_ROWS
 from vllm_spyre_tests._records.verdicts import Verdict
@@ -54,7 +54,7 @@ class BlindSpots:
         """Describe each blind spot. `whole` names the backends on which no test was left out."""
         for (backend, hardware), reasons in self._unreadable.items():
             why = "; ".join(dict.fromkeys(reasons.values()))
-            yield f"on {backend}, {why}. {to_accept_unreadable(hardware, reasons)}"
+            yield f"on {backend}, {why}. {advice_to_accept_unreadable(hardware, reasons)}"
         for key, tried in self._tried.items():
             if key[0] not in whole or key in self._declared_unreadable:
                 continue

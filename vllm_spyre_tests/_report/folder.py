@@ -68,7 +68,7 @@ class ReportFolder:
 
     def __init__(self, path: Path, set_aside: bool = True, inputs: Collection[Path] = ()) -> None:
         self.path = path
-        self.trouble = ""
+        self.write_error = ""
         """After a failed write, this tells the user what became of the report."""
         self.manifest = Manifest()
         self._saved: list[str] = []
@@ -84,7 +84,7 @@ class ReportFolder:
             else:
                 ownership.refuse_to_replace_others(path, REPORTS)
 
-    def withdraw_reports(self) -> None:
+    def delete_reports(self) -> None:
         """Delete the reports, which will be out of date. They are written again at the end."""
         for name in REPORTS:
             with contextlib.suppress(OSError):
@@ -142,10 +142,10 @@ class ReportFolder:
                 spare = Path(tempfile.mkdtemp(prefix="vllm-spyre-tests-report-"))
                 action(spare)
                 self.path = spare
-                self.trouble = f"{failed}. The rest of the report is in {spare}"
+                self.write_error = f"{failed}. The rest of the report is in {spare}"
             except OSError:
-                self.trouble = f"{failed}. The report is incomplete"
-            log.info(self.trouble)
+                self.write_error = f"{failed}. The report is incomplete"
+            log.info(self.write_error)
 
 
 def _json(tally: Tally, complete: bool) -> Iterator[str]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jinja2
 
-from vllm_spyre_tests._base.log import harmless
+from vllm_spyre_tests._base.log import escape_for_terminal
 from vllm_spyre_tests._records.verdicts import Judgement, Trace
 from vllm_spyre_tests._report import architectures, charts, text
 from vllm_spyre_tests._report.tally import Tally
@@ -17,7 +17,7 @@ def render(template: str, **values: object) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    environment.filters["harmless"] = harmless
+    environment.filters["harmless"] = escape_for_terminal
     return environment.get_template(template).render(**values)
 
 

@@ -39,7 +39,7 @@ class Row:
         prefix = miniature.PREFIX if self.model.startswith(miniature.PREFIX) else ""
         return prefix + self.model.removeprefix(prefix).rpartition("/")[2]
 
-    def take_figures(self, verdict: Verdict) -> None:
+    def add_figures(self, verdict: Verdict) -> None:
         """Add the figures of a test that `outcomes` already counts.
 
         Once a test has failed, the row takes its error from failed tests only.

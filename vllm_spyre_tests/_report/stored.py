@@ -144,7 +144,7 @@ def _result(entry: Entry, recording: Recording) -> StoredTest:
         requests = dict(enumerate(transcript.requests))
         for output in transcript.outputs:
             request = requests.get(output.request)
-            if not request or (request.temperature and request.seed_of(0) is None):
+            if not request or request.is_unseeded:
                 unseeded += 1
             elif request.aborted_at is None or fixed[number]:
                 where = f"scenario {number + 1}, " if number else ""
@@ -174,9 +174,7 @@ def _has_a_fixed_schedule(transcript: Transcript) -> bool:
     drafted = any(output.drafts for output in transcript.outputs)
     for request in transcript.requests:
         may_stop = request.stop or request.stop_token_ids or not request.ignore_eos
-        length_is_random = (
-            request.temperature and request.seed_of(0) is None and (may_stop or drafted)
-        )
+        length_is_random = request.is_unseeded and (may_stop or drafted)
         if request.constraint or request.images or length_is_random:
             return False
     return any(output.token_steps for output in transcript.outputs)

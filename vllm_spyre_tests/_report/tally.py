@@ -92,7 +92,7 @@ class Tally:
             row.checked.add(verdict.checked)
         else:
             row.skip_reason, row.skip_cause = verdict.message, recording.skip_cause
-        row.take_figures(verdict)
+        row.add_figures(verdict)
         if verdict.outcome == "failed":
             self.causes.add(verdict)
         self._blind_spots.add(recording, verdict)
@@ -160,7 +160,7 @@ class Tally:
         summary["skipped"] += summary["inconclusive"]
         return summary | {"tokens_checked": sum(row.tokens for row in self._rows.values())}
 
-    def why_nothing(self) -> str:
+    def why_nothing_was_checked(self) -> str:
         """Explain why the run checked nothing. Call this only if that is so."""
         if not self._rows:
             return "there is no case"

@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from vllm_spyre_tests._base.log import harmless
+from vllm_spyre_tests._base.log import escape_for_terminal
 from vllm_spyre_tests._report import architectures
 from vllm_spyre_tests._report.causes import Cause
 from vllm_spyre_tests._report.rows import OUTCOMES, Row, folded
@@ -56,13 +56,13 @@ def terminal(tally: Tally, verbose: bool = False) -> str:
         if by_architecture := architectures.table(rows):
             lines += ["", *aligned(by_architecture, figures=range(0)), ""]
         lines += _known_failures(tally)
-    return harmless("\n".join([*lines, *_remarks(tally)]))
+    return escape_for_terminal("\n".join([*lines, *_remarks(tally)]))
 
 
-def told(cause: Cause, heading: str = "FAILED") -> str:
+def describe_cause(cause: Cause, heading: str = "FAILED") -> str:
     """Describe one cause: its chosen failure in full, and then the other tests."""
     lines = [f"{heading} {cause.shown.id}", cause.shown.message, cause.others()]
-    return harmless("\n".join(filter(None, lines)))
+    return escape_for_terminal("\n".join(filter(None, lines)))
 
 
 def _in_brief(tally: Tally) -> Iterator[str]:
@@ -160,7 +160,7 @@ def write_job_summary(tally: Tally) -> None:
 def plain(text: str) -> str:
     """Escape text for Markdown. An underscore within a word marks nothing up, so it stays."""
     special = r"[^\w ,.;:'()+-]|(?<![^\W_])_|_(?![^\W_])|^[+-]"
-    return re.sub(special, lambda match: f"&#{ord(match[0])};", harmless(text))
+    return re.sub(special, lambda match: f"&#{ord(match[0])};", escape_for_terminal(text))
 
 
 def markdown_table(rows: list[list[str]]) -> list[str]:

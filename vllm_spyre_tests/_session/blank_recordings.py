@@ -86,7 +86,7 @@ def claims_of(spec: EngineSpec) -> Claims:
         backend_pooling=backend_tolerance.pooling,
         backend_noise=backend_tolerance.noise,
         tolerance=model.tolerance,
-        job_probability=spec.settings.job_limits[quantized],
+        job_probability=spec.settings.probability_limits_from_env[quantized],
         min_p_last=backend.min_p_last,
         own_weights=model.reference is None,
         quantized=quantized,

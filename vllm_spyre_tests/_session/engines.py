@@ -83,7 +83,7 @@ class Engines:
             transcript = transcript.but(crash=crash.but(cause=hidden(crash.cause), words=words))
         return transcript
 
-    def run_afresh(
+    def run_on_fresh_engine(
         self, spec: EngineSpec, requests: Sequence[Request], capture: tuple[int, Path] | None = None
     ) -> Transcript:
         """Run a scenario on a new engine, and stop that engine afterwards.

@@ -1,4 +1,4 @@
-"""What the kit reads without a request: the plugin's source and list, and the sizes of a start."""
+"""What a test can check with no request: the plugin's source, its listed models, and a start's log."""
 
 import functools
 import re
@@ -19,35 +19,40 @@ from vllm_spyre_tests._vllm.logs import crash_of
 InspectionSubject = Literal[
     "imports", "names", "overrides", "calls", "promises", "sizes", "shutdown"
 ]
-_INTERFACE = "vllm_spyre_tests._interface:main"
-_PROMISES = "vllm_spyre_tests._vllm.promises_child:main"
-_NAMES = {
+_INTERFACE_MAIN = "vllm_spyre_tests._interface:main"
+_PROMISES_MAIN = "vllm_spyre_tests._vllm.promises_child:main"
+_WORDS_FOR_A_SIZE = {
     "context": r"max.model.len|context|sequence length",
     "slots": r"max.num.seqs|batch.size",
     "chunk": r"max.num.batched.tokens|chunk",
 }
-_TELLS = re.compile(
+_TELLS_OF_A_CHANGE = re.compile(
     r"\bWARNING\b|\b(cap(s|ped|ping)?|reduc|limit(ed|ing)|lower|overrid|overwr|ignor|clamp|truncat"
     r"|instead|adjust|auto-?fit|round(ed|ing)|chang(ed|ing))",
     re.IGNORECASE,
 )
-_LONGEST_LINE = 400
-"""A longer one is a dump of the configuration, in which nobody would notice."""
+_MAX_LINE_LENGTH = 400
+"""A longer line of the log is a dump of the configuration, in which nobody would notice a size."""
 
 
-def of_the_plugin(starter: Starter, spec: Target, subject: InspectionSubject) -> Inspection:
-    asked = _inspections(starter, spec, _PROMISES if subject == "promises" else _INTERFACE)
+def inspect_plugin(starter: Starter, spec: Target, subject: InspectionSubject) -> Inspection:
+    """Have a child process read the plugin. One process answers for all subjects of its kind."""
+    asked = _inspections(
+        starter, spec, _PROMISES_MAIN if subject == "promises" else _INTERFACE_MAIN
+    )
     return next((found for found in asked if found.name == subject), asked[0].but(name=subject))
 
 
 @functools.cache
 def _inspections(starter: Starter, spec: Target, main: str) -> list[Inspection]:
     plugin = spec.backend.plugin
-    if not (order := spec.backend.promises() if main == _PROMISES else package_folder(plugin)):
+    if not (
+        to_read := spec.backend.promises() if main == _PROMISES_MAIN else package_folder(plugin)
+    ):
         return [Inspection(name="", notes=(f"the kit finds nothing of {plugin} to read",))]
     child = Child(starter.launcher(spec), main, {measuring.VARIABLE: ""}, grace=0, name=spec.id)
     try:
-        child.send(order)
+        child.send(to_read)
         return list(child.receive(spec.start_timeout))
     except (ChildEnded, TimeoutError) as error:
         event = f"the process that reads {plugin} {str(error) or 'did not finish'}"
@@ -56,22 +61,28 @@ def _inspections(starter: Starter, spec: Target, main: str) -> list[Inspection]:
         child.close()
 
 
-def of_sizes(spec: EngineSpec, facts: EngineFacts, log: str) -> Inspection:
-    """Each size that is less than was asked for needs a line of the log that says so.
+def inspect_sizes(spec: EngineSpec, facts: EngineFacts, log: str) -> Inspection:
+    """Check that the log tells of each size that the engine has made smaller than was asked for.
 
     That line names the size and the new value, and is a warning or has a word such as "capped".
     """
     offered = {"context": contents.longest_input(spec.folder)} if spec.setup.bare else {}
     asked = offered | {
         name: spec.engine_args[SIZE_ARGUMENTS[name]]
-        for name in _NAMES
+        for name in _WORDS_FOR_A_SIZE
         if isinstance(spec.engine_args.get(SIZE_ARGUMENTS[name]), int)
     }
     ran = {"context": facts.context, "slots": facts.slots, "chunk": facts.step_budget}
-    lines = [line for line in log.splitlines() if len(line) < _LONGEST_LINE and _TELLS.search(line)]
+    lines = [
+        line
+        for line in log.splitlines()
+        if len(line) < _MAX_LINE_LENGTH and _TELLS_OF_A_CHANGE.search(line)
+    ]
     findings = []
     for name, size in asked.items():
-        told = re.compile(rf"(?=.*({_NAMES[name]}))(?=.*(?<![\w.:]){ran[name]}\b)", re.IGNORECASE)
+        told = re.compile(
+            rf"(?=.*({_WORDS_FOR_A_SIZE[name]}))(?=.*(?<![\w.:]){ran[name]}\b)", re.IGNORECASE
+        )
         if (
             size
             and ran[name] < size

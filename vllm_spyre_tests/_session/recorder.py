@@ -13,10 +13,10 @@ from typing import Any, Literal, TypeVar
 from vllm_spyre_tests._base.errors import NoReference, NoRoom, UsageError
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._judge.directions import Pools
+from vllm_spyre_tests._judge.directions import ErrorPools
 from vllm_spyre_tests._judge.limits import is_calibrated
 from vllm_spyre_tests._judge.transcript import Judge
-from vllm_spyre_tests._judge.verdict import decide, unjudgeable, verdict_of
+from vllm_spyre_tests._judge.verdict import unjudgeable, verdict_of, verdict_or_raise
 from vllm_spyre_tests._plan.selection import Test
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._plan.targets import Target
@@ -30,14 +30,14 @@ from vllm_spyre_tests._reference.client import Reference
 from vllm_spyre_tests._session.blank_recordings import blank_recording, claims_of
 from vllm_spyre_tests._session.engines import Engines
 from vllm_spyre_tests._session.extra_requests import calibration_requests, probe_requests
-from vllm_spyre_tests._session.inspections import InspectionSubject, of_sizes, of_the_plugin
+from vllm_spyre_tests._session.inspections import InspectionSubject, inspect_plugin, inspect_sizes
 from vllm_spyre_tests._session.prompts import Prompts
 from vllm_spyre_tests._session.refused_starts import EngineRefused
 from vllm_spyre_tests._session.shutdown import inspect_shutdown
 from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed
 
 T = TypeVar("T")
-Place = Literal["last", "last expected to pass", "earlier"]
+PlaceOnEngine = Literal["last", "last expected to pass", "earlier"]
 """This is a test's position among those of its engine. Tests with a known failure come last."""
 
 
@@ -57,7 +57,7 @@ class Recorder:
     def inspect(self, subject: InspectionSubject) -> None:
         if subject in ("sizes", "shutdown"):
             raise UsageError(f"a test marked `interface` has no engine, and so no {subject}")
-        self._inspections.append(of_the_plugin(self._engines.starter, self.target, subject))
+        self._inspections.append(inspect_plugin(self._engines.starter, self.target, subject))
 
     def recording(self) -> Recording:
         return self._blank.but(transcripts=self.transcripts, inspections=self._inspections)
@@ -66,7 +66,7 @@ class Recorder:
         return verdict_of(recording, None, FEATURES)
 
     def finish(
-        self, test: Test, ending: HowItEnded, fields: Mapping[str, Any], place: Place
+        self, test: Test, ending: HowItEnded, fields: Mapping[str, Any], place: PlaceOnEngine
     ) -> tuple[Recording, Verdict]:
         """Judge the test. `fields` are more fields of its recording."""
         recording = self.recording().with_ending(ending).but(**fields)
@@ -83,7 +83,7 @@ class EngineRecorder(Recorder):
         test_id: str,
         reference: Reference,
         cached_transcripts: dict[object, Transcript],
-        pools: Pools | None,
+        pools: ErrorPools | None,
     ) -> None:
         """`cached_transcripts` is shared between tests. Without `pools`, nothing is judged."""
         super().__init__(engines, spec, test_id)
@@ -100,7 +100,7 @@ class EngineRecorder(Recorder):
         self._calibration: Transcript | None = None
 
     @functools.cached_property
-    def sized(self) -> EngineSpec:
+    def spec_that_ran(self) -> EngineSpec:
         """This spec has the sizes, mode and dtype that ran. Reading it may start the engine."""
         if self.spec.setup.bare:
             self.start()
@@ -112,11 +112,11 @@ class EngineRecorder(Recorder):
         facts = engines.facts.get(spec)
         if not facts or (setup := spec.setup_that_ran(facts)) is spec.setup:
             return spec
-        sized = replace(spec, setup=setup)
-        claims = claims_of(sized)
-        self._blank = self._blank.but(shapes=sized.setup.shapes, claims=claims)
+        spec_that_ran = replace(spec, setup=setup)
+        claims = claims_of(spec_that_ran)
+        self._blank = self._blank.but(shapes=spec_that_ran.setup.shapes, claims=claims)
         self.judge = self.judge and Judge(claims, self.reference, FEATURES, self.judge.pool)
-        return sized
+        return spec_that_ran
 
     def inspect(self, subject: InspectionSubject) -> None:
         if subject == "shutdown":
@@ -126,7 +126,7 @@ class EngineRecorder(Recorder):
         elif subject == "sizes":
             facts = self.start()
             start_log = self._engines.start(self.spec).start_log
-            self._inspections.append(of_sizes(self.spec, facts, start_log))
+            self._inspections.append(inspect_sizes(self.spec, facts, start_log))
         else:
             super().inspect(subject)
 
@@ -156,7 +156,7 @@ class EngineRecorder(Recorder):
         if not (transcript := self._cached.get((self.spec, images))):
             prompts = Prompts(self.reference, "calibration")
             transcript = self._send(
-                calibration_requests(self.sized, prompts, images), "calibration"
+                calibration_requests(self.spec_that_ran, prompts, images), "calibration"
             )
         if not transcript.crash:
             # The cached copy has no compilations, so that they are reported only once.
@@ -173,7 +173,7 @@ class EngineRecorder(Recorder):
             prompts = Prompts(self.reference, "probe")
             # A bare start is given no `max_num_seqs`, so it may have hundreds of slots.
             every_slot &= not self.spec.setup.bare
-            requests = probe_requests(self.sized, self.transcripts, prompts, every_slot)
+            requests = probe_requests(self.spec_that_ran, self.transcripts, prompts, every_slot)
             self.transcripts.append(self._send(requests, "probe"))
 
     def recording(self) -> Recording:
@@ -200,12 +200,14 @@ class EngineRecorder(Recorder):
 
     def verdict(self, recording: Recording) -> Verdict:
         try:
-            return self._judge_within_memory(lambda: decide(recording, self.judge, FEATURES))
+            return self._judge_within_memory(
+                lambda: verdict_or_raise(recording, self.judge, FEATURES)
+            )
         except NoReference as error:
             return unjudgeable(recording, str(error))
 
     def finish(
-        self, test: Test, ending: HowItEnded, fields: Mapping[str, Any], place: Place
+        self, test: Test, ending: HowItEnded, fields: Mapping[str, Any], place: PlaceOnEngine
     ) -> tuple[Recording, Verdict]:
         """Probe for leaks, judge the test, and stop an engine that the next test should not get."""
         known, engines = test.known_failures(self.spec), self._engines
@@ -237,7 +239,7 @@ class EngineRecorder(Recorder):
 
     def rerun(self, requests: Sequence[Request]) -> Judgement:
         """Run and judge requests on a fresh engine, and keep them out of the recording."""
-        return self.judgement(self._engines.run_afresh(self.spec, requests))
+        return self.judgement(self._engines.run_on_fresh_engine(self.spec, requests))
 
     def _judge_within_memory(self, judging: Callable[[], T]) -> T:
         """Call `judging`. If memory is short, probe for leaks, stop the engine, and retry."""
@@ -260,7 +262,7 @@ class EngineRecorder(Recorder):
     def _prepare(self, requests: Sequence[Request]) -> None:
         """Settle the spec, and calibrate unless a calibration already covers these requests."""
         self._apply_changed_variables()
-        images, _ = _has_images(requests), self.sized
+        images, _ = _has_images(requests), self.spec_that_ran
         if self._calibration and (_has_images(self._calibration.requests) or not images):
             return
         transcript = self.calibrate(images)

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._plan.spec import EngineSpec
-from vllm_spyre_tests._records.acceptance import to_accept_a_refusal
+from vllm_spyre_tests._records.acceptance import advice_to_accept_refusal
 from vllm_spyre_tests._records.recordings import HowItEnded, SkipCause
 from vllm_spyre_tests._records.support import MATRIX_ROWS
 from vllm_spyre_tests._vllm.base import NO_RAY, StartFailed
@@ -84,7 +84,7 @@ def skip_if_refused(spec: EngineSpec, failure: StartFailed) -> None:
         user_accepts_it = spec.options_from == "user" and subject in spec.options.may_refuse
         if user_accepts_it or spec.may_refuse is None or subject in spec.may_refuse:
             raise EngineRefused(f"{name} refuses {subject}: {cause}", subject)
-        advice = to_accept_a_refusal(spec.backend.hardware, subject)
+        advice = advice_to_accept_refusal(spec.backend.hardware, subject)
         failure.crash = crash.but(cause=f"{crash.cause}\n{advice}")
         return
 
@@ -116,7 +116,7 @@ def _refusable_subjects(spec: EngineSpec, refusal: Refusal) -> Iterator[tuple[st
     if options.label:  # A test asked for these options, and the user did not.
         for feature in sorted(spec.capabilities_in_use - spec.capabilities):
             yield str(feature), _ERROR_WORDS[feature]
-    if not refusal.is_the_platforms:
+    if not refusal.raised_by_platform:
         return
     # The user did not choose the sizes of a bare start, which is given none, or of a test's engine.
     if spec.setup.bare or (spec.options_from == "suite" and options.label):

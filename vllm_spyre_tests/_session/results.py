@@ -37,7 +37,7 @@ class Results:
         """These are the ids of the run's tests. It is None until the tests are about to run."""
         self.finished: frozenset[str] = frozenset()
         """These are the ids of the tests that ran before `--resume`."""
-        self.last_words: list[str] = []
+        self.closing_lines: list[str] = []
         """The terminal shows these lines after the summary."""
         self._resumes = False
         self._with_verdict: set[str] = set()
@@ -67,14 +67,14 @@ class Results:
         `whole` names the backends on which no option has left a test out.
         """
         session, folder = self._session, self.folder
-        is_default = not (session.settings.named or session.settings.modes)
+        is_default = not (session.settings.named_models or session.settings.modes)
         self.tally.whole = dict.fromkeys(sorted(whole), "default" if is_default else "named")
         earlier = folder.manifest.planned if folder else None
         planned = list(selected) if earlier is None else earlier
         if folder and earlier is not None:
             _confirm_selection(folder, {*folder.manifest.missing(self.finished)} ^ {*selected})
         if here:
-            session.get_ready(selected.values())
+            session.fetch_models(selected.values())
             scenario_fit.refuse_invalid(session, engines_among(dict.fromkeys(selected.values())))
         if folder:
             specs = dict.fromkeys(filter(None, map(session.target_named_in, planned)))
@@ -104,8 +104,8 @@ class Results:
         """Yield a line for each thing that the command line named, and that was not checked."""
         tally, settings = self.tally, self._session.settings
         if tally.rows and not tally.checked_something:
-            yield f"Nothing was checked: {tally.why_nothing()}."
-        elif settings.named:
+            yield f"Nothing was checked: {tally.why_nothing_was_checked()}."
+        elif settings.named_models:
             models = {row.model for row in tally.rows if row.mode != PLUGIN_MODE}
             unchecked_models = {m for m in models if not m.startswith(layouts.PREFIX)}
             unchecked_models -= {model for _, model in tally.checked}
@@ -139,13 +139,17 @@ class Results:
             folder.finish(tally, complete=ended and not tally.left)
         if tally.rows:
             text.write_job_summary(tally)
-        return exits.UNWRITTEN if folder and folder.trouble and code == exits.PASSED else code
+        return (
+            exits.REPORT_NOT_WRITTEN
+            if folder and folder.write_error and code == exits.PASSED
+            else code
+        )
 
     def _rejudge_finished(self, folder: ReportFolder) -> None:
         """Judge the finished tests again. No engine starts, and the reference has them cached."""
         session = self._session
         log.info(f"resuming: {len(self.finished)} test(s) have finished already")
-        folder.withdraw_reports()
+        folder.delete_reports()
         # Only the settings can allow a model's own code. A stored file cannot.
         trusted = {spec.model.id for spec in session.specs if spec.model.trust_remote_code}
         for recording in _stored_recordings(folder):
@@ -159,7 +163,7 @@ class Results:
             source = folder.manifest.inputs.get(recording.id)
             self._count(recording, verdict_of(recording, judge, FEATURES), source)
         for cause in self.tally.causes.smallest_first():
-            self.last_words.append(text.told(cause, "FAILED before --resume:"))
+            self.closing_lines.append(text.describe_cause(cause, "FAILED before --resume:"))
 
     def _count(self, recording: Recording, verdict: Verdict, source: str | None) -> None:
         self.tally.add(recording, verdict)

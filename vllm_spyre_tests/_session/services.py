@@ -83,7 +83,7 @@ class Services:
         try:
             connect(Path(self.addresses[name])).close()
         except (KeyError, OSError):
-            service = Service(module, arguments, {**for_services(self.threads), **env})
+            service = Service(module, arguments, {**service_environment(self.threads), **env})
             self._started_here.append(service)
             self.addresses[name] = str(service.folder)
         return Path(self.addresses[name])
@@ -101,7 +101,7 @@ def _huge_pages() -> dict[str, str]:
     return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")}
 
 
-def for_services(threads: int) -> dict[str, str]:
+def service_environment(threads: int) -> dict[str, str]:
     """Return a helper process's variables. The user's values win, except over `CONTAINED`."""
     stack = hashlib.sha256(f"{sys.prefix} {installed_version('vllm')}".encode()).hexdigest()[:12]
     unless_set = {

@@ -8,7 +8,7 @@ from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge import registry
-from vllm_spyre_tests._judge.directions import Pool, Pools
+from vllm_spyre_tests._judge.directions import ErrorPool, ErrorPools
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._plan.planning import engines_among, extra_targets, plan
 from vllm_spyre_tests._plan.spec import EngineSpec
@@ -32,7 +32,7 @@ class Session:
         self.engines = Engines(services, self.references)
         self.notices = dict.fromkeys(settings.notices)
         """The summary shows these notices beside those of the tests."""
-        self.pools: Pools = defaultdict(Pool)
+        self.pools: ErrorPools = defaultdict(ErrorPool)
         """For each engine, this pools the errors of its tests for `_judge/directions.py`."""
         self._cached_transcripts: dict[object, Transcript] = {}
         """These are the baselines and calibrations, which each engine spec runs only once."""
@@ -56,7 +56,7 @@ class Session:
         named = (target for target in self.targets if params.startswith(f"{target.id}-"))
         return max(named, key=lambda target: len(target.id), default=None)
 
-    def get_ready(self, selected: Iterable[Target]) -> None:
+    def fetch_models(self, selected: Iterable[Target]) -> None:
         """Fetch every model before any engine starts."""
         runnable = [spec for spec in engines_among(dict.fromkeys(selected)) if not spec.skip_reason]
         locate.make((spec.model.id for spec in runnable), self.settings.model_dir)

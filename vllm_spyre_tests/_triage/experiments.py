@@ -169,7 +169,7 @@ class Experiments:
         spec = self.spec
         if capture:  # A CUDA graph would replay the model and call no hook.
             spec = replace(spec, model=spec.model.but(engine_args=spec.model.engine_args | _EAGER))
-        transcript = self._session.engines.run_afresh(spec, requests, capture)
+        transcript = self._session.engines.run_on_fresh_engine(spec, requests, capture)
         judgement = self._recorder.judgement(transcript)
         # A fresh engine has run nothing else, which the conditions of known failures may ask about.
         fresh_recording = self._recording.model_copy(

@@ -9,7 +9,7 @@ from typing import Any
 from vllm_spyre_tests._base.secrets import without_secrets
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.evidence import prompt_as_answer
-from vllm_spyre_tests._judge.limits import LONE_VALUE
+from vllm_spyre_tests._judge.limits import SINGLE_LOGPROB_FACTOR
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._models import hub
 from vllm_spyre_tests._plan.spec import EngineSpec
@@ -101,7 +101,7 @@ class Script:
                 first.request,
                 first.sample,
             ):
-                is_unseeded = bool(request.temperature) and request.seed is None
+                is_unseeded = request.is_unseeded
                 if symptom := self._symptom_in(request, output, first, is_unseeded):
                     return {"request": output.request, "sample": output.sample, **symptom}
         return None
@@ -111,7 +111,9 @@ class Script:
     ) -> dict[str, Any] | None:
         """Return how a script would recognize the finding in this output, or None if it cannot."""
         judge = self._judge
-        limit = judge.limits.on_a_logprob * (LONE_VALUE if judge.limits.relative else 1)
+        limit = judge.limits.effective_logprob_limit * (
+            SINGLE_LOGPROB_FACTOR if judge.limits.relative else 1
+        )
         if finding.code == "logprob.prompt" and output.prompt_logprobs:
             start, read = prompt_as_answer(request, output)
             return self._logprob_symptom(start, read, limit, "in the prompt")

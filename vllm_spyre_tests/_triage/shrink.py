@@ -134,7 +134,7 @@ class Shrinker:
             return False
         self._tried.add(key)
         # A scenario that was shrunk until it fails only by luck would not replay.
-        is_unseeded = any(request.temperature and request.seed is None for request in candidate)
+        is_unseeded = any(request.is_unseeded for request in candidate)
         for _ in range(_UNSEEDED_REPEATS if is_unseeded and len(candidate) <= 4 else 1):
             judgement = self._rerun(candidate)
             if not judgement.findings or _family(judgement) != _family(self._judgement):

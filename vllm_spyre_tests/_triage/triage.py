@@ -52,7 +52,7 @@ class Triager:
     run_id: str
     """This id is the same in every worker, so that only one of them takes up each cause."""
     diagnose: bool
-    hands_over: bool
+    writes_repro_files: bool
     """True if the run has a report folder, which gets the files that reproduce a failure."""
 
     def follow_up(
@@ -89,7 +89,7 @@ class Triager:
                 triage = Triage(evidence=["the experiments were interrupted"])
                 stop()
         repro = None
-        if is_first and self.hands_over:
+        if is_first and self.writes_repro_files:
             repro = repro_of(recorder, recording, failure)
             triage = triage.but(files=repro.files)
         return recording.but(triage=triage, isolation=isolation), repro

@@ -2,3 +2,20 @@
 
 A module whose name ends in `_child` is the entry point of a child process that imports vLLM.
 """
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__,
+    submodules=["server", "trials", "vllm_api"],
+    submod_attrs={
+        "arguments": ["engine_arguments"],
+        "base": ["NoAnswer", "StartFailed"],
+        "calls": ["Calls"],
+        "http": ["Driver"],
+        "logs": ["root_cause", "tracebacks"],
+        "observers": ["container_sizes"],
+        "payloads": ["Reply"],
+        "server": ["RunningServer"],
+    },
+)

@@ -62,7 +62,7 @@ class Observer:
 
     name: Observation
     """A check lists this name in its `needs`."""
-    trouble: str | None = None
+    unreadable_reason: str | None = None
     """After `read`, this says why the observer could not see. Checks that need it cannot tell."""
 
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
@@ -73,5 +73,9 @@ class Observer:
 def observed(observers: Sequence[Observer], outputs: Sequence[Output]) -> dict[str, Any]:
     """Read every observer, and return their fields of the transcript."""
     fields = {k: v for observer in observers for k, v in observer.read(outputs).items()}
-    unreadable = {observer.name: observer.trouble for observer in observers if observer.trouble}
+    unreadable = {
+        observer.name: observer.unreadable_reason
+        for observer in observers
+        if observer.unreadable_reason
+    }
     return fields | {"unreadable": unreadable} if unreadable else fields

@@ -79,5 +79,5 @@ class ServerMetrics(Observer):
             after := self.settled(lambda now: sum(between(before, now).finished.values()) >= ended)
         ):
             return {"counts": between(before, after)}
-        self.trouble = "the server's page has none of vLLM's metrics"
+        self.unreadable_reason = "the server's page has none of vLLM's metrics"
         return {}

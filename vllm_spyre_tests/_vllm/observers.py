@@ -10,7 +10,7 @@ from prometheus_client import REGISTRY
 from vllm_spyre_tests._records.transcripts import EngineStep, Output
 from vllm_spyre_tests._vllm import metrics, vllm_api
 from vllm_spyre_tests._vllm.scheduling import Work
-from vllm_spyre_tests._vllm.stepper import Flight, StepObserver
+from vllm_spyre_tests._vllm.stepper import RequestState, StepObserver
 
 _MIN_PHASES, _MIN_REQUESTS_PER_PHASE = 4, 8
 """A scenario can show a leak only with this many phases, and this many requests per phase."""
@@ -39,7 +39,7 @@ class Pool(StepObserver):
 
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
         if not (in_use := self.in_use()):
-            self.trouble = "the kit cannot read this engine's pool of blocks"
+            self.unreadable_reason = "the kit cannot read this engine's pool of blocks"
         return {"blocks_kept": max(in_use, default=None)}
 
 
@@ -51,24 +51,28 @@ class Steps(StepObserver):
     def begin(self) -> None:
         self._pool, self._steps = Pool(self.stepper), list[EngineStep]()
 
-    def after_step(self, number: int, live: list[Flight], ran: list[tuple[Flight, Work]]) -> None:
+    def after_step(
+        self, number: int, live: list[RequestState], ran: list[tuple[RequestState, Work]]
+    ) -> None:
         if not self.scheduling.readable:
             return
         ran = sorted(ran, key=lambda entry: entry[0].index)
         computed = self.scheduling.computed_tokens()
-        cached = {f.index for name, n in computed.items() if n and (f := self.stepper.flight(name))}
-        idle = [flight for flight in live if all(flight is not other for other, _ in ran)]
+        cached = {
+            f.index for name, n in computed.items() if n and (f := self.stepper.request_state(name))
+        }
+        idle = [state for state in live if all(state is not other for other, _ in ran)]
         if (names := self.scheduling.request_names()) is not None:
             # Under async scheduling, a request that has ended is still live for a step.
-            held = {flight.index for flight in map(self.stepper.flight, names) if flight}
-            idle = [flight for flight in idle if flight.index in held]
+            held = {state.index for state in map(self.stepper.request_state, names) if state}
+            idle = [state for state in idle if state.index in held]
         lengths = tuple(work.length for _, work in ran if work.decodes)
         step = EngineStep(
             number=number,
-            prefilled=tuple(flight.index for flight, work in ran if not work.decodes),
-            decoded=tuple(flight.index for flight, work in ran if work.decodes),
-            waiting=tuple(flight.index for flight in idle if not flight.prefill_steps),
-            paused=tuple(flight.index for flight in idle if flight.prefill_steps),
+            prefilled=tuple(state.index for state, work in ran if not work.decodes),
+            decoded=tuple(state.index for state, work in ran if work.decodes),
+            waiting=tuple(state.index for state in idle if not state.prefill_steps),
+            paused=tuple(state.index for state in idle if state.prefill_steps),
             preempted=tuple(f.index for f in idle if f.prefill_steps and f.index not in cached),
             tokens=sum(work.tokens for _, work in ran),
             longest=max(lengths, default=0),
@@ -81,8 +85,10 @@ class Steps(StepObserver):
 
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
         if any(out.tokens for out in outputs) and not any(step.ran for step in self._steps):
-            self.trouble = "tokens came, and the scheduler that the kit reads gave out no work"
-        self.trouble = self.scheduling.trouble or self.trouble
+            self.unreadable_reason = (
+                "tokens came, and the scheduler that the kit reads gave out no work"
+            )
+        self.unreadable_reason = self.scheduling.unreadable_reason or self.unreadable_reason
         return {"steps": self._steps}
 
 
@@ -105,7 +111,7 @@ class Containers(StepObserver):
 
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
         if self._is_long and (lacking := {"scheduler", "runner"} - self.scheduling.parts.keys()):
-            self.trouble = f"the kit finds no {min(lacking)} in the engine's process"
+            self.unreadable_reason = f"the kit finds no {min(lacking)} in the engine's process"
         last = self._sizes[-1] if self._sizes else {}
         grew = [path for path in last if last[path] > self._sizes[0].get(path, 0)]
         return {"held": [{path: sizes.get(path, 0) for path in grew} for sizes in self._sizes]}
@@ -124,7 +130,7 @@ class Metrics(StepObserver):
             return {}
         if after := metrics.read(REGISTRY.collect()):
             return {"counts": metrics.between(self._before, after)}
-        self.trouble = "the kit finds none of vLLM's metrics in the engine's process"
+        self.unreadable_reason = "the kit finds none of vLLM's metrics in the engine's process"
         return {}
 
 
@@ -135,7 +141,7 @@ class CacheHits(StepObserver):
 
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
         if not self.stepper.reports_cache_hits:
-            self.trouble = "the engine does not tell how many tokens came from its cache"
+            self.unreadable_reason = "the engine does not tell how many tokens came from its cache"
         return {}
 
 

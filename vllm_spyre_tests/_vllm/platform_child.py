@@ -101,7 +101,7 @@ def _answer(run_trials: bool) -> Platform:
     if not current_platform.device_type:
         causes = "; ".join(plugins.not_loaded(idle))
         sys.exit(causes or "it finds no device that this build of it supports")
-    found = trials.in_a_fork(_described).but(idle_plugins=idle)
+    found = trials.in_a_fork(_described).but(unloaded_plugins=idle)
     return fitting.tried(found) if run_trials else found
 
 

@@ -44,7 +44,7 @@ class Refusal:
     """These are the file and the line that raised the exception."""
 
     @property
-    def is_the_platforms(self) -> bool:
+    def raised_by_platform(self) -> bool:
         return "check_and_update_config" in self.functions
 
     def names(self, pattern: str) -> bool:

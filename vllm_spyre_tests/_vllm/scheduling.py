@@ -32,7 +32,7 @@ class Scheduling:
     """A view of one offline engine's scheduler and its pools of KV cache blocks.
 
     These are vLLM's internals, which may change. Where a read fails, the engine goes on, and
-    `trouble` says why.
+    `unreadable_reason` says why.
     """
 
     def __init__(self, engine: Any) -> None:
@@ -42,7 +42,7 @@ class Scheduling:
         """The caller sets this to the number of the step that is being scheduled."""
         self._in_flight: deque[int] = deque()
         self._completed_step: int | None = None
-        self.trouble: str | None = None
+        self.unreadable_reason: str | None = None
         self._core = getattr(getattr(engine, "engine_core", None), "engine_core", None)
         self._v0 = None if self._core else next(iter(getattr(engine, "scheduler", ())), None)
         self.runner = _runner_of(self._core or engine)
@@ -50,7 +50,7 @@ class Scheduling:
         executor = engine.vllm_config.parallel_config.distributed_executor_backend
         self._runner_not_found = executor == "uni" and self.runner is None
         if not (self._core or self._v0):
-            self.trouble = "the kit finds no scheduler in the engine's process"
+            self.unreadable_reason = "the kit finds no scheduler in the engine's process"
         elif self._v0:
             self._listen_to("schedule", self._on_schedule_v0)
         else:
@@ -60,7 +60,7 @@ class Scheduling:
 
     @property
     def readable(self) -> bool:
-        return self.trouble is None
+        return self.unreadable_reason is None
 
     @property
     def parts(self) -> dict[str, Any]:
@@ -175,7 +175,9 @@ class Scheduling:
         try:
             yield
         except (AttributeError, LookupError, TypeError) as error:
-            self.trouble = self.trouble or f"the kit cannot read this scheduler: {error!r:.200}"
+            self.unreadable_reason = (
+                self.unreadable_reason or f"the kit cannot read this scheduler: {error!r:.200}"
+            )
 
     def _listen_to(self, method: str, listener: Callable[[Any], None]) -> None:
         """Wrap a method of the scheduler, so that `listener` gets each of its results."""

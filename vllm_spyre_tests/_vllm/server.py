@@ -59,7 +59,7 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _flags(arguments: Mapping[str, Any]) -> Iterator[str]:
+def command_line_flags(arguments: Mapping[str, Any]) -> Iterator[str]:
     """Turn keyword arguments into the flags of `vllm serve`."""
     for name, value in arguments.items():
         flag = name.replace("_", "-")
@@ -91,7 +91,7 @@ class OwnServer:
         arguments = with_scratch(engine_arguments(spec), self._scratch)
         model = arguments.pop("model")
         arguments |= {"host": "127.0.0.1", "port": port, "served_model_name": _SERVED_NAME}
-        command = ["vllm", "serve", model, *_flags(arguments)]
+        command = ["vllm", "serve", model, *command_line_flags(arguments)]
         preload = _PRELOAD if spec.forks else ()
         self.child = spawn(_MAIN, {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}, preload)
         startup = {"command": command, "features": self._features}

@@ -47,7 +47,7 @@ class _Sample:
 
 
 @dataclass
-class Flight:
+class RequestState:
     """The state of one request on its way through the engine."""
 
     index: int
@@ -138,14 +138,14 @@ class Stepper:
         self.requests, self._features, self._heartbeat = requests, features, heartbeat
         self._controls, self.calls = controls, list[CallOutcome]()
         self.reports_cache_hits = scheduling.counts_hits
-        flights = (Flight(index, request) for index, request in enumerate(requests))
-        self._flights = {flight.id: flight for flight in flights}
+        states = (RequestState(index, request) for index, request in enumerate(requests))
+        self._states = {state.id: state for state in states}
         self._step = 0
 
     def run(self, observers: Sequence["StepObserver"]) -> None:
         self._observers = observers
         for phase in sorted({request.phase for request in self.requests}):
-            self._run_phase([f for f in self._flights.values() if f.request.phase == phase])
+            self._run_phase([f for f in self._states.values() if f.request.phase == phase])
             for observer in observers:
                 observer.after_phase()
         for _ in range(3):  # an abort that was not honoured shows here
@@ -165,26 +165,26 @@ class Stepper:
     def outputs(self) -> list[Output]:
         """Return the outputs so far. This also works after a crash."""
         return [
-            flight.output(sample, self._features)
-            for flight in self._flights.values()
-            for sample in sorted({*range(flight.request.n), *flight.samples})
+            state.output(sample, self._features)
+            for state in self._states.values()
+            for sample in sorted({*range(state.request.n), *state.samples})
         ]
 
-    def _run_phase(self, flights: list[Flight]) -> None:
+    def _run_phase(self, states: list[RequestState]) -> None:
         start, idle, progressed = self._step, 0, time.monotonic()
-        in_background = any(flight.request.given(Trait.BACKGROUND_WORK) for flight in flights)
+        in_background = any(state.request.given(Trait.BACKGROUND_WORK) for state in states)
         patience = _BACKGROUND_SECONDS if in_background else _IDLE_SECONDS
         while True:
-            for flight in flights:
-                if flight.request.arrives_at == self._step - start:
-                    self._add(flight)
-            for flight in flights:
-                if flight.live and flight.request.aborted_at == self._step - start:
-                    self.engine.abort_request([flight.id])
-                    flight.aborted = self._step
-            live = [flight.index for flight in flights if flight.live]
+            for state in states:
+                if state.request.arrives_at == self._step - start:
+                    self._add(state)
+            for state in states:
+                if state.live and state.request.aborted_at == self._step - start:
+                    self.engine.abort_request([state.id])
+                    state.aborted = self._step
+            live = [state.index for state in states if state.live]
             if not live:
-                due = [flight.request.arrives_at for flight in flights if flight.arrived is None]
+                due = [state.request.arrives_at for state in states if state.arrived is None]
                 if not due:
                     return
                 self._step = start + min(due)
@@ -192,7 +192,7 @@ class Stepper:
             if self._advance():
                 idle, progressed = 0, time.monotonic()
                 continue
-            if idle > 2 and (lost := self._dropped(flights)):
+            if idle > 2 and (lost := self._dropped(states)):
                 raise Stalled("dropped", f"the scheduler dropped requests {lost}, and told nobody")
             idle += 1
             if idle > _IDLE_STEPS and time.monotonic() - progressed > patience:
@@ -202,39 +202,39 @@ class Stepper:
             if idle > 2:
                 time.sleep(0.001)
 
-    def _dropped(self, flights: list[Flight]) -> list[int]:
+    def _dropped(self, states: list[RequestState]) -> list[int]:
         """Return the live requests that the scheduler no longer holds, which would never end."""
         names = self.scheduling.request_names()
         if names is None:
             return []
-        held = {flight.id for flight in map(self.flight, names) if flight}
-        return [flight.index for flight in flights if flight.live and flight.id not in held]
+        held = {state.id for state in map(self.request_state, names) if state}
+        return [state.index for state in states if state.live and state.id not in held]
 
-    def _add(self, flight: Flight) -> None:
-        self.calls += self._controls.make(flight.request.calls, flight.index)
-        flight.arrived = self._step
-        flight.new_salt = flight.request.cache_salt not in _seen_salts
-        _seen_salts.add(flight.request.cache_salt)
+    def _add(self, state: RequestState) -> None:
+        self.calls += self._controls.make(state.request.calls, state.index)
+        state.arrived = self._step
+        state.new_salt = state.request.cache_salt not in _seen_salts
+        _seen_salts.add(state.request.cache_salt)
         try:
-            vllm_api.add_request(self.llm, flight.id, flight.request, self._features)
+            vllm_api.add_request(self.llm, state.id, state.request, self._features)
         except vllm_api.refusals() as error:
-            flight.refusal = f"{type(error).__name__}: {error}"
+            state.refusal = f"{type(error).__name__}: {error}"
         except Exception as error:
             traceback.print_exc()
             debugger.post_mortem(error)
-            flight.error = f"{type(error).__name__}: {error}"
+            state.error = f"{type(error).__name__}: {error}"
 
     def _advance(self) -> bool:
         """Take one step, and say whether any request got further."""
-        live = [flight for flight in self._flights.values() if flight.live]
+        live = [state for state in self._states.values() if state.live]
         hits = self.scheduling.cache_hits()
         self.scheduling.step = self._step
         for observer in self._observers:
             observer.before_step()
         results = self.engine.step()
         hits = self.scheduling.cache_hits() - hits
-        scheduled = ((self.flight(work.name), work) for work in self.scheduling.take_work())
-        ran = [(flight, work) for flight, work in scheduled if flight]
+        scheduled = ((self.request_state(work.name), work) for work in self.scheduling.take_work())
+        ran = [(state, work) for state, work in scheduled if state]
         for observer in self._observers:
             observer.after_step(self._step, live, ran)
         for drafter, work in ran:
@@ -242,47 +242,47 @@ class Stepper:
                 drafter.drafts[self._step] = work.drafted
 
         moved = False
-        decoding = {flight.id for flight, work in ran if work.decodes}
+        decoding = {state.id for state, work in ran if work.decodes}
         for name, computed in self.scheduling.computed_tokens().items():
-            if (flight := self.flight(name)) and computed > flight.computed:
-                flight.computed, moved = computed, True
-                if flight.id not in decoding:
-                    flight.note_prefill(self._step, hits)
+            if (state := self.request_state(name)) and computed > state.computed:
+                state.computed, moved = computed, True
+                if state.id not in decoding:
+                    state.note_prefill(self._step, hits)
         completed_step = self.scheduling.take_completed_step()
         for result in results:
-            if flight := self.flight(result.request_id):
+            if state := self.request_state(result.request_id):
                 if any(out.token_ids or out.finish_reason for out in result.outputs):
-                    flight.note_prefill(completed_step, hits)
-                moved |= self._record(flight, result, completed_step)
+                    state.note_prefill(completed_step, hits)
+                moved |= self._record(state, result, completed_step)
         self._step += 1
         self._heartbeat()
         return moved
 
-    def _record(self, flight: Flight, result: Any, step: int) -> bool:
+    def _record(self, state: RequestState, result: Any, step: int) -> bool:
         """Keep a `RequestOutput`, and say whether it brought a token or finished the request."""
-        flight.result = result
-        flight.cached = max(flight.cached, result.num_cached_tokens or 0)
+        state.result = result
+        state.cached = max(state.cached, result.num_cached_tokens or 0)
         self.reports_cache_hits |= result.num_cached_tokens is not None
         grew = False
         for completion in result.outputs:
             if completion.token_ids or completion.finish_reason:
-                sample = flight.samples.setdefault(completion.index, _Sample())
+                sample = state.samples.setdefault(completion.index, _Sample())
                 new = len(completion.token_ids) - len(sample.steps)
                 sample.completion = completion
                 sample.steps += [step] * new
                 grew |= new > 0
-        if any(len(s.steps) > flight.request.max_tokens + OVERRUN for s in flight.samples.values()):
-            raise Stalled("overrun", f"request {flight.index} runs on far past its max_tokens")
+        if any(len(s.steps) > state.request.max_tokens + OVERRUN for s in state.samples.values()):
+            raise Stalled("overrun", f"request {state.index} runs on far past its max_tokens")
         return grew or bool(result.finished)
 
     def name_of(self, request: int) -> str:
         """Return the id under which the request with this index is added to the engine."""
-        return list(self._flights)[request]
+        return list(self._states)[request]
 
-    def flight(self, name: str) -> Flight | None:
+    def request_state(self, name: str) -> RequestState | None:
         """Find a request's state by vLLM's internal id."""
         match = _ID.search(name)  # vLLM adds prefixes and suffixes of its own
-        return self._flights.get(match[0]) if match else None
+        return self._states.get(match[0]) if match else None
 
 
 class StepObserver(Observer):
@@ -298,7 +298,9 @@ class StepObserver(Observer):
     def before_step(self) -> None:
         pass
 
-    def after_step(self, number: int, live: list[Flight], ran: list[tuple[Flight, Work]]) -> None:
+    def after_step(
+        self, number: int, live: list[RequestState], ran: list[tuple[RequestState, Work]]
+    ) -> None:
         """Observe a step. `live` has the requests live before it, and `ran` those that got work."""
 
     def after_phase(self) -> None:

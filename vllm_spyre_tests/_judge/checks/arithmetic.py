@@ -5,7 +5,7 @@ import statistics
 from vllm_spyre_tests._judge import errors
 from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, TokenStep
-from vllm_spyre_tests._judge.limits import LONE_VALUE, TOKEN_FACTOR, mean_limit
+from vllm_spyre_tests._judge.limits import SINGLE_LOGPROB_FACTOR, TOKEN_FACTOR, mean_limit
 from vllm_spyre_tests._records.verdicts import Limits
 
 
@@ -46,7 +46,10 @@ def _wrong_token(
     for step, error in zip(steps, measured, strict=True):
         limit = (limits.logprob or 0.0) * (step.noise_factor if limits.by_length else 1)
         if limits.relative and not result.over(answer.output, error, limit):
-            error, limit = errors.largest(answer, step) / step.noise_factor, LONE_VALUE * limit
+            error, limit = (
+                errors.largest(answer, step) / step.noise_factor,
+                SINGLE_LOGPROB_FACTOR * limit,
+            )
         if result.over(answer.output, error, limit):
             return step, f"{_describe_worst(answer, step)} (error {error:.3g}, limit {limit:.3g})"
         if limits.probability:

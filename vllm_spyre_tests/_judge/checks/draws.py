@@ -63,10 +63,12 @@ def draws(evidence: Evidence) -> Result | None:
                 )
     if not applies:
         return None
-    return Result(tokens=sum(one.draw.sharp for one in drawn), findings=lost_bets(drawn))
+    return Result(
+        tokens=sum(one.draw.sharp for one in drawn), findings=distribution_findings(drawn)
+    )
 
 
-def lost_bets(drawn: Sequence[Drawn]) -> list[Finding]:
+def distribution_findings(drawn: Sequence[Drawn]) -> list[Finding]:
     """Return a finding for each bet that has won more from the engine than chance allows."""
     # Draws that are not sharp lose a little each, so they are kept out of the sharp ones' bet.
     groups = defaultdict(list)

@@ -68,7 +68,7 @@ def _rank_in_reference(answer: Answer, position: int, token: int) -> tuple[int, 
     if not answer.steps or not answer.steps[position].reported or answer.request.constraint:
         return 1, float("inf")
     step = answer.steps[position]
-    reported, margin = step.reported[token], step.lone_bound
+    reported, margin = step.reported[token], step.worst_logprob_bound
     right = step.expected.logprobs
     if any(abs(value - right[listed]) > margin for listed, value in step.reported.items()):
         return 1, float("inf")  # A wrong logprob moves every rank, and `arithmetic` reports it.

@@ -35,7 +35,7 @@ def _lacks_a_top_token(step: TokenStep, count: int, limits: Limits) -> bool:
     right = step.expected.logprobs
     listed = sorted((right[token] for token in step.reported), reverse=True)
     for token, got in zip(step.expected.top(count), listed, strict=False):
-        if right[token] - got > 2 * step.lone_bound:
+        if right[token] - got > 2 * step.worst_logprob_bound:
             return True
         if limits.probability and math.exp(right[token]) - math.exp(got) > 2 * limits.probability:
             return True

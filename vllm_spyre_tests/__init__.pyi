@@ -1,0 +1,32 @@
+"""The public names, each with the module that defines it. `__init__.py` imports them on first use."""
+
+from ._backends.base import Backend as Backend
+from ._backends.base import DevicesBusy as DevicesBusy
+from ._backends.base import Promise as Promise
+from ._backends.core import EngineSetup as EngineSetup
+from ._base.crossings import pairwise as pairwise
+from ._base.errors import UsageError as UsageError
+from ._base.packages import installed_version as installed_version
+from ._base.terms import Capability as Capability
+from ._base.terms import Dtype as Dtype
+from ._base.terms import Kind as Kind
+from ._base.terms import Mode as Mode
+from ._base.terms import Precision as Precision
+from ._base.terms import Shapes as Shapes
+from ._base.terms import Tolerance as Tolerance
+from ._judge.declaring import check as check
+from ._judge.evidence import Evidence as Evidence
+from ._judge.evidence import Result as Result
+from ._pytest.fixture import Engine as Engine
+from ._pytest.fixture import assert_matches_reference as assert_matches_reference
+from ._pytest.fixture import requires as requires
+from ._records.adapters import Adapter as Adapter
+from ._records.constraints import Constraint as Constraint
+from ._records.images import Image as Image
+from ._records.requests import Request as Request
+from ._records.support import Support as Support
+from ._records.transcripts import EngineFacts as EngineFacts
+from ._records.transcripts import EngineStep as EngineStep
+from ._records.transcripts import Output as Output
+from ._records.transcripts import Transcript as Transcript
+from ._session.prompts import Prompts as Prompts
