@@ -155,7 +155,7 @@ def test_only_a_busy_card_is_tried_again(vfio, services, tmp_path, monkeypatch, 
 
 def test_ctrl_c_does_not_wait_for_a_card_to_shut_down(vfio, services, tmp_path, monkeypatch):
     class Stuck:
-        def __init__(self, spec, spawn, scratch):
+        def __init__(self, spec, features, spawn, scratch):
             self.facts = EngineFacts(scheduler="StaticBatchingSpyreScheduler", tensor_parallel=1)
 
         def run(self, requests):
