@@ -10,7 +10,7 @@ beside the code that calls it:
 - `JudgeHooks` (`_judge/hooks.py`) hold its checks and its rows of the support matrix.
 - `Feature` itself has the hooks of the session, the fuzzer and the triage of failures.
 
-`cache_salt.py` is a short example, and `lora.py` uses every group.
+`cache_salt.py` is a short example.
 """
 
 import random

@@ -62,7 +62,7 @@ def _why_ignored(call: CallOutcome, transcript: Transcript) -> str | None:
         return None  # the others may hold blocks, or fill the cache again
     if call.effect is False:
         return "said that it failed, though the engine was idle"
-    hits = transcript[call.request].cached_tokens - (transcript.loaded or {}).get(call.request, 0)
+    hits = transcript.prefix_cache_hits(call.request)
     if transcript.counts and len(transcript.requests) == 1:  # a server tells only the sum
         hits = transcript.counts.cache_hits
     return f"{hits} tokens still came from the cache" if hits > 0 else None

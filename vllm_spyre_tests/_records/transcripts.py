@@ -228,6 +228,10 @@ class Transcript(Record):
         index = range(len(self.requests))[request]
         return [out for out in self.outputs if out.request == index] or [Output(request=index)]
 
+    def prefix_cache_hits(self, request: int) -> int:
+        """Return how many of a request's tokens came from the engine's own prefix cache."""
+        return self[request].cached_tokens - (self.loaded or {}).get(request, 0)
+
     @property
     def largest_batch(self) -> int:
         """The most samples that got a token in one step."""
