@@ -1,7 +1,7 @@
 """The exit codes, which are pytest's.
 
 - 0: The run passed, known failures aside. With `--budget`, what ran passed.
-- 1: A check failed, a claim was contradicted, or `doctor` found a problem.
+- 1: A check failed, a claim of support was contradicted, or the command `doctor` found a problem.
 - 2: The run was interrupted, a planned test has no result, or `judge` was given part of a run.
 - 3: The disk refused part of the report, or `--junitxml`.
 - 4: The usage, the configuration or an input is wrong.
@@ -9,12 +9,12 @@
 
 A run that exits with 5 names the cause, which is one of these:
 
-- No test checked a token and came to a verdict. In liveness-only and `--record-only` runs, it is
-  enough that the tests run.
+- No test checked a token and came to a verdict. Where nothing is compared with Hugging Face, as in
+  liveness-only and `--record-only` runs, it is enough that the tests run.
 - `--setup-only` or `--setup-plan` was given.
 - No token was judged for a backend or a model that was named, even if some were for another.
 - A file given with `--prompts` or `--scenario` has no checked test.
-- The run has a [blind spot](#blind-spots).
+- The run has a [blind spot](#blind-spots), something that it had to check and could not see.
 """
 
 PASSED = 0

@@ -37,17 +37,17 @@ class EngineOptions(Record):
     engine_args: Table = {}
     """These arguments for `vllm.LLM` are laid over the model's `engine_args`."""
     shapes: Table = {}
-    """These sizes, which are fields of `Shapes`, are laid over the model's `shapes`."""
+    """These fields of `Shapes`, such as `context`, are laid over the model's sizes."""
     tight: Literal["pool", "volume"] | None = None
-    """Start from the backend's shapes in which this limit is reached. `pool` is the KV cache
+    """Use the backend's sizes at which this limit runs out. `pool` is the KV cache
     blocks, and `volume` is a decode batch times its longest sequence.
     """
     off_grid: bool = False
-    """Move each limit off the multiples of the others, as far as the backend allows. The test skips
+    """Use sizes that are not multiples of one another, as far as the backend allows. The test skips
     if vLLM refuses that.
     """
     switch: Label | None = None
-    """The name of one of the backend's switches, which are the plugin's own variables."""
+    """The name of one of the backend's switches, which set the plugin's environment variables."""
     speculation: Drafter | None = None
     """The drafter, for speculative decoding."""
     parallel: Literal["pipeline", "data", "expert"] | None = None
@@ -57,11 +57,12 @@ class EngineOptions(Record):
     kv_transfer: Literal["decode", "prefill", "offload"] | None = None
     """The engine's role in a KV transfer. A decode engine gets a second engine that prefills."""
     managed: bool = False
-    """Turn on what control calls need: the profiler, sleep mode and a server's development routes."""
+    """Turn on the profiler, sleep mode and a server's development routes, for tests to call."""
     bare: bool = False
     """Give the engine no size, mode or dtype beyond `engine_args`, and read back what it chose."""
     layout: Label | None = None
-    """In place of the model, the engine loads small weights that are saved in this folder layout.
+    """In place of the model, the engine loads small weights in this layout. A layout is a way of
+    saving a checkpoint, such as `sharded`.
     """
     may_refuse: tuple[str, ...] = ()
     """The test skips if the engine refuses to start, with a deliberate error that has one of these words."""

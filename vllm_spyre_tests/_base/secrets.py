@@ -1,8 +1,9 @@
 """No report, log or message may hold a running server's API key, or any other secret.
 
 A variable or an engine argument is a secret if its name ends in `TOKEN`, `KEY`, `SECRET`,
-`PASSWORD` or `CREDENTIALS`, in any case and at any depth. Scenarios and scripts leave those out. In
-logs and messages their values are replaced by `[secret]`, since vLLM prints its arguments.
+`PASSWORD` or `CREDENTIALS`, in any case and at any depth. The files that reproduce a failure leave
+those out. In logs and messages their values are replaced by `[secret]`, since vLLM prints its
+arguments.
 """
 
 import os

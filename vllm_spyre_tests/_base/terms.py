@@ -19,14 +19,18 @@ Kind = Literal["decoder", "embedding", "scoring", "encoder_decoder"]
 Observation = Literal[
     "scheduler", "pool", "containers", "metrics", "cache_hits", "compilations", "connector", "usage"
 ]
-"""The names of the observers, each of which reads one thing inside a running engine."""
+"""The names of the observers, each of which reads one thing inside a running engine.
+
+"pool" is the KV cache blocks, "containers" are the engine's Python dicts and lists, "connector" is
+the KV connector, and "usage" is memory and processor time.
+"""
 OBSERVERS_OF_FEATURES = {"scheduler", "cache_hits", "connector"}
 """These observers are how the kit sees a feature take effect."""
 Reading = Literal[Observation, "answers", "arithmetic", "checks", "inspections"]
 """What the kit may be unable to read.
 
 Beside the observers, these are a running server's answers, arithmetic that is too noisy to show a
-gross fault, another package's checks, and the plugin's source or log.
+gross fault, another package's checks, and the plugin's source or log ("inspections").
 """
 FRACTION_BITS: dict[Precision, int] = {
     "float32": 23,
@@ -128,10 +132,10 @@ class Tolerance(Record):
     logprob: _Limit | None = None
     """The limit on the largest error of any reported logprob."""
     mean_logprob: _Limit | None = None
-    """The limit on the mean error of the logprobs in a scenario."""
+    """The limit on the mean error of the logprobs in a scenario, which is one list of requests."""
     probability: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The limit on the error in the probability of each reported token."""
     pooling: _Limit | None = None
     """The limit on the error in an embedding's direction and norm, or in a score."""
     noise: Annotated[float, Field(ge=1, allow_inf_nan=False)] | None = None
-    """How many times noisier than its number format the engine may be. The default is 4."""
+    """The engine's error may be this many times its number format's rounding. The default is 4."""

@@ -6,8 +6,8 @@ beside the code that calls it:
 
 - `EngineHooks` (`_plan/spec.py`) say how an engine with the feature is started.
 - `VllmHooks` (`_vllm/hooks.py`) send a request's fields to vLLM, and read what comes back.
-- `ReferenceHooks` (`_reference/hooks.py`) change Hugging Face's model to match.
-- `JudgeHooks` (`_judge/hooks.py`) hold its checks and its rows of the support matrix.
+- `ReferenceHooks` (`_reference/hooks.py`) change the reference, Hugging Face's model, to match.
+- `JudgeHooks` (`_judge/hooks.py`) hold its checks and its rows in the report's table of features.
 - `Feature` itself has the hooks of the session, the fuzzer and the triage of failures.
 
 `cache_salt.py` is a short example.
@@ -80,7 +80,7 @@ class Feature(EngineHooks, VllmHooks, ReferenceHooks, JudgeHooks):
         return ()
 
     def claims(self, spec: EngineSpec) -> dict[str, Any]:
-        """Return more fields of the `Claims` by which this engine is judged."""
+        """Return more fields of `Claims`, which says what the engine is held to."""
         return {}
 
     def why_unjudgeable(self, spec: EngineSpec) -> str | None:
@@ -102,7 +102,7 @@ class Feature(EngineHooks, VllmHooks, ReferenceHooks, JudgeHooks):
         return ()
 
     def expected_facts(self, spec: EngineSpec) -> dict[str, Any]:
-        """Predict what `facts` will read, so that a workload can avoid known failures in advance."""
+        """Predict fields of `EngineFacts`, so that a workload can avoid known failures."""
         return {}
 
     def engines_to_fuzz(self, spec: EngineSpec, draw: random.Random) -> Iterable[EngineOptions]:
@@ -112,7 +112,7 @@ class Feature(EngineHooks, VllmHooks, ReferenceHooks, JudgeHooks):
     # After a failure
 
     def simplifications(self, request: Request) -> Iterable[dict[str, Any]]:
-        """Yield changes for the shrinker to try. It already tries each field's default."""
+        """Yield changes that make a failing request simpler. Defaults are tried anyway."""
         return ()
 
     def why_not_locatable(self, spec: EngineSpec, requests: Sequence[Request]) -> str | None:

@@ -23,7 +23,7 @@ def beams(evidence: Evidence) -> Result | None:
 
     Their text is not judged.
     """
-    # This check trusts the engine's logprobs. `arithmetic` compares those with the reference's.
+    # This check trusts the engine's logprobs. Another compares those with Hugging Face's.
     result = Result()
     searched = (answer for answer in evidence.answers if answer.request.beam_search)
     for _, group in itertools.groupby(searched, lambda answer: answer.output.request):

@@ -22,7 +22,8 @@ def isolation(evidence: Evidence) -> Result | None:
         request, output = answer.request, answer.output
         if not (output.new_salt and output.prefill_steps):
             continue
-        if samples[request.phase, request.cache_salt] == 1:  # Two could share blocks.
+        if samples[request.phase, request.cache_salt] == 1:  # Two at once could share blocks.
+            # A count of 0 proves nothing if the kit could not read the cache hits.
             if not output.cached_tokens and (blind := evidence.blind_to("scheduler", "cache_hits")):
                 return blind
             result.tokens += len(request.prompt)

@@ -1,4 +1,4 @@
-"""Calls that manage a running engine, such as sleep. `_vllm/control.py` makes the calls."""
+"""Control calls manage a running engine, as sleep does. `_vllm/control.py` makes the calls."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -59,7 +59,7 @@ def _why_ignored(call: CallOutcome, transcript: Transcript) -> str | None:
         return _WITHOUT_EFFECT.get(call.name) if call.effect is False else None
     phase = transcript.requests[call.request].phase
     if sum(request.phase == phase for request in transcript.requests) > 1:
-        return None  # the others may hold blocks, or fill the cache again
+        return None  # The requests that run beside it may hold blocks, or fill the cache again.
     if call.effect is False:
         return "said that it failed, though the engine was idle"
     hits = transcript.prefix_cache_hits(call.request)

@@ -2,13 +2,13 @@
 
 Tests marked `multimodal` run on each model whose configuration has a `vision_config`. The reference
 is Hugging Face's processor and model, so the tokens that stand for an image are checked too. In
-some versions of transformers, LLaVA-NeXT leaves out its Granite's `logits_scaling`, and the
-reference then puts that step back.
+some versions of transformers, LLaVA-NeXT omits the `logits_scaling` of a Granite language model,
+and the reference then puts that step back.
 
 An image may be PNG, JPEG, WebP, GIF or BMP, of at most 4 MiB and 4,194,304 pixels. It is turned
-upright and made RGB before either side sees it. A URL is refused. A scenario file gives `{"seed":
-1, "width": 90, "height": 30}`, or `{"file": "cat.jpg"}` relative to itself, and a transcript stores
-the seed or the bytes.
+upright and made RGB before either side sees it. A URL is refused. A scenario file (a list of
+requests) gives `{"seed": 1, "width": 90, "height": 30}`, or `{"file": "cat.jpg"}` relative to
+itself. A test's stored transcript keeps the seed or the bytes.
 
 On CPU, the forked engines of these models run with `torch.empty` filled with NaN, so a plugin that
 reads memory which it never wrote fails every time. They also run on one thread, because vLLM

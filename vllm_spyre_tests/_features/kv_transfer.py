@@ -3,7 +3,8 @@
 With `vllm_engine(kv_transfer="decode")` a test gets two offline engines. The prefill engine is sent
 `max_tokens=1` and `do_remote_decode`, and the `kv_transfer_params` that it returns go with the
 request to the decode engine. The kit stages a failed load by cutting the connector's files short,
-so that test is inconclusive with a connector that keeps no files in `{scratch}`.
+so that test is inconclusive with a connector that keeps no files in `{scratch}`, the engine's
+temporary folder.
 """
 
 import functools
@@ -41,6 +42,7 @@ def transfer(evidence: Evidence) -> Result | None:
     # A connector may move only whole blocks and miss at an edge, so one load in a scenario is enough.
     transcript = evidence.transcript
     block = transcript.bounds.block if transcript.bounds else 0
+    # `prefilled` counts the tokens sent to the prefill engine. `damaged` cuts its files short.
     should_load = [
         answer.output
         for answer in evidence.answers
@@ -86,7 +88,7 @@ class _ConnectorLoads(StepObserver):
 
 
 class _PrefillAndDecode:
-    """Two engines that act as one. The transcript is the decode engine's, where any fault shows."""
+    """Two engines that act as one. The results are the decode engine's, where any fault shows."""
 
     def __init__(self, prefill: OfflineEngine, decode: OfflineEngine, scratch: Path) -> None:
         self._prefill, self._decode, self._scratch = prefill, decode, scratch

@@ -1,9 +1,10 @@
-"""A LoRA adapter is drawn from a seed, or is a folder in PEFT's format. PEFT is the reference.
+"""A LoRA adapter is drawn from a seed, or is a folder in PEFT's format. vLLM must match PEFT.
 
 A generated adapter is on every projection of a model that names them as Llama does. Your own
 adapter must be in safetensors. The engine needs `enable_lora`, and above rank 16 a `max_lora_rank`,
-which the kit sets only for the model's `adapters`. Without the extra `lora`, these tests skip. A
-transcript stores a folder's path and fingerprint, so `judge` needs the same files at that path.
+which the kit sets only for the `adapters` in the model's configuration. These tests skip unless
+`vllm-spyre-tests[lora]` is installed. A test's stored transcript keeps only a folder's path and
+fingerprint, so the command `judge` needs the same files at that path.
 """
 
 import contextlib

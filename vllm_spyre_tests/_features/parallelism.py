@@ -1,4 +1,4 @@
-"""Pipeline, data and expert parallelism. Tensor parallelism is part of the plan itself."""
+"""Pipeline, data and expert parallelism. Tensor parallelism is in `_plan/planning.py`."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence

@@ -14,6 +14,7 @@ from vllm_spyre_tests._judge.evidence import Evidence, Result
 @check(codes=["logprob.prompt"], area="model arithmetic", noisy=True)
 def prompt_logprobs(evidence: Evidence) -> Result | None:
     """A prompt's logprobs are the model's, by the same measures as an answer's."""
+    # Treat each prompt as an answer, and reuse the checks of logprob values and of the top tokens.
     as_answers = replace(evidence, answers=evidence.prompts, of_prompts=True)
     result = arithmetic(as_answers)
     if result and not result.findings:

@@ -131,7 +131,7 @@ class _Usage(StepObserver):
 
 
 class Resources(Feature):
-    """Each phase of a scenario with `measure` is one round. The engine must be an offline one."""
+    """A round is the requests of one `phase` that have `measure`. The engine must be offline."""
 
     checks = (memory, work)
     markers: Mapping[str, str] = {

@@ -10,7 +10,7 @@ from vllm_spyre_tests._records.requests import Request
 
 
 class Sampling(Feature):
-    """The settings go to vLLM by their traits, so only the fuzzer and the shrinker need hooks."""
+    """`Request.sampling_params` passes the settings on, so these hooks only draw or simplify."""
 
     def random_fields(self, request: RandomRequest) -> dict[str, Any]:
         """`_fuzz/workloads.py` draws the other settings in groups, so that they meet in a batch."""

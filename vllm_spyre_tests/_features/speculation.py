@@ -1,4 +1,7 @@
-"""Speculative decoding, which belongs to the engine and changes no request."""
+"""Speculative decoding, which belongs to the engine and changes no request.
+
+The reference is Hugging Face's model, for which the kit builds the same drafter as the engine's.
+"""
 
 import math
 import random
@@ -119,7 +122,7 @@ class Speculation(Feature):
         return {"drafter": spec.options.speculation}
 
     def took_effect(self, transcript: Transcript, output: Output) -> Collection[str]:
-        """A server counts its drafts only for a whole scenario."""
+        """A server counts its drafts only for all of the requests together."""
         counts = None if transcript.bounds else transcript.counts
         return ["speculation"] if output.drafts or (counts and counts.drafted_tokens) else []
 

@@ -1,15 +1,15 @@
 """Structured output. The checks `grammar` and `pick` hold an answer to its constraint.
 
-Under a grammar, the logprobs of the legal tokens are compared with one another, and the pick must
-beat each token that is surely legal. Those are the ones that the engine lists after its mask, and
-those that every implementation allows: printable ASCII under a choice, a regex, `json_object`, or a
-schema of plain types, enums, arrays and properties. Draws are replayed or held to their cut-offs,
-but not tested as a distribution.
+Under a grammar, the logprobs of the legal tokens are compared with one another, and the picked
+token must beat each token that is surely legal. Those are the ones that the engine lists after its
+mask, and those that every implementation allows: printable ASCII under a choice, a regex,
+`json_object`, or a schema of plain types, enums, arrays and properties. A sampled token is replayed
+from its seed, or must pass `top_k`, `top_p` and `min_p`. Its distribution is not tested.
 
 A regex may have 100,000 parts, with its counted repeats written out, and matching one output may
-take 2 s of processor time. A scenario file with an invalid or oversized constraint is refused. In a
-stored transcript, or when a match runs out of time, the test is inconclusive. A schema's `$ref` is
-never fetched.
+take 2 s of processor time. A scenario file with an invalid or oversized constraint is refused. A
+test is inconclusive if its stored transcript has such a constraint, or if a match runs out of time.
+A schema's `$ref` is never fetched.
 """
 
 import re

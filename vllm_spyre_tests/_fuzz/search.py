@@ -1,4 +1,8 @@
-"""The fuzzer chooses engines, and runs workloads (random lists of requests) on each of them."""
+"""The fuzzer chooses engines, and runs workloads (random lists of requests) on each of them.
+
+A transcript is a workload with what came back. The judge compares it with Hugging Face's model, and
+a finding is one thing that was wrong. A recording is the form in which transcripts are stored.
+"""
 
 import random
 import time
@@ -51,7 +55,7 @@ class Search:
         Starting the engine and shrinking do not count against `seconds`.
         """
         spent, last_logged = 0.0, 0.0
-        calibration = self.recorder.calibrate()
+        calibration = self.recorder.calibrate()  # This measures the engine's rounding noise.
         if calibration and self.recorder.judgement(calibration).findings:
             yield self.recorder.recording().but(transcripts=[calibration])
             return
@@ -157,7 +161,8 @@ def engines_to_search(
 def _random_options(planned: EngineSpec, tight: str | None, rng: random.Random) -> EngineOptions:
     """Draw the options of one variant. `tight` names the limit that is to run out, if any.
 
-    "slots" is `max_num_seqs`, and "chunk" is `max_num_batched_tokens`.
+    "slots" is `max_num_seqs`, and "chunk" is `max_num_batched_tokens`. A switch is one of the
+    plugin's own environment variables.
     """
     block = planned.setup.shapes.block
     shapes: dict[str, Any] = {} if tight else {"slots": rng.choice([2, 3, 8, 16])}

@@ -1,7 +1,7 @@
 """Steering keeps random workloads away from the known failures, so that they find new faults.
 
 A known failure's `when` is the condition under which it shows. A condition is evaluated on views,
-which are requests as plain values.
+which are requests as plain values. Only requests of the same `phase` run together.
 """
 
 import contextlib

@@ -60,7 +60,10 @@ class Workloads:
                 self._turns = [*self._turns[-_REMEMBERED_PROMPTS:], turn]
 
     def next(self) -> list[Request]:
-        """Return a workload. If steering empties every try, return the last one as it was drawn."""
+        """Return a workload. Steering drops the requests that would meet a known failure.
+
+        If it empties every try, return the last one as it was drawn.
+        """
         for _ in range(_STEERING_TRIES):
             if steered := self._steering.steered(drawn := self._drawn()):
                 return steered

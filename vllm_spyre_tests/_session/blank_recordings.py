@@ -1,6 +1,8 @@
 """A blank recording says what a test runs on and what it is held to, before anything has run.
 
-A recording is the stored form of one test. The recorder adds the transcripts to the blank one.
+A recording is the stored form of one test. The recorder adds the transcripts, which are the
+requests and what came back. `Claims` and `Recording` in `_records/recordings.py` describe each
+field. Switches are the plugin's own environment variables.
 """
 
 import functools
@@ -68,7 +70,7 @@ def _with_engine_fields(recording: Recording, spec: EngineSpec) -> Recording:
         started_with=started_with(spec),
         switches={name: name in given for name in recording.switches},
         notices=tuple(spec.backend.notices()) if spec.starts else (),
-        declined=spec.declined,
+        declined=spec.declined,  # These features were refused or ignored before any start.
         claims=claims_of(spec),
     )
 
@@ -88,7 +90,7 @@ def claims_of(spec: EngineSpec) -> Claims:
         tolerance=model.tolerance,
         job_probability=spec.settings.probability_limits_from_env[quantized],
         min_p_last=backend.min_p_last,
-        own_weights=model.reference is None,
+        own_weights=model.reference is None,  # Hugging Face loads the engine's own weights.
         quantized=quantized,
         liveness_only=model.liveness_only,
         support=spec.support,

@@ -1,6 +1,7 @@
 """A session keeps one engine running, and runs scenarios on it.
 
-A scenario is a list of requests with their timing, and a transcript is what came back.
+A scenario is a list of requests with their timing, and a transcript is what came back. A spec
+describes one engine, with its backend, model, mode and sizes.
 """
 
 import contextlib
@@ -64,6 +65,7 @@ class Engines:
 
     def run(self, spec: EngineSpec, requests: Sequence[Request]) -> Transcript:
         """Run a scenario. A failed start or a crash comes back as the transcript's `crash`."""
+        # Timing the steps needs a fresh engine, since a compilation comes only once.
         if requests[0].measure == "work" and self.history:
             self.stop()
         try:

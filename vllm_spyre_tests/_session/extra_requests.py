@@ -1,11 +1,12 @@
 """The kit sends a calibration before a test's own requests, and a probe after them.
 
-The calibration measures the engine's noise, and the probe looks for state that a test left behind.
-After each test of a decoder, a plain request goes to each slot (one of the `max_num_seqs` places in
-the batch) that the test could have left something in. When an engine has finished its tests, one
-goes to every slot. A wrong answer to the probe fails the test with the kind `leak`. In 16 bits,
-wrong logprobs in the probe keep the kind `logprob`, since the test's own requests may have had the
-same fault too faintly to show it. After any failure the next test gets a new engine.
+The calibration measures the engine's noise (its rounding error), and the probe looks for state that
+a test left behind. After each test of a decoder, a plain request goes to each slot (one of the
+`max_num_seqs` places in the batch) that the test could have left something in. When an engine has
+finished its tests, one goes to every slot. A wrong answer to the probe fails the test as a `leak`.
+On an engine that computes in 16 bits, wrong logprobs in the probe are reported as `logprob`
+instead, since the test's own requests may have had the same fault too faintly to show it. After any
+failure the next test gets a new engine.
 """
 
 from collections import Counter
@@ -27,7 +28,8 @@ _PROBE_MAX_TOKENS, _PROBE_PROMPT_LENGTH = 3, 9
 def calibration_requests(spec: EngineSpec, prompts: Prompts, images: bool) -> list[Request]:
     """Return requests that show the noise of the engine's simplest path.
 
-    Each runs alone in a phase of its own, with no batch, padding, cache or decode.
+    Each has its own phase, so it starts after the last has ended. There is no batch, padding, cache
+    or decode.
     """
     requests = [_text_request(spec, prompts, number) for number in range(_CALIBRATION_REQUESTS)]
     if images:

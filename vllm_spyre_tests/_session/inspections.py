@@ -1,4 +1,7 @@
-"""What a test can check with no request: the plugin's source, its listed models, and a start's log."""
+"""An inspection checks the plugin's source or an engine's log, and sends no request.
+
+A promise is a model, with its sizes, that the plugin lists as supported.
+"""
 
 import functools
 import re
@@ -66,6 +69,7 @@ def inspect_sizes(spec: EngineSpec, facts: EngineFacts, log: str) -> Inspection:
 
     That line names the size and the new value, and is a warning or has a word such as "capped".
     """
+    # A bare start is given no sizes, so it should get the model's own context length.
     offered = {"context": contents.longest_input(spec.folder)} if spec.setup.bare else {}
     asked = offered | {
         name: spec.engine_args[SIZE_ARGUMENTS[name]]

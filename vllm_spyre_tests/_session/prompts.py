@@ -1,4 +1,7 @@
-"""The `prompts` fixture makes token ids for the model under test."""
+"""The `prompts` fixture makes token ids for the model under test.
+
+The tokenizer is that of the reference, which is Hugging Face's model.
+"""
 
 import functools
 import random
@@ -38,7 +41,7 @@ class Prompts:
         return corpus.TEXT
 
     def reseeded(self, seed: str) -> "Prompts":
-        """Return prompts that do not depend on the test's name, for tests that share a baseline."""
+        """Return prompts that do not depend on the test's name, so tests can share a cached run."""
         return Prompts(self._reference, seed)
 
     def of_length(self, length: int, start: Sequence[int] = ()) -> tuple[int, ...]:

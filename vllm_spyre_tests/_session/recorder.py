@@ -1,7 +1,9 @@
 """A recorder keeps what one test runs on an engine, and has it judged when the test ends.
 
 Each scenario, which is a list of requests with their timing, gives a transcript of what came back.
-The test's transcripts together make its recording.
+The test's transcripts together make its recording. The judge compares them with the reference,
+which is Hugging Face's model. A finding is one thing that is wrong, and a verdict is the test's
+outcome.
 """
 
 import contextlib
@@ -85,7 +87,10 @@ class EngineRecorder(Recorder):
         cached_transcripts: dict[object, Transcript],
         pools: ErrorPools | None,
     ) -> None:
-        """`cached_transcripts` is shared between tests. Without `pools`, nothing is judged."""
+        """Tests share `cached_transcripts`, and `pools` of each engine's measured errors.
+
+        Without `pools`, nothing is judged.
+        """
         super().__init__(engines, spec, test_id)
         self._requested_spec, self._cached = spec, cached_transcripts
         self.spec, self.reference = spec, reference
@@ -102,9 +107,10 @@ class EngineRecorder(Recorder):
     @functools.cached_property
     def spec_that_ran(self) -> EngineSpec:
         """This spec has the sizes, mode and dtype that ran. Reading it may start the engine."""
-        if self.spec.setup.bare:
+        if self.spec.setup.bare:  # The engine chooses its own sizes, mode and dtype.
             self.start()
         spec, engines = self.spec, self._engines
+        # With `fits_itself`, the platform may change a size that the kit chose.
         if spec.backend.fits_itself and spec.starts and spec not in engines.facts:
             # The test's first run reports a start that failed.
             with contextlib.suppress(StartFailed, EngineRefused):
@@ -150,7 +156,7 @@ class EngineRecorder(Recorder):
         return self._cached[key]
 
     def calibrate(self, images: bool = False) -> Transcript | None:
-        """Measure the engine's noise, once for each spec, if the limits need it."""
+        """Measure the engine's rounding noise, once for each spec, if the tolerances need it."""
         if not is_calibrated(self._blank.claims, self.spec.setup.kind):
             return None
         if not (transcript := self._cached.get((self.spec, images))):

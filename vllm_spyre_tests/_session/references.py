@@ -26,6 +26,7 @@ class References:
 
     def of_spec(self, spec: EngineSpec) -> Reference:
         model = spec.model
+        # A layout is a small model saved in a special format. The reference may load another copy.
         if twin := layouts.judged_by(model.id):
             return self.of(twin, None, spec.setup.kind, trust=False)
         source, revision = (

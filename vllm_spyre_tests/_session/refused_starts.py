@@ -6,8 +6,8 @@ exception is a crash, whatever its type and its words.
 
 A backend can list what it may refuse, as the Spyre backends do. Any other refusal then fails, so
 that a feature cannot vanish unnoticed, and the message has the line of configuration that accepts
-it. The same rule holds for requests and control calls. If an engine refuses one of several
-switches, it is started again without that one.
+it. The same rule holds for requests, and for control calls such as sleep. If an engine refuses one
+of several switches (the plugin's own environment variables), it is started again without that one.
 """
 
 import re
@@ -31,7 +31,7 @@ _ERROR_WORDS = {
         row.name: row.error_words for feature in FEATURES for row in feature.rows if row.error_words
     },
 }
-"""An error names a row of the support matrix by these words. Other rows go by their own name."""
+"""An error names a feature by these words. Other features go by their own name."""
 _NO_KERNEL = re.compile(r"^NotImplementedError|no valid .* backend")
 _ANY_SIZE = "|".join(SIZES.values())
 _ARCHITECTURE = "architecture"
@@ -45,7 +45,7 @@ class EngineRefused(Exception):
     ) -> None:
         super().__init__(reason)
         self.subject = subject
-        """This is what the engine refused: a feature, a switch, a layout or a size."""
+        """This is what the engine refused: a feature, a switch, a checkpoint layout or a size."""
         row = subject if subject in MATRIX_ROWS else None
         self.ending = HowItEnded(skipped=reason, skip_cause=skip_cause, refused=row)
 
@@ -74,6 +74,7 @@ def skip_if_refused(spec: EngineSpec, failure: StartFailed) -> None:
     if not (refusal := refusal_in(failure.log.replace(str(spec.folder), "MODEL"))):
         return
     # vLLM's registry lists what any platform runs, so it is no claim by this platform.
+    # The sweep is a short test of each architecture.
     if claimed is None and spec.model.tests == "sweep" and _NO_KERNEL.search(words):
         raise unsupported
     for subject, pattern in _refusable_subjects(spec, refusal):
@@ -82,6 +83,7 @@ def skip_if_refused(spec: EngineSpec, failure: StartFailed) -> None:
         if subject == _ARCHITECTURE:
             raise unsupported
         user_accepts_it = spec.options_from == "user" and subject in spec.options.may_refuse
+        # `may_refuse` lists the refusals that are allowed, and None allows any.
         if user_accepts_it or spec.may_refuse is None or subject in spec.may_refuse:
             raise EngineRefused(f"{name} refuses {subject}: {cause}", subject)
         advice = advice_to_accept_refusal(spec.backend.hardware, subject)
@@ -111,7 +113,7 @@ def _refusable_subjects(spec: EngineSpec, refusal: Refusal) -> Iterator[tuple[st
             (options.layout if spec.options_from == "suite" else None) or word,
             _as_a_pattern(word),
         )
-    if options.off_grid:
+    if options.off_grid:  # The sizes are deliberately not multiples of one another.
         yield "off_grid", _ANY_SIZE
     if options.label:  # A test asked for these options, and the user did not.
         for feature in sorted(spec.capabilities_in_use - spec.capabilities):
@@ -121,7 +123,7 @@ def _refusable_subjects(spec: EngineSpec, refusal: Refusal) -> Iterator[tuple[st
     # The user did not choose the sizes of a bare start, which is given none, or of a test's engine.
     if spec.setup.bare or (spec.options_from == "suite" and options.label):
         yield from ((size, SIZES[size]) for size in backend.limited_sizes)
-    if spec.is_optional_for_the_vendor:
+    if spec.is_optional_for_the_vendor:  # Only the kit, and not the user, asked for this engine.
         yield from ((name, _ERROR_WORDS.get(name, name)) for name in started_with(spec))
         yield from ((name, _as_a_pattern(name)) for name in options.engine_args)
         if options.label or spec.model.tests != "all":

@@ -1,4 +1,7 @@
-"""A run's verdicts come together here, for its tally, report folder, `--resume` and exit code."""
+"""A run's verdicts come together here, for its tally, report folder, `--resume` and exit code.
+
+A recording is all that one test ran and saw, and a verdict is that test's outcome.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path

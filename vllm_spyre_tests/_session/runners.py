@@ -7,8 +7,9 @@ Installing the kit adds both fixtures, and a project's own fixtures of those nam
 
 `hf_runner` always computes in float32, and decodes greedily with no penalties, beams or forced
 tokens. With no decoder prompt its result starts with BOS, as `generate()` does for BART, so pass
-`num_outputs_0_skip_tokens=1`. `vllm_runner` uses the first backend, in continuous mode, or chunked
-where there is none, unless its arguments or `--vllm-mode` ask for another.
+`num_outputs_0_skip_tokens=1`. `vllm_runner` uses the first backend, with continuous batching, or
+with chunked prefill if the backend has no continuous mode. Its arguments or `--vllm-mode` can ask
+for another mode.
 """
 
 from collections.abc import Mapping, Sequence

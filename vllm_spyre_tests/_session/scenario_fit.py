@@ -1,8 +1,8 @@
 """The kit checks that a scenario file suits an engine. A mismatch is never the engine's failure.
 
-The files of the folder `scenarios` run in every mode that they suit, and are checked before any
-engine starts. A file does not suit an engine if a request, other than one marked `refused`, has any
-of these:
+A scenario is a list of requests with their timing. The files in the configured `scenarios` folder
+run in every batching mode that they suit, and are checked before any engine starts. A file does not
+suit an engine if a request, other than one marked `refused`, has any of these:
 
 - an id beyond the model's vocabulary, in any field;
 - a prompt and `max_tokens` that do not fit, or more `logprobs` than the engine's `max_logprobs`;
@@ -10,11 +10,11 @@ of these:
 - a feature that the engine was not started for, such as a data-parallel rank;
 - an invalid regex or schema, or a field that only other kinds of model take.
 
-The run exits with 4 if a file does not suit the model and mode that it names, or, given on the
-command line, any selected engine at all. A file that names no mode must suit its model, sizes
-apart. A file skips on any other engine that it does not suit, and on a backend that lacks seeds or
-structured output if it uses them. If a file from the command line skips everywhere, or generates no
-token, the exit code is 5.
+The run exits with 4 if a file does not suit the model and mode that it names, or if a file from the
+command line suits none of the selected engines. A file that names no mode must suit its model in
+all but the sizes. A file skips on any other engine that it does not suit, and on a backend that
+lacks seeds or structured output if it uses them. If a file from the command line skips everywhere,
+or generates no token, the exit code is 5.
 """
 
 import itertools
@@ -88,6 +88,7 @@ def why_skip(session: Session, planned: EngineSpec, scenario: Scenario) -> str |
 
 
 def _runs_scenarios(spec: EngineSpec) -> bool:
+    # `label` is empty for an engine with no extra options.
     runs_whole_suite = (
         spec.is_least_parallel and spec.purpose != "long prompts" and not spec.options.label
     )

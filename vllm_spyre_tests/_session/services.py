@@ -102,7 +102,10 @@ def _huge_pages() -> dict[str, str]:
 
 
 def service_environment(threads: int) -> dict[str, str]:
-    """Return a helper process's variables. The user's values win, except over `CONTAINED`."""
+    """Return a helper process's variables.
+
+    The user's values win, except over `CONTAINED`, which keeps vLLM on loopback with no telemetry.
+    """
     stack = hashlib.sha256(f"{sys.prefix} {installed_version('vllm')}".encode()).hexdigest()[:12]
     unless_set = {
         "OMP_NUM_THREADS": str(threads),

@@ -23,7 +23,7 @@ from vllm_spyre_tests._session.services import Services
 
 
 class Session:
-    """One process's share of a run: its plan, its engines and their references."""
+    """One process's share of a run: its plan, its engines and their Hugging Face references."""
 
     def __init__(self, settings: Settings, services: Services, record_only: bool = False) -> None:
         settings.known_failures.refuse_unknown_findings(registry.codes(FEATURES))
@@ -33,9 +33,9 @@ class Session:
         self.notices = dict.fromkeys(settings.notices)
         """The summary shows these notices beside those of the tests."""
         self.pools: ErrorPools = defaultdict(ErrorPool)
-        """For each engine, this pools the errors of its tests for `_judge/directions.py`."""
+        """This gathers each engine's differences from the reference, for `_judge/directions.py`."""
         self._cached_transcripts: dict[object, Transcript] = {}
-        """These are the baselines and calibrations, which each engine spec runs only once."""
+        """Each engine runs these only once: baselines to compare with, and noise measurements."""
 
     @functools.cached_property
     def specs(self) -> list[EngineSpec]:
@@ -68,7 +68,7 @@ class Session:
             log.info(f"NOTICE: {notice}")
 
     def start_services(self, selected: Iterable[Target]) -> None:
-        """Start the launchers and the reference before any fork or worker, so all share them."""
+        """Start the helper processes before any fork or worker, so that all share them."""
         starting = (target for target in selected if target.starts and not target.is_rehearsal)
         for backend in {target.backend: None for target in starting}:
             self.services.launcher(backend)

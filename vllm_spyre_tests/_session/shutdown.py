@@ -13,7 +13,7 @@ _SIGTERM_STATUSES = (-signal.SIGTERM, 128 + signal.SIGTERM)
 def inspect_shutdown(engines: Engines, spec: EngineSpec) -> list[Inspection]:
     """Shut the engine down, and report a hang, a bad exit status, survivors and tracebacks.
 
-    Only the log of the start, the last scenario and the shutdown is read, because earlier tests
+    Only the log of the start, the latest requests and the shutdown is read, because earlier tests
     provoke errors on purpose.
     """
     started = engines.start(spec)

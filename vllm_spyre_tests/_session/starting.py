@@ -1,9 +1,9 @@
 """After the kit starts an engine, it confirms that the engine is the one that was asked for.
 
-The kit reads back the mode and the parallel sizes, and the dtype if the backend has several. It
-also reads back the sizes that the engine got as arguments, which on Spyre leaves out the block and
-the warm-up shapes. The engine's tests fail if a value differs, though on `native` a platform may
-change a size that you did not give.
+The kit reads back the batching mode and the parallel sizes, and the dtype if the backend has
+several. It also reads back the sizes that the engine got as arguments, which on Spyre leaves out
+the block size and the warm-up shapes. The engine's tests fail if a value differs, though on the
+backend `native` a platform may change a size that you did not give.
 
 If an engine does not start, its tests fail if the backend claims the architecture, and otherwise
 skip with the cause. They also skip if it [refuses](#refusals) what they asked for, or if vLLM falls
@@ -56,7 +56,7 @@ class Starter:
         self.debugging = False
         """True if the user may keep a worker at a debugger's prompt for longer than vLLM waits."""
         self.refused_switches: dict[EngineSpec, list[str]] = {}
-        """Each engine runs without these switches, because it refused them."""
+        """Each engine runs without these switches (the plugin's variables), which it refused."""
         self._announced: set[EngineSpec] = set()
         self._last_claim_failed = False
         """True after a claim of devices has failed. Until one succeeds, claims do not wait."""
@@ -84,9 +84,7 @@ class Starter:
             log.info(f"starting {spec.id}")
         spec, engine = self._construct_without_refused_switches(spec, resources)
         resources.callback(engine.close)
-        if os.environ.get(
-            measuring.VARIABLE
-        ):  # The engine's processes must write their last lines.
+        if os.environ.get(measuring.VARIABLE):  # The processes must write their last coverage data.
             resources.callback(time.sleep, 3 * measuring.PERIOD)
         if child := getattr(engine, "child", None):  # A running server is taken as it is.
             _confirm_as_asked(spec, engine.facts, child)
@@ -170,7 +168,7 @@ class Starter:
         if self.debugging:
             environment = _DEBUGGING_TIMEOUTS | environment
         if spec.model.env:
-            environment |= CONTAINED
+            environment |= CONTAINED  # The model's variables must not take vLLM off loopback.
         if ranks > 1:
             environment["OMP_NUM_THREADS"] = str(max(1, self._services.threads // ranks))
         grace = spec.backend.stop_timeout
@@ -203,7 +201,10 @@ class Starter:
 
 
 def _confirm_as_asked(spec: EngineSpec, facts: EngineFacts, child: Child) -> None:
-    """Raise an error unless the engine that runs is the one that was asked for."""
+    """Raise an error unless the engine that runs is the one that was asked for.
+
+    A `bare` engine chooses its own sizes and mode. A backend that `fits_itself` may change a size.
+    """
     backend, setup = spec.backend, spec.setup
     on_off = {True: "on", False: "off"}
     readings: list[tuple[str, object, object]] = []

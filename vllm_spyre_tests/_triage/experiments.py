@@ -1,4 +1,9 @@
-"""Experiments rerun a failure on fresh engines to show what it depends on. None is recorded."""
+"""Experiments rerun a failure on fresh engines to show what it depends on. None is recorded.
+
+A judgement is the result of comparing one run with the reference, which is Hugging Face's model.
+Its findings are what was wrong, and findings of one family may come from the same fault. Hooks are
+torch's, and capture the model's hidden states.
+"""
 
 import contextlib
 import tempfile
@@ -126,7 +131,7 @@ class Experiments:
         self._failure, self._history = failure, []
 
     def locate_noise(self) -> Triage:
-        """Locate excess noise in the longest request, since no single request is to blame."""
+        """Locate excess rounding error in the longest request, since no one request is to blame."""
         requests = self._failure.transcript.requests
         longest = max(requests, key=lambda request: len(request.prompt)).without("phase")
         with tempfile.TemporaryDirectory() as folder:
@@ -134,7 +139,7 @@ class Experiments:
             return self._compared(self._judged([longest], (0, path)), 0, path)
 
     def on_other_engines(self, requests: Sequence[Request]) -> Iterator[str]:
-        """Yield a line on how the requests fare in each of the plan's other modes.
+        """Yield a line on how the requests fare in each of the run's other batching modes.
 
         If the test asked for a variant of its engine, try only the engine without that variant.
         """

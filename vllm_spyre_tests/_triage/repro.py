@@ -1,4 +1,4 @@
-"""This module makes the files in `repro/`, both for a failed test and for a finding of `fuzz`."""
+"""This module makes the files in `repro/`, for a failure in a test or in the fuzzer."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from vllm_spyre_tests._triage.script import Script
 
 
 def repro_of(recorder: EngineRecorder, recording: Recording, failure: Judgement) -> Repro:
-    """Make the failure's scenario, and a plain vLLM script if one can show the fault."""
+    """Make a scenario file of the requests, and a plain vLLM script if one can show the fault."""
     name, folders = name_for(recording.id), {}
 
     def path_of(folder: Path) -> str:

@@ -1,4 +1,7 @@
-"""A failure becomes a script that needs only vLLM. Every value goes in as a Python literal."""
+"""A failure becomes a script that needs only vLLM. Every value goes in as a Python literal.
+
+A failure has a transcript (the requests and what came back) and findings (what was wrong).
+"""
 
 import functools
 import pprint
@@ -53,7 +56,7 @@ class Script:
         arguments = with_scratch(without_secrets(engine_arguments(spec)), Path())
         contained = {k: v for k, v in CONTAINED.items() if not k.startswith("RAY_")}
         environment = contained | with_scratch(without_secrets(spec.environment), Path())
-        if hub_cache := environment.get("HF_HUB_CACHE"):  # A folder layout has its own cache.
+        if hub_cache := environment.get("HF_HUB_CACHE"):  # The kit made a Hub cache for this model.
             environment["HF_HUB_CACHE"] = path_of(Path(hub_cache))
         elif hub.is_snapshot(folder):
             arguments |= {"model": model.id, "revision": model.revision}

@@ -1,8 +1,9 @@
-"""Reduce a failing scenario to the fewest requests, tokens and settings that still fail.
+"""Reduce a failing scenario (a list of requests) to the fewest requests, tokens and settings.
 
 Every candidate runs on a fresh engine, so what is left fails by itself. A candidate replaces the
 current scenario if it gives a finding of the same family. A finding is one thing that the judge
-found wrong, and a family has the kinds of finding that one fault may show as.
+found wrong, and a family has the kinds of finding that one fault may show as. A request's phase
+starts when all requests of earlier phases have ended.
 """
 
 import contextlib

@@ -1,16 +1,23 @@
 """After a test fails, the kit runs it again, locates the fault, and writes the files of `repro/`.
 
-The kit reruns the first failure of each cause unasked where a start takes a second or two. That is
-on CPU, unless the engine has variables of its own, or `-s` or `--pdb` was given. `--diagnose` looks
-into every failure anywhere, crashes too. It also shrinks the failure to the fewest requests and the
-exact length, and tries it in the run's other modes, or without the switch that its test turned. A
-failure over HTTP is run again offline. Only reruns have hooks in the model, and never the run that
-decides a test. Hooked engines run without CUDA graphs.
+Failures that look alike share a cause. By default the kit reruns only the first failure of each
+cause, and only where an engine starts in a second or two. That is on CPU, unless the engine has
+environment variables of its own, or `-s` or `--pdb` was given. A failure over HTTP is run again
+offline.
 
-The kit writes a script for wrong logprobs, tokens, text, endings and refusals, and for a crash, a
-hang or a failed start. It writes only a scenario for steps, blocks, metrics, compilations, ranks,
-unseeded draws, images, grammars, Ray, several engines, control calls, resources, and what happens
-only over HTTP. [Secrets](configuration.md#secrets) are left out of both.
+To locate a fault, a rerun hooks the model's modules, without CUDA graphs, and compares each with
+the reference, which is Hugging Face's model. The run that decides a test never has hooks.
+
+`--diagnose` looks into every failure on any hardware, crashes too. It also shrinks the failure to
+the fewest requests and the exact length. Then it tries the run's other batching modes, or leaves
+out the switch (an environment variable of the plugin) that the test had set.
+
+`repro/` gets a scenario file, which holds the requests for the kit to replay. It also gets a plain
+vLLM script for wrong logprobs, tokens, text, endings and refusals, and for a crash, a hang or a
+failed start. There is no script for scheduler steps, KV blocks, metrics, compilations, ranks,
+unseeded draws, images, grammars, Ray, several engines, control calls such as sleep, memory and
+processor time, or what happens only over HTTP. [Secrets](configuration.md#secrets) are left out of
+both files.
 """
 
 import hashlib
@@ -41,7 +48,11 @@ _DEFAULT_TRIES, _DIAGNOSE_TRIES = 3, 20
 """The search for the shortest wrong prompt may start this many fresh engines."""
 _KINDS_NOT_RERUN = (*CRASHES, "distribution", "memory", "work")
 _AREAS_NOT_RERUN = ("deployment", "control calls")
-"""A finding of these kinds or areas shows by chance, or already says all that a rerun would."""
+"""A finding of these kinds or areas shows by chance, or already says all that a rerun would.
+
+A finding is one thing that a check found wrong, and its area is the part of the engine to blame.
+"distribution" is a statistical test of sampling, and "work" is a step with too much processor time.
+"""
 
 
 @dataclass(frozen=True)
@@ -64,7 +75,7 @@ class Triager:
     ) -> tuple[Recording, Repro | None]:
         """Investigate the first failure of each cause, or every failure with `diagnose`.
 
-        Return the recording with what was learned, and the files that reproduce the failure. Ctrl-C
+        Return the test's stored record with what was learned, and the files for `repro/`. Ctrl-C
         ends the experiments and calls `stop`, so that the failure itself is still reported.
         """
         failure, spec = verdict.failure, recorder.spec
@@ -102,7 +113,9 @@ class Triager:
         spec, kind = recorder.spec, failure.findings[0].kind
         if not spec.starts or kind in NOT_STARTED or not failure.transcript.requests:
             return False
-        if failure.findings[0].code in DIRECTIONS:  # One scenario is too little to show it again.
+        # A direction is how the logits would move if one part of the model were scaled. Such a
+        # finding rests on the errors of many tests, so one rerun is too little to show it again.
+        if failure.findings[0].code in DIRECTIONS:
             return False
         # Experiments run offline, and only a server has the ranks beyond the tensor-parallel ones.
         if spec.server and spec.ranks > spec.setup.tensor_parallel:
@@ -198,6 +211,7 @@ def _triage_wrong_token(
     """Rerun a wrong token with logprobs, to tell the sampler's fault from the model's."""
     plain = experiments.without_settings(reproduced.transcript.requests)
     because = "with logprobs and without their settings, the same requests are"
+    # `errors` are the measured logprob differences, so any at all mean that logprobs were compared.
     if plain.errors and not plain.findings:
         return reproduced, Triage(area="sampler", evidence=[f"{because} right"])
     if not plain.findings or plain.findings[0].kind != "logprob":
@@ -216,6 +230,7 @@ def _why_not_locatable(
     for feature in FEATURES:
         if reason := feature.why_not_locatable(recorder.spec, failure.transcript.requests):
             return reason
+    # `own_weights` is false if the configuration names another model as the reference.
     if not claims.own_weights or (claims.quantized and not recorder.spec.checkpoint.fp8):
         return "the reference has other weights than the engine"
     return None
