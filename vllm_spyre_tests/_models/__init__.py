@@ -2,9 +2,12 @@
 
 Start at `locate.fetch`, which turns a model's name into a folder. `contents` reads such a folder.
 
-A generated model is written in three steps. Its own module (`tiny`, `zoo`, `miniature`, `by_type`,
-`layouts` or `drafters`) describes it, `weights` draws its tensors, and `folders` puts its files into
-the cache.
+A generated model is written in three steps. Its own module describes it, `weights` draws its
+tensors, and `folders` puts its files into the cache. These modules describe models:
+
+- `tiny` has the four main test models, and `zoo` has small ones of many architectures.
+- `miniature` shrinks a real model, and `by_type` makes one of any `model_type`.
+- `layouts` saves one model in many file formats, and `drafters` serves speculative decoding.
 
 `__all__` lists the modules that are for use from outside. `parts` and `sensitivity` import torch, so
 the pytest process must not import those two. The others import no numpy, torch or transformers

@@ -1,16 +1,16 @@
 """`tiny-TYPE` is a small model of any `model_type` that the installed transformers can generate with.
 
-It needs no network. A hyphen may stand for an underscore, and the zoo's names keep their meaning,
-so Granite 4 with Mamba layers and experts is `tiny-granite4`. The model comes from its
-configuration class, with one layer of each type. `by_type.toml` has the sizes, the settings that
-are moved off their defaults, and the exceptions.
+It needs no network. A hyphen may stand for an underscore. Built-in models keep their names, and
+`tiny-granitemoehybrid` is one, so Granite 4 with Mamba layers and experts is `tiny-granite4`. The
+model comes from its configuration class, with one layer of each type. `by_type.toml` has the sizes,
+the settings that are moved off their defaults, and the exceptions.
 
 Those rules are written for transformers 5. Version 4 leaves out keys that the vLLM of its time reads, so
 there a failure may be the model's: with vLLM 0.9.2, `tiny-deepseek-v3` does not start, and
 `tiny-gemma3` is wrong.
 
-Six types are among the default models, where transformers 5 has the type and the backend claims it.
-Neither Spyre plugin claims any of them.
+Six types are tested by default, each if transformers 5 has it and the backend lists it as
+supported. Neither Spyre plugin lists any of them.
 
 - `tiny-granite4` has Mamba 2 layers beside attention, and experts.
 - `tiny-qwen3-next` has a gated delta net.
@@ -20,7 +20,7 @@ Neither Spyre plugin claims any of them.
 - `tiny-qwen3-vl` takes images of any size, with M-RoPE.
 
 For a recurrent model, vLLM raises `block_size` until one block holds a state, so the kit doubles its
-default chunk (`max_num_batched_tokens`). Such a model also runs without a prefix cache.
+default chunk (`max_num_batched_tokens`). Such a model runs both with and without a prefix cache.
 """
 
 import functools

@@ -161,7 +161,10 @@ def _auto_maps(table: Any) -> list[Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Return the weight files. Of several formats, this picks the one that the reference loads."""
+    """Return the weight files. Of several formats, pick the one that the kit's reference loads.
+
+    The reference is the Hugging Face model with which an engine is compared.
+    """
     usual = [path for path in folder.glob("*.safetensors") if not path.match(mistral.WEIGHTS)]
     return sorted(usual or [*folder.glob("pytorch_model*.bin")] or folder.glob(mistral.WEIGHTS))
 
@@ -282,7 +285,7 @@ def fingerprint(folder: Path, both_formats: bool = False) -> str:
     """Return a hash of the weights, the configuration and the tokenizer, wherever the folder is.
 
     With `both_formats`, it also covers weights in Mistral's format that lie beside Hugging Face's.
-    A transcript of format 1 or 2 may hold such a fingerprint.
+    A stored test run (a transcript) of file format 1 or 2 may hold such a fingerprint.
     """
     paths = {*weight_files(folder), *defining_files(folder)}
     paths.update(folder.glob(mistral.WEIGHTS) if both_formats else ())

@@ -1,8 +1,8 @@
 """The kit checks that a model's files can be opened before it starts an engine.
 
-`doctor` and each run name Git LFS pointers, dangling links, missing shards, and weights, indexes or
-tokenizers that do not open. A changed byte inside a tensor, and damage to torch's old pickle
-format, show only when the model loads, if at all.
+The command `doctor` and every test run report Git LFS pointers, dangling links, missing shards, and
+weights, indexes or tokenizers that do not open. A changed byte inside a tensor, and damage to
+torch's old pickle format, show only when the model loads, if at all.
 """
 
 import importlib.util

@@ -3,7 +3,8 @@ and others are rejected.
 
 Each drafter proposes three tokens. The draft model is the target model with a `rope_theta` 1.3 times
 as large, so it takes as much memory again. The EAGLE head is made from the layers of `tiny-llama`,
-and other models have none. A `speculative_config` of your own is judged only by its tokens.
+and other models have none. With a `speculative_config` of your own, only the output is checked, and
+the drafts are not.
 """
 
 import functools

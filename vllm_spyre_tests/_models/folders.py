@@ -62,7 +62,7 @@ def is_complete(folder: Path, part: str = "files") -> bool:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Write a JSON file of a generated model. Its formatting is part of the model's fingerprint."""
+    """Write a JSON file of a generated model. The model's hash covers even its formatting."""
     path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(content, indent=2))
 

@@ -1,5 +1,8 @@
 """Each function here makes sure that one kind of generated model is in the kit's cache.
 
+The zoo is the built-in models of many architectures. A miniature is a shrunk copy of a real model,
+a layout is one way to save a model's files, and `tiny-TYPE` is a small model of any `model_type`.
+
 Whatever needs neither torch nor transformers is written in this process. The rest is left to the
 child process in `generator.py`. Its imports take longer than writing many models does, so it gets
 several models at once.

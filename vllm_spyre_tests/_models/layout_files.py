@@ -1,7 +1,7 @@
-"""This module writes the layouts of `layouts.py`. It runs in `generator.py`.
+"""This module writes the layouts of `layouts.py`, which are the ways to save a model's files.
 
 Every layout holds the same small Llama. A `Layout` names the functions here that write its files,
-and each of them takes the model's folder.
+and each of them takes the model's folder. They run in the child process of `generator.py`.
 """
 
 import base64
@@ -66,7 +66,7 @@ _SPECIAL = [
     *("[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]", "[PREFIX]"),
     *("[MIDDLE]", "[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]"),
 ]
-"""A tekken tokenizer always has these special tokens, so the other tokenizers have them too."""
+"""Mistral's tokenizer, tekken, always has these special tokens, so the others have them too."""
 _ADDITIONAL_SPECIAL = {"additional_special_tokens": _SPECIAL[len(LLAMA_SPECIAL_TOKENS) :]}
 _MERGES = [*itertools.product(" ", string.ascii_letters), *itertools.product("etaoinsh", "etaoins")]
 _PRE_TOKENIZER_PATTERN = (

@@ -12,7 +12,7 @@ where `tiny-llama` is among the models.
   other weights.
 
 A plugin need not load Mistral's format, `tekken` or `own_code`. It must then refuse with an error
-that names the cause, unless it does not claim the architecture at all.
+that names the cause, unless its backend does not list the architecture as supported at all.
 """
 
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ from vllm_spyre_tests._base.files import cache_folder
 PREFIX = "layout:"
 HUB_ID, PINNED, MAIN = "vllm-spyre-tests/tiny-layout", "1" * 40, "2" * 40
 _REVISION = 1
-"""This is part of a folder's name. Stored transcripts need the same bytes from every version."""
+"""This is part of a folder's name. Stored test runs need the same bytes from every version."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +39,7 @@ class Layout:
     folder: str = "model"
     """This is the path of the model's folder within the layout's root."""
     reference_layout: str = "plain"
-    """The reference loads this layout, which has the same model in the usual files."""
+    """The reference (Hugging Face) loads this layout, which has the model in the usual files."""
     engine_args: Mapping[str, Any] = field(default_factory=dict)
     """A user has to give vLLM these arguments to load the layout."""
     architecture: str = "llama"

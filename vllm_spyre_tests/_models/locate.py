@@ -23,7 +23,7 @@ BUILT_IN = (*tiny.NAMES, *zoo.NAMES)
 
 
 def type_of(name: str, model_dir: Path | None = None) -> str | None:
-    """Return the `model_type` if the name means a `tiny-TYPE`.
+    """Return the `model_type` if the name means a `tiny-TYPE`, a small model generated for one.
 
     A built-in model, or a folder of that name in `model_dir`, takes precedence.
     """
@@ -38,7 +38,10 @@ def make(names: Iterable[str], model_dir: Path | None) -> None:
 
 
 def is_generated(name: str) -> bool:
-    """Return whether the name is that of a tiny model, a zoo model, a miniature or a layout."""
+    """Return whether the name is that of a built-in model (`tiny`, `zoo`), a miniature or a layout.
+
+    A miniature is a shrunk copy of a real model, and a layout is one way to save a model's files.
+    """
     return name in BUILT_IN or name.startswith((miniature.PREFIX, layouts.PREFIX))
 
 

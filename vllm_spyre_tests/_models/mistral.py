@@ -1,9 +1,9 @@
 """Mistral's own format consists of `params.json`, `consolidated.safetensors` and `tekken.json`.
 
-For a model in that format, the reference is Hugging Face's Mistral with those weights, and
-mistral-common's tokenizer. The model is judged on text alone, and is refused if its `params.json`
-has experts, RoPE scaling or quantisation. Where a repository has both formats, the kit downloads
-both and judges by Hugging Face's.
+For a model in that format, the engine is compared with Hugging Face's Mistral (the reference),
+which gets those weights and mistral-common's tokenizer. The model is judged on text alone, and the
+kit refuses it if its `params.json` has experts, RoPE scaling or quantisation. Where a repository
+has both formats, the kit downloads both and judges by Hugging Face's.
 """
 
 import re

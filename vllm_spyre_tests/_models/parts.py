@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 
 _MIXER = re.compile(r"mamba|delta|conv|recurrent|mixer|linearatt|lightning", re.IGNORECASE)
+"""A mixer is a module that mixes tokens in place of ordinary attention."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class ModelPart:
 def parts_of(model: Any) -> list[ModelPart]:
     """Return the model's parts, with the embedding first.
 
-    The list is empty unless one module holds both an embedding and a list of layers.
+    The list is empty unless one module, the trunk, holds both an embedding and a list of layers.
     """
     trunks = [trunk for trunk in model.modules() if _embeddings(trunk) and _layer_lists(trunk)]
     if not trunks:

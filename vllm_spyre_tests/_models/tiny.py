@@ -1,7 +1,7 @@
 """Most of the suite runs on four tiny models, which the kit generates from a seed.
 
-They are written with numpy alone, so every stack gets the same bytes and no torch is loaded.
-Their weights are large enough that one wrong position moves logprobs by whole units.
+They are written with numpy alone, so every installation gets the same bytes and no torch is loaded.
+Their weights are large enough that one wrong token position moves logprobs by 1 or more.
 
 `tiny-llama` gets every test, and `tiny-granite` gets the tests that depend on the model.
 `tiny-long` has a context (`max_position_embeddings`) of 65,536 tokens. `tiny-embedding` is a BERT
@@ -106,7 +106,7 @@ def _bert(seed: int, positions: int) -> _Model:
     return _Model(files, tensors, seed)
 
 
-# Stored transcripts need the exact files of these models. Add models, and change none.
+# Stored test runs hold hashes of these models' files. Add models, and change none.
 _MODELS = {
     "tiny-llama": _decoder(seed=0, architectures=["LlamaForCausalLM"], model_type="llama"),
     # No multiplier is 1, so a plugin that drops any of them is caught.

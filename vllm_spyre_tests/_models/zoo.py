@@ -1,8 +1,9 @@
 """The zoo is a set of small built-in models of many architectures, which `zoo.toml` describes.
 
-They need no network, and a name gives the same bytes on every stack. No setting is left at a
+They need no network, and a name gives the same bytes in every installation. No setting is left at a
 library's default, so a plugin that drops one is caught. They get the tests that depend on the
-model, in the backend's last mode, and only `tiny-fp8` runs with tensor parallelism.
+model, in the last of the backend's batching modes, which is usually prefix caching. Only `tiny-fp8`
+runs with tensor parallelism.
 
 - `tiny-qwen3` has QK norms, and a `head_dim` larger than its `hidden_size` implies.
 - `tiny-granitemoehybrid` has Granite 4's layout, with attention in every layer and no experts.
@@ -17,10 +18,12 @@ model, in the backend's last mode, and only `tiny-fp8` runs with tensor parallel
 - `tiny-fp8` is Granite in FP8.
 
 A compressed-tensors checkpoint with FP8 weights, scaled by channel or by tensor, needs no
-`reference` and no `tolerance`. The reference uses the same weights, dequantised. The kit measures
-the noise to allow with forward passes that round each linear layer's input, and what enters the KV
-cache, to 3 fraction bits. That noise is large for one token, so most faults show only in the
-[directions](checks.md#directions) of many tokens.
+`reference` and no `tolerance` in the configuration. The engine is compared with Hugging Face on the
+same weights, dequantised. To measure how far logprobs may differ, the kit runs forward passes that
+round each linear layer's input, and what enters the KV cache, to 3 fraction bits. That allowance is
+large for one token. So most faults show only when the errors of many tokens follow a
+[direction](checks.md#directions), which is how the logits would move if one part of the model were
+scaled.
 """
 
 import tomllib
@@ -49,6 +52,7 @@ def write(name: str, folder: Path) -> None:
     elif not config.pop("standalone", False):
         config = _DESCRIPTION["decoder"] | config
     for group in config.get("quantization_config", {}).get("config_groups", {}).values():
-        group["output_activations"] = None  # FMS needs the key, and TOML has no null
+        # The Spyre plugins' model code (IBM's FMS) needs the key, and TOML has no null.
+        group["output_activations"] = None
     for file, content in (files | {"config.json": config}).items():
         folders.write_json(folder / file, content)

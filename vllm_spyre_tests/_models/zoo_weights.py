@@ -1,8 +1,8 @@
-"""This module adds weights to a model of the zoo or to a miniature. It runs in `generator.py`.
+"""This module adds weights to a built-in model (`zoo.py`) or a shrunk real one (`miniature.py`).
 
-transformers is asked only which tensors a checkpoint has. Each tensor is then drawn from a seed
-that its name gives, so every stack writes the same bytes. The weights are large enough that a
-fault in an engine moves the logprobs far.
+It runs in `generator.py`. transformers is asked only which tensors a checkpoint has. Each tensor is
+then drawn from a seed that its name gives, so every installation writes the same bytes. The weights
+are large enough that a fault in an engine moves the logprobs far.
 """
 
 import functools

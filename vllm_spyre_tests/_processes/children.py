@@ -1,4 +1,4 @@
-"""The handle on a child process of a launcher, which is the service that forks engines."""
+"""The handle on a child process of a launcher, which is the helper process that forks engines."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ from vllm_spyre_tests._processes.logs import EngineLogs
 
 LAUNCHER = "vllm_spyre_tests._processes.launcher"
 WATCH = "watch"
-"""This message asks the launcher to spare the child's descendants until the client hangs up."""
+"""This message asks the launcher not to kill the child's descendants until the handle is closed."""
 _ORPHAN_EXIT_SECONDS = 30.0
 """A process gets this many seconds to notice that its parent has gone."""
 
@@ -114,7 +114,7 @@ class Child:
         return services.tail(self._log, start)
 
     def shut_down(self, by_signal: bool, timeout: float) -> list[str]:
-        """Ask the child to end, by SIGTERM or a hang-up. Name the descendants that outlive it."""
+        """End the child by SIGTERM or by closing its pipe. Name the descendants that outlive it."""
         if self.ending() or self.pid is None:
             return []
         with contextlib.suppress(psutil.Error, OSError, EOFError):

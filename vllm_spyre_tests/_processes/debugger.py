@@ -6,7 +6,7 @@ your terminal by its path. While it prompts it holds a lock, which tells the run
 `-s` shows the plugin's prints as they happen. `breakpoint()` and `pdb.set_trace()` stop in the
 plugin, also in a server's engine and in tensor-parallel workers, which take turns. In a process
 that vLLM spawns and does not fork, as on a GPU, only `breakpoint()` works. `--pdb` stops where the
-engine raised, though not for a known failure unless `--runxfail` is given.
+engine raised. For a failure that is listed as known, it stops only with `--runxfail`.
 
 The prompt has no line history, and `quit` ends the run. Without a terminal the debugger needs
 `-s`, and reads the standard input. The kit's time-outs start again after each prompt. With `-s` or
@@ -32,7 +32,9 @@ from types import FrameType
 from typing import Any
 
 TERMINAL_VARIABLE = "VLLM_SPYRE_TESTS_TERMINAL"
-"""This variable names a JSON file in the launcher's folder, which holds a `Terminal`."""
+"""This variable names a JSON file that holds a `Terminal`. The file is in the folder of the
+launcher, which is the process that forks engines.
+"""
 _LOCK = "prompt.lock"
 _PROMPT_DELAY_SECONDS = 0.3
 """The prompt waits this many seconds, so that the engine's last output is shown before it."""

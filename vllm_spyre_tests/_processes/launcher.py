@@ -1,9 +1,9 @@
-"""The launcher, a service that imports modules once and then forks a child for each connection.
+"""The launcher is a process that imports modules once, and then forks a child for each connection.
 
 A client (`children.Child`) sends the socket that the child will talk on, and a dict that says what
 to run. It gets back the child's pid and later its exit status. When the client says stop or hangs
-up, or the launcher's owner dies, the child and all its descendants are ended. The launcher never
-computes anything, because a fork hangs after torch has run its thread pool.
+up, or the process that started the launcher dies, the child and all its descendants are ended. The
+launcher never computes anything, because a fork hangs after torch has run its thread pool.
 """
 
 import contextlib

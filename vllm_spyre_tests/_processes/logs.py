@@ -1,4 +1,7 @@
-"""Copy each engine's log as it grows, to the terminal and to a file that outlasts the run."""
+"""Copy each engine's log as it grows, to the terminal and to a file that outlasts the run.
+
+A launcher, the process that forks engines, has a log of its own with the output of its imports.
+"""
 
 import contextlib
 import itertools

@@ -1,4 +1,4 @@
-"""Measure line coverage for `--cov`, in a launcher and all its descendants.
+"""Measure line coverage for `--cov`, in the process that forks engines and in all its descendants.
 
 coverage.py writes its data when a process exits, but vLLM kills its own processes. So each process
 writes its lines as it goes.

@@ -1,4 +1,7 @@
-"""Record for `--watch` each source file that a launcher or an engine loads, with its `Stamp`."""
+"""Record each source file that an engine loads, so that `--watch` can tell when one changes.
+
+The files of a launcher, the process that forks engines, go into a list of their own.
+"""
 
 import contextlib
 import json

@@ -16,7 +16,8 @@ _WORKSPACE_BYTES = 4 * 2**30
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     """Return the arguments of `vllm.LLM`. The spec's `engine_args` override the rest.
 
-    A bare start keeps vLLM's defaults for the generation config and for memory.
+    A bare start, in which the kit sets no size, mode or dtype, also keeps vLLM's defaults for the
+    generation config and for memory.
     """
     model, setup = spec.model, spec.setup
     arguments: dict[str, Any] = {"model": str(spec.folder)}
@@ -35,7 +36,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
 
 
 def with_scratch(value: T, scratch: Path) -> T:
-    """Return `value` with the folder `scratch` in place of each `SCRATCH`, at any depth."""
+    """Return `value` with the engine's temporary folder for each `SCRATCH` in it, at any depth."""
     filled: Any = value
     if isinstance(value, dict):
         filled = {key: with_scratch(inner, scratch) for key, inner in value.items()}
@@ -63,6 +64,7 @@ def preparations(spec: EngineSpec, scratch: Path) -> dict[str, Any]:
 def _device_memory(spec: EngineSpec) -> int:
     """Estimate the bytes that the engine needs on each device."""
     setup, folder = spec.setup, spec.folder
+    # The KV cache is to hold `max_num_seqs` (slots) times `max_model_len` (context) tokens.
     cache = contents.float32_cache_size(folder, setup.shapes.slots * setup.shapes.context)
     size = (contents.float32_size(folder) + cache) // (1 if setup.dtype == "float32" else 2)
     models = 2 if spec.options.speculation == "draft_model" else 1

@@ -19,7 +19,7 @@ from vllm_spyre_tests._records.transcripts import (
 )
 
 Spawn = Callable[[str, Mapping[str, str], Sequence[str]], Child]
-"""Starts an engine's process, given a `module:function`, more variables and modules to preload."""
+"""Starts an engine's process from a `module:function`, its environment, and modules to preload."""
 NO_RAY = "no private Ray can be had"
 """The error begins with this text if the kit cannot start a private Ray on the platform."""
 OVERRUN = 100
@@ -27,7 +27,7 @@ OVERRUN = 100
 
 
 class NoAnswer(Exception):
-    """A running server keeps answering 429, or gives no token ids. Its tokens may be right."""
+    """A server keeps answering 429, or gives no token ids, so its answer cannot be judged."""
 
     transcript: Transcript | None = None
     """This holds the answers that did come, which are judged as usual."""
@@ -61,9 +61,9 @@ class Observer:
     """Reads one thing in an engine during one scenario. It is created just before the scenario."""
 
     name: Observation
-    """A check lists this name in its `needs`."""
+    """A check of the transcript lists this name in its `needs` if it uses this observer."""
     unreadable_reason: str | None = None
-    """After `read`, this says why the observer could not see. Checks that need it cannot tell."""
+    """If `read` got nothing, this says why. Checks that need the observer then cannot decide."""
 
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
         """Return the fields that this observer adds to the transcript."""

@@ -26,7 +26,10 @@ class Calls:
     def __init__(
         self, timeout: float, is_paused: Callable[[], bool], generated: Callable[[], int]
     ) -> None:
-        """`generated` returns the server's token count, which shows a long answer's progress."""
+        """`generated` returns the server's token count, which shows a long answer's progress.
+
+        `is_paused` says whether the server is stopped in a debugger.
+        """
         self.timeout, self._is_paused, self._generated = timeout, is_paused, generated
         self._progressed = time.monotonic()
 

@@ -1,7 +1,8 @@
 """Forward hooks in a worker, which keep the input and output of each model part for one request.
 
-The engine calls `begin` and `save` through `collective_rpc`. With tensor parallelism a part's
-result has been reduced by the time that it returns, so the first rank sees all of it.
+A part is the embedding, a norm, or a block of a layer such as its attention or its MLP. The engine
+calls `begin` and `save` through `collective_rpc`. With tensor parallelism a part's result has been
+reduced by the time that it returns, so the first rank sees all of it.
 """
 
 import functools

@@ -1,7 +1,7 @@
-"""The kit makes control calls such as `sleep`, offline or over HTTP, and looks for their effects.
+"""A control call, such as `sleep` or `reload_weights`, manages the engine and generates nothing.
 
-A call may be refused, with words such as "not supported" or "not implemented", if the engine then
-keeps working. Otherwise the call must show its effect:
+The kit makes such calls offline or over HTTP. An engine may refuse one, with words such as "not
+supported" or "not implemented", if it then keeps working. Otherwise the call must show its effect:
 
 - After a reset of the prefix cache, a prompt that was cached hits nothing.
 - A reload first loads weights in which one matrix is negated, and the answer must change. It then
@@ -106,7 +106,7 @@ class Controls:
         return None
 
     def _reload(self) -> bool | None:
-        """Say whether a reload changes the answer. Changed weights go first, so that it can."""
+        """Load altered weights and then the model's own. Say whether the first moved the answer."""
         if not (changed_weights := variants.with_other_weights(self._model)):
             self.load(None)
             return None

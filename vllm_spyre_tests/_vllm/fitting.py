@@ -1,8 +1,9 @@
-"""Find the engines that a vLLM platform accepts, which are often fewer than it lists.
+"""Find the engine setups that a vLLM platform accepts, which are often fewer than it lists.
 
-A trial builds one `VllmConfig` in a fork, and starts no engine. The sizes of an engine are its
-`Shapes`: slots (`max_num_seqs`), context (`max_model_len`), chunk (`max_num_batched_tokens`) and
-block (`block_size`).
+A trial builds one `VllmConfig` in a fork, and starts no engine. A setup has a dtype, a mode
+(continuous batching, chunked prefill or prefix caching) and `Shapes`, which are the sizes: slots
+(`max_num_seqs`), context (`max_model_len`), chunk (`max_num_batched_tokens`) and block
+(`block_size`).
 """
 
 import contextlib
@@ -46,7 +47,7 @@ class _TrialResult:
     refused: tuple[Capability, ...]
     """The platform refuses a request that asks for one of these."""
     switched_on: frozenset[str]
-    """These switches of `FEATURE_TRIALS` have taken effect."""
+    """These switches (engine arguments such as `enable_lora`) have taken effect."""
 
 
 class _Fitting:
@@ -92,19 +93,19 @@ class _Fitting:
         return has_the_features and (facts.dtype, mode) == (setup.dtype, setup.mode)
 
     def should_plan(self, setup: EngineSetup, model: str = "tiny-llama", **extra_args: Any) -> bool:
-        """Say whether to plan this engine. One whose trial crashed is planned, so tests fail."""
+        """Say whether to test this setup. One whose trial crashed is tested, to show the crash."""
         return (
             self.accepts(setup, model, **extra_args) or (setup, model, extra_args) in self._crashed
         )
 
     def should_plan_feature(self, trial: FeatureTrial, setup: EngineSetup) -> bool:
-        """Say whether an engine with this setup is planned with that feature."""
+        """Say whether to test this setup with that feature."""
         return self.should_plan(
             setup, trial.model, **({trial.switch: True} if trial.switch else {})
         )
 
     def declined(self, by_mode: dict[Mode, EngineSetup]) -> Iterator[tuple[str, State]]:
-        """Yield the rows of the support matrix for modes that the platform refuses or ignores.
+        """Yield, for the report's table of features, each mode that is refused or ignored.
 
         Prefix mode also uses chunked prefill, so it tells about prefix caching only if chunked
         prefill is not refused.
@@ -127,7 +128,7 @@ class _Fitting:
         """Search breadth first for a setup that the platform accepts.
 
         The search changes one thing at a time, and goes on from each setup that meets a new
-        obstacle.
+        obstacle, which is a reason for not being accepted.
         """
         usual = EngineSetup(
             mode=self.backend.modes[-1], shapes=shapes_for(_BLOCK_SIZES[0]), dtype=dtypes[0]
@@ -201,7 +202,7 @@ def tried(described: Platform) -> Platform:
     return described.but(
         dtypes=list(dtypes),
         modes=[mode for mode, variant in by_mode.items() if fitting.should_plan(variant)],
-        swapped=[
+        swapped=[  # the platform takes these, and silently runs another dtype or mode
             name
             for name, variant in others
             if fitting.read(variant) and not fitting.accepts(variant)

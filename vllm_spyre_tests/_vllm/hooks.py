@@ -1,4 +1,7 @@
-"""These hooks let a feature add to requests and outputs. `_features/base.py` has an overview."""
+"""These hooks let the kit's code for a feature, such as LoRA, add to requests and outputs.
+
+A scenario is a list of timed requests. `_features/base.py` lists a feature's other hooks.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

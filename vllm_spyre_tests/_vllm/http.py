@@ -1,8 +1,9 @@
 """Run a scenario through the official openai client, with a thread for each request.
 
-A scenario times its requests in engine steps, which HTTP does not show. So a late arrival becomes a
-short delay, and an abort after N steps becomes a client that hangs up after N tokens. The requests
-of one phase all end before the next phase begins.
+A scenario is a list of requests that are timed in engine steps, which HTTP does not show. So a late
+arrival becomes a short delay, and an abort after N steps becomes a client that hangs up after N
+tokens. The requests are grouped in phases, and one phase ends before the next begins. The resulting
+`Transcript` holds the requests and all that came back.
 """
 
 import contextlib
@@ -41,6 +42,7 @@ class Driver:
 
     model = ""
     controls: Controls | None = None
+    """This makes the calls, such as `sleep`, that a request lists to be made before it."""
 
     def __init__(
         self,
@@ -82,7 +84,7 @@ class Driver:
             raise StartFailed(Crash(kind="start", cause=cause)) from None
 
     def ping(self) -> None:
-        """Request `/health`, because the kit's server reports its facts at its first request."""
+        """Request `/health`, because the kit's server reports its settings at its first request."""
         with contextlib.suppress(openai.APIError):
             self._client.get(self._root("/health"), cast_to=str, options={"timeout": 1})
 
@@ -93,6 +95,7 @@ class Driver:
         for call in calls:
             self._send_setup_posts(call)
         hangs_up = any(request.aborted_at is not None for request in requests)
+        # A scenario is countable if the server's metrics should add up to exactly its requests.
         countable = self._sole_client and self._kind == "decoder" and not hangs_up
         countable &= not requests[0].beam_search  # the engine sees it as many requests
         countable &= not any("reload_weights" in request.calls for request in requests)
@@ -132,7 +135,10 @@ class Driver:
         return 0
 
     def _send_setup_posts(self, call: HttpCall) -> None:
-        """Send each setup post once. If the server rejects one, it rejects the request too."""
+        """Send, once, each POST that must precede the request.
+
+        If the server rejects one, it rejects the request too.
+        """
         for path, body in call.setup_posts.items():
             if (path, body) not in self._setup_posts_sent:
                 self._setup_posts_sent.append((path, body))

@@ -55,7 +55,7 @@ class Raised:
 
 
 class Compilations(Observer):
-    """Finds the compilations during a scenario. The backend knows how they show in the log."""
+    """Finds the compilations while requests run. The backend knows how they show in the log."""
 
     name = "compilations"
 

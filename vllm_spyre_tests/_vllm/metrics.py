@@ -50,7 +50,7 @@ def between(before: Reading, after: Reading) -> Counts:
 
 
 class ServerMetrics(Observer):
-    """Reads a server's counters. They describe one scenario only if there is no other client."""
+    """Reads a server's counters. They describe the kit's requests only if it is the sole client."""
 
     name = "metrics"
 

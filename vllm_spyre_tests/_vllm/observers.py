@@ -1,4 +1,8 @@
-"""The observers that read an offline engine's internals during a scenario."""
+"""The observers that read an offline engine's internals during a scenario.
+
+A scenario is a list of timed requests, in phases that run one after another. Each observer's `read`
+returns fields of the `Transcript`, which is the record of the run.
+"""
 
 import sys
 from collections import Counter, deque
@@ -93,7 +97,10 @@ class Steps(StepObserver):
 
 
 class Containers(StepObserver):
-    """Measures the engine's lists, dicts, sets and deques after each phase of a long scenario."""
+    """Looks for leaks: it measures the engine's lists, dicts, sets and deques after each phase.
+
+    The field `held` gets the sizes of those that grew. A short scenario is not measured.
+    """
 
     name = "containers"
 

@@ -1,4 +1,8 @@
-"""Run vLLM's offline engine in a child process. `offline_child.py` is the other end."""
+"""Run vLLM's offline engine in a child process. `offline_child.py` is the other end.
+
+The child gets a scenario, which is a list of timed requests in phases that run one after another.
+The resulting `Transcript` holds the requests and all that came back.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -49,6 +53,8 @@ class OfflineEngine:
             event = f"the engine {error} while starting"
             raise StartFailed(crash_of("start", event, log, exit_code), log) from None
         setup = spec.setup_that_ran(self.facts)
+        # No step may exceed these limits. Slots is `max_num_seqs`, context is `max_model_len`, pool
+        # is the KV cache's blocks, and volume caps a decode batch's size times its longest length.
         self._bounds = Bounds(
             tokens=self.facts.step_budget,
             # A plugin that pages its own KV cache tells vLLM that a block is a whole context.
@@ -93,7 +99,7 @@ class OfflineEngine:
         self.child.send([request.compact() for request in requests])  # as data, without subclasses
         try:
             while (fields := self.child.receive(timeout)) is None:
-                pass
+                pass  # None is a heartbeat
             fields |= observed([compilations], fields["outputs"])
             if (crash := fields.get("crash")) and self._spec.ranks > 1:
                 fields["crash"] = with_the_first_error(

@@ -1,4 +1,8 @@
-"""The process that holds an offline engine."""
+"""The process that holds an offline engine.
+
+It runs scenarios, which are lists of timed requests in phases that run one after another. A
+transcript is the record of what the engine did with one.
+"""
 
 import multiprocessing
 import os
@@ -48,8 +52,8 @@ def main(connection: Connection) -> None:
     if facts.pipeline_parallel > 1 or facts.expert_parallel:
         facts = facts.but(**workers.layout(llm))
     controls = OfflineControls(llm, Path(startup["scratch"]))
-    pool = next((size for size, _ in scheduling.pools()), None)
-    volume = os.environ.get(startup["volume_variable"] or "")
+    pool = next((size for size, _ in scheduling.pools()), None)  # the KV cache's blocks
+    volume = os.environ.get(startup["volume_variable"] or "")  # a limit on batch size times length
     connection.send(facts.but(pool=pool, volume=volume or None))
     try:
         while True:

@@ -1,4 +1,4 @@
-"""Control calls on `vllm.LLM`."""
+"""Control calls, such as `sleep` and `reload_weights`, on `vllm.LLM`."""
 
 import traceback
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """The process that asks vLLM about its platform, and writes a `Platform` as JSON.
 
-The first argument names the file. With `--try`, the process also finds which engines the platform
-accepts.
+The first argument names the file. With `--try`, the process also runs trials, each of which builds
+a `VllmConfig` in a fork, to find the dtypes, sizes and features that the platform accepts.
 """
 
 import contextlib

@@ -1,6 +1,7 @@
 """The process that passes each `Promise` through vLLM's configuration checks, with no engine.
 
-A promise is a model and its sizes that the vendor lists as supported.
+A promise is a model and its sizes that the vendor lists as supported. The answer is an
+`Inspection`, the result of a test that sends no requests. It has a `Finding` for each fault.
 """
 
 import json

@@ -28,9 +28,9 @@ SIZES = {
     "block": r"block.size|blocks? of",
     "pool": r"num.gpu.blocks\w*|number of (blocks|pages)",
     "warmup": r"warm.?up\w*",
-    "volume": r"tkv",
+    "volume": r"tkv",  # Spyre's limit on batch size times sequence length
 }
-"""For each size in `Shapes`, this pattern matches the words by which an error names it."""
+"""Each key is the kit's name for a size of the engine, and its pattern is how errors name it."""
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ class Scheduling:
         with contextlib.suppress(AttributeError):
             if self._v0:
                 manager = self._v0.block_manager
-                # A sliding window takes one block for good, to stand for those that it has left.
+                # A sliding window keeps one null block in place of the blocks that it has passed.
                 filler = manager.block_allocator._null_block is not None  # noqa: SLF001
                 return [(manager.num_total_gpu_blocks, manager.get_num_free_gpu_blocks() + filler)]
             if self._runner_not_found:

@@ -1,21 +1,22 @@
 """The kit starts vLLM's OpenAI server on loopback, or tests a server that is already running.
 
-Under `--base-url`, `--model` names the weights to judge by. Requests go to the served model of that
-name or root, or else to the only model served. The limits on errors are those of `--backend` and
-`--dtype`, so give the dtype that the server computes in. Tests that need control of the engine
-skip, and no known failure applies, since the server's plugin need not be the installed one.
+Under `--base-url`, `--model` names the weights that Hugging Face runs for comparison. Requests go
+to the served model of that name or `root`, or else to the only model served. `--backend` and
+`--dtype` decide how far logprobs may differ, so give the dtype that the server computes in. Tests
+that need control of the engine skip. No failure is excused as a known one, since the server's
+plugin need not be the installed one.
 
 - The key comes from `VLLM_API_KEY` or `OPENAI_API_KEY`. It is not printed or stored, even if the
   server echoes it. Text that the model's own token ids spell does not count as an echo.
 - After a 429 the request is sent up to four times, with the pause that `Retry-After` asks for, up
   to 10 s. If every try gets a 429, the other answers are judged, and if they are right the test is
-  inconclusive.
+  inconclusive, which means that it could not tell right from wrong.
 - A test is inconclusive if the server gives tokens as text, without their ids.
 - With a reasoning parser, the reasoning and the text together must be what the ids spell, tags
   aside.
-- The kit reports a hang if no token comes for `timeouts.step`, or if a stream runs 100 tokens past
-  `max_tokens`. Pings do not count. Each 4,096 tokens of the longest prompt add `timeouts.step` once
-  more.
+- The kit reports a hang if no token comes for the configured `timeouts.step`, even if keep-alive
+  pings do, or if a stream runs 100 tokens past `max_tokens`. Each 4,096 tokens of the longest
+  prompt add `timeouts.step` once more.
 """
 
 import contextlib
@@ -104,7 +105,8 @@ class OwnServer:
             )
             self._driver.model = _SERVED_NAME
             self._driver.controls = ServerControls(self._driver, spec.folder, self._scratch)
-            # The facts come over the child's pipe, so no other server on this port can pass for it.
+            # The engine's settings (its facts) come over the child's pipe, so no other server on
+            # this port can pass for it.
             while time.monotonic() < deadline:
                 if self.child.is_paused():
                     deadline = time.monotonic() + spec.start_timeout

@@ -11,7 +11,8 @@ from vllm_spyre_tests._vllm.hooks import VllmHooks
 from vllm_spyre_tests._vllm.refusals import print_what_pydantic_hides
 
 _pending_report: list[tuple[Connection, Sequence[VllmHooks]]] = []
-"""Until the facts are sent, this holds the connection to the kit and the features that add facts.
+"""Until the engine's settings (`EngineFacts`) are sent, this holds the connection to the kit, and
+the hooks that read the settings of features such as LoRA.
 """
 
 

@@ -1,4 +1,4 @@
-"""Control calls through a server's development routes."""
+"""Control calls, such as `sleep` and `reload_weights`, through a server's development routes."""
 
 from pathlib import Path
 from typing import Any

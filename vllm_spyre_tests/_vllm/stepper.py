@@ -1,4 +1,8 @@
-"""Drive vLLM's engine one step at a time, so that arrivals and aborts land on exact steps."""
+"""Drive vLLM's engine one step at a time, so that arrivals and aborts land on exact steps.
+
+A scenario is a list of timed requests. They are grouped in phases, and one phase ends before the
+next begins.
+"""
 
 import itertools
 import re
@@ -20,7 +24,7 @@ from vllm_spyre_tests._vllm.scheduling import Scheduling, Work
 
 _IDLE_STEPS, _IDLE_SECONDS, _BACKGROUND_SECONDS = 500, 1.0, 120.0
 """An engine has stalled after this many steps and seconds without progress. The longer time applies
-to requests with background work.
+to requests that the engine prepares in another thread.
 """
 _MAX_STEPS_IN_FLIGHT = 4
 """After a scenario, at most this many more steps collect results that are still in flight."""
@@ -120,9 +124,9 @@ def _values(logprobs: Any) -> dict[int, float]:
 
 
 class Stepper:
-    """Runs one scenario, a list of timed requests, on a `vllm.LLM`.
+    """Runs one scenario on a `vllm.LLM`.
 
-    The requests of one phase all end before the next phase begins.
+    `controls` makes the calls, such as `sleep`, that a request lists to be made before it.
     """
 
     def __init__(

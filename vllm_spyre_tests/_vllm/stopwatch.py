@@ -45,6 +45,7 @@ class Stopwatch:
         self._seconds.append(round(self._now() - self._began, 3))
 
     def close(self) -> Round:
+        """Stop, and return each step's seconds and its slow functions (`places`)."""
         self._closed.set()
         gc.callbacks.remove(self._on_gc)
         return Round(seconds=self._seconds, places=self._places)

@@ -25,7 +25,7 @@ class Refused(Exception):
 
 
 class Crashed(Refused):
-    """The trial crashed, and was not refused on purpose."""
+    """The trial failed, and not by a deliberate `raise` or `assert`."""
 
 
 def prepare() -> None:

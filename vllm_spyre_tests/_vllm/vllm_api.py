@@ -19,7 +19,7 @@ def prepare(settings: dict[str, Any]) -> None:
     """Set up this process before its engine starts. `arguments.preparations` gives the settings."""
     if settings["ray_workers"]:
         ray_cluster.start(settings["ray_workers"], settings["scratch"])
-    if settings["rendezvous"]:
+    if settings["rendezvous"]:  # the workers meet at `MASTER_ADDR` and `MASTER_PORT`
         rendezvous.host()
     else:
         rendezvous.confine()

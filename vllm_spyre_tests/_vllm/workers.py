@@ -1,4 +1,4 @@
-"""Read the layout and the memory of an offline engine's workers, through `collective_rpc`."""
+"""Read how an offline engine's workers split the model, and their memory, by `collective_rpc`."""
 
 import ctypes
 import gc
@@ -22,7 +22,10 @@ def layout(llm: Any) -> dict[str, Any]:
 
 
 def memory(llm: Any) -> Round:
-    """Sum each memory gauge, and each configured limit, over the engine's processes."""
+    """Sum each gauge, such as "host memory" or "open files", over the engine's processes.
+
+    The `Round` is one measurement, and its `given` has the limits that the configuration sets.
+    """
     processes = {os.getpid(): (_process_gauges(), {}), **dict(llm.collective_rpc(_worker_gauges))}
     held, given = Counter[str](), Counter[str]()
     for gauges, limits in processes.values():
