@@ -1,4 +1,6 @@
-"""Tests in vLLM's style use these comparisons, which are weaker than `assert_matches_reference`."""
+"""Tests in vLLM's style use these comparisons. They are weaker than `assert_matches_reference`,
+which checks every token against Hugging Face.
+"""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -32,8 +34,8 @@ def check_logprobs_close(
     """Where two `(ids, text, logprobs)` first differ, each one's token must be among the other's
     top logprobs.
 
-    Nothing after that point is compared. The first `num_outputs_0_skip_tokens` of each of the
-    first outputs are left out, for a token that only that side emits.
+    Nothing after that point is compared. The first `num_outputs_0_skip_tokens` tokens of each
+    output in `outputs_0_lst` are left out, for a token that only that side emits.
     """
     __tracebackhide__ = True
     if (skip := num_outputs_0_skip_tokens) < 0:

@@ -60,6 +60,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def _vllm_recorder(request: pytest.FixtureRequest, _vllm_spec: Target) -> Iterator[Recorder]:
+    """Give the recorder, which keeps all that the test runs on its target: an engine, or the
+    plugin's source.
+    """
     execution = request.config.stash[_EXECUTION]
     with execution.recording(request.node, _vllm_spec) as recorder:
         yield recorder

@@ -1,7 +1,8 @@
 """`check` runs the suite, as a thin front for pytest.
 
-With no options it runs `eager`, plus `sendnn` where there is a card, or `native` where there is no
-Spyre plugin. It runs every mode that the backend has, and every test but `slow` and `full_model`.
+With no options it runs the backend `eager` (the Spyre plugin on CPU), plus `sendnn` where there is
+a Spyre card. Without a Spyre plugin it runs `native`, the platform that vLLM picks. It runs every
+mode of batching that the backend has, and every test but those marked `slow` or `full_model`.
 
 `--model`, `--backend`, `--mode` and `--dtype` repeat, or take comma-separated lists. Under plain
 pytest every option but `--cov` and `--watch` has the prefix `--vllm-`, as in `pytest --pyargs
@@ -14,7 +15,7 @@ same configuration. `--forked` gives each test an engine of its own.
 
 Engines inherit the environment, so `PYTHONPATH=~/my-plugin` tests a working copy. The summary
 prints the path that was imported. Ctrl-C and SIGTERM end the workers too, without waiting for their
-tests. Even after SIGKILL, the transcripts of finished tests are whole.
+tests. Even after SIGKILL, the stored record of each finished test is whole.
 """
 
 import argparse
@@ -64,6 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     runs_no_tests = any(map(_RUNS_NO_TESTS.match, given))
     if arguments.report and not (runs_no_tests or arguments.resume):
         make_room(path_from(arguments.report, Path.cwd()), settings.scenarios)
+    # A spec describes one engine that the run will start.
     specs = [spec for spec in plan(settings, FEATURES) if not spec.skip_reason]
     if runs_no_tests:
         return run_pytest(forwarded(arguments), Services())
@@ -86,7 +88,8 @@ def run(arguments: argparse.Namespace) -> int:
                 Session(settings, services), lambda: run_pytest(pytest_arguments, services)
             )
         for spec in specs if not (user_chose_processes or settings.base_url) else ():
-            services.launcher(spec.backend)  # vLLM is imported while pytest starts
+            # The launcher, the process that starts engines, imports vLLM while pytest starts.
+            services.launcher(spec.backend)
         return run_pytest(pytest_arguments, services)
 
 
@@ -134,6 +137,7 @@ def _worker_count(settings: Settings, specs: list[EngineSpec]) -> int:
         ):  # not one of the small defaults
             return 1
     fit_in_memory = machine.free_memory() // (memory_for(max(sizes)) + 2**30) - 1
+    # Only the engines of the smallest tensor-parallel size get all the tests.
     engines = sum(spec.is_least_parallel and not spec.server for spec in specs)
     asked = os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS", "")
     max_workers = int(asked) if asked.isdecimal() else min(machine.cores(), _MAX_WORKERS)

@@ -6,17 +6,18 @@ These count as worse:
 
 - A new failure, a pass that is no longer one, or a test that had a verdict and now is skipped,
   inconclusive or absent.
-- A largest error that has doubled, and grown by a tenth of the limit. A move under a hundredth is
-  ignored. Only offline tests with no unseeded draw, grammar or image are compared.
-- More steps or fewer cached tokens for the same tokens, in an offline scenario with no grammar or
-  image whose lengths are not left to chance.
+- A largest error (a difference from Hugging Face) that has doubled, and grown by a tenth of the
+  limit allowed. A move under a hundredth is ignored. Only offline tests with no unseeded draw,
+  grammar or image are compared.
+- More steps or fewer cached tokens for the same tokens, in an offline scenario (a list of requests)
+  that has no grammar, no image and no length that is left to chance.
 
 Other tokens for a greedy or seeded request are shown, and are never worse by themselves, since a
 near tie may fall either way.
 
 The last line is `identical`, `changed` or `better` (exit code 0), `worse` (1), `incomplete` if a
-run was cut short or has lost a transcript (2), or `nothing to compare` (5). A folder with no
-report, or one that was recorded and not judged, gives 4.
+run was cut short or has lost a test's file in `transcripts/` (2), or `nothing to compare` (5). A
+folder with no report, or one that was recorded and not judged, gives 4.
 """
 
 import argparse
@@ -66,6 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _some_changes(comparison: Comparison) -> Iterator[str]:
+    """Yield the first few changes of each aspect and direction (worse, changed or better)."""
     kinds = itertools.groupby(comparison.changes, lambda c: f"{c.aspect}, {c.direction}")
     for kind, group in kinds:
         changes = list(group)

@@ -68,6 +68,7 @@ def _plugins(problems: list[str]) -> Iterator[str]:
         )
         yield "; ".join([f"{name} {installed_version(name)} ({point.value})", *libraries])
     try:
+        # With `tries`, a child process also tries the engines' configurations on the platform.
         found = platform.active(tries=not spyre_plugin())
     except UsageError as error:
         problems.append(str(error))
@@ -128,6 +129,7 @@ def _models(settings: Settings, backend: Backend, problems: list[str]) -> Iterat
                 f"{entry.id} needs sentence-transformers: install vllm-spyre-tests[pooling]"
             )
         for mode in backend.modes_for(kind):
+            # The shapes are the engine's sizes, such as `max_num_seqs` and `max_model_len`.
             setup = EngineSetup(
                 mode=mode, shapes=shapes_of(backend, entry), dtype=backend.dtypes[0]
             )
@@ -174,6 +176,7 @@ def _model_state(settings: Settings, model: Model, problems: list[str]) -> str:
                 return "perhaps not downloaded in full: it has no modules.json"
         if not locate.is_generated(entry.id):
             locate.refuse_unusable(entry.id, folder, weights=True)
+        # The reference is Hugging Face's model, which the engine is compared with.
         if (need := memory_for(contents.float32_size(folder))) > machine.free_memory():
             problems.append(
                 f"the reference for {entry.id} needs {need / 1e9:.0f} GB: use --record-only"

@@ -4,21 +4,22 @@ It runs random, valid workloads on a warm engine and judges every token. The def
 `tiny-llama`, or the first decoder where that is not listed, in every mode. Lengths lean towards
 block, chunk and context edges. Workloads mix shared prefixes, next turns, cache salts, special ids,
 arrivals, aborts, sampling settings, truncated prompts and prompt logprobs. Where starts are cheap,
-half of the time goes to engines with drawn options: a tight pool or volume, other sizes, the
-backend's switches, and features such as speculation. (The pool is the KV cache's blocks, and the
-volume limits a decode batch times its longest sequence.) The same `--seed` gives the same workloads
-in the same order. With `--base-url` it keeps clear of each known failure that would stop or spoil a
-server, whatever its plugin.
+half of the time goes to engines with drawn options: a pool or volume too small for a full batch,
+other sizes, the plugin's other ways of scheduling, and features such as speculation. (The pool is
+the KV cache's blocks, and the volume limits a decode batch times its longest sequence.) The same
+`--seed` gives the same workloads in the same order. With `--base-url` it keeps clear of each known
+failure that would stop or spoil a server, whatever its plugin.
 
-A finding is run again on a fresh engine, with earlier workloads before it if need be. For up to
-four minutes beyond `--minutes`, it is then reduced to the fewest requests, tokens and settings that
-still fail. Each attempt gets a fresh engine, so that is slow on a card. A crash that takes many
-requests is also tried with three that each fill the engine. A small scenario with unseeded draws
-must fail three times running.
+A finding, which is a workload that fails, is run again on a fresh engine, with earlier workloads
+before it if need be. For up to four minutes beyond `--minutes`, it is then reduced to the fewest
+requests, tokens and settings that still fail. Each attempt gets a fresh engine, so that is slow on
+a card. A crash that takes many requests is also tried with three that each fill the engine. A small
+workload with unseeded draws must fail three times running.
 
-The exit code is then 1. As for a failed test, `repro/` in the report folder gets a scenario file,
-and a plain vLLM script if [one can show the fault](checks.md#reruns-and-scripts). The default
-folder is `fuzz-report`. A finding over HTTP is not shrunk, and has no script.
+The exit code is then 1. As for a failed test, `repro/` in the report folder gets a scenario file
+with the requests, and a plain vLLM script if [one can show the
+fault](checks.md#reruns-and-scripts). The default folder is `fuzz-report`. A finding over HTTP is
+not shrunk, and has no script.
 """
 
 import argparse

@@ -1,18 +1,21 @@
-"""`judge` gives verdicts for recorded runs. A recording holds all that one test sent to its engine
-and got back, and only one is in memory at a time.
+"""`judge` compares recorded runs with Hugging Face, and gives each test its verdict. A recording
+holds all that one test sent to its engine and got back, and only one is in memory at a time.
 
 It refuses weights whose fingerprint differs from the recorded one. A run with images must be judged
 under the recording's major version of transformers, since 4 and 5 process an image differently
-enough to exceed the float32 limit. A model that is made by type needs the very version that made
-it. Runs of different plugins, or of versions of one, get rows of their own.
+enough to exceed the float32 limit. A `tiny-TYPE` model, which the kit generates from a
+`model_type`, needs the very version of transformers that made it. Runs of different plugins, or of
+versions of one, get rows of their own.
 
 It exits with 2, unless something failed, for a folder that is not a whole run: it has no
-`run.json`, the run did not reach its end, or a planned test has no transcript. Transcripts are
-matched by id, so a copy cannot stand in for a lost one. A folder in format 1 lists no ids, and must
-hold as many different tests as it counts.
+`run.json`, the run did not reach its end, or a planned test has no transcript (the file of its
+recording). Transcripts are matched by id, so a copy cannot stand in for a lost one. A folder in
+format 1 lists no ids, and must hold as many different tests as it counts.
 
-Of the configuration file it reads only what accepts a failure: `tolerance.noise`, `may_refuse` and
-`unreadable`. So a run need not be recorded again after you add one of those lines.
+Of the configuration file it reads only what accepts a failure: `tolerance.noise` (how much noisier
+than its number format an engine may be), `may_refuse` (the refusals that are allowed) and
+`unreadable` (what the kit need not be able to read in an engine). So a run need not be recorded
+again after you add one of those lines.
 
 Under `--record-only`, tests show as skipped, and only a failed start, a crash, a hang or an error
 fails. The engine is not restarted after a wrong answer, since nobody knows of it yet, so read the
@@ -62,6 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
         source = _source(arguments.model, weights.source)
         return references.recorded(weights, source, arguments.trust_remote_code)
 
+    # A pool gathers one engine's differences from Hugging Face over all its tests.
     accepted, pools = UserAllowances(here), defaultdict[tuple[Path, str], ErrorPool](ErrorPool)
     refusals: dict[str, None] = {}
     try:
@@ -74,6 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
                 recording = accepted.applied_to(recording)
                 judge, pool = None, pools[folder, recording.engine]
                 if recording.weights:
+                    # The claims are what the backend and the user declared of the engine.
                     judge = Judge(recording.claims, reference(recording.weights), FEATURES, pool)
             except UsageError as error:  # the others still get their verdicts
                 refusals[str(error)] = None

@@ -17,6 +17,7 @@ from vllm_spyre_tests._pytest.options import OPTIONS, minutes
 
 _ENGINE = ("model", "backend", "mode", "dtype", "config")
 _RUN = ("report", "base-url")
+# A scenario is a list of requests with their timing, and a transcript records a run of one.
 _COMMANDS = {
     "check": ("run the suite; other arguments go to pytest", tuple(OPTIONS)),
     "judge": ("judge recorded runs, with no vLLM needed", ("report",)),

@@ -87,6 +87,8 @@ def _bisect(options: argparse.Namespace, scenarios: Sequence[Scenario]) -> int:
 
     A commit is bad only if it fails as the files did, and good only if everything passes.
     """
+    # A family has the kinds of failure that one fault may show as, such as wrong tokens or
+    # logprobs.
     wanted = {family_of(scenario.fails_with) for scenario in scenarios}
     with tempfile.TemporaryDirectory() as spare:
         options.report = options.report or spare

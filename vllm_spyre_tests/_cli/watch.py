@@ -71,6 +71,7 @@ def _changes(
 
 
 def _snapshot(folders: Sequence[Path]) -> dict[str, Stamp]:
+    """Map each source or data file to its stamp, which changes when the file is edited."""
     paths = (path for folder in folders for path in folder.rglob("[!.]*"))
     names = (str(path) for path in paths if path.suffix in (".py", ".yaml", ".json"))
     return {name: stamp for name in names if (stamp := stamp_of(name))}

@@ -1,4 +1,6 @@
-"""pytest's hooks and fixtures. They read tests and options, and leave the work to the session."""
+"""pytest's hooks and fixtures. They read tests and options, and leave the running of engines to the
+package `_session`.
+"""
 
 import lazy_loader
 

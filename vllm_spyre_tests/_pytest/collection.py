@@ -1,4 +1,9 @@
-"""The collection hooks, which pair tests with engines, drop slow ones and order the rest."""
+"""The collection hooks, which pair tests with engines, drop slow ones and order the rest.
+
+A target is what a test runs on: a spec, which describes one engine, or the plugin's source. A
+variation is a planned engine with a test's own options laid over it, and its `parent` is that
+engine.
+"""
 
 import itertools
 import re
@@ -36,6 +41,8 @@ from vllm_spyre_tests._pytest.items import (
 from vllm_spyre_tests._pytest.options import PLAN_PREFIX, SUITE, markers_named_in
 from vllm_spyre_tests._pytest.run import Run
 
+# The zoo is the kit's set of tiny models, one for each architecture. A bare start sets no sizes. A
+# layout is a way to save a model's folder. A scenario is a list of requests with their timing.
 MARKERS = {
     "cpu": "runs on a CPU backend",
     "spyre": "runs on Spyre cards",
@@ -142,6 +149,7 @@ class Collection:
             item for item in backends if not any(map(item.get_closest_marker, _OPT_IN_MARKERS))
         }
         yield
+        # A backend is whole if `-m` and `-k` have left out none of its default tests.
         if has_the_suite:
             run.whole_backends = {*backends.values()} - {
                 backends[i] for i in default_tests - {*items}
@@ -173,6 +181,7 @@ class Collection:
             for engine_options in marker.options_for(base):
                 spec = with_options(base, engine_options, "suite" if test.suite_file else "user")
                 namesakes = [other for other in self._run.targets if other.id == spec.id]
+                # The options' label is their part of the engine's id.
                 if spec.parent and (
                     namesakes or self._variations.setdefault(spec.id, spec) != spec
                 ):

@@ -15,6 +15,7 @@ from vllm_spyre_tests._pytest.run import Run
 from vllm_spyre_tests._report.ownership import LOGS
 
 _RAISED_IN_THE_ENGINE = {"start", "crash"}
+"""With these kinds of failure the exception is in the engine's process, so `--pdb` stops there."""
 _LOG_LINES = 30
 
 

@@ -7,8 +7,9 @@ the engine. The marker is quicker, because it is known before the tests are orde
 
 The marker takes two keywords beside the options below. `each` is a list of tables of options, and
 the test runs once for each table. `switches=True` also runs the test under each of the backend's
-switches. With `"together"`, `"pairwise"` or `"alone"`, it runs under all the plugin's variables and
-vLLM's flags that the kit finds: all at once, in every pair, or one at a time.
+switches, which are the plugin's other ways of scheduling. With `"together"`, `"pairwise"` or
+`"alone"`, it runs under all the plugin's variables and vLLM's flags that the kit finds: all at
+once, in every pair, or one at a time.
 """
 
 from collections.abc import Iterator, Mapping
@@ -45,7 +46,10 @@ class EngineMarker:
             raise UsageError(f"{origin}: engine_args must be values that JSON can hold") from None
 
     def options_for(self, spec: EngineSpec) -> Iterator[EngineOptions]:
-        """Yield the options of each variation of this planned engine that the test runs on."""
+        """Yield the options of each variation of this planned engine that the test runs on.
+
+        A tight volume is a limit on batch size times length that a full batch exceeds.
+        """
         backend, setup, cover = spec.backend, spec.setup, self._switches
         for options in self._each:
             if cover in get_args(switches.Cover):

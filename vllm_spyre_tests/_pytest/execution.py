@@ -2,6 +2,7 @@
 
 The test gets a recorder, which keeps a transcript of each scenario (a list of timed requests) that
 it runs. At the end those go into one recording, whose verdict becomes the test's outcome in pytest.
+The verdict rests on the findings, which are the things that the kit's checks found wrong.
 """
 
 import contextlib
@@ -146,8 +147,12 @@ class Execution:
         return self._finish(item, recorder, raised)
 
     def _finish(self, item: pytest.Item, recorder: Recorder, raised: BaseException | None) -> None:
-        """Judge the test, triage a failure, and raise what makes pytest show the verdict."""
+        """Judge the test, triage a failure, and raise what makes pytest show the verdict.
+
+        To triage is to run the failure again on fresh engines, to locate it and write its script.
+        """
         test, ending, run = test_of(item), _ending_of(raised), self._run
+        # `unreadable` says why the kit could not read a part of the engine, here its scheduler.
         troubles = (transcript.unreadable.get("scheduler") for transcript in recorder.transcripts)
         if not ending.has_raised:
             raised = None
@@ -261,6 +266,7 @@ def _judge_the_teardown(recorder: EngineRecorder, judged: int) -> None:
     """Judge what a fixture ran after the verdict. No recording has it, so `judge` never could."""
     if (late := recorder.transcripts[judged:]) and not recorder.judge:
         pytest.fail("--record-only cannot store what a fixture runs in its teardown", pytrace=False)
+    # A probe is the kit's own plain requests after a test, which look for leaked state.
     if late := [transcript for transcript in late if transcript.role != "probe"]:
         verdict = recorder.verdict(recorder.recording().but(transcripts=late))
         if verdict.outcome == "failed":

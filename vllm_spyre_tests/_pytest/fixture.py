@@ -1,4 +1,9 @@
-"""What a test calls: the `engine` fixture, `requires` and `assert_matches_reference`."""
+"""What a test calls: the `engine` fixture, `requires` and `assert_matches_reference`.
+
+A transcript is the record of what the engine did with some requests. The test's recorder runs the
+requests and keeps the transcripts. To judge one is to check it, chiefly against the reference,
+which is Hugging Face's model.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -141,8 +146,8 @@ class Engine:
         return transcript
 
     def baseline(self, requests: Iterable[Request]) -> Transcript:
-        """Run requests only to learn what they give. Each engine does it once, and they do not make
-        a test pass.
+        """Run requests only to learn what they give. An engine runs the same requests only once,
+        and they alone do not make a test pass.
         """
         return self._recorder.baseline(self._adapted(requests))
 
@@ -165,7 +170,7 @@ class Engine:
 
         Otherwise the test ends as neither passed nor failed. What it ran is still judged. If the
         cause is that something could not be read, name it as `unreadable`. The run then exits with
-        5, unless the backend or the configuration declares that.
+        5, unless the backend or the configuration declares that thing unreadable.
         """
         if not unless:
             raise Inconclusive(reason, unreadable)

@@ -1,4 +1,7 @@
-"""What the kit reads from a collected test."""
+"""What the kit reads from a collected test.
+
+Its target, or spec, is what it runs on: the description of an engine, or the plugin's source.
+"""
 
 import shlex
 from collections.abc import Iterable
@@ -75,5 +78,5 @@ def rerun_command(item: pytest.Item, spec: Target, settings: Settings) -> str:
 
 
 def serialize_result(recording: Recording, verdict: Verdict) -> list[str]:
-    """Return a test's result as JSON, which can leave a worker or a fork."""
+    """Return what a test ran and its verdict as JSON, which can leave a worker or a fork."""
     return [record.model_dump_json(exclude_defaults=True) for record in (recording, verdict)]

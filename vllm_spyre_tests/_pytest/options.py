@@ -23,6 +23,8 @@ def minutes(text: str) -> float:
 
 minutes.__name__ = "positive number"  # what argparse calls the type in an error
 
+# The backend `rehearsal` runs a device's code on CPU, and `native` uses the platform that vLLM
+# picks. A scenario is a list of requests with their timing, and a transcript records a run of one.
 OPTIONS: dict[str, dict[str, Any]] = {
     "model": {
         **_REPEATABLE,

@@ -1,4 +1,8 @@
-"""The hooks of the main pytest process, which collect the verdicts and print the results."""
+"""The hooks of the main pytest process, which collect the verdicts and print the results.
+
+Each test gives a recording of what it ran, and a verdict on that. The tally sums those up, and
+groups the failures by their likely cause.
+"""
 
 from collections.abc import Generator
 from typing import Any
@@ -125,7 +129,7 @@ class Reporting:
             flag = "--setup-plan" if option.setupplan else "--setup-only"
             causes = [f"Nothing was checked: {flag} runs no test."]
         results.closing_lines += causes
-        if causes or tally.blind_spots:
+        if causes or tally.blind_spots:  # what should have been checked, and could not be seen
             return _Exit.NO_TESTS_COLLECTED
         return _Exit.OK if tally.rows else status
 

@@ -37,6 +37,7 @@ def usage_errors() -> Iterator[None]:
 
 
 def settings_of(config: pytest.Config) -> Settings:
+    # The sweep, one short test of each architecture, is asked for with `-m` and has no option.
     names = Options.__annotations__.keys() - {"sweep"}
     given = {name: config.getoption(f"vllm_{name}") for name in names}
     options = Options(**given, sweep="sweep" in markers_named_in(config.getoption("markexpr")))
@@ -70,6 +71,8 @@ class Run:
         """`--budget` runs out at this time, in seconds since the epoch."""
         if (budget := config.getoption("vllm_budget")) and not worker:
             self.deadline = time.time() + 60 * budget
+        # Only the command `check` gives `--vllm-front`. It has the addresses of the services, the
+        # processes that start engines and hold Hugging Face's models.
         self.from_cli = config.getoption("vllm_front") is not None
         shared = worker.get("vllm_services") or json.loads(config.getoption("vllm_front") or "{}")
         workers = worker.get("workercount") or getattr(config.option, "numprocesses", None)
@@ -106,7 +109,9 @@ class Run:
             )
 
     def send_failure_early(self, item: pytest.Item, recording: Recording, verdict: Verdict) -> None:
-        """In a worker, send a failure ahead of its report, since it may be ended during triage."""
+        """In a worker, send a failure ahead of its report. The worker may be ended during triage,
+        while it reruns the failure to locate it.
+        """
         if self.is_worker and os.getpid() == self.pid:
             failure = (
                 item.nodeid,

@@ -49,7 +49,9 @@ class Workers:
         self._engines: dict[str, str] = {}
         """This maps each test's id to its engine, as the workers report it."""
         self._failures: dict[str, pytest.TestReport] = {}
-        """Workers are still triaging these failures, and have not reported them yet."""
+        """Workers are still triaging these failures (rerunning them to locate the fault), and have
+        not reported them yet.
+        """
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -84,7 +86,7 @@ class Workers:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """Give a dead worker's report, which has no recording, the one that was sent early."""
+        """A dead worker's report has no record of what the test ran, so add the one sent early."""
         if report.failed and (early := self._failures.pop(report.nodeid, None)):
             vars(report).setdefault("vllm_record", vars(early)["vllm_record"])
 

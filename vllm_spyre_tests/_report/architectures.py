@@ -15,6 +15,7 @@ _MIN_ARCHITECTURES = 3
 def table(rows: list[Row]) -> list[list[str]]:
     """Return the headings and a line for each architecture and model, or [] for a small run."""
     grouped: dict[tuple[str, str], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    # Leave out the tests of a model's folder format, and those that only read the plugin.
     rows = [
         row for row in rows if not row.model.startswith(layouts.PREFIX) and row.mode != PLUGIN_MODE
     ]
@@ -38,6 +39,7 @@ def _state(rows: list[Row]) -> str:
     if "known_failure" in seen:
         return "known failures" if "passed" in seen else "only known failures"
     if "passed" in seen:
+        # A test can pass without being compared with Hugging Face, as with dummy weights.
         return "passed" if any("compared" in row.checked for row in rows) else "not compared"
     if any(row.skip_cause == "unsupported architecture" for row in rows):
         return "not supported"

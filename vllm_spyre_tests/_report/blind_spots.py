@@ -4,8 +4,8 @@ with 5. There are two kinds:
 - The kit could not read something in an engine, such as its metrics or its scheduler. Declare that
   with `unreadable` in the configuration or the backend, and those tests are only inconclusive.
 - A claimed feature took effect in no test of a whole run, as when no request ever hits the prefix
-  cache. The backend claims its capabilities, and `[claims]` may add more. A run is whole if no
-  option such as `-k` or `-m` left out one of the backend's tests.
+  cache. The backend claims its capabilities, and `[claims]` in the configuration may add more. A
+  run is whole if no option such as `-k` or `-m` left out one of the backend's tests.
 """
 
 from collections import defaultdict
@@ -35,7 +35,9 @@ class BlindSpots:
         self._tried: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
         """For each backend and plugin, this holds the claimed features that a test was about."""
         self._declared_unreadable: set[tuple[str, str]] = set()
-        """On these backends and plugins, an observer of features is declared `unreadable`."""
+        """On these backends and plugins, something that shows a feature take effect, such as the
+        scheduler, is declared `unreadable`.
+        """
 
     def add(self, recording: Recording, verdict: Verdict) -> None:
         for name in verdict.unreadable:
@@ -43,6 +45,7 @@ class BlindSpots:
         if verdict.checked != "compared" or recording.skipped is not None:
             return
         key = verdict.backend, verdict.plugin
+        # These are the claimed features that the test requires, or that its engine was asked for.
         claimed = {*recording.needs, *recording.started_with} & {*recording.claims.capabilities}
         self._tried[key].update(_RENAMED_ROWS.get(Capability(name), name) for name in claimed)
         if OBSERVERS_OF_FEATURES.intersection(recording.claims.unreadable):
@@ -60,7 +63,7 @@ class BlindSpots:
                 continue
             cells = matrices[key].tables()["features"]
             for name in MATRIX_ROWS:
-                # The tests of deployments are slow, so a default run leaves them out.
+                # The tests of deployments, such as Ray, are slow, so a default run leaves them out.
                 is_due = whole[key[0]] == "default" and name not in DEPLOYMENTS
                 is_claimed = name in tried or (is_due and cells[name].claim == "works")
                 if is_claimed and cells[name].state == NOT_TESTED:

@@ -7,8 +7,8 @@ them all.
 Failed starts, crashes, hangs, refusals and errors share a cause if they have the same message,
 numbers aside. Assertions must also come from the same test function. Wrongly picked or sampled
 tokens are grouped by their request's sampling settings, and a request with more settings joins one
-that fails with fewer. All other failures are grouped by their kind of finding, so two bugs in the
-arithmetic read as one until the first is fixed.
+that fails with fewer. All other failures are grouped by the kind of their first finding (the thing
+that a check found wrong), so two bugs in the arithmetic read as one until the first is fixed.
 """
 
 import re
@@ -46,7 +46,8 @@ class _Key:
 class Cause:
     """The ids of all the tests that failed in one way, and the one failure that is shown in full.
 
-    The failure that is shown is one that was located or triaged, or else the smallest.
+    The failure that is shown is one that was traced to a part of the model or rerun for diagnosis
+    (triaged), or else the smallest.
     """
 
     shown: Verdict
@@ -94,12 +95,14 @@ def _merge_into(causes: dict[_Key, Cause], key: _Key, new: Cause) -> None:
 def key_of(verdict: Verdict) -> _Key:
     """Return the key by which a failed test is grouped. The module's docstring has the rules."""
     if not verdict.findings:
+        # The test failed only because a known failure no longer shows.
         return _Key(verdict.plugin, "fixed", " ".join(verdict.fixed))
     first = verdict.failure.findings[0] if verdict.failure else None
+    # A leak is a wrong answer to the kit's own plain requests after the test.
     kind = "leak" if verdict.findings == ("leak",) else verdict.findings[0]
     if (
         not first and kind not in _KINDS_BY_MESSAGE
-    ):  # an inspection, whose findings all need showing
+    ):  # the test read the plugin or a log, and all such findings need showing
         return _Key(verdict.plugin, kind, without_numbers(verdict.message.partition("\n")[0]))
     if kind in _KINDS_BY_MESSAGE:
         text = (first.words or first.message) if first else verdict.message
@@ -124,4 +127,5 @@ def _size(verdict: Verdict) -> tuple[bool, int, int]:
         return False, 0, 0
     transcript = verdict.failure.transcript
     tokens = sum(len(request.prompt) + request.max_tokens for request in transcript.requests)
+    # A failure in the test's own requests comes before one in requests with another role.
     return transcript.role != "scenario", len(transcript.requests), tokens

@@ -1,4 +1,8 @@
-"""The geometry of the charts in `report.html`. The template turns it into SVG."""
+"""The geometry of the charts in `report.html`. The template turns it into SVG.
+
+An error is a measured difference from Hugging Face, and a trace has those of one output's tokens. A
+finding is a thing that a check found wrong. A lane is one horizontal row of a chart.
+"""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""What changed between two runs, test by test, and whether that is worse."""
+"""What changed between two runs, test by test, and whether that is worse.
+
+A test's error is its largest measured difference from Hugging Face, and its limit is the largest
+that would pass.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -100,7 +104,9 @@ def _same_requests(old: StoredTest, new: StoredTest) -> bool:
 
 
 def _outcome(old: StoredTest | None, new: StoredTest | None) -> _Difference:
-    """Compare the outcomes. A test that has lost its verdict is worse, whatever that was."""
+    """Compare the outcomes. A test that was judged before and is not now counts as worse, even if
+    it had failed.
+    """
     was, now = (result.entry.state if result else "absent" for result in (old, new))
     if was == now == "failed" and old and new and _failure(old) != _failure(new):
         return "changed", f"failed in another way: {new.entry.first_line}"

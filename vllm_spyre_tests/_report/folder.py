@@ -1,15 +1,16 @@
 """The folder that `--report` names gets a file as each test finishes, and the reports at the end.
 
-- `report.html` has the table of engines, and for each cause of failure a timeline, the error of
-  each token and both texts.
+- `report.html` has the table of engines, and for each cause of failure a timeline, each token's
+  difference from Hugging Face, and both texts.
 - `report.json` is format 1. It has `format`, `complete`, `summary`, `left`, `versions`, `settings`,
   `notices`, `switches_not_turned`, `contradicted_claims`, `blind_spots` and `cases`.
-- `support.md` and `support.json` are the support matrix.
-- `transcripts/` has a JSON file for each test, written as it ends. `run.json` has the id of every
-  planned test, and what `--resume` compares. Both are format 4, and the earlier formats still load.
+- `support.md` and `support.json` are the support matrix, which says which features work.
+- `transcripts/` has a JSON file for each test, with all that it sent and got back, written as it
+  ends. `run.json` has the id of every planned test, and what `--resume` compares. Both are format
+  4, and the earlier formats still load.
 - `engine-logs/ENGINE.N.log` is the whole log of an engine's Nth start. A line `===== TEST =====`
   begins each test's part.
-- `repro/` has a scenario and a script for each cause.
+- `repro/` has a scenario (the requests) and a script that reproduce each cause.
 - `earlier/N/` has what an earlier run left in the folder.
 
 An earlier run is set aside before this one plans anything, so a run that is killed has no
@@ -158,7 +159,7 @@ def _json(tally: Tally, complete: bool) -> Iterator[str]:
         "contradicted_claims": tally.contradictions,
         "blind_spots": tally.blind_spots,
         "notices": list(tally.notices),
-        "switches_not_turned": tally.switches_not_turned,
+        "switches_not_turned": tally.switches_not_turned,  # the plugin's untested variables
         "versions": tally.versions,
         "settings": tally.settings,
     }

@@ -39,7 +39,7 @@ def _status(tally: Tally, complete: bool) -> tuple[str, str]:
     checked = set().union(*(row.checked for row in tally.rows))
     if failed := tally.summary["failed"]:
         return "bad", f"{failed} failed"
-    if tally.contradictions:
+    if tally.contradictions:  # the run disproves what was claimed of a feature's support
         return "bad", "A claim is contradicted"
     if not complete:
         return "unsure", "Incomplete run"
@@ -49,7 +49,7 @@ def _status(tally: Tally, complete: bool) -> tuple[str, str]:
 
 
 def _wrong_traces(failure: Judgement) -> list[Trace]:
-    """Return up to three of the wrong outputs that have a text to show."""
+    """Return the traces (per-token errors and texts) of up to three wrong outputs with a text."""
     wrong = {(finding.request, finding.sample) for finding in failure.findings}
     traces = [trace for trace in failure.traces if (trace.request, trace.sample) in wrong]
     return [trace for trace in traces if trace.engine_text or trace.reference_text][:3]

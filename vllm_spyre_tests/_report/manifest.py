@@ -16,7 +16,7 @@ class Manifest(Record):
 
     format: int = files.RECORDING_FORMAT
     complete: bool = False
-    """The run reached its end, with a case for every test that it planned."""
+    """The run reached its end, with a result for every test that it planned."""
     cases: int = 0
     """This is the number of files that the run wrote to `transcripts/`."""
     planned: tuple[str, ...] | None = None

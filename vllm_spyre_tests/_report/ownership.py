@@ -11,6 +11,7 @@ from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._report.manifest import Manifest
 
+# The manifest lists the planned tests. A transcript is the file of all that one test ran.
 MANIFEST, TRANSCRIPTS = "run.json", "transcripts"
 LOGS, COMPARISON, REPRO = "engine-logs", "compare.html", "repro"
 REPORTS = ("report.json", "report.html", "support.json", "support.md")

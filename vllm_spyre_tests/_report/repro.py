@@ -1,4 +1,4 @@
-"""The files in `repro/` that reproduce one cause."""
+"""The files in `repro/` that reproduce one cause of failure."""
 
 import hashlib
 import re
@@ -24,6 +24,7 @@ class Repro(Record):
     scenario: Scenario
     script: str | None
     folders: dict[str, str]
+    """These generated models are copied beside the script. Each name maps to its source's path."""
 
     @property
     def files(self) -> list[str]:

@@ -1,4 +1,8 @@
-"""The rows of the summary's table, which has one for each engine configuration."""
+"""The rows of the summary's table, which has one for each engine configuration.
+
+An error is a measured difference from Hugging Face, and its limit is the largest that passes. The
+noise is the error that rounding gives on a typical token.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -21,6 +25,7 @@ class Row:
     variant: str
     outcomes: Counter[str] = field(default_factory=Counter)
     checked: set[str] = field(default_factory=set)
+    """This says how the tests were checked. "liveness" means that the engine only had to answer."""
     tokens: int = 0
     max_error: float | None = None
     limits: Limits = field(default_factory=Limits)
@@ -33,8 +38,8 @@ class Row:
 
     @property
     def short_model(self) -> str:
-        """This is the model without its owner or folder. A miniature keeps its prefix, so that it
-        is never taken for its original.
+        """This is the model without its owner or folder. A miniature, which is a shrunken copy with
+        generated weights, keeps its prefix, so that it is never taken for its original.
         """
         prefix = miniature.PREFIX if self.model.startswith(miniature.PREFIX) else ""
         return prefix + self.model.removeprefix(prefix).rpartition("/")[2]

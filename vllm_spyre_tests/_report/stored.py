@@ -1,4 +1,8 @@
-"""The parts of a report folder that `compare` reads back."""
+"""The parts of a report folder that `compare` reads back.
+
+A scenario is a list of requests with their timing, and a transcript records a run of one. A
+recording holds all of one test's transcripts. An error is a measured difference from Hugging Face.
+"""
 
 import itertools
 import json
@@ -36,7 +40,7 @@ class Entry(Record):
         if self.outcome == "failed" and not self.findings:
             return "fixed"  # it passed, and is listed as a known failure
         if self.outcome == "passed" and self.checked == "liveness":
-            return "not compared"
+            return "not compared"  # the engine only had to answer
         return "inconclusive" if self.inconclusive else self.outcome.replace("_", " ")
 
     @property
@@ -136,6 +140,7 @@ def _name(case_id: str, seen: Counter[str]) -> str:
 
 
 def _result(entry: Entry, recording: Recording) -> StoredTest:
+    # The other roles are for runs that only prepare the test, or check the engine around it.
     scenarios = [t for t in recording.transcripts if t.role == "scenario"]
     fixed = [_has_a_fixed_schedule(transcript) for transcript in scenarios]
     with_fixed_schedule = list(itertools.compress(scenarios, fixed))

@@ -13,8 +13,8 @@ sampling settings.
 A request that goes wrong has many features, so the kit blames the one that passed in the fewest
 tests. A wrong `min_p` then counts against `min_p`, and not against logprobs or Llama. If the
 request is a plain one, its neighbours' features count too. For a known failure, only what all its
-requests share can be blamed. Wrong metrics and containers that grow count against nothing. This is
-a rule of thumb, so read an entry's tests before you publish a "fails".
+requests share can be blamed. Wrong metrics, and lists or dicts that grow inside the engine, count
+against nothing. This is a rule of thumb, so read an entry's tests before you publish a "fails".
 """
 
 import copy
@@ -33,7 +33,9 @@ _PRECEDENCE: tuple[State, ...] = ("fails", "ignored", "works", "refused")
 _PLAIN_FEATURES = (GENERATION, "logprobs", "continuous_batching", "server")
 """A request with only these features, and its architecture, counts as a plain one."""
 _TRIAL = "a trial of the platform"
-"""This stands in for a test's id where the platform declined before any engine started."""
+"""This stands in for a test's id where the platform declined (refused or ignored) a feature before
+any engine started.
+"""
 _ARCHITECTURE_PREFIX = "architecture "
 """With this prefix, an architecture's name is one more feature of each request."""
 
@@ -45,6 +47,7 @@ class Cell:
     tests: defaultdict[State, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
     known_failures: set[str] = field(default_factory=set)
     claim: State | None = None
+    """The backend or the user says that the entry has this state."""
     unusable: str | None = None
     """This says why the kit has no model of this architecture."""
 
@@ -91,6 +94,7 @@ class Matrix:
                 cell.unusable = recording.skipped
             if recording.skip_cause == "unsupported architecture":
                 cell.tests["refused"][verdict.id] = None
+        # A use is the features that met in one request, and what came of that request.
         for use in verdict.uses:
             features = use.features | (
                 architecture_feature if use.state in ("works", "fails") else set()

@@ -1,10 +1,11 @@
-"""The matrix is written twice. `support.json` lists every test of each entry, and `support.md` is
-for a vendor's own docs.
+"""The support matrix, which says which features work, is written twice. `support.json` lists every
+test of each entry, and `support.md` is for a vendor's own docs.
 
 `support.json` has `format`, `complete`, `notices`, `versions` and `matrices`, with one matrix for
 each `backend` and `plugin`. Each entry of its `features`, `pairs` and `architectures` has a
-`state`, a `claim`, `unusable`, its `known_failures`, and its `tests` by state. A claim that the run
-did not test stays open. Transcripts store the claims, so `judge` holds a recording to them too.
+`state`, a `claim` (the state that the backend or the user declares), `unusable` (why the kit has no
+such model), its `known_failures`, and its `tests` by state. A claim that the run did not test stays
+open. The claims are stored with each test, so the command `judge` holds a recorded run to them too.
 """
 
 import json

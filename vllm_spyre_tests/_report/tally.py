@@ -1,25 +1,29 @@
 """The tally sums up the verdicts of a run. It keeps the tests' entries in a file, so that its
 memory stays flat.
 
-A run is `complete` only if it reached its end with a case for every planned test. `left` has the
-ids of those without one. `blind_spots` lists what should have been checked and could not be seen.
-`summary` has `passed`, `failed`, `skipped`, `inconclusive`, `known_failures` and `tokens_checked`.
-An inconclusive test's outcome is `skipped`, and the summary's `skipped` includes it.
+A run is `complete` only if it reached its end with a case (a test's result) for every planned test.
+`left` has the ids of those without one. `blind_spots` lists what should have been checked and could
+not be seen. `summary` has `passed`, `failed`, `skipped`, `inconclusive`, `known_failures` and
+`tokens_checked`. An inconclusive test did not see what it is about. Its outcome is `skipped`, and
+the summary's `skipped` includes it.
 
 Each case has `id`, `outcome` (`passed`, `failed`, `skipped` or `known_failure`), `inconclusive`,
 `backend`, `mode`, `model`, `variant`, `plugin`, `tokens_checked`, `max_error`, `mean_error`,
-`tolerance`, `limits`, `checks`, `findings` (their kinds), `codes`, `diagnosis`, `location`,
-`known_failure`, `reason` (of a known failure, or why it is inconclusive), `fixed`, `message`, and
-`checked` (`compared`, `inspected`, `liveness`, `recorded` or `nothing`). `unreadable` lists what the
-kit could not read, and `smallest_fault` is the scale by which a typical layer's attention or MLP
-would have had to be off, to be seen in the engine's tokens so far.
+`tolerance`, `limits`, `checks`, `findings` (the kinds of thing found wrong), `codes`, `diagnosis`,
+`location`, `known_failure`, `reason` (of a known failure, or why it is inconclusive), `fixed`
+(known failures that did not show), `message`, and `checked` (`compared`, `inspected`, `liveness`,
+`recorded` or `nothing`). An `inspected` test read the plugin or a log, and with `liveness` the
+engine only had to answer. An error is a measured difference from Hugging Face. `unreadable` lists
+what the kit could not read, and `smallest_fault` is the scale by which a typical layer's attention
+or MLP would have had to be off, to be seen in the engine's tokens so far.
 
 `location` is null, or such as `{"layer": 0, "part": "attention", "position": 257}`. Its `layer` is
 null outside the layers, and its `position` is null if it was found from logprobs alone. Each check
 has its `name`, its `answer`, the `tokens` that it could have failed, the `share` of its limit that
 was used, and perhaps the `reason` why it cannot tell and the features that the engine `ignored`. In
-16 bits, errors and limits are those of a typical token, and `limits` has the measured `noise` and
-its `noise_ratio` to the format's. For pooling, the tokens checked are the input's.
+16 bits, errors and limits are those of a typical token, and `limits` has the engine's measured
+error there, as `noise`, and its `noise_ratio` to what the number format alone gives. For pooling,
+the tokens checked are the input's.
 """
 
 import json
@@ -102,6 +106,7 @@ class Tally:
             self._switch_was_set[name] = self._switch_was_set.get(name, False) or (
                 turned and is_checked(verdict)
             )
+        # A test that only reads the plugin's source shows no feature.
         if recording.mode != PLUGIN_MODE:
             self.support[verdict.backend, verdict.plugin].add(recording, verdict)
         self._keep_environment(recording)

@@ -1,7 +1,8 @@
 """The summary is printed to the terminal, and added to a GitHub job's summary.
 
 With over 12 engines the terminal folds the table, to a row for each backend, mode and kind of
-limit. That row has the figures of the engine that came closest to its limit. A row with a failure
+limit. That row has the figures of the engine whose error (its difference from Hugging Face) came
+closest to the limit allowed. The headroom is the limit divided by the error. A row with a failure
 has the figures of its wrong requests, and no headroom. `-v`, the page and the job summary have a
 row for each engine. A run of three or more architectures ends with the state of each. `--junitxml`
 carries the key figures as properties.
@@ -81,7 +82,10 @@ def _in_brief(tally: Tally) -> Iterator[str]:
 
 
 def _smallest_faults(rows: list[Row]) -> Iterator[str]:
-    """Yield a line with the engine of each precision that would show the smallest fault."""
+    """Yield a line with the engine of each precision that would show the smallest fault.
+
+    The fault is the share by which a typical layer's attention or MLP would have to be off.
+    """
     best: dict[str, Row] = {}
     for row in sorted((r for r in rows if r.smallest_fault), key=lambda r: r.smallest_fault or 0):
         best.setdefault(row.precision, row)

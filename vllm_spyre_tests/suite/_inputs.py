@@ -55,7 +55,10 @@ def batch_that_outgrows_pool(engine: Engine, prompts: Prompts, **fields: Any) ->
 
 
 def held_back(engine: Engine, transcript: Transcript) -> set[int]:
-    """Return the requests that waited or paused in a decode step which had a slot for them."""
+    """Return the requests that waited or paused in a decode step which had room for them.
+
+    The transcript is the record of a run, and `engine.slots` is `max_num_seqs`.
+    """
     steps = (s for s in transcript.steps if 0 < len(s.decoded) < engine.slots and not s.prefilled)
     idle = [(step.number, index) for step in steps for index in step.waiting + step.paused]
 
@@ -74,6 +77,6 @@ def prove_together(engine: Engine, transcript: Transcript, *rows: int) -> None:
 
 
 def prove_pressure(engine: Engine, transcript: Transcript) -> None:
-    """Judge the transcript, and end the test as inconclusive unless a request was held back."""
+    """Check the run against Hugging Face, and end as inconclusive if no request was held back."""
     assert_matches_reference(transcript)
     engine.inconclusive("no request had to wait or pause", unless=(held_back(engine, transcript)))

@@ -8,12 +8,14 @@ _SHORT_ANSWER = 20
 
 @pytest.fixture(autouse=True)
 def _fit_the_test_to_the_engine(request: pytest.FixtureRequest, engine: Engine) -> None:
-    """Skip if a short answer does not fit, and pass each request through `engine.fit`.
+    """Skip if a short answer does not fit, and let `engine.fit` adapt each request's logprobs and
+    seed to the engine.
 
-    Tests marked `basic`, `vllm_bare` or `interface` do not skip. A user's scenario stays as it is.
+    Tests marked `basic`, `vllm_bare` (started with no sizes) or `interface` (with no engine) do not
+    skip. The requests of a user's scenario file stay as they are.
     """
-    fits_itself = any(map(request.node.get_closest_marker, ("basic", "vllm_bare", "interface")))
-    if engine.kind == "decoder" and not fits_itself:
+    never_skips = any(map(request.node.get_closest_marker, ("basic", "vllm_bare", "interface")))
+    if engine.kind == "decoder" and not never_skips:
         engine.need_room(SHORT, _SHORT_ANSWER)
     if "scenario" not in request.fixturenames:
         engine.adapt = engine.fit

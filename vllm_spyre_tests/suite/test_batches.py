@@ -18,6 +18,7 @@ def test_longest_prompt(engine, prompts):
 
 
 def test_full_batch(engine, prompts):
+    # A slot is one of the `max_num_seqs` places in the batch.
     slots = engine.slots
     tokens = min(
         engine.room(SHORT + 1), max(12, slots + 2)
@@ -101,6 +102,7 @@ def test_stop_at_eos(engine, prompts):
     ending = None
     while candidates and not ending:
         tried = [Request(prompt, max_tokens=budget, ignore_eos=False) for prompt in candidates[:4]]
+        # A baseline is a run whose purpose is only to learn the answers.
         baseline, candidates = engine.baseline(tried), candidates[4:]
         ending = next((r for i, r in enumerate(tried) if len(baseline[i].tokens) < budget), None)
     if not ending:  # the model does not end by itself, so make EOS its likeliest token
@@ -116,6 +118,7 @@ def test_request_too_long_is_refused(engine, prompts):
         [
             Request(prompts.of_length(SHORT)),
             Request(prompts.of_length(too_long), max_tokens=1, refused=True, arrives_at=2),
+            # Phase 1 starts when the requests above have ended.
             Request(prompts.of_length(SHORT), phase=1),
         ]
     )
@@ -146,6 +149,7 @@ def test_short_prompts_that_ask_for_too_much(engine, prompts):
 
 @requires(Capability.WARMUP_SHAPES)
 def test_every_warmup_shape_in_full(engine, prompts):
+    """Static batching compiles a fixed set of shapes: (prompt length, new tokens, batch size)."""
     transcript = engine.verify(
         Request(prompts.of_length(length - row % 2), max_tokens=new, phase=phase)
         for phase, (length, new, batch) in enumerate(engine.shapes.warmup)

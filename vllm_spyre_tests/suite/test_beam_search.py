@@ -1,4 +1,7 @@
-"""Beam search gives the likeliest beams. Its steps are many short requests that share a start."""
+"""Beam search gives the likeliest beams.
+
+vLLM runs each step of a search as one-token requests, one for each beam, which share a prefix.
+"""
 
 import pytest
 
@@ -11,7 +14,10 @@ _TOKENS = 5
 
 @pytest.fixture
 def requests(engine, prompts):
-    """Make two searches side by side, and a wider one whose beams cross the edge of a block."""
+    """Make two searches side by side, then a wider one whose beams cross into a new KV cache block.
+
+    `n` is the number of beams, and phase 1 starts when the searches of phase 0 have ended.
+    """
     edge = min(engine.shapes.block - 2, engine.longest_prompt() - _TOKENS)
     rows = [(SHORT, 2, 0), (SHORT + 3, 2, 0), (edge, 5, 1)]
     return [
@@ -21,6 +27,7 @@ def requests(engine, prompts):
 
 
 def test_beam_search(engine, requests):
+    """`verify` runs the searches, and checks the beams' order and their logprobs."""
     engine.verify(requests)
 
 

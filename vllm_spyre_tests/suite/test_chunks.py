@@ -21,6 +21,7 @@ def three_chunks(engine):
 
 def test_decode_goes_on_between_chunks(engine, prompts, three_chunks):
     running = Request(prompts.of_length(SHORT), max_tokens=14)
+    # The transcript records each request's engine steps, which `arrives_at` also counts.
     transcript = engine.verify([running, Request(prompts.of_length(three_chunks), arrives_at=2)])
     first, *_, last = transcript[1].prefill_steps
     assert any(first < step < last for step in transcript[0].token_steps), (

@@ -1,4 +1,6 @@
-"""A call that manages the engine works and leaves the answers right, or is refused clearly."""
+"""A control call works and leaves the answers right, or is refused clearly. Such a call puts the
+engine to sleep, reloads its weights, profiles it or resets its prefix cache.
+"""
 
 import pytest
 
@@ -6,11 +8,13 @@ from vllm_spyre_tests import Capability, Request, requires
 from vllm_spyre_tests.suite._inputs import SHORT
 
 pytestmark = [pytest.mark.control, pytest.mark.vllm_engine(managed=True)]
+"""A managed engine has the profiler, sleep mode and the server's development routes turned on."""
 _CALLS_BY_PHASE = {
     "sleep": (["sleep"], ["deep_sleep"]),
     "reload": (["reload_weights"],),
     "profile": (["start_profile"], ["stop_profile"]),
 }
+"""Each list of calls is made before a request of its own, once the earlier request has ended."""
 each_call = pytest.mark.parametrize("calls", _CALLS_BY_PHASE)
 
 

@@ -1,4 +1,4 @@
-"""Each sampling setting is crossed with all that can happen to its batch. The cases cover every
+"""Each sampling setting is combined with all that can happen to its batch. The cases cover every
 pair of values, and run one after another.
 """
 
@@ -38,11 +38,13 @@ DIMENSIONS = {
     "setting": list(_values([0])),
     "value": _LEVELS,
     "logprobs": ("on", "off", "off_for_all"),
+    # Rivals have the same setting with another value.
     "neighbours": ("greedy", "rivals", "sampled"),
     "departure": ("none", "one_before", "two_at_once", "itself"),
     "abort": ("none", "before", "after"),
+    # With unused room, one request stops long before its `max_tokens`.
     "room": ("used", "unused"),
-    "edge": ("none", "prompt_ends_on_it", "answer_crosses_it"),
+    "edge": ("none", "prompt_ends_on_it", "answer_crosses_it"),  # the edge of a KV cache block
 }
 ROWS = pairwise(DIMENSIONS)
 

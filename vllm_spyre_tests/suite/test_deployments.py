@@ -1,4 +1,4 @@
-"""Spreading a model over stages, copies or experts changes no answer."""
+"""Pipeline, data and expert parallelism change no answer."""
 
 import pytest
 
@@ -7,7 +7,10 @@ from vllm_spyre_tests.suite._inputs import NATURAL, SHORT
 
 
 def changing_batch(engine, prompts):
-    """Make requests of uneven lengths, with late arrivals, an abort, a draw and a repeat."""
+    """Make requests of uneven lengths, with late arrivals, an abort, sampling and a repeat.
+
+    A phase starts when the requests of all earlier phases have ended.
+    """
     long = prompts.of_length(engine.longest_prompt(8) * 3 // 4)
     return [
         Request(long),
@@ -30,7 +33,7 @@ def uneven_ranks(engine, prompts):
 @pytest.mark.pipeline
 @pytest.mark.vllm_engine(parallel="pipeline")
 def test_pipeline(engine, prompts):
-    """The lone request leaves a stage idle in every step."""
+    """The lone request leaves a pipeline stage idle in every step."""
     engine.verify([Request(prompts.of_length(SHORT))])
     engine.verify(changing_batch(engine, prompts))
 

@@ -1,4 +1,8 @@
-"""Requests join, leave and are aborted, and the others do not notice."""
+"""Requests join, leave and are aborted, and the others do not notice.
+
+`arrives_at` and `aborted_at` count engine steps. A slot is one of the `max_num_seqs` places in the
+batch.
+"""
 
 import pytest
 
@@ -27,6 +31,7 @@ def test_requests_leave_a_running_batch(engine, prompts, rows):
     leaving = [int(row) for row in rows]
     count = min(engine.slots, 4 if len(leaving) > 1 else 3)
     requests = [Request(prompts.of_length(SHORT + 3 * n), max_tokens=10) for n in range(count)]
+    # The baseline is an earlier run, which tells in which steps each row's tokens come.
     baseline = engine.baseline([Request(prompts.eos[:1] * 2 or (1, 2), max_tokens=10)] * count)
     leave_at = baseline[-1].token_steps[2]
     for row in leaving:

@@ -11,6 +11,7 @@ from vllm_spyre_tests.suite._inputs import SHORT
 @pytest.mark.parametrize("together", [False, True], ids=["alone", "together"])
 def test_prompts_around_block_edges(engine, prompts, together):
     lengths = [n * engine.shapes.block + offset for n in (1, 2, 3) for offset in (-1, 0, 1)]
+    # `room` is the most tokens that can follow a prompt. Phases run one after another.
     fitting = [length for length in lengths if engine.room(length) >= 4]
     engine.verify(
         Request(prompts.of_length(length), max_tokens=4, phase=0 if together else phase)

@@ -13,6 +13,7 @@ _DECODER_PROMPTS = {"absent": None, "empty": "", "custom": "In short, the"}
 
 @pytest.fixture
 def sources(prompts):
+    """Give the texts that go into the encoder."""
     return (*prompts.corpus.split("\n\n")[:2], *NATURAL[::2])
 
 

@@ -16,8 +16,8 @@ _ANSWER_TOKENS = 16
 def ask(request, engine, prompts):
     """Give a function that makes a request from a text with `<image>` marks and the images' sizes.
 
-    Each test has images of its own. Words are added at `...` until the prompt fills whole chunks,
-    so that a fault in the padding hides no other.
+    Each test has images of its own. Words are added at `...` until the prompt fills whole chunks
+    (`max_num_batched_tokens`), so that a fault in the padding hides no other.
     """
     seeds = random.Random(request.node.originalname)
 
@@ -77,7 +77,7 @@ def test_images_in_padded_prompts(engine, prompts, ask):
 
 @pytest.mark.vllm_engine(zeroed_memory=True)
 def test_images_in_padded_prompts_on_zeroed_memory(engine, prompts, ask):
-    """On zeroed memory, padding that nobody wrote is harmless, so it can hide no other fault."""
+    """Here `torch.empty` gives zeros, so padding that nobody wrote can hide no other fault."""
     in_padded_prompts(engine, prompts, ask)
 
 

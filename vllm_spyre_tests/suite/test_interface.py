@@ -1,4 +1,6 @@
-"""The plugin fits the installed vLLM, and takes what it lists as supported. No engine starts."""
+"""The plugin fits the installed vLLM, and takes what it lists as supported. No engine starts. Each
+`inspect` has a child process read the plugin, and what it finds wrong fails the test.
+"""
 
 import pytest
 
@@ -23,4 +25,5 @@ def test_calls_fit_vllms_signatures(engine):
 
 @pytest.mark.vllm_promises
 def test_supported_models_are_accepted(engine):
+    """The plugin's promises are the models and sizes that its list and its docs call supported."""
     engine.inspect("promises")

@@ -6,7 +6,9 @@ from vllm_spyre_tests import Capability, Request, requires
 from vllm_spyre_tests.suite._inputs import SHORT
 
 pytestmark = [pytest.mark.kv_transfer, pytest.mark.vllm_engine(shapes={"chunk": 256}, name="wide")]
-"""Most prompts fit one step, so that a fault with chunks hides no other."""
+"""With this `max_num_batched_tokens` (the chunk), most prompts fit one step, so that a fault in
+chunked prefill hides no other.
+"""
 
 
 def prefilled_elsewhere(prompts, length, **fields):
@@ -41,6 +43,7 @@ class TestPrefillElsewhere:
             2 * block + 1,
             3 * block + 5,
         ]
+        # Each phase starts when the one before has ended, so each prompt runs alone.
         engine.verify(
             prefilled_elsewhere(prompts, n, phase=phase) for phase, n in enumerate(lengths)
         )
@@ -79,7 +82,10 @@ class TestPrefillElsewhere:
         prove_loads(engine, engine.verify([*aborted, *again]), 1, 2)
 
     def test_a_load_that_fails(self, engine, prompts, block):
-        """The prompt whose load fails is computed again, and its neighbour does not notice."""
+        """The prompt whose load fails is computed again, and its neighbour does not notice.
+
+        `damaged` cuts short the KV files that the prefilling engine wrote.
+        """
         neighbour = Request(prompts.of_length(SHORT), max_tokens=16)
         engine.verify(
             [neighbour, prefilled_elsewhere(prompts, 2 * block + 3, damaged=True, arrives_at=2)]

@@ -1,4 +1,6 @@
-"""The same weights give the same answers, however their publisher has saved them."""
+"""The same weights give the same answers, however their publisher has saved them. A layout is one
+such way to save a model's folder, such as with sharded weights or in Mistral's format.
+"""
 
 import pytest
 

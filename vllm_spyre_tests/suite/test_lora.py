@@ -46,6 +46,7 @@ def test_lora_is_applied_or_refused(engine, prompts, adapters):
     """A backend that lacks LoRA may refuse, and its other requests must not notice."""
     plain = Request(prompts.of_length(SHORT))
     order = [None, adapters[0], None]
+    # A phase starts when the requests of all earlier phases have ended.
     engine.verify(plain.but(adapter=a, phase=n) for n, a in enumerate(order))
 
 

@@ -1,4 +1,8 @@
-"""The engine's size limits hold where none of them is a multiple of another, or a power of two."""
+"""The engine's size limits hold where none of them is a multiple of another, or a power of two.
+Such limits are called odd, or off the grid. They are the slots (`max_num_seqs`), the context
+(`max_model_len`), the chunk (`max_num_batched_tokens`), the pool (KV cache blocks) and the volume
+(a decode batch times its longest sequence).
+"""
 
 import pytest
 
@@ -39,6 +43,7 @@ def test_prompts_at_the_ends_of_odd_chunks(engine, prompts):
 @joins
 @pytest.mark.vllm_engine(tight="pool")
 def test_odd_pool_too_small_for_the_batch(engine, prompts):
+    """`tight` asks for an engine in which a full batch exceeds that limit."""
     prove_pressure(engine, engine.run(batch_that_outgrows_pool(engine, prompts)))
 
 
@@ -48,8 +53,8 @@ def test_odd_pool_too_small_for_the_batch(engine, prompts):
 def test_padding_counts_towards_the_volume(engine, prompts, long_one):
     """The longest sequence is within its share, but the others end beyond it once padded by blocks.
 
-    The volume is the limit on a decode batch times its longest sequence. A share is the volume
-    divided by the batch size.
+    A share is the volume divided by the batch size. `switches` also runs the test under each of the
+    backend's other ways of scheduling.
     """
     block, tokens, requests = engine.shapes.block, 6, []
     for batch in range(2, engine.slots + 1):

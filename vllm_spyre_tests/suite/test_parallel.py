@@ -1,4 +1,4 @@
-"""Sharding a model over several workers changes nothing."""
+"""Sharding a model over several workers, by tensor parallelism, changes nothing."""
 
 import pytest
 
@@ -22,7 +22,7 @@ def test_sharded_batch_changes(engine, prompts):
             Request(long),
             Request(prompts.of_length(SHORT), max_tokens=12, arrives_at=1),
             Request(prompts.of_length(SHORT), max_tokens=16, arrives_at=2, aborted_at=12),
-            Request(long, max_tokens=4, phase=1),
+            Request(long, max_tokens=4, phase=1),  # it is sent when the others have ended
         ]
     )
 

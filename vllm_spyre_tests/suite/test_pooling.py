@@ -12,6 +12,7 @@ pytestmark = pytest.mark.vllm_pooling
 
 @pytest.fixture
 def ask(engine, prompts):
+    """Give a function that makes a request from a text, or from a number of tokens."""
     return functools.partial(pooling_request, engine, prompts)
 
 
@@ -24,6 +25,7 @@ def test_one_text(engine, ask):
 
 
 def test_part_filled_and_overfull_batches(engine, ask):
+    # `slots` is `max_num_seqs`. Each size is a phase, and phases run one after another.
     sizes = (max(1, engine.slots - 1), 2 * engine.slots + 1)
     engine.verify(
         ask(14 + 5 * row % 30, start=9 * row, phase=phase)
@@ -55,8 +57,9 @@ def test_every_pooling_shape_in_full(engine, ask):
 long_inputs = pytest.mark.vllm_engine(
     name="2k", shapes={"slots": 2, "context": 2176, "warmup": [(64, 1, 2), (2176, 1, 2)]}
 )
-"""The small shape is for the calibration, the kit's own short requests that measure the engine's
-noise. They would otherwise be padded to the large shape.
+"""A warm-up shape is (prompt length, new tokens, batch size). The small one is for the calibration,
+the kit's own short requests that measure the engine's rounding error. They would otherwise be
+padded to the large shape.
 """
 
 

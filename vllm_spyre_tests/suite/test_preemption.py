@@ -8,7 +8,7 @@ from vllm_spyre_tests.suite._inputs import SHORT, batch_that_outgrows_pool
 pytestmark = [
     requires(Capability.PREEMPTION),
     pytest.mark.pressure,
-    pytest.mark.vllm_engine(tight="pool"),
+    pytest.mark.vllm_engine(tight="pool"),  # a KV cache that is too small for a full batch
 ]
 
 
@@ -17,7 +17,7 @@ def preempted(transcript):
 
 
 def prove_preemption(engine, transcript):
-    """Judge the transcript, and end the test as inconclusive unless a request was preempted."""
+    """Check the run against Hugging Face, and end as inconclusive if no request was preempted."""
     assert_matches_reference(transcript)
     if not (preempted(transcript) or (transcript.counts and transcript.counts.preemptions)):
         engine.inconclusive("no request was preempted")
@@ -50,6 +50,8 @@ def test_prompt_logprobs_of_a_preempted_request(engine, prompts):
 
 
 def test_abort_while_preempted(engine, prompts):
+    # A first run of the same lengths, with other tokens, tells in which step a request is
+    # preempted.
     baseline = engine.baseline(batch_that_outgrows_pool(engine, prompts.reseeded("pilot")))
     step = next((step for step in baseline.steps if step.preempted), None)
     engine.inconclusive("no request was preempted", unless=step)

@@ -10,7 +10,10 @@ pytestmark = requires(Capability.PREFIX_CACHING)
 
 @pytest.fixture
 def original(engine, prompts):
-    """Give a prompt of three chunks, so that a whole one can be reused however it is padded."""
+    """Give a prompt of three chunks, so that a whole one can be reused however it is padded.
+
+    A chunk is `max_num_batched_tokens`.
+    """
     length = 3 * engine.shapes.chunk - 3
     engine.need_room(length + engine.shapes.block, 12)
     return prompts.of_length(length)
@@ -37,6 +40,7 @@ def test_prefix_is_reused(engine, prompts, original, shared):
     count = {"all": len(original), "two_chunks": 2 * chunk, "just_over_a_chunk": chunk + 1}
     start = original[: count.get(shared, chunk + block + 5)]
     followers = [prompts.of_length(len(original) + extra, start=start) for extra in (0, block)]
+    # A phase starts when the requests of all earlier phases have ended.
     transcript = engine.verify(Request(p, phase=n) for n, p in enumerate([original, *followers]))
     assert transcript[0].cached_tokens == 0, "a new prompt should have had no cache hit"
     assert transcript[1].cached_tokens <= len(start), (
@@ -109,7 +113,7 @@ def test_next_turn_reuses_the_answer(engine, prompts):
     prove_hits(engine, transcript, 0)
 
 
-@pytest.mark.vllm_engine(tight="pool")
+@pytest.mark.vllm_engine(tight="pool")  # a small KV cache, of `pool` blocks
 def test_prefix_comes_back_after_eviction(engine, prompts, original):
     """A prompt hits, others overwrite some and then all of its blocks, and it hits again."""
     block, pool = engine.shapes.block, engine.shapes.pool

@@ -20,6 +20,9 @@ pytestmark = pytest.mark.pressure
 joins = requires(Capability.JOIN_MID_DECODE)
 scarce_pool = pytest.mark.vllm_engine(tight="pool")
 binding_volume = pytest.mark.vllm_engine(tight="volume", switches=True)
+"""`tight` asks for an engine in which a full batch exceeds that limit. `switches` also runs the
+test under each of the backend's other ways of scheduling.
+"""
 
 
 def engine_with_shapes(name, **shapes):
@@ -29,8 +32,9 @@ def engine_with_shapes(name, **shapes):
 wide = engine_with_shapes("wide", slots=32, context=512)
 past_4k = engine_with_shapes("4k", slots=2, context=4096 + 256, chunk=1024)
 static_2k = engine_with_shapes("2k", warmup=[(64, 20, 2), (2304, 20, 2)])
-"""The small shape is for the calibration, the kit's own short requests that measure the engine's
-noise. They would otherwise be padded to the large shape.
+"""A warm-up shape is (prompt length, new tokens, batch size). The small one is for the calibration,
+the kit's own short requests that measure the engine's rounding error. They would otherwise be
+padded to the large shape.
 """
 
 
@@ -142,7 +146,7 @@ def test_volume_limit_binds(engine, prompts, long_one):
 @binding_volume
 def test_short_requests_wait_for_one_that_will_outgrow_its_share(engine, prompts):
     """All fit the volume at first, and the short ones would still run when the long one outgrows
-    it.
+    its share, which is the volume divided by the batch size.
     """
     share = engine.shapes.volume // engine.slots
     engine.need_room(share - 8, 40)
@@ -168,6 +172,7 @@ def test_batch_grows_into_the_volume_limit(engine, prompts):
 @joins
 @binding_volume
 def test_abort_while_held_back(engine, prompts):
+    # A first run of the same lengths, with other tokens, tells in which steps requests wait.
     baseline = engine.baseline(long_beside_short(engine, prompts.reseeded("pilot")))
     held = held_back(engine, baseline)
     steps = [s for s in baseline.steps if s.decoded and held & {*s.waiting, *s.paused}]

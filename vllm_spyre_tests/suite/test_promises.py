@@ -1,5 +1,5 @@
-"""An engine keeps its promises beyond tokens: nothing grows with the requests, cache salts keep
-prompts apart, metrics are right, and only whole blocks are reused.
+"""An engine must get more right than its tokens: none of its Python lists, dicts or sets grows with
+the requests, cache salts keep prompts apart, metrics are right, and only whole blocks are reused.
 """
 
 import pytest
@@ -8,7 +8,12 @@ from vllm_spyre_tests import Capability, Request, assert_matches_reference, requ
 
 
 def prove_no_growth(engine, transcript):
-    """Judge the transcript, and end as inconclusive if the engine's containers were not read."""
+    """Check the transcript, which is the record of a run, for wrong tokens and for growth.
+
+    `held` has the sizes of the engine's containers (lists, dicts and sets) after each phase.
+    Without it the test is inconclusive, so it neither passes nor fails. `unreadable` names what the
+    kit could not read, which keeps the whole run from passing unless the user has accepted that.
+    """
     assert_matches_reference(transcript)
     engine.inconclusive(
         "the engine's containers cannot be read", unless=transcript.held, unreadable="containers"
@@ -16,7 +21,10 @@ def prove_no_growth(engine, transcript):
 
 
 def test_nothing_grows_with_the_requests(engine, prompts):
-    """Each phase has requests of every kind, which end in every way."""
+    """Each phase has requests of every kind, which end in every way.
+
+    A phase starts when the requests of all earlier phases have ended.
+    """
     kinds = [
         {},
         {"logprobs": None},
@@ -48,6 +56,7 @@ def test_nothing_grows_with_prompts_of_two_blocks(engine, prompts):
 
 @pytest.fixture
 def cacheable(engine, prompts):
+    """Give a request of three chunks (`max_num_batched_tokens`), long enough to hit the cache."""
     length = 3 * engine.shapes.chunk - 3
     engine.need_room(length, 2)
     return Request(prompts.of_length(length), max_tokens=2)
@@ -71,6 +80,7 @@ def test_metrics_offline(engine, prompts, prompt):
     stopped = request.but(stop_token_ids=engine.run([request])[0].tokens[:1])
     transcript = engine.verify([request, stopped, Request(prompts.of_length(length))])
     engine.run([Request(prompts.of_length(5), max_tokens=3, temperature=1.0, seed=1, n=2)])
+    # `counts` says how much vLLM's counters rose during the run.
     engine.inconclusive(
         "this engine keeps no metrics", unless=transcript.counts, unreadable="metrics"
     )

@@ -42,7 +42,9 @@ def test_prompt_logprobs_in_a_changing_batch(engine, prompts, top):
 @requires(Capability.CHUNKED_PREFILL)
 @pytest.mark.parametrize("beside", [0, 1], ids=["alone", "beside_a_decode"])
 def test_prompt_logprobs_across_chunks(engine, prompts, top, beside):
-    """The last token of a chunk gives the logprobs of the next chunk's first."""
+    """The last token of a chunk (`max_num_batched_tokens`) gives the logprobs of the next chunk's
+    first. The phases run one after another.
+    """
     chunk = engine.shapes.chunk
     engine.need_room(2 * chunk + 2, 2)
     requests = []

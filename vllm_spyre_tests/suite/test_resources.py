@@ -9,17 +9,22 @@ from vllm_spyre_tests.suite._inputs import SHORT
 
 pytestmark = pytest.mark.resources
 on_the_managed_engine = pytest.mark.vllm_engine(managed=True)
-"""These tests share the engine of `test_control.py`."""
+"""These tests share the engine of `test_control.py`, which has the profiler and sleep mode on."""
 _ROUNDS = 7
 
 
 def verify_memory_over_rounds(engine, requests):
+    """Run the requests once in each round (a `phase`), and fail if memory keeps growing."""
     engine.verify(r.but(measure="memory", phase=n) for n in range(_ROUNDS) for r in requests)
 
 
 @on_the_managed_engine
 def test_no_step_does_late_work(engine, prompts):
-    """The batch takes every size, and the prompts several lengths. New tokens keep the cache out."""
+    """No step takes far more processor time ("work") than in the other round, as it would if it
+    compiled something late.
+
+    The batch takes every size, and the prompts several lengths. New tokens keep the cache out.
+    """
     block, longest = engine.shapes.block, engine.longest_prompt(8)
     lengths = [min(n, longest) for n in (SHORT, block + 1, 2 * engine.shapes.chunk + 3, 5)]
     kinds = [{}, {"logprobs": None}, {"temperature": 1.0, "top_k": 5}, {"repetition_penalty": 1.2}]

@@ -12,6 +12,11 @@ pytestmark = pytest.mark.sampling
 @pytest.mark.parametrize("place", ["alone", "first", "last", "churn"])
 @pytest.mark.parametrize("setting", NAMES)
 def test_setting(engine, prompts, setting, place):
+    """A trial is a request whose answer the setting changes, and `place` is its row in the batch.
+
+    With "churn", others join and leave around it. Its `rival` is the setting with another value,
+    and the baseline is its answer without the setting.
+    """
     if setting == "seed" and not engine.has(Capability.SEEDS):
         pytest.skip("the backend takes no seeds")
     engine.need_room(SHORT, TOKENS)
@@ -87,7 +92,9 @@ def test_stops_kept_in_the_text_over_http(engine, prompts, stream):
 
 @requires(Capability.SEEDS)
 def test_seeded_sampling_repeats(engine, prompts):
-    """Where draws cannot be replayed, the judge holds requests with one seed to one answer."""
+    """Where the kit cannot reproduce the engine's random draws, it still requires that requests
+    with one seed give one answer. The phases run one after another.
+    """
     request = Request(prompts.of_length(SHORT), max_tokens=12, temperature=1.5, seed=4)
     zero = request.but(seed=0)
     other = Request(prompts.of_length(SHORT), temperature=1.0, seed=9)
@@ -121,10 +128,10 @@ def test_seeded_beside_unseeded(engine, prompts):
     ],
 )
 def test_unseeded_draws(engine, prompts, settings):
-    """Every row has the same prompt, so rows that shared their noise would say the same."""
+    """Every row has the same prompt, so rows that shared random numbers would say the same."""
     tokens = min(engine.room(SHORT), 80)
     request = Request(prompts.of_length(SHORT), max_tokens=tokens, **settings)
-    if engine.precision == "float32":  # the reference's numbers are enough
+    if engine.precision == "float32":  # Hugging Face's logprobs are enough
         request = request.but(logprobs=1)
     engine.verify([request] * max(4, 320 // tokens))
 

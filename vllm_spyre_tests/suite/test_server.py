@@ -49,6 +49,7 @@ def test_concurrent_clients(engine, prompts):
 
 def test_streamed_equals_unstreamed(engine, prompts):
     request = Request(prompts.encode(NATURAL[2]), max_tokens=16)
+    # Phase 1 is sent when phase 0 has ended.
     transcript = engine.verify([request, request.but(stream=True, phase=1)])
     whole, streamed = transcript.outputs
     if whole.tokens != streamed.tokens:
@@ -127,7 +128,7 @@ def test_completion_without_max_tokens(engine, prompts):
 
 def open_ended(engine, chat):
     """Make a chat that may run until the engine has no more room, and no further."""
-    if engine.external:
+    if engine.external:  # a server that someone else started
         pytest.skip("it needs the server's shapes, and --base-url gives none")
     room = 0
     for words in range(0, engine.shapes.context, 7):  # a long question keeps the answer short
@@ -158,6 +159,7 @@ def hang_up(engine, request):
         pytest.skip("other clients of a running server would be in its counts too")
     engine.need_room(len(request.prompt), 96)
     transcript = engine.verify([request.but(max_tokens=96, aborted_at=2)])
+    # `abandoned` has the server's count of the tokens that it generated after the hang-up.
     if transcript[0].abandoned is None:
         engine.inconclusive("the server gave no count of its tokens", unreadable="metrics")
 

@@ -1,4 +1,4 @@
-"""Drafts change how many tokens a step gives, and nothing else."""
+"""Speculative decoding changes how many tokens a step gives, and nothing else."""
 
 import random
 
@@ -12,7 +12,9 @@ _LENGTH, _TOKENS = 24, 20
 
 
 def prove_drafts(engine, transcript):
-    """Judge the transcript. It is inconclusive unless drafts were both accepted and rejected."""
+    """Check the run against Hugging Face. It is inconclusive unless drafts were both accepted and
+    rejected.
+    """
     assert_matches_reference(transcript)
     if counts := transcript.counts:
         drafted, accepted = counts.drafted_tokens, counts.accepted_tokens
@@ -67,6 +69,7 @@ class Speculation:
     @pytest.mark.parametrize("stop", ["max_tokens", "stop_token_ids", "stop"])
     def test_speculation_stops_inside_a_draft(self, engine, prompts, stop):
         prompts = prompts.reseeded("stops")
+        # The baseline is a first run, which tells where a step gives several tokens.
         baseline = engine.baseline(self.ask(prompts, n) for n in range(16))
         requests = []
         for request, output in zip(baseline.requests, baseline.outputs, strict=True):

@@ -15,6 +15,9 @@ chunk of thousands of tokens.
 
 
 def flag(name, value, may_refuse=()):
+    """Describe an engine with one flag. It may refuse to start if its error has one of the words in
+    `may_refuse`.
+    """
     return {"name": name, "engine_args": {name: value}, "may_refuse": may_refuse}
 
 
@@ -78,6 +81,7 @@ def test_bare_sharded_start(engine, prompts):
 
 @size_flags
 def test_less_than_was_asked_is_told(engine):
+    """If the engine makes a size smaller than was asked for, its log must say so."""
     engine.inspect("sizes")
 
 

@@ -16,7 +16,7 @@ in_either_pool = pytest.mark.vllm_engine(each=[{}, {"tight": "pool"}])
 
 
 def newcomers(engine, prompts, **fields):
-    """Make a request for each slot, so short that any state it inherits shows clearly."""
+    """Make a request for each slot (`max_num_seqs`), so short that any state it inherits shows."""
     lengths = (_TAILS[row % len(_TAILS)] for row in range(engine.slots))
     return [Request(prompts.of_length(length), max_tokens=4, **fields) for length in lengths]
 
@@ -29,7 +29,9 @@ def test_state_of_prompts_that_share_a_scan(engine, prompts):
 
 @requires(Capability.CHUNKED_PREFILL)
 def test_state_across_chunk_edges(engine, prompts):
-    """The last chunk is shorter than the convolution: first alone, and then beside a decode."""
+    """The last chunk of the prefill is shorter than the convolution. Four such prompts run alone,
+    each in a `phase` of its own, and one runs beside a decode.
+    """
     chunk = engine.shapes.chunk
     engine.need_room(2 * chunk + _TAILS[-1], 3)
     alone = [Request(prompts.of_length(chunk + n), max_tokens=3, phase=n) for n in _TAILS]

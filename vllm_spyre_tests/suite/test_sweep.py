@@ -1,8 +1,8 @@
 """Each architecture runs one short workload, in which its layers meet a changing batch.
 
-The architectures are those that the backend claims, or else all in vLLM's registry. A model that
-the kit could not make skips with the cause, and so does one for which the platform says that it has
-no kernel. Any other failure to start counts as wrong.
+This sweep covers the architectures that the backend claims to support, or else all in vLLM's
+registry. A model that the kit could not make skips with the cause, and so does one for which the
+platform says that it has no kernel. Any other failure to start counts as wrong.
 """
 
 import pytest

@@ -1,4 +1,6 @@
-"""The answers stay right under the plugin's own variables, and under vLLM's flags."""
+"""The answers stay right under each switch, which is one of the plugin's environment variables or
+one of vLLM's flags. They are moved off their defaults all together, in pairs, or one at a time.
+"""
 
 import pytest
 
@@ -10,7 +12,9 @@ together = pytest.mark.vllm_engine(switches="together")
 
 
 def workload(engine, prompts):
-    """Make a batch with a long prompt, a seed and a leaver, then a cached prompt and a new one."""
+    """Make a batch with a long prompt, a seed and an abort. A cached prompt and a new one follow,
+    each in a later `phase`, which starts when the earlier requests have ended.
+    """
     block = engine.shapes.block
     length = min(max(engine.shapes.chunk, 3 * block) + block // 2, engine.longest_prompt(12))
     long = Request(prompts.of_length(length), max_tokens=12)

@@ -1,4 +1,7 @@
-"""Random workloads from fixed seeds, and the user's prompts and scenarios, get right answers."""
+"""Random workloads from fixed seeds, and the user's prompts and scenarios, get right answers.
+
+A workload or a scenario is a list of requests, each with the step at which it arrives.
+"""
 
 import contextlib
 import math
@@ -16,8 +19,10 @@ def test_random_workload(engine, seed):
 
 
 def _room(engine, prompt_length):
-    """Return the room for an answer. A running server tells only its context (`max_model_len`), so
-    there a prompt counts in whole blocks.
+    """Return the most tokens that can follow the prompt.
+
+    An external server, which someone else started, tells only its context (`max_model_len`). There
+    the prompt is rounded up to whole KV cache blocks.
     """
     if engine.external and engine.facts.context:
         block = engine.shapes.block
@@ -37,6 +42,9 @@ def _encoded(prompts, text):
 
 @pytest.mark.vllm_prompts
 def test_own_prompts(engine, prompts, own_prompts):
+    """`own_prompts` has up to 16 of the user's prompts. If one is too long, the others are still
+    checked against Hugging Face, and the test is inconclusive: it does not pass.
+    """
     requests, too_long = [], []
     for text in own_prompts:
         prompt = _encoded(prompts, text)
@@ -52,4 +60,5 @@ def test_own_prompts(engine, prompts, own_prompts):
 
 @pytest.mark.vllm_scenarios
 def test_scenario(engine, scenario):
+    """`scenario` is read from one of the user's files, such as one given with `--scenario`."""
     engine.verify(scenario.requests)
