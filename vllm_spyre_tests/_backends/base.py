@@ -1,4 +1,8 @@
-"""`Backend`, and its optional parts. `core.py` has the members that every backend needs."""
+"""`Backend` tells the kit how to run one plugin on one kind of device. Its optional parts are here.
+
+`core.py` has the members that every backend needs. A mode is a way of batching, and shapes are an
+engine's sizes, such as context (`max_model_len`) and chunk (`max_num_batched_tokens`).
+"""
 
 import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -48,9 +52,10 @@ class Guarantees(Core):
     claims: Support = Support()
     """What the vendor says of features and architectures. A run that contradicts that fails."""
     may_refuse: Collection[str] | None = None
-    """An engine may refuse these features, layouts, flags and switches. Any other refusal fails.
+    """An engine may refuse these features, layouts of a model's files, flags and variables.
 
-    None allows each refusal that is deliberate and names what a test asked for.
+    Any other refusal fails. None allows each refusal that is deliberate and names what a test asked
+    for.
     """
     unreadable: Collection[Reading] = ()
     """The kit cannot read these in the backend's engines, such as `"metrics"`.
@@ -67,7 +72,8 @@ class Guarantees(Core):
     def tolerance(self, setup: EngineSetup, quantized: bool) -> Tolerance | None:
         """Return the vendor's own limits, which hold beside the kit's and never in their place.
 
-        `probability` limits a greedy request's tokens, and `noise` raises the cap on noise.
+        `probability` limits the error in a greedy token's probability, and `noise` raises the cap
+        on rounding error.
         """
         return None
 
@@ -124,7 +130,7 @@ class SchedulerLimits(Core):
     caps_max_tokens = True
     """True if a `max_tokens` beyond `room` is cut down, and False if the request is refused."""
     whole_blocks = True
-    """True if the context and the chunk must be whole blocks, even with `off_grid`."""
+    """True if the context and the chunk must be whole blocks, even in tests of odd sizes."""
     volume_variable: str | None = None
     """The variable that holds the platform's limit on batch times length (the volume), if any.
 
@@ -220,8 +226,8 @@ class StartUp(Core):
     costly_starts = False
     """True if an engine compiles as it starts.
 
-    A known failure then costs no restart, most sharded engines and the suite's tests with an engine
-    of their own are slow, and `fuzz` draws no engines.
+    A known failure then costs no restart, most tensor-parallel engines and the suite's tests with
+    an engine of their own are marked `slow`, and `fuzz` does not vary the engine.
     """
     start_timeout = 900.0
     """An engine gets this many seconds to start."""
@@ -266,9 +272,9 @@ class ReadBack(Core):
     Only a user can ask for one of them, and those tests fail.
     """
     declined: Mapping[str, State] = {}
-    """The platform refused or ignored these features with no engine.
+    """The platform refused or ignored these features in its checks, before any engine started.
 
-    The support matrix shows them.
+    The report's table of features (the support matrix) shows them.
     """
     limited_sizes: Collection[str] = ()
     """The platform refuses the usual values of these shapes, so it may refuse a bare start."""
@@ -308,7 +314,7 @@ class ReadBack(Core):
         return None
 
     def compilations(self, log: str) -> Sequence[str]:
-        """Return the cause of each compilation after warm-up, from one scenario's log."""
+        """Return the cause of each compilation after warm-up, from the log of some requests."""
         return ()
 
 

@@ -1,17 +1,17 @@
-"""Find Spyre cards and share them out, without ever opening one.
+"""Find Spyre cards (IBM's accelerators) and share them out, without ever opening one.
 
-Cards are the groups under `/dev/vfio`, if `AIU_WORLD_SIZE` is above 0. `SPYRE_DEVICES` narrows the
-choice. Card n has the PCI address in `AIU_WORLD_RANK_n`, and sysfs gives its group. Without those,
-it is the n-th group.
+Cards are the IOMMU groups under `/dev/vfio`, if `AIU_WORLD_SIZE` is above 0. `SPYRE_DEVICES`
+narrows the choice. Card n has the PCI address in `AIU_WORLD_RANK_n`, and sysfs gives its group.
+Without that address or group, card n is the n-th group.
 
 One engine has a card at a time, under a file lock that holds between runs. Containers that share
-cards need a shared `VLLM_SPYRE_TESTS_LOCKS`. With `-n`, each worker takes free cards as it needs
-them, and waits for the run's own workers without a limit.
+cards need a shared `VLLM_SPYRE_TESTS_LOCKS`. With xdist's `-n`, each worker takes free cards as it
+needs them, and waits for the run's own workers without a limit.
 
 A process that is blocked in opening a card ignores signals, so the kit looks for holders first. A
-holder has a card's group open. One that has only `/dev/vfio/vfio` or a device handle open counts
-for the cards in its `SPYRE_DEVICES`, or else for all. A holder is waited for up to
-`timeouts.cards`, is named if this user can see it, and is never signalled. After a wait that ran
+holder is a process that has a card's group open. One that has only `/dev/vfio/vfio` or a device
+handle open counts for the cards in its `SPYRE_DEVICES`, or else for all. A holder is waited for up
+to `timeouts.cards`, is named if this user can see it, and is never signalled. After a wait that ran
 out, each test looks once and does not wait. A start that dies with "Device or resource busy" is
 tried again after 2, 10 and 30 seconds.
 

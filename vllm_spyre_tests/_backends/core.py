@@ -1,4 +1,4 @@
-"""The members that every backend needs."""
+"""A backend tells the kit how to run one plugin on one kind of device. Each needs these members."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ SIZE_ARGUMENTS = {
     "block": "block_size",
     "chunk": "max_num_batched_tokens",
 }
-"""This maps each of the shapes to the argument of `vllm.LLM` that sets it."""
+"""This maps each of the shapes (an engine's sizes) to the argument of `vllm.LLM` that sets it."""
 
 
 class Core:
@@ -49,7 +49,7 @@ class Core:
     modes: Sequence[Mode] = (Mode.CONTINUOUS, Mode.CHUNKED, Mode.PREFIX)
     """The ways in which the backend's engines batch requests."""
     dtypes: Sequence[Dtype] = ("float32",)
-    """The dtypes that the backend computes in. Each is tested, and the limits follow from it."""
+    """The dtypes that the backend computes in. Each is tested, and sets the limits on errors."""
     capabilities: Collection[Capability] = (Capability.RAW_LOGPROBS, Capability.SEEDS)
     """What the backend's engines can do. A test that requires anything else skips."""
     shapes: Shapes = Shapes(block=16, chunk=64)

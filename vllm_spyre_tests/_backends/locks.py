@@ -34,7 +34,7 @@ def claim(
     """Lock `count` devices, and give their indices. A holder is waited for, never signalled.
 
     They are taken all together or not at all, so two runs cannot each wait for the other's. The
-    check for holders also covers the seconds in which an engine of ours is still letting go.
+    check for holders also covers the seconds in which an engine of ours is still closing a device.
     """
     deadline = time.monotonic() + timeout
     announced = ""

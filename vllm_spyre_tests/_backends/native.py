@@ -4,37 +4,37 @@ A platform often lists more than it runs, so a child process passes the configur
 engines through vLLM's checks and the platform's, and reads back what came out. The answer is cached
 until a package, the plugin's code, a variable that it names, or a device changes.
 
-- Dtypes and modes are those that came back as they were asked for. The dtype that the platform
-  prefers runs in every mode, and the others in the last mode. vLLM's own CPU platform starts with
-  float32. A refusal is a deliberate `raise` or `assert`. After any other error the engine is planned
-  all the same, and fails.
+- Dtypes and modes (ways of batching) are those that came back as they were asked for. The dtype
+  that the platform prefers runs in every mode, and the others only in the last, usually prefix
+  caching. vLLM's own CPU platform starts with float32. A refusal is a deliberate `raise` or
+  `assert`. After any other error the engine is planned all the same, and fails.
 - LoRA and quantised weights run in the dtypes that take them. On a GPU that is never float32.
 - Seeds, prompt logprobs and structured output are left out if `validate_request` refuses them.
 - Sizes start from the smallest block that the platform takes. If it refuses the usual slots
   (`max_num_seqs`), context (`max_model_len`) or chunk (`max_num_batched_tokens`), the kit tries
   others. If it changes one, the tests go by the size that it chose.
-- A model, a feature or a size that a vendor's platform refuses by name in `check_and_update_config`
-  skips.
+- If a vendor's `check_and_update_config` refuses a model, a feature or a size, and names it, its
+  tests skip.
 
 Those rules hold only for what the kit chose. If you name a dtype, a mode or a size and the engine
 silently runs another, its tests fail. So do those of a model that you named or configured, if the
-platform refuses it. A start with no sizes, or with a test's own, may then be refused only for a
-size that the child process saw refused.
+platform refuses it. For such a model, an engine that gets no sizes, or a test's own sizes, may be
+refused only over a size for which the child process saw vLLM's default refused.
 
 vLLM passes over a plugin that raises, that finds no device, or that `VLLM_PLUGINS` leaves out. The
 kit then gives the cause and exits with 5. If vLLM's own platform is the one that you want, set
 `VLLM_PLUGINS` to the empty string.
 
 On CPU, engines are forked and eager, with 1 GiB of cache. On an accelerator each is a new process,
-one at a time, with the platform's graphs and without TF32. The engine's devices are locked as cards
-are, and selected by the platform's variable, or by both of ROCm's. The engine gets the memory for
+one at a time, with the platform's graphs and without TF32. The engine's devices are held under file
+locks, and selected by the platform's variable, or by both of ROCm's. The engine gets the memory for
 its weights and the cache of all slots, a quarter more, and 4.5 GiB. An accelerator's section of the
 configuration is `[hardware.gpu]`, or the platform's name for its device. IBM's spyre-inference
-counts as Spyre hardware, and is held to DLFloat16.
+counts as Spyre hardware, and may err as much as DLFloat16, the card's 16-bit format, explains.
 
-Under async scheduling a token counts for the step that scheduled it. `async_scheduling` in
-`engine_args` is read back, and the n-gram engines leave it out, because vLLM refuses the two
-together.
+Under async scheduling a token counts for the step that scheduled it. The kit checks that
+`async_scheduling` in `engine_args` took effect, and leaves it out of engines with n-gram
+speculation, because vLLM refuses the two together.
 """
 
 import contextlib
@@ -88,7 +88,7 @@ class Native(Backend):
     """If there is no platform here, the server of `--base-url` is taken to have these."""
 
     whole_blocks = False
-    fits_itself = True
+    fits_itself = True  # the platform may change the sizes that the kit chose
 
     def __init__(self, found: platform.Platform | None = None) -> None:
         self._why_not: str | None = None
@@ -112,6 +112,7 @@ class Native(Backend):
         self.description = str(found)
         self.hardware, self.plugin = found.hardware, found.distribution
         self.forks_engines, self.costly_starts = on_cpu, not on_cpu
+        # Swapped dtypes and modes are silently replaced. Declined features are refused or ignored.
         self.modes, self.swapped, self.declined = found.modes, found.swapped, found.declined
         self.shapes, self.limited_sizes = found.shapes or self.shapes, found.limited_sizes
         # vLLM's own CPU kernels are at their fastest in float32, which is also judged most sharply.

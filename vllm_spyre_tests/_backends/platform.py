@@ -1,6 +1,7 @@
 """Find out which platform vLLM picks here.
 
-A child process asks it, and the answer is kept on disk.
+A child process asks it, and passes configurations through its checks, with no engine. The answer is
+kept on disk. Modes are ways of batching, and shapes are an engine's sizes, such as `max_model_len`.
 """
 
 import hashlib
@@ -79,12 +80,12 @@ class Platform(Record):
     """The platform accepts these, and silently runs another in their place."""
     feature_dtypes: dict[Capability, tuple[Dtype, ...]] = {}
     declined: dict[str, State] = {}
-    """The platform refuses or ignores these features. The keys are rows of the support matrix."""
+    """The platform refuses or ignores these features. The keys are their names in the report."""
     shapes: Shapes | None = None
     limited_sizes: tuple[str, ...] = ()
     """The platform refuses vLLM's own default for these shapes."""
     facts: EngineFacts | None = None
-    """These describe the first engine that the platform accepted."""
+    """These are the scheduler and sizes of the first configuration that the platform accepted."""
 
     def __str__(self) -> str:
         devices = "" if self.hardware == "cpu" else f" {self.devices} x"

@@ -11,7 +11,7 @@ from vllm_spyre_tests._base.packages import installed_version
 
 _GROUP = "vllm.platform_plugins"
 _OPTIONAL_LIBRARIES = {"vllm": ["zentorch"], "spyre-inference": ["torch-spyre"]}
-_CARDS_COMPILER = "torch-sendnn"
+_CARDS_COMPILER = "torch-sendnn"  # it compiles for Spyre cards
 
 
 def installed() -> list[tuple[str, importlib.metadata.EntryPoint]]:

@@ -1,9 +1,10 @@
-"""The installed Spyre plugin lists sizes for each model, which `registered_shapes` uses.
+"""The installed Spyre plugin lists sizes by model. The setting `registered_shapes` uses them.
 
 The model is found in `config/model_configs.yaml` by its id, or else by the architecture in its
-`config.json`. Each mode and tensor-parallel size gets the largest shapes that are registered for
-it, and is left out if it has none. The chunk (`max_num_batched_tokens`) is that of the plugin's
-server: 512 on sendnn-inference, and 1,024 on vllm-spyre. Keys under `shapes` win over all of these.
+`config.json`. Each mode of batching and tensor-parallel size gets the largest shapes (an engine's
+sizes) that are listed for it, and is left out if it has none. The chunk (`max_num_batched_tokens`)
+is that of the plugin's server: 512 on sendnn-inference, and 1,024 on vllm-spyre. Keys under the
+model's setting `shapes` win over all of these.
 """
 
 import contextlib

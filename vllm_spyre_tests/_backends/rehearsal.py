@@ -1,4 +1,4 @@
-"""`rehearsal` runs the plugin's card path on CPU, with a stand-in for the card's compiler.
+"""The backend `rehearsal` runs the plugin's code for Spyre cards on CPU, with a stand-in compiler.
 
 It runs float16, warm-up, `torch.compile` and the plugin's checks of its environment, with the
 models of `[hardware.cpu]`. Every report says that no card ran.
@@ -6,8 +6,8 @@ models of `[hardware.cpu]`. Every report says that no card ran.
 The stand-in for `torch_sendnn` rounds each operation's result to nearest, to the card's 9 fraction
 bits. It keeps torch's range of exponents, and attention counts as one operation. It also counts
 graphs: an engine that compiles none fails to start, and a compilation after warm-up fails its test
-with the guard that broke. The stand-in is on the `PYTHONPATH` of these engines alone, so every
-other process still finds a real `torch_sendnn`.
+with the Dynamo guard that broke. The stand-in is on the `PYTHONPATH` of these engines alone, so
+every other process still finds a real `torch_sendnn`.
 
 A rehearsal cannot show whether the real compiler accepts a graph, what a card's kernels compute, or
 how fast they are.
@@ -28,7 +28,7 @@ _LATE_GRAPH = re.compile(r"\[rehearsal\] (graph \d+ was compiled after warm-up: 
 
 
 class Rehearsal(OnCpu, Sendnn):
-    """The `sendnn` backend with no card: it looks for none, claims none and opens none."""
+    """The cards' backend `sendnn` with no card: it looks for none, claims none and opens none."""
 
     hardware = "cpu"
     runs_by_default = False

@@ -1,14 +1,16 @@
-"""`sendnn` is for real Spyre cards. It has run with a stand-in compiler, and never on a card.
+"""The backend `sendnn` is for Spyre cards. It has run with a stand-in compiler, never on a card.
 
-Its default models are pinned to the commits that the plugin's own suite uses, and that suite's
-limits hold beside the kit's. Those limits are 0.08 on a greedy token's probability, and for a
-quantised decoder 0.17, or 0.24 on ppc64le and 0.29 on s390x. An embedding needs a cosine of 0.95,
-and a score may be off by 0.02, or by 2% above 1. A context (`max_model_len`) under 512, or fewer
-than 2 slots (`max_num_seqs`), is refused before anything starts.
+Its default models are pinned to the commits that the plugin's own suite uses, and an engine must
+meet that suite's limits on the difference from Hugging Face as well as the kit's. Those limits are
+0.08 on a greedy token's probability, and for a quantised decoder 0.17, or 0.24 on ppc64le and 0.29
+on s390x. An embedding needs a cosine of 0.95, and a score may be off by 0.02, or by 2% above 1. A
+context (`max_model_len`) under 512, or fewer than 2 slots (`max_num_seqs`), is refused before
+anything starts.
 
-Each engine is a new process, and inherits the environment. It gets SIGTERM and 60 seconds to shut
-down before it is killed, though not after Ctrl-C. An engine that crashes, hangs or is killed for
-memory fails its own test with the cause, and the run goes on.
+Each engine is a new process, and inherits the environment. To stop it, the kit sends SIGTERM, and
+kills it if it is still there after 60 seconds. After Ctrl-C, the kill comes within a few seconds.
+An engine that crashes, hangs or is killed for memory fails its own test with the cause, and the run
+goes on.
 """
 
 import contextlib
@@ -45,13 +47,13 @@ class Sendnn(Spyre):
 
     def environment(self, setup: EngineSetup) -> Mapping[str, str]:
         variables = dict(super().environment(setup))
-        # In vllm-spyre, this variable overrules the chunk that is asked for. Without the
+        # In vllm-spyre, this variable overrules the chunk (`max_num_batched_tokens`). Without the
         # variable, it gives Granite on 4 cards chunks of 1,024.
         overruled = "VLLM_DT_CHUNK_LEN" in os.environ or setup.tensor_parallel == 4
         if (
-            self.legacy
+            self.legacy  # the plugin is vllm-spyre 1.x
             and overruled
-            and not setup.bare
+            and not setup.bare  # a bare engine is left to choose its own sizes
             and setup.mode in (Mode.CHUNKED, Mode.PREFIX)
         ):
             variables["VLLM_DT_CHUNK_LEN"] = str(setup.shapes.chunk)
@@ -66,14 +68,15 @@ class Sendnn(Spyre):
         return super().shape_problem(setup)
 
     def promises(self) -> Sequence[Promise]:
+        """Return the models and sizes that the plugin lists as supported, for the kit to try."""
         strict = {f"{self._prefix}REQUIRE_KNOWN_CONFIG": "1"}
         return supported.promises(self, self._listing, strict) if self._listing else ()
 
     def precision(self, setup: EngineSetup) -> Precision:
-        return "dlfloat16"
+        return "dlfloat16"  # the card's 16-bit format, with 9 fraction bits
 
     def tolerance(self, setup: EngineSetup, quantized: bool) -> Tolerance:
-        """Return the limits of the plugin's own suite."""
+        """Return the limits of the plugin's own suite. `pooling` is for an embedding or a score."""
         if setup.kind == "embedding":  # the distance between unit vectors at that cosine
             return Tolerance(pooling=math.sqrt(2 * (1 - _MIN_COSINE)))
         if setup.kind == "scoring":

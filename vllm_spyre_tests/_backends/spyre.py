@@ -1,13 +1,14 @@
 """The Spyre plugin, called vllm-spyre or sendnn-inference, has two CPU backends of its own.
 
 `eager` reports bfloat16 for a bfloat16 checkpoint and computes in float32, so it is held to
-float32. A model that takes images is held to float16 there, as are sendnn-inference's embeddings.
-`inductor` runs only when it is named, and in float16, though vllm-spyre leaves a float32 checkpoint
-as it is.
+float32: it may differ from Hugging Face only as much as that format explains. A model that takes
+images is held to float16 there, as are sendnn-inference's embeddings. `inductor` runs only when it
+is named, and in float16, though vllm-spyre leaves a float32 checkpoint as it is.
 
 Unless you have set them, the kit sets `*_SIMPLE_COMPILE_BACKEND=eager` and
-`*_UPDATE_THREAD_CONFIG=0` on both, and `TORCHDYNAMO_DISABLE=1` on `eager`. sendnn-inference also
-claims `granite_swa`, which the pinned transformers has no model to judge by.
+`*_UPDATE_THREAD_CONFIG=0` on both, and `TORCHDYNAMO_DISABLE=1` on `eager`. The `*` is the plugin's
+prefix. sendnn-inference also supports `granite_swa`, for which the pinned transformers has no model
+to compare with.
 """
 
 import math
@@ -44,7 +45,7 @@ _MAY_REFUSE = (
     ),
     *("sleep", "reload_weights", "scheduling_policy", "long_prefill_token_threshold", "own_code"),
 )
-"""The plugin lacks these. It refuses some of them, and a refusal would be a fix for the others."""
+"""The plugin lacks these features. It refuses some, and to refuse the others too would be a fix."""
 
 
 def spyre_plugin() -> str | None:
@@ -53,7 +54,11 @@ def spyre_plugin() -> str | None:
 
 
 class Spyre(Backend):
-    """What all of the plugin's backends share."""
+    """What all of the plugin's backends share. `Backend` explains the members.
+
+    Shapes are an engine's sizes: slots (`max_num_seqs`), context (`max_model_len`), chunk
+    (`max_num_batched_tokens`), pool (KV cache blocks) and volume (a limit on batch times length).
+    """
 
     compiler = ""
     """The plugin's name for the dynamo backend."""
@@ -214,7 +219,7 @@ class OnCpu(Spyre):
     """A backend of the plugin that opens no device, so that its engines can be forked."""
 
     forks_engines = True
-    preload = (
+    preload = (  # FMS is IBM's Foundation Model Stack, the plugin's model code
         "fms.models",
         "fms.models.hf",
         "fms.utils.spyre.paged",
@@ -237,7 +242,7 @@ class Eager(OnCpu):
     """The CPU stand-in for a card. It computes in float32 whatever dtype vLLM reports."""
 
     compiler = "eager"
-    rehearsed_by = "rehearsal"
+    rehearsed_by = "rehearsal"  # that backend runs the card's code path on CPU
 
     def import_environment(self) -> Mapping[str, str]:
         # The model is not compiled here. Dynamo would only trace vLLM's count of logprob ranks,

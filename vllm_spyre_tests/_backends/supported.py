@@ -1,7 +1,9 @@
 """The kit tries each combination of model and sizes that the Spyre plugin's list and docs promise.
 
-Each combination passes through vLLM's checks of a configuration, from a `config.json` with no
-weights and with `*_REQUIRE_KNOWN_CONFIG=1`. It must be accepted at the sizes that it lists.
+Each combination is a `Promise`. It passes through vLLM's checks of a configuration, from a
+`config.json` with no weights and with `*_REQUIRE_KNOWN_CONFIG=1`, under which the plugin refuses
+what it does not list. It must be accepted with the listed context (`max_model_len`) and slots
+(`max_num_seqs`).
 """
 
 import tomllib

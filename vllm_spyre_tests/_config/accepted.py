@@ -1,4 +1,8 @@
-"""Apply what the user's configuration accepts of an engine to a run recorded without it."""
+"""Apply the allowances in the user's configuration to a stored test that ran without them.
+
+A recording is the stored test, and its claims are what the engine is held to. The user may allow
+more rounding error (`noise`), features that the engine refuses, and things the kit cannot read.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,8 @@
-"""Gather the known failures of a run from the kit, the backends and the user."""
+"""Gather the known failures of a run from the kit, the backends and the user.
+
+A known failure is an expected fault, like an xfail. Its `where` says which engines have it, and its
+`shows.findings` has the codes of what the kit's checks then report.
+"""
 
 import difflib
 import importlib.metadata
@@ -21,7 +25,7 @@ class KnownFailureList:
     """The known failures of a run.
 
     An entry is active if its package is installed in a version that has the fault, and the user has
-    not retired it.
+    not retired it as fixed. A carried entry is one that the user keeps for a later version.
     """
 
     def __init__(self, packaged: Mapping[str, Layer], user: Layer) -> None:
@@ -50,7 +54,7 @@ class KnownFailureList:
                 choose(name, ids, "known failure", f"{user.origin}: {key}")
         self._user_entries = [known for known in from_user if known.id not in retired]
         self.harmful = [known for known in (*shipped, *from_user) if known.spoils_the_engine]
-        """These entries would stop or spoil a server, whatever is installed here."""
+        """These entries are crashes, hangs or lasting damage, whatever is installed here."""
         self._active: list[KnownFailure] = []
         self._inactive: list[KnownFailure] = []
         shown_by_tests = {

@@ -70,7 +70,7 @@ def _merged(old: Any, new: Any) -> Any:
 
 def located(name: str, layer: Layer) -> str:
     """Normalise a model's id: an absolute path for a folder, and hyphens for a built-in."""
-    if name.startswith(miniature.PREFIX):
+    if name.startswith(miniature.PREFIX):  # `tiny:ID` is a shrunken copy of a model
         return miniature.PREFIX + located(name.removeprefix(miniature.PREFIX), layer)
     path = path_from(name, layer.folder)
     is_folder = name.startswith((".", "~", "/")) or contents.config_file(path).exists()
@@ -149,7 +149,7 @@ def _key(item: _Listed) -> str:
 def _names(item: _Listed) -> set[str]:
     """Return the names that reach this entry.
 
-    An id reaches all of a model's entries, a name one.
+    An id reaches all of a model's entries, and a `name` reaches only one.
     """
     return {_id(item), _key(item)}
 

@@ -1,4 +1,4 @@
-"""Read one entry of a JSON prompt file: a text, a conversation, or a request of a batch."""
+"""Read one entry of a JSON prompt file: a text, a conversation, or an OpenAI batch request."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Self

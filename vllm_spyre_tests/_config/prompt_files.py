@@ -13,8 +13,9 @@
 
 A pipe, `-` for the standard input, or a file with another extension is read as what it holds, but
 `.yaml`, `.yml`, `.toml`, `.xml` and `.html` are refused. A pipe's text is copied into the kit's
-cache, for workers and reruns. Prompts that outgrow the engine's sizes get an engine of their own. A
-prompt that is too long for a model is inconclusive, and the others are judged.
+cache, for xdist's workers and for reruns. Prompts that outgrow the engine's sizes get an engine of
+their own. A prompt that is too long for a model neither passes nor fails (it is inconclusive), and
+the others are judged.
 """
 
 import contextlib

@@ -51,11 +51,13 @@ class ModelSettings(Record):
     images take hundreds of tokens gets a context of 4,096.
     """
     registered_shapes: bool = False
-    """Use the shapes that the installed plugin registers for the model."""
+    """Use the sizes that the installed plugin lists as supported for the model."""
     marks: tuple[Annotated[str, StringConstraints(pattern=r"^[A-Za-z]\w*$")], ...] = ()
     """Markers that pytest puts on all of the model's tests."""
     tolerance: Tolerance = Tolerance()
-    """Limits in place of the derived ones, or a higher cap on noise. The report says that they are yours."""
+    """Limits on the difference from Hugging Face, in place of those derived from the precision, or
+    a higher cap on noise (rounding error). The report says that they are yours.
+    """
     reference: Name | None = None
     """Another model to judge by, for quantised weights other than FP8. It needs a `tolerance`."""
     trust_remote_code: bool = False
@@ -68,10 +70,11 @@ class ModelSettings(Record):
     tests: Literal["all", "basic", "brief", "pressure", "architecture", "startup", "sweep"] = "all"
     """This chooses the tests that the model gets.
 
-    Under "basic", every test without that marker is slow. Under "brief", the suite's tests are slow
-    unless they depend on the model. "pressure", "startup" and "sweep" give it only the tests with
-    that marker, and "architecture" those marked `architecture`, `multimodal` or `recurrent`. These
-    four also leave out your prompts, your scenarios, and your tests without the marker.
+    Under "basic", every test without that marker is slow, and so left out by default. Under
+    "brief", the suite's tests are slow unless they depend on the model. "pressure", "startup" and
+    "sweep" give it only the tests with that marker, and "architecture" those marked `architecture`,
+    `multimodal` or `recurrent`. These four also leave out your prompts, your scenarios, and your
+    tests without the marker.
     """
     bare_starts: bool = False
     """If true, the default run has the model's bare starts, in which an engine gets no sizes."""
@@ -105,7 +108,7 @@ class ModelSettings(Record):
     requires: tuple[Capability, ...] = ()
     """The capabilities without which the model skips."""
     may_refuse: tuple[Name, ...] = ()
-    """The model's engines may refuse these, beside what the backend lists.
+    """The model's engines may refuse these features and flags, beside what the backend lists.
 
     A failure names the word to add.
     """
@@ -127,7 +130,7 @@ class ModelEntry(ModelSettings):
     id: Name
     """A Hub id, a built-in name, or a folder relative to the file.
 
-    With `tiny:` in front, the id means a miniature of that model.
+    With `tiny:` in front, the id means a miniature: a shrunken copy with generated weights.
     """
     name: Label | None = None
     """A label for ids, reports, `--model` and hardware sections.
@@ -159,7 +162,9 @@ class Timeouts(Record):
     """Each time-out is in seconds. None leaves it to the backend."""
 
     start: PositiveFloat | None = None
-    """A start gets 900 by default, 1,800 on `inductor` and `rehearsal`, and 7,200 on a card."""
+    """A start gets 900 by default, 1,800 on the backends `inductor` and `rehearsal`, and 7,200 on a
+    Spyre card.
+    """
     step: PositiveFloat | None = None
     """A step gets 180 by default, 900 on `inductor`, and 600 on `rehearsal` and a card."""
     cards: PositiveFloat = 600
@@ -178,9 +183,9 @@ class ConfigFile(Record):
     backends: tuple[Name, ...] = ()
     """These backends run if the command line names none."""
     modes: tuple[Mode, ...] = ()
-    """These modes run if the command line names none."""
+    """These modes (ways of batching) run if the command line names none."""
     known_failures: KnownFailures = ()
-    """Your own known failures, beside those that the kit ships."""
+    """Your own known failures (expected faults), beside those that the kit ships."""
     retired_failures: tuple[Name, ...] = ()
     """The ids of shipped known failures that you have fixed."""
     carried_failures: tuple[Name, ...] = ()
@@ -190,6 +195,8 @@ class ConfigFile(Record):
     prompts: Name | None = None
     """The path of a file with your prompts."""
     scenarios: Name | None = None
-    """A folder of scenario files, at any depth. Each becomes a test, and a folder with none is refused."""
+    """A folder of scenario files (timed requests), at any depth. Each becomes a test, and a folder
+    with none is refused.
+    """
     timeouts: Timeouts = Timeouts()
     """How many seconds the kit waits for a start, a step and a device."""

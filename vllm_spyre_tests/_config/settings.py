@@ -1,13 +1,14 @@
-"""A setting comes from the command line, or else the environment, the file or the defaults.
+"""A setting comes from the command line, or else the environment, your file or the defaults.
 
-A backend's own file comes between the user's and the defaults. The kit reads these variables, whose
-names start with `SENDNN_INFERENCE_TEST_` or `VLLM_SPYRE_TEST_`:
+A backend's own configuration file comes between yours and the defaults. The kit reads these
+variables, whose names start with `SENDNN_INFERENCE_TEST_` or `VLLM_SPYRE_TEST_`:
 
 - `MODEL_LIST` and `BACKEND_LIST` hold comma-separated names.
 - `MODEL_DIR` is the folder that model names are under, which must exist. A model that has no folder
   in it comes from the Hub.
-- `ABS_TOL` and `QUANTIZED_ABS_TOL` are limits on a greedy token's probability, in place of the
-  vendor's. They hold beside the derived limits, unless the model is judged by another's weights.
+- `ABS_TOL` and `QUANTIZED_ABS_TOL` limit how far a greedy token's probability may be from Hugging
+  Face's, in place of the vendor's limits. They hold beside the limits that the kit derives from the
+  precision, unless the model is compared with another model's weights.
 
 `VLLM_SPYRE_TESTS_CACHE` moves the kit's cache from `~/.cache/vllm-spyre-tests`, and
 `VLLM_SPYRE_TESTS_LOCKS` moves the locks of devices from `/tmp`. `HF_TOKEN` and `HF_HUB_OFFLINE`
@@ -50,11 +51,12 @@ class Options:
     mode: Iterable[str] = ()
     dtype: Iterable[str] = ()
     scenario: Iterable[str] = ()
+    """Each of these files holds requests and their timing."""
     config: str | None = None
     prompts: str | None = None
     base_url: str | None = None
     sweep: bool = False
-    """True if `-m` names the marker `sweep`."""
+    """True if `-m` names the marker `sweep`, for one short test of each architecture."""
 
 
 class Settings:
@@ -145,7 +147,7 @@ class Settings:
         return self._read_models(backend.hardware, backend.name, names)
 
     def claims(self, backend: Backend) -> Support:
-        """Return what is promised of features and architectures. The user overrules the backend.
+        """Return which features and architectures are said to work. The user overrules the backend.
 
         A running server need not be the backend's, so only the user's claims hold for it.
         """

@@ -5,12 +5,13 @@ accept what vLLM passes to it, and every call into vLLM must fit its signature.
 
 The type checker `ty` checks the attributes and methods of each object whose type it can infer, and
 the kit keeps the errors that concern vLLM. Your own configuration of `ty` and your `ignore`
-comments have no effect. If `ty` does not work, the tests of names and calls are inconclusive.
+comments have no effect. If `ty` does not work, the tests of names and calls are inconclusive: they
+neither pass nor fail.
 
 Code behind a version guard is read only if it runs with this vLLM. A guard is a `try` that falls
 back, or a condition on a version, an attribute or a signature. Where the kit cannot work one out,
-one of its two sides must fit. A module that needs a library which is not installed is read, but
-not imported.
+the code in one of its two branches must fit vLLM. A module that needs a library which is not
+installed is read, but not imported.
 """
 
 import contextlib
@@ -26,15 +27,17 @@ from vllm_spyre_tests._interface.sources import Mismatch, Plugin
 from vllm_spyre_tests._records.findings import Finding, Inspection
 
 
-def main(wire: Connection) -> None:
+def main(connection: Connection) -> None:
     """This runs in a process of its own, because it imports vLLM and the plugin."""
-    folder = wire.recv()
+    folder = connection.recv()
     sys.path.append(str(folder.parent))
-    wire.send(_inspections(package_folder(folder.name) or folder))  # as an engine would find it
-    wire.poll(None)
+    # The package is looked up as an engine would find it.
+    connection.send(_inspections(package_folder(folder.name) or folder))
+    connection.poll(None)
 
 
 def _inspections(folder: Path) -> list[Inspection]:
+    """Return how many imports, names, overrides and calls were read, and the findings (faults)."""
     with contextlib.suppress(Exception):  # as in an engine, vLLM is what imports the plugin first
         importlib.import_module("vllm.entrypoints.llm")
     plugin = Plugin(folder)

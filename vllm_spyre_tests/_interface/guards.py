@@ -1,6 +1,7 @@
-"""A plugin guards the code that is for one version of vLLM, and `ty` does not see that.
+"""A plugin may guard code for one version of vLLM with an `if` or a `try`.
 
-This module works out which code runs with the installed vLLM, and drops the mismatches elsewhere.
+The type checker does not see that. This module works out which code runs with the installed vLLM,
+and drops the mismatches (places where the plugin does not fit vLLM) in all other code.
 """
 
 import ast

@@ -11,7 +11,10 @@ from vllm_spyre_tests._records.findings import Finding, Inspection
 
 
 def import_every_module(plugin: Plugin) -> tuple[Inspection, set[str]]:
-    """The second result names the modules that are for another version of vLLM."""
+    """Return a record of the failed imports, and the modules that are for another version of vLLM.
+
+    Such a module fails to import, and the plugin imports it only under a `try` or a version check.
+    """
     findings, notes, for_another_vllm = dict[str, Finding](), [], set[str]()
     guarded = _imported_only_under_guards(plugin)
     for name, file in plugin.files.items():

@@ -1,7 +1,8 @@
 """Each method that overrides one of vLLM's must accept what vLLM passes to it.
 
-`ty` reports every override whose types differ, and most of those work. Here an override is wrong
-only if vLLM's source has a call that fits vLLM's own method, and does not fit the plugin's.
+The type checker `ty` reports every override whose types differ, and most of those work. Here an
+override is wrong only if vLLM's source has a call that fits vLLM's own method, and does not fit the
+plugin's.
 """
 
 import ast

@@ -1,7 +1,7 @@
 """This module parses a plugin, and follows its names to vLLM's modules, classes and functions.
 
-vLLM's are the real objects. The plugin's own are only parsed, because a module that no longer
-imports has the most to tell.
+vLLM's are imported, and so are the real objects. The plugin's own are only parsed, because a module
+that no longer imports has the most to tell.
 """
 
 import ast

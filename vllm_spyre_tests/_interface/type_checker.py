@@ -1,4 +1,4 @@
-"""This module runs `ty` on a plugin, and keeps the errors that concern vLLM.
+"""This module runs the type checker `ty` on a plugin, and keeps the errors that concern vLLM.
 
 `ty` does not say which library an error is about. So it runs a second time with all of vLLM taken
 as `Any`, and the errors that go away are the ones that concern vLLM.

@@ -1,7 +1,8 @@
 """Each name that the plugin takes from vLLM must exist, and each call into vLLM must fit.
 
-What the plugin imports is looked up in the real vLLM, because `ty` grants any name to a lazy module
-such as `vllm.envs`, and any arguments to a cached function. What it does with objects is left to `ty`.
+What the plugin imports is looked up in the real vLLM, because the type checker `ty` grants any name
+to a lazy module such as `vllm.envs`, and any arguments to a cached function. What it does with
+objects is left to `ty`.
 """
 
 import ast

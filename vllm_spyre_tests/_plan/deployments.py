@@ -1,4 +1,8 @@
-"""The suite's tests of deployments, control calls and resources run on only a few engines."""
+"""The suite's tests of deployments, control calls and resources run on only a few engines.
+
+Deployments are kinds of parallelism and KV transfer. Control calls manage an engine, as `sleep`
+does. Resources are memory and processor time. The last mode is the one that builds on the others.
+"""
 
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.support import DEPLOYMENTS
@@ -43,7 +47,7 @@ def suits_ray(marks: frozenset[str], spec: EngineSpec) -> bool:
 
 
 def is_slow(spec: EngineSpec) -> bool:
-    """Say whether a test of deployments is slow on this engine.
+    """Say whether a test of deployments is slow on this engine, and so left out by default.
 
     The default run starts one extra engine for these tests, and only where a start is cheap.
     """

@@ -1,4 +1,4 @@
-"""The spec of a server that someone else started, which `--base-url` names."""
+"""The kit's description (`EngineSpec`) of a server that someone else started, at `--base-url`."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -36,7 +36,7 @@ class ExternalServer(EngineSpec):
         return False
 
     def _why_unavailable(self) -> str | None:
-        if self.server and not self.options.label:
+        if self.server and not self.options.label:  # a label means a test wants other settings
             return None
         return "it needs control of the engine, and --base-url gives none"
 
@@ -46,10 +46,12 @@ class ExternalServer(EngineSpec):
 
     @property
     def declined(self) -> Mapping[str, State]:
+        """The features that the installed platform refused or ignored may work on this server."""
         return {}
 
     @property
     def may_refuse(self) -> None:
+        """None, in place of a list of what the engine may refuse, allows any deliberate refusal."""
         return None
 
     @functools.cached_property
@@ -62,8 +64,9 @@ class ExternalServer(EngineSpec):
 
     @property
     def failures_to_avoid(self) -> Sequence[KnownFailure]:
-        """The server may run any plugin, and a random workload must not be what stops it."""
+        """Random workloads avoid every known crash, hang and leak, as the plugin is unknown."""
         return self.settings.known_failures.harmful
 
     def setup_that_ran(self, facts: EngineFacts) -> EngineSetup:
+        """Return the planned mode and sizes, since the real ones are unknown."""
         return self.setup

@@ -1,4 +1,7 @@
-"""Describe the plan in words, and point out the user's known failures that match no test."""
+"""Describe the planned engines, and point out the user's known failures that match no test.
+
+A known failure is a configured, expected fault, with patterns for the names of its tests.
+"""
 
 import difflib
 import re

@@ -1,8 +1,9 @@
 """The default run keeps only a few engines on an accelerator, where each start may take minutes.
 
-It keeps at most 15, and the rest are slow. Eight run `tiny-llama`: the three modes, the server, the
-widest tensor parallelism, float32, LoRA and a small KV cache. The others are SmolLM2, FP8, experts,
-images, an embedding model, a cross-encoder and a server that is given no sizes.
+It keeps at most 15, and the tests of the rest are marked `slow`. Eight run `tiny-llama`: the three
+modes of batching, the server, the widest tensor parallelism, float32, LoRA and a small KV cache.
+The others are SmolLM2, FP8, experts, images, an embedding model, a cross-encoder and a server that
+is given no sizes.
 """
 
 from vllm_spyre_tests._plan.spec import EngineSpec
@@ -34,7 +35,9 @@ def is_kept(spec: EngineSpec) -> bool:
 def _variant_label(spec: EngineSpec) -> str:
     """Name what sets this engine apart from its model's plainest one.
 
-    The plainest engine is offline, on one device, in the last mode and the first dtype.
+    The plainest engine is offline, on one device, in the last mode (usually prefix caching) and the
+    first dtype. `options.label` names what a test changed: "bare" is a start with no sizes, and
+    "tight_pool" a small KV cache.
     """
     setup, devices = spec.setup, spec.backend.device_count()
     largest = max((size for size in spec.axes.tensor_parallel_sizes if size <= devices), default=0)

@@ -4,11 +4,11 @@ On each engine the tests that are likeliest to find a fault come first, and the 
 failure last. On CPU, a default run begins with a short round of those first tests on each of its
 main engines, so that most faults show in the first minute.
 
-With `--budget`, the `basic` test and your own prompts and scenarios run first, on each engine. Then
-come the other tests of the last of those engines, which is still running, then the engines that
-have had no test yet, and then the rest, for which engines start a second time. The time counts from
-pytest's start. A test that has begun is finished, and each process runs at least one. If tests are
-left, the summary lists them, and the report says that it is not a whole run.
+With a time limit (`--budget`), the `basic` test and your own prompts and scenario files run first,
+on each engine. Then come the other tests of the last of those engines, which is still running, then
+the engines that have had no test yet, and then the rest, for which engines start a second time. The
+time counts from pytest's start. A test that has begun is finished, and each process runs at least
+one. If tests are left, the summary lists them, and the report says that it is not a whole run.
 """
 
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ _FAULT_FINDERS = (
     *("test_completions_from_text[whole]", "test_metrics_count_cache_hits"),
     *("test_pool_too_small_for_the_batch", "test_volume_limit_binds[*]", "*_starves_*"),
 )
-"""These tests catch the most of the faults in `faultbank/` for the time that they take."""
+"""These tests catch the most of the planted faults in `faultbank/` for the time that they take."""
 _ALIKE_IN_EVERY_MODE = {"sampling", "server"}
 _TOO_FEW_FOR_A_RESTART = 5
 """If no more than this many of an engine's tests would be left, they join its first round."""
@@ -65,7 +65,8 @@ def _fault_finders_first(tests: Mapping[T, Planned], groups: _Groups[T]) -> list
         for spec, keys in first.items()
         if keys
     }
-    # The rehearsals begin the second round, or they would run alone at its end.
+    # The rehearsals (a card's code path on CPU) begin the second round, or they would run alone at
+    # its end.
     engines = sorted(groups, key=lambda spec: not spec.is_rehearsal)
     rest = [[key for key in groups[s] if key not in first.get(s, ())] for s in engines]
     likeliest = sorted(

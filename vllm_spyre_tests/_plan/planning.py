@@ -1,7 +1,7 @@
 """Plan the engines that a run covers: backend x mode x model, and their variants.
 
-An engine's shapes are its sizes, such as context (`max_model_len`) and chunk
-(`max_num_batched_tokens`).
+A mode is a way of batching, such as chunked prefill. An engine's shapes are its sizes, such as
+context (`max_model_len`) and chunk (`max_num_batched_tokens`).
 """
 
 import itertools
@@ -68,7 +68,7 @@ def _sweep(
 ) -> Iterator[EngineSpec]:
     """Yield one offline engine for each architecture that the backend claims."""
     names = [*map(by_type.name_of, sorted(claimed_decoders(backend)))]
-    hybrids = claimed_decoders(backend, recurrent=True)  # their namesakes in the zoo only attend
+    hybrids = claimed_decoders(backend, recurrent=True)  # tiny-TYPE may have only attention
     names += [name for name, meant in by_type.rules()["aliases"].items() if meant in hybrids]
     available = [name for name in names if name in locate.BUILT_IN or locate.type_of(name)]
     for model in settings.as_if_named(backend, available) if available else ():
@@ -78,7 +78,10 @@ def _sweep(
 
 
 def extra_targets(specs: Sequence[EngineSpec], settings: Settings) -> Iterator[Target]:
-    """Yield what a pytest run adds to the plan: the rehearsals, and the source of each plugin."""
+    """Yield what a pytest run adds to the plan: the rehearsals, and the source of each plugin.
+
+    A rehearsal is a server that gets no sizes, and runs a card's code path on CPU.
+    """
     if settings.base_url:
         return
     purposes: dict[Backend, Purpose] = dict.fromkeys(settings.backends, "all tests")
@@ -127,7 +130,7 @@ def _max_prompt_tokens(prompt: str) -> int:
 def prompt_batches(prompts: Sequence[str], specs: Sequence[EngineSpec]) -> Iterator[list[int]]:
     """Yield the indices of the user's prompts, in one list for each test.
 
-    A prompt that may be too long for some model is alone, so that the others get a verdict.
+    A prompt that may be too long for some model is alone, so that the others are still judged.
     """
     decoders = (spec for spec in specs if spec.setup.kind == "decoder" and not spec.skip_reason)
     longest_by_engine: dict[str, int] = {}
@@ -213,7 +216,7 @@ def _short_names(entries: list[ModelEntry]) -> Iterator[str]:
     seen: Counter[str] = Counter()
     for entry in entries:
         last = entry.id.rstrip("/").rpartition("/")[2]
-        if entry.id.startswith(miniature.PREFIX):
+        if entry.id.startswith(miniature.PREFIX):  # `tiny:ID` is a shrunken copy of a model
             last = miniature.PREFIX + last.removeprefix(miniature.PREFIX)
         name = entry.name or re.sub(r"[^\w.-]", "_", last, flags=re.ASCII)
         seen[name] += 1
@@ -233,7 +236,7 @@ def _folder_to_read(settings: Settings, backend: Backend, entry: ModelEntry) -> 
         return None  # a generated model is made only if it is selected
     if entry.kind is None or entry.registered_shapes:
         return locate.fetch(entry.id, entry.revision, settings.model_dir, weights=False)
-    if entry.id in zoo.NAMES:
+    if entry.id in zoo.NAMES:  # the kit's small built-in models of many architectures
         return locate.on_disk(entry.id, None, None)
     if entry.id in settings.default_models and backend.runs_by_default:
         return None  # the default models hold no surprise there, and looking takes a second
@@ -284,7 +287,7 @@ def specs_of(
         if "context" not in entry.shapes.model_fields_set:
             shapes = shapes.but(context=_context_for(folder, shapes))
     if recurrent and entry.tests != "sweep" and "chunk" not in entry.shapes.model_fields_set:
-        # vLLM widens a block until it holds a state, and cuts chunks only at a block's edge.
+        # vLLM widens a block until it holds a recurrent state, and cuts chunks only at its edge.
         shapes = shapes.but(chunk=min(_HYBRID_CHUNK_FACTOR * shapes.chunk, shapes.context))
 
     modes = list(backend.modes_for(kind))

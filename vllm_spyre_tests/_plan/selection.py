@@ -1,21 +1,23 @@
 """Each test applies to some engines, and on each of them it runs by default, is slow, or skips.
 
-An id reads `test_setting[eager-chunked-tiny-llama-top_k-churn]`: the engine, and then the test's
-own parameters. A model that you name gets every test but the slow ones. For such a model, the tests
-of starts and switches are slow too.
+A slow test is left out unless `-m` names it. An id reads
+`test_setting[eager-chunked-tiny-llama-top_k-churn]`: the engine, and then the test's own
+parameters. A model that you name gets every test but the slow ones. For such a model, the tests of
+start-up and of switches (the plugin's variables and vLLM's flags) are slow too.
 
-On CPU, the default models run the whole suite in the last mode, which builds on the earlier modes.
-A test that would only repeat it in an earlier mode is slow there. That covers all of SmolLM2,
+On CPU, the default models run the whole suite in the last mode, which builds on the earlier ones.
+The modes are static batching, continuous batching, chunked prefill and prefix caching. A test that
+would only repeat the last mode's work in an earlier mode is slow there. That covers all of SmolLM2,
 `tiny-granite` in chunks or sharded, the tests that are known to fail in every mode, and most of
 `tiny-llama` in chunked mode. A backend's third dtype is slow too, except for the tests of the
-model's own code on models outside the zoo. Naming a model or a mode, on the command line or in a
-`models` list, turns that off. A default model whose architecture the backend does not claim is also
-slow.
+model's own code on models other than those with `tests = "architecture"`. Naming a model or a mode,
+on the command line or in a `models` list, turns that off. A default model whose architecture the
+backend does not claim is also slow.
 
-Where starts are costly, as on a card and on `rehearsal`, the suite's tests that need an engine of
-their own are slow. Sharded (tensor-parallel) engines then run in the last mode, offline at each
-size and through the server at the largest, unless you name the modes. Outside the last mode, the
-engines for LoRA and speculation are slow everywhere.
+Where starts are costly, as on a Spyre card and on `rehearsal` (the card's code path on CPU), the
+suite's tests that need an engine of their own are slow. Sharded (tensor-parallel) engines then run
+in the last mode, offline at each size and through the server at the largest, unless you name the
+modes. Outside the last mode, the engines for LoRA and speculation are slow everywhere.
 """
 
 from collections.abc import Sequence
@@ -68,7 +70,7 @@ class Test:
 
     @property
     def takes_input(self) -> bool:
-        """True if the test runs the user's prompts or scenarios."""
+        """True if the test runs the user's prompts or scenarios (files of timed requests)."""
         return bool(self.marks & {PROMPTS_MARKER, SCENARIOS_MARKER})
 
     @property
@@ -151,14 +153,15 @@ def select(test: Test, spec: Target, runxfail: bool = False) -> Selection:
 
 
 def _applies_to_plugin_source(test: Test, spec: Target) -> bool:
-    if PROMISES_MARKER in test.marks:
+    if PROMISES_MARKER in test.marks:  # it tries the models and sizes that the vendor lists
         return not spec.skip_reason and bool(spec.backend.promises())
     return "interface" in test.marks and not spec.is_rehearsal
 
 
 def _is_in_its_tier(test: Test, spec: EngineSpec) -> bool:
     """Say whether the test belongs to the model's tier, which is its setting `tests`."""
-    # The sweep runs only if `-m` names it. The default models get fuller tests instead.
+    # The sweep, one short test of each architecture, runs only if `-m` names it. The default
+    # models get fuller tests instead.
     if "sweep" in test.marks:
         return (
             spec.settings.sweep
@@ -203,8 +206,8 @@ def _why_skip(test: Test, spec: Target, runxfail: bool) -> str | None:
 def _is_under_the_device_start_limit(test: Test, spec: EngineSpec) -> bool:
     """Say whether `on_devices.py` decides if the default run starts this test's engine.
 
-    It does for the suite's tests of a default model, on an accelerator that the kit has fitted
-    itself to, as `native` does.
+    It does for the suite's tests of a default model, on an accelerator whose dtypes and sizes the
+    kit has found by trial, as on the backend `native`.
     """
     on_a_device = spec.backend.fits_itself and spec.backend.costly_starts and not spec.is_external
     return bool(on_a_device and spec.is_default and test.suite_file and not test.takes_input)
@@ -267,7 +270,7 @@ def _is_slow_for_the_tier(test: Test, spec: EngineSpec) -> bool:
 def _is_a_repeat(test: Test, spec: EngineSpec) -> bool:
     """Say whether the test only repeats a default model's checks in an earlier mode or third dtype.
 
-    `python -m faultbank --default-tier` shows that the tests which are left are enough.
+    `python -m faultbank --default-tier` plants faults, to show that the other tests are enough.
     """
     if not (spec.is_default and test.suite_file and spec.backend.hardware == "cpu"):
         return False

@@ -1,7 +1,11 @@
 """`EngineSpec` has all that is needed to start one engine, to choose its tests, and to judge it.
 
 An engine's shapes are its sizes: slots (`max_num_seqs`), context (`max_model_len`), chunk
-(`max_num_batched_tokens`) and pool (KV cache blocks). A bare engine is started without them.
+(`max_num_batched_tokens`), pool (KV cache blocks) and volume (a limit on batch times length). A
+bare engine is started without them. Its mode is its way of batching, such as chunked prefill.
+
+A backend that `fits_itself` lets the platform change the sizes. Its `swapped` dtypes and modes are
+those that the platform accepts and silently replaces.
 """
 
 import functools
@@ -52,7 +56,7 @@ _CAPABILITY_BY_MODEL_KIND = {
 
 
 class EngineHooks:
-    """What a feature can add to an engine. `_features/base.py` has the overview."""
+    """What a feature, such as LoRA, can add to an engine. `_features/base.py` has the overview."""
 
     def check_settings(self, model: Model) -> None:
         """Raise `UsageError` if the feature's keys in a model's configuration are wrong."""
@@ -86,7 +90,7 @@ class Checkpoint:
     """This is the `model_type`. It is empty if the plan did not need the files."""
     quantized: bool = False
     fp8: bool = False
-    """If true, the reference is the model's own FP8 weights, dequantised."""
+    """If true, the engine is compared with the model's own FP8 weights, dequantised."""
     float32: bool = False
     """True if the weights are stored in float32."""
 
@@ -207,8 +211,8 @@ class EngineSpec(Target):
     def takes_any_mode(self) -> bool:
         """True if the engine may run in another mode than the planned one.
 
-        The sweep of architectures needs that, since vLLM has no chunked prefill or no prefix cache
-        for some of them.
+        The sweep, which is one short test of each architecture, needs that, since vLLM has no
+        chunked prefill or no prefix cache for some of them.
         """
         return self.model.tests == "sweep" and self.backend.fits_itself and not self.settings.modes
 
@@ -293,7 +297,11 @@ class EngineSpec(Target):
 
     @property
     def unreadable(self) -> frozenset[Reading]:
-        """Workers in other processes are out of the kit's sight, which nobody has to declare."""
+        """The kit need not read these in the engine.
+
+        With several workers, that includes their Python dicts and lists ("containers") and their
+        memory and time ("usage"), since the workers are in other processes.
+        """
         inside_workers: tuple[Reading, ...] = ("containers", "usage") if self.ranks > 1 else ()
         return super().unreadable | {*self.model.unreadable, *inside_workers}
 

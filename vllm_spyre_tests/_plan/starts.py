@@ -1,10 +1,10 @@
-"""The suite tests how engines start, and a default run has only some of those starts.
+"""The tests of start-up each cost an engine, so a default run has only some of them.
 
 A bare engine gets its model and nothing else: no sizes, no dtype, and only the variables that
 choose the backend and its mode. The kit reads back what it chose, and sends a request that fills
 the whole context. It then repeats the start with each usual flag alone. The mode and dtype in such
-a test's id are those of the planned engine, and the report has the ones that ran. A model whose own
-sizes are too large for a test gets its `bare_args`.
+a test's id are those that the kit would otherwise have set, and the report has the ones that ran. A
+model whose own sizes are too large for a test gets the arguments in its setting `bare_args`.
 
 An engine may give less than the model declares or a flag asks for, but it must say so. Its log must
 have a line with the size's name and the new value, which is a warning or has a word such as
@@ -38,6 +38,7 @@ def suits(marks: frozenset[str], spec: EngineSpec) -> bool:
     """Say whether a test of starts or switches, with these markers, runs on this engine.
 
     Each such test costs a start, so it is kept from engines on which it would show nothing new.
+    A switch is a variable or flag that a test changes. The last mode builds on the other modes.
     """
     model = spec.model
     if spec.in_extra_dtype:
@@ -66,7 +67,8 @@ def _has_a_distinct_bare_start(spec: EngineSpec) -> bool:
 def is_slow(marks: frozenset[str], spec: EngineSpec) -> bool:
     """Say whether a test of starts or switches, with these markers, is slow on this engine.
 
-    Where starts are costly, the default run keeps only the bare start of a server with no flags.
+    A slow test is left out by default. Where starts are costly, the default run keeps only the bare
+    start of a server with no flags. A layout is one way of saving a model's files.
     """
     model, costly = spec.model, spec.backend.costly_starts
     if spec.server and spec.options.layout and not layouts.named(spec.options.layout).ambiguous:
@@ -105,7 +107,7 @@ def why_too_large(spec: EngineSpec, context: int) -> str | None:
     context = spec.engine_args.get("max_model_len", context)
     slots = spec.engine_args.get("max_num_seqs", _VLLM_DEFAULT_SLOTS)
     needs = {"its cache": contents.float32_cache_size(spec.folder, context * slots)}
-    if spec.setup.mode is Mode.CONTINUOUS and not spec.backend.fits_itself:
+    if spec.setup.mode is Mode.CONTINUOUS and not spec.backend.fits_itself:  # not `native`
         heads = contents.text_config(spec.folder).get("num_attention_heads", 1)
         needs["one prefill"] = 4 * context**2 * (2 * heads + 1)  # scores, their softmax, and a mask
     what, need = max(needs.items(), key=lambda pair: pair[1])

@@ -1,6 +1,7 @@
 """A switch is one of the plugin's environment variables, or one of vLLM's flags.
 
-To turn a switch is to start an engine with another value for it. A few engines turn them all.
+To turn a switch is to start an engine with another value for it. A few engines are enough to turn
+all the switches.
 
 The kit finds the plugin's variables in the table `environment_variables` of its `envs.py`. It turns
 each boolean, each list of choices, and each variable for which the backend declares values. It
@@ -10,8 +11,9 @@ that no test turned.
 
 The default run turns them all at once, offline and through the server. `-m switches` adds a few
 engines that cover every pair, one for each switch alone, and tensor parallelism, pooling and
-images. A switch with a known failure is only turned alone, so that it hides no other. If an engine may
-refuse a switch and does so by name, it is started again with the others.
+images. A switch with a known failure is only turned alone, so that it hides no other. If an engine
+is allowed to refuse a switch and its error names that switch, the engine is started again with the
+other switches.
 """
 
 import ast
@@ -51,7 +53,7 @@ class Turn:
 
 @functools.cache
 def variables_of(plugin: str) -> dict[str, tuple[str, ...]]:
-    """Return the variables in the plugin's `envs.py`, each with the other values that it shows."""
+    """Return the variables in the plugin's `envs.py`, each with its values but the default."""
     folder = None if plugin == "vllm" else package_folder(plugin)
     return inferred(folder / "envs.py") if folder else {}
 

@@ -14,8 +14,8 @@ from vllm_spyre_tests._records.recordings import PLUGIN_MODE
 Purpose = Literal["all tests", "the suite", "long prompts", "rehearsal", "vllm_runner"]
 """Why a target is in the plan.
 
-- If the user's prompts do not fit an engine's shapes, it serves only "the suite", and a larger one
-  serves the "long prompts".
+- If the user's prompts do not fit an engine's shapes (sizes such as `max_model_len`), it serves
+  only "the suite", and a larger one serves the "long prompts".
 - A "rehearsal" is on a backend that nobody has chosen. A default run adds it, to reach on CPU the
   code that only a device would run.
 - The fixture "vllm_runner" makes an engine for one test. That test derives no lengths from the
@@ -72,7 +72,7 @@ class Target:
 
     @property
     def unreadable(self) -> frozenset[Reading]:
-        """The backend or the user has declared that the kit cannot read these in an engine."""
+        """The backend or the user excuses the kit from reading these, such as `"metrics"`."""
         return frozenset(self.backend.unreadable)
 
     @property

@@ -1,4 +1,9 @@
-"""Make the engines that differ from the planned ones because a test asks for that."""
+"""Make the engines that differ from the planned ones because a test asks for that.
+
+Shapes are an engine's sizes: slots (`max_num_seqs`), context (`max_model_len`), chunk
+(`max_num_batched_tokens`), pool (KV cache blocks), volume (a limit on batch times length) and
+warmup (the batches that static batching compiles). A bare engine is started without them.
+"""
 
 import contextlib
 from collections.abc import Mapping
@@ -32,11 +37,11 @@ def with_options(
 
     If the backend or the model cannot give such an engine, `why_options_fail` has the reason.
     """
-    if not options.label:
+    if not options.label:  # no option is set
         return planned
     options = EngineOptions.model_validate(options.compact())  # equal options then compare equal
     backend, model, setup = planned.backend, planned.model, planned.setup
-    if name := options.layout:
+    if name := options.layout:  # load a small model whose files are saved in this way
         layout = layouts.named(name)
         model = model.but(
             id=layouts.PREFIX + name,
@@ -50,14 +55,14 @@ def with_options(
         planned = replace(planned, parent=planned.planned, checkpoint=checkpoint)
         setup = replace(setup, multimodal=layout.multimodal)
     shapes, missing = setup.shapes, None
-    if options.tight:
+    if options.tight:  # make the pool or the volume so small that a full batch exceeds it
         offered = backend.tight_shapes(setup)
         shapes = offered.get(options.tight, shapes)
         missing = None if options.tight in offered else f"way to make its {options.tight} tight"
     if options.off_grid:
         shapes = _off_the_grid(backend, replace(setup, shapes=shapes))
     if options.switch and options.switch not in backend.switches(setup):
-        missing = f"switch {options.switch}"
+        missing = f"switch {options.switch}"  # a named set of the plugin's variables
 
     # The model's sizes have become its shapes, and must not overrule those that the test asks for.
     shapes = shapes.but(**options.shapes)

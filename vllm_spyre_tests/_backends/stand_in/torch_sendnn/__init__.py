@@ -1,4 +1,4 @@
-"""A stand-in for the card's compiler, on the path of `rehearsal` engines and of nothing else.
+"""A stand-in for the Spyre card's compiler. Only engines of the backend `rehearsal` import it.
 
 It runs each graph on CPU with the card's rounding, and logs the graphs that it is handed.
 """
