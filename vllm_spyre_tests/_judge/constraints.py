@@ -14,6 +14,7 @@ from referencing import Registry
 from vllm_spyre_tests._records.constraints import Constraint
 
 MATCH_SECONDS = 2.0
+"""Matching one text may take this long, since a regex can backtrack without end."""
 _OPENINGS = {"object": "{", "array": "[", "string": '"'}
 _BEYOND_REPAIR = ("type", "additionalProperties", "maxItems", "maxProperties", "maxLength")
 """The schema keywords whose errors more text cannot repair in a value that is still open."""
@@ -24,7 +25,8 @@ _STRING = regex.compile(r'"(?:[^"\\]|\\.)*+"')
 def cpu_time_limit() -> Iterator[None]:
     """Raise `TimeoutError` after `MATCH_SECONDS` of processor time, if this is the main thread.
 
-    jsonschema matches patterns with `re`, which only a signal can stop.
+    In another thread there is no limit. jsonschema matches patterns with `re`, which only a signal
+    can stop.
     """
 
     def give_up(*_: object) -> None:
@@ -43,7 +45,7 @@ def cpu_time_limit() -> Iterator[None]:
 
 
 def violation(constraint: Constraint, text: str, whole: bool) -> str | None:
-    """Say how the text breaks the constraint, or return None. Unless `whole`, it is a prefix."""
+    """Say how the text breaks the constraint, or return None. Unless `whole`, more may follow."""
     if constraint.choice is not None:
         fits = any(c == text if whole else c.startswith(text) for c in constraint.choice)
         return None if fits else f"is not one of {list(constraint.choice)}"
@@ -81,26 +83,30 @@ def _has_text_after_json(text: str) -> bool:
 def _errors_of_prefix(validator: Any, text: str) -> list[Any]:
     """Return the schema errors of unfinished JSON that no continuation can repair.
 
-    The values that enclose the end of the text are still open.
+    The values that enclose the end of the text are still open: their closing bracket or quote has
+    not come.
     """
+    # The outline has a run of "s" for each closed string, so that brackets in strings do not count.
     outline = _STRING.sub(lambda string: "s" * len(string[0]), text)
     in_string = '"' in outline
     outline = outline.partition('"')[0]
     depth = sum(map(outline.count, "{[")) - sum(map(outline.count, "}]"))
+    # `last` is the string, number or word that the text ends in, if any.
     last = text[len(outline) :] if in_string else regex.split(r"[\s,:\[\]{}s]", outline)[-1]
     if not (depth or in_string) and any(
         word.startswith(text) for word in ("true", "false", "null", "-")
     ):
         return []
-    start = pydantic_core.from_json(text, allow_partial="trailing-strings")
+    parsed = pydantic_core.from_json(text, allow_partial="trailing-strings")
 
+    # `path` leads to the last value, through those that are open.
     path: list[str | int] = []
-    value = start
+    value = parsed
     while len(path) < depth and value and isinstance(value, dict | list):
         path.append(next(reversed(value)) if isinstance(value, dict) else len(value) - 1)
         value = value[path[-1]]  # type: ignore[index]
 
-    def is_final(error: Any) -> bool:
+    def is_beyond_repair(error: Any) -> bool:
         place = list(error.absolute_path)
         if place != path[: len(place)] or (len(place) == depth and not last):
             return True
@@ -113,4 +119,4 @@ def _errors_of_prefix(validator: Any, text: str) -> list[Any]:
             return False  # An exponent may yet make the number an integer.
         return error.validator in _BEYOND_REPAIR
 
-    return list(filter(is_final, validator.iter_errors(start)))
+    return list(filter(is_beyond_repair, validator.iter_errors(parsed)))

@@ -55,11 +55,12 @@ def check(
 ) -> Callable[[CheckFunction], CheckFunction]:
     """Declare a check, under its function's name. The function returns None if it does not apply.
 
-    `codes` are the codes that its findings may have, and `area` is the part of the engine that they
-    point at. A dict of codes gives each one its own area. The check answers "cannot tell" if one of
-    the observers that it `needs` could not read the engine. If `backends` is given, the check
-    applies only to those backends. Set `noisy` if the check compares logprobs with the limits: in
-    16 bits it then runs again, with each token's own noise measured, before a finding stands.
+    `codes` are the codes that its findings (the things that it finds wrong) may have, and `area` is
+    the part of the engine that they point at. A dict of codes gives each one its own area. The
+    check answers "cannot tell" if one of the observers that it `needs` could not read the engine:
+    each reads one thing, such as the scheduler. If `backends` is given, the check applies only to
+    those backends. Set `noisy` if the check compares logprobs with the limits: in 16 bits it then
+    runs again, with each token's own noise measured, before a finding stands.
     """
 
     def declare(function: CheckFunction) -> CheckFunction:

@@ -1,4 +1,4 @@
-"""The diagnosis names the area of the engine that a failure points at, if the findings show one.
+"""The diagnosis names the area of the engine that a failure points at, if the checks show one.
 
 - Model arithmetic: raw logprobs are wrong for a request with no settings, or a pooled result is.
 - Sampler: the logprobs are right up to the wrong token or draws, or they are right without the
@@ -8,8 +8,8 @@
 - Detokeniser, drafter, compiler, clean-up and metrics: the tokens are right, and only the text, the
   drafts, a late compilation, what is kept of ended requests, or a count is wrong.
 - Request handling: no token is wrong, but a refusal, an ending, a prompt or a server's reply is.
-- Deployment and control calls: all was right until a KV cache was loaded or a call was made, or the
-  work was not done where it should be.
+- Deployment and control calls (such as `sleep`): all was right until a KV cache was loaded or a
+  call was made, or the work was not done where it should be.
 - Start-up and interface: the engine does not start as asked, or the plugin does not fit vLLM.
 - Cannot tell: anything else.
 """
@@ -68,7 +68,9 @@ def _area(
     transcript: Transcript, judgement: Judgement, features: Sequence[JudgeHooks]
 ) -> tuple[Area, str]:
     """Return the area of the fault, and the reason for naming it."""
+    # A finding is one thing that is wrong, and its kind is its code up to the dot.
     kinds = {finding.kind for finding in judgement.findings}
+    # These requests had their logprobs or pooled results compared with Hugging Face's.
     measured = {trace.request for trace in judgement.traces if trace.errors}
 
     def plain(finding: Finding) -> bool:
@@ -76,7 +78,7 @@ def _area(
         asked = requests if finding.request is None else [requests[finding.request]]
         return not any(request.changes_logits for request in asked)
 
-    if judgement.findings[0].code in DIRECTIONS:
+    if judgement.findings[0].code in DIRECTIONS:  # One part of the model acts as if scaled.
         return "model arithmetic", "each error is within the noise, and together they point one way"
     if suspects := [d for f in features if (d := f.diagnose(transcript, judgement.findings[0]))]:
         first = min(suspects, key=lambda diagnosis: AREAS.index(diagnosis.area))

@@ -6,24 +6,26 @@ the part that it is in. The kit has a direction for each module with weights, fo
 head, and for each module in all layers at once. It finds them by the model's structure. For a
 pooling model they move the embedding or the score.
 
-**What is pooled.** The check applies to every engine that does not compute in float32. It takes the
-calibration's requests, which measure the engine's noise, and then the requests of the engine's
+**What is gathered.** The check applies to every engine that does not compute in float32. It takes
+the calibration's requests, which measure the engine's noise, and then the requests of the engine's
 tests as they pass, so a failure may rest on the tokens of earlier tests. Requests with an adapter,
 a grammar or beams are left out, as are repeated prompts and tests with a known failure of
 arithmetic. It stops at 160 requests. For a model of over 500 MB it stops at 4,096 positions, and
 takes no sequence of over 256 tokens.
 
-**The limit.** A direction fails if it explains 2% of the errors' sum of squares, and its scale
-exceeds the limit by 5 standard errors, or more with few requests. The limit is 2 to 4 units in the
-format's last place, growing with the engine's noise, and FP8 counts as 6 fraction bits. The limit
-doubles where all layers or the logits shrink, as they do when kernels truncate. What stays within
-those limits is taken out first.
+**The limit.** An error is the engine's number minus the reference's. A direction fails if it
+explains 2% of the errors' sum of squares, and its scale (by how much the part acts too large or too
+small) exceeds the limit by 5 standard errors, or more with few requests. The limit is 2 to 4 units
+in the number format's last place, growing with the engine's noise, and FP8 counts as 6 fraction
+bits. The limit doubles where all layers or the logits shrink, as they do when kernels truncate.
+What stays within those limits is taken out first.
 
 **The location.** A part is named if it explains 6% of the errors, and clearly more than any other.
 For a scale of over 25% it must explain half of them, and one of over 120% names nothing. If several
 layers fit alike, the finding lists them and names none. A norm and the part that it feeds look much
 alike, so a norm is named only if it alone explains nearly all of the error. The same method locates
-any other failure of arithmetic that the comparison part by part did not locate, also in float32.
+any other failure of arithmetic that a comparison of each part's hidden states did not locate, also
+in float32.
 
 **The cost.** Each request takes one forward pass and two backward passes, which give its error
 along every direction at once. Only if some direction stands out does the reference compute a few of
@@ -174,7 +176,7 @@ class Directions:
         return pool.results.setdefault(test, pool.latest)
 
     def locate(self, test: str, samples: Callable[[], Iterable[Sample]]) -> DirectionsResult | None:
-        """Locate the fault of a test that another check failed, without pooling its samples."""
+        """Locate the fault of a test that another check failed, without keeping its samples."""
         pool = self._pool
         if test not in pool.results and pool.searches < _MAX_SEARCHES:
             kept: dict[str, Sample] = {}
@@ -233,8 +235,8 @@ class Directions:
         """
         directions = self._reference.directions
         noise = self._noise(samples)
-        along, probes = np.stack([self._products(sample, noise) for sample in samples], 1)
-        lengths = np.square(probes).sum(0).clip(1e-30)
+        along, along_signs = np.stack([self._products(sample, noise) for sample in samples], 1)
+        lengths = np.square(along_signs).sum(0).clip(1e-30)
         total = sum(np.square(sample.weighted(sample.errors, noise)).sum() for sample in samples)
         scales, shares = along.sum(0) / lengths, along.sum(0) ** 2 / lengths / max(total, 1e-30)
         limits = np.array([*map(self._limit, directions, scales)])
@@ -300,7 +302,7 @@ class Directions:
 
 
 def sample_of(answer: Answer, query: Query) -> Sample | None:
-    """Return the answer's errors, or None if they cannot be pooled.
+    """Return the answer's errors, or None if this check cannot use them.
 
     `query` must hold only what the model reads.
     """

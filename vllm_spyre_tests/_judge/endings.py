@@ -22,7 +22,7 @@ def endings(answer: Answer, eos: Sequence[int]) -> list[Ending]:
     """Return the endings that the request's stops and `max_tokens` give these tokens.
 
     The text may leave out an unfinished last character. Stop strings are found only if the answer
-    has the reference's text.
+    has the text that Hugging Face's tokenizer gives.
     """
     request, tokens, expected = answer.request, answer.output.tokens, answer.expected or Expected()
     stops = {*request.stop_token_ids, *(() if request.ignore_eos else eos)}

@@ -1,4 +1,7 @@
-"""Measures of how far one token's reported logprobs are from the reference's."""
+"""Measures of how far one token's reported logprobs are from the reference's.
+
+The reference is Hugging Face's model. An answer is one output, and a step is one of its tokens.
+"""
 
 import math
 import statistics
@@ -41,8 +44,8 @@ def spread(answer: Answer, step: TokenStep) -> float:
     """Return the root mean square error of the top logprobs, scaled to a typical token's noise.
 
     A fault moves many logits at once, so this shows it better than the largest error does. Errors
-    are taken about their mean, since all share the normaliser's error. Weighted by probability they
-    must cancel, and what is left of that sum counts too.
+    are taken about their mean, since all share the error of the softmax's normaliser. Weighted by
+    probability they must cancel, and what is left of that sum counts too.
     """
     errors = dict(list(differences(answer, step).items())[:TOP])
     if not all(map(math.isfinite, errors.values())):
@@ -58,7 +61,7 @@ def spread(answer: Answer, step: TokenStep) -> float:
 
 
 def headline(answer: Answer, step: TokenStep, limits: Limits) -> float:
-    """Return the token's error by the measure that `Limits.headline` applies to."""
+    """Return the token's error by the measure that reports show beside the limit."""
     if limits.on_probability:
         return in_probability(answer, step)
     return spread(answer, step) if limits.relative else largest(answer, step) / step.noise_factor

@@ -1,4 +1,7 @@
-"""The `Evidence` that every check is given, and the `Result` that it returns."""
+"""The `Evidence` that every check is given, and the `Result` that it returns.
+
+The reference is Hugging Face's model, and a finding is one thing that a check found wrong.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -75,6 +78,7 @@ class Evidence:
 
     transcript: Transcript
     claims: Claims
+    """What the backend and the user say of the engine, such as its dtype and capabilities."""
     limits: Limits
     vocabulary: Vocabulary
     answers: Sequence[Answer]
@@ -85,7 +89,9 @@ class Evidence:
     decode: Callable[[Sequence[int]], str]
 
     def blind_to(self, *observers: Observation) -> "Result | None":
-        """Return a "cannot tell" result if one of these observers could not read the engine."""
+        """Return a "cannot tell" result if one of these observers could not read the engine. An
+        observer reads one thing in it, such as the scheduler.
+        """
         reasons = self.transcript.unreadable
         return next(
             (Result(reason=reasons[n], unreadable=n) for n in observers if n in reasons), None
@@ -119,7 +125,7 @@ class Result:
     """How many tokens the check could have failed."""
     findings: list[Finding] = field(default_factory=list)
     shares: dict[tuple[int, int] | None, float] = field(default_factory=dict)
-    """The share of a limit that each output used, by request and sample. None is all together."""
+    """Each output's worst value over its limit, by request and sample. None is all together."""
     reason: str = ""
     """Why the check cannot tell, if there is a particular reason."""
     ignored: tuple[str, ...] = ()

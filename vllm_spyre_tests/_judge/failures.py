@@ -1,4 +1,8 @@
-"""Turns findings into a failed verdict, with the message that a user reads."""
+"""Turns findings into a failed verdict, with the message that a user reads.
+
+A finding is one thing that a check found wrong. A recording is all that a test ran, and each of its
+transcripts is some requests with their outputs. The probe is a few plain requests after the test.
+"""
 
 from collections.abc import Sequence
 
@@ -54,11 +58,12 @@ def failed_on_transcript(
     """Return the verdict on a transcript with findings, with its diagnosis and location.
 
     `match` is the known failure that explains them, if any. `noise` holds the finding that the
-    engine is over the cap on noise.
+    engine is noisier than its number format explains. `directions_result` names the part of the
+    model that acts as if it were scaled.
     """
     kinds = list(dict.fromkeys(finding.kind for finding in failure.findings))
     diagnosis = diagnose(failure, recording.shapes, verdict.limits, features)
-    triage = recording.triage or Triage()
+    triage = recording.triage or Triage()  # This is what reruns on fresh engines showed.
     # The first line of the old evidence says why it could not tell, so it is dropped.
     if triage.area and diagnosis.area == "cannot tell":
         diagnosis = Diagnosis(area=triage.area, evidence=diagnosis.evidence[1:])

@@ -1,4 +1,7 @@
-"""The hooks by which a feature adds to a verdict. `_features/base.py` has the overview."""
+"""The hooks by which a feature adds to a verdict. `_features/base.py` has the overview.
+
+A transcript is some requests with all that came back, and a finding is one thing that is wrong.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -10,7 +13,9 @@ from vllm_spyre_tests._records.verdicts import Diagnosis
 
 
 class JudgeHooks:
-    """The hooks that the judge calls. They see only stored data, so they work under `judge` too."""
+    """The hooks that the judge calls. They see only stored data, so the command `judge` can run
+    them too.
+    """
 
     checks: Sequence[CheckFunction] = ()
     """The feature's own checks, each declared with `@check`. They see every transcript."""

@@ -1,4 +1,9 @@
-"""Matches findings with known failures. Each entry covers one wrong behaviour, and nothing else."""
+"""Matches findings with known failures. Each entry covers one wrong behaviour, and nothing else.
+
+A finding is one thing that a check found wrong, and a pick is the token that the engine chose. An
+entry has a condition, `when`, and a description of the wrong behaviour, `shows`. Both are defined
+in `_records/known_failures.py`.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -16,7 +21,7 @@ from vllm_spyre_tests._records.transcripts import EngineFacts, Output, Transcrip
 from vllm_spyre_tests._records.verdicts import Judgement
 
 _MAX_NEIGHBOURS = 64
-"""The cap on the requests that `as_if` tries as `other`, since each costs a reference query.
+"""The cap on the requests that `as_if` tries as `other`, since each needs Hugging Face's model.
 
 Leaving one out can only make a finding count as new.
 """
@@ -72,7 +77,7 @@ class KnownFailureMatcher:
         return None
 
     def _matching_config(self, judgement: Judgement) -> KnownFailure | None:
-        """Return the entry whose `config` gives a model by which the transcript has nothing new."""
+        """Return the entry with whose `config.json` values the outputs show no new fault."""
         rest = [known for known in self._recording.known_failures if not known.shows.config]
         for known in self._recording.known_failures:
             if not (known.shows.config and self._judge):
@@ -140,8 +145,8 @@ class KnownFailureMatcher:
         """
         history = self._history
         if not output:
-            companies = (history.company(transcript, out) for out in outputs_of(transcript))
-            return any(company.could_satisfy(when) for company in companies)
+            contexts = (history.company(transcript, out) for out in outputs_of(transcript))
+            return any(context.could_satisfy(when) for context in contexts)
         if not output.tokens:
             return history.company(transcript, output).could_satisfy(when)
         positions = range(len(output.tokens))

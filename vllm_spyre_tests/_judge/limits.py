@@ -6,9 +6,9 @@ They follow from the engine's precision and its measured noise, unless you give 
 distance from float64. Two right devices may differ in the last bit of a rotary frequency, and that
 error grows with the position. So past 1,024 tokens, an output that comes near the limit gets two
 more passes of the reference, with those bits moved. Its limit is then three times the drift that
-they show, if that is more. For `tiny-long` at 32,768 tokens that is about 6e-3: frequencies that
-are off by one bit (an error of 2.3e-3) pass, and those that are off by 4 parts in a million
-(3.6e-2) fail.
+they show, if that is more. For the built-in model `tiny-long` at 32,768 tokens that is about 6e-3:
+frequencies that are off by one bit (an error of 2.3e-3) pass, and those that are off by 4 parts in
+a million (3.6e-2) fail.
 
 **16 bits and FP8.** The limits are in units that are measured:
 
@@ -24,9 +24,10 @@ are off by one bit (an error of 2.3e-3) pass, and those that are off by 4 parts 
 
 In those units, one token may be off by 5, or by more with fewer than 20 logprobs, and one logprob
 by 15. The mean error may be 2, and more for few tokens. That holds from any token to the end of its
-request, and over all the requests of a scenario. A pooled result may be off by 8. The scale itself
-may be 4. The slope of the logits may be off by 1 to 4 units in the format's last place, growing
-with the scale, and twice that downwards, plus 6 to 10 standard errors.
+request, and over all the requests that a test sends together. A pooled result may be off by 8. The
+scale itself may be 4. The slope of the logits (the fraction by which all of them are too large) may
+be 1 to 4 units in the format's last place, growing with the scale, and twice that downwards, plus 6
+to 10 standard errors.
 
 A trained model gathers its rounding errors in a few logits. That widens the limits on a token and a
 logprob by up to 2.5 times, and the limit on the mean by up to 1.44. Kernels that truncate where
@@ -38,10 +39,10 @@ a median. This covers routers that choose with `topk`, which PhiMoE's does not.
 
 The cap on the scale holds on every backend. A noisier engine fails, and the message has the line of
 configuration, `tolerance.noise`, that accepts its noise for that model. A vendor's own limits, such
-as those of `sendnn`, hold beside the kit's limits and never in their place. A vendor's limit on
-probability applies to the token that a greedy request picks, unless the format alone explains its
-error. Quantised weights other than FP8 on a 16-bit backend, and 16-bit transcripts of format 1,
-have no calibration, and get the largest scale.
+as those of the Spyre card's backend `sendnn`, hold beside the kit's limits and never in their
+place. A vendor's limit on probability applies to the token that a greedy request picks, unless the
+format alone explains its error. Quantised weights other than FP8 on a 16-bit backend, and 16-bit
+runs that were stored in format 1, have no calibration, and get the largest scale.
 
 In FP8 the unit of the slope is that of 5 fraction bits. If the limits would hide a mean error of 1,
 logits that are 25% off, or an embedding that is off by 0.5, no test counts as passed, and the run
@@ -71,7 +72,7 @@ TOKEN_FACTOR, _MEAN_FACTOR, _POOLING_FACTOR = 5.0, 2.0, 8.0
 SINGLE_LOGPROB_FACTOR = 3.0
 """The limit on a single logprob, as a multiple of the limit on a token's root mean square."""
 _MIN_NOISE_RATIO, _MAX_NOISE_RATIO = 0.7, 4.0
-"""The engine's noise is taken to lie between these multiples of its format's."""
+"""The engine's scale, or noise ratio, is taken to lie between these numbers."""
 _USUAL_NOISE_RATIO = 1.2
 """The noise ratio of an engine that rounds every operation to nearest."""
 _WORST_IF_EVEN, _MAX_ROUGHNESS = 4.0, 2.5
@@ -155,7 +156,8 @@ def ulp_error(precision: Precision, noise_ratio: float, max_ulps: float) -> floa
 def _explicit_limits(claims: Claims, kind: Kind) -> Limits | None:
     """Return the limits that the user or the job's environment has set, which replace all others.
 
-    The job's limit replaces them only if the engine runs other weights than the reference.
+    The job's limit, from an environment variable, replaces them only if the engine runs other
+    weights than the reference.
     """
     given = claims.tolerance
     if kind in POOLING_KINDS:

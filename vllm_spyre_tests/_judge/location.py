@@ -1,19 +1,24 @@
 """The kit compares the engine's model with the reference part by part, to find the first wrong one.
 
-It names a part only if the comparison shows it to be wrong.
+The reference is Hugging Face's model. Each of its parts is given the hidden state that the engine's
+part got, so an error does not pile up. A part is named only if its output is off by more than five
+times what rounding alone does to it in the reference.
 
-Each part's limit is five times what rounding alone does to it in the reference. `attention`, `mlp`
-and `norm` are children of a layer, and experts are an `mlp`. `mixer` is a recurrent layer, and
-`residual` is the code between two parts. `embedding` is anything before the first layer, and `head`
-anything after the final norm, such as the choice of the row to sample from. Layers and positions
-count from 0, and a position counts the prompt and then the answer.
+`attention`, `mlp` and `norm` are children of a layer, and experts are an `mlp`. `mixer` is a
+recurrent layer, and `residual` is the code between two parts. `embedding` is anything before the
+first layer, and `head` anything after the final norm, such as the choice of the row to sample from.
+Layers and positions count from 0, and a position counts the prompt and then the answer.
 
 In 16 bits a small fault can show in many tokens' logprobs, and in no single part. In 16 bits an
-`mlp` with experts is also not named for a few wrong positions, because near ties explain those.
-Parts are paired by the order of their calls, which works for FMS and for vLLM's own decoders in the
-zoo, also with tensor parallelism. The pairing does not work for a compiled model, nor for images,
-pooling models, encoder-decoders, pipelines and transferred caches. In those cases, and for a small
-fault, the location comes from the [directions](#directions) of the errors, and has no position.
+`mlp` with experts is also not named for a few wrong positions, because rounding may choose either
+of two experts that nearly tie.
+
+Parts are paired by the order of their calls. That works for IBM's Foundation Model Stack (FMS), the
+model code of the Spyre plugins, and for vLLM's own decoders among the kit's small built-in models,
+also with tensor parallelism. It does not work for a compiled model, nor for images, pooling models,
+encoder-decoders, pipeline parallelism and transferred KV caches. In those cases, and for a small
+fault, the kit matches the errors with [directions](#directions): how the logits would move if one
+part were scaled. Such a location has no position.
 """
 
 import math
@@ -21,7 +26,7 @@ import math
 from vllm_spyre_tests._records.locations import Comparison, ErrorMap, Location, Triage
 
 _COLUMNS = 64
-"""The most columns that the report's map of errors has. Each covers a run of positions."""
+"""The most columns that the report's map of errors has. Each covers adjacent positions."""
 
 
 def located(comparison: Comparison) -> Triage:
@@ -43,7 +48,8 @@ def located(comparison: Comparison) -> Triage:
 def _first_wrong(comparison: Comparison) -> tuple[Location | None, str]:
     """Return the first wrong part, or None if there is none or its inputs may be at fault.
 
-    The second value gives the reason.
+    The second value gives the reason. A stage is one part, and its `shares` are its error at each
+    position, divided by its limit.
     """
     stage = next((stage for stage in comparison.stages if stage.first_wrong is not None), None)
     position = stage.first_wrong if stage else None
@@ -58,7 +64,7 @@ def _first_wrong(comparison: Comparison) -> tuple[Location | None, str]:
             f"not located: {missing or 'no part by itself is off by more than its rounding'}",
         )
     location = Location(layer=stage.layer, part=stage.part, position=position)
-    if comparison.given_position:
+    if comparison.given_position:  # The engine gave its model a wrong position id.
         right, given = comparison.given_position
         return None, (
             "attention is right for the positions that it got, so the fault is in its inputs: "
@@ -82,6 +88,7 @@ def _error_map(comparison: Comparison) -> ErrorMap:
     run = math.ceil(length / _COLUMNS)
     rows: dict[str, list[float]] = {}
     for index, stage in enumerate(comparison.stages):
+        # The first two stages are the embedding and the code that follows it.
         outside = "embedding" if index < 2 else "head"
         name = outside if stage.layer is None else f"layer {stage.layer}"
         worst = [max(stage.shares[start : start + run]) for start in range(0, length, run)]

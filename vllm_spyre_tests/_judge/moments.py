@@ -23,7 +23,7 @@ _LONGEST_DRAFT = 8
 
 
 def engine_facts(shapes: Shapes, facts: EngineFacts) -> SimpleNamespace:
-    """Return what a condition reads as `engine`: the sizes, and the facts that were read back."""
+    """Return what a condition reads as `engine`: its sizes, and what it says about itself."""
     source = {
         name: shapes if name in conditions.SIZES else facts for name in conditions.ENGINE_FACTS
     }
@@ -120,6 +120,7 @@ class History:
     def __init__(self, transcripts: Sequence[Transcript], engine: SimpleNamespace) -> None:
         self._engine = engine
         self.views: list[SimpleNamespace] = []
+        """A view is one sample of a request, as `request_facts` gives it."""
         self._phases: dict[tuple[int, int], list[tuple[Output, SimpleNamespace]]] = defaultdict(
             list
         )
@@ -138,6 +139,7 @@ class History:
         self._used = frozenset().union(*(view.given for view in self.views))
 
     def company(self, transcript: Transcript, output: Output) -> RequestContext:
+        """Return this output's request, with the requests around it."""
         own_view = self._views[id(transcript), output.request, output.sample]
         phase = self._phases[id(transcript), own_view.phase]
 

@@ -1,13 +1,14 @@
 """The judge runs the kit's own checks, and any that another package or a conftest declares.
 
 Declare a check in your backend's module, or in a module that your package names under the entry
-point `vllm_spyre_tests.checks`. A test's stored recording lists the added checks that apply to it.
-`judge` runs them where that package is installed, and elsewhere calls the test inconclusive. A
-check in a `conftest.py` works for the live run alone, and a known failure cannot name its codes. A
-check that raises, or gives a code that it did not declare, fails the test.
+point `vllm_spyre_tests.checks`. A test's stored run lists the added checks that apply to it. The
+command `judge` runs them where that package is installed, and elsewhere calls the test
+inconclusive. A check in a `conftest.py` works for the live run alone, and a known failure cannot
+name its codes. A check that raises, or gives a code that it did not declare, fails the test.
 
-A check may need any of the observers that `Observation` lists, such as `"scheduler"`, `"pool"`,
-`"containers"`, `"metrics"` and `"cache_hits"`.
+An observer reads one thing inside a running engine. A check may need any that `Observation` lists,
+such as `"scheduler"`, `"pool"` (KV cache blocks), `"containers"` (the sizes of dicts and lists),
+`"metrics"` and `"cache_hits"`.
 """
 
 import functools
@@ -42,7 +43,7 @@ def added() -> dict[str, Declared]:
 
 
 def codes(features: Sequence[JudgeHooks]) -> list[str]:
-    """Return every code that a finding can have."""
+    """Return every code by which a failure can be named, such as `logprob.mean`."""
     every = (built_in(features) | added()).values()
     return [*{code: None for declared in every for code in declared.codes}, *CODES_OF_NO_CHECK]
 

@@ -1,6 +1,7 @@
 """Fits an engine's errors to the directions of a model's parts, by least squares.
 
-A direction is the way the logits move when one part is scaled. `directions.py` has the overview.
+An error is the engine's number minus Hugging Face's, and a direction is the way the logits move
+when one part is scaled. A scale of 0.02 means 2% too large. `directions.py` has the overview.
 """
 
 from collections import defaultdict

@@ -3,9 +3,10 @@
 The model is written from vLLM's documented semantics.
 
 Each logprob is known to lie in a range. Those that the engine reported are exact, however coarse
-its arithmetic. The others are the reference's, give or take the limit. So every cut-off (`top_k`,
-`top_p`, `min_p`) yields two sets: tokens that are surely kept, and tokens that possibly are. The
-engine's token is right if some logprobs within the ranges would have given it.
+its arithmetic. The others are those of the reference (Hugging Face's model), give or take the limit
+on a logprob's error. So every cut-off (`top_k`, `top_p`, `min_p`) yields two sets: tokens that are
+surely kept, and tokens that possibly are. The engine's token is right if some logprobs within the
+ranges would have given it.
 
 In 16 bits the suite therefore asks for up to 300 logprobs, which is all of a tiny model's, and over
 HTTP for 20. If an engine changes logprobs before it reports them, as vLLM's V0 does, the kit uses
@@ -32,7 +33,9 @@ _EXACT = 1e-4
 _SUM_ERROR = 1e-5
 """What float32 leaves uncertain in a running sum of probabilities."""
 _MAX_SHARP_SLACK = 0.2
-"""A draw is sharp if the logs of its highest and lowest total mass are closer than this."""
+"""A draw is sharp (closely known) if the logs of its highest and lowest total mass are closer than
+this.
+"""
 _choices_cache: weakref.WeakKeyDictionary[Answer, list["Choice"]] = weakref.WeakKeyDictionary()
 
 
@@ -54,11 +57,12 @@ class Choice:
     """The sampler's view of one step."""
 
     pick: int
-    """The token that the settings pick, or the likeliest one if the draw cannot be replayed."""
+    """The token that the settings pick, or the likeliest one if no seed predicts the draw."""
     allowed: bool
     """True if the engine's token could be right."""
     decisive: bool
-    """True if only one token could be right, or, for a draw without replay, some could not."""
+    """True if only one token could be right, or, for a draw that no seed predicts, some could not.
+    """
     draw: Draw | None = None
 
 
@@ -330,7 +334,7 @@ def _choice(evidence: Evidence, answer: Answer, step: TokenStep) -> Choice:
     if limits.probability and not (
         limits.logprob or step.reported or answer.request.changes_logits
     ):
-        # Only probabilities are promised, so they decide what a tie is.
+        # Only probabilities have a limit, so they decide what a tie is.
         lead = math.exp(right[choice.pick]) - math.exp(right[step.token])
         if step.token in step.expected.top(5) and lead <= 2 * limits.probability:
             return replace(choice, allowed=True)

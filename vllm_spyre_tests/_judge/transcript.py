@@ -1,7 +1,9 @@
 """Judges one transcript: gathers the evidence, and puts it to every check.
 
 A transcript holds some requests and the engine's outputs for them. The reference is Hugging Face's
-model. A rounding pass runs it with random rounding, to measure how noisy each token is.
+model. A rounding pass runs it with random rounding, to measure how noisy each token is. The
+calibration is a transcript of short requests, which measures the engine's own noise. A finding is
+one thing that is wrong, and a share is an error divided by its limit.
 """
 
 import functools
@@ -126,7 +128,7 @@ class Judge:
         return Directions(self.pool, self._reference, self._claims.computes_in, self.limits)
 
     def samples(self, transcripts: Iterable[Transcript]) -> Iterator[Sample]:
-        """Yield the errors of the transcripts' outputs, for the check of directions."""
+        """Yield the errors of the transcripts' outputs, to see if one part acts as if scaled."""
         for answer in (
             a for transcript in transcripts for a in self._answers(transcript, self.limits)
         ):
@@ -295,7 +297,7 @@ class Judge:
         return self._compared(pairs, self.limits)
 
     def _undeclared(self, request: Request, output: Output) -> Answer:
-        """Return the answer to a request for weights that the backend does not declare.
+        """Return the answer to a request for weights (LoRA) that the backend does not declare.
 
         It is compared with the base model if the engine ignored those weights, and otherwise with
         nothing.

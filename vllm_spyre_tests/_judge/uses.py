@@ -1,6 +1,9 @@
 """Works out what a test showed of each row of the support matrix.
 
-A row is a feature, such as `chunked_prefill`. It counts only where it took effect.
+A row is a feature, such as `chunked_prefill`. It counts only where it took effect. A `Use` says
+what came of the features that met in one request. A scenario is a list of the test's own requests,
+and a probe is the plain requests after it. An inspection needs no request, and looks at the log or
+the shutdown.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -13,7 +16,7 @@ from vllm_spyre_tests._records.transcripts import Output, Transcript
 from vllm_spyre_tests._records.verdicts import Verdict
 
 _KINDS_OF_NO_ROW = {"growth", "metrics", "blocks"}
-"""Findings of these kinds leave every answer right, so they count against no row."""
+"""Failures of these kinds leave every answer right, so they count against no row."""
 _ROWS_BY_INSPECTION = {"shutdown": ("shutdown", "control"), "log": ("resources",)}
 
 

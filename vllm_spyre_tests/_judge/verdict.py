@@ -1,6 +1,7 @@
 """Turns a test's recording, which holds all that the test ran, into its verdict.
 
-A live run and the command `judge` both come through here. Besides the test's own transcripts, a
+A live run and the command `judge` both come through here. A transcript is some requests with all
+that came back, and a finding is one thing that is wrong. Besides the test's own transcripts, a
 recording may have a calibration, which measures the engine's noise, and a probe: a few plain
 requests after the test, which go wrong if it left something behind.
 """
@@ -43,7 +44,8 @@ def verdict_of(
 ) -> Verdict:
     """Return the test's verdict.
 
-    Without a judge the test is only recorded, and fails only on what needs no reference.
+    Without a judge the test is only recorded, and fails only on what needs no reference (Hugging
+    Face's model).
     """
     try:
         return verdict_or_raise(recording, judge, features)
@@ -149,7 +151,11 @@ def _judged(recording: Recording, verdict: Verdict, judge: Judge) -> Verdict:
 def _with_directions(
     recording: Recording, verdict: Verdict, judgements: list[Judgement], judge: Judge
 ) -> Verdict:
-    """Add the check that pools the errors of an engine's tests. This test has passed all others."""
+    """Add the check of directions, for a test that has passed all other checks.
+
+    A direction is how the logits would move if one part of the model were scaled. The check looks
+    for one in the errors of all the engine's tests so far.
+    """
     kind = recording.weights.kind if recording.weights else "decoder"
     if hides_a_gross_fault(verdict.limits, kind):
         reason = "the engine is so noisy that its limits would hide a gross fault"
@@ -192,12 +198,13 @@ def _with_directions(
 def _locate_by_directions(
     recording: Recording, judge: Judge, failure: Judgement
 ) -> DirectionsResult | None:
-    """Locate wrong arithmetic by the directions of its errors, if hooks have not shown where."""
+    """Locate wrong arithmetic by the directions of its errors, unless hidden states located it."""
     claims, hooked = recording.claims, recording.triage and recording.triage.errors
     if not any(finding.kind in ("logprob", "vector") for finding in failure.findings):
         return None
     if hooked and any(share > 1 for row in hooked.rows.values() for share in row):
         return None
+    # Without `own_weights`, the reference has another checkpoint than the engine.
     if not claims.own_weights or any(k.is_of_arithmetic for k in recording.known_failures):
         return None
     transcripts = [
@@ -241,7 +248,7 @@ def _undeclared_unreadable(recording: Recording, verdict: Verdict) -> list[Readi
 
 
 def _with_inspections(recording: Recording, verdict: Verdict) -> Verdict:
-    """Add the inspections, which need no request, to the verdict on the transcripts, if any."""
+    """Add the inspections, such as of the plugin's source or the log, which need no request."""
     if verdict.outcome == "failed":
         return verdict
     known, inspections = KnownFailureMatcher(recording), recording.inspections
@@ -327,7 +334,7 @@ def _why_inconclusive(recording: Recording, verdict: Verdict) -> str | None:
     scenarios = [
         transcript for transcript in recording.transcripts if transcript.role == "scenario"
     ]
-    if not scenarios:
+    if not scenarios:  # A baseline only shows what happens without the setting under test.
         return "the test ran only baselines"
     outputs = [(t.requests[output.request], output) for t in scenarios for output in t.outputs]
     if not any(output.tokens or output.vector or request.refused for request, output in outputs):

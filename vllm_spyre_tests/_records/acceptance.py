@@ -1,4 +1,7 @@
-"""Advice with the line of configuration by which a user accepts what would otherwise fail a run."""
+"""Advice with the line of configuration by which a user accepts what would otherwise fail a run.
+
+`hardware` names the configuration's section for the device, such as `cpu` or `spyre`.
+"""
 
 import json
 import math
@@ -19,11 +22,13 @@ def advice_to_accept_refusal(hardware: str, subject: str) -> str:
 
 
 def advice_to_accept_unreadable(hardware: str, names: Iterable[str]) -> str:
+    """Advise how to accept that the kit cannot read these things, such as the scheduler."""
     line = f"hardware.{hardware}.unreadable = {_quoted(sorted(names))}"
     return _advice("To run without those checks", line)
 
 
 def advice_to_retire_failures(ids: Iterable[str]) -> str:
+    """Advise how to turn off these known failures, whose tests now pass."""
     return _advice("If you have fixed that", f"retired_failures = {_quoted([*dict.fromkeys(ids)])}")
 
 

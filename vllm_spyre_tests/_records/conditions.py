@@ -1,16 +1,20 @@
 """The conditions of a known failure are Python expressions, which can only read facts.
 
 `when` is about one request at one of its tokens. It may call `any`, `all`, `len`, `min`, `max`,
-`sum`, `abs`, `set` and `ceil`. An expression that raises covers nothing. `when` reads these names:
+`sum`, `abs`, `set` and `ceil`. An expression that raises excuses no failure. `when` reads these
+names:
 
 - `request` is the request, and `position` is the index of its generated token.
-- `others` are the other requests of its phase, and `batch` those that ran in the same step.
+- `others` are the other requests of its phase (a group that ends before the next is sent), and
+  `batch` those that ran in the same step.
 - `joined` and `left` are the requests that began or ended since its previous token. `gone` are
   those that have ended by now, and `earlier` are the test's requests that began before it.
 - `preempted` says whether the request has been preempted. `draft` is the length of the wholly
   accepted draft before this token, or 0.
 - `used` has the names of the fields that any request of the test sets.
-- `role` is `scenario`; or `baseline`, `calibration` or `probe`; or `workload` while one is drawn.
+- `role` is `scenario` for the test's own requests, `baseline` for a run without the setting under
+  test, `calibration` for those that measure noise, and `probe` for the plain ones after a test. It
+  is `workload` while random requests are being chosen.
 - `engine` has `slots` (`max_num_seqs`), `context` (`max_model_len`), `block`, `chunk`
   (`max_num_batched_tokens`), `pool` (KV cache blocks), `window`, `adapter_slots` (`max_loras`),
   `speculates`, `multimodal` and `model_runner_v2`.
@@ -19,11 +23,11 @@ A request has the fields of `Request`, with `images` as a count. It also has its
 `tokens` that it got, its `cached_tokens`, the number of `chunks` that its prompt took, the `blocks`
 that it needs in full, and the names of the fields that it sets as `given`.
 
-A wrong pick is covered if `when` holds at that token. A wrong logprob stays in the KV cache, so it
-is covered if `when` has held at any token up to it. For a crash, and over HTTP, the steps are not
-known, and every neighbour counts as having joined, run and left. Random workloads keep out of each
-`when` in the same cautious way: a request that could meet one runs alone, or loses the fields that
-the expression names.
+A wrongly picked token is covered if `when` holds at that token. A wrong logprob stays in the KV
+cache, so it is covered if `when` has held at any token up to it. For a crash, and over HTTP, the
+steps are not known, and every neighbour counts as having joined, run and left. Random workloads
+keep out of each `when` in the same cautious way: a request that could meet one runs alone, or loses
+the fields that the expression names.
 """
 
 import ast
@@ -52,7 +56,7 @@ _FUNCTIONS = {f.__name__: f for f in (any, all, len, min, max, sum, abs, set, ma
 
 
 class CannotEvaluate(Exception):
-    """An expression raised. Its known failure then covers nothing."""
+    """An expression raised. Its known failure then excuses nothing."""
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """The parts of a model that the reference can scale, to see what a fault in each would do.
 
-Each such change moves the logits in its own direction. The judge looks for those directions in an
-engine's errors.
+A direction is the way that the logits of the reference (Hugging Face's model) move when one part is
+scaled. The judge looks for those directions in an engine's errors.
 """
 
 import re

@@ -18,7 +18,7 @@ CERTAIN = 1e6
 
 class Query(Record):
     """A question to the reference: the parts of one output that affect its answer. A query holds no
-    limit.
+    limit on errors.
     """
 
     request: Request
@@ -50,7 +50,9 @@ class ExpectedToken(Record):
     tail: tuple[tuple[float, int], ...] = ()
     """For a sampled token, the unlisted ids in groups, with each group's mean logprob and size."""
     seed_noise: tuple[float, ...] = ()
-    """For a seeded token, the log of each listed id's exponential noise."""
+    """For a seeded token, the log of the exponential noise that the sampler draws for each listed
+    id.
+    """
     legal: tuple[int, ...] = ()
     """The listed ids that every implementation of the request's grammar allows."""
     piece: str = ""
@@ -92,7 +94,7 @@ class Rounding(Record):
     worst: float = 0.0
     """The largest error of a logprob. For a whole model, one token in 50 exceeds this."""
     across_ties: "Rounding | None" = None
-    """For a model with experts, these measures when routes that nearly tie often go the other way.
+    """For a model with experts, the same measures from passes in which routers flip near ties.
     """
 
     @property

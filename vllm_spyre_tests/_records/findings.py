@@ -10,7 +10,7 @@ check's description:
 - `logprob.direction` and `vector.direction` say that a part of the model acts as if it were scaled.
 - `schedule.limit` is about `max_num_seqs` or the token budget, and `schedule.volume` about batch
   size times length. With `schedule.padding`, only the sequence that reaches furthest into its last
-  block exceeds the volume.
+  block exceeds that limit.
 - `draft.accepted` and `draft.rejected` show that a drafter proposed another token than the
   reference's. With `draft.missing` it drafted under half as much.
 - `start`, `mode` and `crash` say that the engine did not start, is not the one asked for, or died.
@@ -18,13 +18,14 @@ check's description:
   request, and with `hang.overrun` it never ends one. The tokens that came before are still judged.
 - `interface.import`, `interface.name`, `interface.override` and `interface.call` say that the
   plugin does not fit the installed vLLM.
-- `promise.refused` and `promise.size` say that a model which the plugin lists is refused, or gets
-  other sizes. With `size.silent` an engine gives less than was asked for, and does not say so.
+- `promise.refused` and `promise.size` say that a model which the plugin lists as supported is
+  refused, or gets other sizes than the listed ones. With `size.silent` an engine gives less than
+  was asked for, and does not say so.
 - `shutdown.status`, `shutdown.hang` and `shutdown.survivor` say that the engine ended with an
   error, did not end, or left a process. `traceback.start`, `traceback.run` and
   `traceback.shutdown` say that the log of a healthy engine has one.
 - `assertion` says that an `assert` of the test itself failed. With `error`, the test, a check or
-  the reference raised.
+  the reference (Hugging Face's model) raised.
 """
 
 from vllm_spyre_tests._base.record import Record
@@ -46,7 +47,7 @@ _BY_AREA: dict[Area, tuple[str, ...]] = {
     ),
 }
 CODES_OF_NO_CHECK = {code: area for area, codes in _BY_AREA.items() for code in codes}
-"""The area of each code that no check declares. Each check declares its own codes."""
+"""For each code that no check declares, the part of the engine that it points at."""
 LEAK = "leak"
 """A verdict gives this kind to whatever is found in the probe, the plain requests after a test."""
 _OUTPUT_KINDS = ("logprob", "token", "length", "finish", "distribution")
@@ -74,7 +75,8 @@ class Finding(Record):
     prompt_position: int | None = None
     """The index of the prompt's token, for `logprob.prompt`."""
     words: str = ""
-    """The engine's own words: its exception, its refusal, or the name of its container or metric.
+    """The engine's own words: its exception, its refusal, or the name of a metric or of a dict or
+    list that grew.
     """
     got: str | int | tuple[int, ...] | None = None
     expected: str | int | tuple[int, ...] | None = None
@@ -83,7 +85,7 @@ class Finding(Record):
     """
     error: float = 0.0
     """For a wrong logprob, this is the largest error in its output. For `schedule.volume`, it is
-    the most tokens by which a sequence of any step exceeds its share.
+    the most tokens by which a sequence of any step exceeds the limit divided by the batch size.
     """
 
     @property

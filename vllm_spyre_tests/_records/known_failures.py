@@ -5,11 +5,11 @@ shows them as the failures that they are. A fault with two behaviours gets two e
 `id`. The summary has a notice for a pattern that matches no test, and for a plugin, hardware or
 model that the kit does not find.
 
-The engine is restarted after a test whose entry is a leak, a crash or a hang, so that what the
-fault leaves behind reaches no other test. After any other entry, or one that is for every test and
-is no leak, the engine is checked with a few plain requests (the probe) and kept. Where starts are
-costly it is also kept, and a test whose known failure is a leak, a crash or a hang is skipped,
-unless `--runxfail` is given.
+The engine is restarted after a test whose entry is a leak (a fault that spoils later requests), a
+crash or a hang, so that what the fault leaves behind reaches no other test. After any other entry,
+or one that is for every test and is no leak, the engine is checked with a few plain requests (the
+probe) and kept. On hardware where a start is costly the engine is also kept, and a test whose known
+failure is a leak, a crash or a hang is skipped, unless `--runxfail` is given.
 
 An entry in format 1, with `plugin` and `findings` at its top, is translated as it is read. Its
 `message` and `symptom` still match the kit's own wording, which may change, so rewrite them as
@@ -110,18 +110,19 @@ class Shows(Record):
     """The wrong behaviour. A finding must fit every key that is given."""
 
     findings: tuple[str, ...]
-    """The codes of the findings, or whole kinds. With `leak`, the fault outlasts its test, and may
-    show in the probe.
+    """The codes of the findings (what the checks found wrong), or whole kinds, such as `logprob`
+    for `logprob.mean`. With `leak`, the fault outlasts its test, and may show in the probe.
     """
     words: _Texts = ()
-    """One of these texts is in the engine's exception or refusal, or in the name of its container
-    or metric.
+    """One of these texts is in the engine's exception or refusal, or in the name of a metric or of
+    a dict or list that grew.
     """
     message: _Texts = ()
     """Each of these texts is in the kit's message. Only the migration from format 1 sets this."""
     such_that: FindingExpression | None = None
     """An expression about the finding's `position` and `prompt_position`, the `got` and
-    `expected` of a wrong text, prompt or number, and the `error` of logprobs or of a volume.
+    `expected` of a wrong text, prompt or number, and the `error` of logprobs, or the tokens by
+    which a batch exceeds its limit on size times length.
     """
     as_if: dict[Annotated[str, _one_of(SETTINGS, "setting")], NeighbourExpression] = {}
     """The wrong token is the right one for a request with these settings. Each value is an
@@ -152,7 +153,9 @@ class Shows(Record):
 
 
 class KnownFailure(Record):
-    """One wrong behaviour of a released package. Entries with one id are retired together."""
+    """One wrong behaviour of a released package. Entries with one id are retired (turned off)
+    together.
+    """
 
     id: str
     reason: str

@@ -15,12 +15,15 @@ Area = Literal[
     "clean-up",
     "metrics",
     "start-up",
-    "interface",
-    "deployment",
-    "control calls",
+    "interface",  # the plugin does not fit the installed vLLM
+    "deployment",  # how work is spread over ranks or engines
+    "control calls",  # sleep, reset_prefix_cache, reload_weights and the profiler
     "cannot tell",
 ]
 Part = Literal["embedding", "norm", "attention", "mlp", "mixer", "residual", "head"]
+"""`mixer` is a recurrent layer, `residual` is the code between two parts, and `head` is all that
+follows the final norm.
+"""
 
 
 class Location(Record):
@@ -42,7 +45,7 @@ class Location(Record):
 
 
 class Stage(Record):
-    """A part of the model, or the code between two parts, compared alone with the reference."""
+    """A part of the model, or the code between two parts, compared alone with Hugging Face's."""
 
     layer: int | None
     part: Part

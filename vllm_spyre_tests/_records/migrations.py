@@ -1,4 +1,8 @@
-"""Translations of what users stored in an earlier format into the current one."""
+"""Translations of what users stored in an earlier format into the current one.
+
+Most of this is about known failures. `known_failures.py` describes the current keys: `where`,
+`when` and `shows`. A leak is a fault that shows in the probe, the plain requests after a test.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, Self

@@ -33,7 +33,7 @@ PLUGIN_MODE = "plugin"
 SkipCause = Literal["unsupported architecture", "unusable model"]
 """The backend does not run the model's architecture, or the kit could not generate the model."""
 LIBRARIES = ("torch", "transformers", "tokenizers", "sentence-transformers", "peft", "numpy")
-"""The reference's answers depend on these libraries."""
+"""The answers of the reference, Hugging Face's model, depend on these libraries."""
 
 
 class Weights(Record):
@@ -61,24 +61,29 @@ class Claims(Record):
     backend_probability: float | None = None
     """The vendor's limit on the probability of a greedy token. It holds beside the kit's limits."""
     backend_pooling: float | None = None
+    """The vendor's limit on the error of an embedding or a score."""
     backend_noise: float | None = None
+    """How many times noisier than its number format the vendor allows the engine to be."""
     tolerance: Tolerance = Tolerance()
     job_probability: float | None = None
     """A limit from the environment, which replaces `backend_probability`."""
     min_p_last: bool = False
     """If true, min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
     own_weights: bool = True
+    """False if the engine is compared with another checkpoint than the one that it runs."""
     quantized: bool = False
     liveness_only: bool = False
+    """If true, the engine only has to answer, and nothing is compared with Hugging Face."""
     drafter: Drafter | None = None
     """The engine's drafter, if it is one of the kit's own, which the reference can build too."""
     checks: dict[str, str] = {}
     """The checks that apply beside the kit's own, each with the package that it is from."""
     support: Support = Support()
     may_refuse: tuple[str, ...] | None = None
-    """The refusals that the backend lists. If it has such a list, any other refusal fails."""
+    """The features that the engine may refuse. Any other refusal fails, and None allows all."""
     unreadable: tuple[Reading, ...] = ()
-    """It is accepted that the kit cannot read these things in this engine."""
+    """It is accepted that the kit cannot read these things, such as the scheduler, in this engine.
+    """
 
     @property
     def computes_in(self) -> Precision:
@@ -108,9 +113,9 @@ class Subject(Record):
     options: EngineOptions = EngineOptions()
     """The test asked this of its engine. Before format 3 only `shapes` tells."""
     started_with: tuple[str, ...] = ()
-    """The engine was asked to have these rows of the support matrix."""
+    """The engine was asked to have these features, which are rows of the support matrix."""
     switches: dict[str, bool] = {}
-    """This says of each of the plugin's own variables whether the kit set it for this engine."""
+    """This says of each of the plugin's environment variables whether the kit set it."""
     facts: EngineFacts | None = None
     versions: dict[str, str] = {}
     distribution: str = ""
@@ -127,7 +132,7 @@ class Expectations(Record):
     failures_of_other_versions: KnownFailures = ()
     """These excuse nothing. If a failure matches one of them, its message says so."""
     declined: dict[str, State] = {}
-    """The platform refused or ignored these features before any engine started."""
+    """vLLM's platform class refused or ignored these features before any engine started."""
 
 
 class HowItEnded(Record):
@@ -140,7 +145,8 @@ class HowItEnded(Record):
     inconclusive: str | None = None
     """This says why the test could not see what it is there to see."""
     unreadable: Reading | None = None
-    """The kit could not read this, and that is why the test is inconclusive."""
+    """The kit could not read this, such as the scheduler, and that is why the test is inconclusive.
+    """
     assertion: str | None = None
     """This assertion of the test's own failed."""
     error: str | None = None
@@ -159,6 +165,7 @@ class Recording(HowItEnded, Expectations, Subject):
     calibration: Transcript | None = None
     """The run of requests that measured the engine's noise."""
     inspections: tuple[Inspection, ...] = ()
+    """What the kit found with no request, as by reading the plugin's source or the log."""
     notices: tuple[str, ...] = ()
     rerun: str = ""
     """This command runs the test again."""
@@ -177,7 +184,8 @@ class Recording(HowItEnded, Expectations, Subject):
         return self.but(**ending.compact())
 
     def scenario(self, requests: Sequence[Request]) -> Scenario:
-        """Return a scenario that runs these requests on the engine of this recording."""
+        """Return a scenario file's content that runs these requests on this recording's engine."""
+        # A bare engine is given no sizes or dtype, and chooses its own.
         shapes = {} if self.options.bare else self.shapes.model_dump(mode="json", exclude_none=True)
         scenario = Scenario(
             requests=tuple(requests),

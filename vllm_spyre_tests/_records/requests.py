@@ -1,4 +1,7 @@
-"""A request, with every field that a test or a scenario file can give it."""
+"""A request, with every field that a test or a scenario file can give it.
+
+A scenario is a list of requests with their timing. `traits.py` explains the notes on the fields.
+"""
 
 import functools
 from collections.abc import Iterable
@@ -72,8 +75,8 @@ class Request(Record):
         Annotated[str, Field(min_length=1)] | None, Trait.DELIVERY, MatrixName("cache_salt")
     ] = None
     calls: Annotated[tuple[ControlCall, ...], Trait.DELIVERY, MatrixName("control")] = ()
-    """These control calls are made just before the request arrives, or over HTTP before its phase.
-    Most of them need an engine with `vllm_engine(managed=True)`.
+    """These calls on the engine, such as `sleep`, are made just before the request arrives, or over
+    HTTP before its phase. Most of them need an engine with `vllm_engine(managed=True)`.
     """
     encoder_prompt: Annotated[_Tokens | None, Trait.INPUT, Trait.TOKEN_IDS] = None
     """The encoder's input. `prompt` is then the decoder prompt that the engine should build."""
@@ -102,7 +105,8 @@ class Request(Record):
         Literal["memory", "work"] | None, Trait.DELIVERY, MatrixName("resources")
     ] = None
     """Each phase is then one round of the same workload, in which the kit measures the engine's
-    memory or its processor time. "work" restarts the engine, since a compilation comes only once.
+    memory or its processor time. "work" is the processor time, and restarts the engine, since a
+    compilation comes only once.
     """
 
     # Sampling settings, as in `SamplingParams`.
@@ -225,7 +229,7 @@ class Request(Record):
 
     @property
     def matrix_rows(self) -> set[str]:
-        """The rows of the support matrix that this request asks for."""
+        """The features that this request asks for, as rows of the support matrix."""
         return {MATRIX_ROW_OF[name] for name in self._given(MATRIX_ROW_OF)}
 
     def given(self, trait: Trait) -> dict[str, Any]:

@@ -39,14 +39,16 @@ class Scenario(Record):
     mode: Mode | None = None
     dtype: Dtype | None = None
     engine: EngineOptions = EngineOptions()
-    """The options of the marker `vllm_engine`, except `switches` and `each`."""
+    """The options of the marker `vllm_engine`, except `switches` and `each`, which give a test
+    several engines.
+    """
     tensor_parallel: PositiveInt = 1
     """The scenario runs on an engine with this tensor-parallel size."""
     server: bool = False
     """If true, the scenario goes through the OpenAI server."""
     fails_with: str = ""
-    """The kind of finding for which the scenario was saved. `replay --bisect` uses it to tell that
-    failure from others.
+    """The kind of failure, such as `logprob`, for which the scenario was saved. `replay --bisect`
+    uses it to tell that failure from others.
     """
 
 

@@ -1,4 +1,7 @@
-"""The terms of the support matrix: what a test showed of a feature, and what a vendor claims."""
+"""The terms of the support matrix: what a test showed of a feature, and what a vendor claims.
+
+The matrix has a row for each feature, with a state. The control rows are calls such as `sleep`.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -51,7 +54,7 @@ class MatrixRow:
     per_request: bool = False
     """If true, an engine that has the feature need not use it, so only a request's use counts."""
     finding_kinds: tuple[str, ...] = ()
-    """A finding of one of these kinds counts against this row, and against no other."""
+    """A failure of one of these kinds counts against this row, and against no other."""
 
 
 class Use(Record):
@@ -59,7 +62,7 @@ class Use(Record):
 
     features: frozenset[str]
     beside: frozenset[str] = frozenset()
-    """If the request fails, these are the features of its whole scenario."""
+    """If the request fails, these are the features of all the requests that ran with it."""
     state: State
 
 

@@ -23,7 +23,7 @@ class Trait(enum.Enum):
     ALWAYS_SENT = enum.auto()
     """The field is sent even at its default, since vLLM or the model's files have another one."""
     DELIVERY = enum.auto()
-    """The field says when or how the request is sent. The reference never sees it."""
+    """The field says when or how the request is sent. Hugging Face's model never sees it."""
     INPUT = enum.auto()
     """The model's forward pass depends on the field."""
     WEIGHTS = enum.auto()

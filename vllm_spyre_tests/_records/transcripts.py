@@ -1,4 +1,9 @@
-"""A transcript is what an engine did with a scenario, which is a list of timed requests."""
+"""A transcript is what an engine did with a scenario, which is a list of timed requests.
+
+A phase is a group of those requests that all end before the next group is sent. Of an engine's
+sizes, `slots` is `max_num_seqs`, `context` is `max_model_len`, `pool` is the number of KV cache
+blocks, and `volume` is a limit on a decode batch's size times its longest sequence.
+"""
 
 import re
 from collections import Counter
@@ -48,7 +53,7 @@ class EngineStep(Record):
 
 class Bounds(Record):
     """The limits that no step may exceed, as the running engine has them. `tokens` is the token
-    budget of a step, and the other sizes mean what they do in `Shapes`.
+    budget of a step.
     """
 
     slots: int
@@ -59,7 +64,7 @@ class Bounds(Record):
     volume: int | None = None
     pads_by_blocks: bool = False
     warmup: tuple[tuple[int, int, int], ...] = ()
-    """Only static batching has warmup shapes."""
+    """The (prompt length, new tokens, batch size) of each shape that static batching compiles."""
 
 
 class Counts(Record):
@@ -144,7 +149,7 @@ class Output(Record):
 
 
 class CallOutcome(Record):
-    """What came of one control call."""
+    """What came of one call that controls the engine, such as `sleep`."""
 
     name: ControlCall
     request: int
@@ -207,7 +212,9 @@ class Transcript(Record):
     blocks_kept: int | None = None
     """How many more blocks the idle engine has in use than before the scenario."""
     held: tuple[dict[str, int], ...] = ()
-    """After each phase of a long scenario, the size of each of the engine's containers that grew."""
+    """After each phase of a long scenario, the length of each dict, list, set or deque inside the
+    engine that grew, by attribute path.
+    """
     counts: Counts | None = None
     calls: tuple[CallOutcome, ...] = ()
     loaded: dict[int, int] | None = None
@@ -217,8 +224,10 @@ class Transcript(Record):
     unreadable: dict[Observation, str] = {}
     """What the kit tried to read in the engine and could not, and why."""
     role: Literal["scenario", "baseline", "probe", "calibration"] = "scenario"
-    """A baseline shows what happens without a setting. A probe looks for leaks afterwards.
-    A calibration measures the engine's noise."""
+    """A baseline shows what happens without a setting. A probe is a few plain requests after a
+    test, which go wrong if it left something behind. A calibration measures the engine's rounding
+    noise.
+    """
 
     def __getitem__(self, request: int) -> Output:
         """Return the first sample of a request. Negative indices count from the end."""
@@ -244,7 +253,7 @@ class Transcript(Record):
 
 
 class EngineFacts(Record):
-    """What a started engine says about itself. Its sizes mean what they do in `Shapes`."""
+    """What a started engine says about itself."""
 
     scheduler: str = ""
     chunked_prefill: bool = False

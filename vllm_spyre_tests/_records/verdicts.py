@@ -1,4 +1,8 @@
-"""What the judge concluded."""
+"""What the judge concluded.
+
+A finding is one thing that a check found wrong, and a transcript is some requests with all that
+came back. An error is a measured difference from the reference, which is Hugging Face's model.
+"""
 
 from typing import Literal
 
@@ -24,9 +28,9 @@ class Limits(Record):
     outer_pooling: float | None = None
     """The vendor's limit on a pooled result. For a score above 1 it is relative."""
     slope: float | None = None
-    """The limit on the share by which all logits are too large."""
+    """The limit on the fraction by which all logits are too large."""
     downward_slope: float | None = None
-    """The limit on the share by which all logits are too small."""
+    """The limit on the fraction by which all logits are too small."""
     relative: bool = False
     """If true, the limits are those of a typical token, and each token's own noise widens them."""
     by_length: bool = False
@@ -36,6 +40,7 @@ class Limits(Record):
     noise_ratio: float | None = None
     """The engine's noise, divided by the noise of its number format alone."""
     origin: str = ""
+    """Where the limits come from, in words."""
 
     @property
     def effective_logprob_limit(self) -> float:
@@ -99,6 +104,7 @@ class Judgement(Record):
 
     @property
     def errors(self) -> list[float]:
+        """Every measured difference from the reference, whether or not it is over a limit."""
         return [error for trace in self.traces for error in trace.errors]
 
 
@@ -136,8 +142,12 @@ class Verdict(Record):
     inconclusive: bool = False
     """True if nothing was seen to be wrong, or to be right. The outcome is then "skipped"."""
     unreadable: tuple[Reading, ...] = ()
-    """What could not be read in an inconclusive test, unless that was declared."""
+    """What could not be read in an inconclusive test, unless the backend or the user accepts that.
+    """
     checked: Literal["compared", "inspected", "liveness", "recorded", "nothing"] = "nothing"
+    """How far the test was checked. With "inspected" it needed no request, with "liveness" the
+    engine only had to answer, and with "recorded" it is yet to be judged.
+    """
     checks: tuple[CheckOutcome, ...] = ()
     failure: Judgement | None = None
     """The judgement of the transcript that failed the test."""

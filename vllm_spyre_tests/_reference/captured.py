@@ -8,7 +8,7 @@ import torch
 
 class Captured:
     """The input (`given`) and output (`gave`) of each part of the engine's model, by position.
-    `plain` holds the outputs of the reference's parts.
+    `plain` holds the outputs of the same parts in the reference, which is Hugging Face's model.
     """
 
     def __init__(
@@ -22,6 +22,7 @@ class Captured:
         self.keys = [at + 1 for at in self.positions]
         """How many tokens the attention mask let each position see, if there was a mask."""
         for engine_pass in passes:
+            # A span is the request's positions that were scheduled in this pass.
             for start, end in engine_pass["spans"]:
                 runs = list(_longest_runs(engine_pass["ids"], sequence[start:end]))
                 if runs:

@@ -54,7 +54,7 @@ def software() -> list[str | None]:
 
 
 class Reference:
-    """Hugging Face's answers for one model, from the cache or from the service."""
+    """Hugging Face's answers for one model, from the cache or from the process in `service.py`."""
 
     def __init__(
         self,
@@ -137,6 +137,7 @@ class Reference:
 
     @functools.cached_property
     def directions(self) -> list[Direction]:
+        """The model's directions. Each is how the logits would move if one part were scaled."""
         return [Direction.model_validate(direction) for direction in self._cached("directions")]
 
     def project(self, query: Query, ids: Ids, vectors: Sequence[Any]) -> list[list[float]]:

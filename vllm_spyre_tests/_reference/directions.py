@@ -1,4 +1,4 @@
-"""How a model's results move when the output of one of its modules is scaled."""
+"""A direction is how a model's logits or pooled results move when one module's output is scaled."""
 
 import contextlib
 import functools
@@ -26,7 +26,8 @@ _TWIN_DISTANCE = 1e-3
 
 class Directions:
     """The directions of one model, each of which is the effect of scaling a module or a head.
-    `samples` are a few typical queries.
+    `samples` are a few typical queries, each a request with its output's tokens. A factor scales
+    one module or one head, and a wider direction changes the same factor in every layer or expert.
     """
 
     def __init__(self, model: Any, heads: int, forward: Forward, samples: Sequence[Query]) -> None:

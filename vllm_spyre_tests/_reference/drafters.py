@@ -1,4 +1,4 @@
-"""What each of the kit's drafters makes of the tokens that an engine gave."""
+"""How strongly each of the kit's speculative drafters would propose the tokens of an output."""
 
 import functools
 import math
@@ -15,7 +15,9 @@ from vllm_spyre_tests._records.expected import CERTAIN, Query
 
 
 class Drafters:
-    """The drafters of one model. A token's lead is its logit less the largest other logit."""
+    """The drafters of one model. A token's lead is its logit less the largest other logit, so the
+    drafter proposes a token whose lead is positive.
+    """
 
     def __init__(self, model: Any, folder: Path) -> None:
         self._model, self._folder = model, folder

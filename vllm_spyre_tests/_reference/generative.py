@@ -1,4 +1,7 @@
-"""Forward passes of a model that generates."""
+"""Forward passes of a Hugging Face model that generates.
+
+A query is a request with the tokens that the engine gave. The model reads them all in one pass.
+"""
 
 import contextlib
 import functools
@@ -92,7 +95,7 @@ class Generative:
     def compare(
         self, query: Query, precision: Precision, path: str, reported: Sequence[Mapping[str, float]]
     ) -> Comparison:
-        """Compare the model part by part with the engine's capture in the file `path`."""
+        """Compare the model part by part with the engine's hidden states in the file `path`."""
         sequence = [*query.request.prompt, *query.tokens[:-1]]
         tables = [{int(token): value for token, value in table.items()} for table in reported]
         with self._changed_for(query.request):
@@ -147,6 +150,7 @@ class Generative:
 
     @functools.cached_property
     def directions(self) -> Directions:
+        """How the logits would move if each part of the model were scaled."""
         heads = getattr(self._model.config.get_text_config(), "num_attention_heads", 1)
         return Directions(self._model, heads, self._logits, list(self._samples()))
 

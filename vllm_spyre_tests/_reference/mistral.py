@@ -1,4 +1,7 @@
-"""Load a model that is only in Mistral's own format into Hugging Face's classes."""
+"""Load a model that is only in Mistral's own format into Hugging Face's classes.
+
+That format has `params.json`, `consolidated.safetensors` and a tokenizer for mistral-common.
+"""
 
 import json
 from collections.abc import Sequence
@@ -13,6 +16,7 @@ from vllm_spyre_tests._models import contents, mistral
 
 def config_of(folder: Path) -> Any:
     params = json.loads((folder / mistral.PARAMS).read_bytes())
+    # These keys change the model's answers, and the kit cannot translate them.
     if keys := mistral.beyond_the_reference(params):
         raise UsageError(
             f"{folder / mistral.PARAMS} has {keys[0]!r}, which the kit cannot carry over to Hugging "
@@ -22,7 +26,7 @@ def config_of(folder: Path) -> Any:
 
 
 def load(folder: Path) -> Any:
-    import torch  # not at the top, since the tokenizer is asked for first, and needs none
+    import torch  # Imported late, since the tokenizer is asked for first, and needs no torch.
     from safetensors.torch import load_file
 
     config, weights = config_of(folder), {}
@@ -30,6 +34,7 @@ def load(folder: Path) -> Any:
     for path in contents.weight_files(folder):
         for name, tensor in load_file(path).items():
             if hf_name := mistral.name_in_transformers(name):
+                # RoPE pairs adjacent rows in Mistral's code, and a head's halves in transformers.
                 rotated = hf_name.endswith(("q_proj.weight", "k_proj.weight"))
                 weights[hf_name] = (
                     tensor[mistral.rotary_rows(len(tensor), head_dim)] if rotated else tensor
@@ -43,33 +48,34 @@ def load(folder: Path) -> Any:
 
 
 class Tokenizer:
-    """As much of a Hugging Face tokenizer as `Text` uses, built on Mistral's own library."""
+    """The methods of a Hugging Face tokenizer that `text.py` calls, built on mistral-common."""
 
     chat_template = "Mistral's own"
+    """Callers only ask whether there is a template. `chat` applies it."""
 
     def __init__(self, file: Path) -> None:
         try:
             from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
         except ImportError:
             raise UsageError(f"{file} needs mistral-common, which is not installed") from None
-        self._whole = MistralTokenizer.from_file(str(file))
-        self._plain = self._whole.instruct_tokenizer.tokenizer
-        self.eos_token_id = self._plain.eos_id
+        self._chat_tokenizer = MistralTokenizer.from_file(str(file))
+        self._text_tokenizer = self._chat_tokenizer.instruct_tokenizer.tokenizer
+        self.eos_token_id = self._text_tokenizer.eos_id
 
     def __len__(self) -> int:
-        return int(self._plain.n_words)
+        return int(self._text_tokenizer.n_words)
 
     def __call__(self, text: str, pair: None, add_special_tokens: bool) -> dict[str, list[int]]:
-        return {"input_ids": self._plain.encode(text, bos=add_special_tokens, eos=False)}
+        return {"input_ids": self._text_tokenizer.encode(text, bos=add_special_tokens, eos=False)}
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool, **_: Any) -> str:
         from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
 
         policy = SpecialTokenPolicy.IGNORE if skip_special_tokens else SpecialTokenPolicy.KEEP
-        return str(self._plain.decode(list(tokens), policy))
+        return str(self._text_tokenizer.decode(list(tokens), policy))
 
     def chat(self, messages: Sequence[dict[str, Any]]) -> list[int]:
         from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
         request = ChatCompletionRequest.from_openai(list(messages))
-        return list(self._whole.encode_chat_completion(request).tokens)
+        return list(self._chat_tokenizer.encode_chat_completion(request).tokens)

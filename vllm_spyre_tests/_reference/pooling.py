@@ -54,6 +54,7 @@ class Pooling:
         return [Expected(vector=self._vector(self._model, *pair)) for pair in pairs]
 
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
+        """Measure how far the result moves when the model rounds to `precision` at random."""
         pair = query.request.text, query.request.text_pair
         exact = self._vector(self._model, *pair)
         with rounding_at_random(self._network, precision):
@@ -74,6 +75,7 @@ class Pooling:
 
     @functools.cached_property
     def directions(self) -> Directions:
+        """How the results would move if each part of the model were scaled."""
         network = self._network if self._scoring else self._model[0].auto_model
         heads = getattr(network.config, "num_attention_heads", 1)
         return Directions(network, heads, self._rows, _samples())

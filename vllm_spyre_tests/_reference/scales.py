@@ -1,4 +1,8 @@
-"""Hooks that scale the output of any module of a model. The modules are found by its structure."""
+"""Hooks that scale the output of any module of a model. The modules are found by its structure.
+
+Each factor has a `Direction`, which names it, and stands for how the logits move as it changes. A
+stack is a list of layers, and a part is a child of a layer, such as its attention.
+"""
 
 import contextlib
 import functools

@@ -79,6 +79,7 @@ class _ModelStore:
                 generative = self._model(model)
                 query = Query.model_validate(arguments[0])
                 return generative.compare(query, *arguments[1:]).compact()
+            # A direction is how the logits would move if one part of the model were scaled.
             case "directions":
                 return [direction.compact() for direction in self._model(model).directions.listed]
             case "project":

@@ -1,6 +1,6 @@
 """Reduce a row of logits over the whole vocabulary to the few numbers that the judge needs.
 
-Nothing here depends on a limit, so the judge can change its mind without a forward pass.
+Nothing here depends on a limit on errors, so the judge can change one without a forward pass.
 """
 
 import itertools
@@ -85,7 +85,9 @@ def shortlist(query: Query, logits: torch.Tensor, text: Text) -> Expected:
 
 
 def _seed_noise(query: Query) -> Callable[[int], Floats] | None:
-    """Return a function that gives the log of the next row of noise, if draws can be replayed."""
+    """Return a function that gives the log of the sampler's next row of exponential noise, if the
+    seed predicts the engine's draws.
+    """
     seed = query.request.seed_of(query.sample)
     if seed is None or not (query.replay_seed and query.request.temperature):
         return None

@@ -1,7 +1,9 @@
 """Compare each part of an engine's model alone, so that no error piles up.
 
-The reference runs with each part's input overwritten by the engine's. What a part then gives differs
-only by that part's own fault. A part's limit follows from the same pass under rounding.
+The reference, Hugging Face's model, runs with each part's input overwritten by the engine's. What a
+part then gives differs only by that part's own fault. A part's limit follows from the same pass
+under rounding. A stage is a part, or the code between two parts. Its shares are its errors divided
+by its limit.
 """
 
 import contextlib
@@ -60,8 +62,8 @@ class Stages:
         self._may_flip_ties = False
 
     def compare(self, path: Path, reported: Sequence[Mapping[int, float]]) -> Comparison:
-        """Compare the engine's capture in `path` with the reference. `reported` holds the engine's
-        raw logprobs at the last positions, or is empty.
+        """Compare the engine's saved hidden states in `path` with the reference. `reported` holds
+        the engine's raw logprobs at the last positions, or is empty.
         """
         stored = torch.load(path, weights_only=True)
         with Routers() as routers:

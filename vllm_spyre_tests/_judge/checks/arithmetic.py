@@ -12,12 +12,14 @@ from vllm_spyre_tests._records.verdicts import Limits
 @check(codes=["logprob.value", "logprob.mean"], area="model arithmetic", noisy=True)
 def arithmetic(evidence: Evidence) -> Result | None:
     limits, result = evidence.limits, Result(of_prompts=evidence.of_prompts)
+    # Relative limits, as in 16 bits, are multiples of the engine's measured rounding noise. An
+    # error is a difference from the reference, which is Hugging Face's model.
     measure = errors.spread if limits.relative else errors.largest
-    pooled: list[float] = []
+    all_errors: list[float] = []
     for answer in evidence.answers:
         steps = [step for step in answer.steps if step.reported]
         measured = [measure(answer, step) for step in steps]
-        pooled += measured
+        all_errors += measured
         code = "logprob.value"
         wrong = _wrong_token(answer, steps, measured, limits, result)
         if not wrong and limits.relative:
@@ -28,12 +30,12 @@ def arithmetic(evidence: Evidence) -> Result | None:
             text += evidence.explain(answer, step, step.expected.top(1)[0])
             worst = max(errors.largest(answer, other) for other in steps)
             result.fail(answer.output, code, text, step.position, error=worst)
-    if not pooled:
+    if not all_errors:
         return None
-    result.tokens = len(pooled)
-    mean, limit = statistics.fmean(pooled), mean_limit(limits, len(pooled))
+    result.tokens = len(all_errors)
+    mean, limit = statistics.fmean(all_errors), mean_limit(limits, len(all_errors))
     if not result.findings and result.over(None, mean, limit):
-        text = f"the mean logprob error of {len(pooled)} tokens is {mean:.3g}, over {limit:.3g}"
+        text = f"the mean logprob error of {len(all_errors)} tokens is {mean:.3g}, over {limit:.3g}"
         text = f"in the prompts' logprobs, {text}" if evidence.of_prompts else text
         result.fail(None, "logprob.mean", text)
     return result
@@ -64,7 +66,8 @@ def _wrong_token(
 def _over_the_vendors_limit(answer: Answer, step: TokenStep, limits: Limits) -> str | None:
     """Return a message if a greedy token breaks the vendor's limit on probability.
 
-    Among many thousands of tokens, the format alone takes a few past it, so those are excused.
+    Among many thousands of tokens, the number format alone takes a few past it, so those are
+    excused.
     """
     request, bound = answer.request, limits.greedy_probability
     if not bound or request.changes_logits or request.temperature:

@@ -3,7 +3,7 @@
 Each statistical test is a bet against the hypothesis that the engine samples correctly. A bet
 multiplies its stake by a factor whose expectation is at most 1 under that hypothesis, whatever came
 before. By Markov's inequality the stake ends above 1/a with probability at most a, for any number
-of draws. Outputs with one seed share their noise, so no bet takes more than one of them.
+of draws. Outputs with one seed share their random numbers, so no bet takes more than one of them.
 
 A right engine fails with a probability under 1e-9.
 """
@@ -34,6 +34,7 @@ class Drawn:
     draw: Draw
     token: int
     row: int
+    """The index of the output that the token belongs to."""
     position: int
     step: int | None = None
     seed: int | None = None
@@ -70,7 +71,8 @@ def draws(evidence: Evidence) -> Result | None:
 
 def distribution_findings(drawn: Sequence[Drawn]) -> list[Finding]:
     """Return a finding for each bet that has won more from the engine than chance allows."""
-    # Draws that are not sharp lose a little each, so they are kept out of the sharp ones' bet.
+    # A draw is sharp if its distribution is known closely. The others lose a little each, so they
+    # are kept out of the sharp ones' bet.
     groups = defaultdict(list)
     for one in drawn:
         groups[one.settings, one.draw.sharp].append(one)
@@ -114,7 +116,7 @@ def _with_distinct_seeds(drawn: Sequence[Drawn]) -> list[Drawn]:
 def _bet_on_tilt(drawn: Sequence[Drawn]) -> float:
     """Bet that the draws lean to either end of [0, 1], or away from it. Return the log payout.
 
-    A right draw falls uniformly on that interval.
+    With all tokens laid out on that interval by probability, a right draw falls uniformly on it.
     """
     mass = np.array([max(one.draw.mass, _TINY) for one in drawn])
     slack = sum(one.draw.slack for one in drawn)

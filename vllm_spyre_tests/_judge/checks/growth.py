@@ -1,8 +1,9 @@
 """What an engine holds does not grow with the number of requests that it has finished.
 
 The check applies offline, to 4 or more phases (groups sent one after another) of 8 requests. No
-container of the scheduler, the model runner or the plugin's modules may grow in every phase. The
-check needs the model runner in the engine's own process, so it cannot tell with several workers.
+container (a dict, list, set or deque) of the scheduler, the model runner or the plugin's modules
+may grow in every phase. The check needs the model runner in the engine's own process, so it cannot
+tell with several workers.
 """
 
 import itertools
@@ -15,6 +16,7 @@ from vllm_spyre_tests._judge.evidence import Evidence, Result
 def growth(evidence: Evidence) -> Result | None:
     """Find containers that grow in every phase. One that only follows the batch levels off."""
     transcript = evidence.transcript
+    # `held` has the length of each container after each phase, by attribute path.
     if not transcript.held:
         return evidence.blind_to("containers")
     result = Result(tokens=sum(len(output.tokens) for output in transcript.outputs))

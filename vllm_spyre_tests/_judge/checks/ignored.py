@@ -1,6 +1,7 @@
 """The engine refuses or serves a request for a capability that the backend does not declare.
 
-If the engine ignores other weights or `prompt_logprobs`, the check says so, and cannot tell.
+If the engine ignores a LoRA adapter or `prompt_logprobs`, the check says so, and its answer is
+"cannot tell".
 """
 
 from vllm_spyre_tests._base.terms import Capability

@@ -29,6 +29,7 @@ def labels(evidence: Evidence) -> Result | None:
 
 
 def _wrong_label(answer: Answer, position: int) -> str | None:
+    """Return a message if the id or logprob that a server gave beside the top list is wrong."""
     output = answer.output
     if not (output.labelled and output.logprobs):
         return None
@@ -64,7 +65,7 @@ def _wrong_rank(answer: Answer, position: int) -> str | None:
 
 
 def _rank_in_reference(answer: Answer, position: int, token: int) -> tuple[int, float]:
-    """Return the lowest and the highest rank that the reference's logprobs allow the token."""
+    """Return the lowest and the highest rank that Hugging Face's logprobs allow the token."""
     if not answer.steps or not answer.steps[position].reported or answer.request.constraint:
         return 1, float("inf")
     step = answer.steps[position]

@@ -1,7 +1,7 @@
 """Each token is one that the request's settings and grammar pick, from the engine's own logits.
 
 A greedy token is the best after masks, bias and penalties. A sampled one passes `top_k`, `top_p`
-and `min_p`, and with `SEEDED_REPLAY` it is the very token that the seed draws.
+and `min_p`, and if the backend declares `SEEDED_REPLAY` it is the very token that the seed draws.
 """
 
 from vllm_spyre_tests._judge.declaring import check
@@ -16,6 +16,7 @@ def pick(evidence: Evidence) -> Result | None:
         for step, choice in zip(answer.steps, choices(evidence, answer), strict=True):
             # A draw that no setting rules out is left to the check `draws`.
             applies = applies or not choice.draw or choice.decisive
+            # A decisive step is one at which some token would have been wrong.
             if choice.decisive:
                 result.tokens += 1
             if not choice.allowed:

@@ -1,6 +1,6 @@
 """The same seed, on the same logits, draws the same token.
 
-The check applies where the reference cannot replay the seed's draws.
+The check applies where the kit cannot reproduce the random numbers that the seed gives.
 """
 
 from collections import defaultdict

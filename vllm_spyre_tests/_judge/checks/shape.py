@@ -1,4 +1,4 @@
-"""No output is missing, extra or invalid. This check needs no reference.
+"""No output is missing, extra or invalid. This check needs no comparison with Hugging Face.
 
 The prompt's ids and the usage counts are right, no logprob is NaN or above zero, and nothing is
 aborted unasked. A refusal is a `ValueError`, one of vLLM's client errors, a 400, or an empty output
@@ -44,7 +44,7 @@ _ERRORS_THAT_ARE_NO_REFUSAL = (
     "ImportError",
     "ModuleNotFoundError",
 )
-"""These are told by name, since format 1 calls every exception a refusal and keeps only that."""
+"""These go by name, since stored runs of format 1 keep every exception as a refusal's text."""
 
 
 @check(codes=_CODES)

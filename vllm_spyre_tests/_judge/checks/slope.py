@@ -1,7 +1,9 @@
 """The logits are not all too large, or too small, by one factor.
 
-Rounding does not do that, so over many tokens such a factor shows even if it is far below the noise
-of any one token.
+A token's slope is that of a line through its top logprobs' errors (the engine's minus Hugging
+Face's), plotted against the logprobs. Logits that are 2% too large give a slope of 0.02. Random
+rounding errors average out, so over many tokens such a factor shows even if it is far below the
+noise of any one token.
 """
 
 import math
@@ -17,19 +19,22 @@ _MIN_TOKENS, _MIN_LOGPROBS = 16, 5
 
 @check(codes=["logprob.slope"], area="model arithmetic")
 def slope(evidence: Evidence) -> Result | None:
+    # These limits allow for biased rounding, as when kernels truncate. In float32 they are None.
     upward, downward = evidence.limits.slope, evidence.limits.downward_slope
     if not (upward and downward):
         return None
-    # The slopes are kept by context, since a token that is repeated is no new evidence.
+    # The slopes are kept by context (all that precedes the token), since a token that is repeated
+    # is no new evidence.
     slopes = {}
-    for answer in evidence.answers:
+    for answer in evidence.answers:  # An answer is an output, and has a step for each token.
         request = answer.request
         pictures = tuple(image.model_dump_json() for image in request.images)
         context = hash((request.prompt, request.encoder_prompt, pictures))
         for step in answer.steps:
             differences = errors.differences(answer, step)
             ids = list(differences)[: min(TOP, answer.top_count)]
-            # The fit is against the mean of both sides, so that noise in either tilts nothing.
+            # The fit is against the mean of the engine's and Hugging Face's logprob, so that noise
+            # in either tilts nothing.
             levels = [step.expected.logprobs[token] + differences[token] / 2 for token in ids]
             if len(ids) >= _MIN_LOGPROBS and max(levels) - min(levels) > 1:
                 fit = statistics.linear_regression(levels, [differences[token] for token in ids])

@@ -1,8 +1,8 @@
 """The text is what the tokenizer makes of the ids.
 
 An unfinished last character may be left out. With a byte-fallback tokenizer, invalid bytes make
-vLLM start its text stream again and drop some marks. For such an output, replacement characters and
-spaces are left out of the comparison.
+vLLM start its text stream again and drop some replacement characters (U+FFFD). For such an output,
+those and spaces are left out of the comparison.
 """
 
 import re
@@ -69,6 +69,7 @@ def _left_out(output: Output, whole: str, cut_off: bool) -> str | None:
 
 
 def _same(got: str, right: str, expected: Expected) -> bool:
+    # The prompt ends inside a character, so the first piece of text is not defined.
     if expected.ragged_start:
         first = next((token.piece for token in expected.tokens if token.piece), right)
         return _comparable(got, expected).endswith(_comparable(right[len(first) :], expected))
@@ -78,6 +79,6 @@ def _same(got: str, right: str, expected: Expected) -> bool:
 def _comparable(text: str, expected: Expected) -> str:
     """Remove replacement characters and spaces if the output has invalid bytes.
 
-    After such bytes vLLM starts its stream again, and loses their marks and a space.
+    After such bytes vLLM starts its stream again, and loses some of both.
     """
     return text.replace("\ufffd", "").replace(" ", "") if expected.rewritten else text

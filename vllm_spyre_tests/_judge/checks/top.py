@@ -43,7 +43,7 @@ def _lacks_a_top_token(step: TokenStep, count: int, limits: Limits) -> bool:
 
 
 def _are_mostly_far_from_top(answer: Answer, steps: list[TokenStep]) -> bool:
-    """Return whether most of the engine's top tokens are outside the reference's top 20.
+    """Return whether most of the engine's top tokens are outside Hugging Face's top 20.
 
     A limit on probability says nothing about rare tokens, so it would not catch this.
     """

@@ -16,7 +16,7 @@ def vector(evidence: Evidence) -> Result | None:
         limit = None
         if result.over(answer.output, error(answer), limits.pooling):
             limit = (limits.pooling or 0) * answer.noise_factor
-        elif limits.outer_pooling:
+        elif limits.outer_pooling:  # The vendor's own limit holds beside the kit's.
             outer = limits.outer_pooling * (max(1, abs(right[0])) if len(right) == 1 else 1)
             limit = outer if distance(got, right) > outer else None
         if limit:
