@@ -110,8 +110,7 @@ def _is_enough(results: list[Catch], setting: Setting, fuzzing: bool) -> bool:
         enough = all(setting.precision in fault.under_the_rounding_of for fault in missed)
     if setting == Setting("vllm-spyre") and not fuzzing:
         print(f"vLLM's top-5 rule catches {sum(result.top5 for result in results)}")
-    unnamed = [r for r in inside if not r.location and r.fault.dtype != "bfloat16"]
-    located = all(named) and (setting.precision != "float32" or not unnamed)
+    located = all(named) and (setting.precision != "float32" or len(named) == len(inside))
     return enough and bool(results) and located and not wrong
 
 

@@ -12,6 +12,7 @@ from vllm_spyre_tests._features import FEATURES, lora
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._plan import plan
 from vllm_spyre_tests._records import Scenario
+from vllm_spyre_tests._session import read_settings
 from vllm_spyre_tests._vllm import engine_arguments
 
 
@@ -53,7 +54,7 @@ def test_a_configured_adapter_that_is_missing_is_named(tmp_path):
     text = 'models = [{ id = "tiny-llama", adapters = ["./absent"] }]'
     (tmp_path / "vllm-spyre-tests.toml").write_text(text)
     with pytest.raises(UsageError, match=r"absent/adapter_config\.json: cannot read"):
-        plan(Settings(Options(), tmp_path), FEATURES)
+        read_settings(Options(), tmp_path)
 
 
 def test_an_undeclared_adapter_that_changes_the_answer_is_no_pass(tiny):
@@ -61,3 +62,9 @@ def test_an_undeclared_adapter_that_changes_the_answer_is_no_pass(tiny):
     verdict = honest.verdict(tiny, honest.asking(changed, adapter=Adapter(seed=0)))
     assert verdict.inconclusive
     assert "declare LORA" in verdict.message
+
+
+def test_doctor_refuses_a_configured_adapter_that_is_missing(kit):
+    kit.write("vllm-spyre-tests.toml", 'models = [{ id = "tiny-llama", adapters = ["./absent"] }]')
+    result = kit("doctor")
+    assert (result.code, "absent/adapter_config.json" in result.output) == (4, True)

@@ -10,11 +10,12 @@ import pytest
 from vllm_spyre_tests import EngineSetup, Mode, UsageError
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._base import files
-from vllm_spyre_tests._config import Options, Settings, read_prompts
+from vllm_spyre_tests._config import Options, read_prompts
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import contents, locate
 from vllm_spyre_tests._plan import plan
 from vllm_spyre_tests._records import Scenario, Where
+from vllm_spyre_tests._session import read_settings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MICRO = "ibm-ai-platform/micro-g3.3-8b-instruct-1b"
@@ -24,7 +25,7 @@ MICRO = "ibm-ai-platform/micro-g3.3-8b-instruct-1b"
 def load(tmp_path):
     def settings(text="", name="vllm-spyre-tests.toml", **options):
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        return Settings(Options(**{"backend": ["eager,sendnn"], **options}), tmp_path)
+        return read_settings(Options(**{"backend": ["eager,sendnn"], **options}), tmp_path)
 
     return settings
 

@@ -17,8 +17,9 @@ from vllm_spyre_tests import (
     UsageError,
 )
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._config import Options, Settings, files
+from vllm_spyre_tests._config import Options, files
 from vllm_spyre_tests._records import Bounds, Crash
+from vllm_spyre_tests._session import read_settings
 
 SHIPPED = files.shipped("known_failures").content.known_failures
 _ENTRY = """
@@ -175,7 +176,7 @@ def test_a_condition_that_raises_excuses_nothing_and_says_so(tiny):
 
 def settings_with(tmp_path, *lines):
     (tmp_path / "vllm-spyre-tests.toml").write_text(_ENTRY + "\n".join(lines))
-    return Settings(Options(backend=["eager"]), tmp_path)
+    return read_settings(Options(backend=["eager"]), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from vllm_spyre_tests._base import exits
 from vllm_spyre_tests._config.settings import Options, Settings
 from vllm_spyre_tests._report.folder import ReportFolder
 from vllm_spyre_tests._report.tally import Tally
+from vllm_spyre_tests._session.settings import read_settings
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
@@ -15,7 +16,7 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
         for name, value in vars(arguments).items()
         if name in Options.__annotations__ and value is not None
     }
-    return Settings(Options(**given), Path.cwd())
+    return read_settings(Options(**given), Path.cwd())
 
 
 def exit_code(tally: Tally, report: ReportFolder | None) -> int:

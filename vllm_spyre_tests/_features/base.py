@@ -23,6 +23,7 @@ from packaging.version import Version
 
 from vllm_spyre_tests._base.options import EngineOptions
 from vllm_spyre_tests._base.packages import installed_version
+from vllm_spyre_tests._config.models import Model
 from vllm_spyre_tests._judge.hooks import JudgeHooks
 from vllm_spyre_tests._plan.spec import EngineHooks, EngineSpec
 from vllm_spyre_tests._records.requests import Request
@@ -66,6 +67,9 @@ class Feature(EngineHooks, VllmHooks, ReferenceHooks, JudgeHooks):
     """The pytest markers of the feature's tests, each with its description."""
 
     # Running and judging
+
+    def check_settings(self, model: Model) -> None:
+        """Raise `UsageError` if the feature's keys in a model's configuration are wrong."""
 
     def start_offline(
         self, spec: EngineSpec, start: Callable[[EngineSpec], OfflineEngine], scratch: Path

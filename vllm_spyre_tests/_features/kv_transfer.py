@@ -7,10 +7,10 @@ so that test is inconclusive with a connector that keeps no files in `{scratch}`
 temporary folder.
 """
 
-import functools
+import contextlib
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +65,18 @@ def transfer(evidence: Evidence) -> Result | None:
     return result
 
 
+@dataclass(frozen=True)
+class _Overheard:
+    """A connector's `update_state_after_alloc`, which first tells a listener of each call."""
+
+    original: Callable[..., Any]
+    listener: Callable[[str, int], None]
+
+    def __call__(self, request: Any, blocks: Any, num_external_tokens: int) -> Any:
+        self.listener(request.request_id, num_external_tokens)
+        return self.original(request, blocks, num_external_tokens)
+
+
 class _ConnectorLoads(StepObserver):
     """An observer of how many tokens the scheduler has its KV connector load for each request."""
 
@@ -74,14 +86,15 @@ class _ConnectorLoads(StepObserver):
         self._loaded: dict[int, int] | None = None
         if connector := getattr(self.scheduling.parts.get("scheduler"), "connector", None):
             self._loaded = {}
-            connector.update_state_after_alloc = functools.partial(self._note, connector)
+            method = connector.update_state_after_alloc
+            if isinstance(method, _Overheard):  # An earlier scenario's observer has wrapped it.
+                method = method.original
+            connector.update_state_after_alloc = _Overheard(method, self._note)
 
-    def _note(self, connector: Any, request: Any, blocks: Any, num_external_tokens: int) -> Any:
-        state = self.stepper.request_state(request.request_id)
-        if state and num_external_tokens > 0 and self._loaded is not None:
-            self._loaded[state.index] = num_external_tokens
-        original = type(connector).update_state_after_alloc
-        return original(connector, request, blocks, num_external_tokens)
+    def _note(self, request_id: str, tokens: int) -> None:
+        state = self.stepper.request_state(request_id)
+        if state and tokens > 0 and self._loaded is not None:
+            self._loaded[state.index] = tokens
 
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
         return {} if self._loaded is None else {"loaded": self._loaded}
@@ -118,7 +131,8 @@ class _PrefillAndDecode:
         return transcript
 
     def close(self) -> None:
-        self._decode.close()
+        with contextlib.closing(self._prefill):
+            self._decode.close()
 
     def _files(self) -> set[Path]:
         return {path for path in self._scratch.rglob("*") if path.is_file()}
@@ -174,7 +188,11 @@ class KvTransfer(Feature):
         if spec.options.kv_transfer != "decode":
             return None
         prefill = start(replace(spec, options=spec.options.but(kv_transfer="prefill")))
-        return _PrefillAndDecode(prefill, start(spec), scratch)
+        with contextlib.ExitStack() as unless_both_start:
+            unless_both_start.callback(prefill.close)
+            pair = _PrefillAndDecode(prefill, start(spec), scratch)
+            unless_both_start.pop_all()
+        return pair
 
     def facts(self, config: Any) -> dict[str, Any]:
         transfer_config = config.kv_transfer_config

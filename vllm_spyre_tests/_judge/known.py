@@ -145,10 +145,10 @@ class KnownFailureMatcher:
         """
         history = self._history
         if not output:
-            contexts = (history.company(transcript, out) for out in outputs_of(transcript))
+            contexts = (history.context_of(transcript, out) for out in outputs_of(transcript))
             return any(context.could_satisfy(when) for context in contexts)
         if not output.tokens:
-            return history.company(transcript, output).could_satisfy(when)
+            return history.context_of(transcript, output).could_satisfy(when)
         positions = range(len(output.tokens))
         if finding.position is not None and finding.code != "logprob.mean":
             stays = wrong_logprob and (wrong_logprob.position or 0) <= finding.position

@@ -138,7 +138,7 @@ class History:
                 self.views.append(view)
         self._used = frozenset().union(*(view.given for view in self.views))
 
-    def company(self, transcript: Transcript, output: Output) -> RequestContext:
+    def context_of(self, transcript: Transcript, output: Output) -> RequestContext:
         """Return this output's request, with the requests around it."""
         own_view = self._views[id(transcript), output.request, output.sample]
         phase = self._phases[id(transcript), own_view.phase]
@@ -159,7 +159,7 @@ class History:
 
     def moment(self, transcript: Transcript, output: Output, position: int) -> Moment:
         """Return the facts at one token. Over HTTP there are no steps, so the worst is assumed."""
-        company, step = self.company(transcript, output), output.step_of(position)
+        company, step = self.context_of(transcript, output), output.step_of(position)
         if step is None:
             return company.at_worst(position)
         first = output.token_steps.index(step)

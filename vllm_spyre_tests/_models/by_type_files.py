@@ -1,4 +1,7 @@
-"""This module writes a `tiny-TYPE`, and checks that faults would show in it. It runs in `generator.py`."""
+"""This module writes a `tiny-TYPE`, a small generated model of one `model_type`.
+
+It also checks that faults would show in that model. It runs in the process of `generator.py`.
+"""
 
 import functools
 import json

@@ -1,5 +1,7 @@
 """The kit checks that each `tiny-TYPE` is sensitive enough to tell a right engine from a wrong one.
 
+A `tiny-TYPE` is a small generated model of one `model_type`.
+
 The model's logits must be finite and varied, and must not move with later tokens or with other rows
 of the batch. An earlier token, the order of the tokens, each layer's weights and an image must each
 move a logprob by 0.02 or more. Otherwise the model is unusable, and a run that names it ends with
@@ -13,7 +15,7 @@ import torch
 
 LENGTH = 80
 _MIN_EFFECT = 0.02
-"""A change must move a logprob this far, which is twenty times the judge's limit in float32."""
+"""A change must move a logprob this far, which is twenty times the difference allowed in float32."""
 _MAX_NOISE = 2.5e-4
 """Padding and batching may move a logprob this far, which is a quarter of that limit."""
 _MIN_DISTINCT_TOKENS = 12

@@ -2,9 +2,9 @@
 
 A model describes its weights as a mapping from each tensor's name to a `Normal` or a `Uniform`.
 `draw` and `draw_by_name` turn that description into float32 arrays. They use numpy's `RandomState`,
-whose stream numpy never changes, so a description gives the same bytes on every stack.
+whose stream numpy never changes, so a description gives the same bytes in every installation.
 
-Stored transcripts hold the fingerprints of the released models. A change here must therefore leave
+Stored test runs hold the hashes of the released models. A change here must therefore leave
 the values of every existing description as they are.
 """
 

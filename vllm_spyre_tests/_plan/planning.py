@@ -49,8 +49,6 @@ def plan(settings: Settings, features: Sequence[EngineHooks]) -> list[EngineSpec
     for backend in backends:
         models = settings.models(backend)
         for model, name in zip(models, _short_names([m.entry for m in models]), strict=True):
-            for feature in features:
-                feature.check_settings(model)
             for spec in specs_of(settings, features, backend, model.entry, name):
                 specs += _with_room_for_prompts(settings, _with_origin(spec, model))
         if settings.sweep and not (

@@ -27,7 +27,7 @@ from vllm_spyre_tests._base.terms import (
     Precision,
     Reading,
 )
-from vllm_spyre_tests._config.models import Model, ModelOrigin
+from vllm_spyre_tests._config.models import ModelOrigin
 from vllm_spyre_tests._config.schema import ModelEntry
 from vllm_spyre_tests._models import by_type, hub, locate
 from vllm_spyre_tests._plan.targets import Target
@@ -57,9 +57,6 @@ _CAPABILITY_BY_MODEL_KIND = {
 
 class EngineHooks:
     """What a feature, such as LoRA, can add to an engine. `_features/base.py` has the overview."""
-
-    def check_settings(self, model: Model) -> None:
-        """Raise `UsageError` if the feature's keys in a model's configuration are wrong."""
 
     def capability_in_use(self, spec: "EngineSpec") -> Capability | None:
         """Return the feature's capability if this engine is asked to have the feature."""

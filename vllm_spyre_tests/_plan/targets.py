@@ -113,9 +113,9 @@ class PluginSource(Target):
 
     @property
     def unreadable(self) -> frozenset[Reading]:
-        """The configuration has this key for each model, so any model's will do."""
-        models = self.settings.models(self.backend)
-        return super().unreadable.union(*(model.entry.unreadable for model in models))
+        """The configuration has this key for each model, so only what they all have counts here."""
+        lists = [set(model.entry.unreadable) for model in self.settings.models(self.backend)]
+        return super().unreadable | (set.intersection(*lists) if lists else set())
 
     @property
     def _setup_and_model(self) -> tuple[EngineSetup, str]:

@@ -24,6 +24,7 @@ from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.verdicts import Verdict
 from vllm_spyre_tests._session.services import Services
 from vllm_spyre_tests._session.session import Session
+from vllm_spyre_tests._session.settings import read_settings
 from vllm_spyre_tests._triage.triage import Triager
 
 
@@ -41,7 +42,7 @@ def settings_of(config: pytest.Config) -> Settings:
     names = Options.__annotations__.keys() - {"sweep"}
     given = {name: config.getoption(f"vllm_{name}") for name in names}
     options = Options(**given, sweep="sweep" in markers_named_in(config.getoption("markexpr")))
-    return Settings(options, config.invocation_params.dir)
+    return read_settings(options, config.invocation_params.dir)
 
 
 class Run:

@@ -11,5 +11,6 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "references": ["References"],
         "services": ["Services", "service_environment"],
         "session": ["Session"],
+        "settings": ["read_settings"],
     },
 )

@@ -26,7 +26,7 @@ from vllm_spyre_tests._base.packages import package_files, package_folder
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._plan.planning import engines_among
 from vllm_spyre_tests._plan.spec import EngineSpec
-from vllm_spyre_tests._plan.targets import Target
+from vllm_spyre_tests._plan.targets import PluginSource, Target
 from vllm_spyre_tests._session.blank_recordings import blank_recording, versions
 from vllm_spyre_tests._session.session import Session
 
@@ -47,6 +47,9 @@ def identity_of(session: Session, targets: Iterable[Target], runxfail: bool) -> 
     plugins = (
         set() if settings.base_url else {t.backend.plugin for t in targets if not t.skip_reason}
     )
+    for source in (target for target in targets if isinstance(target, PluginSource)):
+        known_failures = [failure.compact() for failure in source.known_failures]
+        parts[f"the settings of {source.id}"] = [known_failures, sorted(source.unreadable)]
     for spec in engines_among(targets):
         parts[f"the settings of {spec.id}"] = _engine_settings(spec)
         if spec.skip_reason or spec.why_model_is_unusable:

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._judge import registry
 from vllm_spyre_tests._judge.directions import ErrorPool, ErrorPools
 from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._plan.planning import engines_among, extra_targets, plan
@@ -26,7 +25,6 @@ class Session:
     """One process's share of a run: its plan, its engines and their Hugging Face references."""
 
     def __init__(self, settings: Settings, services: Services, record_only: bool = False) -> None:
-        settings.known_failures.refuse_unknown_findings(registry.codes(FEATURES))
         self.settings, self.services, self.record_only = settings, services, record_only
         self.references = References(services, settings.model_dir)
         self.engines = Engines(services, self.references)
@@ -69,7 +67,8 @@ class Session:
 
     def start_services(self, selected: Iterable[Target]) -> None:
         """Start the helper processes before any fork or worker, so that all share them."""
-        starting = (target for target in selected if target.starts and not target.is_rehearsal)
+        local = () if self.settings.base_url else selected
+        starting = (target for target in local if not (target.skip_reason or target.is_rehearsal))
         for backend in {target.backend: None for target in starting}:
             self.services.launcher(backend)
         self.services.reference().close()

@@ -151,11 +151,8 @@ class Starter:
             return OwnServer(spec, FEATURES, self._spawner(spec, resources, scratch), scratch)
 
         def start_one(one_spec: EngineSpec) -> OfflineEngine:
-            engine = OfflineEngine(
-                one_spec, FEATURES, self._spawner(one_spec, resources, scratch), scratch
-            )
-            resources.callback(engine.close)
-            return engine
+            spawn = self._spawner(one_spec, resources, scratch)
+            return OfflineEngine(one_spec, FEATURES, spawn, scratch)
 
         deployments = (feature.start_offline(spec, start_one, scratch) for feature in FEATURES)
         return next(filter(None, deployments), None) or start_one(spec)
