@@ -34,6 +34,7 @@ def check(plugin: Plugin, sources: Sequence[Source]) -> tuple[int, list[Mismatch
     count, found = 0, list[Mismatch]()
     for own, source in plugin.classes.items():
         bases = plugin.vllm_bases(own)
+        # A class behind a version check or a `try` may be meant for another release of vLLM.
         if not bases or source not in sources or guards.is_guarded(source, own):
             continue
         for name, (method, *redefinitions) in bindings(own).items():

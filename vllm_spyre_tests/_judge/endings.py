@@ -28,12 +28,13 @@ def endings(answer: Answer, eos: Sequence[int]) -> list[Ending]:
     stops = {*request.stop_token_ids, *(() if request.ignore_eos else eos)}
     pieces = [token.piece for token in expected.tokens] or [""] * len(tokens)
     found, text, keeps_stop = [], "", request.include_stop_str_in_output
+    unfinished_before_the_last, unfinished = expected.unfinished
     for length, (token, piece) in enumerate(zip(tokens, pieces, strict=True), start=1):
         before, text = text, text + piece
         # A grammar that has ended allows only stop tokens, whatever `min_tokens` is.
         if (length >= request.min_tokens or request.constraint) and token in stops:
             kept = text if keeps_stop else before
-            texts = (kept, kept + expected.unfinished[keeps_stop])
+            texts = (kept, kept + (unfinished if keeps_stop else unfinished_before_the_last))
             found.append(Ending(length=length, reason="stop", texts=texts))
         elif length >= request.min_tokens and piece:
             for stop in request.stop:
@@ -46,7 +47,7 @@ def endings(answer: Answer, eos: Sequence[int]) -> list[Ending]:
                         Ending(length=length, reason="stop", texts=(kept,), binding=binding)
                     )
         if length == request.max_tokens:
-            texts = (text, text + expected.unfinished[1])
+            texts = (text, text + unfinished)
             found.append(Ending(length=length, reason="length", texts=texts))
     return found
 

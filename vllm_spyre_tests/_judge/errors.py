@@ -56,12 +56,17 @@ def spread(answer: Answer, step: TokenStep) -> float:
     variance = sum((error - mean) ** 2 for error in errors.values()) / max(len(errors) - 1, 1)
     weights = [math.exp(max(step.expected.logprobs[token], -500)) for token in errors]
     offset = 0.0 if answer.request.constraint else statistics.fmean(errors.values(), weights)
-    scatter: float = (1 + len(errors) ** -0.75) / (1 + TOP**-0.75)  # Fewer logprobs scatter more.
+    # A mean over fewer than `TOP` logprobs varies more by chance. This empirical factor allows for it.
+    scatter: float = (1 + len(errors) ** -0.75) / (1 + TOP**-0.75)
     return math.sqrt(variance + offset**2) / step.noise_factor / scatter
 
 
 def headline(answer: Answer, step: TokenStep, limits: Limits) -> float:
-    """Return the token's error by the measure that reports show beside the limit."""
+    """Return the token's error by the measure that reports show beside the limit.
+
+    In 16 bits the limits are `relative` to the engine's measured noise, which is a root mean
+    square, so the error is one too. In float32 the limit is on the largest error.
+    """
     if limits.on_probability:
         return in_probability(answer, step)
     return spread(answer, step) if limits.relative else largest(answer, step) / step.noise_factor

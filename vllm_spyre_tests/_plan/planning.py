@@ -66,7 +66,9 @@ def _sweep(
 ) -> Iterator[EngineSpec]:
     """Yield one offline engine for each architecture that the backend claims."""
     names = [*map(by_type.name_of, sorted(claimed_decoders(backend)))]
-    hybrids = claimed_decoders(backend, recurrent=True)  # tiny-TYPE may have only attention
+    # The usual tiny model of a hybrid may have only attention layers. An alias names one that also
+    # has recurrent layers.
+    hybrids = claimed_decoders(backend, recurrent=True)
     names += [name for name, meant in by_type.rules()["aliases"].items() if meant in hybrids]
     available = [name for name in names if name in locate.BUILT_IN or locate.type_of(name)]
     for model in settings.as_if_named(backend, available) if available else ():
@@ -78,7 +80,8 @@ def _sweep(
 def extra_targets(specs: Sequence[EngineSpec], settings: Settings) -> Iterator[Target]:
     """Yield what a pytest run adds to the plan: the rehearsals, and the source of each plugin.
 
-    A rehearsal is a server that gets no sizes, and runs a card's code path on CPU.
+    A rehearsal is a server that runs a card's code path on CPU. Only models with the flag
+    `bare_starts` get one. Its only test starts it as users do, with none of the kit's arguments.
     """
     if settings.base_url:
         return
@@ -108,8 +111,9 @@ def _is_its_main_server(spec: EngineSpec) -> bool:
 def _with_origin(spec: EngineSpec, model: Model) -> EngineSpec:
     """Record in the spec who chose its model.
 
-    An FP8 model rounds to FP8 whatever the `precision` of its hardware's section, so it drops that
-    setting. A `precision` that is given for the model itself stays.
+    The configuration's `precision` says what format the engine really rounds to. An FP8 model
+    rounds to FP8, so it drops a `precision` that it only inherits from `[hardware.NAME]`. Such
+    inherited keys are in `model.general`.
     """
     if spec.checkpoint.fp8 and "precision" in model.general:
         spec = replace(spec, model=spec.model.but(precision=None))
@@ -237,7 +241,7 @@ def _folder_to_read(settings: Settings, backend: Backend, entry: ModelEntry) -> 
     if entry.id in zoo.NAMES:  # the kit's small built-in models of many architectures
         return locate.on_disk(entry.id, None, None)
     if entry.id in settings.default_models and backend.runs_by_default:
-        return None  # the default models hold no surprise there, and looking takes a second
+        return None  # Their files would not change this backend's plan, and reading takes a second.
     if entry.id in settings.shipped_models or hub.offline():
         return locate.on_disk(entry.id, entry.revision, settings.model_dir)
     return locate.fetch(entry.id, entry.revision, settings.model_dir, False, entry.kind)

@@ -67,6 +67,8 @@ class _ModelStore:
                 return bool(self._model(model))
             case "vocabulary":
                 return self._text(model).vocabulary.compact()
+            # These two measure how far the logprobs move when the model rounds to a 16-bit format:
+            # for the median token of a sample text, and for each token of one query.
             case "typical_rounding":
                 return self._model(model).typical_rounding(*arguments).compact()
             case "rounding":
@@ -82,13 +84,14 @@ class _ModelStore:
             # A direction is how the logits would move if one part of the model were scaled.
             case "directions":
                 return [direction.compact() for direction in self._model(model).directions.listed]
-            case "project":
-                query = Query.model_validate(arguments[0])
-                return self._model(model).directions.project(query, *arguments[1:])
-            case "effects":
-                queries = [Query.model_validate(query) for query in arguments[0]]
-                wanted = [Direction.model_validate(direction) for direction in arguments[2]]
-                return self._model(model).directions.effects(queries, arguments[1], wanted)
+            case "project":  # This gives each vector's scalar product with every direction.
+                query, (token_ids, vectors) = Query.model_validate(arguments[0]), arguments[1:]
+                return self._model(model).directions.project(query, token_ids, vectors)
+            case "effects":  # This gives the wanted directions themselves, at these token ids.
+                given, token_ids, directions = arguments
+                queries = [Query.model_validate(query) for query in given]
+                wanted = [Direction.model_validate(direction) for direction in directions]
+                return self._model(model).directions.effects(queries, token_ids, wanted)
             case "expect":
                 queries = [Query.model_validate(query) for query in arguments]
                 return [

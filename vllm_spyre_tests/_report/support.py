@@ -141,7 +141,8 @@ class Matrix:
 
         Of the features that all the requests with one cause share, those that passed in the fewest
         tests are blamed. A failure that is not a known one is a cause by itself. If the requests
-        are plain, the features of their neighbours count too.
+        are plain, the features of their neighbours count too. If a known failure points at plain
+        generation among others, it shows in every request, and so counts against generation alone.
         """
         causes = defaultdict(list)
         for number, failure in enumerate(self._failures):

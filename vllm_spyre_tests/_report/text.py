@@ -1,7 +1,7 @@
 """The summary is printed to the terminal, and added to a GitHub job's summary.
 
-With over 12 engines the terminal folds the table, to a row for each backend, mode and kind of
-limit. That row has the figures of the engine whose error (its difference from Hugging Face) came
+With over 12 engines the terminal folds the table, to a row for each backend, mode and origin of the
+limits, such as float32, bfloat16 or the user's `tolerance`. That row has the figures of the engine whose error (its difference from Hugging Face) came
 closest to the limit allowed. The headroom is the limit divided by the error. A row with a failure
 has the figures of its wrong requests, and no headroom. `-v`, the page and the job summary have a
 row for each engine. A run of three or more architectures ends with the state of each. `--junitxml`
@@ -84,7 +84,8 @@ def _in_brief(tally: Tally) -> Iterator[str]:
 def _smallest_faults(rows: list[Row]) -> Iterator[str]:
     """Yield a line with the engine of each precision that would show the smallest fault.
 
-    The fault is the share by which a typical layer's attention or MLP would have to be off.
+    Its size is the percentage by which the output of a layer's attention or MLP would have to be
+    scaled to be caught, for the median such part of the model.
     """
     best: dict[str, Row] = {}
     for row in sorted((r for r in rows if r.smallest_fault), key=lambda r: r.smallest_fault or 0):
