@@ -2,15 +2,15 @@
 
 A platform often lists more than it runs, so a child process passes the configurations of tiny
 engines through vLLM's checks and the platform's, and reads back what came out. The answer is cached
-until a package, the plugin's code, a variable that it names, or a device changes.
+until a package, the plugin's code, an environment variable in that code, or a device changes.
 
 - Dtypes and modes (ways of batching) are those that came back as they were asked for. The dtype
-  that the platform prefers runs in every mode, and the others only in the last, usually prefix
-  caching. vLLM's own CPU platform starts with float32. A refusal is a deliberate `raise` or
-  `assert`. After any other error the engine is planned all the same, and fails.
+  that the platform prefers runs in every mode, and the others only in the last mode, usually prefix
+  caching. On vLLM's own CPU platform, float32 counts as preferred. A refusal is a deliberate
+  `raise` or `assert`. After any other error the engine is planned all the same, and fails.
 - LoRA and quantised weights run in the dtypes that take them. On a GPU that is never float32.
 - Seeds, prompt logprobs and structured output are left out if `validate_request` refuses them.
-- Sizes start from the smallest block that the platform takes. If it refuses the usual slots
+- Sizes start from the smallest block that the platform takes. If it refuses the kit's slots
   (`max_num_seqs`), context (`max_model_len`) or chunk (`max_num_batched_tokens`), the kit tries
   others. If it changes one, the tests go by the size that it chose.
 - If a vendor's `check_and_update_config` refuses a model, a feature or a size, and names it, its
@@ -18,8 +18,8 @@ until a package, the plugin's code, a variable that it names, or a device change
 
 Those rules hold only for what the kit chose. If you name a dtype, a mode or a size and the engine
 silently runs another, its tests fail. So do those of a model that you named or configured, if the
-platform refuses it. For such a model, an engine that gets no sizes, or a test's own sizes, may be
-refused only over a size for which the child process saw vLLM's default refused.
+platform refuses it. Some tests start your model with vLLM's default sizes, or with their own. The
+platform may then refuse a size only if the child process saw it refuse vLLM's default for it.
 
 vLLM passes over a plugin that raises, that finds no device, or that `VLLM_PLUGINS` leaves out. The
 kit then gives the cause and exits with 5. If vLLM's own platform is the one that you want, set
@@ -28,11 +28,11 @@ kit then gives the cause and exits with 5. If vLLM's own platform is the one tha
 On CPU, engines are forked and eager, with 1 GiB of cache. On an accelerator each is a new process,
 one at a time, with the platform's graphs and without TF32. The engine's devices are held under file
 locks, and selected by the platform's variable, or by both of ROCm's. The engine gets the memory for
-its weights and the cache of all slots, a quarter more, and 4.5 GiB. An accelerator's section of the
+its weights and the KV cache of all slots, times 1.25, plus 4.5 GiB. An accelerator's section of the
 configuration is `[hardware.gpu]`, or the platform's name for its device. IBM's spyre-inference
 counts as Spyre hardware, and may err as much as DLFloat16, the card's 16-bit format, explains.
 
-Under async scheduling a token counts for the step that scheduled it. The kit checks that
+Under async scheduling, a token is recorded at the step that scheduled it. The kit checks that
 `async_scheduling` in `engine_args` took effect, and leaves it out of engines with n-gram
 speculation, because vLLM refuses the two together.
 """
@@ -123,7 +123,8 @@ class Native(Backend):
         for feature, dtypes in found.feature_dtypes.items():
             self._feature_dtypes[feature] = set(dtypes) - refused_late
 
-        # On CPU, 0.9 has BART only in its V0 engine, which needs Intel's extension for chunks.
+        # On CPU, vLLM 0.9 has BART only in its V0 engine, so the kit runs V0, and in continuous
+        # mode, since V0's chunked prefill needs Intel's extension.
         version = Version(installed_version("vllm") or "0")
         self._v0 = on_cpu and Version("0.1") < version < Version("0.10")
         if self._v0:
@@ -135,9 +136,8 @@ class Native(Backend):
         if found.hardware == "spyre":
             self.start_timeout, self.step_timeout, self.stop_timeout = cards.TIMEOUTS
             self._why_not = cards.why_none()
-        if (
-            found.unloaded_plugins and found.distribution == "vllm"
-        ):  # a pass would say nothing of them
+        # vLLM fell back to its own platform, so a pass would say nothing of the installed plugins.
+        if found.unloaded_plugins and found.distribution == "vllm":
             causes = "; ".join(plugins.not_loaded(found.unloaded_plugins))
             self._why_not = f"{causes}. To test vLLM's own platform, set VLLM_PLUGINS to nothing"
 
@@ -147,6 +147,7 @@ class Native(Backend):
             yield from _V0_CAPABILITIES
             return
         yield from (*_V1_CAPABILITIES, Capability.PROMPT_LOGPROBS)
+        # An offer is a feature, such as LoRA, whose method the platform has. It needs a dtype too.
         yield from (
             offer for offer in self._platform.offers if self._feature_dtypes.get(offer, True)
         )
@@ -248,7 +249,7 @@ class Native(Backend):
     ) -> Iterator[Mapping[str, str]]:
         """Lock devices.
 
-        If the platform has no variable to select them, an engine takes the first.
+        If the platform has no variable to select them, an engine takes the first `count`.
         """
         variables = self._platform.device_variables
         visible = next(filter(None, map(os.environ.get, variables)), "").replace(",", " ").split()

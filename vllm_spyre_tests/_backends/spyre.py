@@ -1,14 +1,14 @@
 """The Spyre plugin, called vllm-spyre or sendnn-inference, has two CPU backends of its own.
 
 `eager` reports bfloat16 for a bfloat16 checkpoint and computes in float32, so it is held to
-float32: it may differ from Hugging Face only as much as that format explains. A model that takes
-images is held to float16 there, as are sendnn-inference's embeddings. `inductor` runs only when it
-is named, and in float16, though vllm-spyre leaves a float32 checkpoint as it is.
+float32: it may differ from Hugging Face only as much as that format explains. On `eager`, a model
+that takes images is held to float16, as are sendnn-inference's embeddings. `inductor` runs only if
+you ask for it, and in float16, though vllm-spyre leaves a float32 checkpoint as it is.
 
 Unless you have set them, the kit sets `*_SIMPLE_COMPILE_BACKEND=eager` and
-`*_UPDATE_THREAD_CONFIG=0` on both, and `TORCHDYNAMO_DISABLE=1` on `eager`. The `*` is the plugin's
-prefix. sendnn-inference also supports `granite_swa`, for which the pinned transformers has no model
-to compare with.
+`*_UPDATE_THREAD_CONFIG=0` on both, and `TORCHDYNAMO_DISABLE=1` on `eager`. The `*` is `VLLM_SPYRE`
+or `SENDNN_INFERENCE`. sendnn-inference also supports the architecture `granite_swa`, for which the
+pinned transformers has no model to compare with.
 """
 
 import math
@@ -45,7 +45,7 @@ _MAY_REFUSE = (
     ),
     *("sleep", "reload_weights", "scheduling_policy", "long_prefill_token_threshold", "own_code"),
 )
-"""The plugin lacks these features. It refuses some, and to refuse the others too would be a fix."""
+"""The plugin lacks these features. It refuses some, and would be right to refuse the rest."""
 
 
 def spyre_plugin() -> str | None:
@@ -72,7 +72,7 @@ class Spyre(Backend):
         self.plugin = spyre_plugin() or "vllm-spyre"
         self._prefix = _PREFIXES[self.plugin]
         self.legacy = self.plugin == "vllm-spyre"
-        """True if the plugin is a 1.x release."""
+        """True for vllm-spyre, which is releases 1.x. sendnn-inference is 2.x."""
         self.modes = tuple(Mode) if self.legacy else (Mode.CHUNKED, Mode.PREFIX)
         self.capabilities = (
             Capability.RAW_LOGPROBS,
@@ -93,7 +93,7 @@ class Spyre(Backend):
         if self.legacy:
             variables["USE_CB"] = str(int(setup.mode is not Mode.STATIC))
             variables["USE_CHUNKED_PREFILL"] = str(int(setup.mode in (Mode.CHUNKED, Mode.PREFIX)))
-        if setup.mode is Mode.STATIC and not setup.bare:
+        if setup.mode is Mode.STATIC and not setup.bare:  # a bare start is given no sizes
             for name, column in zip(
                 _WARMUP_VARIABLES, zip(*setup.shapes.warmup, strict=True), strict=True
             ):
@@ -102,7 +102,7 @@ class Spyre(Backend):
             setup.mode is Mode.STATIC
             and setup.shapes.context < _DEFAULT_WARMUP_PROMPT_LENGTH[self.plugin]
         ):
-            # The plugin refuses its own default for so short a model, and every user must set this.
+            # The default warm-up prompt exceeds the context, so even a bare start must set it.
             variables[_WARMUP_VARIABLES[0]] = str(setup.shapes.context)
         return {**self.import_environment(), **{self._prefix + k: v for k, v in variables.items()}}
 
@@ -160,7 +160,7 @@ class Spyre(Backend):
         return (folder := package_folder(self.plugin)) and folder / "config" / "model_configs.yaml"
 
     def setup_that_ran(self, setup: EngineSetup, facts: EngineFacts) -> EngineSetup:
-        """In static batching, vLLM is told only the sum of the largest shape's two lengths."""
+        """Recover the warm-up shape. vLLM has only its prompt length plus its new tokens."""
         ran = super().setup_that_ran(setup, facts)
         length = facts.context
         if setup.kind == "decoder":
@@ -184,6 +184,7 @@ class Spyre(Backend):
         }
 
     def tight_shapes(self, setup: EngineSetup) -> Mapping[str, Shapes]:
+        """Return shapes with a pool, or a volume, so small that a full batch exceeds it."""
         if setup.mode is Mode.STATIC:
             return {}
         small_volume = Shapes(volume=12 * _BLOCK)
@@ -208,7 +209,7 @@ class Spyre(Backend):
             return f"Spyre's block is {_BLOCK} tokens, not {shapes.block}"
         lengths = {"context": shapes.context, "chunk": shapes.chunk}
         if setup.mode is Mode.STATIC:
-            lengths = {f"warmup[{i}][0]": shape[0] for i, shape in enumerate(shapes.warmup)}
+            lengths = {f"warmup[{i}][0]": prompt for i, (prompt, _, _) in enumerate(shapes.warmup)}
         for name, length in lengths.items():
             if length % _BLOCK:
                 return f"{name} is {length}, and must be a multiple of {_BLOCK}"
@@ -230,7 +231,7 @@ class OnCpu(Spyre):
         return max(2, len(os.sched_getaffinity(0)))  # two ranks can share a core
 
     def import_environment(self) -> Mapping[str, str]:
-        # The simple compile covers only the gathering of logprobs, and costs many seconds.
+        # SIMPLE_COMPILE_BACKEND compiles only the gathering of logprobs, which takes many seconds.
         # Left to itself, the plugin gives every engine all the cores.
         unless_set = {"SIMPLE_COMPILE_BACKEND": "eager", "UPDATE_THREAD_CONFIG": "0"}
         variables = {self._prefix + name: value for name, value in unless_set.items()}
@@ -239,7 +240,7 @@ class OnCpu(Spyre):
 
 
 class Eager(OnCpu):
-    """The CPU stand-in for a card. It computes in float32 whatever dtype vLLM reports."""
+    """The CPU stand-in for a Spyre card. It computes in float32 whatever dtype vLLM reports."""
 
     compiler = "eager"
     rehearsed_by = "rehearsal"  # that backend runs the card's code path on CPU

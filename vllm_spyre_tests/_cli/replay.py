@@ -47,13 +47,14 @@ def _options(
 ) -> argparse.Namespace:
     """Build the options of `check`. The files supply what the command line leaves open."""
     given = dict.fromkeys(name.replace("-", "_") for name in OPTIONS) | vars(arguments)
-    # A recorded dtype goes with the recorded backend.
+    # With `--backend`, the files' dtype is dropped along with their backend.
     for key in ("model", "mode", *(() if arguments.backend else ("backend", "dtype"))):
         given[key] = given[key] or sorted(
             {str(value) for s in scenarios if (value := getattr(s, key))}
         )
     if not given["model"]:
         raise UsageError(f"{paths[0]} names no model, and token ids need one. Give --model")
+    # Tests marked slow or full_model run only if `-m` names the marker.
     selection = ["-k", "test_scenario", "-m", "slow or full_model or e2e"]
     given |= {
         "scenario": list(map(str, paths)),
@@ -67,9 +68,9 @@ def _options(
 def _as_a_scenario(path: Path) -> Path:
     """Return a scenario file. A transcript is converted in the cache, so its test can be rerun."""
     fields = {}
-    with contextlib.suppress(UsageError):  # it gets a scenario's own message
+    with contextlib.suppress(UsageError):  # loading it as a scenario reports the error
         fields = files.read_object(path, "transcript")
-    if not {"id", "shapes"} <= fields.keys():
+    if not {"id", "shapes"} <= fields.keys():  # a stored transcript has both
         return path
     recording = files.load(Recording, path, "transcript")
     if recording.weights and recording.weights.kind != "decoder":
@@ -101,8 +102,9 @@ def _bisect(options: argparse.Namespace, scenarios: Sequence[Scenario]) -> int:
         kinds = {files.load(Recording, path, "transcript").failed_with for path in stored} - {""}
     if code == exits.PASSED:
         return exits.PASSED
-    if code == exits.INCOMPLETE and not kinds:
+    if code == exits.INCOMPLETE and not kinds:  # the run was interrupted
         return exits.BISECT_STOPS
+    # A file that names no failure ("") accepts any, as long as the engine started.
     if wanted & {*map(family_of, kinds)} or ("" in wanted and kinds - {*NOT_STARTED}):
         return exits.FAILED
     log.info("this commit fails in another way, or checks nothing")

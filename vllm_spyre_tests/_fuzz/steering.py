@@ -1,7 +1,8 @@
 """Steering keeps random workloads away from the known failures, so that they find new faults.
 
 A known failure's `when` is the condition under which it shows. A condition is evaluated on views,
-which are requests as plain values. Only requests of the same `phase` run together.
+which are requests as plain values. Only requests of the same `phase` run together. A plain request
+has no settings, and a workload is a random list of requests.
 """
 
 import contextlib
@@ -41,7 +42,7 @@ class Steering:
         self._engine = engine_facts(spec.setup.shapes, facts)
         self._earlier: deque[SimpleNamespace] = deque(maxlen=_REMEMBERED_REQUESTS)
         self._plain_view = self._view(_PLAIN, -1)
-        # A client that has hung up may still share the steps of a server's next phase.
+        # On a server, a request whose client has hung up may still run during the next phase.
         self._lingering = [self._plain_view] if spec.server else []
         whens = dict.fromkeys(filter(None, (failure.when for failure in known)))
         self._whens = [when for when in whens if not self._meets(when, [self._plain_view])]
@@ -84,9 +85,11 @@ class Steering:
         self, when: str, views: list[SimpleNamespace], earlier: Sequence[SimpleNamespace] = ()
     ) -> bool:
         """Return True if `when` could hold in the workload, or in a plain request after it."""
+        # `given` names the fields that a request sets. The plain request is tried only if `when`
+        # reads `earlier`.
         used = frozenset().union(*(view.given for view in (*views, *earlier)))
         for view in (*views, self._plain_view) if "earlier" in names_in(when) else views:
-            company = RequestContext(
+            context = RequestContext(
                 request=view,
                 engine=self._engine,
                 used=used,
@@ -95,7 +98,7 @@ class Steering:
                 earlier=functools.partial(list, (*earlier, *views)),
             )
             with contextlib.suppress(CannotEvaluate):
-                if company.could_satisfy(when):
+                if context.could_satisfy(when):
                     return True
         return False
 
@@ -110,7 +113,9 @@ class Steering:
 
 
 def _alternatives(request: Request, met: list[str], own_phase: int) -> Iterator[Request]:
-    """Yield changed requests: alone, without each field that `met` names, and alone without all."""
+    """Yield the request in a phase of its own, then without each field that the conditions in
+    `met` name, and then in its own phase without any of those fields.
+    """
     named = {name for when in met for name in names_in(when)}
     fields = [name for name in request.compact() if name in named - _NEVER_DROPPED]
     alone = request.but(phase=own_phase, n=1)

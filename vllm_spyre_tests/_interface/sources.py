@@ -1,7 +1,7 @@
 """This module parses a plugin, and follows its names to vLLM's modules, classes and functions.
 
-vLLM's are imported, and so are the real objects. The plugin's own are only parsed, because a module
-that no longer imports has the most to tell.
+vLLM's modules are imported, so their members are real objects. The plugin's modules are only
+parsed, so that one which no longer imports can still be checked.
 """
 
 import ast
@@ -24,7 +24,7 @@ _SCRIPTS_AND_TESTS = {"__main__", "tests", "conftest", "setup", "examples"}
 
 
 class Source:
-    """This is one parsed module. `file` is its path from the package's own name on."""
+    """This is one parsed module. `file` is relative to the folder that holds the package."""
 
     def __init__(self, name: str, file: Path, text: bytes) -> None:
         self.name, self.file, self.text = name, file, text
@@ -62,7 +62,7 @@ class Mismatch:
     """This is the dotted name in vLLM, which a known failure can match."""
     text: str
     error: type[Exception] = TypeError
-    """Python would raise this there, so it decides whether a `try` guards the place."""
+    """Python would raise this at `node`. A `try` excuses the mismatch only if it catches this."""
 
 
 class Missing(Exception):
@@ -103,7 +103,7 @@ class Plugin:
         return [base for base in self.ancestry(cls) if isinstance(base, type) and is_vllms(base)]
 
     def value_of(self, source: Source, node: ast.AST) -> Any:
-        """This is `resolve`, but it gives None for what is missing or is defined by itself."""
+        """This is `resolve`, but it gives None for a missing name or a circular definition."""
         if node in self._resolving:
             return None
         self._resolving.add(node)
@@ -203,7 +203,7 @@ def bindings(scope: _Scope) -> dict[str, list[ast.AST]]:
 
 
 def modules_in(folder: Path) -> dict[str, Path]:
-    """This maps the name of each module in a package to its path from the package's name on."""
+    """This maps the name of each module in a package to its path, relative to `folder.parent`."""
     found = {}
     for path in sorted(folder.rglob("*.py")):
         file = path.relative_to(folder.parent)

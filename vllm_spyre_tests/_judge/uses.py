@@ -1,9 +1,9 @@
 """Works out what a test showed of each row of the support matrix.
 
-A row is a feature, such as `chunked_prefill`. It counts only where it took effect. A `Use` says
-what came of the features that met in one request. A scenario is a list of the test's own requests,
-and a probe is the plain requests after it. An inspection needs no request, and looks at the log or
-the shutdown.
+A row is a feature, such as `chunked_prefill`. It counts only where it took effect. A `Use` has the
+features of one request, and a state such as "works". A scenario is a list of the test's own
+requests, and a probe is the plain requests after it. An inspection needs no request, and looks at
+the log or the shutdown.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -51,7 +51,8 @@ class _Reader:
             for transcript in self._scenarios:
                 yield from self._working_or_refused(transcript)
         for inspection in recording.inspections:
-            for row in _ROWS_BY_INSPECTION.get(inspection.name, ()) if inspection.count else ():
+            saw_something = inspection.count > 0
+            for row in _ROWS_BY_INSPECTION.get(inspection.name, ()) if saw_something else ():
                 yield Use(features={row}, state="fails" if inspection.findings else "works")
         for check in verdict.checks:
             yield from (Use(features={name}, state="ignored") for name in check.ignored)
@@ -65,7 +66,7 @@ class _Reader:
         for output, rows in self._rows_by_output(transcript):
             request = transcript.requests[output.request]
             undeclared = set(map(str, request.capabilities.difference(claimed)))
-            if request.refused:
+            if request.refused:  # The test made it invalid on purpose.
                 continue
             if output.refusal is not None:
                 yield from (Use(features={name}, state="refused") for name in undeclared)
@@ -82,6 +83,7 @@ class _Reader:
             every = self._rows_by_output(failure.transcript)
             wrong = [rows for output, rows in every if (output.request, output.sample) in named]
         requests = [request for transcript in scenarios for request in transcript.requests]
+        # Any feature that ran beside a wrong output may be its cause.
         beside = frozenset(self._common_rows).union(
             self._recording.started_with,
             *(request.matrix_rows for request in requests),
@@ -90,7 +92,7 @@ class _Reader:
         )
         yield from (Use(features=rows, beside=beside, state="fails") for rows in wrong or [beside])
         called = {ROW_OF_A_CALL[call.name] for call in failure.transcript.calls} if failure else ()
-        if len(called) == 1:
+        if len(called) == 1:  # With control calls of several rows, none can be singled out.
             yield Use(features=called, state="fails")
 
     def _rows_by_output(self, transcript: Transcript) -> Iterator[tuple[Output, set[str]]]:
@@ -108,6 +110,7 @@ class _Reader:
                 continue
             request = transcript.requests[output.request]
             has = {
+                # The request's prefill began while another was in mid-answer.
                 "continuous_batching": decoding.intersection(output.prefill_steps[:1]),
                 "chunked_prefill": len(output.prefill_steps) > 1 and recording.mode != Mode.STATIC,
                 "prefix_caching": output.cached_tokens or (counts and counts.cache_hits),

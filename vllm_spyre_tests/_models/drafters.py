@@ -2,9 +2,9 @@
 and others are rejected.
 
 Each drafter proposes three tokens. The draft model is the target model with a `rope_theta` 1.3 times
-as large, so it takes as much memory again. The EAGLE head is made from the layers of `tiny-llama`,
-and other models have none. With a `speculative_config` of your own, only the output is checked, and
-the drafts are not.
+as large. It is a second copy, so the weights take twice the memory. The EAGLE head is made from the
+layers of `tiny-llama`, and other models have none. With a `speculative_config` of your own, only
+the output is checked, and the drafts are not.
 """
 
 import functools
@@ -47,6 +47,7 @@ def _write_head(model: Path, folder: Path) -> None:
     llama = load_file(model / weights.FILE)
     head = {name.removeprefix("model."): w for name, w in llama.items() if ".layers." in name}
     # A head's first layer has no input norm, so that norm is folded into the projections.
+    # The embeddings' standard deviation stands in for each token's root mean square.
     norm = head.pop("layers.0.input_layernorm.weight") / llama["model.embed_tokens.weight"].std()
     for part in "qkv":
         head[f"layers.0.self_attn.{part}_proj.weight"] *= norm

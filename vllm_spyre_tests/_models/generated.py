@@ -86,13 +86,14 @@ def is_made(model_type: str) -> bool:
 
 
 def _folder(name: str, revision: int) -> Path:
+    """Return the model's folder in the cache. A new `revision` leaves the old files unused."""
     return cache_folder("models") / f"{name}-r{revision}"
 
 
 def _generate_missing(
     module: str, wanted: dict[str, str], is_done: Callable[[str], bool], also: Iterable[str] = ()
 ) -> None:
-    """Call `generate` of `module` in a child process, for each argument that is not done.
+    """Call `module.generate` in a child process, for each argument whose model is missing.
 
     `wanted` maps each argument to the name of its model, and a failure of any raises `UsageError`.
     The arguments in `also` are generated only if a child process is needed anyway.

@@ -20,7 +20,10 @@ class ModelPart:
 
     @property
     def signature(self) -> tuple[int | None, bool]:
-        """Return what the part has in common with the same part of another implementation."""
+        """Return the key that matches vLLM's part with transformers'.
+
+        Of the kinds it uses only "norm", which does not depend on the name of a class.
+        """
         return self.layer, self.kind == "norm"
 
 
@@ -44,7 +47,9 @@ def parts_of(model: Any) -> list[ModelPart]:
 
 
 def states_in(values: Any, width: int) -> list[Any]:
-    """Return the hidden states among a call's arguments, or in its result."""
+    """Return the hidden states among a call's arguments, or in its result. `width` is
+    `hidden_size`.
+    """
     return [
         value
         for value in (values if isinstance(values, tuple | list) else [values])
@@ -67,9 +72,9 @@ def has_weights(module: Any) -> bool:
 
 
 def is_a_norm(module: Any) -> bool:
-    """Return whether the module is a norm.
+    """Return whether the module is a norm: a leaf whose weights are all vectors.
 
-    Its size alone does not tell, because vLLM may empty a linear layer's weight after packing it.
+    Size alone does not tell, because vLLM may empty a linear layer's weight after packing it.
     """
     weights = list(module.parameters(recurse=False))
     is_leaf = not any(map(has_weights, module.children()))

@@ -4,8 +4,8 @@ A `tiny-TYPE` is a small generated model of one `model_type`.
 
 The model's logits must be finite and varied, and must not move with later tokens or with other rows
 of the batch. An earlier token, the order of the tokens, each layer's weights and an image must each
-move a logprob by 0.02 or more. Otherwise the model is unusable, and a run that names it ends with
-the cause and status 4.
+move a logprob by 0.02 or more. Otherwise the model is unusable, and a run that names it gives the
+cause and exits with 4.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,12 +17,15 @@ LENGTH = 80
 _MIN_EFFECT = 0.02
 """A change must move a logprob this far, which is twenty times the difference allowed in float32."""
 _MAX_NOISE = 2.5e-4
-"""Padding and batching may move a logprob this far, which is a quarter of that limit."""
+"""Padding and batching may move a logprob this far, a quarter of what float32 is allowed."""
 _MIN_DISTINCT_TOKENS = 12
 
 
 def tokens() -> torch.Tensor:
-    """Return the fixed prompt with which models are measured, as a batch of one."""
+    """Return the fixed prompt with which models are measured, as a batch of one.
+
+    The formula only scatters the ids below 251, with no random generator.
+    """
     return (torch.arange(LENGTH) ** 2 * 7 + torch.arange(LENGTH) * 3 + 11).remainder(251)[None]
 
 
@@ -46,7 +49,7 @@ def flaws(model: Any, image_inputs: Callable[[int], dict[str, Any]] | None) -> I
     if len(set(greedy.tolist())) < _MIN_DISTINCT_TOKENS or (greedy == ids[0]).float().mean() > 0.5:
         yield "it gives nearly the same token everywhere, or repeats its input"
 
-    # The reference reads a whole answer at once, padded on the right, beside others.
+    # The kit runs Hugging Face on whole answers, batched and padded on the right.
     start = ids[:, : LENGTH * 2 // 3]
     if (
         error := _difference(logprobs(model, torch.cat([start, start.flip(1)])), plain)
@@ -54,6 +57,7 @@ def flaws(model: Any, image_inputs: Callable[[int], dict[str, Any]] | None) -> I
         yield f"a logprob moves by {error:.2g} with later tokens, or with another row"
 
     changed, swapped = ids.clone(), ids.clone()
+    # Both changes leave the last two tokens alone, and the logprobs are compared at those.
     changed[0, -12] += 1
     swapped[0, [-3, -9]] = ids[0, [-9, -3]]
     for what, other in (("an earlier token", changed), ("the order of the tokens", swapped)):
@@ -86,6 +90,7 @@ def _layers(model: Any) -> Any:
 
 
 def _with_other_weights(layer: Any, run: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """Call `run` while each matrix of the layer has 5% of its upside-down copy added."""
     matrices = [matrix.data for matrix in layer.parameters() if matrix.dim() > 1]
     exact = [matrix.clone() for matrix in matrices]
     for matrix in matrices:

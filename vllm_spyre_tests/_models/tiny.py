@@ -48,11 +48,14 @@ _LAYER_ORDER = (
     *("input_layernorm", "q_proj", "k_proj", "v_proj", "o_proj"),
     *("post_attention_layernorm", "gate_proj", "up_proj", "down_proj"),
 )
+"""A layer's weights are drawn from one random stream in this order, so it fixes their values."""
 
 
 def _decoder(seed: int, **settings: Any) -> _Model:
-    config = settings | _DECODER | settings  # the released files list the model's own keys first
+    # The model's own settings win, and also come first, since the file's bytes must not change.
+    config = settings | _DECODER | settings
     shapes = weights.llama_shapes(config, _LAYER_ORDER, lm_head=True)
+    # A weight of one dimension is a norm's, so its mean is 1.
     tensors = {f"{name}.weight": Normal(s, mean=float(len(s) == 1)) for name, s in shapes.items()}
     # A larger row for the EOS token lets some answers end by themselves.
     return _Model({"config.json": config}, tensors, seed, {("lm_head.weight", EOS): 1.5})

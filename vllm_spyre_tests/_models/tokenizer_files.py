@@ -58,7 +58,8 @@ def byte_level_bpe(
 
 
 def write_byte_level(folder: Path, more_tokens: tuple[str, ...] = (), pairs: bool = False) -> None:
-    """Write a tokenizer whose ids 0 to 255 are the bytes. The special tokens follow them.
+    """Write a tokenizer whose ids 0 to 255 are the bytes. The special tokens follow them,
+    and then `more_tokens`, which are special too.
 
     With `pairs`, the tokenizer takes pairs of texts, and separates them as BERT's does.
     """
@@ -71,7 +72,7 @@ def write_byte_level(folder: Path, more_tokens: tuple[str, ...] = (), pairs: boo
         tokenizer.post_processor = processors.BertProcessing(("</s>", EOS), ("<s>", BOS))
         inputs = ["input_ids", "token_type_ids", "attention_mask"]
         settings |= {"sep_token": "</s>", "model_input_names": inputs, "model_max_length": 512}
-        settings["chat_template"] = None  # sentence-transformers would put each pair through it
+        settings["chat_template"] = None  # or sentence-transformers would apply it to each pair
     save(tokenizer, settings, folder)
 
 

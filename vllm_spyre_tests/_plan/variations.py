@@ -22,7 +22,7 @@ _ARGUMENTS = SIZE_ARGUMENTS | {"pool": "num_gpu_blocks_override"}
 
 
 def with_variables(spec: EngineSpec, changes: Mapping[str, str | None]) -> EngineSpec:
-    """Return the spec for a test that has changed environment variables. None is a removed one."""
+    """Return the spec for a test that has changed environment variables. None means unset."""
     if not (changes and spec.starts):
         return spec
     given = {name: value for name, value in changes.items() if value is not None}
@@ -64,7 +64,7 @@ def with_options(
     if options.switch and options.switch not in backend.switches(setup):
         missing = f"switch {options.switch}"  # a named set of the plugin's variables
 
-    # The model's sizes have become its shapes, and must not overrule those that the test asks for.
+    # Sizes in the model's `engine_args` are in its shapes already. Drop any that the test changes.
     shapes = shapes.but(**options.shapes)
     resized = {
         argument
@@ -83,10 +83,10 @@ def with_options(
     problem = f"{backend.name} has no {missing} in this mode" if missing else None
     if options.speculation == "eagle" and model.id != drafters.WITH_A_HEAD:
         problem = f"the kit has an EAGLE head only for {drafters.WITH_A_HEAD}"
-    is_unchecked = options.bare and backend.hardware == "cpu"  # there an odd size does no harm
+    takes_any_size = options.bare and backend.hardware == "cpu"  # on CPU an odd size does no harm
     if options.zeroed_memory and not backend.forks_engines:
         problem = "the kit can zero new tensors only in workers that it forks"
-    problem = problem or (None if is_unchecked else backend.shape_problem(setup))
+    problem = problem or (None if takes_any_size else backend.shape_problem(setup))
     varied = replace(planned, parent=planned.planned, model=model, setup=setup, options=options)
     return replace(varied, why_options_fail=problem, options_from=source)
 
@@ -97,7 +97,7 @@ def _off_the_grid(backend: Backend, setup: EngineSetup) -> Shapes:
     Round sizes would hide a limit that is rounded, or that leaves padding out.
     """
     shapes, block = setup.shapes, setup.shapes.block
-    odd = {
+    odd = {  # The offsets matter only in that they are not round.
         "slots": 3,
         "context": shapes.context - (block if backend.whole_blocks else 13),
         "chunk": shapes.chunk + (block if backend.whole_blocks else -7),

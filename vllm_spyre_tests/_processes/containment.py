@@ -13,10 +13,10 @@ CONTAINED = {
     "HF_HUB_OFFLINE": "1",  # models arrive as folders
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OTEL_SDK_DISABLED": "true",  # transformers 4.53 exports metrics as soon as it is imported
-    "VLLM_API_KEY": "",
+    "VLLM_API_KEY": "",  # the user's key is for `--base-url`, not for the kit's own servers
     "TOKENIZERS_PARALLELISM": "false",
 }
 SPAWN_HOOK = "VLLM_SPYRE_TESTS_SPAWN_HOOK"
-"""This variable names a `module:function` that a spawned worker calls first. Unlike a forked
-worker, it inherits no patches.
+"""This variable names a `module:function` that a spawned vLLM worker calls first. Unlike a forked
+one, such a worker inherits nothing that was monkeypatched in its parent.
 """

@@ -56,6 +56,7 @@ _REPRO = pytest.StashKey[Repro | None]()
 _ERRORS_WITH_A_VERDICT = (Inconclusive, NoAnswer, EngineRefused)
 """If a fixture raises one of these, the test gets a verdict even though it has run nothing."""
 _ENDINGS = (Exception, pytest.skip.Exception, pytest.fail.Exception)
+"""These end a test and leave the run going. pytest's two do not derive from `Exception`."""
 
 
 class Execution:
@@ -149,7 +150,8 @@ class Execution:
     def _finish(self, item: pytest.Item, recorder: Recorder, raised: BaseException | None) -> None:
         """Judge the test, triage a failure, and raise what makes pytest show the verdict.
 
-        To triage is to run the failure again on fresh engines, to locate it and write its script.
+        To triage is to run the failure again on fresh engines, to locate it and write a script that
+        reproduces it.
         """
         test, ending, run = test_of(item), _ending_of(raised), self._run
         # `unreadable` says why the kit could not read a part of the engine, here its scheduler.
@@ -157,7 +159,7 @@ class Execution:
         if not ending.has_raised:
             raised = None
         elif raised and (trouble := next(filter(None, troubles), None)):
-            if test.suite_file:  # its own assertions are about steps
+            if test.suite_file:  # the suite's assertions are about steps, which were not recorded
                 ending, raised = HowItEnded(inconclusive=trouble), None
             else:
                 raised.add_note(f"This run has no steps: {trouble}")
@@ -198,7 +200,7 @@ class Execution:
             raise pytest.fail.Exception(message, pytrace=False) from None
 
     def _place_of(self, item: pytest.Item) -> PlaceOnEngine:
-        """Say where the test stands among the tests of its engine."""
+        """Say whether more tests follow on this engine. Under `--forked` none does."""
         if self._next_target != spec_of(item) or os.getpid() != self._run.pid:
             return "last"
         return "last expected to pass" if item in self._last_expected_to_pass else "earlier"
@@ -209,8 +211,10 @@ class Execution:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         """Attach the recording to the report, which carries it out of a worker or a fork."""
         report = yield
+        # Only what the test itself raised may show a secret. The text of a check's finding has
+        # none, and masking a short secret would garble it.
         if {"assertion", "error"}.issuperset(item.stash.get(FINDING_KINDS, ())):
-            _hide_secrets(report)  # a finding's text has none, and a short one would garble it
+            _hide_secrets(report)
         spec = spec_of(item)
         if not spec or (report.passed and report.when != "call") or report.when == "teardown":
             return report
@@ -235,7 +239,7 @@ class Execution:
 
 
 def _ending_of(raised: BaseException | None) -> HowItEnded:
-    """Say how the test's own code ended. A crash is no such ending, since its transcript has it."""
+    """Say how the test's own code ended. An engine's crash is left to the transcript."""
     if raised is None or isinstance(raised, EngineStopped):
         return HowItEnded()
     if isinstance(raised, EngineRefused):
@@ -256,6 +260,7 @@ def _ending_in(report: pytest.TestReport, item: pytest.Item) -> HowItEnded:
     """Say how a test ended whose body did not run."""
     if report.failed:
         return HowItEnded(error=report.longreprtext)
+    # A skip's `longrepr` is (path, line, reason).
     reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "not run"
     return HowItEnded(
         skipped=reason.removeprefix("Skipped: "), skip_cause=item.stash.get(_SKIP_CAUSE, None)
@@ -263,7 +268,7 @@ def _ending_in(report: pytest.TestReport, item: pytest.Item) -> HowItEnded:
 
 
 def _judge_the_teardown(recorder: EngineRecorder, judged: int) -> None:
-    """Judge what a fixture ran after the verdict. No recording has it, so `judge` never could."""
+    """Judge what a fixture ran after the verdict. It is not stored for the `judge` command."""
     if (late := recorder.transcripts[judged:]) and not recorder.judge:
         pytest.fail("--record-only cannot store what a fixture runs in its teardown", pytrace=False)
     # A probe is the kit's own plain requests after a test, which look for leaked state.

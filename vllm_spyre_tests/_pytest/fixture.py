@@ -27,7 +27,7 @@ _recorders: list[Recorder] = []
 
 
 class Inconclusive(Exception):
-    """The end of a test that cannot see what it is about. What the test ran is still judged."""
+    """Ends a test whose situation did not arise. What the test ran is still judged."""
 
     def __init__(self, reason: str, unreadable: Reading | None = None) -> None:
         super().__init__(reason)
@@ -61,8 +61,8 @@ class Engine:
 
     @property
     def shapes(self) -> Shapes:
-        """These are the engine's sizes. After a bare start, which sets none, they are its own
-        choice.
+        """These are the engine's sizes, such as `chunk` (`max_num_batched_tokens`). If it was
+        started with none (a bare start), they are the ones that it chose.
         """
         return self._spec.setup.shapes
 
@@ -123,8 +123,8 @@ class Engine:
         """Return the request with the logprobs that judge it best, and no seed if the engine takes
         none.
 
-        In 16 bits it asks for 20 logprobs, or for all that the engine gives if its settings change
-        the logits. A request that names its `logprobs` keeps them.
+        In 16 bits it asks for 20 logprobs, or for the engine's `max_logprobs` if the request's
+        settings change the logits. A request that sets `logprobs` keeps its value.
         """
         if not self.has(Capability.SEEDS):
             request = request.without("seed")
@@ -146,8 +146,8 @@ class Engine:
         return transcript
 
     def baseline(self, requests: Iterable[Request]) -> Transcript:
-        """Run requests only to learn what they give. An engine runs the same requests only once,
-        and they alone do not make a test pass.
+        """Run requests only to learn what they give. Later calls with the same requests on this
+        engine reuse the transcript. A baseline alone does not make a test pass.
         """
         return self._recorder.baseline(self._adapted(requests))
 
@@ -157,8 +157,9 @@ class Engine:
         return Workloads(self._spec, self._recorder.reference, seed, avoided, fuzzing=False).next()
 
     def inspect(self, subject: InspectionSubject) -> None:
-        """Read the "sizes" in the log of the start, end the engine and read its "shutdown", or, in
-        a test marked `interface`, read the plugin.
+        """Check something that needs no request. "sizes" checks the sizes that the engine logs as
+        it starts, and "shutdown" stops the engine and checks how it ends. The other subjects read
+        the plugin, in a test marked `interface`.
         """
         self._any_recorder.inspect(subject)
 
@@ -194,7 +195,7 @@ def requires(*capabilities: Capability) -> pytest.MarkDecorator:
 
 
 def assert_matches_reference(transcript: Transcript) -> None:
-    """Judge every token now. Under `--record-only` that is left to `judge`."""
+    """Judge every token now. Under `--record-only` that is left to the `judge` command."""
     __tracebackhide__ = True
     if not _recorders:
         raise RuntimeError(

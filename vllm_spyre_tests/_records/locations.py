@@ -21,7 +21,7 @@ Area = Literal[
     "cannot tell",
 ]
 Part = Literal["embedding", "norm", "attention", "mlp", "mixer", "residual", "head"]
-"""`mixer` is a recurrent layer, `residual` is the code between two parts, and `head` is all that
+"""`mixer` is a recurrent layer, `residual` is the code between two modules, and `head` is all that
 follows the final norm.
 """
 
@@ -50,11 +50,11 @@ class Stage(Record):
     layer: int | None
     part: Part
     shares: tuple[float, ...]
-    """For each position, the error divided by its limit. It is 0 where the engine did not compute.
-    """
+    """For each position, the error divided by its limit, or 0 if the engine did not compute it."""
 
     @property
     def first_wrong(self) -> int | None:
+        # NaN counts as wrong.
         return next((at for at, share in enumerate(self.shares) if not share <= 1), None)
 
 
@@ -64,7 +64,7 @@ class Comparison(Record):
     stages: tuple[Stage, ...] = ()
     """The stages are in the order of the forward pass."""
     unseen: tuple[int, ...] = ()
-    """The positions that the model was not seen to compute."""
+    """The positions that were in none of the engine's recorded forward passes."""
     given_position: tuple[int, int] | None = None
     """The first position for which the model got a wrong position id, and that id. It is set only
     if this explains the error.
@@ -76,7 +76,7 @@ class Comparison(Record):
 
 
 class ErrorMap(Record):
-    """The worst error over its limit, by layer and by run of positions, for the HTML report."""
+    """The largest ratio of error to limit, by layer and span of positions, for the HTML report."""
 
     rows: dict[str, tuple[float, ...]]
     run: int
@@ -87,7 +87,7 @@ class Triage(Record):
     """What the kit learned of a failure after its verdict."""
 
     area: Area | None = None
-    """The area of the fault, if an experiment has shown it."""
+    """The area of the fault, if a rerun has shown it."""
     location: Location | None = None
     in_every_layer: bool = False
     """True if attention is wrong in every layer, as it is for a wrong mask or cache."""

@@ -21,7 +21,7 @@ class Trait(enum.Enum):
     LOGITS = enum.auto()
     """The field is a setting that changes the logits before a token is picked."""
     ALWAYS_SENT = enum.auto()
-    """The field is sent even at its default, since vLLM or the model's files have another one."""
+    """The field is sent even at its default, since vLLM's or the model's default differs."""
     DELIVERY = enum.auto()
     """The field says when or how the request is sent. Hugging Face's model never sees it."""
     INPUT = enum.auto()
@@ -31,7 +31,7 @@ class Trait(enum.Enum):
     TOKEN_IDS = enum.auto()
     """The field holds token ids, which must be in the vocabulary."""
     MAY_WAIT = enum.auto()
-    """A right scheduler may keep such a request waiting although the batch has room."""
+    """A request that sets the field may rightly be kept waiting, although the batch has room."""
     BACKGROUND_WORK = enum.auto()
     """The engine may take many idle steps while it prepares such a request in another thread."""
 
@@ -46,6 +46,9 @@ class Rule:
 
 @dataclass(frozen=True)
 class MatrixName:
-    """The name of the field's row in the support matrix. A setting or a capability needs none."""
+    """The name of the field's row in the support matrix, the report's table of what works.
+
+    A field with `SETTING` or a `Capability` gets a row without this.
+    """
 
     name: str

@@ -26,7 +26,7 @@ _REFUSAL = re.compile(
 
 
 class EngineStep(Record):
-    """One engine step. Requests go by index, and one that ran is listed once for each sample."""
+    """One engine step. Requests are listed by index, and one that ran once for each sample."""
 
     number: int
     prefilled: tuple[int, ...] = ()
@@ -63,6 +63,7 @@ class Bounds(Record):
     pool: int | None = None
     volume: int | None = None
     pads_by_blocks: bool = False
+    """True if a decode batch is padded in front with whole blocks, which `volume` counts."""
     warmup: tuple[tuple[int, int, int], ...] = ()
     """The (prompt length, new tokens, batch size) of each shape that static batching compiles."""
 
@@ -109,7 +110,7 @@ class Output(Record):
     ranks: tuple[dict[int, int], ...] | None = None
     """The rank that came with each logprob. A server gives none."""
     labelled: tuple[tuple[int, float], ...] | None = None
-    """The id and logprob that a server gave for each token, apart from its top logprobs."""
+    """The id and logprob that a server gave for each sampled token, beside the top logprobs."""
     prompt_logprobs: tuple[dict[int, float], ...] | None = None
     """There is a table for each token of the prompt. The first token's table is empty."""
     drafts: dict[int, int] = {}
@@ -130,12 +131,13 @@ class Output(Record):
 
     arrived: int | None = None
     aborted: int | None = None
+    """The step at which the request was aborted, as `arrived` is the one at which it was added."""
     prefill_steps: tuple[int, ...] = ()
     """The steps that worked on the prompt. The last of them gives the first token."""
     token_steps: tuple[int, ...] = ()
     cached_tokens: int = 0
     kv_transfer_params: dict[str, Any] | None = None
-    """The connector's reply, if the request had any."""
+    """The KV connector's reply, if the request had `kv_transfer_params`."""
     new_salt: bool = False
     """True if no earlier request on this engine had this request's `cache_salt`."""
     abandoned: tuple[int, int] | None = None
@@ -165,7 +167,7 @@ class CallOutcome(Record):
 
 
 class Round(Record):
-    """What an engine used in one phase of a measured scenario."""
+    """The memory and time that an engine used in one phase, if the scenario measures them."""
 
     memory: dict[str, int] = {}
     """What the engine's processes held as the phase began, by gauge, such as "host memory"."""
@@ -183,11 +185,13 @@ class Crash(Record):
     kind: Literal["start", "mode", "crash", "hang"]
     cause: str
     words: str | None = None
-    """The engine's own part of the cause. Before format 3 it was not kept apart."""
+    """The engine's own text within `cause`. It is None in files older than format 3."""
     module: str = ""
     """The innermost of the engine's own modules that the exception passed through."""
     way: Literal["dropped", "stalled", "overrun"] | None = None
-    """How the engine hung, if it did not simply fall silent."""
+    """How the engine hung, if not silently: it lost a request, kept stepping with no progress, or
+    ran far past `max_tokens`.
+    """
     exit_code: int | None = None
     """The exit code, if the process ended by itself."""
 
@@ -224,9 +228,9 @@ class Transcript(Record):
     unreadable: dict[Observation, str] = {}
     """What the kit tried to read in the engine and could not, and why."""
     role: Literal["scenario", "baseline", "probe", "calibration"] = "scenario"
-    """A baseline shows what happens without a setting. A probe is a few plain requests after a
-    test, which go wrong if it left something behind. A calibration measures the engine's rounding
-    noise.
+    """A baseline is run only to learn what its requests give. A probe is a few plain requests after
+    a test, which go wrong if the test left state behind. A calibration measures the engine's
+    rounding noise.
     """
 
     def __getitem__(self, request: int) -> Output:

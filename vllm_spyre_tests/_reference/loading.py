@@ -1,4 +1,4 @@
-"""A generative model's weights in float32."""
+"""Loads a generative model with transformers, in float32, for engines to be compared with."""
 
 import copy
 from pathlib import Path
@@ -25,7 +25,7 @@ def load(folder: Path, seq2seq: bool, trust_remote_code: bool) -> Any:
     if contents.is_fp8(contents.config(folder)):
         model = _dequantised(folder, config, loader)
     else:
-        # transformers' default attention leaves a soft cap out, without a word.
+        # transformers' default attention silently ignores `attn_logit_softcapping`.
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         options = {"attn_implementation": "eager"} if capped else {}
         model = loader.from_pretrained(
@@ -39,13 +39,14 @@ def load(folder: Path, seq2seq: bool, trust_remote_code: bool) -> Any:
 
 
 def _omits_logits_scaling(model: Any) -> bool:
-    """Say whether a wrapper omits Granite's `logits_scaling`, as some LLaVA-NeXT versions do."""
+    """Say whether a multimodal model forgets its Granite's `logits_scaling`, as LLaVA-NeXT may."""
     ids, text_config_type = torch.tensor([[1, 2]]), type(model.config.text_config)
-    whole = (part for part in model.modules() if isinstance(part, transformers.PreTrainedModel))
-    *_, innermost = (part for part in whole if isinstance(part.config, text_config_type))
+    submodels = (part for part in model.modules() if isinstance(part, transformers.PreTrainedModel))
+    *_, innermost = (part for part in submodels if isinstance(part.config, text_config_type))
     with torch.no_grad():
-        plain = model.get_output_embeddings()(innermost(input_ids=ids)[0])
-        return bool(torch.allclose(model(input_ids=ids).logits, plain, rtol=1e-4, atol=1e-6))
+        hidden_states = innermost(input_ids=ids)[0]
+        unscaled = model.get_output_embeddings()(hidden_states)
+        return bool(torch.allclose(model(input_ids=ids).logits, unscaled, rtol=1e-4, atol=1e-6))
 
 
 def _dequantised(folder: Path, config: Any, loader: Any) -> Any:

@@ -54,7 +54,7 @@ class Text:
         return list(self._tokenizer(text, pair, add_special_tokens=special)["input_ids"])
 
     def chat(self, messages: Sequence[dict[str, Any]]) -> list[int]:
-        if hasattr(self._tokenizer, "chat"):  # Mistral's makes no text on the way
+        if hasattr(self._tokenizer, "chat"):  # Mistral's tokenizer gives ids directly
             return list(self._tokenizer.chat(messages))
         text = self._tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True
@@ -82,6 +82,7 @@ class Text:
         return AutoProcessor.from_pretrained(self._folder, trust_remote_code=self._trust)
 
     def decode(self, tokens: Sequence[int], skip_special: bool = False) -> str:
+        # The model's vocabulary may be larger than the tokenizer's.
         known = [token for token in tokens if token < self._tokenizer_size]
         return str(
             self._tokenizer.decode(
@@ -91,7 +92,7 @@ class Text:
 
     def spellings(self, word: str) -> list[list[int]]:
         """Return the ids that a bad word bans: the word as it stands, and the word after a space if
-        that changes only its start.
+        that has as many tokens and another first one.
         """
         bare, spaced = (self.encode(space + word.lstrip(), special=False) for space in ("", " "))
         return [bare, spaced] if len(bare) == len(spaced) and bare[0] != spaced[0] else [bare]
@@ -107,7 +108,7 @@ class Text:
         ]
 
     def pieces(self, query: Query) -> tuple[list[str], Expected]:
-        """Return the text that each token completes, and what `Expected` says about the whole text.
+        """Return the text that each token completes, and an `Expected` with only its text fields.
 
         Tokens are decoded after the end of the prompt, which decides about a leading space.
         """
@@ -116,8 +117,9 @@ class Text:
         while len(context) > _CONTEXT_TOKENS - 4 and self.decode(context).startswith(_UNFINISHED):
             context = context[1:]  # the cut fell inside a character
         done = self.decode(context, skip_special)
-        ragged, rewritten = done.endswith(_UNFINISHED), False
+        mid_character, rewritten = done.endswith(_UNFINISHED), False
         done = done.rstrip(_UNFINISHED)
+        # `unfinished` has the text that is held back after each token. Its last two are returned.
         pieces, unfinished = [], ["", ""]
         for count, token in enumerate(query.tokens, start=1):
             text = self.decode([*context, *query.tokens[:count]], skip_special)
@@ -126,10 +128,12 @@ class Text:
                 pieces.append("")
                 unfinished.append(new)
                 continue
-            if not text.startswith(done):
+            if not text.startswith(done):  # invalid bytes made the tokenizer take back text
                 new, rewritten = self.decode([token], skip_special), True
             pieces.append(new)
             unfinished.append("")
             done = text
         left_over = unfinished[-2], unfinished[-1]
-        return pieces, Expected(unfinished=left_over, ragged_start=ragged, rewritten=rewritten)
+        return pieces, Expected(
+            unfinished=left_over, ragged_start=mid_character, rewritten=rewritten
+        )

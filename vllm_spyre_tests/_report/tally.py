@@ -4,8 +4,8 @@ memory stays flat.
 A run is `complete` only if it reached its end with a case (a test's result) for every planned test.
 `left` has the ids of those without one. `blind_spots` lists what should have been checked and could
 not be seen. `summary` has `passed`, `failed`, `skipped`, `inconclusive`, `known_failures` and
-`tokens_checked`. An inconclusive test did not see what it is about. Its outcome is `skipped`, and
-the summary's `skipped` includes it.
+`tokens_checked`. An inconclusive test never met the situation that it tests. Its outcome is
+`skipped`, and the summary's `skipped` includes it.
 
 Each case has `id`, `outcome` (`passed`, `failed`, `skipped` or `known_failure`), `inconclusive`,
 `backend`, `mode`, `model`, `variant`, `plugin`, `tokens_checked`, `max_error`, `mean_error`,
@@ -14,16 +14,16 @@ Each case has `id`, `outcome` (`passed`, `failed`, `skipped` or `known_failure`)
 (known failures that did not show), `message`, and `checked` (`compared`, `inspected`, `liveness`,
 `recorded` or `nothing`). An `inspected` test read the plugin or a log, and with `liveness` the
 engine only had to answer. An error is a measured difference from Hugging Face. `unreadable` lists
-what the kit could not read, and `smallest_fault` is the scale by which a typical layer's attention
-or MLP would have had to be off, to be seen in the engine's tokens so far.
+what the kit could not read, and `smallest_fault` is the fraction by which a typical layer's
+attention or MLP would have had to be off, to be seen in the engine's tokens so far.
 
 `location` is null, or such as `{"layer": 0, "part": "attention", "position": 257}`. Its `layer` is
 null outside the layers, and its `position` is null if it was found from logprobs alone. Each check
 has its `name`, its `answer`, the `tokens` that it could have failed, the `share` of its limit that
 was used, and perhaps the `reason` why it cannot tell and the features that the engine `ignored`. In
-16 bits, errors and limits are those of a typical token, and `limits` has the engine's measured
-error there, as `noise`, and its `noise_ratio` to what the number format alone gives. For pooling,
-the tokens checked are the input's.
+16 bits, errors and limits are scaled to a token of typical noise. `limits` then has `noise`, the
+engine's measured error at such a token, and `noise_ratio`, which is `noise` over what the number
+format alone gives. For pooling, the tokens checked are the input's.
 """
 
 import json
@@ -61,7 +61,7 @@ class Tally:
         self.known: Counter[tuple[str, str]] = Counter()
         """This counts the tests that showed each known failure, by its id and reason."""
         self.whole: dict[str, Extent] = {}
-        """On these backends, no option left a test out."""
+        """On these backends, no option left a test out of the "default" or "named" models."""
         self._blind_spots = BlindSpots()
         self.inconclusive: Counter[str] = Counter()
         """This counts the inconclusive tests by their reason."""
@@ -73,8 +73,7 @@ class Tally:
         self.versions: dict[str, str] = {}
         self.settings: dict[str, dict[str, Any]] = {}
         self._switch_was_set: dict[str, bool] = {}
-        """This says of each of the plugin's variables whether a test that checked something set it.
-        """
+        """A switch is an environment variable of the plugin. See `switches_not_turned`."""
         self.support: defaultdict[tuple[str, str], Matrix] = defaultdict(Matrix)
         """Each pair of backend and plugin has a support matrix of its own."""
 
@@ -87,7 +86,8 @@ class Tally:
         if is_checked(verdict):
             self.checked.add((verdict.backend, verdict.model))
         row.architecture = recording.weights.architecture if recording.weights else row.architecture
-        if verdict.smallest_fault:  # A test that skips has only the planned dtype.
+        # A test with this figure ran the engine. One that skips has only the planned dtype.
+        if verdict.smallest_fault:
             row.precision = recording.claims.computes_in
         row.tokens += verdict.tokens_checked
         if verdict.inconclusive:
@@ -187,6 +187,7 @@ class Tally:
     def _keep_environment(self, recording: Recording) -> None:
         """Keep the recording's notices, versions and engine settings for the reports."""
         self.notices |= dict.fromkeys(recording.notices)
+        # The user has said that these failures of an earlier release hold for this one too.
         for known in recording.carried_failures:
             listed, ran = (
                 known.where.plugin + known.where.versions,

@@ -41,9 +41,10 @@ class KeyHidingServer(RunningServer):
             texts = output.model_dump(include={"text", "reasoning", "finish_reason"})
             echoes = {name: text for name, text in texts.items() if text and key in text}
             if output.finish_reason in ("stop", "length", "abort"):
-                echoes.pop("finish_reason", None)
+                echoes.pop("finish_reason", None)  # a short key may be part of vLLM's own word
             if echoes and key not in self._text_of(output.tokens):
-                output = output.but(**{name: without_key(t, True) for name, t in echoes.items()})
+                masked = {name: without_key(t, even_in_a_word=True) for name, t in echoes.items()}
+                output = output.but(**masked)
             outputs.append(output)
         return transcript.but(outputs=outputs)
 

@@ -26,7 +26,8 @@ class References:
 
     def of_spec(self, spec: EngineSpec) -> Reference:
         model = spec.model
-        # A layout is a small model saved in a special format. The reference may load another copy.
+        # A layout is a small model saved in a special format. Its twin is the layout that Hugging
+        # Face loads in its place.
         if twin := layouts.judged_by(model.id):
             return self.of(twin, None, spec.setup.kind, trust=False)
         source, revision = (
@@ -61,6 +62,7 @@ class References:
         reference = self.of(
             source or weights.source, revision, weights.kind, weights.trust_remote_code
         )
+        # An old recording's fingerprint may cover both Hugging Face's and Mistral's weight files.
         if weights.fingerprint != reference.weights.fingerprint and (
             weights.fingerprint != contents.fingerprint(reference.folder, both_formats=True)
         ):
@@ -71,7 +73,7 @@ class References:
         return reference
 
     def unload(self) -> None:
-        if self._open:  # All references share one service, so one call is enough.
+        if self._open:  # All references live in one process, and any one's `unload` empties it.
             next(iter(self._open.values())).unload()
 
     def _make_room(self, reference: Reference) -> None:
@@ -79,7 +81,7 @@ class References:
         need = memory_for(reference.size)
         if machine.free_memory() >= need or reference.is_loaded():
             return
-        reference.unload()
+        reference.unload()  # This unloads every reference.
         if (free := machine.free_memory()) < need:
             raise NoRoom(
                 f"the reference for {reference.weights.source} needs {need / 1e9:.1f} GB, and "

@@ -5,9 +5,10 @@ under them. Its message must name what the test asked for, such as a feature or 
 exception is a crash, whatever its type and its words.
 
 A backend can list what it may refuse, as the Spyre backends do. Any other refusal then fails, so
-that a feature cannot vanish unnoticed, and the message has the line of configuration that accepts
-it. The same rule holds for requests, and for control calls such as sleep. If an engine refuses one
-of several switches (the plugin's own environment variables), it is started again without that one.
+that a feature cannot vanish unnoticed, and the failure shows the line of configuration that would
+accept it. The same rule holds for requests, and for control calls such as sleep. If an engine
+refuses one of several switches (the plugin's own environment variables), it is started again
+without that one.
 """
 
 import re
@@ -59,6 +60,7 @@ def skip_if_refused(spec: EngineSpec, failure: StartFailed) -> None:
     crash, name = failure.crash, spec.backend.name
     if crash.exit_code is None:
         return
+    # `words` is the engine's own error text, without what the kit added.
     cause, words = " ".join(crash.cause.split())[:300], crash.words or ""
     if package := spec.backend.missing_package(words):
         raise EngineRefused(f"{name} needs {package} for this model, and it is not installed")
@@ -73,8 +75,8 @@ def skip_if_refused(spec: EngineSpec, failure: StartFailed) -> None:
         raise unsupported
     if not (refusal := refusal_in(failure.log.replace(str(spec.folder), "MODEL"))):
         return
-    # vLLM's registry lists what any platform runs, so it is no claim by this platform.
-    # The sweep is a short test of each architecture.
+    # The sweep briefly tests each architecture in vLLM's registry. A platform that lists none of
+    # its own has not claimed them, so it may lack a kernel for one.
     if claimed is None and spec.model.tests == "sweep" and _NO_KERNEL.search(words):
         raise unsupported
     for subject, pattern in _refusable_subjects(spec, refusal):
@@ -108,19 +110,20 @@ def started_with(spec: EngineSpec) -> list[str]:
 def _refusable_subjects(spec: EngineSpec, refusal: Refusal) -> Iterator[tuple[str, str]]:
     """Yield each thing that this engine might refuse, with the regex that names it in an error."""
     options, backend = spec.options, spec.backend
-    for word in options.may_refuse:
+    for word in options.may_refuse:  # In the suite, the subject is the test's layout, if any.
         yield (
             (options.layout if spec.options_from == "suite" else None) or word,
             _as_a_pattern(word),
         )
-    if options.off_grid:  # The sizes are deliberately not multiples of one another.
+    if options.off_grid:  # The test has moved the sizes off their round values.
         yield "off_grid", _ANY_SIZE
-    if options.label:  # A test asked for these options, and the user did not.
+    if options.label:  # The label is empty unless a test asked for options of its own.
         for feature in sorted(spec.capabilities_in_use - spec.capabilities):
             yield str(feature), _ERROR_WORDS[feature]
     if not refusal.raised_by_platform:
         return
-    # The user did not choose the sizes of a bare start, which is given none, or of a test's engine.
+    # The user chose no size in a bare start (vLLM's defaults), or in an engine that the suite
+    # varied. `limited_sizes` are those for which the platform refuses vLLM's default.
     if spec.setup.bare or (spec.options_from == "suite" and options.label):
         yield from ((size, SIZES[size]) for size in backend.limited_sizes)
     if spec.is_optional_for_the_vendor:  # Only the kit, and not the user, asked for this engine.
@@ -128,7 +131,8 @@ def _refusable_subjects(spec: EngineSpec, refusal: Refusal) -> Iterator[tuple[st
         yield from ((name, _as_a_pattern(name)) for name in options.engine_args)
         if options.label or spec.model.tests != "all":
             yield "sizes", _ANY_SIZE
-        if spec.model.tests != "all":  # Without the main model, nearly nothing would be checked.
+        # The model that gets "all" tests may not be refused, or nearly nothing would be checked.
+        if spec.model.tests != "all":
             config = contents.config(spec.folder)
             names = [contents.architecture(spec.folder), *config.get("architectures", ())]
             kinds = r"architectures?|model.types?|experts?|moe|mamba|sliding.window|head.(size|dim)"

@@ -66,23 +66,27 @@ class Results:
     ) -> None:
         """Fix the list of planned tests, and raise every usage error that can be known by now.
 
-        `here` is false if the workers are remote, and then the models are on their machines.
+        `selected` maps each test's id to what it runs on, usually an engine.
+        `here` is false if xdist's workers are remote, and then the models are on their machines.
         `whole` names the backends on which no option has left a test out.
         """
         session, folder = self._session, self.folder
-        is_default = not (session.settings.named_models or session.settings.modes)
-        self.tally.whole = dict.fromkeys(sorted(whole), "default" if is_default else "named")
-        earlier = folder.manifest.planned if folder else None
-        planned = list(selected) if earlier is None else earlier
-        if folder and earlier is not None:
+        names_models_or_modes = session.settings.named_models or session.settings.modes
+        self.tally.whole = dict.fromkeys(
+            sorted(whole), "named" if names_models_or_modes else "default"
+        )
+        planned_before = folder.manifest.planned if folder else None
+        planned = list(selected) if planned_before is None else planned_before
+        if folder and planned_before is not None:
             _confirm_selection(folder, {*folder.manifest.missing(self.finished)} ^ {*selected})
         if here:
             session.fetch_models(selected.values())
             scenario_fit.refuse_invalid(session, engines_among(dict.fromkeys(selected.values())))
         if folder:
             specs = dict.fromkeys(filter(None, map(session.target_named_in, planned)))
+            # The identity says what the run tests, which `--resume` must find unchanged.
             identity = identity_of(session, specs, runxfail) if here else {}
-            if earlier is not None:
+            if planned_before is not None:
                 _confirm_identity(folder, identity)
                 self._rejudge_finished(folder)
             folder.update(
@@ -110,6 +114,7 @@ class Results:
             yield f"Nothing was checked: {tally.why_nothing_was_checked()}."
         elif settings.named_models:
             models = {row.model for row in tally.rows if row.mode != PLUGIN_MODE}
+            # A layout is a model that a test brings along, so the user did not name it.
             unchecked_models = {m for m in models if not m.startswith(layouts.PREFIX)}
             unchecked_models -= {model for _, model in tally.checked}
             for model in sorted(unchecked_models):
@@ -149,7 +154,7 @@ class Results:
         )
 
     def _rejudge_finished(self, folder: ReportFolder) -> None:
-        """Judge the finished tests again. No engine starts, and the reference has them cached."""
+        """Judge the finished tests again. No engine starts, and Hugging Face's side is cached."""
         session = self._session
         log.info(f"resuming: {len(self.finished)} test(s) have finished already")
         folder.delete_reports()
@@ -160,9 +165,8 @@ class Results:
             if recording.weights and not session.record_only:
                 trust = recording.model in trusted
                 reference = session.references.recorded(recording.weights, None, trust)
-                judge = Judge(
-                    recording.claims, reference, FEATURES, session.pools[recording.engine]
-                )
+                errors_so_far = session.pools[recording.engine]
+                judge = Judge(recording.claims, reference, FEATURES, errors_so_far)
             source = folder.manifest.inputs.get(recording.id)
             self._count(recording, verdict_of(recording, judge, FEATURES), source)
         for cause in self.tally.causes.smallest_first():

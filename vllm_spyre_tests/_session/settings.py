@@ -1,4 +1,4 @@
-"""Reads a run's settings, and has the features check the parts that only they understand."""
+"""Reads a run's settings, and lets each feature, such as LoRA, validate its own part of them."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from vllm_spyre_tests._judge import registry
 
 
 def read_settings(options: Options, folder: Path) -> Settings:
-    """Raise `UsageError` for any bad setting, so that it fails before anything is started or moved."""
+    """Raise `UsageError` for a bad setting, before an engine starts or an old report is moved."""
     settings = Settings(options, folder)
     settings.known_failures.refuse_unknown_findings(registry.codes(FEATURES))
     for model in (model for backend in settings.backends for model in settings.models(backend)):

@@ -21,7 +21,7 @@ from vllm_spyre_tests._records.transcripts import (
 Spawn = Callable[[str, Mapping[str, str], Sequence[str]], Child]
 """Starts an engine's process from a `module:function`, its environment, and modules to preload."""
 NO_RAY = "no private Ray can be had"
-"""The error begins with this text if the kit cannot start a private Ray on the platform."""
+"""A start's error has this text if the kit cannot give the engine a Ray cluster of its own."""
 OVERRUN = 100
 """A request may run this many tokens past `max_tokens` before the kit cuts it off."""
 
@@ -58,7 +58,7 @@ class RunningEngine(Protocol):
 
 
 class Observer:
-    """Reads one thing in an engine during one scenario. It is created just before the scenario."""
+    """Reads one part of an engine, such as its scheduler. Each scenario gets new observers."""
 
     name: Observation
     """A check of the transcript lists this name in its `needs` if it uses this observer."""

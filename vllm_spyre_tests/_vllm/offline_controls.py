@@ -35,7 +35,10 @@ class OfflineControls(Controls):
         return bool(self._llm.llm_engine.is_sleeping())
 
     def watch_for_sleep(self) -> Callable[[], bool]:
-        """Detect sleep by freed memory. vLLM reports sleep even if the worker ignores the call."""
+        """Take the engine for asleep once it has freed more than half the size of its weights.
+
+        vLLM reports sleep even if the worker ignores the call.
+        """
         awake = workers.memory(self._llm).memory
 
         def sleeps() -> bool:

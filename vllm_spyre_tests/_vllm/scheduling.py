@@ -17,6 +17,7 @@ class Work:
     """This is vLLM's internal request id."""
     tokens: int
     length: int
+    """This is the length of the whole sequence, of which the step computes `tokens`."""
     decodes: bool
     drafted: int = 0
     """This many of the scheduled tokens are speculative drafts."""
@@ -48,6 +49,7 @@ class Scheduling:
         self.runner = _runner_of(self._core or engine)
         """This is the model runner, or None if it is in another process."""
         executor = engine.vllm_config.parallel_config.distributed_executor_backend
+        # With "uni" the runner is in this process, and a plugin's pool may be hidden in it.
         self._runner_not_found = executor == "uni" and self.runner is None
         if not (self._core or self._v0):
             self.unreadable_reason = "the kit finds no scheduler in the engine's process"
@@ -139,12 +141,14 @@ class Scheduling:
         for name, tokens in output.num_scheduled_tokens.items():
             request = self.parts["scheduler"].requests[name]
             start = request.num_computed_tokens - tokens
+            # Under async scheduling, a placeholder stands for an output token that is on its way.
             awaited = getattr(request, "num_output_placeholders", 0)
             begun = request.num_output_tokens or (awaited and start >= request.num_prompt_tokens)
             work = Work(
                 name=name,
                 tokens=tokens,
                 length=request.num_tokens,
+                # A preempted request has begun too, and prefills until it has caught up.
                 decodes=bool(begun) and start >= request.num_tokens - 1,
                 drafted=len(output.scheduled_spec_decode_tokens.get(name, ())),
             )
@@ -154,7 +158,8 @@ class Scheduling:
         self._completed_step = self._in_flight.popleft()
 
     def _on_schedule_v0(self, result: Any) -> None:
-        for scheduled in result[1].scheduled_seq_groups:
+        scheduler_outputs = result[1]
+        for scheduled in scheduler_outputs.scheduled_seq_groups:
             group = scheduled.seq_group
             self._work.append(
                 Work(

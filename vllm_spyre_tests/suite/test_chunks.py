@@ -21,7 +21,8 @@ def three_chunks(engine):
 
 def test_decode_goes_on_between_chunks(engine, prompts, three_chunks):
     running = Request(prompts.of_length(SHORT), max_tokens=14)
-    # The transcript records each request's engine steps, which `arrives_at` also counts.
+    # `arrives_at`, `prefill_steps` and `token_steps` count engine steps. `transcript[i]` is the
+    # output of request i.
     transcript = engine.verify([running, Request(prompts.of_length(three_chunks), arrives_at=2)])
     first, *_, last = transcript[1].prefill_steps
     assert any(first < step < last for step in transcript[0].token_steps), (
@@ -87,7 +88,7 @@ def test_abort_of_a_neighbour_between_chunks(engine, prompts, three_chunks):
 
 @pytest.mark.sampling
 def test_sampling_after_several_chunks(engine, prompts, three_chunks):
-    """A chunk that gives no token takes no draw, and a penalty sees the whole prompt."""
+    """A chunk that gives no token uses no random number, and a penalty sees the whole prompt."""
     transcript = engine.verify(
         [
             Request(prompts.of_length(three_chunks), temperature=1.2, seed=11),

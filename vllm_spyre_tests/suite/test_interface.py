@@ -1,5 +1,5 @@
-"""The plugin fits the installed vLLM, and takes what it lists as supported. No engine starts. Each
-`inspect` has a child process read the plugin, and what it finds wrong fails the test.
+"""The plugin fits the installed vLLM's API, and accepts the models that it calls supported. No
+engine starts. Each `inspect` has a child process read the plugin, and any mismatch fails the test.
 """
 
 import pytest
@@ -25,5 +25,5 @@ def test_calls_fit_vllms_signatures(engine):
 
 @pytest.mark.vllm_promises
 def test_supported_models_are_accepted(engine):
-    """The plugin's promises are the models and sizes that its list and its docs call supported."""
+    """Promises are the models and sizes in the plugin's list of supported models, and its docs."""
     engine.inspect("promises")

@@ -10,19 +10,19 @@ requires_prompt_logprobs = requires(Capability.PROMPT_LOGPROBS)
 
 @pytest.fixture
 def top(engine):
-    """Give the number of prompt logprobs to ask for."""
+    """Give the number of prompt logprobs to ask for. In 16 bits, more show smaller faults."""
     return 3 if engine.precision == "float32" else 20
 
 
 def test_prompt_logprobs_are_given_or_refused(engine, prompts, top):
-    """A backend without prompt logprobs may refuse, and its other requests must not notice."""
+    """A backend without prompt logprobs may refuse, and must still get the other request right."""
     asking = Request(prompts.of_length(SHORT), prompt_logprobs=top, arrives_at=1)
     engine.verify([Request(prompts.of_length(SHORT)), asking])
 
 
 @requires_prompt_logprobs
 def test_prompt_logprobs_in_a_changing_batch(engine, prompts, top):
-    rows = [
+    rows = [  # the prompt's length, `prompt_logprobs`, and the engine step of its arrival
         (SHORT, None, 0),
         (SHORT + 5, top, 0),
         (1, top, 1),
@@ -43,7 +43,7 @@ def test_prompt_logprobs_in_a_changing_batch(engine, prompts, top):
 @pytest.mark.parametrize("beside", [0, 1], ids=["alone", "beside_a_decode"])
 def test_prompt_logprobs_across_chunks(engine, prompts, top, beside):
     """The last token of a chunk (`max_num_batched_tokens`) gives the logprobs of the next chunk's
-    first. The phases run one after another.
+    first. Each phase (a group of requests) ends before the next is sent.
     """
     chunk = engine.shapes.chunk
     engine.need_room(2 * chunk + 2, 2)
@@ -74,7 +74,7 @@ def test_prompt_logprobs_after_an_abort_between_chunks(engine, prompts, top):
 @requires_prompt_logprobs
 @requires(Capability.PREFIX_CACHING)
 def test_prompt_logprobs_of_a_cached_prompt(engine, prompts, top):
-    """The cache holds no logits, so what it has must be computed again."""
+    """The cache holds no logits, so the cached tokens must be computed again."""
     length = 2 * engine.shapes.chunk + 3
     engine.need_room(length, 2)
     plain = Request(prompts.of_length(length), max_tokens=2)

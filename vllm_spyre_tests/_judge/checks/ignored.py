@@ -1,4 +1,5 @@
-"""The engine refuses or serves a request for a capability that the backend does not declare.
+"""If a request needs a capability that the backend does not declare, the engine may refuse it or
+serve it.
 
 If the engine ignores a LoRA adapter or `prompt_logprobs`, the check says so, and its answer is
 "cannot tell".
@@ -16,6 +17,7 @@ def ignored(evidence: Evidence) -> Result | None:
         asked = evidence.transcript.requests[answer.output.request]
         for name in undeclared_weights(asked, evidence.claims):
             capability = CAPABILITY_OF[name]
+            # `answer.request` has lost the field if the output matches the base model's.
             if getattr(answer.request, name):
                 reason = (
                     f"the engine took the {name}: declare {capability.name} to have that judged"

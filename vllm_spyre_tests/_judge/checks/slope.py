@@ -19,7 +19,8 @@ _MIN_TOKENS, _MIN_LOGPROBS = 16, 5
 
 @check(codes=["logprob.slope"], area="model arithmetic")
 def slope(evidence: Evidence) -> Result | None:
-    # These limits allow for biased rounding, as when kernels truncate. In float32 they are None.
+    # Biased rounding, as when kernels truncate, explains a slope this far above or below 0.
+    # In float32 both limits are None.
     upward, downward = evidence.limits.slope, evidence.limits.downward_slope
     if not (upward and downward):
         return None
@@ -36,6 +37,7 @@ def slope(evidence: Evidence) -> Result | None:
             # The fit is against the mean of the engine's and Hugging Face's logprob, so that noise
             # in either tilts nothing.
             levels = [step.expected.logprobs[token] + differences[token] / 2 for token in ids]
+            # A line through few points, or through points that lie close together, is mostly noise.
             if len(ids) >= _MIN_LOGPROBS and max(levels) - min(levels) > 1:
                 fit = statistics.linear_regression(levels, [differences[token] for token in ids])
                 slopes[context] = fit.slope
@@ -44,7 +46,7 @@ def slope(evidence: Evidence) -> Result | None:
         return None
     slope = statistics.fmean(slopes.values())
     standard_error = statistics.stdev(slopes.values()) / math.sqrt(len(slopes))
-    # Few tokens give a poor estimate of their own scatter, so they need a wider margin.
+    # The margin is 6 standard errors, rising to 10 at 16 tokens, whose scatter is poorly known.
     standard_errors = 6 + 64 / len(slopes)
     limit = (upward if slope > 0 else downward) + standard_errors * standard_error
     result = Result(tokens=len(slopes))
