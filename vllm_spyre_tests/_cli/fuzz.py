@@ -8,15 +8,15 @@ half of the time goes to engines with drawn options: a pool or volume too small 
 other sizes, the plugin's other ways of scheduling, and features such as speculation. (The pool is
 the KV cache's blocks, and the volume limits a decode batch times its longest sequence.) The same
 `--seed` gives the same workloads in the same order. Workloads avoid the installed plugin's known
-failures. With `--base-url` the server's plugin is unknown, so they avoid every listed failure of any
-plugin that would crash a server or corrupt its later answers.
+failures. With `--base-url` the server's plugin is unknown, so they avoid every listed failure of
+any plugin that would crash a server or corrupt its later answers.
 
 A finding, which is a workload that fails, is run again on a fresh engine, with earlier workloads
 before it if need be. For up to four minutes beyond `--minutes`, it is then reduced to the fewest
 requests, tokens and settings that still fail. Each attempt gets a fresh engine, so that is slow on
-a card. A crash that takes many requests is also tried with three of the greatest length. If a reduction to
-four requests or fewer samples with no seed, it is kept only if it fails three times running, since
-it might otherwise fail by luck.
+a card. A crash that takes many requests is also tried with three that take every slot and the whole
+context. If a reduction to four requests or fewer samples with no seed, it is kept only if it fails
+three times running, since it might otherwise fail by luck.
 
 The exit code is then 1. As for a failed test, `repro/` in the report folder gets a scenario file
 with the requests, and a plain vLLM script if [one can show the

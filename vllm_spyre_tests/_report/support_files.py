@@ -3,9 +3,10 @@ test of each entry, and `support.md` is for a vendor's own docs.
 
 `support.json` has `format`, `complete`, `notices`, `versions` and `matrices`, with one matrix for
 each `backend` and `plugin`. Each entry of its `features`, `pairs` and `architectures` has a
-`state`, a `claim` (the state that the backend or the user declares), `unusable` (for an architecture, why
-the kit could not generate a model of it), its `known_failures`, and its `tests` by state. A claim that the run did not test stays
-open. The claims are stored with each test, so the command `judge` holds a recorded run to them too.
+`state`, a `claim` (the state that the backend or the user declares), `unusable` (for an
+architecture, why the kit could not generate a model of it), its `known_failures`, and its `tests`
+by state. A claim that the run did not test stays open. The claims are stored with each test, so the
+command `judge` holds a recorded run to them too.
 """
 
 import json

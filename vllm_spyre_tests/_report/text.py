@@ -1,11 +1,11 @@
 """The summary is printed to the terminal, and added to a GitHub job's summary.
 
 With over 12 engines the terminal folds the table, to a row for each backend, mode and origin of the
-limits, such as float32, bfloat16 or the user's `tolerance`. That row has the figures of the engine whose error (its difference from Hugging Face) came
-closest to the limit allowed. The headroom is the limit divided by the error. A row with a failure
-has the figures of its wrong requests, and no headroom. `-v`, the page and the job summary have a
-row for each engine. A run of three or more architectures ends with the state of each. `--junitxml`
-carries the key figures as properties.
+limits, such as float32, bfloat16 or the user's `tolerance`. That row has the figures of the engine
+whose error (its difference from Hugging Face) came closest to the limit allowed. The headroom is
+the limit divided by the error. A row with a failure has the figures of its wrong requests, and no
+headroom. `-v`, the page and the job summary have a row for each engine. A run of three or more
+architectures ends with the state of each. `--junitxml` carries the key figures as properties.
 """
 
 import contextlib
