@@ -31,10 +31,11 @@ class Device:
 def claim(
     noun: str, devices: Sequence[Device], count: int, timeout: float, say: Callable[[str], None]
 ) -> Iterator[str]:
-    """Lock `count` devices, and give their indices. A holder is waited for, never signalled.
+    """Lock `count` devices, and give their indices. `noun` is the word for one, such as "card".
 
-    They are taken all together or not at all, so two runs cannot each wait for the other's. The
-    check for holders also covers the seconds in which an engine of ours is still closing a device.
+    They are taken all together or not at all, so two runs cannot each wait for the other's. A
+    device is also busy while any process has it open, such as an engine of the kit that is still
+    closing it. That process is waited for, never signalled.
     """
     deadline = time.monotonic() + timeout
     announced = ""
@@ -52,7 +53,7 @@ def claim(
                 yield ",".join(device.index for device in free)
                 return
         state = "; ".join(busy) or f"there are only {len(free)}"
-        if _HELD_BY_THIS_RUN in state:  # that worker's work is bounded, so the wait goes on
+        if _HELD_BY_THIS_RUN in state:  # that xdist worker's tests will end, so keep waiting
             deadline = time.monotonic() + max(timeout, _MIN_SECONDS_FOR_RELEASE)
         if time.monotonic() >= deadline:
             raise DevicesBusy(f"waited {timeout:g} s for {count} {noun}(s): {state}")

@@ -1,7 +1,7 @@
 """Find out which platform vLLM picks here.
 
-A child process asks it, and passes configurations through its checks, with no engine. The answer is
-kept on disk. Modes are ways of batching, and shapes are an engine's sizes, such as `max_model_len`.
+A child process asks vLLM, and tries which configurations the platform accepts, with no engine. The
+answer is kept on disk. Modes are ways of batching, and shapes are sizes such as `max_model_len`.
 """
 
 import hashlib
@@ -57,7 +57,7 @@ FEATURE_TRIALS = {
 
 
 class Platform(Record):
-    """What vLLM's `current_platform` says of itself, and what it did with the engines it was shown."""
+    """What vLLM's `current_platform` says of itself, and which configurations it accepts."""
 
     name: str
     distribution: str
@@ -69,7 +69,7 @@ class Platform(Record):
     memory: int = 0
     """One device has this many bytes. It is 0 if the platform does not say."""
     offers: tuple[Capability, ...] = ()
-    """Of the features in `FEATURE_TRIALS` that need a method of the platform, it has these."""
+    """The platform implements the `platform_method` of these features in `FEATURE_TRIALS`."""
     unloaded_plugins: dict[str, str] = {}
     """This says why vLLM did not pick each of the other installed plugins."""
 
@@ -114,7 +114,7 @@ def active(tries: bool = True) -> Platform:
 
 
 def tpu_chips(dev: Path) -> int:
-    """Count TPU chips by their nodes, since Google's plugin must open them to count them."""
+    """Count TPU chips by their files in `/dev`, since Google's plugin opens them to count them."""
     if visible := os.environ.get("TPU_VISIBLE_CHIPS"):
         return len(visible.split(","))
     return len([*dev.glob("accel[0-9]*")] or [*dev.glob("vfio/[0-9]*")])
@@ -126,11 +126,12 @@ def _cache_key() -> str:
     for _, point in plugins.installed():
         paths += [p for p in package_files(point.module.partition(".")[0]) if p.suffix == ".py"]
     code = b"".join(path.read_bytes() for path in paths)
+    # Any quoted upper-case name in that code may be an environment variable that it reads.
     named = {name.decode() for name in re.findall(rb"""["']([A-Z][A-Z\d_]+)["']""", code)}
-    places = [Path(p) for p in sys.path if p.endswith("-packages") and Path(p).exists()]
+    site_packages = [Path(p) for p in sys.path if p.endswith("-packages") and Path(p).exists()]
     facts = [
         hashlib.sha256(code).hexdigest(),
-        [(str(path), path.stat().st_mtime_ns) for path in places],
+        [(str(path), path.stat().st_mtime_ns) for path in site_packages],
         sorted(
             (k, v) for k, v in os.environ.items() if k in named or _RELEVANT_VARIABLES.fullmatch(k)
         ),

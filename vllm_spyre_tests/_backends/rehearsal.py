@@ -4,10 +4,10 @@ It runs float16, warm-up, `torch.compile` and the plugin's checks of its environ
 models of `[hardware.cpu]`. Every report says that no card ran.
 
 The stand-in for `torch_sendnn` rounds each operation's result to nearest, to the card's 9 fraction
-bits. It keeps torch's range of exponents, and attention counts as one operation. It also counts
+bits. It keeps torch's range of exponents, and treats attention as one operation. It also counts
 graphs: an engine that compiles none fails to start, and a compilation after warm-up fails its test
-with the Dynamo guard that broke. The stand-in is on the `PYTHONPATH` of these engines alone, so
-every other process still finds a real `torch_sendnn`.
+with the Dynamo guard that broke. Only this backend's engines have the stand-in on their
+`PYTHONPATH`, so every other process still finds a real `torch_sendnn`.
 
 A rehearsal cannot show whether the real compiler accepts a graph, what a card's kernels compute, or
 how fast they are.
@@ -28,7 +28,7 @@ _LATE_GRAPH = re.compile(r"\[rehearsal\] (graph \d+ was compiled after warm-up: 
 
 
 class Rehearsal(OnCpu, Sendnn):
-    """The cards' backend `sendnn` with no card: it looks for none, claims none and opens none."""
+    """The cards' backend `sendnn` with no card: it looks for none, locks none and opens none."""
 
     hardware = "cpu"
     runs_by_default = False
@@ -43,7 +43,8 @@ class Rehearsal(OnCpu, Sendnn):
             **super().import_environment(),
             "PYTHONPATH": os.pathsep.join(filter(None, path)),
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # or torch would start a real runtime
-            "TORCH_SENDNN_CACHE_ENABLE": "1",  # only then does the plugin check the compiler's sizes
+            # Only with the cache on does the plugin check that the compiler got its settings.
+            "TORCH_SENDNN_CACHE_ENABLE": "1",
         }
 
     def notices(self) -> Sequence[str]:

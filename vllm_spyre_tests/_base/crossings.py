@@ -9,8 +9,10 @@ _CANDIDATES_PER_ROW = 40
 
 
 def pairwise(dimensions: Mapping[str, Sequence[str]], seed: int = 0) -> list[Row]:
-    """Return rows in which each value of each dimension meets each value of every other. The search
-    is greedy: each row is the best of a few that are drawn around a pair still missing.
+    """Return rows, each with one value per dimension, that together hold every pair of values.
+
+    The search is greedy. It draws rows that hold one missing pair and are otherwise random, and
+    keeps the row with the most missing pairs.
     """
     draw, rows = random.Random(seed), list[Row]()
     values = [[(name, value) for value in dimensions[name]] for name in dimensions]

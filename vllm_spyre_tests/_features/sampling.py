@@ -10,10 +10,12 @@ from vllm_spyre_tests._records.requests import Request
 
 
 class Sampling(Feature):
-    """`Request.sampling_params` passes the settings on, so these hooks only draw or simplify."""
+    """`Request.sampling_params` passes the settings to vLLM, so these hooks only make random
+    requests for the fuzzer and simplify failed ones.
+    """
 
     def random_fields(self, request: RandomRequest) -> dict[str, Any]:
-        """`_fuzz/workloads.py` draws the other settings in groups, so that they meet in a batch."""
+        """`_fuzz/workloads.py` draws the other settings in groups, so several share a batch."""
         if request.fuzzing and request.random.random() < 0.2:
             return {"include_stop_str_in_output": True}
         return {}

@@ -29,7 +29,9 @@ from vllm_spyre_tests._triage.shrink import Shrinker, describe_isolation
 from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed
 
 _WORKLOADS_PER_ENGINE = 40
-"""A forked offline engine restarts after this many workloads, to bound a finding's history."""
+"""A forked offline engine restarts after this many workloads, so that few earlier ones can be to
+blame for a finding.
+"""
 _SERVER_WORKLOADS_AT_ONCE, _PROGRESS_SECONDS = 3, 5
 _DRAWN_VARIANTS = 3
 """The fuzzer draws this many variants of an engine, beside those that the features add."""
@@ -52,7 +54,8 @@ class Search:
     def findings(self, seconds: float) -> Iterator[Recording]:
         """Run workloads for `seconds`, and yield a recording of each that goes wrong.
 
-        Starting the engine and shrinking do not count against `seconds`.
+        Shrinking (cutting a failed workload down) does not count against `seconds`. Nor does the
+        first workload, which may include the engine's start.
         """
         spent, last_logged = 0.0, 0.0
         calibration = self.recorder.calibrate()  # This measures the engine's rounding noise.
@@ -74,7 +77,7 @@ class Search:
                 if judgement.findings[0].kind in NOT_STARTED:
                     return
                 continue
-            self._workloads.learn(transcript)
+            self._workloads.learn(transcript)  # Later prompts may continue these answers.
             self._passed += 1
             self._tokens += judgement.tokens_checked
             self._max_error = max(self._max_error or 0.0, *judgement.errors, 0.0)
@@ -117,7 +120,8 @@ class Search:
     def _finding(self, transcript: Transcript, judgement: Judgement) -> Recording:
         """Return the recording of a failed workload, which is shrunk first if it ran offline."""
         recording = self.recorder.recording()
-        recording = recording.but(id=f"{recording.id[:-1]}-workload{self._count}]")
+        unclosed_id = recording.id[:-1]  # without its "]"
+        recording = recording.but(id=f"{unclosed_id}-workload{self._count}]")
         if judgement.findings[0].kind in NOT_STARTED:
             return recording.but(transcripts=[transcript])
         if self._spec.server:
@@ -161,8 +165,8 @@ def engines_to_search(
 def _random_options(planned: EngineSpec, tight: str | None, rng: random.Random) -> EngineOptions:
     """Draw the options of one variant. `tight` names the limit that is to run out, if any.
 
-    "slots" is `max_num_seqs`, and "chunk" is `max_num_batched_tokens`. A switch is one of the
-    plugin's own environment variables.
+    That is "pool" (KV cache blocks) or "volume" (batch times length). "slots" is `max_num_seqs`,
+    and "chunk" is `max_num_batched_tokens`. A switch is an environment variable of the plugin.
     """
     block = planned.setup.shapes.block
     shapes: dict[str, Any] = {} if tight else {"slots": rng.choice([2, 3, 8, 16])}

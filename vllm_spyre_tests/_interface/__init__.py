@@ -1,4 +1,4 @@
-"""The kit imports a plugin's modules, and reads them against the installed vLLM.
+"""The kit imports a plugin's modules, and checks their source against the installed vLLM.
 
 Every name that the plugin takes from vLLM must exist, inside functions too. Every override must
 accept what vLLM passes to it, and every call into vLLM must fit its signature.
@@ -8,10 +8,10 @@ the kit keeps the errors that concern vLLM. Your own configuration of `ty` and y
 comments have no effect. If `ty` does not work, the tests of names and calls are inconclusive: they
 neither pass nor fail.
 
-Code behind a version guard is read only if it runs with this vLLM. A guard is a `try` that falls
-back, or a condition on a version, an attribute or a signature. Where the kit cannot work one out,
-the code in one of its two branches must fit vLLM. A module that needs a library which is not
-installed is read, but not imported.
+Code behind a version guard is checked only if it runs with this vLLM. A guard is a `try` that falls
+back, or a condition on a version, an attribute or a signature. If the kit cannot tell which branch
+runs, one of the two must fit vLLM. A module that needs a library which is not installed is checked,
+but not imported.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ def main(connection: Connection) -> None:
     sys.path.append(str(folder.parent))
     # The package is looked up as an engine would find it.
     connection.send(_inspections(package_folder(folder.name) or folder))
-    connection.poll(None)
+    connection.poll(None)  # Stay alive until the parent closes the connection.
 
 
 def _inspections(folder: Path) -> list[Inspection]:

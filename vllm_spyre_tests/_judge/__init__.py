@@ -1,7 +1,8 @@
 """The judge, which compares what an engine did with the reference, Hugging Face's model.
 
 A transcript holds some requests and the engine's outputs for them. Each check is a pure function
-from a transcript, the reference's numbers and the limits to findings: the things that are wrong.
+that takes a transcript, the reference's logprobs or embeddings, and the limits on errors. It
+returns findings, which are the things that are wrong.
 `transcript.py` judges one transcript, and `verdict.py` a whole test.
 """
 

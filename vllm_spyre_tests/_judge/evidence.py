@@ -30,7 +30,7 @@ class TokenStep:
     """The engine's logprobs by id. This is empty unless they are raw, untouched by settings."""
     expected: ExpectedToken
     noise_factor: float
-    """How much noisier than a typical token this one is, and at least 1."""
+    """How many times the usual rounding error the judge allows for this token."""
     bound: float
     """How far a logprob that the engine did not report may be from the reference's."""
     worst_logprob_bound: float
@@ -53,7 +53,9 @@ class Answer:
 
     @property
     def top_count(self) -> int:
-        """The number of top tokens that the engine must list. Chat may swap the last one out."""
+        """The number of top tokens that the engine must list. In a chat's `top_logprobs`, the
+        generated token may take the place of the last one.
+        """
         count = self.request.logprobs or 0
         return max(count - 1, 0) if self.request.messages else count
 
@@ -61,8 +63,8 @@ class Answer:
 def prompt_as_answer(request: Request, output: Output) -> tuple[Request, Output]:
     """Recast a prompt that came with logprobs as the output that follows its first token."""
     assert output.prompt_logprobs
-    weights = request.given(Trait.WEIGHTS)
-    start = Request(request.prompt[:1], logprobs=request.prompt_logprobs, **weights)
+    weight_fields = request.given(Trait.WEIGHTS)  # such as a LoRA adapter
+    start = Request(request.prompt[:1], logprobs=request.prompt_logprobs, **weight_fields)
     return start, output.but(tokens=request.prompt[1:], logprobs=output.prompt_logprobs[1:])
 
 
@@ -125,11 +127,14 @@ class Result:
     """How many tokens the check could have failed."""
     findings: list[Finding] = field(default_factory=list)
     shares: dict[tuple[int, int] | None, float] = field(default_factory=dict)
-    """Each output's worst value over its limit, by request and sample. None is all together."""
+    """Each output's worst value over its limit, by request and sample.
+
+    The key None is for a value that was measured over all outputs.
+    """
     reason: str = ""
     """Why the check cannot tell, if there is a particular reason."""
     ignored: tuple[str, ...] = ()
-    """The features that the engine took, and did not act on."""
+    """The features that the engine accepted in a request, and did not act on."""
     unreadable: Reading | None = None
     """What the check could not read, if that is why it cannot tell. The run then exits with 5."""
     of_prompts: bool = False

@@ -20,10 +20,10 @@ class JudgeHooks:
     checks: Sequence[CheckFunction] = ()
     """The feature's own checks, each declared with `@check`. They see every transcript."""
     rows: Sequence[MatrixRow] = ()
-    """The feature's rows of the support matrix, if there is more to say of them than a name."""
+    """The feature's rows in the report's table of features. A row with only a name needs none."""
 
     def took_effect(self, transcript: Transcript, output: Output) -> Collection[str]:
-        """Return the rows that the engine is seen to have used for this output."""
+        """Name the rows whose feature the engine is seen to have used for this output."""
         return ()
 
     def diagnose(self, transcript: Transcript, first: Finding) -> Diagnosis | None:

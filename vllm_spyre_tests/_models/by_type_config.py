@@ -31,8 +31,8 @@ def small(model_type: str) -> Any:
 
 def image_rules(model_type: str) -> Config:
     """Return the type's entry under `images`, with the defaults of the entry that it is `like`."""
-    own = by_type.rules()["images"].get(model_type, {})
-    return image_rules(own["like"]) | own if "like" in own else dict(own)
+    entry = by_type.rules()["images"].get(model_type, {})
+    return image_rules(entry["like"]) | entry if "like" in entry else dict(entry)
 
 
 def _decoder_changes(model_type: str) -> Config:
@@ -56,12 +56,14 @@ def _decoder_changes(model_type: str) -> Config:
     # RoPE scaling is worked out from the context length that the class declares.
     if "original_max_position_embeddings" in str(rope):
         changes.pop("max_position_embeddings", None)
-    changes |= exceptions
+    changes |= exceptions  # Their value "default" leaves a key at the class's default.
     return {key: value for key, value in changes.items() if value != "default"}
 
 
 def _with_rope_theta(rope: Config, base: float) -> Config:
-    """Set `rope_theta`. If each type of layer has its own table, each gets a different value."""
+    """Set `rope_theta`. If each type of layer has its own parameters, each type gets a seventh of
+    the value before, so that no two are alike.
+    """
     if "rope_theta" in rope:
         return rope | {"rope_theta": base}
     return {
@@ -70,14 +72,15 @@ def _with_rope_theta(rope: Config, base: float) -> Config:
     }
 
 
-def _multimodal_changes(defaults: Config, own: Config) -> Config:
+def _multimodal_changes(defaults: Config, images: Config) -> Config:
+    """Return the changed keys, given the type's `image_rules`. Image tokens get the last ids."""
     size = by_type.rules()["always"]["vocab_size"]
-    ids = {key: size + own["tokens"].index(token) for key, token in own["ids"].items()}
+    ids = {key: size + images["tokens"].index(token) for key, token in images["ids"].items()}
     text_type, tower = defaults["text_config"]["model_type"], defaults["vision_config"]
-    text = _decoder_changes(text_type) | {"vocab_size": size + len(own["tokens"])}
-    if rope := own.get("rope"):
+    text = _decoder_changes(text_type) | {"vocab_size": size + len(images["tokens"])}
+    if rope := images.get("rope"):
         text["rope_parameters"] = text["rope_parameters"] | rope
     vision = {key: value for key, value in by_type.rules()["tower"].items() if key in tower}
-    vision |= {"model_type": tower["model_type"], **own.get("tower", {})}
+    vision |= {"model_type": tower["model_type"], **images.get("tower", {})}
     parts = {"text_config": text | {"model_type": text_type}, "vision_config": vision}
-    return {**parts, **ids, **own.get("config", {})}
+    return {**parts, **ids, **images.get("config", {})}

@@ -27,8 +27,9 @@ _USUAL: dict[Kind, tuple[str, ...]] = {
 }
 """A model can do without these files, so only the Hub knows whether it has them."""
 _asked: set[Path] = set()
-"""This process has asked for these files. The cache does not record a 404 from every mirror."""
+"""This process has asked the Hub for these files. With some mirrors, the cache forgets a 404."""
 _unreachable: set[str] = set()
+"""The download of these models failed, so their one cached snapshot stands in for `main`."""
 
 
 def offline() -> bool:
@@ -98,7 +99,7 @@ def fill_in(name: str, folder: Path, kind: Kind | None) -> None:
                 raise
             except EntryNotFoundError:
                 continue
-            _snapshot(name, folder.name, _SMALL_FILES)
+            _snapshot(name, folder.name, _SMALL_FILES)  # one was left out, so fetch them all
     except Exception:
         if _POOLING in in_doubt(name, folder, kind):
             raise UsageError(pooling_doubt(name, folder)) from None
@@ -114,7 +115,7 @@ def pooling_doubt(name: str, folder: Path) -> str:
 
 
 def download(name: str, revision: str | None, weights: bool, others: str) -> Path:
-    """Download the model, and return its snapshot.
+    """Download the model's small files, and its weights if `weights`. Return its snapshot.
 
     `others` lists what else the name could have meant, for the message if there is no such repository.
     """

@@ -94,7 +94,10 @@ def _write(layout: layouts.Layout, root: Path) -> None:
 
 
 def _draw(shapes: dict[str, Shape], seed_prefix: str = "") -> dict[str, torch.Tensor]:
-    """Draw the weight of each module, with values that bfloat16 and float16 hold exactly."""
+    """Draw the weight of each module, with values that bfloat16 and float16 hold exactly.
+
+    A norm's weight, which is one-dimensional, has the mean 1. All others have the mean 0.
+    """
     description = {
         name: Normal(s, mean=float(len(s) == 1), step=2**-7) for name, s in shapes.items()
     }
@@ -130,7 +133,7 @@ def pickled(folder: Path) -> None:
 
 
 def sharded(folder: Path) -> None:
-    """Write three shards and their index. A shard ends within a layer, as published ones do."""
+    """Write an index and three shards of 7 tensors, which end mid-layer as published ones do."""
     tensors, places = _tensors(), dict[str, str]()
     for number in range(3):
         file = f"model-{number + 1:05}-of-00003.safetensors"
@@ -148,19 +151,19 @@ def consolidated(folder: Path) -> None:
 
 
 def consolidated_with_a_tower(folder: Path) -> None:
-    tower = {own: tensor for own, _, tensor in _tower()}
+    tower = {native: tensor for native, _, tensor in _tower()}
     weights.save(_in_mistrals_names() | tower, folder / "consolidated.safetensors")
 
 
 def with_a_tower(folder: Path) -> None:
     """Write the weights of a Mistral 3, which has a vision tower, in Hugging Face's format."""
     text = {f"language_model.{name}": tensor for name, tensor in _tensors(lm_head=True).items()}
-    tower = {usual: tensor for _, usual, tensor in _tower()}
+    tower = {hf: tensor for _, hf, tensor in _tower()}
     weights.save(text | tower, folder / weights.FILE)
 
 
 def _tower() -> Iterator[tuple[str, str, torch.Tensor]]:
-    """Yield each tensor of the vision tower, after its name at Mistral and at Hugging Face.
+    """Yield (Mistral's name, Hugging Face's name, tensor) for the vision tower.
 
     No test sends this model an image, so the tower runs only in the engine's warm-up.
     """
@@ -169,29 +172,30 @@ def _tower() -> Iterator[tuple[str, str, torch.Tensor]]:
         ("patch_conv", "patch_conv"): (width, 3, patch, patch),
         ("ln_pre", "ln_pre"): (width,),
     }
-    for own, usual in mistral.TENSORS.items():
-        if own.startswith(("attention", "f")):
-            usual = f"{own.partition('.')[0]}.{usual.partition('.')[2]}".rstrip(".")
-            names = f"transformer.layers.0.{own}", f"transformer.layers.0.{usual}"
-            inside[names] = (width, width) if "." in own else (width,)
+    for native, hf in mistral.TENSORS.items():
+        if native.startswith(("attention", "f")):  # a layer's: "f" is ffn_norm or feed_forward
+            # Hugging Face's tower keeps Mistral's name for the module, with names such as `q_proj`.
+            hf = f"{native.partition('.')[0]}.{hf.partition('.')[2]}".rstrip(".")
+            names = f"transformer.layers.0.{native}", f"transformer.layers.0.{hf}"
+            inside[names] = (width, width) if "." in native else (width,)
     shapes = {(f"vision_encoder.{a}", f"vision_tower.{b}"): size for (a, b), size in inside.items()}
-    for own, usual, size in [
+    for native, hf, size in [
         ("pre_mm_projector_norm", "norm", (width,)),
         ("patch_merger.merging_layer", "patch_merger.merging_layer", (width, 4 * width)),
         ("vision_language_adapter.w_in", "linear_1", (_WIDTH, width)),
         ("vision_language_adapter.w_out", "linear_2", (_WIDTH, _WIDTH)),
     ]:
-        shapes[own, f"multi_modal_projector.{usual}"] = size
-    tensors = _draw({own: size for (own, _), size in shapes.items()})
-    for own, usual in shapes:
-        yield f"{own}.weight", f"{usual}.weight", tensors[f"{own}.weight"]
+        shapes[native, f"multi_modal_projector.{hf}"] = size
+    tensors = _draw({native: size for (native, _), size in shapes.items()})
+    for native, hf in shapes:
+        yield f"{native}.weight", f"{hf}.weight", tensors[f"{native}.weight"]
 
 
 def _in_mistrals_names() -> dict[str, torch.Tensor]:
-    usual, tensors = _tensors(lm_head=True), {}
+    hf, tensors = _tensors(lm_head=True), {}
     for start, part in itertools.product(("", "layers.0.", "layers.1."), mistral.TENSORS):
         name = f"{start}{part}.weight"
-        if (tensor := usual.get(mistral.name_in_transformers(name) or "")) is not None:
+        if (tensor := hf.get(mistral.name_in_transformers(name) or "")) is not None:
             tensors[name] = tensor.clone()
             if part.endswith(("wq", "wk")):
                 tensors[name][mistral.rotary_rows(len(tensor), _HEAD)] = tensor
@@ -216,8 +220,8 @@ def says_mistral(folder: Path) -> None:
 
 def params(folder: Path) -> None:
     """Write Mistral's `params.json`."""
-    own = {key: _CONFIG[usual] for key, usual in mistral.KEYS.items() if usual in _CONFIG}
-    write_json(folder / mistral.PARAMS, own | {"tied_embeddings": False})
+    given = {key: _CONFIG[hf] for key, hf in mistral.KEYS.items() if hf in _CONFIG}
+    write_json(folder / mistral.PARAMS, given | {"tied_embeddings": False})
 
 
 def mistral3(folder: Path) -> None:
@@ -259,8 +263,8 @@ def params_with_a_tower(folder: Path) -> None:
 def metas_params(folder: Path) -> None:
     """Write Meta's `params.json`, which has the same name as Mistral's but other keys."""
     shared = ("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "norm_eps", "rope_theta")
-    own = {key: _CONFIG[mistral.KEYS[key]] for key in shared}
-    write_json(folder / mistral.PARAMS, own | {"ffn_dim_multiplier": 0.75, "multiple_of": 256})
+    given = {key: _CONFIG[mistral.KEYS[key]] for key in shared}
+    write_json(folder / mistral.PARAMS, given | {"ffn_dim_multiplier": 0.75, "multiple_of": 256})
 
 
 def metas_params_in_original(folder: Path) -> None:

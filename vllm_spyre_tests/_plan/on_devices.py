@@ -20,7 +20,11 @@ Quantised weights have their own too.
 
 
 def is_kept(spec: EngineSpec) -> bool:
-    """Say whether the default run starts this engine on an accelerator."""
+    """Say whether the default run starts this engine on an accelerator.
+
+    `model.tests` names the tests that a model gets: "all" for the main model of each kind, and
+    "basic" for SmolLM2. `model.bare_starts` says that it is also started with no sizes.
+    """
     model, difference = spec.model, _variant_label(spec)
     if spec.setup.kind != "decoder":
         return model.tests == "all" and not difference
@@ -35,9 +39,9 @@ def is_kept(spec: EngineSpec) -> bool:
 def _variant_label(spec: EngineSpec) -> str:
     """Name what sets this engine apart from its model's plainest one.
 
-    The plainest engine is offline, on one device, in the last mode (usually prefix caching) and the
-    first dtype. `options.label` names what a test changed: "bare" is a start with no sizes, and
-    "tight_pool" a small KV cache.
+    The plainest engine is offline, on one device, in the backend's first dtype, and in the fullest
+    mode (usually prefix caching). `options.label` names what a test changed: "bare" is a start with
+    no sizes, and "tight_pool" a small KV cache.
     """
     setup, devices = spec.setup, spec.backend.device_count()
     largest = max((size for size in spec.axes.tensor_parallel_sizes if size <= devices), default=0)

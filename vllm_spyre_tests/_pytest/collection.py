@@ -42,7 +42,8 @@ from vllm_spyre_tests._pytest.options import PLAN_PREFIX, SUITE, markers_named_i
 from vllm_spyre_tests._pytest.run import Run
 
 # The zoo is the kit's set of tiny models, one for each architecture. A bare start sets no sizes. A
-# layout is a way to save a model's folder. A scenario is a list of requests with their timing.
+# layout is a way to save a model's folder. A scenario is a list of requests with their timing. The
+# pool is the KV cache's blocks, and slots are `max_num_seqs`.
 MARKERS = {
     "cpu": "runs on a CPU backend",
     "spyre": "runs on Spyre cards",
@@ -128,8 +129,8 @@ class Collection:
     ) -> Iterator[None]:
         """Deselect and order the tests. pytest applies its own `-m` and `-k` at the `yield`."""
         run, session = self._run, self._session
-        idle = notices.unmatched_patterns(session.settings, [*map(test_of, items)], SUITE)
-        session.notices |= dict.fromkeys(idle)
+        unmatched = notices.unmatched_patterns(session.settings, [*map(test_of, items)], SUITE)
+        session.notices |= dict.fromkeys(unmatched)
         has_the_suite = {*SUITE.glob("test_*.py")} <= {item.path for item in items}
         items[:] = filter(_has_work, items)
         unasked, left_out = (
@@ -140,8 +141,9 @@ class Collection:
         for item, (test, spec) in planned(items).items():
             if select(test, spec).slow:
                 item.add_marker("slow")
-            reasons = set(unasked) - {"slow"} if named & {*test.marks, *spec.marks} else unasked
-            if any(map(item.get_closest_marker, reasons)):
+            may_be_slow = named & {*test.marks, *spec.marks}
+            excluding_markers = set(unasked) - {"slow"} if may_be_slow else unasked
+            if any(map(item.get_closest_marker, excluding_markers)):
                 left_out.add(item)
         _deselect(config, items, lambda item: item in left_out)
         backends = {item: spec.backend.name for item, (_, spec) in planned(items).items()}
@@ -154,7 +156,7 @@ class Collection:
             run.whole_backends = {*backends.values()} - {
                 backends[i] for i in default_tests - {*items}
             }
-        _deselect(config, items, lambda item: item.nodeid in run.finished)
+        _deselect(config, items, lambda item: item.nodeid in run.finished)  # for `--resume`
         if tests := planned(items):
             ordered = in_order(tests, run.targets, on_a_budget=run.deadline is not None)
             items[:] = [*(item for item in items if item not in tests), *ordered]

@@ -9,13 +9,13 @@ _PYTESTS_OWN = ("PYTEST_CURRENT_TEST", "PYTEST_VERSION")
 
 
 class ChangedVariables:
-    """A record of the usual environment, which shows what a test has changed."""
+    """This keeps the usual environment, that at the end of collection, to show a test's changes."""
 
     def __init__(self) -> None:
         self._usual: dict[str, str | None] = {}
         self._before: dict[str, str] = {}
-        """This is the environment before the test's body. As a local, `--showlocals` would print
-        its secrets.
+        """This is the environment before the test's body. If it were a local variable,
+        `--showlocals` would print its secrets.
         """
         self._changed_by_test_body: dict[str, str | None] = {}
 

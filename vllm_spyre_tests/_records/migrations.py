@@ -1,7 +1,8 @@
 """Translations of what users stored in an earlier format into the current one.
 
-Most of this is about known failures. `known_failures.py` describes the current keys: `where`,
-`when` and `shows`. A leak is a fault that shows in the probe, the plain requests after a test.
+Most of this is about known failures. `known_failures.py` describes the current keys (`where`,
+`when` and `shows`), and `conditions.py` the names in a `when`. A leak is a fault that shows in the
+probe, the plain requests after a test. A pick is the engine's choice of a token.
 """
 
 from collections.abc import Iterable, Iterator
@@ -113,7 +114,7 @@ def _behaviours(old: _Entry) -> Iterator[dict[str, Any]]:
             continue
         role = "probe" if "leak" in kinds else "scenario"
         reach = "not request.adapter" if without_adapter else _is_affected_by(causes)
-        if causes == list(LOGIT_SETTINGS):  # in a test that uses none, it means any pick
+        if causes == list(LOGIT_SETTINGS):  # a test with no such setting is covered as a whole
             reach += f" or not any(name in used for name in {LOGIT_SETTINGS})"
         yield {"when": f"role == {role!r} and ({reach})"} | shows(sorted(kinds))
         logit_causes = [name for name in causes if name in LOGIT_SETTINGS]
@@ -136,8 +137,10 @@ def _sets_any(names: Iterable[str]) -> str:
 
 
 def _is_affected_by(causes: list[str]) -> str:
-    """Return a `when` for the requests that these fields may affect. A neighbour's field may do
-    anything to a request, unless it changes the logits, which `as_if` describes.
+    """Return a `when` that holds for a request which sets one of these fields.
+
+    It also holds if another request of the test sets one, though a seed reaches only requests that
+    sample. Another request's logit settings are left to `_as_if_from_a_neighbour`.
     """
     anywhere = [
         "request.temperature and 'seed' in used" if name == "seed" else f"{name!r} in used"
@@ -148,8 +151,9 @@ def _is_affected_by(causes: list[str]) -> str:
 
 
 def _as_if_from_a_neighbour(names: list[str]) -> dict[str, str]:
-    """Return an `as_if` in which a request gets these settings from another request. For
-    `min_tokens`, the mask is of the other request's stop ids, and lasts by that request's count.
+    """Return an `as_if`, which excuses a token that is right under another request's settings.
+
+    A leaked `min_tokens` masks the other request's stop ids until that request has its minimum.
     """
     as_if = {name: f"other.{name} if {name!r} in other.given else request.{name}" for name in names}
     if "min_tokens" in names:

@@ -66,7 +66,7 @@ class Claims(Record):
     """How many times noisier than its number format the vendor allows the engine to be."""
     tolerance: Tolerance = Tolerance()
     job_probability: float | None = None
-    """A limit from the environment, which replaces `backend_probability`."""
+    """The user's limit from an environment variable, which replaces `backend_probability`."""
     min_p_last: bool = False
     """If true, min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
     own_weights: bool = True
@@ -82,8 +82,7 @@ class Claims(Record):
     may_refuse: tuple[str, ...] | None = None
     """The features that the engine may refuse. Any other refusal fails, and None allows all."""
     unreadable: tuple[Reading, ...] = ()
-    """It is accepted that the kit cannot read these things, such as the scheduler, in this engine.
-    """
+    """The kit is excused from reading these things in the engine, such as its scheduler."""
 
     @property
     def computes_in(self) -> Precision:
@@ -97,13 +96,13 @@ class Subject(Record):
     id: str
     backend: str
     hardware: str = ""
-    """This names the section of the configuration that applies. It is stored since format 4."""
+    """The configuration's `[hardware.NAME]` of this name applies. It is stored since format 4."""
     mode: str
     model: str
     planned_model: str = ""
     """This is the name to give to `--model`, if that is not `model`."""
     architecture: str = ""
-    """This is the `model_type` by the plan. `weights` has it if the test got as far as its model."""
+    """This is the `model_type`, if planning read it. `weights` has it once the model is fetched."""
     weights: Weights | None = None
     variant: str = ""
     """This is the end of the engine's id, with its dtype, its tensor parallelism and the like."""
@@ -126,6 +125,7 @@ class Expectations(Record):
     """What a test is held to."""
 
     claims: Claims = Field(alias="standard")
+    """A stored recording has these under the key `standard`."""
     needs: tuple[Capability, ...] = ()
     """The test is about these capabilities."""
     known_failures: KnownFailures = ()
@@ -143,7 +143,7 @@ class HowItEnded(Record):
     refused: str | None = None
     """The engine would not start with this feature, and that is why the test skipped."""
     inconclusive: str | None = None
-    """This says why the test could not see what it is there to see."""
+    """This says why the situation that the test is about did not arise, or could not be seen."""
     unreadable: Reading | None = None
     """The kit could not read this, such as the scheduler, and that is why the test is inconclusive.
     """
@@ -192,7 +192,7 @@ class Recording(HowItEnded, Expectations, Subject):
             model=self.planned_model or self.model,
             fails_with=self.failed_with,
         )
-        if self.mode not in tuple(Mode):  # a running server
+        if self.mode not in tuple(Mode):  # a server that someone else started has no known mode
             return scenario
         return scenario.but(
             backend=self.backend,
@@ -226,7 +226,7 @@ class Recording(HowItEnded, Expectations, Subject):
 
     @property
     def carried_failures(self) -> list[KnownFailure]:
-        """The known failures that were listed for another version than the one that ran."""
+        """The known failures that applied although they list another version than the one run."""
         versions = [(known, self.version_of(known.where.plugin)) for known in self.known_failures]
         return [known for known, ran in versions if ran and not known.where.is_listed_for(ran)]
 

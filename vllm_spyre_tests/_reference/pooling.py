@@ -54,7 +54,10 @@ class Pooling:
         return [Expected(vector=self._vector(self._model, *pair)) for pair in pairs]
 
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
-        """Measure how far the result moves when the model rounds to `precision` at random."""
+        """Measure how far the result moves when the model rounds to `precision` at random.
+
+        `spread` is the root mean square of that distance over the passes.
+        """
         pair = query.request.text, query.request.text_pair
         exact = self._vector(self._model, *pair)
         with rounding_at_random(self._network, precision):
@@ -62,7 +65,9 @@ class Pooling:
         return [Rounding(spread=math.hypot(*errors) / math.sqrt(passes))]
 
     def typical_rounding(self, precision: Precision) -> Rounding:
-        """Return the typical error of a result. For float32, that is its furthest from float64."""
+        """Return the mean of `rounding` over sample texts. For float32, return the largest
+        distance of a sample's result from its result in float64.
+        """
         if precision == "float32":
             finer = self._load("float64")
             errors = (
@@ -81,7 +86,7 @@ class Pooling:
         return Directions(network, heads, self._rows, _samples())
 
     def _rows(self, queries: Sequence[Query]) -> Iterator[tuple[int, Any]]:
-        """Compute `_vector` by those steps of sentence-transformers that allow a gradient."""
+        """Yield each query's index and `_vector`, computed so that it has a gradient."""
         model = self._model
         for index, query in enumerate(queries):
             text, pair = query.request.text, query.request.text_pair
@@ -102,12 +107,13 @@ class Pooling:
 
 
 def _samples() -> list[Query]:
+    """Return half of `_pairs` as queries. Only the texts are read, so the prompt is a dummy."""
     return [Query(request=Request([0], text=text, text_pair=pair)) for text, pair in _pairs()[::2]]
 
 
 def _pairs() -> list[tuple[str, str]]:
-    """Return sample pairs of texts. Scores are most sensitive in mid-range, so most pairs are
-    neither a match nor unrelated.
+    """Return sample pairs of texts. Rounding moves a middling score most, so both texts are cut
+    from one paragraph, and match only in part.
     """
     return [
         (part[:size], other)

@@ -1,6 +1,6 @@
 """Reduce a row of logits over the whole vocabulary to the few numbers that the judge needs.
 
-Nothing here depends on a limit on errors, so the judge can change one without a forward pass.
+The shortlist does not depend on the limits on errors, so changing a limit needs no forward pass.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from vllm_spyre_tests._reference.grammar import Grammar
 from vllm_spyre_tests._reference.text import Text
 
 _LISTED_WHEN_SAMPLING = 300
-"""A sampled token lists this many ids one by one, beyond those that a setting touches."""
+"""A sampled token lists this many ids, besides those whose logit a sampling setting changes."""
 _MAX_TOP_K = 2000
 _EXTRA_LEGAL_TOKENS = 3
 _DECIMALS = 7
@@ -63,6 +63,7 @@ def shortlist(query: Query, logits: torch.Tensor, text: Text) -> Expected:
         if noise is not None:
             listed.update(_possible_winners(others, logprobs / request.temperature - noise))
         legal: list[int] = []
+        # A piece is the text that a token completes, so it is empty inside a multi-byte character.
         between_characters = position == 0 or pieces[position - 1]
         ended = set(query.tokens[:position]) & set(text.vocabulary.eos)
         if grammar and between_characters and not ended:
@@ -96,15 +97,17 @@ def _seed_noise(query: Query) -> Callable[[int], Floats] | None:
 
 
 def _possible_winners(order: Ids, scores: Floats) -> list[int]:
-    """Return the tokens that outscore all likelier ones. Wherever a cut-off falls, one of them
-    wins.
+    """Return the tokens whose score with the seed's noise beats that of all likelier ones. The
+    sampler draws one of these, wherever top-k, top-p or min-p cuts `order` off.
     """
     ranked = scores[order]
     return list(order[ranked >= np.maximum.accumulate(ranked)].tolist())
 
 
 def _legal(grammar: Grammar, done: str, listed: set[int], others: Ids, text: Text) -> list[int]:
-    """Return the legal tokens among those listed, and the likeliest few legal ones of the rest."""
+    """Return the listed tokens that the grammar allows after the text `done`, and the likeliest few
+    of the rest that it allows. Only tokens that start with printable ASCII are tried.
+    """
     starts = {chr(code) for code in range(32, 127) if grammar.allows(done, chr(code))}
     pieces = text.token_pieces
 

@@ -1,9 +1,9 @@
 """Compare each part of an engine's model alone, so that no error piles up.
 
 The reference, Hugging Face's model, runs with each part's input overwritten by the engine's. What a
-part then gives differs only by that part's own fault. A part's limit follows from the same pass
-under rounding. A stage is a part, or the code between two parts. Its shares are its errors divided
-by its limit.
+part (such as a norm, an attention or an MLP) then gives differs only by its own fault. Its noise is
+how far that output moves when the reference rounds at random to the engine's precision. A stage is
+a part, or the code between two parts. Its shares are its errors divided by its limit.
 """
 
 import contextlib
@@ -25,13 +25,13 @@ from vllm_spyre_tests._reference.rounding import nudged_rotary_frequencies, roun
 from vllm_spyre_tests._reference.routing import Routers
 
 _NOISE_FACTOR, _NOISY_PASSES = 5.0, 4
-"""A limit is this factor times the noise of the rounded passes. docs/measurements.md has the
-headroom.
+"""A limit is this factor times the worst noise in this many passes. docs/measurements.md says how
+close right engines come to it.
 """
 _MIN_STATE_NOISE, _MIN_LOGPROB_NOISE = 1e-5, 1e-4
 """The least noise that is assumed in a hidden state, relative to its norm, and in a logprob."""
-_TIE_SHARE = 0.2
-"""In 16 bits, this share of the positions may go to another expert by a near tie."""
+_TIE_FRACTION = 0.2
+"""Below float32, this fraction of the positions, plus 2, may go to another expert by a near tie."""
 _RESCALED_GAP = 0.3
 """A part's output that is this far off at every position, and right again by the next part, is no
 fault. The engine only applies a scale in another place.
@@ -40,7 +40,7 @@ fault. The engine only applies a scale in another place.
 
 @dataclass
 class _Pass:
-    """What the reference's parts would have got, and what they gave, in the order of their calls."""
+    """Each part's input (`given`) and output (`gave`) in the reference, before any overwriting."""
 
     parts: list[ModelPart] = field(default_factory=list)
     given: list[Any] = field(default_factory=list)
@@ -75,6 +75,7 @@ class Stages:
         stages = list(self._stages(engine, reported))
         unseen = (~engine.seen).nonzero()[:, 0].tolist()
         window = getattr(self._model.config.get_text_config(), "sliding_window", None)
+        # A right causal mask lets position `at` see `at + 1` keys, until the window is full.
         masked = {at: n for at, n in enumerate(engine.keys[:window]) if n != at + 1}
         comparison = Comparison(stages=tuple(stages), unseen=unseen, masked=masked)
         wrong = next((stage for stage in stages if stage.first_wrong is not None), None)
@@ -83,6 +84,7 @@ class Stages:
             and wrong.part == "attention"
             and (moved := _first_shifted_position(engine)) is not None
         ):
+            # The position ids are to blame if the error goes when the reference gets them too.
             with self._at_positions(engine.positions):
                 again = list(self._stages(engine, reported))[stages.index(wrong)]
             if again.first_wrong is None:
@@ -97,6 +99,7 @@ class Stages:
         theirs, noisy_theirs = self._with_noise(engine, results_too=True)
 
         def entering(index: int, exact: _Pass, others: list[_Pass]) -> Any:
+            """Return the shares of a part's input, or of the logprobs after the last part."""
             if index == len(ours.parts):
                 return self._logprob_shares(reported, exact, others)
             rounded = [other.given[index] for other in others]
@@ -109,9 +112,8 @@ class Stages:
         for index, part in enumerate(ours.parts):
             gave, rounded = engine.gave[index], [other.gave[index] for other in noisy]
             part_shares = self._state_shares(gave, ours.gave[index], rounded, engine.seen)
-            few = (
-                part_shares[engine.seen] <= 1
-            ).logical_not().sum() <= 2 + _TIE_SHARE * engine.seen.sum()
+            wrong_count = (part_shares[engine.seen] <= 1).logical_not().sum()
+            few = wrong_count <= 2 + _TIE_FRACTION * engine.seen.sum()
             if part.kind == "mlp" and self._may_flip_ties and few:
                 part_shares = part_shares.where(part_shares <= 1, 0)
             onward = entering(index + 1, ours, noisy).where(engine.seen, 0)
@@ -128,7 +130,11 @@ class Stages:
                 yield stage(part.layer, "residual" if index else "embedding", between)
 
     def _state_shares(self, got: Any, right: Any, rounded: list[Any], seen: Any) -> Any:
-        """Return the error of a hidden state at each position, as a share of its limit."""
+        """Return the error of a hidden state at each position, as a share of its limit.
+
+        The noise is at least the format's rounding error, and its median over the `seen` positions,
+        which the engine computed.
+        """
         noise = torch.stack([_relative_error(state, right) for state in rounded]).amax(0)
         least = max(_MIN_STATE_NOISE, 2.0 ** -(FRACTION_BITS[self._precision] + 1))
         return _relative_error(got, right) / (
@@ -159,7 +165,7 @@ class Stages:
                 return exact, [run()]
         with contextlib.ExitStack() as rounding:
             rounding.enter_context(rounding_at_random(self._model, self._precision))
-            if self._precision == "float8":  # around its products, an engine has 16 bits
+            if self._precision == "float8":  # outside its matmuls, an FP8 engine has 16 bits
                 rounding.enter_context(rounding_at_random(self._model, "bfloat16"))
             return exact, [run() for _ in range(_NOISY_PASSES)]
 
@@ -215,7 +221,10 @@ def _mismatch(passes: Sequence[dict[str, Any]], plain: _Pass) -> str:
     if not any(len(engine_pass["calls"]) > 1 for engine_pass in passes):
         return "no hook in the model's layers was called, as if it ran compiled. Try it uncompiled"
     signatures = [part.signature for part in plain.parts]
-    alike = all([call[0] for call in engine_pass["calls"]] == signatures for engine_pass in passes)
+    alike = all(
+        [signature for signature, *_ in engine_pass["calls"]] == signatures
+        for engine_pass in passes
+    )
     if not (alike and all(map(has_a_row_per_id, passes))) or any(
         state is None for state in plain.gave
     ):

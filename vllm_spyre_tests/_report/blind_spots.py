@@ -54,17 +54,25 @@ class BlindSpots:
     def lines(
         self, matrices: Mapping[tuple[str, str], Matrix], whole: Mapping[str, Extent]
     ) -> Iterator[str]:
-        """Describe each blind spot. `whole` names the backends on which no test was left out."""
+        """Describe each blind spot. `whole` names the backends on which no test was left out.
+
+        Its value is "default" if the run had the default models and modes. Every feature that is
+        claimed to work is then due to take effect, even if no test was about it.
+        """
         for (backend, hardware), reasons in self._unreadable.items():
             why = "; ".join(dict.fromkeys(reasons.values()))
             yield f"on {backend}, {why}. {advice_to_accept_unreadable(hardware, reasons)}"
         for key, tried in self._tried.items():
-            if key[0] not in whole or key in self._declared_unreadable:
+            backend, _ = key
+            if backend not in whole or key in self._declared_unreadable:
                 continue
             cells = matrices[key].tables()["features"]
             for name in MATRIX_ROWS:
                 # The tests of deployments, such as Ray, are slow, so a default run leaves them out.
-                is_due = whole[key[0]] == "default" and name not in DEPLOYMENTS
+                is_due = whole[backend] == "default" and name not in DEPLOYMENTS
                 is_claimed = name in tried or (is_due and cells[name].claim == "works")
                 if is_claimed and cells[name].state == NOT_TESTED:
-                    yield f"on {key[0]}, {name} is claimed, and no test of the run saw it take effect"
+                    yield (
+                        f"on {backend}, {name} is claimed, "
+                        "and no test of the run saw it take effect"
+                    )

@@ -23,6 +23,7 @@ class Mark:
     x: float
     y: float
     kind: str
+    """This is the CSS class that gives the mark its colour."""
     title: str
     width: float = 0
 
@@ -37,7 +38,9 @@ class Chart:
     ticks: list[tuple[float, int]]
     height: float
     limit: float | None = None
+    """This is the y of the line that marks the limit on errors."""
     key: tuple[str, ...] = ()
+    """The legend lists these kinds of mark."""
 
 
 def _ticks(count: int) -> tuple[float, list[tuple[float, int]]]:
@@ -94,7 +97,7 @@ def _lanes(
 
 
 def layers(errors: ErrorMap) -> Chart:
-    """Chart each layer's error over the token positions, as a share of its limit."""
+    """Chart each layer's error over its limit. A column covers `errors.run` token positions."""
     unit, ticks = _ticks(max(map(len, errors.rows.values())))
     marks = [
         Mark(

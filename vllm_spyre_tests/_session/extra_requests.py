@@ -26,10 +26,9 @@ _PROBE_MAX_TOKENS, _PROBE_PROMPT_LENGTH = 3, 9
 
 
 def calibration_requests(spec: EngineSpec, prompts: Prompts, images: bool) -> list[Request]:
-    """Return requests that show the noise of the engine's simplest path.
+    """Return requests that show the noise of a lone prefill, with no padding or cache hit.
 
-    Each has its own phase, so it starts after the last has ended. There is no batch, padding, cache
-    or decode.
+    Each has its own phase, so it starts after the one before it has ended.
     """
     requests = [_text_request(spec, prompts, number) for number in range(_CALIBRATION_REQUESTS)]
     if images:
@@ -52,7 +51,7 @@ def _image_request(spec: EngineSpec, prompts: Prompts, number: int) -> Request:
 def _text_request(spec: EngineSpec, prompts: Prompts, number: int) -> Request:
     kind = spec.setup.kind
     if kind in ("embedding", "scoring"):
-        words = prompts.corpus.split()[11 * number :]
+        words = prompts.corpus.split()[11 * number :]  # a new start for each
         text, pair = " ".join(words[:8]), " ".join(words[4:16]) if kind == "scoring" else None
         while len(prompts.encode(text, pair)) > spec.longest_prompt() and len(text) > 1:
             text, pair = text[: len(text) // 2], pair and pair[: len(pair) // 2]
@@ -74,7 +73,8 @@ def probe_requests(
 ) -> list[Request]:
     """Return plain requests that go wrong if a test has left something behind.
 
-    A leaked setting shows best on the prompt that it was chosen for, so such prompts go first.
+    A leaked sampling setting shows best on the prompt that the test sent with it. So the test's
+    prompts go first, if they are shorter than a block and had a setting that changes the logits.
     """
     count = (
         spec.slots
@@ -96,9 +96,10 @@ def probe_requests(
 
 
 def _slots_to_probe(transcript: Transcript) -> int:
-    """Return how many slots may hold state from this scenario. Engines fill the lowest free slot.
+    """Return how many slots may hold state from these requests. Engines fill the lowest free slot.
 
-    Plain requests that ran to their end leave the same state in every slot, so one slot is enough.
+    A request is special if it has sampling settings or a constraint, needs a capability such as
+    LoRA, or is refused or aborted. All others leave the same state, so one slot is enough for them.
     """
     samples_by_phase: Counter[int] = Counter()
     for request in transcript.requests:

@@ -31,7 +31,7 @@ from vllm_spyre_tests._session.blank_recordings import blank_recording, versions
 from vllm_spyre_tests._session.session import Session
 
 _NOT_SETTINGS = ("VLLM_SPYRE_TEST", "SENDNN_INFERENCE_TEST_", "VLLM_API_KEY")
-"""These prefixes mark the kit's own variables, which show in the other digests if they matter."""
+"""Variables with these prefixes are for the kit, and do not count as the plugin's settings."""
 
 
 def identity_of(session: Session, targets: Iterable[Target], runxfail: bool) -> dict[str, str]:
@@ -44,6 +44,7 @@ def identity_of(session: Session, targets: Iterable[Target], runxfail: bool) -> 
         "the scenarios": [scenario.compact() for scenario in settings.scenarios.values()],
     }
     targets = list(targets)
+    # The installed plugin does not matter to a server that someone else started.
     plugins = (
         set() if settings.base_url else {t.backend.plugin for t in targets if not t.skip_reason}
     )
@@ -55,7 +56,7 @@ def identity_of(session: Session, targets: Iterable[Target], runxfail: bool) -> 
         if spec.skip_reason or spec.why_model_is_unusable:
             continue
         weights = [session.references.of_spec(spec).weights.fingerprint]
-        if spec.model.reference and spec.starts:
+        if spec.model.reference and spec.starts:  # the engine's weights are not the reference's
             weights.append(contents.fingerprint(spec.folder))
         parts[f"the weights of {spec.id}"] = weights
     for plugin in sorted(plugins):

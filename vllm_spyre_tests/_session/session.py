@@ -44,7 +44,7 @@ class Session:
     def targets(self) -> list[Target]:
         """A pytest run has these targets: the engines, the rehearsals and each plugin's source.
 
-        A rehearsal runs on CPU, on a backend that nobody chose, to reach code that is for a device.
+        A rehearsal runs on CPU, on a backend that the user did not select, to reach device code.
         """
         return [*self.specs, *extra_targets(self.specs, self.settings)]
 
@@ -60,21 +60,27 @@ class Session:
         locate.make((spec.model.id for spec in runnable), self.settings.model_dir)
         for spec in (spec for spec in runnable if not spec.why_model_is_unusable):
             self.references.of_spec(spec)
-            _ = spec.starts and spec.folder
+            _ = spec.starts and spec.folder  # reading `folder` downloads the model
         chosen = (spec.backend for spec in runnable if spec.starts and not spec.is_rehearsal)
         for notice in {notice: None for backend in chosen for notice in backend.notices()}:
             log.info(f"NOTICE: {notice}")
 
     def start_services(self, selected: Iterable[Target]) -> None:
-        """Start the helper processes before any fork or worker, so that all share them."""
+        """Start the launchers, which start engines, and the process that runs the references.
+
+        This comes before any fork or xdist worker, so that all of those share them.
+        """
         local = () if self.settings.base_url else selected
         starting = (target for target in local if not (target.skip_reason or target.is_rehearsal))
         for backend in {target.backend: None for target in starting}:
             self.services.launcher(backend)
-        self.services.reference().close()
+        self.services.reference().close()  # this closes only the connection
 
     def recorder(self, spec: EngineSpec, test_id: str) -> EngineRecorder:
-        """Make one test's recorder. vLLM and the reference begin to load now, side by side."""
+        """Make the object that runs and records one test's requests.
+
+        vLLM begins to load now, and so does the reference if memory is free for three of its size.
+        """
         if spec.starts:
             self.engines.starter.launcher(spec)
         reference = self.references.of_spec(spec)

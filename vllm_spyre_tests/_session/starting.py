@@ -5,9 +5,9 @@ several. It also reads back the sizes that the engine got as arguments, which on
 the block size and the warm-up shapes. The engine's tests fail if a value differs, though on the
 backend `native` a platform may change a size that you did not give.
 
-If an engine does not start, its tests fail if the backend claims the architecture, and otherwise
-skip with the cause. They also skip if it [refuses](#refusals) what they asked for, or if vLLM falls
-back from the executor that was asked for.
+If an engine does not start, its tests fail if the backend lists the architecture as supported, and
+otherwise skip with the cause. They also skip if the engine [refuses](#refusals) what they asked
+for, or if vLLM falls back from the executor that was asked for.
 """
 
 import contextlib
@@ -86,7 +86,7 @@ class Starter:
         resources.callback(engine.close)
         if os.environ.get(measuring.VARIABLE):  # The processes must write their last coverage data.
             resources.callback(time.sleep, 3 * measuring.PERIOD)
-        if child := getattr(engine, "child", None):  # A running server is taken as it is.
+        if child := getattr(engine, "child", None):  # An external server has no process here.
             _confirm_as_asked(spec, engine.facts, child)
         self._logs.mark()
         if first and (took := time.monotonic() - began) > 30:
@@ -96,7 +96,10 @@ class Starter:
     def _construct_without_refused_switches(
         self, asked: EngineSpec, resources: contextlib.ExitStack
     ) -> tuple[EngineSpec, RunningEngine]:
-        """Start the engine. If it refuses one of several switches, start it without that one."""
+        """Start the engine. If it refuses one of several switches, start it without that one.
+
+        If it refuses the only switch that is left, its tests skip.
+        """
         refused = self.refused_switches.setdefault(asked, [])
         while True:
             spec = functools.reduce(without_switch, refused, asked)
@@ -136,7 +139,7 @@ class Starter:
         return self._construct(spec, resources)
 
     def _construct(self, spec: EngineSpec, resources: contextlib.ExitStack) -> RunningEngine:
-        # The modules of servers are imported late, because openai is slow to load.
+        # The kit's HTTP clients are imported late, because openai is slow to load.
         if spec.is_external:
             from vllm_spyre_tests._session.external_server import KeyHidingServer
 
@@ -200,7 +203,8 @@ class Starter:
 def _confirm_as_asked(spec: EngineSpec, facts: EngineFacts, child: Child) -> None:
     """Raise an error unless the engine that runs is the one that was asked for.
 
-    A `bare` engine chooses its own sizes and mode. A backend that `fits_itself` may change a size.
+    A `bare` engine chooses its own sizes and mode. A backend that `fits_itself` lets the platform
+    change a size. Any mismatch has the kind "mode".
     """
     backend, setup = spec.backend, spec.setup
     on_off = {True: "on", False: "off"}
@@ -213,13 +217,14 @@ def _confirm_as_asked(spec: EngineSpec, facts: EngineFacts, child: Child) -> Non
     readings.append(("tensor-parallel size", setup.tensor_parallel, facts.tensor_parallel))
     readings += [reading for feature in FEATURES for reading in feature.read_back(spec, facts)]
     dtype = spec.engine_args.get("dtype") if setup.bare else setup.dtype
-    # Where a backend declares only one, it need not be the one that vLLM reports.
+    # If a backend declares only one dtype, it need not be the one that vLLM reports.
     if dtype and (len(backend.dtypes) > 1 or backend.fits_itself):
         readings.append(("dtype", dtype, facts.dtype))
     if (wants_async := spec.engine_args.get("async_scheduling")) is not None:
         readings.append(
             ("async scheduling", on_off[bool(wants_async)], on_off[facts.async_scheduling])
         )
+    # A test that uses the fixture `vllm_runner` derives no lengths from the engine's sizes.
     if spec.purpose != "vllm_runner" and not setup.bare:
         shapes, sizes = spec.setup_that_ran(facts).shapes, backend.sizes_that_ran(setup, facts)
         readings += [(f"{name} size", getattr(shapes, name), size) for name, size in sizes.items()]

@@ -66,11 +66,13 @@ class VllmHooks:
     def run_offline(
         self, llm: Any, requests: Sequence[Request], heartbeat: Callable[[], None]
     ) -> list[Output] | None:
-        """Run a scenario that needs another method of `LLM`. None has the kit step the engine."""
+        """Run a scenario that needs a method such as `LLM.beam_search`, or return None to leave it
+        to the kit's loop over `LLMEngine.step`. Call `heartbeat` to show that it has not hung.
+        """
         return None
 
     def observers(self, stepper: Any) -> Sequence[Any]:
-        """Make the `StepObserver`s that read this feature during one scenario of a `Stepper`."""
+        """Make the `StepObserver`s that `stepper`, the kit's loop, calls at each engine step."""
         return ()
 
     def output_fields(self, request: Request, result: Any) -> dict[str, Any]:

@@ -22,7 +22,7 @@ _INHERITED_DEVICE_VARIABLES = (
     "VLLM_DEVICE_CONTROL_ENV_VAR_PLACEHOLDER",
     "CPU_VISIBLE_MEMORY_NODES",
 )
-"""A platform inherits one of these if it names no variable that selects its devices."""
+"""A platform class inherits one of these from vLLM if it sets no `device_control_env_var`."""
 _ROCM_DEVICE_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 """ROCm needs both variables, because vLLM stops if they differ."""
 
@@ -64,7 +64,8 @@ def _hardware() -> str:
     if current_platform.is_cuda_alike() or current_platform.is_xpu():
         return "gpu"
     words = (current_platform.device_name, current_platform.device_type, "accelerator")
-    return str(next(word for word in words if word != "cpu"))  # some pose as the CPU to torch
+    # Some accelerators' platforms give "cpu" as their device's name or type.
+    return str(next(word for word in words if word != "cpu"))
 
 
 def _call_if_supported(method: str) -> Any:
@@ -77,7 +78,8 @@ def _call_if_supported(method: str) -> Any:
 def _idle_plugins() -> dict[str, str]:
     """Say, by distribution, why an installed platform plugin is not in use.
 
-    vLLM skips a plugin that raises, and says so only in its debug log.
+    vLLM skips a plugin that raises, and says so only in its debug log. An empty `VLLM_PLUGINS`
+    turns all plugins off, and then none is listed.
     """
     allowed, idle = os.environ.get("VLLM_PLUGINS"), {}
     for distribution, point in plugins.installed():

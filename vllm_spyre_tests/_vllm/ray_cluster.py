@@ -4,8 +4,8 @@ Even without a dashboard, `ray.init` starts the dashboard's process, which asks 
 addresses what it runs on. So the kit starts Ray's head without that process, and vLLM only joins
 it. The variables in `containment.py` turn off usage reports and the search for an external address.
 
-The head and its workers end with the engine, even after SIGKILL. Ray's tests skip on a platform
-that names no `ray_device_key`. They also skip on a TPU, where Ray always asks a metadata server.
+The head and its workers end with the engine, even after SIGKILL. Tests that use Ray skip if the
+platform names no `ray_device_key`, and on a TPU, where Ray always asks a metadata server.
 """
 
 import os
@@ -19,6 +19,7 @@ from vllm_spyre_tests._vllm.base import NO_RAY
 _ANSWER_PREFIX = "vllm-spyre-tests:"
 """This prefix tells the head's answers from its other output."""
 _heads: list[subprocess.Popen[str]] = []
+"""This holds the head's process after `start`."""
 
 
 def start(workers: int, scratch: str) -> None:
@@ -75,7 +76,7 @@ def _run_head(resource: str, workers: int, scratch: str) -> None:
             resources=resources,
             object_store_memory=2**28,
             log_to_driver=False,
-            # The path of a socket must be short.
+            # A socket's path must be short, so `scratch` is reached through a file descriptor.
             _temp_dir=f"/proc/{os.getpid()}/fd/{os.open(scratch, os.O_RDONLY)}",
         )
     print(_ANSWER_PREFIX, context.address_info["gcs_address"], flush=True)

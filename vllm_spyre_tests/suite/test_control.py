@@ -14,18 +14,21 @@ _CALLS_BY_PHASE = {
     "reload": (["reload_weights"],),
     "profile": (["start_profile"], ["stop_profile"]),
 }
-"""Each list of calls is made before a request of its own, once the earlier request has ended."""
+"""Each list is the calls before one request, in a phase that starts when the last one has ended."""
 each_call = pytest.mark.parametrize("calls", _CALLS_BY_PHASE)
 
 
 def cacheable(engine, prompts):
+    """Make a request of almost three chunks (`max_num_batched_tokens`), so a repeat is a hit."""
     return Request(
         prompts.of_length(min(3 * engine.shapes.chunk - 3, engine.longest_prompt(4))), max_tokens=4
     )
 
 
 def verify_around_calls(engine, prompts, calls):
-    """Send one prompt before and after each call, to hit a cache that has outlived its blocks."""
+    """Send one prompt before and after each call. Its answer goes wrong if the prefix cache still
+    lists blocks whose contents the call has discarded.
+    """
     request = cacheable(engine, prompts)
     engine.verify(
         request.but(calls=phase_calls, phase=n)
@@ -57,7 +60,8 @@ def test_reset_empties_the_prefix_cache(engine, prompts):
     transcript = engine.verify(
         request.but(calls=phase_calls, phase=n) for n, phase_calls in enumerate(calls)
     )
-    engine.inconclusive("nothing came from the cache", unless=transcript[1].cached_tokens)
+    hit_before_the_reset = transcript[1].cached_tokens
+    engine.inconclusive("nothing came from the cache", unless=hit_before_the_reset)
 
 
 @requires(Capability.PREFIX_CACHING)
@@ -70,7 +74,7 @@ def test_reset_over_http(engine, prompts):
 
 
 def test_reset_while_requests_run(engine, prompts):
-    """The reset may fail while requests run, but it must not take their blocks."""
+    """The reset may fail while requests run, but it must not free their KV cache blocks."""
     engine.need_slots(2)
     running = cacheable(engine, prompts).but(max_tokens=4)
     neighbour = Request(prompts.of_length(SHORT), max_tokens=16)

@@ -7,11 +7,11 @@ from vllm_spyre_tests.suite._inputs import NATURAL, SHORT
 
 
 def changing_batch(engine, prompts):
-    """Make requests of uneven lengths, with late arrivals, an abort, sampling and a repeat.
+    """Make requests of uneven lengths, with late arrivals, an abort, sampling and a reused prompt.
 
     A phase starts when the requests of all earlier phases have ended.
     """
-    long = prompts.of_length(engine.longest_prompt(8) * 3 // 4)
+    long = prompts.of_length(engine.longest_prompt(max_tokens=8) * 3 // 4)
     return [
         Request(long),
         Request(prompts.encode(NATURAL[0]), max_tokens=12, arrives_at=1),
@@ -22,9 +22,11 @@ def changing_batch(engine, prompts):
 
 
 def uneven_ranks(engine, prompts):
-    """Leave each rank idle once. Then give one a long prompt and a queue, and the other little."""
+    """Leave each data-parallel rank idle once. Then give rank 1 a long prompt and more requests
+    than its `max_num_seqs` (`engine.slots`), while rank 0 gets one short request.
+    """
     alone = [Request(prompts.of_length(SHORT), rank=rank, phase=rank) for rank in (0, 1)]
-    long = prompts.of_length(engine.longest_prompt(8) * 3 // 4)
+    long = prompts.of_length(engine.longest_prompt(max_tokens=8) * 3 // 4)
     queue = [prompts.of_length(SHORT + n) for n in range(engine.slots + 1)]
     busy = [Request(prompt, rank=1, phase=2) for prompt in (long, *queue)]
     return [*alone, *busy, Request(prompts.of_length(SHORT), max_tokens=2, rank=0, phase=2)]
@@ -65,7 +67,7 @@ class TestDataParallel:
 @pytest.mark.vllm_experts
 @pytest.mark.vllm_engine(parallel="expert")
 class TestExpertParallel:
-    """Each rank holds half of the experts."""
+    """Each rank, a tensor-parallel shard or a data-parallel copy, holds half of the experts."""
 
     @pytest.mark.multi
     def test_experts_across_shards(self, engine, prompts):

@@ -17,7 +17,8 @@ def ask(request, engine, prompts):
     """Give a function that makes a request from a text with `<image>` marks and the images' sizes.
 
     Each test has images of its own. Words are added at `...` until the prompt fills whole chunks
-    (`max_num_batched_tokens`), so that a fault in the padding hides no other.
+    (`max_num_batched_tokens`), so that it needs no padding, whose faults could hide an image's. If
+    that leaves no room for the answer, no words are added.
     """
     seeds = random.Random(request.node.originalname)
 
@@ -62,7 +63,10 @@ def test_image_across_a_chunk_edge(engine, prompts, ask):
 
 
 def in_padded_prompts(engine, prompts, ask):
-    """Padding moves the edges of chunks, so the image is tried at each half of a block."""
+    """Put an image at the prompt's start, and then at every half block near the first chunk's end.
+
+    One of these should straddle a chunk's edge, wherever the engine's padding has moved that edge.
+    """
     chunk, block = engine.shapes.chunk, engine.shapes.block
     starts = [0, *range(max(chunk - block - block // 4, 1), chunk, block // 2)]
     engine.verify(
@@ -77,7 +81,7 @@ def test_images_in_padded_prompts(engine, prompts, ask):
 
 @pytest.mark.vllm_engine(zeroed_memory=True)
 def test_images_in_padded_prompts_on_zeroed_memory(engine, prompts, ask):
-    """Here `torch.empty` gives zeros, so padding that nobody wrote can hide no other fault."""
+    """`torch.empty` gives zeros in place of NaN, so uninitialised padding hides no other fault."""
     in_padded_prompts(engine, prompts, ask)
 
 
@@ -87,7 +91,8 @@ def test_images_and_text_in_one_batch(engine, prompts, ask):
     pictured = [ask("And <image>? ...", size, max_tokens=_ANSWER_TOKENS) for size in _SIZES[:2]]
     text = Request(prompts.of_length(SHORT), max_tokens=min(engine.room(SHORT), 96))
     transcript = engine.verify([*pictured, text])
-    if not any(transcript.shared_a_step(row, 2) for row in (0, 1)):
+    text_row = len(pictured)
+    if not any(transcript.shared_a_step(row, text_row) for row in range(text_row)):
         engine.inconclusive("the text had ended before an image was encoded")
 
 

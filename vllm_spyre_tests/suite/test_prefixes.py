@@ -35,7 +35,7 @@ def prove_hits(engine, transcript, *rows):
 
 @pytest.mark.parametrize("shared", ["all", "two_chunks", "just_over_a_chunk", "chunk_and_block"])
 def test_prefix_is_reused(engine, prompts, original, shared):
-    """The followers' lengths differ by a block, so their chunks are padded differently."""
+    """Two later prompts share the start. They differ by a block in length, and so in padding."""
     block, chunk = engine.shapes.block, engine.shapes.chunk
     count = {"all": len(original), "two_chunks": 2 * chunk, "just_over_a_chunk": chunk + 1}
     start = original[: count.get(shared, chunk + block + 5)]
@@ -52,7 +52,7 @@ def test_prefix_is_reused(engine, prompts, original, shared):
 @pytest.mark.parametrize("shared", ["under_a_block", "under_a_chunk"])
 def test_short_shared_prefix(engine, prompts, original, shared):
     count = (engine.shapes.block if shared == "under_a_block" else engine.shapes.chunk) - 1
-    start = (*original[:count], original[count] ^ 1)
+    start = (*original[:count], original[count] ^ 1)  # `^ 1` gives another token
     follower = prompts.of_length(len(original), start=start)
     transcript = engine.verify([Request(original), Request(follower, phase=1)])
     assert transcript[1].cached_tokens <= count, (
@@ -70,7 +70,7 @@ def test_prompt_is_a_prefix_of_a_cached_one(engine, prompts, original):
 
 
 def test_same_blocks_after_another_start(engine, prompts, original):
-    """A block is the same only if all before it is."""
+    """A block must miss the cache if an earlier token differs, though its own tokens match."""
     changed = (original[0], original[1] ^ 1, *original[2:])
     transcript = engine.verify([Request(original), Request(changed, phase=1)])
     assert transcript[1].cached_tokens == 0, (
@@ -119,13 +119,14 @@ def test_prefix_comes_back_after_eviction(engine, prompts, original):
     block, pool = engine.shapes.block, engine.shapes.pool
     longest = engine.longest_prompt(block) // block
     requests, returns = [original, original], []
+    # Other prompts fill this many blocks, which evicts half of the original, and then all of it.
     for blocks in (pool - len(original) // block // 2, 2 * pool):
         sizes = [longest] * (blocks // longest) + [blocks % longest]
         requests += [*(prompts.of_length(size * block - 1) for size in sizes if size), original]
         returns.append(len(requests) - 1)
     requests.append(original)
     transcript = engine.verify(Request(p, max_tokens=1, phase=n) for n, p in enumerate(requests))
-    prove_hits(engine, transcript, 1, -1)
+    prove_hits(engine, transcript, 1, -1)  # these two directly follow the same prompt
     hits = [transcript[row].cached_tokens for row in (1, *returns)]
     engine.inconclusive(f"no block was evicted: the hits were {hits}", unless=hits[-1] < hits[0])
 

@@ -23,7 +23,8 @@ def test_no_step_does_late_work(engine, prompts):
     """No step takes far more processor time ("work") than in the other round, as it would if it
     compiled something late.
 
-    The batch takes every size, and the prompts several lengths. New tokens keep the cache out.
+    One request arrives in each step, so the batch grows, and the prompts have several lengths. Each
+    round has new prompts, so the prefix cache saves no work.
     """
     block, longest = engine.shapes.block, engine.longest_prompt(8)
     lengths = [min(n, longest) for n in (SHORT, block + 1, 2 * engine.shapes.chunk + 3, 5)]
@@ -43,7 +44,7 @@ def test_no_step_does_late_work(engine, prompts):
 
 @on_the_managed_engine
 def test_memory_levels_off(engine, prompts):
-    """No answer completes a block, since the prefix cache rightly grows by each one that does."""
+    """No request fills a KV cache block, since the prefix cache rightly grows by each full one."""
     kinds = [
         {},
         {"logprobs": None},

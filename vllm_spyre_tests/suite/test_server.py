@@ -1,4 +1,4 @@
-"""The OpenAI server gives the same tokens, and says the right things about them."""
+"""The OpenAI server gives Hugging Face's tokens, with the right text, usage and finish reason."""
 
 import pytest
 
@@ -8,6 +8,7 @@ from vllm_spyre_tests.suite._inputs import NATURAL, SHORT
 pytestmark = pytest.mark.server
 streaming = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 _COMPLETION_DEFAULT = 16
+"""`/v1/completions` generates this many tokens if a request has no `max_tokens`."""
 
 
 @pytest.fixture
@@ -39,6 +40,7 @@ def test_chat(engine, chat, stream):
 
 
 def test_concurrent_clients(engine, prompts):
+    """The arithmetic only scatters the lengths."""
     engine.verify(
         Request(
             prompts.of_length(3 + 7 * n % 40), max_tokens=4 + 5 * n % 11, arrives_at=n, stream=n % 2
@@ -88,11 +90,9 @@ def test_sampling_over_http(engine, prompts):
     ]
     rows += [{"frequency_penalty": -2.0}, {"presence_penalty": -2.0}, {"temperature": 1.0}, {}]
     common = list(prompts.encode(" the and of, to a"))
-    rows += [
-        hot | {"min_p": 0.5, "phase": 1},
-        {"min_tokens": 5, "stop_token_ids": common, "phase": 2},
-    ]
-    rows[-1]["logit_bias"] = {common[-1]: 100}
+    delayed_stop = {"min_tokens": 5, "stop_token_ids": common, "phase": 2}
+    rows += [hot | {"min_p": 0.5, "phase": 1}, delayed_stop]
+    delayed_stop["logit_bias"] = {common[-1]: 100}  # so it stops as soon as `min_tokens` allows
     engine.verify(Request(prompts.of_length(SHORT), max_tokens=12, **row) for row in rows)
 
 
@@ -127,11 +127,14 @@ def test_completion_without_max_tokens(engine, prompts):
 
 
 def open_ended(engine, chat):
-    """Make a chat that may run until the engine has no more room, and no further."""
+    """Make a chat that sends no `max_tokens`, so its answer may run up to `max_model_len`.
+
+    To keep the answer short, the question grows until 32 more tokens would leave room for under 8.
+    """
     if engine.external:  # a server that someone else started
         pytest.skip("it needs the server's shapes, and --base-url gives none")
     room = 0
-    for words in range(0, engine.shapes.context, 7):  # a long question keeps the answer short
+    for words in range(0, engine.shapes.context, 7):
         longer = chat("Go on." + " go" * words, omit_max_tokens=True)
         if engine.room(len(longer.prompt) + 32) < 8 and room:
             break

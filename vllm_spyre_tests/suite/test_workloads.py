@@ -1,4 +1,4 @@
-"""Random workloads from fixed seeds, and the user's prompts and scenarios, get right answers.
+"""Random workloads from fixed seeds, and the user's prompts and scenarios, match Hugging Face.
 
 A workload or a scenario is a list of requests, each with the step at which it arrives.
 """
@@ -21,8 +21,8 @@ def test_random_workload(engine, seed):
 def _room(engine, prompt_length):
     """Return the most tokens that can follow the prompt.
 
-    An external server, which someone else started, tells only its context (`max_model_len`). There
-    the prompt is rounded up to whole KV cache blocks.
+    An external server, which someone else started, tells only its context (`max_model_len`). For
+    such a server, the prompt counts as padded to whole KV cache blocks, as it is on Spyre.
     """
     if engine.external and engine.facts.context:
         block = engine.shapes.block
