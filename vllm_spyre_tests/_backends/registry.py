@@ -34,7 +34,7 @@ def load(name: str) -> Backend:
 def defaults() -> list[Backend]:
     """Return the default backends that can run here.
 
-    If none can, return all, so each skip says why.
+    If none can, return all the default ones, so that their tests skip and say why.
     """
     candidates = [backend for backend in map(load, names()) if backend.runs_by_default]
     return [backend for backend in candidates if not backend.unavailable()] or candidates

@@ -29,8 +29,9 @@ OBSERVERS_OF_FEATURES = {"scheduler", "cache_hits", "connector"}
 Reading = Literal[Observation, "answers", "arithmetic", "checks", "inspections"]
 """What the kit may be unable to read.
 
-Beside the observers, these are a running server's answers, arithmetic that is too noisy to show a
-gross fault, another package's checks, and the plugin's source or log ("inspections").
+Beside the observers, these are the "answers" of a server that the kit did not start, "arithmetic"
+that is too noisy to show a gross fault, "checks" from another package, and "inspections" of the
+plugin's source or log.
 """
 FRACTION_BITS: dict[Precision, int] = {
     "float32": 23,
@@ -55,8 +56,8 @@ class Capability(StrEnum):
     """What a test may require. The first four follow from the mode; backends declare the rest."""
 
     WARMUP_SHAPES = "warmup_shapes"
-    """Static mode has this. A test is not collected in a mode that lacks one of the first four
-    capabilities which it requires.
+    """Only static mode has this. A test that requires this, or one of the next three, is not
+    collected in a mode that lacks it.
     """
     JOIN_MID_DECODE = "join_mid_decode"
     """A request may join a batch that is decoding. Every mode but static has this."""
@@ -68,7 +69,9 @@ class Capability(StrEnum):
     SEEDS = "seeds"
     """A request may have a seed. `SEEDED_REPLAY` implies it."""
     SEEDED_REPLAY = "seeded_replay"
-    """A seeded request draws one row of exponential noise per token from a CPU generator."""
+    """The kit can reproduce a seeded request's tokens, because the sampler draws one row of
+    exponential noise per token from a CPU generator.
+    """
     RAW_LOGPROBS = "raw_logprobs"
     """Reported logprobs come from before bias, penalties and temperature."""
     STRUCTURED_OUTPUT = "structured_output"
@@ -138,4 +141,6 @@ class Tolerance(Record):
     pooling: _Limit | None = None
     """The limit on the error in an embedding's direction and norm, or in a score."""
     noise: Annotated[float, Field(ge=1, allow_inf_nan=False)] | None = None
-    """The engine's error may be this many times its number format's rounding. The default is 4."""
+    """The engine's error may be this many times what rounding to its number format causes. The
+    default is 4.
+    """

@@ -4,22 +4,22 @@ holds all that one test sent to its engine and got back, and only one is in memo
 It refuses weights whose fingerprint differs from the recorded one. A run with images must be judged
 under the recording's major version of transformers, since 4 and 5 process an image differently
 enough to exceed the float32 limit. A `tiny-TYPE` model, which the kit generates from a
-`model_type`, needs the very version of transformers that made it. Runs of different plugins, or of
-versions of one, get rows of their own.
+`model_type`, needs the very version of transformers that made it. Each plugin, and each version of
+it, gets its own rows in the summary.
 
 It exits with 2, unless something failed, for a folder that is not a whole run: it has no
 `run.json`, the run did not reach its end, or a planned test has no transcript (the file of its
-recording). Transcripts are matched by id, so a copy cannot stand in for a lost one. A folder in
-format 1 lists no ids, and must hold as many different tests as it counts.
+recording). Transcripts are matched by id, so a copy cannot stand in for a lost one. An old
+`run.json` (format 1) lists no ids, so its folder must hold as many different tests as it counts.
 
 Of the configuration file it reads only what accepts a failure: `tolerance.noise` (how much noisier
 than its number format an engine may be), `may_refuse` (the refusals that are allowed) and
 `unreadable` (what the kit need not be able to read in an engine). So a run need not be recorded
-again after you add one of those lines.
+again after you add one of those keys.
 
-Under `--record-only`, tests show as skipped, and only a failed start, a crash, a hang or an error
-fails. The engine is not restarted after a wrong answer, since nobody knows of it yet, so read the
-first failure first.
+While `check --record-only` records a run, tests show as skipped, and only a failed start, a crash,
+a hang or an error fails. A wrong answer goes unnoticed, so the engine is not restarted after it,
+and later failures may follow from it. Read the first failure first.
 """
 
 import argparse
@@ -57,6 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
     report = None
     if arguments.report:
         path = path_from(arguments.report, here)
+        # An earlier run in the report's folder is moved aside, unless it is being judged.
         report = ReportFolder(path, set_aside=path.resolve() not in folders)
     references = References(services, model_dir(here))
 
@@ -67,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     # A pool gathers one engine's differences from Hugging Face over all its tests.
     accepted, pools = UserAllowances(here), defaultdict[tuple[Path, str], ErrorPool](ErrorPool)
-    refusals: dict[str, None] = {}
+    not_judged: dict[str, None] = {}
     try:
         for folder, path in ((f, path) for f in folders for path in transcripts_in(f)):
             try:
@@ -81,7 +82,7 @@ def run(arguments: argparse.Namespace) -> int:
                     # The claims are what the backend and the user declared of the engine.
                     judge = Judge(recording.claims, reference(recording.weights), FEATURES, pool)
             except UsageError as error:  # the others still get their verdicts
-                refusals[str(error)] = None
+                not_judged[str(error)] = None
                 continue
             verdict = verdict_of(recording, judge, FEATURES)
             tally.add(recording, verdict)
@@ -93,12 +94,12 @@ def run(arguments: argparse.Namespace) -> int:
     gaps = []
     for folder, manifest in manifests.items():
         if manifest:
-            tally.whole |= manifest.whole
+            tally.whole |= manifest.whole  # the backends on which no option left a test out
             tally.left += manifest.missing(present[folder])
         if gap := _gap(folder, manifest, present[folder]):
             gaps.append(gap)
     tally.notices |= dict.fromkeys(gaps)
-    tally.notices |= dict.fromkeys(f"not judged: {refusal}" for refusal in refusals)
+    tally.notices |= dict.fromkeys(f"not judged: {why}" for why in not_judged)
     for cause in tally.causes.smallest_first():
         print(text.describe_cause(cause), end="\n\n")
     print(text.terminal(tally, arguments.verbose))
@@ -108,9 +109,9 @@ def run(arguments: argparse.Namespace) -> int:
     text.write_job_summary(tally)
     if report:
         finish = report.write_reports if report.path.resolve() in folders else report.finish
-        finish(tally, not (gaps or refusals))
-    if refusals:
-        raise UsageError(next(iter(refusals)))
+        finish(tally, not (gaps or not_judged))
+    if not_judged:
+        raise UsageError(next(iter(not_judged)))
     code = exit_code(tally, report)
     return exits.INCOMPLETE if gaps and code in (exits.PASSED, exits.NOTHING_CHECKED) else code
 

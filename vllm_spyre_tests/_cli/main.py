@@ -15,8 +15,9 @@ from vllm_spyre_tests._base.log import escape_for_terminal, logging_to
 from vllm_spyre_tests._processes.signals import interrupt_once
 from vllm_spyre_tests._pytest.options import OPTIONS, minutes
 
-_ENGINE = ("model", "backend", "mode", "dtype", "config")
-_RUN = ("report", "base-url")
+_ENGINE_OPTIONS = ("model", "backend", "mode", "dtype", "config")
+_RUN_OPTIONS = ("report", "base-url")
+# Each command has a summary, and the names of the pytest plugin's `OPTIONS` that it takes too.
 # A scenario is a list of requests with their timing, and a transcript records a run of one.
 _COMMANDS = {
     "check": ("run the suite; other arguments go to pytest", tuple(OPTIONS)),
@@ -24,10 +25,13 @@ _COMMANDS = {
     "compare": ("tell what a change did, from the reports of two runs", ()),
     "replay": (
         "run scenario files or stored transcripts, and judge them",
-        (*_ENGINE, *_RUN, "diagnose"),
+        (*_ENGINE_OPTIONS, *_RUN_OPTIONS, "diagnose"),
     ),
-    "fuzz": ("search for faults with random workloads, and shrink them", (*_ENGINE, *_RUN)),
-    "doctor": ("show what would run here, and what is wrong", _ENGINE),
+    "fuzz": (
+        "search for faults with random workloads, and shrink them",
+        (*_ENGINE_OPTIONS, *_RUN_OPTIONS),
+    ),
+    "doctor": ("show what would run here, and what is wrong", _ENGINE_OPTIONS),
 }
 
 
@@ -102,7 +106,7 @@ def parser() -> _Parser:
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     interrupt_once()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # models say things that a locale may lack
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may not encode a model's text
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if arguments and not arguments[0].startswith("-") and arguments[0] not in _COMMANDS:
@@ -110,10 +114,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 f"unknown command {arguments[0]!r}. {suggest(arguments[0], _COMMANDS)}"
             )
         top_parser = parser()
-        options, options_rest = top_parser.parse_known_args(arguments)
-        if options_rest and options.command not in ("check", "replay"):
-            top_parser.error(f"unrecognized arguments: {' '.join(options_rest)}")
-        options.rest = options_rest
+        options, for_pytest = top_parser.parse_known_args(arguments)
+        if for_pytest and options.command not in ("check", "replay"):
+            top_parser.error(f"unrecognized arguments: {' '.join(for_pytest)}")
+        options.rest = for_pytest
         with logging_to(sys.stderr):
             return int(importlib.import_module(f"{__package__}.{options.command}").run(options))
     except UsageError as error:

@@ -20,9 +20,9 @@ def isolation(evidence: Evidence) -> Result | None:
     )
     for answer in evidence.answers:
         request, output = answer.request, answer.output
-        if not (output.new_salt and output.prefill_steps):
+        if not (output.new_salt and output.prefill_steps):  # over HTTP, no steps are known
             continue
-        if samples[request.phase, request.cache_salt] == 1:  # Two at once could share blocks.
+        if samples[request.phase, request.cache_salt] == 1:  # Two in one phase may share blocks.
             # A count of 0 proves nothing if the kit could not read the cache hits.
             if not output.cached_tokens and (blind := evidence.blind_to("scheduler", "cache_hits")):
                 return blind
@@ -51,5 +51,6 @@ class CacheSalt(Feature):
     def random_fields(self, request: RandomRequest) -> dict[str, Any]:
         draw = request.random
         if Capability.PREFIX_CACHING in request.spec.capabilities and draw.random() < 0.15:
+            # Half of the requests share the salt 0, and the others get a new one.
             return {"cache_salt": f"salt {draw.choice([0, draw.getrandbits(31)])}"}
         return {}

@@ -1,4 +1,4 @@
-"""Control calls manage a running engine, as sleep does. `_vllm/control.py` makes the calls."""
+"""Judges control calls, such as `sleep`, which manage an engine. `_vllm/control.py` makes them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -34,19 +34,19 @@ def control(evidence: Evidence) -> Result | None:
         if call.error and not call.refused:
             text = f"{call.name} raised {call.error}, which is no clear refusal"
             result.fail(output, "control.error", text, words=f"{call.name}: {call.error}")
-        elif call.error and call.effect:
+        elif call.error and call.effect:  # only a sleep can have both
             text = f"{call.name} left the engine asleep, though it raised {call.error}"
             result.fail(output, "control.asleep", text, words=f"{call.name}: {call.error}")
         elif not call.error and (why := _why_ignored(call, transcript)):
             result.fail(
                 output, "control.ignored", f"{call.name} returned, and {why}", words=call.name
             )
-    awake = [
+    ignored_sleeps = [  # deep sleeps too
         call
         for call in transcript.calls
         if ROW_OF_A_CALL[call.name] == "sleep" and call.effect is False
     ]
-    if awake and not result.findings:  # vLLM's own CPU worker only warns
+    if ignored_sleeps and not result.findings:  # no failure: vLLM's own CPU worker only warns
         return Result(
             reason="the engine took the call to sleep, and freed nothing", ignored=("sleep",)
         )
@@ -57,6 +57,7 @@ def _why_ignored(call: CallOutcome, transcript: Transcript) -> str | None:
     """Say what shows that a call which raised no error had no effect."""
     if call.name != "reset_prefix_cache":
         return _WITHOUT_EFFECT.get(call.name) if call.effect is False else None
+    # The call came just before `call.request`. The requests of one phase run together.
     phase = transcript.requests[call.request].phase
     if sum(request.phase == phase for request in transcript.requests) > 1:
         return None  # The requests that run beside it may hold blocks, or fill the cache again.
@@ -95,8 +96,8 @@ class Control(Feature):
         return variables if spec.options.managed else {}
 
     def diagnose(self, transcript: Transcript, first: Finding) -> Diagnosis | None:
-        """Blame a call for a crash after it, or for a prompt that was right before it and is not
-        now.
+        """Blame a call for a later crash, or if the run's `first` finding is on the request after
+        it, whose prompt was answered rightly before.
         """
         if first.kind not in ("logprob", "token", "crash", "hang"):
             return None

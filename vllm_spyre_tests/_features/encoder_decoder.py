@@ -12,6 +12,7 @@ class EncoderDecoder(Feature):
     """A request has an `encoder_prompt`, and may have a `decoder_prompt`."""
 
     rows = (MatrixRow(name="encoder_decoder", error_words=r"encoder.decoder"),)
+    """This is the feature's row in the support matrix, with the pattern by which errors name it."""
 
     def offline(self, request: Request, call: OfflineCall) -> None:
         if request.encoder_prompt is not None:

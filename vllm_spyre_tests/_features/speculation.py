@@ -1,4 +1,4 @@
-"""Speculative decoding, which belongs to the engine and changes no request.
+"""Speculative decoding, which is set for the whole engine, and not in a request.
 
 The reference is Hugging Face's model, for which the kit builds the same drafter as the engine's.
 """
@@ -19,8 +19,8 @@ from vllm_spyre_tests._records.support import MatrixRow
 from vllm_spyre_tests._records.transcripts import Output, Transcript
 
 _MIN_DRAFTABLE_TOKENS = 32
-"""`draft.missing` needs this many tokens that the reference drafts. An engine may cut a draft short
-at a limit, so only a large share of missing tokens says anything.
+"""`draft.missing` needs this many tokens that the reference drafts. It fails only if the engine
+drafts under half of them, since an engine may cut a draft short at a limit.
 """
 
 
@@ -28,8 +28,8 @@ at a limit, so only a large share of missing tokens says anything.
 def drafts(evidence: Evidence) -> Result | None:
     """A draft is accepted exactly as far as the reference's drafter gets the tokens right.
 
-    A broken drafter spoils no token and only costs time, so no other check sees it. This one looks at
-    the greedy requests of an offline engine.
+    A broken drafter changes no token and only costs time, so no other check sees it. This one looks
+    at the greedy requests of an offline engine.
     """
     result, draftable, taken = Result(), 0, 0
     excused = _steps_near_max_model_len(evidence.transcript)
@@ -56,14 +56,16 @@ def _steps_near_max_model_len(transcript: Transcript) -> set[int]:
         for output in transcript.outputs
         for at, step in enumerate(output.token_steps)
         if len(transcript.requests[output.request].prompt) + at >= last
-        for later in (0, 1)
+        for later in (0, 1)  # a draft is made in one step, and verified in the next
     }
 
 
 def _judge_draft(answer: Answer, start: int, leads: Sequence[float], result: Result) -> None:
-    """Check which tokens of one draft were accepted. A lead is positive where the reference's
-    drafter proposes the output's token. The last token of a step is the model's own, unless the
-    output ends on it.
+    """Check which tokens of one draft were accepted. A lead is the margin by which the reference's
+    drafter prefers the output's token to any other, and one within rounding is not judged.
+
+    A token was accepted if the next came in the same step, since a step ends with a token of the
+    model's own. So the output's last token cannot be judged.
     """
     output = answer.output
     for at, lead in enumerate(leads[: len(output.tokens) - 1 - start], start):
@@ -115,14 +117,16 @@ class Speculation(Feature):
     def claims(self, spec: EngineSpec) -> dict[str, Any]:
         """Drafts are judged only if the reference can build the same drafter as the engine."""
         model = spec.model
-        differs = spec.checkpoint.quantized or model.reference or model.trust_remote_code
+        reference_may_differ = (
+            spec.checkpoint.quantized or model.reference or model.trust_remote_code
+        )
         is_the_users = "speculative_config" in model.engine_args
-        if differs or is_the_users or Capability.SPECULATION not in spec.capabilities:
+        if reference_may_differ or is_the_users or Capability.SPECULATION not in spec.capabilities:
             return {}
         return {"drafter": spec.options.speculation}
 
     def took_effect(self, transcript: Transcript, output: Output) -> Collection[str]:
-        """A server counts its drafts only for all of the requests together."""
+        """A server, which gives no `bounds`, counts drafts only for all requests together."""
         counts = None if transcript.bounds else transcript.counts
         return ["speculation"] if output.drafts or (counts and counts.drafted_tokens) else []
 

@@ -1,10 +1,11 @@
-"""Structured output. The checks `grammar` and `pick` hold an answer to its constraint.
+"""Structured output. The check `grammar` holds an answer's text to its constraint, and `pick`
+judges the choice of each token.
 
 Under a grammar, the logprobs of the legal tokens are compared with one another, and the picked
-token must beat each token that is surely legal. Those are the ones that the engine lists after its
-mask, and those that every implementation allows: printable ASCII under a choice, a regex,
-`json_object`, or a schema of plain types, enums, arrays and properties. A sampled token is replayed
-from its seed, or must pass `top_k`, `top_p` and `min_p`. Its distribution is not tested.
+token must beat each token that is surely legal. Those are the ones that keep a logprob after the
+engine's mask, and those that every implementation allows: printable ASCII under a choice, a
+regex, `json_object`, or a schema of plain types, enums, arrays and properties. A sampled token is
+replayed from its seed, or must pass `top_k`, `top_p` and `min_p`. Its distribution is not tested.
 
 A regex may have 100,000 parts, with its counted repeats written out, and matching one output may
 take 2 s of processor time. A scenario file with an invalid or oversized constraint is refused. A
@@ -46,6 +47,7 @@ def grammar(evidence: Evidence) -> Result | None:
             obstacles[key] = problem_with(request.constraint)
         if obstacles[key]:
             continue
+        # The text must be complete if EOS ended it, but not if one of the request's stops did.
         by_own_stop = any(e.reason == "stop" for e in endings(answer, eos=()))
         whole = output.finish_reason == "stop" and not by_own_stop
         try:

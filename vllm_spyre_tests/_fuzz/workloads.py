@@ -1,7 +1,7 @@
 """A workload is a random, valid list of requests for one engine.
 
 Lengths are drawn towards the engine's boundaries: multiples of the block size and of the chunk
-(`max_num_batched_tokens`), and the longest prompt.
+(`max_num_batched_tokens`), and the longest prompt. A value that a list repeats is likelier.
 """
 
 import random
@@ -45,8 +45,9 @@ class Workloads:
             name for feature in FEATURES for name in feature.unsupported_fields(spec)
         ]
         self._longest = spec.longest_prompt()
-        self._recent: list[tuple[int, ...]] = []
+        self._recent_prompts: list[tuple[int, ...]] = []
         self._turns: list[tuple[int, ...]] = []
+        """Each of these is a recent prompt followed by its answer."""
         self._vocabulary_size = self._prompts.vocabulary_size
 
     def learn(self, transcript: Transcript) -> None:
@@ -62,7 +63,7 @@ class Workloads:
     def next(self) -> list[Request]:
         """Return a workload. Steering drops the requests that would meet a known failure.
 
-        If it empties every try, return the last one as it was drawn.
+        If it drops every request of every try, return the last try unchanged.
         """
         for _ in range(_STEERING_TRIES):
             if steered := self._steering.steered(drawn := self._drawn()):
@@ -76,7 +77,8 @@ class Workloads:
         count = rng.choice([1, 2, 3, 3, 4, 5, min(self._spec.slots, _MAX_SLOTS_FILLED) + 2])
         logprobs = [None] if rng.random() < 0.15 else [*[self._logprobs] * 5, 1, 0, None]
         common_end = rng.choice([2, 4, 7])  # Several requests then finish in one step.
-        # Each workload leans on a few settings, so that they meet one another in a batch.
+        # Each workload favours a few kinds of setting, so that they meet one another in a batch.
+        # Each of these methods takes the request's `max_tokens`.
         kinds = [
             self._sampling_fields,
             self._penalty_fields,
@@ -123,7 +125,7 @@ class Workloads:
         return request
 
     def _identical_requests(self) -> list[Request]:
-        """Return four unseeded copies of a request, which agree if they share random numbers."""
+        """Return four unseeded copies of a request. Equal answers betray shared random numbers."""
         prompt = self._prompts.of_length(min(self._random.randint(1, 24), self._longest))
         tokens = min(20, self._spec.room(len(prompt)))
         temperature = self._random.choice([0.7, 1.5])
@@ -144,8 +146,8 @@ class Workloads:
         if self._turns and rng.random() < reuse / 2:
             start = rng.choice(self._turns)
             length = min(len(start) + rng.choice([1, 3, shapes.chunk]), self._longest)
-        elif self._recent and rng.random() < reuse:
-            earlier = rng.choice(self._recent)
+        elif self._recent_prompts and rng.random() < reuse:
+            earlier = rng.choice(self._recent_prompts)
             start = earlier[
                 : rng.choice([len(earlier), max(1, near), rng.randint(1, len(earlier))])
             ]
@@ -154,11 +156,11 @@ class Workloads:
         if rng.random() < 0.1:  # Put in an id that a plugin might take for padding or for the end.
             at = rng.randrange(length)
             prompt = (*prompt[:at], rng.choice([0, *self._prompts.eos]), *prompt[at + 1 :])
-        self._recent = [*self._recent[-_REMEMBERED_PROMPTS:], prompt]
+        self._recent_prompts = [*self._recent_prompts[-_REMEMBERED_PROMPTS:], prompt]
         return prompt
 
     def _tokens(self, max_count: int) -> list[int]:
-        """Draw token ids. Half are common in text, so that they matter to a trained model too."""
+        """Draw token ids. Half are common in text, so that a trained model might pick them."""
         count = self._random.randint(2, max_count)
         common = self._prompts.of_length(count + 1)[1 : count // 2 + 1]
         return sorted(
@@ -200,8 +202,8 @@ class Workloads:
         return {name: self._random.choice(options[name]) for name in names}
 
     def _bias_fields(self, _: int) -> dict[str, Any]:
-        sizes: list[float] = self._random.choice([[-100, 2.0, 4.0], [100], [-2.0, 3.0]])
-        return {"logit_bias": {token: self._random.choice(sizes) for token in self._tokens(30)}}
+        biases: list[float] = self._random.choice([[-100, 2.0, 4.0], [100], [-2.0, 3.0]])
+        return {"logit_bias": {token: self._random.choice(biases) for token in self._tokens(30)}}
 
     def _mask_fields(self, _: int) -> dict[str, Any]:
         if self._random.random() < 0.5:

@@ -1,6 +1,6 @@
 """A plugin may guard code for one version of vLLM with an `if` or a `try`.
 
-The type checker does not see that. This module works out which code runs with the installed vLLM,
+A type checker ignores such guards. This module works out which code runs with the installed vLLM,
 and drops the mismatches (places where the plugin does not fit vLLM) in all other code.
 """
 
@@ -43,6 +43,7 @@ def in_code_that_runs(
 
 
 def is_guarded(source: Source, node: ast.AST) -> bool:
+    """Say whether the node is inside any `try`, or inside an `if` that asks about vLLM."""
     return any(
         isinstance(outer, ast.Try) or (isinstance(outer, ast.If) and _is_guard(source, outer.test))
         for outer in source.around(node)
@@ -50,7 +51,7 @@ def is_guarded(source: Source, node: ast.AST) -> bool:
 
 
 class _Walk:
-    """This walks the code of one module that runs, and collects the mismatches that it passes."""
+    """This walks the branches of one module that would run, and collects their mismatches."""
 
     def __init__(
         self, plugin: Plugin, source: Source, mismatches: dict[ast.AST, list[Mismatch]]
@@ -64,7 +65,8 @@ class _Walk:
         for index, node in enumerate(nodes):
             if not (isinstance(node, ast.If) and _is_guard(self.source, node.test)):
                 found += self._node(node)
-            elif _leaves(node.body) or _leaves(node.orelse):  # the rest belongs to the other side
+            elif _leaves(node.body) or _leaves(node.orelse):
+                # What follows the `if` runs only after a branch that does not leave the block.
                 rest = nodes[index + 1 :]
                 sides = [s if _leaves(s) else [*s, *rest] for s in (node.body, node.orelse)]
                 return found + self._either(node.test, *sides)
@@ -86,7 +88,8 @@ class _Walk:
         found = list(self._mismatches.get(node, ()))
         self.reached.append(node)
         for field, value in ast.iter_fields(node):
-            if field not in ("annotation", "returns"):  # those that are evaluated fail the import
+            # A wrong annotation either is never evaluated, or already fails the module's import.
+            if field not in ("annotation", "returns"):
                 parts = value if isinstance(value, list) else [value]
                 found += self.block([part for part in parts if isinstance(part, ast.AST)])
         return found
@@ -94,7 +97,7 @@ class _Walk:
     def _either(
         self, guard: ast.expr, if_so: Sequence[ast.AST], if_not: Sequence[ast.AST]
     ) -> list[Mismatch]:
-        """Where the kit cannot tell which side runs, one of them must fit."""
+        """Walk the branch that runs. If that is unknown, one branch without mismatches will do."""
         if (holds := self._evaluate(guard)) is not None:
             return self.block(if_so if holds else if_not)
         certain = len(self.reached)
@@ -119,7 +122,7 @@ class _Walk:
     def _evaluate(self, guard: ast.expr) -> bool | None:
         """This gives None if the guard needs a function's own variables, or raises."""
         if ast.unparse(guard).endswith("TYPE_CHECKING"):
-            return isinstance(guard, ast.UnaryOp)
+            return isinstance(guard, ast.UnaryOp)  # only `not TYPE_CHECKING` holds
         source = self.source
         names: dict[str, Any] = dict(getattr(sys.modules.get(source.name), "__dict__", {}))
         for name in (node for node in ast.walk(guard) if isinstance(node, ast.Name)):
@@ -166,7 +169,7 @@ def _catches(exceptions: Iterable[ast.expr | None], error: type[Exception]) -> b
 def _functions_for_another_vllm(
     plugin: Plugin, sources: Sequence[Source], reached: set[ast.AST]
 ) -> Iterator[Function]:
-    """The plugin calls these functions, but only from code that does not run."""
+    """Yield the functions that the plugin calls, but only from code that does not run."""
     mentions: dict[str, list[ast.AST]] = defaultdict(list)
     called_directly, functions = set(), []
     for source in sources:

@@ -1,4 +1,5 @@
-"""The check `directions` finds a part that acts too large or too small, even beneath the noise.
+"""The check `directions` finds a model part whose output is too large or too small, even by less
+than the rounding noise.
 
 Scaling one module of the reference, Hugging Face's model, moves the logits in a direction that is
 the module's own. Rounding errors follow no such direction, while a fault follows the direction of
@@ -18,7 +19,7 @@ explains 2% of the errors' sum of squares, and its scale (by how much the part a
 small) exceeds the limit by 5 standard errors, or more with few requests. The limit is 2 to 4 units
 in the number format's last place, growing with the engine's noise, and FP8 counts as 6 fraction
 bits. The limit doubles where all layers or the logits shrink, as they do when kernels truncate.
-What stays within those limits is taken out first.
+A direction within its limit is subtracted from the errors before the next is looked for.
 
 **The location.** A part is named if it explains 6% of the errors, and clearly more than any other.
 For a scale of over 25% it must explain half of them, and one of over 120% names nothing. If several
@@ -59,14 +60,16 @@ _MAX_LENGTH, _LARGE_MODEL_MAX_LENGTH = 1024, 256
 _MAX_ULPS = 3.0
 _MAX_SEARCHES = 3
 """This many failures of one engine get a search for their part, which may take many passes."""
-_TO_SUSPECT, _TO_LOCATE, _PARTS_IN_FULL = 4, 14, 3
-"""How many directions are computed exactly to suspect a fault and to locate it, and for how many
-parts all directions but those of heads are.
-"""
+_TO_SUSPECT, _TO_LOCATE = 4, 14
+"""The `count` for `_top_directions`, first to test for a fault, and then to locate it."""
+_PARTS_IN_FULL = 3
+"""To locate a fault, this many top parts also get all their directions, except those of heads."""
 
 
 class Derivatives(Protocol):
-    """The reference, as this check sees it."""
+    """The reference. `effects` gives the change of the logits per unit of each direction's scale,
+    and `project` gives each vector's dot product with the effect of every direction.
+    """
 
     size: int
     """The model's size in bytes, as float32."""
@@ -95,7 +98,7 @@ class Sample:
         return len(request.prompt) + len(request.encoder_prompt or ()) + len(self.query.tokens)
 
     @property
-    def sizes(self) -> Array:
+    def row_errors(self) -> Array:
         """The root mean square of each row's errors."""
         squares: Array = np.square(self.centred(self.errors)).sum(1)
         return np.asarray(np.sqrt(squares / self.is_reported.sum(1).clip(1)))
@@ -110,7 +113,7 @@ class Sample:
 
     def weighted(self, values: Array, noise: float) -> Array:
         """Centre and scale the values, so that a token noisier than `noise` counts for less."""
-        return np.asarray(self.centred(values) / self.sizes.clip(noise)[:, None])
+        return np.asarray(self.centred(values) / self.row_errors.clip(noise)[:, None])
 
 
 @dataclass(frozen=True)
@@ -157,12 +160,12 @@ class Directions:
         self, pool: ErrorPool, reference: Derivatives, precision: Precision, limits: Limits
     ) -> None:
         self._pool, self._reference = pool, reference
-        grown = ulp_error(precision, limits.noise_ratio or 1, _MAX_ULPS)
-        self._unit = grown + ulp_error(precision, 1, 1)
+        grown_with_noise = ulp_error(precision, limits.noise_ratio or 1, _MAX_ULPS)
+        self._base_limit = grown_with_noise + ulp_error(precision, 1, 1)  # plus one ULP
         self._is_large = reference.size > _LARGE_MODEL_BYTES
 
     def check(self, test: str, samples: Callable[[], Iterable[Sample]]) -> DirectionsResult | None:
-        """Add a test that is right so far, and look at the whole pool."""
+        """Add a test that has passed the other checks, and analyse the whole pool."""
         pool = self._pool
         if test not in pool.results and not pool.located and len(pool.faults) < _MAX_SEARCHES:
             before = len(pool.samples)
@@ -202,7 +205,7 @@ class Directions:
 
     def _limit(self, direction: Direction, scale: float) -> float:
         truncates = direction.layer is None and direction.part != "norm" and scale < 0
-        return self._unit * (2 if truncates else 1)
+        return self._base_limit * (2 if truncates else 1)
 
     def _analyse(self, samples: Sequence[Sample], tests: int) -> DirectionsResult:
         """Test a few directions for a possible fault, and then more to confirm and locate it."""
@@ -235,41 +238,54 @@ class Directions:
         """
         directions = self._reference.directions
         noise = self._noise(samples)
-        along, along_signs = np.stack([self._products(sample, noise) for sample in samples], 1)
-        lengths = np.square(along_signs).sum(0).clip(1e-30)
+        # Both have a row for each request, and a column for each direction.
+        dot_errors, dot_signs = np.stack([self._products(sample, noise) for sample in samples], 1)
+        squared_norms = np.square(dot_signs).sum(0).clip(1e-30)
         total = sum(np.square(sample.weighted(sample.errors, noise)).sum() for sample in samples)
-        scales, shares = along.sum(0) / lengths, along.sum(0) ** 2 / lengths / max(total, 1e-30)
+        # Fit each direction alone by least squares.
+        scales, explained = (
+            dot_errors.sum(0) / squared_norms,
+            dot_errors.sum(0) ** 2 / squared_norms / max(total, 1e-30),
+        )
         limits = np.array([*map(self._limit, directions, scales)])
-        even = along / np.sqrt([sample.is_reported.sum() for sample in samples])[:, None]
-        cap = np.quantile(np.abs(even), 0.75, axis=0)
+        votes = dot_errors / np.sqrt([sample.is_reported.sum() for sample in samples])[:, None]
+        cap = np.quantile(np.abs(votes), 0.75, axis=0)
         # Without the clip, a few long requests would outvote all the others.
-        even = even.clip(-cap, cap)
-        agreement = np.abs(even.sum(0)) / np.linalg.norm(even, axis=0).clip(1e-30)
-        margins = regression.standard_errors(len(samples)) * np.linalg.norm(along, axis=0) / lengths
+        votes = votes.clip(-cap, cap)
+        # This z-score says how consistently the requests' errors point the same way.
+        agreement = np.abs(votes.sum(0)) / np.linalg.norm(votes, axis=0).clip(1e-30)
+        margins = (
+            regression.standard_errors(len(samples))
+            * np.linalg.norm(dot_errors, axis=0)
+            / squared_norms
+        )
         detectable = np.maximum(
-            self._unit + margins, np.sqrt(regression.MIN_SHARE * total / lengths)
+            self._base_limit + margins, np.sqrt(regression.MIN_SHARE * total / squared_norms)
         )
         is_typical = [
             d.layer is not None and d.head is None and d.part != "norm" for d in directions
         ]
         smallest = (
-            float(np.median(detectable[is_typical & (lengths > 1e-20)])) if any(is_typical) else 0.0
+            float(np.median(detectable[is_typical & (squared_norms > 1e-20)]))
+            if any(is_typical)
+            else 0.0
         )
-        # One random vector for each request gives only rough lengths, so these bounds are lax.
-        stands_out = (np.abs(scales) > 0.6 * limits) & (shares > regression.MIN_SHARE / 2)
+        # One random vector for each request gives only rough norms, so these bounds are lax.
+        stands_out = (np.abs(scales) > 0.6 * limits) & (explained > regression.MIN_SHARE / 2)
         if not (stands_out & (agreement > min(3.3, 0.65 * math.sqrt(len(samples))))).any():
             return [], smallest
-        return [directions[number] for number in np.argsort(-shares * agreement**2)], smallest
+        return [directions[number] for number in np.argsort(-explained * agreement**2)], smallest
 
     def _products(self, sample: Sample, noise: float) -> Array:
         """Return each direction's dot products with the sample's errors and with random signs.
 
-        The product with random signs gives an estimate of the direction's length.
+        The square of the product with random signs estimates the direction's squared norm.
         """
         if (products := self._pool.products.get(sample)) is None:
             random = np.random.default_rng(zlib.crc32(sample.query.model_dump_json().encode()))
             signs = random.choice([-1.0, 1.0], sample.errors.shape)
             vectors = [sample.weighted(sample.errors, noise), signs]
+            # The errors are weighted twice: once for themselves, and once for the direction.
             weighted = [sample.weighted(vector, noise).tolist() for vector in vectors]
             products = np.array(self._reference.project(sample.query, sample.ids, weighted))
         if sample in self._pool.samples.values():
@@ -277,8 +293,10 @@ class Directions:
         return products
 
     def _noise(self, samples: Sequence[Sample]) -> float:
-        sizes = np.concatenate([sample.sizes[sample.is_reported.any(1)] for sample in samples])
-        return max(float(np.median(sizes)), 1e-7)
+        errors = np.concatenate(
+            [sample.row_errors[sample.is_reported.any(1)] for sample in samples]
+        )
+        return max(float(np.median(errors)), 1e-7)
 
     def _table(self, samples: Sequence[Sample], directions: Sequence[Direction]) -> Table:
         noise, queries = self._noise(samples), [sample.query for sample in samples]
@@ -318,14 +336,15 @@ def sample_of(answer: Answer, query: Query) -> Sample | None:
     ids = [step.expected.top(LOGITS_PER_TOKEN) for step in answer.steps]
     errors, is_reported = np.zeros((2, len(ids), min(map(len, ids), default=0)))
     for row, step in enumerate(answer.steps):
-        # At the end of the engine's list, only the errors that lift a token would be reported.
+        # Leave out the last fifth of the top logprobs. A token near the cut is listed only if its
+        # error lifts it, which would bias the errors.
         for column, token in enumerate(
             ids[row][: min(errors.shape[1], len(step.reported) * 4 // 5)]
         ):
             if step.reported.get(token, MASKED) > MASKED:
                 errors[row, column] = step.reported[token] - step.expected.logprobs[token]
                 is_reported[row, column] = 1
-    is_reported[is_reported.sum(1) < 2] = 0
+    is_reported[is_reported.sum(1) < 2] = 0  # centring would make a lone error zero
     is_usable = is_reported.any() and np.isfinite(errors).all()
     return (
         Sample(query, [row_ids[: errors.shape[1]] for row_ids in ids], errors, is_reported)
@@ -335,7 +354,7 @@ def sample_of(answer: Answer, query: Query) -> Sample | None:
 
 
 def _top_directions(ranked: Sequence[Direction], count: int) -> list[Direction]:
-    """Return the first `count` directions of single layers, and as many that rounding may move."""
+    """Return the first `count` directions within one layer, and as many of the others."""
     singles = [direction for direction in ranked if direction.layer is not None]
     return [
         *singles[:count],
@@ -361,7 +380,8 @@ def describe_explanation(
     if not more and first == estimate.direction and abs(scale) > estimate.limit > 0.0005:
         text += f". {bound}"
     rivals = [other.main for other in others]
-    if first.part == "norm" and (more or best.left.sum() > 0.25 * (table.errors @ table.errors)):
+    unexplained = best.left.sum()
+    if first.part == "norm" and (more or unexplained > 0.25 * (table.errors @ table.errors)):
         return f"{text}. The part that this norm feeds could do the same, so none is named", None
     if first.part == "embedding" and not first.tower:
         return f"{text}. The inverse scale on what every layer adds could do the same", None

@@ -1,13 +1,13 @@
 """`tiny-TYPE` is a small model of any `model_type` that the installed transformers can generate with.
 
-It needs no network. A hyphen may stand for an underscore. Built-in models keep their names, and
-`tiny-granitemoehybrid` is one, so Granite 4 with Mamba layers and experts is `tiny-granite4`. The
-model comes from its configuration class, with one layer of each type. `by_type.toml` has the sizes,
-the settings that are moved off their defaults, and the exceptions.
+It needs no network. A hyphen may stand for an underscore. The name `tiny-granitemoehybrid` is taken
+by one of the kit's built-in models, so that type (Granite 4) is `tiny-granite4`. A model is made
+from its configuration class, with one of each kind of layer. `by_type.toml` has the sizes, the
+settings that are moved off their defaults, and the exceptions.
 
 Those rules are written for transformers 5. Version 4 leaves out keys that the vLLM of its time reads, so
-there a failure may be the model's: with vLLM 0.9.2, `tiny-deepseek-v3` does not start, and
-`tiny-gemma3` is wrong.
+under version 4 the generated model may be at fault: with vLLM 0.9.2, `tiny-deepseek-v3` does not
+start, and `tiny-gemma3` is wrong.
 
 Six types are tested by default, each if transformers 5 has it and the backend lists it as
 supported. Neither Spyre plugin lists any of them.
@@ -129,7 +129,7 @@ def _version() -> str:
 
 @functools.cache
 def _modeling_source(model_type: str) -> str:
-    """Return transformers' code for a type, which may be any text from a user's `config.json`."""
+    """Return transformers' code for a type. The name may be any text in a user's `config.json`."""
     name = re.sub(r"\W", "_", model_type.removesuffix("_text")[:100])
     return _source("transformers", f"models/{name}/modeling_{name}.py")
 

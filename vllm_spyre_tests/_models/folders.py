@@ -19,7 +19,7 @@ from vllm_spyre_tests._base.files import write_atomically
 
 
 def ensure(folder: Path, write: Callable[[Path], object], part: str = "files") -> Path:
-    """Return `folder`. If it is not complete, first call `write` to fill an empty folder for it.
+    """Return `folder`. If it is not complete, first call `write` on a temporary folder.
 
     A folder can be written in several parts, such as its small files now and its weights later.
     Each `part` has its own manifest.
@@ -62,7 +62,7 @@ def is_complete(folder: Path, part: str = "files") -> bool:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Write a JSON file of a generated model. The model's hash covers even its formatting."""
+    """Write a JSON file of a generated model. Another formatting would change the model's hash."""
     path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(content, indent=2))
 

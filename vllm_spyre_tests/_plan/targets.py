@@ -14,10 +14,10 @@ from vllm_spyre_tests._records.recordings import PLUGIN_MODE
 Purpose = Literal["all tests", "the suite", "long prompts", "rehearsal", "vllm_runner"]
 """Why a target is in the plan.
 
-- If the user's prompts do not fit an engine's shapes (sizes such as `max_model_len`), it serves
-  only "the suite", and a larger one serves the "long prompts".
-- A "rehearsal" is on a backend that nobody has chosen. A default run adds it, to reach on CPU the
-  code that only a device would run.
+- If the user's prompts do not fit an engine's shapes (sizes such as `max_model_len`), that
+  engine runs only "the suite" of built-in tests, and a larger one runs the "long prompts".
+- A "rehearsal" is on a backend that the user did not choose. A default run adds it, to reach on
+  CPU the code that only a device would run.
 - The fixture "vllm_runner" makes an engine for one test. That test derives no lengths from the
   shapes, so the engine's sizes are not read back.
 """
@@ -49,7 +49,7 @@ class Target:
 
     @property
     def planned(self) -> Self:
-        """This is the target itself, or the one in the plan that a test has varied to get it."""
+        """This is the target as planned, before any test changed its options."""
         return self
 
     @property
@@ -113,7 +113,7 @@ class PluginSource(Target):
 
     @property
     def unreadable(self) -> frozenset[Reading]:
-        """The configuration has this key for each model, so only what they all have counts here."""
+        """Users set `unreadable` for each model, so only what every model lists counts here."""
         lists = [set(model.entry.unreadable) for model in self.settings.models(self.backend)]
         return super().unreadable | (set.intersection(*lists) if lists else set())
 
@@ -121,4 +121,4 @@ class PluginSource(Target):
     def _setup_and_model(self) -> tuple[EngineSetup, str]:
         backend = self.backend
         setup = EngineSetup(mode=backend.modes[0], shapes=backend.shapes, dtype=backend.dtypes[0])
-        return setup, backend.plugin
+        return setup, backend.plugin  # the plugin's name stands in for a model's

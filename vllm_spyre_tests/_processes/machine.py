@@ -13,6 +13,7 @@ _MEMORY_FILES = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
 )
+"""For cgroup v2 and v1: the limit's file, the statistics' file, and its key for memory in use."""
 
 
 def cores() -> int:
@@ -33,5 +34,5 @@ def free_memory() -> int:
 
 
 def memory_for(float32_size: int) -> int:
-    """Estimate the bytes that a model of this size takes while it loads and runs."""
+    """Estimate the bytes to load and run a model: its size, a margin, and 512 MiB."""
     return int(float32_size * _OVERHEAD) + 2**29

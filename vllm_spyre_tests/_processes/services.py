@@ -31,17 +31,17 @@ class Service:
     def __init__(self, module: str, arguments: Sequence[str], env: Mapping[str, str]) -> None:
         short = len(tempfile.gettempdirb()) <= _MAX_SOCKET_FOLDER_BYTES
         self.folder = Path(tempfile.mkdtemp(prefix="vllm-tests-", dir=None if short else "/tmp"))
-        if not short:  # vLLM's sockets get a short path, and all files stay on the user's disk
+        if not short:  # a link gives vLLM's sockets a short path to the user's temporary folder
             (self.folder / "tmp").symlink_to(tempfile.gettempdir())
             env = {"TMPDIR": str(self.folder / "tmp"), **env}
         self._owner = os.getpid()
         with socket.socket(socket.AF_UNIX) as listener, log_of(self.folder).open("wb") as log:
             listener.bind(str(self.folder / "socket"))
             listener.listen(64)
-            fixed = [str(self._owner), str(listener.fileno()), str(self.folder)]
+            context = [str(self._owner), str(listener.fileno()), str(self.folder)]
             # -P: a folder named like the plugin in the working directory must not shadow it.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, *fixed, *arguments],
+                [sys.executable, "-P", "-m", module, *context, *arguments],
                 env=os.environ | dict(env) | {"PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -91,7 +91,7 @@ class ServiceContext:
         return Connection(self.listener.accept()[0].detach())
 
     def dismiss(self, *_: object) -> None:
-        """Mark the service as abandoned. This is a signal handler for one that must clean up."""
+        """Make `abandoned` true. A service that must clean up uses this as its signal handler."""
         self._dismissed = True
 
     def abandoned(self) -> bool:

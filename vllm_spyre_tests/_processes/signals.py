@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM interrupt a run once, however often they are sent."""
+"""Ctrl-C and SIGTERM interrupt a run. A repeat within a few seconds is ignored."""
 
 import math
 import signal
@@ -10,7 +10,7 @@ _last_interrupt = -math.inf
 
 
 def _interrupt(*_: object) -> None:
-    """Raise `KeyboardInterrupt`, unless one was raised a moment ago.
+    """Raise `KeyboardInterrupt`, unless one was raised in the last `_CLEAN_UP_SECONDS`.
 
     The `timeout` command signals twice, and the second signal must not break the clean-up.
     """

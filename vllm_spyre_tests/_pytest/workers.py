@@ -25,13 +25,14 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: Any) -> None:
-        """Tell the controller each test's engine, the notices, and the backends that run in full.
+        """Tell the controller each test's engine, the notices for the user, and the backends on
+        which no option left a test out.
 
         xdist sends only the ids, and an id does not show where an engine's name ends.
         """
         engines = {
-            # A rehearsal runs a device's code on CPU. One worker takes all of them, so that only
-            # one imports vLLM for them.
+            # A rehearsal is an engine that runs a device's code on CPU. A backend's rehearsals
+            # count as one engine, so that only one worker imports vLLM for them.
             item.nodeid: spec.backend.name if spec.is_rehearsal else spec.id
             for item in session.items
             if (spec := spec_of(item))
@@ -56,10 +57,11 @@ class Workers:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         run, spec = self._run, node.gateway.spec
+        # A local worker with this Python and environment shares the controller's helper processes.
         if spec.popen and not spec.python and not spec.env:
             run.session.start_services(run.targets)
             node.workerinput["vllm_services"] = run.session.services.addresses
-        if spec.popen and not spec.via:
+        if spec.popen and not spec.via:  # the worker is on this machine
             channel = node.gateway.remote_exec("import os; channel.send(os.getpid())")
             self._local[node.gateway.id] = psutil.Process(channel.receive())
             channel.waitclose()
@@ -107,7 +109,7 @@ class Workers:
 
         from xdist.scheduler import LoadScopeScheduling
 
-        config.option.loadscopereorder = False  # or the longest part would go first
+        config.option.loadscopereorder = False  # or xdist would run the largest scope first
 
         def engine_or_file(node_id: str) -> str:
             return self._engines.get(node_id) or node_id.partition("::")[0]
@@ -116,12 +118,12 @@ class Workers:
             """A scheduler that gives each unbroken run of one engine's tests to one worker."""
 
             @functools.cached_property
-            def _parts(self) -> dict[str, str]:
-                parts = enumerate(itertools.groupby(self.collection, engine_or_file))
-                return {node_id: str(number) for number, (_, ids) in parts for node_id in ids}
+            def _scopes(self) -> dict[str, str]:
+                runs = enumerate(itertools.groupby(self.collection, engine_or_file))
+                return {node_id: str(number) for number, (_, ids) in runs for node_id in ids}
 
             def _split_scope(self, nodeid: str) -> str:
-                return self._parts[nodeid]
+                return self._scopes[nodeid]
 
         return ByEngine(config, log)
 

@@ -20,11 +20,11 @@ class Manifest(Record):
     cases: int = 0
     """This is the number of files that the run wrote to `transcripts/`."""
     planned: tuple[str, ...] | None = None
-    """These are the planned tests' ids. It is None until they are collected, and in format 1."""
+    """These are the planned tests' ids. It is None before collection, and if `format` is 1."""
     identity: dict[str, str] = {}
     """This holds a digest of each thing that must be the same for the run to be resumed."""
     whole: dict[str, Extent] = {}
-    """On these backends, no option left a test out."""
+    """The keys are the backends on which no option left a test out."""
     inputs: dict[str, str] = {}
     """This maps a test's id to the file of prompts or the scenario file that it ran."""
 

@@ -39,7 +39,7 @@ class _Capture:
 
     def __init__(self, runner: Any, request: str) -> None:
         self.passes: list[dict[str, Any]] = []
-        self._request, self._bytes, self._width = request, 0, 0
+        self._request, self._bytes, self._hidden_size = request, 0, 0
         self._spans: list[tuple[int, int]] = []
         self._pass: dict[str, Any] | None = None
         self._input: Any = None
@@ -75,7 +75,7 @@ class _Capture:
             self.passes.append(self._pass)
         if self._pass is None:
             return
-        states = [self._rows(state) for state in states_in(inputs, self._width)]
+        states = [self._rows(state) for state in states_in(inputs, self._hidden_size)]
         # vLLM's norms add the residual themselves.
         self._input = sum(states) if states and part.kind == "norm" else next(iter(states), None)
         positions = kwargs.get("positions", kwargs.get("position_ids", next(iter(args), None)))
@@ -89,17 +89,18 @@ class _Capture:
         mask = kwargs.get("mask", kwargs.get("attention_mask"))
         if isinstance(mask, torch.Tensor) and mask.shape[:-1].numel() == len(self._pass["ids"]):
             visible = mask.cpu() > -1e4 if mask.is_floating_point() else mask.cpu().bool()
+            # This is the number of tokens that each token may attend to.
             self._pass["keys"] = visible.sum(-1).flatten().tolist()
 
     def _after(self, part: ModelPart, _: Any, args: Any, kwargs: Any, result: Any) -> None:
         if self._pass is None:
             return
         if part.kind == "embedding":
-            self._width = result.shape[-1]
-        # Some modules write into their last argument, and return nothing.
+            self._hidden_size = result.shape[-1]
+        # Some modules return nothing, and write into the last of their two or more hidden states.
         states = (
-            states_in(result, self._width)
-            or states_in([*args, *kwargs.values()], self._width)[1:][-1:]
+            states_in(result, self._hidden_size)
+            or states_in([*args, *kwargs.values()], self._hidden_size)[1:][-1:]
         )
         output = self._rows(states[0]) if states else None
         self._pass["calls"].append((part.signature, self._input, output))
@@ -110,4 +111,4 @@ class _Capture:
     def _rows(self, state: Any) -> Any:
         """Copy a hidden state to the CPU as float32, with one row for each token."""
         self._bytes += 4 * state.numel()
-        return state.detach().to("cpu", copy=True).float().reshape(-1, self._width)
+        return state.detach().to("cpu", copy=True).float().reshape(-1, self._hidden_size)

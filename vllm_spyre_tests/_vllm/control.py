@@ -5,7 +5,7 @@ supported" or "not implemented", if it then keeps working. Otherwise the call mu
 
 - After a reset of the prefix cache, a prompt that was cached hits nothing.
 - A reload first loads weights in which one matrix is negated, and the answer must change. It then
-  loads the model's own weights again. The changed copy takes as much disk as one shard.
+  loads the model's own weights again. The changed copy takes as much disk as one weights file.
 - Stopping the profiler leaves a trace.
 - Offline, sleep frees at least half as much as the weights take, or it counts as ignored. A server
   need only say that it sleeps.
@@ -21,7 +21,7 @@ from vllm_spyre_tests._records.requests import ControlCall
 from vllm_spyre_tests._records.transcripts import CallOutcome
 
 PROMPT = [5, 6, 7, 8]
-"""The logprobs after this prompt tell one set of weights from another."""
+"""The logprobs after these token ids tell one set of weights from another."""
 
 
 class Controls:
@@ -90,7 +90,7 @@ class Controls:
         self.call("sleep", level=2 if deeply else 1)
         slept = sleeps()
         self.call("wake_up")
-        if deeply:
+        if deeply:  # level 2 drops the weights
             self.load(None)
         return slept
 
@@ -106,7 +106,7 @@ class Controls:
         return None
 
     def _reload(self) -> bool | None:
-        """Load altered weights and then the model's own. Say whether the first moved the answer."""
+        """Load altered weights and then the model's own. Say whether the logprobs changed."""
         if not (changed_weights := variants.with_other_weights(self._model)):
             self.load(None)
             return None

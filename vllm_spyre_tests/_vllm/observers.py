@@ -27,7 +27,7 @@ up to its own size.
 
 
 class Pool(StepObserver):
-    """Counts the blocks of the pool (the KV cache) that the idle engine still has in use."""
+    """Counts the blocks of the pool (the KV cache) that are still in use when the scenario ends."""
 
     name = "pool"
 
@@ -60,16 +60,20 @@ class Steps(StepObserver):
     ) -> None:
         if not self.scheduling.readable:
             return
-        ran = sorted(ran, key=lambda entry: entry[0].index)
+        ran = sorted(ran, key=lambda state_and_work: state_and_work[0].index)
         computed = self.scheduling.computed_tokens()
-        cached = {
-            f.index for name, n in computed.items() if n and (f := self.stepper.request_state(name))
+        with_kv_cache = {
+            state.index
+            for name, tokens in computed.items()
+            if tokens and (state := self.stepper.request_state(name))
         }
         idle = [state for state in live if all(state is not other for other, _ in ran)]
         if (names := self.scheduling.request_names()) is not None:
-            # Under async scheduling, a request that has ended is still live for a step.
-            held = {state.index for state in map(self.stepper.request_state, names) if state}
-            idle = [state for state in idle if state.index in held]
+            # Under async scheduling, a request is in `live` a step longer than in the scheduler.
+            in_scheduler = {
+                state.index for state in map(self.stepper.request_state, names) if state
+            }
+            idle = [state for state in idle if state.index in in_scheduler]
         lengths = tuple(work.length for _, work in ran if work.decodes)
         step = EngineStep(
             number=number,
@@ -77,13 +81,15 @@ class Steps(StepObserver):
             decoded=tuple(state.index for state, work in ran if work.decodes),
             waiting=tuple(state.index for state in idle if not state.prefill_steps),
             paused=tuple(state.index for state in idle if state.prefill_steps),
-            preempted=tuple(f.index for f in idle if f.prefill_steps and f.index not in cached),
+            preempted=tuple(
+                s.index for s in idle if s.prefill_steps and s.index not in with_kv_cache
+            ),
             tokens=sum(work.tokens for _, work in ran),
             longest=max(lengths, default=0),
             lengths=lengths,
             blocks=next(iter(self._pool.in_use()), None),
         )
-        # One idle step stands for a run of them.
+        # Of several idle steps in a row, only the first is kept.
         if step.ran or not self._steps or self._steps[-1].ran:
             self._steps.append(step)
 
@@ -142,7 +148,7 @@ class Metrics(StepObserver):
 
 
 class CacheHits(StepObserver):
-    """Notes whether the engine reports prefix cache hits. Each output holds its own hits."""
+    """Notes whether the engine reports prefix cache hits. The counts are in the outputs."""
 
     name = "cache_hits"
 

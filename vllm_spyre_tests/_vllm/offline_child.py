@@ -52,8 +52,9 @@ def main(connection: Connection) -> None:
     if facts.pipeline_parallel > 1 or facts.expert_parallel:
         facts = facts.but(**workers.layout(llm))
     controls = OfflineControls(llm, Path(startup["scratch"]))
-    pool = next((size for size, _ in scheduling.pools()), None)  # the KV cache's blocks
-    volume = os.environ.get(startup["volume_variable"] or "")  # a limit on batch size times length
+    pool = next((total_blocks for total_blocks, _ in scheduling.pools()), None)  # the KV cache
+    # A plugin may keep its limit on batch size times sequence length in an environment variable.
+    volume = os.environ.get(startup["volume_variable"] or "")
     connection.send(facts.but(pool=pool, volume=volume or None))
     try:
         while True:
@@ -71,7 +72,7 @@ def main(connection: Connection) -> None:
         if core := getattr(llm.llm_engine, "engine_core", None):
             core.shutdown()
         for process in multiprocessing.active_children():
-            if process.daemon:  # as Python does when a script ends, which a fork skips
+            if process.daemon:  # Python ends these at exit, but not in a forked process
                 process.terminate()
 
 
@@ -119,8 +120,8 @@ def _run(
         debugger.post_mortem(error)
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{frame.name} ({frame.filename.rpartition('/')[2]}:{frame.lineno})"
-        words = f"{place}: {error!r:.1000}"
-        crash = Crash(kind="crash", cause=f"the engine raised in {words}", words=words)
+        raised = f"{place}: {error!r:.1000}"
+        crash = Crash(kind="crash", cause=f"the engine raised in {raised}", words=raised)
         modules = [
             f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)
         ]
@@ -135,13 +136,14 @@ def _run_pooling(
 ) -> list[Output]:
     """Run embedding or scoring requests, with one call for each phase.
 
-    A request that should be refused gets a call of its own.
+    A request that should be refused gets a call of its own, so a call's key is its phase and that
+    request's index, or -1.
     """
     calls: dict[tuple[int, int], list[int]] = {}
     for index, request in enumerate(requests):
         calls.setdefault((request.phase, index if request.refused else -1), []).append(index)
     outputs = []
-    for (_, alone), indices in sorted(calls.items()):
+    for (_, refused_index), indices in sorted(calls.items()):
         heartbeat()
         texts = [requests[index].text for index in indices]
         try:
@@ -150,9 +152,11 @@ def _run_pooling(
             else:
                 results = llm.embed(texts, use_tqdm=False)
         except vllm_api.refusals() as error:
-            if alone < 0:
+            if refused_index < 0:
                 raise
-            outputs.append(Output(request=alone, refusal=f"{type(error).__name__}: {error}"))
+            outputs.append(
+                Output(request=refused_index, refusal=f"{type(error).__name__}: {error}")
+            )
             continue
         for index, result in zip(indices, results, strict=True):
             vector = (result.outputs.score,) if kind == "scoring" else result.outputs.embedding

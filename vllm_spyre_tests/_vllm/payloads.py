@@ -86,7 +86,7 @@ class _Sample:
 
     ids: list[int] = field(default_factory=list)
     labelled: list[tuple[int, float]] = field(default_factory=list)
-    """These are the generated tokens as the logprobs name them, each with its logprob."""
+    """These are the id and logprob of each generated token, as read from the reply's `logprobs`."""
     logprobs: list[dict[int, float]] = field(default_factory=list)
     prompt_logprobs: tuple[dict[int, float], ...] | None = None
     text: str = ""
@@ -122,7 +122,7 @@ class Reply:
         self._index, self._request, self._needs_ids = index, request, needs_ids
         self._samples: defaultdict[int, _Sample] = defaultdict(_Sample)
         self._prompt: list[int] | None = None
-        self._usage = (0, 0, 0)
+        self._usage = (0, 0, 0)  # prompt, completion and total tokens
 
     def add(self, body: dict[str, Any]) -> bool:
         """Add a response or a chunk of a stream, and say whether it brought a token."""
@@ -167,7 +167,8 @@ class Reply:
     def _merge_logprobs(self, sample: _Sample, logprobs: dict[str, Any]) -> None:
         """Add logprobs in the format of chat or of completions.
 
-        The sampled token's logprob joins the top logprobs, but never makes up for a missing one.
+        The sampled token joins the top logprobs where the format lists it apart, unless that would
+        hide that the server listed fewer than were asked for.
         """
         asked = self._request.logprobs or 0
         for entry in logprobs.get("content") or ():
@@ -185,6 +186,7 @@ class Reply:
             sample.logprobs.append(listed if listed or asked else dict([sampled]))
 
     def should_hang_up(self) -> bool:
+        """Say whether it is time to abort. Over HTTP, each token counts as one engine step."""
         request = self._request
         got = max((len(s.tokens) for s in self._samples.values()), default=0)
         return request.aborted_at is not None and got >= request.aborted_at - request.arrives_at

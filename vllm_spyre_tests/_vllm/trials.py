@@ -22,6 +22,7 @@ class Refused(Exception):
     """A trial raised, or its process ended. The message quotes the error."""
 
     refusal: Refusal | None = None
+    """This says what was raised on purpose, and where. It is None for a crash."""
 
 
 class Crashed(Refused):
@@ -51,7 +52,7 @@ def configuration(model: Path, engine_args: Mapping[str, Any]) -> Any:
 def in_a_fork(trial: Callable[[], T]) -> T:
     """Run a trial in a fork and return its result, or raise `Refused`.
 
-    The fork is needed because a plugin keeps what it has read, sets environment variables, and may
+    The fork is needed because a plugin caches its settings, sets environment variables, and may
     open its device.
     """
     ours, theirs = multiprocessing.Pipe()
@@ -63,7 +64,7 @@ def in_a_fork(trial: Callable[[], T]) -> T:
         answer = ours.recv()
     result, modules = answer
     process.join()
-    for module in modules:  # so that the next fork has them
+    for module in modules:  # the trial imported these, and the next fork need not
         with contextlib.suppress(Exception):
             importlib.import_module(module)
     if isinstance(result, Refused):
@@ -81,6 +82,7 @@ def _run(trial: Callable[[], object], connection: Connection) -> None:
         result = Refused(words) if refusal else Crashed(words)
         result.refusal = refusal
     new = (name for name in sys.modules if name not in before)
+    # The parent will import these. It must not import the plugin's modules, which keep state.
     connection.send(
         (result, [name for name in new if plugin == "vllm" or not name.startswith(plugin)])
     )

@@ -19,6 +19,7 @@ def prepare(settings: dict[str, Any]) -> None:
     """Set up this process before its engine starts. `arguments.preparations` gives the settings."""
     if settings["ray_workers"]:
         ray_cluster.start(settings["ray_workers"], settings["scratch"])
+    # Either way, torch's `TCPStore` listens only on loopback.
     if settings["rendezvous"]:  # the workers meet at `MASTER_ADDR` and `MASTER_PORT`
         rendezvous.host()
     else:
@@ -61,7 +62,7 @@ def _zero_new_tensors() -> None:
 
         return made
 
-    # On first use, `torch.device` notes torch's constructors, which must still be torch's own.
+    # On first use, `with torch.device` caches the tensor constructors, so use it before patching.
     with torch.device("cpu"):
         torch.empty(0)
     torch.empty, torch.empty_like = zeroed(torch.empty), zeroed(torch.empty_like)
@@ -76,7 +77,7 @@ def facts(config: Any, features: Sequence[VllmHooks] = ()) -> EngineFacts:
     window = config.model_config.get_sliding_window()
     parallel = config.parallel_config
     executor = _name(parallel.distributed_executor_backend or "")
-    # One of the workers may be the driver, which is no actor.
+    # Check that Ray is really in use. Each worker is a Ray actor, except perhaps the driver.
     if executor == "ray" and ray_cluster.actors() < parallel.world_size - 1:
         executor = "one without actors"
     return EngineFacts(
@@ -140,7 +141,7 @@ def add_request(llm: Any, name: str, request: Request, features: Sequence[VllmHo
         options = {"use_tqdm": False, **arguments, **(call.preprocessing or {})}
         prompt, arguments = _prepared(llm, lambda: method(SamplingParams(**call.params), **options))
     params = SamplingParams(**call.params)
-    if hasattr(prompt, "request_id"):  # some releases before 0.18 hand over a whole request
+    if hasattr(prompt, "request_id"):  # before 0.18, `_prepared` may give a whole request
         prompt.sampling_params.output_kind = params.output_kind
         for key, value in {"request_id": name, **call.prompt_keys}.items():
             setattr(prompt, key, value)
@@ -160,4 +161,5 @@ def _prepared(llm: Any, call: Callable[[], object]) -> tuple[Any, dict[str, Any]
         contextlib.suppress(_Prepared),
     ):
         call()
-    return add.call_args.args[1], dict(add.call_args.kwargs)
+    prompt = add.call_args.args[1]  # it follows the request's id
+    return prompt, dict(add.call_args.kwargs)

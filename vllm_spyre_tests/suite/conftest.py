@@ -8,11 +8,11 @@ _SHORT_ANSWER = 20
 
 @pytest.fixture(autouse=True)
 def _fit_the_test_to_the_engine(request: pytest.FixtureRequest, engine: Engine) -> None:
-    """Skip if a short answer does not fit, and let `engine.fit` adapt each request's logprobs and
-    seed to the engine.
+    """Skip if the engine has no room for a short prompt and answer. Pass each request through
+    `engine.fit`, which chooses its number of logprobs, and drops a seed if the engine takes none.
 
-    Tests marked `basic`, `vllm_bare` (started with no sizes) or `interface` (with no engine) do not
-    skip. The requests of a user's scenario file stay as they are.
+    Tests marked `basic`, `vllm_bare` (with vLLM's default sizes) or `interface` (with no engine) do
+    not skip. The requests of a user's scenario file stay as they are.
     """
     never_skips = any(map(request.node.get_closest_marker, ("basic", "vllm_bare", "interface")))
     if engine.kind == "decoder" and not never_skips:

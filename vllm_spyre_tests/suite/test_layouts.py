@@ -1,5 +1,6 @@
 """The same weights give the same answers, however their publisher has saved them. A layout is one
 such way to save a model's folder, such as with sharded weights or in Mistral's format.
+`_models/layouts.py` describes each.
 """
 
 import pytest
@@ -8,22 +9,22 @@ from vllm_spyre_tests import Request
 from vllm_spyre_tests.suite._inputs import NATURAL
 
 pytestmark = [pytest.mark.startup, pytest.mark.vllm_layouts]
-_USUAL = (
+_REQUIRED = (
     *("sharded", "bin", "bfloat16", "untied", "stray_params", "original_params"),
     *("vocab_and_merges", "sentencepiece", "hub_cache", "odd_path"),
 )
-_MISTRALS = ["mistral", "params.json", "consolidated", "tekken"]
+_MISTRAL_ERROR_WORDS = ["mistral", "params.json", "consolidated", "tekken"]
 _OPTIONAL = {
-    "mistral_alone": [*_MISTRALS, "config.json"],
-    "mistral_beside": _MISTRALS,
-    "mistral3_beside": _MISTRALS,
-    "tekken": _MISTRALS,
+    "mistral_alone": [*_MISTRAL_ERROR_WORDS, "config.json"],
+    "mistral_beside": _MISTRAL_ERROR_WORDS,
+    "mistral3_beside": _MISTRAL_ERROR_WORDS,
+    "tekken": _MISTRAL_ERROR_WORDS,
     "own_code": ["remote code", "custom code", "auto_map"],
 }
 """A plugin may refuse to load these layouts, if its error has one of the listed words."""
 layouts = pytest.mark.vllm_engine(
     each=[
-        *({"layout": name} for name in _USUAL),
+        *({"layout": name} for name in _REQUIRED),
         *({"layout": name, "may_refuse": words} for name, words in _OPTIONAL.items()),
     ]
 )

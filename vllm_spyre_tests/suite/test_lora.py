@@ -20,14 +20,17 @@ eight_lora_slots = pytest.mark.vllm_engine(
 
 @pytest.fixture
 def adapters(engine):
-    """Give exactly four adapters to test with."""
+    """Give exactly four adapters, with repeats if the engine has fewer."""
     if not engine.adapters:
         pytest.skip("no adapter can be generated for this model: name yours in `adapters`")
     return list(itertools.islice(itertools.cycle(engine.adapters), 4))
 
 
 def churn(prompts, adapters):
-    """Make requests that join and leave at different steps, so rows and LoRA slots change hands."""
+    """Make requests that join and leave at different steps, so rows and LoRA slots change hands.
+
+    The arithmetic only varies the lengths.
+    """
     order = [*adapters, *adapters[::-1]]
     return [
         Request(
@@ -56,7 +59,7 @@ def test_each_lora_in_turn(engine, prompts, adapters):
     plain = Request(prompts.of_length(SHORT))
     order = [*engine.adapters, None, adapters[0]]
     transcript = engine.verify(plain.but(adapter=one, phase=n) for n, one in enumerate(order))
-    if transcript[0].logprobs == transcript[-2].logprobs:
+    if transcript[0].logprobs == transcript[-2].logprobs:  # the first adapter, and none
         engine.inconclusive("the adapter changed nothing")
 
 

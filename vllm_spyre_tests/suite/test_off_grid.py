@@ -43,7 +43,9 @@ def test_prompts_at_the_ends_of_odd_chunks(engine, prompts):
 @joins
 @pytest.mark.vllm_engine(tight="pool")
 def test_odd_pool_too_small_for_the_batch(engine, prompts):
-    """`tight` asks for an engine in which a full batch exceeds that limit."""
+    """With `tight`, a full batch does not fit the pool. `prove_pressure` checks the answers, and is
+    inconclusive unless a request had to wait or pause.
+    """
     prove_pressure(engine, engine.run(batch_that_outgrows_pool(engine, prompts)))
 
 
@@ -51,16 +53,17 @@ def test_odd_pool_too_small_for_the_batch(engine, prompts):
 @pytest.mark.vllm_engine(tight="volume", switches=True)
 @pytest.mark.parametrize("long_one", ["first", "last"])
 def test_padding_counts_towards_the_volume(engine, prompts, long_one):
-    """The longest sequence is within its share, but the others end beyond it once padded by blocks.
+    """The longest sequence is within its share, which is the volume divided by the batch size. The
+    short ones exceed that share once whole blocks of padding make them end in its last block.
 
-    A share is the volume divided by the batch size. `switches` also runs the test under each of the
-    backend's other ways of scheduling.
+    `switches` also runs the test under each of the backend's other ways of scheduling.
     """
     block, tokens, requests = engine.shapes.block, 6, []
     for batch in range(2, engine.slots + 1):
         share = engine.shapes.volume // batch
-        lengths = [share // block * block + 1, *[block - tokens - 1] * (batch - 1)]
-        engine.need_room(lengths[0], tokens)
+        longest = share // block * block + 1
+        lengths = [longest, *[block - tokens - 1] * (batch - 1)]
+        engine.need_room(longest, tokens)
         for length in lengths if long_one == "first" else lengths[::-1]:
             requests.append(Request(prompts.of_length(length), max_tokens=tokens, phase=batch))
     prove_pressure(engine, engine.run(requests))
@@ -69,7 +72,7 @@ def test_padding_counts_towards_the_volume(engine, prompts, long_one):
 @joins
 @pytest.mark.vllm_engine(tight="volume", switches=True)
 def test_batch_grows_into_an_odd_volume(engine, prompts):
-    """The batch fits the volume at first, and outgrows it between two edges of a block."""
+    """The batch fits the volume at first, and outgrows it in the middle of a block."""
     length = engine.shapes.volume // engine.slots - 6
     transcript = engine.run(
         Request(prompts.of_length(length - row), max_tokens=16) for row in range(engine.slots)

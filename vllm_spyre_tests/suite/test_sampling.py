@@ -14,20 +14,20 @@ pytestmark = pytest.mark.sampling
 def test_setting(engine, prompts, setting, place):
     """A trial is a request whose answer the setting changes, and `place` is its row in the batch.
 
-    With "churn", others join and leave around it. Its `rival` is the setting with another value,
-    and the baseline is its answer without the setting.
+    With "churn", other requests join and leave around it. `trial.rival` is the setting with
+    another value, and `trial.without` is the request without the setting.
     """
     if setting == "seed" and not engine.has(Capability.SEEDS):
         pytest.skip("the backend takes no seeds")
     engine.need_room(SHORT, TOKENS)
     engine.need_slots(1 if place == "alone" else 3)
     trial = getattr(Trials(engine, prompts), setting)()
-    without = engine.baseline([trial.without])[0]
+    usual_answer = engine.baseline([trial.without])[0]
 
     def neighbour(**given):
         return Request(prompts.of_length(SHORT - 2), **{"max_tokens": TOKENS, **given})
 
-    # The twin has the same prompt, so the setting would change its answer too if it reached it.
+    # The twin has the same prompt, so its answer changes if the setting leaks into its row.
     twin, sampler = trial.without, {"temperature": 0.9, "seed": 77}
     requests = {
         "alone": [trial.request],
@@ -48,14 +48,14 @@ def test_setting(engine, prompts, setting, place):
     answers = {sample.tokens for sample in transcript.samples(index)}
     if not (place == "alone" or transcript.largest_batch > 1):
         engine.inconclusive("it never shared a step")
-    if answers == {without.tokens}:
+    if answers == {usual_answer.tokens}:
         engine.inconclusive("the setting changed no token")
 
 
 @pytest.mark.parametrize("setting", ["min_p", "cut_offs", "min_tokens", "logit_bias"])
 def test_setting_in_a_steady_batch(engine, prompts, setting):
-    """The trial joins a greedy request that outlasts it, so that no fault of joining or leaving
-    hides another.
+    """The trial runs beside a greedy request that outlasts it, so a fault in joining or leaving a
+    batch cannot hide a fault in the setting.
     """
     engine.need_slots(2)
     trial = getattr(Trials(engine, prompts), setting)()
@@ -131,7 +131,7 @@ def test_unseeded_draws(engine, prompts, settings):
     """Every row has the same prompt, so rows that shared random numbers would say the same."""
     tokens = min(engine.room(SHORT), 80)
     request = Request(prompts.of_length(SHORT), max_tokens=tokens, **settings)
-    if engine.precision == "float32":  # Hugging Face's logprobs are enough
+    if engine.precision == "float32":  # Hugging Face's logprobs can stand in for the engine's
         request = request.but(logprobs=1)
     engine.verify([request] * max(4, 320 // tokens))
 
@@ -153,7 +153,7 @@ def test_unseeded_rows_keep_their_own_settings(engine, prompts):
 
 
 def test_cold_rows_stay_cold_as_hot_ones_come_and_go(engine, prompts):
-    """One draw at a neighbour's temperature is all but impossible at the row's own."""
+    """A token drawn at a hot neighbour's temperature is all but impossible in a cold row."""
     engine.need_slots(3)
     rows = [(2.0, 3, 0), (2.0, 9, 0), (0.05, TOKENS, 0), (2.0, 6, 7), (0.05, 9, 8), (2.0, 3, 12)]
     transcript = engine.verify(
@@ -166,7 +166,7 @@ def test_cold_rows_stay_cold_as_hot_ones_come_and_go(engine, prompts):
 
 
 def test_long_draws_near_their_cut_off(engine, prompts):
-    """A temperature that is a little off moves the cut-off, and tips one draw in twenty."""
+    """A slightly wrong temperature moves the `min_p` cut-off, and changes one token in twenty."""
     tokens = min(engine.room(SHORT), 40)
     engine.verify(
         Request(
@@ -198,9 +198,8 @@ def test_structured_output(engine, prompts, kind, place):
     plain = Request(prompts.of_length(SHORT), max_tokens=TOKENS)
     constrained = plain.but(constraint=_CONSTRAINTS[kind], max_tokens=64, ignore_eos=False)
     rival = constrained.but(constraint=Constraint(regex="[XYZ]{9}"))
-    if kind.startswith(
-        "json"
-    ):  # JSON allows endless white space, and a penalty makes the model move on
+    if kind.startswith("json"):
+        # JSON allows endless white space, and a penalty makes the model move on.
         constrained = constrained.but(frequency_penalty=2.0)
     requests = {
         "alone": [constrained],
@@ -214,7 +213,7 @@ def test_structured_output(engine, prompts, kind, place):
             constrained.but(arrives_at=7),
         ],
     }[place]
-    # Grammars compile in the background. With both compiled, the steps are the same in every run.
+    # Grammars compile in the background. Compile both first, so that every run has the same steps.
     engine.baseline([constrained, rival.but(phase=1)])
     transcript = engine.verify(requests)
     if transcript[requests.index(constrained)].text == engine.baseline([plain])[0].text:

@@ -1,5 +1,5 @@
-"""An engine that is started as users start it offers what it should, and all of that works. In such
-a bare start, the kit sets no size but the one flag that a test names.
+"""An engine that is started as users start it can serve the context and the batch that it offers.
+In such a bare start, the kit sets no size but the one flag that a test names.
 """
 
 import pytest
@@ -9,8 +9,8 @@ from vllm_spyre_tests.suite._inputs import SHORT, pooling_request
 
 pytestmark = [pytest.mark.startup, pytest.mark.vllm_bare]
 _MAX_SLOTS_FILLED = 4
-"""At most this many slots (`max_num_seqs`) are filled, since a plugin may pad each prompt to a
-chunk of thousands of tokens.
+"""A test fills the batch only if the slots (`max_num_seqs`) are this few, since a plugin may pad
+each prompt to a chunk (`max_num_batched_tokens`) of thousands of tokens.
 """
 
 
@@ -36,8 +36,8 @@ every_flag = pytest.mark.vllm_engine(bare=True, each=[*_SIZES, *_OTHERS])
 size_flags = pytest.mark.vllm_engine(bare=True, each=_SIZES)
 
 
-def fill(engine, prompts):
-    """Verify the longest input, which ends on the last position, and then several short ones."""
+def verify_up_to_the_limits(engine, prompts):
+    """Verify the longest input that fits, several short ones, and an image if supported."""
     count = engine.slots + 1 if engine.slots <= _MAX_SLOTS_FILLED else 2
     if engine.kind in ("embedding", "scoring"):
         lengths = [engine.shapes.context, *range(14, 14 + count)]
@@ -53,8 +53,9 @@ def fill(engine, prompts):
     ]
     if engine.facts.multimodal:
         images = [Image(seed=1, width=32, height=32)]
-        whole = engine.shapes.chunk if engine.room(engine.shapes.chunk) >= tokens else 1
-        messages = prompts.filled("...<image>", images, whole)
+        # If there is room, words in place of the dots make the prompt a whole number of chunks.
+        multiple = engine.shapes.chunk if engine.room(engine.shapes.chunk) >= tokens else 1
+        messages = prompts.filled("...<image>", images, multiple)
         if engine.room(len(prompt := prompts.chat(messages, images))) >= tokens:
             requests.append(
                 Request(prompt, messages=messages, images=images, max_tokens=tokens, phase=2)
@@ -64,19 +65,19 @@ def fill(engine, prompts):
 
 @every_flag
 def test_bare_start(engine, prompts):
-    fill(engine, prompts)
+    verify_up_to_the_limits(engine, prompts)
 
 
 @every_flag
 @pytest.mark.server
 def test_bare_server(engine, prompts):
-    fill(engine, prompts)
+    verify_up_to_the_limits(engine, prompts)
 
 
 @pytest.mark.multi
 @pytest.mark.vllm_engine(bare=True)
 def test_bare_sharded_start(engine, prompts):
-    fill(engine, prompts)
+    verify_up_to_the_limits(engine, prompts)
 
 
 @size_flags

@@ -57,15 +57,17 @@ def _ranges(
         yield count("cache_hits", 0, 0)
         return
     asked = [transcript.requests[output.request] for output in outputs]
+    # vLLM may skip the cache for a request that asks for prompt logprobs.
     looked_up = sum(len(request.prompt) for request in asked if request.prompt_logprobs is None)
     yield count("cache_queries", looked_up, sum(lengths))
     single_samples = all(request.n == 1 for request in transcript.requests)
     if (
-        transcript.bounds
+        transcript.bounds  # only an offline engine has them
         and single_samples
         and not transcript.unreadable.keys() & {"scheduler", "cache_hits"}
     ):
-        # A plugin may leave out the part of a chunk that it found and computed all the same.
+        # A plugin may not count cached tokens that it computes again. They are at most one chunk
+        # (`max_num_batched_tokens`) for each request.
         cached = [min(out.cached_tokens, n) for out, n in zip(outputs, lengths, strict=True)]
         chunk = transcript.bounds.tokens
         yield count("cache_hits", sum(max(0, n - chunk) for n in cached), sum(cached))

@@ -15,9 +15,11 @@ def ending(evidence: Evidence) -> Result | None:
             continue
         result.tokens += length
         possible = endings(answer, evidence.vocabulary.eos)
+        # A binding ending is one that the output must not go past.
         missed = [ending for ending in possible if ending.binding and ending.length < length]
         reasons = [ending.reason for ending in possible if ending.length == length]
-        # A grammar may stop it once the text is whole, which `grammar` checks.
+        # A grammar may stop the output once it is complete, which `grammar` checks. A stop string
+        # cannot be looked for without the text that Hugging Face decodes (`expected`).
         may_stop = request.constraint or (request.stop and not answer.expected)
         if may_stop and length >= request.min_tokens:
             reasons.append("stop")

@@ -14,8 +14,7 @@ from vllm_spyre_tests._records.expected import Expected
 from vllm_spyre_tests._records.transcripts import Output
 
 _MARKERS = re.compile(r"(?:\s|<[^<>]*>|\[[^\[\]]*\])*+")
-"""Matches white space and tags such as `<think>`, which a reasoning parser keeps in neither part.
-"""
+"""Matches white space and tags such as `<think>`, which a reasoning parser drops."""
 
 
 @check(codes=["text"], area="detokeniser")
@@ -30,27 +29,29 @@ def text(evidence: Evidence) -> Result | None:
         possible = endings(answer, evidence.vocabulary.eos)
         texts = [text for e in possible if (e.length, e.reason) == ended for text in e.texts]
         if was_cut_off(answer):
-            texts = [whole]
-            right = expected.ragged_start or _comparable(whole, expected).startswith(
+            texts = [whole]  # The text of an aborted request may be any start of this.
+            # With a ragged start, the prompt ends inside a character, so the first piece of text is
+            # not defined.
+            is_right = expected.ragged_start or _comparable(whole, expected).startswith(
                 _comparable(output.text, expected)
             )
         elif texts or answer.request.constraint:
             texts = texts or [whole]
-            right = any(_same(output.text, text, expected) for text in texts)
+            is_right = any(_same(output.text, text, expected) for text in texts)
         else:
-            continue  # The output should not have ended there, which `ending` reports.
-        if output.reasoning is not None and not right:
+            continue  # The length or the finish reason is wrong, which the check `ending` reports.
+        if output.reasoning is not None and not is_right:
             gaps = [
                 g
                 for text in texts
                 if (g := _left_out(output, text, was_cut_off(answer))) is not None
             ]
-            right = bool(gaps)
+            is_right = bool(gaps)
             if gaps and not any(_MARKERS.fullmatch(gap) for gap in gaps):
                 result.reason = "the server's reasoning parser leaves out more than tags"
                 continue
         result.tokens += len(output.tokens)
-        if not right:
+        if not is_right:
             text = f"the text is {output.text!r}, and its ids decode to {texts[0]!r}"
             result.fail(output, "text", text, got=output.text, expected=texts[0])
     if result.reason and not result.findings:
@@ -69,7 +70,6 @@ def _left_out(output: Output, whole: str, cut_off: bool) -> str | None:
 
 
 def _same(got: str, right: str, expected: Expected) -> bool:
-    # The prompt ends inside a character, so the first piece of text is not defined.
     if expected.ragged_start:
         first = next((token.piece for token in expected.tokens if token.piece), right)
         return _comparable(got, expected).endswith(_comparable(right[len(first) :], expected))

@@ -25,9 +25,9 @@ _graph_numbers = itertools.count(1)
 
 
 class warmup_mode(contextlib.AbstractContextManager[None]):
-    """A graph is expected only inside this context.
+    """The plugin warms up inside this context, and no graph should be compiled outside it.
 
-    The plugin patches `__exit__`, so it is a class.
+    It is a class because the plugin patches `__exit__`.
     """
 
     active = False
@@ -60,10 +60,7 @@ def _broken_guards() -> str:
 
 
 def _backends() -> SimpleNamespace:
-    """Mimic where the real module keeps the sizes that it read at import.
-
-    The plugin checks them.
-    """
+    """Mimic where the real module keeps the sizes that it read at import. The plugin reads them."""
     sizes = {key: os.environ.get(variable) for key, variable in _READ_AT_IMPORT.items()}
     state = SimpleNamespace(spyre_graph_cache=SimpleNamespace(deeptools_config={"config": sizes}))
     return SimpleNamespace(sendnn_backend=SimpleNamespace(__state=state))
