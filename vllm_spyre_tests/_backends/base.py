@@ -54,13 +54,13 @@ class Guarantees(Core):
     may_refuse: Collection[str] | None = None
     """An engine may refuse these features, layouts of a model's files, flags and variables.
 
-    Any other refusal fails. None allows each refusal that is deliberate and names what a test asked
-    for.
+    Any other refusal fails. None allows each refusal that is no crash, and whose message names what
+    a test asked for.
     """
     unreadable: Collection[Reading] = ()
-    """The kit cannot read these in the backend's engines, such as `"metrics"`.
+    """The kit cannot read these parts of the backend's engines, such as `"metrics"`.
 
-    If anything else cannot be read, the run exits with 5.
+    If anything else cannot be read, the run exits with code 5.
     """
     min_p_last = False
     """True if min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
@@ -130,17 +130,18 @@ class SchedulerLimits(Core):
     caps_max_tokens = True
     """True if a `max_tokens` beyond `room` is cut down, and False if the request is refused."""
     whole_blocks = True
-    """True if the context and the chunk must be whole blocks, even in tests of odd sizes."""
+    """True if the context and the chunk must be whole KV cache blocks, in every test."""
     volume_variable: str | None = None
-    """The variable that holds the platform's limit on batch times length (the volume), if any.
+    """The variable for the platform's limit on batch size times length (the volume), if any.
 
-    The kit sets it from the shapes, and holds an offline engine to the value that it then has.
+    The kit sets it from the shapes. An offline engine must keep to the value that the variable has
+    once the engine has started.
     """
 
     def room(self, setup: EngineSetup, prompt_length: int) -> int:
         """Return the most tokens that can follow a prompt of this length.
 
-        Below 1, it does not fit.
+        A result below 1 means that the prompt does not fit.
         """
         return setup.shapes.context - prompt_length
 
@@ -245,13 +246,14 @@ class Switches(Core):
     """Override these to have the plugin's own environment variables tested."""
 
     def switches(self, setup: EngineSetup) -> Mapping[str, Mapping[str, str]]:
-        """Name each other way of scheduling that is worth a test, and give its variables."""
+        """Map a name for each of the plugin's optional ways of scheduling to its variables."""
         return {}
 
     def variable_values(
         self, setup: EngineSetup
     ) -> Mapping[str, Sequence[str | Mapping[str, str]]]:
-        """Return values to try for some of the plugin's variables, in place of the inferred ones.
+        """Return values to try for some of the plugin's variables, in place of those that the kit
+        infers from its `envs.py`.
 
         A mapping sets several variables together. With no values, the variable is left alone.
         """
@@ -264,12 +266,12 @@ class ReadBack(Core):
     fits_itself = False
     """True if the platform may change a size that the kit chose.
 
-    Tests then use the one that ran.
+    Tests then use the size that the engine reports.
     """
     swapped: Collection[Dtype | Mode] = ()
     """The platform accepts these dtypes and modes, and silently runs another.
 
-    Only a user can ask for one of them, and those tests fail.
+    The kit plans none of them. If a user names one, its tests fail.
     """
     declined: Mapping[str, State] = {}
     """The platform refused or ignored these features in its checks, before any engine started.
@@ -277,7 +279,9 @@ class ReadBack(Core):
     The report's table of features (the support matrix) shows them.
     """
     limited_sizes: Collection[str] = ()
-    """The platform refuses the usual values of these shapes, so it may refuse a bare start."""
+    """The platform refuses the usual values of these fields of `Shapes`, so it may refuse a start
+    that is given no sizes.
+    """
 
     def mode_that_ran(self, facts: EngineFacts) -> Mode | None:
         """Return the mode that the engine reports. A test fails if it is not the one asked for."""

@@ -22,9 +22,9 @@ class EngineSetup:
     recurrent: bool = False
     """True if the model has layers that keep a recurrent state, as Mamba's do."""
     bare: bool = False
-    """True if the engine gets no sizes.
+    """True if the engine must choose its own sizes, in place of `shapes`.
 
-    The kit leaves out their arguments, and the backend their variables.
+    The kit then passes no argument for a size, and the backend must set no variable for one.
     """
 
 
@@ -49,7 +49,7 @@ class Core:
     modes: Sequence[Mode] = (Mode.CONTINUOUS, Mode.CHUNKED, Mode.PREFIX)
     """The ways in which the backend's engines batch requests."""
     dtypes: Sequence[Dtype] = ("float32",)
-    """The dtypes that the backend computes in. Each is tested, and sets the limits on errors."""
+    """The dtypes that the backend computes in. Each is tested, with its own tolerances."""
     capabilities: Collection[Capability] = (Capability.RAW_LOGPROBS, Capability.SEEDS)
     """What the backend's engines can do. A test that requires anything else skips."""
     shapes: Shapes = Shapes(block=16, chunk=64)

@@ -1,10 +1,10 @@
-"""The installed Spyre plugin lists sizes by model. The setting `registered_shapes` uses them.
+"""The installed Spyre plugin lists engine sizes by model, for the setting `registered_shapes`.
 
-The model is found in `config/model_configs.yaml` by its id, or else by the architecture in its
-`config.json`. Each mode of batching and tensor-parallel size gets the largest shapes (an engine's
-sizes) that are listed for it, and is left out if it has none. The chunk (`max_num_batched_tokens`)
-is that of the plugin's server: 512 on sendnn-inference, and 1,024 on vllm-spyre. Keys under the
-model's setting `shapes` win over all of these.
+The model is found in the plugin's `config/model_configs.yaml` by its id, or else by the
+architecture in `config.json`. Each pair of a batching mode and a tensor-parallel size gets the
+largest shapes (an engine's sizes) that are listed for it, or no engine if none are. The chunk
+(`max_num_batched_tokens`) is the default of the plugin's server: 512 on sendnn-inference, and 1,024
+on vllm-spyre. Keys under the model's setting `shapes` win over all of these.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ def models_in(listing: Path) -> Iterator[dict[str, _Table]]:
 
 
 def _entry_for(models: Mapping[str, _Table], model: str, config: _Table) -> _Table:
-    """Find the model by name, or else (for a folder) by the most detailed fitting architecture."""
+    """Find the model by name, or else (for a folder) by the matching entry with the most keys."""
     if model in models:
         return models[model]
     fitting = [entry for entry in models.values() if _fits(entry["architecture"], config)]

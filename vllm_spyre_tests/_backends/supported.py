@@ -1,4 +1,4 @@
-"""The kit tries each combination of model and sizes that the Spyre plugin's list and docs promise.
+"""The kit tries each model and engine size that Spyre's `model_configs.yaml` and docs promise.
 
 Each combination is a `Promise`. It passes through vLLM's checks of a configuration, from a
 `config.json` with no weights and with `*_REQUIRE_KNOWN_CONFIG=1`, under which the plugin refuses
@@ -27,15 +27,15 @@ _MISTRALS_NAMES = {usual: own for own, usual in mistral.KEYS.items()}
 def promises(backend: Spyre, listing: Path, strict: Mapping[str, str]) -> list[Promise]:
     """Return a promise for each model and size in the plugin's list or its docs.
 
-    With the variables `strict`, the plugin refuses what it does not find in its list.
+    `strict` has the environment variables that make the plugin refuse what it does not list.
     """
     documented = _FACTS["documented"].get(f"{backend.plugin} {installed_version(backend.plugin)}")
     found = {}
     with registered.models_in(listing) as models:
         for name, entry in [*models.items(), *(documented or {}).items()]:
-            sizes = models.get(name, {}).get("architecture", {}) | _FACTS["sizes"].get(name, {})
+            hf_config = models.get(name, {}).get("architecture", {}) | _FACTS["sizes"].get(name, {})
             for setup in _setups(entry):
-                promise = _promise(backend, name, sizes, setup, strict)
+                promise = _promise(backend, name, hf_config, setup, strict)
                 found[promise.name] = promise
     return list(found.values())
 
@@ -61,12 +61,12 @@ def _setups(entry: _Table) -> Iterator[EngineSetup]:
 
 
 def _promise(
-    backend: Spyre, model: str, sizes: _Table, setup: EngineSetup, strict: Mapping[str, str]
+    backend: Spyre, model: str, hf_config: _Table, setup: EngineSetup, strict: Mapping[str, str]
 ) -> Promise:
     shapes, ranks = setup.shapes, setup.tensor_parallel
     arguments = {**backend.engine_args(setup), "tensor_parallel_size": ranks}
-    if mistral.PARAMS in (files := _files(sizes, setup)):  # vLLM would detect it by the weights
-        arguments["config_format"] = "mistral"
+    if mistral.PARAMS in (files := _files(hf_config, setup)):
+        arguments["config_format"] = "mistral"  # vLLM needs weights to detect it
     return Promise(
         name=f"{model} on {ranks} card(s), with {shapes.slots} x {shapes.context} tokens",
         files=files,
@@ -76,23 +76,23 @@ def _promise(
     )
 
 
-def _files(sizes: _Table, setup: EngineSetup) -> dict[str, Any]:
+def _files(hf_config: _Table, setup: EngineSetup) -> dict[str, Any]:
     """Return the model's configuration file, by its name.
 
-    The plugin's list has only the sizes that tell its models apart, and `supported.toml` the rest.
+    The plugin's list has only the keys that tell its models apart, and `supported.toml` the rest.
     """
-    rest = _FACTS["types"].get(sizes["model_type"], {})
-    if sizes["model_type"] == "pixtral":  # vLLM's name for what it reads from Mistral's own format
-        text = {_MISTRALS_NAMES.get(key, key): n for key, n in sizes["text_config"].items()}
-        tower = rest["vision_encoder"] | sizes["vision_config"]
+    rest = _FACTS["types"].get(hf_config["model_type"], {})
+    if hf_config["model_type"] == "pixtral":  # vLLM's name for a model in Mistral's own format
+        text = {_MISTRALS_NAMES.get(key, key): n for key, n in hf_config["text_config"].items()}
+        tower = rest["vision_encoder"] | hf_config["vision_config"]
         return {mistral.PARAMS: rest | text | {"vision_encoder": tower}}
     config: dict[str, Any] = {"torch_dtype": "bfloat16", **rest}
-    for key, value in sizes.items():
+    for key, value in hf_config.items():
         config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
-    if "quantization_config" in sizes:
+    if "quantization_config" in hf_config:
         config["quantization_config"] |= _FACTS["fp8"]
-    if sizes["model_type"] == "granitemoehybrid":  # the dense ones have no Mamba layer
-        config["layer_types"] = ["attention"] * sizes["num_hidden_layers"]
+    if hf_config["model_type"] == "granitemoehybrid":  # its dense models have no Mamba layer
+        config["layer_types"] = ["attention"] * hf_config["num_hidden_layers"]
     if setup.kind != "decoder":  # RoBERTa's first two positions are not for tokens
         config.setdefault("max_position_embeddings", max(setup.shapes.context, 512) + 2)
     return {"config.json": config}

@@ -15,16 +15,17 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 def escape_for_terminal(text: str) -> str:
     """Escape text so that a terminal only shows it, and a CI runner takes no command from it."""
     text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))
+    # A CI runner takes `::` at the start of a line, and `##[` anywhere, as a command.
     return re.sub(r"(?m)^(\s*):(?=:)", r"\1\\x3a", text).replace("##[", "#\\x23[")
 
 
 class _Handler(logging.StreamHandler[TextIO]):
     """A handler that ignores write errors, since a closed terminal is no reason to stop a run."""
 
-    before = ""
+    prefix = ""
 
     def format(self, record: logging.LogRecord) -> str:
-        return self.before + f"[vllm-spyre-tests] {escape_for_terminal(record.getMessage())}"
+        return self.prefix + f"[vllm-spyre-tests] {escape_for_terminal(record.getMessage())}"
 
     def handleError(self, record: logging.LogRecord) -> None:
         pass
@@ -37,9 +38,9 @@ def logging_to(stream: TextIO, among_dots: bool = False) -> Iterator[None]:
     """
     handler = _Handler(stream)
     if among_dots:
-        handler.before, handler.terminator = "\n", " "
-    before, log.handlers, log.propagate = log.handlers, [handler], False
+        handler.prefix, handler.terminator = "\n", " "
+    old_handlers, log.handlers, log.propagate = log.handlers, [handler], False
     try:
         yield
     finally:
-        log.handlers = before
+        log.handlers = old_handlers

@@ -1,9 +1,9 @@
 """`doctor` shows what would run here, and what is wrong. It starts no engine and needs no network.
 
-It shows versions, cards, models, where each setting came from, and the engines that `check` would
-start, with the number of tests on each. A model of unknown kind must be on disk. For a selection
-with `-m` or `-k`, the same plan ends the output of `check --collect-only`. A restart after a
-failure is not counted.
+It shows versions, Spyre cards, models, where each setting came from, and the engines that `check`
+would start, with the number of tests on each. That plan needs each model on disk, unless the
+configuration gives its `kind`, and it counts no restart after a failure. To see the plan for a
+selection with `-m` or `-k`, run `check --collect-only`.
 """
 
 import argparse
@@ -62,11 +62,11 @@ def _plugins(problems: list[str]) -> Iterator[str]:
     if not (installed := plugins.installed()):
         yield "none is installed"
         return
-    for name, point in installed:
+    for name, entry_point in installed:
         libraries = (
             f"{library} {installed_version(library)}" for library in plugins.libraries_under(name)
         )
-        yield "; ".join([f"{name} {installed_version(name)} ({point.value})", *libraries])
+        yield "; ".join([f"{name} {installed_version(name)} ({entry_point.value})", *libraries])
     try:
         # With `tries`, a child process also tries the engines' configurations on the platform.
         found = platform.active(tries=not spyre_plugin())
@@ -108,7 +108,7 @@ def _backends(settings: Settings, problems: list[str]) -> Iterator[str]:
             yield f"    {backend.description}"
         if chosen and reason:
             problems.append(f"{backend.name} cannot run: {reason}")
-        elif chosen and backend.hardware == "cpu":  # no device can be set up wrongly
+        elif chosen and backend.hardware == "cpu":  # on CPU a notice is not a fault of set-up
             yield from (f"    {notice}" for notice in backend.notices())
         elif chosen:
             problems += backend.notices()
@@ -162,6 +162,7 @@ def _model_state(settings: Settings, model: Model, problems: list[str]) -> str:
         whole = folder and contents.is_whole(folder, weights=True)
         if folder and not whole and locate.is_generated(entry.id):
             return f"{contents.kind(folder)}, generated when it is needed"
+        # A default run leaves out the models with these marks.
         needed_but_offline = hub.offline() and not {"slow", "full_model"} & set(entry.marks)
         if not folder:
             if needed_but_offline:
@@ -170,6 +171,7 @@ def _model_state(settings: Settings, model: Model, problems: list[str]) -> str:
         if locate.can_be_downloaded(entry.id, folder):
             if not (whole or needed_but_offline):
                 return "not downloaded in full"
+            # A file is in doubt if it is neither cached nor known to be absent from the Hub.
             if "modules.json" in hub.in_doubt(entry.id, folder, entry.kind):
                 if needed_but_offline:
                     raise UsageError(hub.pooling_doubt(entry.id, folder))

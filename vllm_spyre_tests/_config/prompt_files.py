@@ -8,14 +8,14 @@
 - `.json`, `.jsonl` and `.ndjson` hold an array, or one entry a line. An entry is a string, or an
   object with one of those keys.
 - An entry with `messages`, or with ShareGPT's `conversations`, gives the turns up to the user's
-  last. They go through the model's chat template, or are joined if it has none that takes them.
+  last. They go through the model's chat template, or are joined if no template accepts them.
 - An OpenAI batch file gives the prompt or messages of each `body`, and not its sampling settings.
 
-A pipe, `-` for the standard input, or a file with another extension is read as what it holds, but
+A pipe, `-` for the standard input, or a file with another extension is read by its content, but
 `.yaml`, `.yml`, `.toml`, `.xml` and `.html` are refused. A pipe's text is copied into the kit's
-cache, for xdist's workers and for reruns. Prompts that outgrow the engine's sizes get an engine of
-their own. A prompt that is too long for a model neither passes nor fails (it is inconclusive), and
-the others are judged.
+cache, for xdist's workers and for reruns. Prompts that do not fit the engine's `max_model_len` get
+an engine of their own. A prompt that is too long for the model itself neither passes nor fails (it
+is inconclusive), and the others are judged.
 """
 
 import contextlib
@@ -97,6 +97,7 @@ def _looks_like(text: str, said_to_be_plain: bool) -> str:
     ):
         return ".json"
     starts = {line.lstrip()[0] for line in lines}
+    # In a `.txt` file, lines that are all in quotes are prompts, and not JSON strings.
     only_quoted = starts == {'"'} and said_to_be_plain
     if starts <= {*'"[{'} and not only_quoted and all(map(_is_json, lines)):
         return ".jsonl"
@@ -114,9 +115,9 @@ def _is_a_table(text: str, lines: list[str], delimiter: str) -> bool:
     if are_names and _has_a_prompt_column(header) and len(lines) > 1:
         return True
     rows = [row for _, row in _rows(text, delimiter)]
-    even = len(header) > 1 and len(rows) > 1 and {*map(len, rows)} == {len(header)}
-    terse = are_names and not any(" " in cell for cell in header)
-    return even and (terse or len(rows) < len(lines))
+    is_rectangular = len(header) > 1 and len(rows) > 1 and {*map(len, rows)} == {len(header)}
+    are_single_words = are_names and not any(" " in cell for cell in header)
+    return is_rectangular and (are_single_words or len(rows) < len(lines))
 
 
 def _is_json(text: str) -> bool:
@@ -137,7 +138,7 @@ def _entries(text: str, path: Path) -> list[tuple[str, Any]]:
     if isinstance(document, dict) and isinstance(document.get("prompts"), list):
         document = document["prompts"]
     if not isinstance(document, list) or (document and all(map(is_message, document))):
-        document = [document]
+        document = [document]  # a single entry, or the messages of a single chat
     return [(f"{path}: entry {number}", entry) for number, entry in enumerate(document, start=1)]
 
 
@@ -165,20 +166,20 @@ def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
 
 
 def _tab_separated(text: str) -> list[tuple[int, list[str]]]:
-    """Return the rows of a TSV file.
+    """Return the rows of a TSV file, each after its line number.
 
-    Spreadsheets quote its cells, and most other programs do not.
+    Spreadsheets quote cells, and most other programs do not, so both readings are tried.
     """
     numbered = enumerate(text.split("\n"), start=1)
     raw = [(number, line.split("\t")) for number, line in numbered if line.strip()]
-    raw_is_even = len({len(row) for _, row in raw}) == 1
+    raw_is_rectangular = len({len(row) for _, row in raw}) == 1
     try:
         quoted = _rows(text, "\t")
     except csv.Error:
-        if raw_is_even:
+        if raw_is_rectangular:
             return raw
         raise
-    if raw_is_even and len(raw[0][1]) > 1 and len(quoted) != len(raw):
+    if raw_is_rectangular and len(raw[0][1]) > 1 and len(quoted) != len(raw):
         raise csv.Error(f"it has {len(raw)} rows if they are text, and {len(quoted)} if they quote")
     return quoted
 
@@ -200,7 +201,7 @@ def _prompts_in_table(text: str, path: Path, delimiters: str) -> list[str]:
         raise UsageError(f"{path}: the quotes of this table are not clear: {error}") from None
     if not rows:
         return []
-    header = rows[0][1]
+    _, header = rows[0]
     column = header.index(name_among(header, f"{path}: the first row"))
     for line, row in rows[1:]:
         if len(row) > len(header):

@@ -1,8 +1,8 @@
-"""Each name that the plugin takes from vLLM must exist, and each call into vLLM must fit.
+"""Each name that the plugin takes from vLLM must exist, and each call must fit its signature.
 
 What the plugin imports is looked up in the real vLLM, because the type checker `ty` grants any name
-to a lazy module such as `vllm.envs`, and any arguments to a cached function. What it does with
-objects is left to `ty`.
+to a lazy module such as `vllm.envs`, and any arguments to a cached function. What the plugin does
+with objects is left to `ty`.
 """
 
 import ast
@@ -70,7 +70,7 @@ def of_objects(plugin: Plugin, errors: Iterable[Error]) -> Iterator[Mismatch]:
 
 
 def count_names_and_calls(plugin: Plugin, sources: Sequence[Source]) -> tuple[int, int]:
-    """Both are lower bounds, because `ty` does not say how many more it checked on objects."""
+    """Count the checked names and calls. `ty` does not say how many more it checked on objects."""
     names = calls = 0
     for source in sources:
         for node in source.nodes:
@@ -110,7 +110,7 @@ def _missing_from_an_object(plugin: Plugin, error: Error) -> Iterator[Mismatch]:
     if not (isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)):
         return
     printed_type = error.message.partition("`")[2].partition("`")[0]
-    if printed_type.startswith(("Self@", "type[Self@", "<super")):
+    if printed_type.startswith(("Self@", "type[Self@", "<super")):  # `self`, `cls` or `super()`
         classes: list[Any] = [source.class_around(node)]
     else:
         classes = [cls for name in _class_names(printed_type) for cls in _classes(plugin, name)]
@@ -118,6 +118,7 @@ def _missing_from_an_object(plugin: Plugin, error: Error) -> Iterator[Mismatch]:
     if not bases or node.attr in _patched_attributes(plugin):
         return
     relatives = [] if printed_type.startswith("<super") else _relatives(plugin, classes)
+    # None is a base that could not be resolved, and so may have any attribute.
     if not any(cls is None or node.attr in _attributes(cls) for cls in [*bases, *relatives]):
         name = f"{dotted_name(bases[0])}.{node.attr}"
         yield Mismatch("name", source, node, name, f"vLLM has no {name}", AttributeError)
@@ -129,7 +130,8 @@ def _wrong_call_of_a_method(plugin: Plugin, error: Error) -> Iterator[Mismatch]:
     call = error.node if error.rule == MISSING_ARGUMENT else source.parents[error.node]
     named = re.search(r"`(\w+)\.(\w+)`", error.message)
     if named and isinstance(call, ast.Call) and not is_vllms(plugin.value_of(source, call.func)):
-        methods = (getattr(cls, named[2], None) for cls in _classes(plugin, named[1]))
+        class_name, method_name = named.groups()
+        methods = (getattr(cls, method_name, None) for cls in _classes(plugin, class_name))
         if method := next((m for m in methods if inspect.isroutine(m) and is_vllms(m)), None):
             yield _wrong_call(source, call, method, error.message)
 
@@ -149,7 +151,7 @@ def _class_names(printed_type: str) -> list[str]:
 
 @functools.cache
 def _classes(plugin: Plugin, name: str) -> list[Any]:
-    """`ty` prints a class without its module, so one that the plugin imports comes first."""
+    """Return each class of this name, the plugin's and its imports first. `ty` prints no module."""
     aliases = ((s, n) for s in plugin.sources.values() for n in s.nodes if isinstance(n, ast.alias))
     imported = [plugin.value_of(source, alias) for source, alias in aliases if alias.name == name]
     loaded = [

@@ -75,7 +75,7 @@ def violation(constraint: Constraint, text: str, whole: bool) -> str | None:
 
 
 def _has_text_after_json(text: str) -> bool:
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError):  # `raw_decode` gives a value and its end
         return text[0] in '{["' and json.JSONDecoder().raw_decode(text)[1] < len(text)
     return False
 
@@ -96,7 +96,7 @@ def _errors_of_prefix(validator: Any, text: str) -> list[Any]:
     if not (depth or in_string) and any(
         word.startswith(text) for word in ("true", "false", "null", "-")
     ):
-        return []
+        return []  # The text starts a bare literal or a negative number.
     parsed = pydantic_core.from_json(text, allow_partial="trailing-strings")
 
     # `path` leads to the last value, through those that are open.
@@ -108,6 +108,7 @@ def _errors_of_prefix(validator: Any, text: str) -> list[Any]:
 
     def is_beyond_repair(error: Any) -> bool:
         place = list(error.absolute_path)
+        # The error is final if its value is closed: off `path`, or the last value and complete.
         if place != path[: len(place)] or (len(place) == depth and not last):
             return True
         if len(place) == depth and error.validator in ("enum", "const"):

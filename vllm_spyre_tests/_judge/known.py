@@ -21,8 +21,8 @@ from vllm_spyre_tests._records.transcripts import EngineFacts, Output, Transcrip
 from vllm_spyre_tests._records.verdicts import Judgement
 
 _MAX_NEIGHBOURS = 64
-"""The cap on the requests that `as_if` tries as `other`, since each needs Hugging Face's model.
-
+"""An entry's `as_if` gives the settings under which a wrong pick would be right, and may take them
+from `other`, any request of the test. This many are tried, since each needs Hugging Face's model.
 Leaving one out can only make a finding count as new.
 """
 
@@ -40,21 +40,23 @@ class KnownFailureMatcher:
 
     def split(self, judgement: Judgement) -> tuple[list[Finding], KnownFailure | None]:
         """Return the new findings, and the known failure that explains the first of the others."""
+        # `repeats` are the wrong picks after an output's first.
         findings = [*judgement.findings, *judgement.repeats]
         if not (findings and self._recording.known_failures):
             return list(judgement.findings), None
         first_wrong_logprobs = {
             (f.request, f.sample): f for f in reversed(findings) if f.kind == "logprob"
         }
-        misread = self._matching_config(judgement)
+        config_entry = self._matching_config(judgement)
         matches = [
-            misread
-            if misread and misread.shows.lists(f)
+            config_entry
+            if config_entry and config_entry.shows.lists(f)
             else self.of(f, judgement.transcript, first_wrong_logprobs.get((f.request, f.sample)))
             for f in findings
         ]
         new = [finding for finding, match in zip(findings, matches, strict=True) if not match]
-        return first_picks(new)[0], next(filter(None, matches), None)
+        without_repeats, _ = first_picks(new)
+        return without_repeats, next(filter(None, matches), None)
 
     def of(
         self,
@@ -77,7 +79,7 @@ class KnownFailureMatcher:
         return None
 
     def _matching_config(self, judgement: Judgement) -> KnownFailure | None:
-        """Return the entry with whose `config.json` values the outputs show no new fault."""
+        """Return an entry if its changes to the reference's `config.json` leave no new finding."""
         rest = [known for known in self._recording.known_failures if not known.shows.config]
         for known in self._recording.known_failures:
             if not (known.shows.config and self._judge):
@@ -91,7 +93,8 @@ class KnownFailureMatcher:
                 others = KnownFailureMatcher(
                     self._recording.model_copy(update={"known_failures": rest}), judge
                 )
-                if not others.split(judge.judge(judgement.transcript))[0]:
+                new, _ = others.split(judge.judge(judgement.transcript))
+                if not new:
                     return known
         return None
 
@@ -124,7 +127,7 @@ class KnownFailureMatcher:
     def _follows_wrong_logprob(
         self, wrong_logprob: Finding | None, pick: Finding, request: Request, output: Output
     ) -> bool:
-        """Return whether a logprob was wrong by the time of the pick, or none can tell."""
+        """Return whether a logprob was wrong by the time of the pick, or that cannot be told."""
         raw = Capability.RAW_LOGPROBS in self._recording.claims.capabilities
         if not (output.logprobs and (raw or not request.changes_logits)):
             return True
@@ -151,8 +154,8 @@ class KnownFailureMatcher:
             return history.context_of(transcript, output).could_satisfy(when)
         positions = range(len(output.tokens))
         if finding.position is not None and finding.code != "logprob.mean":
-            stays = wrong_logprob and (wrong_logprob.position or 0) <= finding.position
-            positions = range(0 if stays else finding.position, finding.position + 1)
+            is_from_cache = wrong_logprob and (wrong_logprob.position or 0) <= finding.position
+            positions = range(0 if is_from_cache else finding.position, finding.position + 1)
         return any(evaluate(when, history.moment(transcript, output, at)) for at in positions)
 
     def _is_as_if(
@@ -161,7 +164,7 @@ class KnownFailureMatcher:
         """Return whether the wrong token is right for a request with the settings of `as_if`."""
         request, positions = transcript.requests[output.request], {position}
         moment = functools.partial(self._history.moment, transcript, output)
-        if known.shows.always:
+        if known.shows.always:  # Every token at which `when` holds must fit, not only this one.
             every = range(len(output.tokens))
             positions |= {at for at in every if evaluate(known.when or "True", moment(at))}
         return all(
@@ -225,11 +228,20 @@ def _fits_shows(known: KnownFailure, finding: Finding, role: str) -> bool:
     in what words the engine breaks down.
     """
     shows = known.shows
+    # A leak is a fault that outlasts its test, and so shows in the probe that follows the test.
     leaks = role == "probe" and LEAK in shows.findings and finding.kind not in CRASHES
     if not (shows.lists(finding) or (leaks and shows.findings == (LEAK,))):
         return False
-    worded = finding.kind in CRASHES and (shows.words or shows.message or role == "probe")
-    if not (role == "scenario" or known.when or leaks or worded or finding.kind in NOT_STARTED):
+    is_described_crash = finding.kind in CRASHES and (
+        shows.words or shows.message or role == "probe"
+    )
+    if not (
+        role == "scenario"
+        or known.when
+        or leaks
+        or is_described_crash
+        or finding.kind in NOT_STARTED
+    ):
         return False
     if shows.words and not any(text in finding.words for text in shows.words):
         return False

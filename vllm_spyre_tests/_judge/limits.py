@@ -5,29 +5,29 @@ They follow from the engine's precision and its measured noise, unless you give 
 **float32.** The limit is 1e-3 on every logprob. For a pooling model it is 100 times the reference's
 distance from float64. Two right devices may differ in the last bit of a rotary frequency, and that
 error grows with the position. So past 1,024 tokens, an output that comes near the limit gets two
-more passes of the reference, with those bits moved. Its limit is then three times the drift that
-they show, if that is more. For the built-in model `tiny-long` at 32,768 tokens that is about 6e-3:
-frequencies that are off by one bit (an error of 2.3e-3) pass, and those that are off by 4 parts in
-a million (3.6e-2) fail.
+more reference passes, with those bits changed. Its limit is then three times the drift in logprobs
+that they show, if that is more. For the built-in model `tiny-long` at 32,768 tokens that is about
+6e-3: frequencies that are off by one bit (an error of 2.3e-3) pass, and those that are off by 4
+parts in a million (3.6e-2) fail.
 
 **16 bits and FP8.** The limits are in units that are measured:
 
 - A token's error is the root mean square of its top 20 logprobs' errors, about their mean.
-- The format's noise for that token is the spread of reference passes in which every layer rounds at
-  random. A token counts as at least as noisy as the model's median one. An output gets no passes if
-  it is well within the limits with every token taken as typical, then 4, and 12 only if it is still
-  near a limit. A model under 40 MB gets 64 in place of the 12.
+- The format's noise for that token is the same error in reference passes in which every layer
+  rounds at random. A token counts as at least as noisy as the model's typical (median) one. An
+  output that is well within the limits with every token taken as typical gets no such passes. Any
+  other gets 4, and then 12 if it is still near a limit, or 64 for a model under 40 MB.
 - The engine's scale is its error over the format's noise, and at least 0.7. It comes from the
   calibration, which is stored with each test: 24 requests, sent one at a time, of one block and one
-  token each. A test with images adds 12 requests with one image each, and the noisier of the two
-  paths counts.
+  token each. A test with images adds 12 requests with one image each, and the noisier of text and
+  images counts.
 
-In those units, one token may be off by 5, or by more with fewer than 20 logprobs, and one logprob
-by 15. The mean error may be 2, and more for few tokens. That holds from any token to the end of its
-request, and over all the requests that a test sends together. A pooled result may be off by 8. The
-scale itself may be 4. The slope of the logits (the fraction by which all of them are too large) may
-be 1 to 4 units in the format's last place, growing with the scale, and twice that downwards, plus 6
-to 10 standard errors.
+In units of the scale times the format's noise, one token may be off by 5, or by more with fewer
+than 20 logprobs, and one logprob by 15. The mean error may be 2, and more for few tokens. That
+holds from any token to the end of its request, and over all the requests that a test sends
+together. A pooled result may be off by 8. The scale itself is capped at 4. The slope of the logits
+(the fraction by which all of them are too large) may be 1 to 4 units in the format's last place,
+growing with the scale, and twice that downwards, plus 6 to 10 standard errors.
 
 A trained model gathers its rounding errors in a few logits. That widens the limits on a token and a
 logprob by up to 2.5 times, and the limit on the mean by up to 1.44. Kernels that truncate where
@@ -76,12 +76,12 @@ _MIN_NOISE_RATIO, _MAX_NOISE_RATIO = 0.7, 4.0
 _USUAL_NOISE_RATIO = 1.2
 """The noise ratio of an engine that rounds every operation to nearest."""
 _WORST_IF_EVEN, _MAX_ROUGHNESS = 4.0, 2.5
-"""Roughness is a model's worst rounding error over its typical one. It counts as 1 up to the first
-number, and widens a limit by at most the second.
+"""Roughness is a model's worst rounding error over its typical one, divided by the first number. It
+lies between 1 and the second number, and multiplies the limit on a token.
 """
 _MAX_SLOPE_ULPS, _TRUNCATION_FACTOR = 4.0, 2.0
 _BITS_OF_FP8_SUMS = 6
-"""FP8 rounds only a product's inputs, and to nearest, which moves a scale as 6 bits would."""
+"""FP8 rounds only a product's inputs, and to nearest, so its slope is that of 6 fraction bits."""
 _GROSS_MEAN, _GROSS_SLOPE, _GROSS_DISTANCE = 1.0, 0.25, 0.5
 """A derived limit that reaches one of these would hide a gross fault."""
 _SET_BY_USER = "set by the user"
@@ -114,8 +114,8 @@ def limits_for(
 ) -> Limits:
     """Return the limits for an engine with these claims and this kind of model.
 
-    `typical` gives the reference's rounding error on a typical token. `ratio` is the engine's noise
-    over its format's, if it was measured.
+    `typical` gives the reference's rounding error, as the median over the tokens of sample texts.
+    `ratio` is the engine's noise over its format's, if it was measured.
     """
     if claims.liveness_only:
         return Limits(origin="liveness only")
@@ -135,7 +135,8 @@ def limits_for(
 def mean_limit(limits: Limits, tokens: int) -> float | None:
     """Return the limit on the mean error of this many tokens.
 
-    It widens for fewer tokens, and for a single token it reaches `limits.logprob`.
+    For one token it is `limits.logprob`, and it falls towards `limits.mean_logprob` as the number
+    of tokens to the power -0.75.
     """
     if limits.mean_logprob is None:
         return None
@@ -146,18 +147,18 @@ def mean_limit(limits: Limits, tokens: int) -> float | None:
 def ulp_error(precision: Precision, noise_ratio: float, max_ulps: float) -> float:
     """Return the relative error of 1 to `max_ulps` units in the format's last place (ULPs).
 
-    A kernel that truncates shrinks its results, and is noisier too, so the count grows with the
-    noise.
+    A kernel that truncates shrinks its results, and is noisier too, so the count is the square
+    of `noise_ratio` over the usual ratio.
     """
     bits = _BITS_OF_FP8_SUMS if precision == "float8" else FRACTION_BITS[precision]
     return min(max(noise_ratio / _USUAL_NOISE_RATIO, 1.0) ** 2, max_ulps) * 2.0**-bits
 
 
 def _explicit_limits(claims: Claims, kind: Kind) -> Limits | None:
-    """Return the limits that the user or the job's environment has set, which replace all others.
+    """Return the limits that the user or an environment variable has set, which replace all others.
 
-    The job's limit, from an environment variable, replaces them only if the engine runs other
-    weights than the reference.
+    The variable's limit, `job_probability`, does so only if the engine runs other weights than the
+    reference, which is when `own_weights` is false.
     """
     given = claims.tolerance
     if kind in POOLING_KINDS:
@@ -197,7 +198,7 @@ def _derived_limits(
     # Random weights spread rounding errors evenly. Trained ones gather them in a few logits.
     roughness = min(max(rounding.worst / format_noise / _WORST_IF_EVEN, 1.0), _MAX_ROUGHNESS)
     slope = ulp_error(precision, scale, _MAX_SLOPE_ULPS)
-    if precision == "float8":  # A request's tokens share one coarse cache, so they lean alike.
+    if precision == "float8":  # A request's tokens share one coarse KV cache, so they err alike.
         slope *= 2
     return limits.but(
         logprob=TOKEN_FACTOR * roughness * noise,

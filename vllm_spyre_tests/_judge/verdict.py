@@ -3,7 +3,7 @@
 A live run and the command `judge` both come through here. A transcript is some requests with all
 that came back, and a finding is one thing that is wrong. Besides the test's own transcripts, a
 recording may have a calibration, which measures the engine's noise, and a probe: a few plain
-requests after the test, which go wrong if it left something behind.
+requests after the test, which go wrong if the test left the engine in a bad state.
 """
 
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ from vllm_spyre_tests._records.verdicts import (
 )
 
 _SHOWN_INSPECTION_FINDINGS = 100
-"""Many of an inspection's findings are shown, because each is a separate fault."""
+"""An inspection, as of the plugin's source, shows this many findings. Each is its own fault."""
 
 
 def verdict_of(
@@ -121,6 +121,7 @@ def _judged(recording: Recording, verdict: Verdict, judge: Judge) -> Verdict:
             verdict = failed_on_transcript(
                 recording, verdict, failure, judge.features, None, directions_result, noise
             )
+            # `troubles` names the known failures whose expressions could not be evaluated.
             return verdict.but(message="\n".join([verdict.message, *known.troubles]))
         if match:
             explained.append((judgement, match))
@@ -174,7 +175,7 @@ def _with_directions(
         )
     ):
         return verdict
-    answer = "fails" if directions_result.share > 1 else "holds"
+    answer = "fails" if directions_result.share > 1 else "holds"  # a share of the limit
     check = CheckOutcome(
         name="directions",
         answer=answer,
@@ -187,7 +188,8 @@ def _with_directions(
     if answer == "holds":
         return verdict
     finding = Finding(code=DIRECTIONS[kind in POOLING_KINDS], message=directions_result.text)
-    if judge.pool.tests > 1:  # The test alone may have too few tokens.
+    # If the errors of several tests were pooled, rerun them all. One alone may have too few tokens.
+    if judge.pool.tests > 1:
         recording = recording.but(rerun=recording.rerun.rpartition(" -k ")[0])
     failure = judgements[0].but(findings=[finding])
     return failed_on_transcript(
@@ -199,10 +201,10 @@ def _locate_by_directions(
     recording: Recording, judge: Judge, failure: Judgement
 ) -> DirectionsResult | None:
     """Locate wrong arithmetic by the directions of its errors, unless hidden states located it."""
-    claims, hooked = recording.claims, recording.triage and recording.triage.errors
+    claims, layer_errors = recording.claims, recording.triage and recording.triage.errors
     if not any(finding.kind in ("logprob", "vector") for finding in failure.findings):
         return None
-    if hooked and any(share > 1 for row in hooked.rows.values() for share in row):
+    if layer_errors and any(share > 1 for row in layer_errors.rows.values() for share in row):
         return None
     # Without `own_weights`, the reference has another checkpoint than the engine.
     if not claims.own_weights or any(k.is_of_arithmetic for k in recording.known_failures):
@@ -216,7 +218,7 @@ def _locate_by_directions(
 
 
 def _noise_findings(recording: Recording, judge: Judge) -> list[Finding]:
-    """Return the finding that the engine is over the cap on noise, even if another came first."""
+    """Return the finding that the engine is too noisy, even if another finding came first."""
     findings = judge.judge(recording.calibration).findings if recording.calibration else ()
     return [finding for finding in findings if finding.code.endswith(".noise")]
 
@@ -235,12 +237,12 @@ def _with_unlisted_refusals(recording: Recording, verdict: Verdict) -> Verdict:
 
 
 def _undeclared_unreadable(recording: Recording, verdict: Verdict) -> list[Reading]:
-    """Return what an inconclusive test could not read, unless the backend or user declares it."""
+    """Name the parts of the engine that a test could not read, except those listed `unreadable`."""
     names: set[Reading | None] = {
         recording.unreadable,
         *(outcome.unreadable for outcome in verdict.checks),
     }
-    if recording.inconclusive:  # The test's own reason may follow from any observer.
+    if recording.inconclusive:  # The test gave up by itself, perhaps for lack of any of these.
         names.update(name for transcript in recording.transcripts for name in transcript.unreadable)
     if any(inspection.notes and not inspection.count for inspection in recording.inspections):
         names.add("inspections")
@@ -285,6 +287,7 @@ def _with_figures(
     recording: Recording, verdict: Verdict, judgements: list[Judgement], judge: Judge
 ) -> Verdict:
     """Add the token count, the errors, the limits and each check's outcome to the verdict."""
+    # The test's own transcripts have the role "scenario". The others count only if they are wrong.
     counted = [j for j in judgements if j.transcript.role == "scenario" or j.findings]
     errors = [error for judgement in counted for error in judgement.errors]
     findings = [finding for judgement in counted for finding in judgement.findings]
@@ -353,7 +356,7 @@ def _inconclusive(verdict: Verdict, reason: str) -> Verdict:
 def _expected_failures(recording: Recording) -> list[KnownFailure]:
     """Return the known failures that this test must show."""
     expected = [known for known in recording.known_failures if known.tests]
-    if recording.claims.liveness_only:
+    if recording.claims.liveness_only:  # With nothing compared, only a breakdown can show.
         return [
             k for k in expected if {f.partition(".")[0] for f in k.shows.findings} <= {*CRASHES}
         ]

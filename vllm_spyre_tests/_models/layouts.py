@@ -1,7 +1,7 @@
 """A layout is one of the ways in which publishers save a model. The kit saves one small model in each.
 
-Each layout must give the answers of the plain folder, offline and through the server. These tests run
-where `tiny-llama` is among the models.
+Each layout must give the answers of the model in the usual files, offline and through the server.
+These tests run where `tiny-llama` is among the models.
 
 - The weights differ in `sharded`, `bin`, `bfloat16` and `untied`.
 - `stray_params` and `original_params` have Meta's `params.json`.
@@ -12,7 +12,7 @@ where `tiny-llama` is among the models.
   other weights.
 
 A plugin need not load Mistral's format, `tekken` or `own_code`. It must then refuse with an error
-that names the cause, unless its backend does not list the architecture as supported at all.
+that names the cause, unless the plugin does not claim to support the architecture at all.
 """
 
 from collections.abc import Mapping
@@ -25,8 +25,9 @@ from vllm_spyre_tests._base.files import cache_folder
 
 PREFIX = "layout:"
 HUB_ID, PINNED, MAIN = "vllm-spyre-tests/tiny-layout", "1" * 40, "2" * 40
+"""These are the Hub id of `hub_cache`, its pinned commit, and the commit of its `main`."""
 _REVISION = 1
-"""This is part of a folder's name. Stored test runs need the same bytes from every version."""
+"""This is part of a folder's name. Stored runs need the same files from each release of the kit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +53,7 @@ class Layout:
 
     @property
     def multimodal(self) -> bool:
-        return "with_a_tower" in self.weights
+        return "with_a_tower" in self.weights  # a vision tower
 
 
 _IN_THE_CACHE = f"hub/models--{HUB_ID.replace('/', '--')}/snapshots/{PINNED}"

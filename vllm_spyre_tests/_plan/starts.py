@@ -1,23 +1,23 @@
-"""The tests of start-up each cost an engine, so a default run has only some of them.
+"""Each test of start-up starts an engine of its own, so a default run has only some of them.
 
 A bare engine gets its model and nothing else: no sizes, no dtype, and only the variables that
 choose the backend and its mode. The kit reads back what it chose, and sends a request that fills
-the whole context. It then repeats the start with each usual flag alone. The mode and dtype in such
+the whole context. It then repeats the start with one flag at a time. The mode and dtype in such
 a test's id are those that the kit would otherwise have set, and the report has the ones that ran. A
 model whose own sizes are too large for a test gets the arguments in its setting `bare_args`.
 
-An engine may give less than the model declares or a flag asks for, but it must say so. Its log must
-have a line with the size's name and the new value, which is a warning or has a word such as
-"capped". The engine may also refuse a chunk size (`max_num_batched_tokens`), a block size or a
-dtype, with an error that names it.
+An engine may choose a smaller size than the model declares or a flag asks for, but it must log the
+size's name and the new value, in a line that is a warning or has a word such as "capped". The
+engine may also refuse a chunk size (`max_num_batched_tokens`), a block size or a dtype, with an
+error that names it.
 
-Bare starts use the `tiny-narrow` models: a decoder and a model with images of 2,048 tokens, an
-embedding model and a cross-encoder of 512, and as `slow` a decoder of 40,960. On CPU they skip if
-memory could not hold a whole context for each of 256 slots (`max_num_seqs`), or the attention
-scores of a prefill that has no chunks.
+Bare starts use the `tiny-narrow` models: a decoder and a multimodal model with a context of 2,048
+tokens, an embedding model and a cross-encoder with 512, and as `slow` a decoder with 40,960. On CPU
+they skip if memory could not hold a whole context for each of 256 slots (`max_num_seqs`), or the
+attention scores of a prefill that has no chunks.
 
 A default run on CPU also starts four bare servers on `rehearsal`, one for each kind of model. That
-backend runs on CPU the code which only a card reaches, so every pull request exercises it. Naming a
+backend runs on CPU the code which only Spyre reaches, so every pull request exercises it. Naming a
 backend, a model or a mode turns that off.
 """
 
@@ -38,22 +38,24 @@ def suits(marks: frozenset[str], spec: EngineSpec) -> bool:
     """Say whether a test of starts or switches, with these markers, runs on this engine.
 
     Each such test costs a start, so it is kept from engines on which it would show nothing new.
-    A switch is a variable or flag that a test changes. The last mode builds on the other modes.
+    A switch is a variable or flag that a test changes. The last mode of batching, such as prefix
+    caching, builds on the other modes. An extra dtype is one after the backend's first.
     """
     model = spec.model
     if spec.in_extra_dtype:
         return False
     if BARE_MARKER in marks:
-        chosen = model.bare_starts or model.tests == "startup"
+        # The setting `tests` names the group of tests that a model gets.
+        opts_in = model.bare_starts or model.tests == "startup"
         is_named_or_full_size = not spec.is_default or "full_model" in model.marks
         return (
-            chosen or (model.tests == "all" and is_named_or_full_size)
+            opts_in or (model.tests == "all" and is_named_or_full_size)
         ) and _has_a_distinct_bare_start(spec)
     if LAYOUTS_MARKER in marks:
         return model.id == "tiny-llama" and spec.in_last_mode
     if "multimodal" in marks:
         return spec.in_last_mode and model.tests != "startup"
-    # In the other modes, one engine that has every switch turned is enough.
+    # In the other modes, one engine with every switch changed is enough.
     return model.tests == "all" and (spec.in_last_mode or not marks & {"slow", "server"})
 
 
@@ -71,6 +73,7 @@ def is_slow(marks: frozenset[str], spec: EngineSpec) -> bool:
     start of a server with no flags. A layout is one way of saving a model's files.
     """
     model, costly = spec.model, spec.backend.costly_starts
+    # A layout is `ambiguous` if its files suggest two formats, and `vllm serve` may pick one.
     if spec.server and spec.options.layout and not layouts.named(spec.options.layout).ambiguous:
         return True
     if spec.options.layout and spec.setup.multimodal and not spec.server:  # a server covers it
@@ -87,7 +90,7 @@ def is_slow(marks: frozenset[str], spec: EngineSpec) -> bool:
     )
     if not spec.is_least_parallel or (costly and (flags or not spec.server)):
         return True
-    if spec.server:  # a rehearsal starts a server of each kind too
+    if spec.server:  # the backend `rehearsed_by` starts a server for each kind of model
         return bool(
             flags or not spec.in_last_mode or (spec.backend.rehearsed_by and not is_text_decoder)
         )
@@ -107,9 +110,10 @@ def why_too_large(spec: EngineSpec, context: int) -> str | None:
     context = spec.engine_args.get("max_model_len", context)
     slots = spec.engine_args.get("max_num_seqs", _VLLM_DEFAULT_SLOTS)
     needs = {"its cache": contents.float32_cache_size(spec.folder, context * slots)}
-    if spec.setup.mode is Mode.CONTINUOUS and not spec.backend.fits_itself:  # not `native`
+    # `fits_itself` means that the platform may change the sizes, as on the backend `native`.
+    if spec.setup.mode is Mode.CONTINUOUS and not spec.backend.fits_itself:
         heads = contents.text_config(spec.folder).get("num_attention_heads", 1)
-        needs["one prefill"] = 4 * context**2 * (2 * heads + 1)  # scores, their softmax, and a mask
+        needs["one prefill"] = 4 * context**2 * (2 * heads + 1)  # float32 scores, softmax and mask
     what, need = max(needs.items(), key=lambda pair: pair[1])
     if need < machine.free_memory():
         return None

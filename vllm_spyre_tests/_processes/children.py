@@ -19,7 +19,7 @@ from vllm_spyre_tests._processes.logs import EngineLogs
 
 LAUNCHER = "vllm_spyre_tests._processes.launcher"
 WATCH = "watch"
-"""This message asks the launcher not to kill the child's descendants until the handle is closed."""
+"""This message asks the launcher not to kill the child's descendants until `Child.close`."""
 _ORPHAN_EXIT_SECONDS = 30.0
 """A process gets this many seconds to notice that its parent has gone."""
 
@@ -50,6 +50,7 @@ class Child:
         self._log = launcher / f"{uuid.uuid4().hex}.log"
         env = {**env, **self._logs.follow(self._log, name)}
         self._control = services.connect(launcher)
+        """On this connection the launcher sends the child's pid, and later its exit status."""
         self._ending: str | None = None
         self.exit_code: int | None = None
         """This is set once the child has ended, unless a signal killed it."""
@@ -58,7 +59,7 @@ class Child:
         self.pid: int | None = None
         self._connection, child_end = Pipe()
         with child_end:
-            send_handle(self._control, child_end.fileno(), 0)
+            send_handle(self._control, child_end.fileno(), 0)  # only Windows needs the pid
         launch = {"main": main, "env": env, "grace": grace, "preload": preload}
         self._control.send(launch | {"log": str(self._log)})
 
@@ -121,11 +122,12 @@ class Child:
             descendants = psutil.Process(self.pid).children(recursive=True)
             self._control.send(WATCH)
             if (reply := self._control.recv()) != WATCH:
-                self._ended(reply)
+                self._ended(reply)  # the child ended first, and this is its status
                 return []
             os.kill(self.pid, signal.SIGTERM) if by_signal else self._connection.close()
             if self.ending(wait=timeout):
-                return [p.name() for p in psutil.wait_procs(descendants, _ORPHAN_EXIT_SECONDS)[1]]
+                _, alive = psutil.wait_procs(descendants, _ORPHAN_EXIT_SECONDS)
+                return [process.name() for process in alive]
         return []
 
     def _ended(self, status: int) -> None:

@@ -1,6 +1,7 @@
 """What pytest loads in every run once the kit is installed: options, and two lazy fixtures.
 
-The rest of the plugin loads only when one of the options is used, or the suite is collected.
+The rest of the kit's pytest plugin loads only when one of the options is used, or the kit's own
+tests are collected.
 """
 
 import argparse
@@ -16,7 +17,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("vllm-spyre-tests")
     for name, settings in OPTIONS.items():
         group.addoption(f"--vllm-{name}", **settings)
-    # With this private option, `check` passes on the addresses of the services that it has started.
+    # The command `check` passes the addresses of its helper processes, which start engines and
+    # hold Hugging Face's models, in this private option.
     group.addoption("--vllm-front", dest="vllm_front", help=argparse.SUPPRESS)
 
 

@@ -18,10 +18,9 @@ from vllm_spyre_tests._records.verdicts import Verdict
 
 SPEC_PARAMETER = "_vllm_spec"
 NO_ENGINE = "none"
-"""This is the engine's name in the id of a test that no engine suits, until the test is dropped."""
+"""This is the engine's name in the id of a test that no engine suits, until it is deselected."""
 FINDING_KINDS = pytest.StashKey[tuple[str, ...]]()
-"""These are the kinds of a test's findings (what the judge found wrong), the first finding's first.
-"""
+"""These are the kinds of a test's findings (what the judge found wrong), in the order found."""
 
 
 def spec_of(item: pytest.Item) -> Target | None:
@@ -65,12 +64,13 @@ def rerun_command(item: pytest.Item, spec: Target, settings: Settings) -> str:
     for name, value in named.items():
         command += [f"--{name}" if in_suite else f"--vllm-{name}", str(value)] if value else []
     selection = item.name
-    # Name only the test's own file, since a named file that is not checked gives exit code 5.
+    # Name only the prompt or scenario file that this test runs. An unchecked one gives exit code 5.
     for path, flag in settings.named_inputs.items():
         if str(path) == input_of(item):
             command += [flag if in_suite else flag.replace("--", "--vllm-"), str(path)]
-            if flag == "--scenario":  # beside a file of the same name, its id has a number
+            if flag == "--scenario":  # the id gets a number if two scenario files share a name
                 selection = f"{item.name.partition('[')[0]} and {spec.id}"
+    # Tests with these markers may run only if `-m` names the marker. Every engine's test has `e2e`.
     left_out = ("slow", "full_model", "startup", "switches", "interface")
     if marks := [mark for mark in left_out if item.get_closest_marker(mark)]:
         command += ["-m", " or ".join([*marks, "e2e"])]
@@ -78,5 +78,5 @@ def rerun_command(item: pytest.Item, spec: Target, settings: Settings) -> str:
 
 
 def serialize_result(recording: Recording, verdict: Verdict) -> list[str]:
-    """Return what a test ran and its verdict as JSON, which can leave a worker or a fork."""
+    """Return what a test ran and its verdict as JSON, to send from an xdist worker or a fork."""
     return [record.model_dump_json(exclude_defaults=True) for record in (recording, verdict)]

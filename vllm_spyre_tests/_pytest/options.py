@@ -1,4 +1,4 @@
-"""The options that `check` and plain pytest share. Under pytest each starts with `--vllm-`."""
+"""The options that the command `check` shares with pytest, where each starts with `--vllm-`."""
 
 import ast
 import contextlib
@@ -10,7 +10,7 @@ from typing import Any
 SUITE = Path(__file__).parent.with_name("suite")
 
 PLAN_PREFIX = "plan: "
-"""This starts each line of the plan in the output of `check --collect-only`."""
+"""This starts each line in which `check --collect-only` lists the engines that it would start."""
 
 _REPEATABLE: dict[str, Any] = {"action": "append", "default": []}
 
@@ -25,6 +25,7 @@ minutes.__name__ = "positive number"  # what argparse calls the type in an error
 
 # The backend `rehearsal` runs a device's code on CPU, and `native` uses the platform that vLLM
 # picks. A scenario is a list of requests with their timing, and a transcript records a run of one.
+# An entry is a model in the configuration file, and a card is an accelerator.
 OPTIONS: dict[str, dict[str, Any]] = {
     "model": {
         **_REPEATABLE,

@@ -8,10 +8,11 @@ import math
 from collections.abc import Iterable
 
 _MARGIN = 1.25
-"""The advice adds this margin, since a model's noise differs a little from engine to engine."""
+"""The advised cap is this multiple of the measured noise, which varies from engine to engine."""
 
 
 def advice_to_accept_noise(hardware: str, model: str, ratio: float) -> str:
+    """`ratio` is the engine's rounding error over that of its number format alone."""
     line = f"hardware.{hardware}.override.{_quoted(model)}.tolerance.noise = {math.ceil(_MARGIN * ratio)}"
     return _advice("If this device is really that noisy for this model", line)
 
@@ -22,7 +23,7 @@ def advice_to_accept_refusal(hardware: str, subject: str) -> str:
 
 
 def advice_to_accept_unreadable(hardware: str, names: Iterable[str]) -> str:
-    """Advise how to accept that the kit cannot read these things, such as the scheduler."""
+    """Advise how to accept that the kit cannot read parts of an engine, such as its scheduler."""
     line = f"hardware.{hardware}.unreadable = {_quoted(sorted(names))}"
     return _advice("To run without those checks", line)
 

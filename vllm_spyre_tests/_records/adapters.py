@@ -26,6 +26,7 @@ class Adapter(Record):
     def _find_the_folder(cls, given: Any, info: ValidationInfo) -> Any:
         if not (isinstance(given, dict) and given.get("folder")):
             return given
+        # The context has the folder of the scenario file (a list of requests) that is being read.
         folder = (info.context["folder"] if info.context else Path()) / str(given["folder"])
         fingerprint = given.get("fingerprint") or _fingerprint_of(folder)
         return given | {"folder": str(folder.absolute()), "fingerprint": fingerprint}
@@ -38,12 +39,12 @@ class Adapter(Record):
 
 
 def _fingerprint_of(folder: Path) -> str:
-    files = hashlib.sha256()
+    digest = hashlib.sha256()
     for name in (SETTINGS_FILE, WEIGHTS_FILE):
         try:
-            files.update((folder / name).read_bytes())
+            digest.update((folder / name).read_bytes())
         except OSError as error:
             raise ValueError(
                 f"{folder / name}: cannot read this adapter: {error.strerror}"
             ) from None
-    return files.hexdigest()
+    return digest.hexdigest()

@@ -11,8 +11,8 @@ from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._records.locations import Location, Part
 
 LOGITS_PER_TOKEN = 16
-"""A direction covers this many of the reference's likeliest tokens, which an engine's top 20
-include.
+"""A direction covers the logits of this many of the reference's likeliest tokens. They are few
+enough to be among an engine's top 20.
 """
 Ids = Sequence[Sequence[int]] | None
 """For each token, these are the ids whose logits count. None means a whole pooled result."""
@@ -29,9 +29,10 @@ class Direction(Record):
     is_in_every_layer: bool = False
     head: int | None = None
     is_whole_part: bool = False
+    """True if the module is the whole `part`, such as a layer's attention or MLP."""
     tower: str = ""
     """The path of the module's list of layers, such as an image encoder's. It is empty for the list
-    that runs last.
+    that runs last, such as the language model's.
     """
     twins: tuple[str, ...] = ()
     """The other modules whose scale has exactly the same effect, such as queries and keys."""

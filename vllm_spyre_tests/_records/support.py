@@ -14,7 +14,7 @@ from vllm_spyre_tests._records.requests import MATRIX_ROW_OF, SETTINGS, ControlC
 
 State = Literal["works", "refused", "ignored", "fails"]
 GENERATION = "generation"
-"""Every request to a decoder uses this row, so it is blamed for a fault that is everywhere."""
+"""Every request to a decoder uses this row, so a fault of all requests counts against it."""
 _ENGINE_ROWS = (
     *("static_batching", "continuous_batching", "chunked_prefill", "prefix_caching", "preemption"),
     *("async_scheduling", "speculation", "tensor_parallel", "quantized", "server"),
@@ -39,14 +39,14 @@ MATRIX_ROWS = (
 )
 _UNPAIRED = {*SETTINGS, *_CONTROL_ROWS, "resources"} - {"temperature"}
 PAIRED = tuple(name for name in MATRIX_ROWS[1:] if name not in _UNPAIRED)
-"""The rows that the matrix also shows in pairs. There, temperature stands for all sampling
-settings.
+"""The rows that the matrix also shows in pairs, which leaves out `GENERATION`. In a pair,
+temperature stands for all sampling settings.
 """
 
 
 @dataclass(frozen=True, kw_only=True)
 class MatrixRow:
-    """What a feature says about one of its rows."""
+    """A row of the matrix, as a class in `_features` declares it."""
 
     name: str
     error_words: str = ""
@@ -58,7 +58,7 @@ class MatrixRow:
 
 
 class Use(Record):
-    """The features that met in one request, and what came of that request."""
+    """The features that one request used together, and what came of that request."""
 
     features: frozenset[str]
     beside: frozenset[str] = frozenset()

@@ -26,7 +26,7 @@ def config_of(folder: Path) -> Any:
 
 
 def load(folder: Path) -> Any:
-    import torch  # Imported late, since the tokenizer is asked for first, and needs no torch.
+    import torch  # Imported late, so that a caller which needs only `Tokenizer` does not wait.
     from safetensors.torch import load_file
 
     config, weights = config_of(folder), {}
@@ -48,7 +48,7 @@ def load(folder: Path) -> Any:
 
 
 class Tokenizer:
-    """The methods of a Hugging Face tokenizer that `text.py` calls, built on mistral-common."""
+    """The methods of a Hugging Face tokenizer that the kit calls, built on mistral-common."""
 
     chat_template = "Mistral's own"
     """Callers only ask whether there is a template. `chat` applies it."""

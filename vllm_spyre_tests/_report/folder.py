@@ -3,11 +3,12 @@
 - `report.html` has the table of engines, and for each cause of failure a timeline, each token's
   difference from Hugging Face, and both texts.
 - `report.json` is format 1. It has `format`, `complete`, `summary`, `left`, `versions`, `settings`,
-  `notices`, `switches_not_turned`, `contradicted_claims`, `blind_spots` and `cases`.
+  `notices`, `switches_not_turned`, `contradicted_claims`, `blind_spots` and `cases` (the tests).
+  `left` has the planned tests with no result, and a switch is a variable or flag to be tested.
 - `support.md` and `support.json` are the support matrix, which says which features work.
 - `transcripts/` has a JSON file for each test, with all that it sent and got back, written as it
-  ends. `run.json` has the id of every planned test, and what `--resume` compares. Both are format
-  4, and the earlier formats still load.
+  ends. `run.json` has the id of every planned test, and what `--resume` compares. Both kinds of
+  file are format 4, and the earlier formats still load.
 - `engine-logs/ENGINE.N.log` is the whole log of an engine's Nth start. A line `===== TEST =====`
   begins each test's part.
 - `repro/` has a scenario (the requests) and a script that reproduce each cause.
@@ -128,13 +129,14 @@ class ReportFolder:
 
     def finish(self, tally: Tally, complete: bool) -> None:
         planned = self.manifest.planned
-        if planned is None and (complete or self._saved):  # `fuzz` and `judge` plan as they go
+        if planned is None and (complete or self._saved):  # `fuzz` and `judge` list no tests ahead
             planned = (*self._saved, *tally.left)
         self.update(complete=complete, cases=self._last_number, planned=planned)
         self.write_reports(tally, complete)
         self._lock.release()
 
     def write(self, action: Callable[[Path], None]) -> None:
+        """Call `action` with the folder to write to, and again with a temporary one if it fails."""
         try:
             action(self.path)
         except OSError as error:

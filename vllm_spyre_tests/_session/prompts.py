@@ -14,6 +14,7 @@ from vllm_spyre_tests._reference.client import Reference
 _STRETCH_LENGTH = 7
 """A prompt is pieced together from stretches of the corpus that have this many tokens."""
 _FILL_TRIES = 4
+"""`filled` needs several tries, since decoded ids may encode to another number of ids."""
 
 
 class Prompts:
@@ -45,7 +46,10 @@ class Prompts:
         return Prompts(self._reference, seed)
 
     def of_length(self, length: int, start: Sequence[int] = ()) -> tuple[int, ...]:
-        """Return `length` ids that begin with `start`, and then differ from every other prompt."""
+        """Return `length` ids: `start` or else any BOS, three random ids, then corpus text.
+
+        The random ids make each prompt differ from the others.
+        """
         corpus_tokens = self._corpus_tokens
         tokens = [
             *(start or self._leading_special_tokens[: length - 1]),
@@ -89,7 +93,7 @@ class Prompts:
         return self._reference.decode(tokens, skip_special)
 
     def decoder_prompt(self, given: tuple[int, ...] | None) -> tuple[int, ...]:
-        """Return the ids that an encoder-decoder engine must make of this `decoder_prompt`."""
+        """Return the ids that the decoder must start from, if a request gives it these."""
         return self._reference.vocabulary.decoder_prompt(given)
 
     @functools.cached_property

@@ -2,7 +2,8 @@
 
 A judgement is the result of comparing one run with the reference, which is Hugging Face's model.
 Its findings are what was wrong, and findings of one family may come from the same fault. Hooks are
-torch's, and capture the model's hidden states.
+torch's, and `capture` has the index of the request whose hidden states they save, and the file.
+A scenario is a list of requests that a test sends together.
 """
 
 import contextlib
@@ -56,7 +57,7 @@ class LengthBoundary:
 
 
 class Experiments:
-    """The experiments on one failure. They run offline, also for a failure over HTTP."""
+    """The experiments on one failure. They use `vllm.LLM`, even for a failure over HTTP."""
 
     def __init__(
         self, session: Session, recorder: EngineRecorder, recording: Recording, failure: Judgement
@@ -105,6 +106,7 @@ class Experiments:
         sequence = [*request.prompt, *answer][: first.prompt_position]
         if request.images or first.request is None or self.spec.room(len(sequence)) < 1:
             return None
+        # The fields with `Trait.WEIGHTS`, such as a LoRA adapter, change the model itself.
         fields = {"max_tokens": 1, "logprobs": self.spec.logprobs, **request.given(Trait.WEIGHTS)}
         good, bad, failure = 0, len(sequence) + 1, None
         guesses = [] if guess is None else [guess + 1, guess]
@@ -141,7 +143,8 @@ class Experiments:
     def on_other_engines(self, requests: Sequence[Request]) -> Iterator[str]:
         """Yield a line on how the requests fare in each of the run's other batching modes.
 
-        If the test asked for a variant of its engine, try only the engine without that variant.
+        If the test changed its planned engine (the `parent`) or ran it with an executor for tensor
+        parallelism, try only the plain engine of the same mode.
         """
         failed_spec = self.spec
         others = {
@@ -203,9 +206,16 @@ class Experiments:
         earlier = one_after_another(
             ran[: ran.index(tuple(requests))] if (*requests,) in ran else []
         )
-        is_cut = first.kind in ("logprob", "token") and first.position is not None
+        stops_at_wrong_token = first.kind in ("logprob", "token") and first.position is not None
         candidates = [
-            ([with_max_tokens(alone, (first.position or 0) + 1) if is_cut else alone], 0),
+            (
+                [
+                    with_max_tokens(alone, (first.position or 0) + 1)
+                    if stops_at_wrong_token
+                    else alone
+                ],
+                0,
+            ),
             ([requests[n] for n in batch], batch.index(index)),
             (requests, index),
             (one_after_another([earlier, requests]), len(earlier) + index),
@@ -227,8 +237,8 @@ class Experiments:
         )
         if not (output.tokens and path.exists()):
             return Triage(evidence=["not located: with hooks, the request got no token"])
-        is_raw = not (request.changes_logits or request.temperature)
-        reported = list(output.logprobs or ()) if is_raw else []
+        has_model_logprobs = not (request.changes_logits or request.temperature)
+        reported = list(output.logprobs or ()) if has_model_logprobs else []
         query = Query(
             request=Request(request.prompt, **request.given(Trait.WEIGHTS)), tokens=output.tokens
         )

@@ -40,10 +40,10 @@ class Script:
     def shows_the_fault(self) -> bool:
         """True if a script can show the fault.
 
-        A script sends token ids, and sees nothing of steps, blocks, metrics or chance.
+        A script sends token ids. It checks no scheduling, KV cache, metrics or distributions.
         """
         spec, requests = self._spec, self._requests
-        # Ray contacts other hosts if it is started without the kit's precautions.
+        # Ray contacts other hosts unless the kit itself starts the cluster.
         if spec.setup.kind != "decoder" or spec.uses_ray:
             return False
         if not all(feature.fits_in_a_script(spec, requests) for feature in FEATURES):
@@ -54,6 +54,7 @@ class Script:
         """Return the script's text. `path_of` gives the path by which it finds a folder."""
         spec, model, folder = self._spec, self._spec.model, self._spec.folder
         arguments = with_scratch(without_secrets(engine_arguments(spec)), Path())
+        # `CONTAINED` has the variables that keep vLLM on loopback and turn off its telemetry.
         contained = {k: v for k, v in CONTAINED.items() if not k.startswith("RAY_")}
         environment = contained | with_scratch(without_secrets(spec.environment), Path())
         if hub_cache := environment.get("HF_HUB_CACHE"):  # The kit made a Hub cache for this model.
@@ -96,7 +97,7 @@ class Script:
 
     @functools.cached_property
     def _symptom(self) -> dict[str, Any] | None:
-        """The script looks for this. With an unseeded draw, only what precedes the draw counts."""
+        """The script looks for this. If unseeded, only logprobs before any sampling count."""
         first = self._failure.findings[0]
         for output in self._failure.transcript.outputs:
             request = self._requests[output.request]
@@ -114,12 +115,13 @@ class Script:
     ) -> dict[str, Any] | None:
         """Return how a script would recognize the finding in this output, or None if it cannot."""
         judge = self._judge
+        # A `relative` limit is on a token's root mean square error, and one logprob may err more.
         limit = judge.limits.effective_logprob_limit * (
             SINGLE_LOGPROB_FACTOR if judge.limits.relative else 1
         )
         if finding.code == "logprob.prompt" and output.prompt_logprobs:
-            start, read = prompt_as_answer(request, output)
-            return self._logprob_symptom(start, read, limit, "in the prompt")
+            first_token, rest_as_output = prompt_as_answer(request, output)
+            return self._logprob_symptom(first_token, rest_as_output, limit, "in the prompt")
         if finding.kind == "logprob":
             first_only = output.but(tokens=output.tokens[:1], logprobs=(output.logprobs or ())[:1])
             return self._logprob_symptom(

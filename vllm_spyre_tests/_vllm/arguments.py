@@ -36,7 +36,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
 
 
 def with_scratch(value: T, scratch: Path) -> T:
-    """Return `value` with the engine's temporary folder for each `SCRATCH` in it, at any depth."""
+    """Return `value` with the engine's temporary folder for each `{scratch}`, at any depth."""
     filled: Any = value
     if isinstance(value, dict):
         filled = {key: with_scratch(inner, scratch) for key, inner in value.items()}
@@ -54,9 +54,9 @@ def preparations(spec: EngineSpec, scratch: Path) -> dict[str, Any]:
     return {
         "scratch": str(scratch),
         "ray_workers": spec.ranks if spec.uses_ray else 0,
-        "rendezvous": spec.backend.env_rendezvous,
-        "forks": forks,
-        "zeroed_memory": spec.options.zeroed_memory,
+        "rendezvous": spec.backend.env_rendezvous,  # workers meet at `MASTER_ADDR`
+        "forks": forks,  # vLLM forks its workers, and does not spawn them
+        "zeroed_memory": spec.options.zeroed_memory,  # `torch.empty` gives zeros
         "forks_with_images": forks and spec.setup.multimodal,
     }
 

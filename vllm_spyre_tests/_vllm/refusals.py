@@ -20,7 +20,9 @@ _REFUSAL_TYPES = (
 _PARSER_ERROR = re.compile(
     r"^vllm.*: error: |validation errors? for (?!.*(Value|Assertion) (error|failed), )"
 )
-"""argparse and pydantic refuse values by their declared types, with no `raise` in vLLM."""
+"""argparse and pydantic refuse values by their declared types, with no `raise` in vLLM. The
+lookahead leaves out the errors that pydantic only passes on from a validator.
+"""
 SIZES = {
     "slots": r"max.num.seqs|batch.sizes?|slots?|sequences|concurrent",
     "context": r"max.model.len|context|sequence.length|model.length",
@@ -94,6 +96,7 @@ def _is_deliberate(raised: Raised) -> bool:
     if not (raised.frames and raised.type.endswith(_REFUSAL_TYPES)):
         return False
     path, line = Path(raised.frames[-1].file), raised.frames[-1].line
+    # The packages are vLLM, transformers, the plugins and the libraries under those.
     if not (plugins.packages().intersection(path.with_suffix("").parts) and path.is_file()):
         return False
     for node in ast.walk(ast.parse(path.read_bytes())):

@@ -31,7 +31,7 @@ _MAX_STEPS_IN_FLIGHT = 4
 _ID = re.compile(r"kit\d+x")
 _serial = itertools.count()
 _seen_salts: set[str | None] = {None}
-"""This engine has seen these values of `cache_salt`."""
+"""The one engine in this process has seen these values of `cache_salt`."""
 
 
 class Stalled(Exception):
@@ -58,11 +58,13 @@ class RequestState:
     request: Request
     id: str = field(default_factory=lambda: f"kit{next(_serial)}x")
     arrived: int | None = None
+    """This and `aborted` are the numbers of steps."""
     aborted: int | None = None
     refusal: str | None = None
     error: str | None = None
     result: Any = None
     computed: int = 0
+    """This and `cached` count tokens, as vLLM's `num_computed_tokens` and `num_cached_tokens`."""
     cached: int = 0
     counted_hits: int = 0
     """The scheduler's metrics counted these cache hits. They are used if outputs report none."""
@@ -88,15 +90,16 @@ class RequestState:
         seen = self.samples.get(sample, _Sample())
         fields: dict[str, Any] = {}
         if completion := seen.completion:
-            steps, prompt_steps = completion.logprobs, self.result.prompt_logprobs or None
+            logprobs, prompt_logprobs = completion.logprobs, self.result.prompt_logprobs or None
             fields = {
                 "tokens": completion.token_ids,
                 "text": completion.text,
                 "finish_reason": completion.finish_reason,
-                "logprobs": steps and [_values(step) for step in steps],
-                "ranks": steps and [{t: v.rank or 0 for t, v in step.items()} for step in steps],
+                "logprobs": logprobs and [_values(top) for top in logprobs],
+                "ranks": logprobs
+                and [{t: v.rank or 0 for t, v in top.items()} for top in logprobs],
                 "prompt": self.result.prompt_token_ids,
-                "prompt_logprobs": prompt_steps and [_values(step) for step in prompt_steps],
+                "prompt_logprobs": prompt_logprobs and [_values(top) for top in prompt_logprobs],
                 "drafts": {
                     seen.steps.index(s): n for s, n in self.drafts.items() if s in seen.steps
                 },
@@ -127,6 +130,7 @@ class Stepper:
     """Runs one scenario on a `vllm.LLM`.
 
     `controls` makes the calls, such as `sleep`, that a request lists to be made before it.
+    `scheduling` reads vLLM's scheduler, and `heartbeat` is called after each step.
     """
 
     def __init__(
@@ -241,9 +245,9 @@ class Stepper:
         ran = [(state, work) for state, work in scheduled if state]
         for observer in self._observers:
             observer.after_step(self._step, live, ran)
-        for drafter, work in ran:
+        for speculating, work in ran:
             if work.drafted:
-                drafter.drafts[self._step] = work.drafted
+                speculating.drafts[self._step] = work.drafted
 
         moved = False
         decoding = {state.id for state, work in ran if work.decodes}
@@ -252,7 +256,7 @@ class Stepper:
                 state.computed, moved = computed, True
                 if state.id not in decoding:
                     state.note_prefill(self._step, hits)
-        completed_step = self.scheduling.take_completed_step()
+        completed_step = self.scheduling.take_completed_step()  # earlier, with async scheduling
         for result in results:
             if state := self.request_state(result.request_id):
                 if any(out.token_ids or out.finish_reason for out in result.outputs):

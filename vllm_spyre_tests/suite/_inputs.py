@@ -21,7 +21,10 @@ SHORT = 12
 def pooling_request(
     engine: Engine, prompts: Prompts, wanted: str | int, start: int = 0, **fields: Any
 ) -> Request:
-    """Make a pooling request. `wanted` is its text, or the number of tokens that it should have."""
+    """Make a pooling request. `wanted` is its text, or the number of tokens that it should have.
+
+    In the second case the text is cut from the corpus, beginning at the word with index `start`.
+    """
 
     def of_text(text: str) -> Request:
         first, second = (_QUERY, text) if engine.kind == "scoring" else (text, None)
@@ -37,7 +40,7 @@ def pooling_request(
     ]
     while (size := length_of(words)) > wanted and len(words) > 1:
         words = words[: max(1, len(words) * wanted // size)]
-    # Where a token is a byte, a word of one letter costs two.
+    # Pad with " a". That is two tokens for a tokenizer of bytes, so a bare "a" fills an odd gap.
     more, odd = divmod(max(0, wanted - size), length_of([*words, "a"]) - size)
     return of_text(" ".join(words + ["a"] * more) + "a" * odd)
 
@@ -47,6 +50,7 @@ def batch_that_outgrows_pool(engine: Engine, prompts: Prompts, **fields: Any) ->
     engine.need_slots(2)
     assert engine.shapes.pool, "the engine's pool should have a size"
     block = engine.shapes.block
+    # Each prompt ends 6 or more tokens short of an equal share of all blocks but one.
     length = (engine.shapes.pool - 1) // engine.slots * block - 6
     return [
         Request(prompts.of_length(length - row), **{"max_tokens": 20 - 2 * row, **fields})
@@ -63,7 +67,7 @@ def held_back(engine: Engine, transcript: Transcript) -> set[int]:
     idle = [(step.number, index) for step in steps for index in step.waiting + step.paused]
 
     def is_held(number: int, index: int) -> bool:
-        """A request in prefill takes turns in any case, so it must miss two steps in a row."""
+        """Prefill may alternate with decode, so it must miss two steps in a row."""
         decoding = any(step < number for step in transcript[index].token_steps)
         return decoding or (number + 1, index) in idle
 

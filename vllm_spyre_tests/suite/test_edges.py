@@ -1,5 +1,5 @@
-"""Answers are right at lengths on, just under and just over the edges of blocks, of chunks
-(`max_num_batched_tokens`) and of the context (`max_model_len`).
+"""Answers are right at lengths on, just under and just over the edges of KV cache blocks, of
+chunks (`max_num_batched_tokens`) and of the context (`max_model_len`).
 """
 
 import pytest
@@ -21,7 +21,7 @@ def test_prompts_around_block_edges(engine, prompts, together):
 
 @requires(Capability.JOIN_MID_DECODE)
 def test_decode_crosses_block_edges(engine, prompts):
-    """Each request crosses at least one edge, at a step of its own, however it is padded."""
+    """Each request crosses at least one edge, at a step of its own, with or without padding."""
     block = engine.shapes.block
     engine.need_room(block + 1, 2 * block + 3)
     plans = [(block - 2, 2 * block + 3), (5, block + 2), (block + 1, block + 1), (block, block)]
@@ -36,17 +36,17 @@ def test_requests_join_around_a_block_edge(engine, prompts):
     engine.need_slots(2)
     block = engine.shapes.block
     engine.need_room(block, block + 12)
-    runner = Request(prompts.of_length(block), max_tokens=block + 12)
+    long_running = Request(prompts.of_length(block), max_tokens=block + 12)
     steps = (1, 3, block - 1, block + 1, block + 3, block + 5)
     joiners = [Request(prompts.of_length(SHORT), max_tokens=3, arrives_at=step) for step in steps]
-    transcript = engine.verify([runner, *joiners])
+    transcript = engine.verify([long_running, *joiners])
     if not all(transcript.shared_a_step(0, n + 1) for n in range(len(steps))):
         engine.inconclusive("a later request never decoded beside request 0")
 
 
 @requires(Capability.JOIN_MID_DECODE)
 def test_answers_after_long_prompts(engine, prompts):
-    """In 16 bits, one wrong key among hundreds shows only in the mean error of many tokens."""
+    """In 16 bits, one wrong key in a long KV cache shows only in the mean error of many tokens."""
     block, tokens = engine.shapes.block, 32
     longest = min(engine.longest_prompt(tokens), 6 * max(block, 64))
     engine.need_room(2 * block, tokens)
@@ -64,7 +64,7 @@ def test_requests_reach_the_limit(engine, prompts):
 
 @requires(Capability.JOIN_MID_DECODE)
 def test_a_long_answer_waits_for_room(engine, prompts):
-    """Padded to the long prompt beside it, the short one's answer would overrun the context."""
+    """If the short prompt were padded to the long one, its answer would overrun the context."""
     longest = engine.longest_prompt(12)
     tokens = min(engine.room(SHORT), engine.room(longest) + 4)
     engine.verify(

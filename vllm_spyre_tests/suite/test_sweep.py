@@ -1,8 +1,8 @@
-"""Each architecture runs one short workload, in which its layers meet a changing batch.
+"""Each architecture runs one short workload, during which requests join and leave the batch.
 
 This sweep covers the architectures that the backend claims to support, or else all in vLLM's
-registry. A model that the kit could not make skips with the cause, and so does one for which the
-platform says that it has no kernel. Any other failure to start counts as wrong.
+registry. If the kit cannot generate a small model of one, or the platform says that it has no
+kernel for it, the test skips with the cause. Any other failure to start fails the test.
 """
 
 import pytest
@@ -14,7 +14,10 @@ from vllm_spyre_tests.suite._inputs import SHORT
 @pytest.mark.sweep
 @pytest.mark.slow
 def test_architecture(engine, prompts):
-    """The batch has a prompt of several chunks and a slot that changes hands. A repeat follows."""
+    """One prompt takes several prefill steps, and a late request takes an ended one's place.
+
+    When all have ended, `phase=1` sends the long prompt again.
+    """
     long = prompts.of_length(min(2 * engine.shapes.chunk + 5, engine.longest_prompt(8)))
     requests = [
         Request(prompts.of_length(SHORT), max_tokens=12),

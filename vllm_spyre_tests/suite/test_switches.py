@@ -1,5 +1,5 @@
 """The answers stay right under each switch, which is one of the plugin's environment variables or
-one of vLLM's flags. They are moved off their defaults all together, in pairs, or one at a time.
+one of vLLM's flags. Switches get other values all together, in pairs, or one at a time.
 """
 
 import pytest
@@ -12,17 +12,17 @@ together = pytest.mark.vllm_engine(switches="together")
 
 
 def workload(engine, prompts):
-    """Make a batch with a long prompt, a seed and an abort. A cached prompt and a new one follow,
-    each in a later `phase`, which starts when the earlier requests have ended.
+    """Make a batch with a long prompt, a seeded request and an abort. The long prompt again and a
+    new one follow, each in a later `phase`, which starts when the earlier requests have ended.
     """
     block = engine.shapes.block
     length = min(max(engine.shapes.chunk, 3 * block) + block // 2, engine.longest_prompt(12))
     long = Request(prompts.of_length(length), max_tokens=12)
-    rows = [{}, {"temperature": 1.3, "seed": 4, "top_k": 9}, {"frequency_penalty": -1.0}]
-    sizes = (SHORT, 1, SHORT)  # a seeded prompt that is split ends vLLM's CPU engine
+    sampling = [{}, {"temperature": 1.3, "seed": 4, "top_k": 9}, {"frequency_penalty": -1.0}]
+    lengths = (SHORT, 1, SHORT)  # vLLM's CPU engine dies if a seeded prompt is split into chunks
     short = [
-        Request(prompts.of_length(sizes[n]), max_tokens=14 - 3 * n, arrives_at=n, **row)
-        for n, row in enumerate(rows)
+        Request(prompts.of_length(lengths[n]), max_tokens=14 - 3 * n, arrives_at=n, **params)
+        for n, params in enumerate(sampling)
     ]
     if engine.has(Capability.JOIN_MID_DECODE):
         short.append(Request(prompts.of_length(SHORT), arrives_at=1, aborted_at=3))
@@ -71,6 +71,7 @@ def with_images(engine, prompts):
     requests = [Request(prompts.of_length(SHORT))]
     for seed in (1, 2):
         images = [Image(seed=seed, width=32, height=32)]
+        # `filled` puts words in place of the dots, until the prompt is a whole number of chunks.
         messages = prompts.filled("What is in <image> here? ...", images, engine.shapes.chunk)
         requests.append(Request(prompts.chat(messages, images), messages=messages, images=images))
     return requests

@@ -12,8 +12,9 @@ from vllm_spyre_tests._records.verdicts import Limits
 @check(codes=["logprob.value", "logprob.mean"], area="model arithmetic", noisy=True)
 def arithmetic(evidence: Evidence) -> Result | None:
     limits, result = evidence.limits, Result(of_prompts=evidence.of_prompts)
-    # Relative limits, as in 16 bits, are multiples of the engine's measured rounding noise. An
-    # error is a difference from the reference, which is Hugging Face's model.
+    # An error is a difference from the reference, which is Hugging Face's model. `relative` limits,
+    # as in 16 bits, are multiples of the engine's measured rounding noise, and apply to `spread`:
+    # the root mean square error of a token's top logprobs. A step is one token of an answer.
     measure = errors.spread if limits.relative else errors.largest
     all_errors: list[float] = []
     for answer in evidence.answers:
@@ -44,10 +45,15 @@ def arithmetic(evidence: Evidence) -> Result | None:
 def _wrong_token(
     answer: Answer, steps: list[TokenStep], measured: list[float], limits: Limits, result: Result
 ) -> tuple[TokenStep, str] | None:
-    """Return the first token that is wrong by itself, with a message."""
+    """Return the first token that is wrong by itself, with a message.
+
+    `noise_factor` is how much noisier a token is than a typical one. With `by_length`, as in
+    float32, it grows along the context. `result.over` says whether an error breaks its limit.
+    """
     for step, error in zip(steps, measured, strict=True):
         limit = (limits.logprob or 0.0) * (step.noise_factor if limits.by_length else 1)
         if limits.relative and not result.over(answer.output, error, limit):
+            # The root mean square is within its limit, but a single logprob may still be far off.
             error, limit = (
                 errors.largest(answer, step) / step.noise_factor,
                 SINGLE_LOGPROB_FACTOR * limit,
@@ -66,8 +72,8 @@ def _wrong_token(
 def _over_the_vendors_limit(answer: Answer, step: TokenStep, limits: Limits) -> str | None:
     """Return a message if a greedy token breaks the vendor's limit on probability.
 
-    Among many thousands of tokens, the number format alone takes a few past it, so those are
-    excused.
+    Among many thousands of tokens, rounding to the number format alone takes a few past that
+    limit, so a token is excused if such rounding explains its error.
     """
     request, bound = answer.request, limits.greedy_probability
     if not bound or request.changes_logits or request.temperature:
@@ -87,7 +93,7 @@ def _wrong_tail(
 
     A wrong key or position stays in the KV cache, so it affects every later token.
     """
-    total, worst = 0.0, (0.0, 0, 0.0, 0.0)
+    total, worst = 0.0, (0.0, 0, 0.0, 0.0)  # mean over limit, token count, mean, limit
     for count, error in enumerate(reversed(measured), start=1):
         total += error
         limit = mean_limit(limits, count) or 0.0
