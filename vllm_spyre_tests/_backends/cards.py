@@ -6,7 +6,7 @@ Without that address or group, card n is the n-th group.
 
 One engine has a card at a time, under a file lock that holds between runs. Containers that share
 cards need a shared `VLLM_SPYRE_TESTS_LOCKS`. With xdist's `-n`, each worker takes free cards as it
-needs them, and waits for the run's own workers without a limit.
+needs them, and waits without a time limit for a card that another worker of the run has.
 
 A process that is blocked in opening a card ignores signals, so the kit looks for holders first. A
 holder is a process that has a card's group open. One that has only `/dev/vfio/vfio` or a device
@@ -36,7 +36,7 @@ ROOT_VARIABLE = "VLLM_SPYRE_TESTS_DEVICE_ROOT"
 """This names a folder that stands in for `/`, so that plain files can play cards."""
 TIMEOUTS = (7200.0, 600.0, 60.0)
 """On a card, a start, a step and a shutdown may take this many seconds."""
-_REAL_DEVICES = ("PF", "VF")
+_REAL_DEVICES = ("PF", "VF")  # a PCI physical or virtual function
 _SETUP_SCRIPT = "/etc/profile.d/ibm-aiu-setup.sh"
 _DEVICE_HANDLE = Path("anon_inode:[vfio-device]")
 
@@ -76,7 +76,7 @@ def present() -> list[Card]:
 
 
 def notices() -> list[str]:
-    """Return a notice if something would keep a run from being one on real cards."""
+    """Return a notice if the engines would not compute on real cards."""
     compute, device = os.environ.get("FLEX_COMPUTE"), os.environ.get("FLEX_DEVICE")
     needed = "Real hardware needs FLEX_COMPUTE=SENTIENT, and FLEX_DEVICE=PF or VF."
     if files := [card.device for card in present() if not card.device.is_char_device()]:

@@ -11,11 +11,12 @@ from vllm_spyre_tests._base.packages import installed_version
 
 _GROUP = "vllm.platform_plugins"
 _OPTIONAL_LIBRARIES = {"vllm": ["zentorch"], "spyre-inference": ["torch-spyre"]}
+"""These count as under a distribution if installed, whether or not it requires them."""
 _CARDS_COMPILER = "torch-sendnn"  # it compiles for Spyre cards
 
 
 def installed() -> list[tuple[str, importlib.metadata.EntryPoint]]:
-    """Return each platform plugin's entry point, after the name of its distribution."""
+    """Return the distribution's name and the entry point of each platform plugin."""
     points = importlib.metadata.entry_points(group=_GROUP)
     return [(point.dist.name if point.dist else point.name, point) for point in points]
 

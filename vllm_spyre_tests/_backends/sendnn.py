@@ -47,8 +47,8 @@ class Sendnn(Spyre):
 
     def environment(self, setup: EngineSetup) -> Mapping[str, str]:
         variables = dict(super().environment(setup))
-        # In vllm-spyre, this variable overrules the chunk (`max_num_batched_tokens`). Without the
-        # variable, it gives Granite on 4 cards chunks of 1,024.
+        # In vllm-spyre, VLLM_DT_CHUNK_LEN overrules the chunk (`max_num_batched_tokens`). If it is
+        # unset, the plugin gives Granite on 4 cards chunks of 1,024.
         overruled = "VLLM_DT_CHUNK_LEN" in os.environ or setup.tensor_parallel == 4
         if (
             self.legacy  # the plugin is vllm-spyre 1.x
@@ -70,7 +70,8 @@ class Sendnn(Spyre):
     def promises(self) -> Sequence[Promise]:
         """Return the models and sizes that the plugin lists as supported, for the kit to try."""
         strict = {f"{self._prefix}REQUIRE_KNOWN_CONFIG": "1"}
-        return supported.promises(self, self._listing, strict) if self._listing else ()
+        model_list_file = self._listing
+        return supported.promises(self, model_list_file, strict) if model_list_file else ()
 
     def precision(self, setup: EngineSetup) -> Precision:
         return "dlfloat16"  # the card's 16-bit format, with 9 fraction bits

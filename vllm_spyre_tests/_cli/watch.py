@@ -32,16 +32,18 @@ def watch(session: Session, run_tests: Callable[[], int]) -> int:
     folders = list(filter(None, map(package_folder, plugins)))
     if not folders:
         raise UsageError("--watch found no plugin to watch. See `vllm-spyre-tests doctor`")
-    importlib.import_module("pytest")
-    with tempfile.TemporaryDirectory(prefix="vllm-tests-", ignore_cleanup_errors=True) as lists:
-        os.environ[sources.VARIABLE] = lists
+    importlib.import_module("pytest")  # once, for all the forks
+    with tempfile.TemporaryDirectory(
+        prefix="vllm-tests-", ignore_cleanup_errors=True
+    ) as lists_folder:
+        os.environ[sources.VARIABLE] = lists_folder
         launcher_files: dict[str, Stamp] = {}
         while True:
             plugin_files = _snapshot(folders)
             session.start_services(session.specs)
             status = in_a_fork(run_tests)
-            launcher_files |= sources.take(Path(lists, sources.LAUNCHER_LIST))
-            loaded = sources.take(Path(lists, sources.ENGINE_LIST)) | launcher_files
+            launcher_files |= sources.take(Path(lists_folder, sources.LAUNCHER_LIST))
+            loaded = sources.take(Path(lists_folder, sources.ENGINE_LIST)) | launcher_files
             loaded = {path: stamp for path, stamp in loaded.items() if stamp_of(path)}
             places = f"{', '.join(map(str, folders))} and {len(loaded)} imported files"
             log.info(f"exit code {status}; watching {places} (Ctrl-C ends this)")
@@ -51,7 +53,7 @@ def watch(session: Session, run_tests: Callable[[], int]) -> int:
             except KeyboardInterrupt:
                 return status
             log.info(f"changed: {', '.join(sorted(Path(path).name for path in changed))}")
-            for path in changed:  # Python trusts bytecode of the same size and second
+            for path in changed:  # a .pyc misses an edit of equal size within one second
                 with contextlib.suppress(OSError):
                     Path(importlib.util.cache_from_source(path)).unlink()
             engine_files = {
@@ -71,7 +73,7 @@ def _changes(
 
 
 def _snapshot(folders: Sequence[Path]) -> dict[str, Stamp]:
-    """Map each source or data file to its stamp, which changes when the file is edited."""
+    """Map each source or data file to its modification time and size."""
     paths = (path for folder in folders for path in folder.rglob("[!.]*"))
     names = (str(path) for path in paths if path.suffix in (".py", ".yaml", ".json"))
     return {name: stamp for name in names if (stamp := stamp_of(name))}
@@ -82,7 +84,7 @@ def in_a_fork(run_tests: Callable[[], int]) -> int:
     parent = os.getpid()
     if pid := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    status = 3
+    status = 3  # pytest's exit code for an internal error
     try:
         when_orphaned(parent, lambda: os._exit(1))
         status = int(run_tests())

@@ -23,13 +23,13 @@ class UserAllowances:
         for settings in self._settings_for(recording):
             if noise := settings.tolerance.noise:
                 claims = claims.but(tolerance=claims.tolerance.but(noise=noise))
-            if claims.may_refuse is not None:
+            if claims.may_refuse is not None:  # None already allows any deliberate refusal
                 claims = claims.but(may_refuse=sorted({*claims.may_refuse, *settings.may_refuse}))
             claims = claims.but(unreadable=sorted({*claims.unreadable, *settings.unreadable}))
         return recording.model_copy(update={"claims": claims})
 
     def _settings_for(self, recording: Recording) -> list[ModelSettings]:
-        """Return the settings that apply to the recording's model. The later ones win."""
+        """Return the user's settings for the hardware, then for the model. The later ones win."""
         content, model = self._user.content, recording.planned_model or recording.model
         section = content.hardware.get(recording.section, Hardware())
         entries = [*(content.models or ()), *section.add, *section.replace.values()]

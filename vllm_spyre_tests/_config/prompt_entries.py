@@ -8,6 +8,7 @@ from vllm_spyre_tests._base.errors import UsageError
 NAMES = ("prompt", "text", "question", "instruction", "input", "messages", "conversations")
 """A key or a column with one of these names holds the prompt."""
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant"}
+"""This maps the speakers of ShareGPT's format, which has `from` and `value`, to OpenAI's roles."""
 
 
 class Conversation(str):
@@ -44,7 +45,7 @@ def prompts_of(entry: Any, where: str) -> list[str]:
     """Return the prompts in one entry. A request to the completions endpoint may hold several."""
     if isinstance(entry, dict):
         if "prompt" not in entry and isinstance(entry.get("body"), dict):
-            entry = entry["body"]
+            entry = entry["body"]  # an OpenAI batch request
         entry = entry[name_among(entry, where)]
     if isinstance(entry, list) and all(map(is_message, entry)):
         return [_conversation(entry, where)]

@@ -23,7 +23,7 @@ def beams(evidence: Evidence) -> Result | None:
 
     Their text is not judged.
     """
-    # This check trusts the engine's logprobs. Another compares those with Hugging Face's.
+    # This check trusts the engine's logprobs. Another check compares those with Hugging Face's.
     result = Result()
     searched = (answer for answer in evidence.answers if answer.request.beam_search)
     for _, group in itertools.groupby(searched, lambda answer: answer.output.request):
@@ -35,8 +35,8 @@ def beams(evidence: Evidence) -> Result | None:
 
 
 def _flaws(answers: list[Answer], eos: Sequence[int]) -> Iterator[tuple[Output, str, int | None]]:
-    """Yield what is wrong with the beams of one request. vLLM leaves a last EOS out of a beam's
-    length, so the rank of such a beam is not held against it.
+    """Yield what is wrong with the beams of one request. A beam that ends in EOS may come after a
+    less likely one, since vLLM ranks by logprob over length and leaves that EOS out of the length.
     """
     outputs, width = [answer.output for answer in answers], answers[0].request.n
     scores = _candidate_scores(outputs)
@@ -79,7 +79,7 @@ class BeamSearch(Feature):
     def run_offline(
         self, llm: Any, requests: Sequence[Request], heartbeat: Callable[[], None]
     ) -> list[Output] | None:
-        """Run beam searches. Requests with the same phase, width and length share one call."""
+        """Run beam searches, in one call for each `phase` (request group), width and length."""
         if not requests[0].beam_search:
             return None
         from vllm.sampling_params import BeamSearchParams

@@ -1,4 +1,4 @@
-"""Every module of the plugin must import, unless it is for another vLLM or for a device."""
+"""Every plugin module must import, unless it is for another vLLM or needs a missing library."""
 
 import ast
 import importlib
@@ -13,7 +13,7 @@ from vllm_spyre_tests._records.findings import Finding, Inspection
 def import_every_module(plugin: Plugin) -> tuple[Inspection, set[str]]:
     """Return a record of the failed imports, and the modules that are for another version of vLLM.
 
-    Such a module fails to import, and the plugin imports it only under a `try` or a version check.
+    Those fail to import, and the plugin imports them only under a `try` or a version check.
     """
     findings, notes, for_another_vllm = dict[str, Finding](), [], set[str]()
     guarded = _imported_only_under_guards(plugin)
@@ -22,6 +22,7 @@ def import_every_module(plugin: Plugin) -> tuple[Inspection, set[str]]:
             importlib.import_module(name)
         except (Exception, SystemExit) as error:
             words = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+            # Any error but a missing module is treated as a mismatch with vLLM.
             package = (error.name or "") if isinstance(error, ModuleNotFoundError) else "vllm"
             if any(f"{name}.".startswith(f"{other}.") for other in guarded):
                 for_another_vllm.add(name)
@@ -48,6 +49,7 @@ def _last_line_in(folder: Path, error: BaseException) -> str | None:
 
 
 def _imported_only_under_guards(plugin: Plugin) -> set[str]:
+    """Return the submodules that the plugin imports only under a `try` or a check of vLLM."""
     guarded, plain = set[str](), set[str]()
     for source in plugin.sources.values():
         for alias in (node for node in source.nodes if isinstance(node, ast.alias)):

@@ -78,6 +78,7 @@ class RequestContext:
     request: SimpleNamespace
     engine: SimpleNamespace
     used: frozenset[str]
+    """`_records/conditions.py` describes this and the other facts."""
     role: str = "scenario"
     others: Callable[[], list[SimpleNamespace]]
     earlier: Callable[[], list[SimpleNamespace]]
@@ -159,18 +160,19 @@ class History:
 
     def moment(self, transcript: Transcript, output: Output, position: int) -> Moment:
         """Return the facts at one token. Over HTTP there are no steps, so the worst is assumed."""
-        company, step = self.context_of(transcript, output), output.step_of(position)
+        context, step = self.context_of(transcript, output), output.step_of(position)
         if step is None:
-            return company.at_worst(position)
-        first = output.token_steps.index(step)
+            return context.at_worst(position)
+        first = output.token_steps.index(step)  # with speculation, a step gives several tokens
+        # This is the last earlier step that gave a token, or else the one before the prefill.
         since = output.token_steps[first - 1] if first else min((*output.prefill_steps, step)) - 1
-        phase = self._phases[id(transcript), company.request.phase]
+        phase = self._phases[id(transcript), context.request.phase]
 
         def others_where(test: Callable[[Output], bool]) -> Callable[[], list[SimpleNamespace]]:
-            return lambda: [v for o, v in phase if v is not company.request and test(o)]
+            return lambda: [v for o, v in phase if v is not context.request and test(o)]
 
         own_steps = {step} if position else {step, *output.prefill_steps}
-        return company.at(
+        return context.at(
             position,
             batch=others_where(
                 lambda o: not own_steps.isdisjoint((*o.token_steps, *o.prefill_steps))
@@ -197,6 +199,7 @@ def outputs_of(transcript: Transcript) -> list[Output]:
 
 
 def _first_step(output: Output) -> float:
+    """Return the step of the first token, or NaN, for which every comparison is false."""
     return output.token_steps[0] if output.token_steps else math.nan
 
 

@@ -2,7 +2,7 @@
 
 Declare a check in your backend's module, or in a module that your package names under the entry
 point `vllm_spyre_tests.checks`. A test's stored run lists the added checks that apply to it. The
-command `judge` runs them where that package is installed, and elsewhere calls the test
+command `judge` runs them where their package is installed, and elsewhere calls the test
 inconclusive. A check in a `conftest.py` works for the live run alone, and a known failure cannot
 name its codes. A check that raises, or gives a code that it did not declare, fails the test.
 
@@ -27,7 +27,9 @@ _KIT = __name__.partition(".")[0]
 
 
 def built_in(features: Sequence[JudgeHooks]) -> dict[str, Declared]:
-    """Return the kit's checks, with causes before effects: `shape` first, and then by area."""
+    """Return the kit's checks, with causes before effects: `shape` (are the outputs well formed?)
+    first, and then by the part of the engine (`area`) that each points at.
+    """
     names = [
         *_core_checks(),
         *(function.__name__ for feature in features for function in feature.checks),

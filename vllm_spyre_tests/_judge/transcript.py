@@ -48,6 +48,7 @@ _RECHECKS = ((0.6, 4), (0.66, 12))
 _SMALL_MODEL_RECHECKS = ((0.6, 4), (0.66, 64))
 """Twelve passes can misjudge a token's noise by a sixth, so a small model gets more."""
 _DRIFT_RECHECKS = ((0.6, 2),)
+"""In float32, the passes measure how far the rotary angles drift along the context."""
 _SMALL_MODEL_BYTES = 40_000_000
 _CALIBRATION_PASSES = 2
 _UNREPORTED_FACTOR = 1.5
@@ -85,7 +86,7 @@ class Judge:
         features: Sequence[JudgeHooks],
         pool: ErrorPool | None = None,
     ) -> None:
-        """The tests of one engine share a `pool`, in which `directions.py` gathers their errors."""
+        """`pool` gathers the logprob errors of all the tests of one engine, for `directions.py`."""
         self.pool = pool or ErrorPool()
         self._claims, self._reference, self.features = claims, reference, features
         self._calibration: Transcript | None = None
@@ -128,7 +129,7 @@ class Judge:
         return Directions(self.pool, self._reference, self._claims.computes_in, self.limits)
 
     def samples(self, transcripts: Iterable[Transcript]) -> Iterator[Sample]:
-        """Yield the errors of the transcripts' outputs, to see if one part acts as if scaled."""
+        """Yield the errors of the transcripts' outputs, to test if a model part is mis-scaled."""
         for answer in (
             a for transcript in transcripts for a in self._answers(transcript, self.limits)
         ):
@@ -196,12 +197,13 @@ class Judge:
         ]
 
     def _rechecks(self) -> Sequence[tuple[float, int]]:
+        # Limits are `relative` to the measured noise in 16 bits, and grow `by_length` in float32.
         if not self.limits.relative:
             return _DRIFT_RECHECKS if self.limits.by_length else ()
         return _SMALL_MODEL_RECHECKS if self._reference.size < _SMALL_MODEL_BYTES else _RECHECKS
 
     def _noise_ratio(self) -> float | None:
-        """Return the engine's errors on the calibration, over the format's on the same tokens.
+        """Return the engine's errors on the calibration, over those of the rounding passes.
 
         Text and images are measured apart, and the noisier counts.
         """
@@ -214,7 +216,8 @@ class Judge:
     def _ratio_of(self, answers: Sequence[Answer]) -> float | None:
         """Return the noise ratio of these answers.
 
-        With experts it is the median, since one changed route, on either side, outweighs the rest.
+        For a mixture of experts it is the median, since one token that the engine or the reference
+        routes to another expert would outweigh the rest.
         """
         engine_errors = [
             errors.spread(a, a.steps[0]) if a.steps else vector.error(a) for a in answers
@@ -223,7 +226,8 @@ class Judge:
         format_errors = [entry.spread for entry in rounding]
         if not (sum(format_errors) > 0 and math.isfinite(sum(engine_errors))):
             return None
-        if rounding[0].across_ties and all(format_errors):
+        has_experts = rounding[0].across_ties is not None
+        if has_experts and all(format_errors):
             return statistics.median(
                 a / b for a, b in zip(engine_errors, format_errors, strict=True)
             )
@@ -231,6 +235,7 @@ class Judge:
 
     @functools.cached_property
     def _typical(self) -> Rounding:
+        """The median token's rounding error: `spread` of the logprobs, `shift` of the logsumexp."""
         measured = self._reference.typical_rounding(self._claims.computes_in)
         return Rounding(spread=measured.spread or 1e-30, shift=measured.shift)
 
@@ -241,8 +246,8 @@ class Judge:
     def _drift_factors(self, request: Request, output: Output, passes: int) -> list[float]:
         """Return by how much the drift of the rotary angles widens each token's float32 limit.
 
-        The output's worst drift is taken to be that at its end. An angle's error grows with its
-        position.
+        The output's worst drift is taken to be that at its end, and is scaled down linearly for
+        earlier tokens, since an angle's error is proportional to its position.
         """
         start, end = len(request.prompt), len(request.prompt) + len(output.tokens)
         if end <= DRIFT_FROM_LENGTH:
@@ -299,8 +304,8 @@ class Judge:
     def _undeclared(self, request: Request, output: Output) -> Answer:
         """Return the answer to a request for weights (LoRA) that the backend does not declare.
 
-        It is compared with the base model if the engine ignored those weights, and otherwise with
-        nothing.
+        It is compared with the base model if most tokens match it, which means that the engine
+        ignored those weights. Otherwise it is compared with nothing.
         """
         plain = request.without(*undeclared_weights(request, self._claims))
         (base,) = self._compared([(plain, output)], self.limits)
@@ -364,17 +369,17 @@ class Judge:
 def _has_plain_drafts(request: Request) -> bool:
     """Return whether the reference can predict the request's speculative drafts.
 
-    An engine may draw a sampled request's drafts, and cut them by a grammar.
+    An engine may sample the drafts of a request with a temperature, or cut them short by a grammar.
     """
     changes_the_model = request.given(Trait.WEIGHTS)
     return not (request.temperature or request.constraint or changes_the_model or request.images)
 
 
-def _unclear(results: Sequence[Result], clear: float) -> _Outputs:
-    """Return the outputs whose own noise could change one of these results."""
+def _unclear(results: Sequence[Result], max_share: float) -> _Outputs:
+    """Return the outputs to recheck: those with a finding, or an error over `max_share`."""
     unclear: _Outputs = set()
     for result in results:
-        unclear |= {key for key, share in result.shares.items() if share > clear}
+        unclear |= {key for key, share in result.shares.items() if share > max_share}
         unclear |= {None if f.request is None else (f.request, f.sample) for f in result.findings}
     return unclear
 
@@ -450,6 +455,7 @@ def _trace(evidence: Evidence, answer: Answer) -> Trace:
     for step, choice in zip(answer.steps, choices(evidence, answer), strict=True):
         pick = choice.pick if answer.request.changes_logits else step.expected.top(1)[0]
         lead = step.expected.logprobs[pick] - step.expected.logprobs[step.token]
+        # Each of the two logprobs may be off by `bound`, so a smaller lead is a tie.
         if not choice.allowed or (not answer.request.changes_logits and lead > 2 * step.bound):
             text += evidence.decode([pick])
             break

@@ -34,7 +34,7 @@ def _loaded_files(folder: Path, weights: bool) -> list[Path]:
     """
     paths = [*contents.defining_files(folder), *contents.processor_files(folder)]
     if (folder / "tokenizer.json").exists():
-        paths = [
+        paths = [  # without the likes of tokenizer.model and merges.txt
             path
             for path in paths
             if path.suffix == ".json" or path.parent != folder or "template" in path.name
@@ -73,7 +73,7 @@ def _open(path: Path, start: bytes) -> None:
         zipfile.ZipFile(path).close()
     elif (
         path.suffix == ".model" and importlib.util.find_spec("sentencepiece") and start[:1] == b"\n"
-    ):
+    ):  # a SentencePiece model is a protobuf, whose first tag is the byte 0x0A
         importlib.import_module("sentencepiece").SentencePieceProcessor(model_file=str(path))
     elif not start and path.suffix != ".py":
         raise ValueError("it is empty")

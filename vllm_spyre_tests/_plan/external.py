@@ -16,7 +16,7 @@ _ASSUMED_CAPABILITIES = {
     *(Capability.STRUCTURED_OUTPUT, Capability.POOLING, Capability.ENCODER_DECODER),
     *(Capability.QUANTIZED, Capability.PREEMPTION),
 }
-"""The server is taken to have these if `--backend` has them. The rest depend on its start."""
+"""The server is taken to have these if `--backend` has them. Others need server flags."""
 
 
 class ExternalServer(EngineSpec):
@@ -46,7 +46,7 @@ class ExternalServer(EngineSpec):
 
     @property
     def declined(self) -> Mapping[str, State]:
-        """The features that the installed platform refused or ignored may work on this server."""
+        """This is empty, since what the installed platform refused or ignored may work here."""
         return {}
 
     @property

@@ -27,7 +27,7 @@ def describe(tests: Iterable[tuple[Test, Target]]) -> Iterator[str]:
 
 
 def untested_switches(tests: Iterable[tuple[Test, Target]]) -> Iterator[str]:
-    """Yield a notice of the plugin's environment variables that no planned engine sets."""
+    """Yield a notice of the plugin's switches (environment variables) that no engine sets."""
     specs = engines_among({spec for test, spec in tests if spec.starts})
     variables = {name for spec in specs for name in variables_of(spec.backend.plugin)}
     if names := sorted(variables.difference(*(spec.environment for spec in specs))):
@@ -40,13 +40,14 @@ def unmatched_patterns(settings: Settings, collected: Sequence[Test], suite: Pat
     `collected` has the tests before any were deselected. A pattern gets no notice if it names a
     test that is in the suite's source and was not collected.
     """
-    if not settings.known_failures.own:
+    if not (users_entries := settings.known_failures.own):
         return
     names = {test.name for test in collected}
     sources = "".join(path.read_text("utf-8") for path in suite.glob("test_*.py"))
+    # A test that `takes_input` runs the user's prompts or scenarios, so its cases vary by run.
     seen = {test.name.partition("[")[0] for test in collected if not test.takes_input}
     unseen = set(re.findall(r"def (test_\w+)", sources)) - seen
-    for known in settings.known_failures.own:
+    for known in users_entries:
         for pattern in (*known.tests, *known.sometimes):
             if any(matches(pattern, name) for name in names):
                 continue

@@ -47,7 +47,7 @@ _NOT_GIVEN_TO_A_BARE_ENGINE = {
     *("num_gpu_blocks_override", "dtype", "enable_chunked_prefill", "enable_prefix_caching"),
 }
 _MAX_LOGPROBS = 300
-"""This covers a tiny model's vocabulary, so a 16-bit sampler is judged by the engine's own logprobs."""
+"""A 16-bit engine can then report a tiny model's whole vocabulary, to judge its sampler by."""
 _CAPABILITY_BY_MODEL_KIND = {
     "embedding": Capability.POOLING,
     "scoring": Capability.POOLING,
@@ -127,7 +127,7 @@ class EngineSpec(Target):
     why_options_fail: str | None = None
     """This says why the backend or the model cannot give an engine with those options."""
     variables_digest: str = ""
-    """This stands for the environment variables that a running test has changed."""
+    """This is a hash of the environment variables that a running test has changed."""
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -191,7 +191,7 @@ class EngineSpec(Target):
 
     @property
     def in_last_mode(self) -> bool:
-        """True if the engine's mode builds on all the other planned modes, as prefix mode does."""
+        """True for the last planned mode, which builds on the others, as prefix does on chunked."""
         return self.setup.mode is self.axes.modes[-1]
 
     @property
@@ -209,13 +209,13 @@ class EngineSpec(Target):
         """True if the engine may run in another mode than the planned one.
 
         The sweep, which is one short test of each architecture, needs that, since vLLM has no
-        chunked prefill or no prefix cache for some of them.
+        chunked prefill or no prefix cache for some architectures.
         """
         return self.model.tests == "sweep" and self.backend.fits_itself and not self.settings.modes
 
     @property
     def is_optional_for_the_vendor(self) -> bool:
-        """True if only the kit has asked a vendor's platform for this engine, so it may refuse.
+        """True if a vendor's platform may refuse this engine, since the user did not ask for it.
 
         A bare start is not optional, since that is how users start an engine.
         """
@@ -228,6 +228,9 @@ class EngineSpec(Target):
 
     @property
     def _setup_and_model(self) -> tuple[EngineSetup, str]:
+        """A known failure's `where` is matched against these. In a generated `tiny-TYPE` model's
+        name, `_` and `-` are the same.
+        """
         name = self.planned.model.id
         is_made_by_type = locate.type_of(name, self.settings.model_dir)
         return self.planned.setup, name.replace("_", "-") if is_made_by_type else name
@@ -276,7 +279,7 @@ class EngineSpec(Target):
 
     @property
     def support(self) -> Support:
-        """The backend and the configuration claim this of features and architectures."""
+        """The features and architectures that the backend and the user claim to support."""
         return self.settings.claims(self.backend)
 
     @property
@@ -310,10 +313,7 @@ class EngineSpec(Target):
 
     @property
     def logprobs(self) -> int:
-        """A plain request should ask for this many logprobs.
-
-        In 16 bits, more show smaller faults.
-        """
+        """A plain request asks for this many. In 16 bits, more logprobs reveal smaller faults."""
         return 5 if self.precision == "float32" else TOP
 
     @property
@@ -424,10 +424,7 @@ class EngineSpec(Target):
         return self.settings.timeouts.step or self.backend.step_timeout
 
     def setup_that_ran(self, facts: EngineFacts) -> EngineSetup:
-        """Return the setup with what the engine chose for itself.
-
-        A size that the user gave stays.
-        """
+        """Return the setup with the sizes that the engine chose, except those the user gave."""
         backend, setup = self.backend, self.setup
         if setup.bare:
             return backend.setup_that_ran(setup, facts)

@@ -1,7 +1,7 @@
 """You can use pdb in an engine's process, from the terminal of the run that started it.
 
 An engine has no terminal of its own, and its workers have no standard input. So the debugger opens
-your terminal by its path. While it prompts it holds a lock, which tells the run to keep waiting.
+your terminal by its path. While it prompts it holds a lock, so that the run does not time out.
 
 `-s` shows the plugin's prints as they happen. `breakpoint()` and `pdb.set_trace()` stop in the
 plugin, also in a server's engine and in tensor-parallel workers, which take turns. In a process
@@ -102,7 +102,7 @@ def _terminal() -> Terminal:
 
 
 class _WorkerExceptions(logging.Handler):
-    """Debugs exceptions as they are logged, because vLLM's processes pass on only their text."""
+    """Debugs a forked worker's exception as it is logged, since vLLM passes on only its text."""
 
     def __init__(self, level: int) -> None:
         super().__init__(level)

@@ -16,18 +16,18 @@ names:
   test, `calibration` for those that measure noise, and `probe` for the plain ones after a test. It
   is `workload` while random requests are being chosen.
 - `engine` has `slots` (`max_num_seqs`), `context` (`max_model_len`), `block`, `chunk`
-  (`max_num_batched_tokens`), `pool` (KV cache blocks), `window`, `adapter_slots` (`max_loras`),
-  `speculates`, `multimodal` and `model_runner_v2`.
+  (`max_num_batched_tokens`), `pool` (KV cache blocks), `window` (of sliding attention),
+  `adapter_slots` (`max_loras`), `speculates`, `multimodal` and `model_runner_v2`.
 
 A request has the fields of `Request`, with `images` as a count. It also has its `index`, the
 `tokens` that it got, its `cached_tokens`, the number of `chunks` that its prompt took, the `blocks`
 that it needs in full, and the names of the fields that it sets as `given`.
 
-A wrongly picked token is covered if `when` holds at that token. A wrong logprob stays in the KV
-cache, so it is covered if `when` has held at any token up to it. For a crash, and over HTTP, the
-steps are not known, and every neighbour counts as having joined, run and left. Random workloads
-keep out of each `when` in the same cautious way: a request that could meet one runs alone, or loses
-the fields that the expression names.
+A wrongly picked token is excused if `when` holds at that token. The cause of a wrong logprob stays
+in the KV cache, so it is excused if `when` has held at any token up to it. For a crash, and over
+HTTP, the steps are not known, and all `others` count as having joined, run and left. Random
+workloads assume that too: a request for which a `when` could hold runs alone, or loses the fields
+that the expression names.
 """
 
 import ast

@@ -5,11 +5,11 @@ shows them as the failures that they are. A fault with two behaviours gets two e
 `id`. The summary has a notice for a pattern that matches no test, and for a plugin, hardware or
 model that the kit does not find.
 
-The engine is restarted after a test whose entry is a leak (a fault that spoils later requests), a
-crash or a hang, so that what the fault leaves behind reaches no other test. After any other entry,
-or one that is for every test and is no leak, the engine is checked with a few plain requests (the
-probe) and kept. On hardware where a start is costly the engine is also kept, and a test whose known
-failure is a leak, a crash or a hang is skipped, unless `--runxfail` is given.
+The engine is restarted after a test whose entry is a leak (a fault that makes later requests go
+wrong), a crash or a hang. After any other entry, and after a crash or hang entry whose test pattern
+is `*`, the engine is checked with a few plain requests (the probe) and kept. On hardware where a
+start is costly the engine is also kept, and a test whose known failure is a leak, a crash or a hang
+is skipped, unless `--runxfail` is given.
 
 An entry in format 1, with `plugin` and `findings` at its top, is translated as it is read. Its
 `message` and `symptom` still match the kit's own wording, which may change, so rewrite them as
@@ -62,12 +62,12 @@ class Where(Record):
     """The distribution at fault: the plugin, vLLM, or a library under them."""
     versions: str = ""
     """The versions that have the fault. A later release does not inherit the entry, so a fault that
-    is fixed and then returns fails. The failure says that it was known before, and has the line
-    with `carried_failures` that applies the entry again.
+    is fixed and then returns fails. The failure says that it was known before, and shows the
+    `carried_failures` line to add to your configuration to apply the entry again.
 
     A pin with `==` also covers the development builds that follow that release, such as
-    `2.6.4.dev3`, and the `0.1.dev1` of a clone without tags. That needs an entry of the same id with
-    `tests` or `shown_by`, so that a fix cannot pass until the entry is retired.
+    `2.6.4.dev3`, and the `0.1.dev1` of a clone without tags. It does so only if an entry of this id
+    has `tests` or `shown_by`, since those tests notice when a build has fixed the fault.
     """
     hardware: tuple[str, ...] = ()
     backends: tuple[str, ...] = ()
@@ -92,7 +92,7 @@ class Where(Record):
     def is_followed_by(self, version: str) -> bool:
         """Say whether `version` is a development build on top of the pinned release.
 
-        A clone without tags calls itself 0.1.dev1, and is taken to be one too.
+        Any development build below 0.2 counts too, since a clone without tags is 0.1.dev1.
         """
         pins = [part.version for part in SpecifierSet(self.versions) if part.operator == "=="]
         try:
@@ -132,8 +132,8 @@ class Shows(Record):
     always: bool = False
     """If true, every other token of that output must fit `as_if` too, wherever `when` holds."""
     from_logprobs: bool = False
-    """If true, a wrong pick must come with or after a wrong logprob, unless the output has no
-    logprobs to tell by.
+    """If true, a wrong token must come with or after a wrong logprob, unless the output has no
+    logprobs.
     """
     config: dict[str, Constant] = {}
     """The engine is right for a model that has these values in its `config.json`. This key goes

@@ -28,7 +28,7 @@ Requests = Annotated[
 
 
 class Scenario(Record):
-    """A scenario file. The optional fields say where `replay` runs it unless told otherwise."""
+    """A scenario file. The optional fields choose the engine that `replay` uses by default."""
 
     format: int = FORMAT
     requests: Annotated[Requests, Field(min_length=1)]
@@ -53,7 +53,7 @@ class Scenario(Record):
 
 
 def one_after_another(scenarios: Iterable[Sequence[Request]]) -> list[Request]:
-    """Join these scenarios into one, in which each starts when the one before has ended."""
+    """Join these scenarios by renumbering their phases, so that each starts after the last ends."""
     joined: list[Request] = []
     for scenario in scenarios:
         first = 1 + max((request.phase for request in joined), default=-1)

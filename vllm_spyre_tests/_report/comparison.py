@@ -17,9 +17,10 @@ DIRECTIONS: tuple[Direction, ...] = ("worse", "changed", "better")
 ASPECTS = ("outcome", "tokens", "error", "schedule")
 _PASSING = ("passed", "fixed")
 _JUDGED = (*_PASSING, "known failure", "failed")
+"""A test that only had to answer, as with dummy weights, has the state "not compared" instead."""
 _NOTICEABLE, _LARGE = 0.01, 0.1
-"""An error's change is noticeable or large above these shares of its limit. Another number of
-threads moves an error by less than the first.
+"""An error's change is noticeable or large above these shares of its limit. A change in the
+number of CPU threads stays below `_NOTICEABLE`.
 """
 
 
@@ -38,12 +39,14 @@ class Comparison:
 
     def __init__(self, before: StoredRun, after: StoredRun) -> None:
         self.before, self.after = before, after
-        names = [name for name in {**before.tests, **after.tests} if name not in after.left]
+        not_reached = after.left
+        names = [name for name in {**before.tests, **after.tests} if name not in not_reached]
         found = (c for n in names for c in _changes(n, before.tests.get(n), after.tests.get(n)))
         self.changes = sorted(
             found, key=lambda c: (DIRECTIONS.index(c.direction), ASPECTS.index(c.aspect))
         )
         self.gaps = [*before.gaps, *after.gaps]
+        """These are the reasons why either run is incomplete."""
         self._pairs = [
             (before.tests[name], new)
             for name, new in after.tests.items()
@@ -92,7 +95,10 @@ def _changes(name: str, old: StoredTest | None, new: StoredTest | None) -> Itera
         aspects["tokens"] = (
             ("changed", "it ran other requests") if not old.has_unseeded_draws else None
         )
-    yield from (Change(diff[0], aspect, name, diff[1]) for aspect, diff in aspects.items() if diff)
+    for aspect, difference in aspects.items():
+        if difference:
+            direction, text = difference
+            yield Change(direction, aspect, name, text)
 
 
 _Difference = tuple[Direction, str] | None

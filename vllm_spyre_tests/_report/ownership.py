@@ -16,11 +16,11 @@ MANIFEST, TRANSCRIPTS = "run.json", "transcripts"
 LOGS, COMPARISON, REPRO = "engine-logs", "compare.html", "repro"
 REPORTS = ("report.json", "report.html", "support.json", "support.md")
 
-_ENGINE = r".+-(static|continuous|chunked|prefix|external)-.+"
+_ENGINE_ID = r".+-(static|continuous|chunked|prefix|external)-.+"  # backend-mode-model
 _SCENARIO_OR_SCRIPT = rb'\{"format": \d+, "requests"|"""Reproduces a fault'
 _FILE_PATTERNS = {
     REPRO: (r"\w*-[0-9a-f]{8}\.(json|py)", _SCENARIO_OR_SCRIPT),
-    LOGS: (rf"{_ENGINE}\.\d+\.log", rb"===== starting "),
+    LOGS: (rf"{_ENGINE_ID}\.\d+\.log", rb"===== starting "),
 }
 """For each subfolder, these patterns match the names of the kit's files and their first bytes."""
 _TRANSCRIPT = re.compile(rb'\{"format": \d+, "id": ')
@@ -61,7 +61,7 @@ def set_earlier_run_aside(folder: Path, inputs: Collection[Path] = ()) -> None:
 
 
 def _written_by_us(folder: Path) -> Iterator[Path]:
-    """Yield the kit's files. The reports come first, so no kill leaves them without their run."""
+    """Yield the kit's files, reports first: a move that is cut short then leaves none stale."""
     yield from filter(_is_ours, (folder / name for name in (*REPORTS, COMPARISON, MANIFEST)))
     for path in transcripts_in(folder):
         if not (_TRANSCRIPT.match(_first_bytes(path)) or _loads(Recording, path)):
@@ -72,7 +72,7 @@ def _written_by_us(folder: Path) -> Iterator[Path]:
             if re.fullmatch(pattern, path.name) and re.match(start, _first_bytes(path)):
                 yield path
                 if name == REPRO and path.suffix == ".py" and path.with_suffix("").is_dir():
-                    yield path.with_suffix("")
+                    yield path.with_suffix("")  # the folder of the script's models
 
 
 def _is_ours(path: Path) -> bool:

@@ -65,7 +65,7 @@ class Engines:
 
     def run(self, spec: EngineSpec, requests: Sequence[Request]) -> Transcript:
         """Run a scenario. A failed start or a crash comes back as the transcript's `crash`."""
-        # Timing the steps needs a fresh engine, since a compilation comes only once.
+        # "work" times the steps. A used engine would hide compilations, which happen only once.
         if requests[0].measure == "work" and self.history:
             self.stop()
         try:
@@ -81,6 +81,7 @@ class Engines:
         self.history.append(requests)
         if crash := transcript.crash:
             self.stop()
+            # Mask secrets in the cause, and in `words`, the engine's own error text.
             words = crash.words and hidden(crash.words)
             transcript = transcript.but(crash=crash.but(cause=hidden(crash.cause), words=words))
         return transcript
@@ -108,7 +109,7 @@ class Engines:
             started.resources.close()
 
     def abandon(self) -> None:
-        """Drop the engine without waiting for its `stop_timeout`. Its launcher process ends it."""
+        """Drop the engine without waiting for it to stop. The process that launched it ends it."""
         self.running = None
         self.logs.release()
 
@@ -121,7 +122,7 @@ class Engines:
             try:
                 engine = self.starter.start(spec, resources)
             except (StartFailed, EngineRefused) as failure:
-                if not isinstance(failure.__cause__, DevicesBusy):
+                if not isinstance(failure.__cause__, DevicesBusy):  # devices may free up later
                     self._failed_starts[spec] = failure
                 raise
             started = Started(spec=spec, engine=engine, resources=resources.pop_all())

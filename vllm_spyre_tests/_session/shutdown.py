@@ -1,4 +1,4 @@
-"""The kit ends an engine as its users do, then reads its status, leftover processes and log."""
+"""The kit ends an engine as its users do, then reads its exit code, leftover processes and log."""
 
 import signal
 
@@ -34,6 +34,7 @@ def inspect_shutdown(engines: Engines, spec: EngineSpec) -> list[Inspection]:
         text = f"the engine did not shut down in {spec.step_timeout:g} s"
         findings.append(Finding(code="shutdown.hang", message=text))
     elif child.status not in (0, *(_SIGTERM_STATUSES if spec.server else ())):
+        # The log is popped, so that its traceback is not reported a second time below.
         words = next(iter(tracebacks(parts.pop("shutdown"))), "")
         text = f"as it shut down, the engine {ending}" + (f": {words}" if words else "")
         findings.append(Finding(code="shutdown.status", message=text, words=words))

@@ -29,6 +29,7 @@ def repro_of(recorder: EngineRecorder, recording: Recording, failure: Judgement)
     scenario = scenario.but(
         note=first.message.partition("\n")[0], fails_with=recording.failed_with or first.kind
     )
+    # Only an offline engine reports `bounds`, the limits of its scheduler.
     ran_offline = not recorder.spec.server or failure.transcript.bounds is not None
     source = script.source(path_of) if ran_offline and script.shows_the_fault else None
     return Repro(name=name, scenario=scenario, script=source, folders=folders)

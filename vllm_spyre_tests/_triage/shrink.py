@@ -25,7 +25,7 @@ from vllm_spyre_tests._records.verdicts import Judgement
 
 _TIME_LIMIT_SECONDS = 240
 _UNSEEDED_REPEATS = 3
-"""A small candidate that samples without a seed must fail this many times in a row."""
+"""A candidate of up to 4 requests that samples without a seed must fail this often in a row."""
 Requests = list[Request]
 Rerun = Callable[[Sequence[Request]], Judgement]
 """Such a function runs a scenario on a fresh engine, and judges it."""
@@ -84,6 +84,7 @@ class Shrinker:
         transcript = self._best = judgement.transcript
         self._judgement = judgement
         earlier = [scenario for scenario in history if tuple(scenario) != transcript.requests]
+        # Try it alone, then after the last 1, the last 4 and all of the earlier scenarios.
         history_lengths = sorted({0, *(min(count, len(earlier)) for count in (1, 4, len(earlier)))})
         if not any(
             self._accepts(
@@ -95,7 +96,7 @@ class Shrinker:
         passes = (
             self._cut_short,
             self._keep_a_pair,
-            self._fill_the_engine,
+            self._fill_slots_and_context,
             self._drop_requests,
             self._close_gaps,
             self._merge_waits,
@@ -130,7 +131,7 @@ class Shrinker:
         if (
             not candidate
             or key in self._tried
-            or (self._tried and time.monotonic() > self._deadline)
+            or (self._tried and time.monotonic() > self._deadline)  # the first try always runs
         ):
             return False
         self._tried.add(key)
@@ -162,7 +163,8 @@ class Shrinker:
     def _keep_a_pair(self, requests: Requests) -> Iterator[Requests]:
         """Try the wrong request after a single other one, which may have left something behind.
 
-        The other request runs alone, and only as far as it got before.
+        The other request runs alone, and only as far as it got before. Up to four are tried:
+        aborted ones first, then the latest.
         """
         wrong = self._judgement.findings[0].request
         if wrong is None or len(requests) < 3:
@@ -183,8 +185,10 @@ class Shrinker:
                 victim.but(phase=1),
             ]
 
-    def _fill_the_engine(self, requests: Requests) -> Iterator[Requests]:
-        """Try three requests that each fill the engine, in case many used something up slowly."""
+    def _fill_slots_and_context(self, requests: Requests) -> Iterator[Requests]:
+        """Try three requests in turn, each with the longest prompt and `max_num_seqs` samples, in
+        case the many original requests slowly used something up.
+        """
         if len(requests) <= 3 or _family(self._judgement) not in ("crash", "hang", "refusal"):
             return
         spec = self._spec
@@ -223,7 +227,9 @@ class Shrinker:
             ]
 
     def _merge_waits(self, requests: Requests) -> Iterator[Requests]:
-        """A request may be there only to delay another. Give each its real start, and drop one."""
+        """A request may be there only to delay another. Set each `arrives_at` to the step at which
+        its prefill began, and drop one.
+        """
         if len(requests) > 2 and len({request.phase for request in requests}) == 1:
             starts = [
                 (*self._best[n].prefill_steps, r.arrives_at)[0] for n, r in enumerate(requests)

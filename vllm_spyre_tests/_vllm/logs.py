@@ -70,15 +70,16 @@ class Compilations(Observer):
 def root_cause(log: str) -> str:
     """Return the last exception that does more than point to an earlier one.
 
-    If the log has a traceback but no such exception, return its last line.
+    If there is none but the log has a traceback, return the log's last line.
     """
     lines = [line.rstrip() for line in _COLOUR.sub("", log).splitlines() if line.strip()]
     start = max((i for i, line in enumerate(lines) if _TRACEBACK in line), default=None)
     found = [(i, match[1]) for i, line in enumerate(lines) if (match := _EXCEPTION.search(line))]
-    # When one rank dies, the others lose it. Their error is the cause only if it logged none.
-    found.sort(key=lambda entry: not _LOST_PEER.search(entry[1]))
+    # When one rank dies, the others log a lost connection. That is the cause only as a last resort.
+    found.sort(key=lambda line_and_text: not _LOST_PEER.search(line_and_text[1]))
     for index, cause in reversed(found):
         if not any(phrase in cause for phrase in _SECONDARY_ERRORS):
+            # pydantic names the field and its problem on the next two lines.
             detail = lines[index + 1 : index + 3] if "validation error" in cause else []
             return " ".join([cause, *map(str.strip, detail)])[:1000]
     return lines[-1][:300] if lines and start is not None else ""
@@ -114,7 +115,8 @@ def crash_of(
 def with_the_first_error(crash: Crash, log: str) -> Crash:
     """Add the log's first exception to the crash, if the log has several.
 
-    The exception in the engine's own process may be only a result of one in a worker.
+    The exception in the engine's own process may be only a result of one in a worker, so the
+    crash's `module`, where it was raised, is cleared.
     """
     first, *later = tracebacks(log) or [""]
     if not later:

@@ -1,7 +1,7 @@
 """The process that passes each `Promise` through vLLM's configuration checks, with no engine.
 
-A promise is a model and its sizes that the vendor lists as supported. The answer is an
-`Inspection`, the result of a test that sends no requests. It has a `Finding` for each fault.
+A promise is a model that the vendor lists as supported, with engine sizes such as `max_model_len`.
+The process sends back an `Inspection`, which has a `Finding` for each fault.
 """
 
 import json
@@ -22,7 +22,7 @@ def main(connection: Connection) -> None:
     trials.prepare()
     findings = tuple(finding for promise in promises for finding in _findings(promise))
     connection.send([Inspection(name="promises", count=len(promises), findings=findings)])
-    connection.poll(None)
+    connection.poll(None)  # stay alive until the parent closes the pipe
 
 
 def _findings(promise: Promise) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""Keep the `TCPStore` at which workers meet on loopback. torch would listen on every interface."""
+"""Bind the workers' rendezvous `TCPStore` to loopback. torch would listen on every interface."""
 
 import contextlib
 import functools
@@ -19,12 +19,13 @@ def host() -> None:
     from torch.distributed import TCPStore
 
     _stores.append(TCPStore(_LOOPBACK, 0, is_master=True, wait_for_workers=False))
+    # With the second variable, rank 0 joins this store and opens none of its own.
     os.environ |= {"MASTER_PORT": str(_stores[-1].port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
 
 
 def confine() -> None:
     """Bind to loopback each store that vLLM opens, in this process or in its workers."""
-    os.environ[SPAWN_HOOK] = f"{__name__}:{confine.__name__}"
+    os.environ[SPAWN_HOOK] = f"{__name__}:{confine.__name__}"  # a spawned worker calls this first
     importlib.import_module("vllm")  # it sets variables that torch reads on import
     _confine_every_store()
 
@@ -50,7 +51,7 @@ def _confine_every_store() -> None:
             and host_name in (_LOOPBACK, "localhost")
             and not options.get("master_listen_fd")
         ):
-            # If the port is taken, torch shares it if it holds it, and otherwise reports the error.
+            # A taken port is left to torch, which reuses its own store there or reports the error.
             with contextlib.suppress(OSError):
                 listener = socket.create_server((_LOOPBACK, port))
                 port = listener.getsockname()[1]

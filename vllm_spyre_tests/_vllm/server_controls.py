@@ -1,4 +1,4 @@
-"""Control calls, such as `sleep` and `reload_weights`, through a server's development routes."""
+"""Control calls, such as `sleep` and `reload_weights`, by the routes of `VLLM_SERVER_DEV_MODE`."""
 
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ class ServerControls(Controls):
         )
 
     def top_logprobs(self) -> dict[int, float]:
+        """Return the logprobs after a fixed prompt, which tell one set of weights from another."""
         transcript = self._driver.run([Request(PROMPT, max_tokens=1)])
         if not (logprobs := transcript[0].logprobs):
             raise RuntimeError(transcript.crash.cause if transcript.crash else "no answer came")

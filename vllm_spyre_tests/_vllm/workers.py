@@ -27,11 +27,11 @@ def memory(llm: Any) -> Round:
     The `Round` is one measurement, and its `given` has the limits that the configuration sets.
     """
     processes = {os.getpid(): (_process_gauges(), {}), **dict(llm.collective_rpc(_worker_gauges))}
-    held, given = Counter[str](), Counter[str]()
+    held, allowed = Counter[str](), Counter[str]()
     for gauges, limits in processes.values():
         held.update(gauges)
-        given.update(limits)
-    return Round(memory=held, given=given)
+        allowed.update(limits)
+    return Round(memory=held, given=allowed)
 
 
 def _worker_layout(worker: Any) -> tuple[frozenset[str], bool]:
@@ -45,20 +45,20 @@ def _worker_gauges(worker: Any) -> tuple[int, tuple[dict[str, int], dict[str, in
     """Return the worker's pid, its gauges, and the limits that its configuration sets."""
     import torch
 
-    gauges, given = _process_gauges(), {}
+    gauges, limits = _process_gauges(), {}
     runner, config = worker.model_runner, worker.vllm_config.cache_config
     gauges["weights"] = _size_of(list(runner.model.parameters()))
     if cache := _size_of(getattr(runner, "kv_caches", ())):
         gauges["KV cache"] = cache
         if getattr(config, "kv_cache_memory_bytes", None) and not config.num_gpu_blocks_override:
-            given["KV cache"] = config.kv_cache_memory_bytes
+            limits["KV cache"] = config.kv_cache_memory_bytes
     device = getattr(torch, getattr(getattr(worker, "device", None), "type", ""), None)
     if device and hasattr(device, "memory_allocated") and hasattr(device, "mem_get_info"):
         free, total = device.mem_get_info()
         gauges |= {"device memory": device.memory_allocated(), "device in use": total - free}
-        if "KV cache" not in given:
-            given["device memory"] = int(config.gpu_memory_utilization * total)
-    return os.getpid(), (gauges, given)
+        if "KV cache" not in limits:
+            limits["device memory"] = int(config.gpu_memory_utilization * total)
+    return os.getpid(), (gauges, limits)
 
 
 def _size_of(tensors: Any) -> int:
@@ -73,7 +73,7 @@ def _process_gauges() -> dict[str, int]:
     gc.collect()
     sys._clear_type_cache()  # noqa: SLF001
     if sharing := sys.modules.get("torch.multiprocessing.reductions"):
-        sharing.shared_cache.free_dead_references()  # torch lets 128 of them gather first
+        sharing.shared_cache.free_dead_references()  # torch itself waits for 128 dead ones
     process = psutil.Process()
     gauges = {
         "Python objects": sys.getallocatedblocks(),
@@ -110,4 +110,4 @@ def _heap() -> int:
     if not (mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None)):
         return 0
     mallinfo.restype = _Mallinfo
-    return int((info := mallinfo()).uordblks + info.hblkhd)
+    return int((info := mallinfo()).uordblks + info.hblkhd)  # in the arenas, and by mmap

@@ -1,5 +1,5 @@
-"""Each sampling setting is combined with all that can happen to its batch. The cases cover every
-pair of values, and run one after another.
+"""Each sampling setting is combined with events in its batch, such as an abort. The cases cover
+every pair of values in `DIMENSIONS`, and run one after another.
 """
 
 import pytest
@@ -40,6 +40,8 @@ DIMENSIONS = {
     "logprobs": ("on", "off", "off_for_all"),
     # Rivals have the same setting with another value.
     "neighbours": ("greedy", "rivals", "sampled"),
+    # Who ends early, and who is aborted. "before" and "after" are places in the batch, counted from
+    # the request with the setting ("itself").
     "departure": ("none", "one_before", "two_at_once", "itself"),
     "abort": ("none", "before", "after"),
     # With unused room, one request stops long before its `max_tokens`.
@@ -55,7 +57,7 @@ def test_crossed(engine, prompts, setting):
         pytest.skip("the backend takes no seeds")
     engine.need_slots(4)
     engine.need_room(engine.shapes.block, TOKENS)
-    shared = prompts.reseeded("crossings")
+    shared = prompts.reseeded("crossings")  # the same for every setting, so the baseline runs once
     baseline = engine.baseline(
         Request(shared.of_length(SHORT), max_tokens=TOKENS) for _ in range(4)
     )
@@ -75,10 +77,13 @@ def _batch(engine, prompts, baseline, row):
 
     The baseline, an earlier run of four plain requests, tells in which steps their tokens come.
     """
-    liked = [
+    favoured = [
         token for output in baseline.outputs for token in output.tokens if token not in prompts.eos
     ]
-    values, level = _values(list(dict.fromkeys(liked)))[row["setting"]], _LEVELS.index(row["value"])
+    values, level = (
+        _values(list(dict.fromkeys(favoured)))[row["setting"]],
+        _LEVELS.index(row["value"]),
+    )
     block = engine.shapes.block
     length = {"none": SHORT, "prompt_ends_on_it": block, "answer_crosses_it": block - 3}[
         row["edge"]
@@ -94,7 +99,7 @@ def _batch(engine, prompts, baseline, row):
         most = min(engine.room(SHORT), engine.room(length), 3 * block)
         batch[3] = batch[3].but(max_tokens=most, stop_token_ids=baseline[3].tokens[TOKENS // 2 :])
 
-    step = baseline[3].token_steps[2]
+    step = baseline[3].token_steps[2]  # leavers end here, at the last request's third token
     leavers = {"none": [], "one_before": [0], "two_at_once": [0, 2], "itself": [1]}
     for index in leavers[row["departure"]]:
         count = sum(earlier <= step for earlier in baseline[index].token_steps)

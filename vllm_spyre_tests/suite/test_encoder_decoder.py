@@ -1,6 +1,4 @@
-"""A sequence-to-sequence model answers rightly, from the decoder prompt that vLLM promises to
-build.
-"""
+"""An encoder-decoder model matches Hugging Face, with a default, empty or custom decoder prompt."""
 
 import pytest
 
@@ -13,12 +11,14 @@ _DECODER_PROMPTS = {"absent": None, "empty": "", "custom": "In short, the"}
 
 @pytest.fixture
 def sources(prompts):
-    """Give the texts that go into the encoder."""
+    """Give the encoder's texts: two paragraphs and two short lines."""
     return (*prompts.corpus.split("\n\n")[:2], *NATURAL[::2])
 
 
 @pytest.fixture
 def ask(engine, prompts):
+    """Give a function that makes a request, whose `prompt` is the one that vLLM should build."""
+
     def request(source, decoder_text=None, **fields):
         given = None if decoder_text is None else prompts.encode(decoder_text)
         expected = prompts.decoder_prompt(given)
@@ -39,7 +39,7 @@ def test_decoder_prompt(engine, ask, sources, decoder_prompt):
 
 
 def test_sources_join_and_leave(engine, ask, sources):
-    """Each request must keep attending to its own source."""
+    """Requests start and end at staggered steps, and each must keep attending to its own source."""
     texts = list(_DECODER_PROMPTS.values())
     transcript = engine.verify(
         ask(source, texts[n % 3], max_tokens=6 + 5 * n % 14, arrives_at=2 * n, ignore_eos=n % 2)

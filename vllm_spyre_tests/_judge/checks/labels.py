@@ -50,11 +50,11 @@ def _wrong_rank(answer: Answer, position: int) -> str | None:
     if not (output.ranks and output.logprobs):
         return None
     logprobs, ranks = output.logprobs[position], output.ranks[position]
-    levels = sorted(-value for value in logprobs.values())
-    last_listed = levels[answer.top_count - 1] if answer.top_count else -float("inf")
+    negated = sorted(-value for value in logprobs.values())  # likeliest first
+    last_listed = negated[answer.top_count - 1] if answer.top_count else -float("inf")
     for token, value in logprobs.items():
-        min_rank = 1 + bisect.bisect_left(levels, -value)
-        max_rank: float = bisect.bisect_right(levels, -value)
+        min_rank = 1 + bisect.bisect_left(negated, -value)
+        max_rank: float = bisect.bisect_right(negated, -value)
         if -value >= last_listed:  # Tokens that are not listed may be ahead of this one.
             min_in_reference, max_rank = _rank_in_reference(answer, position, token)
             min_rank = max(min_rank, min_in_reference)
@@ -70,12 +70,12 @@ def _rank_in_reference(answer: Answer, position: int, token: int) -> tuple[int, 
         return 1, float("inf")
     step = answer.steps[position]
     reported, margin = step.reported[token], step.worst_logprob_bound
-    right = step.expected.logprobs
-    if any(abs(value - right[listed]) > margin for listed, value in step.reported.items()):
-        return 1, float("inf")  # A wrong logprob moves every rank, and `arithmetic` reports it.
-    levels = list(right.values())
-    surely = sum(level - margin > reported for level in levels)
-    # Beyond the top, not all are listed.
-    if levels[min(TOP, len(levels)) - 1] + margin >= reported:
-        return 1 + surely, float("inf")
-    return 1 + surely, max(1, sum(level + margin >= reported for level in levels))
+    expected = step.expected.logprobs
+    if any(abs(value - expected[listed]) > margin for listed, value in step.reported.items()):
+        return 1, float("inf")  # Wrong logprobs move ranks. The check `arithmetic` reports them.
+    descending = list(expected.values())
+    ahead = sum(other - margin > reported for other in descending)
+    # Below its `TOP` likeliest ids the reference's table has gaps, so no highest rank is known.
+    if descending[min(TOP, len(descending)) - 1] + margin >= reported:
+        return 1 + ahead, float("inf")
+    return 1 + ahead, max(1, sum(other + margin >= reported for other in descending))

@@ -13,6 +13,7 @@ from vllm_spyre_tests._records.traits import Trait
 _SAME = 2e-5
 """Logprobs that are this close change the outcome of about one draw in 100,000."""
 _IGNORED_FIELDS = (*fields_with(Trait.DELIVERY), "seed", "n", "logprobs")
+"""Requests may differ in these and still be compared. `DELIVERY` is when and how they are sent."""
 
 
 @check(codes=["token.seed"], area="sampler")
@@ -27,7 +28,7 @@ def seeds(evidence: Evidence) -> Result | None:
             request.temperature
             and seed is not None
             and answer.steps
-            and not answer.steps[0].expected.seed_noise
+            and not answer.steps[0].expected.seed_noise  # the seed's numbers, if reproduced
         ):
             twins[seed, request.without(*_IGNORED_FIELDS).model_dump_json()].append(answer)
     result = Result()
@@ -37,10 +38,10 @@ def seeds(evidence: Evidence) -> Result | None:
     return result if result.tokens else None
 
 
-def _compare(first: Answer, other: Answer, exact: bool, result: Result) -> None:
+def _compare(first: Answer, other: Answer, is_float32: bool, result: Result) -> None:
     pairs = zip(first.output.tokens, other.output.tokens, strict=False)
     for position, (token, twin) in enumerate(pairs):
-        if exact or _same_logprobs(first, other, position):
+        if is_float32 or _same_logprobs(first, other, position):
             result.tokens += 1
             if token != twin:
                 text = (
@@ -58,5 +59,6 @@ def _same_logprobs(first: Answer, other: Answer, position: int) -> bool:
     ours, theirs = first.output.logprobs[position], other.output.logprobs[position]
     shared = ours.keys() & theirs.keys()
     return len(shared) > 1 and all(
-        abs(ours[t] - theirs[t]) <= _SAME or ours[t] == theirs[t] for t in shared
+        abs(ours[t] - theirs[t]) <= _SAME or ours[t] == theirs[t]  # == is for -inf
+        for t in shared
     )
