@@ -29,7 +29,9 @@ _EXECUTION = pytest.StashKey[Execution]()
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
-    """Make `check` without a path run the suite, and load no conftest of the working directory."""
+    """Make `vllm-spyre-tests check` without a path run the kit's suite, and load no conftest of the
+    working directory. The command passes `--vllm-front`, which plain pytest does not.
+    """
     given = early_config.known_args_namespace
     if given.vllm_front and not given.file_or_dir:
         given.file_or_dir = [str(SUITE)]
@@ -41,7 +43,8 @@ def pytest_xdist_auto_num_workers() -> int | None:
     """Make `-n auto` start no workers with Spyre cards, where they would wait for each other."""
     if os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return None  # xdist reads it
-    return machine.cores() if cards.why_none() else 0
+    has_cards = not cards.why_none()
+    return 0 if has_cards else machine.cores()
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -28,7 +28,11 @@ class Cache:
         self._store: Any = None
         with self._ignoring_cache_errors():
             self._store = diskcache.Cache(
-                str(folder), 1, diskcache.JSONDisk, size_limit=limit, sqlite_mmap_size=0
+                str(folder),
+                timeout=1,
+                disk=diskcache.JSONDisk,
+                size_limit=limit,
+                sqlite_mmap_size=0,
             )
 
     def get(self, question: Any) -> Any:

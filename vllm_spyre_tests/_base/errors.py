@@ -25,7 +25,7 @@ def suggest(word: str, valid: Iterable[str]) -> str:
 
 
 def choose(word: str, valid: Iterable[str], what: str, origin: str) -> str:
-    """Return `word` if it is valid, else raise an error that says where it came from."""
+    """Return `word` if it is valid, else raise an error that starts with `origin`."""
     choices = list(valid)
     if word not in choices:
         raise UsageError(f"{origin}: unknown {what} {word!r}. {suggest(word, choices)}")

@@ -1,4 +1,4 @@
-"""The kit reads files as people save them, and writes them so that a crash leaves no half file.
+"""The kit reads files in the usual encodings, and writes them so that a crash leaves no half file.
 
 A file may be UTF-8, or UTF-16 with a byte order mark, and have any line ends. A configuration may
 take 1 MiB, prompts or a scenario (a list of requests) 16 MiB, a transcript (one stored test) 128
@@ -90,6 +90,7 @@ def load(record: type[R], path: Path, kind: str) -> R:
     """Read a versioned JSON file."""
     data = read_object(path, kind)
     check_format(data.get("format"), path, _newest_format(record))
+    # Only a scenario may name other files, such as images.
     return validate(record, data, path, path.parent if kind == "scenario" else None)
 
 
@@ -122,7 +123,7 @@ def cache_folder(name: str) -> Path:
     with writing_to_the_cache():
         fallback = Path(tempfile.gettempdir()) / f"vllm-spyre-tests-{os.getuid()}"
         fallback.mkdir(mode=0o700, exist_ok=True)
-        if fallback.lstat().st_uid != os.getuid():
+        if fallback.lstat().st_uid != os.getuid():  # another user made it
             raise UsageError(f"{root} is not writable. Set {CACHE_VARIABLE} to a folder that is")
         return _writable(fallback / name)
 

@@ -17,7 +17,7 @@ Variables = dict[
     Annotated[str, Field(coerce_numbers_to_str=True, pattern=r"^[^\x00]*$")],
 ]
 SCRATCH = "{scratch}"
-"""In an engine's arguments and variables, this stands for an empty folder that ends with the engine."""
+"""In an engine's arguments and variables, this stands for a temporary folder, empty at first."""
 _DIGESTED_OPTIONS = ("name", "env", "engine_args", "shapes", "liveness_only")
 """These options have no word of their own in a label. They show as the name, or as a digest."""
 
@@ -37,10 +37,10 @@ class EngineOptions(Record):
     engine_args: Table = {}
     """These arguments for `vllm.LLM` are laid over the model's `engine_args`."""
     shapes: Table = {}
-    """These fields of `Shapes`, such as `context`, are laid over the model's sizes."""
+    """These sizes, such as `context` (`max_model_len`), are laid over the model's sizes."""
     tight: Literal["pool", "volume"] | None = None
-    """Use the backend's sizes at which this limit runs out. `pool` is the KV cache
-    blocks, and `volume` is a decode batch times its longest sequence.
+    """Use sizes at which requests run into this limit. `pool` is the number of KV cache blocks, and
+    `volume` caps a decode batch's size times its longest sequence.
     """
     off_grid: bool = False
     """Use sizes that are not multiples of one another, as far as the backend allows. The test skips
@@ -59,7 +59,7 @@ class EngineOptions(Record):
     managed: bool = False
     """Turn on the profiler, sleep mode and a server's development routes, for tests to call."""
     bare: bool = False
-    """Give the engine no size, mode or dtype beyond `engine_args`, and read back what it chose."""
+    """Give the engine no size, batching mode or dtype beyond `engine_args`, and let it choose."""
     layout: Label | None = None
     """In place of the model, the engine loads small weights in this layout. A layout is a way of
     saving a checkpoint, such as `sharded`.
@@ -67,7 +67,7 @@ class EngineOptions(Record):
     may_refuse: tuple[str, ...] = ()
     """The test skips if the engine refuses to start, with a deliberate error that has one of these words."""
     zeroed_memory: bool = False
-    """Make `torch.empty` give zeros. On CPU, in an engine for images, it otherwise gives NaN."""
+    """Make `torch.empty` give zeros. On CPU, the kit otherwise makes it NaN for image models."""
     liveness_only: bool = False
     """Compare nothing with Hugging Face, as for an engine with dummy weights."""
 

@@ -49,8 +49,9 @@ R = TypeVar("R", bound=Record)
 
 
 def validate(kind: type[R], data: object, origin: str | Path, folder: Path | None = None) -> R:
-    """Build a record, or raise an error that names the origin, the key and the nearest valid one.
+    """Build a record, or raise an error that names the bad key and the nearest valid one.
 
+    `origin` says where the data came from.
     Only with a `folder` may the data name other files, which are then relative to it.
     """
     try:
@@ -74,7 +75,7 @@ def _explain(kind: type[Record], problem: Any) -> str:
 
 def _valid_words_at(kind: Any, path: Sequence[str | int]) -> Iterator[str]:
     """Yield the keys or values that are valid at `path` inside the type `kind`."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    generic, arguments = typing.get_origin(kind), typing.get_args(kind)
     if isinstance(kind, type) and issubclass(kind, BaseModel):
         if not path:
             yield from kind.model_fields
@@ -82,10 +83,11 @@ def _valid_words_at(kind: Any, path: Sequence[str | int]) -> Iterator[str]:
             yield from _valid_words_at(field.annotation, path[1:])
     elif isinstance(kind, type) and issubclass(kind, enum.Enum):
         yield from (str(member.value) for member in kind)
-    elif origin is Literal:
+    elif generic is Literal:
         yield from map(str, arguments)
-    elif origin in (list, tuple, frozenset, dict):
-        yield from _valid_words_at(arguments[1] if origin is dict else arguments[0], path[1:])
-    else:
+    elif generic in (list, tuple, frozenset, dict):
+        value_type = arguments[1] if generic is dict else arguments[0]
+        yield from _valid_words_at(value_type, path[1:])
+    else:  # such as a union
         for argument in arguments:
             yield from _valid_words_at(argument, path)

@@ -40,15 +40,15 @@ class ModelSettings(Record):
     env: Variables = {}
     """Environment variables for the model's engines, each of which is then a new process.
 
-    The variables that keep an engine on loopback and silent cannot be changed.
+    The variables that keep an engine on loopback and its telemetry off cannot be changed.
     """
     engine_args: Table = {}
-    """More arguments for `vllm.LLM`, which the server gets as flags. Sizes here count as shapes too."""
+    """More arguments for `vllm.LLM`, which the server gets as flags. Sizes here also set `shapes`."""
     shapes: Shapes = Shapes()
     """The sizes of the model's engines, such as `context` (`max_model_len`).
 
-    The defaults are the backend's. A model with a shorter context gets its own, and one whose
-    images take hundreds of tokens gets a context of 4,096.
+    The defaults are the backend's. The context is cut to the model's maximum, and is 4,096 for a
+    model whose images take hundreds of tokens.
     """
     registered_shapes: bool = False
     """Use the sizes that the installed plugin lists as supported for the model."""
@@ -85,8 +85,8 @@ class ModelSettings(Record):
     precision: Precision | None = None
     """The format that the engine computes in, where the backend cannot know it.
 
-    The limits follow it, and the report says that the user set it. A precision in a whole hardware
-    section does not apply to an FP8 model.
+    The limits follow it, and the report says that the user set it. A precision at the top of a
+    hardware section does not apply to an FP8 model.
     """
     tensor_parallel: Annotated[tuple[PositiveInt, ...], _Filled] = (1,)
     """The values of `tensor_parallel_size` to test.
@@ -110,7 +110,7 @@ class ModelSettings(Record):
     may_refuse: tuple[Name, ...] = ()
     """The model's engines may refuse these features and flags, beside what the backend lists.
 
-    A failure names the word to add.
+    The message of a test that fails by a refusal says what to list here.
     """
     unreadable: tuple[Reading, ...] = ()
     """The kit need not be able to read these in the model's engines, such as `"metrics"`."""
@@ -135,7 +135,7 @@ class ModelEntry(ModelSettings):
     name: Label | None = None
     """A label for ids, reports, `--model` and hardware sections.
 
-    With labels, one model can be listed twice. Its `id` then means all of its entries.
+    With labels, one model can be listed twice. Naming its `id` then selects all of its entries.
     """
 
 

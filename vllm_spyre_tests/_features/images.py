@@ -6,8 +6,8 @@ some versions of transformers, LLaVA-NeXT omits the `logits_scaling` of a Granit
 and the reference then puts that step back.
 
 An image may be PNG, JPEG, WebP, GIF or BMP, of at most 4 MiB and 4,194,304 pixels. It is turned
-upright and made RGB before either side sees it. A URL is refused. A scenario file (a list of
-requests) gives `{"seed": 1, "width": 90, "height": 30}`, or `{"file": "cat.jpg"}` relative to
+upright and made RGB before vLLM or the reference sees it. A URL is refused. A scenario file (a list
+of requests) gives `{"seed": 1, "width": 90, "height": 30}`, or `{"file": "cat.jpg"}` relative to
 itself. A test's stored transcript keeps the seed or the bytes.
 
 On CPU, the forked engines of these models run with `torch.empty` filled with NaN, so a plugin that
@@ -36,8 +36,8 @@ class Images(Feature):
     )
 
     def offline(self, request: Request, call: OfflineCall) -> None:
-        """Send the images with special tokens off, as the server does, so that the known failure
-        `chat-doubles-bos` hides no other fault.
+        """Send the images with special tokens off, as the server does. `LLM.chat` may otherwise
+        add a second BOS (the known failure `chat-doubles-bos`), which would hide other faults.
         """
         if not request.images:
             return
@@ -61,6 +61,7 @@ class Images(Feature):
         return None
 
     def why_not_locatable(self, spec: EngineSpec, requests: Sequence[Request]) -> str | None:
+        """Say why a failure cannot be traced to one layer of the model."""
         if any(request.images for request in requests):
             return "the kit cannot follow images through a model"
         return None

@@ -1,6 +1,6 @@
 """A LoRA adapter is drawn from a seed, or is a folder in PEFT's format. vLLM must match PEFT.
 
-A generated adapter is on every projection of a model that names them as Llama does. Your own
+A generated adapter changes every attention and MLP projection with a Llama-style name. Your own
 adapter must be in safetensors. The engine needs `enable_lora`, and above rank 16 a `max_lora_rank`,
 which the kit sets only for the `adapters` in the model's configuration. These tests skip unless
 `vllm-spyre-tests[lora]` is installed. A test's stored transcript keeps only a folder's path and
@@ -42,6 +42,7 @@ _GAIN = 0.2
 _MAX_LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
 """vLLM takes these values of `max_lora_rank`, from its default up."""
 _GENERATED_RANKS = (8, 16, 2, 8)
+"""The kit generates one adapter for each of these ranks, with its index as the seed."""
 _lora_ids: dict[Path, int] = {}
 """In an engine's process, this is the `lora_int_id` of each adapter's folder."""
 
@@ -80,7 +81,9 @@ class Lora(Feature):
             call.arguments["lora_request"] = LoRARequest(*_name_and_id(folder), str(folder))
 
     def http(self, request: Request, call: HttpCall) -> None:
-        """A server that someone else started is given no adapter, and so must refuse the name."""
+        """A server that someone else started (no `call.folder`) is sent no adapter's files, and so
+        must refuse its name.
+        """
         if request.adapter:
             call.model = f"adapter-{digest(request.adapter.compact())}"
         if request.adapter and call.folder:
@@ -147,7 +150,7 @@ class Lora(Feature):
 def adapters_for(spec: EngineSpec) -> list[Adapter]:
     """Return the user's adapters, and then generated ones if the model has Llama's projections."""
     from_the_user = [Adapter(folder=folder) for folder in spec.model.adapters]
-    if not (spec.starts and _projections_of(spec.folder)):
+    if not (spec.starts and _projections_of(spec.folder)):  # a skipped engine needs no download
         return from_the_user
     return [
         *from_the_user,

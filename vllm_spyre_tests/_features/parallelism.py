@@ -25,20 +25,21 @@ _CAPABILITIES = {
 @check(codes=["rank"], area="deployment")
 def ranks(evidence: Evidence) -> Result | None:
     """Each data-parallel rank generates the tokens of the requests that name it."""
-    transcript, sent = evidence.transcript, Counter[int | None]()
+    transcript, tokens_for = evidence.transcript, Counter[int | None]()
     for answer in evidence.answers:
-        sent[answer.request.rank] += len(answer.output.tokens)
-    if not sent.keys() - {None} or any(out.aborted is not None for out in transcript.outputs):
+        tokens_for[answer.request.rank] += len(answer.output.tokens)
+    if not tokens_for.keys() - {None} or any(out.aborted is not None for out in transcript.outputs):
         return None
     if not (transcript.counts and (served := transcript.counts.by_rank)):
         return Result(
             reason="the server's metrics do not tell its ranks apart", unreadable="metrics"
         )
-    result = Result(tokens=sent.total())
+    result = Result(tokens=tokens_for.total())
     for rank, count in sorted(served.items()):
-        if not sent[rank] <= count <= sent[rank] + sent[None]:
-            text = f"rank {rank} generated {count} tokens, and its requests have {sent[rank]}"
-            result.fail(None, "rank", text, got=count, expected=sent[rank])
+        # Any rank may serve the requests that name none.
+        if not tokens_for[rank] <= count <= tokens_for[rank] + tokens_for[None]:
+            text = f"rank {rank} generated {count} tokens, and its requests have {tokens_for[rank]}"
+            result.fail(None, "rank", text, got=count, expected=tokens_for[rank])
     return result
 
 
@@ -66,7 +67,7 @@ class Parallelism(Feature):
         if kind == "expert":
             arguments["enable_expert_parallel"] = True
         if kind == "data" or (kind == "expert" and spec.setup.tensor_parallel == 1):
-            arguments["data_parallel_size"] = 2
+            arguments["data_parallel_size"] = 2  # experts need several ranks
             arguments |= {"api_server_count": 1} if spec.server else {}
         return arguments
 
@@ -76,6 +77,7 @@ class Parallelism(Feature):
     def read_back(
         self, spec: EngineSpec, facts: EngineFacts
     ) -> Iterator[tuple[str, object, object]]:
+        """Yield each setting's name, the value asked for, and the value that the engine has."""
         if spec.options.parallel:
             yield "number of pipeline stages", self._size(spec, "pipeline"), facts.pipeline_parallel
             yield "data-parallel size", self._size(spec, "data"), facts.data_parallel

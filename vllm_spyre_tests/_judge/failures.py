@@ -64,22 +64,22 @@ def failed_on_transcript(
     kinds = list(dict.fromkeys(finding.kind for finding in failure.findings))
     diagnosis = diagnose(failure, recording.shapes, verdict.limits, features)
     triage = recording.triage or Triage()  # This is what reruns on fresh engines showed.
-    # The first line of the old evidence says why it could not tell, so it is dropped.
     if triage.area and diagnosis.area == "cannot tell":
+        # The first line of evidence, which says why the area was unknown, no longer holds.
         diagnosis = Diagnosis(area=triage.area, evidence=diagnosis.evidence[1:])
     location, evidence = triage.location, triage.evidence
     if directions_result and not location:
-        location, is_the_finding = (
-            directions_result.location,
-            failure.findings[0].code in DIRECTIONS,
-        )
+        location = directions_result.location
+        is_already_shown = failure.findings[0].code in DIRECTIONS
         evidence = tuple(e for e in evidence if not (location and e.startswith("not located")))
-        evidence += () if is_the_finding else (directions_result.text,)
+        evidence += () if is_already_shown else (directions_result.text,)
+    # `isolation` says which other requests the failure needed in those reruns.
     later = filter(None, [recording.isolation, *evidence])
     diagnosis = diagnosis.but(evidence=(*diagnosis.evidence, *later))
     lines = [describe(failure.findings)]
     if failure.transcript.role == "probe":
-        if verdict.limits.relative and "logprob" in kinds:
+        limits_come_from_noise = verdict.limits.relative
+        if limits_come_from_noise and "logprob" in kinds:
             lines.insert(0, _LEAK_OR_QUIET)
         else:
             lines.insert(0, _LEAK)
@@ -98,7 +98,7 @@ def failed_on_transcript(
         lines.append(f"in the report folder: {' and '.join(triage.files)}")
     verdict = verdict.but(location=location, triage=recording.triage)
     codes = list(dict.fromkeys(finding.code for finding in (*failure.findings, *noise)))
-    failure = failure.model_copy(update={"repeats": ()})
+    failure = failure.model_copy(update={"repeats": ()})  # an output's later wrong tokens
     verdict = verdict.but(findings=kinds, codes=codes, failure=failure, diagnosis=diagnosis)
     if not match:
         lines += other_version_hint(recording, failure.findings[0], failure.transcript)
@@ -110,6 +110,7 @@ def other_version_hint(
 ) -> list[str]:
     """Return the lines of a hint if the finding fits a known failure of another version."""
     others = recording.failures_of_other_versions
+    # Drop the conditions that only the reference (Hugging Face's model) could check.
     loosened = [k.but(shows=k.shows.but(as_if={}, always=False, config={})) for k in others]
     matcher = KnownFailureMatcher(recording.model_copy(update={"known_failures": loosened}))
     if not (known := matcher.of(finding, transcript)):

@@ -16,9 +16,10 @@ from vllm_spyre_tests._models import mistral
 
 CONFIGS = ("config.json", mistral.PARAMS)
 _TOKENIZERS = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken")
-_NUMBERED = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.\w+)")
-_BORROWED = re.compile(r'"(\w[\w.-]*(?:/[\w.-]+)?)--(\w+)\.\w+"')
-_DEFINING = (
+_NUMBERED_SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.\w+)")
+_REPO_AND_MODULE = re.compile(r'"(\w[\w.-]*(?:/[\w.-]+)?)--(\w+)\.\w+"')
+"""An `auto_map` names a class in another repository as "repo--module.Class"."""
+_FINGERPRINTED = (
     "config.json",
     "generation_config.json",
     "tokenizer*",
@@ -136,12 +137,13 @@ def longest_input(folder: Path) -> int | None:
     That is `context_limit`, unless the tokenizer's `model_max_length` is less, or the model is a
     RoBERTa, which keeps two positions for padding.
     """
-    limits = [context_limit(folder)]
+    limits = [context := context_limit(folder)]
     if "roberta" in architecture(folder):
         limits.append(config(folder).get("max_position_embeddings", 514) - 2)
     with contextlib.suppress(OSError, ValueError):
-        told = json.loads((folder / "tokenizer_config.json").read_bytes()).get("model_max_length")
-        limits.append(told if limits[0] else None)
+        tokenizer = json.loads((folder / "tokenizer_config.json").read_bytes())
+        tokenizer_limit = tokenizer.get("model_max_length")
+        limits.append(tokenizer_limit if context else None)  # it only lowers a known limit
     return min((limit for limit in limits if isinstance(limit, int)), default=None)
 
 
@@ -150,7 +152,9 @@ def borrowed_code(folder: Path) -> list[tuple[str, str]]:
     found = set()
     for path in folder.glob("*config.json"):
         with contextlib.suppress(OSError, ValueError):
-            found.update(_BORROWED.findall(json.dumps(_auto_maps(json.loads(path.read_bytes())))))
+            found.update(
+                _REPO_AND_MODULE.findall(json.dumps(_auto_maps(json.loads(path.read_bytes()))))
+            )
     return sorted((repository, f"{module}.py") for repository, module in found)
 
 
@@ -185,7 +189,7 @@ def is_whole(folder: Path, weights: bool) -> bool:
 
 def what_is_missing(folder: Path, weights: bool) -> str | None:
     """Return a phrase to follow the folder's name, such as "lacks weights", or None."""
-    needed = [config_file(folder), *(path for glob in _DEFINING for path in folder.glob(glob))]
+    needed = [config_file(folder), *(path for glob in _FINGERPRINTED for path in folder.glob(glob))]
     needed += _modules(folder)
     if weights:
         needed += [*weight_files(folder), *shards(folder)]
@@ -218,7 +222,9 @@ def shards(folder: Path) -> list[Path]:
             names.add(index.name)
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise UsageError(f"{index} is no index of shards: {error!r}") from None
-    for match in filter(None, [_NUMBERED.fullmatch(path.name) for path in present if not names]):
+    for match in filter(
+        None, [_NUMBERED_SHARD.fullmatch(path.name) for path in present if not names]
+    ):
         stem, last, suffix = match.groups()
         names |= {f"{stem}-{number:05}-of-{last}{suffix}" for number in range(1, int(last) + 1)}
     return [folder / name for name in sorted(names)]
@@ -232,7 +238,8 @@ def tensors_in(path: Path) -> dict[str, Any] | None:
     """Return each tensor's entry in a safetensors header, or None for a file of another format."""
     try:
         with path.open("rb") as file:
-            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 2**26)))
+            header_bytes = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(min(header_bytes, 2**26)))
     except ValueError:
         return None
     return {name: tensor for name, tensor in header.items() if "shape" in tensor}
@@ -249,7 +256,10 @@ def tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
 
 
 def float32_size(folder: Path) -> int:
-    """Return the number of bytes that the weights take in float32."""
+    """Return the number of bytes that the weights take in float32.
+
+    A file that is not safetensors is taken to hold 16-bit weights.
+    """
     total = 0
     for path in weight_files(folder):
         shapes = _shapes_in(path)
@@ -264,15 +274,15 @@ def float32_cache_size(folder: Path, tokens: int) -> int:
     width = settings.get("hidden_size") or settings.get("n_embd") or 0
     if settings.get("head_dim") and settings.get("num_key_value_heads"):
         width = settings["head_dim"] * settings["num_key_value_heads"]
-    return int(2 * 4 * layers * width * tokens)
+    return int(2 * 4 * layers * width * tokens)  # keys and values, of 4 bytes each
 
 
 def defining_files(folder: Path) -> list[Path]:
     """Return the files that the fingerprint covers besides the main weights.
 
-    The processor's files are left out, because stored fingerprints do not cover them.
+    The processor's files are left out, so that the fingerprints of stored runs still match.
     """
-    paths = {path for glob in _DEFINING for path in folder.glob(glob)}
+    paths = {path for glob in _FINGERPRINTED for path in folder.glob(glob)}
     paths |= {config_file(folder), mistrals_tokenizer(folder) or folder}
     return sorted(path for path in paths if path.is_file())
 

@@ -23,12 +23,12 @@ BUILT_IN = (*tiny.NAMES, *zoo.NAMES)
 
 
 def type_of(name: str, model_dir: Path | None = None) -> str | None:
-    """Return the `model_type` if the name means a `tiny-TYPE`, a small model generated for one.
+    """Return the `model_type` if the name is `tiny-TYPE`, a small generated model of that type.
 
     A built-in model, or a folder of that name in `model_dir`, takes precedence.
     """
-    is_another = name in BUILT_IN or (model_dir and os.path.lexists(model_dir / name))
-    return None if is_another else by_type.type_of(name)
+    is_taken = name in BUILT_IN or (model_dir and os.path.lexists(model_dir / name))
+    return None if is_taken else by_type.type_of(name)
 
 
 def make(names: Iterable[str], model_dir: Path | None) -> None:
@@ -97,6 +97,7 @@ def fetch(
     else:
         folder = on_disk(name, None, None)
     assert folder
+    # The `tiny` models and the layouts are generated with their weights.
     if weights and name not in tiny.NAMES and not name.startswith(layouts.PREFIX):
         with writing_to_the_cache():
             generated.add_weights(name, folder)
@@ -129,10 +130,10 @@ def _downloaded(
 ) -> Path:
     folder = on_disk(name, revision, model_dir)
     if not folder or (can_be_downloaded(name, folder) and _may_get_more(folder, weights)):
-        others = f"a folder, a built-in model ({', '.join(BUILT_IN)}), tiny-TYPE"
-        folder = hub.download(name, revision, weights, others)
+        other_meanings = f"a folder, a built-in model ({', '.join(BUILT_IN)}), tiny-TYPE"
+        folder = hub.download(name, revision, weights, other_meanings)
     if can_be_downloaded(name, folder) and contents.is_whole(folder, weights):
-        hub.fill_in(name, folder, kind)
+        hub.fill_in(name, folder, kind)  # usual files that another tool did not download
     refuse_unusable(name, folder, weights)
     return folder
 

@@ -4,8 +4,8 @@ A model describes its weights as a mapping from each tensor's name to a `Normal`
 `draw` and `draw_by_name` turn that description into float32 arrays. They use numpy's `RandomState`,
 whose stream numpy never changes, so a description gives the same bytes in every installation.
 
-Stored test runs hold the hashes of the released models. A change here must therefore leave
-the values of every existing description as they are.
+Stored test runs hold the hashes of the models that the kit generates. A change here must therefore
+leave the values of every existing description as they are.
 """
 
 import zlib
@@ -16,8 +16,8 @@ from typing import Any
 
 FILE = "model.safetensors"
 STD = 0.14
-"""This is the usual standard deviation. It is seven times transformers' `initializer_range`, so that
-one wrong position moves logprobs by whole units."""
+"""The default standard deviation is seven times transformers' `initializer_range`, so that one
+wrong position moves logprobs by whole units."""
 
 Shape = tuple[int, ...]
 
@@ -51,7 +51,7 @@ class Uniform:
     stored_as_log: bool = False
     """If this is true, the tensor holds the logarithms of the values, as Mamba's `A_log` does."""
     skip: int = 0
-    """This many normal values are drawn and discarded first, as they were for a released model."""
+    """This many normal values are drawn and discarded first, to keep an existing model's hash."""
 
     def sample(self, random: Any) -> Any:
         import numpy as np

@@ -13,15 +13,15 @@ runs with tensor parallelism.
 - `tiny-llama3` has Llama 3's RoPE scaling.
 - `tiny-llama2` has a SentencePiece vocabulary with byte fallback.
 - `tiny-llava-next` is Granite with SigLIP, and `tiny-mistral3` is Mistral with Pixtral.
-- `tiny-narrow` and its relatives declare the context lengths of real models. They are used only for
-  bare starts, in which the kit gives the engine no sizes.
+- The `tiny-narrow*` models declare the context lengths of real models. They are used only for
+  bare starts, in which the kit gives the engine no sizes, such as `max_model_len`.
 - `tiny-fp8` is Granite in FP8.
 
 A compressed-tensors checkpoint with FP8 weights, scaled by channel or by tensor, needs no
 `reference` and no `tolerance` in the configuration. The engine is compared with Hugging Face on the
 same weights, dequantised. To measure how far logprobs may differ, the kit runs forward passes that
-round each linear layer's input, and what enters the KV cache, to 3 fraction bits. That allowance is
-large for one token. So most faults show only when the errors of many tokens follow a
+round each linear layer's input, and what enters the KV cache, to 3 fraction bits. The resulting
+limit is large for one token. So most faults show only when the errors of many tokens follow a
 [direction](checks.md#directions), which is how the logits would move if one part of the model were
 scaled.
 """
@@ -46,10 +46,10 @@ def write(name: str, folder: Path) -> None:
         tokenizer_files.write_byte_level(folder, tokens, pairs=config.get("encoder", False))
     if "text_config" in config:
         config["text_config"] = _DESCRIPTION["decoder"] | config["text_config"]
-        tokenizer_files.write_template_with_images(folder, tokens[0])
+        tokenizer_files.write_template_with_images(folder, placeholder=tokens[0])
     elif config.pop("encoder", False):
         config = _DESCRIPTION["encoder"] | config
-    elif not config.pop("standalone", False):
+    elif not config.pop("standalone", False):  # a standalone model takes no shared defaults
         config = _DESCRIPTION["decoder"] | config
     for group in config.get("quantization_config", {}).get("config_groups", {}).values():
         # The Spyre plugins' model code (IBM's FMS) needs the key, and TOML has no null.

@@ -9,10 +9,10 @@ On CPU, the default models run the whole suite in the last mode, which builds on
 The modes are static batching, continuous batching, chunked prefill and prefix caching. A test that
 would only repeat the last mode's work in an earlier mode is slow there. That covers all of SmolLM2,
 `tiny-granite` in chunks or sharded, the tests that are known to fail in every mode, and most of
-`tiny-llama` in chunked mode. A backend's third dtype is slow too, except for the tests of the
-model's own code on models other than those with `tests = "architecture"`. Naming a model or a mode,
-on the command line or in a `models` list, turns that off. A default model whose architecture the
-backend does not claim is also slow.
+`tiny-llama` in chunked mode. In a backend's third dtype, only the basic tests and those of the
+model's own code run by default, and none for a model with `tests = "architecture"`. Naming a model
+or a mode, on the command line or in a `models` list, turns these savings off. A default model is
+also slow if the backend does not list its architecture as supported.
 
 Where starts are costly, as on a Spyre card and on `rehearsal` (the card's code path on CPU), the
 suite's tests that need an engine of their own are slow. Sharded (tensor-parallel) engines then run
@@ -36,7 +36,7 @@ _KINDS = {"decoder", "embedding", "scoring", "encoder_decoder"}
 _CAPABILITIES_FROM_MODES = frozenset().union(*MODE_CAPABILITIES.values())
 _MODEL_CODE_MARKERS = {"architecture", "multimodal", "recurrent"}
 _SLOW_IN_EARLIER_MODES = (
-    "test_setting[*-last]",  # this repeats `first`, with the rows in reverse order
+    "test_setting[*-last]",  # this is `test_setting[*-first]` with the batch in reverse order
     "test_sharded_server",  # each mode tests the server and sharding separately
 )
 _KEPT_IN_CHUNKED_MODE = (
@@ -80,6 +80,7 @@ class Test:
 
     @property
     def is_of_deployments(self) -> bool:
+        """True for a test of the suite with a marker of `deployments.py`, such as `pipeline`."""
         return bool(self.suite_file and self.marks & deployments.MARKERS)
 
     def known_failures(self, spec: Target) -> list[KnownFailure]:
@@ -90,6 +91,7 @@ class Test:
 
     def _matching(self, listed: Sequence[KnownFailure], spec: Target) -> list[KnownFailure]:
         function, bracket, rest = self.name.partition("[")
+        # An entry may name whole test ids, which hold only for a model with its default settings.
         full_id = (
             f"{function}[{spec.id}{f'-{rest}' if bracket else ']'}"
             if spec.uses_default_settings
@@ -111,7 +113,9 @@ class Selection:
 def applies(test: Test, spec: Target) -> bool:
     """Say whether the test is collected for this target.
 
-    The test's markers choose the kind of model, the server and tensor parallelism.
+    A target is an engine, or a plugin's source. The test's markers choose the kind of model, the
+    server and tensor parallelism. A bare start gives the engine no sizes, and an external engine is
+    a server that someone else started.
     """
     marks = test.marks
     if not isinstance(spec, EngineSpec):
@@ -182,9 +186,8 @@ def _is_in_its_tier(test: Test, spec: EngineSpec) -> bool:
     if spec.model.tests == "startup":
         return False
     if spec.model.tests == "architecture":
-        if (
-            "multi" in test.marks and not spec.checkpoint.quantized
-        ):  # only scales make sharding differ
+        # Of these models, only a quantised one shards differently, because of its scales.
+        if "multi" in test.marks and not spec.checkpoint.quantized:
             return False
         return bool(test.marks & _MODEL_CODE_MARKERS)
     return spec.model.tests != "pressure" or "pressure" in test.marks
@@ -198,7 +201,7 @@ def _why_skip(test: Test, spec: Target, runxfail: bool) -> str | None:
         holder = "a running server cannot show" if external else f"{spec.backend.name} lacks"
         return f"{holder} the capability {lacking[0]}"
     for known in test.known_failures(spec) if spec.backend.costly_starts and not runxfail else ():
-        if known.spoils_the_engine:
+        if known.spoils_the_engine:  # it crashes, hangs, or corrupts later requests
             return f"the known failure {known.id} would cost a restart; --runxfail runs it"
     return None
 
@@ -250,7 +253,10 @@ def _is_redundant_engine(spec: EngineSpec) -> bool:
 
 
 def _is_slow(test: Test, spec: EngineSpec) -> bool:
-    """Say whether the model's tier or the cost of an extra engine makes the test slow."""
+    """Say whether the model's tier or the cost of an extra engine makes the test slow.
+
+    An extra engine has a `parent`, which is the planned engine whose options the test changes.
+    """
     start_is_too_costly = spec.backend.costly_starts or (
         spec.capabilities_in_use and not spec.in_last_mode
     )
@@ -285,7 +291,7 @@ def _is_a_repeat(test: Test, spec: EngineSpec) -> bool:
     if spec.in_last_mode:
         return False
     in_chunks = spec.setup.mode is Mode.CHUNKED
-    if spec.model.tests == "basic":  # this model is there for its trained weights, not for a mode
+    if spec.model.tests == "basic":  # SmolLM2 is tested for its trained weights, not for a mode
         return True
     if spec.model.tests == "brief":
         return in_chunks or spec.setup.tensor_parallel > 1

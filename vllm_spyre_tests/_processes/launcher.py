@@ -48,38 +48,39 @@ class _Child:
     """The child gets this many seconds between the request to stop and SIGKILL."""
     deadline: float | None = None
     family: list[psutil.Process] = field(default_factory=list)
+    """These are the child's descendants, as noted when it was watched or told to stop."""
     watched: bool = False
-    """If True, descendants are spared until the client hangs up, so that it can see which stay."""
+    """If True, descendants are spared until the client hangs up, so it can see any survivors."""
 
 
 class _Launcher:
     """The loop that starts, stops and reaps children."""
 
-    def __init__(self, end: ServiceContext) -> None:
-        self._end = end
+    def __init__(self, service: ServiceContext) -> None:
+        self._service = service
         self._children: dict[int, _Child] = {}
         self._selector = selectors.DefaultSelector()
-        self._selector.register(end.listener, selectors.EVENT_READ)
+        self._selector.register(service.listener, selectors.EVENT_READ)
 
     def serve(self) -> NoReturn:
-        signal.signal(signal.SIGTERM, self._end.dismiss)
+        signal.signal(signal.SIGTERM, self._service.dismiss)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphaned grandchildren come here, not to init
-        while not self._end.abandoned():
+        while not self._service.abandoned():
             self._poll_once()
-        self._selector.unregister(self._end.listener)
-        self._end.listener.close()
+        self._selector.unregister(self._service.listener)
+        self._service.listener.close()
         for child in self._children.values():
             self._stop(child)
         deadline = time.monotonic() + _FINAL_GRACE_SECONDS
         while self._children and time.monotonic() < deadline:
             self._poll_once()
         _kill(psutil.Process().children(recursive=True))
-        self._end.leave()
+        self._service.leave()
 
     def _poll_once(self) -> None:
         stopping = any(child.deadline for child in self._children.values())
         for key, _ in self._selector.select(0.01 if stopping else 0.1):
-            if key.data is None:
+            if key.data is None:  # the listener
                 self._accept()
             else:
                 self._on_message(key.data)
@@ -89,7 +90,7 @@ class _Launcher:
         self._reap()
 
     def _accept(self) -> None:
-        client = self._end.accept()
+        client = self._service.accept()
         try:
             connection = Connection(recv_handle(client))  # a liveness check sends no handle
             if not client.poll(10):
@@ -98,10 +99,10 @@ class _Launcher:
         except (OSError, EOFError):
             client.close()
             return
-        _preload(self._end, launch["preload"])
+        _preload(self._service, launch["preload"])
         pid = os.fork()
         if pid == 0:
-            self._end.listener.close()
+            self._service.listener.close()
             for other in (client, *(child.client for child in self._children.values())):
                 other.close()
             _become_child(launch, connection)
@@ -139,12 +140,13 @@ class _Launcher:
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if child := self._children.pop(ended[0], None):
+                pid, wait_status = ended
+                if child := self._children.pop(pid, None):
                     spared = child.watched and child.deadline is None
                     if not spared:
                         _kill_family(child)
                     with contextlib.suppress(OSError):
-                        child.client.send(os.waitstatus_to_exitcode(ended[1]))
+                        child.client.send(os.waitstatus_to_exitcode(wait_status))
                     if not spared:
                         self._release(child)
 
@@ -193,14 +195,14 @@ def _become_child(launch: dict[str, Any], connection: Connection) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        # With nothing preloaded, all that is loaded is the child's own, even a device's runtime.
+        # With nothing preloaded, every exit handler, even a device runtime's, is the child's own.
         if not _preload_attempts:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             sys.exit(status)  # so that exit handlers run
         os._exit(status)
 
 
-def _preload(end: ServiceContext, modules: list[str]) -> None:
+def _preload(service: ServiceContext, modules: list[str]) -> None:
     """Import what can be imported. A child that needs the rest fails with its own traceback."""
     if not (modules := [module for module in modules if module not in _preload_attempts]):
         return
@@ -209,9 +211,9 @@ def _preload(end: ServiceContext, modules: list[str]) -> None:
 
     def leave_if_abandoned() -> None:
         while not loaded.wait(0.2):
-            if end.abandoned():
+            if service.abandoned():
                 _kill(psutil.Process().children(recursive=True))
-                end.leave()
+                service.leave()
 
     watcher = threading.Thread(target=leave_if_abandoned)
     watcher.start()
@@ -226,11 +228,11 @@ def _preload(end: ServiceContext, modules: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    _end = ServiceContext()
+    _service = ServiceContext()
     sources.note_from_now_on(in_a_launcher=True)
     measuring.measure_from_now_on()
-    _preload(_end, _end.arguments)
-    _Launcher(_end).serve()
+    _preload(_service, _service.arguments)
+    _Launcher(_service).serve()
 elif __name__ == "__mp_main__":  # multiprocessing runs this in each process that an engine spawns
     sources.note_from_now_on(in_a_launcher=False)
     measuring.measure_from_now_on()

@@ -19,6 +19,7 @@ VARIABLE = "VLLM_SPYRE_TESTS_COVERAGE"
 PERIOD = 0.4
 """A process waits this many seconds between two writes."""
 _forking = threading.Lock()
+"""This keeps a fork from happening while the writing thread is inside coverage.py."""
 
 
 def measure_from_now_on() -> None:
@@ -45,7 +46,7 @@ def _keep_writing(measuring: Any, path: Path) -> None:
     written: dict[str, list[int]] = {}
     while True:
         time.sleep(PERIOD)
-        if not os.environ.get(VARIABLE):  # this process does not belong to an engine
+        if not os.environ.get(VARIABLE):  # the kit clears it in forks that are no engine
             return
         with _forking:
             data = measuring.get_data()

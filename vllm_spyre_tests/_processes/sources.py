@@ -36,15 +36,17 @@ def note_from_now_on(in_a_launcher: bool) -> None:
 
     def listen(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "exec":
-            path = getattr(arguments[0], "co_filename", None)
+            code = arguments[0]
+            path = getattr(code, "co_filename", None)
         elif event in ("compile", "import"):  # for syntax errors and extension modules
-            path = arguments[1]
+            path = arguments[1]  # after the source, or the module's name
         else:
             return
         if isinstance(path, str) and path not in seen and (stamp := stamp_of(path)):
             seen.add(path)
             listing = Path(folder, LAUNCHER_LIST if os.getpid() == launcher else ENGINE_LIST)
-            with contextlib.suppress(OSError), listing.open("ab") as file:  # a codec would import
+            # Text mode could import a codec, which would call this hook again.
+            with contextlib.suppress(OSError), listing.open("ab") as file:
                 file.write(f"{json.dumps([path, *stamp])}\n".encode())
 
     sys.addaudithook(listen)

@@ -27,7 +27,7 @@ class Debugging:
         self._logs = engines.logs
         live = config.getoption("capture") == "no"
         self._terminal = _terminal(live and not run.is_worker, config.getoption("usepdb", False))
-        engines.starter.debugging = live or self._terminal.post_mortem
+        engines.starter.debugging = live or self._terminal.post_mortem  # longer time-outs
         if live:
             self._logs.echo = run.echo
         if report := config.getoption("vllm_report"):
@@ -52,14 +52,14 @@ class Debugging:
         report = yield
         if not (report.failed and spec_of(item)):
             return report
-        lines = self._logs.part().strip().splitlines()[-_LOG_LINES:]
-        if lines and self._logs.copy:
-            lines.append(f"(the whole log: {self._logs.copy})")
+        printed_in_this_test = self._logs.part()
+        lines = printed_in_this_test.strip().splitlines()[-_LOG_LINES:]
+        if lines and (log_file := self._logs.copy):
+            lines.append(f"(the whole log: {log_file})")
         if lines and not self._logs.echo:
             report.sections.append(("vLLM log", escape_for_terminal("\n".join(lines))))
-        debugged_in_engine = _RAISED_IN_THE_ENGINE.intersection(
-            item.stash.get(FINDING_KINDS, ())[:1]
-        )
+        kind_of_first_failure = item.stash.get(FINDING_KINDS, ())[:1]
+        debugged_in_engine = _RAISED_IN_THE_ENGINE.intersection(kind_of_first_failure)
         if self._terminal.post_mortem and debugged_in_engine:
             call.excinfo = None  # pytest's own pdb would stop in the kit's code
         return report
@@ -71,7 +71,7 @@ def _terminal(reads_stdin: bool, post_mortem: bool) -> Terminal:
     The standard input may not do, since pytest's capture hides it and a worker of xdist has none.
     """
     pid = os.getpid()
-    if reads_stdin and not os.isatty(0):
+    if reads_stdin and not os.isatty(0):  # commands come from a pipe or a file
         return Terminal(pid=pid, keyboard=f"/proc/{pid}/fd/0", post_mortem=post_mortem)
     terminals = (os.ttyname(descriptor) for descriptor in (0, 2) if os.isatty(descriptor))
     terminal = next(terminals, None) or psutil.Process().terminal()

@@ -7,9 +7,9 @@ the engine. The marker is quicker, because it is known before the tests are orde
 
 The marker takes two keywords beside the options below. `each` is a list of tables of options, and
 the test runs once for each table. `switches=True` also runs the test under each of the backend's
-switches, which are the plugin's other ways of scheduling. With `"together"`, `"pairwise"` or
-`"alone"`, it runs under all the plugin's variables and vLLM's flags that the kit finds: all at
-once, in every pair, or one at a time.
+switches, which are environment variables that change the plugin's scheduling. With `"together"`,
+`"pairwise"` or `"alone"`, it runs under all the plugin's variables and vLLM's flags that the kit
+finds: all at once, in every pair, or one at a time.
 """
 
 from collections.abc import Iterator, Mapping
@@ -41,7 +41,7 @@ class EngineMarker:
         self._each = [validate(EngineOptions, _merged(given, table), origin) for table in each]
         try:
             for options in self._each:
-                options.compact()
+                options.compact()  # this dumps them as JSON
         except ValueError:
             raise UsageError(f"{origin}: engine_args must be values that JSON can hold") from None
 
@@ -50,16 +50,18 @@ class EngineMarker:
 
         A tight volume is a limit on batch size times length that a full batch exceeds.
         """
-        backend, setup, cover = spec.backend, spec.setup, self._switches
+        backend, setup, switch_mode = spec.backend, spec.setup, self._switches
         for options in self._each:
-            if cover in get_args(switches.Cover):
-                # Where a limit binds, requests also wait and pause, which many switches are about.
+            if switch_mode in get_args(switches.Cover):
+                # A tight volume makes requests wait and pause, which many switches affect.
                 tight = {"tight": "volume"} if "volume" in backend.tight_shapes(setup) else {}
-                for row in switches.engines(spec, cover):
-                    yield EngineOptions(**_merged(row.compact() | tight, options.compact()))
+                for switched in switches.engines(spec, switch_mode):
+                    yield EngineOptions(**_merged(switched.compact() | tight, options.compact()))
             else:
                 yield options
-                yield from (options.but(switch=name) for name in backend.switches(setup) if cover)
+                yield from (
+                    options.but(switch=name) for name in backend.switches(setup) if switch_mode
+                )
 
 
 def _merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:

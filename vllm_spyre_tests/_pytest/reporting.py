@@ -44,13 +44,14 @@ class Reporting:
             with usage_errors():
                 path = path_from(given, config.invocation_params.dir)
                 self._results.open(path, resume=config.getoption("vllm_resume"))
+            # `finished` has the tests that ran before `--resume`. Reading `targets` plans the run.
             run.finished, _ = self._results.finished, run.targets
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         config = session.config
         if config.option.collectonly or config.pluginmanager.has_plugin("dsession"):
-            return
+            return  # with xdist ("dsession"), the next hook begins the results
         selected = {item.nodeid: spec for item in session.items if (spec := spec_of(item))}
         self._begin(selected, here=True)
         if selected:
@@ -74,16 +75,17 @@ class Reporting:
             self._results.begin(selected, here, runxfail, self._run.whole_backends)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        source, name = vars(report).pop("vllm_input", None), report.nodeid
+        input_file, name = vars(report).pop("vllm_input", None), report.nodeid
         if (repro := vars(report).pop("vllm_repro", None)) and self._results.folder:
             self._results.folder.write(Repro.model_validate_json(repro).write)
         if record := vars(report).pop("vllm_record", None):
-            recording = Recording.model_validate_json(record[0])
-            self._results.add(recording, Verdict.model_validate_json(record[1]), source)
+            recording_json, verdict_json = record
+            recording = Recording.model_validate_json(recording_json)
+            self._results.add(recording, Verdict.model_validate_json(verdict_json), input_file)
         elif report.failed and "[" in name and (spec := self._run.session.target_named_in(name)):
-            # A worker or a fork died, or a fixture failed on the way out.
+            # A worker or a fork died, or a fixture failed in its teardown.
             recording = blank_recording(spec, name).but(error=report.longreprtext)
-            self._results.add(recording, verdict_of(recording, None, FEATURES), source)
+            self._results.add(recording, verdict_of(recording, None, FEATURES), input_file)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
@@ -109,33 +111,34 @@ class Reporting:
     def _exit_status(self, session: pytest.Session) -> int:
         """Choose the exit code. pytest's own ignores the verdicts, and tests before `--resume`."""
         run, results, status = self._run, self._results, session.exitstatus
-        option, tally, left = session.config.option, results.tally, results.left
+        option, tally, not_run = session.config.option, results.tally, results.left
         if status == _Exit.INTERRUPTED and option.maxfail and session.testsfailed >= option.maxfail:
             return _Exit.TESTS_FAILED  # xdist's way of doing -x
         if status not in _ENDED:
             return status
-        if out_of_time := left and run.time_is_up:
+        if out_of_time := not_run and run.time_is_up:
             run.session.notices["the time of --budget ran out. `check --resume` runs the rest"] = (
                 None
             )
         if status == _Exit.TESTS_FAILED or tally.has_failed:
             return _Exit.TESTS_FAILED
-        if left and not (out_of_time or option.setuponly):
+        if not_run and not (out_of_time or option.setuponly):
             return _Exit.INTERRUPTED
         if status == _Exit.NO_TESTS_COLLECTED and not tally.rows and run.from_cli:
             results.closing_lines.append(_NO_TESTS)
-        causes = list(results.unchecked())
-        if option.setuponly and (run.from_cli or tally.rows or left):
+        why_unchecked = list(results.unchecked())
+        if option.setuponly and (run.from_cli or tally.rows or not_run):
             flag = "--setup-plan" if option.setupplan else "--setup-only"
-            causes = [f"Nothing was checked: {flag} runs no test."]
-        results.closing_lines += causes
-        if causes or tally.blind_spots:  # what should have been checked, and could not be seen
+            why_unchecked = [f"Nothing was checked: {flag} runs no test."]
+        results.closing_lines += why_unchecked
+        if why_unchecked or tally.blind_spots:  # a blind spot is what the kit could not read
             return _Exit.NO_TESTS_COLLECTED
         return _Exit.OK if tally.rows else status
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
         """Have pytest print one failure for each cause but count them all, then add the summary."""
+        # The kit's command runs with `-q`, so one `-v` brings its verbosity to 0.
         verbose = terminalreporter.verbosity > (-1 if self._run.from_cli else 0)
         stats, results = terminalreporter.stats, self._results
         all_failures = {

@@ -1,9 +1,9 @@
 """The reference is Hugging Face's model. Its answers are cached, and a cached answer loads nothing.
 
-The cache holds a shortlist of logprobs for each token. Its key covers the weights, tokenizer and
-configuration files, the libraries' versions, the reference's own code, the request and the tokens,
-but no limit. The cache takes about 256 MiB at most, and a damaged entry is computed again. If the
-kit's cache cannot be written, the temporary folder is used.
+For each token, the cache holds the logprobs that a check could need. Its key covers the weights,
+tokenizer and configuration files, the libraries' versions, the reference's own code, the request
+and the tokens, but no tolerance. The cache takes about 256 MiB at most, and a damaged entry is
+computed again. If the kit's cache cannot be written, the temporary folder is used.
 """
 
 import contextlib
@@ -114,7 +114,10 @@ class Reference:
         return Output.model_validate(self._cached("greedy", request.compact()))
 
     def expect(self, queries: Sequence[Query]) -> list[Expected]:
-        """Answer these queries. Each has its own cache entry, and uncached ones share a call."""
+        """Return the model's logprobs for each query, which is a request with the engine's tokens.
+
+        Each has its own cache entry, and uncached ones share a call.
+        """
         questions = [query.compact() for query in queries]
         keys = [self._key("expect", [question]) for question in questions]
         answers = [self._cache.get(key) for key in keys]
@@ -133,6 +136,7 @@ class Reference:
         return [Rounding.model_validate(token) for token in answer]
 
     def typical_rounding(self, precision: Precision) -> Rounding:
+        """Summarise `rounding` over the tokens of a few sample texts, mostly by the median."""
         return Rounding.model_validate(self._cached("typical_rounding", precision))
 
     @functools.cached_property
@@ -147,7 +151,10 @@ class Reference:
     def effects(
         self, queries: Sequence[Query], ids: Sequence[Ids], directions: Sequence[Direction]
     ) -> list[list[list[float]]]:
-        """Return each direction's effect on each query. Each pair has its own cache entry."""
+        """Return how each query's logits at `ids` move along each direction, per unit of scale.
+
+        Each pair of a direction (a row) and a query (a column) has its own cache entry.
+        """
         questions = [query.compact() for query in queries]
         keys = [
             [
@@ -160,7 +167,7 @@ class Reference:
         lacking = defaultdict(list)
         for row, row_effects in enumerate(effects):
             lacking[tuple(n for n, effect in enumerate(row_effects) if effect is None)].append(row)
-        for columns, rows in (pair for pair in lacking.items() if pair[0]):
+        for columns, rows in ((columns, rows) for columns, rows in lacking.items() if columns):
             self._before_loading(self)
             asked = [questions[n] for n in columns], [ids[n] for n in columns]
             fresh = self._ask("effects", (*asked, [directions[row].compact() for row in rows]))

@@ -19,15 +19,17 @@ Forward = Callable[[Sequence[Query]], Iterator[tuple[int, Any]]]
 
 _SCALE_STEP = 2.0**-9
 """This change of scale is far above float32's own error, and small enough for a linear effect."""
-_RANDOM_ERRORS_PER_SAMPLE = 2
+_RANDOM_VECTORS_PER_SAMPLE = 2
 _TWIN_DISTANCE = 1e-3
 """Directions that differ by less than this share of their length are twins, and count as one."""
 
 
 class Directions:
-    """The directions of one model, each of which is the effect of scaling a module or a head.
-    `samples` are a few typical queries, each a request with its output's tokens. A factor scales
-    one module or one head, and a wider direction changes the same factor in every layer or expert.
+    """The directions of one model.
+
+    A factor scales one module or one attention head. A direction changes one factor or, if it is a
+    wider one, the same factor in every layer or expert. `samples` are a few typical queries, each a
+    request with its output's tokens.
     """
 
     def __init__(self, model: Any, heads: int, forward: Forward, samples: Sequence[Query]) -> None:
@@ -91,17 +93,20 @@ class Directions:
         return effects
 
     def _random_projections(self) -> Any:
-        """Return the products of random errors with each direction. Twins get the same products."""
+        """Return the scalar products of random vectors with each factor's direction.
+
+        Only twins get the same products, so these stand in for the far longer directions.
+        """
         generator, gradients = torch.Generator().manual_seed(0), []
         for query in self._samples:
             with self._differentiable() as amounts:
                 ((_, rows),) = self._forward([query])
-                if query.tokens:
+                if query.tokens:  # The rows are logits, of which only the differences matter.
                     rows = rows.topk(min(LOGITS_PER_TOKEN, rows.shape[1])).values
                     rows = rows - rows.mean(1, keepdim=True)
-                for _ in range(_RANDOM_ERRORS_PER_SAMPLE):
-                    random_error = torch.randn(rows.shape, generator=generator)
-                    gradients.append(_gradient(rows, random_error, amounts))
+                for _ in range(_RANDOM_VECTORS_PER_SAMPLE):
+                    vector = torch.randn(rows.shape, generator=generator)
+                    gradients.append(_gradient(rows, vector, amounts))
         return torch.stack(gradients)
 
     @contextlib.contextmanager
@@ -136,7 +141,7 @@ def _wider_directions(direction: Direction) -> Iterator[Direction]:
     if direction.layer is None or direction.head is not None:
         return
     stack, layer, inner = direction.module.partition(f".{direction.layer}.")
-    inner = re.sub(r"(?<=\.)\d+(?=\.)", "*", inner)
+    inner = re.sub(r"(?<=\.)\d+(?=\.)", "*", inner)  # an expert's number
     yield direction.but(module=stack + layer + inner)
     yield direction.but(module=f"{stack}.*.{inner}", layer=None, is_in_every_layer=True)
 
@@ -145,8 +150,9 @@ def _columns(rows: Any, ids: Ids) -> Any:
     return rows if ids is None else rows.gather(1, torch.tensor(ids))
 
 
-def _gradient(results: Any, errors: Any, amounts: list[Any]) -> Any:
+def _gradient(results: Any, vector: Any, amounts: list[Any]) -> Any:
+    """Return the scalar product of `vector` with the derivative of `results` by each factor."""
     found = torch.autograd.grad(
-        (results * errors).sum(), amounts, retain_graph=True, materialize_grads=True
+        (results * vector).sum(), amounts, retain_graph=True, materialize_grads=True
     )
     return torch.cat(found)

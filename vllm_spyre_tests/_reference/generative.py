@@ -65,6 +65,7 @@ class Generative:
                     query = queries[group[number]]
                     answer = shortlist(query, rows, self._text)
                     if query.drafts:
+                        # `leads` says by how much the drafter prefers the engine's tokens.
                         answer = answer.but(leads=self._drafters.leads(query))
                     answers[group[number]] = answer
         return [answers[index] for index in range(len(queries))]
@@ -138,9 +139,11 @@ class Generative:
                 yield from (rows for _, rows in self._logits([query] * passes))
 
     def typical_rounding(self, precision: Precision) -> Rounding:
-        """Return the rounding of a typical token, by the median over the sample texts."""
+        """Return the median errors over the sample texts, and the 98th percentile of the worst."""
         measured = [
-            token for query in self._samples() for token in self.rounding(query, precision, 2)
+            token
+            for query in self._samples()
+            for token in self.rounding(query, precision, passes=2)
         ]
         return Rounding(
             spread=statistics.median(token.spread for token in measured),
@@ -155,11 +158,11 @@ class Generative:
         return Directions(self._model, heads, self._logits, list(self._samples()))
 
     def _samples(self) -> Iterator[Query]:
-        """Yield a few typical queries, of running text and of shuffled text."""
+        """Yield a few typical queries, of 48 tokens each: one passage, or snippets of 6 tokens."""
         corpus_ids = self._text.encode(corpus.TEXT, special=False)
-        shuffle = random.Random(0)
+        generator = random.Random(0)
         for run in (6, 48, 6, 48):
-            starts = [shuffle.randrange(len(corpus_ids) - run) for _ in range(48 // run)]
+            starts = [generator.randrange(len(corpus_ids) - run) for _ in range(48 // run)]
             tokens = [token for start in starts for token in corpus_ids[start : start + run]]
             request = Request(self._text.encode(self._text.decode(tokens[:8])))
             if self._seq2seq:
@@ -184,9 +187,11 @@ class Generative:
         inputs = dict(self._text.processed(request.messages, request.images))
         for name in [name for name in inputs if name.endswith("token_type_ids")]:
             inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(read)))
+        # The model finds images by `input_ids`, so only its embedding gets the generated ids.
         inputs["input_ids"] = torch.tensor([[*request.prompt, *[0] * len(read)]])
         ids = torch.tensor([[*request.prompt, *read]])
-        inputs["attention_mask"] = torch.ones_like(ids)  # or positions that repeat would split it
+        # Without a mask, transformers reads positions that repeat as several packed sequences.
+        inputs["attention_mask"] = torch.ones_like(ids)
         table = self._model.get_input_embeddings()
         with table.register_forward_pre_hook(lambda *_: (ids,)):
             logits = self._model(**inputs, use_cache=False).logits
@@ -194,7 +199,11 @@ class Generative:
 
 
 def _rounding_errors(exact: Any, passes: Iterator[Any], within: Any = None) -> list[Rounding]:
-    """Measure how far each token's logits move in the passes, which run inside `within`."""
+    """Measure how far each token's logits move in the passes, which run inside `within`.
+
+    `spread` is the standard deviation of the top logits' errors, `worst` the largest deviation, and
+    `shift` the root mean square error of the logsumexp.
+    """
     top, normaliser = exact.topk(min(TOP, exact.shape[1])), exact.logsumexp(1)
     with within or contextlib.nullcontext():
         pairs = [

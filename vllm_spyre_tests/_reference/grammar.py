@@ -1,8 +1,8 @@
 """Tokens that a grammar surely allows.
 
 Implementations differ on white space, on the order of properties and on much else. So a constraint
-becomes a regex for a part of its language that all of them accept, one for each way of spacing
-JSON. A token that is not found legal here may still be, and the judge allows for that.
+(a choice, a regex or a JSON schema) becomes a regex for texts that all of them accept, one for each
+way of spacing JSON. A token that is not found legal here may still be, and the checks allow for it.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ class _UntranslatableSchema(Exception):
 
 
 class Grammar:
-    """One output's constraint, in each spacing that the whole of its text fits."""
+    """One output's constraint, as a regex for each spacing that the output's `whole_text` fits."""
 
     def __init__(self, constraint: Constraint, whole_text: str) -> None:
         patterns = []
@@ -52,8 +52,8 @@ class Grammar:
         self._patterns = [p for p in patterns if _matches(p, whole_text, partial=True)]
 
     def allows(self, text: str, piece: str) -> bool:
-        """Say whether `piece` may surely follow `text`. Pieces beyond ASCII, escapes, and white
-        space that runs on are left in doubt.
+        """Say whether `piece`, one token's text, may surely follow `text`. The answer is False for
+        all but printable ASCII, for a backslash, and for a space that follows white space.
         """
         if not (piece and piece.isascii() and piece.isprintable()) or "\\" in piece:
             return False

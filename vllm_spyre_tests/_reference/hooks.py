@@ -1,4 +1,7 @@
-"""What a feature can change in Hugging Face's model. `_features/base.py` has the overview."""
+"""What a feature, such as LoRA, can change in the reference, which is Hugging Face's model.
+
+`_features/base.py` has the overview.
+"""
 
 import contextlib
 from pathlib import Path
@@ -13,5 +16,5 @@ class ReferenceHooks:
     def in_reference(
         self, request: Request, model: Any, folder: Path
     ) -> contextlib.AbstractContextManager[None]:
-        """Change the model by the request's `Trait.WEIGHTS` fields, and undo that on exit."""
+        """Apply what the request changes in the weights, such as an adapter, until the exit."""
         return contextlib.nullcontext()

@@ -11,8 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 _ERROR_GAIN = 6.0
-"""A router's error is multiplied by this, so that a tie which an engine flips once in a long run
-flips in many of a few passes.
+"""The rounding error of a router's scores is multiplied by this. A near tie that an engine flips
+once in a long run then flips often, even in the few forward passes that measure rounding.
 """
 
 
@@ -33,8 +33,8 @@ class Routers(TorchFunctionMode):  # type: ignore[misc]  # torch is not read for
 
 
 class FlippingTies(Routers):
-    """A mode for rounded passes over the same tokens as `exact`, in which near ties flip more
-    often. Only the choice of experts sees the larger error.
+    """A mode for rounded passes over the tokens of the unrounded pass `exact`. Experts are chosen
+    with `_ERROR_GAIN` times the rounding error, but the scores that are returned are unchanged.
     """
 
     def __init__(self, exact: Routers) -> None:
@@ -42,7 +42,8 @@ class FlippingTies(Routers):
 
     def _choose(self, scores: torch.Tensor, k: int, dim: int = -1, **kwargs: Any) -> Any:
         exact = next(self._exact)
-        error = scores - torch.cat([exact] * (len(scores) // len(exact)))  # passes share a batch
+        passes_in_the_batch = len(scores) // len(exact)
+        error = scores - torch.cat([exact] * passes_in_the_batch)
         chosen = (
             (scores + (_ERROR_GAIN - 1) * error.nan_to_num(0, 0, 0)).topk(k, dim, **kwargs).indices
         )

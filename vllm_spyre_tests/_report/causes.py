@@ -17,7 +17,9 @@ from dataclasses import dataclass, field
 from vllm_spyre_tests._records.verdicts import Verdict
 
 _KINDS_BY_MESSAGE = ("start", "mode", "crash", "hang", "error", "assertion", "refusal")
-"""These kinds of finding are told apart by their message: the engine's, or else the kit's."""
+"""These kinds of finding are told apart by the engine's message (`words`), or else the kit's.
+"mode" means that the engine which started is not the one that was asked for.
+"""
 _SAMPLER_KINDS = ("token", "distribution")
 _NUMBERS = re.compile(r"0x[0-9a-f]+|\d+(\.\d+)?")
 _MAX_TESTS_NAMED = 4
@@ -37,7 +39,7 @@ class _Key:
         return f"{self.plugin} {self.kind} {self.detail} {sorted(self.settings)}"
 
     def covers(self, other: "_Key") -> bool:
-        """Return True if `other` only adds settings. What fails alone also fails with others."""
+        """Say whether `other` is this key with more settings, and so taken to share its cause."""
         same = (self.plugin, self.kind, self.detail) == (other.plugin, other.kind, other.detail)
         return same and bool(self.settings) and self.settings < other.settings
 
@@ -100,9 +102,8 @@ def key_of(verdict: Verdict) -> _Key:
     first = verdict.failure.findings[0] if verdict.failure else None
     # A leak is a wrong answer to the kit's own plain requests after the test.
     kind = "leak" if verdict.findings == ("leak",) else verdict.findings[0]
-    if (
-        not first and kind not in _KINDS_BY_MESSAGE
-    ):  # the test read the plugin or a log, and all such findings need showing
+    if not first and kind not in _KINDS_BY_MESSAGE:
+        # The test only read the plugin or a log. Each distinct message is then a cause.
         return _Key(verdict.plugin, kind, without_numbers(verdict.message.partition("\n")[0]))
     if kind in _KINDS_BY_MESSAGE:
         text = (first.words or first.message) if first else verdict.message
@@ -114,6 +115,7 @@ def key_of(verdict: Verdict) -> _Key:
     if kind in _SAMPLER_KINDS and verdict.failure and first and first.request is not None:
         request = verdict.failure.transcript.requests[first.request]
         settings = {*request.settings, *(["constraint"] if request.constraint else [])}
+        # A seed counts as a setting only if the request has no other.
         return _Key(verdict.plugin, "token", settings=frozenset(settings - {"seed"} or settings))
     return _Key(verdict.plugin, kind)
 
@@ -127,5 +129,5 @@ def _size(verdict: Verdict) -> tuple[bool, int, int]:
         return False, 0, 0
     transcript = verdict.failure.transcript
     tokens = sum(len(request.prompt) + request.max_tokens for request in transcript.requests)
-    # A failure in the test's own requests comes before one in requests with another role.
+    # The test's own requests (the "scenario") come before those that the kit adds.
     return transcript.role != "scenario", len(transcript.requests), tokens

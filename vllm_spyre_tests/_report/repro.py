@@ -18,7 +18,7 @@ def name_for(test_id: str) -> str:
 
 
 class Repro(Record):
-    """A scenario (requests with their timing), perhaps a script, and the folders that it needs."""
+    """A scenario (requests with their timing), and perhaps a script that runs it."""
 
     name: str
     scenario: Scenario
@@ -28,7 +28,8 @@ class Repro(Record):
 
     @property
     def files(self) -> list[str]:
-        return [f"{REPRO}/{self.name}{end}" for end in (".json", ".py")[: 2 if self.script else 1]]
+        suffixes = (".json", ".py") if self.script else (".json",)
+        return [f"{REPRO}/{self.name}{suffix}" for suffix in suffixes]
 
     def write(self, report: Path) -> None:
         stem = report / REPRO / self.name

@@ -34,7 +34,7 @@ class Row:
     architecture: str = ""
     precision: str = ""
     smallest_fault: float | None = None
-    """A typical layer's attention or MLP would have had to be off by this share, to be seen."""
+    """A typical layer's attention or MLP output would have to be off by this fraction to fail."""
 
     @property
     def short_model(self) -> str:
@@ -55,7 +55,7 @@ class Row:
             return
         if found := verdict.smallest_fault:
             self.smallest_fault = min(self.smallest_fault or found, found)
-        if verdict.limits.origin:
+        if verdict.limits.origin:  # where the limits come from, or "" if the test had none
             self.limits = verdict.limits
         error = _error_of(verdict.failure) if verdict.failure else verdict.max_error
         if error is not None and verdict.outcome != "known_failure":
@@ -79,8 +79,8 @@ class Row:
         limits = self.limits
         if limits.origin in ("", "float32"):
             return ""
-        if limits.relative:
-            return _describe_relative_limits(limits, self.smallest_fault)
+        if limits.relative:  # they are derived from the noise
+            return _describe_limits_from_noise(limits, self.smallest_fault)
         on = "probability " if limits.probability and not limits.logprob else ""
         mean = f", and {limits.mean_logprob:.2g} on the mean" if limits.mean_logprob else ""
         return f"{on}limit {limits.origin}{mean}"
@@ -89,12 +89,13 @@ class Row:
 def _error_of(failure: Judgement) -> float | None:
     """Return the largest error of the wrong requests, or None if they asked for no logprobs."""
     wrong = {finding.request for finding in failure.findings}
+    # A trace has one output's errors. A finding that names no request makes all of them count.
     traces = [trace for trace in failure.traces if wrong & {trace.request, None}]
     errors = [error for trace in traces for error in trace.errors]
     return max([*errors, *filter(None, [failure.worst_of_prompts])], default=None)
 
 
-def _describe_relative_limits(limits: Limits, smallest_fault: float | None) -> str:
+def _describe_limits_from_noise(limits: Limits, smallest_fault: float | None) -> str:
     parts = [f"limits {limits.origin}"]
     if limits.noise_ratio is not None:
         parts.append(f"the engine has {limits.noise_ratio:.1f} times that noise")

@@ -11,10 +11,10 @@ suit an engine if a request, other than one marked `refused`, has any of these:
 - an invalid regex or schema, or a field that only other kinds of model take.
 
 The run exits with 4 if a file does not suit the model and mode that it names, or if a file from the
-command line suits none of the selected engines. A file that names no mode must suit its model in
-all but the sizes. A file skips on any other engine that it does not suit, and on a backend that
-lacks seeds or structured output if it uses them. If a file from the command line skips everywhere,
-or generates no token, the exit code is 5.
+command line suits none of the selected engines. A file that names no mode must suit its model,
+apart from the limits on length and `logprobs`. A file skips on any other engine that it does not
+suit, and on a backend that lacks seeds or structured output if it uses them. If a file from the
+command line skips everywhere, or generates no token, the exit code is 5.
 """
 
 import itertools
@@ -66,7 +66,7 @@ def spec_for(planned: EngineSpec, scenario: Scenario) -> EngineSpec:
         planned = replace(planned, server=True)
     options = scenario.engine
     if options.shapes == planned.setup.shapes.model_dump(mode="json", exclude_none=True):
-        options = options.but(shapes={})  # A recorded scenario spells out the usual sizes.
+        options = options.but(shapes={})  # The file only repeats the planned sizes.
     return with_options(planned, options)
 
 
@@ -78,7 +78,7 @@ def why_skip(session: Session, planned: EngineSpec, scenario: Scenario) -> str |
     lacks = set(Capability) - spec.capabilities
     if Capability.STRUCTURED_OUTPUT in lacks and any(r.constraint for r in scenario.requests):
         return "the scenario has structured output, which this backend lacks"
-    if Capability.SEEDS in lacks and any(r.seed_of(0) is not None for r in requests):
+    if Capability.SEEDS in lacks and any(r.seed_of(sample=0) is not None for r in requests):
         return "the scenario has seeds, which this backend lacks"
     if problem := _first_problem(session, spec, scenario):
         return f"the scenario was not made for this engine: {problem}"
@@ -88,11 +88,11 @@ def why_skip(session: Session, planned: EngineSpec, scenario: Scenario) -> str |
 
 
 def _runs_scenarios(spec: EngineSpec) -> bool:
-    # `label` is empty for an engine with no extra options.
+    # The engine has the smallest tensor-parallel size, and no extra options (an empty `label`).
     runs_whole_suite = (
         spec.is_least_parallel and spec.purpose != "long prompts" and not spec.options.label
     )
-    uses_default_interface = spec.server == spec.is_external
+    uses_default_interface = spec.server == spec.is_external  # offline, or the user's server
     return (
         spec.setup.kind == "decoder"
         and runs_whole_suite

@@ -42,6 +42,7 @@ class _TrialResult:
     """The result of a trial that the platform did not refuse."""
 
     facts: EngineFacts
+    """These values were read from the resulting `VllmConfig`."""
     has_attention: bool
     """True if the attention backend says that it supports the block size."""
     refused: tuple[Capability, ...]
@@ -150,7 +151,9 @@ class _Fitting:
         yield from (replace(setup, shapes=_with_block(shapes, block)) for block in _BLOCK_SIZES)
         for name, sizes in _OTHER_SIZES.items():
             yield from (replace(setup, shapes=shapes.but(**{name: size})) for size in sizes)
-        for slots in _OTHER_SIZES["slots"][1:4]:  # One check may refuse both in the same words.
+        # One line of the platform may refuse both sizes, and changing either alone then meets no
+        # new obstacle. So the three values just below the usual ones are tried in pairs.
+        for slots in _OTHER_SIZES["slots"][1:4]:
             for context in _OTHER_SIZES["context"][1:4]:
                 yield replace(setup, shapes=shapes.but(slots=slots, context=context))
         yield from (replace(setup, mode=mode) for mode in self.backend.modes[::-1])
@@ -172,21 +175,25 @@ class _Fitting:
         return list(refused)
 
     def with_accepted_sizes(self, setup: EngineSetup) -> tuple[EngineSetup, _TrialResult]:
-        """Return the setup with the smallest accepted block, and the platform's own sizes."""
+        """Return the setup with the smallest block size that the platform and its attention backend
+        accept, and with any size that the platform then changed.
+        """
         blocks = [replace(setup, shapes=_with_block(setup.shapes, block)) for block in _BLOCK_SIZES]
         results = filter(None, (self.read(s) for s in blocks if self.accepts(s)))
         result = next((r for r in results if r.has_attention), None) or self.read(setup)
         assert result
-        if self.accepts(
-            larger := replace(setup, shapes=_with_block(setup.shapes, result.facts.block))
-        ):
-            setup, result = larger, self.read(larger) or result
+        with_block = replace(setup, shapes=_with_block(setup.shapes, result.facts.block))
+        if self.accepts(with_block):
+            setup, result = with_block, self.read(with_block) or result
         chosen = self.backend.sizes_that_ran(setup, result.facts)
         return replace(setup, shapes=setup.shapes.but(**chosen)), result
 
 
 def tried(described: Platform) -> Platform:
-    """Return the platform with what its trials show. Raise `Refused` if it accepts no engine."""
+    """Add what the trials show to what the platform says of itself (`described`).
+
+    Raise `Refused` if it accepts no engine.
+    """
     fitting = _Fitting(described)
     if not (first := fitting.first_accepted(described.dtypes)):
         cause = fitting.refusal or "it changes the dtype or the mode of each"
@@ -267,7 +274,7 @@ def _refused_in_requests() -> Iterator[Capability]:
 
 
 def _refuses(params: Any) -> bool:
-    """Say whether the platform refuses these params. A bug is left for a test to find."""
+    """Say whether the platform refuses these params. A crash does not count as a refusal."""
     from vllm.platforms import current_platform
 
     validate, prompt = current_platform.validate_request, {"type": "token", "prompt_token_ids": [1]}

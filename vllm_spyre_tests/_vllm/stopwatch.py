@@ -25,7 +25,7 @@ class Stopwatch:
     def __init__(self, packages: Collection[str]) -> None:
         self._packages, self._thread = packages, threading.get_ident()
         self._seconds: list[float] = []
-        self._places: dict[int, list[str]] = {}
+        self._slow_functions: dict[int, list[str]] = {}
         self._gc_seconds = self._gc_began = 0.0
         self.begin()
         gc.callbacks.append(self._on_gc)
@@ -33,22 +33,23 @@ class Stopwatch:
         threading.Thread(target=self._sample_stacks, daemon=True).start()
 
     def begin(self) -> None:
+        """Start to time one engine step."""
         self._began = self._sampled = self._now()
         self._spent = defaultdict[str, float](float)
 
     def end(self) -> None:
         spent = dict(self._spent)
-        if places := sorted(
-            (p for p in spent if spent[p] > _SLOW_SECONDS), key=lambda p: -spent[p]
-        ):
-            self._places[len(self._seconds)] = places
+        slow = (function for function in spent if spent[function] > _SLOW_SECONDS)
+        if slowest_first := sorted(slow, key=lambda function: -spent[function]):
+            step = len(self._seconds)
+            self._slow_functions[step] = slowest_first
         self._seconds.append(round(self._now() - self._began, 3))
 
     def close(self) -> Round:
         """Stop, and return each step's seconds and its slow functions (`places`)."""
         self._closed.set()
         gc.callbacks.remove(self._on_gc)
-        return Round(seconds=self._seconds, places=self._places)
+        return Round(seconds=self._seconds, places=self._slow_functions)
 
     def _now(self) -> float:
         return (times := os.times()).user + times.children_user - self._gc_seconds
@@ -64,8 +65,7 @@ class Stopwatch:
         while not self._closed.wait(_SAMPLE_SECONDS):
             since, self._sampled = self._sampled, self._now()
             for frame, _ in traceback.walk_stack(sys._current_frames()[self._thread]):  # noqa: SLF001
-                if (module := frame.f_globals.get("__name__", "")).partition(".")[
-                    0
-                ] in self._packages:
+                module = frame.f_globals.get("__name__", "")
+                if module.partition(".")[0] in self._packages:
                     self._spent[f"{module}.{frame.f_code.co_name}"] += self._sampled - since
                     break

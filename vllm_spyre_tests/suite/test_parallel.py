@@ -1,4 +1,4 @@
-"""Sharding a model over several workers, by tensor parallelism, changes nothing."""
+"""Sharding a model over several workers, by tensor parallelism, changes no output."""
 
 import pytest
 
@@ -15,8 +15,9 @@ def test_sharded_natural_prompts(engine, prompts):
 
 @pytest.mark.architecture
 def test_sharded_batch_changes(engine, prompts):
-    """Every rank must see the same arrivals, aborts and cache hits."""
-    long = prompts.of_length(engine.longest_prompt(engine.shapes.block // 4) * 3 // 4)
+    """Every rank must see the same arrivals, aborts and cache hits. Times are in engine steps."""
+    longest = engine.longest_prompt(max_tokens=engine.shapes.block // 4)
+    long = prompts.of_length(longest * 3 // 4)
     engine.verify(
         [
             Request(long),

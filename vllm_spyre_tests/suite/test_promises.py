@@ -21,10 +21,11 @@ def prove_no_growth(engine, transcript):
 
 
 def test_nothing_grows_with_the_requests(engine, prompts):
-    """Each phase has requests of every kind, which end in every way.
+    """Each phase has requests with various settings, which finish, stop early or are aborted.
 
-    A phase starts when the requests of all earlier phases have ended.
+    A phase starts when the requests of all earlier phases have ended. `aborted_at` is a step.
     """
+    aborted_after_a_step = {"aborted_at": 1, "max_tokens": 9}
     kinds = [
         {},
         {"logprobs": None},
@@ -32,13 +33,13 @@ def test_nothing_grows_with_the_requests(engine, prompts):
         {"temperature": 1.0, "seed": 2, "n": 2},
         {"presence_penalty": 1.0, "repetition_penalty": 1.2, "logit_bias": {0: 1e-9}},
         {"stop_token_ids": range(120)},
-        {"aborted_at": 1, "max_tokens": 9},
+        aborted_after_a_step,
         {"aborted_at": 0},
     ]
     transcript = engine.run(
         Request(prompts.of_length(5), **{"max_tokens": 2, "phase": phase, **kind})
         for phase in range(4)
-        for kind in (kinds[-2], *kinds)
+        for kind in (aborted_after_a_step, *kinds)
     )
     prove_no_growth(engine, transcript)
 
@@ -46,7 +47,7 @@ def test_nothing_grows_with_the_requests(engine, prompts):
 def test_nothing_grows_with_prompts_of_two_blocks(engine, prompts):
     """The prompts share their first block, and each request ends with its prefill."""
     block = engine.shapes.block
-    engine.need_room(block + 3, 1)
+    engine.need_room(block + 3, max_tokens=1)
     start = prompts.of_length(block)
     transcript = engine.run(
         Request(prompts.of_length(block + 3, start), max_tokens=1, phase=n // 8) for n in range(32)
@@ -58,7 +59,7 @@ def test_nothing_grows_with_prompts_of_two_blocks(engine, prompts):
 def cacheable(engine, prompts):
     """Give a request of three chunks (`max_num_batched_tokens`), long enough to hit the cache."""
     length = 3 * engine.shapes.chunk - 3
-    engine.need_room(length, 2)
+    engine.need_room(length, max_tokens=2)
     return Request(prompts.of_length(length), max_tokens=2)
 
 
@@ -66,10 +67,11 @@ def cacheable(engine, prompts):
 def test_another_cache_salt_hits_nothing(engine, cacheable):
     salts = ("first", "second", None, "first", "third")
     transcript = engine.verify(cacheable.but(cache_salt=s, phase=n) for n, s in enumerate(salts))
-    assert not transcript[2].cached_tokens, (
+    unsalted, first_again = transcript[2], transcript[3]
+    assert not unsalted.cached_tokens, (
         "a request with no salt should not have hit the blocks of a salted one"
     )
-    engine.inconclusive("the same salt hit nothing either", unless=transcript[3].cached_tokens)
+    engine.inconclusive("the same salt hit nothing either", unless=first_again.cached_tokens)
 
 
 @pytest.mark.vllm_engine(name="metrics", engine_args={"disable_log_stats": False})
@@ -117,9 +119,9 @@ def test_metrics_count_only_the_shared_start(engine, prompts, cacheable):
 @requires(Capability.PREFIX_CACHING)
 @pytest.mark.parametrize("past_the_edge", [-1, 0, 1], ids=["before", "on", "after"])
 def test_next_turn_at_a_block_edge(engine, prompts, past_the_edge):
-    """The last token of an answer is never computed, so a block that it fills is not whole."""
+    """An answer's last token never enters the KV cache, so a block that it ends is not whole."""
     edge, answer = 2 * engine.shapes.chunk, 5
-    engine.need_room(edge + engine.shapes.chunk, 4)
+    engine.need_room(edge + engine.shapes.chunk, max_tokens=4)
     first = Request(prompts.of_length(edge + past_the_edge - answer), max_tokens=answer)
     turn = (*first.prompt, *engine.run([first])[0].tokens)
     transcript = engine.verify(

@@ -1,4 +1,4 @@
-"""The tokens that the engine lists as its likeliest are the model's, near-ties aside."""
+"""The tokens that the engine lists as its likeliest are Hugging Face's too, near-ties aside."""
 
 import math
 
@@ -8,6 +8,7 @@ from vllm_spyre_tests._records.expected import TOP
 from vllm_spyre_tests._records.verdicts import Limits
 
 _MIN_LISTED = 4
+"""`_are_mostly_far_from_top` needs this many listed tokens, besides the generated ones."""
 
 
 @check(codes=["logprob.top"], area="model arithmetic", noisy=True)
@@ -32,6 +33,10 @@ def top(evidence: Evidence) -> Result | None:
 
 
 def _lacks_a_top_token(step: TokenStep, count: int, limits: Limits) -> bool:
+    """Compare the two top lists rank by rank, both by Hugging Face's logprobs.
+
+    Two tokens may swap if they are within twice the limit, since each may be off by it.
+    """
     right = step.expected.logprobs
     listed = sorted((right[token] for token in step.reported), reverse=True)
     for token, got in zip(step.expected.top(count), listed, strict=False):
@@ -45,7 +50,7 @@ def _lacks_a_top_token(step: TokenStep, count: int, limits: Limits) -> bool:
 def _are_mostly_far_from_top(answer: Answer, steps: list[TokenStep]) -> bool:
     """Return whether most of the engine's top tokens are outside Hugging Face's top 20.
 
-    A limit on probability says nothing about rare tokens, so it would not catch this.
+    This is for a run with no limit on logprobs. One on probabilities misses wrong rare tokens.
     """
     near, count = [], answer.top_count
     for step in steps:

@@ -23,9 +23,10 @@ def round_in_place(tensor: Any) -> None:
     step = 1 << dropped
     bits = tensor.view(integer)
     odd = (bits >> dropped) & 1
+    # Add just under half a step, or exactly half if the last kept bit is odd, and then truncate.
     rounded = ((bits + odd + (step // 2 - 1)) & -step).view(tensor.dtype)
-    largest = torch.finfo(tensor.dtype).max * (1 - 2.0 ** -(_FRACTION_BITS + 1))
-    torch.where(tensor.abs() <= largest, rounded, tensor, out=tensor)
+    overflows_above = torch.finfo(tensor.dtype).max * (1 - 2.0 ** -(_FRACTION_BITS + 1))
+    torch.where(tensor.abs() <= overflows_above, rounded, tensor, out=tensor)
 
 
 def round_each_operation(module: Any) -> Callable[..., Any]:
@@ -69,7 +70,7 @@ def _computes(node: Any) -> bool:
     if "c10d_functional" in name:  # a collective is still writing until it has been waited for
         return "wait_tensor" in name
     if node.target in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
-        return True
+        return True  # an in-place operation, such as `add_`
     inputs = [tensor for source in node.all_input_nodes for tensor in _example(source)]
     return not any(a.untyped_storage() is b.untyped_storage() for a in results for b in inputs)
 
@@ -82,5 +83,5 @@ def _example(node: Any) -> list[Any]:
 def _floats(value: Any) -> list[Any]:
     values = value if isinstance(value, tuple | list) else [value]
     tensors = (v for v in values if isinstance(v, torch.Tensor) and v.dtype in _LAYOUTS)
-    # torchao's quantised tensors give a floating-point dtype, and hold FP8.
+    # torchao's quantised tensors hold FP8 but report a wider dtype, so they are left out.
     return [tensor for tensor in tensors if not is_traceable_wrapper_subclass(tensor)]
