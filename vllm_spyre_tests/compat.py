@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 __all__ = ["check_logprobs_close", "check_outputs_equal"]
+_IDS, _TEXT, _LOGPROBS = range(3)
 
 
 def check_outputs_equal(
@@ -15,7 +16,7 @@ def check_outputs_equal(
     """Each pair of `(ids, text)` must be identical."""
     __tracebackhide__ = True
     for index, first, second in _pairs(outputs_0_lst, outputs_1_lst):
-        if list(first[0]) != list(second[0]) or first[1] != second[1]:
+        if list(first[_IDS]) != list(second[_IDS]) or first[_TEXT] != second[_TEXT]:
             raise AssertionError(
                 f"prompt {index} differs\n{name_0}: {first!r}\n{name_1}: {second!r}"
             )
@@ -41,7 +42,7 @@ def check_logprobs_close(
     if (skip := num_outputs_0_skip_tokens) < 0:
         raise ValueError("num_outputs_0_skip_tokens must not be negative")
     for index, first, second in _pairs(outputs_0_lst, outputs_1_lst):
-        ids, other_ids = first[0][skip:], second[0]
+        ids, other_ids = first[_IDS][skip:], second[_IDS]
         if bool(len(ids)) != bool(len(other_ids)):
             raise AssertionError(
                 f"prompt {index}: only one of {name_0} and {name_1} has any tokens"
@@ -49,11 +50,11 @@ def check_logprobs_close(
         for at, (token, other) in enumerate(zip(ids, other_ids, strict=False)):
             if token == other and not always_check_logprobs:
                 continue
-            top = first[2][skip + at] if first[2] else {}
-            other_top = second[2][at] if second[2] else {}
+            top = first[_LOGPROBS][skip + at] if first[_LOGPROBS] else {}
+            other_top = second[_LOGPROBS][at] if second[_LOGPROBS] else {}
             message = (
-                f"prompt {index}, token {at}\n{name_0}: {token} of {top} in {first[1]!r}\n"
-                f"{name_1}: {other} of {other_top} in {second[1]!r}"
+                f"prompt {index}, token {at}\n{name_0}: {token} of {top} in {first[_TEXT]!r}\n"
+                f"{name_1}: {other} of {other_top} in {second[_TEXT]!r}"
             )
             if token not in other_top or other not in top:
                 raise AssertionError(message)

@@ -1,9 +1,9 @@
 """No report, log or message may hold a running server's API key, or any other secret.
 
-A variable or an engine argument is a secret if its name ends in `TOKEN`, `KEY`, `SECRET`,
-`PASSWORD` or `CREDENTIALS`, in any case and at any depth. The files that reproduce a failure leave
-those out. In logs and messages their values are replaced by `[secret]`, since vLLM prints its
-arguments.
+A variable or an engine argument is a secret if its name has `SECRET_`, or its last word is `TOKEN`,
+`KEY`, `SECRET`, `PASSWORD` or `CREDENTIALS`, in upper or lower case. That holds in nested tables
+too. The files that reproduce a failure leave secrets out. In logs and messages their values are
+replaced by `[secret]`, since vLLM prints its arguments.
 """
 
 import os
@@ -55,7 +55,7 @@ def hidden(text: str) -> str:
         if len(value) >= _DISTINCTIVE_LENGTH:
             text = text.replace(value, "[secret]")
         elif value in text:
-            label = re.sub(r"[\W_]", ".", name)
+            label = re.sub(r"[\W_]", ".", name)  # `api_key` matches `api-key` too
             text = re.sub(rf"({label}\W{{1,5}}){re.escape(value)}(?!\w)", r"\1[secret]", text)
     return text
 
@@ -75,4 +75,5 @@ def _secrets_in(value: Any, secret_name: str = "") -> Iterator[tuple[str, str]]:
         for inner in value:
             yield from _secrets_in(inner, secret_name)
     elif secret_name and isinstance(value, str) and value.strip():
-        yield from ((secret_name, form) for form in (value.strip(), repr(value)[1:-1]))
+        escaped = repr(value)[1:-1]
+        yield from ((secret_name, form) for form in (value.strip(), escaped))

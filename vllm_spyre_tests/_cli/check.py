@@ -1,4 +1,4 @@
-"""`check` runs the suite, as a thin front for pytest.
+"""`check` runs the suite, as a thin wrapper around pytest.
 
 With no options it runs the backend `eager` (the Spyre plugin on CPU), plus `sendnn` where there is
 a Spyre card. Without a Spyre plugin it runs `native`, the platform that vLLM picks. It runs every
@@ -61,6 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.prompts:
         arguments.prompts = copy_if_pipe(arguments.prompts, Path.cwd())
     settings = settings_from(arguments)
+    # `rest` has the arguments that are passed on to pytest.
     given = [*arguments.rest, *os.environ.get("PYTEST_ADDOPTS", "").split()]
     runs_no_tests = any(map(_RUNS_NO_TESTS.match, given))
     if arguments.report and not (runs_no_tests or arguments.resume):
@@ -100,14 +101,14 @@ def run_pytest(arguments: Sequence[str], services: Services) -> int:
     own_tests = any(argument.partition("::")[0].endswith(".py") for argument in arguments)
     root = Path.cwd() if own_tests else SUITE
     cache = cache_folder("pytest") / hashlib.sha256(bytes(Path.cwd())).hexdigest()[:12]
-    fixed = [
+    suite_settings = [
         "-c",
         str(SUITE / "pytest.ini"),
         f"--rootdir={root}",
         f"--override-ini=cache_dir={cache}",
     ]
     plugin = ["-p", "vllm_spyre_tests.plugin", f"--vllm-front={json.dumps(services.addresses)}"]
-    return pytest.main([*fixed, *plugin, *arguments])
+    return pytest.main([*suite_settings, *plugin, *arguments])
 
 
 def forwarded(arguments: argparse.Namespace, prefix: str = "--vllm-") -> list[str]:
@@ -132,11 +133,10 @@ def _worker_count(settings: Settings, specs: list[EngineSpec]) -> int:
         folder = locate.on_disk(model.id, model.revision, settings.model_dir)
         if folder and contents.is_whole(folder, weights=True):
             sizes.append(contents.float32_size(folder))
-        elif (
-            model.kind is None and model.id not in locate.BUILT_IN
-        ):  # not one of the small defaults
-            return 1
-    fit_in_memory = machine.free_memory() // (memory_for(max(sizes)) + 2**30) - 1
+        elif model.kind is None and model.id not in locate.BUILT_IN:
+            return 1  # Its size is unknown, and it is not one of the small default models.
+    bytes_per_worker = memory_for(max(sizes)) + 2**30
+    fit_in_memory = machine.free_memory() // bytes_per_worker - 1  # one share is left spare
     # Only the engines of the smallest tensor-parallel size get all the tests.
     engines = sum(spec.is_least_parallel and not spec.server for spec in specs)
     asked = os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS", "")

@@ -24,6 +24,6 @@ def exit_code(tally: Tally, report: ReportFolder | None) -> int:
         return exits.FAILED
     if report and report.write_error:
         return exits.REPORT_NOT_WRITTEN
-    # A blind spot is something that the run should have checked, and could not see.
+    # A blind spot is something that the run should have checked and could not, such as the metrics.
     is_checked = tally.checked_something and not tally.blind_spots
     return exits.PASSED if is_checked else exits.NOTHING_CHECKED

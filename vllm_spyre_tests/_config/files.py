@@ -5,8 +5,8 @@ from the working directory up to the repository's root.
 
 What looks like a configuration and would not be read is refused: a name such as
 `vllm_spyre_tests.toml` or `vllm-spyre-tests.yaml`, a misspelt table, a dangling link, or keys both
-at the top of a file and in the table. Beside a file that is read, such a name gets a notice. An
-unknown key or value exits with 4, and the message names the nearest valid one.
+at the top of a file and in the table. A misnamed file beside one that is read gets only a notice.
+An unknown key or value exits with 4, and the message names the most similar valid one.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ _DEEP_KEY = re.compile(rf"(?:\.[ \t]*+(?:{_KEY_PART})[ \t]*+){{{MAX_NESTING_DEPT
 
 @dataclass(frozen=True)
 class Layer:
-    """A configuration file, with the name that messages call it by."""
+    """A configuration file. `origin` names it in messages, and is empty if none was found."""
 
     content: ConfigFile
     origin: str
@@ -75,9 +75,9 @@ def find(given: str | None, start: Path) -> Layer:
 
 
 def overruled_by(layer: Layer) -> list[Path]:
-    """Return the files beside this one that look like a configuration, and are not read.
+    """Return the files beside `layer` that look like a configuration, and are not read.
 
-    The list is empty unless this file has one of the usual names.
+    The list is empty unless `layer` has one of the two names that `find` looks for.
     """
     name, project = Path(layer.origin).name, layer.folder / "pyproject.toml"
     if name not in (f"{_NAME}.toml", project.name):

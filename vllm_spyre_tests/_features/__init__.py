@@ -1,7 +1,7 @@
 """One module for each thing that a request or an engine can have beyond a plain prompt.
 
-Each module defines one subclass of `base.Feature`, which is found here. The layers below this one
-never import `FEATURES`. They get it as an argument.
+Each module defines one subclass of `base.Feature`, and `FEATURES` has an instance of each. The
+packages that `base.py` imports never import `FEATURES`. They get it as an argument.
 """
 
 import importlib

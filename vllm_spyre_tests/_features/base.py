@@ -1,8 +1,7 @@
 """The base class of a feature.
 
-A feature holds no state. Its data is in the records: its fields of `Request` and of
-`EngineOptions`. It overrides only the hooks that it needs, and each group of those is defined
-beside the code that calls it:
+A feature holds no state. Its data is in its fields of `Request` and of `EngineOptions`. It
+overrides only the hooks that it needs. Each group of hooks is defined beside its caller:
 
 - `EngineHooks` (`_plan/spec.py`) say how an engine with the feature is started.
 - `VllmHooks` (`_vllm/hooks.py`) send a request's fields to vLLM, and read what comes back.
@@ -36,7 +35,7 @@ from vllm_spyre_tests._vllm.offline import OfflineEngine
 
 
 def vllm_is_before(minor: int) -> bool:
-    """Say whether vLLM is older than 0.`minor`. A clone without tags, called 0.1, counts as new."""
+    """Say whether vLLM is older than 0.`minor`. A build without git tags says 0.1, and is not."""
     version = installed_version("vllm")
     return version is not None and (0, 2) <= Version(version).release < (0, minor)
 
@@ -84,7 +83,7 @@ class Feature(EngineHooks, VllmHooks, ReferenceHooks, JudgeHooks):
         return ()
 
     def claims(self, spec: EngineSpec) -> dict[str, Any]:
-        """Return more fields of `Claims`, which says what the engine is held to."""
+        """Return more fields of `Claims`, which tells the checks what to expect of the engine."""
         return {}
 
     def why_unjudgeable(self, spec: EngineSpec) -> str | None:
@@ -106,7 +105,7 @@ class Feature(EngineHooks, VllmHooks, ReferenceHooks, JudgeHooks):
         return ()
 
     def expected_facts(self, spec: EngineSpec) -> dict[str, Any]:
-        """Predict fields of `EngineFacts`, so that a workload can avoid known failures."""
+        """Predict fields of `EngineFacts`, to keep random workloads clear of known failures."""
         return {}
 
     def engines_to_fuzz(self, spec: EngineSpec, draw: random.Random) -> Iterable[EngineOptions]:
@@ -116,7 +115,7 @@ class Feature(EngineHooks, VllmHooks, ReferenceHooks, JudgeHooks):
     # After a failure
 
     def simplifications(self, request: Request) -> Iterable[dict[str, Any]]:
-        """Yield changes that make a failing request simpler. Defaults are tried anyway."""
+        """Yield changes that make a failing request simpler. Resetting a field is tried anyway."""
         return ()
 
     def why_not_locatable(self, spec: EngineSpec, requests: Sequence[Request]) -> str | None:
@@ -130,5 +129,8 @@ class Feature(EngineHooks, VllmHooks, ReferenceHooks, JudgeHooks):
     def script_arguments(
         self, request: Request, spec: EngineSpec, path_of: Callable[[Path], str]
     ) -> dict[str, Constructor]:
-        """Return that script's arguments for `add_request`. `path_of` ships a folder with it."""
+        """Return the arguments of `add_request` in the script in `repro/`.
+
+        `path_of` takes a folder that the script needs, and returns its path for the script.
+        """
         return {}

@@ -3,8 +3,8 @@
 With `vllm_engine(kv_transfer="decode")` a test gets two offline engines. The prefill engine is sent
 `max_tokens=1` and `do_remote_decode`, and the `kv_transfer_params` that it returns go with the
 request to the decode engine. The kit stages a failed load by cutting the connector's files short,
-so that test is inconclusive with a connector that keeps no files in `{scratch}`, the engine's
-temporary folder.
+so the test of a failed load is inconclusive with a connector that keeps no files in `{scratch}`,
+the engine's temporary folder.
 """
 
 import contextlib
@@ -39,7 +39,8 @@ _FOR_A_REMOTE_DECODE = {"do_remote_decode": True, "do_remote_prefill": False}
 @check(codes=["transfer"], area="deployment", needs=["connector"])
 def transfer(evidence: Evidence) -> Result | None:
     """The decode engine loads what the prefill engine computed. Otherwise it is right but slow."""
-    # A connector may move only whole blocks and miss at an edge, so one load in a scenario is enough.
+    # A connector may move only whole blocks, and not the last token. So only prompts longer than
+    # `block + 1` count, and a load for any one of them is enough.
     transcript = evidence.transcript
     block = transcript.bounds.block if transcript.bounds else 0
     # `prefilled` counts the tokens sent to the prefill engine. `damaged` cuts its files short.
@@ -66,7 +67,7 @@ def transfer(evidence: Evidence) -> Result | None:
 
 
 @dataclass(frozen=True)
-class _Overheard:
+class _CallSpy:
     """A connector's `update_state_after_alloc`, which first tells a listener of each call."""
 
     original: Callable[..., Any]
@@ -87,9 +88,9 @@ class _ConnectorLoads(StepObserver):
         if connector := getattr(self.scheduling.parts.get("scheduler"), "connector", None):
             self._loaded = {}
             method = connector.update_state_after_alloc
-            if isinstance(method, _Overheard):  # An earlier scenario's observer has wrapped it.
+            if isinstance(method, _CallSpy):  # An earlier scenario's observer has wrapped it.
                 method = method.original
-            connector.update_state_after_alloc = _Overheard(method, self._note)
+            connector.update_state_after_alloc = _CallSpy(method, self._note)
 
     def _note(self, request_id: str, tokens: int) -> None:
         state = self.stepper.request_state(request_id)
@@ -109,7 +110,7 @@ class _PrefillAndDecode:
 
     def run(self, requests: Sequence[Request]) -> Transcript:
         sent = list(requests)
-        for damaged in (False, True):
+        for damaged in (False, True):  # Two runs tell which files are those to damage.
             indices = [i for i, r in enumerate(requests) if r.prefilled and r.damaged == damaged]
             if not indices:
                 continue
@@ -220,8 +221,8 @@ class KvTransfer(Feature):
         return ["kv_transfer"] if (transcript.loaded or {}).get(output.request) else []
 
     def diagnose(self, transcript: Transcript, first: Finding) -> Diagnosis | None:
-        is_wrong_at_once = first.kind in ("logprob", "token") and first.position == 0
-        if is_wrong_at_once and first.request in (transcript.loaded or ()):
+        is_first_token_wrong = first.kind in ("logprob", "token") and first.position == 0
+        if is_first_token_wrong and first.request in (transcript.loaded or ()):
             because = "it is wrong from its first token, and its cache came from a connector"
         elif transcript.crash and ".kv_transfer." in transcript.crash.module:
             because = f"it was {transcript.crash.module} that raised"

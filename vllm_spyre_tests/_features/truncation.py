@@ -11,7 +11,9 @@ from vllm_spyre_tests._vllm.hooks import Call, HttpCall, OfflineCall
 
 
 class Truncation(Feature):
-    """`prompt` stays what the model must see, so a truncated request is judged like any other."""
+    """The kit sends `cut_off` and then `prompt`. Only `prompt` must reach the model, so a truncated
+    request is judged like any other.
+    """
 
     def offline(self, request: Request, call: OfflineCall) -> None:
         if not request.truncate_prompt_tokens:
@@ -19,6 +21,8 @@ class Truncation(Feature):
         from vllm import SamplingParams
 
         _send_the_whole_prompt(request, call)
+        # Unless `preprocessing` is None, `LLM.generate` prepares the prompt. In some versions of
+        # vLLM the setting is an argument of that call.
         call.preprocessing = call.preprocessing or {}
         if (name := "truncate_prompt_tokens") not in SamplingParams.__struct_fields__:
             call.preprocessing.setdefault("tokenization_kwargs", {})[name] = call.params.pop(name)

@@ -8,9 +8,9 @@ on a logprob's error. So every cut-off (`top_k`, `top_p`, `min_p`) yields two se
 surely kept, and tokens that possibly are. The engine's token is right if some logprobs within the
 ranges would have given it.
 
-In 16 bits the suite therefore asks for up to 300 logprobs, which is all of a tiny model's, and over
-HTTP for 20. If an engine changes logprobs before it reports them, as vLLM's V0 does, the kit uses
-them only for requests without settings. A model's `generation_config.json` plays no part, and
+That limit is wide in 16 bits, so the suite asks for 300 logprobs at most (all of a tiny model's),
+or 20 over HTTP. If an engine changes logprobs before it reports them, as vLLM's V0 does, the kit
+uses them only without sampling settings. A model's `generation_config.json` plays no part, and
 servers are started with `--generation-config vllm` to match.
 """
 
@@ -33,9 +33,7 @@ _EXACT = 1e-4
 _SUM_ERROR = 1e-5
 """What float32 leaves uncertain in a running sum of probabilities."""
 _MAX_SHARP_SLACK = 0.2
-"""A draw is sharp (closely known) if the logs of its highest and lowest total mass are closer than
-this.
-"""
+"""A draw is sharp if log(highest total mass / lowest total mass) is below this."""
 _choices_cache: weakref.WeakKeyDictionary[Answer, list["Choice"]] = weakref.WeakKeyDictionary()
 
 
@@ -70,7 +68,8 @@ class Choice:
 class _Scores:
     """The range of each score, for each listed token and then for each group of the tail.
 
-    The tail is the tokens that the reference does not list, in groups of similar logprob.
+    A score is a logprob after the request's settings. The tail is the tokens that the reference
+    does not list, in groups of similar logprob. `sizes` counts each entry's tokens.
     """
 
     low: Floats
@@ -100,6 +99,7 @@ def choose(answer: Answer, step: TokenStep, eos: Sequence[int], min_p_last: bool
     sure, possible = _apply_cutoffs(scores, request, min_p_last)
     if step.expected.seed_noise:
         seed_noise = np.array(step.expected.seed_noise)
+        # The Gumbel-max trick: the token with the largest score less its noise is drawn.
         leader = (scores.low[listed] - seed_noise)[sure[listed]].max(initial=-np.inf)
         allowed = possible[listed] & (scores.high[listed] - seed_noise >= leader)
         pick = ids[
@@ -127,7 +127,7 @@ def _surely_legal_scores(scores: _Scores) -> Floats:
 def _is_decisive(allowed: Mask, request: Request) -> bool:
     """Return whether exactly one token is allowed.
 
-    Under a grammar most tokens are in doubt, so there it is enough that some are ruled out.
+    Under a grammar it is enough that some are ruled out, since most may or may not be legal.
     """
     return not allowed.all() if request.constraint else int(allowed.sum()) == 1
 
@@ -155,10 +155,11 @@ def _scores(answer: Answer, step: TokenStep, eos: Sequence[int]) -> _Scores:
 
     temperature, best = request.temperature or 1.0, max(float(high.max()), MASKED)
     blur = np.array([0.0] * len(places) + [TAIL_WIDTH / temperature] * groups)
+    # By Hoeffding's lemma, a group's mean of exp(score) is at most exp(mean score + blur**2 / 8).
     return _Scores(
         low=(low - best) / temperature,
         middle=(middle - best) / temperature,
-        high=(high - best) / temperature + np.minimum(blur**2 / 8, blur),  # Hoeffding's lemma
+        high=(high - best) / temperature + np.minimum(blur**2 / 8, blur),
         sizes=sizes,
         blur=blur,
     )
@@ -176,11 +177,11 @@ def _ranges(
         raised = (
             finite[step.token] - step.expected.logprobs[step.token] if step.token in finite else 0
         )
-        # The logprobs were taken after the grammar's mask.
+        # Logprobs taken after the grammar's mask are raised alike, and finite only if legal.
         if len(finite) < len(reported) or raised > 2 * bound:
             legal |= finite.keys()
         reported = {token: value - raised for token, value in finite.items()}
-        bound *= 2 if reported else 1
+        bound *= 2 if reported else 1  # `raised` has an error of its own.
     low, high = middle - bound, middle + bound
 
     if answer.top_count and len(reported) >= answer.top_count and not answer.request.constraint:
@@ -202,7 +203,8 @@ def _ranges(
 def _reporting_error(logprobs: Floats) -> float:
     """Return how uncertain reported logprobs are. An engine may round them after sampling.
 
-    Rounding to bfloat16 or float16 shows as 16 or 13 low bits that are zero in every value.
+    Rounding to bfloat16 or float16 shows as 16 or 13 low bits that are zero in every value. The
+    error is then one unit in the last place, out of float32's 23 fraction bits.
     """
     logprobs = logprobs[(logprobs > MASKED) & (logprobs < 0)]
     bits = logprobs.astype(np.float32).view(np.uint32)
@@ -260,7 +262,7 @@ def _apply_cutoffs(scores: _Scores, request: Request, min_p_last: bool) -> tuple
     if not min_p_last:
         sure, possible = sure & surely_min_p, possible & possibly_min_p
     if request.top_k:
-        # Each token counts itself here.
+        # `most_ahead` includes the token itself, and `least_ahead` does not.
         most_ahead, _ = _split_weight(highest, scores.sizes, lowest, ties_above=True)
         least_ahead, _ = _split_weight(lowest, scores.sizes, highest, ties_above=False)
         sure, possible = (
@@ -330,12 +332,12 @@ def choices(evidence: Evidence, answer: Answer) -> list[Choice]:
 
 def _choice(evidence: Evidence, answer: Answer, step: TokenStep) -> Choice:
     choice = choose(answer, step, evidence.vocabulary.eos, evidence.claims.min_p_last)
-    limits, right = evidence.limits, step.expected.logprobs
+    limits, reference = evidence.limits, step.expected.logprobs
     if limits.probability and not (
         limits.logprob or step.reported or answer.request.changes_logits
     ):
-        # Only probabilities have a limit, so they decide what a tie is.
-        lead = math.exp(right[choice.pick]) - math.exp(right[step.token])
+        # Only probabilities have a limit, so two tokens tie if errors within it could swap them.
+        lead = math.exp(reference[choice.pick]) - math.exp(reference[step.token])
         if step.token in step.expected.top(5) and lead <= 2 * limits.probability:
             return replace(choice, allowed=True)
     return choice

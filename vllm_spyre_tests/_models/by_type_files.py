@@ -1,6 +1,6 @@
 """This module writes a `tiny-TYPE`, a small generated model of one `model_type`.
 
-It also checks that faults would show in that model. It runs in the process of `generator.py`.
+It also checks that an engine's bugs would change that model's logprobs. `generator.py` calls it.
 """
 
 import functools
@@ -32,6 +32,7 @@ _MAX_PARAMETERS = 60_000_000
 _GAIN = 1.3
 """A linear layer's output has this standard deviation when its input has one of 1."""
 _FIRST_HIDDEN_STATE_STD, _LOGITS_STD = 0.3, 2.0
+"""`_calibrate` aims at these standard deviations."""
 _TIME_STEP_BIAS = re.compile(r"dt_bias$|dt_proj\.bias$")
 
 
@@ -97,19 +98,21 @@ def _describe(name: str, owner: Any, initial: torch.Tensor) -> Normal | Uniform:
         return Normal(shape, mean=-2)
     is_a_vector = sum(size > 1 for size in shape) < 2 and not isinstance(owner, torch.nn.Linear)
     if is_a_vector or name.endswith("bias"):
-        return Normal(shape, mean=float(bool((initial == 1).all())))
+        starts_as_ones = bool((initial == 1).all())  # as a norm's weight does
+        return Normal(shape, mean=float(starts_as_ones))
     if isinstance(owner, torch.nn.Embedding):
         return Normal(shape)
     fan_in = math.prod(shape[1:])
     if isinstance(owner, transformers.pytorch_utils.Conv1D):
         fan_in = shape[0]
-    elif len(shape) == 3 and not isinstance(owner, torch.nn.Conv1d):  # experts, either way round
+    elif len(shape) == 3 and not isinstance(owner, torch.nn.Conv1d):
+        # The experts' weights are stacked as (experts, in, out) or as (experts, out, in).
         fan_in = min(shape[1:])
     return Normal(shape, std=_GAIN / math.sqrt(fan_in))
 
 
 def _calibrate(model: Any) -> None:
-    """Run the model, and rescale its embedding and its logits to make up for any multipliers."""
+    """Run the model, and rescale its embedding and logits, which some architectures multiply."""
     run = functools.partial(model, input_ids=sensitivity.tokens(), use_cache=False)
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     if states := run(output_hidden_states=True).hidden_states:
@@ -126,7 +129,7 @@ def _calibrate(model: Any) -> None:
         hook.remove()
     if head is not embedding:
         head *= factor
-    else:
+    else:  # scaling a tied head would scale the embedding too
         final_norm = norms_called[-1].weight
         offset = 1 - round(float(final_norm.mean()))  # Gemma's norms add 1 to their weights
         final_norm.copy_((final_norm + offset) * factor - offset)

@@ -1,14 +1,14 @@
 """An engine's tests run together, because starting an engine is costly.
 
 On each engine the tests that are likeliest to find a fault come first, and the tests with a known
-failure last. On CPU, a default run begins with a short round of those first tests on each of its
-main engines, so that most faults show in the first minute.
+failure last. On CPU, a default run begins with a short round of those likeliest tests on the
+engines that run the whole suite, so that most faults show in the first minute.
 
 With a time limit (`--budget`), the `basic` test and your own prompts and scenario files run first,
-on each engine. Then come the other tests of the last of those engines, which is still running, then
-the engines that have had no test yet, and then the rest, for which engines start a second time. The
-time counts from pytest's start. A test that has begun is finished, and each process runs at least
-one. If tests are left, the summary lists them, and the report says that it is not a whole run.
+on each engine. Then come the other tests of the engine that is still running, then the engines that
+have had no test yet, and then the rest, for which engines start a second time. The time counts
+from pytest's start. A test that has begun is finished, and each pytest process runs at least one
+test. If tests are left, the summary lists them, and the report says that it is not a whole run.
 """
 
 from collections.abc import Mapping, Sequence
@@ -43,7 +43,8 @@ _NEEDS_A_NEW_ENGINE, _ENDS_ITS_ENGINE = "test_no_step_does_late_work", "test_cle
 def in_order(tests: Mapping[T, Planned], plan: Sequence[Target], on_a_budget: bool) -> list[T]:
     """Return the keys of the tests in the order to run them.
 
-    The rounds start from the plan's order, with each engine followed by its variations.
+    The rounds start from the plan's order. Each engine is followed by those that tests derive from
+    it with `vllm_engine`.
     """
     groups: dict[Target, list[T]] = {spec: [] for _, spec in tests.values()}
     for key in sorted(tests, key=lambda key: _sort_key(*tests[key])):
@@ -65,8 +66,8 @@ def _fault_finders_first(tests: Mapping[T, Planned], groups: _Groups[T]) -> list
         for spec, keys in first.items()
         if keys
     }
-    # The rehearsals (a card's code path on CPU) begin the second round, or they would run alone at
-    # its end.
+    # The rehearsals (a Spyre card's code path on CPU) begin the second round, or they would run
+    # alone at its end.
     engines = sorted(groups, key=lambda spec: not spec.is_rehearsal)
     rest = [[key for key in groups[s] if key not in first.get(s, ())] for s in engines]
     likeliest = sorted(
@@ -84,10 +85,13 @@ def _is_worth_a_start(test: Test, spec: Target) -> bool:
         return False
     is_cheap = spec.forks and not spec.backend.costly_starts
     is_main = spec.is_default and spec.model.tests == "all" and not spec.in_extra_dtype
-    is_new = spec.in_last_mode or not (
+    # The last mode builds on the others, so it gets the tests that are alike in every mode.
+    adds_coverage = spec.in_last_mode or not (
         spec.setup.mode is Mode.CHUNKED or test.marks & _ALIKE_IN_EVERY_MODE
     )
-    return is_cheap and is_main and is_new and _fault_finding_rank(test) < len(_FAULT_FINDERS)
+    return (
+        is_cheap and is_main and adds_coverage and _fault_finding_rank(test) < len(_FAULT_FINDERS)
+    )
 
 
 def _fault_finding_rank(test: Test) -> int:
@@ -141,6 +145,6 @@ def _sort_key(test: Test, spec: Target) -> tuple[bool, bool, bool, int]:
 def _is_essential(test: Test, spec: Target) -> bool:
     """Say whether the test is basic or runs the user's input.
 
-    A skip costs nothing, and can wait.
+    The tests of an engine that is skipped are never essential.
     """
     return not spec.skip_reason and ("basic" in test.marks or test.takes_input)

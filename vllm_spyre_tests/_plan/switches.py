@@ -10,10 +10,10 @@ precision, and it leaves alone those that you have set. `doctor` and the report 
 that no test turned.
 
 The default run turns them all at once, offline and through the server. `-m switches` adds a few
-engines that cover every pair, one for each switch alone, and tensor parallelism, pooling and
-images. A switch with a known failure is only turned alone, so that it hides no other. If an engine
-is allowed to refuse a switch and its error names that switch, the engine is started again with the
-other switches.
+engines that cover every pair, one for each switch alone, and ones that turn them with tensor
+parallelism, pooling or images. A switch with a known failure is only turned alone, so that it hides
+no other failure. If an engine is allowed to refuse a switch and its error names that switch, the
+engine is started again with the other switches.
 """
 
 import ast
@@ -37,7 +37,7 @@ _UNSAFE_TO_GUESS = re.compile(
     r"|PLATFORMS?|KEY|SECRET|REQUIRE|DUMMY|FAKE|MOCK|RANDOM|DUMP|PROFIL\w*|TRACE|TELEMETRY|USAGE"
     r"|TRACK|UPLOAD|REMOTE|INSECURE|RAY|MULTIHOST|PATHWAYS|QUANT\w*|FP8|FP4|INT8|INT4|BF16)(_|$)"
 )
-"""Such variables name a place or device, reach outside, or are meant to refuse or alter answers."""
+"""Such variables name a path or device, use the network, forbid a start or change the answers."""
 _CHUNKED = (Mode.CHUNKED, Mode.PREFIX)
 
 
@@ -92,6 +92,7 @@ def _other_values(name: str, reader: ast.expr, annotation: str) -> tuple[str, ..
         return ()
     if _UNSAFE_TO_GUESS.search(name):
         return ()
+    # The call is like `os.getenv(name, default)` or `env_with_choices(name, default, choices)`.
     default = str(getattr(given[1], "value", None) if given[1:] else None)
     for choices in (node.elts for node in given[2:] if isinstance(node, ast.List | ast.Tuple)):
         values = (str(choice.value) for choice in choices if isinstance(choice, ast.Constant))
@@ -148,18 +149,15 @@ def _engine_args_source() -> str:
 
 
 def engines(spec: EngineSpec, cover: Cover) -> Iterator[EngineOptions]:
-    """Yield the options of the engines that turn the switches all together, in pairs or alone.
-
-    A switch that has a known failure is only turned alone, so that it hides no other.
-    """
+    """Yield the options of the engines that turn the switches all together, in pairs or alone."""
     all_turns = list(turns(spec))
     if cover == "alone":
         yield from (_options_for_turns(turn.label, [turn]) for turn in all_turns)
         return
-    patterns = [known.where for known in spec.known_failures if known.where.engines]
+    failing = [known.where for known in spec.known_failures if known.where.engines]
     switches: dict[str, dict[str, Turn]] = {}
     for turn in all_turns:
-        if not any(where.has_engine(f"{spec.id}-{turn.label}") for where in patterns):
+        if not any(where.has_engine(f"{spec.id}-{turn.label}") for where in failing):
             switches.setdefault(turn.switch, {})[turn.label] = turn
     if cover == "together" or len(switches) < 2:
         rows = [{name: next(iter(values)) for name, values in switches.items()}]

@@ -67,7 +67,7 @@ class Run:
         self.finished: frozenset[str] = frozenset(worker.get("vllm_finished", ()))
         """These are the ids of the tests that ran before `--resume`."""
         self.whole_backends: set[str] = set()
-        """On these backends, no option has left a test of the suite out."""
+        """On these backends, `-m` and `-k` have left out none of the default tests."""
         self.deadline: float | None = worker.get("vllm_deadline")
         """`--budget` runs out at this time, in seconds since the epoch."""
         if (budget := config.getoption("vllm_budget")) and not worker:
@@ -89,6 +89,7 @@ class Run:
         # Keep a copy of the standard error now, while pytest is not capturing it.
         self._terminal = os.fdopen(os.dup(2), "w", encoding="utf-8", errors="backslashreplace")
         self._undo.enter_context(logging_to(self._terminal, among_dots=True))
+        # A local xdist worker must not outlive its controller.
         if worker.get("vllm_controller") == os.getppid():
             when_orphaned(os.getppid(), lambda: os._exit(1))
             self.take_signals()
@@ -103,7 +104,7 @@ class Run:
         return self.deadline is not None and time.time() >= self.deadline
 
     def echo(self, text: str) -> None:
-        """Print an engine's output. A worker uses standard error, as its output goes nowhere."""
+        """Print an engine's output. A worker uses standard error, as xdist drops its stdout."""
         with contextlib.suppress(OSError):
             os.write(
                 self._terminal.fileno() if self.is_worker else 1, escape_for_terminal(text).encode()
@@ -113,7 +114,7 @@ class Run:
         """In a worker, send a failure ahead of its report. The worker may be ended during triage,
         while it reruns the failure to locate it.
         """
-        if self.is_worker and os.getpid() == self.pid:
+        if self.is_worker and os.getpid() == self.pid:  # and not in a child of `--forked`
             failure = (
                 item.nodeid,
                 item.location,
@@ -130,7 +131,7 @@ class Run:
     def pytest_sessionstart(self) -> None:
         settings = self.session.settings
         if settings.named_models or settings.named_backends or settings.file:
-            _ = self.targets  # a wrong name is a usage error, and not one of collection
+            _ = self.targets  # plan now, so that a wrong name is not a collection error
 
     def pytest_keyboard_interrupt(self) -> None:
         self.session.engines.abandon()

@@ -13,6 +13,7 @@ _MAX_PARTS = 100_000
 _REGEX_PART = re.compile(
     r"\(\?#[^)]*\)|\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{(\d{1,18})(?:,\d*)?\}|.", re.DOTALL
 )
+"""A part is a comment, an escape, a class, a counted repeat or any other character."""
 
 
 class Constraint(Record):
@@ -59,19 +60,20 @@ def _expanded_size(pattern: str) -> int:
     """Estimate how many parts the regex has once its repeats are written out."""
     if len(pattern) > _MAX_PARTS:
         return len(pattern)
-    open_groups, last = [0], 0
+    open_groups, last = [0], 0  # the size of each unclosed group, and of what a repeat would copy
     for part in _REGEX_PART.finditer(pattern):
-        if part[0] == "(":
+        text, min_repeats = part[0], part[1]
+        if text == "(":
             open_groups.append(0)
             continue
-        if part[0].isspace() or part[0].startswith("(?#"):  # a repeat may reach across these
+        if text.isspace() or text.startswith("(?#"):  # a repeat applies to the part before
             continue
-        if part[0] == "+":
+        if text == "+":
             last *= 2
-        elif part[1]:
-            last *= int(part[1]) + 1
+        elif min_repeats:
+            last *= int(min_repeats) + 1
         else:
-            last = open_groups.pop() if part[0] == ")" and len(open_groups) > 1 else 1
+            last = open_groups.pop() if text == ")" and len(open_groups) > 1 else 1
         open_groups[-1] += last
         if last > _MAX_PARTS:
             break

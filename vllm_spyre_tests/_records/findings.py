@@ -9,21 +9,22 @@ check's description:
   out of range.
 - `logprob.direction` and `vector.direction` say that a part of the model acts as if it were scaled.
 - `schedule.limit` is about `max_num_seqs` or the token budget, and `schedule.volume` about batch
-  size times length. With `schedule.padding`, only the sequence that reaches furthest into its last
-  block exceeds that limit.
+  size times length. With `schedule.padding`, a batch is over the volume limit by its longest padded
+  sequence, and not by its shortest.
 - `draft.accepted` and `draft.rejected` show that a drafter proposed another token than the
-  reference's. With `draft.missing` it drafted under half as much.
+  reference's. With `draft.missing` it drafted under half as many tokens as the reference's.
 - `start`, `mode` and `crash` say that the engine did not start, is not the one asked for, or died.
-  With `hang` it is silent, with `hang.stalled` it steps in vain, with `hang.dropped` it loses a
-  request, and with `hang.overrun` it never ends one. The tokens that came before are still judged.
+  With `hang` it is silent, with `hang.stalled` its steps make no progress, with `hang.dropped` it
+  loses a request, and with `hang.overrun` it runs one far past `max_tokens`. The tokens that came
+  before are still judged.
 - `interface.import`, `interface.name`, `interface.override` and `interface.call` say that the
   plugin does not fit the installed vLLM.
 - `promise.refused` and `promise.size` say that a model which the plugin lists as supported is
-  refused, or gets other sizes than the listed ones. With `size.silent` an engine gives less than
-  was asked for, and does not say so.
+  refused, or gets other sizes than the listed ones. With `size.silent` an engine lowers a size,
+  such as `max_model_len`, and does not log it.
 - `shutdown.status`, `shutdown.hang` and `shutdown.survivor` say that the engine ended with an
   error, did not end, or left a process. `traceback.start`, `traceback.run` and
-  `traceback.shutdown` say that the log of a healthy engine has one.
+  `traceback.shutdown` say that the log of a healthy engine has a traceback.
 - `assertion` says that an `assert` of the test itself failed. With `error`, the test, a check or
   the reference (Hugging Face's model) raised.
 """
@@ -80,8 +81,8 @@ class Finding(Record):
     """
     got: str | int | tuple[int, ...] | None = None
     expected: str | int | tuple[int, ...] | None = None
-    """`got` and `expected` hold the two texts or prompts. For `metrics` and sizes, they hold the
-    number and the nearest right one.
+    """`got` and `expected` hold the engine's text, prompt, metric or size, and the right one. If a
+    range is right, `expected` is its nearer end.
     """
     error: float = 0.0
     """For a wrong logprob, this is the largest error in its output. For `schedule.volume`, it is

@@ -23,7 +23,7 @@ class Drafters:
         self._model, self._folder = model, folder
 
     def leads(self, query: Query) -> dict[int, tuple[float, ...]]:
-        """Return the leads of the output's tokens from the position of each draft on."""
+        """Map each position at which a draft begins to the leads of the tokens that it covers."""
         assert query.drafter
         ids, first = [*query.request.prompt, *query.tokens], len(query.request.prompt)
         spans = [range(first + at, len(ids))[: drafters.LENGTH] for at in query.drafts]
@@ -40,19 +40,19 @@ class Drafters:
         return (tuple(_lead(rows[at - 1], ids[at]) for at in span) for span in spans)
 
     def _eagle_leads(self, ids: list[int], spans: list[range]) -> Iterator[tuple[float, ...]]:
-        """Run the EAGLE head. Each token goes in with the hidden state before it, which is the
-        model's, or inside a draft the head's own.
+        """Run the EAGLE head. Each token goes in with the hidden state before it. That is the
+        target model's for a draft's first token, and the head's own for the later ones.
         """
-        (layers, mix), tokens = self._eagle_head, torch.tensor([ids])
+        (layers, fc_weight), tokens = self._eagle_head, torch.tensor([ids])
         embedded = self._model.get_input_embeddings()(tokens)[0]
         target_states = self._model.model(tokens, use_cache=False).last_hidden_state[0]
         for span in spans:
             states, leads = target_states[: span.start - 1], []
             for at in span:
-                mixed = torch.cat([embedded[1:at], states], 1) @ mix.T
+                mixed = torch.cat([embedded[1:at], states], 1) @ fc_weight.T
                 state = layers(inputs_embeds=mixed[None], use_cache=False).last_hidden_state[0, -1:]
                 states = torch.cat([states, state])
-                # The head has no last norm. Adding one puts its leads on the scale of the limits.
+                # The head has no last norm. Adding one scales its leads like the target's logits.
                 leads.append(_lead(self._model.lm_head(state[0] / state.std()), ids[at]))
             yield tuple(leads)
 
@@ -71,10 +71,11 @@ class Drafters:
     @functools.cached_property
     def _eagle_head(self) -> tuple[Any, torch.Tensor]:
         weights = load_file(drafters.eagle_head(self._folder) / "model.safetensors")
-        mix, layers = weights.pop("fc.weight"), transformers.LlamaModel(self._model.config).eval()
+        fc_weight = weights.pop("fc.weight")
+        layers = transformers.LlamaModel(self._model.config).eval()
         layers.embed_tokens = layers.norm = layers.layers[0].input_layernorm = torch.nn.Identity()
         layers.load_state_dict(weights)
-        return layers, mix
+        return layers, fc_weight
 
 
 def _lead(logits: torch.Tensor, token: int) -> float:
@@ -83,7 +84,8 @@ def _lead(logits: torch.Tensor, token: int) -> float:
 
 def _ngram_leads(ids: list[int], spans: list[range]) -> Iterator[tuple[float, ...]]:
     """Yield the leads of the n-gram drafter. If the longest n-gram has come several times, a draft
-    may go on from any of them, and the lead is 0 where only some are right.
+    may go on from any of them, so the lead is 0 where they disagree on the output's token. Where
+    they agree it is `CERTAIN` or `-CERTAIN`, which no rounding overturns.
     """
     for span in spans:
         drafts, leads = _continuations(ids[: span.start]), []

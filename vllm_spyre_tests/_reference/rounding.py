@@ -11,10 +11,10 @@ from vllm_spyre_tests._base.terms import FRACTION_BITS, Precision
 
 @contextlib.contextmanager
 def rounding_at_random(model: Any, precision: Precision) -> Iterator[None]:
-    """Round the output of each layer, and of each part of a layer. Every use has the same seed.
+    """Round the output of each layer, and of each part of a layer. The context starts from seed 0.
 
-    A value goes up or down with the odds that make the mean right, so two passes differ as two
-    implementations do, and neither is biased.
+    The rounding is stochastic: add a random number to the bits that `precision` lacks, and clear
+    them. So two forward passes differ as two implementations do, and neither is biased.
     """
     step = 1 << (FRACTION_BITS["float32"] - FRACTION_BITS[precision])
     generator = torch.Generator().manual_seed(0)
@@ -43,7 +43,7 @@ def nudged_rotary_frequencies(model: Any, seed: int) -> Iterator[None]:
     tables = [table for name, table in model.named_buffers() if name.endswith("inv_freq")]
     exact = [table.clone() for table in tables]
     for table in tables:
-        factors = 2 * torch.randint(2, table.shape, generator=generator)
+        factors = 2 * torch.randint(2, table.shape, generator=generator)  # 0 is down, 2 is up
         table.copy_(table.nextafter(table * factors))
     try:
         yield
@@ -56,13 +56,13 @@ def _fp8_modules(model: Any) -> tuple[list[Any], list[Any]]:
     """Return the linear layers whose input FP8 rounds, and those whose output goes to the KV cache.
     A quantization scale does not change how FP8 rounds.
     """
-    products = {
+    linears = {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear) and module is not model.get_output_embeddings()
     }
-    cached = [module for name, module in products.items() if name.endswith(("k_proj", "v_proj"))]
-    return list(products.values()), cached
+    cached = [module for name, module in linears.items() if name.endswith(("k_proj", "v_proj"))]
+    return list(linears.values()), cached
 
 
 def _every_part(model: Any) -> list[Any]:

@@ -35,7 +35,7 @@ def page(tally: Tally, complete: bool) -> str:
 
 
 def _status(tally: Tally, complete: bool) -> tuple[str, str]:
-    """Return the style and the text of the page's headline."""
+    """Return the CSS class and the text of the page's headline."""
     checked = set().union(*(row.checked for row in tally.rows))
     if failed := tally.summary["failed"]:
         return "bad", f"{failed} failed"
@@ -45,6 +45,7 @@ def _status(tally: Tally, complete: bool) -> tuple[str, str]:
         return "unsure", "Incomplete run"
     if not tally.checked_something:
         return "unsure", "Nothing was checked"
+    # "compared" says that a test's outputs were compared with Hugging Face's.
     return ("good", "Passed") if "compared" in checked else ("unsure", "Not compared")
 
 

@@ -31,6 +31,7 @@ class Entry(Record):
     inconclusive: bool = False
     checked: str = "nothing"
     findings: tuple[str, ...] = ()
+    """The kinds of thing that the checks found wrong, such as `logprob`."""
     message: str = ""
     max_error: float | None = None
     tolerance: float | None = None
@@ -38,7 +39,7 @@ class Entry(Record):
     @property
     def state(self) -> str:
         if self.outcome == "failed" and not self.findings:
-            return "fixed"  # it passed, and is listed as a known failure
+            return "fixed"  # it failed only because a known failure did not show
         if self.outcome == "passed" and self.checked == "liveness":
             return "not compared"  # the engine only had to answer
         return "inconclusive" if self.inconclusive else self.outcome.replace("_", " ")
@@ -74,7 +75,7 @@ class Schedule:
 
 @dataclass(frozen=True, kw_only=True)
 class StoredTest:
-    """What one test did. What differs from run to run by itself is left out."""
+    """What one test did. Whatever varies between identical runs is left out."""
 
     entry: Entry
     requests: int = 0
@@ -83,7 +84,7 @@ class StoredTest:
     """These are the generated ids, under keys such as "request 2, sample 1"."""
     schedule: Schedule | None = None
     has_unseeded_draws: bool = False
-    """True if a request samples without a seed. Later requests may be built on its answer."""
+    """True if a request samples without a seed. The test's later requests may then vary too."""
     is_repeatable: bool = False
     """True if the whole test comes out the same each time, so that its error does too."""
 
@@ -142,8 +143,8 @@ def _name(case_id: str, seen: Counter[str]) -> str:
 def _result(entry: Entry, recording: Recording) -> StoredTest:
     # The other roles are for runs that only prepare the test, or check the engine around it.
     scenarios = [t for t in recording.transcripts if t.role == "scenario"]
-    fixed = [_has_a_fixed_schedule(transcript) for transcript in scenarios]
-    with_fixed_schedule = list(itertools.compress(scenarios, fixed))
+    has_fixed_schedule = [_has_a_fixed_schedule(transcript) for transcript in scenarios]
+    with_fixed_schedule = list(itertools.compress(scenarios, has_fixed_schedule))
     tokens, unseeded = {}, 0
     for number, transcript in enumerate(scenarios):
         requests = dict(enumerate(transcript.requests))
@@ -151,7 +152,7 @@ def _result(entry: Entry, recording: Recording) -> StoredTest:
             request = requests.get(output.request)
             if not request or request.is_unseeded:
                 unseeded += 1
-            elif request.aborted_at is None or fixed[number]:
+            elif request.aborted_at is None or has_fixed_schedule[number]:
                 where = f"scenario {number + 1}, " if number else ""
                 sample = f", sample {output.sample}" if output.sample else ""
                 tokens[f"{where}request {output.request}{sample}"] = output.tokens
@@ -162,11 +163,13 @@ def _result(entry: Entry, recording: Recording) -> StoredTest:
         tokens=tokens,
         schedule=_schedule(with_fixed_schedule) if with_fixed_schedule else None,
         has_unseeded_draws=bool(unseeded),
-        is_repeatable=not unseeded and (all(fixed) or all(map(_is_offline_pooling, scenarios))),
+        is_repeatable=not unseeded
+        and (all(has_fixed_schedule) or all(map(_is_offline_pooling, scenarios))),
     )
 
 
 def _is_offline_pooling(transcript: Transcript) -> bool:
+    # Only a server reports `usage`.
     return all(output.vector and not output.usage for output in transcript.outputs)
 
 

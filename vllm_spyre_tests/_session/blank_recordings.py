@@ -1,4 +1,4 @@
-"""A blank recording says what a test runs on and what it is held to, before anything has run.
+"""A blank recording says what a test runs on and what is expected, before anything has run.
 
 A recording is the stored form of one test. The recorder adds the transcripts, which are the
 requests and what came back. `Claims` and `Recording` in `_records/recordings.py` describe each
@@ -25,7 +25,7 @@ from vllm_spyre_tests._session.refused_starts import started_with
 
 @functools.cache
 def versions(plugin: str, *others: str) -> dict[str, str]:
-    """Return the versions of these packages, the kit, vLLM, and the libraries under them."""
+    """Return the versions of these packages, the kit, vLLM, and their main dependencies."""
     under = plugins.libraries_under(plugin)
     names = dict.fromkeys(["vllm-spyre-tests", plugin, *under, *others, "vllm", *LIBRARIES])
     found = {name: version for name in names if (version := installed_version(name))}
@@ -34,7 +34,7 @@ def versions(plugin: str, *others: str) -> dict[str, str]:
 
 def blank_recording(target: Target, test_id: str) -> Recording:
     backend = target.backend
-    blamed_plugins = {known.where.plugin for known in target.known_failures}
+    with_known_failures = {known.where.plugin for known in target.known_failures}
     recording = Recording(
         id=test_id,
         backend=backend.name,
@@ -43,7 +43,7 @@ def blank_recording(target: Target, test_id: str) -> Recording:
         model=backend.plugin,
         shapes=backend.shapes,
         versions=versions(
-            backend.plugin, *sorted(blamed_plugins - {canonicalize_name(backend.plugin)})
+            backend.plugin, *sorted(with_known_failures - {canonicalize_name(backend.plugin)})
         ),
         distribution=backend.plugin,
         switches=dict.fromkeys(switches.variables_of(backend.plugin), False),
@@ -53,8 +53,8 @@ def blank_recording(target: Target, test_id: str) -> Recording:
 
 
 def _with_engine_fields(recording: Recording, spec: EngineSpec) -> Recording:
-    given = spec.environment if spec.starts else {}
-    named = spec.check_options["model"]
+    variables = spec.environment if spec.starts else {}
+    named = spec.check_options["model"]  # the `--model` that gives this engine
     return recording.but(
         mode=spec.mode_name,
         model=spec.model.id,
@@ -68,15 +68,15 @@ def _with_engine_fields(recording: Recording, spec: EngineSpec) -> Recording:
             engine_args=without_secrets(spec.options.engine_args),
         ),
         started_with=started_with(spec),
-        switches={name: name in given for name in recording.switches},
+        switches={name: name in variables for name in recording.switches},
         notices=tuple(spec.backend.notices()) if spec.starts else (),
-        declined=spec.declined,  # These features were refused or ignored before any start.
+        declined=spec.declined,  # features that the platform refused or ignored when asked
         claims=claims_of(spec),
     )
 
 
 def claims_of(spec: EngineSpec) -> Claims:
-    """Return what the engine is held to, such as its precision, tolerances and capabilities."""
+    """Return what the checks expect of the engine, such as its precision and capabilities."""
     model, backend, quantized = spec.model, spec.backend, spec.checkpoint.quantized
     backend_tolerance = backend.tolerance(spec.setup, quantized) or Tolerance()
     return Claims(

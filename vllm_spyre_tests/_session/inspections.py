@@ -1,6 +1,7 @@
 """An inspection checks the plugin's source or an engine's log, and sends no request.
 
-A promise is a model, with its sizes, that the plugin lists as supported.
+A size is `max_model_len` (context), `max_num_seqs` (slots) or `max_num_batched_tokens` (chunk). A
+promise is a model, with its sizes, that the plugin lists as supported.
 """
 
 import functools
@@ -39,11 +40,14 @@ _MAX_LINE_LENGTH = 400
 
 
 def inspect_plugin(starter: Starter, spec: Target, subject: InspectionSubject) -> Inspection:
-    """Have a child process read the plugin. One process answers for all subjects of its kind."""
-    asked = _inspections(
+    """Have a child process read the plugin. All subjects but "promises" share one process."""
+    inspections = _inspections(
         starter, spec, _PROMISES_MAIN if subject == "promises" else _INTERFACE_MAIN
     )
-    return next((found for found in asked if found.name == subject), asked[0].but(name=subject))
+    # A process that could not read the plugin gives one nameless inspection, for any subject.
+    return next(
+        (found for found in inspections if found.name == subject), inspections[0].but(name=subject)
+    )
 
 
 @functools.cache
@@ -67,7 +71,7 @@ def _inspections(starter: Starter, spec: Target, main: str) -> list[Inspection]:
 def inspect_sizes(spec: EngineSpec, facts: EngineFacts, log: str) -> Inspection:
     """Check that the log tells of each size that the engine has made smaller than was asked for.
 
-    That line names the size and the new value, and is a warning or has a word such as "capped".
+    Such a line names the size and the new value, and is a warning or has a word such as "capped".
     """
     # A bare start is given no sizes, so it should get the model's own context length.
     offered = {"context": contents.longest_input(spec.folder)} if spec.setup.bare else {}
@@ -84,13 +88,13 @@ def inspect_sizes(spec: EngineSpec, facts: EngineFacts, log: str) -> Inspection:
     ]
     findings = []
     for name, size in asked.items():
-        told = re.compile(
+        name_and_value = re.compile(
             rf"(?=.*({_WORDS_FOR_A_SIZE[name]}))(?=.*(?<![\w.:]){ran[name]}\b)", re.IGNORECASE
         )
         if (
             size
             and ran[name] < size
-            and not any(told.match(line.replace(",", "")) for line in lines)
+            and not any(name_and_value.match(line.replace(",", "")) for line in lines)
         ):
             argument = SIZE_ARGUMENTS[name]
             who = "was asked for" if argument in spec.engine_args else "is the model's"

@@ -29,7 +29,8 @@ def why_skip(test: Test, spec: EngineSpec, judged: bool) -> str | None:
     needs_experts = spec.options.parallel == "expert" or "vllm_experts" in test.marks
     if needs_experts and not miniature.has_experts(config):
         return "the model has no experts"
-    # `label` is empty unless the test asked for options. A bare start gets no size from the kit.
+    # `label` is empty unless the test varies the planned engine. A bare engine is started without
+    # `max_model_len` and the other sizes, unless `engine_args` has them.
     context_limit = contents.context_limit(spec.folder) if spec.options.label else None
     if spec.setup.bare and spec.engine_args.get("max_model_len", 0) <= (context_limit or math.inf):
         return starts.why_too_large(spec, context_limit or 0)

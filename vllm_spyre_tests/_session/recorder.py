@@ -110,7 +110,7 @@ class EngineRecorder(Recorder):
         if self.spec.setup.bare:  # The engine chooses its own sizes, mode and dtype.
             self.start()
         spec, engines = self.spec, self._engines
-        # With `fits_itself`, the platform may change a size that the kit chose.
+        # With `fits_itself`, the platform may change a size. `facts` has what each start reported.
         if spec.backend.fits_itself and spec.starts and spec not in engines.facts:
             # The test's first run reports a start that failed.
             with contextlib.suppress(StartFailed, EngineRefused):
@@ -165,7 +165,7 @@ class EngineRecorder(Recorder):
                 calibration_requests(self.spec_that_ran, prompts, images), "calibration"
             )
         if not transcript.crash:
-            # The cached copy has no compilations, so that they are reported only once.
+            # A recompilation during the calibration is reported for this test alone.
             self._cached[self.spec, images] = transcript.but(compilations=())
             self._calibration = transcript
             if self.judge:
@@ -217,11 +217,12 @@ class EngineRecorder(Recorder):
     ) -> tuple[Recording, Verdict]:
         """Probe for leaks, judge the test, and stop an engine that the next test should not get."""
         known, engines = test.known_failures(self.spec), self._engines
-        spoiled = any(k.spoils_the_engine and not k.is_in_every_test for k in known)
-        keeps_engine = known and (self.spec.backend.costly_starts or not spoiled)
+        # A known leak, crash or hang calls for a new engine, unless every test would meet it.
+        needs_restart = any(k.spoils_the_engine and not k.is_in_every_test for k in known)
+        keeps_engine = known and (self.spec.backend.costly_starts or not needs_restart)
         crashed = any(transcript.crash for transcript in self.transcripts)
         ran_through = ending.skipped is None and not ending.has_raised
-        # Plain greedy requests leave nothing behind that they would not have shown themselves.
+        # The `basic` test sends plain greedy requests, as a probe would.
         probe_is_needless = place == "last" and "basic" in test.marks
         if not (crashed or probe_is_needless) and (keeps_engine or ran_through):
             try:
@@ -231,7 +232,7 @@ class EngineRecorder(Recorder):
                 ending = unanswered.but(**ending.compact())
         recording = self.recording().with_ending(ending).but(**fields)
         if place == "last":
-            engines.stop()  # This frees the card while the reference works.
+            engines.stop()  # This frees the device while the reference works.
         verdict = self.verdict(recording)
 
         if (failure := verdict.failure) and verdict.outcome == "failed":
@@ -268,7 +269,8 @@ class EngineRecorder(Recorder):
     def _prepare(self, requests: Sequence[Request]) -> None:
         """Settle the spec, and calibrate unless a calibration already covers these requests."""
         self._apply_changed_variables()
-        images, _ = _has_images(requests), self.spec_that_ran
+        images = _has_images(requests)
+        _ = self.spec_that_ran  # Reading it updates the judge and the recording.
         if self._calibration and (_has_images(self._calibration.requests) or not images):
             return
         transcript = self.calibrate(images)

@@ -46,9 +46,9 @@ class Services:
         self._started_here: list[Service] = []
 
     def launcher(self, backend: Backend) -> Path:
-        """Return the folder of the backend's launcher.
+        """Return the folder of the backend's launcher, which is its address for `connect`.
 
-        If the backend cannot fork, the launcher imports nothing, so each engine starts afresh.
+        Unless the backend's engines can be forked after vLLM's import, it preloads no module.
         """
         modules = [*PRELOAD, *backend.preload] if backend.forks_engines else []
         return self._ensure(
@@ -56,7 +56,7 @@ class Services:
         )
 
     def launcher_with(self, backend: Backend, variables: Mapping[str, str], tag: str) -> Path:
-        """Return the folder of a launcher that imports nothing, and starts with these variables."""
+        """Return a launcher that has these variables and preloads nothing, one for each `tag`."""
         env = {**_import_environment(backend), **variables, **CONTAINED}
         return self._ensure(f"launcher {backend.name} {digest(variables)} {tag}", LAUNCHER, [], env)
 
@@ -106,11 +106,11 @@ def service_environment(threads: int) -> dict[str, str]:
 
     The user's values win, except over `CONTAINED`, which keeps vLLM on loopback with no telemetry.
     """
-    stack = hashlib.sha256(f"{sys.prefix} {installed_version('vllm')}".encode()).hexdigest()[:12]
+    installation = hashlib.sha256(f"{sys.prefix} {installed_version('vllm')}".encode())
     unless_set = {
         "OMP_NUM_THREADS": str(threads),
         "OPENBLAS_NUM_THREADS": "1",
         "GOMP_SPINCOUNT": "10000",  # Threads that spin for long starve the other processes.
-        "VLLM_CACHE_ROOT": str(cache_folder(f"vllm-{stack}")),
+        "VLLM_CACHE_ROOT": str(cache_folder(f"vllm-{installation.hexdigest()[:12]}")),
     }
     return {name: os.environ.get(name) or value for name, value in unless_set.items()} | CONTAINED

@@ -57,7 +57,7 @@ class OfflineEngine:
         # is the KV cache's blocks, and volume caps a decode batch's size times its longest length.
         self._bounds = Bounds(
             tokens=self.facts.step_budget,
-            # A plugin that pages its own KV cache tells vLLM that a block is a whole context.
+            # A plugin that pages its own KV cache reports `max_model_len` as its block size.
             block=min(self.facts.block, setup.shapes.block),
             warmup=setup.shapes.warmup if setup.mode is Mode.STATIC else (),
             pads_by_blocks=spec.backend.pads_by_blocks(setup),
@@ -65,7 +65,7 @@ class OfflineEngine:
         )
 
     def capture(self, request: int, path: Path) -> None:
-        """Have the next scenario save this request's hidden states. The hooks are never removed."""
+        """Have the next scenario save this request's hidden states. The forward hooks stay on."""
         self.child.send({"request": request, "path": str(path)})
 
     def run(self, requests: Sequence[Request]) -> Transcript:
@@ -74,7 +74,7 @@ class OfflineEngine:
     def _run_phases_separately(self, requests: Sequence[Request]) -> Transcript:
         """Send each phase as a scenario of its own, to measure the engine's resources.
 
-        Otherwise what the kit keeps of the earlier phases would look like a leak.
+        Otherwise the earlier phases' outputs would stay in the child, and look like a memory leak.
         """
         outputs, whole = list[Output](), Transcript(requests=tuple(requests))
         for phase in sorted({request.phase for request in requests}):
@@ -96,14 +96,14 @@ class OfflineEngine:
             Compilations(self._spec.backend, self.child),
             self._spec.step_timeout,
         )
-        self.child.send([request.compact() for request in requests])  # as data, without subclasses
+        self.child.send([request.compact() for request in requests])  # dicts of non-default fields
         try:
             while (fields := self.child.receive(timeout)) is None:
                 pass  # None is a heartbeat
             fields |= observed([compilations], fields["outputs"])
             if (crash := fields.get("crash")) and self._spec.ranks > 1:
                 fields["crash"] = with_the_first_error(
-                    crash, self.child.log(compilations.start, True)
+                    crash, self.child.log(compilations.start, whole=True)
                 )
             return Transcript(requests=tuple(requests), bounds=self._bounds, **fields)
         except ChildEnded as ended:

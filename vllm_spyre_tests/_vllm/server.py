@@ -1,19 +1,19 @@
 """The kit starts vLLM's OpenAI server on loopback, or tests a server that is already running.
 
 Under `--base-url`, `--model` names the weights that Hugging Face runs for comparison. Requests go
-to the served model of that name or `root`, or else to the only model served. `--backend` and
-`--dtype` decide how far logprobs may differ, so give the dtype that the server computes in. Tests
-that need control of the engine skip. No failure is excused as a known one, since the server's
+to the model with that `id` or `root` in `/v1/models`, or else to the only model served. `--backend`
+and `--dtype` decide how far logprobs may differ, so give the dtype that the server computes in.
+Tests that need control of the engine skip. No failure is excused as a known one, since the server's
 plugin need not be the installed one.
 
 - The key comes from `VLLM_API_KEY` or `OPENAI_API_KEY`. It is not printed or stored, even if the
-  server echoes it. Text that the model's own token ids spell does not count as an echo.
+  server echoes it. Text that the model generated is kept, even if the key occurs in it.
 - After a 429 the request is sent up to four times, with the pause that `Retry-After` asks for, up
   to 10 s. If every try gets a 429, the other answers are judged, and if they are right the test is
   inconclusive, which means that it could not tell right from wrong.
 - A test is inconclusive if the server gives tokens as text, without their ids.
-- With a reasoning parser, the reasoning and the text together must be what the ids spell, tags
-  aside.
+- With a reasoning parser, the reasoning and the text together must be the decoded token ids, apart
+  from tags such as `<think>`.
 - The kit reports a hang if no token comes for the configured `timeouts.step`, even if keep-alive
   pings do, or if a stream runs 100 tokens past `max_tokens`. Each 4,096 tokens of the longest
   prompt add `timeouts.step` once more.
@@ -105,10 +105,10 @@ class OwnServer:
             )
             self._driver.model = _SERVED_NAME
             self._driver.controls = ServerControls(self._driver, spec.folder, self._scratch)
-            # The engine's settings (its facts) come over the child's pipe, so no other server on
-            # this port can pass for it.
+            # The first ping that reaches the child makes it send the engine's settings (its facts)
+            # over its pipe, so no other server on this port can pass for it.
             while time.monotonic() < deadline:
-                if self.child.is_paused():
+                if self.child.is_paused():  # in a debugger
                     deadline = time.monotonic() + spec.start_timeout
                 self._driver.ping()
                 with contextlib.suppress(TimeoutError):

@@ -11,7 +11,7 @@ from vllm_spyre_tests._vllm.hooks import VllmHooks
 from vllm_spyre_tests._vllm.refusals import print_what_pydantic_hides
 
 _pending_report: list[tuple[Connection, Sequence[VllmHooks]]] = []
-"""Until the engine's settings (`EngineFacts`) are sent, this holds the connection to the kit, and
+"""`main` leaves one entry here for `ReportFacts`, which vLLM constructs: the pipe to the kit, and
 the hooks that read the settings of features such as LoRA.
 """
 
@@ -33,7 +33,7 @@ def main(connection: Connection) -> None:
 
 
 class ReportFacts:
-    """ASGI middleware that sends the kit the engine's `EngineFacts` once, at the first request."""
+    """ASGI middleware that sends the kit the engine's settings once, at the first request."""
 
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
         self._app = app

@@ -12,17 +12,16 @@ def test_one_request(engine, prompts):
 
 @pytest.mark.architecture
 def test_longest_prompt(engine, prompts):
-    """Windows and rotary scaling show only far into a sequence."""
-    prompt = prompts.of_length(engine.longest_prompt(8))
+    """Sliding windows and rotary scaling show only far into a sequence."""
+    prompt = prompts.of_length(engine.longest_prompt(max_tokens=8))
     engine.verify([Request(prompt)])
 
 
 def test_full_batch(engine, prompts):
     # A slot is one of the `max_num_seqs` places in the batch.
     slots = engine.slots
-    tokens = min(
-        engine.room(SHORT + 1), max(12, slots + 2)
-    )  # the first must outlast all the prefills
+    # The first request must outlast all the prefills. `room` is the most tokens after a prompt.
+    tokens = min(engine.room(SHORT + 1), max(12, slots + 2))
     transcript = engine.verify(
         Request(prompts.of_length(5 + n % 9), max_tokens=tokens) for n in range(slots)
     )
@@ -59,9 +58,11 @@ def test_identical_requests(engine, prompts):
 @pytest.mark.architecture
 def test_special_tokens_inside_a_prompt(engine, prompts):
     """Ids that look like padding are real tokens when a prompt holds them."""
-    odd = [0, *prompts.eos, 0]
-    inside = prompts.of_length(SHORT + len(odd), start=[*prompts.of_length(4), *odd])
-    engine.verify([Request(inside), Request([*odd, *prompts.of_length(4), *odd])])
+    special_ids = [0, *prompts.eos, 0]
+    inside = prompts.of_length(
+        SHORT + len(special_ids), start=[*prompts.of_length(4), *special_ids]
+    )
+    engine.verify([Request(inside), Request([*special_ids, *prompts.of_length(4), *special_ids])])
 
 
 @pytest.mark.architecture
@@ -135,7 +136,7 @@ def test_answer_too_long_is_refused(engine, prompts):
 
 
 def test_short_prompts_that_ask_for_too_much(engine, prompts):
-    """The limit depends on how prompts are padded. They arrive while another request decodes."""
+    """Padding lowers the limit on `max_tokens`. Requests over it arrive while another decodes."""
     if engine.caps_max_tokens:
         pytest.skip("this backend cuts such an answer short")
     lengths = (SHORT, engine.shapes.block, engine.shapes.block + 1)

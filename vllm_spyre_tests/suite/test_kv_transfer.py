@@ -7,7 +7,7 @@ from vllm_spyre_tests.suite._inputs import SHORT
 
 pytestmark = [pytest.mark.kv_transfer, pytest.mark.vllm_engine(shapes={"chunk": 256}, name="wide")]
 """With this `max_num_batched_tokens` (the chunk), most prompts fit one step, so that a fault in
-chunked prefill hides no other.
+chunked prefill hides none in the transfer.
 """
 
 
@@ -16,15 +16,16 @@ def prefilled_elsewhere(prompts, length, **fields):
     return Request(prompts.of_length(length), prefilled=length, **fields)
 
 
-def prove_loads(engine, transcript, *rows):
+def prove_loads(engine, transcript, *indices):
     """End the test as inconclusive unless each of these requests loaded from the connector."""
-    loaded = all((transcript.loaded or {}).get(row) for row in rows)
+    loaded = all((transcript.loaded or {}).get(index) for index in indices)
     engine.inconclusive("the request that the test is about loaded nothing", unless=loaded)
 
 
 @pytest.fixture
 def block(engine):
-    engine.need_room(3 * engine.shapes.block + 5, 8)
+    """Return the KV cache's block size, and skip unless the tests' prompts fit."""
+    engine.need_room(3 * engine.shapes.block + 5, max_tokens=8)
     return engine.shapes.block
 
 
@@ -94,7 +95,7 @@ class TestPrefillElsewhere:
 
 @pytest.mark.vllm_engine(kv_transfer="offload")
 def test_offload_and_reload(engine, prompts, block):
-    """Other requests use the blocks in between, so a load that writes nothing shows."""
+    """Another request overwrites the blocks before the reload, so a load of nothing shows."""
     first = [
         Request(prompts.of_length(n), phase=i) for i, n in enumerate([2 * block + 3, 3 * block])
     ]

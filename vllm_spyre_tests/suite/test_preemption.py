@@ -1,4 +1,4 @@
-"""A request that loses its blocks is computed again, and goes on as if it had not."""
+"""A request that loses its KV cache blocks is computed again, and gives the same answer."""
 
 import pytest
 
@@ -24,14 +24,14 @@ def prove_preemption(engine, transcript):
 
 
 def test_preempted_again_and_again(engine, prompts):
-    """The answers take several blocks each, so the KV cache is full at every block's edge."""
+    """The answers take several blocks each, so the KV cache runs out at each new block."""
     requests = batch_that_outgrows_pool(engine, prompts, max_tokens=2 * engine.shapes.block + 9)
     prove_preemption(engine, engine.run(requests))
 
 
 @pytest.mark.sampling
 def test_preempted_requests_keep_their_counts(engine, prompts):
-    """Penalties and `min_tokens` count what was generated before, though it is read as a prompt."""
+    """Penalties and `min_tokens` count the tokens that are recomputed after a preemption."""
     rows = [{"frequency_penalty": -1.0}, {"min_tokens": 16, "stop_token_ids": range(30, 130)}]
     requests = batch_that_outgrows_pool(engine, prompts, max_tokens=20)
     transcript = engine.run(

@@ -8,7 +8,7 @@ from vllm_spyre_tests import Capability, Request, assert_matches_reference, requ
 from vllm_spyre_tests.suite._inputs import SHORT
 
 pytestmark = pytest.mark.speculative
-_LENGTH, _TOKENS = 24, 20
+_PROMPT_LENGTH, _MAX_TOKENS = 24, 20
 
 
 def prove_drafts(engine, transcript):
@@ -21,6 +21,7 @@ def prove_drafts(engine, transcript):
     else:
         outputs = transcript.outputs
         drafted = sum(sum(output.drafts.values()) for output in outputs)
+        # Each token of a step beyond its first is an accepted one.
         accepted = sum(len(out.token_steps) - len(set(out.token_steps)) for out in outputs)
     if not 0 < accepted < drafted:
         engine.inconclusive(f"{accepted} of {drafted} drafted tokens were accepted")
@@ -30,7 +31,7 @@ def prove_drafts(engine, transcript):
 @pytest.mark.vllm_engine(speculation="ngram")
 def test_speculation_is_done_or_refused(engine, prompts):
     """A backend that lacks speculative decoding may refuse to start."""
-    transcript = engine.verify([Request(prompts.of_length(4) * 6, max_tokens=_TOKENS)] * 2)
+    transcript = engine.verify([Request(prompts.of_length(4) * 6, max_tokens=_MAX_TOKENS)] * 2)
     if not any(output.drafts for output in transcript.outputs):
         engine.inconclusive("the engine ignored speculative_config, or found nothing to draft")
 
@@ -40,17 +41,19 @@ class Speculation:
     """The tests of every drafter. A subclass's `ask` makes a request that it can draft for."""
 
     def test_speculation_in_a_changing_batch(self, engine, prompts):
-        requests = [self.ask(prompts, n, arrives_at=n, max_tokens=_TOKENS - n) for n in range(6)]
+        requests = [
+            self.ask(prompts, n, arrives_at=n, max_tokens=_MAX_TOKENS - n) for n in range(6)
+        ]
         requests[1] = requests[1].but(aborted_at=5)
         requests[2] = requests[2].but(logprobs=None)
-        plain = Request(prompts.of_length(SHORT), max_tokens=_TOKENS, arrives_at=1)
+        plain = Request(prompts.of_length(SHORT), max_tokens=_MAX_TOKENS, arrives_at=1)
         prove_drafts(engine, engine.run([*requests, plain]))
 
     def test_speculation_across_block_edges_and_at_the_limit(self, engine, prompts):
-        """A rejected draft leaves keys behind, and the last one has no room."""
+        """A rejected draft leaves stale KV entries, and a draft at `max_model_len` has no room."""
         block = engine.shapes.block
-        engine.need_room(2 * block, _TOKENS)
-        lengths = [block - 5, 2 * block - 6, block - 2, engine.longest_prompt(_TOKENS)]
+        engine.need_room(2 * block, _MAX_TOKENS)
+        lengths = [block - 5, 2 * block - 6, block - 2, engine.longest_prompt(_MAX_TOKENS)]
         short = [self.ask(prompts, n) for n in range(len(lengths))]
         transcript = engine.run(
             request.but(prompt=(prompts.of_length(length) + request.prompt)[-length:])
@@ -59,9 +62,9 @@ class Speculation:
         prove_drafts(engine, transcript)
 
     def test_drafts_after_chunks_and_cache_hits(self, engine, prompts):
-        """A drafter has a cache of its own to fill, and to find again."""
-        length = min(2 * engine.shapes.chunk + 5, engine.longest_prompt(_TOKENS))
-        start = prompts.of_length(length - _LENGTH)
+        """Chunked prefill and prefix cache hits must fill the drafter's own KV cache too."""
+        length = min(2 * engine.shapes.chunk + 5, engine.longest_prompt(_MAX_TOKENS))
+        start = prompts.of_length(length - _PROMPT_LENGTH)
         short = [self.ask(prompts, n, phase=n // 2) for n in range(4)]
         prove_drafts(engine, engine.run(r.but(prompt=start + r.prompt) for r in short))
 
@@ -86,7 +89,7 @@ class Speculation:
 
     @pytest.mark.sampling
     def test_speculation_with_penalties(self, engine, prompts):
-        """Each token of a draft is judged with those before it counted."""
+        """The penalties on a draft's token must count the draft's earlier tokens."""
         rows = [{"frequency_penalty": 0.5}, {"presence_penalty": 2.0}, {"repetition_penalty": 1.5}]
         requests = [self.ask(prompts, n, **rows[n % 3]) for n in range(6)]
         prove_drafts(engine, engine.run(requests))
@@ -107,7 +110,7 @@ class Speculation:
     )
     def test_speculative_draws_follow_the_distribution(self, engine, prompts, cut):
         """Accepting too readily makes a draft's tokens likelier than the model has them."""
-        tokens = min(engine.room(_LENGTH), 60)
+        tokens = min(engine.room(_PROMPT_LENGTH), 60)
         requests = [
             self.ask(prompts, n % 8, temperature=0.7, max_tokens=tokens, **cut)
             for n in range(8 if cut else 32)
@@ -117,7 +120,7 @@ class Speculation:
     @pytest.mark.server
     def test_speculation_over_http(self, engine, prompts):
         requests = [self.ask(prompts, n, stream=n % 2, arrives_at=n) for n in range(6)]
-        plain = Request(prompts.of_length(SHORT), max_tokens=_TOKENS)
+        plain = Request(prompts.of_length(SHORT), max_tokens=_MAX_TOKENS)
         prove_drafts(engine, engine.run([*requests, plain]))
 
 
@@ -129,15 +132,17 @@ class TestNgram(Speculation):
         """Allow only the few tokens that the prompt is made of, so an n-gram is often right."""
         draw = random.Random(number)
         words = draw.sample(sorted(set(prompts.encode(prompts.corpus, special=False))), 4)
-        prompt = prompts.of_length(_LENGTH, start=draw.choices(words, k=_LENGTH))
-        return Request(prompt, allowed_token_ids=words, **{"max_tokens": _TOKENS, **fields})
+        prompt = prompts.of_length(_PROMPT_LENGTH, start=draw.choices(words, k=_PROMPT_LENGTH))
+        return Request(prompt, allowed_token_ids=words, **{"max_tokens": _MAX_TOKENS, **fields})
 
 
 class ByAModel(Speculation):
     """The base for drafters that are models, which can draft for any prompt."""
 
     def ask(self, prompts, number, **fields):
-        return Request(prompts.of_length(_LENGTH - number), **{"max_tokens": _TOKENS, **fields})
+        return Request(
+            prompts.of_length(_PROMPT_LENGTH - number), **{"max_tokens": _MAX_TOKENS, **fields}
+        )
 
 
 @pytest.mark.vllm_engine(speculation="draft_model")

@@ -10,9 +10,9 @@ from vllm_spyre_tests.suite._inputs import SHORT
 
 pytestmark = pytest.mark.recurrent
 _TAILS = (1, 2, 3, 4)
-"""These lengths go up to the usual convolution's width. A single token looks like a decode step."""
+"""These lengths go up to the width of Mamba's convolution. One token looks like a decode step."""
 in_either_pool = pytest.mark.vllm_engine(each=[{}, {"tight": "pool"}])
-"""Where a state lives in a block, only a small pool (KV cache) hands out a block that was used."""
+"""Run with a small pool (KV cache) too, which soon reuses a block that has held a state."""
 
 
 def newcomers(engine, prompts, **fields):
@@ -22,7 +22,7 @@ def newcomers(engine, prompts, **fields):
 
 
 def test_state_of_prompts_that_share_a_scan(engine, prompts):
-    """A kernel cuts the batch's tokens into chunks of its own, with no regard for requests."""
+    """The scan kernel cuts the batch's tokens into pieces, with no regard for requests."""
     lengths = [min(n, engine.longest_prompt(4)) for n in (15, 1, 17, 16, 33, 2, 63, 65, 64)]
     engine.verify(Request(prompts.of_length(length), max_tokens=4) for length in lengths)
 
@@ -32,7 +32,7 @@ def test_state_across_chunk_edges(engine, prompts):
     """The last chunk of the prefill is shorter than the convolution. Four such prompts run alone,
     each in a `phase` of its own, and one runs beside a decode.
     """
-    chunk = engine.shapes.chunk
+    chunk = engine.shapes.chunk  # `max_num_batched_tokens`
     engine.need_room(2 * chunk + _TAILS[-1], 3)
     alone = [Request(prompts.of_length(chunk + n), max_tokens=3, phase=n) for n in _TAILS]
     beside = [
@@ -70,7 +70,9 @@ def test_state_after_aborts(engine, prompts):
 @requires(Capability.PREFIX_CACHING)
 @pytest.mark.parametrize("saved", ["at_the_end", "in_passing"])
 def test_state_from_the_prefix_cache(engine, prompts, saved):
-    """A hit needs the state as it was at that block's end. Two hits at once need a copy each."""
+    """A hit needs the state from the end of its last block, where an earlier prompt ended
+    (`at_the_end`) or went on (`in_passing`). Two hits at once need a copy each.
+    """
     block = engine.shapes.block
     engine.need_room(2 * block + 9, 4)
     start = prompts.of_length(2 * block + 5)

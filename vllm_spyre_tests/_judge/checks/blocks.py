@@ -7,7 +7,8 @@ from vllm_spyre_tests._judge.evidence import Evidence, Result
 @check(codes=["blocks"], area="scheduler", needs=["scheduler", "pool"])
 def blocks(evidence: Evidence) -> Result | None:
     transcript = evidence.transcript
-    kept, tokens = transcript.blocks_kept, sum(step.tokens for step in transcript.steps)
+    kept = transcript.blocks_kept  # blocks in use after the requests, less those before
+    tokens = sum(step.tokens for step in transcript.steps)
     if kept is None or not tokens:
         return None
     result = Result(tokens=tokens)

@@ -2,8 +2,8 @@
 
 The check applies offline. No step exceeds the slots (`max_num_seqs`), the token budget
 (`max_num_batched_tokens`) or the volume limit (batch size times sequence length), padding included.
-A static batch takes every waiting request that fits, and a free slot is filled within 3 steps if
-there is ample room. No request goes without work while two whole batches of later arrivals begin.
+A static batch takes every waiting request that fits, and a free slot is filled within 3 steps if no
+limit is near. No request goes without work while two whole batches of later arrivals begin.
 """
 
 import itertools
@@ -64,7 +64,7 @@ def _over_the_volume(
 ) -> Iterator[str]:
     """Yield a message for each step whose batch size times length is over the volume limit.
 
-    Padding gives the sequences different lengths, and `by` picks the one to measure with.
+    The padded sequences differ in length. `by` is `min` or `max`, and picks the length to use.
     """
     for step in transcript.steps:
         lengths, batch = _padded_lengths(step, bounds), len(step.decoded)
@@ -77,6 +77,7 @@ def _over_the_volume(
 
 
 def _padded_lengths(step: EngineStep, bounds: Bounds) -> list[int]:
+    """Return the lengths after whole blocks of padding make all sequences end in the same block."""
     if not (bounds.pads_by_blocks and step.lengths):
         return [step.longest]
     start = (step.longest - 1) // bounds.block * bounds.block
@@ -98,7 +99,7 @@ def _ran_after_ending(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
     for output in transcript.outputs:
         if output.aborted is not None:
             ends[output.request] = output.aborted
-        elif output.token_steps:  # A scheduler that runs ahead hears of the end a little late.
+        elif output.token_steps:  # An asynchronous scheduler hears of the end a little late.
             end = output.token_steps[-1] + 1 + _GRACE_STEPS
             ends[output.request] = max(end, ends.get(output.request, 0))
     for step in transcript.steps:
@@ -142,8 +143,8 @@ def _unfilled_slot(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
 def _has_room(step: EngineStep, transcript: Transcript, bounds: Bounds) -> bool:
     """Return whether this decode step surely had room for a request that was waiting.
 
-    There must be room even if every sequence were padded to the longest, and ran on as long as any
-    may.
+    There must be room even if every sequence were padded to the longest, and then generated the
+    largest `max_tokens`. `bounds.pool` is the number of KV cache blocks.
     """
     if step.prefilled or step.paused or not (step.decoded and step.waiting):
         return False

@@ -16,7 +16,8 @@ def vector(evidence: Evidence) -> Result | None:
         limit = None
         if result.over(answer.output, error(answer), limits.pooling):
             limit = (limits.pooling or 0) * answer.noise_factor
-        elif limits.outer_pooling:  # The vendor's own limit holds beside the kit's.
+        elif limits.outer_pooling:  # The vendor's limit holds beside the kit's, `pooling`.
+            # A score is a vector of one, and above 1 its limit is relative.
             outer = limits.outer_pooling * (max(1, abs(right[0])) if len(right) == 1 else 1)
             limit = outer if distance(got, right) > outer else None
         if limit:
@@ -29,7 +30,7 @@ def vector(evidence: Evidence) -> Result | None:
 
 
 def error(answer: Answer) -> float:
-    """Return the result's distance from the reference's, scaled to a typical input's noise."""
+    """Return the distance from the right result, over how much noisier than usual its input is."""
     assert answer.expected
     gap = distance(answer.output.vector or (), answer.expected.vector or ())
     return gap / answer.noise_factor
