@@ -1,4 +1,4 @@
-"""`compare` reads two report folders, and tells what a change did. It needs no model and no vLLM.
+"""`compare` reads two report folders, and tells how the runs differ. It needs no model and no vLLM.
 
 It prints what changed, writes all of it to `compare.html`, and on GitHub adds it to the job
 summary. Give both runs the same options, since a test can hit the cache that an earlier one filled.
@@ -6,11 +6,11 @@ These count as worse:
 
 - A new failure, a pass that is no longer one, or a test that had a verdict and now is skipped,
   inconclusive or absent.
-- A largest error (a difference from Hugging Face) that has doubled, and grown by a tenth of the
-  limit allowed. A move under a hundredth is ignored. Only offline tests with no unseeded draw,
-  grammar or image are compared.
+- A test's largest error (a difference from Hugging Face) that has doubled, and grown by a tenth of
+  its limit. A move under a hundredth of the limit is ignored. Only offline tests with no unseeded
+  sampling, grammar or image are compared.
 - More steps or fewer cached tokens for the same tokens, in an offline scenario (a list of requests)
-  that has no grammar, no image and no length that is left to chance.
+  that has no grammar, no image and no answer whose length depends on unseeded sampling.
 
 Other tokens for a greedy or seeded request are shown, and are never worse by themselves, since a
 near tie may fall either way.
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _some_changes(comparison: Comparison) -> Iterator[str]:
-    """Yield the first few changes of each aspect and direction (worse, changed or better)."""
+    """Yield the first few changes of each kind, such as "tokens, changed" or "error, worse"."""
     kinds = itertools.groupby(comparison.changes, lambda c: f"{c.aspect}, {c.direction}")
     for kind, group in kinds:
         changes = list(group)

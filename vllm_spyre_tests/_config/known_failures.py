@@ -25,7 +25,7 @@ class KnownFailureList:
     """The known failures of a run.
 
     An entry is active if its package is installed in a version that has the fault, and the user has
-    not retired it as fixed. A carried entry is one that the user keeps for a later version.
+    not retired it as fixed. The user can also carry an entry, which applies it to any version.
     """
 
     def __init__(self, packaged: Mapping[str, Layer], user: Layer) -> None:
@@ -54,7 +54,7 @@ class KnownFailureList:
                 choose(name, ids, "known failure", f"{user.origin}: {key}")
         self._user_entries = [known for known in from_user if known.id not in retired]
         self.harmful = [known for known in (*shipped, *from_user) if known.spoils_the_engine]
-        """These entries are crashes, hangs or lasting damage, whatever is installed here."""
+        """These entries, active or not, are crashes, hangs or faults that break later requests."""
         self._active: list[KnownFailure] = []
         self._inactive: list[KnownFailure] = []
         shown_by_tests = {
@@ -63,6 +63,7 @@ class KnownFailureList:
         for known in (*shipped, *from_user):
             where, version = known.where, installed_version(known.where.plugin)
             if version and known.id not in retired:
+                # A development build inherits its release's entry, if a test would notice a fix.
                 follows = (
                     where.is_followed_by(version) and (known.id, where.plugin) in shown_by_tests
                 )
@@ -70,7 +71,10 @@ class KnownFailureList:
                 (self._active if holds else self._inactive).append(known)
 
     def refuse_unknown_findings(self, codes: Collection[str]) -> None:
-        """Raise `UsageError` if an entry names a finding that is none of these codes or their kinds."""
+        """Raise `UsageError` if an entry names a finding outside these codes and their kinds.
+
+        A kind is a code up to its dot.
+        """
         valid = {LEAK, *codes, *(code.partition(".")[0] for code in codes)}
         for layer in self._layers:
             for known in layer.content.known_failures:
@@ -92,7 +96,7 @@ class KnownFailureList:
     ) -> list[KnownFailure]:
         """Filter by `where`.
 
-        A library's entry holds under any plugin, and a plugin's only under it.
+        An entry for vLLM or a library applies to all backends, and a plugin's to that plugin's.
         """
         other_plugins = self._plugins - {"vllm", canonicalize_name(backend.plugin)}
         return [
@@ -112,7 +116,8 @@ class KnownFailureList:
         return [known for known in self._user_entries if known in self._active]
 
     def doubts(self, hardware: Collection[str], listed_models: Collection[str]) -> list[str]:
-        """Return a notice for each entry of the user's that names no test, or something not here.
+        """Return a notice for each entry of the user's that names no test, or whose package,
+        hardware or model is not found.
 
         That is no error, since the entry may be meant for another machine.
         """

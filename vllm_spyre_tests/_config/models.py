@@ -22,7 +22,7 @@ from vllm_spyre_tests._models import contents, locate, miniature
 
 _DEFAULTS_ORIGIN_PREFIX = "default ["
 ModelOrigin = Literal["default", "adjusted", "user"]
-"""A model is in the kit's list unchanged, is there with settings of the user's, or is the user's.
+"""A model is one of the kit's defaults, a default with some settings changed, or the user's own.
 
 A model also counts as the user's if the user has said which tests it gets.
 """
@@ -35,7 +35,7 @@ class Model:
     entry: ModelEntry
     origins: dict[str, str] = field(default_factory=dict)
     general: set[str] = field(default_factory=set)
-    """These keys got their values from the hardware's section, and not from this model's entry."""
+    """These settings are inherited from `[hardware.NAME]`, and not set for this model itself."""
 
     @property
     def origin(self) -> ModelOrigin:
@@ -106,7 +106,7 @@ def for_hardware(
     shipped = {entry.id: entry.kind for entry in defaults.content.models or ()}
 
     if named:
-        configured = [item for item in known.values() if item[1] is not defaults]
+        configured = [(e, layer, s) for e, layer, s in known.values() if layer is not defaults]
         edited = []
         for name in named:
             path = located(name, naming_layer)
@@ -139,17 +139,19 @@ def for_hardware(
 
 
 def _id(item: _Listed) -> str:
-    return located(item[0].id, item[1])
+    entry, layer, _ = item
+    return located(entry.id, layer)
 
 
 def _key(item: _Listed) -> str:
-    return item[0].name or _id(item)
+    entry, _, _ = item
+    return entry.name or _id(item)
 
 
 def _names(item: _Listed) -> set[str]:
-    """Return the names that reach this entry.
+    """Return the names that select this entry.
 
-    An id reaches all of a model's entries, and a `name` reaches only one.
+    An id selects all of a model's entries, and a `name` only one.
     """
     return {_id(item), _key(item)}
 
@@ -196,6 +198,7 @@ def _edit(
 
 
 def _refuse_reference_without_limit(model: Model) -> None:
+    """Raise if a model is compared with another's weights and has no tolerance but `noise`."""
     entry = model.entry
     if (
         entry.reference

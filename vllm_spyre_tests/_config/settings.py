@@ -116,8 +116,8 @@ class Settings:
         """The command line gave these files. Each maps to the option that named it."""
         if self.prompt_file and options.prompts is not None:
             self.named_inputs[self.prompt_file] = "--prompts"
-        if not paths and (regressions := self._path(None, folder, user.content.scenarios)):
-            paths, left_out = scenarios_in(regressions, user.origin)
+        if not paths and (scenario_folder := self._path(None, folder, user.content.scenarios)):
+            paths, left_out = scenarios_in(scenario_folder, user.origin)
             self.notices += left_out
         self.scenarios = {path: load(Scenario, path, "scenario") for path in paths}
 
@@ -149,7 +149,7 @@ class Settings:
     def claims(self, backend: Backend) -> Support:
         """Return which features and architectures are said to work. The user overrules the backend.
 
-        A running server need not be the backend's, so only the user's claims hold for it.
+        The server at `--base-url` may run another plugin, so only the user's claims hold for it.
         """
         claims = Support() if self.base_url else backend.claims
         if not self.base_url and (packaged := self._backend_layers.get(backend.name)):
@@ -157,7 +157,10 @@ class Settings:
         return claims.overruled_by(self._user.content.claims)
 
     def _is_out_of_reach(self, model: Model, backend: Backend) -> bool:
-        """Say whether a default `tiny-TYPE` is unclaimed by the backend, or not in transformers."""
+        """Say whether to leave out a default model that is generated for a `model_type`.
+
+        The backend must claim that type, and transformers must be new enough to generate it.
+        """
         name = model.entry.id
         if model.origin == "user" or not name.startswith(by_type.PREFIX) or name in locate.BUILT_IN:
             return False

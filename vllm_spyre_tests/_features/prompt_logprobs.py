@@ -28,7 +28,8 @@ class PromptLogprobs(Feature):
     checks = (prompt_logprobs,)
 
     def random_fields(self, request: RandomRequest) -> dict[str, Any]:
-        spec, draw = request.spec, request.random
-        if Capability.PROMPT_LOGPROBS in spec.capabilities and draw.random() < 0.1:
-            return {"prompt_logprobs": draw.choice([0, spec.logprobs])}
+        """Give a tenth of the fuzzer's requests `prompt_logprobs`, of 0 or the usual number."""
+        spec, random = request.spec, request.random
+        if Capability.PROMPT_LOGPROBS in spec.capabilities and random.random() < 0.1:
+            return {"prompt_logprobs": random.choice([0, spec.logprobs])}
         return {}

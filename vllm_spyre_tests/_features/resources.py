@@ -31,7 +31,7 @@ _MIN_GROWTH = {
 
 @check(codes=["memory.growth", "memory.limit"], area="clean-up")
 def memory(evidence: Evidence) -> Result | None:
-    """Under a repeated workload memory stops growing, and it stays within what the engine was given.
+    """Under a repeated workload memory stops growing, and it stays within the configured limits.
 
     The gauges are the bytes that `malloc` has handed out, the memory that torch reports for the device,
     Python's objects, open files and threads. A leak adds to one in each of the last four rounds.
@@ -42,6 +42,7 @@ def memory(evidence: Evidence) -> Result | None:
     transcript = evidence.transcript
     if not any(request.measure == "memory" for request in transcript.requests):
         return None
+    # A reading is taken as a round begins, so the first one precedes all work and is left out.
     if len(rounds := transcript.rounds[1:][-_LEAK_ROUNDS - 1 :]) <= _LEAK_ROUNDS:
         return Result(reason=f"memory is judged over {_LEAK_ROUNDS + 2} rounds or more")
     result, last = Result(tokens=sum(len(out.tokens) for out in transcript.outputs)), rounds[-1]
@@ -52,7 +53,7 @@ def memory(evidence: Evidence) -> Result | None:
             unit = " bytes" if gauge.endswith("memory") else ""
             text = f"each round of the same workload adds to its {gauge}: {growth}{unit}"
             result.fail(None, "memory.growth", text, words=gauge, got=min(growth))
-    for gauge, given in last.given.items():
+    for gauge, given in last.given.items():  # the configured limits
         if (held := last.memory[gauge]) > given:
             text = f"its {gauge} takes {held:,} bytes, and it was given {given:,}"
             result.fail(None, "memory.limit", text, words=gauge, got=held, expected=given)
@@ -121,6 +122,7 @@ class _Usage(StepObserver):
     def after_step(
         self, number: int, live: list[RequestState], ran: list[tuple[RequestState, Work]]
     ) -> None:
+        # An idle step is left out, if the kit can read from the scheduler that nothing ran.
         if self._watch and (ran or not self.scheduling.readable):
             self._watch.end()
 

@@ -57,7 +57,8 @@ def errors_about_vllm(plugin: Plugin) -> list[Error]:
         copies = {project / s.file: s for s in (*plugin.sources.values(), _SELF_TEST)}
         for path, source in copies.items():
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(_IGNORE_COMMENT.sub(rb"\1unused", source.text))  # no column moves
+            # Disable `type: ignore` comments with a word of the same length, so no column moves.
+            path.write_bytes(_IGNORE_COMMENT.sub(rb"\1unused", source.text))
         every = _check(project, copies, taken_as_any=[])
         without_vllm = set(_check(project, copies, taken_as_any=["vllm.**"]))
     errors = [error for error in every if error not in without_vllm]
@@ -67,7 +68,7 @@ def errors_about_vllm(plugin: Plugin) -> list[Error]:
 
 
 def _check(project: Path, copies: dict[Path, Source], taken_as_any: list[str]) -> list[Error]:
-    """With a file of settings and no variables, `ty` reads none of the user's configuration."""
+    """Run `ty` with its own `ty.toml` and an empty environment, so no user's setting applies."""
     (project / "ty.toml").write_text(f"analysis.replace-imports-with-any = {taken_as_any}")
     options = ["--config-file=ty.toml", f"--python={sys.prefix}", "--output-format=sarif"]
     options += ["--exit-zero", "--ignore=all", *(f"--error={rule}" for rule in _WRONG_LINES)]
@@ -102,7 +103,7 @@ def _read_sarif(output: str, copies: dict[Path, Source]) -> list[Error]:
 
 
 def _expression_at(source: Source, region: dict[str, int]) -> ast.expr | ast.keyword | None:
-    """This gives None for an implicit call, such as that of a decorator or a metaclass."""
+    """Return the innermost expression around a region. A decorator's implicit call has none."""
     lines = source.text.decode(errors="replace").split("\n")
 
     def position(line: int, column: int) -> tuple[int, int]:

@@ -30,12 +30,12 @@ class Declared:
 
     def __call__(self, evidence: Evidence) -> Result | None:
         """Run the check. An exception or an undeclared code becomes a finding of its own."""
-        if blind := evidence.blind_to(*self.needs):
-            return blind
+        if cannot_tell := evidence.blind_to(*self.needs):
+            return cannot_tell
         try:
             result = self.function(evidence)
             for finding in result.findings if result else ():
-                choose(finding.code, self.codes, "code", "its declaration")
+                choose(finding.code, self.codes, "code", "its declaration")  # raises if absent
         except Exception as error:
             text = f"the check {self.function.__name__!r} raised {type(error).__name__}: {error}"
             return Result(findings=[Finding(code="error", message=text)])
@@ -59,8 +59,8 @@ def check(
     the part of the engine that they point at. A dict of codes gives each one its own area. The
     check answers "cannot tell" if one of the observers that it `needs` could not read the engine:
     each reads one thing, such as the scheduler. If `backends` is given, the check applies only to
-    those backends. Set `noisy` if the check compares logprobs with the limits: in 16 bits it then
-    runs again, with each token's own noise measured, before a finding stands.
+    those backends. Set `noisy` if the check compares logprobs with the limits on errors. In 16 bits
+    a finding then stands only if it recurs once each token's own rounding error has been measured.
     """
 
     def declare(function: CheckFunction) -> CheckFunction:

@@ -1,15 +1,15 @@
 """The diagnosis names the area of the engine that a failure points at, if the checks show one.
 
 - Model arithmetic: raw logprobs are wrong for a request with no settings, or a pooled result is.
-- Sampler: the logprobs are right up to the wrong token or draws, or they are right without the
-  settings; or the sampler raised.
+- Sampler: the logprobs are right but a token or the distribution of sampled tokens is not; or all
+  is right without the sampling settings; or the sampler raised.
 - Scheduler: the tokens are right, and the steps or the use of blocks are not; or the scheduler
   raised.
 - Detokeniser, drafter, compiler, clean-up and metrics: the tokens are right, and only the text, the
   drafts, a late compilation, what is kept of ended requests, or a count is wrong.
 - Request handling: no token is wrong, but a refusal, an ending, a prompt or a server's reply is.
 - Deployment and control calls (such as `sleep`): all was right until a KV cache was loaded or a
-  call was made, or the work was not done where it should be.
+  call was made, or the wrong rank or engine did the work.
 - Start-up and interface: the engine does not start as asked, or the plugin does not fit vLLM.
 - Cannot tell: anything else.
 """
@@ -99,7 +99,7 @@ def _area(
         if re.search(pattern, raised_in):
             return area, f"it was {raised_in} that raised"
     if {finding.code for finding in judgement.findings} == {"output.malformed"} and measured:
-        if transcript.bounds:  # Offline, they come straight from the sampler.
+        if transcript.bounds:  # The engine is offline, so no server has reformatted the logprobs.
             return "sampler", "the logprobs are right, and their number or their ranks are not"
         return "request handling", "the logprobs are right, and the server's form of them is not"
     area, *others = {area_of(finding.code) for finding in judgement.findings}
@@ -115,7 +115,7 @@ def _describe_position(
 ) -> Iterator[str]:
     """Say whether the token came from prefill or decode, and if it is on a block or chunk edge."""
     length = len(transcript.requests[output.request].prompt)
-    index = length + position - 1
+    index = length + position - 1  # the input token whose logits gave the wrong one
     if position == 0:
         text = f"it first shows in prefill: {length} prompt tokens"
         if output.prefill_steps:

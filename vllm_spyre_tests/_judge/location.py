@@ -13,12 +13,12 @@ In 16 bits a small fault can show in many tokens' logprobs, and in no single par
 `mlp` with experts is also not named for a few wrong positions, because rounding may choose either
 of two experts that nearly tie.
 
-Parts are paired by the order of their calls. That works for IBM's Foundation Model Stack (FMS), the
-model code of the Spyre plugins, and for vLLM's own decoders among the kit's small built-in models,
+The two models' parts are paired by the order of their calls. That works for IBM's Foundation Model
+Stack (FMS), which is the Spyre plugins' model code, and for the kit's built-in decoders in vLLM,
 also with tensor parallelism. It does not work for a compiled model, nor for images, pooling models,
 encoder-decoders, pipeline parallelism and transferred KV caches. In those cases, and for a small
 fault, the kit matches the errors with [directions](#directions): how the logits would move if one
-part were scaled. Such a location has no position.
+part were scaled. That names a part, but no position.
 """
 
 import math
@@ -85,12 +85,12 @@ def _first_wrong(comparison: Comparison) -> tuple[Location | None, str]:
 
 def _error_map(comparison: Comparison) -> ErrorMap:
     length = len(comparison.stages[0].shares)
-    run = math.ceil(length / _COLUMNS)
+    width = math.ceil(length / _COLUMNS)  # positions per column
     rows: dict[str, list[float]] = {}
     for index, stage in enumerate(comparison.stages):
         # The first two stages are the embedding and the code that follows it.
         outside = "embedding" if index < 2 else "head"
         name = outside if stage.layer is None else f"layer {stage.layer}"
-        worst = [max(stage.shares[start : start + run]) for start in range(0, length, run)]
+        worst = [max(stage.shares[start : start + width]) for start in range(0, length, width)]
         rows[name] = [*map(max, worst, rows.get(name, worst))]
-    return ErrorMap(rows={k: tuple(round(v, 2) for v in row) for k, row in rows.items()}, run=run)
+    return ErrorMap(rows={k: tuple(round(v, 2) for v in row) for k, row in rows.items()}, run=width)

@@ -15,33 +15,35 @@ from vllm_spyre_tests._records.directions import Direction
 
 Array = NDArray[np.float64]
 Limit = Callable[[Direction, float], float]
-"""A function that says how far rounding may scale a direction, up or down by the number's sign."""
+"""This says how far rounding may scale a direction. The given scale's sign means up or down."""
 
 MIN_SHARE = 0.02
 """A direction counts only if it explains this share of the errors' sum of squares."""
 _MAX_ESTIMATES = 6
 _SHARE_FOR_ROUNDING = 0.7
-"""Rounding is the explanation if it explains this share of what the best direction does."""
+"""A model-wide direction within its limit goes first if it explains this share of the best's."""
 _SHARE_TO_NAME = 0.06
 """A part is named only if it explains this share of the errors' sum of squares."""
 _SMALL_SCALE, _SHARE_IF_LARGE, _LARGEST_SCALE = 0.25, 0.5, 1.2
-"""A large scale must explain more, and one over the largest names no part.
+"""A scale from `_SMALL_SCALE` up must explain `_SHARE_IF_LARGE`, and one over `_LARGEST_SCALE`
+names no part.
 
 A direction describes a small change, and many directions can mimic a part of a gross error.
 """
 _MAX_DIRECTIONS_PER_PART, _WORTH_ADDING = 3, 0.15
+"""A further direction must add this share to what a part's fit already explains."""
 _CLEARLY_BETTER = 3.0
 """One fit is clearly better than another if it leads by this many standard errors."""
 
 
 @dataclass(frozen=True)
 class Table:
-    """The errors of many tokens, and what each direction would do to the same numbers."""
+    """The errors of many numbers (logprobs or pooled values), and the directions to fit to them."""
 
     directions: Sequence[Direction]
     errors: Array
     effects: Array
-    """What each direction would do to the numbers, with a row for each direction."""
+    """For each direction, a row of how far each number moves per unit of scale."""
     requests: NDArray[np.intp]
     """For each number, the request that it belongs to."""
     tokens: NDArray[np.intp]
@@ -74,7 +76,7 @@ class Explanation:
 def standard_errors(requests: int) -> float:
     """Return by how many standard errors an estimate must exceed its limit.
 
-    Few requests give a poor estimate of their own scatter, so they need more.
+    Few requests estimate the standard error poorly, so the margin widens: 9 for 12 requests.
     """
     return 5 + 48 / requests
 
@@ -88,6 +90,7 @@ def estimates(table: Table, limit: Limit) -> list[Estimate]:
     count = len(np.unique(table.requests))
     for _ in range(_MAX_ESTIMATES):
         lengths = np.square(effects).sum(1)
+        # Rule out a direction of which nothing is left once the earlier ones are taken out.
         lengths[lengths <= 1e-6 * np.square(table.effects).sum(1)] = np.inf
         scales = effects @ errors / lengths
         gains = scales * (effects @ errors)
@@ -106,6 +109,7 @@ def estimates(table: Table, limit: Limit) -> list[Estimate]:
         best = int((gains * fits_rounding).argmax() if fits_rounding.any() else gains.argmax())
         chosen = effects[best]
         errors = errors - scales[best] * chosen
+        # Residuals are summed by request, since those of one request are not independent.
         standard_error = (
             np.linalg.norm(np.bincount(table.requests, errors * chosen)) / lengths[best]
         )

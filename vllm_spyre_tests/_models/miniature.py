@@ -8,8 +8,8 @@ windows, layer types, the number of experts, the vocabulary, the dtype and an FP
 
 These are refused, with the cause: a configuration that gives no depth, width or heads; an
 architecture that the installed transformers lacks; quantisation other than FP8; and more than 600
-million parameters after shrinking. A miniature does not run the model's own code, and does not
-match the sizes by which a plugin recognises a model that it has tuned.
+million parameters after shrinking. A miniature does not run the model's own code, and a
+plugin that recognises a model by its sizes will not apply that model's tuning to it.
 """
 
 import shutil
@@ -80,6 +80,7 @@ def shrunk(config: Config) -> Config:
         return _narrower(shallower(config, _MIN_LAYERS))
     config["text_config"] = _narrower(shallower(config["text_config"], _MIN_LAYERS))
     if "vision_config" in config:
+        # Count the layers that give image features from the end, so that the shrunk tower has them.
         feature_layers = config.get("vision_feature_layer")
         if isinstance(feature_layers, list):
             config["vision_feature_layer"] = feature_layers = list(range(-len(feature_layers), 0))
@@ -104,7 +105,7 @@ def _keys(config: Config, names: tuple[str, ...], what: str = "") -> list[str]:
 
 
 def shallower(config: Config, least: int) -> Config:
-    """Return the configuration with fewer layers. It keeps `least`, and the first of each type."""
+    """Return the configuration with the first layer of each type, and at least `least` layers."""
     keys = _keys(config, _DEPTHS, "number of layers")
     depth = config[keys[0]]
     per_layer = {
@@ -144,6 +145,7 @@ def _narrower(config: Config) -> Config:
     sizes |= dict.fromkeys(_keys(config, ("num_key_value_heads",)), new_groups)
     sizes |= {key: min(config[key], 2 * new_width) for key in _keys(config, _INNER_WIDTHS)}
     if _keys(config, _EXPERT_COUNTS):
+        # An expert's width is `moe_intermediate_size` if the configuration has both keys.
         (*_, of_an_expert) = _keys(config, ("intermediate_size", "moe_intermediate_size"), "width")
         sizes[of_an_expert] = min(config[of_an_expert], _EXPERT_WIDTH)
     for key in _keys(config, ("mamba_n_heads", "word_embed_proj_dim")):  # tied to the width

@@ -3,7 +3,7 @@
 For a model in that format, the engine is compared with Hugging Face's Mistral (the reference),
 which gets those weights and mistral-common's tokenizer. The model is judged on text alone, and the
 kit refuses it if its `params.json` has experts, RoPE scaling or quantisation. Where a repository
-has both formats, the kit downloads both and judges by Hugging Face's.
+has both formats, the kit downloads both and the reference loads Hugging Face's.
 """
 
 import re
@@ -61,8 +61,8 @@ def config(params: Mapping[str, Any]) -> dict[str, Any]:
 
 def beyond_the_reference(params: Mapping[str, Any]) -> list[str]:
     """Return the keys that change the model's answers, but that `config` cannot translate."""
-    odd = {key for key, value in params.items() if value and key not in {*KEYS, *_IGNORED_KEYS}}
-    return sorted(odd | {k for k in KEYS if isinstance(params.get(k), list)})
+    unknown = {key for key, value in params.items() if value and key not in {*KEYS, *_IGNORED_KEYS}}
+    return sorted(unknown | {k for k in KEYS if isinstance(params.get(k), list)})
 
 
 def tokenizer_file(folder: Path) -> Path | None:
@@ -73,13 +73,15 @@ def name_in_transformers(name: str) -> str | None:
     """Return a tensor's name in transformers, or None if it is not part of the language model."""
     if not ((match := _NAME.fullmatch(name)) and match[2] in TENSORS):
         return None
-    return f"{f'model.{match[1]}' if match[1] else ''}{TENSORS[match[2]]}.weight"
+    layer, module = match.groups()
+    return f"{f'model.{layer}' if layer else ''}{TENSORS[module]}.weight"
 
 
 def rotary_rows(rows: int, head: int) -> list[int]:
     """Return, for each row of a query or key weight in transformers, its index in Mistral's format.
 
     Mistral's RoPE rotates neighbouring rows, and transformers' rotates the two halves of a head.
+    `head` is the head size.
     """
     return [
         start + n for start in range(0, rows, head) for odd in (0, 1) for n in range(odd, head, 2)

@@ -24,7 +24,7 @@ def with_config(model: Path, config: dict[str, Any]) -> Path:
 
 
 def with_other_weights(model: Path) -> Path | None:
-    """Return a variant of `model` in which one matrix of a first layer is negated.
+    """Return a variant of `model` in which one matrix of layer 0, the last by name, is negated.
 
     The result is None if no safetensors file has such a matrix.
     """
@@ -61,7 +61,8 @@ def _negate(path: Path, tensor: dict[str, Any]) -> None:
     import numpy as np
 
     data = np.memmap(path, mode="r+")
-    start, end = (8 + int(data[:8].view("<u8")[0]) + at for at in tensor["data_offsets"])
+    header_end = 8 + int(data[:8].view("<u8")[0])  # safetensors begins with its header's length
+    start, end = (header_end + at for at in tensor["data_offsets"])
     width = (end - start) // math.prod(tensor["shape"])
     data[start + width - 1 : end : width] ^= 0x80
     data.flush()

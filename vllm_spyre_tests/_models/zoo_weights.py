@@ -1,8 +1,8 @@
 """This module adds weights to a built-in model (`zoo.py`) or a shrunk real one (`miniature.py`).
 
-It runs in `generator.py`. transformers is asked only which tensors a checkpoint has. Each tensor is
-then drawn from a seed that its name gives, so every installation writes the same bytes. The weights
-are large enough that a fault in an engine moves the logprobs far.
+It runs in the process of `generator.py`. transformers only tells which tensors a checkpoint has.
+Each tensor is seeded by its name, so every installation writes the same bytes. The weights are
+large enough that a fault in an engine moves the logprobs far.
 """
 
 import functools
@@ -22,7 +22,7 @@ _MAX_PARAMETERS = 600_000_000
 _GAIN = 1.6
 """A linear layer's output has this standard deviation when its input has one of 1."""
 _FP8_GAIN = 0.9
-"""At the usual gain, attention is so peaked that FP8's own rounding errs as much as a fault does."""
+"""With `_GAIN`, attention is so peaked that FP8's own rounding errs as much as a fault does."""
 _LOGITS_STD = 2.0
 _FP8_MAX = 448.0
 _EMBEDDING = re.compile(r"(embed_tokens|wte|wpe|shared|embed_positions|_embeddings?)\.weight$")
@@ -95,9 +95,11 @@ def _describe(name: str, shape: Shape, config: dict[str, Any], tied: bool) -> No
 
     The weights make up for Granite's multipliers, so attention stays peaked and the logits spread.
     """
+    # `text` is the language model's configuration, and is empty for a vision tower.
     text = {} if "vision_tower" in name else config | config.get("text_config", {})
     embedding_std = weights.STD / text.get("embedding_multiplier", 1)
     if _FINAL_NORM.search(name) and text:
+        # This norm's scale gives the logits a standard deviation of `_LOGITS_STD`.
         head_gain = embedding_std * math.sqrt(shape[0]) if tied else _GAIN
         return Normal(shape, mean=1, scale=_LOGITS_STD * text.get("logits_scaling", 1) / head_gain)
     if _NORM.search(name):

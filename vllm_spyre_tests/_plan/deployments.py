@@ -1,7 +1,8 @@
 """The suite's tests of deployments, control calls and resources run on only a few engines.
 
 Deployments are kinds of parallelism and KV transfer. Control calls manage an engine, as `sleep`
-does. Resources are memory and processor time. The last mode is the one that builds on the others.
+does. Resources are memory and processor time. The last mode is the planned way of batching that
+builds on the others, as prefix caching does.
 """
 
 from vllm_spyre_tests._plan.spec import EngineSpec
@@ -14,7 +15,8 @@ _MODEL_WITH_EXPERTS = "tiny-mixtral"
 def suits(marks: frozenset[str], spec: EngineSpec) -> bool:
     """Say whether a test of deployments, with these markers, runs on this engine.
 
-    Such a test is about the engine and not the model, so the last mode and the first dtype will do.
+    These tests are about the engine, so the last mode and the first dtype will do. `model.tests` is
+    the model's setting that chooses its tests, and `is_default` means that the kit chose the model.
     """
     model = spec.model
     if spec.in_extra_dtype or not (spec.in_last_mode or spec.settings.modes):
@@ -22,6 +24,7 @@ def suits(marks: frozenset[str], spec: EngineSpec) -> bool:
     if "multimodal" in marks:
         return model.tests in ("all", "architecture")
     if "vllm_experts" in marks:
+        # A backend that lists no architectures claims them all.
         if spec.is_default and "mixtral" not in (
             spec.backend.architectures(spec.setup) or ["mixtral"]
         ):
@@ -37,7 +40,7 @@ def suits(marks: frozenset[str], spec: EngineSpec) -> bool:
 def suits_ray(marks: frozenset[str], spec: EngineSpec) -> bool:
     """Say whether a test that runs on the `mp` executor also runs on Ray.
 
-    Each of Ray's workers imports vLLM anew, so of the default models only the main ones get Ray.
+    Each of Ray's workers imports vLLM anew, so a default model gets Ray only if it gets all tests.
     """
     if marks & {"startup", "switches", "data_parallel"}:
         return False
@@ -54,4 +57,5 @@ def is_slow(spec: EngineSpec) -> bool:
     has_more_features = spec.capabilities_in_use - spec.planned.capabilities_in_use
     if spec.server or spec.ranks > 1 or has_more_features or spec.setup.multimodal:
         return True
-    return bool(spec.parent and spec.backend.costly_starts)
+    is_extra_engine = spec.parent is not None
+    return bool(is_extra_engine and spec.backend.costly_starts)

@@ -35,7 +35,7 @@ class _Followed:
     """The last line is held back here for as long as it may end inside a secret."""
 
     def keep(self, text: str) -> None:
-        """Append to the lasting copy. A full disk is ignored here, and left for the report."""
+        """Append to the lasting copy. A write that fails, as on a full disk, is ignored."""
         if self.copy and text:
             with contextlib.suppress(OSError), self.copy.open("a", encoding="utf-8") as file:
                 file.write(text)
@@ -51,7 +51,7 @@ class EngineLogs:
         self.copy: Path | None = None
         """This is the log file of the engine that started last."""
         self._terminal = Terminal(pid=os.getpid())
-        self._test, self._part = "", ""
+        self._test, self._part = "", ""  # the running test's id, and its part of the logs
         self._followed: dict[Path, _Followed] = {}
         self._echoed_launchers: set[Path] = set()
         self._lock = threading.RLock()
@@ -62,7 +62,10 @@ class EngineLogs:
         self.mark()
 
     def follow(self, path: Path, name: str) -> dict[str, str]:
-        """Follow the log of an engine that is about to start. Return its debugger's variables."""
+        """Follow the log of an engine that is about to start.
+
+        Return the environment variables that make `breakpoint()` work in that engine.
+        """
         self.copy = _new_file(self.folder, name) if self.folder else None
         with self._lock:
             followed = self._followed[path] = _Followed(path, self.copy)
@@ -76,7 +79,7 @@ class EngineLogs:
         return variables
 
     def mark(self) -> None:
-        """Begin the test's part of the logs here. This is done again after a successful start."""
+        """Begin the test's part of the logs now, and again once an engine has started."""
         with self._lock:
             self.part()
             self._part = ""
@@ -112,7 +115,7 @@ class EngineLogs:
                     self._forward(followed, services.tail(services.log_of(followed.path.parent)))
 
     def _write_terminal_file(self, path: Path) -> None:
-        """Write the current `Terminal` beside the log, where the engine's debugger reads it."""
+        """Tell the engine's debugger which terminal to use, through a file beside the log."""
         with contextlib.suppress(OSError):
             write_atomically(path.with_suffix(".terminal"), json.dumps(asdict(self._terminal)))
 

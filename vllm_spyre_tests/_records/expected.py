@@ -9,7 +9,7 @@ from vllm_spyre_tests._records.requests import Request, fields_with
 from vllm_spyre_tests._records.traits import Trait
 
 TOP = 20
-"""A measure of noise looks at this many of the likeliest tokens. Every server gives this many."""
+"""Rounding error is measured on this many top logprobs, which is vLLM's default `max_logprobs`."""
 TAIL_WIDTH = 1 / 16
 """The range of logprobs that one group of `ExpectedToken.tail` covers."""
 CERTAIN = 1e6
@@ -17,9 +17,7 @@ CERTAIN = 1e6
 
 
 class Query(Record):
-    """A question to the reference: the parts of one output that affect its answer. A query holds no
-    limit on errors.
-    """
+    """A question to the reference: the parts of one engine output that its numbers depend on."""
 
     request: Request
     sample: int = 0
@@ -27,13 +25,13 @@ class Query(Record):
     reported: tuple[tuple[int, ...], ...] = ()
     """For each token, the ids whose logprobs the engine gave."""
     replay_seed: bool = False
-    """If true, the reference reproduces the noise that the request's seed draws."""
+    """If true, the reference reproduces the sampler's random numbers from the request's seed."""
     drafter: Drafter | None = None
     drafts: tuple[int, ...] = ()
     """The positions at which the drafter could have proposed a draft."""
 
     def model_inputs_only(self) -> "Query":
-        """Return only what the model reads, which leaves out the settings and the last token."""
+        """Return only what the model reads, so with no settings, and 0 for the last token."""
         inputs = {name: getattr(self.request, name) for name in fields_with(Trait.INPUT)}
         return Query(request=Request(**inputs), tokens=self.tokens and (*self.tokens[:-1], 0))
 
@@ -74,7 +72,7 @@ class Expected(Record):
     ragged_start: bool = False
     """The prompt ends inside a character, so the first piece of text is not defined."""
     rewritten: bool = False
-    """Invalid bytes made the tokenizer take back text. A stream cannot, so it drops some."""
+    """Invalid bytes made the tokenizer change earlier text. A stream cannot, so it loses some."""
     vector: tuple[float, ...] | None = None
     leads: dict[int, tuple[float, ...]] = {}
     """For each of the query's drafts, the margins by which the drafter prefers the output's tokens
@@ -92,7 +90,7 @@ class Rounding(Record):
     shift: float = 0.0
     """The root mean square error of the normaliser."""
     worst: float = 0.0
-    """The largest error of a logprob. For a whole model, one token in 50 exceeds this."""
+    """The largest error of a logprob. In a summary of many tokens, it is their 98th percentile."""
     across_ties: "Rounding | None" = None
     """For a model with experts, the same measures from passes in which routers flip near ties.
     """

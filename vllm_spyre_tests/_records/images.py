@@ -1,4 +1,4 @@
-"""An image in a request, which is drawn from a seed or given as a file's bytes."""
+"""An image in a request, which is generated from a seed or given as a file's bytes."""
 
 import base64
 import io
@@ -56,12 +56,12 @@ class Image(Record):
         return self
 
     def pixels(self) -> "PIL.Image.Image":
-        """Return the image upright and in RGB, so that engine and reference get the same."""
+        """Return the image upright and in RGB, so vLLM and Hugging Face get the same pixels."""
         import numpy as np
         import PIL.Image
         import PIL.ImageOps
 
-        if self.data is None:  # cells of colour under noise, which survive any resizing
+        if self.data is None:  # Noisy squares of colour. The squares survive any resizing.
             random, width, height = np.random.RandomState(self.seed), self.width, self.height
             assert width
             assert height
@@ -99,6 +99,7 @@ def _read(name: str, folder: Path) -> str:
         raise ValueError(f"{name} is a URL, and the kit fetches none. Save the image as a file")
     try:
         with (folder / name).open("rb") as file:
+            # The extra byte lets `pixels` see that a file is too large.
             return base64.b64encode(file.read(_MAX_BYTES + 1)).decode()
     except OSError as error:
         raise ValueError(f"{folder / name}: cannot read this image: {error.strerror}") from None

@@ -1,6 +1,6 @@
 """A request, with every field that a test or a scenario file can give it.
 
-A scenario is a list of requests with their timing. `traits.py` explains the notes on the fields.
+A scenario is a list of requests with their timing. `traits.py` explains the fields' annotations.
 """
 
 import functools
@@ -21,7 +21,7 @@ MAX_SAMPLES = 20_000
 ControlCall = Literal[
     "sleep", "deep_sleep", "reset_prefix_cache", "reload_weights", "start_profile", "stop_profile"
 ]
-"""A sleep includes the waking. A deep sleep drops the weights, so it also loads them again."""
+"""Both sleeps also wake the engine. `deep_sleep` drops the weights, and loads them again."""
 
 _Tokens = tuple[NonNegativeInt, ...]
 _Logits = Annotated[float, Trait.LOGITS, Trait.ALWAYS_SENT]
@@ -64,7 +64,7 @@ class Request(Record):
     stream: Annotated[bool, Trait.DELIVERY] = False
     """If true, a server streams the answer."""
     omit_max_tokens: Annotated[bool, Trait.DELIVERY] = False
-    """If true, an HTTP request leaves `max_tokens` out, and that field has the expected default."""
+    """If true, an HTTP request omits `max_tokens`, and that field holds the expected default."""
 
     # What the modules in `_features` send and judge.
     beam_search: Annotated[bool, MatrixName("beam_search")] = False
@@ -105,8 +105,8 @@ class Request(Record):
         Literal["memory", "work"] | None, Trait.DELIVERY, MatrixName("resources")
     ] = None
     """Each phase is then one round of the same workload, in which the kit measures the engine's
-    memory or its processor time. "work" is the processor time, and restarts the engine, since a
-    compilation comes only once.
+    memory or its processor time. "work" is the processor time, and needs a fresh engine, since a
+    used one may have compiled already.
     """
 
     # Sampling settings, as in `SamplingParams`.
@@ -155,7 +155,7 @@ class Request(Record):
     def __init__(self, prompt: Any = None, **fields: Any) -> None:
         super().__init__(**fields, **({} if prompt is None else {"prompt": prompt}))
 
-    # Validation builds nested requests itself, so that an error's location stays whole.
+    # pydantic then skips this `__init__` for a nested request, so an error keeps its full path.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
     @model_validator(mode="after")
@@ -237,7 +237,7 @@ class Request(Record):
         return self._given(fields_with(trait))
 
     def without(self, *names: str) -> Self:
-        """Return a copy with these fields at their default. `n` goes with the temperature."""
+        """Return a copy with these fields at their default. Resetting `temperature` resets `n`."""
         if "temperature" in names:
             names += ("n",)
         return self.but(**{name: _DEFAULTS[name] for name in names})

@@ -17,7 +17,7 @@ Outcome = Literal["passed", "failed", "skipped", "known_failure"]
 
 
 class Limits(Record):
-    """The limits on an engine's errors, as in `Tolerance`. One that is None does not apply."""
+    """The limits on an engine's errors. See `Tolerance` for the plain ones. None is no limit."""
 
     logprob: float | None = None
     mean_logprob: float | None = None
@@ -32,7 +32,10 @@ class Limits(Record):
     downward_slope: float | None = None
     """The limit on the fraction by which all logits are too small."""
     relative: bool = False
-    """If true, the limits are those of a typical token, and each token's own noise widens them."""
+    """If true, the limits are those of a typical token, and each token's own noise widens them.
+
+    Noise is the error that rounding causes.
+    """
     by_length: bool = False
     """If true, the limit on a logprob grows along the context, as the rotary angles may drift."""
     noise: float | None = None
@@ -44,8 +47,8 @@ class Limits(Record):
 
     @property
     def effective_logprob_limit(self) -> float:
-        """The limit on a logprob. A limit on probability is converted at one half, where a
-        probability moves a quarter as far as its logit.
+        """The limit on a logprob, or else 4 times the limit on a probability, since a probability
+        near 0.5 moves a quarter as far as its logit.
         """
         return self.logprob or 4 * (self.probability or 0.0)
 
@@ -80,7 +83,7 @@ class CheckOutcome(Record):
 
 
 class Trace(Record):
-    """One output's errors, token by token, and the two texts up to the first wrong token."""
+    """One output's errors, token by token, and both models' texts up to the first wrong token."""
 
     request: int
     sample: int = 0
@@ -96,7 +99,7 @@ class Judgement(Record):
     checks: tuple[CheckOutcome, ...] = ()
     findings: tuple[Finding, ...] = ()
     repeats: tuple[Finding, ...] = ()
-    """The later wrong picks of an output. They count when a known failure explains the first."""
+    """An output's later wrong tokens. They count if a known failure explains its first one."""
     tokens_checked: int = 0
     traces: tuple[Trace, ...] = ()
     worst_of_prompts: float | None = None
@@ -134,7 +137,7 @@ class Verdict(Record):
     reason: str = ""
     """Why the test is inconclusive, or what its known failure is."""
     findings: tuple[str, ...] = ()
-    """The kinds of the findings."""
+    """The kinds of the findings. A kind is a code up to its dot, as in `logprob.mean`."""
     codes: tuple[str, ...] = ()
     known_failure: str | None = None
     fixed: tuple[str, ...] = ()
@@ -154,7 +157,7 @@ class Verdict(Record):
     diagnosis: Diagnosis | None = None
     location: Location | None = None
     smallest_fault: float | None = None
-    """By how much a typical layer's attention or MLP would have had to be off, to be seen."""
+    """The least fraction by which a typical layer's attention or MLP must be off to be detected."""
     triage: Triage | None = None
     uses: tuple[Use, ...] = ()
     """What the test showed about each feature, for the support matrix."""

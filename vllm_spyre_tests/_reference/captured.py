@@ -1,4 +1,8 @@
-"""Find one request's rows in the forward passes that `_vllm/capture.py` saved in an engine."""
+"""Find one request's rows in the forward passes that `_vllm/capture.py` saved in an engine.
+
+A row is one token's hidden state. A pass has the token `ids` of all its rows, and its `calls`: the
+(signature, input, output) of each part of the model, such as the embedding or a layer's MLP.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -26,7 +30,7 @@ class Captured:
             for start, end in engine_pass["spans"]:
                 runs = list(_longest_runs(engine_pass["ids"], sequence[start:end]))
                 if runs:
-                    # Requests may have the same token in one step. The others' rows are far off.
+                    # Other requests may have the same ids, so take the rows nearest to `plain`.
                     self._copy_rows(
                         engine_pass,
                         min(runs, key=lambda r: _distance(engine_pass, r, plain, start)),
@@ -47,7 +51,8 @@ class Captured:
 
 def has_a_row_per_id(engine_pass: dict[str, Any]) -> bool:
     """Say whether every part in this pass got and gave a row for each token id."""
-    states = [state for _, *both in engine_pass["calls"] for state in both][1:]
+    states = [state for _, *both in engine_pass["calls"] for state in both]
+    states = states[1:]  # The embedding's input is no hidden state.
     return all(state is not None and len(state) == len(engine_pass["ids"]) for state in states)
 
 

@@ -1,6 +1,6 @@
 """Hooks that scale the output of any module of a model. The modules are found by its structure.
 
-Each factor has a `Direction`, which names it, and stands for how the logits move as it changes. A
+Each scale factor is named by a `Direction`: the way that the logits move as that factor changes. A
 stack is a list of layers, and a part is a child of a layer, such as its attention.
 """
 
@@ -59,7 +59,7 @@ def scales_of(model: Any, heads: int, run: Callable[[], object]) -> list[Scale]:
     which shows that order.
     """
     modules = {path: module for path, module in model.named_modules() if has_weights(module)}
-    calls = _input_widths(modules, run)
+    calls = _input_widths(modules, run)  # the input width of each module that ran
     order = {path: number for number, path in enumerate(calls)}
     lists = [path for path, module in modules.items() if isinstance(module, torch.nn.ModuleList)]
     stacks = [path for path in lists if not any(_is_inside(path, outer) for outer in lists)]
@@ -75,28 +75,29 @@ def scales_of(model: Any, heads: int, run: Callable[[], object]) -> list[Scale]:
             continue
         layer, *inner = path.removeprefix(f"{stack}.").split(".")
         part_path = ".".join([stack, layer, *inner[:1]])
-        products = [
+        matmuls = [
             inner_path
             for inner_path in calls
             if _is_inside(inner_path, part_path) and _has_a_weight_matrix(modules[inner_path])
         ]
+        # Inside a layer, scale each leaf, and each whole part that does not end in a norm.
         has_a_norm_last = len(inner) == 1 and _ends_in_a_norm(path, calls, modules)
         if not inner or not (is_a_leaf or len(inner) == 1) or has_a_norm_last:
             continue
         part: Part = kind_of(modules[part_path])
-        is_beside_a_part = (
+        is_norm_after_the_part = (
             len(inner) > 1 and is_a_norm(module) and _ends_in_a_norm(part_path, calls, modules)
         )
         direction = Direction(
             module=path,
-            part="norm" if is_beside_a_part else part,
+            part="norm" if is_norm_after_the_part else part,
             layer=int(layer),
             is_whole_part=len(inner) == 1 and not is_a_leaf,
             tower="" if [stack] == called[-1:] else stack,
         )
         if (
             part == "attention"
-            and [path] == products[-1:]
+            and [path] == matmuls[-1:]  # the output projection
             and heads > 1
             and not calls[path] % heads
         ):

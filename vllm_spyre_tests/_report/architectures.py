@@ -13,9 +13,12 @@ _MIN_ARCHITECTURES = 3
 
 
 def table(rows: list[Row]) -> list[list[str]]:
-    """Return the headings and a line for each architecture and model, or [] for a small run."""
+    """Return the headings and a line for each architecture and model, or [] for a small run.
+
+    Each `Row` sums up the tests of one engine.
+    """
     grouped: dict[tuple[str, str], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
-    # Leave out the tests of a model's folder format, and those that only read the plugin.
+    # Leave out the tests of a model's folder format, and those that read the plugin's source.
     rows = [
         row for row in rows if not row.model.startswith(layouts.PREFIX) and row.mode != PLUGIN_MODE
     ]
@@ -31,7 +34,7 @@ def table(rows: list[Row]) -> list[list[str]]:
 
 
 def _state(rows: list[Row]) -> str:
-    seen = {outcome for row in rows for outcome in +row.outcomes}
+    seen = {outcome for row in rows for outcome in +row.outcomes}  # `+` drops zero counts
     if not rows:
         return _UNPLANNED
     if "failed" in seen:
@@ -52,7 +55,8 @@ def lines(rows: list[Row]) -> Iterator[str]:
     for column, backend in list(enumerate(headings))[2:]:
         states: dict[str, list[str]] = defaultdict(list)
         for line in body:
-            states[line[column]].append(line[1])
+            state, model = line[column], line[1]
+            states[state].append(model)
         states.pop(_UNPLANNED, None)
         for state, models in sorted(states.items()):
             yield f"architectures on {backend}, {state}: {', '.join(models)}"

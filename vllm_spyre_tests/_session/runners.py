@@ -7,9 +7,9 @@ Installing the kit adds both fixtures, and a project's own fixtures of those nam
 
 `hf_runner` always computes in float32, and decodes greedily with no penalties, beams or forced
 tokens. With no decoder prompt its result starts with BOS, as `generate()` does for BART, so pass
-`num_outputs_0_skip_tokens=1`. `vllm_runner` uses the first backend, with continuous batching, or
-with chunked prefill if the backend has no continuous mode. Its arguments or `--vllm-mode` can ask
-for another mode.
+`num_outputs_0_skip_tokens=1`. `vllm_runner` uses the first configured backend, with continuous
+batching, or with chunked prefill if the backend has no continuous mode. Its arguments or
+`--vllm-mode` can ask for another mode.
 """
 
 from collections.abc import Mapping, Sequence
@@ -52,7 +52,7 @@ class Runners:
         self._settings, self._services = settings, Services()
 
     def hf(self, model_name: str, dtype: str = "auto", **options: Any) -> "HfRunner":
-        """Return a runner that computes in float32 whatever `dtype` is. It needs no `auto_cls`."""
+        """Return a runner that computes in float32 whatever `dtype` is. `auto_cls` is ignored."""
         return HfRunner(
             *self._open(model_name, "auto", {"trust_remote_code": options.get("trust_remote_code")})
         )
@@ -67,7 +67,7 @@ class Runners:
         self._services.close()
 
     def _open(self, name: str, dtype: str, arguments: dict[str, Any]) -> tuple[Session, EngineSpec]:
-        """Return a new session, and the offline spec that best matches vLLM's `arguments`."""
+        """Return a new session, and the offline engine's spec that best fits vLLM's `arguments`."""
         settings, backend = self._settings, self._settings.backends[0]
         name = str(Path(name).absolute()) if contents.config_file(Path(name)).exists() else name
         revision = arguments.pop("revision", None)

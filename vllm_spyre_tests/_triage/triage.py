@@ -9,7 +9,7 @@ To locate a fault, a rerun hooks the model's modules, without CUDA graphs, and c
 the reference, which is Hugging Face's model. The run that decides a test never has hooks.
 
 `--diagnose` looks into every failure on any hardware, crashes too. It also shrinks the failure to
-the fewest requests and the exact length. Then it tries the run's other batching modes, or leaves
+the fewest requests and the shortest prompt. Then it tries the run's other batching modes, or leaves
 out the switch (an environment variable of the plugin) that the test had set.
 
 `repro/` gets a scenario file, which holds the requests for the kit to replay. It also gets a plain
@@ -83,7 +83,7 @@ class Triager:
             return recording, None
         obstacle = _why_not_locatable(recorder, recording, failure)
         may_experiment = self._may_experiment(recorder, failure)
-        # A failure that allows fewer experiments must not use up its cause's only turn.
+        # These two are in the key, so that a failure which allows more experiments still gets them.
         is_first = self._is_first(f"{key_of(verdict)} {obstacle} {may_experiment}")
         if not (is_first or self.diagnose):
             return recording, None
@@ -117,7 +117,7 @@ class Triager:
         # finding rests on the errors of many tests, so one rerun is too little to show it again.
         if failure.findings[0].code in DIRECTIONS:
             return False
-        # Experiments run offline, and only a server has the ranks beyond the tensor-parallel ones.
+        # Experiments run offline, so they cannot recreate a server's other kinds of parallelism.
         if spec.server and spec.ranks > spec.setup.tensor_parallel:
             return False
         shows_offline = not spec.server or kind in ("logprob", "token")
@@ -133,7 +133,7 @@ class Triager:
     ) -> tuple[Judgement, Triage, str]:
         """Return the smallest failure, what is known of it, and which other requests it needs."""
         assert verdict.failure
-        if verdict.failure.findings[0].code == "logprob.noise":
+        if verdict.failure.findings[0].code == "logprob.noise":  # No one request is to blame.
             return verdict.failure, Triage() if obstacle else experiments.locate_noise(), ""
         has_wrong_logprobs = any(finding.kind == "logprob" for finding in verdict.failure.findings)
         if has_wrong_logprobs and not obstacle and not verdict.failure.transcript.crash:
@@ -188,7 +188,7 @@ class Triager:
 
         The marker file is in the folder of the reference's service, which every worker can see.
         """
-        self.session.services.reference().close()
+        self.session.services.reference().close()  # This starts the service if it is not running.
         name = hashlib.sha256(f"{self.run_id} {cause}".encode()).hexdigest()
         try:
             Path(self.session.services.addresses["reference"], name).touch(exist_ok=False)

@@ -53,7 +53,9 @@ class Driver:
         features: Sequence[VllmHooks],
         is_paused: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Give `folder` only for the kit's own server, which has no key and no other client."""
+        """`folder` is the model's folder. Give it only for the kit's own server, which has no API
+        key and no other client.
+        """
         ours = folder is not None
         local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
         self._client = openai.OpenAI(
@@ -182,7 +184,7 @@ class Driver:
         )
 
     def _errors_of(self, calls: Sequence[Future[list[Output]]]) -> list[BaseException]:
-        """Wait for the calls and return their errors, with those that blame the server first."""
+        """Wait for the calls and return their errors, with `NoAnswer`, which is no crash, last."""
         silence: list[BaseException] = []
         try:
             self._calls.wait(calls)
@@ -202,7 +204,7 @@ class Driver:
     ) -> Output:
         """Add to the output how many tokens the server generated after the client hung up.
 
-        A second request as long as the first outlasts it, so no clock is needed.
+        A second request of the same length ends after the first would, so no clock is needed.
         """
         if counters.before is None or (at_hang_up := counters.now()) is None:
             return output
@@ -210,10 +212,10 @@ class Driver:
         pacer = self._begin(0, second, self._call_for(second))
         if self._errors_of([pacer]) or not (after := counters.settled(metrics.is_idle)):
             return output  # what is wrong with the server shows in the next request
-        first, then, last = (r[metrics.GENERATED] for r in (counters.before, at_hang_up, after))
-        if (done := last - then - len(pacer.result()[0].tokens)) < 0:
+        start, hang_up, end = (r[metrics.GENERATED] for r in (counters.before, at_hang_up, after))
+        if (done := end - hang_up - len(pacer.result()[0].tokens)) < 0:
             return output  # the server's count lacks even the second request
-        return output.but(abandoned=(request.max_tokens - (then - first), done))
+        return output.but(abandoned=(request.max_tokens - (hang_up - start), done))
 
     def _metrics(self) -> str | None:
         try:
@@ -225,6 +227,7 @@ class Driver:
         return self._url.removesuffix("/v1") + path
 
     def _begin(self, index: int, request: Request, sent: HttpCall) -> Future[list[Output]]:
+        # A 404 is a refusal only if the request names an adapter in place of the served model.
         refusals = (openai.BadRequestError, *[openai.NotFoundError] * (sent.model != self.model))
 
         def call() -> list[Output]:
@@ -282,7 +285,9 @@ class Driver:
             if isinstance(error, payloads.MalformedReply)
             else f"{type(error).__name__}: {error}"
         )
-        return payloads.storable(text if self._sole_client else without_key(text, True))[:1000]
+        return payloads.storable(
+            text if self._sole_client else without_key(text, even_in_a_word=True)
+        )[:1000]
 
 
 def _partial_transcript(requests: Sequence[Request], outputs: Sequence[Output]) -> Transcript:

@@ -18,7 +18,7 @@ from vllm_spyre_tests.suite._inputs import SHORT
 TOKENS = 16
 _BASELINES = 8
 _MAX_BAD_WORDS, _MAX_STOP_IDS = 64, 120
-"""vLLM takes 128 spellings of bad words, of which a word has two, and 128 stop ids with EOS."""
+"""vLLM takes 128 bad words, counting each with and without a space, and 128 stop ids with EOS."""
 _HOT = {"temperature": 2.0, "seed": 20}
 
 
@@ -83,14 +83,14 @@ class Trials:
         return self._penalty("frequency_penalty")
 
     def penalties(self) -> Trial:
-        """Repeats are made likely, so that counts above one and the order of the three matter."""
+        """A penalty below 1 invites repeats, so token counts and the penalties' order matter."""
         given = {"repetition_penalty": 0.5, "presence_penalty": 1.5, "frequency_penalty": 0.7}
         return _trial(
             self._plain.but(temperature=0.7, seed=20), {"frequency_penalty": -1.0}, **given
         )
 
     def logit_bias(self) -> Trial:
-        """The bias is small enough that its size matters, and spread to matter at every step."""
+        """Biases are small, so their size matters, and on many tokens, so every step has one."""
         liked = self._favoured_tokens()
         bias = {token: 2.5 if n % 2 else -1.5 for n, token in enumerate(liked)}
         bias[self._answer.tokens[0]] = -100
@@ -113,7 +113,7 @@ class Trials:
         return _trial(self._best(hits), {"bad_words": words[:2]}, bad_words=words[:_MAX_BAD_WORDS])
 
     def bad_phrase(self) -> Trial:
-        """Ban a phrase of two tokens, listed last. Only its second is banned, after the first."""
+        """Ban a two-token phrase, last in `bad_words`. Only its second token is ever masked."""
         request, _, phrase = self._latest(self._phrases())
         return _trial(request, {"bad_words": [phrase + phrase]}, bad_words=[phrase * 3, phrase])
 
@@ -153,7 +153,7 @@ class Trials:
         return request
 
     def _penalty(self, name: str) -> Trial:
-        """Choose the prompt and the sign at which the top logprobs show most picks changing."""
+        """Choose the prompt and the penalty, 2 or -2, that would overturn most baseline tokens."""
 
         def changes(output: Output, penalty: float) -> int:
             count = 0
@@ -200,8 +200,11 @@ class Trials:
                     yield request, position, phrase
 
     def _latest(self, places: Iterator[tuple[Request, int, Any]]) -> tuple[Request, int, Any]:
-        """Pick a late place, short of the end, so the setting must outlive its neighbours."""
-        early_enough = [place for place in places if place[1] < TOKENS - 2]
+        """Pick the (request, position, value) that comes latest, short of the answer's end.
+
+        The setting must then last while other requests leave the batch.
+        """
+        early_enough = [(request, at, value) for request, at, value in places if at < TOKENS - 2]
         if not early_enough:
             pytest.skip("none of the model's answers gives this setting anything to change")
         return max(early_enough, key=lambda place: place[1])

@@ -18,8 +18,8 @@ def requests(engine, prompts):
 
     `n` is the number of beams, and phase 1 starts when the searches of phase 0 have ended.
     """
-    edge = min(engine.shapes.block - 2, engine.longest_prompt() - _TOKENS)
-    rows = [(SHORT, 2, 0), (SHORT + 3, 2, 0), (edge, 5, 1)]
+    near_block_end = min(engine.shapes.block - 2, engine.longest_prompt() - _TOKENS)
+    rows = [(SHORT, 2, 0), (SHORT + 3, 2, 0), (near_block_end, 5, 1)]
     return [
         Request(prompts.of_length(length), beam_search=True, n=n, max_tokens=_TOKENS, phase=phase)
         for length, n, phase in rows

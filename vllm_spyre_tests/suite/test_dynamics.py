@@ -26,12 +26,12 @@ def test_request_joins_a_running_batch(engine, prompts, order):
 
 @pytest.mark.parametrize("rows", ["0", "1", "2", "01", "02", "12"])
 def test_requests_leave_a_running_batch(engine, prompts, rows):
-    """The named rows of three leave in one step. If two leave, a fourth stays on where it fits."""
+    """The requests numbered in `rows` end in one step. With two, a fourth runs if it has a slot."""
     engine.need_slots(3)
     leaving = [int(row) for row in rows]
     count = min(engine.slots, 4 if len(leaving) > 1 else 3)
     requests = [Request(prompts.of_length(SHORT + 3 * n), max_tokens=10) for n in range(count)]
-    # The baseline is an earlier run, which tells in which steps each row's tokens come.
+    # A first run, with any two ids as the prompt, tells in which steps each row's tokens come.
     baseline = engine.baseline([Request(prompts.eos[:1] * 2 or (1, 2), max_tokens=10)] * count)
     leave_at = baseline[-1].token_steps[2]
     for row in leaving:
@@ -53,16 +53,16 @@ def test_requests_leave_a_running_batch(engine, prompts, rows):
 @requires(Capability.JOIN_MID_DECODE)
 @pytest.mark.sampling
 def test_settings_stay_when_several_leave_in_one_step(engine, prompts):
-    """vLLM passes the finished requests as a set, so each case is repeated to meet each order."""
+    """vLLM passes finished requests as a set, whose order varies, so each case runs three times."""
     engine.need_slots(4)
     baseline = engine.baseline([Request(prompts.eos[:1] * 2 or (1, 2), max_tokens=10)] * 4)
     leave_at = baseline[3].token_steps[1]
-    cases = [(0, 2), (0, 3), (1, 3), (0, 1, 3), (0, 2, 3)] * 3
+    cases = [(0, 2), (0, 3), (1, 3), (0, 1, 3), (0, 2, 3)] * 3  # the rows that leave together
     transcript = engine.verify(
         Request(
             prompts.of_length(3),
             max_tokens=sum(s <= leave_at for s in baseline[row].token_steps) + (row not in leaving),
-            logit_bias={40 + row: 100},
+            logit_bias={40 + row: 100},  # forces a different token in each row
             phase=phase,
         )
         for phase, leaving in enumerate(cases)

@@ -12,7 +12,10 @@ pytestmark = pytest.mark.vllm_pooling
 
 @pytest.fixture
 def ask(engine, prompts):
-    """Give a function that makes a request from a text, or from a number of tokens."""
+    """Give a function that makes a request from a text, or from a number of tokens.
+
+    The latter takes its words from the kit's corpus, beginning at word `start`.
+    """
     return functools.partial(pooling_request, engine, prompts)
 
 
@@ -42,6 +45,7 @@ def test_mixed_lengths(engine, ask):
 
 @requires(Capability.WARMUP_SHAPES)
 def test_every_pooling_shape_in_full(engine, ask):
+    """Each (prompt length, new tokens, batch size) that warm-up compiles gets a full batch."""
     shapes = engine.shapes.warmup
     transcript = engine.verify(
         ask(length - row % 2, start=row, phase=phase)

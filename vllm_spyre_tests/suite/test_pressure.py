@@ -1,8 +1,8 @@
 """The answers stay right when blocks are scarce, limits bind, and batches are wide or long.
 
 The tests cover 32 slots (`max_num_seqs`), and contexts past 4,096 tokens or, as `slow`, 32,768. The
-pool is the KV cache's blocks, and the volume limits a decode batch times its longest sequence. A
-test of either is inconclusive unless its steps show that requests waited, paused or were preempted.
+pool is the KV cache's blocks, and the volume is a limit on a decode batch's size times its longest
+sequence. A test of either is inconclusive unless requests waited, paused or were preempted.
 """
 
 import pytest
@@ -49,6 +49,7 @@ def test_pool_too_small_for_the_batch(engine, prompts):
 def test_pool_too_small_for_the_next_prompt(engine, prompts):
     """The next prompt's first chunk fits beside two decoding requests, and the whole does not."""
     engine.need_slots(3)
+    # With its 20 tokens, each decoding request takes two fifths of the pool.
     length = max((engine.shapes.pool - 1) * 2 // 5 * engine.shapes.block - 21, SHORT)
     decoding = [Request(prompts.of_length(length), max_tokens=20) for _ in range(2)]
     longest = Request(prompts.of_length(engine.longest_prompt(2)), max_tokens=2)
@@ -81,7 +82,8 @@ def test_everything_is_given_back(engine, prompts, ending):
         prove_pressure(engine, transcript)
         return [(step.prefilled, step.decoded) for step in transcript.steps]
 
-    tokens = 20 if engine.has(Capability.PREEMPTION) else 9  # it waits only once the pool is full
+    # An engine that preempts holds nothing back until the pool is full, so it needs longer answers.
+    tokens = 20 if engine.has(Capability.PREEMPTION) else 9
     first = engine.run(batch_that_outgrows_pool(engine, prompts, max_tokens=tokens))
     before = schedule(first)
     if ending == "stop":  # long before the blocks that they asked for are used
@@ -121,7 +123,7 @@ def test_shared_blocks_outlast_eviction(engine, prompts):
 
 
 def long_beside_short(engine, prompts, **fields):
-    """Make one long request and short ones. Padded, all exceed the volume, and half do not."""
+    """Make a full batch with one long request. It exceeds the volume, and half of it does not."""
     engine.need_slots(3)
     length = engine.shapes.volume // engine.slots + engine.shapes.block // 2
     lengths = [length, *[SHORT] * (engine.slots - 1)]
@@ -216,11 +218,12 @@ def test_32_slots(engine, prompts):
 @joins
 @wide
 def test_several_leave_a_wide_batch_at_once(engine, prompts):
-    """The last rows must move into the gaps. A request joins on each step, or every other."""
+    """Every sixth request is aborted once all have joined, and the last rows fill the gaps."""
     engine.need_slots(count := 19)
     requests = [Request(prompts.of_length(3), max_tokens=count + 6 - n) for n in range(count)]
     baseline = engine.baseline(r.but(max_tokens=2) for r in requests[:2])
-    step = count * max(1, baseline[1].token_steps[0] - baseline[0].token_steps[0]) + 2
+    steps_per_join = max(1, baseline[1].token_steps[0] - baseline[0].token_steps[0])
+    step = count * steps_per_join + 2
     transcript = engine.verify(
         request if n % 6 else request.but(aborted_at=step) for n, request in enumerate(requests)
     )

@@ -8,7 +8,7 @@ from vllm_spyre_tests.suite._inputs import SHORT
 
 @pytest.fixture
 def requests(engine, prompts):
-    """Make prompts that are cut by one id, to one id, from beyond the context, and not at all."""
+    """Make prompts that lose one id, keep one id, start above `max_model_len`, or stay whole."""
     sizes = [(SHORT + 1, SHORT), (SHORT, 1), (engine.shapes.context + 9, SHORT), (SHORT, SHORT + 1)]
     return [Request(prompts.of_length(sent), truncate_prompt_tokens=kept) for sent, kept in sizes]
 

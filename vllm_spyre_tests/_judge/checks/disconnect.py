@@ -14,6 +14,7 @@ def disconnect(evidence: Evidence) -> Result | None:
         if answer.output.abandoned is None:
             continue
         applies = True
+        # At the hang-up `left` tokens were still to come, and the server then generated `done`.
         left, done = answer.output.abandoned
         if left > _GRACE_TOKENS and done >= 0:
             result.tokens += left

@@ -23,7 +23,9 @@ from vllm_spyre_tests._records.findings import Finding
 
 FALSE_ALARM_RATE = 1e-9
 _POWERS = (0.35, 0.5, 0.7, 0.85, 1.2, 1.4, 2.0, 3.0)
+"""`_bet_on_tilt` bets, for each power p, that draws have the density `p * u ** (p - 1)`."""
 _STAKES = (0.03, 0.1, 0.5, 0.9)
+"""`_bet_on_repeats` tries each of these as the fraction of its stake to risk on a draw."""
 _TINY = 1e-300
 
 
@@ -71,8 +73,8 @@ def draws(evidence: Evidence) -> Result | None:
 
 def distribution_findings(drawn: Sequence[Drawn]) -> list[Finding]:
     """Return a finding for each bet that has won more from the engine than chance allows."""
-    # A draw is sharp if its distribution is known closely. The others lose a little each, so they
-    # are kept out of the sharp ones' bet.
+    # A draw is sharp if its distribution is known closely. A payout is cut by the draw's `slack`,
+    # the uncertainty of its log probability, so the other draws get a bet of their own.
     groups = defaultdict(list)
     for one in drawn:
         groups[one.settings, one.draw.sharp].append(one)
@@ -117,6 +119,7 @@ def _bet_on_tilt(drawn: Sequence[Drawn]) -> float:
     """Bet that the draws lean to either end of [0, 1], or away from it. Return the log payout.
 
     With all tokens laid out on that interval by probability, a right draw falls uniformly on it.
+    The drawn token takes up `mass`, with `before` to its left and `after` to its right.
     """
     mass = np.array([max(one.draw.mass, _TINY) for one in drawn])
     slack = sum(one.draw.slack for one in drawn)
@@ -132,7 +135,7 @@ def _bet_on_tilt(drawn: Sequence[Drawn]) -> float:
 
 
 def _bet_on_repeats(drawn: Sequence[Drawn], place: Callable[[Drawn], tuple[int, int]]) -> float:
-    """Bet that each draw repeats the one before it, among draws that share `place(draw)[0]`."""
+    """Bet that each draw repeats the one before it. `place` gives its (group, order in group)."""
     neighbours = itertools.pairwise(sorted(drawn, key=place))
     payouts = [
         math.exp(-b.draw.slack) / max(b.draw.mass, _TINY) if a.token == b.token else 0.0

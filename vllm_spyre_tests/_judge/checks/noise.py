@@ -1,8 +1,8 @@
 """On single short prompts, the engine is no noisier than its number format explains.
 
 Noise is the error of the logprobs or pooled results on those prompts, which are called the
-calibration. The limits grow with it, so without this cap a fault that is everywhere would widen the
-limits that it is judged by.
+calibration. The other checks' limits grow with the noise, so without a cap on it, a fault in every
+token would widen the limits that it is judged by.
 """
 
 from vllm_spyre_tests._judge.declaring import check

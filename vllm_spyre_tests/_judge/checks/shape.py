@@ -44,7 +44,7 @@ _ERRORS_THAT_ARE_NO_REFUSAL = (
     "ImportError",
     "ModuleNotFoundError",
 )
-"""These go by name, since stored runs of format 1 keep every exception as a refusal's text."""
+"""These are names, since runs stored in the kit's first format have any exception as a refusal."""
 
 
 @check(codes=_CODES)
@@ -108,6 +108,7 @@ def _flaw(request: Request, output: Output, vocabulary: Vocabulary, claims: Clai
         if output.refusal is None and not dismissed:
             return "refusal.missing", "it should have been refused, and was not"
         return None
+    # The engine may refuse a request that needs a capability which its backend does not declare.
     undeclared = request.capabilities.difference(claims.capabilities)
     if output.refusal is not None:
         return (
@@ -170,7 +171,10 @@ def _wrong_prompt_logprobs(
             "the prompt's logprobs are missing, or do not start with an empty entry",
         )
     flaw = _wrong_logprobs(request.prompt[1:] if steps else (), steps[1:], count, vocabulary)
-    return flaw and (flaw[0], f"in the prompt after its first token, {flaw[1]}")
+    if not flaw:
+        return None
+    code, text = flaw
+    return code, f"in the prompt after its first token, {text}"
 
 
 def _wrong_logprobs(
