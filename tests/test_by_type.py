@@ -1,11 +1,13 @@
 """These tests cover which names mean a `tiny-TYPE`, what is generated, and what is refused."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 
+from tests import honest
 from vllm_spyre_tests import Request, UsageError
 from vllm_spyre_tests._models import by_type, contents, locate
 from vllm_spyre_tests._records import Query
@@ -109,3 +111,15 @@ def test_the_default_run_starts_no_architecture_that_is_not_claimed(kit):
 def test_a_named_hybrid_gets_the_tests_of_its_state(kit):
     planned = kit("check", "--co", "--model", "tiny-granite4", "-m", "recurrent", report=None)
     assert "test_state_in_reused_slots[eager-prefix-tiny-granite4]" in planned.output
+
+
+def test_an_fp8_model_keeps_the_soft_cap_on_its_attention(references, tmp_path):
+    """The copy only calls itself FP8, and has no scales, so it must give the same logprobs."""
+    plain = references.of("tiny-gemma2", None, "decoder", False)
+    folder = shutil.copytree(plain.folder, tmp_path / "fp8")
+    scheme = {"weights": {"type": "float", "num_bits": 8, "strategy": "tensor"}}
+    quantization = {"quant_method": "compressed-tensors", "config_groups": {"all": scheme}}
+    config = contents.config(folder) | {"quantization_config": quantization}
+    (folder / "config.json").write_text(json.dumps(config))
+    fp8 = references.of(str(folder), None, "decoder", False)
+    assert honest.verdict(fp8, honest.transcript(plain)).outcome == "passed"

@@ -1,7 +1,8 @@
 """Find one request's rows in the forward passes that `_vllm/capture.py` saved in an engine.
 
 A row is one token's hidden state. A pass has the token `ids` of all its rows, and its `calls`: the
-(signature, input, output) of each part of the model, such as the embedding or a layer's MLP.
+(signature, input, output) of each part of the model, such as the embedding or a layer's MLP. The
+signature only says which part it was.
 """
 
 from collections.abc import Iterator, Sequence
@@ -57,8 +58,8 @@ def has_a_row_per_id(engine_pass: dict[str, Any]) -> bool:
 
 
 def _longest_runs(ids: Sequence[int], tokens: Sequence[int]) -> Iterator[slice]:
-    """Return the longest runs of rows whose ids match the start of `tokens`. A step may compute
-    less than was scheduled, after padding or with a rejected draft.
+    """Return the longest runs of rows whose ids match the start of `tokens`. Only the start may
+    match, since the rows after it can be the plugin's padding or a rejected draft.
     """
     lengths = {}
     for row in (row for row, token in enumerate(ids) if tokens and token == tokens[0]):

@@ -64,7 +64,10 @@ class Reference:
         before_loading: Callable[["Reference"], None],
         features: Sequence[ReferenceHooks],
     ) -> None:
-        """`before_loading` runs ahead of each question that needs the weights in memory."""
+        """`before_loading` runs ahead of each question that needs the weights in memory.
+
+        The `features` change the model for some requests, as an adapter does.
+        """
         self.weights = weights
         self.size = contents.float32_size(folder)
         self.folder, self._connect = folder, connect
@@ -131,7 +134,10 @@ class Reference:
         return [Expected.model_validate_json(answer) for answer in answers]
 
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
-        """Measure how far each token moves when the model rounds to this precision."""
+        """Measure how far the logprobs at each token move when the model rounds to this precision.
+
+        Each of the `passes` is a forward pass that rounds in another random way.
+        """
         answer = self._cached("rounding", query.model_inputs_only().compact(), precision, passes)
         return [Rounding.model_validate(token) for token in answer]
 
@@ -145,7 +151,10 @@ class Reference:
         return [Direction.model_validate(direction) for direction in self._cached("directions")]
 
     def project(self, query: Query, ids: Ids, vectors: Sequence[Any]) -> list[list[float]]:
-        """Return the scalar product of each of these vectors with each direction."""
+        """Return the scalar product of each of these vectors with each direction.
+
+        A vector has one number for each logit that `ids` picks out, such as the engine's error there.
+        """
         return list(self._cached("project", query.compact(), ids, vectors))
 
     def effects(

@@ -22,12 +22,12 @@ def load(folder: Path, seq2seq: bool, trust_remote_code: bool) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if contents.takes_images(folder) and type(config) in _WITH_IMAGES:
         loader = transformers.AutoModelForImageTextToText
+    # transformers' default attention silently ignores `attn_logit_softcapping`.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    options = {"attn_implementation": "eager"} if capped else {}
     if contents.is_fp8(contents.config(folder)):
-        model = _dequantised(folder, config, loader)
+        model = _dequantised(folder, config, loader, options)
     else:
-        # transformers' default attention silently ignores `attn_logit_softcapping`.
-        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        options = {"attn_implementation": "eager"} if capped else {}
         model = loader.from_pretrained(
             folder, torch_dtype=torch.float32, trust_remote_code=trust_remote_code, **options
         )
@@ -49,7 +49,7 @@ def _omits_logits_scaling(model: Any) -> bool:
         return bool(torch.allclose(model(input_ids=ids).logits, unscaled, rtol=1e-4, atol=1e-6))
 
 
-def _dequantised(folder: Path, config: Any, loader: Any) -> Any:
+def _dequantised(folder: Path, config: Any, loader: Any, options: dict[str, str]) -> Any:
     """Load an FP8 model with each weight times its scale. Nothing is rounded as the model runs."""
     stored: dict[str, torch.Tensor] = {}
     for path in contents.weight_files(folder):
@@ -64,5 +64,5 @@ def _dequantised(folder: Path, config: Any, loader: Any) -> Any:
     with torch.device("meta"):
         model_class = type(loader.from_config(plain))
     return model_class.from_pretrained(
-        None, config=plain, state_dict=weights, torch_dtype=torch.float32
+        None, config=plain, state_dict=weights, torch_dtype=torch.float32, **options
     )

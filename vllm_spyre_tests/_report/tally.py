@@ -7,23 +7,32 @@ not be seen. `summary` has `passed`, `failed`, `skipped`, `inconclusive`, `known
 `tokens_checked`. An inconclusive test never met the situation that it tests. Its outcome is
 `skipped`, and the summary's `skipped` includes it.
 
-Each case has `id`, `outcome` (`passed`, `failed`, `skipped` or `known_failure`), `inconclusive`,
-`backend`, `mode`, `model`, `variant`, `plugin`, `tokens_checked`, `max_error`, `mean_error`,
-`tolerance`, `limits`, `checks`, `findings` (the kinds of thing found wrong), `codes`, `diagnosis`,
-`location`, `known_failure`, `reason` (of a known failure, or why it is inconclusive), `fixed`
-(known failures that did not show), `message`, and `checked` (`compared`, `inspected`, `liveness`,
-`recorded` or `nothing`). An `inspected` test read the plugin or a log, and with `liveness` the
-engine only had to answer. An error is a measured difference from Hugging Face. `unreadable` lists
-what the kit could not read, and `smallest_fault` is the fraction by which a typical layer's
-attention or MLP would have had to be off, to be seen in the engine's tokens so far.
+Each case has these keys. An *error* is a measured difference from Hugging Face.
 
-`location` is null, or such as `{"layer": 0, "part": "attention", "position": 257}`. Its `layer` is
-null outside the layers, and its `position` is null if it was found from logprobs alone. Each check
-has its `name`, its `answer`, the `tokens` that it could have failed, the `share` of its limit that
-was used, and perhaps the `reason` why it cannot tell and the features that the engine `ignored`. In
-16 bits, errors and limits are scaled to a token of typical noise. `limits` then has `noise`, the
-engine's measured error at such a token, and `noise_ratio`, which is `noise` over what the number
-format alone gives. For pooling, the tokens checked are the input's.
+- `id`, `backend`, `model` and `plugin` say what ran. `mode` is how the engine batched, and `variant`
+  is the rest of the engine's id, such as `tp2-mp-server`.
+- `outcome` is `passed`, `failed`, `skipped` or `known_failure`, and `inconclusive` is a flag.
+  `message` is what pytest shows, and `reason` describes the known failure or says why the test is
+  inconclusive. `known_failure` is an id, and `fixed` lists the known failures that did not show.
+- `checked` is `compared` with Hugging Face, `inspected` if the test read the plugin or a log,
+  `liveness` if the engine only had to answer, `recorded` under `--record-only`, or `nothing`.
+  `tokens_checked` counts the compared tokens, which for pooling are the input's.
+- `max_error` and `mean_error` are over those tokens. `limits` has every limit in force, and
+  `tolerance` is the one of them that goes with `max_error`.
+- `codes` name what was found wrong, such as `logprob.value`. `findings` has the parts before the dot.
+- `diagnosis` names the part of the engine at fault. `location` is null, or such as
+  `{"layer": 0, "part": "attention", "position": 257}`. Its `layer` is null outside the layers, and
+  its `position` is null if it was found from logprobs alone.
+- Each of the `checks` has its `name`, its `answer` (`holds`, `fails` or `cannot tell`), the `tokens`
+  that it could have failed, and the `share` of its limit that was used. It may have the `reason` why
+  it cannot tell, and the features that the engine `ignored`.
+- `unreadable` lists what the kit could not read. `smallest_fault` is the fraction by which the output
+  of a typical layer's attention or MLP would have had to be scaled, to be seen in the tokens so far.
+
+In 16 bits, rounding moves the logprobs more at some tokens than at others. If it moves a token's
+three times as far as the median token's, that token's error is divided by three. `limits` then has
+`noise`, the engine's measured error at the median token, and `noise_ratio`, which is `noise` over
+what the number format alone gives.
 """
 
 import json
@@ -61,7 +70,9 @@ class Tally:
         self.known: Counter[tuple[str, str]] = Counter()
         """This counts the tests that showed each known failure, by its id and reason."""
         self.whole: dict[str, Extent] = {}
-        """On these backends, no option left a test out of the "default" or "named" models."""
+        """On these backends, `-k`, `-m` and the like deselected no test. The value says whether the
+        run had the default models and modes, or only those that the user named.
+        """
         self._blind_spots = BlindSpots()
         self.inconclusive: Counter[str] = Counter()
         """This counts the inconclusive tests by their reason."""

@@ -52,6 +52,7 @@ def test_setting(engine, prompts, setting, place):
         engine.inconclusive("the setting changed no token")
 
 
+# "cut_offs" is `top_k`, `top_p` and `min_p` together.
 @pytest.mark.parametrize("setting", ["min_p", "cut_offs", "min_tokens", "logit_bias"])
 def test_setting_in_a_steady_batch(engine, prompts, setting):
     """The trial runs beside a greedy request that outlasts it, so a fault in joining or leaving a
@@ -92,8 +93,9 @@ def test_stops_kept_in_the_text_over_http(engine, prompts, stream):
 
 @requires(Capability.SEEDS)
 def test_seeded_sampling_repeats(engine, prompts):
-    """Where the kit cannot reproduce the engine's random draws, it still requires that requests
-    with one seed give one answer. The phases run one after another.
+    """Where the kit cannot reproduce the engine's random draws, `verify` still fails two
+    requests with one seed that pick different tokens from the same logprobs. Two answers that get
+    past it must so have come from different logprobs. The phases run one after another.
     """
     request = Request(prompts.of_length(SHORT), max_tokens=12, temperature=1.5, seed=4)
     zero = request.but(seed=0)
@@ -131,7 +133,9 @@ def test_unseeded_draws(engine, prompts, settings):
     """Every row has the same prompt, so rows that shared random numbers would say the same."""
     tokens = min(engine.room(SHORT), 80)
     request = Request(prompts.of_length(SHORT), max_tokens=tokens, **settings)
-    if engine.precision == "float32":  # Hugging Face's logprobs can stand in for the engine's
+    if (
+        engine.precision == "float32"
+    ):  # Hugging Face's logprobs stand in, so 1 in place of 5 will do.
         request = request.but(logprobs=1)
     engine.verify([request] * max(4, 320 // tokens))
 

@@ -7,6 +7,7 @@ import pytest
 from vllm_spyre_tests import Image, Request
 from vllm_spyre_tests.suite._inputs import SHORT, pooling_request
 
+# `vllm_bare` only tells the plan which engines get these tests. `bare=True` changes how they start.
 pytestmark = [pytest.mark.startup, pytest.mark.vllm_bare]
 _MAX_SLOTS_FILLED = 4
 """A test fills the batch only if the slots (`max_num_seqs`) are this few, since a plugin may pad
@@ -41,7 +42,7 @@ def verify_up_to_the_limits(engine, prompts):
     count = engine.slots + 1 if engine.slots <= _MAX_SLOTS_FILLED else 2
     if engine.kind in ("embedding", "scoring"):
         lengths = [engine.shapes.context, *range(14, 14 + count)]
-        engine.verify(
+        engine.verify(  # Each text begins at another place in the corpus.
             pooling_request(engine, prompts, length, start=n) for n, length in enumerate(lengths)
         )
         return
