@@ -103,8 +103,9 @@ class Platform(Record):
 def active(tries: bool = True) -> Platform:
     """Return the platform that vLLM picks, or raise `UsageError` if there is none.
 
-    With `tries`, the child also tries the configurations of engines on it. The answer is cached,
-    unless it is an error or an installed plugin did not load.
+    With `tries`, the child also finds the dtypes, modes and sizes that it takes, by passing a fixed
+    set of configurations through its checks. The answer is cached, unless it is an error or an
+    installed plugin did not load.
     """
     if answer := shared_cache().get(question := [tries, _cache_key()]):
         return Platform.model_validate(answer)

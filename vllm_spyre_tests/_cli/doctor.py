@@ -68,7 +68,7 @@ def _plugins(problems: list[str]) -> Iterator[str]:
         )
         yield "; ".join([f"{name} {installed_version(name)} ({entry_point.value})", *libraries])
     try:
-        # With `tries`, a child process also tries the engines' configurations on the platform.
+        # The trials find the dtypes, modes and sizes that a platform takes. Spyre's are known.
         found = platform.active(tries=not spyre_plugin())
     except UsageError as error:
         problems.append(str(error))

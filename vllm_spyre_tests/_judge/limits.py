@@ -18,9 +18,9 @@ parts in a million (3.6e-2) fail.
   output that is well within the limits with every token taken as typical gets no such passes. Any
   other gets 4, and then 12 if it is still near a limit, or 64 for a model under 40 MB.
 - The engine's scale is its error over the format's noise, and at least 0.7. It comes from the
-  calibration, which is stored with each test: 24 requests, sent one at a time, of one block and one
-  token each. A test with images adds 12 requests with one image each, and the noisier of text and
-  images counts.
+  calibration, which is stored with each test: 24 requests, sent one at a time, each with a prompt
+  of one KV cache block and an answer of one token. A test with images adds 12 requests with one
+  image each, and the noisier of text and images counts.
 
 In units of the scale times the format's noise, one token may be off by 5, or by more with fewer
 than 20 logprobs, and one logprob by 15. The mean error may be 2, and more for few tokens. That
@@ -35,14 +35,15 @@ torch rounds shrink the logits: vLLM's for AVX2 do so by 3% on SmolLM2 in bfloat
 
 A model with experts gets more passes, in which the routers choose as if their scores' errors were
 six times as large. A token counts as at least as noisy as it is in those, and the engine's scale is
-a median. This covers routers that choose with `topk`, which PhiMoE's does not.
+the median of the calibration requests' ratios, where it is otherwise the ratio of their sums. This
+covers routers that choose with `topk`, which PhiMoE's does not.
 
 The cap on the scale holds on every backend. A noisier engine fails, and the message has the line of
 configuration, `tolerance.noise`, that accepts its noise for that model. A vendor's own limits, such
 as those of the Spyre card's backend `sendnn`, hold beside the kit's limits and never in their
 place. A vendor's limit on probability applies to the token that a greedy request picks, unless the
 format alone explains its error. Quantised weights other than FP8 on a 16-bit backend, and 16-bit
-runs that were stored in format 1, have no calibration, and get the largest scale.
+runs in version 1 of the stored files, have no calibration, and get the largest scale.
 
 In FP8 the unit of the slope is that of 5 fraction bits. If the limits would hide a mean error of 1,
 logits that are 25% off, or an embedding that is off by 0.5, no test counts as passed, and the run
@@ -81,7 +82,10 @@ lies between 1 and the second number, and multiplies the limit on a token.
 """
 _MAX_SLOPE_ULPS, _TRUNCATION_FACTOR = 4.0, 2.0
 _BITS_OF_FP8_SUMS = 6
-"""FP8 rounds only a product's inputs, and to nearest, so its slope is that of 6 fraction bits."""
+"""FP8 has 3 fraction bits, but it rounds only a product's inputs, and those errors largely cancel in
+the sum. Its effect on the slope is therefore taken as that of a format with this many bits.
+`limits_for` doubles that, which gives the 5 bits named above.
+"""
 _GROSS_MEAN, _GROSS_SLOPE, _GROSS_DISTANCE = 1.0, 0.25, 0.5
 """A derived limit that reaches one of these would hide a gross fault."""
 _SET_BY_USER = "set by the user"
