@@ -32,9 +32,9 @@ its weights and the KV cache of all slots, times 1.25, plus 4.5 GiB. An accelera
 configuration is `[hardware.gpu]`, or the platform's name for its device. IBM's spyre-inference
 counts as Spyre hardware, and may err as much as DLFloat16, the card's 16-bit format, explains.
 
-Under async scheduling, a token is recorded at the step that scheduled it. The kit checks that
-`async_scheduling` in `engine_args` took effect, and leaves it out of engines with n-gram
-speculation, because vLLM refuses the two together.
+Under async scheduling vLLM returns a token a step late, and the kit's transcript gives it the
+number of the step that scheduled it. The kit checks that `async_scheduling` in `engine_args` took
+effect, and leaves it out of engines with n-gram speculation, because vLLM refuses the two together.
 """
 
 import contextlib

@@ -3,7 +3,7 @@
 A file may be UTF-8, or UTF-16 with a byte order mark, and have any line ends. A configuration may
 take 1 MiB, prompts or a scenario (a list of requests) 16 MiB, a transcript (one stored test) 128
 MiB, and a `report.json` for `compare` 512 MiB. A scenario has at most 20,000 requests, with each of
-`n` samples counted. A schema, `engine_args` or a TOML key nests at most 64 deep.
+`n` samples counted. A request's JSON schema, `engine_args` or a TOML key nests at most 64 deep.
 """
 
 import codecs

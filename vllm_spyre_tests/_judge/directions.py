@@ -118,7 +118,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class DirectionsResult:
-    """What the directions show of some samples."""
+    """The outcome of comparing some requests' errors with the direction of each part of the model."""
 
     tokens: int
     share: float = 0.0

@@ -55,7 +55,8 @@ def suits(marks: frozenset[str], spec: EngineSpec) -> bool:
         return model.id == "tiny-llama" and spec.in_last_mode
     if "multimodal" in marks:
         return spec.in_last_mode and model.tests != "startup"
-    # In the other modes, one engine with every switch changed is enough.
+    # Outside the last mode only one test of `suite/test_switches.py` stays: the offline one that
+    # changes every switch at once. The others are marked `slow` or `server`.
     return model.tests == "all" and (spec.in_last_mode or not marks & {"slow", "server"})
 
 
