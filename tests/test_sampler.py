@@ -34,7 +34,7 @@ def accepted(
         tail=grouped_tail(np.array(tail) - normaliser),
         seed_noise=() if seed_noise is None else tuple(np.log(seed_noise)),
     )
-    bounds = dict.fromkeys(["bound", "lone_bound", "normaliser_bound"], noise)
+    bounds = dict.fromkeys(["bound", "worst_logprob_bound", "normaliser_bound"], noise)
 
     def accepts(token):
         output = Output(request=0, tokens=(*history, token))

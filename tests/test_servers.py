@@ -98,7 +98,7 @@ def test_base_url(warm, by_hand):
 
     load = ("fuzz", "--base-url", by_hand, "--model", "tiny-granite", "--seed", "1")
     assert warm(*load, report="found", VLLM_API_KEY=KEY).code == 1
-    (finding,) = (warm.folder / "found/findings").iterdir()
+    (finding,) = (warm.folder / "found/repro").iterdir()
     again = warm("replay", finding, "--base-url", by_hand, VLLM_API_KEY=KEY)
     assert (again.code, "logprob" in again.report["cases"][0]["findings"]) == (1, True)
 

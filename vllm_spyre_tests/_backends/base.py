@@ -295,7 +295,7 @@ class ReadBack(Core):
         The default reads back those that `engine_args` sets.
         """
         ran = {"slots": facts.slots, "context": facts.context, "block": facts.block}
-        if setup.mode in (Mode.CHUNKED, Mode.PREFIX):
+        if setup.chunks_prefill:
             ran["chunk"] = facts.step_budget
         asked = self.engine_args(setup)
         return {

@@ -27,6 +27,11 @@ class EngineSetup:
     The kit then passes no argument for a size, and the backend must set no variable for one.
     """
 
+    @property
+    def chunks_prefill(self) -> bool:
+        """True in chunked mode, and in prefix mode, which builds on it."""
+        return self.mode in (Mode.CHUNKED, Mode.PREFIX)
+
 
 SIZE_ARGUMENTS = {
     "slots": "max_num_seqs",
@@ -66,7 +71,7 @@ class Core:
 
     def engine_args(self, setup: EngineSetup) -> Mapping[str, Any]:
         """Return keyword arguments for `vllm.LLM`. The server gets them as flags."""
-        chunked = setup.mode in (Mode.CHUNKED, Mode.PREFIX)
+        chunked = setup.chunks_prefill
         shapes = setup.shapes
         return {
             "dtype": setup.dtype,

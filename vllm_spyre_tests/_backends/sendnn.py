@@ -54,7 +54,7 @@ class Sendnn(Spyre):
             self.legacy  # the plugin is vllm-spyre 1.x
             and overruled
             and not setup.bare  # a bare engine is left to choose its own sizes
-            and setup.mode in (Mode.CHUNKED, Mode.PREFIX)
+            and setup.chunks_prefill
         ):
             variables["VLLM_DT_CHUNK_LEN"] = str(setup.shapes.chunk)
         return variables

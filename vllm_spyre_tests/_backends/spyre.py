@@ -92,7 +92,7 @@ class Spyre(Backend):
         variables = {}
         if self.legacy:
             variables["USE_CB"] = str(int(setup.mode is not Mode.STATIC))
-            variables["USE_CHUNKED_PREFILL"] = str(int(setup.mode in (Mode.CHUNKED, Mode.PREFIX)))
+            variables["USE_CHUNKED_PREFILL"] = str(int(setup.chunks_prefill))
         if setup.mode is Mode.STATIC and not setup.bare:  # a bare start is given no sizes
             for name, column in zip(
                 _WARMUP_VARIABLES, zip(*setup.shapes.warmup, strict=True), strict=True
@@ -110,7 +110,7 @@ class Spyre(Backend):
         arguments: dict[str, Any] = {"enable_prefix_caching": setup.mode is Mode.PREFIX}
         if setup.mode is not Mode.STATIC:
             arguments |= {"max_model_len": setup.shapes.context, "max_num_seqs": setup.shapes.slots}
-        if setup.mode in (Mode.CHUNKED, Mode.PREFIX):
+        if setup.chunks_prefill:
             arguments["max_num_batched_tokens"] = setup.shapes.chunk
         return arguments
 
@@ -193,10 +193,10 @@ class Spyre(Backend):
         return {"pool": small_pool, "volume": small_volume}
 
     def pads_by_blocks(self, setup: EngineSetup) -> bool:
-        return setup.mode in (Mode.CHUNKED, Mode.PREFIX)
+        return setup.chunks_prefill
 
     def switches(self, setup: EngineSetup) -> Mapping[str, Mapping[str, str]]:
-        if setup.mode not in (Mode.CHUNKED, Mode.PREFIX):
+        if not setup.chunks_prefill:
             return {}
         switches = {"no_interleaving": {f"{self._prefix}CP_INTERLEAVE_STEPS": "0"}}
         if not self.legacy:

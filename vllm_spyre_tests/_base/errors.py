@@ -16,12 +16,16 @@ class NoRoom(NoReference):
     """The reference does not fit in the memory that is free now."""
 
 
+def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    """Return a question, with a space before it, about the nearest choice. It is empty if none is near."""
+    nearest = difflib.get_close_matches(word, sorted(choices), n=1, cutoff=cutoff)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
 def suggest(word: str, valid: Iterable[str]) -> str:
     """Name the valid word nearest to `word`, and list them all."""
     choices = sorted(set(valid))
-    nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.3)
-    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
-    return f"{hint}Valid: {', '.join(choices)}"
+    return f"{did_you_mean(word, choices, cutoff=0.3)} Valid: {', '.join(choices)}".lstrip()
 
 
 def choose(word: str, valid: Iterable[str], what: str, origin: str) -> str:

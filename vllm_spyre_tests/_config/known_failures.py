@@ -4,7 +4,6 @@ A known failure is an expected fault, like an xfail. Its `where` says which engi
 `shows.findings` has the codes of what the kit's checks then report.
 """
 
-import difflib
 import importlib.metadata
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -13,7 +12,7 @@ from packaging.utils import canonicalize_name
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._backends.base import Backend
 from vllm_spyre_tests._backends.core import EngineSetup
-from vllm_spyre_tests._base.errors import choose
+from vllm_spyre_tests._base.errors import choose, did_you_mean
 from vllm_spyre_tests._base.packages import installed_version
 from vllm_spyre_tests._config import files, models
 from vllm_spyre_tests._config.files import Layer
@@ -136,12 +135,12 @@ class KnownFailureList:
             yield "names no test, so it covers nothing. Give `tests` or `sometimes`."
         if not (where.plugin in self._known_packages or installed_version(where.plugin)):
             installed = map(canonicalize_name, (d.name for d in importlib.metadata.distributions()))
-            hint = _hint(where.plugin, {*self._known_packages, *installed})
+            hint = did_you_mean(where.plugin, {*self._known_packages, *installed})
             yield f"does not apply: {where.plugin!r} is not installed.{hint}"
         for name in set(where.hardware).difference(hardware):
-            yield f"names the hardware {name!r}, which no backend has.{_hint(name, hardware)}"
+            yield f"names the hardware {name!r}, which no backend has.{did_you_mean(name, hardware)}"
         for name in set(where.models).difference(listed_models):
-            yield f"names the model {name!r}, which is not listed.{_hint(name, listed_models)}"
+            yield f"names the model {name!r}, which is not listed.{did_you_mean(name, listed_models)}"
 
 
 _WITHDRAWN_IDS = ("experts-need-ipex",)
@@ -150,8 +149,3 @@ _WITHDRAWN_IDS = ("experts-need-ipex",)
 
 def _with_where(known: KnownFailure, **where: object) -> KnownFailure:
     return known.but(where=known.where.but(**where))
-
-
-def _hint(word: str, choices: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word, sorted(choices), n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""

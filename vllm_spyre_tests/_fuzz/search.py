@@ -170,7 +170,7 @@ def _random_options(planned: EngineSpec, tight: str | None, rng: random.Random) 
     """
     block = planned.setup.shapes.block
     shapes: dict[str, Any] = {} if tight else {"slots": rng.choice([2, 3, 8, 16])}
-    if planned.setup.mode in (Mode.CHUNKED, Mode.PREFIX):
+    if planned.setup.chunks_prefill:
         shapes["chunk"] = block * rng.choice([1, 2, 3, 4])
     switch = rng.choice([None, *planned.backend.switches(planned.setup)])
     name = "_".join(f"{key}{size}" for key, size in shapes.items()) or None

@@ -206,8 +206,7 @@ class KnownFailureMatcher:
     def _history(self) -> History:
         recording = self._recording
         transcripts: Sequence[Transcript] = [
-            *filter(None, [recording.calibration]),
-            *recording.transcripts,
+            *recording.all_transcripts,
         ]
         return History(
             transcripts, engine_facts(recording.shapes, recording.facts or EngineFacts())

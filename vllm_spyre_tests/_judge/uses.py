@@ -126,7 +126,7 @@ class _Reader:
 
 def _engine_rows(recording: Recording) -> set[str]:
     """Return the rows that every request on this engine uses."""
-    kind, facts = recording.weights.kind if recording.weights else "decoder", recording.facts
+    kind, facts = recording.kind, recording.facts
     has = {
         GENERATION if kind == "decoder" else kind: True,
         "server": recording.over_http,

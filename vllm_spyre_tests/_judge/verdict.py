@@ -157,7 +157,7 @@ def _with_directions(
     A direction is how the logits would move if one part of the model were scaled. The check looks
     for one in the errors of all the engine's tests so far.
     """
-    kind = recording.weights.kind if recording.weights else "decoder"
+    kind = recording.kind
     if hides_a_gross_fault(verdict.limits, kind):
         reason = "the engine is so noisy that its limits would hide a gross fault"
         blind = CheckOutcome(
@@ -168,7 +168,7 @@ def _with_directions(
         )
     if not verdict.limits.relative or any(k.is_of_arithmetic for k in recording.known_failures):
         return verdict
-    transcripts = [*filter(None, [recording.calibration]), *recording.transcripts]
+    transcripts = recording.all_transcripts
     if not (
         directions_result := judge.directions.check(
             recording.id, lambda: judge.samples(transcripts)
@@ -211,8 +211,7 @@ def _locate_by_directions(
         return None
     transcripts = [
         failure.transcript,
-        *filter(None, [recording.calibration]),
-        *recording.transcripts,
+        *recording.all_transcripts,
     ]
     return judge.directions.locate(recording.id, lambda: judge.samples(transcripts))
 

@@ -3,12 +3,12 @@
 A known failure is a configured, expected fault, with patterns for the names of its tests.
 """
 
-import difflib
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from vllm_spyre_tests._base.errors import did_you_mean
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._plan.planning import engines_among
 from vllm_spyre_tests._plan.selection import Test, select
@@ -54,6 +54,5 @@ def unmatched_patterns(settings: Settings, collected: Sequence[Test], suite: Pat
             meant = {name for name in seen | unseen if matches(pattern.partition("[")[0], name)}
             if meant & unseen and not meant & seen:
                 continue
-            nearest = difflib.get_close_matches(pattern, sorted(names | unseen), n=1)
-            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            hint = did_you_mean(pattern, names | unseen)
             yield f"{settings.file}: in the known failure {known.id}, {pattern!r} matches no test.{hint}"

@@ -38,7 +38,6 @@ _UNSAFE_TO_GUESS = re.compile(
     r"|TRACK|UPLOAD|REMOTE|INSECURE|RAY|MULTIHOST|PATHWAYS|QUANT\w*|FP8|FP4|INT8|INT4|BF16)(_|$)"
 )
 """Such variables name a path or device, use the network, forbid a start or change the answers."""
-_CHUNKED = (Mode.CHUNKED, Mode.PREFIX)
 
 
 @dataclass(frozen=True)
@@ -134,7 +133,7 @@ def _flags(spec: EngineSpec) -> dict[str, Any]:
         flags["distributed_executor_backend"] = "mp"
     if setup.kind == "decoder":
         flags |= {"scheduling_policy": "priority", "disable_hybrid_kv_cache_manager": True}
-    if setup.kind == "decoder" and setup.mode in _CHUNKED:
+    if setup.kind == "decoder" and setup.chunks_prefill:
         flags["long_prefill_token_threshold"] = setup.shapes.chunk // 2
     if setup.mode is Mode.PREFIX:
         flags["prefix_caching_hash_algo"] = "sha256_cbor"

@@ -204,6 +204,16 @@ class Recording(HowItEnded, Expectations, Subject):
         )
 
     @property
+    def kind(self) -> Kind:
+        """The kind of the model. A test that did not get as far as its model counts as a decoder's."""
+        return self.weights.kind if self.weights else "decoder"
+
+    @property
+    def all_transcripts(self) -> list[Transcript]:
+        """The calibration, if there is one, and then the test's own transcripts."""
+        return [*filter(None, [self.calibration]), *self.transcripts]
+
+    @property
     def plugin(self) -> str:
         """The distribution under test, with its version. It is empty if that was not installed."""
         others = {"python", "vllm-spyre-tests", "vllm", *LIBRARIES}
