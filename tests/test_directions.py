@@ -84,7 +84,7 @@ def test_a_fault_within_the_noise_is_told_with_its_part(tiny, module, scale, loc
 def test_noise_and_truncation_are_no_fault(tiny, scales):
     results = list(verdicts(tiny, scales, tests=8))
     assert {(v.outcome, honest.answers(v)["directions"]) for v in results} == {("passed", "holds")}
-    assert 0.002 < results[-1].smallest_fault < results[0].is_least_parallel_fault < 0.05
+    assert 0.002 < results[-1].smallest_fault < results[0].smallest_fault < 0.05
 
 
 def test_the_tests_of_an_engine_are_pooled(tiny):
