@@ -114,7 +114,8 @@ class PluginSource(Target):
     @property
     def unreadable(self) -> frozenset[Reading]:
         """Users set `unreadable` for each model, so only what every model lists counts here."""
-        lists = [set(model.entry.unreadable) for model in self.settings.models(self.backend)]
+        models = [] if self.is_rehearsal else self.settings.models(self.backend)
+        lists = [set(model.entry.unreadable) for model in models]
         return super().unreadable | (set.intersection(*lists) if lists else set())
 
     @property
