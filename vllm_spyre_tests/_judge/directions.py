@@ -19,7 +19,9 @@ explains 2% of the errors' sum of squares, and its scale (by how much the part a
 small) exceeds the limit by 5 standard errors, or more with few requests. The limit is 2 to 4 units
 in the number format's last place, growing with the engine's noise, and FP8 counts as 6 fraction
 bits. The limit doubles where all layers or the logits shrink, as they do when kernels truncate.
-A direction within its limit is subtracted from the errors before the next is looked for.
+It also doubles for a single attention head, whose error no other head averages out: with vLLM's
+truncating kernels for AVX2, one head of SmolLM2 acts as if it were 9% too small in bfloat16. A
+direction within its limit is subtracted from the errors before the next is looked for.
 
 **The location.** A part is named if it explains 6% of the errors, and clearly more than any other.
 For a scale of over 25% it must explain half of them, and one of over 120% names nothing. If several
@@ -205,7 +207,7 @@ class Directions:
 
     def _limit(self, direction: Direction, scale: float) -> float:
         truncates = direction.layer is None and direction.part != "norm" and scale < 0
-        return self._base_limit * (2 if truncates else 1)
+        return self._base_limit * (2 if truncates or direction.head is not None else 1)
 
     def _analyse(self, samples: Sequence[Sample], tests: int) -> DirectionsResult:
         """Test a few directions for a possible fault, and then more to confirm and locate it."""
