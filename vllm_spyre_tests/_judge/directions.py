@@ -18,10 +18,11 @@ takes no sequence of over 256 tokens.
 explains 2% of the errors' sum of squares, and its scale (by how much the part acts too large or too
 small) exceeds the limit by 5 standard errors, or more with few requests. The limit is 2 to 4 units
 in the number format's last place, growing with the engine's noise, and FP8 counts as 6 fraction
-bits. The limit doubles where all layers or the logits shrink, as they do when kernels truncate.
-It also doubles for a single attention head, whose error no other head averages out: with vLLM's
-truncating kernels for AVX2, one head of SmolLM2 acts as if it were 9% too small in bfloat16. A
-direction within its limit is subtracted from the errors before the next is looked for.
+bits. The limit doubles where all layers or the logits shrink, as they do when kernels truncate. For
+a single attention head, whose error no other head averages out, it is 2 to 6 times as large, again
+growing with the noise. With vLLM's truncating kernels for AVX2, one head of SmolLM2 acts as if it
+were 20% too small in bfloat16. A direction within its limit is subtracted from the errors before
+the next is looked for.
 
 **The location.** A part is named if it explains 6% of the errors, and clearly more than any other.
 For a scale of over 25% it must explain half of them, and one of over 120% names nothing. If several
@@ -164,6 +165,7 @@ class Directions:
         self._pool, self._reference = pool, reference
         grown_with_noise = ulp_error(precision, limits.noise_ratio or 1, _MAX_ULPS)
         self._base_limit = grown_with_noise + ulp_error(precision, 1, 1)  # plus one ULP
+        self._head_limit = 2 * self._base_limit * grown_with_noise / ulp_error(precision, 1, 1)
         self._is_large = reference.size > _LARGE_MODEL_BYTES
 
     def check(self, test: str, samples: Callable[[], Iterable[Sample]]) -> DirectionsResult | None:
@@ -206,8 +208,10 @@ class Directions:
                 kept[key], room = sample, room - sample.positions
 
     def _limit(self, direction: Direction, scale: float) -> float:
+        if direction.head is not None:
+            return self._head_limit
         truncates = direction.layer is None and direction.part != "norm" and scale < 0
-        return self._base_limit * (2 if truncates or direction.head is not None else 1)
+        return self._base_limit * (2 if truncates else 1)
 
     def _analyse(self, samples: Sequence[Sample], tests: int) -> DirectionsResult:
         """Test a few directions for a possible fault, and then more to confirm and locate it."""
