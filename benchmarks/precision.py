@@ -38,8 +38,8 @@ class Row(NamedTuple):
     rough: Precision | None = None
     """The plugin's copy rounds to this format, truncates its products and approximates its exponential."""
     slots: int | None = None
-    tuned_on: int = 0
-    """A limit was chosen on this many of the row's first seeds, so they are passed over."""
+    skipped_seeds: int = 0
+    """This many of the row's first seeds are passed over, since a limit may have been chosen on them."""
 
     @property
     def name(self) -> str:
@@ -71,8 +71,8 @@ _ROWS = {
     ),
     "vllm-cpu": (
         *(
-            Row("native", "continuous", dtype, model, 3, tuned_on=6)
-            for model in (_SMOL, _BART)
+            Row("native", "continuous", dtype, model, 3, skipped_seeds=skipped)
+            for model, skipped in ((_SMOL, 6), (_BART, 3))
             for dtype in _HALVES
         ),
         *(
@@ -153,7 +153,9 @@ def main() -> int:
         folder.mkdir(parents=True, exist_ok=True)
         clean = list(
             pool.map(
-                lambda r: _measure(r, _FIRST_SEED + 1000 * every.index(r) + r.tuned_on, folder),
+                lambda r: _measure(
+                    r, _FIRST_SEED + 1000 * every.index(r) + r.skipped_seeds, folder
+                ),
                 rows,
             )
         )

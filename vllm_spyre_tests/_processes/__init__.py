@@ -6,7 +6,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
     submodules=["machine"],
     submod_attrs={
-        "children": ["Child", "LAUNCHER"],
+        "children": ["Child", "ChildEnded", "LAUNCHER"],
         "containment": ["CONTAINED"],
         "services": ["Service"],
     },

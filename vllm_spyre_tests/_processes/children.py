@@ -20,6 +20,10 @@ from vllm_spyre_tests._processes.logs import EngineLogs
 LAUNCHER = "vllm_spyre_tests._processes.launcher"
 WATCH = "watch"
 """This message asks the launcher not to kill the child's descendants until `Child.close`."""
+_EXIT_SECONDS = 60
+"""A child that has closed its connection gets this long to exit. On a busy machine torch's exit
+handlers take many seconds, and without the exit status a refusal would count as a crash.
+"""
 _ORPHAN_EXIT_SECONDS = 30.0
 """A process gets this many seconds to notice that its parent has gone."""
 
@@ -80,7 +84,8 @@ class Child:
                 if self._connection.poll(min(0.2, max(timeout, 0.05))):
                     return self._connection.recv()
             except (EOFError, OSError):
-                raise ChildEnded(self.ending(wait=5) or "closed its connection") from None
+                ending = self.ending(wait=_EXIT_SECONDS)
+                raise ChildEnded(ending or "closed its connection") from None
             if ending:
                 raise ChildEnded(ending)
             if timeout and self.is_paused():
