@@ -15,6 +15,7 @@ nav:
   - Tutorial: tutorial.md
   - How to:
       - Add the kit to CI: how-to/ci.md
+      - See and change what runs: how-to/plan.md
       - Test a new model: how-to/new-model.md
       - Try a new vLLM: how-to/new-vllm.md
       - Run on a card: how-to/card.md

@@ -188,9 +188,7 @@ class Bench:
             self._setting.default_tier and markers and fault.backend != "rehearsal"
         ):  # a named model or mode would get every test
             del options["model"], options["mode"]
-            markers += (
-                f" and ({_MODE_MARKERS[fault.mode]})" if fault.part in ("decoder", "server") else ""
-            )
+            markers += f" and ({_MODE_MARKERS[fault.mode]})" if fault.part == "decoder" else ""
             name = model.rpartition("/")[2]
             selection = f"({name}- or {name}]) and ({selection or 'test'})"
         if fault.backend == "native":

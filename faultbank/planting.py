@@ -16,7 +16,7 @@ _MODELS = {
     "embedding": "ibm-granite/granite-embedding-30m-english",
     "scoring": "cross-encoder/ms-marco-MiniLM-L6-v2",
 }
-_OfStarts = Literal["startup", "switches", "interface"]
+_OfStarts = Literal["startup", "switches", "interface", "combinations", "compilation"]
 _OfDeployments = Literal["ray", "data_parallel", "kv_transfer", "control", "resources"]
 
 

@@ -55,7 +55,7 @@ def test_markers_and_default_selection(kit):
     default = collected()
     assert len([line for line in default if "SmolLM2" in line]) == 1
     assert not any("bart-large" in line for line in default)
-    assert len(collected("-m", "basic and cb and cpu and decoder and e2e")) == 2
+    assert len(collected("-m", "basic and cb and cpu and decoder and e2e")) == 1
     assert all("tp2" in line for line in collected("-m", "multi"))
     assert any("bart-large" in line for line in collected("-m", "slow"))
 
@@ -65,9 +65,8 @@ def test_markers_and_default_selection(kit):
         return {match.groups() for match in found if match}
 
     named = collected("--model", "tiny-llama")
-    before_the_scheduler = {("test_truncation", "chunked"), ("test_beam_search", "chunked")}
-    of_starts = {("test_layouts", "prefix"), ("test_switches", "prefix")}
-    assert kinds(default) == kinds(named) - before_the_scheduler | of_starts
+    of_starts = {("test_layouts", "prefix"), ("test_compilation", "prefix")}
+    assert kinds(default) - kinds(named) == of_starts
     one_switch = [line for line in collected("-m", "switches") if "test_one_switch" in line]
     assert one_switch
     assert not {*one_switch} & {*collected("-m", "not (startup or switches) or decoder")}

@@ -1,11 +1,8 @@
 """How `native` fits itself to what vLLM says of its platform. No engine runs here."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 
+from tests import plans
 from vllm_spyre_tests import Capability, DevicesBusy, EngineSetup, Mode, UsageError
 from vllm_spyre_tests._backends import Platform, cards, locks, native, platform
 
@@ -62,6 +59,7 @@ def test_a_vendors_platform_is_tested_in_what_it_says_that_it_has(fitted):
     assert (backend.plugin, backend.hardware, backend.dtypes) == ("acme", "npu", ["float16"])
     assert (backend.shapes.block, backend.shapes.chunk) == (64, 128)
     assert not {Capability.LORA, Capability.SPECULATION} & set(backend.capabilities)
+    assert Capability.SPECULATION in backend.possible_capabilities
 
 
 def test_without_a_platform_the_cause_is_given(fitted, monkeypatch):
@@ -127,40 +125,14 @@ def test_ibms_next_plugin_gets_the_cards(fitted):
         assert variables == {"SPYRE_DEVICES": "1,2"}
 
 
-_PLAN = """
-import json, sys, pytest
-from vllm_spyre_tests._backends import native, platform
-from vllm_spyre_tests._plan.selection import select
-from vllm_spyre_tests._pytest.items import planned
-from vllm_spyre_tests._pytest.options import SUITE
-
-native.spyre_plugin = lambda: None
-platform.active = lambda: platform.Platform.model_validate_json(sys.argv[1])
-
-class Count:
-    def pytest_collection_finish(self, session):
-        tests = planned(session.items).values()
-        with open("engines.json", "w") as file:
-            json.dump(sorted({s.id for t, s in tests if s.starts and not select(t, s).skip}), file)
-
-arguments = ["-c", SUITE / "pytest.ini", "-p", "vllm_spyre_tests.plugin", "-p", "no:cacheprovider"]
-sys.exit(pytest.main([*map(str, arguments), "--co", *sys.argv[2:], str(SUITE)], [Count()]))
-"""
-
-
 def engines(found, folder, *options):
-    command = [sys.executable, "-c", _PLAN, found.model_dump_json(), "--vllm-backend=native"]
-    subprocess.run([*command, *options], cwd=folder, check=True)
-    return json.loads((folder / "engines.json").read_text())
+    return plans.collected(folder, *options, on=found).engines
 
 
-def test_the_default_run_on_gpus_starts_15_engines(tmp_path):
+def test_the_default_run_on_gpus_has_15_starts(tmp_path):
     started = engines(GPUS.but(devices=8), tmp_path)
-    assert len(started) == 15, started
-    assert [name for name in started if "bfloat16" not in name] == [
-        "native-prefix-tiny-llama-float32"
-    ]
-    for part in ("tp4", "lora", "fp8", "server-bare", "tight_pool", "chunked"):
+    assert len(started) == 14, started  # one starts twice, from a cold and a warm compile cache
+    for part in ("tp4", "server", "chunked", "no_speedups", "float32"):
         assert any(part in name for name in started), part
 
 

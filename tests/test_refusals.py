@@ -75,9 +75,14 @@ def test_the_other_switches_are_tried_after_one_is_refused(run, plugin):
     name = "VLLM_SPYRE_CP_INTERLEAVE_STEPS"
     run.write("vllm-spyre-tests.toml", f'hardware.cpu.may_refuse = ["{name}"]')
     refusal = at_start(f"not envs_spyre.{name}", f"raise ValueError('{name} must be 1')")
-    selection = ("--model", "tiny-llama", "--mode", "prefix", "-m", "switches and not server")
+    together = """
+@pytest.mark.vllm_engine(switches="together")
+def test_mine(engine, prompts):
+    engine.verify([Request(prompts.of_length(9))])
+"""
+    run.write("test_mine.py", HEADER + together)
     with planted(refusal, plugin):
-        result = run("check", *selection, "-k", "test_switches and together and not tp2")
+        result = run("check", "--model", "tiny-llama", "--mode", "prefix", "test_mine.py")
     assert [*result.outcomes.values()] == ["passed"]
     assert f"refused {name}, and ran without it" in result.output
     assert name in result.report["switches_not_turned"]

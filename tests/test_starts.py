@@ -5,14 +5,14 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests import frozen, honest
+from tests import honest
 from tests.kit import ONE_ENGINE
 from vllm_spyre_tests import EngineFacts, Mode
 from vllm_spyre_tests._base import EngineOptions
 from vllm_spyre_tests._config import Options, Settings
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge import verdict_of
-from vllm_spyre_tests._plan import extra_targets, plan, switches, with_options
+from vllm_spyre_tests._plan import plan, switches, switches_in, whole_plan, with_options
 from vllm_spyre_tests._records import Finding, Inspection
 from vllm_spyre_tests._session import inspect_sizes
 from vllm_spyre_tests._vllm import engine_arguments
@@ -102,8 +102,8 @@ environment_variables: dict[str, Callable] = {
 
 def test_values_are_inferred_but_never_for_a_place_or_a_device(tmp_path):
     (tmp_path / "envs.py").write_text(_ENVS)
-    found = switches.inferred(tmp_path / "envs.py")
-    assert len(found) == 11
+    found = switches_in([tmp_path / "envs.py"])
+    assert len(found) == 10
     assert {name: values for name, values in found.items() if values} == {
         "X_OFF": ("1",),
         "X_ON": ("0",),
@@ -111,6 +111,59 @@ def test_values_are_inferred_but_never_for_a_place_or_a_device(tmp_path):
         "X_HELPED": ("1",),
         "X_CHOICE": ("b", "c"),
     }
+
+
+_OTHER_STYLES = """
+if TYPE_CHECKING:
+    X_ROUTE: str = "ring"
+def route():
+    choices = {"ring", "tree"}
+    return check(os.environ.get("X_ROUTE"), choices)
+settings = {
+    **vllm_envs,
+    "X_ROUTE": route,
+    "X_ALIAS": lambda: os.environ.get("X_REAL", "True").lower() in ("true", "1"),
+    "X_ENABLE_PACKING": lambda: int(os.getenv("X_ENABLE_PACKING", 1)),
+}
+if os.environ.get("X_DIRECT", "0") == "1" or "X_PRESENT" in os.environ:
+    os.environ["X_DERIVED"] = os.getenv("X_DERIVED", "0")
+os.getenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1") == "1"
+
+def configure(vllm_config):
+    extra = vllm_config.additional_config or {}
+    graphs = extra.get("graphs", {})
+    use(extra.get("fused", True), graphs.get("enabled", False), extra["width"])
+    use(extra.get("dump_tensors", False), lookup(extra, "helped"), other.get("not_one", True))
+    vllm_config.additional_config["synced"] = vllm_config.additional_config.get("synced", False)
+"""
+
+
+def test_switches_are_found_in_any_table_in_direct_reads_and_in_additional_config(tmp_path):
+    (tmp_path / "acme_settings.py").write_text(_OTHER_STYLES)
+    assert switches_in([tmp_path / "acme_settings.py"]) == {
+        "X_ROUTE": ("tree",),
+        "X_REAL": ("0",),
+        "X_ENABLE_PACKING": ("0",),
+        "X_DIRECT": ("1",),
+        "X_PRESENT": (),
+        "additional_config.fused": (False,),
+        "additional_config.graphs": (),
+        "additional_config.graphs.enabled": (True,),
+        "additional_config.width": (),
+        "additional_config.dump_tensors": (),
+        "additional_config.helped": (),
+    }
+
+
+def test_a_key_of_additional_config_is_turned_beside_the_users_own(tmp_path, monkeypatch):
+    found = {"additional_config.graphs.enabled": (True,), "additional_config.mine": (True,)}
+    monkeypatch.setattr(switches, "switches_of", lambda _: found)
+    spec = spec_for(tmp_path, engine_args={"additional_config": {"mine": False}})
+    turns = [turn for turn in switches.turns(spec) if turn.switch in found]
+    turned = with_options(spec, EngineOptions(**switches.options_for(turns)))
+    assert turned.engine_args["additional_config"] == {"mine": False, "graphs": {"enabled": True}}
+    refused = switches.without_switch(turned, "additional_config.graphs.enabled")
+    assert refused.engine_args["additional_config"] == {"mine": False, "graphs": {}}
 
 
 def test_few_engines_cover_every_pair_of_switches_that_have_no_known_failure(tmp_path):
@@ -136,18 +189,8 @@ def test_a_variable_that_the_user_has_set_stays(tmp_path, monkeypatch):
 )
 def test_a_run_that_chooses_gets_no_rehearsal(tmp_path, options):
     settings = Settings(Options(**options), tmp_path)
-    assert [spec.id for spec in extra_targets(plan(settings, FEATURES), settings)] == [
-        "eager-plugin"
-    ]
-
-
-def test_the_default_run_rehearses_a_bare_start_of_each_kind():
-    assert {name for name in frozen.stored()[0] if name.startswith("test_bare_server[reh")} == {
-        "test_bare_server[rehearsal-prefix-tiny-narrow-server-bare]",
-        "test_bare_server[rehearsal-prefix-tiny-narrow-images-server-bare]",
-        "test_bare_server[rehearsal-static-tiny-narrow-embedding-server-bare]",
-        "test_bare_server[rehearsal-static-tiny-narrow-scoring-server-bare]",
-    }
+    targets, _ = whole_plan(plan(settings, FEATURES), settings)
+    assert {target.backend.name for target in targets} == {"eager"}
 
 
 def test_coverage_has_the_lines_of_a_servers_engine_and_none_that_nothing_ran(kit):

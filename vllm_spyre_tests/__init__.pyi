@@ -4,7 +4,7 @@ from ._backends.base import Backend as Backend
 from ._backends.base import DevicesBusy as DevicesBusy
 from ._backends.base import Promise as Promise
 from ._backends.core import EngineSetup as EngineSetup
-from ._base.crossings import pairwise as pairwise
+from ._base.covering import pairwise as pairwise
 from ._base.errors import UsageError as UsageError
 from ._base.packages import installed_version as installed_version
 from ._base.terms import Capability as Capability

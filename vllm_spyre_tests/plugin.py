@@ -52,6 +52,8 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", f"{name}: {meaning}")
     if config.getoption("help") or config.getoption("markers"):
         return
+    if config.getoption("vllm_explain") is not None:
+        config.option.collectonly, config.option.verbose = True, -3  # list no test
     fix_pytest_forked()
     with usage_errors():
         run, variables = Run(config), ChangedVariables()

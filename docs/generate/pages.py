@@ -77,20 +77,25 @@ def _tests() -> Iterator[str]:
     yield "## Markers\n\n" + "\n".join(f"- `{name}`: {text}" for name, text in MARKERS.items())
     suite = sorted(name for name in find("suite").modules if name.startswith("test_"))
     yield "## The suite\n\n" + "\n".join(
-        f"- `{n}`: {' '.join(text_of(f'suite.{n}').split())}" for n in suite
+        f"- `{n}`: {_first_paragraph(text_of(f'suite.{n}'))}" for n in suite
     )
     yield section("What runs by default", "_plan.selection")
+    yield section("Combinations", "_plan.combinations", "_plan.factors")
     yield section("Each engine is read back", "_session.starting")
     yield section("Refusals", "_session.refused_starts")
     yield section("Leaks between tests", "_session.extra_requests")
-    yield section("Bare starts", "_plan.starts")
+    yield section("Bare starts", "suite.test_startup")
     yield section("Folder layouts", "_models.layouts")
-    yield section("Switches", "_plan.switches")
+    yield section("Switches", "_plan.switches", "_plan.finding_switches")
+    yield section("Compilation", "_vllm.compilations")
     yield section("The interface", "_interface", "_backends.supported")
-    yield section("Deployments", "_plan.deployments")
     yield section("Ray", "_vllm.ray_cluster")
     yield section("KV transfer", "_features.kv_transfer")
     yield section("Control calls", "_vllm.control", "_session.shutdown")
+
+
+def _first_paragraph(text: str) -> str:
+    return " ".join(text.partition("\n\n")[0].split())
 
 
 def _checks() -> Iterator[str]:
@@ -156,12 +161,13 @@ def _backends() -> Iterator[str]:
     yield section("Cards", "_backends.cards")
     yield section("Registered shapes", "_backends.registered")
     yield section("`rehearsal`", "_backends.rehearsal")
-    yield section("`native`", "_backends.native", "_plan.on_devices")
+    yield section("`native`", "_backends.native")
 
 
 def _reports() -> Iterator[str]:
     yield section("The folder", "_report.folder")
     yield section("`report.json`", "_report.tally")
+    yield section("Combinations", "_report.coverage")
     yield section("The terminal", "_report.text", "_report.causes")
     yield section("The support matrix", "_report.support", "_report.support_files")
     yield f"Its features are {', '.join(f'`{row}`' for row in MATRIX_ROWS)}."

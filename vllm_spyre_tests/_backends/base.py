@@ -89,6 +89,11 @@ class Guarantees(Core):
 class ModelSupport(Core):
     """Override these if the modes, the dtypes or the features depend on the model."""
 
+    possible_capabilities: Collection[Capability] = ()
+    """The backend may have these features, and does not claim them. The covering array tries each,
+    and an engine that refuses one skips.
+    """
+
     def architectures(self, setup: EngineSetup) -> Collection[str] | None:
         """Return each `model_type` that the plugin claims, or None for all that vLLM has.
 
@@ -131,6 +136,8 @@ class SchedulerLimits(Core):
     """True if a `max_tokens` beyond `room` is cut down, and False if the request is refused."""
     whole_blocks = True
     """True if the context and the chunk must be whole KV cache blocks, in every test."""
+    max_slots: int | None = None
+    """The plugin lowers a larger `max_num_seqs` to this, and the covering array then tries one."""
     volume_variable: str | None = None
     """The variable for the platform's limit on batch size times length (the volume), if any.
 
@@ -215,7 +222,7 @@ class StartUp(Core):
     rehearsed_by: str | None = None
     """The name of a backend that runs the device's code path on this machine.
 
-    A default run gives that backend a few bare starts, in which an engine gets no sizes.
+    A default run on CPU pairs that backend with every other value of the covering array.
     """
     forks_engines = False
     """True if engines may be forked from a process that imported vLLM with `import_environment`."""
@@ -227,15 +234,30 @@ class StartUp(Core):
     costly_starts = False
     """True if an engine compiles as it starts.
 
-    A known failure then costs no restart, most tensor-parallel engines and the suite's tests with
-    an engine of their own are marked `slow`, and `fuzz` does not vary the engine.
+    A known failure then costs no restart, and `fuzz` does not vary the engine. The suite's tests
+    are slow on all but the main engines and those of the covering array.
     """
+    speedups: Collection[str] = ()
+    """The backend sets these variables and engine arguments only to save time. One engine of a
+    default run goes without them.
+    """
+    compile_caches: Collection[str] = (
+        "TORCHINDUCTOR_CACHE_DIR",
+        "TRITON_CACHE_DIR",
+        "VLLM_CACHE_ROOT",
+    )
+    """These variables name the folders in which an engine keeps what it has compiled."""
     start_timeout = 900.0
     """An engine gets this many seconds to start."""
     step_timeout = 180.0
     """An engine gets this many seconds for a step."""
     stop_timeout = 4.0
     """An engine that was not forked gets this many seconds to shut down, before it is killed."""
+
+    @property
+    def max_starts(self) -> int | None:
+        """The main engines and those of the covering array may take this many starts together."""
+        return 15 if self.costly_starts else None
 
     def import_environment(self) -> Mapping[str, str]:
         """Return the variables to set before vLLM is imported. All engines share them."""
@@ -253,7 +275,7 @@ class Switches(Core):
         self, setup: EngineSetup
     ) -> Mapping[str, Sequence[str | Mapping[str, str]]]:
         """Return values to try for some of the plugin's variables, in place of those that the kit
-        infers from its `envs.py`.
+        infers from its source.
 
         A mapping sets several variables together. With no values, the variable is left alone.
         """

@@ -9,6 +9,8 @@ until a package, the plugin's code, an environment variable in that code, or a d
   caching. On vLLM's own CPU platform, float32 counts as preferred. A refusal is a deliberate
   `raise` or `assert`. After any other error the engine is planned all the same, and fails.
 - LoRA and quantised weights run in the dtypes that take them. On a GPU that is never float32.
+- A vendor's platform is tried with speculation, KV transfer and pipeline parallelism unless its
+  checks refuse them, and with data parallelism. An engine that refuses one later skips.
 - Seeds, prompt logprobs and structured output are left out if `validate_request` refuses them.
 - Sizes start from the smallest block that the platform takes. If it refuses the kit's slots
   (`max_num_seqs`), context (`max_model_len`) or chunk (`max_num_batched_tokens`), the kit tries
@@ -73,7 +75,12 @@ _V1_MAX_IMAGES = 999
 """V1 takes this many images in a prompt by default. V0 takes one unless it is told otherwise."""
 _V0_CAPABILITIES = (Capability.SEEDED_REPLAY, Capability.ENCODER_DECODER)
 _V1_CAPABILITIES = (Capability.RAW_LOGPROBS, Capability.STRUCTURED_OUTPUT, Capability.QUANTIZED)
-_PARALLEL_CAPABILITIES = (Capability.PIPELINE, Capability.DATA_PARALLEL, Capability.EXPERT_PARALLEL)
+_UNANNOUNCED_CAPABILITIES = (
+    *(Capability.SPECULATION, Capability.KV_TRANSFER),
+    *(Capability.PIPELINE, Capability.DATA_PARALLEL, Capability.EXPERT_PARALLEL),
+)
+"""vLLM's own platforms have these features. Another platform has no way to say that it has them."""
+_MAX_STARTS_ON_CPU = 40
 
 
 def shapes_for(block: int) -> Shapes:
@@ -88,6 +95,7 @@ class Native(Backend):
     """If there is no platform here, the server of `--base-url` is taken to have these."""
 
     whole_blocks = False
+    speedups = ("enforce_eager",)
     fits_itself = True  # the platform may change the sizes that the kit chose
 
     def __init__(self, found: platform.Platform | None = None) -> None:
@@ -132,6 +140,10 @@ class Native(Backend):
         elif on_cpu:
             self.preload = _CPU_WORKER_MODULES
         self.capabilities = [c for c in self._likely_capabilities() if c not in found.declined]
+        if self.plugin != "vllm" and not self._v0:
+            self.possible_capabilities = [
+                c for c in _UNANNOUNCED_CAPABILITIES if self._feature_dtypes.get(c, True)
+            ]
 
         if found.hardware == "spyre":
             self.start_timeout, self.step_timeout, self.stop_timeout = cards.TIMEOUTS
@@ -151,8 +163,12 @@ class Native(Backend):
         yield from (
             offer for offer in self._platform.offers if self._feature_dtypes.get(offer, True)
         )
-        if self.plugin == "vllm":  # a platform has no way to say that it has these
-            yield from (Capability.SPECULATION, Capability.KV_TRANSFER, *_PARALLEL_CAPABILITIES)
+        if self.plugin == "vllm":
+            yield from _UNANNOUNCED_CAPABILITIES
+
+    @property
+    def max_starts(self) -> int | None:
+        return super().max_starts or _MAX_STARTS_ON_CPU
 
     def unavailable(self) -> str | None:
         return self._why_not

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from vllm_spyre_tests._backends import plugins
 from vllm_spyre_tests._base.cache import shared_cache
@@ -39,9 +40,14 @@ _OUR_CODE = (
 class FeatureTrial(Record):
     """How the kit finds the dtypes in which a platform runs a feature."""
 
-    model: str = "tiny-llama"
+    quantized: bool = False
+    """If true, the trial has a model with quantised weights."""
     switch: str | None = None
     """This argument of `vllm.LLM` turns the feature on."""
+    value: Any = True
+    """The argument gets this value."""
+    only_for_vendors: bool = False
+    """If true, vLLM's own platforms are known to have the feature."""
     config: str | None = None
     """This part of `VllmConfig` must then be set, or the platform has turned the feature off."""
     platform_method: str | None = None
@@ -52,7 +58,22 @@ FEATURE_TRIALS = {
     Capability.LORA: FeatureTrial(
         switch="enable_lora", config="lora_config", platform_method="get_punica_wrapper"
     ),
-    Capability.QUANTIZED: FeatureTrial(model="tiny-fp8"),
+    Capability.QUANTIZED: FeatureTrial(quantized=True),
+    Capability.SPECULATION: FeatureTrial(
+        switch="speculative_config",
+        value={"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2},
+        config="speculative_config",
+        only_for_vendors=True,
+    ),
+    Capability.KV_TRANSFER: FeatureTrial(
+        switch="kv_transfer_config",
+        value={"kv_connector": "ExampleConnector", "kv_role": "kv_both"},
+        config="kv_transfer_config",
+        only_for_vendors=True,
+    ),
+    Capability.PIPELINE: FeatureTrial(
+        switch="pipeline_parallel_size", value=2, only_for_vendors=True
+    ),
 }
 
 

@@ -7,8 +7,8 @@ you ask for it, and in float16, though vllm-spyre leaves a float32 checkpoint as
 
 Unless you have set them, the kit sets `*_SIMPLE_COMPILE_BACKEND=eager` and
 `*_UPDATE_THREAD_CONFIG=0` on both, and `TORCHDYNAMO_DISABLE=1` on `eager`. The `*` is `VLLM_SPYRE`
-or `SENDNN_INFERENCE`. sendnn-inference also supports the architecture `granite_swa`, for which the
-pinned transformers has no model to compare with.
+or `SENDNN_INFERENCE`. One engine of a default run goes without them. sendnn-inference also
+supports the architecture `granite_swa`, for which the pinned transformers has no model to compare with.
 """
 
 import math
@@ -30,8 +30,14 @@ _PREFIXES = {"sendnn-inference": "SENDNN_INFERENCE_", "vllm-spyre": "VLLM_SPYRE_
 _SERVER_DEFAULT_CHUNK = {"sendnn-inference": 512, "vllm-spyre": 1024}
 _DEFAULT_WARMUP_PROMPT_LENGTH = {"sendnn-inference": 512, "vllm-spyre": 64}
 _BLOCK = 64
-_DECODERS = ("llama", "granite", "granitemoehybrid", "gpt_bigcode", "llava_next", "mistral3")
+_MAX_SLOTS = 32
+_WITH_IMAGES = ("llava_next", "mistral3")
+_DECODERS = ("llama", "granite", "granitemoehybrid", "gpt_bigcode", *_WITH_IMAGES)
 _WARMUP_VARIABLES = ("WARMUP_PROMPT_LENS", "WARMUP_NEW_TOKENS", "WARMUP_BATCH_SIZES")
+_SPEEDUPS = {"SIMPLE_COMPILE_BACKEND": "eager", "UPDATE_THREAD_CONFIG": "0"}
+"""The first compiles only the gathering of logprobs, which takes many seconds. Without the second,
+the plugin gives every engine all the cores.
+"""
 _NEW_DECODERS = ("qwen3", "granite_swa")
 _MAY_REFUSE = (
     *(
@@ -67,12 +73,14 @@ class Spyre(Backend):
     caps_max_tokens = False
     may_refuse: Collection[str] | None = _MAY_REFUSE
     volume_variable = "VLLM_DT_MAX_BATCH_TKV_LIMIT"
+    compile_caches: Collection[str] = ("TORCHINDUCTOR_CACHE_DIR", "TORCH_SENDNN_CACHE_DIR")
 
     def __init__(self) -> None:
         self.plugin = spyre_plugin() or "vllm-spyre"
         self._prefix = _PREFIXES[self.plugin]
         self.legacy = self.plugin == "vllm-spyre"
         """True for vllm-spyre, which is releases 1.x. sendnn-inference is 2.x."""
+        self.max_slots = None if self.legacy else _MAX_SLOTS
         self.modes = tuple(Mode) if self.legacy else (Mode.CHUNKED, Mode.PREFIX)
         self.capabilities = (
             Capability.RAW_LOGPROBS,
@@ -136,6 +144,10 @@ class Spyre(Backend):
         if setup.recurrent:  # the plugin runs only the Granite 4 models without Mamba layers
             return ()
         return _DECODERS if self.legacy else (*_DECODERS, *_NEW_DECODERS)
+
+    def modes_of(self, architecture: str) -> Collection[Mode] | None:
+        """The plugin refuses images in static batching."""
+        return set(Mode) - {Mode.STATIC} if architecture in _WITH_IMAGES else None
 
     def mode_that_ran(self, facts: EngineFacts) -> Mode | None:
         schedulers = {
@@ -227,14 +239,15 @@ class OnCpu(Spyre):
         "transformers.models.mistral3.configuration_mistral3",
     )
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.speedups = ["TORCHDYNAMO_DISABLE", *(self._prefix + name for name in _SPEEDUPS)]
+
     def device_count(self) -> int:
         return max(2, len(os.sched_getaffinity(0)))  # two ranks can share a core
 
     def import_environment(self) -> Mapping[str, str]:
-        # SIMPLE_COMPILE_BACKEND compiles only the gathering of logprobs, which takes many seconds.
-        # Left to itself, the plugin gives every engine all the cores.
-        unless_set = {"SIMPLE_COMPILE_BACKEND": "eager", "UPDATE_THREAD_CONFIG": "0"}
-        variables = {self._prefix + name: value for name, value in unless_set.items()}
+        variables = {self._prefix + name: value for name, value in _SPEEDUPS.items()}
         chosen = {name: os.environ.get(name, value) for name, value in variables.items()}
         return {**super().import_environment(), **chosen}
 

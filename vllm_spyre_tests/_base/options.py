@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, StringConstraints, field_validator
@@ -12,6 +13,7 @@ from vllm_spyre_tests._base.terms import Shapes
 
 Label = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")]
 Drafter = Literal["ngram", "draft_model", "eagle"]
+SavedAs = Literal["sharded", "bin", "hub"]
 Variables = dict[
     Annotated[str, StringConstraints(pattern=r"^[^=\x00]+$")],
     Annotated[str, Field(coerce_numbers_to_str=True, pattern=r"^[^\x00]*$")],
@@ -25,6 +27,12 @@ _DIGESTED_OPTIONS = ("name", "env", "engine_args", "shapes", "liveness_only")
 def digest(value: object) -> str:
     """Return a hash of a JSON value that is short enough for a test's id."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:6]
+
+
+def merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay one table of options over another. Tables merge key by key, at any depth."""
+    tables = (k for k in second if isinstance(second[k], dict) and isinstance(first.get(k), dict))
+    return {**first, **second, **{key: merged(first[key], second[key]) for key in tables}}
 
 
 class EngineOptions(Record):
@@ -64,6 +72,14 @@ class EngineOptions(Record):
     """In place of the model, the engine loads small weights in this layout. A layout is a way of
     saving a checkpoint, such as `sharded`.
     """
+    saved_as: SavedAs | None = None
+    """The engine loads a copy of its own model, which must be a generated one. The copy is in several
+    files under an odd path, in PyTorch's format, or in a Hub cache whose `main` has other weights.
+    """
+    no_speedups: bool = False
+    """Start the engine as a user would, without what the kit does to save time. It is a new process,
+    it compiles whatever the platform wants to, and its compile caches are empty at its first start.
+    """
     may_refuse: tuple[str, ...] = ()
     """The test skips if the engine refuses to start, with a deliberate error that has one of these words."""
     zeroed_memory: bool = False
@@ -87,6 +103,10 @@ class EngineOptions(Record):
         name_or_digest = self.name or (f"own_{digest(digested)}" if digested else "")
         limits = [self.tight and f"tight_{self.tight}", "off_grid" if self.off_grid else ""]
         start = ["bare" if self.bare else "", self.layout, "zeroed" if self.zeroed_memory else ""]
+        start += [
+            self.saved_as and f"as_{self.saved_as}",
+            "no_speedups" if self.no_speedups else "",
+        ]
         deployment = [
             self.parallel and f"{self.parallel}2",
             self.kv_transfer and f"kv_{self.kv_transfer}",

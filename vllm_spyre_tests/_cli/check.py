@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings = settings_from(arguments)
     # `rest` has the arguments that are passed on to pytest.
     given = [*arguments.rest, *os.environ.get("PYTEST_ADDOPTS", "").split()]
-    runs_no_tests = any(map(_RUNS_NO_TESTS.match, given))
+    runs_no_tests = arguments.explain is not None or any(map(_RUNS_NO_TESTS.match, given))
     if arguments.report and not (runs_no_tests or arguments.resume):
         make_room(path_from(arguments.report, Path.cwd()), settings.scenarios)
     # A spec describes one engine that the run will start.

@@ -48,7 +48,7 @@ from vllm_spyre_tests._session.session import Session
 from vllm_spyre_tests._triage.repro import repro_of
 from vllm_spyre_tests._vllm.base import NoAnswer
 
-_DEFAULT_MODEL, _DEFAULT_REPORT = "tiny-llama", "fuzz-report"
+_DEFAULT_REPORT = "fuzz-report"
 
 
 def run(arguments: argparse.Namespace, shared: Mapping[str, str] | None = None) -> int:
@@ -60,8 +60,9 @@ def run(arguments: argparse.Namespace, shared: Mapping[str, str] | None = None) 
     planned = [spec for spec in decoders if spec.server == over_http]
     specs = [spec for spec in planned if not spec.skip_reason]
     if specs and not settings.named_models:
-        models = [spec.model.id for spec in specs]
-        model = _DEFAULT_MODEL if _DEFAULT_MODEL in models else models[0]
+        model = max(
+            specs, key=lambda spec: spec.is_generated and spec.model.tests == "all"
+        ).model.id
         specs = [spec for spec in specs if spec.model.id == model]
     if not specs:
         log.info(

@@ -95,6 +95,7 @@ def run(arguments: argparse.Namespace) -> int:
     for folder, manifest in manifests.items():
         if manifest:
             tally.whole |= manifest.whole  # the backends on which no option left a test out
+            tally.combinations += [p for p in manifest.combinations if p not in tally.combinations]
             tally.left += manifest.missing(present[folder])
         if gap := _gap(folder, manifest, present[folder]):
             gaps.append(gap)

@@ -31,7 +31,10 @@ _COMMANDS = {
         "search for faults with random workloads, and shrink them",
         (*_ENGINE_OPTIONS, *_RUN_OPTIONS),
     ),
-    "doctor": ("show what would run here, and what is wrong", _ENGINE_OPTIONS),
+    "doctor": (
+        "show what would run here, and what is wrong",
+        (*_ENGINE_OPTIONS, "strength", "max-starts"),
+    ),
 }
 
 

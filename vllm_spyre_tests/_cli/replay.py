@@ -22,6 +22,7 @@ from vllm_spyre_tests._base.log import escape_for_terminal, log
 from vllm_spyre_tests._base.options import digest
 from vllm_spyre_tests._cli import check
 from vllm_spyre_tests._config.files import path_from
+from vllm_spyre_tests._plan.selection import SCENARIOS_MARKER
 from vllm_spyre_tests._pytest.options import OPTIONS
 from vllm_spyre_tests._records.findings import NOT_STARTED, family_of
 from vllm_spyre_tests._records.recordings import Recording
@@ -55,7 +56,7 @@ def _options(
     if not given["model"]:
         raise UsageError(f"{paths[0]} names no model, and token ids need one. Give --model")
     # Tests marked slow or full_model run only if `-m` names the marker.
-    selection = ["-k", "test_scenario", "-m", "slow or full_model or e2e"]
+    selection = ["-k", SCENARIOS_MARKER, "-m", "slow or full_model or e2e"]
     given |= {
         "scenario": list(map(str, paths)),
         "watch": False,

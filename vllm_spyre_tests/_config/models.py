@@ -95,6 +95,8 @@ def for_hardware(
     """
     defaults, user = layers[0], layers[-1]
     sections = [(x, x.content.hardware.get(hardware, Hardware())) for x in layers]
+    if hardware not in defaults.content.hardware:
+        sections[0] = defaults, defaults.content.hardware["other"]
     label = f"[hardware.{hardware}]"
     first = max(n for n, layer in enumerate(layers) if layer.content.models is not None)
     base, editors = layers[first], sections[first:]

@@ -92,7 +92,7 @@ class ModelSettings(Record):
     """The values of `tensor_parallel_size` to test.
 
     The smallest size gets every test, and those above 1 get the tests marked `multi`. The defaults
-    are [1, 2] on CPU, [1, 2, 4] on GPUs and [1, 2, 4, 8] on Spyre.
+    are [1, 2] on CPU, [1, 2, 4, 8] on Spyre, and [1, 2, 4] on any other hardware.
     """
     executors: Annotated[tuple[Executor, ...], _Filled] = ("mp", "ray")
     """The executors for tensor-parallel sizes above 1.
@@ -184,6 +184,8 @@ class ConfigFile(Record):
     """These backends run if the command line names none."""
     modes: tuple[Mode, ...] = ()
     """These modes (ways of batching) run if the command line names none."""
+    max_starts: PositiveInt | None = None
+    """The budget of starts for the main engines and the covering array, in place of the backend's."""
     known_failures: KnownFailures = ()
     """Your own known failures (expected faults), beside those that the kit ships."""
     retired_failures: tuple[Name, ...] = ()

@@ -55,6 +55,8 @@ class Options:
     config: str | None = None
     prompts: str | None = None
     base_url: str | None = None
+    strength: int | None = None
+    max_starts: int | None = None
     sweep: bool = False
     """True if `-m` names the marker `sweep`, for one short test of each architecture."""
 
@@ -75,6 +77,9 @@ class Settings:
             self.notices.append(f"{other} is not read, since {user.origin} is")
         self.timeouts = user.content.timeouts
         self.base_url, self.sweep = _checked_base_url(options.base_url), options.sweep
+        self.strength = options.strength or 2
+        """Every combination of this many factors is to meet in some engine."""
+        self.max_starts = options.max_starts or user.content.max_starts
 
         self.named_models, origin = _names_and_origin(options.model, "MODEL_LIST")
         """The command line or the environment has named these models."""

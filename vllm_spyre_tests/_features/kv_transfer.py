@@ -19,7 +19,7 @@ from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._features.base import Feature, vllm_is_before
 from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result
-from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.spec import Choice, EngineSpec
 from vllm_spyre_tests._records.findings import Finding
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.support import MatrixRow
@@ -168,6 +168,21 @@ class KvTransfer(Feature):
 
     def capability_in_use(self, spec: EngineSpec) -> Capability | None:
         return Capability.KV_TRANSFER if spec.options.kv_transfer else None
+
+    def choices(self, spec: EngineSpec) -> Iterator[Choice]:
+        why_not = spec.why_no(Capability.KV_TRANSFER)
+        if spec.server or spec.setup.recurrent:
+            why_not = (
+                why_not or "the kit moves only keys and values, and only between offline engines"
+            )
+        yield Choice(
+            factor="kv_transfer",
+            value="decode",
+            options={"kv_transfer": "decode"},
+            mark="kv_transfer",
+            devices=2,
+            why_not=why_not,
+        )
 
     def engine_arguments(self, spec: EngineSpec) -> dict[str, Any]:
         if not (role := spec.options.kv_transfer):

@@ -27,7 +27,7 @@ from vllm_spyre_tests._config.models import Model
 from vllm_spyre_tests._features.base import Constructor, Feature, RandomRequest
 from vllm_spyre_tests._models import contents, folders, weights
 from vllm_spyre_tests._models.weights import Normal
-from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.spec import Choice, EngineSpec
 from vllm_spyre_tests._records.adapters import SETTINGS_FILE, WEIGHTS_FILE, Adapter
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.support import MatrixRow
@@ -60,6 +60,24 @@ class Lora(Feature):
 
     def capability_in_use(self, spec: EngineSpec) -> Capability | None:
         return Capability.LORA if spec.model.engine_args.get("enable_lora") else None
+
+    def choices(self, spec: EngineSpec) -> Iterator[Choice]:
+        setup, why_not = spec.setup, spec.why_no(Capability.LORA)
+        if not installed_version("peft"):
+            why_not = why_not or "adapters are judged by PEFT, which is not installed"
+        has_plain_layers = not (setup.multimodal or setup.recurrent or spec.checkpoint.experts)
+        if not (spec.model.adapters or has_plain_layers):
+            why_not = (
+                why_not or "the kit generates adapters only for plain attention and MLP layers"
+            )
+        yield Choice(
+            factor="lora",
+            value="on",
+            options={"engine_args": {"enable_lora": True, "max_loras": 8}},
+            label="lora8",
+            mark="lora",
+            why_not=why_not,
+        )
 
     def engine_arguments(self, spec: EngineSpec) -> dict[str, Any]:
         if spec.model.adapters and spec.engine_args.get("enable_lora"):

@@ -8,7 +8,7 @@ from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._features.base import Feature
 from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result
-from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.spec import Choice, EngineSpec
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.support import MatrixRow
 from vllm_spyre_tests._records.transcripts import EngineFacts
@@ -59,6 +59,21 @@ class Parallelism(Feature):
 
     def capability_in_use(self, spec: EngineSpec) -> Capability | None:
         return _CAPABILITIES.get(spec.options.parallel or "")
+
+    def choices(self, spec: EngineSpec) -> Iterator[Choice]:
+        no_server = "data parallelism needs a server" * (not spec.server)
+        for kind, mark, reason in (
+            ("pipeline", "pipeline", ""),
+            ("data", "data_parallel", no_server),
+        ):
+            yield Choice(
+                factor="parallel",
+                value=kind,
+                options={"parallel": kind},
+                mark=mark,
+                devices=2,
+                why_not=spec.why_no(_CAPABILITIES[kind]) or reason,
+            )
 
     def engine_arguments(self, spec: EngineSpec) -> dict[str, Any]:
         kind, arguments = spec.options.parallel, dict[str, Any]()

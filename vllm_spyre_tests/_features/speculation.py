@@ -14,7 +14,7 @@ from vllm_spyre_tests._features.base import Feature
 from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result
 from vllm_spyre_tests._models import drafters
-from vllm_spyre_tests._plan.spec import EngineSpec
+from vllm_spyre_tests._plan.spec import Choice, EngineSpec
 from vllm_spyre_tests._records.support import MatrixRow
 from vllm_spyre_tests._records.transcripts import Output, Transcript
 
@@ -99,6 +99,26 @@ class Speculation(Feature):
     def capability_in_use(self, spec: EngineSpec) -> Capability | None:
         asked = spec.options.speculation or spec.model.engine_args.get("speculative_config")
         return Capability.SPECULATION if asked else None
+
+    def choices(self, spec: EngineSpec) -> Iterator[Choice]:
+        why_not = spec.why_no(Capability.SPECULATION)
+        # A draft model is a copy of the model with slightly other weights.
+        cannot_be_copied = (
+            spec.checkpoint.quantized or spec.setup.multimodal or spec.setup.recurrent
+        )
+        no_copy = "the kit makes a draft model only of a plain generated model"
+        for drafter, reason in {
+            "ngram": why_not,
+            "draft_model": why_not or no_copy * (cannot_be_copied or not spec.is_generated),
+        }.items():
+            yield Choice(
+                factor="speculation",
+                value=drafter,
+                options={"speculation": drafter},
+                mark="speculative",
+                why_not=reason,
+                excludes={"parallel": "vLLM drafts only on an engine with one stage and one copy"},
+            )
 
     def engine_arguments(self, spec: EngineSpec) -> dict[str, Any]:
         if not (method := spec.options.speculation):

@@ -23,7 +23,7 @@ from vllm_spyre_tests._records.transcripts import EngineFacts, Output
 _PLAIN = Request((1, 1), max_tokens=2)
 _REMEMBERED_REQUESTS = 12
 """Steering remembers this many requests of earlier workloads."""
-_NEVER_DROPPED = {"prompt", "max_tokens", "phase", "n"}
+_NEVER_DROPPED = {"prompt", "max_tokens", "phase", "n", "images", "messages"}
 """Steering never drops these fields from a request."""
 
 

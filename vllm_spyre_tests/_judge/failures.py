@@ -130,6 +130,11 @@ def with_message(
         lines.insert(0, f"known failure {match.id}: {match.reason}")
     elif listed := {known.id: None for known in recording.known_failures}:
         lines.append(f"This is not what the known failure {' or '.join(listed)} shows.")
+    if recording.combination and not match:
+        values = (
+            f"{k}={v}" for k, v in recording.combination.items() if v not in ("default", "off")
+        )
+        lines.append(f"combination: {', '.join(values)}")
     if recording.rerun:
         lines.append(f"rerun: {recording.rerun}")
     return verdict.but(

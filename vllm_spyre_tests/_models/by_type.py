@@ -106,6 +106,10 @@ def is_recurrent(model_type: str) -> bool:
     return bool(re.search(r"\b(conv|ssm|recurrent)_states?\b", _modeling_source(model_type)))
 
 
+def has_experts(model_type: str) -> bool:
+    return "experts" in _modeling_source(model_type)
+
+
 def has_latent_attention(model_type: str) -> bool:
     return "kv_lora_rank" in _modeling_source(model_type)
 

@@ -15,8 +15,6 @@ from vllm_spyre_tests._models import contents, folders, variants, weights
 
 LENGTH = 3
 """This is `num_speculative_tokens`, and also `prompt_lookup_max` for the n-gram method."""
-WITH_A_HEAD = "tiny-llama"
-"""Only this model has an EAGLE head."""
 _ROPE_THETA_FACTOR = 1.3
 _HIDDEN_STATE_STD = 0.002
 """The weights through which a head reads the target's hidden state have this standard deviation."""

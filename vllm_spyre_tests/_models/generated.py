@@ -20,9 +20,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._base.files import cache_folder
+from vllm_spyre_tests._base.files import cache_folder, writing_to_the_cache
 from vllm_spyre_tests._base.log import log
-from vllm_spyre_tests._models import by_type, folders, layouts, miniature, tiny, zoo
+from vllm_spyre_tests._base.options import SavedAs
+from vllm_spyre_tests._models import by_type, folders, layouts, miniature, resaved, tiny, zoo
 
 _TIMEOUT_SECONDS = 1800
 
@@ -69,6 +70,17 @@ def layout(name: str) -> Path:
         also=layouts.ALL,
     )
     return folder
+
+
+def save_again(copies: Iterable[tuple[Path, SavedAs]]) -> None:
+    """Save the model of each of these folders in the layout that goes with it."""
+    roots = {f"{layout}:{model}": resaved.root(model, layout) for model, layout in copies}
+    with writing_to_the_cache():
+        _generate_missing(
+            "resaved_files",
+            wanted={argument: root.name for argument, root in roots.items()},
+            is_done=lambda argument: folders.is_complete(roots[argument]),
+        )
 
 
 def of_types(model_types: Iterable[str]) -> None:

@@ -7,6 +7,7 @@ and each of them takes the model's folder. They run in the child process of `gen
 import base64
 import functools
 import itertools
+import math
 import shutil
 import string
 from collections.abc import Iterator
@@ -133,11 +134,15 @@ def pickled(folder: Path) -> None:
 
 
 def sharded(folder: Path) -> None:
-    """Write an index and three shards of 7 tensors, which end mid-layer as published ones do."""
-    tensors, places = _tensors(), dict[str, str]()
+    save_in_shards(_tensors(), folder)
+
+
+def save_in_shards(tensors: dict[str, torch.Tensor], folder: Path) -> None:
+    """Write an index and three shards, which end mid-layer as published ones do."""
+    places, count = dict[str, str](), math.ceil(len(tensors) / 3)
     for number in range(3):
         file = f"model-{number + 1:05}-of-00003.safetensors"
-        part = dict(list(tensors.items())[7 * number : 7 * number + 7])
+        part = dict(list(tensors.items())[count * number : count * (number + 1)])
         weights.save(part, folder / file)
         places |= dict.fromkeys(part, file)
     size = sum(tensor.nbytes for tensor in tensors.values())
@@ -279,9 +284,13 @@ def own_code(folder: Path) -> None:
 
 
 def later_commit(folder: Path) -> None:
+    add_later_commit(_tensors(seed_prefix="later"), folder)
+
+
+def add_later_commit(tensors: dict[str, torch.Tensor], folder: Path) -> None:
     """Add a later commit with other weights as `main`, so an engine that drops `revision` is wrong."""
     shutil.copytree(folder, later := folder.with_name(layouts.MAIN))
-    weights.save(_tensors(seed_prefix="later"), later / weights.FILE)
+    weights.save(tensors, later / weights.FILE)
     (folder.parents[1] / "refs").mkdir()
     (folder.parents[1] / "refs" / "main").write_text(layouts.MAIN)
 

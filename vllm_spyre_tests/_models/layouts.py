@@ -1,7 +1,8 @@
 """A layout is one of the ways in which publishers save a model. The kit saves one small model in each.
 
 Each layout must give the answers of the model in the usual files, offline and through the server.
-These tests run where `tiny-llama` is among the models.
+These tests run where a built-in model, such as `tiny-llama`, gets every test. The
+[covering array](#combinations) also pairs three of the layouts with each generated model.
 
 - The weights differ in `sharded`, `bin`, `bfloat16` and `untied`.
 - `stray_params` and `original_params` have Meta's `params.json`.
@@ -44,8 +45,6 @@ class Layout:
     engine_args: Mapping[str, Any] = field(default_factory=dict)
     """A user has to give vLLM these arguments to load the layout."""
     architecture: str = "llama"
-    ambiguous: bool = False
-    """If this is true, the files suggest two formats, and `vllm serve` may pick one as it parses flags."""
 
     @property
     def float32(self) -> bool:
@@ -56,7 +55,8 @@ class Layout:
         return "with_a_tower" in self.weights  # a vision tower
 
 
-_IN_THE_CACHE = f"hub/models--{HUB_ID.replace('/', '--')}/snapshots/{PINNED}"
+IN_THE_CACHE = f"hub/models--{HUB_ID.replace('/', '--')}/snapshots/{PINNED}"
+ODD_PATH = "my models/tiny llama (copy) é"
 ALL = {
     "plain": Layout(),
     "plain_pieces": Layout(tokenizer=("pieces_json",), reference_layout="plain_pieces"),
@@ -64,8 +64,8 @@ ALL = {
     "bin": Layout(weights=("pickled",)),
     "bfloat16": Layout(weights=("bfloat16",), config=("llama", "says_bfloat16")),
     "untied": Layout(weights=("untied",), config=("llama", "says_untied")),
-    "stray_params": Layout(config=("llama", "metas_params"), ambiguous=True),
-    "original_params": Layout(config=("llama", "metas_params_in_original"), ambiguous=True),
+    "stray_params": Layout(config=("llama", "metas_params")),
+    "original_params": Layout(config=("llama", "metas_params_in_original")),
     "mistral_alone": Layout(
         weights=("consolidated",), tokenizer=("tekken",), config=("params",), architecture="mistral"
     ),
@@ -80,7 +80,6 @@ ALL = {
         tokenizer=("tokenizer_json", "tekken"),
         config=("mistral3", "params_with_a_tower"),
         architecture="mistral3",
-        ambiguous=True,
     ),
     "vocab_and_merges": Layout(tokenizer=("vocab_and_merges",)),
     "sentencepiece": Layout(tokenizer=("sentencepiece",), reference_layout="plain_pieces"),
@@ -88,10 +87,10 @@ ALL = {
     "own_code": Layout(config=("llama", "own_code"), engine_args={"trust_remote_code": True}),
     "hub_cache": Layout(
         config=("llama", "later_commit"),
-        folder=_IN_THE_CACHE,
+        folder=IN_THE_CACHE,
         engine_args={"model": HUB_ID, "revision": PINNED},
     ),
-    "odd_path": Layout(folder="my models/tiny llama (copy) é"),
+    "odd_path": Layout(folder=ODD_PATH),
 }
 
 
@@ -115,6 +114,6 @@ def judged_by(model: str) -> str | None:
     return PREFIX + layout.reference_layout if layout else None
 
 
-def variables(name: str) -> dict[str, str]:
-    """Return the environment variables that an engine needs to load the layout."""
-    return {"HF_HUB_CACHE": str(root(name) / "hub")} if named(name).folder == _IN_THE_CACHE else {}
+def hub_cache(name: str) -> Path | None:
+    """Return the Hub cache in which an engine must look for the layout, if it is given a Hub id."""
+    return root(name) / "hub" if named(name).folder == IN_THE_CACHE else None

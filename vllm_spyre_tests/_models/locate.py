@@ -22,6 +22,11 @@ from vllm_spyre_tests._models import (
 BUILT_IN = (*tiny.NAMES, *zoo.NAMES)
 
 
+def simplest_decoder(quantized: bool = False) -> str:
+    """Name the first built-in decoder, or the first one with quantised weights."""
+    return zoo.QUANTIZED[0] if quantized else tiny.NAMES[0]
+
+
 def type_of(name: str, model_dir: Path | None = None) -> str | None:
     """Return the `model_type` if the name is `tiny-TYPE`, a small generated model of that type.
 

@@ -2,8 +2,9 @@
 
 They need no network, and a name gives the same bytes in every installation. No setting is left at a
 library's default, so a plugin that drops one is caught. They get the tests that depend on the
-model, in the last of the backend's batching modes, which is usually prefix caching. Only `tiny-fp8`
-runs with tensor parallelism.
+model, in the last of the backend's batching modes, which is usually prefix caching. The
+[covering array](tests.md#combinations) pairs each architecture with the other modes, with tensor
+parallelism and so on.
 
 - `tiny-qwen3` has QK norms, and a `head_dim` larger than its `hidden_size` implies.
 - `tiny-granitemoehybrid` has Granite 4's layout, with attention in every layer and no experts.
@@ -34,6 +35,7 @@ from vllm_spyre_tests._models import folders, tokenizer_files
 
 _DESCRIPTION = tomllib.loads(Path(__file__).with_name("zoo.toml").read_text("utf-8"))
 NAMES = tuple(_DESCRIPTION["models"])
+QUANTIZED = tuple(name for name in NAMES if "quantization_config" in _DESCRIPTION["models"][name])
 
 
 def write(name: str, folder: Path) -> None:

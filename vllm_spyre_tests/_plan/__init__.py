@@ -4,6 +4,10 @@ import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
-    submodules=["switches"],
-    submod_attrs={"planning": ["extra_targets", "plan"], "variations": ["with_options"]},
+    submodules=["planning", "selection", "switches"],
+    submod_attrs={
+        "finding_switches": ["switches_in"],
+        "planning": ["plan", "whole_plan"],
+        "variations": ["with_options"],
+    },
 )

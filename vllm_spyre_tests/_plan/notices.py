@@ -10,15 +10,15 @@ from pathlib import Path
 
 from vllm_spyre_tests._base.errors import did_you_mean
 from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._plan.finding_switches import switches_of
 from vllm_spyre_tests._plan.planning import engines_among
-from vllm_spyre_tests._plan.selection import Test, select
-from vllm_spyre_tests._plan.switches import variables_of
+from vllm_spyre_tests._plan.selection import Test, why_skip
 from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._records.known_failures import matches
 
 
 def describe(tests: Iterable[tuple[Test, Target]]) -> Iterator[str]:
-    counts = Counter(None if select(test, spec).skip else spec for test, spec in tests)
+    counts = Counter(None if why_skip(test, spec) else spec for test, spec in tests)
     skips = counts.pop(None, 0)
     engines = {spec: count for spec, count in counts.items() if spec}
     starts = sum(spec.starts for spec in engines)
@@ -27,10 +27,11 @@ def describe(tests: Iterable[tuple[Test, Target]]) -> Iterator[str]:
 
 
 def untested_switches(tests: Iterable[tuple[Test, Target]]) -> Iterator[str]:
-    """Yield a notice of the plugin's switches (environment variables) that no engine sets."""
+    """Yield a notice of the plugin's switches that no engine sets."""
     specs = engines_among({spec for test, spec in tests if spec.starts})
-    variables = {name for spec in specs for name in variables_of(spec.backend.plugin)}
-    if names := sorted(variables.difference(*(spec.environment for spec in specs))):
+    found = {name for spec in specs for name in switches_of(spec.backend.plugin)}
+    found = found.difference(*(spec.environment for spec in specs))
+    if names := sorted(name for name in found if not any(spec.sets(name) for spec in specs)):
         yield f"switches that no test turns: {', '.join(names)}"
 
 

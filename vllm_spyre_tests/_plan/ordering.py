@@ -19,25 +19,18 @@ from vllm_spyre_tests._plan.planning import engines_among
 from vllm_spyre_tests._plan.selection import Test
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._plan.targets import Target
-from vllm_spyre_tests._records.known_failures import matches
 
 T = TypeVar("T")
 Planned = tuple[Test, Target]
 _Groups = Mapping[Target, list[T]]
-_FAULT_FINDERS = (
-    *("test_natural_prompts", "test_natural_texts", "test_random_workload[*]"),
-    *("test_number_of_logprobs", "test_prompts_of_one_and_two_tokens"),
-    *("test_decode_goes_on_between_chunks", "test_abort_mid_prefill[alone]"),
-    *("test_answers_after_long_prompts", "test_nothing_grows_with_the_requests"),
-    *("test_crossed[*]", "test_unseeded_draws[cool]"),
-    *("test_completions_from_text[whole]", "test_metrics_count_cache_hits"),
-    *("test_pool_too_small_for_the_batch", "test_volume_limit_binds[*]", "*_starves_*"),
-)
-"""These tests catch the most of the planted faults in `faultbank/` for the time that they take."""
+ORDER_MARKER = "vllm_order"
+_FIRST, _EARLY, _LAST = (f"{ORDER_MARKER}:{place}" for place in ("first", "early", "last"))
+"""A test's marks have one of these if it needs a new engine, if it catches many of the planted faults
+for the time that it takes, or if it ends its engine.
+"""
 _ALIKE_IN_EVERY_MODE = {"sampling", "server"}
 _TOO_FEW_FOR_A_RESTART = 5
 """If no more than this many of an engine's tests would be left, they join its first round."""
-_NEEDS_A_NEW_ENGINE, _ENDS_ITS_ENGINE = "test_no_step_does_late_work", "test_clean_shutdown"
 
 
 def in_order(tests: Mapping[T, Planned], plan: Sequence[Target], on_a_budget: bool) -> list[T]:
@@ -50,7 +43,9 @@ def in_order(tests: Mapping[T, Planned], plan: Sequence[Target], on_a_budget: bo
     for key in sorted(tests, key=lambda key: _sort_key(*tests[key])):
         groups[tests[key][1]].append(key)
     places = {spec: number for number, spec in enumerate(plan)}
-    engines = sorted(groups, key=lambda spec: (places[spec.planned], spec.planned is not spec))
+    engines = sorted(
+        groups, key=lambda s: (places[s], False) if s in places else (places[s.planned], True)
+    )
     groups = {spec: groups[spec] for spec in engines}
     rounds = (
         _essentials_first(tests, groups) if on_a_budget else _fault_finders_first(tests, groups)
@@ -66,9 +61,9 @@ def _fault_finders_first(tests: Mapping[T, Planned], groups: _Groups[T]) -> list
         for spec, keys in first.items()
         if keys
     }
-    # The rehearsals (a Spyre card's code path on CPU) begin the second round, or they would run
-    # alone at its end.
-    engines = sorted(groups, key=lambda spec: not spec.is_rehearsal)
+    # The rehearsals (a Spyre card's code path on CPU) and the engine that compiles from nothing begin
+    # the second round, or they would run alone at its end.
+    engines = sorted(groups, key=lambda spec: (not spec.is_rehearsal, not _compiles_anew(spec)))
     rest = [[key for key in groups[s] if key not in first.get(s, ())] for s in engines]
     likeliest = sorted(
         engines_among(first), key=lambda spec: (bool(spec.parent), spec.server, -len(first[spec]))
@@ -89,15 +84,11 @@ def _is_worth_a_start(test: Test, spec: Target) -> bool:
     adds_coverage = spec.in_last_mode or not (
         spec.setup.mode is Mode.CHUNKED or test.marks & _ALIKE_IN_EVERY_MODE
     )
-    return (
-        is_cheap and is_main and adds_coverage and _fault_finding_rank(test) < len(_FAULT_FINDERS)
-    )
+    return is_cheap and is_main and adds_coverage and _EARLY in test.marks
 
 
-def _fault_finding_rank(test: Test) -> int:
-    """Return the test's place in `_FAULT_FINDERS`. Any other test ranks after those."""
-    places = (n for n, pattern in enumerate(_FAULT_FINDERS) if matches(pattern, test.name))
-    return next(places if test.suite_file else iter(()), len(_FAULT_FINDERS))
+def _compiles_anew(spec: Target) -> bool:
+    return isinstance(spec, EngineSpec) and spec.options.no_speedups
 
 
 def _essentials_first(tests: Mapping[T, Planned], groups: _Groups[T]) -> list[list[T]]:
@@ -128,17 +119,17 @@ def last_tests_expected_to_pass(tests: Mapping[T, Planned]) -> set[T]:
     return set(last.values())
 
 
-def _sort_key(test: Test, spec: Target) -> tuple[bool, bool, bool, int]:
+def _sort_key(test: Test, spec: Target) -> tuple[bool, ...]:
     """Place a test among those of its engine. A user's own tests keep their order.
 
     Tests with a known failure come last, so that what they leave behind meets no other test.
     """
-    function = test.name.partition("[")[0] if test.suite_file else ""
     return (
-        function != _NEEDS_A_NEW_ENGINE,
+        _FIRST not in test.marks,
         bool(test.known_failures(spec)),
-        function.startswith(_ENDS_ITS_ENGINE),
-        _fault_finding_rank(test),
+        _LAST in test.marks,
+        "basic" not in test.marks or not test.suite_file,
+        _EARLY not in test.marks,
     )
 
 

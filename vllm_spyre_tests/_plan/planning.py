@@ -14,7 +14,7 @@ from pathlib import Path
 
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._backends.base import Backend
-from vllm_spyre_tests._backends.core import SIZE_ARGUMENTS, EngineSetup
+from vllm_spyre_tests._backends.core import EngineSetup
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.packages import installed_version
 from vllm_spyre_tests._base.terms import (
@@ -26,10 +26,13 @@ from vllm_spyre_tests._config.models import Model
 from vllm_spyre_tests._config.prompt_entries import Conversation
 from vllm_spyre_tests._config.schema import ModelEntry
 from vllm_spyre_tests._config.settings import Settings, claimed_decoders
-from vllm_spyre_tests._models import by_type, contents, hub, locate, miniature, zoo
+from vllm_spyre_tests._models import by_type, contents, hub, locate, miniature
+from vllm_spyre_tests._plan.combinations import combine
 from vllm_spyre_tests._plan.external import ExternalServer
 from vllm_spyre_tests._plan.spec import Axes, Checkpoint, EngineHooks, EngineSpec
-from vllm_spyre_tests._plan.targets import PluginSource, Purpose, Target
+from vllm_spyre_tests._plan.targets import PluginSource, Target
+from vllm_spyre_tests._plan.variations import with_sizes_from_arguments
+from vllm_spyre_tests._records.coverage import Combinations
 
 MAX_ANSWER_TOKENS = 20
 """At most this many tokens are generated for each of the user's own prompts."""
@@ -77,35 +80,56 @@ def _sweep(
         yield from (spec for spec in made if not (spec.server or spec.in_extra_dtype))
 
 
-def extra_targets(specs: Sequence[EngineSpec], settings: Settings) -> Iterator[Target]:
-    """Yield what a pytest run adds to the plan: the rehearsals, and the source of each plugin.
+def whole_plan(
+    specs: Sequence[EngineSpec], settings: Settings
+) -> tuple[list[Target], list[Combinations]]:
+    """Return the targets of a pytest run, and the description of each backend's covering array.
 
-    A rehearsal is a server that runs a card's code path on CPU. Only models with the flag
-    `bare_starts` get one. Its only test starts it as users do, with none of the kit's arguments.
+    The targets are the planned engines, the other engines of the arrays, and each plugin's source.
     """
     if settings.base_url:
-        return
-    purposes: dict[Backend, Purpose] = dict.fromkeys(settings.backends, "all tests")
-    chosen = settings.named_models or settings.modes or settings.backend_origin != "default"
-    if not chosen and all(backend.hardware == "cpu" for backend in settings.backends):
-        for host in (b for b in settings.backends if b.rehearsed_by and not b.unavailable()):
-            purposes[backend := registry.load(host.rehearsed_by or "")] = "rehearsal"
-            for spec in specs:
-                if spec.backend is host and spec.model.bare_starts and _is_its_main_server(spec):
-                    made = specs_of(settings, spec.features, backend, spec.model, spec.short_name)
-                    for main in filter(_is_its_main_server, made):
-                        yield replace(main, purpose="rehearsal", model_origin="adjusted")
-    for backend, purpose in purposes.items():
+        return list(specs), []
+    engines, arrays = {spec: spec for spec in specs}, []
+    sources: list[Target] = []
+    for backend in settings.backends:
+        planned = [spec for spec in specs if spec.backend is backend]
+        rehearsals = list(_rehearsals(planned, settings))
+        combined, array = combine([*planned, *_in_other_modes(planned), *rehearsals])
+        engines |= {spec: spec for spec in combined}
+        arrays += [array] if array else []
         if backend.plugin != "vllm":
-            yield PluginSource(backend=backend, settings=settings, purpose=purpose)
+            sources.append(PluginSource(backend=backend, settings=settings))
+        for rehearsal in rehearsals[:1]:
+            sources.append(
+                PluginSource(backend=rehearsal.backend, settings=settings, purpose="rehearsal")
+            )
+    return [*engines.values(), *sources], arrays
+
+
+def _in_other_modes(planned: Sequence[EngineSpec]) -> Iterator[EngineSpec]:
+    """Yield the engines of the zoo in the modes that only the covering array has for it."""
+    for spec in {spec.short_name: spec for spec in planned if spec.starts}.values():
+        if spec.model.tests == "architecture":
+            settings, name = spec.settings, spec.short_name
+            for other in specs_of(settings, spec.features, spec.backend, spec.model, name, True):
+                if other.setup.mode not in spec.axes.modes:
+                    yield replace(other, purpose="combination", model_origin=spec.model_origin)
+
+
+def _rehearsals(planned: Sequence[EngineSpec], settings: Settings) -> Iterator[EngineSpec]:
+    """Yield the engines on which a default run on CPU may run the generated models' device code."""
+    chosen = settings.named_models or settings.modes or settings.backend_origin != "default"
+    if chosen or any(backend.hardware != "cpu" for backend in settings.backends):
+        return
+    for spec in {spec.short_name: spec for spec in planned if spec.starts}.values():
+        if spec.backend.rehearsed_by and spec.is_generated:
+            backend = registry.load(spec.backend.rehearsed_by)
+            made = specs_of(settings, spec.features, backend, spec.model, spec.short_name, True)
+            yield from (replace(s, purpose="rehearsal", model_origin="adjusted") for s in made)
 
 
 def engines_among(targets: Iterable[Target]) -> list[EngineSpec]:
     return [target for target in targets if isinstance(target, EngineSpec)]
-
-
-def _is_its_main_server(spec: EngineSpec) -> bool:
-    return spec.server and spec.is_least_parallel and spec.in_last_mode
 
 
 def _with_origin(spec: EngineSpec, model: Model) -> EngineSpec:
@@ -181,21 +205,6 @@ def _as_configured(shapes: Shapes, entry: ModelEntry) -> Shapes:
     return shapes.but(**{k: getattr(entry.shapes, k) for k in entry.shapes.model_fields_set})
 
 
-def with_sizes_from_arguments(
-    backend: Backend, entry: ModelEntry, setup: EngineSetup
-) -> EngineSetup:
-    """Return the setup, with the sizes in the model's `engine_args` copied into its shapes."""
-    backend_args = backend.engine_args(setup)
-    sizes = {
-        name: entry.engine_args[argument]
-        for name, argument in SIZE_ARGUMENTS.items()
-        if backend_args.get(argument) == getattr(setup.shapes, name)
-        and isinstance(entry.engine_args.get(argument), int)
-        and entry.engine_args[argument] > 0
-    }
-    return replace(setup, shapes=setup.shapes.but(**sizes))
-
-
 def _registered_setups(
     backend: Backend, entry: ModelEntry, folder: Path, setups: list[EngineSetup]
 ) -> list[EngineSetup]:
@@ -238,7 +247,7 @@ def _folder_to_read(settings: Settings, backend: Backend, entry: ModelEntry) -> 
         return None  # a generated model is made only if it is selected
     if entry.kind is None or entry.registered_shapes:
         return locate.fetch(entry.id, entry.revision, settings.model_dir, weights=False)
-    if entry.id in zoo.NAMES:  # the kit's small built-in models of many architectures
+    if entry.id in locate.BUILT_IN:
         return locate.on_disk(entry.id, None, None)
     if entry.id in settings.default_models and backend.runs_by_default:
         return None  # Their files would not change this backend's plan, and reading takes a second.
@@ -271,13 +280,19 @@ def specs_of(
     backend: Backend,
     entry: ModelEntry,
     name: str,
+    in_every_mode: bool = False,
 ) -> Iterator[EngineSpec]:
-    """Yield one model's engines on one backend: each mode, dtype and size, offline and as a server."""
+    """Yield one model's engines on one backend: each mode, dtype and size, offline and as a server.
+
+    A model that gets only the tests of its architecture has the last mode alone, unless
+    `in_every_mode` is given.
+    """
     kind, quantized = entry.kind or "decoder", "quantized" in entry.marks
     shapes, float32_weights = shapes_of(backend, entry), False
     fp8, multimodal = quantized, False  # until its files are here
     architecture = locate.type_of(entry.id, settings.model_dir) or ""
     recurrent = by_type.is_recurrent(architecture)
+    experts = bool(architecture) and by_type.has_experts(architecture)
     if architecture:
         float32_weights, multimodal = True, by_type.takes_images(architecture)
     if folder := _folder_to_read(settings, backend, entry):
@@ -286,6 +301,7 @@ def specs_of(
         kind, float32_weights = entry.kind or contents.kind(folder), contents.is_float32(folder)
         quantized = quantized or contents.is_quantized(folder)
         fp8, multimodal = contents.is_fp8(contents.config(folder)), contents.takes_images(folder)
+        experts = miniature.has_experts(contents.config(folder))
         if "context" not in entry.shapes.model_fields_set:
             shapes = shapes.but(context=_context_for(folder, shapes))
     if recurrent and entry.tests != "sweep" and "chunk" not in entry.shapes.model_fields_set:
@@ -297,7 +313,9 @@ def specs_of(
     if settings.modes:  # a mode that the backend lacks stays in, to be skipped with the reason
         offered = [mode for mode in modes if mode in settings.modes] or settings.modes[:1]
         modes = settings.modes if kind == "decoder" else offered
-    elif entry.tests in ("architecture", "sweep") or (entry.tests == "startup" and multimodal):
+    elif not in_every_mode and (
+        entry.tests in ("architecture", "sweep") or (entry.tests == "startup" and multimodal)
+    ):
         # A prefix cache keeps a recurrent state in another way, so such a model gets two modes.
         modes = modes[-2 if recurrent and entry.tests == "architecture" else -1 :]
     usual = backend.dtypes_for(kind, float32_weights)
@@ -321,6 +339,7 @@ def specs_of(
         architecture=architecture,
         quantized=quantized,
         fp8=fp8 and not entry.reference,
+        experts=experts,
         float32=float32_weights,
     )
     spec_class = ExternalServer if settings.base_url else EngineSpec

@@ -1,60 +1,52 @@
-"""Each test applies to some engines, and on each of them it runs by default, is slow, or skips.
+"""One table of rules decides whether a test runs on an engine, is slow there, or does not apply.
 
 A slow test is left out unless `-m` names it. An id reads
 `test_setting[eager-chunked-tiny-llama-top_k-churn]`: the engine, and then the test's own
-parameters. A model that you name gets every test but the slow ones. For such a model, the tests of
-start-up and of switches (the plugin's variables and vLLM's flags) are slow too.
+parameters. To see which rule decides for a test, give any words of its id:
 
-On CPU, the default models run the whole suite in the last mode, which builds on the earlier ones.
-The modes are static batching, continuous batching, chunked prefill and prefix caching. A test that
-would only repeat the last mode's work in an earlier mode is slow there. That covers all of SmolLM2,
-`tiny-granite` in chunks or sharded, the tests that are known to fail in every mode, and most of
-`tiny-llama` in chunked mode. In a backend's third dtype, only the basic tests and those of the
-model's own code run by default, and none for a model with `tests = "architecture"`. Naming a model
-or a mode, on the command line or in a `models` list, turns these savings off. A default model is
-also slow if the backend does not list its architecture as supported.
+```sh
+vllm-spyre-tests check --explain "test_chat continuous"
+```
 
-Where starts are costly, as on a Spyre card and on `rehearsal` (the card's code path on CPU), the
-suite's tests that need an engine of their own are slow. Sharded (tensor-parallel) engines then run
-in the last mode, offline at each size and through the server at the largest, unless you name the
-modes. Outside the last mode, the engines for LoRA and speculation are slow everywhere.
+A default run has three parts.
+
+1. The whole suite runs on one main engine for each mode: static batching, continuous batching,
+   chunked prefill and prefix caching. The last of the backend's modes builds on the others, so the
+   tests that need a server, several workers or an engine of their own run there. Those marked
+   `pressure` also run in the modes that have a scheduler of their own.
+2. Each other model gets the tests that depend on the model, in the last mode.
+3. The [covering array](#combinations) pairs everything else, with one short workload.
+
+A model or a mode that you name gets every test but those that are slow anywhere, and those of
+start-up. Where starts are costly, as on a card, the suite runs only on the main engines and on those
+of the covering array, unless you name the modes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from vllm_spyre_tests._base.packages import installed_version
 from vllm_spyre_tests._base.terms import MODE_CAPABILITIES, POOLING_KINDS, Capability, Mode
-from vllm_spyre_tests._plan import deployments, on_devices, starts
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._plan.targets import Target
-from vllm_spyre_tests._records.known_failures import KnownFailure, matches
+from vllm_spyre_tests._records.known_failures import KnownFailure
+from vllm_spyre_tests._records.support import DEPLOYMENTS
 
 PROMPTS_MARKER, SCENARIOS_MARKER = "vllm_prompts", "vllm_scenarios"
-PROMISES_MARKER = "vllm_promises"
+PROMISES_MARKER, BARE_MARKER, LAYOUTS_MARKER = "vllm_promises", "vllm_bare", "vllm_layouts"
+LAST_MODE_MARKER = "vllm_last_mode"
+DEPLOYMENT_MARKERS = frozenset({*DEPLOYMENTS, "control", "resources"} - {"ray", "expert_parallel"})
 _KINDS = {"decoder", "embedding", "scoring", "encoder_decoder"}
 _CAPABILITIES_FROM_MODES = frozenset().union(*MODE_CAPABILITIES.values())
-_MODEL_CODE_MARKERS = {"architecture", "multimodal", "recurrent"}
-_SLOW_IN_EARLIER_MODES = (
-    "test_setting[*-last]",  # this is `test_setting[*-first]` with the batch in reverse order
-    "test_sharded_server",  # each mode tests the server and sharding separately
-)
-_KEPT_IN_CHUNKED_MODE = (
-    "test_setting[*-churn]",
-    "test_structured_output[*-churn]",
-    "test_unseeded_draws[cut]",
-    "test_crossed[temperature]",
-    "test_prompts_around_chunk_edges",
-    "test_prompts_at_the_ends_of_odd_chunks",
-    "test_pool_too_small_for_the_batch",
-    "test_volume_limit_binds[first]",
-    "test_preempted_again_and_again",
-    "test_prompt_logprobs*",
-    "test_nothing_grows_with_the_requests",
-    "test_random_workload[0]",
-    "test_concurrent_clients",
-)
-"""Prefix mode is chunked mode with a cache, so chunked mode needs only this sample of the tests."""
+_MODEL_CODE_MARKERS = frozenset({"architecture", "multimodal", "recurrent"})
+_MARKERS_BY_TIER = {
+    "architecture": _MODEL_CODE_MARKERS,
+    "pressure": {"pressure"},
+    "startup": {BARE_MARKER},
+    "sweep": {"sweep"},
+}
+"""A model whose setting `tests` is one of these keys gets only the tests with one of its markers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +54,7 @@ class Test:
     """What the kit reads from one of pytest's tests."""
 
     name: str
-    """The name has the test's own parameters, and no engine: `test_setting[top_k-churn]`."""
+    """The name has the test's own parameters, and no engine."""
     marks: frozenset[str]
     needs: frozenset[Capability]
     suite_file: str | None
@@ -74,14 +66,30 @@ class Test:
         return bool(self.marks & {PROMPTS_MARKER, SCENARIOS_MARKER})
 
     @property
+    def is_the_kits(self) -> bool:
+        """True if both the test and its requests come with the kit, which may save on such tests."""
+        return bool(self.suite_file) and not self.takes_input
+
+    @property
     def is_of_starts(self) -> bool:
         """True for a test of the suite that is about the way that its engine is started."""
-        return bool(self.suite_file and self.marks & {"startup", "switches"})
+        return bool(self.suite_file and self.marks & {"startup", "switches", "compilation"})
 
     @property
     def is_of_deployments(self) -> bool:
-        """True for a test of the suite with a marker of `deployments.py`, such as `pipeline`."""
-        return bool(self.suite_file and self.marks & deployments.MARKERS)
+        """True for a test of the suite that has a marker such as `pipeline` or `control`."""
+        return bool(self.suite_file and self.marks & DEPLOYMENT_MARKERS)
+
+    @property
+    def kinds(self) -> set[str]:
+        """The test is for these kinds of model."""
+        if "combinations" in self.marks:
+            return _KINDS
+        if BARE_MARKER in self.marks:
+            return {"decoder", *POOLING_KINDS}
+        return (
+            {*POOLING_KINDS} if "vllm_pooling" in self.marks else _KINDS & self.marks or {"decoder"}
+        )
 
     def known_failures(self, spec: Target) -> list[KnownFailure]:
         return self._matching(spec.known_failures, spec)
@@ -102,202 +110,332 @@ class Test:
 
 
 @dataclass(frozen=True)
-class Selection:
-    """How a test runs on one target. A slow test is left out unless `-m` names it."""
+class Rule:
+    """One row of the table. The first rule whose condition holds decides."""
 
-    slow: bool
-    skip: str | None
-    """This is the reason to skip the test, or None."""
+    outcome: Literal["runs", "is slow", "does not apply"]
+    reason: str
+    holds: Callable[[Test, EngineSpec], object]
 
 
-def applies(test: Test, spec: Target) -> bool:
-    """Say whether the test is collected for this target.
+def _omit(reason: str, holds: Callable[[Test, EngineSpec], object]) -> Rule:
+    return Rule("does not apply", reason, holds)
 
-    A target is an engine, or a plugin's source. The test's markers choose the kind of model, the
-    server and tensor parallelism. A bare start gives the engine no sizes, and an external engine is
-    a server that someone else started.
-    """
-    marks = test.marks
-    if not isinstance(spec, EngineSpec):
-        return _applies_to_plugin_source(test, spec)
-    if "interface" in marks or (spec.is_rehearsal and starts.BARE_MARKER not in marks):
-        return False
-    kinds = set(POOLING_KINDS) if "vllm_pooling" in marks else marks & _KINDS or {"decoder"}
-    if starts.BARE_MARKER in marks:
-        kinds = {"decoder", *POOLING_KINDS}
-    return bool(
-        spec.setup.kind in kinds
-        and spec.purpose != ("the suite" if PROMPTS_MARKER in marks else "long prompts")
-        and spec.server == bool("server" in marks or (spec.is_external and test.takes_input))
-        and _is_in_its_tier(test, spec)
-        and (spec.setup.multimodal or "multimodal" not in marks)
-        and (spec.setup.recurrent or "recurrent" not in marks)
-        and (spec.setup.tensor_parallel > 1 if "multi" in marks else spec.is_least_parallel)
-        and (spec.is_external or test.needs & _CAPABILITIES_FROM_MODES <= spec.capabilities)
+
+def _slow(reason: str, holds: Callable[[Test, EngineSpec], object]) -> Rule:
+    return Rule("is slow", reason, holds)
+
+
+def _runs(reason: str, holds: Callable[[Test, EngineSpec], object]) -> Rule:
+    return Rule("runs", reason, holds)
+
+
+_APPLIES = _runs("its markers fit the engine", lambda test, spec: True)
+FITTING_RULES = (
+    _omit("it reads the plugin, and needs no engine", lambda test, spec: "interface" in test.marks),
+    _runs(
+        "the engine is one of the covering array",
+        lambda test, spec: "combinations" in test.marks and spec.combination,
+    ),
+    _omit("the engine is not in the covering array", lambda test, _: "combinations" in test.marks),
+    _omit(
+        "only the covering array has this engine, for the tests marked `combinations`",
+        lambda test, spec: spec.parent or spec.purpose in ("combination", "rehearsal"),
+    ),
+    _omit(
+        "the test and the engine differ in whether they use the server",
+        lambda test, spec: (
+            spec.server != bool("server" in test.marks or (spec.is_external and test.takes_input))
+        ),
+    ),
+    _omit(
+        "tests marked `multi` need several workers, and the others run on the fewest",
+        lambda test, spec: (
+            spec.setup.tensor_parallel == 1 if "multi" in test.marks else not spec.is_least_parallel
+        ),
+    ),
+    _omit("it is for another kind of model", lambda test, spec: spec.setup.kind not in test.kinds),
+    _omit(
+        "the model's setting `tests` names other markers",
+        lambda test, spec: (
+            (wanted := _MARKERS_BY_TIER.get(spec.model.tests))
+            and test.marks.isdisjoint(wanted)
+            and not (BARE_MARKER in test.marks and spec.model.bare_starts)
+            and not ("vllm_experts" in test.marks and spec.model.tests == "architecture")
+        ),
+    ),
+    _omit(
+        "the model takes no images",
+        lambda test, spec: "multimodal" in test.marks and not spec.setup.multimodal,
+    ),
+    _omit(
+        "the model has no recurrent layers",
+        lambda test, spec: "recurrent" in test.marks and not spec.setup.recurrent,
+    ),
+    _omit(
+        "the mode lacks a capability that the test requires",
+        lambda test, spec: (
+            not spec.is_external and not test.needs & _CAPABILITIES_FROM_MODES <= spec.capabilities
+        ),
+    ),
+    _omit(
+        "your long prompts have an engine of their own",
+        lambda test, spec: (
+            spec.purpose == ("the suite" if PROMPTS_MARKER in test.marks else "long prompts")
+        ),
+    ),
+    _omit(
+        "the sweep runs with `-m sweep`, once for each architecture that is not a default model",
+        lambda test, spec: (
+            "sweep" in test.marks
+            and (
+                not (spec.settings.sweep and spec.in_last_mode)
+                or spec.is_default
+                or spec.in_extra_dtype
+            )
+        ),
+    ),
+    _runs("it is yours", lambda test, spec: not test.suite_file),
+    _omit(
+        "the other models are sharded by the covering array",
+        lambda test, spec: "multi" in test.marks and _is_of_the_zoo(test, spec),
+    ),
+    _omit(
+        "each of Ray's workers imports vLLM anew, so Ray gets only the main model's sharded tests",
+        lambda test, spec: (
+            spec.executor == "ray"
+            and "mp" in spec.model.executors
+            and (
+                test.is_of_starts
+                or "data_parallel" in test.marks
+                or (spec.is_default and not _is_main_model_at_its_fullest(spec))
+            )
+        ),
+    ),
+    _runs(
+        "its markers fit the engine",
+        lambda test, spec: not (test.is_of_starts or test.is_of_deployments),
+    ),
+    # The rest is for the tests that are about the engine itself, and not about the model.
+    _omit("a running server cannot be started or managed", lambda test, spec: spec.is_external),
+    _omit(
+        "it is about the engine, so the first dtype will do", lambda _, spec: spec.in_extra_dtype
+    ),
+    _omit(
+        "a start with no sizes is for a model that you name, a full-size one or one with `bare_starts`",
+        lambda test, spec: BARE_MARKER in test.marks and not _may_start_bare(spec),
+    ),
+    _runs(
+        "with no sizes given, this mode starts in a way of its own",
+        lambda test, spec: BARE_MARKER in test.marks and spec.has_a_distinct_bare_start,
+    ),
+    _omit(
+        "it is about the engine, so the last mode will do",
+        lambda test, spec: (
+            not spec.in_last_mode and not (test.is_of_deployments and spec.settings.modes)
+        ),
+    ),
+    _omit(
+        "the layouts are those of a built-in model",
+        lambda test, spec: LAYOUTS_MARKER in test.marks and not spec.is_generated,
+    ),
+    _omit(
+        "of the default models, the one marked `experts` stands for all that have them",
+        lambda test, spec: (
+            "vllm_experts" in test.marks
+            and spec.is_default
+            and not ("experts" in spec.model.marks and spec.claims_its_architecture)
+        ),
+    ),
+    _omit(
+        "it is about the engine, so a model that gets every test will do",
+        lambda test, spec: spec.model.tests in ("basic", "brief") and BARE_MARKER not in test.marks,
+    ),
+    _APPLIES,
+)
+"""These rules say whether a test is collected for a planned engine."""
+
+PACE_RULES = (
+    _slow(
+        "the budget of starts leaves this engine out",
+        lambda test, spec: "combinations" in test.marks and spec.over_budget,
+    ),
+    _runs("the engine is one of the covering array", lambda test, _: "combinations" in test.marks),
+    _slow(
+        "each of Ray's workers imports vLLM anew",
+        lambda test, spec: spec.executor == "ray" and installed_version("ray"),
+    ),
+    _slow(
+        "the backend does not list this architecture, so it would only refuse it",
+        lambda test, spec: spec.is_default and not spec.claims_its_architecture,
+    ),
+    _slow(
+        "a dtype after the first runs in the last mode",
+        lambda test, spec: spec.in_extra_dtype and not (spec.in_last_mode or spec.settings.modes),
+    ),
+    _slow(
+        "the model's setting `tests` asks only for the basic tests",
+        lambda test, spec: (
+            spec.model.tests == "basic"
+            and not (test.takes_input or test.is_of_starts or "basic" in test.marks)
+        ),
+    ),
+    _runs(
+        "it is yours, or it runs your prompts or scenarios", lambda test, _: not test.is_the_kits
+    ),
+    _slow(
+        "the model's setting `tests` asks only for the tests that depend on the model",
+        lambda test, spec: (
+            spec.model.tests == "brief" and test.marks.isdisjoint(_MODEL_CODE_MARKERS)
+        ),
+    ),
+    _slow(
+        "a model or a mode that you name gets the tests of start-up only if `-m` names them",
+        lambda test, spec: (
+            test.is_of_starts
+            and not (spec.model.bare_starts if BARE_MARKER in test.marks else spec.is_default)
+        ),
+    ),
+    _runs(
+        "one engine goes without speed-ups, from a cold compile cache and then from a warm one",
+        lambda test, spec: "compilation" in test.marks,
+    ),
+    _slow(
+        "starts are costly here, so the suite runs on the main engines and the covering array",
+        lambda test, spec: spec.backend.costly_starts and not _is_worth_a_costly_start(spec),
+    ),
+    _slow(
+        "deployments cost several processes, and the covering array has them",
+        lambda test, spec: (
+            test.is_of_deployments
+            and (
+                spec.server
+                or spec.ranks > 1
+                or spec.setup.multimodal
+                or spec.capabilities_in_use - spec.planned.capabilities_in_use
+            )
+        ),
+    ),
+    _slow(
+        "the covering array pairs start-up with tensor parallelism",
+        lambda test, spec: test.is_of_starts and not spec.is_least_parallel,
+    ),
+    _slow(
+        "the engines for LoRA and speculation start in the last mode",
+        lambda test, spec: spec.parent and spec.capabilities_in_use and not spec.in_last_mode,
+    ),
+    _runs("you named the model or the mode", lambda test, spec: not spec.is_default),
+    _slow(
+        "a dtype after the first runs on a model's plain engine, and the covering array has the rest",
+        lambda test, spec: spec.in_extra_dtype and not _is_plain(spec),
+    ),
+    _slow(
+        "a third dtype gets the tests that depend on the model, and not for the zoo",
+        lambda test, spec: (
+            spec.in_extra_dtype
+            and spec.setup.dtype not in spec.dtypes[:2]
+            and spec.setup.kind == "decoder"
+            and (spec.model.tests == "architecture" or test.marks.isdisjoint(_MODEL_CODE_MARKERS))
+        ),
+    ),
+    _runs("the last mode builds on the others", lambda test, spec: spec.in_last_mode),
+    _slow(
+        "another case of this test covers it, so it runs only in the last mode",
+        lambda test, spec: LAST_MODE_MARKER in test.marks,
+    ),
+    _slow(
+        "it has a known failure in every mode, which costs a restart, so it runs in the last",
+        lambda test, spec: any(k.tests and not k.where.modes for k in test.known_failures(spec)),
+    ),
+    _runs("the whole suite runs on each mode's main engine", lambda test, spec: spec.is_main),
+    _runs(
+        "the mode has a scheduler or default sizes of its own",
+        lambda test, spec: (
+            test.marks & {"pressure", BARE_MARKER}
+            and not spec.server
+            # Prefix mode is chunked mode with a cache.
+            and not (spec.setup.mode is Mode.CHUNKED and Mode.PREFIX in spec.axes.modes)
+        ),
+    ),
+    _slow(
+        "it runs in the last mode, and the covering array pairs this one", lambda test, spec: True
+    ),
+)
+"""These rules say whether a collected test is part of the default run."""
+
+
+def _is_of_the_zoo(test: Test, spec: EngineSpec) -> bool:
+    return spec.model.tests in ("architecture", "brief") and "vllm_experts" not in test.marks
+
+
+def _is_main_model_at_its_fullest(spec: EngineSpec) -> bool:
+    return spec.model.tests == "all" and spec.in_last_mode and not spec.in_extra_dtype
+
+
+def _may_start_bare(spec: EngineSpec) -> bool:
+    model = spec.model
+    is_named_or_full_size = not spec.is_default or "full_model" in model.marks
+    return (
+        model.bare_starts
+        or model.tests == "startup"
+        or (model.tests == "all" and is_named_or_full_size)
     )
 
 
-def select(test: Test, spec: Target, runxfail: bool = False) -> Selection:
-    """Decide whether a test that `applies` to this target is slow there, and whether it skips."""
-    if not isinstance(spec, EngineSpec):
-        slow = bool(spec.settings.named_models or spec.settings.modes)
-    elif test.is_of_deployments:
-        slow = _is_redundant_engine(spec) or deployments.is_slow(spec)
-    elif _is_under_the_device_start_limit(test, spec):
-        slow = (
-            _is_redundant_engine(spec)
-            or not on_devices.is_kept(spec)
-            or _is_slow_for_the_tier(test, spec)
-        )
-    elif test.is_of_starts:
-        slow = _is_redundant_engine(spec) or starts.is_slow(test.marks, spec)
-    else:
-        slow = _is_redundant_engine(spec) or _is_slow(test, spec) or _is_a_repeat(test, spec)
-    return Selection(slow, _why_skip(test, spec, runxfail))
+def _is_plain(spec: EngineSpec) -> bool:
+    return spec.is_least_parallel and not (spec.parent or spec.server)
 
 
-def _applies_to_plugin_source(test: Test, spec: Target) -> bool:
+def _is_worth_a_costly_start(spec: EngineSpec) -> bool:
+    """Say whether the engine is a main one, or a planned one that the user asked for by name."""
+    if spec.parent:
+        return False
+    if spec.settings.modes or spec.is_external or spec.is_main:
+        return True
+    is_asked_for = not spec.is_default or {"slow", "full_model"} & {*spec.model.marks}
+    return bool(is_asked_for and spec.in_last_mode and (_is_plain(spec) or not spec.in_extra_dtype))
+
+
+def _first(rules: Sequence[Rule], test: Test, spec: EngineSpec) -> Rule:
+    return next(rule for rule in rules if rule.holds(test, spec))
+
+
+def fitting_rule(test: Test, target: Target) -> Rule:
+    """Return the rule that says whether the test is collected for this planned target."""
+    if isinstance(target, EngineSpec):
+        return _first(FITTING_RULES, test, target)
     if PROMISES_MARKER in test.marks:  # it tries the models and sizes that the vendor lists
-        return not spec.skip_reason and bool(spec.backend.promises())
-    return "interface" in test.marks and not spec.is_rehearsal
+        fits = not target.skip_reason and bool(target.backend.promises())
+    else:
+        fits = "interface" in test.marks and not target.is_rehearsal
+    return _APPLIES if fits else _omit("this is the plugin's source, and no engine", _APPLIES.holds)
 
 
-def _is_in_its_tier(test: Test, spec: EngineSpec) -> bool:
-    """Say whether the test belongs to the model's tier, which is its setting `tests`."""
-    # The sweep, one short test of each architecture, runs only if `-m` names it. The default
-    # models get fuller tests instead.
-    if "sweep" in test.marks:
-        return (
-            spec.settings.sweep
-            and spec.in_last_mode
-            and not (spec.is_default or spec.in_extra_dtype)
-        )
-    if spec.model.tests == "sweep":
-        return False
-    is_the_second_executor = spec.executor == "ray" and "mp" in spec.model.executors
-    if is_the_second_executor and test.suite_file and not deployments.suits_ray(test.marks, spec):
-        return False
-    if spec.is_external and (test.is_of_deployments or test.is_of_starts):
-        return False
-    if test.is_of_deployments:
-        return deployments.suits(test.marks, spec)
-    if test.is_of_starts:
-        return starts.suits(test.marks, spec)
-    if spec.model.tests == "startup":
-        return False
-    if spec.model.tests == "architecture":
-        # Of these models, only a quantised one shards differently, because of its scales.
-        if "multi" in test.marks and not spec.checkpoint.quantized:
-            return False
-        return bool(test.marks & _MODEL_CODE_MARKERS)
-    return spec.model.tests != "pressure" or "pressure" in test.marks
+def applies(test: Test, target: Target) -> bool:
+    return fitting_rule(test, target).outcome == "runs"
 
 
-def _why_skip(test: Test, spec: Target, runxfail: bool) -> str | None:
+def pace_rule(test: Test, target: Target) -> Rule:
+    """Return the rule that says whether a test that `applies` to this target is slow there."""
+    if isinstance(target, EngineSpec):
+        return _first(PACE_RULES, test, target)
+    if target.settings.named_models or target.settings.modes:
+        return _slow("you named a model or a mode, and it reads only the plugin", _APPLIES.holds)
+    return _APPLIES
+
+
+def why_skip(test: Test, target: Target, runxfail: bool = False) -> str | None:
+    """Say why the test skips on this target before anything starts, or return None."""
+    return next(_reasons_to_skip(test, target, runxfail), None)
+
+
+def _reasons_to_skip(test: Test, spec: Target, runxfail: bool) -> Iterator[str]:
     if spec.skip_reason:
-        return spec.skip_reason
-    if lacking := sorted(test.needs - spec.capabilities):
+        yield spec.skip_reason
+    for lacking in sorted(test.needs - spec.capabilities):
         external = spec.settings.base_url
         holder = "a running server cannot show" if external else f"{spec.backend.name} lacks"
-        return f"{holder} the capability {lacking[0]}"
+        yield f"{holder} the capability {lacking}"
     for known in test.known_failures(spec) if spec.backend.costly_starts and not runxfail else ():
         if known.spoils_the_engine:  # it crashes, hangs, or corrupts later requests
-            return f"the known failure {known.id} would cost a restart; --runxfail runs it"
-    return None
-
-
-def _is_under_the_device_start_limit(test: Test, spec: EngineSpec) -> bool:
-    """Say whether `on_devices.py` decides if the default run starts this test's engine.
-
-    It does for the suite's tests of a default model, on an accelerator whose dtypes and sizes the
-    kit has found by trial, as on the backend `native`.
-    """
-    on_a_device = spec.backend.fits_itself and spec.backend.costly_starts and not spec.is_external
-    return bool(on_a_device and spec.is_default and test.suite_file and not test.takes_input)
-
-
-def _is_redundant_engine(spec: EngineSpec) -> bool:
-    """Say whether other engines of the plan cover nearly all that this one would.
-
-    Where starts are costly, the sharded engines that stay are each size in the last mode, and the
-    largest size's server.
-    """
-    if spec.executor == "ray" and installed_version("ray"):
-        return True
-    if spec.in_extra_dtype and not (spec.in_last_mode or spec.settings.modes):
-        return True
-    backend, claimed = spec.backend, spec.backend.architectures(spec.setup)
-    if (
-        spec.is_default
-        and claimed is not None
-        and spec.checkpoint.architecture not in ("", *claimed)
-    ):
-        return True  # it would start only to be refused
-    if (
-        backend.costly_starts
-        and spec.in_extra_dtype
-        and (spec.server or not spec.is_least_parallel)
-    ):
-        return True
-    if (
-        not backend.costly_starts
-        or spec.settings.modes
-        or spec.is_least_parallel
-        or spec.planned.skip_reason
-    ):
-        return False
-    largest = max(
-        size for size in spec.axes.tensor_parallel_sizes if size <= backend.device_count()
-    )
-    return not spec.in_last_mode or (spec.server and spec.setup.tensor_parallel < largest)
-
-
-def _is_slow(test: Test, spec: EngineSpec) -> bool:
-    """Say whether the model's tier or the cost of an extra engine makes the test slow.
-
-    An extra engine has a `parent`, which is the planned engine whose options the test changes.
-    """
-    start_is_too_costly = spec.backend.costly_starts or (
-        spec.capabilities_in_use and not spec.in_last_mode
-    )
-    return _is_slow_for_the_tier(test, spec) or bool(
-        test.suite_file and spec.parent and start_is_too_costly
-    )
-
-
-def _is_slow_for_the_tier(test: Test, spec: EngineSpec) -> bool:
-    """Say whether the test is more than a model with `tests = "basic"` or `"brief"` asks for."""
-    tier = "all" if test.takes_input else spec.model.tests
-    if tier == "basic":
-        return "basic" not in test.marks and not test.is_of_starts
-    return bool(test.suite_file and tier == "brief" and not test.marks & _MODEL_CODE_MARKERS)
-
-
-def _is_a_repeat(test: Test, spec: EngineSpec) -> bool:
-    """Say whether the test only repeats a default model's checks in an earlier mode or third dtype.
-
-    `python -m faultbank --default-tier` plants faults, to show that the other tests are enough.
-    """
-    if not (spec.is_default and test.suite_file and spec.backend.hardware == "cpu"):
-        return False
-    if test.takes_input:
-        return False
-    if spec.in_extra_dtype and spec.setup.dtype not in spec.dtypes[:2]:
-        is_plain = not (spec.parent or spec.server or spec.ranks > 1)
-        tests_model_code = (
-            test.marks & {"basic", *_MODEL_CODE_MARKERS} or spec.setup.kind != "decoder"
-        )
-        return spec.model.tests == "architecture" or not (is_plain and tests_model_code)
-    if spec.in_last_mode:
-        return False
-    in_chunks = spec.setup.mode is Mode.CHUNKED
-    if spec.model.tests == "basic":  # SmolLM2 is tested for its trained weights, not for a mode
-        return True
-    if spec.model.tests == "brief":
-        return in_chunks or spec.setup.tensor_parallel > 1
-    if any(known.tests and not known.where.modes for known in test.known_failures(spec)):
-        return True  # it fails alike in every mode, and each time costs a restart
-    if not in_chunks:
-        return any(matches(pattern, test.name) for pattern in _SLOW_IN_EARLIER_MODES)
-    stays = test.suite_file == "test_chunks.py" or test.marks & {"architecture", "recurrent"}
-    return not (stays or any(matches(pattern, test.name) for pattern in _KEPT_IN_CHUNKED_MODE))
+            yield f"the known failure {known.id} would cost a restart; --runxfail runs it"

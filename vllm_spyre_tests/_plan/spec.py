@@ -10,10 +10,11 @@ those that the platform accepts and silently replaces.
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self, cast
+from typing import Any, ClassVar, Literal, Self, TypeVar, cast
 
 from vllm_spyre_tests._backends.core import SIZE_ARGUMENTS, EngineSetup
 from vllm_spyre_tests._base.options import EngineOptions
@@ -29,13 +30,14 @@ from vllm_spyre_tests._base.terms import (
 )
 from vllm_spyre_tests._config.models import ModelOrigin
 from vllm_spyre_tests._config.schema import ModelEntry
-from vllm_spyre_tests._models import by_type, hub, locate
+from vllm_spyre_tests._models import by_type, hub, layouts, locate, resaved
 from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._records.expected import TOP
 from vllm_spyre_tests._records.known_failures import KnownFailure
 from vllm_spyre_tests._records.support import State, Support
 from vllm_spyre_tests._records.transcripts import EngineFacts
 
+T = TypeVar("T")
 _MODE_MARKS = {
     Mode.STATIC: "sb",
     Mode.CONTINUOUS: "cb",
@@ -55,12 +57,38 @@ _CAPABILITY_BY_MODEL_KIND = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """A value of one of the covering array's factors, and how one engine would get that value."""
+
+    factor: str
+    value: str
+    plain: str = "off"
+    """An engine whose options are not changed has this value of the factor."""
+    options: Mapping[str, Any]
+    """These are fields of `EngineOptions`."""
+    label: str = ""
+    """An engine with only this value has this at the end of its id, if not its options' label."""
+    mark: str = ""
+    """Each test on an engine with this value gets this marker."""
+    devices: int = 1
+    """The value multiplies the number of devices that the engine needs by this."""
+    why_not: str | None = None
+    """If the engine cannot have the value, this says why."""
+    excludes: Mapping[str, str] = field(default_factory=dict)
+    """With this value, these other factors must stay plain. Each maps to the reason."""
+
+
 class EngineHooks:
     """What a feature, such as LoRA, can add to an engine. `_features/base.py` has the overview."""
 
     def capability_in_use(self, spec: "EngineSpec") -> Capability | None:
         """Return the feature's capability if this engine is asked to have the feature."""
         return None
+
+    def choices(self, spec: "EngineSpec") -> Iterable[Choice]:
+        """Yield the values that the feature adds to the covering array for this planned engine."""
+        return ()
 
     def engine_arguments(self, spec: "EngineSpec") -> dict[str, Any]:
         """Return more arguments for `vllm.LLM`. The user's own `engine_args` override them."""
@@ -88,6 +116,8 @@ class Checkpoint:
     quantized: bool = False
     fp8: bool = False
     """If true, the engine is compared with the model's own FP8 weights, dequantised."""
+    experts: bool = False
+    """True if the model routes each token to some of several experts."""
     float32: bool = False
     """True if the weights are stored in float32."""
 
@@ -128,6 +158,9 @@ class EngineSpec(Target):
     """This says why the backend or the model cannot give an engine with those options."""
     variables_digest: str = ""
     """This is a hash of the environment variables that a running test has changed."""
+
+    over_budget: bool = field(default=False, compare=False)
+    """True for an engine of the covering array that the budget of starts leaves out."""
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -205,6 +238,38 @@ class EngineSpec(Target):
         return is_smallest and self.executor in (None, self.axes.executors[0])
 
     @property
+    def is_main(self) -> bool:
+        """True for the planned engines that a default run starts on any hardware.
+
+        A model that gets every test has one for each mode. A decoder also has a server and its widest
+        tensor parallelism, both in the last mode. A model with `tests = "basic"` has a single one.
+        """
+        if self.parent or self.is_rehearsal or self.in_extra_dtype:
+            return False
+        if self.model.tests not in ("all", "basic") or {"slow", "full_model"} & {*self.model.marks}:
+            return False
+        is_plain = self.is_least_parallel and not self.server
+        if self.model.tests == "basic":
+            return is_plain and self.in_last_mode
+        if is_plain or not self.in_last_mode or self.setup.kind != "decoder":
+            return is_plain
+        return self.is_least_parallel if self.server else self.is_most_parallel
+
+    @property
+    def is_most_parallel(self) -> bool:
+        """True for the largest tensor-parallel size that this machine has the devices for."""
+        sizes = [n for n in self.axes.tensor_parallel_sizes if n <= self.backend.device_count()]
+        is_largest = self.setup.tensor_parallel == max(sizes, default=0)
+        return is_largest and self.executor in (None, self.axes.executors[0])
+
+    @property
+    def has_a_distinct_bare_start(self) -> bool:
+        """False for a mode that differs from the last only in arguments, which a bare start lacks."""
+        backend, setup = self.backend, replace(self.setup, bare=True)
+        last = replace(setup, mode=backend.modes_for(setup.kind)[-1])
+        return self.in_last_mode or backend.environment(setup) != backend.environment(last)
+
+    @property
     def takes_any_mode(self) -> bool:
         """True if the engine may run in another mode than the planned one.
 
@@ -251,6 +316,25 @@ class EngineSpec(Target):
         return folder
 
     @property
+    def is_generated(self) -> bool:
+        """True for a built-in model and for a `tiny-TYPE`, which are small and need no download."""
+        name = self.model.id
+        return name in locate.BUILT_IN or bool(locate.type_of(name, self.settings.model_dir))
+
+    @property
+    def claims_its_architecture(self) -> bool:
+        """False if the backend lists the architectures that it runs, and the model's is not one."""
+        claimed = self.backend.architectures(self.setup)
+        return claimed is None or self.checkpoint.architecture in ("", *claimed)
+
+    @property
+    def hub_cache(self) -> Path | None:
+        """If the engine is given a Hub id in place of a folder, it finds the model in this cache."""
+        if self.options.saved_as == "hub":
+            return resaved.hub_cache(self.folder)
+        return layouts.hub_cache(self.options.layout) if self.options.layout else None
+
+    @property
     def why_model_is_unusable(self) -> str | None:
         """This says why the kit has failed to generate a model that it chose itself, or is None."""
         chosen_by_the_kit = self.is_default or self.model.tests == "sweep"
@@ -268,6 +352,17 @@ class EngineSpec(Target):
     def capabilities_in_use(self) -> set[Capability]:
         """The engine is started with these features, which its backend may lack."""
         return {asked for feature in self.features if (asked := feature.capability_in_use(self))}
+
+    def why_no(self, capability: Capability) -> str | None:
+        """Say why the covering array must not ask this engine for a feature, or return None."""
+        backend = self.backend
+        if self.setup.kind != "decoder":
+            return f"only a decoder is tested with {capability}"
+        if capability not in {*self.capabilities, *backend.possible_capabilities}:
+            return f"{backend.name} lacks the capability {capability}"
+        if not backend.runs_in(capability, self.setup.dtype):
+            return f"{backend.name} does not run {capability} in {self.setup.dtype}"
+        return "your configuration turns it on" if capability in self.capabilities_in_use else None
 
     @property
     def dtypes(self) -> list[Dtype]:
@@ -369,7 +464,7 @@ class EngineSpec(Target):
     @property
     def environment(self) -> dict[str, str]:
         backend, setup = self.backend, self.setup
-        variables = dict(backend.environment(setup))
+        variables = self.without_speedups(backend.environment(setup), keeping=os.environ)
         if setup.shapes.volume and not setup.bare and backend.volume_variable:
             variables[backend.volume_variable] = str(setup.shapes.volume)
         if self.options.switch:
@@ -384,7 +479,7 @@ class EngineSpec(Target):
 
         `_vllm/arguments.py` adds the rest.
         """
-        arguments = dict(self.backend.engine_args(self.setup))
+        arguments = self.without_speedups(self.backend.engine_args(self.setup))
         if self.precision != "float32" and self.setup.kind == "decoder" and not self.server:
             arguments.setdefault("max_logprobs", _MAX_LOGPROBS)
         if self.setup.shapes.pool:
@@ -393,9 +488,20 @@ class EngineSpec(Target):
             arguments = {k: v for k, v in arguments.items() if k not in _NOT_GIVEN_TO_A_BARE_ENGINE}
         return arguments | self.model.engine_args
 
+    def without_speedups(
+        self, settings: Mapping[str, T], keeping: Container[str] = ()
+    ) -> dict[str, T]:
+        """Return the backend's variables or arguments, less its `speedups` if the engine has none."""
+        dropped = self.backend.speedups if self.options.no_speedups else ()
+        return {k: value for k, value in settings.items() if k not in dropped or k in keeping}
+
     def sets(self, name: str) -> bool:
-        """Say whether the model's settings have a variable or an argument of this name."""
-        return name in self.model.env or name in self.model.engine_args
+        """Say whether the model's settings have a variable, an argument or a dotted key of one."""
+        *tables, key = name.split(".")
+        table: Any = self.model.engine_args
+        for part in tables:
+            table = table.get(part) if isinstance(table, dict) else None
+        return name in self.model.env or (isinstance(table, dict) and key in table)
 
     @property
     def uses_ray(self) -> bool:
@@ -411,8 +517,12 @@ class EngineSpec(Target):
 
     @property
     def needs_a_fresh_import(self) -> bool:
-        """True if the engine has variables that vLLM may read on import, as it does Ray's."""
-        return bool(self.model.env or self.variables_digest or self.uses_ray)
+        """True if the engine has variables that vLLM may read on import, as it does Ray's.
+
+        The switches of the covering array do not count, since the kit sees whether they are read.
+        """
+        variables = self.planned.model.env if self.combination else self.model.env
+        return bool(variables or self.variables_digest or self.uses_ray or self.options.no_speedups)
 
     @property
     def forks(self) -> bool:

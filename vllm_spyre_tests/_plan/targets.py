@@ -1,21 +1,25 @@
 """What a test runs on: an engine (`spec.py`), or the plugin's source with no engine at all."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from vllm_spyre_tests._backends.base import Backend
 from vllm_spyre_tests._backends.core import EngineSetup
+from vllm_spyre_tests._base.covering import Row
 from vllm_spyre_tests._base.terms import Capability, Reading
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._records.known_failures import KnownFailure
 from vllm_spyre_tests._records.recordings import PLUGIN_MODE
 
-Purpose = Literal["all tests", "the suite", "long prompts", "rehearsal", "vllm_runner"]
+Purpose = Literal[
+    "all tests", "the suite", "long prompts", "combination", "rehearsal", "vllm_runner"
+]
 """Why a target is in the plan.
 
 - If the user's prompts do not fit an engine's shapes (sizes such as `max_model_len`), that
   engine runs only "the suite" of built-in tests, and a larger one runs the "long prompts".
+- A "combination" is in a mode that only the covering array has for its model.
 - A "rehearsal" is on a backend that the user did not choose. A default run adds it, to reach on
   CPU the code that only a device would run.
 - The fixture "vllm_runner" makes an engine for one test. That test derives no lengths from the
@@ -30,6 +34,10 @@ class Target:
     backend: Backend
     settings: Settings
     purpose: Purpose = "all tests"
+    combination: Row = field(default_factory=dict, compare=False)
+    """If this is an engine of the covering array (`combinations.py`), it has these values."""
+    marks_of_values: tuple[str, ...] = field(default=(), compare=False)
+    """Those values give these markers to the engine's tests that are marked `combinations`."""
 
     @property
     def id(self) -> str:

@@ -12,10 +12,10 @@ from typing import Literal
 
 from vllm_spyre_tests._backends.base import Backend
 from vllm_spyre_tests._backends.core import SIZE_ARGUMENTS, EngineSetup
-from vllm_spyre_tests._base.options import EngineOptions, digest
+from vllm_spyre_tests._base.options import EngineOptions, digest, merged
 from vllm_spyre_tests._base.terms import Shapes
-from vllm_spyre_tests._models import drafters, layouts
-from vllm_spyre_tests._plan.planning import with_sizes_from_arguments
+from vllm_spyre_tests._config.schema import ModelEntry
+from vllm_spyre_tests._models import layouts, locate
 from vllm_spyre_tests._plan.spec import EngineSpec
 
 _ARGUMENTS = SIZE_ARGUMENTS | {"pool": "num_gpu_blocks_override"}
@@ -46,7 +46,6 @@ def with_options(
         model = model.but(
             id=layouts.PREFIX + name,
             revision=None,
-            env=model.env | layouts.variables(name),
             engine_args={**model.engine_args, **layout.engine_args},
         )
         checkpoint = replace(
@@ -77,18 +76,35 @@ def with_options(
     kept |= model.bare_args if options.bare else {}
     if options.speculation == "ngram":  # vLLM needs a step's tokens before it can look a draft up
         kept.pop("async_scheduling", None)
-    model = model.but(env=model.env | options.env, engine_args=kept | options.engine_args)
+    model = model.but(env=model.env | options.env, engine_args=merged(kept, options.engine_args))
     model = model.but(liveness_only=True) if options.liveness_only else model
     setup = with_sizes_from_arguments(backend, model, replace(setup, shapes=shapes))
     problem = f"{backend.name} has no {missing} in this mode" if missing else None
-    if options.speculation == "eagle" and model.id != drafters.WITH_A_HEAD:
-        problem = f"the kit has an EAGLE head only for {drafters.WITH_A_HEAD}"
+    if options.speculation == "eagle" and model.id != (llama := locate.simplest_decoder()):
+        problem = f"the kit has an EAGLE head only for {llama}"
     takes_any_size = options.bare and backend.hardware == "cpu"  # on CPU an odd size does no harm
+    if options.saved_as and not planned.is_generated:
+        problem = "the kit saves only generated models in other ways"
     if options.zeroed_memory and not backend.forks_engines:
         problem = "the kit can zero new tensors only in workers that it forks"
     problem = problem or (None if takes_any_size else backend.shape_problem(setup))
     varied = replace(planned, parent=planned.planned, model=model, setup=setup, options=options)
-    return replace(varied, why_options_fail=problem, options_from=source)
+    return replace(varied, why_options_fail=problem, options_from=source, combination={})
+
+
+def with_sizes_from_arguments(
+    backend: Backend, entry: ModelEntry, setup: EngineSetup
+) -> EngineSetup:
+    """Return the setup, with the sizes in the model's `engine_args` copied into its shapes."""
+    backend_args = backend.engine_args(setup)
+    sizes = {
+        name: entry.engine_args[argument]
+        for name, argument in SIZE_ARGUMENTS.items()
+        if backend_args.get(argument) == getattr(setup.shapes, name)
+        and isinstance(entry.engine_args.get(argument), int)
+        and entry.engine_args[argument] > 0
+    }
+    return replace(setup, shapes=setup.shapes.but(**sizes))
 
 
 def _off_the_grid(backend: Backend, setup: EngineSetup) -> Shapes:

@@ -1,5 +1,8 @@
 """The environment variables that keep a vLLM process on loopback, and turn off its telemetry."""
 
+import os
+from collections.abc import Callable
+
 CONTAINED = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOOPBACK_IP": "127.0.0.1",
@@ -17,6 +20,11 @@ CONTAINED = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 SPAWN_HOOK = "VLLM_SPYRE_TESTS_SPAWN_HOOK"
-"""This variable names a `module:function` that a spawned vLLM worker calls first. Unlike a forked
+"""This variable lists each `module:function` that a spawned vLLM worker calls first. Unlike a forked
 one, such a worker inherits nothing that was monkeypatched in its parent.
 """
+
+
+def call_in_spawned_workers(function: Callable[[], None]) -> None:
+    hooks = [*os.environ.get(SPAWN_HOOK, "").split(), f"{function.__module__}:{function.__name__}"]
+    os.environ[SPAWN_HOOK] = " ".join(dict.fromkeys(hooks))

@@ -26,7 +26,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from vllm_spyre_tests._processes import measuring, sources
+from vllm_spyre_tests._processes import measuring, read_variables, sources
 from vllm_spyre_tests._processes.children import WATCH
 from vllm_spyre_tests._processes.containment import SPAWN_HOOK
 from vllm_spyre_tests._processes.services import ServiceContext
@@ -219,7 +219,7 @@ def _preload(service: ServiceContext, modules: list[str]) -> None:
     watcher.start()
     gc.disable()  # imports only allocate, and frozen objects stay shared with the children
     for module in modules:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), read_variables.noted():
             importlib.import_module(module)
     gc.freeze()
     gc.enable()
@@ -236,5 +236,5 @@ if __name__ == "__main__":
 elif __name__ == "__mp_main__":  # multiprocessing runs this in each process that an engine spawns
     sources.note_from_now_on(in_a_launcher=False)
     measuring.measure_from_now_on()
-    if _hook := os.environ.get(SPAWN_HOOK):
+    for _hook in os.environ.get(SPAWN_HOOK, "").split():
         pkgutil.resolve_name(_hook)()

@@ -5,6 +5,7 @@ variation is a planned engine with a test's own options laid over it, and its `p
 engine.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Generator, Iterator
@@ -15,18 +16,22 @@ import pytest
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.log import escape_for_terminal
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._plan import deployments, notices
-from vllm_spyre_tests._plan.ordering import in_order
+from vllm_spyre_tests._plan import notices
+from vllm_spyre_tests._plan.explaining import Explanation
+from vllm_spyre_tests._plan.ordering import ORDER_MARKER, in_order
 from vllm_spyre_tests._plan.planning import prompt_batches
 from vllm_spyre_tests._plan.selection import (
+    BARE_MARKER,
+    DEPLOYMENT_MARKERS,
+    LAST_MODE_MARKER,
+    LAYOUTS_MARKER,
     PROMISES_MARKER,
     PROMPTS_MARKER,
     SCENARIOS_MARKER,
     applies,
-    select,
+    pace_rule,
 )
 from vllm_spyre_tests._plan.spec import EngineSpec
-from vllm_spyre_tests._plan.starts import BARE_MARKER, LAYOUTS_MARKER
 from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._plan.variations import with_options
 from vllm_spyre_tests._pytest.engine_marker import EngineMarker
@@ -34,12 +39,14 @@ from vllm_spyre_tests._pytest.items import (
     NO_ENGINE,
     SPEC_PARAMETER,
     input_of,
+    is_of_the_array,
     planned,
     spec_of,
     test_of,
 )
 from vllm_spyre_tests._pytest.options import PLAN_PREFIX, SUITE, markers_named_in
 from vllm_spyre_tests._pytest.run import Run
+from vllm_spyre_tests._report import coverage
 
 # The zoo is the kit's set of tiny models, one for each architecture. A bare start sets no sizes. A
 # layout is a way to save a model's folder. A scenario is a list of requests with their timing. The
@@ -71,11 +78,16 @@ MARKERS = {
     "pressure": "a scarce pool, a limit that binds, many slots or a long context",
     "startup": "starts with no sizes, and from publishers' folders; -m startup runs them all",
     "switches": "the plugin's own variables, and vLLM's flags; -m switches runs them all",
+    "combinations": "runs on each engine of the covering array; -m combinations ignores the budget",
+    "compilation": "one engine with none of the kit's speed-ups, from a cold and a warm compile cache",
+    "experts": "the default model that stands for all models with experts",
     "interface": "reads the plugin against the installed vLLM, with no engine",
     "sweep": "one short test of each architecture that the backend claims; only with -m sweep",
     BARE_MARKER: "the suite's bare starts",
     LAYOUTS_MARKER: "the suite's folder layouts",
     PROMISES_MARKER: "the suite's test of what the plugin lists as supported",
+    LAST_MODE_MARKER: "a case of the suite that a default run has only in the last mode",
+    ORDER_MARKER: "the test's place among its engine's: `first`, `early` or `last`",
     "vllm_engine": "a test's own engine: env, engine_args, shapes, bare and more",
     "vllm_experts": "the suite's tests for a model with experts",
     "vllm_pooling": "a test for both embedding and scoring models",
@@ -89,9 +101,11 @@ _MARKERS_THAT_INCLUDE_SLOW = {
     "startup",
     "switches",
     "interface",
+    "combinations",
+    "compilation",
     "sweep",
     "ray",
-    *deployments.MARKERS,
+    *DEPLOYMENT_MARKERS,
 }
 """If `-m` names one of these markers, its slow tests run too."""
 
@@ -101,8 +115,9 @@ class Collection:
 
     def __init__(self, run: Run) -> None:
         self._run, self._session = run, run.session
-        self._variations: dict[str, EngineSpec] = {}
         self._preview: list[str] = []
+        words = run.config.getoption("vllm_explain")
+        self._explanation = None if words is None else Explanation(words)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None, None, None]:
@@ -113,7 +128,8 @@ class Collection:
         definition = metafunc.definition
         if SPEC_PARAMETER in metafunc.fixturenames:
             try:
-                params = [*map(self._param, self._specs_for(definition))]
+                of_the_array = bool(definition.get_closest_marker("combinations"))
+                params = [self._param(spec, of_the_array) for spec in self._specs_for(definition)]
             except UsageError as error:
                 raise pytest.Collector.CollectError(str(error)) from None
             metafunc.parametrize(SPEC_PARAMETER, params or [pytest.param(None, id=NO_ENGINE)])
@@ -139,7 +155,9 @@ class Collection:
         )
         named = _MARKERS_THAT_INCLUDE_SLOW & markers_named_in(config.getoption("markexpr"))
         for item, (test, spec) in planned(items).items():
-            if select(test, spec).slow:
+            if self._explanation:
+                self._explanation.add_collected(test, spec)
+            if pace_rule(test, spec).outcome == "is slow":
                 item.add_marker("slow")
             may_be_slow = named & {*test.marks, *spec.marks}
             excluding_markers = set(unasked) - {"slow"} if may_be_slow else unasked
@@ -158,44 +176,59 @@ class Collection:
             }
         _deselect(config, items, lambda item: item.nodeid in run.finished)  # for `--resume`
         if tests := planned(items):
+            run.combines = any(is_of_the_array(*pair) for pair in tests.values())
             ordered = in_order(tests, run.targets, on_a_budget=run.deadline is not None)
             items[:] = [*(item for item in items if item not in tests), *ordered]
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """Describe the plan for the end of `check --collect-only`, where `doctor` reads it."""
-        if self._run.from_cli and session.config.option.collectonly:
+        if self._run.from_cli and session.config.option.collectonly and not self._explanation:
             remarks = (f"NOTICE: {notice}" for notice in self._session.notices)
             tests = planned(session.items).values()
-            self._preview = [*notices.describe(tests), *notices.untested_switches(tests), *remarks]
+            arrays = self._session.combinations
+            self._preview = [
+                *notices.describe(tests),
+                *(line for array in arrays for line in coverage.preview(array)),
+                *notices.untested_switches(tests),
+                *remarks,
+            ]
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for line in self._preview:
             terminalreporter.line(PLAN_PREFIX + escape_for_terminal(line))
+        for line in self._explanation.lines() if self._explanation else ():
+            terminalreporter.line(escape_for_terminal(line))
 
     def _specs_for(self, definition: pytest.Item) -> Iterator[Target]:
         """Yield the test's planned targets, or the variations that `vllm_engine` asks for."""
         test, origin = test_of(definition), f"{definition.nodeid}: vllm_engine"
         marker = EngineMarker(definition, origin)
+        if self._explanation:
+            for target in self._run.targets:
+                self._explanation.add_unless_it_applies(test, target)
         for base in (spec for spec in self._run.targets if applies(test, spec)):
             if not isinstance(base, EngineSpec):
                 yield base
                 continue
             for engine_options in marker.options_for(base):
                 spec = with_options(base, engine_options, "suite" if test.suite_file else "user")
-                namesakes = [other for other in self._run.targets if other.id == spec.id]
                 # The options' label is their part of the engine's id.
-                if spec.parent and (
-                    namesakes or self._variations.setdefault(spec.id, spec) != spec
-                ):
+                if self._by_id.setdefault(spec.id, spec) != spec:
                     raise UsageError(
                         f"{origin}: another engine is already called {engine_options.label!r}"
                     )
-                yield self._variations[spec.id] if spec.parent else spec
+                yield self._by_id[spec.id]
 
-    def _param(self, spec: Target) -> object:
+    @functools.cached_property
+    def _by_id(self) -> dict[str, Target]:
+        """These are the planned targets, and the variations that tests have asked for so far."""
+        return {target.id: target for target in self._run.targets}
+
+    def _param(self, spec: Target, of_the_array: bool) -> object:
         for name in set(spec.marks) - MARKERS.keys():
             self._run.config.addinivalue_line("markers", f"{name}: from a model's entry")
-        marks = [getattr(pytest.mark, name) for name in sorted(set(spec.marks))]
+        names = {*spec.marks, *(spec.marks_of_values if of_the_array else ())}
+        marks = [getattr(pytest.mark, name) for name in sorted(names)]
         return pytest.param(spec, id=spec.id, marks=marks)
 
     def _prompts(self) -> Iterator[object]:

@@ -12,13 +12,13 @@ switches, which are environment variables that change the plugin's scheduling. W
 finds: all at once, in every pair, or one at a time.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, get_args
 
 import pytest
 
 from vllm_spyre_tests._base.errors import UsageError, choose
-from vllm_spyre_tests._base.options import EngineOptions
+from vllm_spyre_tests._base.options import EngineOptions, merged
 from vllm_spyre_tests._base.record import validate
 from vllm_spyre_tests._plan import switches
 from vllm_spyre_tests._plan.spec import EngineSpec
@@ -32,13 +32,13 @@ class EngineMarker:
         for mark in reversed(list(test.iter_markers("vllm_engine"))):
             if mark.args:
                 raise UsageError(f"{origin} takes only keywords, such as env={{...}}")
-            given = _merged(given, mark.kwargs)
+            given = merged(given, mark.kwargs)
         self._switches, each = given.pop("switches", False), given.pop("each", [{}])
         if isinstance(self._switches, str):
             choose(self._switches, get_args(switches.Cover), "value of switches", origin)
         if not (isinstance(each, list | tuple) and all(isinstance(table, dict) for table in each)):
             raise UsageError(f"{origin}: each is a list of tables, one for each engine")
-        self._each = [validate(EngineOptions, _merged(given, table), origin) for table in each]
+        self._each = [validate(EngineOptions, merged(given, table), origin) for table in each]
         try:
             for options in self._each:
                 options.compact()  # this dumps them as JSON
@@ -56,14 +56,9 @@ class EngineMarker:
                 # A tight volume makes requests wait and pause, which many switches affect.
                 tight = {"tight": "volume"} if "volume" in backend.tight_shapes(setup) else {}
                 for switched in switches.engines(spec, switch_mode):
-                    yield EngineOptions(**_merged(switched.compact() | tight, options.compact()))
+                    yield EngineOptions(**merged(switched.compact() | tight, options.compact()))
             else:
                 yield options
                 yield from (
                     options.but(switch=name) for name in backend.switches(setup) if switch_mode
                 )
-
-
-def _merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
-    tables = (k for k in second if isinstance(second[k], dict) and isinstance(first.get(k), dict))
-    return {**first, **second, **{key: first[key] | second[key] for key in tables}}

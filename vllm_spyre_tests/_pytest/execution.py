@@ -17,7 +17,7 @@ from vllm_spyre_tests._base.secrets import hidden, without_key
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.verdict import verdict_of
 from vllm_spyre_tests._plan.ordering import last_tests_expected_to_pass
-from vllm_spyre_tests._plan.selection import SCENARIOS_MARKER, select
+from vllm_spyre_tests._plan.selection import SCENARIOS_MARKER, why_skip
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._processes.services import when_orphaned
@@ -25,6 +25,7 @@ from vllm_spyre_tests._pytest.fixture import Inconclusive, judged_by
 from vllm_spyre_tests._pytest.items import (
     FINDING_KINDS,
     input_of,
+    is_of_the_array,
     planned,
     rerun_command,
     serialize_result,
@@ -89,7 +90,7 @@ class Execution:
         """Give the test a recorder, which lasts for as long as its fixtures."""
         if isinstance(target, EngineSpec):
             recorder: Recorder = self._engine_recorder(item, target)
-        elif reason := select(test_of(item), target, self._runxfail).skip:
+        elif reason := why_skip(test_of(item), target, self._runxfail):
             pytest.skip(reason)
         else:
             recorder = Recorder(self._session.engines, target, item.nodeid)
@@ -111,7 +112,7 @@ class Execution:
             scenario = session.settings.scenarios[Path(input_of(item) or "")]
             reason = scenario_fit.why_skip(session, spec, scenario)
             spec = scenario_fit.spec_for(spec, scenario)
-        if reason := reason or select(test, spec, self._runxfail).skip:
+        if reason := reason or why_skip(test, spec, self._runxfail):
             pytest.skip(reason)
         if reason := model_fit.why_unusable(spec):
             item.stash[_SKIP_CAUSE] = "unusable model"
@@ -170,6 +171,7 @@ class Execution:
             "failures_of_other_versions": test.failures_of_other_versions(recorder.target),
             "rerun": (rerun := rerun_command(item, target, self._session.settings)),
             "needs": sorted(test.needs),
+            "combination": target.combination if is_of_the_array(test, target) else {},
         }
         recording, verdict = recorder.finish(test, ending, fields, self._place_of(item))
         if verdict.outcome == "failed":

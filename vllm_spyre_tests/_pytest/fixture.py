@@ -6,13 +6,14 @@ which is Hugging Face's model.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import pytest
 
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.terms import Capability, Kind, Precision, Reading, Shapes
 from vllm_spyre_tests._features.lora import adapters_for
+from vllm_spyre_tests._fuzz.steering import Steering
 from vllm_spyre_tests._fuzz.workloads import Workloads
 from vllm_spyre_tests._judge.failures import describe
 from vllm_spyre_tests._plan.spec import EngineSpec
@@ -98,6 +99,13 @@ class Engine:
         """
         return list(adapters_for(self._spec))
 
+    @property
+    def combination(self) -> Mapping[str, str]:
+        """In a test marked `combinations`, this maps each factor of the covering array to the engine's
+        value, as in `{"mode": "prefix", "sizes": "off_grid"}`. A factor with one value is left out.
+        """
+        return self._recorder.spec.combination
+
     def has(self, capability: Capability) -> bool:
         return capability in self._spec.capabilities
 
@@ -155,6 +163,18 @@ class Engine:
         """Draw a scenario as the fuzzer does, but one that gives the same tokens on every run."""
         avoided = self._spec.failures_to_avoid
         return Workloads(self._spec, self._recorder.reference, seed, avoided, fuzzing=False).next()
+
+    def avoiding_known_failures(self, requests: Iterable[Request]) -> list[Request]:
+        """Return the requests, changed as little as may be so that they meet no known failure's
+        `when`. A request runs alone, loses a setting, or as a last resort is left out.
+        """
+        spec = self._spec
+        avoided = [known for known in spec.failures_to_avoid if known.where.has_engine(spec.id)]
+        return Steering(spec, avoided).steered(self._adapted(requests))
+
+    def restart(self) -> None:
+        """Stop the engine, so that the next requests start it anew."""
+        self._recorder.stop()
 
     def inspect(self, subject: InspectionSubject) -> None:
         """Check something that needs no request. "sizes" checks the sizes that the engine logs as

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import pytest
 
 from vllm_spyre_tests._config.settings import Settings
+from vllm_spyre_tests._plan.ordering import ORDER_MARKER
 from vllm_spyre_tests._plan.selection import PROMPTS_MARKER, SCENARIOS_MARKER, Test
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._plan.targets import Target
@@ -35,7 +36,9 @@ def test_of(item: pytest.Item) -> Test:
     prefix = f"[{spec.id if spec else NO_ENGINE}"
     return Test(
         name=item.name.replace(f"{prefix}]", "").replace(f"{prefix}-", "["),
-        marks=frozenset(mark.name for mark in marks),
+        marks=frozenset(mark.name for mark in marks).union(
+            f"{ORDER_MARKER}:{mark.args[0]}" for mark in marks if mark.name == ORDER_MARKER
+        ),
         needs=frozenset(n for mark in marks if mark.name == "vllm_requires" for n in mark.args),
         suite_file=item.path.name if item.path.parent == SUITE else None,
     )
@@ -54,11 +57,19 @@ def input_of(item: pytest.Item) -> str | None:
     return None
 
 
+def is_of_the_array(test: Test, target: Target) -> bool:
+    """Say whether the test runs on this target as one of the covering array."""
+    return "combinations" in test.marks and bool(target.combination)
+
+
 def rerun_command(item: pytest.Item, spec: Target, settings: Settings) -> str:
     option = item.config.getoption
     named = spec.check_options | {name: option(f"--vllm-{name}") for name in ("config", "base-url")}
     if option("--vllm-dtype") and isinstance(spec, EngineSpec):
         named["dtype"] = spec.setup.dtype
+    if is_of_the_array(test_of(item), spec):  # Other options would give another array.
+        named |= {n: ",".join(option(f"--vllm-{n}")) for n in ("model", "backend", "mode", "dtype")}
+        named["strength"] = option("--vllm-strength")
     in_suite = test_of(item).suite_file
     command = ["vllm-spyre-tests", "check"] if in_suite else ["pytest", str(item.path)]
     for name, value in named.items():
@@ -71,7 +82,7 @@ def rerun_command(item: pytest.Item, spec: Target, settings: Settings) -> str:
             if flag == "--scenario":  # the id gets a number if two scenario files share a name
                 selection = f"{item.name.partition('[')[0]} and {spec.id}"
     # Tests with these markers may run only if `-m` names the marker. Every engine's test has `e2e`.
-    left_out = ("slow", "full_model", "startup", "switches", "interface")
+    left_out = ("slow", "full_model", "interface")
     if marks := [mark for mark in left_out if item.get_closest_marker(mark)]:
         command += ["-m", " or ".join([*marks, "e2e"])]
     return shlex.join([*command, "-k", selection])

@@ -21,7 +21,22 @@ def minutes(text: str) -> float:
     return float(text)
 
 
-minutes.__name__ = "positive number"  # what argparse calls the type in an error
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def strength(text: str) -> int:
+    """Above 3, the array itself would take hours to compute."""
+    if int(text) not in (1, 2, 3):
+        raise ValueError(text)
+    return int(text)
+
+
+# argparse calls the types by these names in an error.
+minutes.__name__, count.__name__ = "positive number", "positive whole number"
+strength.__name__ = "strength (1, 2 or 3)"
 
 # The backend `rehearsal` runs a device's code on CPU, and `native` uses the platform that vLLM
 # picks. A scenario is a list of requests with their timing, and a transcript records a run of one.
@@ -39,6 +54,20 @@ OPTIONS: dict[str, dict[str, Any]] = {
     },
     "mode": {**_REPEATABLE, "metavar": "M", "help": "static, continuous, chunked or prefix"},
     "dtype": {**_REPEATABLE, "metavar": "D", "help": "float32, bfloat16 or float16"},
+    "strength": {
+        "type": strength,
+        "metavar": "N",
+        "help": "make every combination of so many factors meet in some engine (default 2)",
+    },
+    "max-starts": {
+        "type": count,
+        "metavar": "N",
+        "help": "the budget of starts for the main engines and the covering array",
+    },
+    "explain": {
+        "metavar": "WORDS",
+        "help": "run nothing, and say why each test whose id has these words runs or does not",
+    },
     "config": {"metavar": "FILE", "help": "use this in place of the nearest vllm-spyre-tests.toml"},
     "report": {"metavar": "DIR", "help": "write report.json, report.html and transcripts here"},
     "prompts": {

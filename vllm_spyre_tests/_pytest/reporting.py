@@ -72,7 +72,9 @@ class Reporting:
             self._run.take_signals()
         with usage_errors():
             runxfail = self._run.config.getoption("runxfail")
-            self._results.begin(selected, here, runxfail, self._run.whole_backends)
+            self._results.begin(
+                selected, here, runxfail, self._run.whole_backends, self._run.combines
+            )
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         input_file, name = vars(report).pop("vllm_input", None), report.nodeid

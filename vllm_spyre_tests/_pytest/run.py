@@ -68,6 +68,8 @@ class Run:
         """These are the ids of the tests that ran before `--resume`."""
         self.whole_backends: set[str] = set()
         """On these backends, `-m` and `-k` have left out none of the default tests."""
+        self.combines = False
+        """True if a test of the covering array is selected."""
         self.deadline: float | None = worker.get("vllm_deadline")
         """`--budget` runs out at this time, in seconds since the epoch."""
         if (budget := config.getoption("vllm_budget")) and not worker:

@@ -38,7 +38,9 @@ class Worker:
             if (spec := spec_of(item))
         }
         notices, whole = list(self._run.session.notices), list(self._run.whole_backends)
-        session.config.workerinput["vllm_collected"].send((engines, notices, whole))
+        session.config.workerinput["vllm_collected"].send(
+            (engines, notices, whole, self._run.combines)
+        )
 
 
 class Workers:
@@ -92,8 +94,10 @@ class Workers:
         if report.failed and (early := self._failures.pop(report.nodeid, None)):
             vars(report).setdefault("vllm_record", vars(early)["vllm_record"])
 
-    def _receive_collection(self, collected: tuple[dict[str, str], list[str], list[str]]) -> None:
-        engines, notices, whole = collected
+    def _receive_collection(
+        self, collected: tuple[dict[str, str], list[str], list[str], bool]
+    ) -> None:
+        engines, notices, whole, self._run.combines = collected
         self._run.whole_backends.update(whole)
         self._engines |= engines
         self._run.session.notices |= dict.fromkeys(notices)

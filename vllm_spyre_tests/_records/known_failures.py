@@ -33,7 +33,7 @@ from vllm_spyre_tests._records.conditions import (
     MomentExpression,
     NeighbourExpression,
 )
-from vllm_spyre_tests._records.findings import LEAK, Finding
+from vllm_spyre_tests._records.findings import CRASHES, LEAK, NOT_STARTED, Finding
 from vllm_spyre_tests._records.migrations import known_failures_of_format_1
 from vllm_spyre_tests._records.requests import SETTINGS
 
@@ -191,6 +191,12 @@ class KnownFailure(Record):
         """True for a leak, a crash or a hang, after which the next test needs a new engine."""
         kinds = {finding.partition(".")[0] for finding in self.shows.findings}
         return bool({LEAK, "crash", "hang"} & kinds)
+
+    @property
+    def stops_the_engine(self) -> bool:
+        """True if the engine does not start as it was asked to, crashes or hangs."""
+        kinds = {finding.partition(".")[0] for finding in self.shows.findings}
+        return bool({*NOT_STARTED, *CRASHES} & kinds)
 
     @property
     def is_of_arithmetic(self) -> bool:

@@ -114,7 +114,9 @@ class Subject(Record):
     started_with: tuple[str, ...] = ()
     """The engine was asked to have these features, which are rows of the support matrix."""
     switches: dict[str, bool] = {}
-    """This says of each of the plugin's environment variables whether the kit set it."""
+    """This says of each of the plugin's switches, such as its variables, whether the kit set it."""
+    combination: dict[str, str] = {}
+    """If the test is one of the covering array's, its engine had these values."""
     facts: EngineFacts | None = None
     versions: dict[str, str] = {}
     distribution: str = ""

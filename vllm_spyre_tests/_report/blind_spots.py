@@ -47,6 +47,8 @@ class BlindSpots:
         key = verdict.backend, verdict.plugin
         # These are the claimed features that the test requires, or that its engine was asked for.
         claimed = {*recording.needs, *recording.started_with} & {*recording.claims.capabilities}
+        if recording.kind != "decoder":  # A pooling model's batches are not a way of generating.
+            claimed -= _RENAMED_ROWS.keys()
         self._tried[key].update(_RENAMED_ROWS.get(Capability(name), name) for name in claimed)
         if OBSERVERS_OF_FEATURES.intersection(recording.claims.unreadable):
             self._declared_unreadable.add(key)

@@ -3,8 +3,9 @@
 - `report.html` has the table of engines, and for each cause of failure a timeline, each token's
   difference from Hugging Face, and both texts.
 - `report.json` is format 1. It has `format`, `complete`, `summary`, `left`, `versions`, `settings`,
-  `notices`, `switches_not_turned`, `contradicted_claims`, `blind_spots` and `cases` (the tests).
-  `left` has the planned tests with no result, and a switch is a variable or flag to be tested.
+  `notices`, `switches_not_turned`, `contradicted_claims`, `blind_spots`, `combinations` and
+  `cases` (the tests). `left` has the planned tests with no result, and a switch is a variable or
+  flag to be tested.
 - `support.md` and `support.json` are the support matrix, which says which features work.
 - `transcripts/` has a JSON file for each test, with all that it sent and got back, written as it
   ends. `run.json` has the id of every planned test, and what `--resume` compares. Both kinds of
@@ -162,6 +163,7 @@ def _json(tally: Tally, complete: bool) -> Iterator[str]:
         "blind_spots": tally.blind_spots,
         "notices": list(tally.notices),
         "switches_not_turned": tally.switches_not_turned,  # the plugin's untested variables
+        "combinations": [coverage.as_json() for coverage in tally.coverage],
         "versions": tally.versions,
         "settings": tally.settings,
     }

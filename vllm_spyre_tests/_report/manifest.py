@@ -6,6 +6,7 @@ from typing import Literal
 
 from vllm_spyre_tests._base import files
 from vllm_spyre_tests._base.record import Record
+from vllm_spyre_tests._records.coverage import Combinations
 
 Extent = Literal["default", "named"]
 """This says whether a run had the default models and modes, or only those that were named."""
@@ -25,6 +26,8 @@ class Manifest(Record):
     """This holds a digest of each thing that must be the same for the run to be resumed."""
     whole: dict[str, Extent] = {}
     """The keys are the backends on which no option left a test out."""
+    combinations: tuple[Combinations, ...] = ()
+    """These are the covering arrays, if any of their tests was selected."""
     inputs: dict[str, str] = {}
     """This maps a test's id to the file of prompts or the scenario file that it ran."""
 

@@ -42,10 +42,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from vllm_spyre_tests._records.coverage import Combinations
 from vllm_spyre_tests._records.recordings import PLUGIN_MODE, Recording
 from vllm_spyre_tests._records.verdicts import Verdict
 from vllm_spyre_tests._report.blind_spots import BlindSpots
 from vllm_spyre_tests._report.causes import Causes
+from vllm_spyre_tests._report.coverage import Coverage
 from vllm_spyre_tests._report.manifest import Extent
 from vllm_spyre_tests._report.rows import OUTCOMES, Row
 from vllm_spyre_tests._report.support import Matrix
@@ -74,6 +76,10 @@ class Tally:
         run had the default models and modes, or only those that the user named.
         """
         self._blind_spots = BlindSpots()
+        self.combinations: list[Combinations] = []
+        """These are the covering arrays that the run planned."""
+        self._combined: list[dict[str, str]] = []
+        """The mixed workload used all the values of each of these engines."""
         self.inconclusive: Counter[str] = Counter()
         """This counts the inconclusive tests by their reason."""
         self.left: list[str] = []
@@ -111,6 +117,13 @@ class Tally:
         if verdict.outcome == "failed":
             self.causes.add(verdict)
         self._blind_spots.add(recording, verdict)
+        ran_through = verdict.outcome in ("passed", "known_failure") and not recording.inconclusive
+        if (
+            recording.combination
+            and ran_through
+            and not any(t.crash for t in recording.transcripts)
+        ):
+            self._combined.append(recording.combination)
         if verdict.outcome == "known_failure":
             self.known[verdict.known_failure or "", verdict.reason] += 1
         for name, turned in recording.switches.items():
@@ -141,6 +154,10 @@ class Tally:
         """These lines describe what the run should have checked, and could not see."""
         is_cut_short = bool(self.left) or self.has_failed
         return list(self._blind_spots.lines(self.support, {} if is_cut_short else self.whole))
+
+    @property
+    def coverage(self) -> list[Coverage]:
+        return [Coverage.of(plan, self._combined) for plan in self.combinations]
 
     @property
     def has_failed(self) -> bool:

@@ -138,6 +138,7 @@ def _describe_left(ids: list[str]) -> str:
 def _remarks(tally: Tally) -> Iterator[str]:
     for reason, count in sorted(tally.inconclusive.items()):
         yield f"inconclusive in {count} test(s): {reason}"
+    yield from (coverage.summary() for coverage in tally.coverage)
     if tally.left:
         yield _describe_left(tally.left)
     yield from (f"CLAIM CONTRADICTED: {line}" for line in tally.contradictions)

@@ -16,7 +16,7 @@ from vllm_spyre_tests._base.secrets import without_secrets
 from vllm_spyre_tests._base.terms import Tolerance
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge import registry
-from vllm_spyre_tests._plan import switches
+from vllm_spyre_tests._plan.finding_switches import switches_of
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._records.recordings import LIBRARIES, PLUGIN_MODE, Claims, Recording
@@ -46,7 +46,7 @@ def blank_recording(target: Target, test_id: str) -> Recording:
             backend.plugin, *sorted(with_known_failures - {canonicalize_name(backend.plugin)})
         ),
         distribution=backend.plugin,
-        switches=dict.fromkeys(switches.variables_of(backend.plugin), False),
+        switches=dict.fromkeys(switches_of(backend.plugin), False),
         claims=Claims(dtype=backend.dtypes[0], unreadable=sorted(target.unreadable)),
     )
     return _with_engine_fields(recording, target) if isinstance(target, EngineSpec) else recording
@@ -68,7 +68,7 @@ def _with_engine_fields(recording: Recording, spec: EngineSpec) -> Recording:
             engine_args=without_secrets(spec.options.engine_args),
         ),
         started_with=started_with(spec),
-        switches={name: name in variables for name in recording.switches},
+        switches={name: name in variables or spec.sets(name) for name in recording.switches},
         notices=tuple(spec.backend.notices()) if spec.starts else (),
         declined=spec.declined,  # features that the platform refused or ignored when asked
         claims=claims_of(spec),

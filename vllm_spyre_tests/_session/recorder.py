@@ -144,6 +144,10 @@ class EngineRecorder(Recorder):
             self._record(failure.transcript())
         return self._engines.facts[self.spec]
 
+    def stop(self) -> None:
+        self.probe()
+        self._engines.stop()
+
     def run(self, requests: Sequence[Request]) -> Transcript:
         self._prepare(requests)
         return self._record(self._send(requests, "scenario"))
@@ -256,8 +260,7 @@ class EngineRecorder(Recorder):
             if not self._engines.running:
                 raise
         log.info("memory is short: stopping the engine for the reference (see --record-only)")
-        self.probe()
-        self._engines.stop()
+        self.stop()
         return judging()
 
     def _apply_changed_variables(self) -> None:

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._plan.finding_switches import CONFIG
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.acceptance import advice_to_accept_refusal
 from vllm_spyre_tests._records.recordings import HowItEnded, SkipCause
@@ -113,7 +114,7 @@ def _refusable_subjects(spec: EngineSpec, refusal: Refusal) -> Iterator[tuple[st
     for word in options.may_refuse:  # In the suite, the subject is the test's layout, if any.
         yield (
             (options.layout if spec.options_from == "suite" else None) or word,
-            _as_a_pattern(word),
+            _as_a_pattern(word.removeprefix(f"{CONFIG}.")),
         )
     if options.off_grid:  # The test has moved the sizes off their round values.
         yield "off_grid", _ANY_SIZE

@@ -62,19 +62,27 @@ class Results:
         self.folder = folder
 
     def begin(
-        self, selected: Mapping[str, Target], here: bool, runxfail: bool, whole: Collection[str]
+        self,
+        selected: Mapping[str, Target],
+        here: bool,
+        runxfail: bool,
+        whole: Collection[str],
+        combines: bool,
     ) -> None:
         """Fix the list of planned tests, and raise every usage error that can be known by now.
 
         `selected` maps each test's id to what it runs on, usually an engine.
         `here` is false if xdist's workers are remote, and then the models are on their machines.
         `whole` names the backends on which no option has left a test out.
+        `combines` says whether a test of the covering array is selected.
         """
         session, folder = self._session, self.folder
         names_models_or_modes = session.settings.named_models or session.settings.modes
         self.tally.whole = dict.fromkeys(
             sorted(whole), "named" if names_models_or_modes else "default"
         )
+        stored = folder.manifest.combinations if folder else ()
+        self.tally.combinations = session.combinations if combines else list(stored)
         planned_before = folder.manifest.planned if folder else None
         planned = list(selected) if planned_before is None else planned_before
         if folder and planned_before is not None:
@@ -90,7 +98,11 @@ class Results:
                 _confirm_identity(folder, identity)
                 self._rejudge_finished(folder)
             folder.update(
-                planned=planned, identity=identity, complete=False, whole=self.tally.whole
+                planned=planned,
+                identity=identity,
+                complete=False,
+                whole=self.tally.whole,
+                combinations=self.tally.combinations,
             )
         self.planned = planned
 

@@ -51,13 +51,15 @@ class Services:
         Unless the backend's engines can be forked after vLLM's import, it preloads no module.
         """
         modules = [*PRELOAD, *backend.preload] if backend.forks_engines else []
-        return self._ensure(
-            f"launcher {backend.name}", LAUNCHER, modules, _import_environment(backend)
-        )
+        env = {**_allocator_settings(backend), **backend.import_environment()}
+        return self._ensure(f"launcher {backend.name}", LAUNCHER, modules, env)
 
     def launcher_with(self, backend: Backend, variables: Mapping[str, str], tag: str) -> Path:
-        """Return a launcher that has these variables and preloads nothing, one for each `tag`."""
-        env = {**_import_environment(backend), **variables, **CONTAINED}
+        """Return a launcher that preloads nothing, and has `variables` in place of the backend's.
+
+        Each `tag` gets a launcher of its own.
+        """
+        env = {**_allocator_settings(backend), **variables, **CONTAINED}
         return self._ensure(f"launcher {backend.name} {digest(variables)} {tag}", LAUNCHER, [], env)
 
     def end_launcher(self, backend: Backend) -> None:
@@ -89,8 +91,8 @@ class Services:
         return Path(self.addresses[name])
 
 
-def _import_environment(backend: Backend) -> dict[str, str]:
-    return {**(_huge_pages() if backend.hardware == "cpu" else {}), **backend.import_environment()}
+def _allocator_settings(backend: Backend) -> dict[str, str]:
+    return _huge_pages() if backend.hardware == "cpu" else {}
 
 
 def _huge_pages() -> dict[str, str]:

@@ -8,12 +8,13 @@ from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.directions import ErrorPool, ErrorPools
-from vllm_spyre_tests._models import locate
-from vllm_spyre_tests._plan.planning import engines_among, extra_targets, plan
+from vllm_spyre_tests._models import generated, locate
+from vllm_spyre_tests._plan.planning import engines_among, plan, whole_plan
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._processes.machine import memory_for
+from vllm_spyre_tests._records.coverage import Combinations
 from vllm_spyre_tests._records.transcripts import Transcript
 from vllm_spyre_tests._session.engines import Engines
 from vllm_spyre_tests._session.recorder import EngineRecorder
@@ -41,12 +42,19 @@ class Session:
         return plan(self.settings, FEATURES)
 
     @functools.cached_property
-    def targets(self) -> list[Target]:
-        """A pytest run has these targets: the engines, the rehearsals and each plugin's source.
+    def _whole_plan(self) -> tuple[list[Target], list[Combinations]]:
+        return whole_plan(self.specs, self.settings)
 
-        A rehearsal runs on CPU, on a backend that the user did not select, to reach device code.
+    @property
+    def targets(self) -> list[Target]:
+        """A pytest run has these targets: the engines of `specs`, those of each backend's covering
+        array, and each plugin's source.
         """
-        return [*self.specs, *extra_targets(self.specs, self.settings)]
+        return self._whole_plan[0]
+
+    @property
+    def combinations(self) -> list[Combinations]:
+        return self._whole_plan[1]
 
     def target_named_in(self, test_id: str) -> Target | None:
         """Find a test's planned target from its id, which is all that xdist's controller has."""
@@ -61,6 +69,9 @@ class Session:
         for spec in (spec for spec in runnable if not spec.why_model_is_unusable):
             self.references.of_spec(spec)
             _ = spec.starts and spec.folder  # reading `folder` downloads the model
+        generated.save_again(
+            (spec.folder, layout) for spec in runnable if (layout := spec.options.saved_as)
+        )
         chosen = (spec.backend for spec in runnable if spec.starts and not spec.is_rehearsal)
         for notice in {notice: None for backend in chosen for notice in backend.notices()}:
             log.info(f"NOTICE: {notice}")

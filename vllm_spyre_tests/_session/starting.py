@@ -15,6 +15,7 @@ import functools
 import os
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from vllm_spyre_tests._backends.base import Backend, DevicesBusy
@@ -25,8 +26,8 @@ from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._plan.switches import without_switch
 from vllm_spyre_tests._plan.targets import Target
-from vllm_spyre_tests._processes import machine, measuring
-from vllm_spyre_tests._processes.children import Child
+from vllm_spyre_tests._processes import machine, measuring, read_variables
+from vllm_spyre_tests._processes.children import Child, ChildEnded
 from vllm_spyre_tests._processes.containment import CONTAINED
 from vllm_spyre_tests._processes.logs import EngineLogs
 from vllm_spyre_tests._processes.machine import memory_for
@@ -58,6 +59,7 @@ class Starter:
         self.refused_switches: dict[EngineSpec, list[str]] = {}
         """Each engine runs without these switches (the plugin's variables), which it refused."""
         self._announced: set[EngineSpec] = set()
+        self._compile_caches: dict[EngineSpec, Path] = {}
         self._last_claim_failed = False
         """True after a claim of devices has failed. Until one succeeds, claims do not wait."""
         self._rehearsed: set[Backend] = set()
@@ -71,7 +73,9 @@ class Starter:
         if spec.is_rehearsal:
             self._rehearsed.add(spec.backend)
         if isinstance(spec, EngineSpec) and spec.needs_a_fresh_import:
-            return self._services.launcher_with(spec.backend, spec.model.env, spec.variables_digest)
+            variables = spec.without_speedups(spec.backend.import_environment(), os.environ)
+            variables |= spec.model.env
+            return self._services.launcher_with(spec.backend, variables, spec.variables_digest)
         return self._services.launcher(spec.backend)
 
     def start(self, spec: EngineSpec, resources: contextlib.ExitStack) -> RunningEngine:
@@ -82,6 +86,10 @@ class Starter:
             self._services.end_launcher(self._rehearsed.pop())
         if first:
             log.info(f"starting {spec.id}")
+        if self._has_a_switch_that_was_read(spec):
+            spec = replace(
+                spec, combination={}
+            )  # it is then started as any engine with variables is
         spec, engine = self._construct_without_refused_switches(spec, resources)
         resources.callback(engine.close)
         if os.environ.get(measuring.VARIABLE):  # The processes must write their last coverage data.
@@ -92,6 +100,18 @@ class Starter:
         if first and (took := time.monotonic() - began) > 30:
             log.info(f"started {spec.id} in {took:.0f} s")
         return engine
+
+    def _has_a_switch_that_was_read(self, spec: EngineSpec) -> bool:
+        """Say whether the launcher has read one of the engine's switches as it imported vLLM."""
+        if not (spec.options.env and spec.forks):
+            return False
+        from vllm_spyre_tests._vllm.server import SERVER_MODULES
+
+        modules = SERVER_MODULES if spec.server else ()
+        child = Child(self.launcher(spec), read_variables.MAIN, {}, grace=0, preload=modules)
+        with contextlib.closing(child), contextlib.suppress(ChildEnded, TimeoutError):
+            return bool(spec.options.env.keys() & child.receive(spec.start_timeout))
+        return True
 
     def _construct_without_refused_switches(
         self, asked: EngineSpec, resources: contextlib.ExitStack
@@ -167,6 +187,8 @@ class Starter:
         ranks = spec.ranks
         if self.debugging:
             environment = _DEBUGGING_TIMEOUTS | environment
+        if spec.options.no_speedups:
+            environment |= self._own_compile_caches(spec)
         if spec.model.env:
             environment |= CONTAINED  # The model's variables must not take vLLM off loopback.
         if ranks > 1:
@@ -178,6 +200,15 @@ class Starter:
         return lambda main, more, preload: Child(
             self.launcher(spec), main, {**environment, **more}, grace, preload, self._logs, spec.id
         )
+
+    def _own_compile_caches(self, spec: EngineSpec) -> dict[str, str]:
+        """Return the variables for compile caches that only this engine's starts share."""
+        if spec not in self._compile_caches:  # The launcher removes the folder with its own.
+            self._compile_caches[spec] = Path(tempfile.mkdtemp(dir=self.launcher(spec)))
+        folders = {name: self._compile_caches[spec] / name for name in spec.backend.compile_caches}
+        for folder in folders.values():
+            folder.mkdir(exist_ok=True)
+        return {name: str(folder) for name, folder in folders.items()}
 
     def _claim_devices(self, spec: EngineSpec, resources: contextlib.ExitStack) -> dict[str, str]:
         """Claim the engine's devices until `resources` closes, and return their variables."""

@@ -57,8 +57,10 @@ class Script:
         # `CONTAINED` has the variables that keep vLLM on loopback and turn off its telemetry.
         contained = {k: v for k, v in CONTAINED.items() if not k.startswith("RAY_")}
         environment = contained | with_scratch(without_secrets(spec.environment), Path())
-        if hub_cache := environment.get("HF_HUB_CACHE"):  # The kit made a Hub cache for this model.
-            environment["HF_HUB_CACHE"] = path_of(Path(hub_cache))
+        if spec.hub_cache:
+            environment["HF_HUB_CACHE"] = path_of(spec.hub_cache)
+        elif spec.options.saved_as:
+            arguments["model"] = path_of(Path(arguments["model"]))
         elif hub.is_snapshot(folder):
             arguments |= {"model": model.id, "revision": model.revision}
             del environment["HF_HUB_OFFLINE"]

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from vllm_spyre_tests._base.options import SCRATCH
-from vllm_spyre_tests._models import contents
+from vllm_spyre_tests._models import contents, generated, resaved
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.machine import memory_for
 
@@ -21,6 +21,9 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     """
     model, setup = spec.model, spec.setup
     arguments: dict[str, Any] = {"model": str(spec.folder)}
+    if layout := spec.options.saved_as:
+        generated.save_again([(spec.folder, layout)])
+        arguments |= resaved.engine_args(spec.folder, layout)
     if not setup.bare:
         arguments["generation_config"] = "vllm"
     if model.trust_remote_code:
@@ -50,9 +53,11 @@ def with_scratch(value: T, scratch: Path) -> T:
 def preparations(spec: EngineSpec, scratch: Path) -> dict[str, Any]:
     """Return the settings that `vllm_api.prepare` applies before the engine starts."""
     forks = spec.backend.forks_engines and "VLLM_WORKER_MULTIPROC_METHOD" not in spec.model.env
-    forks &= not spec.uses_ray
+    forks &= not (spec.uses_ray or spec.options.no_speedups)
     return {
         "scratch": str(scratch),
+        "folder": spec.folder,  # the model in its usual files
+        "hub_cache": spec.hub_cache,
         "ray_workers": spec.ranks if spec.uses_ray else 0,
         "rendezvous": spec.backend.env_rendezvous,  # workers meet at `MASTER_ADDR`
         "forks": forks,  # vLLM forks its workers, and does not spawn them

@@ -60,20 +60,21 @@ class _Fitting:
         """This is the message of the first trial that was refused."""
         self._obstacles: dict[EngineSetup, object] = {}
         """This maps each refused setup to the file and the line that refused it."""
-        self._crashed: list[tuple[EngineSetup, str, dict[str, Any]]] = []
+        self._crashed: list[tuple[EngineSetup, bool, dict[str, Any]]] = []
         os.environ.update(self.backend.import_environment())
         trials.prepare()
         self._read = functools.cache(self._try)
 
     def read(
-        self, setup: EngineSetup, model: str = "tiny-llama", **extra_args: Any
+        self, setup: EngineSetup, quantized: bool = False, **extra_args: Any
     ) -> _TrialResult | None:
         """Return the result of a trial, or None if it was refused or crashed."""
-        return self._read(setup, model, **extra_args)
+        return self._read(setup, quantized, **extra_args)
 
-    def _try(self, setup: EngineSetup, model: str, **extra_args: Any) -> _TrialResult | None:
-        folder = locate.fetch(model, None, None, weights=False)
+    def _try(self, setup: EngineSetup, quantized: bool, **extra_args: Any) -> _TrialResult | None:
+        folder = locate.fetch(locate.simplest_decoder(quantized), None, None, weights=False)
         given = {**self.backend.engine_args(setup), **extra_args}
+        given |= {t.switch: t.value for t in FEATURE_TRIALS.values() if t.switch in extra_args}
         arguments = {name: value for name, value in given.items() if value is not None}
         try:
             return trials.in_a_fork(lambda: _run_trial(folder, arguments))
@@ -81,28 +82,29 @@ class _Fitting:
             self.refusal = self.refusal or str(refusal)
             self._obstacles.setdefault(setup, refusal.refusal and refusal.refusal.place)
             if isinstance(refusal, trials.Crashed):
-                self._crashed.append((setup, model, extra_args))
+                self._crashed.append((setup, quantized, extra_args))
             return None
 
-    def accepts(self, setup: EngineSetup, model: str = "tiny-llama", **extra_args: Any) -> bool:
+    def accepts(self, setup: EngineSetup, quantized: bool = False, **extra_args: Any) -> bool:
         """Say whether the platform keeps the mode, dtype and features. It may change a size."""
-        if not (result := self.read(setup, model, **extra_args)):
+        if not (result := self.read(setup, quantized, **extra_args)):
             return False
         facts = result.facts
         has_the_features = result.switched_on == extra_args.keys() & _SWITCHES.keys()
         mode = self.backend.mode_that_ran(facts)
         return has_the_features and (facts.dtype, mode) == (setup.dtype, setup.mode)
 
-    def should_plan(self, setup: EngineSetup, model: str = "tiny-llama", **extra_args: Any) -> bool:
+    def should_plan(self, setup: EngineSetup, quantized: bool = False, **extra_args: Any) -> bool:
         """Say whether to test this setup. One whose trial crashed is tested, to show the crash."""
         return (
-            self.accepts(setup, model, **extra_args) or (setup, model, extra_args) in self._crashed
+            self.accepts(setup, quantized, **extra_args)
+            or (setup, quantized, extra_args) in self._crashed
         )
 
     def should_plan_feature(self, trial: FeatureTrial, setup: EngineSetup) -> bool:
         """Say whether to test this setup with that feature."""
         return self.should_plan(
-            setup, trial.model, **({trial.switch: True} if trial.switch else {})
+            setup, trial.quantized, **({trial.switch: True} if trial.switch else {})
         )
 
     def declined(self, by_mode: dict[Mode, EngineSetup]) -> Iterator[tuple[str, State]]:
@@ -170,7 +172,7 @@ class _Fitting:
         refused = (
             name
             for name in _OTHER_SIZES
-            if not self.read(setup, "tiny-llama", **{SIZE_ARGUMENTS[name]: None})
+            if not self.read(setup, False, **{SIZE_ARGUMENTS[name]: None})
         )
         return list(refused)
 
@@ -225,6 +227,7 @@ def tried(described: Platform) -> Platform:
                 if fitting.should_plan_feature(trial, variant)
             ]
             for feature, trial in FEATURE_TRIALS.items()
+            if described.distribution != "vllm" or not trial.only_for_vendors
         },
     )
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from vllm_spyre_tests._backends.base import Backend
+from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.children import Child
-from vllm_spyre_tests._records.transcripts import Crash, Output
+from vllm_spyre_tests._records.transcripts import Crash, EngineFacts, Output
 from vllm_spyre_tests._vllm.base import Observer
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -23,6 +23,9 @@ _SECONDARY_ERRORS = (
     "EngineGenerateError",
 )
 """An exception that contains one of these only points to an earlier exception."""
+_COMPILED = re.compile(r"\[vllm-spyre-tests\] torch compiled (\S+) of (.+?\.py):(\d+)")
+_MODEL_FUNCTIONS = ("forward", "torch_dynamo_resume_in_forward")
+"""After a break in its graph, torch names the rest of a function in the second way."""
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|remote process exited")
 
 
@@ -55,16 +58,30 @@ class Raised:
 
 
 class Compilations(Observer):
-    """Finds the compilations while requests run. The backend knows how they show in the log."""
+    """Finds the compilations while requests run: those of the backend's compiler, or else torch's."""
 
     name = "compilations"
 
-    def __init__(self, backend: Backend, child: Child) -> None:
-        self._backend, self._child = backend, child
+    def __init__(self, spec: EngineSpec, child: Child, facts: EngineFacts) -> None:
+        self._spec, self._child, self._plugin = spec, child, facts.platform.partition(".")[0]
         self.start = child.log_size()
 
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
-        return {"compilations": self._backend.compilations(self._child.log(self.start, whole=True))}
+        log, spec = self._child.log(self.start, whole=True), self._spec
+        by_torch = _compiled_by_torch(log, self._plugin, spec.options.no_speedups)
+        return {"compilations": spec.backend.compilations(log) or list(by_torch)}
+
+
+def _compiled_by_torch(log: str, plugin: str, with_helpers: bool) -> Iterator[str]:
+    """Describe what the log shows torch to have compiled, of the model and of the package `plugin`.
+
+    With `with_helpers`, every other function counts too.
+    """
+    for function, path, line in dict.fromkeys(_COMPILED.findall(log)):
+        is_the_plugins = plugin != "vllm" and f"/{plugin}/" in path
+        is_the_model = function.partition("_at_")[0] in _MODEL_FUNCTIONS
+        if with_helpers or is_the_plugins or is_the_model:
+            yield f"torch compiled {function} ({path.rpartition('/')[2]}:{line})"
 
 
 def root_cause(log: str) -> str:

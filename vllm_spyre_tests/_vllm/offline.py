@@ -93,7 +93,7 @@ class OfflineEngine:
 
     def _run(self, requests: Sequence[Request]) -> Transcript:
         compilations, timeout = (
-            Compilations(self._spec.backend, self.child),
+            Compilations(self._spec, self.child, self.facts),
             self._spec.step_timeout,
         )
         self.child.send([request.compact() for request in requests])  # dicts of non-default fields

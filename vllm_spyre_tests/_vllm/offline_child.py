@@ -97,7 +97,7 @@ def _run(
             connection.send(None)
 
     kind, features = startup["kind"], startup["features"]
-    stepper = Stepper(llm, scheduling, controls, features, requests, heartbeat)
+    stepper = Stepper(llm, scheduling, controls, features, requests, heartbeat, startup["folder"])
     observers = [observer(stepper) for observer in OBSERVERS]
     observers += [observer for feature in features for observer in feature.observers(stepper)]
     try:

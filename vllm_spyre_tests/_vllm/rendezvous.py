@@ -7,7 +7,7 @@ import os
 import socket
 from typing import Any
 
-from vllm_spyre_tests._processes.containment import SPAWN_HOOK
+from vllm_spyre_tests._processes.containment import call_in_spawned_workers
 
 _LOOPBACK = "127.0.0.1"
 _stores: list[Any] = []
@@ -25,7 +25,7 @@ def host() -> None:
 
 def confine() -> None:
     """Bind to loopback each store that vLLM opens, in this process or in its workers."""
-    os.environ[SPAWN_HOOK] = f"{__name__}:{confine.__name__}"  # a spawned worker calls this first
+    call_in_spawned_workers(confine)
     importlib.import_module("vllm")  # it sets variables that torch reads on import
     _confine_every_store()
 

@@ -43,7 +43,7 @@ from vllm_spyre_tests._vllm.payloads import storable
 from vllm_spyre_tests._vllm.server_controls import ServerControls
 
 _MAIN = "vllm_spyre_tests._vllm.server_child:main"
-_PRELOAD = (
+SERVER_MODULES = (
     "vllm.entrypoints.cli.main",
     "vllm.entrypoints.cli.serve",
     "vllm.entrypoints.cli.benchmark.main",
@@ -78,7 +78,7 @@ class OwnServer:
     def __init__(
         self, spec: EngineSpec, features: Sequence[VllmHooks], spawn: Spawn, scratch: Path
     ) -> None:
-        self._backend, self._features, self._scratch = spec.backend, features, scratch
+        self._spec, self._features, self._scratch = spec, features, scratch
         self._has_workers = spec.ranks > 1
         for attempts_left in reversed(range(_PORT_ATTEMPTS)):
             try:
@@ -93,7 +93,7 @@ class OwnServer:
         model = arguments.pop("model")
         arguments |= {"host": "127.0.0.1", "port": port, "served_model_name": _SERVED_NAME}
         command = ["vllm", "serve", model, *command_line_flags(arguments)]
-        preload = _PRELOAD if spec.forks else ()
+        preload = SERVER_MODULES if spec.forks else ()
         self.child = spawn(_MAIN, {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}, preload)
         startup = {"command": command, "features": self._features}
         self.child.send(startup | preparations(spec, self._scratch))
@@ -123,7 +123,7 @@ class OwnServer:
         raise StartFailed(failure.but(cause=f"{failure.cause}\n  {shlex.join(command)}"), log)
 
     def run(self, requests: Sequence[Request]) -> Transcript:
-        compilations = Compilations(self._backend, self.child)
+        compilations = Compilations(self._spec, self.child, self.facts)
         transcript = self._driver.run(requests)
         if (crash := transcript.crash) and crash.kind == "crash":
             ending = self.child.ending(wait=1)

@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from vllm_spyre_tests._processes import debugger
@@ -141,7 +142,9 @@ class Stepper:
         features: Sequence[VllmHooks],
         requests: Sequence[Request],
         heartbeat: Callable[[], None],
+        folder: Path,
     ) -> None:
+        self._folder = folder
         self.llm, self.engine, self.scheduling = llm, llm.llm_engine, scheduling
         self.requests, self._features, self._heartbeat = requests, features, heartbeat
         self._controls, self.calls = controls, list[CallOutcome]()
@@ -224,7 +227,7 @@ class Stepper:
         state.new_salt = state.request.cache_salt not in _seen_salts
         _seen_salts.add(state.request.cache_salt)
         try:
-            vllm_api.add_request(self.llm, state.id, state.request, self._features)
+            vllm_api.add_request(self.llm, state.id, state.request, self._features, self._folder)
         except vllm_api.refusals() as error:
             state.refusal = f"{type(error).__name__}: {error}"
         except Exception as error:

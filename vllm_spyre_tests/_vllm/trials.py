@@ -46,6 +46,10 @@ def configuration(model: Path, engine_args: Mapping[str, Any]) -> Any:
     from vllm.engine.arg_utils import EngineArgs
     from vllm.usage.usage_lib import UsageContext
 
+    if isinstance(connector := engine_args.get("kv_transfer_config"), dict):
+        from vllm.config import KVTransferConfig
+
+        engine_args = {**engine_args, "kv_transfer_config": KVTransferConfig(**connector)}
     return EngineArgs(model=str(model), **engine_args).create_engine_config(UsageContext.LLM_CLASS)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,14 @@ from unittest import mock
 
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts
-from vllm_spyre_tests._vllm import ray_cluster, rendezvous
+from vllm_spyre_tests._vllm import compilations, ray_cluster, rendezvous
 from vllm_spyre_tests._vllm.hooks import OfflineCall, VllmHooks
+
+_POLL_SECONDS = 0.0003
+_HUB_CACHE_CONSTANTS = {
+    "huggingface_hub.constants": "HF_HUB_CACHE",
+    "transformers.utils.hub": "TRANSFORMERS_CACHE",
+}
 
 
 def prepare(settings: dict[str, Any]) -> None:
@@ -24,12 +31,25 @@ def prepare(settings: dict[str, Any]) -> None:
         rendezvous.host()
     else:
         rendezvous.confine()
+    compilations.announce_from_now_on()
+    if settings["hub_cache"]:
+        _move_hub_cache(str(settings["hub_cache"]))
     if settings["forks"]:
         _keep_forking()
+        # vLLM's processes spin while they wait for each other, on cores that other engines need.
+        os.sched_yield = functools.partial(time.sleep, _POLL_SECONDS)
     if settings["forks_with_images"]:
         _prepare_for_images()
     if settings["zeroed_memory"]:
         _zero_new_tensors()
+
+
+def _move_hub_cache(folder: str) -> None:
+    """Set `HF_HUB_CACHE`, also for the libraries that have read it already."""
+    os.environ["HF_HUB_CACHE"] = folder
+    for name, constant in _HUB_CACHE_CONSTANTS.items():
+        if module := sys.modules.get(name):
+            setattr(module, constant, folder)
 
 
 def _keep_forking() -> None:
@@ -76,7 +96,7 @@ def facts(config: Any, features: Sequence[VllmHooks] = ()) -> EngineFacts:
     package = sys.modules[plugin_package()]
     window = config.model_config.get_sliding_window()
     parallel = config.parallel_config
-    executor = _name(parallel.distributed_executor_backend or "")
+    executor = _executor_name(parallel.distributed_executor_backend or "")
     # Check that Ray is really in use. Each worker is a Ray actor, except perhaps the driver.
     if executor == "ray" and ray_cluster.actors() < parallel.world_size - 1:
         executor = "one without actors"
@@ -113,6 +133,12 @@ def plugin_package() -> str:
     return type(current_platform).__module__.partition(".")[0]
 
 
+def _executor_name(executor: Any) -> str:
+    """A plugin may put its own subclass in place of vLLM's executor `mp`."""
+    bases = [base.__name__ for base in getattr(executor, "__mro__", ())]
+    return "mp" if "MultiprocExecutor" in bases else _name(executor)
+
+
 def _name(thing: Any) -> str:
     return thing if isinstance(thing, str) else f"{thing.__module__}.{thing.__name__}"
 
@@ -126,11 +152,13 @@ def refusals() -> tuple[type[Exception], ...]:
     return (ValueError,)
 
 
-def add_request(llm: Any, name: str, request: Request, features: Sequence[VllmHooks]) -> None:
+def add_request(
+    llm: Any, name: str, request: Request, features: Sequence[VllmHooks], folder: Path
+) -> None:
     """Add a request to the engine under the id `name`, without running a step."""
     from vllm import SamplingParams
 
-    call = OfflineCall.of(request, folder=Path(llm.llm_engine.model_config.model))
+    call = OfflineCall.of(request, folder=folder)
     for feature in features:
         feature.offline(request, call)
     prompt: Any = {"prompt_token_ids": call.prompt} if type(call.prompt) is list else call.prompt

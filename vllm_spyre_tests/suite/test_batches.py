@@ -47,6 +47,7 @@ def test_each_request_has_its_own_max_tokens(engine, prompts):
     engine.verify(Request(prompts.of_length(SHORT), max_tokens=n) for n in (9, 1, 16, 2, 5))
 
 
+@pytest.mark.vllm_order("early")
 def test_prompts_of_one_and_two_tokens(engine, prompts):
     engine.verify(Request(prompts.of_length(n)) for n in (1, SHORT, 2))
 
@@ -80,6 +81,7 @@ def test_chat_messages(engine, prompts):
     engine.verify([Request(prompt, messages=messages, max_tokens=4)])
 
 
+@pytest.mark.vllm_order("early")
 def test_number_of_logprobs(engine, prompts):
     engine.verify(Request(prompts.of_length(SHORT), logprobs=n) for n in (1, None, 20, 0))
 

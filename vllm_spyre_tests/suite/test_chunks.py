@@ -19,6 +19,7 @@ def three_chunks(engine):
     return length
 
 
+@pytest.mark.vllm_order("early")
 def test_decode_goes_on_between_chunks(engine, prompts, three_chunks):
     running = Request(prompts.of_length(SHORT), max_tokens=14)
     # `arrives_at`, `prefill_steps` and `token_steps` count engine steps. `transcript[i]` is the
@@ -58,6 +59,7 @@ def test_request_leaves_between_chunks(engine, prompts, three_chunks):
 
 
 @pytest.mark.parametrize("beside", [False, True], ids=["alone", "beside_a_decode"])
+@pytest.mark.vllm_order("early")
 def test_abort_mid_prefill(engine, prompts, three_chunks, beside):
     """The aborted prompt comes again, and must not reuse what was left half done."""
     prompt = prompts.of_length(three_chunks)

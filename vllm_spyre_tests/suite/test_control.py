@@ -91,17 +91,20 @@ def shut_down(engine, prompts):
 
 
 @pytest.mark.resources
+@pytest.mark.vllm_order("last")
 def test_clean_shutdown(engine, prompts):
     shut_down(engine, prompts)
 
 
 @pytest.mark.resources
 @pytest.mark.multi
+@pytest.mark.vllm_order("last")
 def test_clean_shutdown_of_every_rank(engine, prompts):
     shut_down(engine, prompts)
 
 
 @pytest.mark.resources
 @pytest.mark.server
+@pytest.mark.vllm_order("last")
 def test_clean_shutdown_of_the_server(engine, prompts):
     shut_down(engine, prompts)

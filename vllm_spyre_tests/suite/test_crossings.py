@@ -52,6 +52,7 @@ ROWS = pairwise(DIMENSIONS)
 
 
 @pytest.mark.parametrize("setting", DIMENSIONS["setting"])
+@pytest.mark.vllm_order("early")
 def test_crossed(engine, prompts, setting):
     if setting == "seed" and not engine.has(Capability.SEEDS):
         pytest.skip("the backend takes no seeds")

@@ -45,6 +45,7 @@ def test_requests_join_around_a_block_edge(engine, prompts):
 
 
 @requires(Capability.JOIN_MID_DECODE)
+@pytest.mark.vllm_order("early")
 def test_answers_after_long_prompts(engine, prompts):
     """In 16 bits, one wrong key in a long KV cache shows only in the mean error of many tokens."""
     block, tokens = engine.shapes.block, 32

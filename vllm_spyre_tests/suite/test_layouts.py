@@ -22,12 +22,14 @@ _OPTIONAL = {
     "own_code": ["remote code", "custom code", "auto_map"],
 }
 """A plugin may refuse to load these layouts, if its error has one of the listed words."""
-layouts = pytest.mark.vllm_engine(
-    each=[
-        *({"layout": name} for name in _REQUIRED),
-        *({"layout": name, "may_refuse": words} for name, words in _OPTIONAL.items()),
-    ]
-)
+_AMBIGUOUS = ("stray_params", "original_params", "mistral3_beside")
+"""These files suggest two formats, and `vllm serve` may pick one as it parses its flags."""
+_PLAIN = [name for name in (*_REQUIRED, *_OPTIONAL) if name not in _AMBIGUOUS]
+
+
+def each_of(names):
+    tables = [{"layout": name, "may_refuse": _OPTIONAL.get(name, ())} for name in names]
+    return pytest.mark.vllm_engine(each=tables)
 
 
 @pytest.fixture
@@ -36,12 +38,25 @@ def requests(prompts):
     return [Request(prompts.encode(text), text=text, max_tokens=6) for text in NATURAL[:3]]
 
 
-@layouts
+@each_of([*_PLAIN, *_AMBIGUOUS[:2]])
 def test_layout(engine, requests):
     engine.verify(requests)
 
 
-@layouts
+@each_of(_AMBIGUOUS)
 @pytest.mark.server
 def test_layout_through_the_server(engine, requests):
+    engine.verify(requests)
+
+
+@each_of(_AMBIGUOUS[2:])
+@pytest.mark.slow
+def test_layout_with_a_vision_tower(engine, requests):
+    engine.verify(requests)
+
+
+@each_of(_PLAIN)
+@pytest.mark.slow
+@pytest.mark.server
+def test_layout_of_one_format_through_the_server(engine, requests):
     engine.verify(requests)

@@ -19,6 +19,7 @@ def ask(engine, prompts):
     return functools.partial(pooling_request, engine, prompts)
 
 
+@pytest.mark.vllm_order("early")
 def test_natural_texts(engine, ask):
     engine.verify(map(ask, (*NATURAL[:2], "Café “東京”", "The ferry leaves at six.")))
 

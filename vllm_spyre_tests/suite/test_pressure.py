@@ -40,6 +40,7 @@ padded to the large shape.
 
 @joins
 @scarce_pool
+@pytest.mark.vllm_order("early")
 def test_pool_too_small_for_the_batch(engine, prompts):
     prove_pressure(engine, engine.run(batch_that_outgrows_pool(engine, prompts)))
 
@@ -133,6 +134,7 @@ def long_beside_short(engine, prompts, **fields):
 @joins
 @binding_volume
 @pytest.mark.parametrize("long_one", ["first", "middle", "last"])
+@pytest.mark.vllm_order("early")
 def test_volume_limit_binds(engine, prompts, long_one):
     """In the middle, the long request lengthens a running batch just before the next is let in."""
     long, *short = long_beside_short(engine, prompts)
@@ -193,6 +195,7 @@ def test_abort_while_held_back(engine, prompts):
 
 @joins
 @binding_volume
+@pytest.mark.vllm_order("early")
 def test_a_stream_of_short_requests_starves_no_long_one(engine, prompts):
     long = engine.longest_prompt(engine.shapes.block)
     stream = [

@@ -20,6 +20,7 @@ def prove_no_growth(engine, transcript):
     )
 
 
+@pytest.mark.vllm_order("early")
 def test_nothing_grows_with_the_requests(engine, prompts):
     """Each phase has requests with various settings, which finish, stop early or are aborted.
 
@@ -90,6 +91,7 @@ def test_metrics_offline(engine, prompts, prompt):
 
 @pytest.mark.server
 @requires(Capability.PREFIX_CACHING)
+@pytest.mark.vllm_order("early")
 def test_metrics_count_cache_hits(engine, cacheable):
     first, again = (engine.run([cacheable]) for _ in range(2))
     assert_matches_reference(again)

@@ -19,6 +19,7 @@ def verify_memory_over_rounds(engine, requests):
 
 
 @on_the_managed_engine
+@pytest.mark.vllm_order("first")
 def test_no_step_does_late_work(engine, prompts):
     """No step takes far more processor time ("work") than in the other round, as it would if it
     compiled something late.

@@ -7,9 +7,16 @@ from vllm_spyre_tests.suite._inputs import SHORT, prove_together
 from vllm_spyre_tests.suite._trials import NAMES, TOKENS, Trials
 
 pytestmark = pytest.mark.sampling
+each_place = pytest.mark.parametrize(
+    "place",
+    [  # "churn" moves the request through the rows of a batch, so it stands for the others.
+        *(pytest.param(p, marks=pytest.mark.vllm_last_mode) for p in ("alone", "first", "last")),
+        "churn",
+    ],
+)
 
 
-@pytest.mark.parametrize("place", ["alone", "first", "last", "churn"])
+@each_place
 @pytest.mark.parametrize("setting", NAMES)
 def test_setting(engine, prompts, setting, place):
     """A trial is a request whose answer the setting changes, and `place` is its row in the batch.
@@ -124,11 +131,14 @@ def test_seeded_beside_unseeded(engine, prompts):
     "settings",
     [
         pytest.param({"temperature": 0.6}, id="cool"),
-        pytest.param({"temperature": 1.6}, id="hot"),
+        pytest.param({"temperature": 1.6}, id="hot", marks=pytest.mark.vllm_last_mode),
         pytest.param({"temperature": 1.3, "top_k": 6, "top_p": 0.9}, id="cut"),
-        pytest.param({"temperature": 2.0, "top_k": 150}, id="long_tail"),
+        pytest.param(
+            {"temperature": 2.0, "top_k": 150}, id="long_tail", marks=pytest.mark.vllm_last_mode
+        ),
     ],
 )
+@pytest.mark.vllm_order("early")
 def test_unseeded_draws(engine, prompts, settings):
     """Every row has the same prompt, so rows that shared random numbers would say the same."""
     tokens = min(engine.room(SHORT), 80)
@@ -195,7 +205,7 @@ _CONSTRAINTS = {
 
 
 @requires(Capability.STRUCTURED_OUTPUT)
-@pytest.mark.parametrize("place", ["alone", "first", "last", "churn"])
+@each_place
 @pytest.mark.parametrize("kind", _CONSTRAINTS)
 def test_structured_output(engine, prompts, kind, place):
     engine.need_room(SHORT, 64)

@@ -28,6 +28,7 @@ def chat(engine, prompts):
 
 
 @streaming
+@pytest.mark.vllm_order("early")
 def test_completions_from_text(engine, prompts, stream):
     texts = (*NATURAL, "  two spaces first")
     engine.verify(Request(prompts.encode(t), text=t, max_tokens=12, stream=stream) for t in texts)

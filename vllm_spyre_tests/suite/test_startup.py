@@ -1,5 +1,20 @@
 """An engine that is started as users start it can serve the context and the batch that it offers.
-In such a bare start, the kit sets no size but the one flag that a test names.
+
+Such a bare engine gets its model and nothing else: no sizes, no dtype, and only the variables that
+choose the backend and its mode. The kit reads back what it chose, and sends a request that fills
+the whole context. `-m startup` repeats the start with one flag at a time. The mode and dtype in such
+a test's id are those that the kit would otherwise have set, and the report has the ones that ran. A
+model whose own sizes are too large for a test gets the arguments in its setting `bare_args`.
+
+An engine may choose a smaller size than the model declares or a flag asks for, but it must log the
+size's name and the new value, in a line that is a warning or has a word such as "capped". The
+engine may also refuse a chunk size (`max_num_batched_tokens`), a block size or a dtype, with an
+error that names it.
+
+These tests use the `tiny-narrow` models: a decoder with a context of 2,048 tokens, an embedding
+model and a cross-encoder with 512, and as `slow` a multimodal model and a decoder with 40,960. On CPU
+they skip if memory could not hold a whole context for each of 256 slots (`max_num_seqs`), or the
+attention scores of a prefill that has no chunks.
 """
 
 import pytest
@@ -23,7 +38,6 @@ def flag(name, value, may_refuse=()):
 
 
 _SIZES = [
-    {},
     flag("max_model_len", 384),
     flag("max_num_seqs", 3),
     flag("max_num_batched_tokens", 192, may_refuse=["max_num_batched_tokens"]),
@@ -35,6 +49,7 @@ _OTHERS = [
 ]
 every_flag = pytest.mark.vllm_engine(bare=True, each=[*_SIZES, *_OTHERS])
 size_flags = pytest.mark.vllm_engine(bare=True, each=_SIZES)
+no_flag = pytest.mark.vllm_engine(bare=True)
 
 
 def verify_up_to_the_limits(engine, prompts):
@@ -64,30 +79,53 @@ def verify_up_to_the_limits(engine, prompts):
     engine.verify(requests)
 
 
-@every_flag
+@no_flag
 def test_bare_start(engine, prompts):
     verify_up_to_the_limits(engine, prompts)
 
 
-@every_flag
+@no_flag
 @pytest.mark.server
 def test_bare_server(engine, prompts):
     verify_up_to_the_limits(engine, prompts)
 
 
+@no_flag
 @pytest.mark.multi
-@pytest.mark.vllm_engine(bare=True)
 def test_bare_sharded_start(engine, prompts):
     verify_up_to_the_limits(engine, prompts)
 
 
-@size_flags
+@no_flag
 def test_less_than_was_asked_is_told(engine):
     """If the engine makes a size smaller than was asked for, its log must say so."""
     engine.inspect("sizes")
 
 
-@size_flags
+@no_flag
 @pytest.mark.server
 def test_less_than_was_asked_is_told_by_the_server(engine):
     engine.inspect("sizes")
+
+
+@pytest.mark.slow
+class TestOneFlag:
+    """The same tests, on engines that are given one flag each."""
+
+    @every_flag
+    def test_bare_start(self, engine, prompts):
+        verify_up_to_the_limits(engine, prompts)
+
+    @every_flag
+    @pytest.mark.server
+    def test_bare_server(self, engine, prompts):
+        verify_up_to_the_limits(engine, prompts)
+
+    @size_flags
+    def test_less_than_was_asked_is_told(self, engine):
+        engine.inspect("sizes")
+
+    @size_flags
+    @pytest.mark.server
+    def test_less_than_was_asked_is_told_by_the_server(self, engine):
+        engine.inspect("sizes")

@@ -14,6 +14,7 @@ LONGEST_ANSWER = 20
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.vllm_order("early")
 def test_random_workload(engine, seed):
     engine.verify(engine.random_workload(seed))
 

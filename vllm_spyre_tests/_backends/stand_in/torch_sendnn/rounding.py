@@ -21,12 +21,16 @@ def round_in_place(tensor: Any) -> None:
     integer, fraction_bits = _LAYOUTS[tensor.dtype]
     dropped = fraction_bits - _FRACTION_BITS
     step = 1 << dropped
-    bits = tensor.view(integer)
-    odd = (bits >> dropped) & 1
-    # Add just under half a step, or exactly half if the last kept bit is odd, and then truncate.
-    rounded = ((bits + odd + (step // 2 - 1)) & -step).view(tensor.dtype)
     overflows_above = torch.finfo(tensor.dtype).max * (1 - 2.0 ** -(_FRACTION_BITS + 1))
-    torch.where(tensor.abs() <= overflows_above, rounded, tensor, out=tensor)
+    # Nearly every tensor is within range, and is then rounded with no copy.
+    ends = tensor.aminmax() if tensor.numel() else ()
+    before = None if all(abs(float(end)) <= overflows_above for end in ends) else tensor.clone()
+    bits = tensor.view(integer)
+    # Add just under half a step, or exactly half if the last kept bit is odd, and then truncate.
+    bits += (bits >> dropped).bitwise_and_(1).add_(step // 2 - 1)
+    bits &= -step
+    if before is not None:
+        torch.where(before.abs() <= overflows_above, tensor, before, out=tensor)
 
 
 def round_each_operation(module: Any) -> Callable[..., Any]:
