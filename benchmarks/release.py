@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vllm_spyre_tests._base.files import CACHE_VARIABLE, cache_folder
 
-COMMIT = "2e86f1b"
+COMMIT = "5fe2c77"
 ROOT = Path(__file__).parent.parent
 
 

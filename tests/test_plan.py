@@ -106,7 +106,7 @@ def test_each_mode_has_a_main_engine_with_the_whole_suite(default):
 
     about_the_cache = re.compile("prefix|cache|next_turn|same_blocks|hits|identical_prompts")
     assert len(functions("prefix")) > 50
-    lacking = {name for name in functions("prefix") - functions("chunked")}
+    lacking = functions("prefix") - functions("chunked")
     assert not [name for name in lacking if not about_the_cache.search(name)]
     assert "test_setting[eager-chunked-tiny-llama-top_k-churn]" in default.tests
 
@@ -138,7 +138,10 @@ def test_a_vendors_device_gets_its_budget_of_starts_and_no_more(tmp_path, budget
     (array,) = plan.arrays
     for part in ("tp2", "tp4", "ngram", "kv_decode", "pipeline2", "as_sharded", "bare"):
         assert any(part in name for name in plan.engines), part
-    assert len({row["model"] for row in array["engines"].values()}) >= min(budget - 7, 13)
+    models = {row["model"] for row in array["engines"].values()}
+    assert models >= {"tiny-fp8", "tiny-mixtral"}
+    assert models & {"tiny-mistral3", "tiny-llava-next"}
+    assert budget == 15 or models == {*array["factors"]["model"]}
     every = [*array["engines"].values(), *array["over_budget"].values()]
     assert len(meetings(every, 2)) == array["allowed"] > len(meetings(array["engines"].values(), 2))
 

@@ -25,7 +25,7 @@ from vllm_spyre_tests._base.record import validate
 from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._config.models import Model
 from vllm_spyre_tests._features.base import Constructor, Feature, RandomRequest
-from vllm_spyre_tests._models import contents, folders, weights
+from vllm_spyre_tests._models import by_type, contents, folders, weights
 from vllm_spyre_tests._models.weights import Normal
 from vllm_spyre_tests._plan.spec import Choice, EngineSpec
 from vllm_spyre_tests._records.adapters import SETTINGS_FILE, WEIGHTS_FILE, Adapter
@@ -65,7 +65,9 @@ class Lora(Feature):
         setup, why_not = spec.setup, spec.why_no(Capability.LORA)
         if not installed_version("peft"):
             why_not = why_not or "adapters are judged by PEFT, which is not installed"
-        has_plain_layers = not (setup.multimodal or setup.recurrent or spec.checkpoint.experts)
+        has_plain_layers = by_type.has_llamas_projections(spec.checkpoint.architecture) and not (
+            setup.multimodal or setup.recurrent or spec.checkpoint.experts
+        )
         if not (spec.model.adapters or has_plain_layers):
             why_not = (
                 why_not or "the kit generates adapters only for plain attention and MLP layers"

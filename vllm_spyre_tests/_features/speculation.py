@@ -102,9 +102,11 @@ class Speculation(Feature):
 
     def choices(self, spec: EngineSpec) -> Iterator[Choice]:
         why_not = spec.why_no(Capability.SPECULATION)
-        # A draft model is a copy of the model with slightly other weights.
+        # A draft model is a copy of the model with another `rope_theta`. vLLM would take that of
+        # many a model with experts for a head that predicts several tokens.
+        setup, checkpoint = spec.setup, spec.checkpoint
         cannot_be_copied = (
-            spec.checkpoint.quantized or spec.setup.multimodal or spec.setup.recurrent
+            checkpoint.quantized or checkpoint.experts or setup.multimodal or setup.recurrent
         )
         no_copy = "the kit makes a draft model only of a plain generated model"
         for drafter, reason in {

@@ -110,6 +110,10 @@ def has_experts(model_type: str) -> bool:
     return "experts" in _modeling_source(model_type)
 
 
+def has_llamas_projections(model_type: str) -> bool:
+    return "self.q_proj" in _modeling_source(model_type)
+
+
 def has_latent_attention(model_type: str) -> bool:
     return "kv_lora_rank" in _modeling_source(model_type)
 

@@ -14,8 +14,9 @@ platform. The main engines, which run the whole suite, come first. Then come the
 most pairs, and the tests of the rest are slow. `--max-starts N`, or `max_starts` in the
 configuration, sets another budget. A strength above 2 has no budget unless you give one.
 
-A pair is also ruled out if a known failure ends every engine that has it. `doctor` and the report
-list the pairs that are covered, those that are forbidden, and those that the budget left.
+A pair is also ruled out if a known failure stops its engines, or spoils all their answers. `doctor`
+and the report list the pairs that are covered, those that are forbidden, and those that the budget
+left.
 """
 
 import functools
@@ -193,6 +194,19 @@ class _Array:
     def _base_of(self, row: Row) -> _Base | None:
         return self._by_row.get(tuple(row[name] for name in self.bases[0].row))
 
+    def traits_of(self, row: Row) -> Row:
+        """Return those traits of the row's model for which a device needs kernels of their own."""
+        base = self._base_of(row)
+        assert base
+        setup, checkpoint = base.spec.setup, base.spec.checkpoint
+        traits = {
+            "quantized": checkpoint.quantized,
+            "images": setup.multimodal,
+            "experts": checkpoint.experts,
+            "recurrent": setup.recurrent,
+        }
+        return {name: "yes" for name, has_it in traits.items() if has_it}
+
     def is_possible(self, row: Row) -> bool:
         return bool((base := self._base_of(row)) and not self._why_not_on(base, row.items()))
 
@@ -327,26 +341,30 @@ def _why_not_with(spec: EngineSpec, choices: Sequence[Choice]) -> str | None:
 
 
 def _known_breakdown(spec: EngineSpec, engine: str) -> str | None:
-    """Name a known failure that would keep the engine of this id from running a workload."""
+    """Name a known failure that would hide any other fault on the engine of this id."""
     for known in spec.known_failures:
         is_unavoidable = known.where.engines or (known.is_in_every_test and not known.when)
-        if is_unavoidable and known.stops_the_engine and known.where.has_engine(engine):
-            return f"the known failure {known.id} ends the engine"
+        hides_all = known.stops_the_engine or (known.is_of_arithmetic and known.when == "True")
+        if is_unavoidable and hides_all and known.where.has_engine(engine):
+            return f"the known failure {known.id} would hide any other fault"
     return None
 
 
 def _most_covering_first(rows: Sequence[Row], mains: Sequence[Row], array: _Array) -> list[Row]:
     """Order the rows by the meetings that each adds, and drop those that add none.
 
-    A row with a value that no earlier one has goes first, so that a small budget reaches each model
-    and each feature before it pairs them.
+    A small budget should reach each kind of kernel, each model and each feature before it pairs them.
+    So a model with a new trait goes first, and then a row with values that no earlier one has.
     """
-    holds = [(meetings_in(row, 1), array.shown_by(row)) for row in rows]
-    seen = {meeting for row in mains for meeting in meetings_in(row, 1) | array.shown_by(row)}
 
-    def rank(number: int) -> tuple[int, int, int]:
-        values, meetings = holds[number]
-        return -len(values - seen), -len(meetings - seen), number
+    def held_by(row: Row) -> tuple[set[Meeting], ...]:
+        return meetings_in(array.traits_of(row), 1), meetings_in(row, 1), array.shown_by(row)
+
+    holds = list(map(held_by, rows))
+    seen = set[Meeting]().union(*(part for row in mains for part in held_by(row)))
+
+    def rank(number: int) -> tuple[int, ...]:
+        return *(-len(part - seen) for part in holds[number]), number
 
     # A row's rank can only get worse, so only the one at the top needs to be ranked again.
     waiting, ordered = sorted(map(rank, range(len(rows)))), list[Row]()
@@ -354,7 +372,7 @@ def _most_covering_first(rows: Sequence[Row], mains: Sequence[Row], array: _Arra
         *_, number = last = heapq.heappop(waiting)
         if (now := rank(number)) != last:
             heapq.heappush(waiting, now)
-        elif now[1]:
+        elif now[-2]:
             ordered.append(rows[number])
             seen.update(*holds[number])
     return ordered

@@ -77,7 +77,9 @@ def _flags(spec: EngineSpec) -> dict[str, Any]:
     if not spec.executor:
         flags["distributed_executor_backend"] = "mp"
     if setup.kind == "decoder":
-        flags |= {"scheduling_policy": "priority", "disable_hybrid_kv_cache_manager": True}
+        flags["scheduling_policy"] = "priority"
+    if setup.kind == "decoder" and not setup.recurrent:  # a recurrent state needs that manager
+        flags["disable_hybrid_kv_cache_manager"] = True
     if setup.kind == "decoder" and setup.chunks_prefill:
         flags["long_prefill_token_threshold"] = setup.shapes.chunk // 2
     if setup.mode is Mode.PREFIX:

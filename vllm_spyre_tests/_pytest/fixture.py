@@ -169,7 +169,13 @@ class Engine:
         `when`. A request runs alone, loses a setting, or as a last resort is left out.
         """
         spec = self._spec
-        avoided = [known for known in spec.failures_to_avoid if known.where.has_engine(spec.id)]
+        avoided = [
+            known
+            for known in spec.failures_to_avoid
+            # An entry for every test covers this one too, so it need not be avoided.
+            if known.where.has_engine(spec.id)
+            and (known.spoils_the_engine or not known.is_in_every_test)
+        ]
         return Steering(spec, avoided).steered(self._adapted(requests))
 
     def restart(self) -> None:

@@ -29,6 +29,8 @@ def _for_a_decoder(engine: Engine, prompts: Prompts) -> list[Request]:
     wanted = 2 * max(shapes.chunk if engine.has(Capability.CHUNKED_PREFILL) else 0, shapes.block)
     length = min(wanted - 3, engine.longest_prompt(_TOKENS))
     long = Request(prompts.of_length(length), max_tokens=_TOKENS)
+    if values.get("parallel") == "data":  # Each copy of the model has a prefix cache of its own.
+        long = long.but(rank=1)
     text = NATURAL[0]
     # A drafter that looks up n-grams needs an answer that repeats the prompt.
     few = prompts.of_length(4)[1:]
