@@ -172,6 +172,10 @@ class SchedulerLimits(Core):
         """
         return {}
 
+    def fits_tight_shapes(self, architecture: str) -> bool:
+        """Say whether a model of this `model_type` can start with the `tight_shapes`."""
+        return True
+
     def pads_by_blocks(self, setup: EngineSetup) -> bool:
         """Say whether the sequences of a decode batch are padded in front with whole blocks.
 

@@ -251,6 +251,13 @@ class Native(Backend):
         shapes = self.shapes.but(chunk=setup.shapes.chunk) if setup.recurrent else self.shapes
         return {"pool": shapes.but(block=block, pool=self.shapes.context // block + 2)}
 
+    def fits_tight_shapes(self, architecture: str) -> bool:
+        """Each kind of layer takes blocks of its own, and latent attention has another block size."""
+        return not (
+            by_type.may_mix_kinds_of_attention(architecture)
+            or by_type.has_latent_attention(architecture)
+        )
+
     def claim_devices(
         self, count: int, timeout: float, say: Callable[[str], None]
     ) -> contextlib.AbstractContextManager[Mapping[str, str]]:

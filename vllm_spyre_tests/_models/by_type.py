@@ -114,6 +114,10 @@ def has_llamas_projections(model_type: str) -> bool:
     return "self.q_proj" in _modeling_source(model_type)
 
 
+def may_mix_kinds_of_attention(model_type: str) -> bool:
+    return "sliding_attention" in _modeling_source(model_type)
+
+
 def has_latent_attention(model_type: str) -> bool:
     return "kv_lora_rank" in _modeling_source(model_type)
 

@@ -116,6 +116,7 @@ def _why_not_bare(spec: EngineSpec) -> str | None:
 
 
 def _tight_caches(spec: EngineSpec) -> Iterator[Choice]:
+    fits = spec.backend.fits_tight_shapes(spec.checkpoint.architecture)
     for limit in spec.backend.tight_shapes(spec.setup) if spec.setup.kind == "decoder" else ():
         yield Choice(
             factor="cache",
@@ -123,6 +124,7 @@ def _tight_caches(spec: EngineSpec) -> Iterator[Choice]:
             value=f"tight_{limit}",
             options={"tight": limit},
             mark="pressure",
+            why_not="the kit cannot size a small cache for this model's attention" * (not fits),
         )
 
 

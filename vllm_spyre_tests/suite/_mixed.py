@@ -27,7 +27,9 @@ def _for_a_decoder(engine: Engine, prompts: Prompts) -> list[Request]:
     shapes, values = engine.shapes, engine.combination
     # Some plugins reuse only whole chunks from the prefix cache, and never a prompt's last.
     wanted = 2 * max(shapes.chunk if engine.has(Capability.CHUNKED_PREFILL) else 0, shapes.block)
-    length = min(wanted - 3, engine.longest_prompt(_TOKENS))
+    # Near the end of the context vLLM stops drafting, for the whole batch.
+    speculates = values.get("speculation", "off") != "off"
+    length = min(wanted - 3, engine.longest_prompt(2 * _TOKENS if speculates else _TOKENS))
     long = Request(prompts.of_length(length), max_tokens=_TOKENS)
     if values.get("parallel") == "data":  # Each copy of the model has a prefix cache of its own.
         long = long.but(rank=1)
@@ -40,7 +42,7 @@ def _for_a_decoder(engine: Engine, prompts: Prompts) -> list[Request]:
         Request(prompts.of_length(1, start=few[:1]) + few * 4, max_tokens=_TOKENS, arrives_at=1),
         Request(prompts.of_length(SHORT), max_tokens=_TOKENS, arrives_at=2, frequency_penalty=-1.0),
     ]
-    if values.get("speculation", "off") != "off":
+    if speculates:
         batch[2] = batch[2].but(allowed_token_ids=few)
     if engine.has(Capability.JOIN_MID_DECODE):
         batch.append(Request(prompts.of_length(SHORT), max_tokens=16, arrives_at=1, aborted_at=5))
