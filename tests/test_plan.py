@@ -196,6 +196,7 @@ def test_explain_gives_the_rule_for_each_engine(kit):
         "does not apply: the test and the engine differ in whether they use the server"
         in result.output
     )
+    assert "test_basic" not in result.output
     assert "No test's id has" in kit("check", "--explain", "test_nonsense", report=None).output
 
 

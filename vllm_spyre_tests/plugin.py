@@ -53,7 +53,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("help") or config.getoption("markers"):
         return
     if config.getoption("vllm_explain") is not None:
-        config.option.collectonly, config.option.verbose = True, -3  # list no test
+        config.option.collectonly, config.option.verbose = True, -1
     fix_pytest_forked()
     with usage_errors():
         run, variables = Run(config), ChangedVariables()

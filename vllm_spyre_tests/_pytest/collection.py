@@ -180,8 +180,14 @@ class Collection:
             ordered = in_order(tests, run.targets, on_a_budget=run.deadline is not None)
             items[:] = [*(item for item in items if item not in tests), *ordered]
 
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, None, None]:
         """Describe the plan for the end of `check --collect-only`, where `doctor` reads it."""
+        items = session.items
+        if self._explanation:
+            session.items = []  # pytest would list them above the explanation
+        yield
+        session.items = items
         if self._run.from_cli and session.config.option.collectonly and not self._explanation:
             remarks = (f"NOTICE: {notice}" for notice in self._session.notices)
             tests = planned(session.items).values()

@@ -52,8 +52,11 @@ def _for_a_decoder(engine: Engine, prompts: Prompts) -> list[Request]:
     if values.get("lora") == "on":
         for row, adapter in zip((1, 3), engine.adapters, strict=False):
             batch[row] = batch[row].but(adapter=adapter)
-    if engine.facts.multimodal:
-        batch += _with_an_image(engine, prompts)
+    if engine.facts.multimodal:  # A prompt of whole chunks needs no padding.
+        batch += _with_an_image(engine, prompts, shapes.chunk) or _with_an_image(engine, prompts, 1)
+    if engine.facts.multimodal and engine.has(Capability.PREFIX_CACHING):
+        for request in _with_an_image(engine, prompts, wanted):
+            batch += [request.but(max_tokens=2, arrives_at=0, phase=phase) for phase in (0, 1)]
     if engine.has(Capability.PREFIX_CACHING):
         batch.append(long.but(phase=1, max_tokens=2))
     if values.get("kv_transfer", "off") != "off":
@@ -66,11 +69,10 @@ def _for_a_decoder(engine: Engine, prompts: Prompts) -> list[Request]:
     ]
 
 
-def _with_an_image(engine: Engine, prompts: Prompts) -> list[Request]:
-    """Make a request whose prompt fills whole chunks if that fits, so that it needs no padding."""
-    images = [Image(seed=1, width=32, height=32)]
-    for multiple in (engine.shapes.chunk, 1):
-        messages = prompts.filled("What is in <image> here? ...", images, multiple)
-        if engine.room(len(prompt := prompts.chat(messages, images))) >= 4:
-            return [Request(prompt, messages=messages, images=images, max_tokens=4, arrives_at=1)]
-    return []
+def _with_an_image(engine: Engine, prompts: Prompts, multiple: int) -> list[Request]:
+    """Make a request whose prompt is a multiple of so many tokens, if the context has room for it."""
+    images = [Image(seed=multiple, width=32, height=32)]
+    messages = prompts.filled("What is in <image> here? ...", images, multiple)
+    if engine.room(len(prompt := prompts.chat(messages, images))) < 4:
+        return []
+    return [Request(prompt, messages=messages, images=images, max_tokens=4, arrives_at=1)]
