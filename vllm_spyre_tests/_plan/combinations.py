@@ -2,7 +2,8 @@
 covering array: every pair of values that the backend allows meets in some engine.
 
 A switch may replace a whole code path. So each pair of the other values meets in an engine that has
-every switch at its default, as most users run it.
+every switch at its default, as most users run it. Likewise, a pair that does not need `rehearsal`
+meets on `eager`, where float32 gives tighter limits and nothing has to be traced.
 
 Each of those engines runs the tests marked `combinations`. The suite has one, a short workload that
 mixes the features of requests. It is inconclusive unless it used each of the engine's values, as by
@@ -27,7 +28,7 @@ import operator
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_spyre_tests._base.covering import (
     Meeting,
@@ -38,6 +39,7 @@ from vllm_spyre_tests._base.covering import (
     meetings_in,
 )
 from vllm_spyre_tests._base.options import EngineOptions, digest, merged
+from vllm_spyre_tests._base.terms import Mode
 from vllm_spyre_tests._plan.factors import choices_for, values_of
 from vllm_spyre_tests._plan.spec import Choice, EngineSpec
 from vllm_spyre_tests._plan.variations import with_options
@@ -58,6 +60,13 @@ class _Base:
     """The engine can have each of these values."""
     refusals: dict[Value, str]
     """This says why the engine cannot have each of these."""
+
+
+class _CodePath(NamedTuple):
+    """What some values need, beside the usual code path, in order to meet."""
+
+    rehearsal: bool
+    switches: bool
 
 
 def combine(planned: Sequence[EngineSpec]) -> tuple[list[EngineSpec], Combinations | None]:
@@ -98,7 +107,7 @@ class _Array:
         self._left_out: dict[Value, str] = {}
         """This says why no engine can have each of these values."""
         self._with_dtype = any(len(spec.backend.dtypes) > 1 for spec in planned)
-        self.bases = [self._base(spec) for spec in self._usable(planned)]
+        self.bases = [self._base(s) for s in sorted(self._usable(planned), key=_preference)]
         self._choices = {v: choice for base in self.bases for v, choice in base.choices.items()}
         self.plain: Row = {choice.factor: choice.plain for choice in self._choices.values()}
         self._switches = {c.factor for c in self._choices.values() if c.mark == "switches"}
@@ -211,24 +220,27 @@ class _Array:
         return bool((base := self._base_of(row)) and not self._why_not_on(base, row.items()))
 
     def shown_by(self, row: Row) -> set[Meeting]:
-        """Return the meetings that count for this row.
-
-        A switch may replace a whole code path, and so hide a fault in the usual one. A meeting that
-        has no switch therefore counts only where every switch is at its default.
-        """
-        meetings = meetings_in(row, self.strength)
-        if all(row[name] == self.plain[name] for name in self._switches):
-            return meetings
-        return {m for m in meetings if any(name in self._switches for name, _ in m)}
+        """Return the meetings that count for this row, which are those of its own code path."""
+        turned = any(row[name] != self.plain[name] for name in self._switches)
+        base = self._base_of(row)
+        assert base
+        return {
+            meeting
+            for meeting in meetings_in(row, self.strength)
+            if self._allowed[meeting].rehearsal == base.spec.is_rehearsal
+            and (self._allowed[meeting].switches or not turned)
+        }
 
     def rows(self, mains: Sequence[Row]) -> list[Row]:
         """Return rows that hold every allowed meeting that the `mains` lack, as cheaply as may be.
 
-        The library pairs the values that are no switches. It knows only the forbidden pairs, so where
+        The library pairs the values of the usual code path. It knows only the forbidden pairs, so where
         three values clash, its row gets another value. More rows then take all that is still missing.
         """
         factors = {name: v for name, v in self.factors.items() if name not in self._switches}
-        forbidden = [pair for pair in self._forbidden if dict(pair).keys() <= factors.keys()]
+        if "backend" in factors:
+            factors["backend"] = factors["backend"][:1]
+        forbidden = [p for p in self._forbidden if all(v in factors.get(n, ()) for n, v in p)]
         made = [self.plain | row for row in covering_array(factors, forbidden, self.strength)]
         rows = list(filter(self.is_possible, made))
         counts = Counter(meeting for row in (*mains, *rows) for meeting in self.shown_by(row))
@@ -241,12 +253,12 @@ class _Array:
             others = (row | {name: v} for name, values in factors.items() for v in values)
             if mended := list(filter(self.is_possible, others)):
                 add(max(mended, key=lambda row: sum(not counts[m] for m in self.shown_by(row))))
-        for has_switches in (False, True):
-            wanted = [
-                m for m in self._allowed if self._switches.isdisjoint(dict(m)) != has_switches
-            ]
+        for path in sorted({*self._allowed.values()}):
+            wanted = [meeting for meeting, needed in self._allowed.items() if needed == path]
             # A row that turns every switch pairs them all with its model at once.
             wanted.sort(key=lambda m: (len(self.plain.items() & {*m}), "model" not in dict(m)))
+            if path.rehearsal:
+                wanted.sort(key=lambda m: _preference(next(self._bases_with(m)).spec))
             while wanted := [meeting for meeting in wanted if not counts[meeting]]:
                 add(self._row_with(wanted))
         self._simplify(rows, counts)
@@ -255,11 +267,12 @@ class _Array:
     def _row_with(self, meetings: Sequence[Meeting]) -> Row:
         """Return a row that has the first of these meetings, and each later one that still fits."""
         row: Row = {}
+        rehearsal = self._allowed[meetings[0]].rehearsal
         for meeting in meetings:
             fits = all(row.get(name, value) == value for name, value in meeting)
             if fits and any(name not in row for name, _ in meeting):
-                grown = row | dict(meeting)
-                row = grown if self._base_for(grown.items()) else row
+                base = self._base_for((grown := row | dict(meeting)).items())
+                row = grown if base and base.spec.is_rehearsal == rehearsal else row
         base = self._base_for(row.items())
         assert base
         return self.plain | base.row | row
@@ -272,6 +285,8 @@ class _Array:
         """Put each value that no meeting needs back to its factor's first, which costs the least."""
         for name, values in self.factors.items():
             for row in rows:
+                if name == "mode" and (base := self._base_of(row)) and base.spec.is_rehearsal:
+                    continue
                 if row[name] != values[0] and self.is_possible(plainer := row | {name: values[0]}):
                     before, after = self.shown_by(row), self.shown_by(plainer)
                     if all(counts[meeting] > 1 for meeting in before - after):
@@ -280,13 +295,13 @@ class _Array:
                         row[name] = values[0]
 
     @functools.cached_property
-    def _allowed(self) -> list[Meeting]:
-        return [
-            meeting
+    def _allowed(self) -> dict[Meeting, _CodePath]:
+        return {
+            meeting: _CodePath(base.spec.is_rehearsal, not self._switches.isdisjoint(dict(meeting)))
             for meeting in self._every_meeting(self.strength)
             if self._forbidden.keys().isdisjoint(itertools.combinations(meeting, 2))
-            and self._base_for(meeting)
-        ]
+            and (base := self._base_for(meeting))
+        }
 
     def count_allowed(self) -> int:
         return len(self._allowed)
@@ -311,6 +326,11 @@ class _Array:
         spec = with_options(base.spec, options, "suite")
         marks = [*(choice.mark for choice in choices), "server" * spec.server]
         return replace(spec, marks_of_values=tuple(filter(None, marks)))
+
+
+def _preference(spec: EngineSpec) -> tuple[bool, int]:
+    """Rehearsals are few, so each has the last mode that it can, which builds on the others."""
+    return spec.is_rehearsal, -[*Mode].index(spec.setup.mode) * spec.is_rehearsal
 
 
 def _options_of(choices: Sequence[Choice]) -> EngineOptions:

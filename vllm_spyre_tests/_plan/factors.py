@@ -30,11 +30,11 @@ from typing import get_args
 from vllm_spyre_tests._backends.core import SIZE_ARGUMENTS
 from vllm_spyre_tests._base.covering import Row
 from vllm_spyre_tests._base.options import SavedAs
-from vllm_spyre_tests._base.terms import Mode
+from vllm_spyre_tests._base.terms import Capability, Mode
 from vllm_spyre_tests._plan import switches
 from vllm_spyre_tests._plan.spec import Choice, EngineSpec
 
-_BLOCKS_OF_A_BOUNDED_CONTEXT = 5
+_BLOCKS_OF_A_BOUNDED_CONTEXT = 3
 _SLOTS_PAST_THE_CAP = 5
 
 
@@ -71,8 +71,11 @@ def _sizes(spec: EngineSpec) -> Iterator[Choice]:
     bounded = {}
     if setup.kind == "decoder" and setup.mode is not Mode.STATIC and not model.bare_starts:
         context = _BLOCKS_OF_A_BOUNDED_CONTEXT * setup.shapes.block
-        # A prompt with an image is filled up to a whole chunk, which may be the usual context.
-        bounded["max_model_len"] = context + setup.shapes.context * setup.multimodal
+        if Capability.CHUNKED_PREFILL in spec.capabilities:
+            # A prompt has two chunks. With an image it is filled up to a whole chunk of the default
+            # size, which may be the usual context.
+            context += setup.shapes.chunk + setup.shapes.context * setup.multimodal
+        bounded["max_model_len"] = context
     yield Choice(
         factor="sizes",
         plain="small",

@@ -61,9 +61,10 @@ def _fault_finders_first(tests: Mapping[T, Planned], groups: _Groups[T]) -> list
         for spec, keys in first.items()
         if keys
     }
-    # The rehearsals (a Spyre card's code path on CPU) and the engine that compiles from nothing begin
-    # the second round, or they would run alone at its end.
-    engines = sorted(groups, key=lambda spec: (not spec.is_rehearsal, not _compiles_anew(spec)))
+    # The engine that compiles from nothing and the rehearsals (a Spyre card's code path on CPU) begin
+    # the second round, or they would run alone at its end. In this order, only one worker waits for
+    # the rehearsals' import of vLLM.
+    engines = sorted(groups, key=lambda spec: (not _compiles_anew(spec), not spec.is_rehearsal))
     rest = [[key for key in groups[s] if key not in first.get(s, ())] for s in engines]
     likeliest = sorted(
         engines_among(first), key=lambda spec: (bool(spec.parent), spec.server, -len(first[spec]))

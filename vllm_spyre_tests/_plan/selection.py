@@ -13,8 +13,9 @@ A default run has three parts.
 1. The whole suite runs on one main engine for each mode: static batching, continuous batching,
    chunked prefill and prefix caching. The last of the backend's modes builds on the others, so the
    tests that need a server, several workers or an engine of their own run there. Those marked
-   `pressure` also run in the modes that have a scheduler of their own.
-2. Each other model gets the tests that depend on the model, in the last mode.
+   `pressure` also run in the modes that have a scheduler of their own. Prefix caching runs all the
+   code of chunked prefill, so chunked mode gets one case of each test.
+2. Each other model gets one case of each test that depends on the model, in the last mode.
 3. The [covering array](#combinations) pairs everything else, with one short workload.
 
 A model or a mode that you name gets every test but those that are slow anywhere, and those of
@@ -59,6 +60,8 @@ class Test:
     needs: frozenset[Capability]
     suite_file: str | None
     """This names the suite's file that has the test. It is None for a test of the user's own."""
+    is_a_further_case: bool = False
+    """This is True if the same function already runs on the engine, with other parameters."""
 
     @property
     def takes_input(self) -> bool:
@@ -338,6 +341,15 @@ PACE_RULES = (
             and (spec.model.tests == "architecture" or test.marks.isdisjoint(_MODEL_CODE_MARKERS))
         ),
     ),
+    _slow(
+        "the model has no state beside its KV cache, so one case of each test will do",
+        lambda test, spec: (
+            test.is_a_further_case
+            and "architecture" in test.marks
+            and spec.model.tests == "architecture"
+            and not spec.setup.recurrent
+        ),
+    ),
     _runs("the last mode builds on the others", lambda test, spec: spec.in_last_mode),
     _slow(
         "another case of this test covers it, so it runs only in the last mode",
@@ -347,14 +359,15 @@ PACE_RULES = (
         "it has a known failure in every mode, which costs a restart, so it runs in the last",
         lambda test, spec: any(k.tests and not k.where.modes for k in test.known_failures(spec)),
     ),
+    _slow(
+        "prefix mode runs this mode's code with a cache, so one case of each test will do here",
+        lambda test, spec: test.is_a_further_case and _is_within_prefix_mode(spec),
+    ),
     _runs("the whole suite runs on each mode's main engine", lambda test, spec: spec.is_main),
     _runs(
-        "the mode has a scheduler or default sizes of its own",
+        "the mode has a scheduler of its own",
         lambda test, spec: (
-            test.marks & {"pressure", BARE_MARKER}
-            and not spec.server
-            # Prefix mode is chunked mode with a cache.
-            and not (spec.setup.mode is Mode.CHUNKED and Mode.PREFIX in spec.axes.modes)
+            "pressure" in test.marks and not (spec.server or _is_within_prefix_mode(spec))
         ),
     ),
     _slow(
@@ -366,6 +379,10 @@ PACE_RULES = (
 
 def _is_of_the_zoo(test: Test, spec: EngineSpec) -> bool:
     return spec.model.tests in ("architecture", "brief") and "vllm_experts" not in test.marks
+
+
+def _is_within_prefix_mode(spec: EngineSpec) -> bool:
+    return spec.setup.mode is Mode.CHUNKED and Mode.PREFIX in spec.axes.modes
 
 
 def _is_main_model_at_its_fullest(spec: EngineSpec) -> bool:

@@ -9,6 +9,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -154,11 +155,16 @@ class Collection:
             set(),
         )
         named = _MARKERS_THAT_INCLUDE_SLOW & markers_named_in(config.getoption("markexpr"))
+        running: set[tuple[str, Target]] = set()
         for item, (test, spec) in planned(items).items():
+            function = item.nodeid.partition("[")[0]
+            test = replace(test, is_a_further_case=(function, spec) in running)
             if self._explanation:
                 self._explanation.add_collected(test, spec)
             if pace_rule(test, spec).outcome == "is slow":
                 item.add_marker("slow")
+            else:
+                running.add((function, spec))
             may_be_slow = named & {*test.marks, *spec.marks}
             excluding_markers = set(unasked) - {"slow"} if may_be_slow else unasked
             if any(map(item.get_closest_marker, excluding_markers)):

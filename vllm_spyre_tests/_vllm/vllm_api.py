@@ -15,7 +15,7 @@ from vllm_spyre_tests._records.transcripts import EngineFacts
 from vllm_spyre_tests._vllm import compilations, ray_cluster, rendezvous
 from vllm_spyre_tests._vllm.hooks import OfflineCall, VllmHooks
 
-_POLL_SECONDS = 0.0003
+_POLL_SECONDS = 0.001
 _HUB_CACHE_CONSTANTS = {
     "huggingface_hub.constants": "HF_HUB_CACHE",
     "transformers.utils.hub": "TRANSFORMERS_CACHE",

@@ -44,6 +44,9 @@ class Trials:
         self._baselines = [(request, baseline[index]) for index, request in enumerate(requests)]
         self._plain, self._answer = self._baselines[0]
 
+    def top_k(self) -> Trial:
+        return _trial(self._plain.but(**_HOT), {"top_k": 9}, top_k=2)
+
     def temperature(self) -> Trial:
         return _trial(
             self._plain.but(temperature=0.6, seed=20), {"temperature": 1.1}, temperature=2.0
@@ -51,9 +54,6 @@ class Trials:
 
     def seed(self) -> Trial:
         return _trial(self._plain.but(**_HOT), {"seed": 2**40 + 7}, seed=0)
-
-    def top_k(self) -> Trial:
-        return _trial(self._plain.but(**_HOT), {"top_k": 9}, top_k=2)
 
     def top_p(self) -> Trial:
         return _trial(self._plain.but(**_HOT), {"top_p": 0.7}, top_p=0.15)

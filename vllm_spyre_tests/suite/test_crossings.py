@@ -51,7 +51,13 @@ DIMENSIONS = {
 ROWS = pairwise(DIMENSIONS)
 
 
-@pytest.mark.parametrize("setting", DIMENSIONS["setting"])
+@pytest.mark.parametrize(
+    "setting",
+    [  # In the other modes, `test_setting` has each of the settings.
+        pytest.param(name, marks=[pytest.mark.vllm_last_mode] if number else [])
+        for number, name in enumerate(DIMENSIONS["setting"])
+    ],
+)
 @pytest.mark.vllm_order("early")
 def test_crossed(engine, prompts, setting):
     if setting == "seed" and not engine.has(Capability.SEEDS):

@@ -10,7 +10,8 @@ pytestmark = pytest.mark.sampling
 each_place = pytest.mark.parametrize(
     "place",
     [  # "churn" moves the request through the rows of a batch, so it stands for the others.
-        *(pytest.param(p, marks=pytest.mark.vllm_last_mode) for p in ("alone", "first", "last")),
+        pytest.param("alone", marks=pytest.mark.vllm_last_mode),
+        *(pytest.param(place, marks=pytest.mark.slow) for place in ("first", "last")),
         "churn",
     ],
 )
