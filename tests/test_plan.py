@@ -68,7 +68,8 @@ def test_each_engine_is_started_with_the_values_that_it_stands_for(default):
         arguments, model = start["arguments"], start["arguments"]["model"]
         assert start["server"] == (row["interface"] == "server")
         assert arguments.get("tensor_parallel_size", 1) == int(row["tensor_parallel"])
-        assert arguments["enable_prefix_caching"] == (row["mode"] == "prefix")
+        caches = None if row["mode"] == "static" else row["mode"] == "prefix"
+        assert arguments.get("enable_prefix_caching") == caches
         assert ("revision" in arguments) == (row["saved_as"] == "hub")
         assert ("-as-" in model) == (row["saved_as"] in ("sharded", "bin"))
         (compiler,) = (

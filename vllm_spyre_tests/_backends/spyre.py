@@ -115,9 +115,13 @@ class Spyre(Backend):
         return {**self.import_environment(), **{self._prefix + k: v for k, v in variables.items()}}
 
     def engine_args(self, setup: EngineSetup) -> Mapping[str, Any]:
-        arguments: dict[str, Any] = {"enable_prefix_caching": setup.mode is Mode.PREFIX}
-        if setup.mode is not Mode.STATIC:
-            arguments |= {"max_model_len": setup.shapes.context, "max_num_seqs": setup.shapes.slots}
+        if setup.mode is Mode.STATIC:  # Users give it no flags, so the plugin's defaults must work.
+            return {}
+        arguments: dict[str, Any] = {
+            "enable_prefix_caching": setup.mode is Mode.PREFIX,
+            "max_model_len": setup.shapes.context,
+            "max_num_seqs": setup.shapes.slots,
+        }
         if setup.chunks_prefill:
             arguments["max_num_batched_tokens"] = setup.shapes.chunk
         return arguments

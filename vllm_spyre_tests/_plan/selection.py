@@ -15,7 +15,8 @@ A default run has three parts.
    tests that need a server, several workers or an engine of their own run there. Those marked
    `pressure` also run in the modes that have a scheduler of their own. Prefix caching runs all the
    code of chunked prefill, so chunked mode gets one case of each test.
-2. Each other model gets one case of each test that depends on the model, in the last mode.
+2. Each other model gets the tests that depend on the model, in the last mode. Of those about
+   batching it gets one case each, unless it has recurrent layers.
 3. The [covering array](#combinations) pairs everything else, with one short workload.
 
 A model or a mode that you name gets every test but those that are slow anywhere, and those of
@@ -36,7 +37,7 @@ from vllm_spyre_tests._records.support import DEPLOYMENTS
 
 PROMPTS_MARKER, SCENARIOS_MARKER = "vllm_prompts", "vllm_scenarios"
 PROMISES_MARKER, BARE_MARKER, LAYOUTS_MARKER = "vllm_promises", "vllm_bare", "vllm_layouts"
-LAST_MODE_MARKER = "vllm_last_mode"
+LAST_MODE_MARKER, SPARE_MARKER = "vllm_last_mode", "vllm_spare"
 DEPLOYMENT_MARKERS = frozenset({*DEPLOYMENTS, "control", "resources"} - {"ray", "expert_parallel"})
 _KINDS = {"decoder", "embedding", "scoring", "encoder_decoder"}
 _CAPABILITIES_FROM_MODES = frozenset().union(*MODE_CAPABILITIES.values())
@@ -328,6 +329,13 @@ PACE_RULES = (
         lambda test, spec: spec.parent and spec.capabilities_in_use and not spec.in_last_mode,
     ),
     _runs("you named the model or the mode", lambda test, spec: not spec.is_default),
+    _slow(
+        "another case of this test covers it, and no known failure can hide a fault there",
+        lambda test, spec: (
+            SPARE_MARKER in test.marks
+            and all(known.is_in_every_test for known in test.known_failures(spec))
+        ),
+    ),
     _slow(
         "a dtype after the first runs on a model's plain engine, and the covering array has the rest",
         lambda test, spec: spec.in_extra_dtype and not _is_plain(spec),

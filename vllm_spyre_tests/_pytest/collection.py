@@ -29,6 +29,7 @@ from vllm_spyre_tests._plan.selection import (
     PROMISES_MARKER,
     PROMPTS_MARKER,
     SCENARIOS_MARKER,
+    SPARE_MARKER,
     applies,
     pace_rule,
 )
@@ -88,6 +89,7 @@ MARKERS = {
     LAYOUTS_MARKER: "the suite's folder layouts",
     PROMISES_MARKER: "the suite's test of what the plugin lists as supported",
     LAST_MODE_MARKER: "a case of the suite that a default run has only in the last mode",
+    SPARE_MARKER: "a case of the suite that another covers, so that a default run may leave it out",
     ORDER_MARKER: "the test's place among its engine's: `first`, `early` or `last`",
     "vllm_engine": "a test's own engine: env, engine_args, shapes, bare and more",
     "vllm_experts": "the suite's tests for a model with experts",

@@ -49,13 +49,15 @@ DIMENSIONS = {
     "edge": ("none", "prompt_ends_on_it", "answer_crosses_it"),  # the edge of a KV cache block
 }
 ROWS = pairwise(DIMENSIONS)
+_IN_EVERY_MODE = ("temperature", "min_p", "min_tokens", "logit_bias")
+"""The last three are vLLM's logits processors, whose state each model runner has to keep."""
 
 
 @pytest.mark.parametrize(
     "setting",
-    [  # In the other modes, `test_setting` has each of the settings.
-        pytest.param(name, marks=[pytest.mark.vllm_last_mode] if number else [])
-        for number, name in enumerate(DIMENSIONS["setting"])
+    [
+        pytest.param(name, marks=() if name in _IN_EVERY_MODE else pytest.mark.vllm_last_mode)
+        for name in DIMENSIONS["setting"]
     ],
 )
 @pytest.mark.vllm_order("early")

@@ -11,7 +11,8 @@ each_place = pytest.mark.parametrize(
     "place",
     [  # "churn" moves the request through the rows of a batch, so it stands for the others.
         pytest.param("alone", marks=pytest.mark.vllm_last_mode),
-        *(pytest.param(place, marks=pytest.mark.slow) for place in ("first", "last")),
+        pytest.param("first", marks=[pytest.mark.vllm_last_mode, pytest.mark.vllm_spare]),
+        pytest.param("last", marks=[pytest.mark.vllm_last_mode, pytest.mark.vllm_spare]),
         "churn",
     ],
 )
@@ -131,8 +132,8 @@ def test_seeded_beside_unseeded(engine, prompts):
 @pytest.mark.parametrize(
     "settings",
     [
-        pytest.param({"temperature": 0.6}, id="cool"),
-        pytest.param({"temperature": 1.6}, id="hot", marks=pytest.mark.vllm_last_mode),
+        pytest.param({"temperature": 0.6}, id="cool", marks=pytest.mark.vllm_last_mode),
+        pytest.param({"temperature": 1.6}, id="hot"),
         pytest.param({"temperature": 1.3, "top_k": 6, "top_p": 0.9}, id="cut"),
         pytest.param(
             {"temperature": 2.0, "top_k": 150}, id="long_tail", marks=pytest.mark.vllm_last_mode
@@ -141,7 +142,9 @@ def test_seeded_beside_unseeded(engine, prompts):
 )
 @pytest.mark.vllm_order("early")
 def test_unseeded_draws(engine, prompts, settings):
-    """Every row has the same prompt, so rows that shared random numbers would say the same."""
+    """Rows that shared random numbers would say the same. They have one prompt, and when they are
+    hot, their distributions stay alike even after their answers have parted.
+    """
     tokens = min(engine.room(SHORT), 80)
     request = Request(prompts.of_length(SHORT), max_tokens=tokens, **settings)
     if (
