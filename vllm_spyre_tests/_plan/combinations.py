@@ -3,7 +3,8 @@ covering array: every pair of values that the backend allows meets in some engin
 
 A switch may replace a whole code path. So each pair of the other values meets in an engine that has
 every switch at its default, as most users run it. Likewise, a pair that does not need `rehearsal`
-meets on `eager`, where float32 gives tighter limits and nothing has to be traced.
+meets on `eager`, where float32 gives tighter limits and nothing has to be traced. And one that does
+not need a pooling model meets on a decoder, since pooling has a scheduler and a runner of its own.
 
 Each of those engines runs the tests marked `combinations`. The suite has one, a short workload that
 mixes the features of requests. It is inconclusive unless it used each of the engine's values, as by
@@ -39,7 +40,7 @@ from vllm_spyre_tests._base.covering import (
     meetings_in,
 )
 from vllm_spyre_tests._base.options import EngineOptions, digest, merged
-from vllm_spyre_tests._base.terms import Mode
+from vllm_spyre_tests._base.terms import POOLING_KINDS, Mode
 from vllm_spyre_tests._plan.factors import choices_for, values_of
 from vllm_spyre_tests._plan.spec import Choice, EngineSpec
 from vllm_spyre_tests._plan.variations import with_options
@@ -63,10 +64,15 @@ class _Base:
 
 
 class _CodePath(NamedTuple):
-    """What some values need, beside the usual code path, in order to meet."""
+    """The ways in which an engine leaves the usual code path."""
 
     rehearsal: bool
     switches: bool
+    pooling: bool
+
+    @classmethod
+    def of(cls, base: _Base, switches: bool) -> "_CodePath":
+        return cls(base.spec.is_rehearsal, switches, base.spec.setup.kind in POOLING_KINDS)
 
 
 def combine(planned: Sequence[EngineSpec]) -> tuple[list[EngineSpec], Combinations | None]:
@@ -224,12 +230,8 @@ class _Array:
         turned = any(row[name] != self.plain[name] for name in self._switches)
         base = self._base_of(row)
         assert base
-        return {
-            meeting
-            for meeting in meetings_in(row, self.strength)
-            if self._allowed[meeting].rehearsal == base.spec.is_rehearsal
-            and (self._allowed[meeting].switches or not turned)
-        }
+        paths = {_CodePath.of(base, turned), _CodePath.of(base, switches=True)}
+        return {m for m in meetings_in(row, self.strength) if self._allowed[m] in paths}
 
     def rows(self, mains: Sequence[Row]) -> list[Row]:
         """Return rows that hold every allowed meeting that the `mains` lack, as cheaply as may be.
@@ -267,12 +269,12 @@ class _Array:
     def _row_with(self, meetings: Sequence[Meeting]) -> Row:
         """Return a row that has the first of these meetings, and each later one that still fits."""
         row: Row = {}
-        rehearsal = self._allowed[meetings[0]].rehearsal
+        path = self._allowed[meetings[0]]
         for meeting in meetings:
             fits = all(row.get(name, value) == value for name, value in meeting)
             if fits and any(name not in row for name, _ in meeting):
                 base = self._base_for((grown := row | dict(meeting)).items())
-                row = grown if base and base.spec.is_rehearsal == rehearsal else row
+                row = grown if base and _CodePath.of(base, path.switches) == path else row
         base = self._base_for(row.items())
         assert base
         return self.plain | base.row | row
@@ -296,8 +298,9 @@ class _Array:
 
     @functools.cached_property
     def _allowed(self) -> dict[Meeting, _CodePath]:
+        """This maps each allowed meeting to the most usual code path on which it can happen."""
         return {
-            meeting: _CodePath(base.spec.is_rehearsal, not self._switches.isdisjoint(dict(meeting)))
+            meeting: _CodePath.of(base, not self._switches.isdisjoint(dict(meeting)))
             for meeting in self._every_meeting(self.strength)
             if self._forbidden.keys().isdisjoint(itertools.combinations(meeting, 2))
             and (base := self._base_for(meeting))
@@ -328,9 +331,10 @@ class _Array:
         return replace(spec, marks_of_values=tuple(filter(None, marks)))
 
 
-def _preference(spec: EngineSpec) -> tuple[bool, int]:
-    """Rehearsals are few, so each has the last mode that it can, which builds on the others."""
-    return spec.is_rehearsal, -[*Mode].index(spec.setup.mode) * spec.is_rehearsal
+def _preference(spec: EngineSpec) -> tuple[bool, bool, int]:
+    """Put the usual code path first. Rehearsals are few, so each has the last mode that it can."""
+    mode = [*Mode].index(spec.setup.mode) * spec.is_rehearsal
+    return spec.is_rehearsal, spec.setup.kind in POOLING_KINDS, -mode
 
 
 def _options_of(choices: Sequence[Choice]) -> EngineOptions:
