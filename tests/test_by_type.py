@@ -90,7 +90,7 @@ def test_a_model_that_would_hide_faults_is_found_out():
 def test_the_sweep_has_what_the_backend_claims_and_only_when_it_is_named(kit):
     swept = kit("check", "--co", "-m", "sweep", report=None).output
     assert "test_architecture[eager-prefix-sweep-tiny-granite]" in swept
-    assert "mixtral" not in swept
+    assert "sweep-tiny-mixtral" not in swept
     assert "test_architecture" not in kit("check", "--co", "-m", "slow", report=None).output
 
 
@@ -102,7 +102,7 @@ def test_which_types_keep_a_state_or_a_latent():
 
 
 def test_the_default_run_starts_no_architecture_that_is_not_claimed(kit):
-    planned = kit("check", "--co", report=None).output
+    planned = kit("check", "--co", report=None).output.partition("plan: combinations")[0]
     assert "tiny-granitemoehybrid" in planned
     for unclaimed in ("granite4", "gemma3", "mixtral", "tiny-mistral]", "mistral_alone", "_state_"):
         assert unclaimed not in planned

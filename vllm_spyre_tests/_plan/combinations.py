@@ -144,7 +144,7 @@ class _Array:
             for spec in planned
             if spec.purpose != "long prompts"
             and spec.executor in (None, spec.axes.executors[0])
-            and spec.model.tests != "sweep"
+            and spec.model.tests not in ("basic", "sweep")
             and not {"slow", "full_model"} & {*spec.model.marks}
         ]
         generated_kinds = {spec.setup.kind for spec in offered if spec.is_generated}
