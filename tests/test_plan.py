@@ -100,7 +100,7 @@ def test_at_strength_3_every_triple_meets(tmp_path):
 def test_each_mode_has_a_main_engine_with_the_whole_suite(default):
     def functions(mode):
         found = (
-            re.match(rf"(\w+)\[eager-{mode}-tiny-llama(\]|-(top_k|first)\W)", t)
+            re.match(rf"(\w+)\[eager-{mode}-tiny-llama(\]|-(top_k|temperature|first)\W)", t)
             for t in default.tests
         )
         return {match[1] for match in found if match}

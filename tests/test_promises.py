@@ -64,4 +64,6 @@ def test_the_example_backend_passes(kit):
         "natural or chunk_edges or odd_chunks",
     )
     result = kit("check", *selection, PYTHONPATH=str(programs))
-    assert (result.code, {*result.outcomes.values()}) == (0, {"passed"})
+    # It has one device, so the tests of tensor parallelism skip.
+    outcomes = {("sharded" in test, outcome) for test, outcome in result.outcomes.items()}
+    assert (result.code, outcomes) == (0, {(False, "passed"), (True, "skipped")})

@@ -35,7 +35,8 @@ def test_a_default_run_begins_with_the_likely_catchers_of_each_main_engine(kit):
 
 
 def test_a_budget_puts_basic_on_each_engine_before_breadth(kit):
-    tests = collected(kit, *TWO_ENGINES, "-m", "not server and not multi", "--budget", "1")
+    selection = ("-m", "not server and not multi", "-k", "not test_combination")
+    tests = collected(kit, *TWO_ENGINES, *selection, "--budget", "1")
     assert all("natural_prompts" in test for test in tests[:2])
     turns = [mode for mode, _ in itertools.groupby(test.split("-")[1] for test in tests)]
     assert turns == ["continuous", "static", "continuous"]

@@ -222,6 +222,10 @@ class _Array:
         }
         return {name: "yes" for name, has_it in traits.items() if has_it}
 
+    def features_of(self, row: Row) -> Row:
+        """Return the row's values, but for its model and its switches."""
+        return {name: row[name] for name in row.keys() - self._switches - {"model"}}
+
     def is_possible(self, row: Row) -> bool:
         return bool((base := self._base_of(row)) and not self._why_not_on(base, row.items()))
 
@@ -378,11 +382,13 @@ def _most_covering_first(rows: Sequence[Row], mains: Sequence[Row], array: _Arra
     """Order the rows by the meetings that each adds, and drop those that add none.
 
     A small budget should reach each kind of kernel, each model and each feature before it pairs them.
-    So a model with a new trait goes first, and then a row with values that no earlier one has.
+    So a model with a new trait goes first, then a row with a new feature, and then one with any value
+    that no earlier row has.
     """
 
     def held_by(row: Row) -> tuple[set[Meeting], ...]:
-        return meetings_in(array.traits_of(row), 1), meetings_in(row, 1), array.shown_by(row)
+        values = (array.traits_of(row), array.features_of(row), row)
+        return *(meetings_in(some, 1) for some in values), array.shown_by(row)
 
     holds = list(map(held_by, rows))
     seen = set[Meeting]().union(*(part for row in mains for part in held_by(row)))
