@@ -90,7 +90,7 @@ def test_a_model_that_would_hide_faults_is_found_out():
 def test_the_sweep_has_what_the_backend_claims_and_only_when_it_is_named(kit):
     swept = kit("check", "--co", "-m", "sweep", report=None).output
     assert "test_architecture[eager-prefix-sweep-tiny-granite]" in swept
-    assert "sweep-tiny-mixtral" not in swept
+    assert "mixtral" not in swept.partition("plan: combinations")[0]
     assert "test_architecture" not in kit("check", "--co", "-m", "slow", report=None).output
 
 
