@@ -4,6 +4,8 @@ On CPU, in the `vllm-current` stack. The arguments are an id, and the model's fo
 
 - `mamba-with-drafts`, with `type-granitemoehybrid-*`: A model with Mamba 2 layers has wrong logprobs
   from its second token on, and later NaN.
+- `gated-delta-with-drafts`, with `type-qwen3_next-*`: On a CPU without AMX, Qwen3-Next's logprobs are
+  off by up to 8 in decode. Without speculation, bfloat16 puts them off by less than 0.4.
 - `drafts-with-a-connector`, with `type-gpt_oss-*`: With a KV connector, gpt-oss has wrong logprobs from
   its second token on. It is right with only the connector, and with only speculation.
 - `state-copy-needs-triton`, with `type-qwen3_next-*`: With prefix caching, the engine calls a Triton
@@ -28,6 +30,7 @@ connector = {
 }
 options = {
     "mamba-with-drafts": {"dtype": "float32", "enable_prefix_caching": False},
+    "gated-delta-with-drafts": {"dtype": "bfloat16", "enable_prefix_caching": False},
     "drafts-with-a-connector": {"dtype": "float32", "kv_transfer_config": connector},
     "state-copy-needs-triton": {"dtype": "bfloat16", "enable_prefix_caching": True},
 }[failure]
@@ -52,4 +55,5 @@ errors = [
     abs(step[token].logprob - row[token].item())
     for token, step, row in zip(answer.token_ids, answer.logprobs, right, strict=False)
 ]
-assert all(error < 1e-3 for error in errors), errors
+limit = 1e-3 if options["dtype"] == "float32" else 1
+assert all(error < limit for error in errors), errors
