@@ -88,9 +88,10 @@ def run(arguments: argparse.Namespace) -> int:
             return watch(
                 Session(settings, services), lambda: run_pytest(pytest_arguments, services)
             )
-        for spec in specs if not (user_chose_processes or settings.base_url) else ():
+        if not (user_chose_processes or settings.base_url):
             # The launcher, the process that starts engines, imports vLLM while pytest starts.
-            services.launcher(spec.backend)
+            for backend in {spec.backend: None for spec in specs}:
+                services.launcher(backend)
         return run_pytest(pytest_arguments, services)
 
 

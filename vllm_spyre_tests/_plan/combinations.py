@@ -11,6 +11,10 @@ mixes the features of requests. It is inconclusive unless it used each of the en
 hitting the prefix cache or by having a draft accepted. `--strength 3` makes every triple meet. The
 same versions and settings always give the same plan.
 
+Engines that start anyway for other tests run the workload too, and their pairs count. The rest of the
+array is then thinned: an engine is dropped, or loses a costly value such as a second worker, if other
+engines can take over its pairs.
+
 A backend may have a budget of starts, which is 15 on an accelerator and 40 on vLLM's own CPU
 platform. The main engines, which run the whole suite, come first. Then come the engines that add the
 most pairs, and the tests of the rest are slow. `--max-starts N`, or `max_starts` in the
@@ -43,11 +47,14 @@ from vllm_spyre_tests._base.options import EngineOptions, digest, merged
 from vllm_spyre_tests._base.terms import POOLING_KINDS, Mode
 from vllm_spyre_tests._plan.factors import choices_for, values_of
 from vllm_spyre_tests._plan.spec import Choice, EngineSpec
+from vllm_spyre_tests._plan.thinning import thinned
 from vllm_spyre_tests._plan.variations import with_options
 from vllm_spyre_tests._records.coverage import Combinations
 
 _STARTS_FOR_THE_COMPILE_CACHE = 2
 """A default run also starts one engine from a cold compile cache, and again from the warm one."""
+_COSTLY = ("backend", "model", "tensor_parallel", "parallel", "interface")
+"""Of these factors, each value but the first may take much longer to start or to run."""
 _NOT_TOGETHER = "the backend has no engine with both"
 
 
@@ -86,14 +93,14 @@ def combine(planned: Sequence[EngineSpec]) -> tuple[list[EngineSpec], Combinatio
         return [], None
     first = array.bases[0].spec
     settings, backend, strength = first.settings, first.backend, array.strength
-    mains = [array.plain | base.row for base in array.bases if base.spec.is_main]
-    rows = _most_covering_first(array.rows(mains), mains, array)
+    given = [array.plain | base.row for base in array.bases if _starts_anyway(base.spec)]
+    rows = _most_covering_first(array.rows(given), given, array)
     budget = settings.max_starts or (backend.max_starts if settings.strength <= 2 else None)
     taken = sum(spec.is_main and spec.starts for spec in planned) + _STARTS_FOR_THE_COMPILE_CACHE
-    count = len(mains) + (len(rows) if budget is None else max(budget - taken, 0))
+    count = len(given) + (len(rows) if budget is None else max(budget - taken, 0))
     specs = [
         replace(array.engine(row), combination=row, over_budget=number >= count)
-        for number, row in enumerate([*mains, *rows])
+        for number, row in enumerate([*given, *rows])
     ]
     return specs, Combinations(
         backend=backend.name,
@@ -129,6 +136,7 @@ class _Array:
         self.factors = {name: values for name, values in factors.items() if len(values) > 1}
         for base, name in itertools.product(self.bases, factors.keys() - self.factors.keys()):
             del base.row[name]  # every engine has the same value
+        self._first = {name: values[0] for name, values in self.factors.items()}
         self._by_row = {tuple(base.row.values()): base for base in self.bases}
         self.strength = (
             max(min(planned[0].settings.strength, len(self.factors)), 1) if planned else 2
@@ -226,39 +234,40 @@ class _Array:
         """Return the row's values, but for its model and its switches."""
         return {name: row[name] for name in row.keys() - self._switches - {"model"}}
 
-    def is_possible(self, row: Row) -> bool:
-        return bool((base := self._base_of(row)) and not self._why_not_on(base, row.items()))
-
     def shown_by(self, row: Row) -> set[Meeting]:
-        """Return the meetings that count for this row, which are those of its own code path."""
+        """Return the meetings of the row's own code path. A row that cannot be shows none."""
+        if not (base := self._base_of(row)) or self._why_not_on(base, row.items()):
+            return set()
         turned = any(row[name] != self.plain[name] for name in self._switches)
-        base = self._base_of(row)
-        assert base
         paths = {_CodePath.of(base, turned), _CodePath.of(base, switches=True)}
-        return {m for m in meetings_in(row, self.strength) if self._allowed[m] in paths}
+        return {m for m in meetings_in(row, self.strength) if self._allowed.get(m) in paths}
 
-    def rows(self, mains: Sequence[Row]) -> list[Row]:
-        """Return rows that hold every allowed meeting that the `mains` lack, as cheaply as may be.
+    def rows(self, given: Sequence[Row]) -> list[Row]:
+        """Return rows that hold every allowed meeting that the `given` lack, as cheaply as may be.
 
-        The library pairs the values of the usual code path. It knows only the forbidden pairs, so where
-        three values clash, its row gets another value. More rows then take all that is still missing.
+        The library pairs the values of the usual code path, and then the switches. It knows only the
+        forbidden pairs, so where three values clash, its row gets another value. More rows then take
+        all that is still missing.
         """
-        factors = {name: v for name, v in self.factors.items() if name not in self._switches}
-        if "backend" in factors:
-            factors["backend"] = factors["backend"][:1]
-        forbidden = [p for p in self._forbidden if all(v in factors.get(n, ()) for n, v in p)]
-        made = [self.plain | row for row in covering_array(factors, forbidden, self.strength)]
-        rows = list(filter(self.is_possible, made))
-        counts = Counter(meeting for row in (*mains, *rows) for meeting in self.shown_by(row))
+        rows: list[Row] = []
+        counts = Counter(meeting for row in given for meeting in self.shown_by(row))
 
         def add(row: Row) -> None:
             rows.append(row)
             counts.update(self.shown_by(row))
 
-        for row in itertools.filterfalse(self.is_possible, made):
-            others = (row | {name: v} for name, values in factors.items() for v in values)
-            if mended := list(filter(self.is_possible, others)):
-                add(max(mended, key=lambda row: sum(not counts[m] for m in self.shown_by(row))))
+        for names in (
+            self.factors.keys() - self._switches - {"backend"},
+            {*self._switches, "mode"},
+        ):
+            factors = {name: values for name, values in self.factors.items() if name in names}
+            made = [self._first | row for row in self._from_the_library(factors)]
+            for row in filter(self.shown_by, made):
+                add(row)
+            for row in itertools.filterfalse(self.shown_by, made):
+                others = (row | {name: v} for name, values in factors.items() for v in values)
+                if mended := list(filter(self.shown_by, others)):
+                    add(max(mended, key=lambda row: sum(not counts[m] for m in self.shown_by(row))))
         for path in sorted({*self._allowed.values()}):
             wanted = [meeting for meeting, needed in self._allowed.items() if needed == path]
             # A row that turns every switch pairs them all with its model at once.
@@ -267,8 +276,25 @@ class _Array:
                 wanted.sort(key=lambda m: _preference(next(self._bases_with(m)).spec))
             while wanted := [meeting for meeting in wanted if not counts[meeting]]:
                 add(self._row_with(wanted))
-        self._simplify(rows, counts)
-        return rows
+        costly = [name for name in _COSTLY if name in self.factors]
+        rows.sort(key=lambda row: [row[name] == self._first[name] for name in costly])
+        # The first mode is no cheaper than the others, and the last one runs the most code.
+        cheapest = {name: value for name, value in self._first.items() if name != "mode"}
+        return thinned(rows, given, self.shown_by, cheapest, costly)
+
+    def _from_the_library(self, factors: dict[str, list[str]]) -> list[Row]:
+        """Return rows that cover these factors, for an engine with the first value of each other."""
+        others = {value for value in self._first.items() if value[0] not in factors}
+        possible = {
+            name: [
+                v
+                for v in values
+                if not any(tuple(sorted([(name, v), other])) in self._forbidden for other in others)
+            ]
+            for name, values in factors.items()
+        }
+        forbidden = [p for p in self._forbidden if all(v in possible.get(n, ()) for n, v in p)]
+        return covering_array(possible, forbidden, self.strength)
 
     def _row_with(self, meetings: Sequence[Meeting]) -> Row:
         """Return a row that has the first of these meetings, and each later one that still fits."""
@@ -286,19 +312,6 @@ class _Array:
     def _base_for(self, values: Collection[Value]) -> _Base | None:
         """Return the first planned engine that can have all these values."""
         return next((b for b in self._bases_with(values) if not self._why_not_on(b, values)), None)
-
-    def _simplify(self, rows: list[Row], counts: Counter[Meeting]) -> None:
-        """Put each value that no meeting needs back to its factor's first, which costs the least."""
-        for name, values in self.factors.items():
-            for row in rows:
-                if name == "mode" and (base := self._base_of(row)) and base.spec.is_rehearsal:
-                    continue
-                if row[name] != values[0] and self.is_possible(plainer := row | {name: values[0]}):
-                    before, after = self.shown_by(row), self.shown_by(plainer)
-                    if all(counts[meeting] > 1 for meeting in before - after):
-                        counts.subtract(before - after)
-                        counts.update(after - before)
-                        row[name] = values[0]
 
     @functools.cached_property
     def _allowed(self) -> dict[Meeting, _CodePath]:
@@ -333,6 +346,13 @@ class _Array:
         spec = with_options(base.spec, options, "suite")
         marks = [*(choice.mark for choice in choices), "server" * spec.server]
         return replace(spec, marks_of_values=tuple(filter(None, marks)))
+
+
+def _starts_anyway(spec: EngineSpec) -> bool:
+    """Say whether a default run has this engine for its other tests, so that its row is free."""
+    is_plain = spec.is_least_parallel and not (spec.server or spec.in_extra_dtype)
+    is_cheap = spec.purpose == "all tests" and not spec.backend.costly_starts
+    return spec.is_main or (is_cheap and is_plain and spec.in_last_mode)
 
 
 def _preference(spec: EngineSpec) -> tuple[bool, bool, int]:
@@ -378,7 +398,7 @@ def _known_breakdown(spec: EngineSpec, engine: str) -> str | None:
     return None
 
 
-def _most_covering_first(rows: Sequence[Row], mains: Sequence[Row], array: _Array) -> list[Row]:
+def _most_covering_first(rows: Sequence[Row], given: Sequence[Row], array: _Array) -> list[Row]:
     """Order the rows by the meetings that each adds, and drop those that add none.
 
     A small budget should reach each kind of kernel, each model and each feature before it pairs them.
@@ -391,7 +411,7 @@ def _most_covering_first(rows: Sequence[Row], mains: Sequence[Row], array: _Arra
         return *(meetings_in(some, 1) for some in values), array.shown_by(row)
 
     holds = list(map(held_by, rows))
-    seen = set[Meeting]().union(*(part for row in mains for part in held_by(row)))
+    seen = set[Meeting]().union(*(part for row in given for part in held_by(row)))
 
     def rank(number: int) -> tuple[int, ...]:
         return *(-len(part - seen) for part in holds[number]), number

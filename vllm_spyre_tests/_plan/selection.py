@@ -38,6 +38,7 @@ from vllm_spyre_tests._records.support import DEPLOYMENTS
 PROMPTS_MARKER, SCENARIOS_MARKER = "vllm_prompts", "vllm_scenarios"
 PROMISES_MARKER, BARE_MARKER, LAYOUTS_MARKER = "vllm_promises", "vllm_bare", "vllm_layouts"
 LAST_MODE_MARKER, SPARE_MARKER = "vllm_last_mode", "vllm_spare"
+MIXED_MARKER = "vllm_mixed"
 DEPLOYMENT_MARKERS = frozenset({*DEPLOYMENTS, "control", "resources"} - {"ray", "expert_parallel"})
 _KINDS = {"decoder", "embedding", "scoring", "encoder_decoder"}
 _CAPABILITIES_FROM_MODES = frozenset().union(*MODE_CAPABILITIES.values())
@@ -356,6 +357,14 @@ PACE_RULES = (
             and "architecture" in test.marks
             and spec.model.tests == "architecture"
             and not spec.setup.recurrent
+        ),
+    ),
+    _slow(
+        "this engine runs the covering array's workload, which does the same",
+        lambda test, spec: (
+            MIXED_MARKER in test.marks
+            and spec.combination
+            and not (spec.is_main or spec.setup.recurrent)
         ),
     ),
     _runs("the last mode builds on the others", lambda test, spec: spec.in_last_mode),

@@ -21,7 +21,7 @@ from typing import NoReturn
 
 from vllm_spyre_tests._base.secrets import hidden
 
-_MAX_SOCKET_FOLDER_BYTES = 70
+_MAX_SOCKET_FOLDER_BYTES = 50
 """A Unix socket's path must be short, so a longer temporary folder is not used for sockets."""
 
 
@@ -31,7 +31,9 @@ class Service:
     def __init__(self, module: str, arguments: Sequence[str], env: Mapping[str, str]) -> None:
         short = len(tempfile.gettempdirb()) <= _MAX_SOCKET_FOLDER_BYTES
         self.folder = Path(tempfile.mkdtemp(prefix="vllm-tests-", dir=None if short else "/tmp"))
-        if not short:  # a link gives vLLM's sockets a short path to the user's temporary folder
+        # vLLM leaves a file behind for each of its sockets. Here they go when the service ends.
+        env = {"VLLM_RPC_BASE_PATH": str(self.folder), **env}
+        if not short:  # a link gives other sockets a short path to the user's temporary folder
             (self.folder / "tmp").symlink_to(tempfile.gettempdir())
             env = {"TMPDIR": str(self.folder / "tmp"), **env}
         self._owner = os.getpid()

@@ -50,6 +50,13 @@ SERVER_MODULES = (
     "vllm.entrypoints.cli.openai",
     "vllm.entrypoints.cli.run_batch",
     "vllm.v1.engine.async_llm",
+    "vllm.entrypoints.anthropic.api_router",
+    "vllm.entrypoints.openai.chat_completion.api_router",
+    "vllm.entrypoints.openai.completion.api_router",
+    "vllm.entrypoints.openai.responses.api_router",
+    "vllm.entrypoints.serve.cache.api_router",
+    "vllm.entrypoints.serve.render.api_router",
+    "uvicorn.protocols.websockets.auto",
 )
 _SERVED_NAME = "model"
 _PORT_ATTEMPTS = 3

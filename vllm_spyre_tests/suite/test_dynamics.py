@@ -77,6 +77,7 @@ def test_settings_stay_when_several_leave_in_one_step(engine, prompts):
 @requires(Capability.JOIN_MID_DECODE)
 @pytest.mark.parametrize("leaver", ["longest", "shortest"])
 @pytest.mark.architecture
+@pytest.mark.vllm_mixed
 def test_long_and_short_mix(engine, prompts, leaver):
     """When the longest leaves, the padding that the others needed goes with it."""
     engine.need_slots(3)
@@ -125,6 +126,7 @@ def test_abort_while_waiting(engine, prompts):
 
 @pytest.mark.parametrize("row", [0, 1, 2])
 @pytest.mark.architecture
+@pytest.mark.vllm_mixed
 def test_abort_mid_decode(engine, prompts, row):
     engine.need_slots(3)
     requests = [Request(prompts.of_length(SHORT + n), max_tokens=14) for n in range(3)]

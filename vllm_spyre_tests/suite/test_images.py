@@ -117,6 +117,7 @@ def test_same_text_with_another_image(engine, prompts, ask):
 
 
 @pytest.mark.server
+@pytest.mark.vllm_spare  # the covering array has such a server
 def test_images_through_the_chat_endpoint(engine, prompts, ask):
     pictured = [
         ask("What is in <image> here? ...", size, stream=n % 2)

@@ -39,5 +39,6 @@ def test_sharded_sampling(engine, prompts):
 
 
 @pytest.mark.server
+@pytest.mark.vllm_spare  # the covering array has such a server
 def test_sharded_server(engine, prompts):
     engine.verify(Request(prompts.encode(t), text=t, stream=n % 2) for n, t in enumerate(NATURAL))

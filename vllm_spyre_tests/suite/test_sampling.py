@@ -10,7 +10,7 @@ pytestmark = pytest.mark.sampling
 each_place = pytest.mark.parametrize(
     "place",
     [  # "churn" moves the request through the rows of a batch, so it stands for the others.
-        pytest.param("alone", marks=pytest.mark.vllm_last_mode),
+        pytest.param("alone", marks=[pytest.mark.vllm_last_mode, pytest.mark.vllm_spare]),
         pytest.param("first", marks=[pytest.mark.vllm_last_mode, pytest.mark.vllm_spare]),
         pytest.param("last", marks=[pytest.mark.vllm_last_mode, pytest.mark.vllm_spare]),
         "churn",
