@@ -3,6 +3,8 @@
 import os
 import resource
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +15,12 @@ def test_a_server_starts_under_a_long_temporary_folder(kit):
     folder = kit.write(f"{'long' * 43}/file", "").parent
     assert kit("check", *ONE_ENGINE, "-k", "streamed_equals", TMPDIR=str(folder)).code == 0
     assert (folder / "file").exists()
+
+
+def test_a_server_leaves_no_socket_in_the_temporary_folder(kit):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short enough for sockets
+        assert kit("check", *ONE_ENGINE, "-k", "streamed_equals", TMPDIR=folder).code == 0
+        assert not [path for path in Path(folder).rglob("*") if path.is_socket()]
 
 
 def test_a_full_disk_under_junitxml_costs_only_that_file(warm):

@@ -10,7 +10,8 @@
 - Request handling: no token is wrong, but a refusal, an ending, a prompt or a server's reply is.
 - Deployment and control calls (such as `sleep`): all was right until a KV cache was loaded or a
   call was made, or the wrong rank or engine did the work.
-- Start-up and interface: the engine does not start as asked, or the plugin does not fit vLLM.
+- Start-up and interface: the engine does not start as asked, its logprobs are wrong only when the
+  weights are saved in another way, or the plugin does not fit vLLM.
 - Cannot tell: anything else.
 """
 

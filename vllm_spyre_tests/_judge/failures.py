@@ -64,8 +64,9 @@ def failed_on_transcript(
     kinds = list(dict.fromkeys(finding.kind for finding in failure.findings))
     diagnosis = diagnose(failure, recording.shapes, verdict.limits, features)
     triage = recording.triage or Triage()  # This is what reruns on fresh engines showed.
-    if triage.area and diagnosis.area == "cannot tell":
-        # The first line of evidence, which says why the area was unknown, no longer holds.
+    # Weights that were loaded wrongly look like wrong arithmetic, until a rerun tells them apart.
+    if triage.area == "start-up" or (triage.area and diagnosis.area == "cannot tell"):
+        # The first line of evidence, which gives the reason for the earlier area, no longer holds.
         diagnosis = Diagnosis(area=triage.area, evidence=diagnosis.evidence[1:])
     location, evidence = triage.location, triage.evidence
     if directions_result and not location:

@@ -106,7 +106,7 @@ class Stages:
             return self._state_shares(engine.given[index], exact.given[index], rounded, engine.seen)
 
         def stage(layer: int | None, part: Part, shares: Any) -> Stage:
-            shares = shares.nan_to_num(1e9).where(engine.seen, 0)
+            shares = shares.nan_to_num(1e9, posinf=1e9).where(engine.seen, 0)
             return Stage(layer=layer, part=part, shares=shares.tolist())
 
         for index, part in enumerate(ours.parts):

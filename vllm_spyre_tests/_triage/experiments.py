@@ -128,6 +128,14 @@ class Experiments:
         plain = [request.without(*request.settings).but(logprobs=logprobs) for request in requests]
         return self._judged(plain)
 
+    def is_right_from_the_usual_files(self, requests: Sequence[Request]) -> bool:
+        """Say whether the requests are right once the model is no longer saved in another way."""
+        if not self.spec.options.saved_as:
+            return False
+        usual = replace(self.spec, options=self.spec.options.but(saved_as=None))
+        transcript = self._session.engines.run_on_fresh_engine(usual, requests)
+        return not self._recorder.judgement(transcript).findings
+
     def switch_to_failure(self, failure: Judgement) -> None:
         """Go on with a failure that an experiment has shown, which needs no earlier scenario."""
         self._failure, self._history = failure, []

@@ -153,6 +153,9 @@ class Triager:
         elif self.diagnose:
             reproduced = _shrunk(experiments, reproduced)
         requests = reproduced.transcript.requests
+        if has_wrong_logprobs and experiments.is_right_from_the_usual_files(requests):
+            because = "from the model's usual files it is right, so look at how these are loaded"
+            triage = _with_evidence(triage, because).but(area="start-up")
         if self.diagnose:
             triage = _with_evidence(
                 triage, describe_size(requests), *experiments.on_other_engines(requests)
