@@ -48,6 +48,12 @@ def test_min_tokens_holds_back_the_end_only_while_the_grammar_can_go_on(tiny):
         assert honest.verdict(tiny, asked).outcome == outcome
 
 
+def test_an_answer_that_its_grammar_ended_with_an_error_points_at_the_sampler(tiny):
+    ended = honest.spoiled(digits(tiny, honest.greedily, None), finish_reason="error")
+    verdict = honest.verdict(tiny, honest.asking(ended, max_tokens=9))
+    assert (verdict.findings, verdict.diagnosis.area) == (("length",), "sampler")
+
+
 def test_ids_must_spell_the_text(tiny):
     right = digits(tiny, honest.greedily, None)
     right = honest.asking(right, constraint=Constraint(regex="[0-9]{4}"), max_tokens=9)

@@ -25,7 +25,10 @@ from vllm_spyre_tests._judge.endings import endings
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.constraints import problem_with
+from vllm_spyre_tests._records.findings import Finding
 from vllm_spyre_tests._records.requests import Request
+from vllm_spyre_tests._records.transcripts import Transcript
+from vllm_spyre_tests._records.verdicts import Diagnosis
 from vllm_spyre_tests._reference.client import Reference
 from vllm_spyre_tests._vllm.hooks import HttpCall, OfflineCall
 
@@ -87,6 +90,17 @@ class StructuredOutput(Feature):
     def http(self, request: Request, call: HttpCall) -> None:
         if request.constraint:
             call.params["structured_outputs"] = request.constraint.for_vllm()
+
+    def diagnose(self, transcript: Transcript, first: Finding) -> Diagnosis | None:
+        if first.request is None or not transcript.requests[first.request].constraint:
+            return None
+        has_an_error = any(o.finish_reason == "error" for o in transcript.samples(first.request))
+        if first.kind != "length" or not has_an_error:
+            return None
+        because = (
+            "vLLM ends a request with an error if its grammar's mask let a wrong token through"
+        )
+        return Diagnosis(area="sampler", evidence=(because,))
 
     def why_invalid(self, request: Request, spec: EngineSpec, reference: Reference) -> str | None:
         return problem_with(request.constraint) if request.constraint else None
