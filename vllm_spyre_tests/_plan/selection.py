@@ -16,7 +16,8 @@ A default run has three parts.
    `pressure` also run in the modes that have a scheduler of their own. Prefix caching runs all the
    code of chunked prefill, so chunked mode gets one case of each test.
 2. Each other model gets the tests that depend on the model, in the last mode. Of those about
-   batching it gets one case each, unless it has recurrent layers.
+   batching it gets one case each, unless it has recurrent layers. The tests of such layers also run
+   without a prefix cache.
 3. The [covering array](#combinations) pairs everything else, with one short workload.
 
 A model or a mode that you name gets every test but those that are slow anywhere, and those of
@@ -367,7 +368,10 @@ PACE_RULES = (
             and not (spec.is_main or spec.setup.recurrent)
         ),
     ),
-    _runs("the last mode builds on the others", lambda test, spec: spec.in_last_mode),
+    _runs(
+        "the last mode builds on the others, but for how it keeps a recurrent state",
+        lambda test, spec: spec.in_last_mode or "recurrent" in test.marks,
+    ),
     _slow(
         "another case of this test covers it, so it runs only in the last mode",
         lambda test, spec: LAST_MODE_MARKER in test.marks,
