@@ -12,10 +12,9 @@ from tests import plans
 from tests.kit import ROOT
 from tests.test_native import GPUS
 from vllm_spyre_tests import installed_version, pairwise
-from vllm_spyre_tests._base.covering import meetings_in
+from vllm_spyre_tests._base import covering
 from vllm_spyre_tests._config import files
-from vllm_spyre_tests._plan import selection
-from vllm_spyre_tests._plan.thinning import thinned
+from vllm_spyre_tests._plan import selection, thinning
 from vllm_spyre_tests._pytest import SUITE
 
 VENDOR = GPUS.but(distribution="acme", hardware="npu", devices=4)
@@ -246,11 +245,15 @@ def test_thinning_keeps_every_pair_with_fewer_and_cheaper_rows(seed):
     every = [dict(zip(factors, row, strict=True)) for row in itertools.product(*factors.values())]
 
     def held_by(row):
-        return set() if (row["a"], row["b"], row["c"]) == ("y", "y", "y") else meetings_in(row, 2)
+        return (
+            set()
+            if (row["a"], row["b"], row["c"]) == ("y", "y", "y")
+            else covering.meetings_in(row, 2)
+        )
 
     given, *rows = random.Random(seed).sample([*filter(held_by, every)], 25)
     cheapest = {name: values[0] for name, values in factors.items()}
-    thin = thinned(rows, [given], held_by, cheapest, costly=["workers"])
+    thin = thinning.thinned(rows, [given], held_by, cheapest, costly=["workers"])
     assert all(map(held_by, thin))
     assert meetings([given, *thin], 2) >= meetings([given, *rows], 2)
     assert len(thin) <= 10  # `a` and `b` have 9 pairs
