@@ -4,7 +4,7 @@ import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
-    submodules=["files", "log", "secrets"],
+    submodules=["covering", "files", "log", "secrets"],
     submod_attrs={
         "cache": ["Cache"],
         "errors": ["NoReference", "NoRoom"],

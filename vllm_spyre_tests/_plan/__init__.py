@@ -4,7 +4,7 @@ import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
-    submodules=["planning", "selection", "switches"],
+    submodules=["planning", "selection", "switches", "thinning"],
     submod_attrs={
         "finding_switches": ["switches_in"],
         "planning": ["plan", "whole_plan"],
