@@ -350,9 +350,10 @@ class _Array:
 
 def _starts_anyway(spec: EngineSpec) -> bool:
     """Say whether a default run has this engine for its other tests, so that its row is free."""
-    is_plain = spec.is_least_parallel and not (spec.server or spec.in_extra_dtype)
     is_cheap = spec.purpose == "all tests" and not spec.backend.costly_starts
-    return spec.is_main or (is_cheap and is_plain and spec.in_last_mode)
+    return spec.is_main or (
+        is_cheap and spec.is_plain and spec.in_last_mode and not spec.in_extra_dtype
+    )
 
 
 def _preference(spec: EngineSpec) -> tuple[bool, bool, int]:

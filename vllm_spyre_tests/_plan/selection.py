@@ -340,7 +340,7 @@ PACE_RULES = (
     ),
     _slow(
         "a dtype after the first runs on a model's plain engine, and the covering array has the rest",
-        lambda test, spec: spec.in_extra_dtype and not _is_plain(spec),
+        lambda test, spec: spec.in_extra_dtype and not spec.is_plain,
     ),
     _slow(
         "a third dtype gets the tests that depend on the model, and not for the zoo",
@@ -420,10 +420,6 @@ def _may_start_bare(spec: EngineSpec) -> bool:
     )
 
 
-def _is_plain(spec: EngineSpec) -> bool:
-    return spec.is_least_parallel and not (spec.parent or spec.server)
-
-
 def _is_worth_a_costly_start(spec: EngineSpec) -> bool:
     """Say whether the engine is a main one, or a planned one that the user asked for by name."""
     if spec.parent:
@@ -431,7 +427,7 @@ def _is_worth_a_costly_start(spec: EngineSpec) -> bool:
     if spec.settings.modes or spec.is_external or spec.is_main:
         return True
     is_asked_for = not spec.is_default or {"slow", "full_model"} & {*spec.model.marks}
-    return bool(is_asked_for and spec.in_last_mode and (_is_plain(spec) or not spec.in_extra_dtype))
+    return bool(is_asked_for and spec.in_last_mode and (spec.is_plain or not spec.in_extra_dtype))
 
 
 def _first(rules: Sequence[Rule], test: Test, spec: EngineSpec) -> Rule:

@@ -238,6 +238,11 @@ class EngineSpec(Target):
         return is_smallest and self.executor in (None, self.axes.executors[0])
 
     @property
+    def is_plain(self) -> bool:
+        """True for an offline engine on the fewest workers, whose options no test has changed."""
+        return self.is_least_parallel and not (self.parent or self.server)
+
+    @property
     def is_main(self) -> bool:
         """True for the planned engines that a default run starts on any hardware.
 
@@ -248,11 +253,10 @@ class EngineSpec(Target):
             return False
         if self.model.tests not in ("all", "basic") or {"slow", "full_model"} & {*self.model.marks}:
             return False
-        is_plain = self.is_least_parallel and not self.server
         if self.model.tests == "basic":
-            return is_plain and self.in_last_mode
-        if is_plain or not self.in_last_mode or self.setup.kind != "decoder":
-            return is_plain
+            return self.is_plain and self.in_last_mode
+        if self.is_plain or not self.in_last_mode or self.setup.kind != "decoder":
+            return self.is_plain
         return self.is_least_parallel if self.server else self.is_most_parallel
 
     @property
