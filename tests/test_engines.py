@@ -181,10 +181,21 @@ def test_a_launcher_is_ended_only_by_its_owner():
     backend, owner = registry.load("sendnn"), Services()
     try:
         folder = owner.launcher(backend)
-        Services(shared=owner.addresses).end_launcher(backend)
+        Services(shared=owner.addresses).end_launcher(folder)
         assert folder.exists()
-        owner.end_launcher(backend)
+        owner.end_launcher(folder)
         assert not folder.exists()
         assert owner.launcher(backend).exists()
     finally:
         owner.close()
+
+
+def test_the_users_folder_for_sockets_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_RPC_BASE_PATH", str(tmp_path))
+    services = Services()
+    try:
+        address = str(services.launcher(registry.load("sendnn")))
+        (launcher,) = (child for child in psutil.Process().children() if address in child.cmdline())
+        assert launcher.environ()["VLLM_RPC_BASE_PATH"] == str(tmp_path)
+    finally:
+        services.close()

@@ -77,8 +77,9 @@ class EngineOptions(Record):
     files under an odd path, in PyTorch's format, or in a Hub cache whose `main` has other weights.
     """
     no_speedups: bool = False
-    """Start the engine as a user would, without what the kit does to save time. It is a new process,
-    it compiles whatever the platform wants to, and its compile caches are empty at its first start.
+    """Start the engine as a user would, without the settings by which the kit saves time. vLLM is
+    imported anew for it, it compiles whatever the platform wants to, and its compile caches are empty
+    at its first start.
     """
     may_refuse: tuple[str, ...] = ()
     """The test skips if the engine refuses to start, with a deliberate error that has one of these words."""

@@ -32,7 +32,7 @@ class Service:
         short = len(tempfile.gettempdirb()) <= _MAX_SOCKET_FOLDER_BYTES
         self.folder = Path(tempfile.mkdtemp(prefix="vllm-tests-", dir=None if short else "/tmp"))
         # vLLM leaves a file behind for each of its sockets. Here they go when the service ends.
-        env = {"VLLM_RPC_BASE_PATH": str(self.folder), **env}
+        sockets = {"VLLM_RPC_BASE_PATH": str(self.folder)}
         if not short:  # a link gives other sockets a short path to the user's temporary folder
             (self.folder / "tmp").symlink_to(tempfile.gettempdir())
             env = {"TMPDIR": str(self.folder / "tmp"), **env}
@@ -44,7 +44,7 @@ class Service:
             # -P: a folder named like the plugin in the working directory must not shadow it.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, *context, *arguments],
-                env=os.environ | dict(env) | {"PYTHONUNBUFFERED": "1"},
+                env=sockets | dict(os.environ) | dict(env) | {"PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -21,8 +21,9 @@ from vllm_spyre_tests._processes.services import Service, connect
 from vllm_spyre_tests._reference.client import SERVICE
 
 _REFERENCE = "reference"
+_LLM = "vllm.entrypoints.llm"
 PRELOAD = (
-    "vllm.entrypoints.llm",
+    _LLM,
     "vllm.v1.engine.llm_engine",
     "vllm.v1.sample.sampler",
     "vllm.v1.core.sched.scheduler",
@@ -54,20 +55,21 @@ class Services:
         env = {**_allocator_settings(backend), **backend.import_environment()}
         return self._ensure(f"launcher {backend.name}", LAUNCHER, modules, env)
 
-    def launcher_with(self, backend: Backend, variables: Mapping[str, str], tag: str) -> Path:
-        """Return a launcher that preloads nothing, and has `variables` in place of the backend's.
+    def launcher_with(
+        self, backend: Backend, variables: Mapping[str, str], tag: str, imports_vllm: bool = False
+    ) -> Path:
+        """Return a launcher that has `variables` in place of the backend's.
 
-        Each `tag` gets a launcher of its own.
+        It preloads nothing, or with `imports_vllm` what `from vllm import LLM` does. Each `tag` gets
+        a launcher of its own.
         """
         env = {**_allocator_settings(backend), **variables, **CONTAINED}
-        return self._ensure(f"launcher {backend.name} {digest(variables)} {tag}", LAUNCHER, [], env)
+        name = f"launcher {backend.name} {digest(variables)} {tag}"
+        return self._ensure(name, LAUNCHER, [_LLM] if imports_vllm else [], env)
 
-    def end_launcher(self, backend: Backend) -> None:
-        """Stop the backend's launcher to free its memory, unless another process started it."""
-        address = self.addresses.get(f"launcher {backend.name}")
-        for service in [
-            started for started in self._started_here if str(started.folder) == address
-        ]:
+    def end_launcher(self, folder: Path) -> None:
+        """Stop a launcher to free its memory, unless another process started it."""
+        for service in [started for started in self._started_here if started.folder == folder]:
             self._started_here.remove(service)
             service.close()
 

@@ -18,7 +18,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from vllm_spyre_tests._backends.base import Backend, DevicesBusy
+from vllm_spyre_tests._backends.base import DevicesBusy
 from vllm_spyre_tests._base import secrets
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._features import FEATURES
@@ -62,28 +62,34 @@ class Starter:
         self._compile_caches: dict[EngineSpec, Path] = {}
         self._last_claim_failed = False
         """True after a claim of devices has failed. Until one succeeds, claims do not wait."""
-        self._rehearsed: set[Backend] = set()
-        """The launchers of these backends are needed only until the rehearsals are over.
-
-        A rehearsal is a run on CPU of a backend that nobody chose.
-        """
+        self._passing: dict[Path, str] = {}
+        """Each of these launchers is needed only for one kind of engine, which the value names."""
 
     def launcher(self, spec: Target) -> Path:
         """Return the folder of the launcher, the process that starts this target's engine."""
-        if spec.is_rehearsal:
-            self._rehearsed.add(spec.backend)
         if isinstance(spec, EngineSpec) and spec.needs_a_fresh_import:
             variables = spec.without_speedups(spec.backend.import_environment(), os.environ)
             variables |= spec.model.env
-            return self._services.launcher_with(spec.backend, variables, spec.variables_digest)
-        return self._services.launcher(spec.backend)
+            imports_vllm = spec.options.no_speedups and spec.backend.forks_engines
+            if imports_vllm:  # Both starts share one import, which sees the engine's variables.
+                variables |= spec.environment | self._own_compile_caches(spec)
+            launcher = self._services.launcher_with(
+                spec.backend, variables, spec.variables_digest, imports_vllm
+            )
+        else:
+            launcher = self._services.launcher(spec.backend)
+        if kind := _passing_kind(spec):
+            self._passing[launcher] = kind
+        return launcher
 
     def start(self, spec: EngineSpec, resources: contextlib.ExitStack) -> RunningEngine:
         """Start and confirm the engine. Closing `resources` stops it and frees its devices."""
         first, began = spec not in self._announced, time.monotonic()
         self._announced.add(spec)
-        while self._rehearsed and not spec.is_rehearsal:
-            self._services.end_launcher(self._rehearsed.pop())
+        for launcher, kind in list(self._passing.items()):
+            if kind != _passing_kind(spec):
+                del self._passing[launcher]
+                self._services.end_launcher(launcher)
         if first:
             log.info(f"starting {spec.id}")
         if self._has_a_switch_that_was_read(spec):
@@ -194,8 +200,8 @@ class Starter:
         if ranks > 1:
             environment["OMP_NUM_THREADS"] = str(max(1, self._services.threads // ranks))
         grace = spec.backend.stop_timeout
-        if spec.forks:  # A fork needs time to stop only if it has children of its own.
-            grace = _GRACE_SECONDS if ranks > 1 or spec.server or spec.setup.multimodal else 0
+        if spec.forks:  # A fork needs time to stop only if its workers have shared memory to free.
+            grace = _GRACE_SECONDS if ranks > 1 or spec.setup.multimodal else 0
             grace = _GRACE_SECONDS if "distributed_executor_backend" in spec.engine_args else grace
         return lambda main, more, preload: Child(
             self.launcher(spec), main, {**environment, **more}, grace, preload, self._logs, spec.id
@@ -204,7 +210,8 @@ class Starter:
     def _own_compile_caches(self, spec: EngineSpec) -> dict[str, str]:
         """Return the variables for compile caches that only this engine's starts share."""
         if spec not in self._compile_caches:  # The launcher removes the folder with its own.
-            self._compile_caches[spec] = Path(tempfile.mkdtemp(dir=self.launcher(spec)))
+            parent = self._services.launcher(spec.backend)
+            self._compile_caches[spec] = Path(tempfile.mkdtemp(dir=parent))
         folders = {name: self._compile_caches[spec] / name for name in spec.backend.compile_caches}
         for folder in folders.values():
             folder.mkdir(exist_ok=True)
@@ -229,6 +236,16 @@ class Starter:
             self._references.unload()
         if (free := machine.free_memory()) < need:
             log.info(f"{spec.id} needs about {need / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free")
+
+
+def _passing_kind(spec: Target) -> str:
+    """Name the kind of engine, if its launcher should give its memory back once those are over.
+
+    A rehearsal is a run on CPU of a backend that nobody chose.
+    """
+    if spec.is_rehearsal:
+        return "rehearsal"
+    return "no_speedups" if isinstance(spec, EngineSpec) and spec.options.no_speedups else ""
 
 
 def _confirm_as_asked(spec: EngineSpec, facts: EngineFacts, child: Child) -> None:
