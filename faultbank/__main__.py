@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import json
+import math
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
+from faultbank import blind
 from faultbank.bench import Bench, Catch, Setting
 from faultbank.planting import Fault, bank
 from vllm_spyre_tests import Precision, installed_version
@@ -39,7 +41,7 @@ def _attempt(parent: Path, setting: Setting, minutes: float | None, fault: Fault
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m faultbank", description=__doc__)
     add = parser.add_argument
-    add("ids", nargs="*", help="faults from faultbank/*.toml (default: all for this plugin)")
+    add("ids", nargs="*", help="faults from faultbank/*.toml, or drawn mutants (default: all)")
     add(
         "--precision",
         choices=[*_PRECISIONS, "all"],
@@ -58,6 +60,14 @@ def _parser() -> argparse.ArgumentParser:
         default=1,
         metavar="N",
         help="go on until so many tests have caught a fault; 0 finds them all",
+    )
+    add("--blind", type=int, metavar="N", help="plant so many random mutants, and not the bank")
+    add("--seed", type=int, default=0, metavar="S", help="the seed that draws them")
+    add(
+        "--seconds",
+        type=float,
+        default=math.inf,
+        help="give a mutant tests for at most so long, which can only lower the score",
     )
     add("--keep", type=Path, metavar="DIR", help="keep the reports, logs and catchers.json here")
     return parser
@@ -117,10 +127,12 @@ def _is_enough(results: list[Catch], setting: Setting, fuzzing: bool) -> bool:
 def main() -> int:
     parser = _parser()
     options, every = parser.parse_args(), bank()
-    for name in options.ids:
+    for name in options.ids if options.blind is None else ():
         if name not in every:
             parser.error(f"unknown fault {name!r}. Valid: {', '.join(every)}")
     plugin = spyre_plugin() or "vllm"
+    if options.blind is not None and (options.blind < 1 or plugin == "vllm"):
+        parser.error("--blind takes a positive number, and a stack that has a plugin")
     if options.precision != "float32" and (options.fuzz or plugin != "vllm-spyre"):
         parser.error("--precision goes with the suite on vllm-spyre")
 
@@ -133,6 +145,9 @@ def main() -> int:
         parent = options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         parent.mkdir(parents=True, exist_ok=True)
         pool = stack.enter_context(ProcessPoolExecutor(min(machine.cores(), 4)))
+        if options.blind:
+            sample = blind.Sample(plugin, options.blind, options.seed, options.ids)
+            return int(not blind.measure(sample, options.seconds, parent.absolute(), pool))
         for precision in _PRECISIONS if options.precision == "all" else [options.precision]:
             setting = Setting(
                 plugin,

@@ -1,9 +1,6 @@
-"""Tries faults one after another on one scratch copy, with vLLM imported only once."""
+"""Tries the faults of the bank one after another."""
 
 import json
-import os
-import shutil
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,23 +8,20 @@ from typing import Any
 from xml.etree import ElementTree
 
 from faultbank import top5
-from faultbank.planting import Fault, copy_plugin, fix_for, planted, round_like
+from faultbank.planting import Fault, fix_for, planted, round_like
+from faultbank.scratch import Scratch
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._base import files
 from vllm_spyre_tests._base.terms import Capability, Precision
 from vllm_spyre_tests._cli import fuzz, main
 from vllm_spyre_tests._cli.check import run_pytest
-from vllm_spyre_tests._cli.watch import in_a_fork
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.transcript import Judge
-from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._records.findings import NOT_STARTED
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._report.ownership import transcripts_in
 from vllm_spyre_tests._session.references import References
-from vllm_spyre_tests._session.services import Services
 
-_LOADED_ON_IMPORT = ("platform.py", "envs.py", "stats_logger.py")
 _MODE_MARKERS = {
     "static": "sb",
     "continuous": "cb",
@@ -71,24 +65,21 @@ class Catch:
 
 
 class Bench:
-    """One scratch copy of the plugin, and the services that import it."""
+    """Plants each fault, and runs the tests that should catch it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._setting: Setting | None = None
-        os.environ["PYTHONPATH"] = os.pathsep.join(
-            [str(folder / "plugin"), str(Path(__file__).parents[1])]
-        )
-        self._services = Services(workers=machine.cores())
+        self._scratch = Scratch(folder)
+        self._services = self._scratch.services
         self._passed: dict[str, float] = {}
         """The seconds of each test that is green without a fault."""
 
     def use(self, setting: Setting) -> None:
         if setting != self._setting:
             self._setting, self._passed = setting, {}
-            self._services.close()
-            shutil.rmtree(self._folder / "plugin", ignore_errors=True)
-            self._plugin = copy_plugin(self._folder / "plugin", setting.plugin.replace("-", "_"))
+            self._scratch.copy(setting.plugin)
+            self._plugin = self._scratch.plugin
             if setting.precision != "float32":
                 round_like(setting.precision, self._plugin)
 
@@ -209,27 +200,13 @@ class Bench:
         return report
 
     def _logged(self, fault: Fault, report: Path, action: Callable[[], int]) -> None:
-        backend = registry.load(fault.backend)
-        on_import = (
-            fault.plugin == "vllm" or fault.library or fault.file.endswith(_LOADED_ON_IMPORT)
-        )
-
-        def quietly() -> int:
-            with Path(f"{report}.log").open("w") as log:
-                for stream in (sys.stdout, sys.stderr):
-                    os.dup2(log.fileno(), stream.fileno())
-            sys.path.insert(0, str(self._plugin.parent))  # the kit reads the plugin's files too
+        def as_set() -> int:
             if self._setting and not self._setting.replay:
+                backend = registry.load(fault.backend)
                 backend.capabilities = set(backend.capabilities) - {Capability.SEEDED_REPLAY}
             return action()
 
-        if on_import:
-            self._services.close()
-        self._services.launcher(backend)
-        self._services.reference().close()
-        in_a_fork(quietly)
-        if on_import:
-            self._services.close()
+        self._scratch.run(as_set, fault, [fault.backend], Path(f"{report}.log"))
 
     def _top5(self, report: Path) -> bool:
         """On every transcript up to the kit's catch, those of known failures aside."""

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import psutil
 from tokenizers import Tokenizer, decoders, models
 
 from tests.kit import HEADER, ONE_ENGINE

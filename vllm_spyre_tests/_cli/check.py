@@ -95,7 +95,7 @@ def run(arguments: argparse.Namespace) -> int:
         return run_pytest(pytest_arguments, services)
 
 
-def run_pytest(arguments: Sequence[str], services: Services) -> int:
+def run_pytest(arguments: Sequence[str], services: Services, plugins: Sequence[object] = ()) -> int:
     """Run pytest with the suite's settings, whatever project the working directory belongs to."""
     import pytest
 
@@ -109,7 +109,7 @@ def run_pytest(arguments: Sequence[str], services: Services) -> int:
         f"--override-ini=cache_dir={cache}",
     ]
     plugin = ["-p", "vllm_spyre_tests.plugin", f"--vllm-front={json.dumps(services.addresses)}"]
-    return pytest.main([*suite_settings, *plugin, *arguments])
+    return pytest.main([*suite_settings, *plugin, *arguments], list(plugins))
 
 
 def forwarded(arguments: argparse.Namespace, prefix: str = "--vllm-") -> list[str]:
