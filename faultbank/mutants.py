@@ -24,9 +24,18 @@ class Mutant(Patch):
 
 
 def engine_files(plugin: Path) -> list[str]:
-    """Name the files of the plugin's scheduler, runner, worker, sampler, loader and platform."""
-    names = (str(path.relative_to(plugin)) for path in plugin.rglob("*.py"))
-    return sorted(filter(_ENGINE_FILES.search, names))
+    """Name the files of the plugin's scheduler, runner, worker, sampler, loader and platform.
+
+    A module that no other one mentions, such as a helper for the plugin's tests, is left out.
+    """
+    texts = {
+        str(path.relative_to(plugin)): path.read_text("utf-8") for path in plugin.rglob("*.py")
+    }
+    return [
+        name
+        for name in sorted(filter(_ENGINE_FILES.search, texts))
+        if any(Path(name).stem in text for other, text in texts.items() if other != name)
+    ]
 
 
 def draw(plugin: Path, count: int, seed: int) -> list[Mutant]:
@@ -46,7 +55,7 @@ def draw(plugin: Path, count: int, seed: int) -> list[Mutant]:
         operator, occurrence = chance.choice(choices)
         source = sources[name]
         changed = mutate_code(source, get_operator(operator)(), occurrence)
-        if not (changed and changed != source and _compiles(changed)):
+        if not (changed and changed != source and _parses(changed)):
             continue
         lines = zip(source.splitlines(), changed.splitlines(), strict=False)
         before, after = next((old.strip(), new.strip()) for old, new in lines if old != new)
@@ -105,9 +114,9 @@ def statements_in_functions(tree: ast.AST) -> set[ast.stmt]:
     return {node for node in inside if isinstance(node, ast.stmt)}
 
 
-def _compiles(source: str) -> bool:
+def _parses(source: str) -> bool:
     try:
-        compile(source, "mutant", "exec")
+        ast.parse(source)
     except SyntaxError:
         return False
     return True

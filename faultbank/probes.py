@@ -13,7 +13,10 @@ VARIABLE, SIZE = "FAULTBANK_PROBES", 2**16
 
 
 def hit(statement: int) -> None:
-    hits_in(os.environ[VARIABLE])[statement] = 1
+    import torch
+
+    if not torch.compiler.is_compiling():  # A note would break the graph.
+        hits_in(os.environ[VARIABLE])[statement] = 1
 
 
 @functools.cache

@@ -51,7 +51,9 @@ class ReachMap:
         self._trace(distribution)
         notes = _notes_in(folder)
         of_imports = probes.hits_in(str(folder / "imports"))[:]
-        starts = defaultdict[str, set[int]](lambda: {n for n, has_run in enumerate(of_imports) if has_run})
+        starts = defaultdict[str, set[int]](
+            lambda: {n for n, has_run in enumerate(of_imports) if has_run}
+        )
         start_seconds = dict[str, float]()
         for note in (note for note in notes if note["start_seconds"]):
             starts[note["engine"]].update(note["at_start"])

@@ -13,7 +13,9 @@ from typing import Any, get_args
 from vllm_spyre_tests._backends.core import SIZE_ARGUMENTS, Core, EngineSetup
 from vllm_spyre_tests._base.terms import (
     Capability,
+    Counted,
     Dtype,
+    Figure,
     Kind,
     Mode,
     Precision,
@@ -27,7 +29,7 @@ from vllm_spyre_tests._records.transcripts import EngineFacts
 
 @dataclass(frozen=True, kw_only=True)
 class Promise:
-    """A model and sizes that the vendor lists as supported."""
+    """A model and sizes that the vendor lists as supported, or that lie just past one of its limits."""
 
     name: str
     files: Mapping[str, Any]
@@ -36,6 +38,10 @@ class Promise:
     environment: Mapping[str, str] = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)
     """The engine must then have this `context` (`max_model_len`) and `slots` (`max_num_seqs`)."""
+    sets: Mapping[str, str] = field(default_factory=dict)
+    """The plugin must then have set these environment variables, as for its compiler."""
+    refused: str | None = None
+    """If this is given, the plugin must refuse the configuration, with these words in its error."""
 
 
 class DevicesBusy(Exception):
@@ -62,6 +68,10 @@ class Guarantees(Core):
 
     If anything else cannot be read, the run exits with code 5.
     """
+    own_metrics: Mapping[str, Counted] = {}
+    """This says what each of the plugin's own Prometheus metrics counts."""
+    own_figures: Mapping[str, Figure] = {}
+    """This says what each figure means that the plugin returns in a table of `kv_transfer_params`."""
     min_p_last = False
     """True if min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
 
@@ -346,6 +356,13 @@ class ReadBack(Core):
     def compilations(self, log: str) -> Sequence[str]:
         """Return the cause of each compilation after warm-up, from the log of some requests."""
         return ()
+
+    def encodings(self, log: str) -> int | None:
+        """Count the requests whose images this log shows to be encoded in the background.
+
+        None means that the plugin encodes an image only when it prefills its prompt.
+        """
+        return None
 
 
 class Backend(Guarantees, ModelSupport, SchedulerLimits, Devices, StartUp, Switches, ReadBack):

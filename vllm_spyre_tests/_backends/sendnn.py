@@ -68,10 +68,11 @@ class Sendnn(Spyre):
         return super().shape_problem(setup)
 
     def promises(self) -> Sequence[Promise]:
-        """Return the models and sizes that the plugin lists as supported, for the kit to try."""
+        """Return the models and sizes that the plugin lists as supported, and its limits."""
         strict = {f"{self._prefix}REQUIRE_KNOWN_CONFIG": "1"}
         model_list_file = self._listing
-        return supported.promises(self, model_list_file, strict) if model_list_file else ()
+        listed = supported.promises(self, model_list_file, strict) if model_list_file else ()
+        return [*listed, *supported.limits(self, self._prefix)]
 
     def precision(self, setup: EngineSetup) -> Precision:
         return "dlfloat16"  # the card's 16-bit format, with 9 fraction bits

@@ -13,6 +13,7 @@ supports the architecture `granite_swa`, for which the pinned transformers has n
 
 import math
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,16 @@ from vllm_spyre_tests._backends.base import Backend
 from vllm_spyre_tests._backends.core import EngineSetup
 from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._base.packages import installed_version, package_folder
-from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Mode, Precision, Shapes
+from vllm_spyre_tests._base.terms import (
+    Capability,
+    Counted,
+    Dtype,
+    Figure,
+    Kind,
+    Mode,
+    Precision,
+    Shapes,
+)
 from vllm_spyre_tests._records.transcripts import EngineFacts
 
 _PREFIXES = {"sendnn-inference": "SENDNN_INFERENCE_", "vllm-spyre": "VLLM_SPYRE_"}
@@ -38,6 +48,26 @@ _SPEEDUPS = {"SIMPLE_COMPILE_BACKEND": "eager", "UPDATE_THREAD_CONFIG": "0"}
 """The first compiles only the gathering of logprobs, which takes many seconds. Without the second,
 the plugin gives every engine all the cores.
 """
+_OWN_METRICS: Mapping[str, Counted] = {
+    "sendnn:decode_batch": "decoding",
+    "sendnn:paused": "paused",
+    "sendnn:pause_events_total": "pauses",
+    "sendnn:resume_events_total": "resumes",
+}
+_OWN_FIGURES: Mapping[str, Figure] = {  # with `SENDNN_INFERENCE_BENCH_METRICS_ENABLED`
+    "num_chunked_prefills": "prefill steps",
+    "prefix_cache_hit_pct": "share of chunks skipped",
+    "queued_time_s": "seconds",
+    "prefill_elapsed_s": "seconds",
+    "prefill_busy_s": "seconds",
+    "prefill_idle_s": "seconds",
+    "chunk_prefill_latencies_s": "seconds of each prefill step",
+    "decode_latencies_s": "seconds of each decode step",
+    "chunk_prefill_start_times_s": "start of each prefill step",
+    "decode_start_times_s": "start of each decode step",
+    "tkvs": "length in each step",
+    "left_padding_blocks": "padding blocks in each decode step",
+}
 _NEW_DECODERS = ("qwen3", "granite_swa")
 _MAY_REFUSE = (
     *(
@@ -50,6 +80,7 @@ _MAY_REFUSE = (
         "ray",
     ),
     *("sleep", "reload_weights", "scheduling_policy", "long_prefill_token_threshold", "own_code"),
+    *("thinking_token_budget", "logprob_token_ids", "gptq"),
 )
 """The plugin lacks these features. It refuses some, and would be right to refuse the rest."""
 
@@ -88,8 +119,10 @@ class Spyre(Backend):
             Capability.SEEDED_REPLAY,
             Capability.POOLING,
             Capability.QUANTIZED,
-            *(() if self.legacy else (Capability.STRUCTURED_OUTPUT,)),
+            *(() if self.legacy else (Capability.STRUCTURED_OUTPUT, Capability.PAUSING)),
         )
+        if not self.legacy:
+            self.own_metrics, self.own_figures = _OWN_METRICS, _OWN_FIGURES
 
     def unavailable(self) -> str | None:
         if not spyre_plugin():
@@ -161,6 +194,9 @@ class Spyre(Backend):
             "ChunkedPrefillSpyreScheduler": Mode.PREFIX if facts.prefix_caching else Mode.CHUNKED,
         }
         return schedulers.get(facts.scheduler.rpartition(".")[2])
+
+    def encodings(self, log: str) -> int | None:
+        return len(re.findall(r"mm_encoder_process\.py.* processing time", log)) or None
 
     def registered_shapes(
         self, setup: EngineSetup, model: str, config: Mapping[str, Any]

@@ -4,6 +4,9 @@ Each combination is a `Promise`. It passes through vLLM's checks of a configurat
 `config.json` with no weights and with `*_REQUIRE_KNOWN_CONFIG=1`, under which the plugin refuses
 what it does not list. It must be accepted with the listed context (`max_model_len`) and slots
 (`max_num_seqs`).
+
+Both sides of the plugin's own limits are tried in the same way. FP8 must be refused with one slot,
+for example, and accepted with two. `supported.toml` lists the limits of each release.
 """
 
 import tomllib
@@ -17,7 +20,8 @@ from vllm_spyre_tests._backends.core import EngineSetup
 from vllm_spyre_tests._backends.spyre import Spyre
 from vllm_spyre_tests._base.packages import installed_version
 from vllm_spyre_tests._base.terms import Mode, Shapes
-from vllm_spyre_tests._models import mistral
+from vllm_spyre_tests._models import contents, locate, mistral
+from vllm_spyre_tests._records.known_failures import Where
 
 _Table = Mapping[str, Any]
 _FACTS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
@@ -38,6 +42,29 @@ def promises(backend: Spyre, listing: Path, strict: Mapping[str, str]) -> list[P
                 promise = _promise(backend, name, hf_config, setup, strict)
                 found[promise.name] = promise
     return list(found.values())
+
+
+def limits(backend: Spyre, prefix: str) -> Iterator[Promise]:
+    """Yield the limits, if the plugin is the release that has them or a build on top of that."""
+    release = Where(plugin=backend.plugin, versions=_FACTS["versions_of_limits"][backend.plugin])
+    version = installed_version(backend.plugin) or "0"
+    if not (release.is_listed_for(version) or release.is_followed_by(version)):
+        return
+    for limit in _FACTS["limits"]:
+        if limit.get("plugin", backend.plugin) != backend.plugin:
+            continue
+        folder = locate.fetch(limit["model"], None, None, weights=False)
+        kind = contents.kind(folder)
+        mode = Mode.CHUNKED if kind == "decoder" else Mode.STATIC
+        setup = EngineSetup(mode=mode, shapes=Shapes(), dtype="float16", kind=kind)
+        variables = {prefix + name: value for name, value in limit.get("variables", {}).items()}
+        yield Promise(
+            name=limit["name"],
+            files={"config.json": contents.config(folder)},
+            engine_args={**backend.engine_args(setup), **limit.get("engine_args", {})},
+            environment={**backend.environment(setup), **variables},
+            **{key: limit[key] for key in ("sizes", "sets", "refused") if key in limit},
+        )
 
 
 def _setups(entry: _Table) -> Iterator[EngineSetup]:

@@ -66,6 +66,8 @@ class EngineOptions(Record):
     """The engine's role in a KV transfer. A decode engine gets a second engine that prefills."""
     managed: bool = False
     """Turn on the profiler, sleep mode and a server's development routes, for tests to call."""
+    reasoning: bool = False
+    """Reasoning stands between `<think>` and `</think>`, and a server parses it and tool calls."""
     bare: bool = False
     """Give the engine no size, batching mode or dtype beyond `engine_args`, and let it choose."""
     layout: Label | None = None
@@ -76,6 +78,10 @@ class EngineOptions(Record):
     """The engine loads a copy of its own model, which must be a generated one. The copy is in several
     files under an odd path, in PyTorch's format, or in a Hub cache whose `main` has other weights.
     """
+    distinct: Annotated[int, Field(ge=0, lt=10**9)] | None = None
+    """In place of the model, the engine loads its `distinct:` copy, which is drawn from this seed."""
+    with_misread_fields: bool = False
+    """The distinct copy then changes even the fields that a known failure lists as misread."""
     no_speedups: bool = False
     """Start the engine as a user would, without the settings by which the kit saves time. vLLM is
     imported anew for it, it compiles whatever the platform wants to, and its compile caches are empty
@@ -105,6 +111,8 @@ class EngineOptions(Record):
         limits = [self.tight and f"tight_{self.tight}", "off_grid" if self.off_grid else ""]
         start = ["bare" if self.bare else "", self.layout, "zeroed" if self.zeroed_memory else ""]
         start += [
+            None if self.distinct is None else f"distinct{self.distinct or ''}",
+            "misread" if self.with_misread_fields else "",
             self.saved_as and f"as_{self.saved_as}",
             "no_speedups" if self.no_speedups else "",
         ]
@@ -112,6 +120,7 @@ class EngineOptions(Record):
             self.parallel and f"{self.parallel}2",
             self.kv_transfer and f"kv_{self.kv_transfer}",
             "managed" if self.managed else "",
+            "reasoning" if self.reasoning else "",
         ]
         parts = [*start, *deployment, *limits, self.speculation, name_or_digest, self.switch]
         fallback = f"own_{digest(self.may_refuse)}" if self.may_refuse else ""

@@ -8,11 +8,12 @@ from pydantic import Field, PositiveInt
 from vllm_spyre_tests._base.record import Record
 
 Dtype = Literal["float32", "bfloat16", "float16"]
-Precision = Literal["float32", "bfloat16", "float16", "dlfloat16", "float8"]
+Precision = Literal["float32", "bfloat16", "float16", "dlfloat16", "float8", "int8"]
 """The number format that an engine computes in. DLFloat16, the format of a Spyre card, has 9
 fraction bits.
 
-In float8, what goes into each layer's matrix products and into the KV cache is E4M3.
+In float8, what goes into each layer's matrix products and into the KV cache is E4M3. In int8,
+what goes into those products has 8 bits and a scale for each token, and the rest is bfloat16.
 """
 Executor = Literal["mp", "ray"]
 Kind = Literal["decoder", "embedding", "scoring", "encoder_decoder"]
@@ -33,12 +34,29 @@ Beside the observers, these are the "answers" of a server that the kit did not s
 that is too noisy to show a gross fault, "checks" from another package, and "inspections" of the
 plugin's source or log.
 """
+Counted = Literal["decoding", "paused", "pauses", "resumes"]
+"""What a plugin's own metric may count: the requests that are decoding or are paused now, or how
+often a request has been paused or resumed.
+"""
+Figure = Literal[
+    "prefill steps",
+    "share of chunks skipped",
+    "seconds",
+    "seconds of each prefill step",
+    "seconds of each decode step",
+    "start of each prefill step",
+    "start of each decode step",
+    "length in each step",
+    "padding blocks in each decode step",
+]
+"""What a figure may say that a plugin returns with each request."""
 FRACTION_BITS: dict[Precision, int] = {
     "float32": 23,
     "float16": 10,
     "dlfloat16": 9,
     "bfloat16": 7,
     "float8": 3,
+    "int8": 7,  # outside the matrix products
 }
 POOLING_KINDS: tuple[Kind, ...] = ("embedding", "scoring")
 
@@ -80,6 +98,10 @@ class Capability(StrEnum):
     QUANTIZED = "quantized"
     PREEMPTION = "preemption"
     """When KV cache blocks run out, a running request gives up its own, and is recomputed later."""
+    PAUSING = "pausing"
+    """Requests take turns when a batch outgrows its limit on size times length, so that limit keeps
+    no request from starting.
+    """
     PROMPT_LOGPROBS = "prompt_logprobs"
     """A backend that lacks this capability, or one of the six listed after it, still gets a test.
     The backend must serve or refuse the request, or refuse to start. If it ignores the request the

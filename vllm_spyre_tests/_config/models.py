@@ -18,7 +18,7 @@ from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import Tolerance
 from vllm_spyre_tests._config.files import Layer, path_from
 from vllm_spyre_tests._config.schema import LISTS_OF_FOLDERS, Hardware, ModelEntry, ModelSettings
-from vllm_spyre_tests._models import contents, locate, miniature
+from vllm_spyre_tests._models import contents, locate
 
 _DEFAULTS_ORIGIN_PREFIX = "default ["
 ModelOrigin = Literal["default", "adjusted", "user"]
@@ -70,8 +70,8 @@ def _merged(old: Any, new: Any) -> Any:
 
 def located(name: str, layer: Layer) -> str:
     """Normalise a model's id: an absolute path for a folder, and hyphens for a built-in."""
-    if name.startswith(miniature.PREFIX):  # `tiny:ID` is a shrunken copy of a model
-        return miniature.PREFIX + located(name.removeprefix(miniature.PREFIX), layer)
+    if prefix := locate.prefix_of(name):
+        return prefix + located(name.removeprefix(prefix), layer)
     path = path_from(name, layer.folder)
     is_folder = name.startswith((".", "~", "/")) or contents.config_file(path).exists()
     if is_folder:

@@ -13,25 +13,27 @@ from vllm_spyre_tests._vllm.hooks import HttpCall, OfflineCall
 
 @check(codes=["isolation"], area="scheduler")
 def isolation(evidence: Evidence) -> Result | None:
-    """The first request with a `cache_salt` finds nothing in the cache."""
+    """The first request with a `cache_salt` finds nothing in the cache, and nor does a request
+    with `skip_reading_prefix_cache`.
+    """
     result = Result()
     samples = Counter(
         (r.phase, r.cache_salt) for r in evidence.transcript.requests for _ in range(r.n)
     )
     for answer in evidence.answers:
         request, output = answer.request, answer.output
-        if not (output.new_salt and output.prefill_steps):  # over HTTP, no steps are known
-            continue
-        if samples[request.phase, request.cache_salt] == 1:  # Two in one phase may share blocks.
-            # A count of 0 proves nothing if the kit could not read the cache hits.
-            if not output.cached_tokens and (blind := evidence.blind_to("scheduler", "cache_hits")):
-                return blind
-            result.tokens += len(request.prompt)
-            if output.cached_tokens:
-                text = (
-                    f"its cache_salt is new, and {output.cached_tokens} tokens came from the cache"
-                )
-                result.fail(output, "isolation", text)
+        # Two in one phase may share blocks.
+        is_new = output.new_salt and samples[request.phase, request.cache_salt] == 1
+        if not ((is_new or request.skip_reading_prefix_cache) and output.prefill_steps):
+            continue  # Over HTTP, no steps are known.
+        # A count of 0 proves nothing if the kit could not read the cache hits.
+        if not output.cached_tokens and (blind := evidence.blind_to("scheduler", "cache_hits")):
+            return blind
+        result.tokens += len(request.prompt)
+        if output.cached_tokens:
+            cause = "its cache_salt is new" if is_new else "it has skip_reading_prefix_cache"
+            text = f"{cause}, and {output.cached_tokens} tokens came from the cache"
+            result.fail(output, "isolation", text)
     return result if result.tokens else None
 
 

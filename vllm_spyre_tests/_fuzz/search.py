@@ -157,6 +157,8 @@ def engines_to_search(
     variants += [
         options for feature in FEATURES for options in feature.engines_to_fuzz(planned, rng)
     ]
+    if planned.is_generated:
+        variants.append(EngineOptions(distinct=rng.randrange(1, 10**6)))
     drawn = (with_options(planned, options) for options in variants)
     others = [spec for spec in dict.fromkeys(drawn) if not spec.skip_reason]
     return [(planned, 0.5 if others else 1.0), *((spec, 0.5 / len(others)) for spec in others)]

@@ -1,7 +1,8 @@
 """Works out every place where an output could rightly have ended."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from vllm_spyre_tests._judge.evidence import Answer
 from vllm_spyre_tests._records.expected import Expected
@@ -46,10 +47,21 @@ def endings(answer: Answer, eos: Sequence[int]) -> list[Ending]:
                     found.append(
                         Ending(length=length, reason="stop", texts=(kept,), binding=binding)
                     )
+        if length >= request.min_tokens and _repeats(tokens[:length], request.repetition_detection):
+            found.append(
+                Ending(length=length, reason="repetition", texts=(text, text + unfinished))
+            )
         if length == request.max_tokens:
             texts = (text, text + unfinished)
             found.append(Ending(length=length, reason="length", texts=texts))
     return found
+
+
+def _repeats(tokens: tuple[int, ...], detection: Mapping[Any, int]) -> bool:
+    """Say whether the tokens end in `min_count` copies of a pattern of one of the given sizes."""
+    count = detection.get("min_count", 0)
+    sizes = range(detection.get("min_pattern_size", 1), detection.get("max_pattern_size", 0) + 1)
+    return any(tokens[-size * count :] == tokens[-size:] * count for size in sizes[: len(tokens)])
 
 
 def was_cut_off(answer: Answer) -> bool:

@@ -56,7 +56,7 @@ class Answer:
         """The number of top tokens that the engine must list. In a chat's `top_logprobs`, the
         generated token may take the place of the last one.
         """
-        count = self.request.logprobs or 0
+        count = 0 if self.request.logprob_token_ids else self.request.logprobs or 0
         return max(count - 1, 0) if self.request.messages else count
 
 

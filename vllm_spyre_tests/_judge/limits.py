@@ -10,7 +10,7 @@ that they show, if that is more. For the built-in model `tiny-long` at 32,768 to
 6e-3: frequencies that are off by one bit (an error of 2.3e-3) pass, and those that are off by 4
 parts in a million (3.6e-2) fail.
 
-**16 bits and FP8.** The limits are in units that are measured:
+**16 bits, FP8 and int8.** The limits are in units that are measured:
 
 - A token's error is the root mean square of its top 20 logprobs' errors, about their mean.
 - The format's noise for that token is the same error in reference passes in which every layer
@@ -42,7 +42,7 @@ The cap on the scale holds on every backend. A noisier engine fails, and the mes
 configuration, `tolerance.noise`, that accepts its noise for that model. A vendor's own limits, such
 as those of the Spyre card's backend `sendnn`, hold beside the kit's limits and never in their
 place. A vendor's limit on probability applies to the token that a greedy request picks, unless the
-format alone explains its error. Quantised weights other than FP8 on a 16-bit backend, and 16-bit
+format alone explains its error. Quantised weights other than these on a 16-bit backend, and 16-bit
 runs in version 1 of the stored files, have no calibration, and get the largest scale.
 
 In FP8 the unit of the slope is that of 5 fraction bits. If the limits would hide a mean error of 1,
@@ -95,7 +95,10 @@ def is_calibrated(claims: Claims, kind: Kind) -> bool:
     """Return whether the limits follow from a measurement of the engine's noise."""
     if claims.liveness_only or not claims.own_weights:
         return False
-    if claims.quantized and claims.computes_in != "float8":  # The scheme is not emulated.
+    if claims.quantized and claims.computes_in not in (
+        "float8",
+        "int8",
+    ):  # The scheme is not emulated.
         return False
     return claims.computes_in != "float32" and _explicit_limits(claims, kind) is None
 

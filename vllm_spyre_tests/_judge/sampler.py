@@ -244,7 +244,25 @@ def _adjust(
     if said and (request.frequency_penalty or request.presence_penalty):
         tokens, counts = np.unique(said, return_counts=True)
         scores[at(tokens.tolist())] -= request.frequency_penalty * counts + request.presence_penalty
+    if (forced := _forced_by_the_budget(request, said)) is not None:
+        scores[:] = -np.inf
+        scores[at([forced])] = logits[at([forced])]
     return scores
+
+
+def _forced_by_the_budget(request: Request, said: Sequence[int]) -> int | None:
+    """Return the next id of the end tag, if the reasoning has used up `thinking_token_budget`.
+
+    Reasoning in the prompt counts too.
+    """
+    if request.thinking_token_budget is None or not request.thinking_tags:
+        return None
+    start, end = ("".join(map(chr, tag)) for tag in request.thinking_tags)
+    _, has_begun, reasoning = "".join(map(chr, (*request.prompt, *said))).rpartition(start)
+    if not has_begun or end in reasoning:
+        return None
+    done = len(reasoning) - max(request.thinking_token_budget, len(reasoning) - len(said))
+    return ord(end[done]) if 0 <= done < len(end) else None
 
 
 def _apply_cutoffs(scores: _Scores, request: Request, min_p_last: bool) -> tuple[Mask, Mask]:

@@ -65,23 +65,28 @@ class _Reader:
                 yield Use(features={row}, state="refused" if call.refused else "works")
         for output, rows in self._rows_by_output(transcript):
             request = transcript.requests[output.request]
-            undeclared = set(map(str, request.capabilities.difference(claimed)))
-            if request.refused:  # The test made it invalid on purpose.
-                continue
+            undeclared = request.refusable(claimed)
             if output.refusal is not None:
-                yield from (Use(features={name}, state="refused") for name in undeclared)
-            elif passed and (output.tokens or output.vector):
+                # With `refused`, the test made the request invalid on purpose.
+                causes = () if request.refused else undeclared
+                yield from (Use(features={name}, state="refused") for name in causes)
+                if fields := _fields(output, {*causes, *request.extra_fields, "dimensions"}):
+                    yield Use(features=(), fields=fields, state="refused")
+            elif passed and (output.tokens or output.vector) and not request.refused:
                 unjudged = undeclared & {Capability.SEEDS}  # Nothing shows that a seed took effect.
-                yield Use(features=rows - unjudged, state="works")
+                yield Use(features=rows - unjudged, fields=_fields(output), state="works")
 
     def _failing(self) -> Iterator[Use]:
         """Yield a use for each wrong output, or one for the whole test if no output is to blame."""
-        failure, scenarios, wrong = self._verdict.failure, self._scenarios, list[Collection[str]]()
+        failure, scenarios = self._verdict.failure, self._scenarios
+        wrong: list[tuple[Collection[str], Collection[str]]] = []
         if failure and failure.transcript.role != "probe":
             scenarios = [failure.transcript]
             named = {(finding.request, finding.sample) for finding in failure.findings}
             every = self._rows_by_output(failure.transcript)
-            wrong = [rows for output, rows in every if (output.request, output.sample) in named]
+            wrong = [
+                (rows, _fields(out)) for out, rows in every if (out.request, out.sample) in named
+            ]
         requests = [request for transcript in scenarios for request in transcript.requests]
         # Any feature that ran beside a wrong output may be its cause.
         beside = frozenset(self._common_rows).union(
@@ -90,7 +95,8 @@ class _Reader:
             (ROW_OF_A_CALL[call] for request in requests for call in request.calls),
             *(rows for transcript in scenarios for _, rows in self._rows_by_output(transcript)),
         )
-        yield from (Use(features=rows, beside=beside, state="fails") for rows in wrong or [beside])
+        for rows, fields in wrong or [(beside, ())]:
+            yield Use(features=rows, beside=beside, fields=fields, state="fails")
         called = {ROW_OF_A_CALL[call.name] for call in failure.transcript.calls} if failure else ()
         if len(called) == 1:  # With control calls of several rows, none can be singled out.
             yield Use(features=called, state="fails")
@@ -122,6 +128,10 @@ class _Reader:
             }
             rows = self._common_rows | request.matrix_rows | {name for name in has if has[name]}
             yield output, rows.union(*(f.took_effect(transcript, output) for f in self._features))
+
+
+def _fields(output: Output, among: Collection[str] | None = None) -> set[str]:
+    return {f"{output.interface}.{name}" for name in output.sent if among is None or name in among}
 
 
 def _engine_rows(recording: Recording) -> set[str]:

@@ -7,6 +7,7 @@ tensors, and `folders` puts its files into the cache. These modules describe mod
 
 - `tiny` has the four main test models, and `zoo` has small ones of many architectures.
 - `miniature` shrinks a real model, and `by_type` makes one of any `model_type`.
+- `distinct` copies a model so that no two of its sizes agree, and no field is at its default.
 - `layouts` saves one model in many file formats, and `drafters` has the draft models.
 
 `__all__` lists the modules that other packages may use. `parts` and `sensitivity` import torch, so
@@ -17,6 +18,7 @@ until a function needs it.
 __all__ = [
     "by_type",
     "contents",
+    "distinct",
     "drafters",
     "folders",
     "generated",

@@ -32,7 +32,7 @@ _MAX_PARAMETERS = 60_000_000
 _GAIN = 1.3
 """A linear layer's output has this standard deviation when its input has one of 1."""
 _FIRST_HIDDEN_STATE_STD, _LOGITS_STD = 0.3, 2.0
-"""`_calibrate` aims at these standard deviations."""
+"""`calibrate` aims at these standard deviations."""
 _TIME_STEP_BIAS = re.compile(r"dt_bias$|dt_proj\.bias$")
 
 
@@ -62,21 +62,25 @@ def _write(model_type: str, folder: Path) -> None:
     model_class = getattr(transformers, by_type.classes()[model_type])
     zoo_weights.refuse_too_large(model_class, config, _MAX_PARAMETERS)
     with torch.no_grad():
-        _draw_weights(model := model_class(config).eval())
-        _calibrate(model)
-    model.save_pretrained(folder)
-    (folder / "generation_config.json").unlink(missing_ok=True)
-    settings = json.loads(config.to_json_string(use_diff=False))
-    tensors = zoo_weights.with_published_names(load_file(folder / weights.FILE), settings)
-    weights.save({name: tensor.clone() for name, tensor in tensors.items()}, folder / weights.FILE)
+        draw_weights(model := model_class(config).eval())
+        calibrate(model)
+    save(model, json.loads(config.to_json_string(use_diff=False)), folder)
     _write_processor(image_rules := by_type_config.image_rules(model_type), folder)
     loaded = model_class.from_pretrained(folder, torch_dtype=torch.float32).eval()
-    image_inputs = functools.partial(_inputs_with_an_image, folder) if image_rules else None
+    image_inputs = functools.partial(inputs_with_an_image, folder) if image_rules else None
     if flaw := next(sensitivity.flaws(loaded, image_inputs), ""):
         raise ValueError(flaw)
 
 
-def _draw_weights(model: Any) -> None:
+def save(model: Any, settings: dict[str, Any], folder: Path) -> None:
+    """Write the model's `config.json`, and its tensors under the names that publishers use."""
+    model.save_pretrained(folder)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    tensors = zoo_weights.with_published_names(load_file(folder / weights.FILE), settings)
+    weights.save({name: tensor.clone() for name, tensor in tensors.items()}, folder / weights.FILE)
+
+
+def draw_weights(model: Any) -> None:
     """Replace the model's weights. A tied tensor is drawn once, under the first of its names."""
     state, description, seen = model.state_dict(), {}, set()
     for name, tensor in state.items():
@@ -111,7 +115,7 @@ def _describe(name: str, owner: Any, initial: torch.Tensor) -> Normal | Uniform:
     return Normal(shape, std=_GAIN / math.sqrt(fan_in))
 
 
-def _calibrate(model: Any) -> None:
+def calibrate(model: Any) -> None:
     """Run the model, and rescale its embedding and logits, which some architectures multiply."""
     run = functools.partial(model, input_ids=sensitivity.tokens(), use_cache=False)
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
@@ -150,7 +154,7 @@ def _write_processor(image_rules: dict[str, Any], folder: Path) -> None:
             folders.update_json(folder / file, content)
 
 
-def _inputs_with_an_image(folder: Path, seed: int) -> dict[str, Any]:
+def inputs_with_an_image(folder: Path, seed: int) -> dict[str, Any]:
     processor = transformers.AutoProcessor.from_pretrained(folder)
     content = [{"type": "image"}, {"type": "text", "text": "What is it?"}]
     text = processor.apply_chat_template([{"role": "user", "content": content}])

@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm_spyre_tests._base.cache import shared_cache
 from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._base.terms import Kind
+from vllm_spyre_tests._base.terms import Kind, Precision
 from vllm_spyre_tests._models import mistral
 
 CONFIGS = ("config.json", mistral.PARAMS)
@@ -80,13 +80,30 @@ def is_quantized(folder: Path) -> bool:
     return bool(config(folder).get("quantization_config"))
 
 
-def is_fp8(settings: dict[str, Any]) -> bool:
-    """Return whether a configuration has compressed-tensors' FP8, scaled by tensor or by channel."""
+def quantized_to(settings: dict[str, Any]) -> Precision | None:
+    """Return "float8" or "int8" for a scheme of compressed-tensors that the reference can follow.
+
+    Weights are scaled by tensor or by channel. In int8, so are the activations of each token.
+    """
     quantization = settings.get("quantization_config") or {}
-    weights = [g.get("weights") or {} for g in (quantization.get("config_groups") or {}).values()]
-    schemes = {(w.get("type"), w.get("num_bits"), w.get("strategy")) for w in weights}
-    known = {("float", 8, "channel"), ("float", 8, "tensor")}
-    return quantization.get("quant_method") == "compressed-tensors" and set() < schemes <= known
+    groups = (quantization.get("config_groups") or {}).values()
+    formats = set(map(_format_of, groups))
+    is_known = quantization.get("quant_method") == "compressed-tensors" and len(formats) == 1
+    return formats.pop() if is_known else None
+
+
+def _format_of(group: dict[str, Any]) -> Precision | None:
+    weights, inputs = group.get("weights") or {}, group.get("input_activations") or {}
+    if weights.get("num_bits") != 8 or weights.get("strategy") not in ("channel", "tensor"):
+        return None
+    if weights.get("type") == "float":
+        return "float8"
+    by_token = (inputs.get("type"), inputs.get("num_bits"), inputs.get("strategy")) == (
+        "int",
+        8,
+        "token",
+    )
+    return "int8" if by_token and weights.get("symmetric", True) else None
 
 
 def takes_images(folder: Path) -> bool:

@@ -14,7 +14,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -23,7 +23,17 @@ from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.files import cache_folder, writing_to_the_cache
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._base.options import SavedAs
-from vllm_spyre_tests._models import by_type, folders, layouts, miniature, resaved, tiny, zoo
+from vllm_spyre_tests._models import (
+    by_type,
+    contents,
+    distinct,
+    folders,
+    layouts,
+    miniature,
+    resaved,
+    tiny,
+    zoo,
+)
 
 _TIMEOUT_SECONDS = 1800
 
@@ -43,9 +53,11 @@ def miniature_of(original: Path, name: str) -> Path:
     digest = hashlib.sha256()
     for path in miniature.files_of(original):
         digest.update(str(path.relative_to(original)).encode() + path.read_bytes())
-    folder = _folder(f"tiny-{digest.hexdigest()[:16]}", revision=1)
+    full_width = name.startswith(miniature.FULL_WIDTH)
+    folder = _folder(f"tiny-{'wide-' * full_width}{digest.hexdigest()[:16]}", revision=1)
     try:
-        return folders.ensure(folder, functools.partial(miniature.write, original))
+        config = miniature.shrunk(contents.config(original), full_width)
+        return folders.ensure(folder, functools.partial(miniature.write, original, config))
     except UsageError as error:
         raise UsageError(f"model {name} cannot be shrunk: {error}") from None
 
@@ -81,6 +93,17 @@ def save_again(copies: Iterable[tuple[Path, SavedAs]]) -> None:
             wanted={argument: root.name for argument, root in roots.items()},
             is_done=lambda argument: folders.is_complete(roots[argument]),
         )
+
+
+def distinct_copies(originals: Mapping[distinct.Copy, Path]) -> None:
+    """Generate each of these copies from its original's folder."""
+    by_argument = {copy._replace(original=str(path)).name: copy for copy, path in originals.items()}
+    made = {argument: copy.folder(originals[copy]) for argument, copy in by_argument.items()}
+    _generate_missing(
+        "distinct_files",
+        wanted={argument: copy.name for argument, copy in by_argument.items()},
+        is_done=lambda argument: folders.is_complete(made[argument]),
+    )
 
 
 def of_types(model_types: Iterable[str]) -> None:

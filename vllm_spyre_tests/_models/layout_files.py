@@ -16,7 +16,16 @@ from typing import Any
 
 import torch
 
-from vllm_spyre_tests._models import folders, layouts, mistral, tokenizer_files, weights
+from vllm_spyre_tests._models import (
+    contents,
+    folders,
+    gptq_files,
+    layouts,
+    mistral,
+    scripted_files,
+    tokenizer_files,
+    weights,
+)
 from vllm_spyre_tests._models.folders import update_json, write_json
 from vllm_spyre_tests._models.tokenizer_files import LLAMA_SPECIAL_TOKENS
 from vllm_spyre_tests._models.weights import Normal, Shape
@@ -131,6 +140,32 @@ def pickled(folder: Path) -> None:
     tensors = _tensors()
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
     torch.save(tensors, folder / "pytorch_model.bin")
+
+
+def scripted(folder: Path) -> None:
+    """Write the weights and the tokenizer of `scripted_files.py`."""
+    vocabulary, tensors = scripted_files.write_tokenizer(folder), _tensors(lm_head=True)
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        tensors[name] = tensors[name][: len(vocabulary)].clone()
+    scripted_files.follow_the_script(tensors, vocabulary)
+    weights.save(tensors, folder / weights.FILE)
+
+
+def says_scripted(folder: Path) -> None:
+    vocabulary, _ = contents.tensor_shapes(folder)["lm_head.weight"]
+    update_json(folder / "config.json", {"tie_word_embeddings": False, "vocab_size": vocabulary})
+
+
+def gptq(folder: Path) -> None:
+    weights.save(gptq_files.packed(_tensors()), folder / weights.FILE)
+
+
+def four_bits(folder: Path) -> None:
+    weights.save(gptq_files.rounded(_tensors()), folder / weights.FILE)
+
+
+def says_gptq(folder: Path) -> None:
+    update_json(folder / "config.json", gptq_files.CONFIG)
 
 
 def sharded(folder: Path) -> None:

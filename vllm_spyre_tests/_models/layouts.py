@@ -11,8 +11,10 @@ These tests run where a built-in model, such as `tiny-llama`, gets every test. T
 - `own_code` needs `trust_remote_code`, and `odd_path` has an unusual folder name.
 - `hub_cache` is a Hub id with a pinned revision, loaded offline from a cache in which `main` has
   other weights.
+- `gptq` has 4-bit weights, and is compared with the same values in float32.
+- `scripted` has weights of its own, with which it reasons, answers and calls a tool.
 
-A plugin need not load Mistral's format, `tekken` or `own_code`. It must then refuse with an error
+A plugin need not load Mistral's format, `tekken`, `own_code` or `gptq`. It must then refuse with an error
 that names the cause, unless the plugin does not claim to support the architecture at all.
 """
 
@@ -91,6 +93,14 @@ ALL = {
         engine_args={"model": HUB_ID, "revision": PINNED},
     ),
     "odd_path": Layout(folder=ODD_PATH),
+    "gptq": Layout(weights=("gptq",), config=("llama", "says_gptq"), reference_layout="four_bits"),
+    "four_bits": Layout(weights=("four_bits",), reference_layout="four_bits"),
+    "scripted": Layout(
+        weights=("scripted",),
+        tokenizer=(),
+        config=("llama", "says_scripted"),
+        reference_layout="scripted",
+    ),
 }
 
 

@@ -11,6 +11,8 @@ from vllm_spyre_tests._models import (
     by_type,
     contents,
     damage,
+    distinct,
+    folders,
     generated,
     hub,
     layouts,
@@ -36,18 +38,34 @@ def type_of(name: str, model_dir: Path | None = None) -> str | None:
     return None if is_taken else by_type.type_of(name)
 
 
-def make(names: Iterable[str], model_dir: Path | None) -> None:
-    """Generate each `tiny-TYPE` among these names, all in one child process."""
+def make(models: Iterable[tuple[str, str | None]], model_dir: Path | None) -> None:
+    """Generate the `tiny-TYPE` and `distinct:` models among these names and revisions.
+
+    All of one kind are made in one child process.
+    """
+    revisions = dict(models)
+    copies = list(filter(None, map(distinct.Copy.named, revisions)))
+    names = [*revisions, *(copy.original for copy in copies)]
     with writing_to_the_cache():
         generated.of_types(filter(None, (type_of(name, model_dir) for name in names)))
+        generated.distinct_copies(
+            {c: fetch(c.original, revisions.get(c.name), model_dir, weights=False) for c in copies}
+        )
+
+
+def prefix_of(name: str) -> str:
+    """Return the start of a name that makes it a generated copy of another model, such as `tiny:`."""
+    if copy := distinct.Copy.named(name):
+        return name.removesuffix(copy.original)
+    return name.removesuffix(miniature.original_of(name))
 
 
 def is_generated(name: str) -> bool:
-    """Return whether the name is that of a built-in model (`tiny`, `zoo`), a miniature or a layout.
+    """Return whether the name is that of a built-in model (`tiny`, `zoo`), or of a generated copy.
 
     A miniature is a shrunk copy of a real model, and a layout is one way to save a model's files.
     """
-    return name in BUILT_IN or name.startswith((miniature.PREFIX, layouts.PREFIX))
+    return name in BUILT_IN or name.startswith(layouts.PREFIX) or bool(prefix_of(name))
 
 
 def on_disk(name: str, revision: str | None, model_dir: Path | None) -> Path | None:
@@ -63,11 +81,15 @@ def on_disk(name: str, revision: str | None, model_dir: Path | None) -> Path | N
         with writing_to_the_cache():
             return generated.layout(name.removeprefix(layouts.PREFIX))
     if name.startswith(miniature.PREFIX):
-        original = on_disk(name.removeprefix(miniature.PREFIX), revision, model_dir)
+        original = on_disk(miniature.original_of(name), revision, model_dir)
         if not (original and contents.is_whole(original, weights=False)):
             return None
         with writing_to_the_cache():
             return generated.miniature_of(original, name)
+    if copy := distinct.Copy.named(name):
+        original = on_disk(copy.original, revision, model_dir)
+        made = original and copy.folder(original)
+        return made if made and folders.is_complete(made) else None
     if Path(name).is_absolute():
         if not contents.config_file(Path(name)).is_file():
             raise UsageError(f"model {name}: there is no config.json in this folder")
@@ -89,14 +111,17 @@ def fetch(
     Without `weights`, only the small files, such as the configuration and the tokenizer, are needed.
     """
     if model_type := type_of(name, model_dir):
-        make([name], model_dir)
+        make([(name, None)], model_dir)
         if cause := by_type.why_unusable(model_type):
             raise UsageError(f"model {name} is unusable: {cause}")
         return by_type.folder(model_type)
+    if copy := distinct.Copy.named(name):
+        make([(copy.name, revision)], model_dir)
+        return copy.folder(fetch(copy.original, revision, model_dir, weights=False))
     if not is_generated(name):
         return _downloaded(name, revision, model_dir, weights, kind)
     if name.startswith(miniature.PREFIX):
-        original = fetch(name.removeprefix(miniature.PREFIX), revision, model_dir, weights=False)
+        original = fetch(miniature.original_of(name), revision, model_dir, weights=False)
         with writing_to_the_cache():
             folder: Path | None = generated.miniature_of(original, name)
     else:

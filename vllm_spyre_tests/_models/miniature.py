@@ -6,9 +6,12 @@ size shrinks with the number of heads, and so do the MLPs, the experts and a vis
 the head size, the query heads per KV head, RoPE settings, multipliers, tied weights, sliding
 windows, layer types, the number of experts, the vocabulary, the dtype and an FP8 scheme.
 
+Some faults show only at a real model's sizes. `tiny:full-width:` before the name gives a miniature
+that has as few layers, and keeps the true width, heads, MLPs and vocabulary.
+
 These are refused, with the cause: a configuration that gives no depth, width or heads; an
-architecture that the installed transformers lacks; quantisation other than FP8; and more than 600
-million parameters after shrinking. A miniature does not run the model's own code, and a
+architecture that the installed transformers lacks; quantisation other than FP8 and int8; and more
+than 2 billion parameters after shrinking. A miniature does not run the model's own code, and a
 plugin that recognises a model by its sizes will not apply that model's tuning to it.
 """
 
@@ -19,7 +22,7 @@ from typing import Any
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._models import contents, folders
 
-PREFIX = "tiny:"
+PREFIX, FULL_WIDTH = "tiny:", "tiny:full-width:"
 
 _DEPTHS = (
     "num_hidden_layers",
@@ -50,15 +53,18 @@ _MIN_LAYERS, _KV_HEADS, _MULTI_QUERY_HEADS, _EXPERT_WIDTH = 2, 2, 4, 64
 Config = dict[str, Any]
 
 
+def original_of(name: str) -> str:
+    return name.removeprefix(FULL_WIDTH if name.startswith(FULL_WIDTH) else PREFIX)
+
+
 def files_of(original: Path) -> list[Path]:
     """Return the original's files that a miniature is made from."""
     paths = [*contents.defining_files(original), *contents.processor_files(original)]
     return [path for path in paths if path.suffix not in (".safetensors", ".bin", ".py")]
 
 
-def write(original: Path, folder: Path) -> None:
-    """Write all files of the miniature but its weights, which `zoo_weights.py` adds."""
-    config = shrunk(contents.config(original))
+def write(original: Path, config: Config, folder: Path) -> None:
+    """Write all files of a copy with this configuration, but for its weights."""
     for path in files_of(original):
         copy = folder / path.relative_to(original)
         copy.parent.mkdir(exist_ok=True)
@@ -71,14 +77,15 @@ def write(original: Path, folder: Path) -> None:
     folders.write_json(folder / "config.json", config)
 
 
-def shrunk(config: Config) -> Config:
+def shrunk(config: Config, full_width: bool = False) -> Config:
     """Return the miniature's configuration, or raise `UsageError` with the reason there is none."""
-    if config.get("quantization_config") and not contents.is_fp8(config):
-        raise UsageError("it is quantised, and not in compressed-tensors' FP8")
+    if config.get("quantization_config") and not contents.quantized_to(config):
+        raise UsageError("it is quantised, and not in compressed-tensors' FP8 or int8")
+    narrower = (lambda part: part) if full_width else _narrower
     config = {key: value for key, value in config.items() if key != "auto_map"}
     if "text_config" not in config:
-        return _narrower(shallower(config, _MIN_LAYERS))
-    config["text_config"] = _narrower(shallower(config["text_config"], _MIN_LAYERS))
+        return narrower(shallower(config, _MIN_LAYERS))
+    config["text_config"] = narrower(shallower(config["text_config"], _MIN_LAYERS))
     if "vision_config" in config:
         # Count the layers that give image features from the end, so that the shrunk tower has them.
         feature_layers = config.get("vision_feature_layer")
@@ -89,7 +96,7 @@ def shrunk(config: Config) -> Config:
                 max(feature_layers, -_MIN_LAYERS) if feature_layers < 0 else -1
             )
         depth = max(_MIN_LAYERS, len(feature_layers) if isinstance(feature_layers, list) else 0)
-        config["vision_config"] = _narrower(shallower(config["vision_config"], depth))
+        config["vision_config"] = narrower(shallower(config["vision_config"], depth))
     return config
 
 

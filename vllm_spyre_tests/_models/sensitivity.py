@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 LENGTH = 80
-_MIN_EFFECT = 0.02
+MIN_EFFECT = 0.02
 """A change must move a logprob this far, which is twenty times the difference allowed in float32."""
 _MAX_NOISE = 2.5e-4
 """Padding and batching may move a logprob this far, a quarter of what float32 is allowed."""
@@ -61,17 +61,17 @@ def flaws(model: Any, image_inputs: Callable[[int], dict[str, Any]] | None) -> I
     changed[0, -12] += 1
     swapped[0, [-3, -9]] = ids[0, [-9, -3]]
     for what, other in (("an earlier token", changed), ("the order of the tokens", swapped)):
-        if _difference(logprobs(model, other)[-2:], plain[-2:]) < _MIN_EFFECT:
+        if _difference(logprobs(model, other)[-2:], plain[-2:]) < MIN_EFFECT:
             yield f"{what} hardly changes its answer"
     for number, layer in enumerate(_layers(model)):
         if (
             _difference(_with_other_weights(layer, lambda: logprobs(model, ids)), plain)
-            < _MIN_EFFECT
+            < MIN_EFFECT
         ):
             yield f"layer {number} hardly changes its answer"
     if image_inputs:
         one, other = (logprobs(model, **image_inputs(seed))[-1:] for seed in (0, 1))
-        if not _difference(one, other) >= _MIN_EFFECT:
+        if not _difference(one, other) >= MIN_EFFECT:
             yield "the image hardly changes its answer"
 
 

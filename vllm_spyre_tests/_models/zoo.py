@@ -16,7 +16,7 @@ parallelism and so on.
 - `tiny-llava-next` is Granite with SigLIP, and `tiny-mistral3` is Mistral with Pixtral.
 - The `tiny-narrow*` models declare the context lengths of real models. They are used only for
   bare starts, in which the kit gives the engine no sizes, such as `max_model_len`.
-- `tiny-fp8` is Granite in FP8.
+- `tiny-fp8` is Granite in FP8, and `tiny-int8` is Granite with int8 weights and activations.
 
 A compressed-tensors checkpoint with FP8 weights, scaled by channel or by tensor, needs no
 `reference` and no `tolerance` in the configuration. The engine is compared with Hugging Face on the
@@ -24,7 +24,7 @@ same weights, dequantised. To measure how far logprobs may differ, the kit runs 
 round each linear layer's input, and what enters the KV cache, to 3 fraction bits. The resulting
 limit is large for one token. So most faults show only when the errors of many tokens follow a
 [direction](checks.md#directions), which is how the logits would move if one part of the model were
-scaled.
+scaled. int8 is judged in the same way, if the activations have a scale for each token.
 """
 
 import tomllib

@@ -18,7 +18,7 @@ import transformers
 from vllm_spyre_tests._models import contents, folders, weights
 from vllm_spyre_tests._models.weights import Normal, Shape, Uniform
 
-_MAX_PARAMETERS = 600_000_000
+MAX_PARAMETERS = 2_000_000_000
 _GAIN = 1.6
 """A linear layer's output has this standard deviation when its input has one of 1."""
 _FP8_GAIN = 0.9
@@ -67,7 +67,10 @@ def _write(model: Path, draft: Path) -> None:
     for name, array in weights.draw_by_name(description):
         values = torch.from_numpy(array)
         if quantization and _LINEAR_IN_A_LAYER.search(name) and not _is_ignored(name, quantization):
-            tensors |= _in_fp8(name, values, next(iter(quantization["config_groups"].values())))
+            scheme = next(iter(quantization["config_groups"].values()))
+            tensors |= (_in_int8 if scheme["weights"]["type"] == "int" else _in_fp8)(
+                name, values, scheme
+            )
         else:
             tensors[name] = values.to(dtype)
     weights.save(tensors, draft / weights.FILE)
@@ -84,9 +87,12 @@ def _checkpoint_shapes(model: Path, config: dict[str, Any], scratch: Path) -> di
         raise ValueError(f"transformers {transformers.__version__} has no {architecture!r}")
     settings = transformers.AutoConfig.from_pretrained(model)
     vars(settings).pop("quantization_config", None)
-    refuse_too_large(model_class, settings, _MAX_PARAMETERS)
+    refuse_too_large(model_class, settings, MAX_PARAMETERS)
     with tempfile.TemporaryDirectory(dir=scratch) as saved:
-        model_class(settings).to(torch.bfloat16).save_pretrained(saved)
+        with torch.device("meta"):
+            blank = model_class(settings).to(torch.bfloat16)
+        blank.to_empty(device="cpu").tie_weights()
+        blank.save_pretrained(saved)
         return with_published_names(contents.tensor_shapes(Path(saved)), config)
 
 
@@ -132,6 +138,20 @@ def _in_fp8(name: str, values: torch.Tensor, scheme: dict[str, Any]) -> dict[str
     if not (scheme.get("input_activations") or {"dynamic": True})["dynamic"]:
         tensors[name.replace(".weight", ".input_scale")] = torch.tensor([0.25]).bfloat16()
     return tensors
+
+
+def _in_int8(name: str, values: torch.Tensor, scheme: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Have compressed-tensors quantize a weight, with scales that differ up to twofold."""
+    from compressed_tensors.quantization import QuantizationArgs, quantize
+
+    arguments = QuantizationArgs(**scheme["weights"])
+    by_row = scheme["weights"]["strategy"] == "channel"
+    largest = values.abs().amax(1, keepdim=True) if by_row else values.abs().max().view(1)
+    description = {f"{name}_scale": Uniform(tuple(largest.shape), low=1.01, high=2)}
+    scale_name, headroom = next(weights.draw_by_name(description))
+    scale = (largest * torch.from_numpy(headroom) / torch.iinfo(torch.int8).max).bfloat16()
+    levels = quantize(values, scale.float(), None, arguments, dtype=torch.int8)
+    return {name: levels, scale_name: scale}
 
 
 def _is_ignored(name: str, quantization: dict[str, Any]) -> bool:

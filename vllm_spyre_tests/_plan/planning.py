@@ -20,6 +20,7 @@ from vllm_spyre_tests._base.packages import installed_version
 from vllm_spyre_tests._base.terms import (
     Capability,
     Executor,
+    Precision,
     Shapes,
 )
 from vllm_spyre_tests._config.models import Model
@@ -135,11 +136,11 @@ def engines_among(targets: Iterable[Target]) -> list[EngineSpec]:
 def _with_origin(spec: EngineSpec, model: Model) -> EngineSpec:
     """Record in the spec who chose its model.
 
-    The configuration's `precision` says what format the engine really rounds to. An FP8 model
-    rounds to FP8, so it drops a `precision` that it only inherits from `[hardware.NAME]`. Such
+    The configuration's `precision` says what format the engine really rounds to. An FP8 or int8
+    model rounds to that, so it drops a `precision` that it only inherits from `[hardware.NAME]`. Such
     inherited keys are in `model.general`.
     """
-    if spec.checkpoint.fp8 and "precision" in model.general:
+    if spec.checkpoint.rounds_to and "precision" in model.general:
         spec = replace(spec, model=spec.model.but(precision=None))
     return replace(spec, model_origin=model.origin)
 
@@ -227,8 +228,7 @@ def _short_names(entries: list[ModelEntry]) -> Iterator[str]:
     seen: Counter[str] = Counter()
     for entry in entries:
         last = entry.id.rstrip("/").rpartition("/")[2]
-        if entry.id.startswith(miniature.PREFIX):  # `tiny:ID` is a shrunken copy of a model
-            last = miniature.PREFIX + last.removeprefix(miniature.PREFIX)
+        last = (prefix := locate.prefix_of(entry.id)) + last.removeprefix(prefix)
         name = entry.name or re.sub(r"[^\w.-]", "_", last, flags=re.ASCII)
         seen[name] += 1
         yield name if seen[name] == 1 else f"{name}.{seen[name]}"
@@ -289,7 +289,9 @@ def specs_of(
     """
     kind, quantized = entry.kind or "decoder", "quantized" in entry.marks
     shapes, float32_weights = shapes_of(backend, entry), False
-    fp8, multimodal = quantized, False  # until its files are here
+    # These hold until the model's files are here.
+    rounds_to: Precision | None = "float8" if quantized else None
+    multimodal = False
     architecture = locate.type_of(entry.id, settings.model_dir) or ""
     recurrent = by_type.is_recurrent(architecture)
     experts = bool(architecture) and by_type.has_experts(architecture)
@@ -300,7 +302,8 @@ def specs_of(
         recurrent = by_type.is_recurrent(architecture) and not contents.only_attends(folder)
         kind, float32_weights = entry.kind or contents.kind(folder), contents.is_float32(folder)
         quantized = quantized or contents.is_quantized(folder)
-        fp8, multimodal = contents.is_fp8(contents.config(folder)), contents.takes_images(folder)
+        rounds_to = contents.quantized_to(contents.config(folder))
+        multimodal = contents.takes_images(folder)
         experts = miniature.has_experts(contents.config(folder))
         if "context" not in entry.shapes.model_fields_set:
             shapes = shapes.but(context=_context_for(folder, shapes))
@@ -338,7 +341,7 @@ def specs_of(
     checkpoint = Checkpoint(
         architecture=architecture,
         quantized=quantized,
-        fp8=fp8 and not entry.reference,
+        rounds_to=None if entry.reference else rounds_to,
         experts=experts,
         float32=float32_weights,
     )

@@ -93,8 +93,8 @@ class Test:
             return _KINDS
         if BARE_MARKER in self.marks:
             return {"decoder", *POOLING_KINDS}
-        return (
-            {*POOLING_KINDS} if "vllm_pooling" in self.marks else _KINDS & self.marks or {"decoder"}
+        return _KINDS & self.marks or (
+            {*POOLING_KINDS} if "vllm_pooling" in self.marks else {"decoder"}
         )
 
     def known_failures(self, spec: Target) -> list[KnownFailure]:
@@ -329,6 +329,17 @@ PACE_RULES = (
     _slow(
         "the engines for LoRA and speculation start in the last mode",
         lambda test, spec: spec.parent and spec.capabilities_in_use and not spec.in_last_mode,
+    ),
+    _slow(
+        "a model that you name, or a second one of a type, gets its distinct copy only on request",
+        lambda test, spec: (
+            spec.options.distinct is not None
+            and (not spec.is_default or "second_of_its_type" in spec.model.marks)
+        ),
+    ),
+    _slow(
+        "it only shows a known failure, which the model's other distinct copy is spared",
+        lambda test, spec: spec.options.with_misread_fields,
     ),
     _runs("you named the model or the mode", lambda test, spec: not spec.is_default),
     _slow(

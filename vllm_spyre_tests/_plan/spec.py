@@ -114,8 +114,8 @@ class Checkpoint:
     architecture: str = ""
     """This is the `model_type`. It is empty if the plan did not need the files."""
     quantized: bool = False
-    fp8: bool = False
-    """If true, the engine is compared with the model's own FP8 weights, dequantised."""
+    rounds_to: Precision | None = None
+    """With "float8" or "int8", the engine is compared with the model's own weights, dequantised."""
     experts: bool = False
     """True if the model routes each token to some of several experts."""
     float32: bool = False
@@ -342,7 +342,8 @@ class EngineSpec(Target):
     def why_model_is_unusable(self) -> str | None:
         """This says why the kit has failed to generate a model that it chose itself, or is None."""
         chosen_by_the_kit = self.is_default or self.model.tests == "sweep"
-        model_type = chosen_by_the_kit and locate.type_of(self.model.id, self.settings.model_dir)
+        name = self.planned.model.id
+        model_type = chosen_by_the_kit and locate.type_of(name, self.settings.model_dir)
         return by_type.why_unusable(model_type) if model_type else None
 
     # What the engine can do
@@ -406,8 +407,8 @@ class EngineSpec(Target):
 
     @property
     def precision(self) -> Precision:
-        return self.model.precision or (
-            "float8" if self.checkpoint.fp8 else self.backend.precision(self.setup)
+        return (
+            self.model.precision or self.checkpoint.rounds_to or self.backend.precision(self.setup)
         )
 
     @property

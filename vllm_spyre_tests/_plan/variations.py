@@ -15,7 +15,7 @@ from vllm_spyre_tests._backends.core import SIZE_ARGUMENTS, EngineSetup
 from vllm_spyre_tests._base.options import EngineOptions, digest, merged
 from vllm_spyre_tests._base.terms import Shapes
 from vllm_spyre_tests._config.schema import ModelEntry
-from vllm_spyre_tests._models import layouts, locate
+from vllm_spyre_tests._models import distinct, layouts, locate
 from vllm_spyre_tests._plan.spec import EngineSpec
 
 _ARGUMENTS = SIZE_ARGUMENTS | {"pool": "num_gpu_blocks_override"}
@@ -53,6 +53,12 @@ def with_options(
         )
         planned = replace(planned, parent=planned.planned, checkpoint=checkpoint)
         setup = replace(setup, multimodal=layout.multimodal)
+    if options.distinct is not None:
+        spared = () if options.with_misread_fields else misread_fields(planned)
+        model = model.but(id=distinct.Copy(model.id, options.distinct, spared).name, reference=None)
+        planned = replace(
+            planned, parent=planned.planned, checkpoint=replace(planned.checkpoint, float32=True)
+        )
     shapes, missing = setup.shapes, None
     if options.tight:  # make the pool or the volume so small that a full batch exceeds it
         offered = backend.tight_shapes(setup)
@@ -85,11 +91,19 @@ def with_options(
     takes_any_size = options.bare and backend.hardware == "cpu"  # on CPU an odd size does no harm
     if options.saved_as and not planned.is_generated:
         problem = "the kit saves only generated models in other ways"
+    if options.distinct is not None and (planned.checkpoint.quantized or model.trust_remote_code):
+        problem = "the kit makes no distinct copy of quantised weights, or of a model's own code"
+    if options.with_misread_fields and not misread_fields(planned):
+        problem = "no known failure lists a misread field of this model"
     if options.zeroed_memory and not backend.forks_engines:
         problem = "the kit can zero new tensors only in workers that it forks"
     problem = problem or (None if takes_any_size else backend.shape_problem(setup))
     varied = replace(planned, parent=planned.planned, model=model, setup=setup, options=options)
     return replace(varied, why_options_fail=problem, options_from=source, combination={})
+
+
+def misread_fields(spec: EngineSpec) -> tuple[str, ...]:
+    return tuple(sorted({name for known in spec.known_failures for name in known.misreads}))
 
 
 def with_sizes_from_arguments(

@@ -84,6 +84,7 @@ MARKERS = {
     "combinations": "runs on each engine of the covering array; -m combinations ignores the budget",
     "compilation": "one engine with none of the kit's speed-ups, from a cold and a warm compile cache",
     "experts": "the default model that stands for all models with experts",
+    "second_of_its_type": "a default model whose architecture an earlier one has too",
     "interface": "reads the plugin against the installed vLLM, with no engine",
     "sweep": "one short test of each architecture that the backend claims; only with -m sweep",
     BARE_MARKER: "the suite's bare starts",

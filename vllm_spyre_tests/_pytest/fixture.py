@@ -109,6 +109,16 @@ class Engine:
     def has(self, capability: Capability) -> bool:
         return capability in self._spec.capabilities
 
+    def takes(self, field: str) -> bool:
+        """Say whether the installed vLLM has a field, written as in `SamplingParams.min_p`."""
+        interface, _, name = field.partition(".")
+        return name in self.facts.request_fields.get(interface, ())
+
+    def need_field(self, field: str) -> None:
+        """Skip the test unless the engine `takes` this field."""
+        if not self.takes(field):
+            pytest.skip(f"the engine is not known to have {field}")
+
     def room(self, prompt_length: int) -> int:
         """Return the most tokens that can follow a prompt of this length."""
         return self._spec.room(prompt_length)

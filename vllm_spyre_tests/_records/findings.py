@@ -20,7 +20,8 @@ check's description:
 - `interface.import`, `interface.name`, `interface.override` and `interface.call` say that the
   plugin does not fit the installed vLLM.
 - `promise.refused` and `promise.size` say that a model which the plugin lists as supported is
-  refused, or gets other sizes than the listed ones. With `size.silent` an engine lowers a size,
+  refused, or gets other sizes than the listed ones. With `promise.accepted` the plugin takes what
+  lies past one of its own limits. With `size.silent` an engine lowers a size,
   such as `max_model_len`, and does not log it.
 - `shutdown.status`, `shutdown.hang` and `shutdown.survivor` say that the engine ended with an
   error, did not end, or left a process. `traceback.start`, `traceback.run` and
@@ -39,7 +40,14 @@ DIRECTIONS = ("logprob.direction", "vector.direction")
 """The codes of the check that combines the errors of all tests on one engine."""
 _BY_AREA: dict[Area, tuple[str, ...]] = {
     "model arithmetic": DIRECTIONS,
-    "start-up": (*NOT_STARTED, "promise.refused", "promise.size", "size.silent", "traceback.start"),
+    "start-up": (
+        *NOT_STARTED,
+        "promise.refused",
+        "promise.accepted",
+        "promise.size",
+        "size.silent",
+        "traceback.start",
+    ),
     "interface": ("interface.import", "interface.name", "interface.override", "interface.call"),
     "clean-up": ("shutdown.status", "shutdown.hang", "shutdown.survivor", "traceback.shutdown"),
     "cannot tell": (

@@ -22,7 +22,13 @@ from typing import Annotated, Any, Self
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
-from pydantic import AfterValidator, BeforeValidator, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
 
 from vllm_spyre_tests._base.errors import suggest
 from vllm_spyre_tests._base.record import Record
@@ -176,6 +182,10 @@ class KnownFailure(Record):
     shown_by: tuple[str, ...] = ()
     """The whole ids of the tests in `sometimes` that do show the fault, as long as the model has
     its default settings.
+    """
+    misreads: tuple[Annotated[str, StringConstraints(pattern=r"^[\w.]+$")], ...] = ()
+    """The engine gets these fields of `config.json` wrong. A model's [distinct copy](models.md) leaves
+    them as they are, so that the fault hides no other.
     """
 
     @model_validator(mode="after")

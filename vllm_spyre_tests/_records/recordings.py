@@ -11,7 +11,9 @@ from vllm_spyre_tests._base.options import Drafter, EngineOptions
 from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import (
     Capability,
+    Counted,
     Dtype,
+    Figure,
     Kind,
     Mode,
     Precision,
@@ -78,6 +80,8 @@ class Claims(Record):
     """The engine's drafter, if it is one of the kit's own, which the reference can build too."""
     checks: dict[str, str] = {}
     """The checks that apply beside the kit's own, each with the package that it is from."""
+    own_metrics: dict[str, Counted] = {}
+    own_figures: dict[str, Figure] = {}
     support: Support = Support()
     may_refuse: tuple[str, ...] | None = None
     """The features that the engine may refuse. Any other refusal fails, and None allows all."""

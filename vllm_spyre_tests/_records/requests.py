@@ -65,6 +65,12 @@ class Request(Record):
     """If true, a server streams the answer."""
     omit_max_tokens: Annotated[bool, Trait.DELIVERY] = False
     """If true, an HTTP request omits `max_tokens`, and that field holds the expected default."""
+    responses_api: Annotated[bool, Trait.DELIVERY, MatrixName("responses")] = False
+    """If true, `messages` go to `/v1/responses`, which gives no logprobs."""
+    extra_fields: Annotated[Table, Trait.DELIVERY] = {}
+    """These go to vLLM as they are, and None takes a field away. The answer is judged as if they
+    were not there, so they may change how the prompt is made, or nothing at all.
+    """
 
     # What the modules in `_features` send and judge.
     beam_search: Annotated[bool, MatrixName("beam_search")] = False
@@ -108,6 +114,24 @@ class Request(Record):
     memory or its processor time. "work" is the processor time, and needs a fresh engine, since a
     used one may have compiled already.
     """
+    tools: Annotated[tuple[Table, ...], Trait.DELIVERY, MatrixName("tool_calls")] = ()
+    """Each table has a function's `name` and `parameters`. The server must have `reasoning`."""
+    thinking_tags: tuple[_Tokens, _Tokens] | None = None
+    """The ids of `<think>` and of `</think>`, between which `thinking_token_budget` counts."""
+    logprob_token_ids: Annotated[
+        _Tokens,
+        Trait.PARAMETER,
+        Trait.TOKEN_IDS,
+        Trait.MAY_BE_REFUSED,
+        MatrixName("logprob_token_ids"),
+    ] = ()
+    skip_reading_prefix_cache: Annotated[
+        bool, Trait.PARAMETER, Trait.DELIVERY, MatrixName("skip_reading_prefix_cache")
+    ] = False
+
+    # What a pooling request may ask for, as in `PoolingParams`.
+    dimensions: Annotated[PositiveInt | None, Trait.INPUT] = None
+    use_activation: Annotated[bool, Trait.INPUT] = True
 
     # Sampling settings, as in `SamplingParams`.
     temperature: Annotated[
@@ -138,6 +162,14 @@ class Request(Record):
         Trait.LOGITS,
         Rule("must not be empty strings", lambda words: all(map(str.strip, words))),
     ] = ()
+    thinking_token_budget: Annotated[NonNegativeInt | None, Trait.LOGITS, Trait.MAY_BE_REFUSED] = (
+        None
+    )
+    repetition_detection: Annotated[
+        dict[Literal["min_pattern_size", "max_pattern_size", "min_count"], PositiveInt],
+        Trait.SETTING,
+    ] = {}
+    detokenize: Annotated[bool, Trait.SETTING] = True
     n: Annotated[int, Field(gt=0, le=MAX_SAMPLES), Trait.SETTING] = 1
     constraint: Annotated[
         Constraint | None, Trait.MAY_WAIT, Trait.BACKGROUND_WORK, MatrixName("structured_output")
@@ -191,6 +223,14 @@ class Request(Record):
             raise ValueError("aborted_at must not come before arrives_at")
         if self.prompt_logprobs is not None and (self.images or self.encoder_prompt):
             raise ValueError("prompt_logprobs are judged only for a decoder's prompt of text")
+        if self.thinking_token_budget is not None and not self.thinking_tags:
+            raise ValueError("thinking_token_budget needs thinking_tags")
+        if self.logprob_token_ids and self.logprobs != len(self.logprob_token_ids):
+            raise ValueError("logprobs must be the number of logprob_token_ids")
+        if self.responses_api and self.logprobs is not None:
+            raise ValueError("with responses_api, logprobs must be None")
+        if (self.responses_api or self.tools) and not self.messages:
+            raise ValueError("responses_api and tools need messages")
         return self
 
     @model_validator(mode="after")
@@ -251,6 +291,15 @@ class Request(Record):
         params = {name: getattr(self, name) for name in fields_with(Trait.ALWAYS_SENT)}
         params |= self._given((*SETTINGS, *fields_with(Trait.PARAMETER)))
         return {name: list(v) if isinstance(v, tuple) else v for name, v in params.items()}
+
+    def pooling_params(self) -> dict[str, Any]:
+        """Return the arguments of `PoolingParams`, which the server takes too."""
+        return self._given(("dimensions", "use_activation")) | self.extra_fields
+
+    def refusable(self, capabilities: Iterable[Capability]) -> set[str]:
+        """Name the rows of the support matrix for which an engine may refuse this request."""
+        optional = (MATRIX_ROW_OF[name] for name in self.given(Trait.MAY_BE_REFUSED))
+        return {*map(str, self.capabilities.difference(capabilities)), *optional}
 
     def _given(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: v for name in names if (v := getattr(self, name)) != _DEFAULTS[name]}

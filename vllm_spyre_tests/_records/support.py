@@ -37,7 +37,13 @@ MATRIX_ROWS = (
     *dict.fromkeys(MATRIX_ROW_OF.values()),
     *_CONTROL_ROWS,
 )
-_UNPAIRED = {*SETTINGS, *_CONTROL_ROWS, "resources"} - {"temperature"}
+_UNPAIRED = {
+    *SETTINGS,
+    *_CONTROL_ROWS,
+    "resources",
+    "logprob_token_ids",
+    "skip_reading_prefix_cache",
+} - {"temperature"}
 PAIRED = tuple(name for name in MATRIX_ROWS[1:] if name not in _UNPAIRED)
 """The rows that the matrix also shows in pairs, which leaves out `GENERATION`. In a pair,
 temperature stands for all sampling settings.
@@ -63,6 +69,8 @@ class Use(Record):
     features: frozenset[str]
     beside: frozenset[str] = frozenset()
     """If the request fails, these are the features of all the requests that ran with it."""
+    fields: frozenset[str] = frozenset()
+    """vLLM's fields that the state holds for, each written as `SamplingParams.top_k`."""
     state: State
 
 

@@ -32,6 +32,8 @@ class Trait(enum.Enum):
     """The field holds token ids, which must be in the vocabulary."""
     MAY_WAIT = enum.auto()
     """A request that sets the field may rightly be kept waiting, although the batch has room."""
+    MAY_BE_REFUSED = enum.auto()
+    """An engine may refuse a request that sets the field. It must not ignore the field."""
     BACKGROUND_WORK = enum.auto()
     """The engine may take many idle steps while it prepares such a request in another thread."""
 

@@ -97,11 +97,22 @@ METRICS = {
 """vLLM's name for each of the `Counts`."""
 
 
+class ToolCall(Record):
+    """A call that a server's parser took out of the text."""
+
+    name: str = ""
+    arguments: str = ""
+
+
 class Output(Record):
     """One sample of one request. Steps are counted from the start of the scenario."""
 
     request: int
     sample: int = 0
+    interface: str = ""
+    """vLLM's class that took the request, such as `SamplingParams` or `ChatCompletionRequest`."""
+    sent: tuple[str, ...] = ()
+    """The names of that class's fields that the request had."""
     prompt: tuple[int, ...] | None = None
     """The prompt as the engine reports it. Old servers do not report it."""
     encoder_prompt: tuple[int, ...] | None = None
@@ -118,7 +129,10 @@ class Output(Record):
     text: str = ""
     reasoning: str | None = None
     """What a server's reasoning parser took out of the text."""
+    tool_calls: tuple[ToolCall, ...] = ()
     finish_reason: str | None = None
+    says_tool_calls: bool | None = None
+    """For a chat with tools, True if the finish reason was `tool_calls`. It is stored as `stop`."""
     unanswered: bool = False
     """True if a running server gave nothing that could be judged, or the request was never sent."""
     refusal: str | None = None
@@ -138,6 +152,8 @@ class Output(Record):
     cached_tokens: int = 0
     kv_transfer_params: dict[str, Any] | None = None
     """The KV connector's reply, if the request had `kv_transfer_params`."""
+    own_figures: dict[str, Any] = {}
+    """The plugin put these into `kv_transfer_params`, although the request had none."""
     new_salt: bool = False
     """True if no earlier request on this engine had this request's `cache_salt`."""
     abandoned: tuple[int, int] | None = None
@@ -220,6 +236,10 @@ class Transcript(Record):
     engine that grew, by attribute path.
     """
     counts: Counts | None = None
+    own_metrics: dict[int, dict[str, int]] = {}
+    """The plugin's own metrics after each step, if the engine keeps any."""
+    encodings: int | None = None
+    """The number of requests whose images were encoded, if the backend can tell."""
     calls: tuple[CallOutcome, ...] = ()
     loaded: dict[int, int] | None = None
     """For each request, the tokens that came from a KV connector. It is None without a connector.
@@ -290,3 +310,5 @@ class EngineFacts(Record):
     """The dtype that vLLM reports, which need not be what the backend computes in."""
     platform: str = ""
     plugin_path: str = ""
+    request_fields: dict[str, tuple[str, ...]] = {}
+    """The fields of each of vLLM's classes by which this engine takes requests."""

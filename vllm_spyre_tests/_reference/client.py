@@ -104,11 +104,11 @@ class Reference:
         return tuple(self._cached("encode", text, pair, special))
 
     def chat(
-        self, messages: Sequence[dict[str, str]], images: Sequence[Image] = ()
+        self, messages: Sequence[dict[str, str]], images: Sequence[Image] = (), **options: Any
     ) -> tuple[int, ...]:
         if images:
             return tuple(self._cached("chat_with_images", messages, [i.compact() for i in images]))
-        return tuple(self._cached("chat", messages))
+        return tuple(self._cached("chat", messages, options))
 
     def decode(self, tokens: Sequence[int], skip_special: bool = False) -> str:
         return str(self._cached("decode", tokens, skip_special))

@@ -25,7 +25,7 @@ def load(folder: Path, seq2seq: bool, trust_remote_code: bool) -> Any:
     # transformers' default attention silently ignores `attn_logit_softcapping`.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     options = {"attn_implementation": "eager"} if capped else {}
-    if contents.is_fp8(contents.config(folder)):
+    if contents.quantized_to(contents.config(folder)):
         model = _dequantised(folder, config, loader, options)
     else:
         model = loader.from_pretrained(
@@ -50,7 +50,7 @@ def _omits_logits_scaling(model: Any) -> bool:
 
 
 def _dequantised(folder: Path, config: Any, loader: Any, options: dict[str, str]) -> Any:
-    """Load an FP8 model with each weight times its scale. Nothing is rounded as the model runs."""
+    """Load an FP8 or int8 model with each weight times its scale. Nothing is rounded as the model runs."""
     stored: dict[str, torch.Tensor] = {}
     for path in contents.weight_files(folder):
         stored |= load_file(path)

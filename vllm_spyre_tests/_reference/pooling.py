@@ -1,11 +1,13 @@
 """Embeddings and scores from sentence-transformers."""
 
+import contextlib
 import functools
 import importlib.metadata
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -48,20 +50,20 @@ class Pooling:
         self._network = (self._model.model if scoring else self._model).requires_grad_(False).eval()
 
     def expect(self, queries: Sequence[Query]) -> list[Expected]:
-        pairs = [(query.request.text, query.request.text_pair) for query in queries]
-        if any(text is None or (self._scoring and pair is None) for text, pair in pairs):
+        requests = [query.request for query in queries]
+        if any(r.text is None or (self._scoring and r.text_pair is None) for r in requests):
             raise UsageError("a pooling request needs `text`, and for scoring `text_pair` too")
-        return [Expected(vector=self._vector(self._model, *pair)) for pair in pairs]
+        return [Expected(vector=self._vector(self._model, request)) for request in requests]
 
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
         """Measure how far the result moves when the model rounds to `precision` at random.
 
         `spread` is the root mean square of that distance over the passes.
         """
-        pair = query.request.text, query.request.text_pair
-        exact = self._vector(self._model, *pair)
+        model, request = self._model, query.request
+        exact = self._vector(model, request)
         with rounding_at_random(self._network, precision):
-            errors = [distance(self._vector(self._model, *pair), exact) for _ in range(passes)]
+            errors = [distance(self._vector(model, request), exact) for _ in range(passes)]
         return [Rounding(spread=math.hypot(*errors) / math.sqrt(passes))]
 
     def typical_rounding(self, precision: Precision) -> Rounding:
@@ -71,8 +73,8 @@ class Pooling:
         if precision == "float32":
             finer = self._load("float64")
             errors = (
-                distance(self._vector(finer, *pair), self._vector(self._model, *pair))
-                for pair in _pairs()
+                distance(self._vector(finer, request), self._vector(self._model, request))
+                for request in _requests()
             )
             return Rounding(spread=max(errors))
         measured = [self.rounding(query, precision, passes=2)[0] for query in _samples()]
@@ -89,26 +91,56 @@ class Pooling:
         """Yield each query's index and `_vector`, computed so that it has a gradient."""
         model = self._model
         for index, query in enumerate(queries):
-            text, pair = query.request.text, query.request.text_pair
-            if self._scoring:
-                inputs = model.tokenizer([text], [pair], truncation=True, return_tensors="pt")
-                yield index, getattr(model, self._activation)(model.model(**inputs).logits)
-            else:
-                yield index, model(model.tokenize([text]))["sentence_embedding"]
+            request = query.request
+            with self._activation_as_asked(model, request):
+                if self._scoring:
+                    texts = [request.text], [request.text_pair]
+                    inputs = model.tokenizer(*texts, truncation=True, return_tensors="pt")
+                    result = getattr(model, self._activation)(model.model(**inputs).logits)
+                else:
+                    result = model(model.tokenize([request.text]))["sentence_embedding"]
+            yield index, _shortened(result, request)
 
-    def _vector(self, model: Any, text: str | None, pair: str | None) -> tuple[float, ...]:
+    def _vector(self, model: Any, request: Request) -> tuple[float, ...]:
         """Return the embedding or the score of one input. It runs alone, so there is no padding."""
         options = {"convert_to_tensor": True, "show_progress_bar": False}
-        if self._scoring:
-            result = model.predict([(text, pair)], **options)
+        with self._activation_as_asked(model, request):
+            if self._scoring:
+                result = model.predict([(request.text, request.text_pair)], **options)
+            else:
+                result = model.encode([request.text], prompt="", **options)
+        return tuple(_shortened(result, request).double().flatten().tolist())
+
+    @contextlib.contextmanager
+    def _activation_as_asked(self, model: Any, request: Request) -> Iterator[None]:
+        """Without `use_activation`, a score is a logit, and an embedding is not normalised."""
+        if request.use_activation:
+            parts = []
+        elif self._scoring:
+            parts = [getattr(model, self._activation)]
         else:
-            result = model.encode([text], prompt="", **options)
-        return tuple(result.double().flatten().tolist())
+            parts = [part for part in model if type(part).__name__ == "Normalize"]
+        with contextlib.ExitStack() as patches:
+            for part in parts:
+                patches.enter_context(mock.patch.object(part, "forward", lambda given, **_: given))
+            yield
+
+
+def _shortened(result: Any, request: Request) -> Any:
+    """Keep the first `dimensions` of an embedding, which vLLM normalises only after that."""
+    if not request.dimensions:
+        return result
+    kept = result[..., : request.dimensions]
+    return torch.nn.functional.normalize(kept, dim=-1) if request.use_activation else kept
 
 
 def _samples() -> list[Query]:
-    """Return half of `_pairs` as queries. Only the texts are read, so the prompt is a dummy."""
-    return [Query(request=Request([0], text=text, text_pair=pair)) for text, pair in _pairs()[::2]]
+    return [Query(request=request) for request in _requests()[::2]]
+
+
+def _requests() -> list[Request]:
+    """Return `_pairs` as requests. Only the texts are read, so the prompt is a dummy."""
+    return [Request([0], text=text, text_pair=pair) for text, pair in _pairs()]
 
 
 def _pairs() -> list[tuple[str, str]]:

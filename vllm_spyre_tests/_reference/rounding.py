@@ -27,7 +27,13 @@ def rounding_at_random(model: Any, precision: Precision) -> Iterator[None]:
         bits = torch.randint(step, value.shape, generator=generator, dtype=torch.int32)
         return bits.add_(value.view(torch.int32)).bitwise_and_(-step).view(torch.float32)
 
+    def in_int8(_: Any, given: tuple[torch.Tensor]) -> torch.Tensor:
+        scale = given[0].abs().amax(-1, keepdim=True).clamp(min=1e-30) / torch.iinfo(torch.int8).max
+        return (given[0] / scale + torch.rand(given[0].shape, generator=generator)).floor() * scale
+
     with contextlib.ExitStack() as hooks:
+        for part in _fp8_modules(model)[0] if precision == "int8" else ():
+            hooks.enter_context(part.register_forward_pre_hook(in_int8))
         inputs, outputs = _fp8_modules(model) if precision == "float8" else ([], _every_part(model))
         for part in inputs:
             hooks.enter_context(part.register_forward_pre_hook(lambda _, given: rounded(given)))

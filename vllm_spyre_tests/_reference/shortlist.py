@@ -31,6 +31,8 @@ def shortlist(query: Query, logits: torch.Tensor, text: Text) -> Expected:
     grammar = Grammar(request.constraint, "".join(pieces)) if request.constraint else None
     seed_noise = _seed_noise(query)
     touched = {*request.logit_bias, *request.allowed_token_ids, *(word[-1] for word in bad_words)}
+    if request.thinking_tags:
+        touched |= set(request.thinking_tags[1])
     if request.min_tokens or grammar:
         touched |= {*text.vocabulary.eos, *request.stop_token_ids}
     if request.repetition_penalty != 1:

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
 
 from vllm_spyre_tests._models import contents
@@ -53,12 +54,15 @@ class Text:
     def encode(self, text: str, pair: str | None = None, special: bool = True) -> list[int]:
         return list(self._tokenizer(text, pair, add_special_tokens=special)["input_ids"])
 
-    def chat(self, messages: Sequence[dict[str, Any]]) -> list[int]:
+    def chat(
+        self, messages: Sequence[dict[str, Any]], options: Mapping[str, Any] | None = None
+    ) -> list[int]:
         if hasattr(self._tokenizer, "chat"):  # Mistral's tokenizer gives ids directly
+            if options:
+                raise TemplateError("Mistral's tokenizer has no template to take options")
             return list(self._tokenizer.chat(messages))
-        text = self._tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True
-        )
+        given = {"add_generation_prompt": True, **(options or {})}
+        text = self._tokenizer.apply_chat_template(messages, tokenize=False, **given)
         return self.encode(text, special=False)
 
     def chat_with_images(

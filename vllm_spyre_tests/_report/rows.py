@@ -7,7 +7,7 @@ noise is the error that rounding gives on a typical token.
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from vllm_spyre_tests._models import miniature
+from vllm_spyre_tests._models import locate
 from vllm_spyre_tests._records.recordings import SkipCause
 from vllm_spyre_tests._records.verdicts import Judgement, Limits, Verdict
 
@@ -41,7 +41,7 @@ class Row:
         """This is the model without its owner or folder. A miniature, which is a shrunken copy with
         generated weights, keeps its prefix, so that it is never taken for its original.
         """
-        prefix = miniature.PREFIX if self.model.startswith(miniature.PREFIX) else ""
+        prefix = locate.prefix_of(self.model)
         return prefix + self.model.removeprefix(prefix).rpartition("/")[2]
 
     def add_figures(self, verdict: Verdict) -> None:

@@ -7,6 +7,9 @@
 - "fails": a wrong answer or a crash is put down to it, even if that is a known failure.
 - "not tested": no test showed any of these.
 
+The table of fields lists every field of the installed vLLM's `SamplingParams`, `PoolingParams` and
+HTTP requests, as the run's engines reported them. A new vLLM's new fields show there as not tested.
+
 A pair counts where one request had both features. Among pairs, `temperature` stands for all the
 sampling settings.
 
@@ -68,6 +71,7 @@ class _Failure:
     features: frozenset[str]
     beside: frozenset[str]
     """These are the features of the request and of the rest of its scenario."""
+    fields: frozenset[str]
     known: str | None
     """This is the id of the known failure that explains it, if there is one."""
 
@@ -80,11 +84,16 @@ class Matrix:
         """A key is a feature, or two joined by a plus. The cells hold no failures yet."""
         self._failures: list[_Failure] = []
         self._claims = Support()
+        self._fields: defaultdict[str, Cell] = defaultdict(Cell)
+        """These are the fields that were sent, and `_all_fields` those that vLLM has."""
+        self._all_fields: set[str] = set()
 
     def add(self, recording: Recording, verdict: Verdict) -> None:
         self._claims = self._claims.overruled_by(recording.claims.support)
         for name, state in recording.declined.items():
             self._seen[name].tests[state][_TRIAL] = None
+        for interface, names in recording.facts.request_fields.items() if recording.facts else ():
+            self._all_fields.update(f"{interface}.{name}" for name in names)
         architecture_feature = set()
         weights = recording.weights
         if architecture := weights.architecture if weights else recording.architecture:
@@ -100,22 +109,31 @@ class Matrix:
                 architecture_feature if use.state in ("works", "fails") else set()
             )
             if use.state == "fails":
-                known = verdict.known_failure
-                self._failures.append(_Failure(verdict.id, features, features | use.beside, known))
+                beside, known = features | use.beside, verdict.known_failure
+                self._failures.append(_Failure(verdict.id, features, beside, use.fields, known))
                 continue
+            for name in use.fields:
+                self._fields[name].tests[use.state][verdict.id] = None
             for name in (*features, *_pairs(features)):
                 self._seen[name].tests[use.state][verdict.id] = None
 
     def tables(self) -> dict[str, dict[str, Cell]]:
-        """Return the three tables. A pair that no test has is left out, unless it is claimed."""
+        """Return the four tables. A pair that no test has is left out, unless it is claimed."""
         cells: defaultdict[str, Cell] = defaultdict(Cell)
         for name, cell in self._seen.items():
             cells[name] = copy.deepcopy(cell)
+        fields = {name: copy.deepcopy(self._fields[name]) for name in sorted(self._all_fields)}
         for failure, blamed in self._blamed():
             pairs = [pair for pair in _pairs(failure.features) if blamed & {*pair.split("+")}]
-            for name in (*blamed, *pairs):
-                cells[name].tests["fails"][failure.test] = None
-                cells[name].known_failures.update(filter(None, [failure.known]))
+            # A field is blamed with the feature of its name, or if no passing test had it.
+            blamed_fields = [
+                fields[name]
+                for name in failure.fields & fields.keys()
+                if name.partition(".")[2] in blamed or not self._fields[name].tests
+            ]
+            for cell in (*(cells[name] for name in (*blamed, *pairs)), *blamed_fields):
+                cell.tests["fails"][failure.test] = None
+                cell.known_failures.update(filter(None, [failure.known]))
         for name, claim in self._claims.features.items():
             cells[name].claim = claim
         for name, claim in self._claims.architectures.items():
@@ -128,6 +146,7 @@ class Matrix:
                 for name in sorted(cells)
                 if name.startswith(_ARCHITECTURE_PREFIX)
             },
+            "fields": fields,
         }
 
     def contradictions(self) -> Iterator[str]:

@@ -2,7 +2,7 @@
 test of each entry, and `support.md` is for a vendor's own docs.
 
 `support.json` has `format`, `complete`, `notices`, `versions` and `matrices`, with one matrix for
-each `backend` and `plugin`. Each entry of its `features`, `pairs` and `architectures` has a
+each `backend` and `plugin`. Each entry of its `features`, `pairs`, `architectures` and `fields` has a
 `state`, a `claim` (the state that the backend or the user declares), `unusable` (for an
 architecture, why the kit could not generate a model of it), its `known_failures`, and its `tests`
 by state. A claim that the run did not test stays open. The claims are stored with each test, so the
@@ -10,6 +10,7 @@ command `judge` holds a recorded run to them too.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from vllm_spyre_tests._base import files
@@ -62,6 +63,7 @@ def as_markdown(tally: Tally, complete: bool) -> str:
         lines += _table("Feature", tables["features"])
         lines += _table("Architecture", tables["architectures"])
         lines += [*_grid(tables["pairs"]), *_table("Pair", notable)]
+        lines += _fields(tables["fields"])
     return "\n".join(lines)
 
 
@@ -71,6 +73,16 @@ def _table(title: str, cells: dict[str, Cell]) -> list[str]:
     for name, cell in cells.items():
         rows.append([name, cell.state, *[cell.claim or ""] * claims, "; ".join(_tests(cell))])
     return markdown_table(rows) if cells else []
+
+
+def _fields(cells: dict[str, Cell]) -> list[str]:
+    """Return a table with a row for each of vLLM's classes and each state of its fields."""
+    names = defaultdict(list)
+    for name, cell in cells.items():
+        interface, _, field = name.partition(".")
+        names[interface, cell.state].append(field)
+    rows = [[*key, ", ".join(names[key])] for key in sorted(names)]
+    return markdown_table([["Request", "Measured", "Fields"], *rows]) if rows else []
 
 
 def _tests(cell: Cell) -> Iterator[str]:

@@ -17,7 +17,7 @@ _VLLM_DEFAULT_SLOTS = 256
 
 def why_unusable(spec: EngineSpec) -> str | None:
     """Generate the model if need be. Return why the kit could not, or None."""
-    locate.make([spec.model.id], spec.settings.model_dir)
+    locate.make([(spec.planned.model.id, spec.planned.model.revision)], spec.settings.model_dir)
     cause = spec.why_model_is_unusable
     return cause and f"the kit could not make this model: {cause}"
 

@@ -6,6 +6,7 @@ The tokenizer is that of the reference, which is Hugging Face's model.
 import functools
 import random
 from collections.abc import Sequence
+from typing import Any
 
 from vllm_spyre_tests._base import corpus
 from vllm_spyre_tests._records.images import Image
@@ -65,14 +66,15 @@ class Prompts:
         return self._reference.encode(text, pair, special)
 
     def chat(
-        self, messages: Sequence[dict[str, str]], images: Sequence[Image] = ()
+        self, messages: Sequence[dict[str, str]], images: Sequence[Image] = (), **options: Any
     ) -> tuple[int, ...]:
         """Return the token ids of these messages under the model's chat template.
 
-        Each `<image>` becomes the tokens that the model's processor gives the next image.
+        Each `<image>` becomes the tokens that the model's processor gives the next image. Without images,
+        `options` such as `tools` go to `apply_chat_template`.
         Raise `ValueError` if the chat template rejects the messages.
         """
-        return self._reference.chat(messages, images)
+        return self._reference.chat(messages, images, **options)
 
     def filled(self, text: str, images: Sequence[Image], multiple: int) -> list[dict[str, str]]:
         """Return a chat of one user message, which is `text` with filler words in place of `...`.

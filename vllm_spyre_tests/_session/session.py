@@ -65,7 +65,8 @@ class Session:
     def fetch_models(self, selected: Iterable[Target]) -> None:
         """Fetch every model before any engine starts."""
         runnable = [spec for spec in engines_among(dict.fromkeys(selected)) if not spec.skip_reason]
-        locate.make((spec.model.id for spec in runnable), self.settings.model_dir)
+        for chosen_models in (map(_planned_model, runnable), map(_usable_model, runnable)):
+            locate.make(filter(None, chosen_models), self.settings.model_dir)
         for spec in (spec for spec in runnable if not spec.why_model_is_unusable):
             self.references.of_spec(spec)
             _ = spec.starts and spec.folder  # reading `folder` downloads the model
@@ -106,3 +107,11 @@ class Session:
     def close(self) -> None:
         self.engines.stop()
         self.services.close()
+
+
+def _planned_model(spec: EngineSpec) -> tuple[str, str | None]:
+    return spec.planned.model.id, spec.planned.model.revision
+
+
+def _usable_model(spec: EngineSpec) -> tuple[str, str | None] | None:
+    return None if spec.why_model_is_unusable else (spec.model.id, spec.model.revision)

@@ -234,6 +234,6 @@ def _why_not_locatable(
         if reason := feature.why_not_locatable(recorder.spec, failure.transcript.requests):
             return reason
     # `own_weights` is false if the configuration names another model as the reference.
-    if not claims.own_weights or (claims.quantized and not recorder.spec.checkpoint.fp8):
+    if not claims.own_weights or (claims.quantized and not recorder.spec.checkpoint.rounds_to):
         return "the reference has other weights than the engine"
     return None

@@ -11,6 +11,13 @@ from typing import Any, Self
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Output
 
+HTTP_REQUESTS = {
+    "decoder": ("CompletionRequest", "ChatCompletionRequest", "ResponsesRequest"),
+    "embedding": ("EmbeddingCompletionRequest",),
+    "scoring": ("ScoreTextRequest",),
+}
+"""vLLM's classes for the bodies of the requests that the kit sends to each kind of model."""
+
 
 @dataclass(kw_only=True)
 class Call:
@@ -30,6 +37,13 @@ class Call:
         """Make the call as it is before any feature has changed it."""
         prompt, params = request.text or list(request.prompt), request.sampling_params()
         return cls(prompt=prompt, messages=request.messages, params=params, **fields)
+
+    def add_extra_fields(self, request: Request) -> None:
+        """These come after every feature's changes, since they may take a field away."""
+        dropped = {name for name, value in request.extra_fields.items() if value is None}
+        self.params = {
+            k: v for k, v in (self.params | request.extra_fields).items() if k not in dropped
+        }
 
 
 @dataclass(kw_only=True)

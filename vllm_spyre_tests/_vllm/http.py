@@ -19,14 +19,14 @@ from urllib.parse import urlsplit
 import openai
 
 from vllm_spyre_tests._base.secrets import api_key, without_key
-from vllm_spyre_tests._base.terms import Kind
+from vllm_spyre_tests._base.terms import POOLING_KINDS, Kind
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import CallOutcome, Crash, Output, Transcript
-from vllm_spyre_tests._vllm import metrics, payloads
+from vllm_spyre_tests._vllm import metrics, payloads, responses
 from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed, observed
 from vllm_spyre_tests._vllm.calls import Calls
 from vllm_spyre_tests._vllm.control import Controls
-from vllm_spyre_tests._vllm.hooks import HttpCall, VllmHooks
+from vllm_spyre_tests._vllm.hooks import HTTP_REQUESTS, HttpCall, VllmHooks
 from vllm_spyre_tests._vllm.metrics import ServerMetrics
 
 _SECONDS_PER_STEP = 0.02
@@ -230,9 +230,15 @@ class Driver:
         # A 404 is a refusal only if the request names an adapter in place of the served model.
         refusals = (openai.BadRequestError, *[openai.NotFoundError] * (sent.model != self.model))
 
+        interface, arguments = self._arguments(request, sent)
+        names = {*arguments, *arguments["extra_body"]} - {"extra_body", "extra_headers"}
+
         def call() -> list[Output]:
+            return [out.but(interface=interface, sent=sorted(names)) for out in outputs()]
+
+        def outputs() -> list[Output]:
             try:
-                return self._send(index, request, sent)
+                return self._send(index, request, arguments)
             except payloads.NoIds as error:
                 if self._sole_client:
                     raise
@@ -243,22 +249,39 @@ class Driver:
 
         return self._calls.begin(call, delay=min(request.arrives_at * _SECONDS_PER_STEP, 5))
 
-    def _send(self, index: int, request: Request, sent: HttpCall) -> list[Output]:
+    def _arguments(self, request: Request, sent: HttpCall) -> tuple[str, dict[str, Any]]:
+        """Return vLLM's class for the request, and the arguments for the openai client."""
+        if self._kind in POOLING_KINDS:
+            pair = {"text_1": request.text, "text_2": request.text_pair}
+            given = pair if self._kind == "scoring" else {"input": request.text or ""}
+            extra = {"model": self.model, "extra_body": request.pooling_params()}
+            return HTTP_REQUESTS[self._kind][0], given | extra
+        completion, chat, response = HTTP_REQUESTS["decoder"]
+        if request.responses_api:
+            return response, responses.arguments(request, sent)
+        return chat if request.messages else completion, payloads.arguments(request, sent)
+
+    def _send(self, index: int, request: Request, arguments: dict[str, Any]) -> list[Output]:
         client = self._client
         reply = payloads.Reply(index, request, needs_ids=not self._sole_client)
         if self._kind == "embedding":
-            raw = client.embeddings.with_raw_response.create(
-                model=self.model, input=request.text or ""
-            )
+            raw = client.embeddings.with_raw_response.create(**arguments)
             body = payloads.parsed(raw.text)
             return reply.pooled(raw.parse().data[0].embedding, body)
         if self._kind == "scoring":
-            pair = {"model": self.model, "text_1": request.text, "text_2": request.text_pair}
+            pair = {k: v for k, v in arguments.items() if k != "extra_body"} | arguments[
+                "extra_body"
+            ]
             body = payloads.parsed(client.post("/score", body=pair, cast_to=str))
             return reply.pooled([body["data"][0]["score"]], body)
+        if request.responses_api:
+            for chunk in responses.chunks(client, arguments):
+                reply.add(chunk)
+                self._calls.progress()
+            return reply.outputs()
 
         endpoint: Any = client.chat.completions if request.messages else client.completions
-        raw = endpoint.with_raw_response.create(**payloads.arguments(request, sent))
+        raw = endpoint.with_raw_response.create(**arguments)
         if not (
             payloads.streams(request) and "event-stream" in raw.headers.get("content-type", "")
         ):

@@ -58,7 +58,10 @@ class Raised:
 
 
 class Compilations(Observer):
-    """Finds the compilations while requests run: those of the backend's compiler, or else torch's."""
+    """Finds the compilations while requests run: those of the backend's compiler, or else torch's.
+
+    It also has the backend count the images that the log shows to be encoded.
+    """
 
     name = "compilations"
 
@@ -69,7 +72,8 @@ class Compilations(Observer):
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
         log, spec = self._child.log(self.start, whole=True), self._spec
         by_torch = _compiled_by_torch(log, self._plugin, spec.options.no_speedups)
-        return {"compilations": spec.backend.compilations(log) or list(by_torch)}
+        found = {"compilations": spec.backend.compilations(log) or list(by_torch)}
+        return found | {"encodings": spec.backend.encodings(log) if spec.setup.multimodal else None}
 
 
 def _compiled_by_torch(log: str, plugin: str, with_helpers: bool) -> Iterator[str]:

@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,8 @@ from typing import Any
 from vllm_spyre_tests._base.terms import POOLING_KINDS
 from vllm_spyre_tests._processes import debugger
 from vllm_spyre_tests._records.requests import Request
-from vllm_spyre_tests._records.transcripts import Crash, Output
-from vllm_spyre_tests._vllm import vllm_api, workers
+from vllm_spyre_tests._records.transcripts import Crash
+from vllm_spyre_tests._vllm import offline_pooling, vllm_api, workers
 from vllm_spyre_tests._vllm.base import observed
 from vllm_spyre_tests._vllm.control import Controls
 from vllm_spyre_tests._vllm.observers import OBSERVERS, Steps
@@ -55,7 +55,8 @@ def main(connection: Connection) -> None:
     pool = next((total_blocks for total_blocks, _ in scheduling.pools()), None)  # the KV cache
     # A plugin may keep its limit on batch size times sequence length in an environment variable.
     volume = os.environ.get(startup["volume_variable"] or "")
-    connection.send(facts.but(pool=pool, volume=volume or None))
+    fields = vllm_api.request_fields(startup["kind"], server=False)
+    connection.send(facts.but(pool=pool, volume=volume or None, request_fields=fields))
     try:
         while True:
             message, to_capture = connection.recv(), None
@@ -102,7 +103,7 @@ def _run(
     observers += [observer for feature in features for observer in feature.observers(stepper)]
     try:
         if kind in POOLING_KINDS:
-            return {"outputs": _run_pooling(llm, kind, requests, heartbeat)}
+            return offline_pooling.run(llm, scheduling, kind, requests, heartbeat)
         for feature in features:
             if (outputs := feature.run_offline(llm, requests, heartbeat)) is not None:
                 return {"outputs": outputs}
@@ -129,36 +130,3 @@ def _run(
     outputs = stepper.outputs()
     steps = [observer for observer in observers if isinstance(observer, Steps)]
     return {"outputs": outputs, "crash": crash, "calls": stepper.calls, **observed(steps, outputs)}
-
-
-def _run_pooling(
-    llm: Any, kind: str, requests: Sequence[Request], heartbeat: Callable[[], None]
-) -> list[Output]:
-    """Run embedding or scoring requests, with one call for each phase.
-
-    A request that should be refused gets a call of its own, so a call's key is its phase and that
-    request's index, or -1.
-    """
-    calls: dict[tuple[int, int], list[int]] = {}
-    for index, request in enumerate(requests):
-        calls.setdefault((request.phase, index if request.refused else -1), []).append(index)
-    outputs = []
-    for (_, refused_index), indices in sorted(calls.items()):
-        heartbeat()
-        texts = [requests[index].text for index in indices]
-        try:
-            if kind == "scoring":
-                results = llm.score(texts, [requests[i].text_pair for i in indices], use_tqdm=False)
-            else:
-                results = llm.embed(texts, use_tqdm=False)
-        except vllm_api.refusals() as error:
-            if refused_index < 0:
-                raise
-            outputs.append(
-                Output(request=refused_index, refusal=f"{type(error).__name__}: {error}")
-            )
-            continue
-        for index, result in zip(indices, results, strict=True):
-            vector = (result.outputs.score,) if kind == "scoring" else result.outputs.embedding
-            outputs.append(Output(request=index, prompt=result.prompt_token_ids, vector=vector))
-    return outputs

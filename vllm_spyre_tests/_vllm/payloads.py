@@ -10,7 +10,7 @@ from typing import Any
 
 from vllm_spyre_tests._base.secrets import without_key
 from vllm_spyre_tests._records.requests import Request
-from vllm_spyre_tests._records.transcripts import Output
+from vllm_spyre_tests._records.transcripts import Output, ToolCall
 from vllm_spyre_tests._vllm.base import OVERRUN
 from vllm_spyre_tests._vllm.hooks import HttpCall, VllmHooks
 
@@ -62,6 +62,7 @@ def call_for(
     call = HttpCall.of(request, folder=folder, model=model)
     for feature in features:
         feature.http(request, call)
+    call.add_extra_fields(request)
     return call
 
 
@@ -91,6 +92,7 @@ class _Sample:
     prompt_logprobs: tuple[dict[int, float], ...] | None = None
     text: str = ""
     reasoning: str | None = None
+    calls: dict[int, ToolCall] = field(default_factory=dict)
     finish_reason: str | None = None
 
     @property
@@ -153,6 +155,12 @@ class Reply:
                 if isinstance(thought, str):
                     sample.reasoning = (sample.reasoning or "") + thought
                     break
+            for number, call in enumerate(message.get("tool_calls") or ()):
+                index, more = call.get("index", number), call.get("function") or {}
+                so_far = sample.calls.get(index, ToolCall()).model_dump()
+                sample.calls[index] = ToolCall(
+                    **{key: text + storable(more.get(key) or "") for key, text in so_far.items()}
+                )
             sample.ids += part.get("token_ids") or ()
             sample.finish_reason = part.get("finish_reason") or sample.finish_reason
             if prompt_logprobs_json := part.get("prompt_logprobs") or body.get("prompt_logprobs"):
@@ -199,6 +207,9 @@ class Reply:
         sample = self._samples[number]
         if self._needs_ids and (sample.text or sample.reasoning) and not sample.tokens:
             raise NoIds
+        request, reason = self._request, sample.finish_reason
+        is_chat_with_tools = request.tools and not request.responses_api
+        says_tool_calls = reason == "tool_calls" if is_chat_with_tools else None
         return Output(
             request=self._index,
             sample=number,
@@ -209,7 +220,9 @@ class Reply:
             prompt_logprobs=sample.prompt_logprobs,
             text=storable(sample.text),
             reasoning=sample.reasoning and storable(sample.reasoning),
-            finish_reason=sample.finish_reason and storable(sample.finish_reason),
+            tool_calls=tuple(sample.calls.values()),
+            finish_reason="stop" if says_tool_calls else reason and storable(reason),
+            says_tool_calls=says_tool_calls,
             usage=None if hung_up else self._usage,
             aborted=self._request.aborted_at if hung_up else None,
         )

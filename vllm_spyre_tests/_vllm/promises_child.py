@@ -26,24 +26,35 @@ def main(connection: Connection) -> None:
 
 
 def _findings(promise: Promise) -> Iterator[Finding]:
-    """Yield a finding if the promise is refused, or one for each size that differs from it."""
+    """Yield a finding for a wrong refusal or acceptance, or for each size or variable that is wrong."""
     with tempfile.TemporaryDirectory() as folder:
         for name, content in promise.files.items():
             Path(folder, name).write_text(json.dumps(content))
         try:
-            facts = trials.in_a_fork(lambda: _facts(promise, Path(folder)))
-        except trials.Refused as refusal:
-            words = str(refusal).replace(folder, "MODEL")[:400]
-            message = f"{promise.name} is listed as supported, and is refused: {words}"
+            facts, variables = trials.in_a_fork(lambda: _configured(promise, Path(folder)))
+        except trials.Refused as error:
+            words = str(error).replace(folder, "MODEL")[:400]
+            if error.refusal and promise.refused and promise.refused.lower() in str(error).lower():
+                return
+            wanted = f"refused for its {promise.refused}" if promise.refused else "supported"
+            message = f"{promise.name} is listed as {wanted}, and is refused: {words}"
             yield Finding(code="promise.refused", message=message, words=f"{promise.name}: {words}")
             return
-    for size, expected in promise.sizes.items():
-        if (got := getattr(facts, size)) != expected:
-            text = f"{promise.name} gets {got} as its {size}"
+    if promise.refused:
+        message = f"{promise.name} is past one of the plugin's limits, and is accepted"
+        yield Finding(code="promise.accepted", message=message, words=promise.name)
+    ran = {**facts.model_dump(), **variables}
+    for name, expected in {**promise.sizes, **promise.sets}.items():
+        if (got := ran.get(name)) != expected:
+            text = f"{promise.name} gets {got} as its {name}, and should get {expected}"
             fields = {"words": promise.name, "got": got, "expected": expected}
             yield Finding(code="promise.size", message=text, **fields)
 
 
-def _facts(promise: Promise, folder: Path) -> EngineFacts:
+def _configured(promise: Promise, folder: Path) -> tuple[EngineFacts, dict[str, str]]:
+    for name in promise.sets:  # The user's own value would win over the plugin's.
+        os.environ.pop(name, None)
     os.environ.update(promise.environment)
-    return vllm_api.facts(trials.configuration(folder, promise.engine_args))
+    config = trials.configuration(folder, promise.engine_args)
+    facts = vllm_api.facts(config).but(pool=config.cache_config.num_gpu_blocks_override)
+    return facts, {name: os.environ[name] for name in promise.sets if name in os.environ}

@@ -102,7 +102,7 @@ class OwnServer:
         command = ["vllm", "serve", model, *command_line_flags(arguments)]
         preload = SERVER_MODULES if spec.forks else ()
         self.child = spawn(_MAIN, {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}, preload)
-        startup = {"command": command, "features": self._features}
+        startup = {"command": command, "features": self._features, "kind": spec.setup.kind}
         self.child.send(startup | preparations(spec, self._scratch))
         deadline, url = time.monotonic() + spec.start_timeout, f"http://127.0.0.1:{port}/v1"
         try:

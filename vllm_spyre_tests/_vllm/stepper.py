@@ -63,6 +63,7 @@ class RequestState:
     aborted: int | None = None
     refusal: str | None = None
     error: str | None = None
+    sent: tuple[str, ...] = ()
     result: Any = None
     computed: int = 0
     """This and `cached` count tokens, as vLLM's `num_computed_tokens` and `num_cached_tokens`."""
@@ -111,6 +112,8 @@ class RequestState:
         return Output(
             request=self.index,
             sample=sample,
+            interface="SamplingParams",
+            sent=self.sent,
             refusal=self.refusal,
             error=self.error,
             arrived=self.arrived,
@@ -227,7 +230,9 @@ class Stepper:
         state.new_salt = state.request.cache_salt not in _seen_salts
         _seen_salts.add(state.request.cache_salt)
         try:
-            vllm_api.add_request(self.llm, state.id, state.request, self._features, self._folder)
+            call = vllm_api.call_for(state.request, self._features, self._folder)
+            state.sent = tuple(call.params)
+            vllm_api.add_request(self.llm, state.id, call)
         except vllm_api.refusals() as error:
             state.refusal = f"{type(error).__name__}: {error}"
         except Exception as error:

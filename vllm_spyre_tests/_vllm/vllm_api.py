@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -10,10 +11,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from vllm_spyre_tests._base.terms import POOLING_KINDS, Kind
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts
 from vllm_spyre_tests._vllm import compilations, ray_cluster, rendezvous
-from vllm_spyre_tests._vllm.hooks import OfflineCall, VllmHooks
+from vllm_spyre_tests._vllm.hooks import HTTP_REQUESTS, OfflineCall, VllmHooks
 
 _POLL_SECONDS = 0.001
 _HUB_CACHE_CONSTANTS = {
@@ -152,15 +154,31 @@ def refusals() -> tuple[type[Exception], ...]:
     return (ValueError,)
 
 
-def add_request(
-    llm: Any, name: str, request: Request, features: Sequence[VllmHooks], folder: Path
-) -> None:
-    """Add a request to the engine under the id `name`, without running a step."""
-    from vllm import SamplingParams
+def request_fields(kind: Kind, server: bool) -> dict[str, tuple[str, ...]]:
+    """Return the fields of each class by which vLLM takes requests for this kind of model."""
+    import vllm
 
+    if not server:
+        params = vllm.PoolingParams if kind in POOLING_KINDS else vllm.SamplingParams
+        return {params.__name__: tuple(n for n in params.__struct_fields__ if n[0] != "_")}
+    # These classes move from release to release, and the server has imported them all.
+    modules = [m for name, m in [*sys.modules.items()] if re.fullmatch(r"vllm\..*protocol", name)]
+    names = HTTP_REQUESTS.get(kind, HTTP_REQUESTS["decoder"])
+    return {n: tuple(vars(m)[n].model_fields) for m in modules for n in names if n in vars(m)}
+
+
+def call_for(request: Request, features: Sequence[VllmHooks], folder: Path) -> OfflineCall:
     call = OfflineCall.of(request, folder=folder)
     for feature in features:
         feature.offline(request, call)
+    call.add_extra_fields(request)
+    return call
+
+
+def add_request(llm: Any, name: str, call: OfflineCall) -> None:
+    """Add a request to the engine under the id `name`, without running a step."""
+    from vllm import SamplingParams
+
     prompt: Any = {"prompt_token_ids": call.prompt} if type(call.prompt) is list else call.prompt
     arguments = call.arguments
     if call.messages or call.preprocessing is not None:

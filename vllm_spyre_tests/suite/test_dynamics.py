@@ -4,6 +4,8 @@
 batch.
 """
 
+import itertools
+
 import pytest
 
 from vllm_spyre_tests import Capability, Request, requires
@@ -167,3 +169,22 @@ def test_aborts_give_their_blocks_back(engine, prompts):
     transcript = engine.verify([*aborted, Request(prompts.of_length(length), phase=count)])
     if not all(0 < len(transcript[n].tokens) < 16 for n in range(count)):
         engine.inconclusive("an abort did not come in mid-decode")
+
+
+@requires(Capability.JOIN_MID_DECODE)
+def test_a_request_that_fits_is_admitted_at_once(engine, prompts):
+    """A prefill may alternate with a decode step, and an asynchronous scheduler is a step ahead."""
+    engine.need_slots(2)
+    length = min(2 * engine.shapes.chunk + 3, engine.shapes.context // 2)
+    decoding = Request(prompts.of_length(SHORT), max_tokens=16)
+    late = [
+        Request(prompts.of_length(n), max_tokens=2, arrives_at=at)
+        for n, at in ((length, 2), (5, 12))
+    ]
+    transcript = engine.verify([decoding, *late])
+    engine.inconclusive("the kit saw no step", unless=transcript.steps, unreadable="scheduler")
+    for output in transcript.outputs[1:]:
+        waits = [b - a for a, b in itertools.pairwise((output.arrived, *output.prefill_steps))]
+        assert max(waits) <= 2, (
+            f"request {output.request} should not have waited {max(waits)} steps"
+        )

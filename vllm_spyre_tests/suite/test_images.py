@@ -105,6 +105,20 @@ def test_abort_while_an_image_is_encoded(engine, ask):
         engine.inconclusive("a request ended before its abort")
 
 
+def test_an_aborted_image_is_not_encoded(engine, ask):
+    """Each phase aborts a queue of images a step after it arrived. An encoder may be ahead of a few
+    aborts, but only one that never cancels encodes them all. The last request waits for the queue.
+    """
+    if engine.verify([ask("<image>...", _SIZES[0], max_tokens=1)]).encodings is None:
+        pytest.skip("the engine is not known to encode images in the background")
+    phases = [phase for phase in range(5) for _ in range(engine.slots)]
+    aborted = [ask("<image>...", _SIZES[-1], aborted_at=1, phase=phase) for phase in phases]
+    transcript = engine.verify([*aborted, ask("<image>...", _SIZES[0], max_tokens=1, phase=5)])
+    assert transcript.encodings <= len(aborted), (
+        "an abort should have cancelled an image's encoding"
+    )
+
+
 @requires(Capability.PREFIX_CACHING)
 def test_same_text_with_another_image(engine, prompts, ask):
     """The ids are the same, so only the image in the cache's key tells the two apart."""

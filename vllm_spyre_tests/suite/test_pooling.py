@@ -88,3 +88,40 @@ def test_inputs_of_thousands_of_tokens(engine, ask):
 def test_pooling_over_http(engine, ask):
     lengths = (12, 60, 33, 20, 47)
     engine.verify([*(ask(n, start=n) for n in lengths), ask("Café “東京”")])
+
+
+@requires(Capability.WARMUP_SHAPES)
+def test_a_batch_skips_what_does_not_fit(engine, ask):
+    """The long text would need a shape with a smaller batch, so the texts after it go first."""
+    shapes = engine.shapes.warmup
+    (short, _, wide), (long, _, narrow) = max(shapes, key=lambda shape: shape[2]), max(shapes)
+    if long == short or wide <= narrow:
+        pytest.skip("the longest warm-up shape also has the largest batch")
+    lengths = [*[14] * narrow, short + 5, 20, short + 1, *[17] * wide]
+    transcript = engine.verify(ask(length, start=row) for row, length in enumerate(lengths))
+    engine.inconclusive("the kit saw no batch", unless=transcript.steps, unreadable="scheduler")
+
+
+def with_and_without_activation(engine, ask, interface):
+    """The rows of one batch differ in their parameters."""
+    engine.need_field(f"{interface}.use_activation")
+    engine.verify(ask(14 + row, start=row, use_activation=row != 1) for row in range(3))
+
+
+def test_use_activation(engine, ask):
+    with_and_without_activation(engine, ask, "PoolingParams")
+
+
+@pytest.mark.server
+def test_use_activation_over_http(engine, ask):
+    is_scoring = engine.kind == "scoring"
+    with_and_without_activation(
+        engine, ask, "ScoreTextRequest" if is_scoring else "EmbeddingCompletionRequest"
+    )
+
+
+@pytest.mark.embedding
+@pytest.mark.vllm_engine(name="matryoshka", engine_args={"hf_overrides": {"is_matryoshka": True}})
+def test_dimensions(engine, ask):
+    rows = [{"dimensions": 24}, {}, {"dimensions": 7}]
+    engine.verify(ask(14 + row, start=row, **fields) for row, fields in enumerate(rows))

@@ -284,3 +284,26 @@ def test_static_answer_past_2048_tokens(engine, prompts):
 def test_static_batch_of_thousands_of_tokens(engine, prompts):
     transcript = engine.verify(Request(prompts.of_length(n), max_tokens=4) for n in (2300, SHORT))
     prove_together(engine, transcript, 0, 1)
+
+
+@requires(Capability.PAUSING)
+@scarce_pool
+def test_requests_that_just_fit_the_pool_all_start(engine, prompts):
+    """Their longest answers need each block but vLLM's null block. They are aborted early on."""
+    block, context = engine.shapes.block, engine.shapes.context
+    engine.need_slots(3)
+    each = min((engine.shapes.pool - 2) // 2, context // block - 1)
+    sizes = [each, each, min(engine.shapes.pool - 1 - 2 * each, each)]
+    transcript = engine.verify(
+        Request(prompts.of_length(SHORT), max_tokens=size * block - SHORT, aborted_at=10)
+        for size in sizes
+    )
+    assert all(output.tokens for output in transcript.outputs), "each request should have started"
+
+
+@requires(Capability.PAUSING)
+@pytest.mark.vllm_engine(tight="volume", name="metrics", engine_args={"disable_log_stats": False})
+def test_metrics_of_paused_requests(engine, prompts):
+    short = [Request(prompts.of_length(3), max_tokens=6 + row) for row in range(engine.slots - 1)]
+    long = Request(prompts.of_length(engine.shapes.volume // engine.slots + 1), max_tokens=5)
+    prove_pressure(engine, engine.run([*short, long]))

@@ -58,7 +58,8 @@ def _ranges(
         return
     asked = [transcript.requests[output.request] for output in outputs]
     # vLLM may skip the cache for a request that asks for prompt logprobs.
-    looked_up = sum(len(request.prompt) for request in asked if request.prompt_logprobs is None)
+    reading = (r for r in asked if r.prompt_logprobs is None and not r.skip_reading_prefix_cache)
+    looked_up = sum(len(request.prompt) for request in reading)
     yield count("cache_queries", looked_up, sum(lengths))
     single_samples = all(request.n == 1 for request in transcript.requests)
     if (

@@ -115,16 +115,17 @@ def _ready(transcript: Transcript, indices: Sequence[int]) -> list[int]:
 
 def _unfilled_shape(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
     """Yield a message for each request left out of a static batch that had a shape for it."""
+    pools = any(output.vector for output in transcript.outputs)
     for step in (step for step in transcript.steps if step.prefilled):
         for index in _ready(transcript, step.waiting):
             batch = [transcript.requests[member] for member in (*step.prefilled, index)]
             for shape in bounds.warmup:
-                if all(_fits(request, len(batch), shape) for request in batch):
+                if all(_fits(request, len(batch), shape, pools) for request in batch):
                     yield f"step {step.number} left out request {index}, which fits the shape {shape}"
 
 
-def _fits(request: Request, batch: int, shape: tuple[int, int, int]) -> bool:
-    needs = len(request.prompt), request.max_tokens, batch
+def _fits(request: Request, batch: int, shape: tuple[int, int, int], pools: bool) -> bool:
+    needs = len(request.prompt), 1 if pools else request.max_tokens, batch
     return all(need <= size for need, size in zip(needs, shape, strict=True))
 
 

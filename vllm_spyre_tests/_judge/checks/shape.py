@@ -68,7 +68,7 @@ def shape(evidence: Evidence) -> Result:
         usage = (*counted, sum(counted))
         if output.sample == 0 and output.usage not in (None, usage):
             text = f"usage (prompt, completion, total) is {output.usage}, and should be {usage}"
-            result.fail(output, "usage", text)
+            result.fail(output, "usage", text, got=output.usage, expected=usage)
         flaw = _flaw(request, output, evidence.vocabulary, evidence.claims)
         if flaw:
             code, text = flaw
@@ -109,7 +109,7 @@ def _flaw(request: Request, output: Output, vocabulary: Vocabulary, claims: Clai
             return "refusal.missing", "it should have been refused, and was not"
         return None
     # The engine may refuse a request that needs a capability which its backend does not declare.
-    undeclared = request.capabilities.difference(claims.capabilities)
+    undeclared = request.refusable(claims.capabilities)
     if output.refusal is not None:
         return (
             None

@@ -24,6 +24,8 @@ def text(evidence: Evidence) -> Result | None:
         output, expected = answer.output, answer.expected
         if not (expected and expected.tokens) or answer.request.beam_search:
             continue  # Each version and entry point of vLLM decodes a beam's text in its own way.
+        if answer.request.tools:  # The check `parse` judges that text.
+            continue
         whole = "".join(token.piece for token in expected.tokens)
         ended = (len(output.tokens), output.finish_reason)
         possible = endings(answer, evidence.vocabulary.eos)
@@ -36,7 +38,7 @@ def text(evidence: Evidence) -> Result | None:
                 _comparable(output.text, expected)
             )
         elif texts or answer.request.constraint:
-            texts = texts or [whole]
+            texts = (texts or [whole]) if answer.request.detokenize else [""]
             is_right = any(_same(output.text, text, expected) for text in texts)
         else:
             continue  # The length or the finish reason is wrong, which the check `ending` reports.
