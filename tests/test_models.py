@@ -224,3 +224,8 @@ def test_the_table_of_architectures_calls_passed_only_what_was_compared():
 def test_the_bound_on_a_models_cache():
     folder = locate.fetch("tiny-qwen3", None, None, weights=False)
     assert contents.float32_cache_size(folder, 10) == 2 * 4 * 2 * (2 * 64) * 10
+
+
+def test_a_full_width_miniature_loses_only_layers():
+    assert miniature.shrunk(LARGE, full_width=True) == LARGE | {"num_hidden_layers": 2}
+    assert miniature.original_of("tiny:full-width:org/model") == "org/model"

@@ -15,6 +15,10 @@ cache.
 - `top-k-without-a-draft`: The cut-off is applied to the drafts' logits even when there are none.
 - `eagle-at-chunk-ends`: `prepare_next_token_ids_padded` takes the prompt's last token for the one
   after a chunk. The answer stays right, and other drafts are accepted.
+- `listed-ids-spoil-neighbours`: The listed ids replace the likeliest tokens of the whole batch.
+- `listed-ids-ranked-by-place`: They are then numbered as the likeliest tokens would be.
+- `budget-late-after-a-long-tag`: The start of the reasoning is taken to be the tag's last token, and
+  the tag's length is then added to it.
 """
 
 import os
@@ -34,6 +38,9 @@ if "draft" in entry:
 elif "eagle" in entry:
     head = {"method": "eagle", "model": folder, "num_speculative_tokens": 3}
     settings |= {"speculative_config": head, "enable_prefix_caching": False}
+elif "budget" in entry:
+    tags = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
+    settings["reasoning_config"] = tags
 else:
     settings["enable_lora"] = True
 llm = LLM(model, dtype="float32", enforce_eager=True, **settings)
@@ -50,6 +57,18 @@ elif entry == "no-adapter-gets-the-last":
     assert first([prompt, prompt], [None, adapter]) == first([prompt])
 elif entry == "lora-prompt-logprobs":
     first([prompt, prompt], [adapter, adapter], prompt_logprobs=1)
+elif "listed-ids" in entry:
+    both = [SamplingParams(max_tokens=1, logprob_token_ids=[70, 9]), SamplingParams(logprobs=2)]
+    listed, other = (r.outputs[0].logprobs[0] for r in llm.generate([prompt, prompt], both))
+    if "neighbours" in entry:
+        assert all(each.logprob > float("-inf") for each in other.values()), other
+    else:
+        (best,) = llm.generate([prompt], SamplingParams(max_tokens=1, logprobs=2))
+        assert listed[70].rank > 2 or 70 in best.outputs[0].logprobs[0], listed
+elif "budget" in entry:
+    params = SamplingParams(temperature=0, max_tokens=12, thinking_token_budget=4)
+    text = llm.generate("<think>ab", params)[0].outputs[0].text
+    assert "</think>" in text, text
 elif entry == "top-k-without-a-draft":
     first([prompt], temperature=1, top_k=2)
 elif "eagle" in entry:

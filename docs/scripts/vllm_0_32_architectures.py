@@ -25,6 +25,13 @@ cache.
 - `kernel-search-meets-llvmlite` (`kimi_linear`): `register_kernels` reads the attributes of every
   loaded module, and one of llvmlite's has a `__dict__` that is none.
 - `image-attention-causal` (`gemma3`): The tokens of an image should all see one another.
+
+For these it takes a distinct copy, `distinct0-*` in the cache, whose `distinct.json` has the field.
+
+- `attention-bias-misread`: Qwen3 has no bias on its output, Qwen3-Next reads `qkv_bias`, DeepSeek
+  never has a bias, and gpt-oss always has one, which then stays uninitialised.
+- `granite-4-head-dim-dropped`: The head size is worked out, and the loader cuts the weights to fit.
+- `rope-interleave-dropped` and `swiglu-alpha-dropped`: Neither field is read.
 """
 
 import os

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import json
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from transformers.activations import ACT2FN
 
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._models import (
+    by_type,
     by_type_files,
     contents,
     distinct,
@@ -25,7 +27,9 @@ from vllm_spyre_tests._models import (
 
 Config = dict[str, Any]
 _TEXT, _TOWER = "text_config", "vision_config"
-_FACTOR, _ROUND_MLP = 1.5, 256
+_NOT_TRIED = ("tie_word_embeddings", "is_decoder", "use_cache", "initializer_range")
+"""The first two say what kind of model it is, and the others do not touch its forward pass."""
+_FACTOR, _ROUND_MLP, _VOCABULARY = 1.5, 256, 256
 
 
 def generate(argument: str) -> None:
@@ -38,7 +42,8 @@ def generate(argument: str) -> None:
 
 def _write(wanted: distinct.Copy, folder: Path) -> None:
     original, seed = Path(wanted.original), wanted.seed
-    config = {k: v for k, v in contents.config(original).items() if k not in ("auto_map", "dtype")}
+    saved = json.loads(json.dumps(contents.config(original)), object_hook=_with_infinities)
+    config = {k: v for k, v in saved.items() if k not in ("auto_map", "dtype")}
     if config.get("quantization_config"):
         raise UsageError("it is quantised")
     chance, is_decoder = random.Random(seed), contents.kind(original) == "decoder"
@@ -72,6 +77,11 @@ def _write(wanted: distinct.Copy, folder: Path) -> None:
     folders.write_json(folder / distinct.EFFECTS, {k: round(v, 2) for k, v in effects.items()})
 
 
+def _with_infinities(table: Config) -> Config | float:
+    """transformers 5 saves an infinite value as a table."""
+    return float(table["__float__"]) if "__float__" in table else table
+
+
 def with_value(config: Config, part: str, name: str, value: Any) -> Config:
     return config | ({part: config[part] | {name: value}} if part else {name: value})
 
@@ -79,25 +89,37 @@ def with_value(config: Config, part: str, name: str, value: Any) -> Config:
 def _resized(config: Config, sizes: dict[str, int]) -> Config:
     """Give the model each size that it has. Some read `head_dim` although their class lacks it."""
     if _TEXT in config:
-        tower = {_TOWER: _resized(config[_TOWER], distinct.rules()["tower"])}
-        return config | {_TEXT: _resized(config[_TEXT], sizes)} | tower
+        tower = _resized(config[_TOWER], distinct.rules()["tower"] | {"out": sizes["width"]})
+        return config | {_TEXT: _resized(config[_TEXT], sizes), _TOWER: tower}
     has = _defaults(config) | config
     changes: Config = {
         name: size
         for meaning, size in sizes.items()
         for name in distinct.rules()["names"][meaning]
-        if has.get(name) or (name in has and meaning == "mlp")
+        if (has.get(name) or (name in has and meaning == "mlp")) and not _is_derived(config, name)
     }
     if "kv_heads" in sizes and "num_key_value_heads" in changes and not has.get("kv_lora_rank"):
         changes["head_dim"] = sizes["head_size"]
     elif has.get("kv_lora_rank"):  # Latent attention has sizes of its own, and no groups.
         changes["num_key_value_heads"] = sizes["heads"]
         changes.pop("head_dim", None)
+    if sections := (rope := config.get("rope_parameters") or {}).get("mrope_section"):
+        first = sizes["head_size"] // 2 - sum(sections[1:])  # The sections fill half a head.
+        changes["rope_parameters"] = rope | {"mrope_section": [first, *sections[1:]]}
     depth = next(has[name] for name in distinct.rules()["names"]["layers"] if name in has)
     for name, values in config.items():
         if isinstance(values, list) and len(values) == depth and "layer" in name:
             changes[name] = list(itertools.islice(itertools.cycle(values), sizes["layers"]))
     return config | changes
+
+
+def _is_derived(config: Config, name: str) -> bool:
+    """Return whether the class works out a field from others, as GPTBigCode does its KV heads."""
+    if name in config:
+        return False
+    doubled = 2 * (_defaults(config)[name] or 1)
+    settings = transformers.AutoConfig.for_model(config["model_type"], **{name: doubled})
+    return bool(getattr(settings, name) != doubled)
 
 
 def _defaults(config: Config) -> Config:
@@ -111,12 +133,13 @@ def _changes(config: Config, is_decoder: bool) -> Iterator[tuple[str, str, Any]]
         given = config[part] if part else config
         for name, default in sorted(_defaults(given).items()):
             is_left = name in rules["left_alone"] and is_decoder and part != _TOWER
-            is_general = name in of_every_class or name in ("tie_word_embeddings", "is_decoder")
+            is_left |= name in by_type.rules()["latent"] and "kv_lora_rank" in given
+            is_general = name in of_every_class or name in _NOT_TRIED
             if is_left or is_general or given.get(name, default) != default:
                 continue
             if isinstance(default, bool):
                 yield part, name, not default
-            elif isinstance(default, float):
+            elif isinstance(default, float) and default and "dropout" not in name:
                 yield part, name, rules["values"].get(name, default * _FACTOR)
             elif isinstance(default, str) and default in ACT2FN:
                 yield (
@@ -147,6 +170,10 @@ class _Trial:
 
     def output(self, config: Config, or_none: bool = False) -> Any:
         """With `or_none`, return None if transformers cannot run such a model."""
+        if "pixel_values" not in self._inputs:  # Most of a large vocabulary would only cost time.
+            ids = [value for name, value in config.items() if name.endswith("token_id")]
+            size = max([_VOCABULARY, *(value + 1 for value in ids if isinstance(value, int))])
+            config = config | {"vocab_size": min(config.get("vocab_size", size), size)}
         try:
             with torch.no_grad():
                 model = self.model(config)

@@ -91,11 +91,11 @@ class Test:
         """The test is for these kinds of model."""
         if "combinations" in self.marks:
             return _KINDS
+        if named := _KINDS & self.marks:
+            return named
         if BARE_MARKER in self.marks:
             return {"decoder", *POOLING_KINDS}
-        return _KINDS & self.marks or (
-            {*POOLING_KINDS} if "vllm_pooling" in self.marks else {"decoder"}
-        )
+        return {*POOLING_KINDS} if "vllm_pooling" in self.marks else {"decoder"}
 
     def known_failures(self, spec: Target) -> list[KnownFailure]:
         return self._matching(spec.known_failures, spec)

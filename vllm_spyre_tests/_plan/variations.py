@@ -95,6 +95,8 @@ def with_options(
         problem = "the kit makes no distinct copy of quantised weights, or of a model's own code"
     if options.with_misread_fields and not misread_fields(planned):
         problem = "no known failure lists a misread field of this model"
+    elif options.with_misread_fields and (planned.in_extra_dtype or not planned.in_last_mode):
+        problem = "a misread field shows in the last mode and the first dtype"
     if options.zeroed_memory and not backend.forks_engines:
         problem = "the kit can zero new tensors only in workers that it forks"
     problem = problem or (None if takes_any_size else backend.shape_problem(setup))

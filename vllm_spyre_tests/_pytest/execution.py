@@ -12,11 +12,13 @@ from pathlib import Path
 
 import pytest
 
+from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.log import escape_for_terminal
 from vllm_spyre_tests._base.secrets import hidden, without_key
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.verdict import verdict_of
 from vllm_spyre_tests._plan.ordering import last_tests_expected_to_pass
+from vllm_spyre_tests._plan.planning import engines_among
 from vllm_spyre_tests._plan.selection import SCENARIOS_MARKER, why_skip
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._plan.targets import Target
@@ -69,9 +71,14 @@ class Execution:
         self._began = False
         self._next_target: Target | None = None
         self._last_expected_to_pass: set[pytest.Item] = set()
+        self._with_distinct_copies: list[EngineSpec] = []
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self._last_expected_to_pass = last_tests_expected_to_pass(planned(session.items))
+        self._last_expected_to_pass = last_tests_expected_to_pass(tests := planned(session.items))
+        engines = engines_among({spec: None for _, spec in tests.values()})
+        self._with_distinct_copies = [
+            s for s in engines if s.options.distinct is not None and s.starts
+        ]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, nextitem: pytest.Item | None) -> bool | None:
@@ -114,6 +121,10 @@ class Execution:
             spec = scenario_fit.spec_for(spec, scenario)
         if reason := reason or why_skip(test, spec, self._runxfail):
             pytest.skip(reason)
+        if spec in self._with_distinct_copies:  # xdist's controller does not know of these.
+            with contextlib.suppress(UsageError):  # The test of that model reports it.
+                session.make_models(self._with_distinct_copies)
+            self._with_distinct_copies = []
         if reason := model_fit.why_unusable(spec):
             item.stash[_SKIP_CAUSE] = "unusable model"
             pytest.skip(reason)

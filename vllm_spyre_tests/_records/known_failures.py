@@ -184,8 +184,9 @@ class KnownFailure(Record):
     its default settings.
     """
     misreads: tuple[Annotated[str, StringConstraints(pattern=r"^[\w.]+$")], ...] = ()
-    """The engine gets these fields of `config.json` wrong. A model's [distinct copy](models.md) leaves
-    them as they are, so that the fault hides no other.
+    """The engine gets these fields of `config.json` wrong. A model's
+    [distinct copy](models.md#distinct-copies) leaves them as they are, so that the fault hides no
+    other.
     """
 
     @model_validator(mode="after")

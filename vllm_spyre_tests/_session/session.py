@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._config.settings import Settings
@@ -65,8 +65,7 @@ class Session:
     def fetch_models(self, selected: Iterable[Target]) -> None:
         """Fetch every model before any engine starts."""
         runnable = [spec for spec in engines_among(dict.fromkeys(selected)) if not spec.skip_reason]
-        for chosen_models in (map(_planned_model, runnable), map(_usable_model, runnable)):
-            locate.make(filter(None, chosen_models), self.settings.model_dir)
+        self.make_models(runnable)
         for spec in (spec for spec in runnable if not spec.why_model_is_unusable):
             self.references.of_spec(spec)
             _ = spec.starts and spec.folder  # reading `folder` downloads the model
@@ -76,6 +75,13 @@ class Session:
         chosen = (spec.backend for spec in runnable if spec.starts and not spec.is_rehearsal)
         for notice in {notice: None for backend in chosen for notice in backend.notices()}:
             log.info(f"NOTICE: {notice}")
+
+    def make_models(self, specs: Sequence[EngineSpec]) -> None:
+        """Generate the models of these engines together, since each child process has to import."""
+        originals = (spec.planned.model for spec in specs)
+        usable = (spec.model for spec in specs if not spec.why_model_is_unusable)
+        for models in (originals, usable):
+            locate.make(((model.id, model.revision) for model in models), self.settings.model_dir)
 
     def start_services(self, selected: Iterable[Target]) -> None:
         """Start the launchers, which start engines, and the process that runs the references.
@@ -107,11 +113,3 @@ class Session:
     def close(self) -> None:
         self.engines.stop()
         self.services.close()
-
-
-def _planned_model(spec: EngineSpec) -> tuple[str, str | None]:
-    return spec.planned.model.id, spec.planned.model.revision
-
-
-def _usable_model(spec: EngineSpec) -> tuple[str, str | None] | None:
-    return None if spec.why_model_is_unusable else (spec.model.id, spec.model.revision)

@@ -47,7 +47,14 @@ def prepare(settings: dict[str, Any]) -> None:
 
 
 def _move_hub_cache(folder: str) -> None:
-    """Set `HF_HUB_CACHE`, also for the libraries that have read it already."""
+    """Set `HF_HUB_CACHE`, also for the libraries that have read it already.
+
+    Offline, vLLM would hand the plugin the revision's folder in place of the Hub id, and a plugin
+    that drops the revision would pass. So that step is taken out, as it is when online.
+    """
+    from vllm.engine import arg_utils
+
+    vars(arg_utils)["get_model_path"] = lambda model, revision=None: model
     os.environ["HF_HUB_CACHE"] = folder
     for name, constant in _HUB_CACHE_CONSTANTS.items():
         if module := sys.modules.get(name):

@@ -108,6 +108,14 @@ def test_less_than_was_asked_is_told_by_the_server(engine):
     engine.inspect("sizes")
 
 
+@pytest.mark.embedding
+@pytest.mark.scoring
+@pytest.mark.vllm_engine(saved_as="hub")
+def test_a_pooler_loads_the_pinned_revision(engine, prompts):
+    """The model is a Hub id whose `main` has other weights."""
+    engine.verify([pooling_request(engine, prompts, SHORT + 2)])
+
+
 @pytest.mark.slow
 class TestOneFlag:
     """The same tests, on engines that are given one flag each."""

@@ -21,9 +21,10 @@ def labels(evidence: Evidence) -> Result | None:
             result.fail(output, "output.malformed", "its logprobs and its ids differ in number")
             continue
         for position in range(len(output.tokens)):
-            text = _wrong_label(answer, position) or _wrong_rank(answer, position)
-            if text:
-                result.fail(output, "output.malformed", text, position)
+            label = _wrong_label(answer, position)
+            if text := label or _wrong_rank(answer, position):
+                what = "label" if label else "rank"
+                result.fail(output, "output.malformed", text, position, words=what)
                 break
     return result if result.tokens else None
 
