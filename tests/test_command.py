@@ -8,6 +8,7 @@ import xml.etree.ElementTree as ET
 import pytest
 
 from tests.kit import HEADER, OFFLINE, ONE_ENGINE
+from vllm_spyre_tests._cli import main
 from vllm_spyre_tests._models import locate
 
 BASIC = ("-m", "basic")
@@ -91,6 +92,15 @@ def test_doctor_shows_the_plan_without_the_network(kit):
     result = kit("doctor", "--model", "nobody/absent", HF_ENDPOINT="http://127.0.0.1:1")
     assert "not known from what is on this machine" in result.output
     assert "HF_HUB_OFFLINE is set" in result.output
+
+
+def test_doctor_does_not_miss_a_model_that_the_kit_generates(kit, capsys, monkeypatch):
+    monkeypatch.chdir(kit.folder)
+    monkeypatch.setattr("vllm_spyre_tests._cli.doctor._plan", lambda _: iter(()))
+    monkeypatch.setattr("vllm_spyre_tests._models.hub.offline", lambda: True)
+    monkeypatch.setattr("vllm_spyre_tests._models.generated.is_made", lambda _: False)
+    assert main.main(["doctor", "--model", "tiny-gpt2"]) == 0
+    assert "generated when it is needed" in capsys.readouterr().out
 
 
 def test_eager_is_held_to_float32_on_a_bfloat16_checkpoint(warm):

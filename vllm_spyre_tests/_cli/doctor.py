@@ -165,6 +165,8 @@ def _model_state(settings: Settings, model: Model, problems: list[str]) -> str:
         # A default run leaves out the models with these marks.
         needed_but_offline = hub.offline() and not {"slow", "full_model"} & set(entry.marks)
         if not folder:
+            if locate.type_of(entry.id, settings.model_dir):
+                return "generated when it is needed"
             if needed_but_offline:
                 problems.append(f"{entry.id} is not cached, and HF_HUB_OFFLINE is set")
             return "not downloaded"
