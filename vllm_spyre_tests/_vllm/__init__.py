@@ -7,14 +7,15 @@ import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
-    submodules=["server", "trials", "vllm_api"],
+    submodules=["compilations", "server", "trials", "vllm_api"],
     submod_attrs={
         "arguments": ["engine_arguments"],
         "base": ["NoAnswer", "StartFailed"],
         "calls": ["Calls"],
         "http": ["Driver"],
-        "logs": ["root_cause", "tracebacks"],
+        "logs": ["Compilations", "root_cause", "tracebacks"],
         "observers": ["container_sizes"],
+        "offline": ["OfflineEngine"],
         "payloads": ["Reply"],
         "server": ["RunningServer"],
     },

@@ -24,6 +24,7 @@ _SECONDARY_ERRORS = (
 )
 """An exception that contains one of these only points to an earlier exception."""
 _COMPILED = re.compile(r"\[vllm-spyre-tests\] torch compiled (\S+) of (.+?\.py):(\d+)")
+_KERNEL = re.compile(r"\[vllm-spyre-tests\] (Triton compiled \S+)")
 _MODEL_FUNCTIONS = ("forward", "torch_dynamo_resume_in_forward")
 """After a break in its graph, torch names the rest of a function in the second way."""
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|remote process exited")
@@ -58,7 +59,7 @@ class Raised:
 
 
 class Compilations(Observer):
-    """Finds the compilations while requests run: those of the backend's compiler, or else torch's."""
+    """Finds the compilations while requests run: the backend's, or else torch's and Triton's."""
 
     name = "compilations"
 
@@ -69,7 +70,8 @@ class Compilations(Observer):
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
         log, spec = self._child.log(self.start, whole=True), self._spec
         by_torch = _compiled_by_torch(log, self._plugin, spec.options.no_speedups)
-        return {"compilations": spec.backend.compilations(log) or list(by_torch)}
+        by_triton = dict.fromkeys(_KERNEL.findall(log) if spec.options.no_speedups else ())
+        return {"compilations": spec.backend.compilations(log) or [*by_torch, *by_triton]}
 
 
 def _compiled_by_torch(log: str, plugin: str, with_helpers: bool) -> Iterator[str]:

@@ -101,7 +101,8 @@ class OfflineEngine:
             while (fields := self.child.receive(timeout)) is None:
                 pass  # None is a heartbeat
             fields |= observed([compilations], fields["outputs"])
-            if (crash := fields.get("crash")) and self._spec.ranks > 1:
+            has_workers = self._spec.ranks > 1 or self.facts.executor == "mp"
+            if (crash := fields.get("crash")) and has_workers:
                 fields["crash"] = with_the_first_error(
                     crash, self.child.log(compilations.start, whole=True)
                 )
