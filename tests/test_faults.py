@@ -123,6 +123,7 @@ Traceback (most recent call last):
 KeyError: 'kit0'"""
     engine = mock.Mock(facts=EngineFacts(executor="mp"), _bounds=None)
     engine._spec.ranks, engine._spec.backend.compilations.return_value = 1, []
+    engine._spec.setup.multimodal = False
     engine.child.log.return_value = log
     crash = Crash(kind="crash", cause="KeyError('kit0')", module="vllm.v1.core.sched.scheduler")
     engine.child.receive.return_value = {"outputs": [], "crash": crash}

@@ -32,6 +32,7 @@ for _ in range(2):
 def found_in(log, no_speedups=True):
     backend = SimpleNamespace(compilations=lambda _: [])
     spec = SimpleNamespace(backend=backend, options=SimpleNamespace(no_speedups=no_speedups))
+    spec.setup = SimpleNamespace(multimodal=False)
     child = SimpleNamespace(log_size=lambda: 0, log=lambda *_, **__: log)
     facts = SimpleNamespace(platform="vllm.platforms.cuda.CudaPlatform")
     return Compilations(spec, child, facts).read([])["compilations"]

@@ -59,7 +59,10 @@ class Raised:
 
 
 class Compilations(Observer):
-    """Finds the compilations while requests run: the backend's, or else torch's and Triton's."""
+    """Finds the compilations while requests run: the backend's, or else torch's and Triton's.
+
+    It also has the backend count the images that the log shows to be encoded.
+    """
 
     name = "compilations"
 
@@ -71,7 +74,8 @@ class Compilations(Observer):
         log, spec = self._child.log(self.start, whole=True), self._spec
         by_torch = _compiled_by_torch(log, self._plugin, spec.options.no_speedups)
         by_triton = dict.fromkeys(_KERNEL.findall(log) if spec.options.no_speedups else ())
-        return {"compilations": spec.backend.compilations(log) or [*by_torch, *by_triton]}
+        found = {"compilations": spec.backend.compilations(log) or [*by_torch, *by_triton]}
+        return found | {"encodings": spec.backend.encodings(log) if spec.setup.multimodal else None}
 
 
 def _compiled_by_torch(log: str, plugin: str, with_helpers: bool) -> Iterator[str]:
