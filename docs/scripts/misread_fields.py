@@ -6,7 +6,7 @@ transformers.
 - `llama-head-dim-dropped`: The weights do not load if `head_dim` is not the width over the heads.
 - `granite-head-dim-misread`: They load, and the rows of q and k are reordered for heads of another
   size.
-- `qwen3-bias-dropped`: The biases are left out.
+- `qwen3-fields-dropped`: The biases are left out. The MLP is rounded up as in the next entry.
 - `mlp-rounded-up`: The weights do not load unless `intermediate_size` is a multiple of 256.
 - `shared-mlp-size-dropped`: The weights do not load unless the two sizes of the MLP agree.
 - `bigcode-fields-dropped`: The activation is always GELU, and the scores are always scaled.
@@ -28,7 +28,7 @@ BIASED = SIZES | {"attention_bias": True, "head_dim": 32}
 model_type, fields = {
     "llama-head-dim-dropped": ("llama", SIZES | {"head_dim": 64}),
     "granite-head-dim-misread": ("granite", SIZES | {"head_dim": 64}),
-    "qwen3-bias-dropped": ("qwen3", BIASED | {"rope_theta": 1e6}),
+    "qwen3-fields-dropped": ("qwen3", BIASED | {"rope_theta": 1e6}),
     "mlp-rounded-up": ("mistral", SIZES | {"intermediate_size": 192}),
     "shared-mlp-size-dropped": ("granitemoehybrid", SIZES | DENSE | {"mamba_n_heads": 8}),
     "bigcode-fields-dropped": (

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import itertools
 import json
 import random
@@ -91,12 +92,14 @@ def _resized(config: Config, sizes: dict[str, int]) -> Config:
     if _TEXT in config:
         tower = _resized(config[_TOWER], distinct.rules()["tower"] | {"out": sizes["width"]})
         return config | {_TEXT: _resized(config[_TEXT], sizes), _TOWER: tower}
-    has = _defaults(config) | config
+    # A field that the class only works out, as GPTBigCode does its KV heads, cannot be set.
+    settable = inspect.signature(transformers.CONFIG_MAPPING[config["model_type"]]).parameters
+    has = {name: value for name, value in _defaults(config).items() if name in settable} | config
     changes: Config = {
         name: size
         for meaning, size in sizes.items()
         for name in distinct.rules()["names"][meaning]
-        if (has.get(name) or (name in has and meaning == "mlp")) and not _is_derived(config, name)
+        if has.get(name) or (name in has and meaning == "mlp")
     }
     if "kv_heads" in sizes and "num_key_value_heads" in changes and not has.get("kv_lora_rank"):
         changes["head_dim"] = sizes["head_size"]
@@ -111,15 +114,6 @@ def _resized(config: Config, sizes: dict[str, int]) -> Config:
         if isinstance(values, list) and len(values) == depth and "layer" in name:
             changes[name] = list(itertools.islice(itertools.cycle(values), sizes["layers"]))
     return config | changes
-
-
-def _is_derived(config: Config, name: str) -> bool:
-    """Return whether the class works out a field from others, as GPTBigCode does its KV heads."""
-    if name in config:
-        return False
-    doubled = 2 * (_defaults(config)[name] or 1)
-    settings = transformers.AutoConfig.for_model(config["model_type"], **{name: doubled})
-    return bool(getattr(settings, name) != doubled)
 
 
 def _defaults(config: Config) -> Config:

@@ -8,12 +8,15 @@ import pytest
 from vllm_spyre_tests import Image, Request
 from vllm_spyre_tests.suite._inputs import NATURAL, pooling_request
 
+_MISREAD = {"with_misread_fields": True, "zeroed_memory": True}
+"""An engine that misreads a field may leave a tensor unwritten, which would give NaN by chance."""
+
 
 @pytest.mark.architecture
 @pytest.mark.decoder
 @pytest.mark.embedding
 @pytest.mark.scoring
-@pytest.mark.vllm_engine(distinct=0, each=[{}, {"with_misread_fields": True}])
+@pytest.mark.vllm_engine(distinct=0, each=[{}, _MISREAD])
 def test_distinct_configuration(engine, prompts):
     if engine.kind != "decoder":
         engine.verify(pooling_request(engine, prompts, text) for text in NATURAL[:2])
