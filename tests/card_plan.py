@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from vllm_spyre_tests._backends import registry
+from vllm_spyre_tests._models import miniature
 from vllm_spyre_tests._pytest import SUITE, planned
 from vllm_spyre_tests._vllm import server, trials, vllm_api
 
@@ -24,7 +25,7 @@ class Collect:
 
 def facts(spec):
     os.environ.update(spec.environment)
-    folder = Path(os.environ["VLLM_SPYRE_TEST_MODEL_DIR"], spec.model.id)
+    folder = Path(os.environ["VLLM_SPYRE_TEST_MODEL_DIR"], miniature.original_of(spec.model.id))
     arguments = {**spec.engine_args, "tensor_parallel_size": spec.setup.tensor_parallel}
     if not spec.server:
         return vllm_api.facts(trials.configuration(folder, arguments)).compact()

@@ -33,7 +33,7 @@ def test_a_jobs_own_folder_comes_first(tmp_path):
 
 
 def test_it_has_a_layer_of_each_type_and_no_default(references):
-    locate.make(["tiny-gemma2", "tiny-granite4"], None)
+    locate.make([("tiny-gemma2", None), ("tiny-granite4", None)], None)
     gemma, granite = (contents.config(by_type.folder(t)) for t in ("gemma2", "granitemoehybrid"))
     assert gemma["layer_types"] == ["sliding_attention", "full_attention"]
     assert (gemma["sliding_window"], gemma["rms_norm_eps"]) == (48, 0.003)

@@ -44,6 +44,7 @@ _ROBERTA_LARGE = {
 _FP8 = supported._FACTS["fp8"] | {"format": "float-quantized", "ignore": ["lm_head"]}
 _DEFAULT_MODELS = {
     "ibm-ai-platform/micro-g3.3-8b-instruct-1b/config.json": _MICRO,
+    "ibm-granite/granite-3.3-8b-instruct/config.json": _MICRO | {"num_hidden_layers": 2},
     "ibm-ai-platform/micro-g3.3-8b-instruct-1b-FP8/config.json": _MICRO
     | {"quantization_config": _FP8},
     "cross-encoder/stsb-roberta-large/config.json": _ROBERTA_LARGE

@@ -57,7 +57,7 @@ def test_a_backend_that_refuses_seeds_is_sent_none(warm):
     selection = "top_k-churn or seed-alone or sampling_repeats or (random_workload and 1)"
     result = warm("check", *ONE_ENGINE, "-k", selection, "-p", "change", PYTHONPATH=".")
     assert sorted(result.outcomes.values()) == ["passed", "passed", "skipped", "skipped"]
-    assert not any('"seed"' in path.read_text() for path in result.folder.glob("transcripts/*"))
+    assert not any('"seed":' in path.read_text() for path in result.folder.glob("transcripts/*"))
 
 
 def test_a_known_failure_costs_no_start_where_starts_are_costly(warm):

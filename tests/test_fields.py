@@ -5,7 +5,7 @@ import pytest
 from tests import honest
 from tests.test_support import measured  # noqa: F401
 from vllm_spyre_tests import EngineFacts, EngineStep, Request
-from vllm_spyre_tests._records import transcripts
+from vllm_spyre_tests._records import Counts
 
 TAGS = ((60, 61), (62, 63, 64))
 
@@ -84,9 +84,7 @@ def test_a_plugins_gauge_follows_the_steps(tiny, decoding, codes):
     prompt_tokens = len(right.requests[0].prompt)
     counted = right.but(
         steps=steps,
-        counts=transcripts.Counts(
-            prompt_tokens=prompt_tokens, generated_tokens=3, finished={"length": 1}
-        ),
+        counts=Counts(prompt_tokens=prompt_tokens, generated_tokens=3, finished={"length": 1}),
         own_metrics={step: {"acme:batch": value} for step, value in enumerate(decoding, start=1)},
     )
     claims = honest.FLOAT32.but(own_metrics={"acme:batch": "decoding"})

@@ -31,6 +31,7 @@ FINGERPRINTS = {
     "tiny-llama3": "42f02587c08bd38d",
     "tiny-llama2": "2b9752b118f8b775",
     "tiny-fp8": "208dd0a3382867f9",
+    "tiny-int8": "f271b3ba533927bf",
     "tiny-llava-next": "9291b22d49cd6193",
     "tiny-mistral3": "a46c9747fa25ae99",
     "tiny-narrow": "9d42a78f316cda14",

@@ -59,6 +59,8 @@ def accepted(
         ({"noise": 0.15}, [0, 1]),
         ({"noise": 1, "reported": {0: -1.11, 1: -1.101}, "logprobs": 2}, [1]),
         ({"noise": 1, "reported": {0: -1.11, 1: -1.11}, "logprobs": 2}, [0, 1, 2]),
+        ({"noise": 1, "reported": {0: -1.4, 1: -0.9}, "logprobs": 2}, [1]),
+        ({"reported": {0: -1.0078125, 1: -1.0}, "logprobs": 2}, [0, 1]),  # a tie in bfloat16
         ({"temperature": 1}, [0, 1, 2, 3, 4]),
         ({"temperature": 1, "top_k": 2}, [0, 1]),
         ({"temperature": 1, "top_p": 0.69}, [0, 1]),

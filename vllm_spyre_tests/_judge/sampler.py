@@ -82,6 +82,8 @@ class _Scores:
 
 def choose(answer: Answer, step: TokenStep, eos: Sequence[int], min_p_last: bool) -> Choice:
     """Work out what the settings allow at this step, and whether the engine's token is allowed."""
+    if _wins_clearly(answer, step):
+        return Choice(pick=step.token, allowed=True, decisive=True)
     request, ids = answer.request, list(step.expected.logprobs)
     scores, token_index = _scores(answer, step, eos), ids.index(step.token)
     listed = slice(len(ids))
@@ -118,6 +120,19 @@ def choose(answer: Answer, step: TokenStep, eos: Sequence[int], min_p_last: bool
         decisive=not possible.all(),
         draw=_draw(scores, sure, possible, token_index) if possible[token_index] else None,
     )
+
+
+def _wins_clearly(answer: Answer, step: TokenStep) -> bool:
+    """Return whether a greedy token leads by more than any error. Most do, and need no ranges."""
+    request, reported = answer.request, step.reported
+    if request.temperature or request.changes_logits or request.constraint:
+        return False
+    if not 1 < (answer.top_count or 0) <= len(reported):
+        return False
+    error = _EXACT - min(reported.values()) * 2.0**-7  # the most that `_reporting_error` gives
+    rivals = [value + error for token, value in reported.items() if token != step.token]
+    rivals += [mean + step.bound + TAIL_WIDTH for mean, _ in step.expected.tail]
+    return all(reported.get(step.token, MASKED) - error > rival for rival in rivals)
 
 
 def _surely_legal_scores(scores: _Scores) -> Floats:

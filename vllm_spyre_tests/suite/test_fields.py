@@ -24,7 +24,6 @@ _HARMLESS = {
 """None of these changes a token, or the text of an answer without special tokens."""
 _REFUSED = {"suffix": "the end", "trace_decode_token_ids": [5, 6]}
 """vLLM refuses the first, and the second unless the engine is started for it."""
-in_the_last_mode = pytest.mark.vllm_last_mode
 
 
 def verify_together(engine, prompts, interface):
@@ -43,7 +42,6 @@ def verify_together(engine, prompts, interface):
     engine.verify([plain.but(extra_fields=harmless), *turned_down, plain])
 
 
-@in_the_last_mode
 def test_fields_that_change_no_answer(engine, prompts):
     verify_together(engine, prompts, "SamplingParams")
 
@@ -56,7 +54,6 @@ def test_fields_that_change_no_answer_over_http(engine, prompts):
         verify_together(engine, prompts, "ChatCompletionRequest")
 
 
-@in_the_last_mode
 def test_no_text_without_detokenize(engine, prompts):
     plain = Request(prompts.of_length(SHORT), max_tokens=4)
     engine.verify([plain.but(detokenize=False), plain])
@@ -71,7 +68,6 @@ def with_listed_ids(engine, plain):
     )
 
 
-@in_the_last_mode
 def test_logprob_token_ids(engine, prompts):
     engine.need_field("SamplingParams.logprob_token_ids")
     with_listed_ids(engine, Request(prompts.of_length(SHORT)))
@@ -97,7 +93,6 @@ def with_a_repetition(engine, prompts):
     engine.inconclusive("no answer repeated itself", unless="repetition" in reasons)
 
 
-@in_the_last_mode
 def test_repetition_detection(engine, prompts):
     engine.need_field("SamplingParams.repetition_detection")
     with_a_repetition(engine, prompts)

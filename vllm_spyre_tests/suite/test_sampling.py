@@ -134,7 +134,11 @@ def test_seeded_beside_unseeded(engine, prompts):
     [
         pytest.param({"temperature": 0.6}, id="cool", marks=pytest.mark.vllm_last_mode),
         pytest.param({"temperature": 1.6}, id="hot"),
-        pytest.param({"temperature": 1.3, "top_k": 6, "top_p": 0.9}, id="cut"),
+        pytest.param(
+            {"temperature": 1.3, "top_k": 6, "top_p": 0.9},
+            id="cut",
+            marks=pytest.mark.vllm_last_mode,
+        ),
         pytest.param(
             {"temperature": 2.0, "top_k": 150}, id="long_tail", marks=pytest.mark.vllm_last_mode
         ),
