@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import os
 import re
 import sys
@@ -40,6 +41,8 @@ def prepare(settings: dict[str, Any]) -> None:
         _keep_forking()
         # vLLM's processes spin while they wait for each other, on cores that other engines need.
         os.sched_yield = functools.partial(time.sleep, _POLL_SECONDS)
+        # vLLM reads the metadata of every installed package anew for each request.
+        vars(importlib.metadata)["entry_points"] = functools.cache(importlib.metadata.entry_points)
     if settings["forks_with_images"]:
         _prepare_for_images()
     if settings["zeroed_memory"]:
