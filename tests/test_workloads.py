@@ -83,3 +83,18 @@ def test_an_entry_of_format_1_steers_only_by_what_it_avoids(services, tmp_path, 
     session = Session(Settings(Options(model=["tiny-llama"]), tmp_path), services)
     workloads = draw(session, 1)
     assert any(request.top_k for workload in workloads for request in workload) == drawn
+
+
+@pytest.mark.parametrize(("engines", "drawn"), [("*-as_hub*", True), ("*", False)])
+def test_an_entry_steers_only_on_its_engines(services, tmp_path, engines, drawn):
+    (tmp_path / "vllm-spyre-tests.toml").write_text(f"""
+[[known_failures]]
+id = "a"
+reason = ""
+where = {{ plugin = "vllm", engines = ["{engines}"] }}
+when = "request.top_k"
+shows.findings = ["token.pick"]
+tests = ["test_a"]
+""")
+    session = Session(Settings(Options(model=["tiny-llama"]), tmp_path), services)
+    assert any(request.top_k for workload in draw(session, 1) for request in workload) == drawn

@@ -307,7 +307,7 @@ class EngineSpec(Target):
     @property
     def failures_to_avoid(self) -> Sequence[KnownFailure]:
         """A random workload must not run into any of these known failures."""
-        return self.known_failures
+        return [known for known in self.known_failures if known.where.has_engine(self.id)]
 
     # The model
 

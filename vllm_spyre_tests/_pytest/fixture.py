@@ -183,8 +183,7 @@ class Engine:
             known
             for known in spec.failures_to_avoid
             # An entry for every test covers this one too, so it need not be avoided.
-            if known.where.has_engine(spec.id)
-            and (known.spoils_the_engine or not known.is_in_every_test)
+            if known.spoils_the_engine or not known.is_in_every_test
         ]
         return Steering(spec, avoided).steered(self._adapted(requests))
 

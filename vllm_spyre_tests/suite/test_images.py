@@ -54,6 +54,13 @@ def test_several_images(engine, ask):
     engine.verify([ask("Is <image> like <image>? ...", _SIZES[0], _SIZES[3])])
 
 
+@pytest.mark.vllm_spare
+@pytest.mark.vllm_engine(saved_as="hub")
+def test_the_pinned_revision_encodes_the_image(engine, ask):
+    """The model is a Hub id whose `main` has other weights."""
+    engine.verify([ask("<image>...", _SIZES[0], max_tokens=2)])
+
+
 @requires(Capability.CHUNKED_PREFILL)
 def test_image_across_a_chunk_edge(engine, prompts, ask):
     text = f"{_words(prompts, engine.shapes.chunk - 12)}<image>..."
