@@ -135,7 +135,7 @@ def test_code_in_another_repository_is_fetched_for_a_model_that_is_trusted(warm)
 def test_the_cards_default_models_are_pinned(kit):
     models = settings(kit, backend=["sendnn"]).models(registry.load("sendnn"))
     runnable = [model.entry for model in models if model.entry.kind != "encoder_decoder"]
-    assert [len(entry.revision or "") for entry in runnable] == [40] * 5
+    assert [len(entry.revision or "") for entry in runnable] == [40] * 6
 
 
 @pytest.mark.parametrize("delimiter", [",", ";"])

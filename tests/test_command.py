@@ -66,7 +66,7 @@ def test_markers_and_default_selection(kit):
         return {match.groups() for match in found if match}
 
     named = collected("--model", "tiny-llama")
-    of_starts = {("test_layouts", "prefix"), ("test_compilation", "prefix")}
+    of_starts = {(f"test_{kind}", "prefix") for kind in ("layouts", "compilation", "distinct")}
     assert kinds(default) - kinds(named) == of_starts
     one_switch = [line for line in collected("-m", "switches") if "test_one_switch" in line]
     assert one_switch
@@ -195,9 +195,10 @@ def test_small_shapes_and_a_missing_capability_skip(warm):
 def test_fuzz_covers_every_mode_of_the_first_model(warm):
     warm.write("vllm-spyre-tests.toml", 'models = ["tiny-granite"]')
     result = warm("fuzz", "--mode", "static,continuous", "--minutes", "0.001", "--seed", "1")
-    engines = [(case["model"], case["mode"]) for case in result.report["cases"]]
+    *engines, (drawn, _) = [(case["model"], case["mode"]) for case in result.report["cases"]]
     assert result.code == 0
     assert engines == [("tiny-granite", "static"), *[("tiny-granite", "continuous")] * 4]
+    assert re.fullmatch(r"distinct\d+-but-head_dim:tiny-granite", drawn)
 
 
 def test_a_test_of_ones_own_is_judged_even_if_it_forgets_to_ask(warm):

@@ -1,5 +1,7 @@
 """How `native` fits itself to what vLLM says of its platform. No engine runs here."""
 
+import re
+
 import pytest
 
 from tests import plans
@@ -147,7 +149,7 @@ def test_a_gpu_gets_no_adapter_and_no_fp8_in_float32(tmp_path):
 def test_the_default_run_of_ibms_next_plugin_has_the_cards_models(tmp_path):
     started = engines(NEXT_SPYRE, tmp_path)
     assert len(started) <= 15
-    assert all("micro-g3.3" in name or "roberta" in name for name in started), started
+    assert all(re.search("micro-g3.3|roberta|full-width", name) for name in started), started
     assert "native-prefix-micro-g3.3-8b-instruct-1b-tp4-mp" in started
 
 
