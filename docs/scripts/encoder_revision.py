@@ -16,11 +16,14 @@ PINNED = "1" * 40
 
 
 def likeliest(model, **engine_args):
+    import torch
     from PIL import Image
     from start import start
     from vllm import SamplingParams
     from vllm.engine import arg_utils
 
+    empty = torch.empty  # Zeros keep `image-padding-unwritten` out of the answer.
+    torch.empty = lambda *sizes, **options: empty(*sizes, **options).zero_()
     arg_utils.get_model_path = lambda model, revision=None: model
     llm = start("chunked", model, **engine_args).llm
     prompt = {"prompt": "<image>?", "multi_modal_data": {"image": Image.new("RGB", (32, 32))}}

@@ -30,7 +30,10 @@ model_type, fields = {
     "granite-head-dim-misread": ("granite", SIZES | {"head_dim": 64}),
     "qwen3-fields-dropped": ("qwen3", BIASED | {"rope_theta": 1e6}),
     "mlp-rounded-up": ("mistral", SIZES | {"intermediate_size": 192}),
-    "shared-mlp-size-dropped": ("granitemoehybrid", SIZES | DENSE | {"mamba_n_heads": 8}),
+    "shared-mlp-size-dropped": (
+        "granitemoehybrid",
+        SIZES | DENSE | {"mamba_n_heads": 8, "vocab_size": 100352},
+    ),
     "bigcode-fields-dropped": (
         "gpt_bigcode",
         SIZES | {"n_inner": 256, "scale_attn_weights": False},

@@ -19,7 +19,7 @@ if sys.argv[1] == "thinking-budget-ignored":
     (result,) = start("chunked", reasoning_config=tags).llm.generate("One, two.\n<think>", params)
     assert "</think>" in result.outputs[0].text, result.outputs[0].text
 elif sys.argv[1] == "listed-ids-ignored":
-    params = SamplingParams(temperature=0, max_tokens=1, logprob_token_ids=[70, 71])
+    params = SamplingParams(temperature=0, max_tokens=1, logprobs=2, logprob_token_ids=[70, 71])
     (result,) = start("chunked").llm.generate("One, two,", params)
     assert {70, 71} <= result.outputs[0].logprobs[0].keys(), result.outputs[0].logprobs
 else:
