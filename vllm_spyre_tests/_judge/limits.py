@@ -95,11 +95,8 @@ def is_calibrated(claims: Claims, kind: Kind) -> bool:
     """Return whether the limits follow from a measurement of the engine's noise."""
     if claims.liveness_only or not claims.own_weights:
         return False
-    if claims.quantized and claims.computes_in not in (
-        "float8",
-        "int8",
-    ):  # The scheme is not emulated.
-        return False
+    if claims.quantized and claims.computes_in not in ("float8", "int8"):
+        return False  # The scheme is not emulated.
     return claims.computes_in != "float32" and _explicit_limits(claims, kind) is None
 
 

@@ -125,7 +125,7 @@ def choose(answer: Answer, step: TokenStep, eos: Sequence[int], min_p_last: bool
 def _wins_clearly(answer: Answer, step: TokenStep) -> bool:
     """Return whether a greedy token leads by more than any error. Most do, and need no ranges."""
     request, reported = answer.request, step.reported
-    if request.temperature or request.changes_logits or request.constraint:
+    if request.temperature or request.changes_logits:
         return False
     if not 1 < (answer.top_count or 0) <= len(reported):
         return False
