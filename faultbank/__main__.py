@@ -69,6 +69,13 @@ def _parser() -> argparse.ArgumentParser:
         default=math.inf,
         help="give a mutant tests for at most so long, which can only lower the score",
     )
+    add(
+        "--tests",
+        action="append",
+        default=[],
+        metavar="WORD",
+        help="give a mutant only the tests with such a word in their id, which can only lower it too",
+    )
     add("--keep", type=Path, metavar="DIR", help="keep the reports, logs and catchers.json here")
     return parser
 
@@ -146,7 +153,7 @@ def main() -> int:
         parent.mkdir(parents=True, exist_ok=True)
         pool = stack.enter_context(ProcessPoolExecutor(min(machine.cores(), 4)))
         if options.blind:
-            sample = blind.Sample(plugin, options.blind, options.seed, options.ids)
+            sample = blind.Sample(plugin, options.blind, options.seed, options.ids, options.tests)
             return int(not blind.measure(sample, options.seconds, parent.absolute(), pool))
         for precision in _PRECISIONS if options.precision == "all" else [options.precision]:
             setting = Setting(

@@ -45,6 +45,8 @@ class Sample:
     count: int
     seed: int
     only: Sequence[str]
+    test_words: Sequence[str] = ()
+    """If there are any, a mutant gets only the tests that have one of these words in their id."""
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,11 @@ def measure(sample: Sample, seconds: float, folder: Path, pool: Executor) -> boo
         raise SystemExit(f"this seed does not draw {', '.join(sorted(unknown))}")
     (folder / "reach").mkdir(exist_ok=True)
     reach = ReachMap(sample.plugin, folder / "reach")
-    trials = [
-        _Trial(mutant, rounds_of(tests := reach.reaching(mutant), seconds), len(tests))
-        for mutant in drawn
-        if mutant.id in sample.only or not sample.only
-    ]
+    trials = []
+    for mutant in (mutant for mutant in drawn if mutant.id in sample.only or not sample.only):
+        tests = reach.reaching(mutant)
+        wanted = [t for t in tests if any(word in t.test for word in sample.test_words or [""])]
+        trials.append(_Trial(mutant, rounds_of(wanted, seconds), len(tests)))
     survivors = []
     catches = pool.map(functools.partial(_catch, folder, sample.plugin), trials)
     for trial, catch in zip(trials, catches, strict=True):

@@ -72,6 +72,8 @@ class Guarantees(Core):
     """This says what each of the plugin's own Prometheus metrics counts."""
     own_figures: Mapping[str, Figure] = {}
     """This says what each figure means that the plugin returns in a table of `kv_transfer_params`."""
+    variables_for_figures: Mapping[str, str] = {}
+    """These variables make the plugin return those figures. An engine that logs statistics gets them."""
     min_p_last = False
     """True if min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
 
@@ -280,6 +282,9 @@ class StartUp(Core):
 
 class Switches(Core):
     """Override these to have the plugin's own environment variables tested."""
+
+    switch_capabilities: Mapping[str, Collection[Capability]] = {}
+    """Under one of the `switches`, an engine also has these capabilities."""
 
     def switches(self, setup: EngineSetup) -> Mapping[str, Mapping[str, str]]:
         """Map a name for each of the plugin's optional ways of scheduling to its variables."""

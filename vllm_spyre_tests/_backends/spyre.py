@@ -54,19 +54,22 @@ _OWN_METRICS: Mapping[str, Counted] = {
     "sendnn:pause_events_total": "pauses",
     "sendnn:resume_events_total": "resumes",
 }
-_OWN_FIGURES: Mapping[str, Figure] = {  # with `SENDNN_INFERENCE_BENCH_METRICS_ENABLED`
+_OWN_FIGURES: Mapping[str, Figure] = {
     "num_chunked_prefills": "prefill steps",
     "prefix_cache_hit_pct": "share of chunks skipped",
     "queued_time_s": "seconds",
-    "prefill_elapsed_s": "seconds",
-    "prefill_busy_s": "seconds",
-    "prefill_idle_s": "seconds",
+    "prefill_elapsed_s": "seconds of the whole prefill",
+    "prefill_busy_s": "seconds in prefill steps",
+    "prefill_idle_s": "seconds between prefill steps",
     "chunk_prefill_latencies_s": "seconds of each prefill step",
     "decode_latencies_s": "seconds of each decode step",
     "chunk_prefill_start_times_s": "start of each prefill step",
     "decode_start_times_s": "start of each decode step",
     "tkvs": "length in each step",
     "left_padding_blocks": "padding blocks in each decode step",
+    "pause_start_times_s": "start of each pause",
+    "pause_latencies_s": "seconds of each pause",
+    "was_missing_blocks": "whether it waited for blocks",
 }
 _NEW_DECODERS = ("qwen3", "granite_swa")
 _MAY_REFUSE = (
@@ -103,6 +106,7 @@ class Spyre(Backend):
     env_rendezvous = True
     caps_max_tokens = False
     may_refuse: Collection[str] | None = _MAY_REFUSE
+    switch_capabilities = {"no_pausing": [Capability.NEVER_PAUSES]}
     volume_variable = "VLLM_DT_MAX_BATCH_TKV_LIMIT"
     compile_caches: Collection[str] = ("TORCHINDUCTOR_CACHE_DIR", "TORCH_SENDNN_CACHE_DIR")
 
@@ -123,6 +127,7 @@ class Spyre(Backend):
         )
         if not self.legacy:
             self.own_metrics, self.own_figures = _OWN_METRICS, _OWN_FIGURES
+            self.variables_for_figures = {f"{self._prefix}BENCH_METRICS_ENABLED": "1"}
 
     def unavailable(self) -> str | None:
         if not spyre_plugin():

@@ -42,12 +42,18 @@ Figure = Literal[
     "prefill steps",
     "share of chunks skipped",
     "seconds",
+    "seconds in prefill steps",
+    "seconds between prefill steps",
+    "seconds of the whole prefill",
     "seconds of each prefill step",
     "seconds of each decode step",
     "start of each prefill step",
     "start of each decode step",
     "length in each step",
     "padding blocks in each decode step",
+    "start of each pause",
+    "seconds of each pause",
+    "whether it waited for blocks",
 ]
 """What a figure may say that a plugin returns with each request."""
 FRACTION_BITS: dict[Precision, int] = {
@@ -98,6 +104,8 @@ class Capability(StrEnum):
     QUANTIZED = "quantized"
     PREEMPTION = "preemption"
     """When KV cache blocks run out, a running request gives up its own, and is recomputed later."""
+    NEVER_PAUSES = "never_pauses"
+    """The scheduler admits a request only if the batch will then keep within the volume limit."""
     PAUSING = "pausing"
     """Requests take turns when a batch outgrows its limit on size times length, so that limit keeps
     no request from starting.

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from prometheus_client import REGISTRY
@@ -20,6 +20,12 @@ from vllm_spyre_tests._vllm.stepper import RequestState, StepObserver, Stepper
 _OF_OTHERS = ("vllm:", "python_", "process_")
 _MAX_SECONDS = 24 * 3600
 """A duration beyond this is a point in time, or has the wrong unit."""
+_CLOCK_ERROR = 1e-5
+"""A float holds a date to under a microsecond, and a figure adds up a few of them."""
+_TIMES_OF_STEPS: Sequence[tuple[Figure, Figure]] = (
+    ("start of each prefill step", "seconds of each prefill step"),
+    ("start of each decode step", "seconds of each decode step"),
+)
 
 
 @check(codes=["metrics.own"], area="metrics")
@@ -50,8 +56,7 @@ def own_metrics(evidence: Evidence) -> Result | None:
 def _counts_by_step(transcript: Transcript) -> Iterator[tuple[int, dict[Counted, int]]]:
     before = pauses = resumes = 0
     for step in (step for step in transcript.steps if step.decoded and not step.prefilled):
-        # A request in mid-prefill has no work in a decode step either, and is not paused.
-        paused = sum(transcript[index].token_steps[0] < step.number for index in step.paused)
+        paused = len(transcript.paused_decodes(step))
         pauses, resumes = pauses + max(paused - before, 0), resumes + max(before - paused, 0)
         decoding = sum(transcript[index].token_steps[-1] > step.number for index in step.decoded)
         yield (
@@ -67,17 +72,47 @@ def own_figures(evidence: Evidence) -> Result | None:
     transcript, result = evidence.transcript, Result()
     for answer in evidence.answers if transcript.steps else ():
         output = answer.output
-        if not output.own_figures or answer.request.n > 1:
+        if not output.own_figures or answer.request.n > 1 or output.aborted is not None:
             continue
-        for name, meaning in evidence.claims.own_figures.items():
-            result.tokens += 1
-            if not _is_right(got := output.own_figures.get(name), meaning, output, transcript):
-                text = f"its {name} is {got}, which cannot be its {meaning}"
-                result.fail(output, "metrics.figure", text, words=name)
+        names = {meaning: name for name, meaning in evidence.claims.own_figures.items()}
+        got = {meaning: output.own_figures.get(name) for meaning, name in names.items()}
+        result.tokens += len(got)
+        wrong = [m for m, value in got.items() if not _fits_the_steps(value, m, output, transcript)]
+        for meaning in wrong or _at_odds_with_the_times(got):
+            text = f"its {names[meaning]} is {got[meaning]}, which cannot be its {meaning}"
+            result.fail(output, "metrics.figure", text, words=names[meaning])
     return result if result.tokens else None
 
 
-def _is_right(got: Any, meaning: Figure, output: Output, transcript: Transcript) -> bool:
+def _at_odds_with_the_times(got: Mapping[Figure, Any]) -> Iterator[Figure]:
+    """Yield each figure that does not follow from the starts and durations of the steps."""
+    prefills, decodes = (
+        list(zip(got.get(starts, ()), got.get(seconds, ()), strict=False))
+        for starts, seconds in _TIMES_OF_STEPS
+    )
+    if not prefills:
+        return
+    steps = prefills + decodes
+    for number, (one, following) in enumerate(itertools.pairwise(steps)):
+        if sum(one) > following[0] + _CLOCK_ERROR:
+            yield _TIMES_OF_STEPS[number >= len(prefills)][1]
+    busy, whole = sum(seconds for _, seconds in prefills), sum(prefills[-1]) - prefills[0][0]
+    sums: dict[Figure, float] = {
+        "seconds in prefill steps": busy,
+        "seconds of the whole prefill": whole,
+        "seconds between prefill steps": whole - busy,
+    }
+    yield from (m for m, total in sums.items() if abs(got.get(m, total) - total) > _CLOCK_ERROR)
+    pauses = got.get("start of each pause", ()), got.get("seconds of each pause", ())
+    gaps = [(sum(one), following[0]) for one, following in itertools.pairwise(steps)]
+    for start, seconds in zip(*pauses, strict=False):
+        if not any(
+            a - _CLOCK_ERROR <= start <= start + seconds <= b + _CLOCK_ERROR for a, b in gaps
+        ):
+            yield "start of each pause"
+
+
+def _fits_the_steps(got: Any, meaning: Figure, output: Output, transcript: Transcript) -> bool:
     assert transcript.bounds
     prefills = len(output.prefill_steps)
     decodes = [step for step in transcript.steps if output.request in step.decoded]
@@ -88,9 +123,14 @@ def _is_right(got: Any, meaning: Figure, output: Output, transcript: Transcript)
             len(transcript.requests[output.request].prompt) / transcript.bounds.tokens
         )
         return isinstance(got, float) and math.isclose(got, 1 - prefills / chunks)
-    if meaning == "seconds":
+    if meaning == "whether it waited for blocks":
+        waited = any(output.request in step.waiting for step in transcript.steps)
+        return got is False or (got is True and waited)
+    if " each " not in meaning:
         return isinstance(got, float) and 0 <= got < _MAX_SECONDS
     count = prefills * ("decode" not in meaning) + len(decodes) * ("prefill" not in meaning)
+    if "pause" in meaning:
+        count = len(transcript.pauses(output.request))
     if not isinstance(got, list) or len(got) != count:
         return False
     if meaning.startswith("seconds"):
@@ -141,6 +181,10 @@ class OwnMetrics(Feature):
 
     def claims(self, spec: EngineSpec) -> dict[str, Any]:
         return {"own_metrics": spec.backend.own_metrics, "own_figures": spec.backend.own_figures}
+
+    def engine_variables(self, spec: EngineSpec) -> dict[str, str]:
+        logs_statistics = spec.engine_args.get("disable_log_stats") is False
+        return dict(spec.backend.variables_for_figures) if logs_statistics else {}
 
     def output_fields(self, request: Request, result: Any) -> dict[str, Any]:
         tables = {} if request.kv_transfer_params else getattr(result, "kv_transfer_params", None)

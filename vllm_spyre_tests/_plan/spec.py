@@ -351,6 +351,7 @@ class EngineSpec(Target):
     @property
     def capabilities(self) -> frozenset[Capability]:
         declared = MODE_CAPABILITIES[self.setup.mode] | super().capabilities
+        declared |= {*self.backend.switch_capabilities.get(self.options.switch or "", ())}
         return declared | {Capability.SEEDS} if Capability.SEEDED_REPLAY in declared else declared
 
     @property

@@ -5,6 +5,7 @@ sizes, `slots` is `max_num_seqs`, `context` is `max_model_len`, `pool` is the nu
 blocks, and `volume` is a limit on a decode batch's size times its longest sequence.
 """
 
+import itertools
 import re
 from collections import Counter
 from typing import Any, Literal
@@ -260,6 +261,19 @@ class Transcript(Record):
     def samples(self, request: int) -> list[Output]:
         index = range(len(self.requests))[request]
         return [out for out in self.outputs if out.request == index] or [Output(request=index)]
+
+    def paused_decodes(self, step: EngineStep) -> list[int]:
+        """Return the requests that had a token already, and that a step of only decodes left out."""
+        if step.prefilled or not step.decoded:
+            return []
+        firsts = {index: self[index].token_steps[:1] for index in step.paused}
+        return [index for index, first in firsts.items() if first and first[0] < step.number]
+
+    def pauses(self, index: int) -> list[int]:
+        """Return how many decode steps the request sat out, each time that it was paused."""
+        decodes = (step for step in self.steps if step.decoded and not step.prefilled)
+        runs = itertools.groupby(decodes, lambda step: index in self.paused_decodes(step))
+        return [len(list(steps)) for is_paused, steps in runs if is_paused]
 
     def prefix_cache_hits(self, request: int) -> int:
         """Return how many of a request's tokens came from the engine's own prefix cache."""

@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from vllm_spyre_tests import Engine, Prompts, Request, Transcript, assert_matches_reference
+from vllm_spyre_tests import (
+    Capability,
+    Engine,
+    Prompts,
+    Request,
+    Transcript,
+    assert_matches_reference,
+)
 
 NATURAL = (
     "The lighthouse keeper opened the door and saw",
@@ -83,4 +90,7 @@ def prove_together(engine: Engine, transcript: Transcript, *rows: int) -> None:
 def prove_pressure(engine: Engine, transcript: Transcript) -> None:
     """Check the run against Hugging Face, and end as inconclusive if no request was held back."""
     assert_matches_reference(transcript)
+    if engine.has(Capability.NEVER_PAUSES):
+        paused = {index for step in transcript.steps for index in transcript.paused_decodes(step)}
+        assert not paused, "a request that would not fit should have waited, and none been paused"
     engine.inconclusive("no request had to wait or pause", unless=(held_back(engine, transcript)))

@@ -302,8 +302,22 @@ def test_requests_that_just_fit_the_pool_all_start(engine, prompts):
 
 
 @requires(Capability.PAUSING)
+@binding_volume
+def test_requests_that_leave_a_block_of_the_volume_all_start(engine, prompts):
+    """Each one's longest answer ends in the last block but one of its share. They are aborted early."""
+    block = engine.shapes.block
+    most = engine.shapes.volume // engine.slots - block - block // 2
+    transcript = engine.verify(
+        Request(prompts.of_length(SHORT), max_tokens=most, aborted_at=3 * engine.slots)
+        for _ in range(engine.slots)
+    )
+    assert all(output.tokens for output in transcript.outputs), "each request should have started"
+
+
+@requires(Capability.PAUSING)
 @pytest.mark.vllm_engine(tight="volume", name="metrics", engine_args={"disable_log_stats": False})
 def test_metrics_of_paused_requests(engine, prompts):
-    short = [Request(prompts.of_length(3), max_tokens=6 + row) for row in range(engine.slots - 1)]
-    long = Request(prompts.of_length(engine.shapes.volume // engine.slots + 1), max_tokens=5)
+    """The long prompt's chunks have decode steps between them, and then all take turns to pause."""
+    short = [Request(prompts.of_length(3), max_tokens=12 + row) for row in range(engine.slots - 1)]
+    long = Request(prompts.of_length(engine.shapes.volume // engine.slots + 1), max_tokens=7)
     prove_pressure(engine, engine.run([*short, long]))

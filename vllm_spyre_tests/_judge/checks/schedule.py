@@ -3,7 +3,8 @@
 The check applies offline. No step exceeds the slots (`max_num_seqs`), the token budget
 (`max_num_batched_tokens`) or the volume limit (batch size times sequence length), padding included.
 A static batch takes every waiting request that fits, and a free slot is filled within 3 steps if no
-limit is near. No request goes without work while two whole batches of later arrivals begin.
+limit is near. No request goes without work while two whole batches of later arrivals begin. A scheduler
+that pauses requests to keep the volume limit pauses none that would fit, and has them take turns.
 """
 
 import itertools
@@ -20,7 +21,7 @@ _GRACE_STEPS = 3
 """A scheduler may take this many steps to fill a free slot, or to hear that a request ended."""
 _PADDING_BLOCKS = 2
 """`_has_room` allows each sequence this many more blocks for padding."""
-_RULES = ("limit", "volume", "padding", "ended", "unfilled", "starved")
+_RULES = ("limit", "volume", "padding", "ended", "unfilled", "starved", "paused")
 
 
 @check(codes=[f"schedule.{rule}" for rule in _RULES], area="scheduler", needs=["scheduler"])
@@ -37,6 +38,7 @@ def schedule(evidence: Evidence) -> Result | None:
             transcript, bounds
         ),
         "schedule.starved": _starved(transcript, bounds),
+        "schedule.paused": _wrongly_paused(transcript, bounds),
     }
     if any(_over_the_volume(transcript, bounds, by=min)):
         del rules["schedule.padding"]
@@ -162,6 +164,21 @@ def _has_room(step: EngineStep, transcript: Transcript, bounds: Bounds) -> bool:
         and batch * blocks < (bounds.pool or math.inf)
         and batch * blocks * bounds.block <= (bounds.volume or math.inf)
     )
+
+
+def _wrongly_paused(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
+    if not (bounds.pads_by_blocks and bounds.volume) or any(r.n > 1 for r in transcript.requests):
+        return
+    for step in (step for step in transcript.steps if step.lengths):
+        for index in transcript.paused_decodes(step):
+            answered = sum(number < step.number for number in transcript[index].token_steps)
+            lengths = (*step.lengths, len(transcript.requests[index].prompt) + answered)
+            with_it = step.but(lengths=lengths, longest=max(lengths))
+            if len(lengths) * max(_padded_lengths(with_it, bounds)) <= bounds.volume:
+                yield f"step {step.number} paused request {index}, which fits the volume limit"
+    for index in range(len(transcript.requests)):
+        if (longest := max(transcript.pauses(index), default=0)) >= bounds.slots:
+            yield f"request {index} was paused for {longest} decode steps, and the others had turns"
 
 
 def _starved(transcript: Transcript, bounds: Bounds) -> Iterator[str]:
