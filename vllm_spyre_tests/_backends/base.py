@@ -253,6 +253,11 @@ class StartUp(Core):
     A known failure then costs no restart, and `fuzz` does not vary the engine. The suite's tests
     are slow on all but the main engines and those of the covering array.
     """
+    compiles_each_length = False
+    """True if the plugin compiles for each new length of a step, and warms up only one.
+
+    A compilation then fails a test only on the engine that has no `speedups`.
+    """
     speedups: Collection[str] = ()
     """The backend sets these variables and engine arguments only to save time. One engine of a
     default run goes without them.
@@ -288,6 +293,10 @@ class Switches(Core):
 
     def switches(self, setup: EngineSetup) -> Mapping[str, Mapping[str, str]]:
         """Map a name for each of the plugin's optional ways of scheduling to its variables."""
+        return {}
+
+    def own_flags(self, setup: EngineSetup) -> Mapping[str, Any]:
+        """Return arguments of `vllm.LLM` under which the plugin runs other code for the same answers."""
         return {}
 
     def variable_values(

@@ -34,8 +34,6 @@ from vllm_spyre_tests._base.errors import UsageError
 
 ROOT_VARIABLE = "VLLM_SPYRE_TESTS_DEVICE_ROOT"
 """This names a folder that stands in for `/`, so that plain files can play cards."""
-TIMEOUTS = (7200.0, 600.0, 60.0)
-"""On a card, a start, a step and a shutdown may take this many seconds."""
 _REAL_DEVICES = ("PF", "VF")  # a PCI physical or virtual function
 _SETUP_SCRIPT = "/etc/profile.d/ibm-aiu-setup.sh"
 _DEVICE_HANDLE = Path("anon_inode:[vfio-device]")

@@ -31,8 +31,7 @@ On CPU, engines are forked and eager, with 1 GiB of cache. On an accelerator eac
 one at a time, with the platform's graphs and without TF32. The engine's devices are held under file
 locks, and selected by the platform's variable, or by both of ROCm's. The engine gets the memory for
 its weights and the KV cache of all slots, times 1.25, plus 4.5 GiB. An accelerator's section of the
-configuration is `[hardware.gpu]`, or the platform's name for its device. IBM's spyre-inference
-counts as Spyre hardware, and may err as much as DLFloat16, the card's 16-bit format, explains.
+configuration is `[hardware.gpu]`, or the platform's name for its device.
 
 Under async scheduling vLLM returns a token a step late, and the kit's transcript gives it the
 number of the step that scheduled it. The kit checks that `async_scheduling` in `engine_args` took
@@ -47,7 +46,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from vllm_spyre_tests._backends import cards, locks, platform, plugins
+from vllm_spyre_tests._backends import locks, platform, plugins
 from vllm_spyre_tests._backends.base import Backend
 from vllm_spyre_tests._backends.core import EngineSetup
 from vllm_spyre_tests._backends.spyre import spyre_plugin
@@ -145,9 +144,6 @@ class Native(Backend):
                 c for c in _UNANNOUNCED_CAPABILITIES if self._feature_dtypes.get(c, True)
             ]
 
-        if found.hardware == "spyre":
-            self.start_timeout, self.step_timeout, self.stop_timeout = cards.TIMEOUTS
-            self._why_not = cards.why_none()
         # vLLM fell back to its own platform, so a pass would say nothing of the installed plugins.
         if found.unloaded_plugins and found.distribution == "vllm":
             causes = "; ".join(plugins.not_loaded(found.unloaded_plugins))
@@ -176,8 +172,6 @@ class Native(Backend):
     def device_count(self) -> int:
         if self.hardware == "cpu":
             return max(2, len(os.sched_getaffinity(0)))  # two ranks can share a core
-        if self.hardware == "spyre":
-            return len(cards.present())
         return self._platform.devices
 
     def modes_for(self, kind: Kind) -> Sequence[Mode]:
@@ -197,9 +191,6 @@ class Native(Backend):
         """A feature that runs in no dtype is started all the same, to record its refusal."""
         return dtype in (self._feature_dtypes.get(feature) or [dtype])
 
-    def precision(self, setup: EngineSetup) -> Precision:
-        return "dlfloat16" if self.hardware == "spyre" else setup.dtype
-
     def notices(self) -> Sequence[str]:
         if (
             not self._why_not
@@ -207,10 +198,7 @@ class Native(Backend):
             and self._platform.name == _PLAIN_CPU
         ):
             return ["zentorch is installed, and its platform did not load, so it is not tested"]
-        return cards.notices() if self.hardware == "spyre" else ()
-
-    def met_busy_device(self, log: str) -> bool:
-        return self.hardware == "spyre" and cards.was_busy(log)
+        return ()
 
     def import_environment(self) -> Mapping[str, str]:
         variables = _TRUE_FLOAT32
@@ -263,8 +251,7 @@ class Native(Backend):
     ) -> contextlib.AbstractContextManager[Mapping[str, str]]:
         if self.hardware == "cpu":
             return contextlib.nullcontext({})
-        claim = cards.claim if self.hardware == "spyre" else self._claim
-        return claim(count, timeout, say)
+        return self._claim(count, timeout, say)
 
     @contextlib.contextmanager
     def _claim(

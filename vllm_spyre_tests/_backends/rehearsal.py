@@ -13,50 +13,25 @@ A rehearsal cannot show whether the real compiler accepts a graph, what a card's
 how fast they are.
 """
 
-import contextlib
-import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
+from vllm_spyre_tests._backends.on_cards import WithoutCards
 from vllm_spyre_tests._backends.sendnn import Sendnn
-from vllm_spyre_tests._backends.spyre import OnCpu, Spyre
+from vllm_spyre_tests._backends.spyre import OnCpu
 
-STAND_IN = Path(__file__).with_name("stand_in")
-"""The folder that holds the stand-in `torch_sendnn`."""
 _LATE_GRAPH = re.compile(r"\[rehearsal\] (graph \d+ was compiled after warm-up: .*)")
 
 
-class Rehearsal(OnCpu, Sendnn):
-    """The cards' backend `sendnn` with no card: it looks for none, locks none and opens none."""
+class Rehearsal(WithoutCards, OnCpu, Sendnn):
+    """The cards' backend `sendnn` with no card."""
 
-    hardware = "cpu"
     runs_by_default = False
     start_timeout = 1800.0
 
-    def unavailable(self) -> str | None:
-        return Spyre.unavailable(self)
-
     def import_environment(self) -> Mapping[str, str]:
-        path = [str(STAND_IN), os.environ.get("PYTHONPATH", "")]
-        return {
-            **super().import_environment(),
-            "PYTHONPATH": os.pathsep.join(filter(None, path)),
-            "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # or torch would start a real runtime
-            # Only with the cache on does the plugin check that the compiler got its settings.
-            "TORCH_SENDNN_CACHE_ENABLE": "1",
-        }
-
-    def notices(self) -> Sequence[str]:
-        return [
-            "NO CARD RAN: rehearsal is the plugin's card path on CPU, with a stand-in for the "
-            "card's compiler."
-        ]
-
-    def claim_devices(
-        self, count: int, timeout: float, say: Callable[[str], None]
-    ) -> contextlib.AbstractContextManager[Mapping[str, str]]:
-        return contextlib.nullcontext({})
+        # Only with the cache on does the plugin check that the compiler got its settings.
+        return {**super().import_environment(), "TORCH_SENDNN_CACHE_ENABLE": "1"}
 
     def start_problem(self, log: str) -> str | None:
         if "[rehearsal] graph " not in log:

@@ -13,37 +13,27 @@ An engine that crashes, hangs or is killed for memory fails its own test with th
 goes on.
 """
 
-import contextlib
 import math
 import os
 import platform
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from vllm_spyre_tests._backends import cards, supported
+from vllm_spyre_tests._backends import supported
 from vllm_spyre_tests._backends.base import Promise
 from vllm_spyre_tests._backends.core import EngineSetup
+from vllm_spyre_tests._backends.on_cards import OnCards
 from vllm_spyre_tests._backends.spyre import Spyre
-from vllm_spyre_tests._base.terms import Dtype, Mode, Precision, Tolerance
+from vllm_spyre_tests._base.terms import Mode, Tolerance
 
 _MIN_CONTEXT = 512
 _MIN_COSINE = 0.95
 _QUANTIZED_LIMITS = {"ppc64le": 0.24, "s390x": 0.29}
 
 
-class Sendnn(Spyre):
+class Sendnn(Spyre, OnCards):
     """The plugin on cards."""
 
     compiler = "sendnn"
-    costly_starts = True
-    hardware = "spyre"
-    dtypes: Sequence[Dtype] = ("float16",)
-    start_timeout, step_timeout, stop_timeout = cards.TIMEOUTS
-
-    def unavailable(self) -> str | None:
-        return super().unavailable() or cards.why_none()
-
-    def device_count(self) -> int:
-        return len(cards.present())
 
     def environment(self, setup: EngineSetup) -> Mapping[str, str]:
         variables = dict(super().environment(setup))
@@ -74,9 +64,6 @@ class Sendnn(Spyre):
         listed = supported.promises(self, model_list_file, strict) if model_list_file else ()
         return [*listed, *supported.limits(self, self._prefix)]
 
-    def precision(self, setup: EngineSetup) -> Precision:
-        return "dlfloat16"  # the card's 16-bit format, with 9 fraction bits
-
     def tolerance(self, setup: EngineSetup, quantized: bool) -> Tolerance:
         """Return the limits of the plugin's own suite. `pooling` is for an embedding or a score."""
         if setup.kind == "embedding":  # the distance between unit vectors at that cosine
@@ -86,14 +73,3 @@ class Sendnn(Spyre):
         if quantized:
             return Tolerance(probability=_QUANTIZED_LIMITS.get(platform.machine(), 0.17))
         return Tolerance(probability=0.08)
-
-    def notices(self) -> Sequence[str]:
-        return cards.notices()
-
-    def claim_devices(
-        self, count: int, timeout: float, say: Callable[[str], None]
-    ) -> contextlib.AbstractContextManager[Mapping[str, str]]:
-        return cards.claim(count, timeout, say)
-
-    def met_busy_device(self, log: str) -> bool:
-        return cards.was_busy(log)

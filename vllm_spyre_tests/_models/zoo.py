@@ -10,6 +10,9 @@ parallelism and so on.
 - `tiny-granitemoehybrid` has Granite 4's layout, with attention in every layer and no experts.
 - `tiny-gpt-bigcode` has learned positions and multi-query attention.
 - `tiny-mistral` has a sliding window of 48.
+- `tiny-qwen3-head128` and `tiny-gemma3-head256` have the head sizes of the real models, and the second
+  mixes full attention with a window of 150. Only spyre-inference runs them by default, and likewise
+  `tiny-roberta-scoring`, a reranker.
 - `tiny-mixtral` routes each token to three of four experts.
 - `tiny-llama3` has Llama 3's RoPE scaling.
 - `tiny-llama2` has a SentencePiece vocabulary with byte fallback.

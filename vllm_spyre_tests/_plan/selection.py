@@ -302,6 +302,14 @@ PACE_RULES = (
             and not (spec.model.bare_starts if BARE_MARKER in test.marks else spec.is_default)
         ),
     ),
+    _slow(
+        "the device compiles for each new length, so it gets the basic tests and the covering array",
+        lambda test, spec: (
+            spec.backend.compiles_each_length
+            and spec.backend.costly_starts
+            and "basic" not in test.marks
+        ),
+    ),
     _runs(
         "one engine goes without speed-ups, from a cold compile cache and then from a warm one",
         lambda test, spec: "compilation" in test.marks,

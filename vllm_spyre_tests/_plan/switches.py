@@ -84,7 +84,7 @@ def _flags(spec: EngineSpec) -> dict[str, Any]:
         flags["long_prefill_token_threshold"] = setup.shapes.chunk // 2
     if setup.mode is Mode.PREFIX:
         flags["prefix_caching_hash_algo"] = "sha256_cbor"
-    return flags
+    return flags | dict(spec.backend.own_flags(setup))
 
 
 @functools.cache

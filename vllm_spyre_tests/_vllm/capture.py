@@ -6,6 +6,7 @@ reduced by the time that it returns, so the first rank sees all of it.
 """
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -21,7 +22,9 @@ def begin(worker: Any, request: str) -> None:
     A compiled graph would call no hook.
     """
     runner = worker.model_runner
-    torch.compiler.set_stance("force_eager")
+    # torch-spyre runs even an eager operation by compiling it, so it would call itself forever.
+    if "torch_spyre" not in sys.modules:
+        torch.compiler.set_stance("force_eager")
     for module in runner.model.modules():
         if hasattr(module, "do_not_compile"):  # vLLM's own wrapper ignores torch's stance
             module.do_not_compile = True

@@ -20,7 +20,7 @@ _OPTIONAL = {
     "mistral3_beside": _MISTRAL_ERROR_WORDS,
     "tekken": _MISTRAL_ERROR_WORDS,
     "own_code": ["remote code", "custom code", "auto_map"],
-    "gptq": ["gptq", "quantization", "quantized"],
+    "gptq": ["gptq", "quantization", "quantized", "weight bits"],
 }
 """A plugin may refuse to load these layouts, if its error has one of the listed words."""
 _AMBIGUOUS = ("stray_params", "original_params", "mistral3_beside")

@@ -1,0 +1,1 @@
+"""The plugin imports one table from this package."""
