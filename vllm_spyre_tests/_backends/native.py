@@ -52,7 +52,7 @@ from vllm_spyre_tests._backends.core import EngineSetup
 from vllm_spyre_tests._backends.spyre import spyre_plugin
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.packages import installed_version
-from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Mode, Precision, Shapes
+from vllm_spyre_tests._base.terms import Capability, Dtype, Kind, Mode, Shapes
 from vllm_spyre_tests._models import by_type
 
 _SMALL_KV_CACHE = {"VLLM_CPU_KVCACHE_SPACE": "1"}

@@ -33,7 +33,7 @@ def _guards(value: Any) -> Hashable:
         return tuple(map(_guards, value))
     if isinstance(value, dict):
         return _guards(list(value.items()))
-    return value if isinstance(value, int | float | str) else type(value)
+    return value if isinstance(value, int | float | str) else type(value).__name__
 
 
 def _is_new(function: Any, arguments: Any) -> tuple[Hashable, bool]:

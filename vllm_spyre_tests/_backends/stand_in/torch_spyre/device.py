@@ -60,12 +60,16 @@ class Operation:
             hosts = dict(zip(self._parameters, on_hosts, strict=False)) | options
             written = [self._write_back(named[name], hosts[name]) for name in self._written]
             if results is None or self._op._schema.returns[0].alias_info:
-                return None if results is None else written[0] if len(written) == 1 else tuple(written)
+                return (
+                    None if results is None else written[0] if len(written) == 1 else tuple(written)
+                )
         if isinstance(results, torch.Tensor):
             return self._result(results, dtypes[0])
         if isinstance(results, tuple | list):
             each = iter(dtypes)
-            return tree_map_only(torch.Tensor, lambda one: self._result(one, next(each, dtypes[0])), results)
+            return tree_map_only(
+                torch.Tensor, lambda one: self._result(one, next(each, dtypes[0])), results
+            )
         return results
 
     @functools.cached_property
@@ -74,7 +78,9 @@ class Operation:
 
     @functools.cached_property
     def _written(self) -> list[str]:
-        return [p.name for p in self._op._schema.arguments if p.alias_info and p.alias_info.is_write]
+        return [
+            p.name for p in self._op._schema.arguments if p.alias_info and p.alias_info.is_write
+        ]
 
     def _to_host(self, value: Any, kinds: list[object]) -> Any:
         """Return an argument for the CPU's kernel. `kinds` gets what the result's dtype depends on."""
@@ -107,7 +113,9 @@ class Operation:
                 return _CPU
             return (value if value.is_cpu else on_host(value)).to(value.dtype, copy=True)
 
-        arguments, keywords = tree_map_only((torch.Tensor, torch.device), copy, (arguments, keywords))
+        arguments, keywords = tree_map_only(
+            (torch.Tensor, torch.device), copy, (arguments, keywords)
+        )
         results = tree_leaves(self._op(*arguments, **keywords))
         return [result.dtype for result in results if isinstance(result, torch.Tensor)]
 
@@ -128,7 +136,9 @@ class Operation:
         return on_device(numbers, dtype)
 
 
-def _allocate(op: Any, *sizes: Any, dtype: torch.dtype | None = None, **options: Any) -> torch.Tensor:
+def _allocate(
+    op: Any, *sizes: Any, dtype: torch.dtype | None = None, **options: Any
+) -> torch.Tensor:
     """Allocate a tensor. A card's memory holds old data, so this one's floats begin as NaN."""
     dtype = dtype or torch.get_default_dtype()
     numbers = op(*sizes, **options | {"dtype": host_dtype(dtype), "device": _CPU})
