@@ -19,6 +19,7 @@ nav:
       - Test a new model: how-to/new-model.md
       - Try a new vLLM: how-to/new-vllm.md
       - Run on a card: how-to/card.md
+      - Test spyre-inference: how-to/spyre-inference.md
       - Test another platform: how-to/platform.md
       - Test deployments: how-to/deployments.md
       - Track down a failure: how-to/failure.md

@@ -17,7 +17,7 @@ from faultbank import blind
 from faultbank.bench import Bench, Catch, Setting
 from faultbank.planting import Fault, bank
 from vllm_spyre_tests import Precision, installed_version
-from vllm_spyre_tests._backends.spyre import spyre_plugin
+from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._records.locations import Location
 
@@ -61,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="go on until so many tests have caught a fault; 0 finds them all",
     )
+    add("--catch-only", action="store_true", help="save time by not locating the faults")
     add("--blind", type=int, metavar="N", help="plant so many random mutants, and not the bank")
     add("--seed", type=int, default=0, metavar="S", help="the seed that draws them")
     add(
@@ -106,6 +107,8 @@ def _is_enough(results: list[Catch], setting: Setting, fuzzing: bool) -> bool:
     unsure = sum(result.diagnosis == "cannot tell" for result in caught)
     wrong = len(caught) - right - unsure
     print(f"\ncaught {len(caught)} of {len(results)}")
+    if setting.catch_only:
+        return bool(results) and len(caught) == len(results)
     print(f"diagnosis: {right} right, {unsure} cannot tell, {wrong} wrong")
     inside = [result for result in caught if result.fault.location and not fuzzing]
     named = [result.fault.is_at(result.location) for result in inside if result.location]
@@ -137,7 +140,7 @@ def main() -> int:
     for name in options.ids if options.blind is None else ():
         if name not in every:
             parser.error(f"unknown fault {name!r}. Valid: {', '.join(every)}")
-    plugin = spyre_plugin() or "vllm"
+    plugin = registry.defaults()[0].plugin
     if options.blind is not None and (options.blind < 1 or plugin == "vllm"):
         parser.error("--blind takes a positive number, and a stack that has a plugin")
     if options.precision != "float32" and (options.fuzz or plugin != "vllm-spyre"):
@@ -163,6 +166,7 @@ def main() -> int:
                 model=options.model,
                 default_tier=options.default_tier,
                 catchers=options.catchers,
+                catch_only=options.catch_only,
             )
             faults = [
                 every[n] for n in options.ids or every if _applies(every[n], setting, fuzzing)

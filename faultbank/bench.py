@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 from faultbank import top5
 from faultbank.planting import Fault, fix_for, planted, round_like
-from faultbank.scratch import Scratch
+from faultbank.scratch import Scratch, without_triage
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._base import files
 from vllm_spyre_tests._base.terms import Capability, Precision
@@ -44,6 +44,8 @@ class Setting:
     """Only the tests that `check` runs with no options."""
     catchers: int = 1
     """How many tests should catch a fault before the search ends. 0 is all that do."""
+    catch_only: bool = False
+    """If this is true, no failure is located or shrunk."""
 
 
 @dataclass(frozen=True)
@@ -176,7 +178,7 @@ class Bench:
         if fault.is_of_starts:
             options = {"report": report}
         elif (
-            self._setting.default_tier and markers and fault.backend != "rehearsal"
+            self._setting.default_tier and markers and registry.load(fault.backend).runs_by_default
         ):  # a named model or mode would get every test
             del options["model"], options["mode"]
             markers += f" and ({_MODE_MARKERS[fault.mode]})" if fault.part == "decoder" else ""
@@ -204,6 +206,9 @@ class Bench:
             if self._setting and not self._setting.replay:
                 backend = registry.load(fault.backend)
                 backend.capabilities = set(backend.capabilities) - {Capability.SEEDED_REPLAY}
+            if self._setting and self._setting.catch_only:
+                with without_triage():
+                    return action()
             return action()
 
         self._scratch.run(as_set, fault, [fault.backend], Path(f"{report}.log"))

@@ -16,7 +16,6 @@ from collections.abc import Generator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
@@ -24,10 +23,9 @@ from faultbank import mutants
 from faultbank.mutants import Mutant
 from faultbank.planting import planted
 from faultbank.reach import Reach, ReachMap
-from faultbank.scratch import Scratch
+from faultbank.scratch import Scratch, without_triage
 from vllm_spyre_tests._base.packages import package_folder
 from vllm_spyre_tests._cli.check import run_pytest
-from vllm_spyre_tests._triage.triage import Triager
 
 _BAR = 0.9
 _ROUNDS = (4, 20, 80, math.inf)
@@ -142,8 +140,7 @@ def _catch(folder: Path, plugin: str, trial: _Trial) -> str:
     arguments.append(f"--vllm-config={scratch.plugin.parent / 'settings.toml'}")
 
     def run() -> int:
-        # Looking into the failure would take longer than finding it.
-        with mock.patch.object(Triager, "follow_up", lambda _, __, record, *___: (record, None)):
+        with without_triage():
             return run_pytest(arguments, scratch.services, [_InRounds(trial.rounds)])
 
     backends = {test.backend for test in trial.rounds[0]}

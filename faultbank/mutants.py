@@ -9,7 +9,9 @@ from pathlib import Path
 
 from faultbank.planting import Patch
 
-_ENGINE_FILES = re.compile(r"scheduler|runner|worker|sample|loader|platform")
+_ENGINE_FILES = re.compile(
+    r"scheduler|runner|worker|sample|loader|platform|attention|custom_ops|pool/"
+)
 _Position = tuple[int, int]
 
 
@@ -24,7 +26,7 @@ class Mutant(Patch):
 
 
 def engine_files(plugin: Path) -> list[str]:
-    """Name the files of the plugin's scheduler, runner, worker, sampler, loader and platform.
+    """Name the files of the plugin's scheduler, runner, worker, sampler, loader, platform and layers.
 
     A module that no other one mentions, such as a helper for the plugin's tests, is left out.
     """

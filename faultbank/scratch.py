@@ -1,18 +1,26 @@
 """Runs the kit again and again on one scratch copy of the plugin, with vLLM imported only once."""
 
+import contextlib
 import os
 import shutil
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from unittest import mock
 
 from faultbank.planting import Patch, copy_plugin
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._cli.watch import in_a_fork
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._session.services import Services
+from vllm_spyre_tests._triage.triage import Triager
 
 _LOADED_ON_IMPORT = ("platform.py", "envs.py", "stats_logger.py")
+
+
+def without_triage() -> contextlib.AbstractContextManager[object]:
+    """Keep the kit from looking into a failure, which takes longer than finding it."""
+    return mock.patch.object(Triager, "follow_up", lambda _, __, record, *___: (record, None))
 
 
 class Scratch:

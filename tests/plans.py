@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.kit import ROOT
-from vllm_spyre_tests._backends import native, platform, spyre
+from vllm_spyre_tests._backends import by_plugin, cards, core, native, platform, spyre
 from vllm_spyre_tests._plan import planning, selection
 from vllm_spyre_tests._pytest import SUITE, planned
 from vllm_spyre_tests._vllm import engine_arguments
@@ -22,6 +22,14 @@ def collected(folder, *options, on=None, plugin=None, ray=False, **env):
     variables = os.environ | {"PYTHONPATH": str(ROOT)} | env
     subprocess.run(command, cwd=folder, env=variables, check=True)
     return SimpleNamespace(**json.loads((folder / "plan.json").read_text()))
+
+
+def four_cards(folder):
+    """Return the variables under which plain files in this folder play four cards."""
+    (folder / "dev/vfio").mkdir(parents=True)
+    for group in "1234":
+        (folder / "dev/vfio" / group).touch()
+    return {cards.ROOT_VARIABLE: str(folder), "AIU_WORLD_SIZE": "4"}
 
 
 class _Dump:
@@ -57,7 +65,11 @@ def _main(given, *options):
         native.spyre_plugin = lambda: None
         platform.active = lambda: platform.Platform.model_validate_json(given["platform"])
         options += ("--vllm-backend=native",)
-    if given["plugin"]:
+    if given["plugin"] == "spyre-inference":
+        by_plugin.installed_version = lambda name: "0.1.dev0"
+        core.Core.unavailable = lambda self: None
+        spyre.spyre_plugin = lambda: None
+    elif given["plugin"]:
         spyre.spyre_plugin = lambda: given["plugin"]
         spyre.Backend.unavailable = lambda self: None
     if given["ray"]:

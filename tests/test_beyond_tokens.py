@@ -59,6 +59,20 @@ def test_the_schedule(judged, steps, bounds, cause):
 
 
 @pytest.mark.parametrize(
+    ("pauses", "volume", "cause"),
+    [(1, 128, "fits the volume limit"), (1, 100, None), (2, 100, "paused for 2 decode steps")],
+)
+def test_a_pause_must_be_needed_and_short(judged, pauses, volume, cause):
+    paused = {"decoded": [0], "paused": [1], "longest": 60, "lengths": [60]}
+    bounds = BOUNDS.but(volume=volume, pads_by_blocks=True)
+    result = judged(
+        {"prefilled": [0, 1]}, *[paused] * pauses, bounds=bounds, output={"token_steps": [0]}
+    )
+    assert ("schedule.paused" in result.codes) == bool(cause)
+    assert (cause or "") in result.message
+
+
+@pytest.mark.parametrize(
     ("last", "findings"), [(2, ()), (3, ("schedule",))], ids=["before", "after"]
 )
 def test_work_on_an_aborted_request(tiny, last, findings):

@@ -50,9 +50,9 @@ def test_the_readme_counts_the_known_failures():
     for known in SHIPPED:
         ids[known.where.plugin].add(known.id)
     readme = " ".join((ROOT / "README.md").read_text().split())
-    counts = re.search(r"finds .(\d+) faults.*? 1.10.0, (\d+) in .*? and (\d+) in vLLM", readme)
+    counts = re.search(r"finds .(\d+) faults.*?, (\d+) in .*?, (\d+) in .*? (\d+) in vLLM", readme)
     assert [*map(int, counts.groups())] == [
-        len(ids[p]) for p in ("vllm-spyre", "sendnn-inference", "vllm")
+        len(ids[p]) for p in ("vllm-spyre", "sendnn-inference", "spyre-inference", "vllm")
     ]
 
 

@@ -5,7 +5,7 @@ import pytest
 from tests import honest
 from tests.test_support import measured  # noqa: F401
 from vllm_spyre_tests import EngineFacts, EngineStep, Request
-from vllm_spyre_tests._records import Counts
+from vllm_spyre_tests._records import Bounds, Counts
 
 TAGS = ((60, 61), (62, 63, 64))
 
@@ -89,6 +89,27 @@ def test_a_plugins_gauge_follows_the_steps(tiny, decoding, codes):
     )
     claims = honest.FLOAT32.but(own_metrics={"acme:batch": "decoding"})
     assert honest.verdict(tiny, counted, claims=claims).codes == codes
+
+
+@pytest.mark.parametrize(
+    ("change", "wrong"),
+    [({}, ""), ({"busy": 3.0}, "busy"), ({"idle": 0.0}, "idle"), ({"each": [2.5, 1.0]}, "each")],
+)
+def test_a_plugins_timings_must_add_up(tiny, change, wrong):
+    meanings = {
+        "starts": "start of each prefill step",
+        "each": "seconds of each prefill step",
+        "busy": "seconds in prefill steps",
+        "idle": "seconds between prefill steps",
+    }
+    figures = {"starts": [100.0, 102.0], "each": [1.0, 1.0], "busy": 2.0, "idle": 1.0} | change
+    timed = honest.spoiled(honest.transcript(tiny), prefill_steps=(0, 1), own_figures=figures).but(
+        steps=[EngineStep(number=n, prefilled=[0]) for n in (0, 1)],
+        bounds=Bounds(slots=2, tokens=128, context=512, block=64),
+    )
+    result = honest.verdict(tiny, timed, claims=honest.FLOAT32.but(own_figures=meanings))
+    assert ("metrics.figure" in result.codes) == bool(wrong)
+    assert not wrong or f"its {wrong} is" in result.message
 
 
 def test_the_matrix_has_every_field_of_the_installed_vllm(tiny, measured):  # noqa: F811

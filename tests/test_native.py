@@ -1,12 +1,11 @@
 """How `native` fits itself to what vLLM says of its platform. No engine runs here."""
 
-import re
 
 import pytest
 
 from tests import plans
 from vllm_spyre_tests import Capability, DevicesBusy, EngineSetup, Mode, UsageError
-from vllm_spyre_tests._backends import Platform, cards, locks, native, platform
+from vllm_spyre_tests._backends import Platform, locks, native, platform
 
 DTYPES = ["bfloat16", "float16", "float32"]
 GPUS = Platform(
@@ -106,27 +105,6 @@ def test_tpu_chips_are_counted_by_their_nodes(tmp_path, nodes, count):
     assert platform.tpu_chips(tmp_path) == count
 
 
-@pytest.fixture
-def four_cards(tmp_path, monkeypatch):
-    (tmp_path / "dev/vfio").mkdir(parents=True)
-    for group in "1234":
-        (tmp_path / "dev/vfio" / group).touch()
-    monkeypatch.setenv(cards.ROOT_VARIABLE, str(tmp_path))
-    monkeypatch.setenv("AIU_WORLD_SIZE", "4")
-
-
-NEXT_SPYRE = GPUS.but(distribution="spyre-inference", hardware="spyre", dtypes=["float16"])
-
-
-@pytest.mark.usefixtures("four_cards")
-def test_ibms_next_plugin_gets_the_cards(fitted):
-    backend = fitted(NEXT_SPYRE)
-    assert (backend.unavailable(), backend.device_count()) == (None, 4)
-    assert backend.notices()[0].startswith("NO CARD RAN")
-    with cards.claim(1, 0, print), backend.claim_devices(2, 0, print) as variables:
-        assert variables == {"SPYRE_DEVICES": "1,2"}
-
-
 def engines(found, folder, *options):
     return plans.collected(folder, *options, on=found).engines
 
@@ -143,14 +121,6 @@ def test_a_gpu_gets_no_adapter_and_no_fp8_in_float32(tmp_path):
         n for n in engines(GPUS, tmp_path, "-m", "slow or not slow") if "lora" in n or "fp8" in n
     ]
     assert {"float16" in name for name in every} == {True}
-
-
-@pytest.mark.usefixtures("four_cards")
-def test_the_default_run_of_ibms_next_plugin_has_the_cards_models(tmp_path):
-    started = engines(NEXT_SPYRE, tmp_path)
-    assert len(started) <= 15
-    assert all(re.search("micro-g3.3|roberta|full-width", name) for name in started), started
-    assert "native-prefix-micro-g3.3-8b-instruct-1b-tp4-mp" in started
 
 
 def test_doctor_names_the_plugin_and_its_library_and_why_it_did_not_load(kit):

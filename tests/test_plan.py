@@ -168,6 +168,7 @@ def test_every_rule_decides_for_some_test(default, tmp_path):
     others = [
         plans.collected(tmp_path, on=GPUS, ray=True),
         plans.collected(tmp_path, on=GPUS.but(hardware="cpu")),
+        plans.collected(tmp_path, plugin="spyre-inference", **plans.four_cards(tmp_path)),
         plans.collected(tmp_path, llama, "--vllm-prompts=long.txt", "test_mine.py"),
         plans.collected(tmp_path, llama, "--vllm-base-url=http://127.0.0.1:9"),
         plans.collected(tmp_path, "--vllm-model=tiny:HuggingFaceTB/SmolLM2-135M-Instruct"),

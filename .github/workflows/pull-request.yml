@@ -17,7 +17,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        job: [lint, default, oldest, sendnn, vllm-cpu, vllm-current]
+        job: [lint, default, oldest, sendnn, spyre-inference, vllm-cpu, vllm-current]
     uses: ./.github/workflows/cpu.yml
     with:
       job: ${{ matrix.job }}

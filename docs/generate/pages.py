@@ -164,6 +164,7 @@ def _backends() -> Iterator[str]:
     yield section("Registered shapes", "_backends.registered")
     yield section("`rehearsal`", "_backends.rehearsal")
     yield section("`native`", "_backends.native")
+    yield section("spyre-inference", "_backends.spyre_inference")
 
 
 def _reports() -> Iterator[str]:

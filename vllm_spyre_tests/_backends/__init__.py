@@ -4,6 +4,16 @@ import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
-    submodules=["cards", "locks", "native", "platform", "registry", "spyre", "supported"],
+    submodules=[
+        "by_plugin",
+        "cards",
+        "core",
+        "locks",
+        "native",
+        "platform",
+        "registry",
+        "spyre",
+        "supported",
+    ],
     submod_attrs={"platform": ["Platform"], "on_cards": ["STAND_IN"]},
 )

@@ -2,7 +2,24 @@
 
 When that plugin is installed, `native` is its backend for cards, and `rehearsal` runs it with no card.
 A default run takes `native` if the machine has a card, and `rehearsal` if not.
-[Test spyre-inference](../how-to/spyre-inference.md) says what each of them can show.
+
+On `rehearsal`, a stand-in for torch-spyre adds the device `spyre` to torch. The plugin's branches on
+`device.type` therefore run, and an operation that is given tensors on two devices fails. Every
+operation on that device is computed on CPU, and its float16 results are rounded to DLFloat16, which
+has 9 fraction bits and overflows above 8.6e9. Numbers too small for that format are not flushed to
+zero. Memory that was never written holds NaN.
+
+The plugin compiles a graph for each number of tokens in a step. Tracing each would take about a second,
+so the stand-in only logs the graphs that Dynamo would trace, and one engine of a default run has
+Dynamo trace them all. To trace on every engine, set `TORCHDYNAMO_DISABLE=0`. A graph that is compiled
+after warm-up fails a test only on that one engine.
+
+The stand-in cannot show which operations and shapes the real compiler accepts, faults in the card's
+kernels or in its layout of tensors, missing synchronisation, or speed.
+
+On a card, a default run has at most 10 starts, with chunks of 64 tokens. They get the tests marked
+`basic` and the workload of the covering array, since every new length costs a compilation. A step may
+take an hour, and the kit raises vLLM's own limit, `VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS`, above that.
 """
 
 import os
@@ -11,11 +28,12 @@ from pathlib import Path
 from typing import Any
 
 from vllm_spyre_tests._backends import cards
+from vllm_spyre_tests._backends.base import Promise
 from vllm_spyre_tests._backends.core import EngineSetup
 from vllm_spyre_tests._backends.on_cards import OnCards, WithoutCards
 from vllm_spyre_tests._base.packages import installed_version
 from vllm_spyre_tests._base.terms import Capability, Kind, Mode, Shapes
-from vllm_spyre_tests._models import by_type
+from vllm_spyre_tests._models import by_type, contents, locate
 
 PLUGIN = "spyre-inference"
 _BLOCK = 64
@@ -73,6 +91,19 @@ class SpyreInference(OnCards):
     def fits_tight_shapes(self, architecture: str) -> bool:
         return not by_type.may_mix_kinds_of_attention(architecture)
 
+    def promises(self) -> Sequence[Promise]:
+        folder = locate.fetch(locate.simplest_decoder(), None, None, weights=False)
+        return [
+            Promise(
+                name=f"a block of {asked} tokens",
+                files={"config.json": contents.config(folder)},
+                engine_args={"block_size": asked},
+                environment=self.import_environment(),
+                sizes={"block": rounded},
+            )
+            for asked, rounded in ((16, _BLOCK), (_BLOCK + 16, 2 * _BLOCK))
+        ]
+
     def own_flags(self, setup: EngineSetup) -> Mapping[str, Any]:
         has_adapters = setup.kind == "decoder" and installed_version("hf-adapters-spyre")
         return _WITH_HF_ADAPTERS if has_adapters else {}
@@ -106,3 +137,8 @@ class SpyreInferenceRehearsal(WithoutCards, SpyreInference):
         unless_set = {"TORCHDYNAMO_DISABLE": "1", "VLLM_CPU_KVCACHE_SPACE": "1"}
         chosen = {name: os.environ.get(name, value) for name, value in unless_set.items()}
         return {**super().import_environment(), **chosen}
+
+    def start_problem(self, log: str) -> str | None:
+        if "enforce_eager=False" in log and "torch compiled" not in log:
+            return "warm-up handed no graph to the compiler, though the engine is not eager"
+        return None
