@@ -1,6 +1,5 @@
 """How `native` fits itself to what vLLM says of its platform. No engine runs here."""
 
-
 import pytest
 
 from tests import plans

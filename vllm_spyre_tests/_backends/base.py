@@ -40,6 +40,10 @@ class Promise:
     """The engine must then have this `context` (`max_model_len`) and `slots` (`max_num_seqs`)."""
     sets: Mapping[str, str] = field(default_factory=dict)
     """The plugin must then have set these environment variables, as for its compiler."""
+    host: Mapping[str, Any] = field(default_factory=dict)
+    """The plugin is shown a machine with this `processor`, and so many `physical` and `logical` cores.
+    Its container's `cpu.max` has the text in `quota`.
+    """
     refused: str | None = None
     """If this is given, the plugin must refuse the configuration, with these words in its error."""
 

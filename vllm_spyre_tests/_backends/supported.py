@@ -63,7 +63,7 @@ def limits(backend: Spyre, prefix: str) -> Iterator[Promise]:
             files={"config.json": contents.config(folder)},
             engine_args={**backend.engine_args(setup), **limit.get("engine_args", {})},
             environment={**backend.environment(setup), **variables},
-            **{key: limit[key] for key in ("sizes", "sets", "refused") if key in limit},
+            **{key: limit[key] for key in ("sizes", "sets", "host", "refused") if key in limit},
         )
 
 

@@ -4,12 +4,15 @@ A promise is a model that the vendor lists as supported, with engine sizes such 
 The process sends back an `Inspection`, which has a `Finding` for each fault.
 """
 
+import builtins
 import json
 import os
 import tempfile
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 from vllm_spyre_tests._backends.base import Promise
 from vllm_spyre_tests._records.findings import Finding, Inspection
@@ -55,6 +58,24 @@ def _configured(promise: Promise, folder: Path) -> tuple[EngineFacts, dict[str, 
     for name in promise.sets:  # The user's own value would win over the plugin's.
         os.environ.pop(name, None)
     os.environ.update(promise.environment)
+    if promise.host:
+        _pretend_to_be_on(folder, **promise.host)
     config = trials.configuration(folder, promise.engine_args)
     facts = vllm_api.facts(config).but(pool=config.cache_config.num_gpu_blocks_override)
     return facts, {name: os.environ[name] for name in promise.sets if name in os.environ}
+
+
+def _pretend_to_be_on(
+    folder: Path, processor: str, physical: int, logical: int, quota: str
+) -> None:
+    """Change what this process, which is a fork for one trial, learns of its machine."""
+    (limit := folder / "cpu.max").write_text(quota)
+    cores, real_open = {True: logical, False: physical}, builtins.open
+
+    def open_with_the_quota(file: Any, *arguments: Any, **options: Any) -> Any:
+        return real_open(limit if file == "/sys/fs/cgroup/cpu.max" else file, *arguments, **options)
+
+    mock.patch("platform.machine", return_value=processor).start()
+    mock.patch("os.cpu_count", return_value=logical).start()
+    mock.patch("psutil.cpu_count", lambda logical=True: cores[logical]).start()
+    mock.patch("builtins.open", open_with_the_quota).start()

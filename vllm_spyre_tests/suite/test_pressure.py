@@ -302,6 +302,13 @@ def test_requests_that_just_fit_the_pool_all_start(engine, prompts):
 
 
 @requires(Capability.PAUSING)
+def test_a_prompt_of_several_chunks_waits_for_a_slot(engine, prompts):
+    engine.need_room(length := 2 * engine.shapes.chunk + 3, max_tokens=2)
+    full = [Request(prompts.of_length(3), max_tokens=3 * engine.slots) for _ in range(engine.slots)]
+    prove_pressure(engine, engine.run([*full, Request(prompts.of_length(length), max_tokens=2)]))
+
+
+@requires(Capability.PAUSING)
 @binding_volume
 def test_requests_that_leave_a_block_of_the_volume_all_start(engine, prompts):
     """Each one's longest answer ends in the last block but one of its share. They are aborted early."""

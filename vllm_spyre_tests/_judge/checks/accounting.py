@@ -1,16 +1,18 @@
 """vLLM's own metrics agree with the requests and outputs that the kit recorded.
 
 The check applies to the kit's own servers, and offline with `disable_log_stats = false`, if no
-request is aborted.
+request is aborted. A plugin that pads each prompt to whole chunks may count as cache hits only the
+chunks that it skipped.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
 from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result
-from vllm_spyre_tests._records.transcripts import METRICS, Counts, Transcript
+from vllm_spyre_tests._records.transcripts import METRICS, Bounds, Counts, Transcript
 
 
 @check(codes=["metrics"], area="metrics")
@@ -71,6 +73,16 @@ def _ranges(
         # (`max_num_batched_tokens`) for each request.
         cached = [min(out.cached_tokens, n) for out, n in zip(outputs, lengths, strict=True)]
         chunk = transcript.bounds.tokens
-        yield count("cache_hits", sum(max(0, n - chunk) for n in cached), sum(cached))
+        most = sum(cached)
+        if transcript.bounds.pads_by_blocks:
+            pairs = zip(cached, lengths, strict=True)
+            most = sum(_in_whole_chunks(hit, length, transcript.bounds) for hit, length in pairs)
+        yield count("cache_hits", sum(max(0, n - chunk) for n in cached), most)
     else:
         yield count("cache_hits", 0, sum(lengths))
+
+
+def _in_whole_chunks(cached: int, length: int, bounds: Bounds) -> int:
+    """Return the cached tokens that fill chunks, if whole blocks in front pad the prompt to chunks."""
+    padding = -math.ceil(length / bounds.block) * bounds.block % bounds.tokens
+    return max(0, cached - (padding + cached) % bounds.tokens)

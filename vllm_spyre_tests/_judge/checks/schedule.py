@@ -57,6 +57,9 @@ def _over_slots_or_budget(transcript: Transcript, bounds: Bounds) -> Iterator[st
         at = f"step {step.number}"
         if len(step.ran) > bounds.slots:
             yield f"{at} ran {len(step.ran)} sequences, and there are {bounds.slots} slots"
+        # vLLM's own scheduler may hear late that a request has ended, and so hold one more.
+        elif bounds.pads_by_blocks and (begun := len({*step.ran, *step.paused})) > bounds.slots:
+            yield f"in {at}, {begun} requests had begun, and there are {bounds.slots} slots"
         if step.tokens > bounds.tokens:
             yield f"{at} computed {step.tokens} tokens, over the budget of {bounds.tokens}"
 

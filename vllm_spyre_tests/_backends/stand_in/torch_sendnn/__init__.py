@@ -10,6 +10,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from torch import distributed
 from torch._dynamo import guard_failures, register_backend
 
 from .rounding import round_each_operation
@@ -40,6 +41,7 @@ class warmup_mode(contextlib.AbstractContextManager[None]):
 
 
 def _compile(graph: Any, example_inputs: object, **options: object) -> Callable[..., Any]:
+    _require_the_rank()
     number, guards = next(_graph_numbers), _broken_guards()
     if warmup_mode.active:
         line = f"graph {number} was compiled in warm-up"
@@ -47,6 +49,14 @@ def _compile(graph: Any, example_inputs: object, **options: object) -> Callable[
         line = f"graph {number} was compiled after warm-up: {guards}"
     os.write(2, f"[rehearsal] {line}\n".encode())  # in one piece, since workers share the log
     return round_each_operation(graph)
+
+
+def _require_the_rank() -> None:
+    """The card's runtime learns from variables which of the workers it serves."""
+    if distributed.is_initialized() and (size := distributed.get_world_size()) > 1:
+        for name, value in (("RANK", distributed.get_rank()), ("WORLD_SIZE", size)):
+            if (got := os.environ.get(name)) != str(value):
+                raise RuntimeError(f"the card's runtime needs {name}={value}, and it is {got}")
 
 
 def _broken_guards() -> str:
