@@ -6,6 +6,7 @@ was like. Without that variable Dynamo traces every graph, and the log has the s
 """
 
 import functools
+import inspect
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -36,10 +37,9 @@ def _guards(value: Any) -> Hashable:
     return value if isinstance(value, int | float | str) else type(value).__name__
 
 
-def _is_new(function: Any, arguments: Any) -> tuple[Hashable, bool]:
+def _note(function: Any, arguments: Any) -> tuple[Hashable, bool]:
     """Name the graph for this call, and announce it if no earlier call has needed it."""
-    constants = [cell.cell_contents for cell in function.__closure__ or ()]
-    graph = function.__code__, _guards([constants, arguments])
+    graph = function.__code__, _guards(arguments)
     if is_new := graph not in _seen:
         _seen.add(graph)
         _announce(function.__code__)
@@ -53,18 +53,20 @@ def _without_tracing(function: Any = None, **options: Any) -> Any:
     if isinstance(module := getattr(function, "__self__", function), torch.nn.Module):
 
         def count(_: Any, *arguments: Any) -> None:
-            _is_new(module.forward, arguments)
+            _note(module.forward, arguments)
 
         module.register_forward_pre_hook(count, with_kwargs=True)
+    if not inspect.isfunction(function):
         return function
 
     @functools.wraps(function)
     def compiled(*arguments: Any, **keywords: Any) -> Any:
-        graph, is_new = _is_new(function, (arguments, keywords))
+        constants = [cell.cell_contents for cell in function.__closure__ or ()]
+        graph, is_new = _note(function, [constants, arguments, keywords])
         tensors = list(_tensors_in([arguments, [*keywords.values()]]))
         if recording := _recordings.get(graph):
             return recording.repeat(tensors)
-        if not is_new:
+        if not (is_new and all(map(_is_plain, tree_leaves([constants, arguments, keywords])))):
             return function(*arguments, **keywords)
         with Recording(tensors) as recording:
             result = function(*arguments, **keywords)
@@ -74,6 +76,11 @@ def _without_tracing(function: Any = None, **options: Any) -> Any:
         return result
 
     return compiled
+
+
+def _is_plain(value: Any) -> bool:
+    """A recording would not notice a change inside any other object."""
+    return isinstance(value, torch.Tensor | int | float | str | None)
 
 
 def _tensors_in(values: Sequence[Any]) -> Iterator[torch.Tensor]:

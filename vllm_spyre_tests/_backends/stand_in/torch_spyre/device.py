@@ -59,10 +59,8 @@ class Operation:
             named = dict(zip(self._parameters, arguments, strict=False)) | keywords
             hosts = dict(zip(self._parameters, on_hosts, strict=False)) | options
             written = [self._write_back(named[name], hosts[name]) for name in self._written]
-            if results is None or self._op._schema.returns[0].alias_info:
-                return (
-                    None if results is None else written[0] if len(written) == 1 else tuple(written)
-                )
+            if results is not None and self._op._schema.returns[0].alias_info:
+                return written[0] if len(written) == 1 else tuple(written)
         if isinstance(results, torch.Tensor):
             return self._result(results, dtypes[0])
         if isinstance(results, tuple | list):
