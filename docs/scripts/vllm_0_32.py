@@ -19,6 +19,8 @@ cache.
 - `listed-ids-ranked-by-place`: They are then numbered as the likeliest tokens would be.
 - `budget-late-after-a-long-tag`: The start of the reasoning is taken to be the tag's last token, and
   the tag's length is then added to it.
+
+The last three also show in vLLM 0.27.1, on the stack `spyre-inference`.
 """
 
 import os
