@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from tests import plans
-from vllm_spyre_tests._backends import STAND_IN
+from vllm_spyre_tests import EngineSetup, Mode
+from vllm_spyre_tests._backends import STAND_IN, spyre_inference
 
 _SET_UP = """
 import pytest, torch, torch_spyre
@@ -99,13 +100,12 @@ def test_without_a_card_the_default_run_is_a_rehearsal(tmp_path):
 
 
 def test_a_card_gets_few_starts_few_lengths_and_time_to_compile(tmp_path):
-    variables = plans.four_cards(tmp_path) | {"WITH_STARTS": "1"}
-    plan = plans.collected(tmp_path, plugin="spyre-inference", **variables)
+    plan = plans.collected(tmp_path, plugin="spyre-inference", **plans.four_cards(tmp_path))
     assert 0 < len(plan.engines) <= 10
     assert all(re.match("native-.*(micro-g3.3|roberta|full-width)", name) for name in plan.engines)
     assert not any(re.search("FP8|lora", name) for name in plan.engines)
     assert "native-prefix-micro-g3.3-8b-instruct-1b-tp4-mp" in plan.engines
     assert len(plan.tests) < 30
-    for start in plan.starts.values():
-        assert int(start["env"]["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"]) > 3600
-        assert "PYTHONPATH" not in start["env"]
+    backend = spyre_inference.SpyreInference()
+    setup = EngineSetup(mode=Mode.PREFIX, shapes=backend.shapes, dtype="float16")
+    assert backend.environment(setup) == {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "7200"}

@@ -13,6 +13,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "platform",
         "registry",
         "spyre",
+        "spyre_inference",
         "supported",
     ],
     submod_attrs={"platform": ["Platform"], "on_cards": ["STAND_IN"]},
