@@ -7,6 +7,9 @@ have the fault, and then the kit's model on which the script has run.
 - `seed-across-chunks` (any decoder, `tiny-llama`): The runner's device is the CPU. After a chunk that
   gives no token it winds the request's generator back, which a CPU generator cannot do.
 - `each-length-compiles` (any decoder, `tiny-llama`): Graphs have static shapes, and steps are not padded.
+- `logprobs-compile-late` (any decoder, `tiny-llama`): Warm-up asks for no logprobs.
+- `transformers-backend-needs-rope` (bigcode/gpt_bigcode-santacoder, `tiny-gpt-bigcode`): `_patch_rope`
+  takes every model to have a `rotary_emb`.
 - `padding-crashes-on-qk-norms` (a Qwen3 with heads of 64, `tiny-qwen3`): `reject_padded_qk_norm` runs
   after the weights have loaded, and the norms' weights do not fit the padded heads.
 - `padding-misses-granite-4` (ibm-granite/granite-4.0-micro, `tiny-granitemoehybrid`): vLLM sizes this
@@ -40,9 +43,9 @@ if entry == "scheduler-raises-on-import":
 settings = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 64}
 if entry == "bert-pooler-stays-on-the-card":
     settings["max_num_batched_tokens"] = 256
-if entry == "granite-logits-not-scaled":
+if entry in ("granite-logits-not-scaled", "transformers-backend-needs-rope"):
     settings["model_impl"] = "transformers"
-llm = LLM(model, enforce_eager=entry != "each-length-compiles", **settings)  # `padding-*` ends here
+llm = LLM(model, enforce_eager=entry != "each-length-compiles", **settings)  # some faults end it here
 prompt = list(range(40, 60))
 
 
@@ -52,10 +55,13 @@ def greedy(max_tokens=4, **given):
 
 if entry == "seed-across-chunks":
     llm.generate([prompt * 5], SamplingParams(temperature=1, seed=1))
-elif entry == "each-length-compiles":
+elif entry in ("each-length-compiles", "logprobs-compile-late"):
+    logprobs = 1 if "logprobs" in entry else None
+    if logprobs:
+        llm.generate([prompt[::-1]], greedy())  # This compiles the model for these lengths.
     graphs = torch._dynamo.utils.counters["stats"]  # noqa: SLF001
     before = graphs["unique_graphs"]
-    llm.generate([prompt], greedy())
+    llm.generate([prompt], greedy(logprobs=logprobs))
     assert graphs["unique_graphs"] == before, f"{graphs['unique_graphs'] - before} more graphs"
 elif entry == "reload-misses-the-padding":
     llm.collective_rpc("reload_weights")
