@@ -72,10 +72,9 @@ class Compilations(Observer):
 
     def read(self, outputs: Sequence[Output]) -> dict[str, Any]:
         log, spec = self._child.log(self.start, whole=True), self._spec
-        is_expected = spec.backend.compiles_each_length and not spec.options.no_speedups
-        by_torch = _compiled_by_torch(
-            log * (not is_expected), self._plugin, spec.options.no_speedups
-        )
+        by_torch = list(_compiled_by_torch(log, self._plugin, spec.options.no_speedups))
+        if spec.backend.compiles_each_length and not spec.options.no_speedups:
+            by_torch = []
         by_triton = dict.fromkeys(_KERNEL.findall(log) if spec.options.no_speedups else ())
         found = {"compilations": spec.backend.compilations(log) or [*by_torch, *by_triton]}
         return found | {"encodings": spec.backend.encodings(log) if spec.setup.multimodal else None}

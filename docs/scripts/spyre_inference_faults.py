@@ -10,6 +10,8 @@ have the fault, and then the kit's model on which the script has run.
 - `logprobs-compile-late` (any decoder, `tiny-llama`): Warm-up asks for no logprobs.
 - `transformers-backend-needs-rope` (bigcode/gpt_bigcode-santacoder, `tiny-gpt-bigcode`): `_patch_rope`
   takes every model to have a `rotary_emb`.
+- `transformers-backend-has-one-rope` (google/gemma-3-1b-it, `tiny-gemma3-head256`): The model passes
+  its RoPE the kind of layer, which the plugin's replacement does not take.
 - `padding-crashes-on-qk-norms` (a Qwen3 with heads of 64, `tiny-qwen3`): `reject_padded_qk_norm` runs
   after the weights have loaded, and the norms' weights do not fit the padded heads.
 - `padding-misses-granite-4` (ibm-granite/granite-4.0-micro, `tiny-granitemoehybrid`): vLLM sizes this
@@ -24,6 +26,7 @@ have the fault, and then the kit's model on which the script has run.
   does not clear the row that it came from.
 - `granite-logits-not-scaled` (any Granite 3, `tiny-granite`): vLLM's transformers backend reads only
   `logit_scale`. Greedy tokens stay right, and logprobs and sampling do not.
+- `transformers-backend-drops-soft-caps` (any Gemma 2, `tiny-gemma2`): That backend reads neither cap.
 """
 
 import importlib
@@ -43,9 +46,11 @@ if entry == "scheduler-raises-on-import":
 settings = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 64}
 if entry == "bert-pooler-stays-on-the-card":
     settings["max_num_batched_tokens"] = 256
-if entry in ("granite-logits-not-scaled", "transformers-backend-needs-rope"):
+if entry.startswith(("granite-logits", "transformers-backend")):
     settings["model_impl"] = "transformers"
-llm = LLM(model, enforce_eager=entry != "each-length-compiles", **settings)  # some faults end it here
+llm = LLM(
+    model, enforce_eager=entry != "each-length-compiles", **settings
+)  # some faults end it here
 prompt = list(range(40, 60))
 
 
@@ -79,9 +84,10 @@ elif entry == "allowed-ids-left-behind":
     while engine.has_unfinished_requests():
         answers |= {result.request_id: result.outputs[0].token_ids for result in engine.step()}
     assert answers["joins"] == alone, (answers["joins"], alone)
-elif entry == "granite-logits-not-scaled":
+elif entry in ("granite-logits-not-scaled", "transformers-backend-drops-soft-caps"):
     (result,) = llm.generate([prompt], greedy(1, logprobs=0))
     ((token, got),) = result.outputs[0].logprobs[0].items()
-    logits = transformers.AutoModelForCausalLM.from_pretrained(model)(torch.tensor([prompt])).logits
+    own = transformers.AutoModelForCausalLM.from_pretrained(model, attn_implementation="eager")
+    logits = own(torch.tensor([prompt])).logits
     expected = logits[0, -1].float().log_softmax(-1)[token].item()
     assert abs(got.logprob - expected) < 0.1, (got.logprob, expected)
