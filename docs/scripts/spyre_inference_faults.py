@@ -26,7 +26,8 @@ have the fault, and then the kit's model on which the script has run.
   does not clear the row that it came from.
 - `granite-logits-not-scaled` (any Granite 3, `tiny-granite`): vLLM's transformers backend reads only
   `logit_scale`. Greedy tokens stay right, and logprobs and sampling do not.
-- `transformers-backend-drops-soft-caps` (any Gemma 2, `tiny-gemma2`): That backend reads neither cap.
+- `transformers-backend-drops-the-final-cap` (any Gemma 2, `tiny-gemma2`): That backend does not read
+  `final_logit_softcapping`.
 """
 
 import importlib
@@ -43,6 +44,11 @@ entry, model = sys.argv[1:]
 if entry == "scheduler-raises-on-import":
     importlib.import_module("spyre_inference.v1.core.scheduler")
 
+prompt = list(range(40, 60))
+if entry.endswith(("not-scaled", "final-cap")):  # The backend will change transformers' classes.
+    own = transformers.AutoModelForCausalLM.from_pretrained(model, attn_implementation="eager")
+    logits = own(torch.tensor([prompt])).logits
+
 settings = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 64}
 if entry == "bert-pooler-stays-on-the-card":
     settings["max_num_batched_tokens"] = 256
@@ -51,7 +57,6 @@ if entry.startswith(("granite-logits", "transformers-backend")):
 llm = LLM(
     model, enforce_eager=entry != "each-length-compiles", **settings
 )  # some faults end it here
-prompt = list(range(40, 60))
 
 
 def greedy(max_tokens=4, **given):
@@ -84,10 +89,8 @@ elif entry == "allowed-ids-left-behind":
     while engine.has_unfinished_requests():
         answers |= {result.request_id: result.outputs[0].token_ids for result in engine.step()}
     assert answers["joins"] == alone, (answers["joins"], alone)
-elif entry in ("granite-logits-not-scaled", "transformers-backend-drops-soft-caps"):
+elif entry in ("granite-logits-not-scaled", "transformers-backend-drops-the-final-cap"):
     (result,) = llm.generate([prompt], greedy(1, logprobs=0))
     ((token, got),) = result.outputs[0].logprobs[0].items()
-    own = transformers.AutoModelForCausalLM.from_pretrained(model, attn_implementation="eager")
-    logits = own(torch.tensor([prompt])).logits
     expected = logits[0, -1].float().log_softmax(-1)[token].item()
     assert abs(got.logprob - expected) < 0.1, (got.logprob, expected)
