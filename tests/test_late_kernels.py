@@ -30,7 +30,7 @@ for _ in range(2):
 
 
 def found_in(log, no_speedups=True):
-    backend = SimpleNamespace(compilations=lambda _: [])
+    backend = SimpleNamespace(compilations=lambda _: [], compiles_each_length=False)
     spec = SimpleNamespace(backend=backend, options=SimpleNamespace(no_speedups=no_speedups))
     spec.setup = SimpleNamespace(multimodal=False)
     child = SimpleNamespace(log_size=lambda: 0, log=lambda *_, **__: log)

@@ -41,8 +41,12 @@ class Promise:
     sets: Mapping[str, str] = field(default_factory=dict)
     """The plugin must then have set these environment variables, as for its compiler."""
     host: Mapping[str, Any] = field(default_factory=dict)
-    """The plugin is shown a machine with this `processor`, and so many `physical` and `logical` cores.
-    Its container's `cpu.max` has the text in `quota`.
+    """The plugin is shown a machine with this `processor`, and so many `logical` and `physical` cores.
+    Its container's `cpu.max` has the text in `quota`, and is missing if that is not given.
+    """
+    then: str | None = None
+    """This names a function of the plugin, as `module:name`, that an engine would call later in its
+    start. It is called before the rest is checked, with the `VllmConfig` if it takes an argument.
     """
     refused: str | None = None
     """If this is given, the plugin must refuse the configuration, with these words in its error."""
@@ -78,6 +82,8 @@ class Guarantees(Core):
     """This says what each figure means that the plugin returns in a table of `kv_transfer_params`."""
     variables_for_figures: Mapping[str, str] = {}
     """These variables make the plugin return those figures. An engine that logs statistics gets them."""
+    batch_invariant = False
+    """True if a greedy answer never depends on the other requests. `qualify` fails one that does."""
     min_p_last = False
     """True if min-p cuts after top-k and top-p, as in vLLM's V0 engine."""
 
@@ -296,7 +302,10 @@ class Switches(Core):
     """Under one of the `switches`, an engine also has these capabilities."""
 
     def switches(self, setup: EngineSetup) -> Mapping[str, Mapping[str, str]]:
-        """Map a name for each of the plugin's optional ways of scheduling to its variables."""
+        """Map a name for each of the plugin's optional ways of scheduling to its variables.
+
+        For a sharded model that takes images, name its ways of encoding them.
+        """
         return {}
 
     def own_flags(self, setup: EngineSetup) -> Mapping[str, Any]:

@@ -1,5 +1,6 @@
 """A backend tells the kit how to run one plugin on one kind of device. Each needs these members."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,6 +41,10 @@ SIZE_ARGUMENTS = {
     "chunk": "max_num_batched_tokens",
 }
 """This maps each of the shapes (an engine's sizes) to the argument of `vllm.LLM` that sets it."""
+
+
+def ranks_on_cpu() -> int:
+    return max(2, len(os.sched_getaffinity(0)))  # two ranks can share a core
 
 
 class Core:

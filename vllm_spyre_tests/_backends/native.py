@@ -48,7 +48,7 @@ from packaging.version import Version
 
 from vllm_spyre_tests._backends import locks, platform, plugins
 from vllm_spyre_tests._backends.base import Backend
-from vllm_spyre_tests._backends.core import EngineSetup
+from vllm_spyre_tests._backends.core import EngineSetup, ranks_on_cpu
 from vllm_spyre_tests._backends.spyre import spyre_plugin
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.packages import installed_version
@@ -170,9 +170,7 @@ class Native(Backend):
         return self._why_not
 
     def device_count(self) -> int:
-        if self.hardware == "cpu":
-            return max(2, len(os.sched_getaffinity(0)))  # two ranks can share a core
-        return self._platform.devices
+        return ranks_on_cpu() if self.hardware == "cpu" else self._platform.devices
 
     def modes_for(self, kind: Kind) -> Sequence[Mode]:
         return self.modes if kind == "decoder" else (Mode.CONTINUOUS,)

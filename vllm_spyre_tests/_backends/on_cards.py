@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vllm_spyre_tests._backends import cards
 from vllm_spyre_tests._backends.base import Backend
-from vllm_spyre_tests._backends.core import EngineSetup
+from vllm_spyre_tests._backends.core import EngineSetup, ranks_on_cpu
 from vllm_spyre_tests._base.terms import Dtype, Precision
 
 STAND_IN = Path(__file__).with_name("stand_in")
@@ -49,7 +49,7 @@ class WithoutCards(Backend):
     hardware = "cpu"
 
     def device_count(self) -> int:
-        return max(2, len(os.sched_getaffinity(0)))  # two ranks can share a core
+        return ranks_on_cpu()
 
     def import_environment(self) -> Mapping[str, str]:
         path = [str(STAND_IN), os.environ.get("PYTHONPATH", "")]

@@ -36,6 +36,12 @@ def is_for_spyre(distribution: str) -> bool:
     return canonicalize_name(distribution) in ("spyre-inference", "sendnn-inference", "vllm-spyre")
 
 
+def was_passed_over(distribution: str, platform: str) -> bool:
+    """Say whether this is a platform plugin, and the class `platform` is one of vLLM's own."""
+    names = (canonicalize_name(name) for name, _ in installed())
+    return platform.startswith("vllm.") and canonicalize_name(distribution) in names
+
+
 def not_loaded(causes: Mapping[str, str]) -> list[str]:
     return [f"{name} is installed, and did not load: {cause}" for name, cause in causes.items()]
 

@@ -21,7 +21,7 @@ from typing import Any
 
 from vllm_spyre_tests._backends import registered
 from vllm_spyre_tests._backends.base import Backend
-from vllm_spyre_tests._backends.core import EngineSetup
+from vllm_spyre_tests._backends.core import EngineSetup, ranks_on_cpu
 from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._base.packages import installed_version, package_folder
 from vllm_spyre_tests._base.terms import (
@@ -253,6 +253,9 @@ class Spyre(Backend):
         return setup.chunks_prefill
 
     def switches(self, setup: EngineSetup) -> Mapping[str, Mapping[str, str]]:
+        if setup.multimodal and setup.tensor_parallel > 1:
+            by_workers = {f"{self._prefix}ASYNC_MM_ENCODER": "0"}
+            return {} if self.legacy else {"workers_encode": by_workers}
         if not setup.chunks_prefill:
             return {}
         switches = {"no_interleaving": {f"{self._prefix}CP_INTERLEAVE_STEPS": "0"}}
@@ -289,7 +292,7 @@ class OnCpu(Spyre):
         self.speedups = ["TORCHDYNAMO_DISABLE", *(self._prefix + name for name in _SPEEDUPS)]
 
     def device_count(self) -> int:
-        return max(2, len(os.sched_getaffinity(0)))  # two ranks can share a core
+        return ranks_on_cpu()
 
     def import_environment(self) -> Mapping[str, str]:
         variables = {self._prefix + name: value for name, value in _SPEEDUPS.items()}

@@ -25,6 +25,7 @@ from vllm_spyre_tests._records.known_failures import Where
 
 _Table = Mapping[str, Any]
 _FACTS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+_AS_IN_A_PROMISE = ("sizes", "sets", "host", "then", "refused")
 _MISTRALS_NAMES = {usual: own for own, usual in mistral.KEYS.items()}
 
 
@@ -62,8 +63,8 @@ def limits(backend: Spyre, prefix: str) -> Iterator[Promise]:
             name=limit["name"],
             files={"config.json": contents.config(folder)},
             engine_args={**backend.engine_args(setup), **limit.get("engine_args", {})},
-            environment={**backend.environment(setup), **variables},
-            **{key: limit[key] for key in ("sizes", "sets", "host", "refused") if key in limit},
+            environment={**backend.environment(setup), **variables, **limit.get("environment", {})},
+            **{key: limit[key] for key in _AS_IN_A_PROMISE if key in limit},
         )
 
 

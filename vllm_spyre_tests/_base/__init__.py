@@ -4,7 +4,7 @@ import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
-    submodules=["covering", "files", "log", "secrets"],
+    submodules=["covering", "files", "intervals", "log", "secrets"],
     submod_attrs={
         "cache": ["Cache"],
         "errors": ["NoReference", "NoRoom"],

@@ -20,10 +20,11 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
 
 
 def exit_code(tally: Tally, report: ReportFolder | None) -> int:
-    if tally.has_failed:
+    if tally.has_failed or tally.release_verdict == "fail":
         return exits.FAILED
     if report and report.write_error:
         return exits.REPORT_NOT_WRITTEN
     # A blind spot is something that the run should have checked and could not, such as the metrics.
     is_checked = tally.checked_something and not tally.blind_spots
+    is_checked &= tally.release_verdict != "cannot tell"
     return exits.PASSED if is_checked else exits.NOTHING_CHECKED

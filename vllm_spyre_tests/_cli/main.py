@@ -23,6 +23,10 @@ _COMMANDS = {
     "check": ("run the suite; other arguments go to pytest", tuple(OPTIONS)),
     "judge": ("judge recorded runs, with no vLLM needed", ("report",)),
     "compare": ("tell what a change did, from the reports of two runs", ()),
+    "qualify": (
+        "measure a model's quality and speed, and say whether it can ship",
+        (*_ENGINE_OPTIONS, *_RUN_OPTIONS, "prompts", "record-only"),
+    ),
     "replay": (
         "run scenario files or stored transcripts, and judge them",
         (*_ENGINE_OPTIONS, *_RUN_OPTIONS, "diagnose"),
@@ -93,6 +97,9 @@ def parser() -> _Parser:
     subparsers["compare"].add_argument(
         "--report", metavar="DIR", help="write compare.html here (default: AFTER)"
     )
+    qualify = subparsers["qualify"].add_argument
+    qualify("--minutes", type=minutes, default=15.0, metavar="N", help="stop by then (default 15)")
+    qualify("--server", action="store_true", help="measure vLLM's own server, over HTTP")
     subparsers["replay"].add_argument("files", nargs="+", metavar="FILE")
     subparsers["replay"].add_argument(
         "--bisect", action="store_true", help="exit as `git bisect run` expects"

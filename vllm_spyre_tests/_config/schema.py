@@ -19,6 +19,7 @@ from vllm_spyre_tests._base.terms import (
     Tolerance,
 )
 from vllm_spyre_tests._records.known_failures import KnownFailures
+from vllm_spyre_tests._records.measurements import ReleaseLimits
 from vllm_spyre_tests._records.support import Support
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -202,3 +203,5 @@ class ConfigFile(Record):
     """
     timeouts: Timeouts = Timeouts()
     """How many seconds the kit waits for a start, a step and a device."""
+    qualify: ReleaseLimits = ReleaseLimits()
+    """The limits by which the command `qualify` passes a model."""

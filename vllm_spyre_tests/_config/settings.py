@@ -75,7 +75,7 @@ class Settings:
         """These say what is odd about the settings, though it may be right all the same."""
         for other in files.overruled_by(user):
             self.notices.append(f"{other} is not read, since {user.origin} is")
-        self.timeouts = user.content.timeouts
+        self.timeouts, self.release_limits = user.content.timeouts, user.content.qualify
         self.base_url, self.sweep = _checked_base_url(options.base_url), options.sweep
         self.strength = options.strength or 2
         """Every combination of this many factors is to meet in some engine."""

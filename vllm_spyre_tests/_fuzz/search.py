@@ -7,7 +7,6 @@ a finding is one thing that was wrong. A recording is the form in which transcri
 import random
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from vllm_spyre_tests._base.log import log
@@ -26,7 +25,7 @@ from vllm_spyre_tests._records.verdicts import Judgement, Verdict
 from vllm_spyre_tests._session.engines import Engines
 from vllm_spyre_tests._session.session import Session
 from vllm_spyre_tests._triage.shrink import Shrinker, describe_isolation
-from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed
+from vllm_spyre_tests._vllm.base import NoAnswer
 
 _WORKLOADS_PER_ENGINE = 40
 """A forked offline engine restarts after this many workloads, so that few earlier ones can be to
@@ -148,7 +147,7 @@ def engines_to_search(
     Where a start is cheap, randomly drawn variants of that engine get half of the time.
     """
     if planned.is_external:
-        return [(_with_server_context(engines, planned), 1.0)]
+        return [(engines.fitted_to_a_running_server(planned), 1.0)]
     if planned.backend.costly_starts or planned.server or planned.setup.mode is Mode.STATIC:
         return [(planned, 1.0)]
     rng = random.Random(f"{seed} {planned.id}")
@@ -179,14 +178,3 @@ def _random_options(planned: EngineSpec, tight: str | None, rng: random.Random) 
     return EngineOptions.model_validate(
         {"name": name, "tight": tight, "switch": switch, "shapes": shapes}
     )
-
-
-def _with_server_context(engines: Engines, spec: EngineSpec) -> EngineSpec:
-    """Fit the spec to a running server's `max_model_len`, which is the only size that it tells."""
-    try:
-        engines.start(spec)
-    except StartFailed:
-        return spec  # The search reports the failed start.
-    context, shapes = engines.facts[spec].context, spec.setup.shapes
-    fitted = shapes.but(context=min(context or shapes.context, shapes.context))
-    return replace(spec, setup=replace(spec.setup, shapes=fitted))

@@ -70,6 +70,7 @@ class Reference(Derivatives, Protocol):
     def configured(self, changes: Mapping[str, float | None]) -> "Reference | None": ...
     def expect(self, queries: Sequence[Query]) -> list[Expected]: ...
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]: ...
+    def rounded(self, query: Query, precision: Precision) -> Output: ...
     def typical_rounding(self, precision: Precision) -> Rounding: ...
 
 
@@ -130,12 +131,18 @@ class Judge:
 
     def samples(self, transcripts: Iterable[Transcript]) -> Iterator[Sample]:
         """Yield the errors of the transcripts' outputs, to test if a model part is mis-scaled."""
-        for answer in (
-            a for transcript in transcripts for a in self._answers(transcript, self.limits)
-        ):
+        for answer in (a for transcript in transcripts for a in self.answers(transcript)):
             query = self._query(answer.request, answer.output).model_inputs_only()
             if sample := sample_of(answer, query):
                 yield sample
+
+    def answers(self, transcript: Transcript) -> list[Answer]:
+        return self._answers(transcript, self.limits)
+
+    def in_the_format(self, answer: Answer) -> Output:
+        """Return the reference's output after the same tokens, if it rounds as the engine does."""
+        query = self._query(answer.request, answer.output)
+        return self._reference.rounded(query, self._claims.computes_in)
 
     def expected(self, request: Request, output: Output) -> Expected:
         return self._reference.expect([self._query(request, output)])[0]
@@ -160,7 +167,7 @@ class Judge:
 
     def _checked(self, transcript: Transcript) -> Judgement:
         """Run every check, and again with measured noise for the outputs that are near a limit."""
-        answers = self._answers(transcript, self.limits)
+        answers = self.answers(transcript)
         evidence = replace(self._evidence(transcript, answers), prompts=self._prompts(answers))
         results = self._ask_every_check(evidence)
         # So far every token counts as a typical one, which is the strictest way to judge it.

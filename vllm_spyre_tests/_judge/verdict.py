@@ -22,6 +22,7 @@ from vllm_spyre_tests._judge.failures import (
 from vllm_spyre_tests._judge.hooks import JudgeHooks
 from vllm_spyre_tests._judge.known import KnownFailureMatcher
 from vllm_spyre_tests._judge.limits import hides_a_gross_fault
+from vllm_spyre_tests._judge.measuring import samples_of
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._judge.uses import uses_in
 from vllm_spyre_tests._records import acceptance
@@ -61,6 +62,7 @@ def verdict_or_raise(
         return unjudgeable(recording, "the record has lost its scenario, and holds only the probe")
     if judge and recording.transcripts:
         verdict = _judged(recording, _blank(recording), judge)
+        verdict = verdict.but(samples=samples_of(recording, judge))
     else:
         verdict = _unjudged(recording, _blank(recording))
     verdict = verdict.but(uses=uses_in(recording, verdict, features))

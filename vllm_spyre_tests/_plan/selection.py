@@ -418,7 +418,9 @@ PACE_RULES = (
 
 
 def _is_of_the_zoo(test: Test, spec: EngineSpec) -> bool:
-    return spec.model.tests in ("architecture", "brief") and "vllm_experts" not in test.marks
+    return spec.model.tests in ("architecture", "brief") and test.marks.isdisjoint(
+        {"vllm_experts", "multimodal"}
+    )
 
 
 def _is_within_prefix_mode(spec: EngineSpec) -> bool:

@@ -3,6 +3,11 @@
 import contextlib
 import math
 import os
+import platform
+import re
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -22,6 +27,21 @@ def cores() -> int:
         quota, period = (_CGROUP / "cpu.max").read_text().split()
         return min(count or 1, math.ceil(int(quota) / int(period)))
     return count or 1
+
+
+def description() -> str:
+    """Name the processor, and count the cores that may be used."""
+    named = re.search(r"^(model name|cpu)\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M)
+    return f"{cores()} cores of {named[2] if named else platform.machine()}"
+
+
+def yardstick_seconds() -> float:
+    """Time a fixed piece of work on every core. It takes longer if something else is running."""
+    data, count = b" ".join(b"%d" % number**3 for number in range(12_000)), cores()
+    with ThreadPoolExecutor(count) as pool:
+        began = time.perf_counter()
+        list(pool.map(zlib.compress, [data] * count))
+        return time.perf_counter() - began
 
 
 def free_memory() -> int:

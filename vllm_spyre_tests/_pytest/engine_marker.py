@@ -7,7 +7,8 @@ the engine. The marker is quicker, because it is known before the tests are orde
 
 The marker takes two keywords beside the options below. `each` is a list of tables of options, and
 the test runs once for each table. `switches=True` also runs the test under each of the backend's
-switches, which are environment variables that change the plugin's scheduling. With `"together"`,
+switches, which are environment variables that change the plugin's scheduling. `"only"` leaves out
+the run without a switch. With `"together"`,
 `"pairwise"` or `"alone"`, it runs under all the plugin's variables and vLLM's flags that the kit
 finds: all at once, in every pair, or one at a time.
 """
@@ -35,7 +36,7 @@ class EngineMarker:
             given = merged(given, mark.kwargs)
         self._switches, each = given.pop("switches", False), given.pop("each", [{}])
         if isinstance(self._switches, str):
-            choose(self._switches, get_args(switches.Cover), "value of switches", origin)
+            choose(self._switches, ("only", *get_args(switches.Cover)), "value of switches", origin)
         if not (isinstance(each, list | tuple) and all(isinstance(table, dict) for table in each)):
             raise UsageError(f"{origin}: each is a list of tables, one for each engine")
         self._each = [validate(EngineOptions, merged(given, table), origin) for table in each]
@@ -58,7 +59,8 @@ class EngineMarker:
                 for switched in switches.engines(spec, switch_mode):
                     yield EngineOptions(**merged(switched.compact() | tight, options.compact()))
             else:
-                yield options
+                if switch_mode != "only":
+                    yield options
                 yield from (
                     options.but(switch=name) for name in backend.switches(setup) if switch_mode
                 )

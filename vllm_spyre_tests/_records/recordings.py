@@ -25,6 +25,7 @@ from vllm_spyre_tests._records import migrations
 from vllm_spyre_tests._records.findings import Inspection
 from vllm_spyre_tests._records.known_failures import KnownFailure, KnownFailures
 from vllm_spyre_tests._records.locations import Triage
+from vllm_spyre_tests._records.measurements import Measurement
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.scenarios import Scenario
 from vllm_spyre_tests._records.support import State, Support
@@ -180,6 +181,8 @@ class Recording(HowItEnded, Expectations, Subject):
     isolation: str = ""
     """This says which other requests a failure needed when it was run again on fresh engines."""
     triage: Triage | None = None
+    measurement: Measurement | None = None
+    """This is set if the test is a round of the command `qualify`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -58,11 +58,13 @@ class Request(Record):
     text: Annotated[str | None, Trait.INPUT] = None
     """This text is sent in place of the token ids. A pooling model needs it."""
     text_pair: Annotated[str | None, Trait.INPUT] = None
-    """The document that a cross-encoder scores against `text`."""
+    """The document that a cross-encoder scores against `text`. Without it, `LLM.classify` gets the text."""
     messages: Annotated[tuple[dict[str, str], ...], Trait.INPUT] = ()
     """This conversation is sent in place of the token ids, to the chat endpoint or to `LLM.chat`."""
     stream: Annotated[bool, Trait.DELIVERY] = False
     """If true, a server streams the answer."""
+    timed: Annotated[bool, Trait.DELIVERY] = False
+    """If true, the output has the `seconds` at which each token came. A server must also stream."""
     omit_max_tokens: Annotated[bool, Trait.DELIVERY] = False
     """If true, an HTTP request omits `max_tokens`, and that field holds the expected default."""
     responses_api: Annotated[bool, Trait.DELIVERY, MatrixName("responses")] = False

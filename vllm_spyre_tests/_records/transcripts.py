@@ -150,6 +150,8 @@ class Output(Record):
     prefill_steps: tuple[int, ...] = ()
     """The steps that worked on the prompt. The last of them gives the first token."""
     token_steps: tuple[int, ...] = ()
+    seconds: tuple[float, ...] = ()
+    """For a `timed` request, how long after it was sent each token or its pooled result came."""
     cached_tokens: int = 0
     kv_transfer_params: dict[str, Any] | None = None
     """The KV connector's reply, if the request had `kv_transfer_params`."""

@@ -10,6 +10,7 @@ from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import Reading
 from vllm_spyre_tests._records.findings import Finding
 from vllm_spyre_tests._records.locations import Area, Location, Triage
+from vllm_spyre_tests._records.measurements import Sample
 from vllm_spyre_tests._records.support import Use
 from vllm_spyre_tests._records.transcripts import Transcript
 
@@ -161,3 +162,5 @@ class Verdict(Record):
     triage: Triage | None = None
     uses: tuple[Use, ...] = ()
     """What the test showed about each feature, for the support matrix."""
+    samples: tuple[Sample, ...] = ()
+    """What a round of `qualify` adds to its figures."""

@@ -32,7 +32,7 @@ from vllm_spyre_tests._reference.hooks import ReferenceHooks
 
 SERVICE = "vllm_spyre_tests._reference.service"
 _TIMEOUT_SECONDS = 3600
-_NEEDS_WEIGHTS = ("rounding", "typical_rounding", "greedy", "directions", "project")
+_NEEDS_WEIGHTS = ("rounding", "rounded", "typical_rounding", "greedy", "directions", "project")
 
 
 class Rejected(NoReference, ValueError):
@@ -140,6 +140,10 @@ class Reference:
         """
         answer = self._cached("rounding", query.model_inputs_only().compact(), precision, passes)
         return [Rounding.model_validate(token) for token in answer]
+
+    def rounded(self, query: Query, precision: Precision) -> Output:
+        """Return what an engine would answer whose only error is that it rounds to this precision."""
+        return Output.model_validate(self._cached("rounded", query.compact(), precision))
 
     def typical_rounding(self, precision: Precision) -> Rounding:
         """Summarise `rounding` over the tokens of a few sample texts, mostly by the median."""

@@ -93,6 +93,16 @@ class Generative:
         with self._changed_for(query.request):
             return self._rounding(query, precision, passes)
 
+    def rounded(self, query: Query, precision: Precision) -> Output:
+        """Return the picks, and the logprobs of the reported ids, of a pass that rounds."""
+        with self._changed_for(query.request):
+            (rows,) = self._noisy_logits(query, precision, 1)
+        tables = [
+            dict(zip(ids, row[list(ids)].tolist(), strict=True))
+            for ids, row in zip(query.reported, rows.log_softmax(1), strict=True)
+        ]
+        return Output(request=0, tokens=rows.argmax(1).tolist(), logprobs=tuple(tables))
+
     def compare(
         self, query: Query, precision: Precision, path: str, reported: Sequence[Mapping[str, float]]
     ) -> Comparison:

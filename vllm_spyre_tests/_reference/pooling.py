@@ -16,6 +16,7 @@ from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.terms import Precision
 from vllm_spyre_tests._records.expected import Expected, Query, Rounding, distance
 from vllm_spyre_tests._records.requests import Request
+from vllm_spyre_tests._records.transcripts import Output
 from vllm_spyre_tests._reference.directions import Directions
 from vllm_spyre_tests._reference.rounding import rounding_at_random
 
@@ -51,8 +52,8 @@ class Pooling:
 
     def expect(self, queries: Sequence[Query]) -> list[Expected]:
         requests = [query.request for query in queries]
-        if any(r.text is None or (self._scoring and r.text_pair is None) for r in requests):
-            raise UsageError("a pooling request needs `text`, and for scoring `text_pair` too")
+        if any(request.text is None for request in requests):
+            raise UsageError("a pooling request needs `text`")
         return [Expected(vector=self._vector(self._model, request)) for request in requests]
 
     def rounding(self, query: Query, precision: Precision, passes: int) -> list[Rounding]:
@@ -65,6 +66,10 @@ class Pooling:
         with rounding_at_random(self._network, precision):
             errors = [distance(self._vector(model, request), exact) for _ in range(passes)]
         return [Rounding(spread=math.hypot(*errors) / math.sqrt(passes))]
+
+    def rounded(self, query: Query, precision: Precision) -> Output:
+        with rounding_at_random(self._network, precision):
+            return Output(request=0, vector=self._vector(self._model, query.request))
 
     def typical_rounding(self, precision: Precision) -> Rounding:
         """Return the mean of `rounding` over sample texts. For float32, return the largest
@@ -94,18 +99,23 @@ class Pooling:
             request = query.request
             with self._activation_as_asked(model, request):
                 if self._scoring:
-                    texts = [request.text], [request.text_pair]
-                    inputs = model.tokenizer(*texts, truncation=True, return_tensors="pt")
-                    result = getattr(model, self._activation)(model.model(**inputs).logits)
+                    result = self._score(model, request)
                 else:
                     result = model(model.tokenize([request.text]))["sentence_embedding"]
             yield index, _shortened(result, request)
+
+    def _score(self, model: Any, request: Request) -> Any:
+        texts = [[text] for text in (request.text, request.text_pair) if text is not None]
+        inputs = model.tokenizer(*texts, truncation=True, return_tensors="pt")
+        return getattr(model, self._activation)(model.model(**inputs).logits)
 
     def _vector(self, model: Any, request: Request) -> tuple[float, ...]:
         """Return the embedding or the score of one input. It runs alone, so there is no padding."""
         options = {"convert_to_tensor": True, "show_progress_bar": False}
         with self._activation_as_asked(model, request):
-            if self._scoring:
+            if self._scoring and request.text_pair is None:  # `predict` takes only pairs
+                result = self._score(model, request)
+            elif self._scoring:
                 result = model.predict([(request.text, request.text_pair)], **options)
             else:
                 result = model.encode([request.text], prompt="", **options)

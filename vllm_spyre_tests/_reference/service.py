@@ -74,6 +74,9 @@ class _ModelStore:
             case "rounding":
                 query, precision, passes = Query.model_validate(arguments[0]), *arguments[1:]
                 return [r.compact() for r in self._model(model).rounding(query, precision, passes)]
+            case "rounded":
+                query = Query.model_validate(arguments[0])
+                return self._model(model).rounded(query, arguments[1]).compact()
             case "greedy":
                 generative: Any = self._model(model)
                 return generative.greedy(Request.model_validate(arguments[0])).compact()

@@ -5,6 +5,7 @@ finding is a thing that a check found wrong. A lane is one horizontal row of a c
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vllm_spyre_tests._records.locations import ErrorMap
@@ -35,7 +36,7 @@ class Chart:
     marks: list[Mark]
     rows: list[tuple[float, str]]
     """These are the labels down the left side, each with its y."""
-    ticks: list[tuple[float, int]]
+    ticks: Sequence[tuple[float, object]]
     height: float
     limit: float | None = None
     """This is the y of the line that marks the limit on errors."""
@@ -86,11 +87,11 @@ def timeline(failure: Judgement) -> Chart | None:
     names = [
         f"request {o.request}.{o.sample}" if o.sample else f"request {o.request}" for o in outputs
     ]
-    return _lanes(marks, names, ticks, ("waiting", "prefill", "decode", "aborted", "wrong"))
+    return lanes_of(marks, names, ticks, ("waiting", "prefill", "decode", "aborted", "wrong"))
 
 
-def _lanes(
-    marks: list[Mark], names: list[str], ticks: list[tuple[float, int]], key: tuple[str, ...]
+def lanes_of(
+    marks: list[Mark], names: list[str], ticks: Sequence[tuple[float, object]], key: tuple[str, ...]
 ) -> Chart:
     rows = [(n * LANE + 7.0, name) for n, name in enumerate(names)]
     return Chart(marks, rows, ticks, len(names) * LANE, key=key)
@@ -111,7 +112,7 @@ def layers(errors: ErrorMap) -> Chart:
         for column, share in enumerate(shares)
     ]
     ticks = [(x, column * errors.run) for x, column in ticks]
-    return _lanes(marks, list(errors.rows), ticks, ("right", "close", "wrong"))
+    return lanes_of(marks, list(errors.rows), ticks, ("right", "close", "wrong"))
 
 
 def errors(failure: Judgement, limit: float | None) -> Chart | None:

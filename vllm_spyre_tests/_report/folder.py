@@ -3,9 +3,9 @@
 - `report.html` has the table of engines, and for each cause of failure a timeline, each token's
   difference from Hugging Face, and both texts.
 - `report.json` is format 1. It has `format`, `complete`, `summary`, `left`, `versions`, `settings`,
-  `notices`, `switches_not_turned`, `contradicted_claims`, `blind_spots`, `combinations` and
-  `cases` (the tests). `left` has the planned tests with no result, and a switch is a variable or
-  flag to be tested.
+  `notices`, `switches_not_turned`, `contradicted_claims`, `blind_spots`, `combinations`, the
+  `verdict`, `quality` and `speed` of `qualify`, and `cases` (the tests). `left` has the planned
+  tests with no result, and a switch is a variable or flag to be tested.
 - `support.md` and `support.json` are the support matrix, which says which features work.
 - `transcripts/` has a JSON file for each test, with all that it sent and got back, written as it
   ends. `run.json` has the id of every planned test, and what `--resume` compares. Both kinds of
@@ -154,6 +154,7 @@ class ReportFolder:
 
 def _json(tally: Tally, complete: bool) -> Iterator[str]:
     """Yield `report.json` in pieces, so that its cases are never all in memory."""
+    qualified = tally.qualifications.values()
     head = {
         "format": files.FORMAT,
         "complete": complete,
@@ -164,6 +165,9 @@ def _json(tally: Tally, complete: bool) -> Iterator[str]:
         "notices": list(tally.notices),
         "switches_not_turned": tally.switches_not_turned,  # the plugin's untested variables
         "combinations": [coverage.as_json() for coverage in tally.coverage],
+        "verdict": (verdict := tally.release_verdict),
+        "quality": [engine.quality_as_json() for engine in qualified if verdict],
+        "speed": [entry for engine in qualified for entry in engine.speed_as_json()],
         "versions": tally.versions,
         "settings": tally.settings,
     }

@@ -6,7 +6,7 @@ import jinja2
 
 from vllm_spyre_tests._base.log import escape_for_terminal
 from vllm_spyre_tests._records.verdicts import Judgement, Trace
-from vllm_spyre_tests._report import architectures, charts, text
+from vllm_spyre_tests._report import architectures, charts, qualification_tables, text
 from vllm_spyre_tests._report.tally import Tally
 
 
@@ -29,6 +29,7 @@ def page(tally: Tally, complete: bool) -> str:
         status=_status(tally, complete),
         charts=charts,
         text=text,
+        measured=qualification_tables,
         wrong=_wrong_traces,
         architectures=architectures.table(tally.rows),
     )
@@ -37,6 +38,8 @@ def page(tally: Tally, complete: bool) -> str:
 def _status(tally: Tally, complete: bool) -> tuple[str, str]:
     """Return the CSS class and the text of the page's headline."""
     checked = set().union(*(row.checked for row in tally.rows))
+    if (verdict := tally.release_verdict) and (complete or verdict == "fail"):
+        return {"pass": "good", "fail": "bad"}.get(verdict, "unsure"), verdict.capitalize()
     if failed := tally.summary["failed"]:
         return "bad", f"{failed} failed"
     if tally.contradictions:  # the run disproves what was claimed of a feature's support

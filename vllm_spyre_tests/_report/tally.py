@@ -49,6 +49,7 @@ from vllm_spyre_tests._report.blind_spots import BlindSpots
 from vllm_spyre_tests._report.causes import Causes
 from vllm_spyre_tests._report.coverage import Coverage
 from vllm_spyre_tests._report.manifest import Extent
+from vllm_spyre_tests._report.qualification import Decision, Qualification, worst_of
 from vllm_spyre_tests._report.rows import OUTCOMES, Row
 from vllm_spyre_tests._report.support import Matrix
 
@@ -93,6 +94,10 @@ class Tally:
         """A switch is an environment variable of the plugin. See `switches_not_turned`."""
         self.support: defaultdict[tuple[str, str], Matrix] = defaultdict(Matrix)
         """Each pair of backend and plugin has a support matrix of its own."""
+        self.qualifications: dict[str, Qualification] = {}
+        """These are the figures of each engine that `qualify` has measured."""
+        self.unmeasured: list[str] = []
+        """These say which engines `qualify` should have measured and could not, and why."""
 
     def add(self, recording: Recording, verdict: Verdict) -> None:
         key = (verdict.backend, verdict.plugin, verdict.model, verdict.mode, verdict.variant)
@@ -133,12 +138,28 @@ class Tally:
         # A test that only reads the plugin's source shows no feature.
         if recording.mode != PLUGIN_MODE:
             self.support[verdict.backend, verdict.plugin].add(recording, verdict)
+        if measurement := recording.measurement:
+            new = Qualification(recording, measurement)
+            self.qualifications.setdefault(recording.engine, new).add(
+                recording, measurement, verdict
+            )
         self._keep_environment(recording)
         self._spool.write(json.dumps(_entry(verdict)) + "\n")
 
     @property
     def checked_something(self) -> bool:
         return bool(self.checked)
+
+    @property
+    def release_verdict(self) -> Decision | None:
+        """This is the worst of the verdicts of `qualify`. It is None if it has judged nothing."""
+        is_only_recorded = any("recorded" in row.checked for row in self._rows.values())
+        if is_only_recorded or not (self.qualifications or self.unmeasured):
+            return None
+        decided = [engine.verdict()[0] for engine in self.qualifications.values()]
+        return worst_of(
+            [*decided, "cannot tell" if self.unmeasured or self.blind_spots else "pass"]
+        )
 
     @property
     def contradictions(self) -> list[str]:
@@ -247,5 +268,5 @@ class Tally:
 
 
 def _entry(verdict: Verdict) -> dict[str, Any]:
-    entry = json.loads(verdict.model_dump_json(exclude={"failure", "uses", "triage"}))
+    entry = json.loads(verdict.model_dump_json(exclude={"failure", "uses", "triage", "samples"}))
     return dict(entry) | {"tolerance": verdict.limits.headline}

@@ -17,8 +17,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from vllm_spyre_tests._base.log import escape_for_terminal
-from vllm_spyre_tests._report import architectures
+from vllm_spyre_tests._report import architectures, qualification_tables
 from vllm_spyre_tests._report.causes import Cause
+from vllm_spyre_tests._report.qualification import Qualification
 from vllm_spyre_tests._report.rows import OUTCOMES, Row, folded
 from vllm_spyre_tests._report.tally import Tally
 
@@ -41,6 +42,8 @@ def cells(row: Row) -> list[str]:
 
 
 def terminal(tally: Tally, verbose: bool = False) -> str:
+    if tally.release_verdict:
+        return escape_for_terminal("\n".join(_qualified(tally)))
     rows = tally.rows
     brief = not verbose and len(rows) > _MAX_ROWS
     notes: dict[str, int] = {}
@@ -58,6 +61,30 @@ def terminal(tally: Tally, verbose: bool = False) -> str:
             lines += ["", *aligned(by_architecture, figures=range(0)), ""]
         lines += _known_failures(tally)
     return escape_for_terminal("\n".join([*lines, *_remarks(tally)]))
+
+
+def _qualified(tally: Tally) -> Iterator[str]:
+    for engine in tally.qualifications.values():
+        yield f"{engine.engine}: {len(engine.samples['quality'])} samples"
+        for table in filter(None, _tables_of(engine)):
+            yield from ["", *aligned(table, figures=range(0))]
+        yield from ["", *qualification_tables.remarks(engine), ""]
+    yield from (*_known_failures(tally), *_remarks(tally), *release_lines(tally))
+
+
+def _tables_of(engine: Qualification) -> list[list[list[str]]]:
+    return [qualification_tables.quality(engine), qualification_tables.speed(engine)]
+
+
+def release_lines(tally: Tally) -> Iterator[str]:
+    """Yield the reasons for the verdict of `qualify`, and then the verdict."""
+    for engine in tally.qualifications.values():
+        decision, reasons = engine.verdict()
+        yield from (f"{engine.engine}: {decision}: {reason}" for reason in reasons)
+        if decision == "cannot tell" and engine.samples["quality"]:
+            yield "More --minutes would narrow the intervals."
+    yield from (f"not measured: {line}" for line in tally.unmeasured)
+    yield f"verdict: {tally.release_verdict}"
 
 
 def describe_cause(cause: Cause, heading: str = "FAILED") -> str:
@@ -155,10 +182,12 @@ def _remarks(tally: Tally) -> Iterator[str]:
 def write_job_summary(tally: Tally) -> None:
     engines = [[*HEADINGS, "note"], *([*cells(row), row.note()] for row in tally.rows)]
     causes = tally.causes.smallest_first()[:DETAILED_CAUSES]
+    measured = [table for engine in tally.qualifications.values() for table in _tables_of(engine)]
+    verdict = release_lines(tally) if tally.release_verdict else ()
     add_to_job_summary(
         "vllm-spyre-tests",
-        tables=[engines, architectures.table(tally.rows)],
-        remarks=[*_known_failures(tally), *_remarks(tally)],
+        tables=[engines, architectures.table(tally.rows), *measured],
+        remarks=[*_known_failures(tally), *_remarks(tally), *verdict],
         details=[(c.shown.id, f"{c.shown.message[:3000]}\n{c.others()}") for c in causes],
     )
 

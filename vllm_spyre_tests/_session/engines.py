@@ -6,7 +6,7 @@ describes one engine, with its backend, model, mode and sizes.
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_spyre_tests._backends.base import DevicesBusy
@@ -62,6 +62,15 @@ class Engines:
             self.stop()
             self.running = self._start(spec)
         return self.running
+
+    def fitted_to_a_running_server(self, spec: EngineSpec) -> EngineSpec:
+        """Fit the spec to the `max_model_len` at `--base-url`, the only size that a server tells."""
+        if spec.is_external:
+            with contextlib.suppress(StartFailed):  # The first scenario reports it.
+                told, shapes = self.start(spec).engine.facts.context, spec.setup.shapes
+                fitted = shapes.but(context=min(told or shapes.context, shapes.context))
+                return replace(spec, setup=replace(spec.setup, shapes=fitted))
+        return spec
 
     def run(self, spec: EngineSpec, requests: Sequence[Request]) -> Transcript:
         """Run a scenario. A failed start or a crash comes back as the transcript's `crash`."""

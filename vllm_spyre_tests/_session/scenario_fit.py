@@ -140,6 +140,8 @@ def _model_problems(spec: EngineSpec, reference: Reference, request: Request) ->
         if (largest := max(getattr(request, name) or (), default=0)) >= vocabulary.size:
             yield f"{name} has the id {largest}, beyond the vocabulary of {vocabulary.size}"
     yield from filter(None, (feature.why_invalid(request, spec, reference) for feature in FEATURES))
+    if spec.setup.kind == "scoring" and spec.server and request.text_pair is None:
+        yield "a server's /score needs text_pair"
     if spec.setup.kind != "decoder" or request.images:
         return
     if request.text_pair is not None:

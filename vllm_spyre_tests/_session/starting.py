@@ -1,6 +1,6 @@
 """After the kit starts an engine, it confirms that the engine is the one that was asked for.
 
-The kit reads back the batching mode and the parallel sizes, and the dtype if the backend has
+The kit reads back the platform, the batching mode and the parallel sizes, and the dtype if the backend has
 several. It also reads back the sizes that the engine got as arguments, which on Spyre leaves out
 the block size and the warm-up shapes. The engine's tests fail if a value differs, though on the
 backend `native` a platform may change a size that you did not give.
@@ -18,6 +18,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from vllm_spyre_tests._backends import plugins
 from vllm_spyre_tests._backends.base import DevicesBusy
 from vllm_spyre_tests._base import secrets
 from vllm_spyre_tests._base.log import log
@@ -255,6 +256,12 @@ def _confirm_as_asked(spec: EngineSpec, facts: EngineFacts, child: Child) -> Non
     change a size. Any mismatch has the kind "mode".
     """
     backend, setup = spec.backend, spec.setup
+    if plugins.was_passed_over(backend.plugin, facts.platform):
+        cause = (
+            f"vLLM ran on {facts.platform}, and not on {backend.plugin}. It passes over a plugin "
+            "that raises as it loads, or that VLLM_PLUGINS leaves out"
+        )
+        raise StartFailed(Crash(kind="mode", cause=cause), child.log())
     on_off = {True: "on", False: "off"}
     readings: list[tuple[str, object, object]] = []
     # An encoder has no cache, so vLLM itself overrules a platform that insists on chunks.

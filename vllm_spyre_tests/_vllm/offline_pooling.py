@@ -1,6 +1,7 @@
-"""Run embedding and scoring requests through `LLM.embed` and `LLM.score`, and note their batches."""
+"""Run embedding and scoring requests through `LLM`, and note their batches."""
 
 import contextlib
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -22,16 +23,20 @@ def run(
     """Make one call for each phase, and return the fields of the transcript.
 
     A request that should be refused gets a call of its own. So do those of a cross-encoder with
-    different parameters, since `LLM.score` takes one set for all.
+    different parameters, since `LLM.score` takes one set for all. With `task` in its
+    `extra_fields`, a request goes to `LLM.encode`.
     """
     calls = defaultdict(list)
     for index, request in enumerate(requests):
-        params = str(request.pooling_params()) if kind == "scoring" else ""
+        params = (
+            f"{request.pooling_params()} {request.text_pair is None}" if kind == "scoring" else ""
+        )
         calls[request.phase, index if request.refused else -1, params].append(index)
     outputs, steps = list[Output](), list[EngineStep]()
     for _, indices in sorted(calls.items()):
         heartbeat()
         batch = [requests[index] for index in indices]
+        began = time.perf_counter()
         try:
             with _noting_steps(llm.llm_engine, scheduling, indices, steps):
                 results = _pooled(llm, kind, batch)
@@ -39,6 +44,8 @@ def run(
             if not batch[0].refused:
                 raise
             results = [{"refusal": f"{type(error).__name__}: {error}"}]
+        if batch[0].timed:
+            results = [result | {"seconds": [time.perf_counter() - began]} for result in results]
         outputs += [
             Output(request=i, interface="PoolingParams", sent=tuple(r.pooling_params()), **result)
             for i, r, result in zip(indices, batch, results, strict=True)
@@ -53,6 +60,13 @@ def _pooled(llm: Any, kind: str, batch: Sequence[Request]) -> list[dict[str, Any
     if any(request.pooling_params() for request in batch):
         params = [PoolingParams(**request.pooling_params()) for request in batch]
         options["pooling_params"] = params[0] if kind == "scoring" else params
+    if task := batch[0].extra_fields.get("task"):
+        results = llm.encode(texts, pooling_task=task, **options)
+        vectors = ((r.prompt_token_ids, r.outputs.data.flatten().tolist()) for r in results)
+        return [{"prompt": prompt, "vector": vector} for prompt, vector in vectors]
+    if kind == "scoring" and batch[0].text_pair is None:
+        results = llm.classify(texts, **options)
+        return [{"prompt": r.prompt_token_ids, "vector": r.outputs.probs} for r in results]
     if kind == "scoring":
         results = llm.score(texts, [request.text_pair for request in batch], **options)
         return [{"prompt": r.prompt_token_ids, "vector": [r.outputs.score]} for r in results]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -90,6 +91,7 @@ class _Sample:
     """These are the id and logprob of each generated token, as read from the reply's `logprobs`."""
     logprobs: list[dict[int, float]] = field(default_factory=list)
     prompt_logprobs: tuple[dict[int, float], ...] | None = None
+    seconds: list[float] = field(default_factory=list)
     text: str = ""
     reasoning: str | None = None
     calls: dict[int, ToolCall] = field(default_factory=dict)
@@ -125,6 +127,7 @@ class Reply:
         self._samples: defaultdict[int, _Sample] = defaultdict(_Sample)
         self._prompt: list[int] | None = None
         self._usage = (0, 0, 0)  # prompt, completion and total tokens
+        self._sent_at = time.perf_counter()
 
     def add(self, body: dict[str, Any]) -> bool:
         """Add a response or a chunk of a stream, and say whether it brought a token."""
@@ -169,8 +172,12 @@ class Reply:
                     for step in prompt_logprobs_json
                 )
             self._merge_logprobs(sample, part.get("logprobs") or {})
+            sample.seconds += self._seconds_so_far() * (len(sample.tokens) - before)
             if ended and len(sample.tokens) > before:
                 raise ValueError(f"tokens came after the finish reason {ended!r}")
+
+    def _seconds_so_far(self) -> list[float]:
+        return [time.perf_counter() - self._sent_at] if self._request.timed else []
 
     def _merge_logprobs(self, sample: _Sample, logprobs: dict[str, Any]) -> None:
         """Add logprobs in the format of chat or of completions.
@@ -218,6 +225,7 @@ class Reply:
             labelled=tuple(sample.labelled) or None,
             logprobs=tuple(sample.logprobs) or None,
             prompt_logprobs=sample.prompt_logprobs,
+            seconds=tuple(sample.seconds),
             text=storable(sample.text),
             reasoning=sample.reasoning and storable(sample.reasoning),
             tool_calls=tuple(sample.calls.values()),
@@ -230,4 +238,5 @@ class Reply:
     def pooled(self, vector: Sequence[float], body: dict[str, Any]) -> list[Output]:
         """Return the output of an embedding or scoring request."""
         self.add(body)
-        return [Output(request=self._index, vector=tuple(vector), usage=self._usage)]
+        fields: dict[str, Any] = {"usage": self._usage, "seconds": self._seconds_so_far()}
+        return [Output(request=self._index, vector=tuple(vector), **fields)]

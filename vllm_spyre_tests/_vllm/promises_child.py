@@ -5,8 +5,10 @@ The process sends back an `Inspection`, which has a `Finding` for each fault.
 """
 
 import builtins
+import inspect
 import json
 import os
+import pkgutil
 import tempfile
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -61,15 +63,24 @@ def _configured(promise: Promise, folder: Path) -> tuple[EngineFacts, dict[str, 
     if promise.host:
         _pretend_to_be_on(folder, **promise.host)
     config = trials.configuration(folder, promise.engine_args)
+    if promise.then:
+        function = pkgutil.resolve_name(promise.then)
+        function(*[config][: len(inspect.signature(function).parameters)])
     facts = vllm_api.facts(config).but(pool=config.cache_config.num_gpu_blocks_override)
     return facts, {name: os.environ[name] for name in promise.sets if name in os.environ}
 
 
 def _pretend_to_be_on(
-    folder: Path, processor: str, physical: int, logical: int, quota: str
+    folder: Path,
+    processor: str,
+    logical: int,
+    physical: int | None = None,
+    quota: str | None = None,
 ) -> None:
     """Change what this process, which is a fork for one trial, learns of its machine."""
-    (limit := folder / "cpu.max").write_text(quota)
+    limit = folder / "cpu.max"
+    if quota:
+        limit.write_text(quota)
     cores, real_open = {True: logical, False: physical}, builtins.open
 
     def open_with_the_quota(file: Any, *arguments: Any, **options: Any) -> Any:

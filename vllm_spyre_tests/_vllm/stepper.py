@@ -49,6 +49,7 @@ class _Sample:
 
     completion: Any = None
     steps: list[int] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
 
 
 @dataclass
@@ -61,6 +62,7 @@ class RequestState:
     arrived: int | None = None
     """This and `aborted` are the numbers of steps."""
     aborted: int | None = None
+    sent_at: float = 0.0
     refusal: str | None = None
     error: str | None = None
     sent: tuple[str, ...] = ()
@@ -120,6 +122,7 @@ class RequestState:
             aborted=self.aborted,
             prefill_steps=tuple(self.prefill_steps),
             token_steps=tuple(seen.steps),
+            seconds=tuple(seen.seconds) if self.request.timed else (),
             cached_tokens=self.cached or self.counted_hits,
             new_salt=self.new_salt,
             **fields,
@@ -155,6 +158,8 @@ class Stepper:
         states = (RequestState(index, request) for index, request in enumerate(requests))
         self._states = {state.id: state for state in states}
         self._step = 0
+        self._clock = 0.0
+        """This counts the seconds spent in vLLM, so that the kit's own work is not timed."""
 
     def run(self, observers: Sequence["StepObserver"]) -> None:
         self._observers = observers
@@ -232,7 +237,8 @@ class Stepper:
         try:
             call = vllm_api.call_for(state.request, self._features, self._folder)
             state.sent = tuple(call.params)
-            vllm_api.add_request(self.llm, state.id, call)
+            state.sent_at = self._clock
+            self._timing(lambda: vllm_api.add_request(self.llm, state.id, call))
         except vllm_api.refusals() as error:
             state.refusal = f"{type(error).__name__}: {error}"
         except Exception as error:
@@ -247,7 +253,7 @@ class Stepper:
         self.scheduling.step = self._step
         for observer in self._observers:
             observer.before_step()
-        results = self.engine.step()
+        results = self._timing(self.engine.step)
         hits = self.scheduling.cache_hits() - hits
         scheduled = ((self.request_state(work.name), work) for work in self.scheduling.take_work())
         ran = [(state, work) for state, work in scheduled if state]
@@ -274,6 +280,12 @@ class Stepper:
         self._heartbeat()
         return moved
 
+    def _timing(self, call: Callable[[], Any]) -> Any:
+        began = time.perf_counter()
+        result = call()
+        self._clock += time.perf_counter() - began
+        return result
+
     def _record(self, state: RequestState, result: Any, step: int) -> bool:
         """Keep a `RequestOutput`, and say whether it brought a token or finished the request."""
         state.result = result
@@ -286,6 +298,7 @@ class Stepper:
                 new = len(completion.token_ids) - len(sample.steps)
                 sample.completion = completion
                 sample.steps += [step] * new
+                sample.seconds += [self._clock - state.sent_at] * new
                 grew |= new > 0
         if any(len(s.steps) > state.request.max_tokens + OVERRUN for s in state.samples.values()):
             raise Stalled("overrun", f"request {state.index} runs on far past its max_tokens")

@@ -137,6 +137,13 @@ def test_same_text_with_another_image(engine, prompts, ask):
         engine.inconclusive("the same image did not hit the cache either")
 
 
+@pytest.mark.multi
+@pytest.mark.vllm_engine(switches="only")
+def test_every_worker_gets_the_image(engine, ask):
+    """The covering array has the usual way of encoding on several workers, and this has the others."""
+    engine.verify(ask("So <image>? ...", size, max_tokens=3) for size in _SIZES[1:3])
+
+
 @pytest.mark.server
 @pytest.mark.vllm_spare  # the covering array has such a server
 def test_images_through_the_chat_endpoint(engine, prompts, ask):

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from vllm_spyre_tests import Capability, requires
+from vllm_spyre_tests import Capability, Request, requires
 from vllm_spyre_tests.suite._inputs import NATURAL, pooling_request
 
 pytestmark = pytest.mark.vllm_pooling
@@ -117,6 +117,18 @@ def test_use_activation_over_http(engine, ask):
     is_scoring = engine.kind == "scoring"
     with_and_without_activation(
         engine, ask, "ScoreTextRequest" if is_scoring else "EmbeddingCompletionRequest"
+    )
+
+
+@pytest.mark.scoring
+@pytest.mark.parametrize("call", ["encode", "classify"])
+def test_single_texts_are_classified(engine, prompts, call):
+    """No token types come with these, so the engine must work them out."""
+    engine.need_field("PoolingParams.use_activation")
+    fields = {"extra_fields": {"task": "classify"}} if call == "encode" else {}
+    engine.verify(
+        Request(prompts.encode(text), text=text, use_activation=False, **fields)
+        for text in ("Apples", NATURAL[0])
     )
 
 
