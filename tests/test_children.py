@@ -1,5 +1,8 @@
 """How a child process is seen to end."""
 
+from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
+
 import pytest
 
 from vllm_spyre_tests._processes import CONTAINED, LAUNCHER, Child, ChildEnded, Service
@@ -26,3 +29,31 @@ def test_a_child_that_is_slow_to_exit_still_gives_its_status(kit):
     finally:
         child.close()
         launcher.close()
+
+
+_HANGS_WITH_SHARED_MEMORY = """
+import os, time
+from multiprocessing.shared_memory import SharedMemory
+
+def main(connection):
+    older = SharedMemory(os.environ["OLDER"])
+    time.sleep(0.1)
+    own = SharedMemory(create=True, size=8)
+    connection.send(own.name)
+    time.sleep(600)
+"""
+
+
+def test_a_killed_child_leaves_no_shared_memory_and_takes_nobody_elses(kit):
+    kit.write("hangs.py", _HANGS_WITH_SHARED_MEMORY)
+    older = SharedMemory(create=True, size=8)
+    launcher = Service(LAUNCHER, [], CONTAINED | {"PYTHONPATH": str(kit.folder)})
+    child = Child(launcher.folder, "hangs:main", {"OLDER": older.name}, grace=0)
+    try:
+        own = Path("/dev/shm", child.receive(400))
+        assert own.exists()
+        child.close()
+        assert (own.exists(), Path("/dev/shm", older.name).exists()) == (False, True)
+    finally:
+        launcher.close()
+        older.unlink()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import permutations
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from faultbank.planting import Patch, bank, planted
 from tests import honest
 from tests.test_page import HOSTILE, in_browser
+from vllm_spyre_tests._records import Crash
 from vllm_spyre_tests._report import Comparison, ReportFolder, Tally, stored
 
 STORED = Path(__file__).with_name("stored")
@@ -120,6 +122,19 @@ def test_the_page_keeps_text_as_text(kit, report, right):
     seen = in_browser((kit.folder / "page/compare.html").read_text(), kit.folder)
     assert seen["title"].startswith("Worse")
     assert (seen["injected"], seen["shown"], seen["overflows"]) == (0, True, False)
+
+
+def test_the_first_line_tells_what_was_fixed_and_what_still_fails(report, right):
+    cause = "the engine raised in schedule (scheduler.py:12): AssertionError()"
+    crashed = honest.spoiled(right, tokens=right[0].tokens[:2], logprobs=right[0].logprobs[:2])
+    crashed = crashed.but(crash=Crash(kind="crash", cause=cause))
+    wrong = honest.shifted(right, -0.5)
+    before = report("before", a=crashed, b=crashed, c=wrong, d=right)
+    after = report("after", a=right, b=right, c=wrong, d=right)
+    fixed, broken = (Comparison(*map(stored.read, runs)) for runs in permutations((before, after)))
+    assert fixed.story == "2 fixed (a crash in `schedule`), 1 still failing (wrong logprobs)"
+    assert (fixed.headline, {change.aspect for change in fixed.changes}) == ("better", {"outcome"})
+    assert broken.story.startswith("2 newly failing (a crash in `schedule`), 1 still failing")
 
 
 def test_another_failure_or_other_requests_are_a_change(report, tiny):

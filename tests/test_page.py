@@ -17,6 +17,7 @@ _MEASURE = """<iframe src="report.html" width=1200 height=900 onload="
   document.body.textContent = JSON.stringify({
     title: page.title, injected: all('script, img').length, rows: all('#matrix tr').length,
     drawn: all('svg .wrong').filter(e => e.getBoundingClientRect().width > 0).length,
+    dots: all('svg circle.engine').filter(e => e.getBoundingClientRect().width > 0).length,
     tops: all('.texts pre').map(e => e.getBoundingClientRect().top),
     shown: page.body.innerText.includes('<script>document.title'),
     overflows: page.documentElement.scrollWidth > 1200,

@@ -63,6 +63,7 @@ def _configuration() -> Iterator[str]:
     yield section("Hardware", "_config.models", f"{schema}.Hardware")
     yield section("Shapes", "_base.terms.Shapes")
     yield section("Tolerance", "_base.terms.Tolerance")
+    yield section("Limits for a release", "_records.measurements.ReleaseLimits")
     yield section("Time-outs", f"{schema}.Timeouts")
     yield section("Environment", "_config.settings")
     yield section("Prompt files", "_config.prompt_files")
@@ -170,6 +171,9 @@ def _backends() -> Iterator[str]:
 def _reports() -> Iterator[str]:
     yield section("The folder", "_report.folder")
     yield section("`report.json`", "_report.tally")
+    yield section("The figures of `qualify`", "_report.qualification", "_judge.measuring")
+    yield section("Intervals", "_base.intervals")
+    yield section("Versions", "_base.checkouts")
     yield section("Combinations", "_report.coverage")
     yield section("The terminal", "_report.text", "_report.causes")
     yield section("The support matrix", "_report.support", "_report.support_files")

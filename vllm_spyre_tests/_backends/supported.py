@@ -18,7 +18,7 @@ from vllm_spyre_tests._backends import registered
 from vllm_spyre_tests._backends.base import Promise
 from vllm_spyre_tests._backends.core import EngineSetup
 from vllm_spyre_tests._backends.spyre import Spyre
-from vllm_spyre_tests._base.packages import installed_version
+from vllm_spyre_tests._base.checkouts import imported_version
 from vllm_spyre_tests._base.terms import Mode, Shapes
 from vllm_spyre_tests._models import contents, locate, mistral
 from vllm_spyre_tests._records.known_failures import Where
@@ -34,7 +34,8 @@ def promises(backend: Spyre, listing: Path, strict: Mapping[str, str]) -> list[P
 
     `strict` has the environment variables that make the plugin refuse what it does not list.
     """
-    documented = _FACTS["documented"].get(f"{backend.plugin} {installed_version(backend.plugin)}")
+    release = (imported_version(backend.plugin) or "").partition("+")[0]
+    documented = _FACTS["documented"].get(f"{backend.plugin} {release}")
     found = {}
     with registered.models_in(listing) as models:
         for name, entry in [*models.items(), *(documented or {}).items()]:
@@ -48,7 +49,7 @@ def promises(backend: Spyre, listing: Path, strict: Mapping[str, str]) -> list[P
 def limits(backend: Spyre, prefix: str) -> Iterator[Promise]:
     """Yield the limits, if the plugin is the release that has them or a build on top of that."""
     release = Where(plugin=backend.plugin, versions=_FACTS["versions_of_limits"][backend.plugin])
-    version = installed_version(backend.plugin) or "0"
+    version = imported_version(backend.plugin) or "0"
     if not (release.is_listed_for(version) or release.is_followed_by(version)):
         return
     for limit in _FACTS["limits"]:

@@ -40,7 +40,13 @@ def _risk_at_each_end(groups: int) -> float:
 
 
 def mean(groups: Groups) -> Estimate:
-    """Use the studentised bootstrap, since a few groups may have most of the sum."""
+    """Take the wider of Student's interval and the studentised bootstrap's, at each end.
+
+    The first is too short where a few groups have most of the sum, and the second where a few lie far
+    out on both sides. The bootstrap gets half of the risk, since it cannot see a tail that was not drawn.
+    """
+    from scipy.stats import t
+
     values = np.array([np.mean(group) for group in groups])
     value, error = float(values.mean()), float(values.std())
     if len(values) < _FEWEST_GROUPS:
@@ -50,8 +56,11 @@ def mean(groups: Groups) -> Estimate:
     floor = error / len(values) + 1e-300  # A resample may have one value throughout.
     scores = [(drawn.mean(1) - value) / np.maximum(drawn.std(1), floor) for drawn in resamples]
     risk = _risk_at_each_end(len(values))
-    low, high = value - error * np.quantile(scores, [1 - risk, risk])
-    return Estimate(value=value, low=max(low, values.min()), high=high)
+    student = t.isf(risk, len(values) - 1) / math.sqrt(len(values) - 1)
+    below, above = np.maximum(np.quantile(scores, [1 - risk / 2, risk / 2]) * [1, -1], student)
+    return Estimate(
+        value=value, low=max(value - below * error, values.min()), high=value + above * error
+    )
 
 
 def geometric_mean(logarithms: Groups) -> Estimate:

@@ -1,8 +1,8 @@
 """`compare` reads two report folders, and tells how the runs differ. It needs no model and no vLLM.
 
-It prints what changed, writes all of it to `compare.html`, and on GitHub adds it to the job
-summary. Give both runs the same options, since a test can hit the cache that an earlier one filled.
-These count as worse:
+Its first line says what was fixed, what broke and what still fails. It then prints what changed,
+writes all of it to `compare.html`, and on GitHub adds it to the job summary. Give both runs the same
+options, since a test can hit the cache that an earlier one filled. These count as worse:
 
 - A new failure, a pass that is no longer one, or a test that had a verdict and now is skipped,
   inconclusive or absent.
@@ -11,6 +11,9 @@ These count as worse:
   sampling, grammar or image are compared.
 - More steps or fewer cached tokens for the same tokens, in an offline scenario (a list of requests)
   that has no grammar, no image and no answer whose length depends on unseeded sampling.
+- Between two runs of `qualify`, a figure of quality or speed whose interval lies wholly on the worse
+  side of the earlier one. A time must also be a tenth longer, and more if the machine was busier.
+  Speed is compared only on the same kind of processor and device, with as many of each.
 
 Other tokens for a greedy or seeded request are shown, and are never worse by themselves, since a
 near tie may fall either way.
@@ -21,7 +24,7 @@ folder with no report, or one that was recorded and not judged, gives 4.
 """
 
 import argparse
-import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -47,8 +50,10 @@ def run(arguments: argparse.Namespace) -> int:
     comparison = Comparison(stored.read(before), stored.read(after))
     headline, table = comparison.headline, comparison.table()
     remarks = [*_some_changes(comparison), *comparison.remarks()]
-    print(escape_for_terminal("\n".join([*text.aligned(table, figures=range(1, 5)), *remarks])))
-    text.add_to_job_summary(f"vllm-spyre-tests compare: {headline}", [table], remarks)
+    lines = [comparison.story, "", *text.aligned(table, figures=range(1, 5)), "", *remarks]
+    print(escape_for_terminal("\n".join(lines)))
+    title = f"vllm-spyre-tests compare: {headline}. {text.plain(comparison.story)}"
+    text.add_to_job_summary(title, [table], remarks)
 
     code = _EXITS.get(headline, exits.PASSED)
     status = _COLOURS.get(headline, "unsure"), headline.capitalize()
@@ -68,11 +73,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _some_changes(comparison: Comparison) -> Iterator[str]:
     """Yield the first few changes of each kind, such as "tokens, changed" or "error, worse"."""
-    kinds = itertools.groupby(comparison.changes, lambda c: f"{c.aspect}, {c.direction}")
-    for kind, group in kinds:
-        changes = list(group)
-        yield from (
-            f"{kind}: {c.test.rpartition('::')[2]}: {c.text}" for c in changes[:_MAX_CHANGES_SHOWN]
-        )
+    kinds = defaultdict[str, list[tuple[str, str]]](list)
+    for change in comparison.changes:
+        kinds[f"{change.aspect}, {change.direction}"].append((change.test, change.text))
+    kinds["still failing"] = [
+        (n, entry.first_line) for n, entry in comparison.still_failing.items()
+    ]
+    for kind, changes in kinds.items():
+        for test, words in changes[:_MAX_CHANGES_SHOWN]:
+            yield f"{kind}: {test.rpartition('::')[2]}: {words}"
         if len(changes) > _MAX_CHANGES_SHOWN:
             yield f"{kind}: ... and {len(changes) - _MAX_CHANGES_SHOWN} more"

@@ -17,6 +17,7 @@ from vllm_spyre_tests._backends.base import Backend
 from vllm_spyre_tests._backends.core import EngineSetup
 from vllm_spyre_tests._backends.spyre import spyre_plugin
 from vllm_spyre_tests._base import secrets
+from vllm_spyre_tests._base.checkouts import imported_version, unmet_requirement
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.files import cache_folder
 from vllm_spyre_tests._base.log import escape_for_terminal
@@ -66,7 +67,8 @@ def _plugins(problems: list[str]) -> Iterator[str]:
         libraries = (
             f"{library} {installed_version(library)}" for library in plugins.libraries_under(name)
         )
-        yield "; ".join([f"{name} {installed_version(name)} ({entry_point.value})", *libraries])
+        yield "; ".join([f"{name} {imported_version(name)} ({entry_point.value})", *libraries])
+        problems += filter(None, [unmet_requirement(name)])
     try:
         # The trials find the dtypes, modes and sizes that a platform takes. Spyre's are known.
         found = platform.active(tries=not spyre_plugin())

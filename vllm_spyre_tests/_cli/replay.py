@@ -3,7 +3,8 @@ of requests with their timing, and a transcript records an earlier run of one.
 
 With `--bisect` the exit code is 0 if the file passes, and 1 if it fails as it did when it was
 saved. It is 125, which skips the commit, if it fails in another way, does not start or checks
-nothing. A file that cannot be read gives 128, which ends the search.
+nothing, and if the commit's requirements exclude the installed vLLM. A file that cannot be read gives
+128, which ends the search.
 
 Either kind of file may set the engine's variables and arguments, so read one from a stranger as you
 would a script.
@@ -17,10 +18,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_spyre_tests._base import exits, files
+from vllm_spyre_tests._base.checkouts import unmet_requirement
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.log import escape_for_terminal, log
 from vllm_spyre_tests._base.options import digest
 from vllm_spyre_tests._cli import check
+from vllm_spyre_tests._cli.common import settings_from
 from vllm_spyre_tests._config.files import path_from
 from vllm_spyre_tests._plan.selection import SCENARIOS_MARKER
 from vllm_spyre_tests._pytest.options import OPTIONS
@@ -95,6 +98,9 @@ def _bisect(options: argparse.Namespace, scenarios: Sequence[Scenario]) -> int:
     with tempfile.TemporaryDirectory() as spare:
         options.report = options.report or spare
         try:
+            for backend in () if options.base_url else settings_from(options).backends:
+                if unmet := unmet_requirement(backend.plugin):
+                    raise UsageError(unmet)
             code = check.run(options)
         except UsageError as error:  # such as a plugin that does not load
             log.info(f"this commit cannot be tested: {error}")

@@ -12,6 +12,7 @@ from packaging.utils import canonicalize_name
 from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._backends.base import Backend
 from vllm_spyre_tests._backends.core import EngineSetup
+from vllm_spyre_tests._base.checkouts import imported_version
 from vllm_spyre_tests._base.errors import choose, did_you_mean
 from vllm_spyre_tests._base.packages import installed_version
 from vllm_spyre_tests._config import files, models
@@ -56,18 +57,23 @@ class KnownFailureList:
         """These entries, active or not, are crashes, hangs or faults that break later requests."""
         self._active: list[KnownFailure] = []
         self._inactive: list[KnownFailure] = []
+        of_other_plugins = []
         shown_by_tests = {
             (k.id, k.where.plugin) for k in (*shipped, *from_user) if k.tests or k.shown_by
         }
         for known in (*shipped, *from_user):
-            where, version = known.where, installed_version(known.where.plugin)
-            if version and known.id not in retired:
+            where, version = known.where, imported_version(known.where.plugin)
+            if not version:
+                of_other_plugins.append(known)
+            elif known.id not in retired:
                 # A development build inherits its release's entry, if a test would notice a fix.
                 follows = (
                     where.is_followed_by(version) and (known.id, where.plugin) in shown_by_tests
                 )
                 holds = where.is_listed_for(version) or follows or known.id in carried
                 (self._active if holds else self._inactive).append(known)
+        listed_here = {known.id for known in (*self._active, *self._inactive)}
+        self._inactive += [known for known in of_other_plugins if known.id not in listed_here]
 
     def refuse_unknown_findings(self, codes: Collection[str]) -> None:
         """Raise `UsageError` if an entry names a finding outside these codes and their kinds.
@@ -81,28 +87,27 @@ class KnownFailureList:
                     choose(name, valid, "finding", f"{layer.origin}: known failure {known.id}")
 
     def on(self, backend: Backend, setup: EngineSetup, model: str) -> list[KnownFailure]:
-        """Return the active entries that apply to this engine."""
-        return self._applying_to(self._active, backend, setup, model)
+        """Return the active entries that apply to this engine.
+
+        An entry for vLLM or a library applies to all backends, and a plugin's to that plugin's.
+        """
+        other_plugins = self._plugins - {"vllm", canonicalize_name(backend.plugin)}
+        own = (known for known in self._active if known.where.plugin not in other_plugins)
+        return self._applying_to(own, backend, setup, model)
 
     def of_other_versions(
         self, backend: Backend, setup: EngineSetup, model: str
     ) -> list[KnownFailure]:
-        """Return the entries that would apply to this engine if another version were installed."""
+        """Return the entries that would apply to this engine if another version or plugin ran."""
         return self._applying_to(self._inactive, backend, setup, model)
 
     def _applying_to(
         self, listed: Iterable[KnownFailure], backend: Backend, setup: EngineSetup, model: str
     ) -> list[KnownFailure]:
-        """Filter by `where`.
-
-        An entry for vLLM or a library applies to all backends, and a plugin's to that plugin's.
-        """
-        other_plugins = self._plugins - {"vllm", canonicalize_name(backend.plugin)}
         return [
             known
             for known in listed
-            if (where := known.where).plugin not in other_plugins
-            and backend.hardware in (where.hardware or [backend.hardware])
+            if backend.hardware in ((where := known.where).hardware or [backend.hardware])
             and backend.name in (where.backends or [backend.name])
             and setup.mode in (where.modes or [setup.mode])
             and setup.dtype in (where.dtypes or [setup.dtype])

@@ -11,7 +11,7 @@ from vllm_spyre_tests._judge.directions import DirectionsResult
 from vllm_spyre_tests._judge.hooks import JudgeHooks
 from vllm_spyre_tests._judge.known import KnownFailureMatcher
 from vllm_spyre_tests._records import acceptance
-from vllm_spyre_tests._records.findings import DIRECTIONS, LEAK, NOT_STARTED, Finding
+from vllm_spyre_tests._records.findings import CRASHES, DIRECTIONS, LEAK, NOT_STARTED, Finding
 from vllm_spyre_tests._records.known_failures import KnownFailure
 from vllm_spyre_tests._records.locations import Triage
 from vllm_spyre_tests._records.recordings import Recording
@@ -68,6 +68,8 @@ def failed_on_transcript(
     if triage.area == "start-up" or (triage.area and diagnosis.area == "cannot tell"):
         # The first line of evidence, which gives the reason for the earlier area, no longer holds.
         diagnosis = Diagnosis(area=triage.area, evidence=diagnosis.evidence[1:])
+    if recording.unmet_requirement and kinds[0] in CRASHES:
+        diagnosis = Diagnosis(area="interface", evidence=("the plugin is not made for this vLLM",))
     location, evidence = triage.location, triage.evidence
     if directions_result and not location:
         location = directions_result.location
@@ -109,7 +111,7 @@ def failed_on_transcript(
 def other_version_hint(
     recording: Recording, finding: Finding, transcript: Transcript | None
 ) -> list[str]:
-    """Return the lines of a hint if the finding fits a known failure of another version."""
+    """Return the lines of a hint if the finding fits a known failure of another version or plugin."""
     others = recording.failures_of_other_versions
     # Drop the conditions that only the reference (Hugging Face's model) could check.
     loosened = [k.but(shows=k.shows.but(as_if={}, always=False, config={})) for k in others]
@@ -117,10 +119,10 @@ def other_version_hint(
     if not (known := matcher.of(finding, transcript)):
         return []
     where = f"{known.where.plugin}{known.where.versions}"
-    return [
-        f"It looks like {known.id}, a known failure of {where}.",
-        acceptance.advice_to_carry_failure(known.id),
-    ]
+    hint = f"It looks like {known.id}, a known failure of {where}."
+    if not recording.version_of(known.where.plugin):  # It is another plugin's.
+        return [hint]
+    return [hint, acceptance.advice_to_carry_failure(known.id)]
 
 
 def with_message(
@@ -131,6 +133,8 @@ def with_message(
         lines.insert(0, f"known failure {match.id}: {match.reason}")
     elif listed := {known.id: None for known in recording.known_failures}:
         lines.append(f"This is not what the known failure {' or '.join(listed)} shows.")
+    if recording.unmet_requirement and not match:
+        lines.insert(0, f"{recording.unmet_requirement}.")
     if recording.combination and not match:
         values = (
             f"{k}={v}" for k, v in recording.combination.items() if v not in ("default", "off")

@@ -26,7 +26,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from vllm_spyre_tests._processes import measuring, read_variables, sources
+from vllm_spyre_tests._processes import measuring, read_variables, shared_memory, sources
 from vllm_spyre_tests._processes.children import WATCH
 from vllm_spyre_tests._processes.containment import SPAWN_HOOK
 from vllm_spyre_tests._processes.services import ServiceContext
@@ -51,6 +51,9 @@ class _Child:
     """These are the child's descendants, as noted when it was watched or told to stop."""
     watched: bool = False
     """If True, descendants are spared until the client hangs up, so it can see any survivors."""
+    began: float = field(default_factory=time.time)
+    segments: list[Path] = field(default_factory=list)
+    """The child and its descendants had this shared memory when they were told to stop."""
 
 
 class _Launcher:
@@ -135,6 +138,8 @@ class _Launcher:
             self._selector.unregister(child.client)
             child.deadline = time.monotonic() + child.grace
             child.family += _descendants(child.pid)
+            pids = [child.pid, *(process.pid for process in child.family)]
+            child.segments = shared_memory.made_by(pids, child.began)
             os.kill(child.pid, signal.SIGTERM if child.grace else signal.SIGKILL)
 
     def _reap(self) -> None:
@@ -161,6 +166,9 @@ def _kill_family(child: _Child) -> None:
     with contextlib.suppress(OSError):
         os.killpg(child.pid, signal.SIGKILL)
     _kill(child.family)
+    while child.segments:
+        with contextlib.suppress(OSError):
+            child.segments.pop().unlink()
 
 
 def _kill(processes: list[psutil.Process]) -> None:

@@ -9,6 +9,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "findings": ["Finding", "Inspection"],
         "known_failures": ["Where"],
         "locations": ["Comparison", "Location", "Stage"],
+        "measurements": ["Measurement", "ReleaseLimits"],
         "recordings": ["Claims", "Recording"],
         "scenarios": ["Scenario"],
         "transcripts": ["Bounds", "CallOutcome", "Counts", "Crash", "Round"],

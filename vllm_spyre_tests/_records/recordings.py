@@ -124,6 +124,8 @@ class Subject(Record):
     """If the test is one of the covering array's, its engine had these values."""
     facts: EngineFacts | None = None
     versions: dict[str, str] = {}
+    unmet_requirement: str = ""
+    """If the plugin's requirements exclude the vLLM that ran, this says so."""
     distribution: str = ""
     """The package under test. Before format 3 it is the one in `versions` that is not the kit's."""
 

@@ -9,12 +9,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from vllm_spyre_tests._records.findings import CRASHES
+from vllm_spyre_tests._report import figure_changes, story
 from vllm_spyre_tests._report.causes import without_numbers
 from vllm_spyre_tests._report.stored import StoredRun, StoredTest
 
 Direction = Literal["worse", "changed", "better"]
 DIRECTIONS: tuple[Direction, ...] = ("worse", "changed", "better")
-ASPECTS = ("outcome", "tokens", "error", "schedule")
+ASPECTS = ("outcome", "quality", "speed", "tokens", "error", "schedule")
+_DECISIVE = ASPECTS[:3]
+"""If one of these is better and nothing is worse, the run is better whatever else has changed."""
+_WRONG = ("failed", "known failure")
 _PASSING = ("passed", "fixed")
 _JUDGED = (*_PASSING, "known failure", "failed")
 """A test that only had to answer, as with dummy weights, has the state "not compared" instead."""
@@ -42,9 +47,30 @@ class Comparison:
         not_reached = after.left
         names = [name for name in {**before.tests, **after.tests} if name not in not_reached]
         found = (c for n in names for c in _changes(n, before.tests.get(n), after.tests.get(n)))
-        self.changes = sorted(
-            found, key=lambda c: (DIRECTIONS.index(c.direction), ASPECTS.index(c.aspect))
+        self._qualified = figure_changes.pairs(before.quality, after.quality)
+        timed = figure_changes.pairs(before.speed, after.speed)
+        reasons = [figure_changes.why_not_timed_alike(*pair) for pair in timed]
+        self._not_timed = dict.fromkeys(filter(None, reasons))
+        self._timed = [pair for pair, reason in zip(timed, reasons, strict=True) if not reason]
+        self._figures = {
+            "quality": [c for pair in self._qualified for c in figure_changes.of_quality(*pair)],
+            "speed": [c for pair in self._timed for c in figure_changes.of_speed(*pair)],
+        }
+        measured = (
+            Change("worse" if change.is_worse else "better", aspect, change.where, str(change))
+            for aspect, changes in self._figures.items()
+            for change in changes
         )
+        self.changes = sorted(
+            [*found, *measured],
+            key=lambda c: (DIRECTIONS.index(c.direction), ASPECTS.index(c.aspect)),
+        )
+        self.still_failing = {
+            name: new.entry
+            for name, new in after.tests.items()
+            if name in before.tests
+            and new.entry.state == before.tests[name].entry.state == "failed"
+        }
         self.gaps = [*before.gaps, *after.gaps]
         """These are the reasons why either run is incomplete."""
         self._pairs = [
@@ -63,38 +89,84 @@ class Comparison:
             return "incomplete"
         if not self.changes:
             return "identical"
-        return "better" if all(c.direction == "better" for c in self.changes) else "changed"
+        better = [change for change in self.changes if change.direction == "better"]
+        is_better = better == self.changes or any(change.aspect in _DECISIVE for change in better)
+        return "better" if is_better else "changed"
+
+    @property
+    def story(self) -> str:
+        """This is a line such as "3 fixed (a crash in `schedule`), 3 still failing (a hang)"."""
+        old, new = ({n: t.entry for n, t in run.tests.items()} for run in (self.before, self.after))
+        outcomes = [change for change in self.changes if change.aspect == "outcome"]
+        worse = [change.test for change in outcomes if change.direction == "worse"]
+        failing = [name for name in worse if name in new and new[name].state in _WRONG]
+        better = (old[change.test] for change in outcomes if change.direction == "better")
+        tests = {
+            "newly failing": [new[name] for name in failing],
+            "fixed": [entry for entry in better if entry.state in _WRONG],
+            "still failing": list(self.still_failing.values()),
+        }
+        others = [f"{lost} no longer checked"] if (lost := len(worse) - len(failing)) else []
+        others += self._figures_in_words()
+        if not (any(tests.values()) or worse):
+            others.insert(0, "no test has broken" if self._pairs else "no test ran in both")
+        return story.tell(tests, others)
+
+    def _figures_in_words(self) -> Iterator[str]:
+        for aspect, words in {
+            "quality": ("worse quality", "better quality"),
+            "speed": ("slower", "faster"),
+        }.items():
+            for word, is_worse in zip(words, (True, False), strict=True):
+                if changes := [c for c in self._figures[aspect] if c.is_worse == is_worse]:
+                    most = max(changes, key=lambda change: change.factor)
+                    was, now = (most.figure.number(e.value) for e in (most.before, most.after))
+                    yield f"{word} ({most.figure.label}: {was} -> {now})"
+        for aspect, pairs in {"quality": self._qualified, "speed": self._timed}.items():
+            if pairs and not self._figures[aspect]:
+                yield f"no change of {aspect} shows"
+        counts = Counter(c.aspect for c in self.changes if c.direction == "worse")
+        for aspect, fault in {"error": "larger errors", "schedule": "a slower schedule"}.items():
+            if counts[aspect]:
+                yield f"{fault} in {counts[aspect]} test(s)"
 
     def table(self) -> list[list[str]]:
         """Count, for each aspect, the tests that could be compared and the tests that changed."""
         counts = Counter((change.aspect, change.direction) for change in self.changes)
-        same = [(old, new) for old, new in self._pairs if _same_requests(old, new)]
+        same = [
+            (old, new)
+            for old, new in self._pairs
+            if _same_requests(old, new) and _ran_through(old, new)
+        ]
         compared = {
             "outcome": len({*self.before.tests, *self.after.tests}),
             "tokens": sum(bool(old.tokens and new.tokens) for old, new in same),
             "error": sum(_comparable_errors(old, new) is not None for old, new in same),
             "schedule": sum(bool(old.schedule and new.schedule) for old, new in same),
         }
+        compared |= {"quality": len(self._qualified), "speed": len(self._timed)}
         lines = [[a, str(compared[a]), *(str(counts[a, d]) for d in DIRECTIONS)] for a in ASPECTS]
-        return [["aspect", "tests compared", *DIRECTIONS], *lines]
+        return [["aspect", "compared", *DIRECTIONS], *(line for line in lines if line[1] != "0")]
 
     def remarks(self) -> Iterator[str]:
         old, new = self.before.versions, self.after.versions
         for name in sorted({*old, *new}):
             if old.get(name) != new.get(name):
                 yield f"{name}: {old.get(name, 'none')} -> {new.get(name, 'none')}"
+        yield from self._not_timed
+        if not (self.before.speed and self.after.speed):
+            yield "speed is not compared, since a run has no times. qualify times right answers"
         yield from (f"NOTICE: {gap}" for gap in self.gaps)
 
 
 def _changes(name: str, old: StoredTest | None, new: StoredTest | None) -> Iterator[Change]:
     aspects = {"outcome": _outcome(old, new)}
-    if old and new and _same_requests(old, new):
-        aspects |= {"tokens": _tokens(old, new), "error": _error(old, new)}
-        aspects["schedule"] = _schedule(old, new, same_tokens=not aspects["tokens"])
-    elif old and new and old.requests and new.requests and not aspects["outcome"]:
-        aspects["tokens"] = (
-            ("changed", "it ran other requests") if not old.has_unseeded_draws else None
-        )
+    if old and new and _ran_through(old, new):
+        if _same_requests(old, new):
+            aspects |= {"tokens": _tokens(old, new), "error": _error(old, new)}
+            aspects["schedule"] = _schedule(old, new, same_tokens=not aspects["tokens"])
+        elif old.requests and new.requests and not (aspects["outcome"] or old.has_unseeded_draws):
+            aspects["tokens"] = "changed", "it ran other requests"
     for aspect, difference in aspects.items():
         if difference:
             direction, text = difference
@@ -103,6 +175,11 @@ def _changes(name: str, old: StoredTest | None, new: StoredTest | None) -> Itera
 
 _Difference = tuple[Direction, str] | None
 """This is the direction and the description of a change, or None if nothing changed."""
+
+
+def _ran_through(*tests: StoredTest) -> bool:
+    """Say whether no engine crashed or hung, which leaves tokens and steps that mean nothing."""
+    return not any(kind in CRASHES for t in tests for kind in t.entry.findings)
 
 
 def _same_requests(old: StoredTest, new: StoredTest) -> bool:
@@ -121,6 +198,8 @@ def _outcome(old: StoredTest | None, new: StoredTest | None) -> _Difference:
     text = f"{was} -> {now}"
     if new and now not in _PASSING:
         text += f": {new.entry.first_line}"
+    elif old and was in _WRONG:
+        text += f": it had {old.entry.first_line}"
     if now == "failed" or (was in _PASSING and now not in _PASSING):
         return "worse", text
     if was in (*_JUDGED, "not compared") and now not in _JUDGED:
@@ -174,6 +253,8 @@ def _schedule(old: StoredTest, new: StoredTest, same_tokens: bool) -> _Differenc
     }
     moved = [f"{name} {a} -> {b}" for name, (a, b) in figures.items() if a != b]
     text = ", ".join(moved) or "the requests ran in another order"
+    if "failed" in (old.entry.state, new.entry.state):  # A wrong schedule may be a shorter one.
+        return "changed", text
     if same_tokens and (now.steps > was.steps or now.cache_hits < was.cache_hits):
         return "worse", text
     if same_tokens and (now.steps < was.steps or now.cache_hits > was.cache_hits):

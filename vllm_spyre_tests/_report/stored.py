@@ -6,15 +6,18 @@ recording holds all of one test's transcripts. An error is a measured difference
 
 import itertools
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, PositiveFloat
 
 from vllm_spyre_tests._base import files
 from vllm_spyre_tests._base.errors import UsageError
+from vllm_spyre_tests._base.intervals import Estimate
 from vllm_spyre_tests._base.record import Record
+from vllm_spyre_tests._records.locations import Location
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.transcripts import Transcript
 from vllm_spyre_tests._records.verdicts import Outcome
@@ -33,6 +36,8 @@ class Entry(Record):
     findings: tuple[str, ...] = ()
     """The kinds of thing that the checks found wrong, such as `logprob`."""
     message: str = ""
+    known_failure: str | None = None
+    location: Location | None = None
     max_error: float | None = None
     tolerance: float | None = None
 
@@ -46,7 +51,27 @@ class Entry(Record):
 
     @property
     def first_line(self) -> str:
-        return self.message.partition("\n")[0][:200]
+        """This is the first line that has a finding, or else the very first."""
+        lines = self.message.split("\n")
+        return next((line for line in lines if line.startswith("[")), lines[0])[:200]
+
+
+class _Measured(Record):
+    """An entry of `quality` in `report.json`. Its other keys are figures."""
+
+    model_config = ConfigDict(extra="allow")
+
+    engine: str
+
+
+class _Timed(_Measured):
+    """An entry of `speed` in `report.json`."""
+
+    load: int
+    requests: str
+    machine: str
+    yardstick_seconds: PositiveFloat | None
+    tokens_per_second: Estimate
 
 
 class _Report(Record):
@@ -58,6 +83,8 @@ class _Report(Record):
     complete: bool = True
     versions: dict[str, str] = {}
     left: tuple[str, ...] = ()
+    quality: tuple[_Measured, ...] = ()
+    speed: tuple[_Timed, ...] = ()
     cases: tuple[Entry, ...]
 
 
@@ -100,6 +127,8 @@ class StoredRun:
     """The run planned these tests, and did not get to them."""
     gaps: list[str]
     """These are the reasons why the run is incomplete."""
+    quality: list[dict[str, Any]]
+    speed: list[dict[str, Any]]
 
 
 def read(folder: Path) -> StoredRun:
@@ -115,17 +144,33 @@ def read(folder: Path) -> StoredRun:
         )
     names = Counter[str]()
     entries = {_name(entry.id, names): entry for entry in report.cases}
-    tests, names = {}, Counter[str]()
+    tests, names = dict[str, StoredTest](), Counter[str]()
+    rounds = defaultdict[str, list[Entry]](list)
     for path in transcripts_in(folder):
         recording = files.load(Recording, path, "transcript")
-        if entry := entries.get(name := _name(recording.id, names)):
-            tests[name] = _result(entry, recording)
+        name = _name(recording.id, names)
+        if recording.measurement and name in entries:
+            rounds[f"{name.rpartition('-')[0]}]"].append(entries.pop(name))
+        elif name in entries:
+            tests[name] = _result(entries[name], recording)
     gaps = [] if report.complete else [f"the run in {folder} is not whole"]
     if lost := entries.keys() - tests.keys():
         gaps.append(f"{len(lost)} transcript(s) are missing from {folder}")
-    tests = {name: tests.get(name) or StoredTest(entry=entry) for name, entry in entries.items()}
-    left = {_name(case_id, Counter()) for case_id in report.left}
-    return StoredRun(folder=folder, versions=report.versions, tests=tests, left=left, gaps=gaps)
+    # The rounds of `qualify` vary in number, so an engine's worst one stands for them all.
+    entries |= {name: min(own, key=_badness) for name, own in rounds.items()}
+    return StoredRun(
+        folder=folder,
+        versions=report.versions,
+        tests={name: tests.get(name) or StoredTest(entry=entry) for name, entry in entries.items()},
+        left={_name(case_id, Counter()) for case_id in report.left},
+        gaps=gaps,
+        quality=[entry.model_dump() for entry in report.quality],
+        speed=[entry.model_dump() for entry in report.speed],
+    )
+
+
+def _badness(entry: Entry) -> int:
+    return ("failed", "known_failure", "passed", "skipped").index(entry.outcome)
 
 
 def _name(case_id: str, seen: Counter[str]) -> str:

@@ -235,7 +235,9 @@ class Tally:
 
     def _keep_environment(self, recording: Recording) -> None:
         """Keep the recording's notices, versions and engine settings for the reports."""
-        self.notices |= dict.fromkeys(recording.notices)
+        self.notices |= dict.fromkeys(
+            filter(None, [recording.unmet_requirement, *recording.notices])
+        )
         # The user has said that these failures of an earlier release hold for this one too.
         for known in recording.carried_failures:
             listed, ran = (

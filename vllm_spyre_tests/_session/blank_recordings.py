@@ -11,6 +11,7 @@ import platform
 from packaging.utils import canonicalize_name
 
 from vllm_spyre_tests._backends import plugins
+from vllm_spyre_tests._base.checkouts import imported_version, unmet_requirement
 from vllm_spyre_tests._base.packages import installed_version
 from vllm_spyre_tests._base.secrets import without_secrets
 from vllm_spyre_tests._base.terms import Tolerance
@@ -22,14 +23,18 @@ from vllm_spyre_tests._plan.targets import Target
 from vllm_spyre_tests._records.recordings import LIBRARIES, PLUGIN_MODE, Claims, Recording
 from vllm_spyre_tests._session.refused_starts import started_with
 
+_KIT = "vllm-spyre-tests"
+
 
 @functools.cache
 def versions(plugin: str, *others: str) -> dict[str, str]:
     """Return the versions of these packages, the kit, vLLM, and their main dependencies."""
     under = plugins.libraries_under(plugin)
-    names = dict.fromkeys(["vllm-spyre-tests", plugin, *under, *others, "vllm", *LIBRARIES])
-    found = {name: version for name in names if (version := installed_version(name))}
-    return {"python": platform.python_version(), **found}
+    found = {"python": platform.python_version(), _KIT: installed_version(_KIT)}
+    found |= {
+        name: imported_version(name) for name in (plugin, *under, *others, "vllm", *LIBRARIES)
+    }
+    return {name: version for name, version in found.items() if version}
 
 
 def blank_recording(target: Target, test_id: str) -> Recording:
@@ -46,6 +51,7 @@ def blank_recording(target: Target, test_id: str) -> Recording:
             backend.plugin, *sorted(with_known_failures - {canonicalize_name(backend.plugin)})
         ),
         distribution=backend.plugin,
+        unmet_requirement="" if target.settings.base_url else unmet_requirement(backend.plugin),
         switches=dict.fromkeys(switches_of(backend.plugin), False),
         claims=Claims(dtype=backend.dtypes[0], unreadable=sorted(target.unreadable)),
     )

@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from vllm_spyre_tests._base.checkouts import unmet_requirement
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._config.settings import Settings
 from vllm_spyre_tests._features import FEATURES
@@ -72,8 +73,9 @@ class Session:
         generated.save_again(
             (spec.folder, layout) for spec in runnable if (layout := spec.options.saved_as)
         )
-        chosen = (spec.backend for spec in runnable if spec.starts and not spec.is_rehearsal)
-        for notice in {notice: None for backend in chosen for notice in backend.notices()}:
+        chosen = {spec.backend: None for spec in runnable if spec.starts and not spec.is_rehearsal}
+        notices = (n for b in chosen for n in (unmet_requirement(b.plugin), *b.notices()) if n)
+        for notice in dict.fromkeys(notices):
             log.info(f"NOTICE: {notice}")
 
     def make_models(self, specs: Sequence[EngineSpec]) -> None:

@@ -1,0 +1,84 @@
+"""Compares the quality and the speed that `qualify` measured in two runs.
+
+A figure has changed only if the two intervals do not overlap. Speed also varies between runs by more
+than one run can see, so a time must differ by a tenth as well. If the machine itself was slower in
+one run, as a fixed piece of work shows, the times must differ by that much more.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_spyre_tests._base.intervals import Estimate
+from vllm_spyre_tests._report import figures
+from vllm_spyre_tests._report.figures import Figure
+
+_Entry = Mapping[str, Any]
+_LEAST_SLOWDOWN = 1.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class FigureChange:
+    """One figure of one engine, before and after."""
+
+    where: str
+    figure: Figure
+    before: Estimate
+    after: Estimate
+    is_worse: bool
+
+    @property
+    def factor(self) -> float:
+        """This is how many times the larger value holds the smaller one."""
+        low, high = sorted((self.before.value, self.after.value))
+        return high / low if low > 0 else float("inf")
+
+    def __str__(self) -> str:
+        was, now = self.figure.text(self.before), self.figure.text(self.after)
+        return f"{self.figure.label}: {was} -> {now}"
+
+
+def pairs(before: Sequence[_Entry], after: Sequence[_Entry]) -> list[tuple[_Entry, _Entry]]:
+    """Pair the entries of the same engine and load."""
+    earlier = {_where(entry): entry for entry in before}
+    return [(earlier[_where(entry)], entry) for entry in after if _where(entry) in earlier]
+
+
+def why_not_timed_alike(old: _Entry, new: _Entry) -> str | None:
+    for key in ("machine", "requests"):
+        if old[key] != new[key]:
+            return f"speed is not compared, since one run had {old[key]} and the other {new[key]}"
+    if any(entry["tokens_per_second"]["low"] is None for entry in (old, new)):
+        return "speed is not compared, since a run had too few rounds. Give it more --minutes"
+    return None
+
+
+def of_quality(old: _Entry, new: _Entry) -> Iterator[FigureChange]:
+    for change in _apart(old, new, figures.QUALITY):
+        if abs(change.after.value - change.before.value) > change.figure.least_change:
+            yield change
+
+
+def of_speed(old: _Entry, new: _Entry) -> Iterator[FigureChange]:
+    busier = (new["yardstick_seconds"] or 1) / (old["yardstick_seconds"] or 1)
+    for change in _apart(old, new, figures.SPEED):
+        if change.factor > _LEAST_SLOWDOWN * max(1, busier if change.is_worse else 1 / busier):
+            yield change
+
+
+def _apart(old: _Entry, new: _Entry, wanted: Sequence[Figure]) -> Iterator[FigureChange]:
+    for figure in (figure for figure in wanted if figure.name in old and figure.name in new):
+        before, after = (Estimate.model_validate(entry[figure.name]) for entry in (old, new))
+        best, worst = (before.low, before.high)[:: -1 if figure.should_be_high else 1]
+        if (is_worse := figure.is_surely_worse(after, worst)) or figure.is_surely_better(
+            after, best
+        ):
+            yield FigureChange(
+                where=_where(new), figure=figure, before=before, after=after, is_worse=is_worse
+            )
+
+
+def _where(entry: _Entry) -> str:
+    return (
+        f"{entry['engine']}, {entry['load']} at once" if "load" in entry else str(entry["engine"])
+    )
