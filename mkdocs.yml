@@ -17,6 +17,7 @@ nav:
       - Add the kit to CI: how-to/ci.md
       - See and change what runs: how-to/plan.md
       - Test a new model: how-to/new-model.md
+      - Decide whether a model can ship: how-to/qualify.md
       - Try a new vLLM: how-to/new-vllm.md
       - Run on a card: how-to/card.md
       - Test spyre-inference: how-to/spyre-inference.md

@@ -3,7 +3,8 @@
 It starts one offline engine on each backend, in the backend's last mode and first dtype, and one for
 each mode and dtype that you name. `--server` starts vLLM's server instead, and `--base-url` uses a
 running one. The engines share `--minutes` equally. A start does not count against that time, and a
-round of requests that has begun is finished.
+round of requests that has begun is finished. On CPU only a backend's first start includes the import
+of vLLM, and the kit's own settings for speed, such as `enforce_eager`, are in force.
 
 Every answer is also judged as `check` would judge it. The verdict is "fail" (exit code 1) if that
 finds a fault, or if a figure's whole interval is beyond its limit. It is "pass" (0) if every interval

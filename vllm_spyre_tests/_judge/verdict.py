@@ -206,6 +206,8 @@ def _locate_by_directions(
     claims, layer_errors = recording.claims, recording.triage and recording.triage.errors
     if not any(finding.kind in ("logprob", "vector") for finding in failure.findings):
         return None
+    if recording.measurement:  # It takes minutes, which `qualify` leaves to `check`.
+        return None
     if layer_errors and any(share > 1 for row in layer_errors.rows.values() for share in row):
         return None
     # Without `own_weights`, the reference has another checkpoint than the engine.

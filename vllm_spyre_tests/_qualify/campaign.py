@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import shlex
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from vllm_spyre_tests._base import intervals
@@ -33,7 +34,7 @@ class Campaign:
 
     def __init__(self, session: Session, results: Results, spec: EngineSpec) -> None:
         self._session, self._results, self._spec = session, results, spec
-        self._rounds, self._seconds = Counter[Subject](), Counter[Subject]()
+        self._rounds, self._seconds = Counter[Subject](), defaultdict[Subject, float](float)
         self._engine: Qualification | None = None
         self._has_stopped = self._quality_is_decided = False
 
@@ -100,12 +101,13 @@ class Campaign:
             measurement=self._common.but(subject=subject, **fields),
             # A round need not show a known failure that every test of the suite shows.
             known_failures=[k.but(tests=(), sometimes=["*"]) for k in _TEST.known_failures(spec)],
+            rerun="" if spec.is_external else _command_that_locates(spec),
             failures_of_other_versions=_TEST.failures_of_other_versions(spec),
         )
         self._results.add(recording, recorder.verdict(recording))
         self._engine = engine = self._results.tally.qualifications[recording.engine]
         self._rounds[subject] += 1
-        self._seconds[subject] += time.monotonic() - began  # type: ignore[assignment]
+        self._seconds[subject] += time.monotonic() - began
         if subject != "quality":
             return
         if self._session.record_only:
@@ -113,3 +115,9 @@ class Campaign:
         elif intervals.is_look(drawn):
             has_nothing = engine.is_wrong or not engine.samples["quality"]
             self._quality_is_decided = has_nothing or engine.of_quality() != "cannot tell"
+
+
+def _command_that_locates(spec: EngineSpec) -> str:
+    options = spec.check_options | {"dtype": spec.setup.dtype}
+    words = (word for name, value in options.items() for word in (f"--{name}", value))
+    return shlex.join(["vllm-spyre-tests", "check", *words, "-k", "basic"])
