@@ -17,7 +17,7 @@ _MODELS = {
     "scoring": "cross-encoder/ms-marco-MiniLM-L6-v2",
 }
 _OfStarts = Literal["startup", "switches", "interface", "combinations", "compilation"]
-_OfDeployments = Literal["ray", "data_parallel", "kv_transfer", "control", "resources"]
+_OfDeployments = Literal["multi", "ray", "data_parallel", "kv_transfer", "control", "resources"]
 
 
 class Patch(Record):
@@ -91,7 +91,7 @@ class Fault(Patch):
         if self.is_of_deployments:
             return (
                 self.part
-                if self.part in ("ray", "data_parallel")
+                if self.part in ("multi", "ray", "data_parallel")
                 else f"{self.part} and not (server or multi)"
             )
         if self.is_of_an_architecture:
