@@ -11,7 +11,7 @@ from faultbank.planting import planted
 from tests import honest
 from tests.test_page import HOSTILE, in_browser
 from vllm_spyre_tests import Request
-from vllm_spyre_tests._records import Measurement, Query, ReleaseLimits
+from vllm_spyre_tests._records import Measurement, Query, ReleaseLimits, Sample
 from vllm_spyre_tests._report import Comparison, ReportFolder, Tally, html, stored
 
 QUALITY = ("top_token_agreement", "kl_mean", "kl_p99", "perplexity_ratio")
@@ -60,6 +60,14 @@ def test_a_pooling_model_has_figures_of_its_own(warm, kind):
     assert ("cosine" in quality) == (kind == "embedding")
     assert result.report["speed"][0]["tokens_per_second"]["value"] > 0
     assert result.code in (1, 5)  # The limit is out of reach, however few rounds there were.
+
+
+def test_what_was_not_measured_or_is_lost_is_no_pass(warm):
+    recorded = warm(*TINY, "--dtype", "float32,float16", "--record-only", "--minutes", "0.001")
+    assert (recorded.code, "NOT MEASURED: " in recorded.output) == (5, True)
+    judged = warm("judge", "report", report="judged")
+    assert "does not compute in float16" in judged.output
+    assert (judged.code, judged.report["verdict"]) == (5, "cannot tell")
 
 
 def test_a_model_must_be_named(kit):
@@ -115,6 +123,28 @@ def test_the_figures_are_those_of_a_direct_computation(tiny, tmp_path):
     assert (seen["title"].split()[0], seen["injected"], seen["shown"]) == ("Fail", 0, True)
 
 
+@pytest.mark.parametrize(
+    ("change", "decision"),
+    [
+        ({}, "pass"),
+        ({"outcome": "known_failure", "findings": ["metrics"]}, "pass"),
+        ({"outcome": "known_failure", "findings": ["logprob"]}, "fail"),
+        ({"outcome": "failed", "findings": ["error"]}, "cannot tell"),
+        ({"outcome": "skipped", "inconclusive": True}, "cannot tell"),
+        ({"id": "again"}, "cannot tell"),
+    ],
+)
+def test_good_figures_pass_only_if_every_round_was_right_and_new(tiny, change, decision):
+    measurement, tally = Measurement(subject="quality"), Tally()
+    samples = [Sample(values={"agreement": [1.0]})] * 16
+    for number in range(4):
+        name = change.get("id", f"round{number}")
+        case = honest.case(tiny, honest.transcript(tiny), id=name, measurement=measurement)
+        verdict = honest.verdict(tiny, honest.transcript(tiny)).but(samples=samples)
+        tally.add(case, verdict.but(**change) if number == 3 else verdict)
+    assert tally.release_verdict == decision
+
+
 @pytest.mark.parametrize("claimed", [False, True])
 def test_a_changed_answer_fails_only_where_invariance_is_claimed(tiny, claimed):
     first = honest.transcript(tiny)
@@ -136,7 +166,8 @@ def test_a_changed_answer_fails_only_where_invariance_is_claimed(tiny, claimed):
         (0.8, 0.02, {}, "better", "faster ("),
         (1.05, 0.01, {}, "identical", "no change of speed shows"),
         (1.25, 0.5, {}, "identical", "no change of speed shows"),
-        (1.25, 0.02, {"yardstick_seconds": 1.3}, "identical", "no change of speed shows"),
+        (1.25, 0.02, {"yardstick_seconds": 1.15}, "identical", "no change of speed shows"),
+        (1.25, 0.02, {"yardstick_seconds": 1.3}, "identical", "much busier"),
         (2, 0.02, {"machine": "another"}, "identical", "speed is not compared"),
     ],
 )

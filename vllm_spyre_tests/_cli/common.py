@@ -26,5 +26,5 @@ def exit_code(tally: Tally, report: ReportFolder | None) -> int:
         return exits.REPORT_NOT_WRITTEN
     # A blind spot is something that the run should have checked and could not, such as the metrics.
     is_checked = tally.checked_something and not tally.blind_spots
-    is_checked &= tally.release_verdict != "cannot tell"
+    is_checked &= tally.release_verdict != "cannot tell" and not tally.unmeasured
     return exits.PASSED if is_checked else exits.NOTHING_CHECKED

@@ -11,7 +11,7 @@ options, since a test can hit the cache that an earlier one filled. These count 
   sampling, grammar or image are compared.
 - More steps or fewer cached tokens for the same tokens, in an offline scenario (a list of requests)
   that has no grammar, no image and no answer whose length depends on unseeded sampling.
-- Between two runs of `qualify`, a figure of quality or speed whose interval lies wholly on the worse
+- Between two runs of `qualify`, a worse verdict, or a figure whose interval lies wholly on the worse
   side of the earlier one. A time must also be a tenth longer, and more if the machine was busier.
   Speed is compared only on the same kind of processor and device, with as many of each.
 

@@ -96,11 +96,13 @@ def run(arguments: argparse.Namespace) -> int:
         if manifest:
             tally.whole |= manifest.whole  # the backends on which no option left a test out
             tally.combinations += [p for p in manifest.combinations if p not in tally.combinations]
+            tally.unmeasured += manifest.unmeasured
             tally.left += manifest.missing(present[folder])
         if gap := _gap(folder, manifest, present[folder]):
             gaps.append(gap)
     tally.notices |= dict.fromkeys(gaps)
     tally.notices |= dict.fromkeys(f"not judged: {why}" for why in not_judged)
+    tally.unmeasured += [*gaps, *not_judged] if tally.qualifications else []
     for cause in tally.causes.smallest_first():
         print(text.describe_cause(cause), end="\n\n")
     print(text.terminal(tally, arguments.verbose))

@@ -70,7 +70,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(str(error)) from None
     finally:
         session.close()
-        results.tally.unmeasured += unmeasured
+        results.tally.unmeasured += [
+            *unmeasured,
+            *["the run did not reach its end"] * (not complete),
+        ]
         results.finish(exits.PASSED, ended=complete)
     for cause in results.tally.causes.smallest_first():
         print(text.describe_cause(cause), end="\n\n")

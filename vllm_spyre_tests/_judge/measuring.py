@@ -99,7 +99,9 @@ def _likeness(got: Sequence[Sequence[float]], right: Sequence[Sequence[float]]) 
         for vectors in (got, right)
     )
     pairs = itertools.combinations(zip(*scores, strict=True), 2)
-    values: _Values = {"order": tuple((a - b) * (c - d) > 0 or c == d for (a, c), (b, d) in pairs)}
+    # A pair that Hugging Face ties, as when a passage comes twice, has no right order.
+    order = tuple((a - b) * (c - d) > 0 for (a, c), (b, d) in pairs if c != d)
+    values: _Values = {"order": order} if order else {}
     return values if are_scores else values | {"cosine": tuple(map(_cosine, got, right))}
 
 

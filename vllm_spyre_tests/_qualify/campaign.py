@@ -2,10 +2,11 @@
 
 import contextlib
 import os
-import shlex
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+from urllib.parse import urlsplit
 
 from vllm_spyre_tests._base import intervals
 from vllm_spyre_tests._base.log import log
@@ -14,6 +15,7 @@ from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes import machine
 from vllm_spyre_tests._qualify.rounds import SAMPLES_PER_ROUND, Rounds
 from vllm_spyre_tests._records.measurements import Measurement, Subject
+from vllm_spyre_tests._report import figures
 from vllm_spyre_tests._report.qualification import Qualification
 from vllm_spyre_tests._session.recorder import EngineStopped
 from vllm_spyre_tests._session.results import Results
@@ -24,7 +26,7 @@ _SAMPLES_OF_THE_FORMAT = 32
 _SAMPLES_IF_ONLY_RECORDED = 256
 _INVARIANCE_ROUNDS = 2
 _FEWEST_SPEED_ROUNDS, _MOST_SPEED_ROUNDS, _SPEED_SECONDS = 9, 60, 10.0
-"""Between those counts, speed gets more rounds until it has had this many seconds."""
+"""Between those counts, speed gets more rounds if it has a limit, or has had under so many seconds."""
 _PROGRESS_SECONDS = 15
 _TEST = Test(name="qualify", marks=frozenset(), needs=frozenset(), suite_file=None)
 
@@ -41,6 +43,9 @@ class Campaign:
     def run(self, seconds: float) -> None:
         """The engine's start does not count against `seconds`."""
         spec, reference = self._spec, self._session.references.of_spec(self._spec)
+        if spec.is_external:  # Its sizes are `slots` and `context`, and no warm-up shapes.
+            mode = spec.backend.modes_for(spec.setup.kind)[-1]
+            spec = replace(spec, setup=replace(spec.setup, mode=mode))
         began = time.monotonic()
         with contextlib.suppress(StartFailed):  # The first round reports it.
             self._session.engines.start(spec)
@@ -62,7 +67,7 @@ class Campaign:
         claimed = spec.backend.batch_invariant and not spec.is_external
         if claimed or variables.get("VLLM_BATCH_INVARIANT") == "1":
             limits = limits.but(batch_invariant=True)
-        where = f"the server at {spec.settings.base_url}"
+        where = f"the server at {urlsplit(spec.settings.base_url or '').hostname}"
         if not spec.is_external:
             devices = f" and {spec.ranks} x {spec.backend.hardware}"
             where = machine.description() + devices * (spec.backend.hardware != "cpu")
@@ -78,8 +83,9 @@ class Campaign:
         if self._engine and self._engine.is_wrong:
             return  # The speed of wrong answers is of no use.
         timed = self._rounds["speed"]
-        is_short = self._seconds["speed"] < _SPEED_SECONDS and timed < _MOST_SPEED_ROUNDS
-        if timed < _FEWEST_SPEED_ROUNDS or is_short:
+        has_a_limit = any(getattr(self._common.limits, figure.name) for figure in figures.SPEED)
+        wants_more = has_a_limit or self._seconds["speed"] < _SPEED_SECONDS
+        if timed < (_MOST_SPEED_ROUNDS if wants_more else _FEWEST_SPEED_ROUNDS):
             yield "speed"
         if self._spec.setup.kind == "decoder" and self._rounds["invariance"] < _INVARIANCE_ROUNDS:
             yield "invariance"
@@ -98,12 +104,12 @@ class Campaign:
         except EngineStopped:
             self._has_stopped = True
         recording = recorder.recording().but(
-            measurement=self._common.but(subject=subject, **fields),
+            measurement=self._common.but(subject=subject, inputs=self._requests.inputs, **fields),
             # A round need not show a known failure that every test of the suite shows.
             known_failures=[k.but(tests=(), sometimes=["*"]) for k in _TEST.known_failures(spec)],
-            rerun="" if spec.is_external else _command_that_locates(spec),
             failures_of_other_versions=_TEST.failures_of_other_versions(spec),
         )
+        recording = recording.but(notices=(*recording.notices, *self._requests.notices))
         self._results.add(recording, recorder.verdict(recording))
         self._engine = engine = self._results.tally.qualifications[recording.engine]
         self._rounds[subject] += 1
@@ -113,11 +119,5 @@ class Campaign:
         if self._session.record_only:
             self._quality_is_decided = drawn >= _SAMPLES_IF_ONLY_RECORDED
         elif intervals.is_look(drawn):
-            has_nothing = engine.is_wrong or not engine.samples["quality"]
+            has_nothing = engine.is_wrong or not engine.quality
             self._quality_is_decided = has_nothing or engine.of_quality() != "cannot tell"
-
-
-def _command_that_locates(spec: EngineSpec) -> str:
-    options = spec.check_options | {"dtype": spec.setup.dtype}
-    words = (word for name, value in options.items() for word in (f"--{name}", value))
-    return shlex.join(["vllm-spyre-tests", "check", *words, "-k", "basic"])

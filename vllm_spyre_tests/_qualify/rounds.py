@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_spyre_tests._base.terms import Capability
+from vllm_spyre_tests._base.options import digest
+from vllm_spyre_tests._base.terms import Capability, Mode
 from vllm_spyre_tests._config.prompt_entries import Conversation
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.expected import TOP
@@ -56,6 +57,8 @@ class Rounds:
         self._pools = spec.setup.kind != "decoder"
         self._answer = 1 if self._pools else min(_ANSWER_TOKENS, spec.room(_SHORTEST_PROMPT))
         self._longest = spec.longest_prompt(self._answer)
+        self.inputs = digest([self._texts, self._answer, self._longest])
+        self.notices: dict[str, None] = {}
 
     def draw(self, subject: Subject, number: int) -> _Round:
         seed = f"{subject} {number}"
@@ -72,7 +75,10 @@ class Rounds:
             tokens = self._encoded(text)
             if self._own:  # Half of the user's prompts stay whole, since that is how they are used.
                 cut = self._random.choice([len(tokens), self._random.randint(1, len(tokens))])
-                length = min(cut, self._longest)
+                if (length := min(cut, self._longest)) < cut:
+                    self.notices[f"prompts were cut to {length} tokens. Set a larger `context`"] = (
+                        None
+                    )
             else:  # Each doubling of the length is as likely as the next.
                 span = math.log(_SHORTEST_PROMPT), math.log(max(self._longest, _SHORTEST_PROMPT))
                 length = min(round(math.exp(self._random.uniform(*span))), self._longest)
@@ -136,12 +142,16 @@ class Rounds:
     def _loads(self) -> _Round:
         """Fill one slot, some, and all. No prompt is sent twice, so none comes from the cache."""
         slots, length = self._spec.slots, min(_TIMED_PROMPT, self._longest)
+        answer = self._answer
+        if self._spec.setup.mode is Mode.STATIC:  # Only the widest warm-up shape fills every slot.
+            longest, new, _ = max(self._spec.setup.shapes.warmup, key=lambda shape: shape[2])
+            length, answer = min(length, longest), min(answer, new)
         loads = sorted({1, round(math.sqrt(slots)), slots})
         phases = [phase for phase, load in enumerate(loads) for _ in range(load)]
         if self._pools:
             text = self._prompts.corpus
             return [self._pooled(text[:40], text, length, phase=n, timed=True) for n in phases], {}
-        fields: dict[str, Any] = {"max_tokens": self._answer, "logprobs": None, "timed": True}
+        fields: dict[str, Any] = {"max_tokens": answer, "logprobs": None, "timed": True}
         fields["stream"] = self._spec.server
         return [Request(self._prompts.of_length(length), phase=n, **fields) for n in phases], {}
 

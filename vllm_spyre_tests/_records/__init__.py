@@ -9,7 +9,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "findings": ["Finding", "Inspection"],
         "known_failures": ["Where"],
         "locations": ["Comparison", "Location", "Stage"],
-        "measurements": ["Measurement", "ReleaseLimits"],
+        "measurements": ["Measurement", "ReleaseLimits", "Sample"],
         "recordings": ["Claims", "Recording"],
         "scenarios": ["Scenario"],
         "transcripts": ["Bounds", "CallOutcome", "Counts", "Crash", "Round"],

@@ -51,6 +51,8 @@ class Measurement(Record):
     """A pooling model's requests come in groups of this size, whose passages are ranked."""
     costs_the_format: bool = False
     """If true, the same requests also measure what the number format alone would cost."""
+    inputs: str = ""
+    """Quality is compared only between runs in which this digest of texts and sizes is the same."""
     start_seconds: float | None = None
     machine: str = ""
     """Speeds are compared only between runs in which this is the same."""

@@ -5,13 +5,14 @@ that would pass.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from vllm_spyre_tests._records.findings import CRASHES
 from vllm_spyre_tests._report import figure_changes, story
 from vllm_spyre_tests._report.causes import without_numbers
+from vllm_spyre_tests._report.qualification import worst_of
 from vllm_spyre_tests._report.stored import StoredRun, StoredTest
 
 Direction = Literal["worse", "changed", "better"]
@@ -20,6 +21,7 @@ ASPECTS = ("outcome", "quality", "speed", "tokens", "error", "schedule")
 _DECISIVE = ASPECTS[:3]
 """If one of these is better and nothing is worse, the run is better whatever else has changed."""
 _WRONG = ("failed", "known failure")
+_Figures = Mapping[str, Any]
 _PASSING = ("passed", "fixed")
 _JUDGED = (*_PASSING, "known failure", "failed")
 """A test that only had to answer, as with dummy weights, has the state "not compared" instead."""
@@ -47,11 +49,21 @@ class Comparison:
         not_reached = after.left
         names = [name for name in {**before.tests, **after.tests} if name not in not_reached]
         found = (c for n in names for c in _changes(n, before.tests.get(n), after.tests.get(n)))
-        self._qualified = figure_changes.pairs(before.quality, after.quality)
-        timed = figure_changes.pairs(before.speed, after.speed)
-        reasons = [figure_changes.why_not_timed_alike(*pair) for pair in timed]
-        self._not_timed = dict.fromkeys(filter(None, reasons))
-        self._timed = [pair for pair, reason in zip(timed, reasons, strict=True) if not reason]
+        self._not_compared: dict[str, None] = {}
+        self._qualified = self._alike(before.quality, after.quality)
+        self._timed = self._alike(before.speed, after.speed)
+        self._verdicts = [
+            Change(
+                "worse"
+                if worst_of([old["verdict"], new["verdict"]]) == new["verdict"]
+                else "better",
+                "quality",
+                new["engine"],
+                f"verdict {old['verdict']} -> {new['verdict']}",
+            )
+            for old, new in self._qualified
+            if old["verdict"] != new["verdict"]
+        ]
         self._figures = {
             "quality": [c for pair in self._qualified for c in figure_changes.of_quality(*pair)],
             "speed": [c for pair in self._timed for c in figure_changes.of_speed(*pair)],
@@ -62,7 +74,7 @@ class Comparison:
             for change in changes
         )
         self.changes = sorted(
-            [*found, *measured],
+            [*found, *self._verdicts, *measured],
             key=lambda c: (DIRECTIONS.index(c.direction), ASPECTS.index(c.aspect)),
         )
         self.still_failing = {
@@ -78,6 +90,14 @@ class Comparison:
             for name, new in after.tests.items()
             if name in before.tests and before.tests[name].entry.state in (*_JUDGED, "not compared")
         ]
+
+    def _alike(
+        self, before: Sequence[_Figures], after: Sequence[_Figures]
+    ) -> list[tuple[_Figures, _Figures]]:
+        pairs = figure_changes.pairs(before, after)
+        reasons = [figure_changes.why_not_alike(*pair) for pair in pairs]
+        self._not_compared |= dict.fromkeys(filter(None, reasons))
+        return [pair for pair, reason in zip(pairs, reasons, strict=True) if not reason]
 
     @property
     def headline(self) -> str:
@@ -125,6 +145,8 @@ class Comparison:
         for aspect, pairs in {"quality": self._qualified, "speed": self._timed}.items():
             if pairs and not self._figures[aspect]:
                 yield f"no change of {aspect} shows"
+        yield from dict.fromkeys(change.text for change in self._verdicts)
+        yield from dict.fromkeys(reason.partition(",")[0] for reason in self._not_compared)
         counts = Counter(c.aspect for c in self.changes if c.direction == "worse")
         for aspect, fault in {"error": "larger errors", "schedule": "a slower schedule"}.items():
             if counts[aspect]:
@@ -153,7 +175,7 @@ class Comparison:
         for name in sorted({*old, *new}):
             if old.get(name) != new.get(name):
                 yield f"{name}: {old.get(name, 'none')} -> {new.get(name, 'none')}"
-        yield from self._not_timed
+        yield from self._not_compared
         if not (self.before.speed and self.after.speed):
             yield "speed is not compared, since a run has no times. qualify times right answers"
         yield from (f"NOTICE: {gap}" for gap in self.gaps)

@@ -2,7 +2,8 @@
 
 A figure has changed only if the two intervals do not overlap. Speed also varies between runs by more
 than one run can see, so a time must differ by a tenth as well. If the machine itself was slower in
-one run, as a fixed piece of work shows, the times must differ by that much more.
+one run, as a fixed piece of work shows, the times must differ by that much more. If it was a fifth
+slower, they are not compared.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from vllm_spyre_tests._report import figures
 from vllm_spyre_tests._report.figures import Figure
 
 _Entry = Mapping[str, Any]
-_LEAST_SLOWDOWN = 1.1
+_LEAST_SLOWDOWN, _BUSIEST = 1.1, 1.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,26 +45,36 @@ def pairs(before: Sequence[_Entry], after: Sequence[_Entry]) -> list[tuple[_Entr
     return [(earlier[_where(entry)], entry) for entry in after if _where(entry) in earlier]
 
 
-def why_not_timed_alike(old: _Entry, new: _Entry) -> str | None:
+def why_not_alike(old: _Entry, new: _Entry) -> str | None:
+    """Say why these two entries of `quality`, or of `speed`, cannot be compared."""
+    if "load" not in old:
+        is_alike = old["inputs"] == new["inputs"]
+        return None if is_alike else "quality is not compared, since the texts or the sizes differ"
     for key in ("machine", "requests"):
         if old[key] != new[key]:
             return f"speed is not compared, since one run had {old[key]} and the other {new[key]}"
     if any(entry["tokens_per_second"]["low"] is None for entry in (old, new)):
         return "speed is not compared, since a run had too few rounds. Give it more --minutes"
+    if not 1 / _BUSIEST < _busier(old, new) < _BUSIEST:
+        return "speed is not compared, since the machine was much busier in one run"
     return None
 
 
 def of_quality(old: _Entry, new: _Entry) -> Iterator[FigureChange]:
-    for change in _apart(old, new, figures.QUALITY):
+    for change in _apart(old, new, (*figures.QUALITY, *figures.INVARIANCE)):
         if abs(change.after.value - change.before.value) > change.figure.least_change:
             yield change
 
 
 def of_speed(old: _Entry, new: _Entry) -> Iterator[FigureChange]:
-    busier = (new["yardstick_seconds"] or 1) / (old["yardstick_seconds"] or 1)
+    busier = _busier(old, new)
     for change in _apart(old, new, figures.SPEED):
         if change.factor > _LEAST_SLOWDOWN * max(1, busier if change.is_worse else 1 / busier):
             yield change
+
+
+def _busier(old: _Entry, new: _Entry) -> float:
+    return float((new["yardstick_seconds"] or 1) / (old["yardstick_seconds"] or 1))
 
 
 def _apart(old: _Entry, new: _Entry, wanted: Sequence[Figure]) -> Iterator[FigureChange]:

@@ -132,7 +132,10 @@ class ReportFolder:
         planned = self.manifest.planned
         if planned is None and (complete or self._saved):  # `fuzz` and `judge` list no tests ahead
             planned = (*self._saved, *tally.left)
-        self.update(complete=complete, cases=self._last_number, planned=planned)
+        unmeasured = tally.unmeasured
+        self.update(
+            complete=complete, cases=self._last_number, planned=planned, unmeasured=unmeasured
+        )
         self.write_reports(tally, complete)
         self._lock.release()
 

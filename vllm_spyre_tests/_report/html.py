@@ -38,7 +38,7 @@ def page(tally: Tally, complete: bool) -> str:
 def _status(tally: Tally, complete: bool) -> tuple[str, str]:
     """Return the CSS class and the text of the page's headline."""
     checked = set().union(*(row.checked for row in tally.rows))
-    if (verdict := tally.release_verdict) and (complete or verdict == "fail"):
+    if verdict := tally.release_verdict:
         return {"pass": "good", "fail": "bad"}.get(verdict, "unsure"), verdict.capitalize()
     if failed := tally.summary["failed"]:
         return "bad", f"{failed} failed"

@@ -28,6 +28,8 @@ class Manifest(Record):
     """The keys are the backends on which no option left a test out."""
     combinations: tuple[Combinations, ...] = ()
     """These are the covering arrays, if any of their tests was selected."""
+    unmeasured: tuple[str, ...] = ()
+    """These say which engines `qualify` should have measured and could not, and why."""
     inputs: dict[str, str] = {}
     """This maps a test's id to the file of prompts or the scenario file that it ran."""
 

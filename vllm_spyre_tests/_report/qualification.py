@@ -4,7 +4,8 @@ In `report.json`, `verdict` is `pass`, `fail` or `cannot tell`, and null for any
 figure is `{"value", "low", "high"}`, with a 95% interval whose end is null if it is not known yet.
 
 - `quality` has an entry for each `engine`, with its `verdict`, the `reasons` for that, its `limits`
-  and its number of `samples`. A decoder has `top_token_agreement`, `kl_mean`, `kl_p99`,
+  and its number of `samples`. `inputs` is a digest of the texts and the sizes.
+  A decoder has `top_token_agreement`, `kl_mean`, `kl_p99`,
   `perplexity_ratio` and `unlisted_probability`, and a pooling model `ranking_agreement` and, for
   embeddings, `cosine`. The same figures are in `format_alone`, and in each entry of `by_kind` and
   `by_position`. `changed_by_neighbours` and `changed_by_cache_hit` are shares of greedy answers.
@@ -20,6 +21,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 from vllm_spyre_tests._base.intervals import Estimate
+from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._records.measurements import Measurement, Sample, Subject
 from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.verdicts import Verdict
@@ -29,6 +31,8 @@ from vllm_spyre_tests._report.figures import Figure, estimates
 K = TypeVar("K")
 Decision = Literal["fail", "cannot tell", "pass"]
 _Estimates = dict[Figure, Estimate]
+_LEAVE_ANSWERS_RIGHT = {"schedule", "metrics", "compilation", "growth", "blocks"}
+"""A known failure with only these kinds of finding does not keep a model from shipping."""
 _FIRST_POSITIONS = 64
 """The ranges of positions begin with one of this size, and each ends four times as far on."""
 
@@ -48,15 +52,26 @@ class Qualification:
         self.samples = defaultdict[Subject, list[Sample]](list)
         self.is_wrong = False
         """True if a check of the engine's answers has failed, or the engine has crashed."""
+        self._unjudged: dict[str, None] = {}
+        self._must_hit = Capability.PREFIX_CACHING in recording.claims.capabilities
+        self._rounds: set[str] = set()
         self._yardsticks: list[float] = []
 
     def add(self, recording: Recording, measurement: Measurement, verdict: Verdict) -> None:
-        has_crashed = any(transcript.crash for transcript in recording.transcripts)
-        self.is_wrong |= verdict.outcome == "failed" or has_crashed
-        self.precision = recording.claims.computes_in
-        if measurement.subject == "quality" or verdict.outcome != "failed":
+        findings = set(verdict.findings)
+        if verdict.outcome == "known_failure":
+            findings -= _LEAVE_ANSWERS_RIGHT
+        if findings == {"error"} or (
+            verdict.outcome == "skipped" and verdict.checked != "recorded"
+        ):
+            self._unjudged[verdict.message.partition("\n")[0]] = None
+        is_wrong = bool(findings - {"error"})
+        self.is_wrong |= is_wrong
+        # Every run draws the same requests, so a second run's samples are no new evidence.
+        if recording.id not in self._rounds and (measurement.subject == "quality" or not is_wrong):
             self.samples[measurement.subject] += verdict.samples
-        self._yardsticks += filter(None, [measurement.yardstick_seconds])
+            self._yardsticks += filter(None, [measurement.yardstick_seconds])
+        self._rounds.add(recording.id)
 
     @property
     def quality(self) -> _Estimates:
@@ -109,8 +124,9 @@ class Qualification:
 
     def _doubts(self) -> Iterator[tuple[Decision, str]]:
         if self.is_wrong:
-            yield "fail", "the engine crashed or gave a wrong answer"
-        if not self.samples["quality"]:
+            yield "fail", "the engine crashed, or failed a check"
+        yield from (("cannot tell", f"a round was not judged: {why}") for why in self._unjudged)
+        if not self.quality:
             yield "cannot tell", "no answer was compared with Hugging Face's"
         limited = [(figure, estimate, "") for figure, estimate in self.quality.items()]
         for figure in (figure for figure in figures.SPEED if self.limit(figure)):
@@ -124,8 +140,8 @@ class Qualification:
                 limit = figure.number(self.limit(figure))
                 yield decision, f"{figure.label}{where}: {figure.text(estimate)}, limit {limit}"
         if self.first.limits.batch_invariant:
-            if not self.invariance:
-                yield "cannot tell", "batch invariance is claimed, and was not measured"
+            if not self.invariance.keys() >= {*figures.INVARIANCE[: 1 + self._must_hit]}:
+                yield "cannot tell", "batch invariance is claimed, and not all of it was measured"
             for figure, estimate in self.invariance.items():
                 if estimate.value:
                     yield "fail", f"batch invariance is claimed, and an answer {figure.label}"
@@ -144,6 +160,7 @@ class Qualification:
             "verdict": verdict,
             "reasons": reasons,
             "limits": self.first.limits.model_dump(),
+            "inputs": self.first.inputs,
             "samples": len(self.samples["quality"]),
             **_as_json(self.quality | self.unlisted | self.invariance),
             "format_alone": _as_json(self.format_alone),

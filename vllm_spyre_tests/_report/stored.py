@@ -6,6 +6,7 @@ recording holds all of one test's transcripts. An error is a measured difference
 
 import itertools
 import json
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,9 @@ from vllm_spyre_tests._records.recordings import Recording
 from vllm_spyre_tests._records.transcripts import Transcript
 from vllm_spyre_tests._records.verdicts import Outcome
 from vllm_spyre_tests._report.ownership import transcripts_in
+from vllm_spyre_tests._report.qualification import Decision
+
+_ROUND = re.compile(r"(qualify\[.*)-(quality|speed|invariance)\d+\]")
 
 
 class Entry(Record):
@@ -57,11 +61,18 @@ class Entry(Record):
 
 
 class _Measured(Record):
-    """An entry of `quality` in `report.json`. Its other keys are figures."""
+    """The figures of one engine, which are under the keys that no field names."""
 
     model_config = ConfigDict(extra="allow")
 
     engine: str
+
+
+class _Qualified(_Measured):
+    """An entry of `quality` in `report.json`."""
+
+    inputs: str
+    verdict: Decision
 
 
 class _Timed(_Measured):
@@ -83,7 +94,7 @@ class _Report(Record):
     complete: bool = True
     versions: dict[str, str] = {}
     left: tuple[str, ...] = ()
-    quality: tuple[_Measured, ...] = ()
+    quality: tuple[_Qualified, ...] = ()
     speed: tuple[_Timed, ...] = ()
     cases: tuple[Entry, ...]
 
@@ -145,18 +156,17 @@ def read(folder: Path) -> StoredRun:
     names = Counter[str]()
     entries = {_name(entry.id, names): entry for entry in report.cases}
     tests, names = dict[str, StoredTest](), Counter[str]()
-    rounds = defaultdict[str, list[Entry]](list)
     for path in transcripts_in(folder):
         recording = files.load(Recording, path, "transcript")
-        name = _name(recording.id, names)
-        if recording.measurement and name in entries:
-            rounds[f"{name.rpartition('-')[0]}]"].append(entries.pop(name))
-        elif name in entries:
-            tests[name] = _result(entries[name], recording)
+        if entry := entries.get(name := _name(recording.id, names)):
+            tests[name] = _result(entry, recording)
     gaps = [] if report.complete else [f"the run in {folder} is not whole"]
     if lost := entries.keys() - tests.keys():
         gaps.append(f"{len(lost)} transcript(s) are missing from {folder}")
     # The rounds of `qualify` vary in number, so an engine's worst one stands for them all.
+    rounds = defaultdict[str, list[Entry]](list)
+    for found in filter(None, map(_ROUND.fullmatch, list(entries))):
+        rounds[f"{found[1]}]"].append(entries.pop(found[0]))
     entries |= {name: min(own, key=_badness) for name, own in rounds.items()}
     return StoredRun(
         folder=folder,

@@ -81,9 +81,8 @@ def release_lines(tally: Tally) -> Iterator[str]:
     for engine in tally.qualifications.values():
         decision, reasons = engine.verdict()
         yield from (f"{engine.engine}: {decision}: {reason}" for reason in reasons)
-        if decision == "cannot tell" and engine.samples["quality"]:
+        if decision == "cannot tell" and any(", limit " in reason for reason in reasons):
             yield "More --minutes would narrow the intervals."
-    yield from (f"not measured: {line}" for line in tally.unmeasured)
     yield f"verdict: {tally.release_verdict}"
 
 
@@ -170,6 +169,7 @@ def _remarks(tally: Tally) -> Iterator[str]:
         yield _describe_left(tally.left)
     yield from (f"CLAIM CONTRADICTED: {line}" for line in tally.contradictions)
     yield from (f"NOT CHECKED: {line}" for line in tally.blind_spots)
+    yield from (f"NOT MEASURED: {line}" for line in tally.unmeasured)
     yield from (f"NOTICE: {notice}" for notice in tally.notices)
     if path := tally.versions.get("plugin_path"):
         yield f"plugin: {path}"
