@@ -13,6 +13,10 @@ def divergences(random, requests):
     return np.exp(random.normal(0, 0.7, (requests, 1)) + random.normal(0, 1.2, (requests, TOKENS)))
 
 
+def clustered(random, requests):
+    return np.exp(random.normal(0, 1.2, (requests, 1)) + random.normal(0, 0.7, (requests, TOKENS)))
+
+
 def agreements(random, requests):
     return 1.0 * (random.random((requests, TOKENS)) < random.beta(19, 1, (requests, 1)))
 
@@ -26,6 +30,7 @@ def surprises(random, requests):
     [
         (intervals.mean, divergences, np.exp((0.7**2 + 1.2**2) / 2)),
         (intervals.percentile_99, divergences, np.exp(2.3263 * np.hypot(0.7, 1.2))),
+        (intervals.percentile_99, clustered, np.exp(2.3263 * np.hypot(1.2, 0.7))),
         (intervals.share, agreements, 0.95),
         (intervals.geometric_mean, surprises, np.exp(0.02)),
     ],
@@ -39,10 +44,10 @@ def test_the_truth_is_within_every_look_in_95_runs_of_100(estimator, draw, truth
         widths.append((looks[-1].high or np.inf) - looks[-1].low)
     print(f"{estimator.__name__}: {RUNS - misses} of {RUNS}")
     assert misses <= 0.05 * RUNS
-    assert np.median(widths) < 2 * truth
+    assert np.median(widths) < (6 if estimator is intervals.percentile_99 else 1) * truth
 
 
-@pytest.mark.parametrize("rounds", [9, 20, 60])
+@pytest.mark.parametrize("rounds", [6, 20, 60])
 def test_a_median_is_within_its_interval(rounds):
     random = np.random.default_rng(rounds)
     found = [intervals.median(random.lognormal(0, 1, (rounds, 1)).tolist()) for _ in range(1000)]

@@ -81,13 +81,19 @@ def percentile_99(groups: Groups) -> Estimate:
     """Turn an interval for the share of values below it into one for the percentile itself.
 
     How much the large values cluster is measured on the largest twentieth, where there are enough.
+    If the values are too few to bound it from above, a power law that fits those is carried on
+    beyond the largest.
     """
     values = np.concatenate(groups)
     value, large = np.quantile(values, [0.99, 0.95], method="inverted_cdf")
     if len(groups) < _FEWEST_GROUPS:
         return Estimate(value=value)
     count = _effective_count([[float(one > large) for one in group] for group in groups])
-    return _quantile(values, 0.99, int(count), _risk_at_each_end(len(groups)))
+    estimate = _quantile(values, 0.99, int(count), risk := _risk_at_each_end(len(groups)))
+    if estimate.high is not None or large <= 0 or len(groups) < FIRST_LOOK:
+        return estimate
+    exponent, enough = np.log(values[values >= large] / large).mean(), math.log(risk, 0.99)
+    return estimate.but(high=values.max() * (enough / int(count)) ** exponent)
 
 
 def median(groups: Groups) -> Estimate:

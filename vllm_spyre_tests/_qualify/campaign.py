@@ -24,9 +24,9 @@ from vllm_spyre_tests._vllm.base import StartFailed
 
 _SAMPLES_OF_THE_FORMAT = 32
 _SAMPLES_IF_ONLY_RECORDED = 256
-_INVARIANCE_ROUNDS = 2
-_FEWEST_SPEED_ROUNDS, _MOST_SPEED_ROUNDS, _SPEED_SECONDS = 9, 60, 10.0
-"""Between those counts, speed gets more rounds if it has a limit, or has had under so many seconds."""
+_ROUNDS: dict[Subject, tuple[int, int]] = {"speed": (6, 60), "invariance": (1, 4)}
+"""A subject gets at least the first count, and up to the second while it is cheap or has a limit."""
+_CHEAP_SECONDS = 10.0
 _PROGRESS_SECONDS = 15
 _TEST = Test(name="qualify", marks=frozenset(), needs=frozenset(), suite_file=None)
 
@@ -82,13 +82,16 @@ class Campaign:
             yield "quality"
         if self._engine and self._engine.is_wrong:
             return  # The speed of wrong answers is of no use.
-        timed = self._rounds["speed"]
-        has_a_limit = any(getattr(self._common.limits, figure.name) for figure in figures.SPEED)
-        wants_more = has_a_limit or self._seconds["speed"] < _SPEED_SECONDS
-        if timed < (_MOST_SPEED_ROUNDS if wants_more else _FEWEST_SPEED_ROUNDS):
-            yield "speed"
-        if self._spec.setup.kind == "decoder" and self._rounds["invariance"] < _INVARIANCE_ROUNDS:
-            yield "invariance"
+        limits = self._common.limits
+        has_a_limit = {
+            "speed": any(getattr(limits, figure.name) for figure in figures.SPEED),
+            "invariance": limits.batch_invariant,
+        }
+        for subject, (fewest, most) in _ROUNDS.items():
+            wants_more = has_a_limit[subject] or self._seconds[subject] < _CHEAP_SECONDS
+            applies = subject == "speed" or self._spec.setup.kind == "decoder"
+            if applies and self._rounds[subject] < (most if wants_more else fewest):
+                yield subject
 
     def _run_round(self, subject: Subject) -> None:
         spec, number, began = self._spec, self._rounds[subject] + 1, time.monotonic()

@@ -169,7 +169,7 @@ class Rounds:
         for prompt in self._excerpts(length) if caches and length <= self._longest else ():
             planned += [(prompt, "", len(planned)), (prompt, "cache", len(planned) + 1)]
         requests = [
-            Request(prompt, max_tokens=self._answer, logprobs=None, phase=phase)
+            Request(prompt, max_tokens=math.ceil(self._answer / 2), logprobs=None, phase=phase)
             for prompt, _, phase in planned
         ]
         return requests, {"kinds": [kind for _, kind, _ in planned]}
