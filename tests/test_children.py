@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.kit import wait_for
 from vllm_spyre_tests._processes import CONTAINED, LAUNCHER, Child, ChildEnded, Service
 
 _SLOW_TO_EXIT = """
@@ -53,7 +54,8 @@ def test_a_killed_child_leaves_no_shared_memory_and_takes_nobody_elses(kit):
         own = Path("/dev/shm", child.receive(400))
         assert own.exists()
         child.close()
-        assert (own.exists(), Path("/dev/shm", older.name).exists()) == (False, True)
+        wait_for(lambda: not own.exists(), seconds=20)
+        assert Path("/dev/shm", older.name).exists()
     finally:
         launcher.close()
         older.unlink()

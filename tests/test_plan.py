@@ -127,9 +127,10 @@ def test_every_test_of_the_suite_is_collected_for_some_engine(tmp_path):
         *plans.collected(tmp_path, *everything, on=GPUS).tests,
     ]
     seen = {test.rpartition("::")[2].partition("[")[0] for test in tests}
-    # These need the user's files, `-m sweep`, static batching or a model with recurrent layers.
+    # These need the user's files, `-m sweep`, static batching, a model with recurrent layers, or
+    # a plugin that has several ways to encode images.
     needs_more = re.compile(
-        "own_prompts|scenario|test_architecture|test_state_|static|warmup|shapes"
+        "own_prompts|scenario|test_architecture|test_state_|static|warmup|shapes|every_worker_gets"
     )
     assert not [name for name in {*written} - seen if not needs_more.search(name)]
 

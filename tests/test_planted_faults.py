@@ -1,5 +1,6 @@
 """A fault planted in a copy of the real plugin is caught, explained, found and shrunk."""
 
+import contextlib
 import json
 import os
 import re
@@ -162,14 +163,19 @@ def test_watch_recovers_from_a_file_that_failed_on_import(kit):
     assert "exit code 0" in kit.output()
 
 
-def as_version(run, version):
-    run.write("dev/vllm_spyre-1.10.1.dist-info/METADATA", f"Name: vllm-spyre\nVersion: {version}\n")
-    run.env["PYTHONPATH"] += f":{run.folder / 'dev'}"
-    return "check", *ONE_ENGINE, "-k", "allowed_token_ids-alone"
+@pytest.fixture
+def as_version(plugin):
+    def named(version):
+        patch = Patch(id="version", file="_version.py", edits=[("'1.10.0'", repr(version))])
+        patches.enter_context(planted(patch, plugin))
+        return "check", *ONE_ENGINE, "-k", "allowed_token_ids-alone"
+
+    with contextlib.ExitStack() as patches:
+        yield named
 
 
-def test_on_a_development_build_a_fix_is_red_until_its_entry_is_retired(run, plugin):
-    selection = as_version(run, _DEV)
+def test_on_a_development_build_a_fix_is_red_until_its_entry_is_retired(run, plugin, as_version):
+    selection = as_version(_DEV)
     result = run(*selection)
     assert (result.code, [*result.outcomes.values()]) == (0, ["known_failure"])
     assert f"vllm-spyre==1.10.0 are carried on to {_DEV}" in result.output
@@ -182,8 +188,8 @@ def test_on_a_development_build_a_fix_is_red_until_its_entry_is_retired(run, plu
     assert run(*selection).code == 1
 
 
-def test_in_a_later_release_a_fault_that_was_known_is_red(run):
-    selection = as_version(run, "1.11.0")
+def test_in_a_later_release_a_fault_that_was_known_is_red(run, as_version):
+    selection = as_version("1.11.0")
     result, line = run(*selection), 'carried_failures = ["allowed-token-ids"]'
     assert (result.code, line in result.output) == (1, True)
     run.write("vllm-spyre-tests.toml", line)

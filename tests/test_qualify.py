@@ -153,7 +153,10 @@ def test_a_changed_answer_fails_only_where_invariance_is_claimed(tiny, claimed):
     limits = ReleaseLimits(batch_invariant=claimed)
     measurement = Measurement(subject="invariance", kinds=["", "cache"], limits=limits)
     tally, verdict = Tally(), honest.verdict(tiny, twice, measurement=measurement)
-    tally.add(honest.case(tiny, twice, measurement=measurement), verdict.but(outcome="passed"))
+    tally.add(
+        honest.case(tiny, twice, measurement=measurement),
+        verdict.but(outcome="passed", findings=()),
+    )
     (engine,) = tally.qualifications.values()
     assert engine.quality_as_json()["changed_by_cache_hit"]["value"] == 1
     assert (engine.verdict()[0] == "fail") == claimed

@@ -32,7 +32,7 @@ _TEST = Test(name="qualify", marks=frozenset(), needs=frozenset(), suite_file=No
 
 
 class Campaign:
-    """The subjects take turns, so that each gets an equal share of a time that is too short."""
+    """After the first look at quality, the subjects take turns and share the time equally."""
 
     def __init__(self, session: Session, results: Results, spec: EngineSpec) -> None:
         self._session, self._results, self._spec = session, results, spec
@@ -80,6 +80,8 @@ class Campaign:
             return
         if not self._quality_is_decided:
             yield "quality"
+        if self._rounds["quality"] * SAMPLES_PER_ROUND < intervals.FIRST_LOOK:
+            return  # No verdict can be had before that.
         if self._engine and self._engine.is_wrong:
             return  # The speed of wrong answers is of no use.
         limits = self._common.limits
