@@ -1,4 +1,13 @@
-"""Measure speed and memory, and print a table. Run it on an otherwise idle machine."""
+"""Measure speed and memory, and print a table. Run it on an otherwise idle machine.
+
+The bare script, `benchmarks/bare.py`, imports vLLM and generates what `basic` does. The faults are
+every third of the bank at commit 2e86f1b, each planted once. The peer is `test_output` from the
+source distribution of vllm-spyre 1.10.0, on SmolLM2: four modes of four prompts by 20 tokens. The
+kit's side is `-m basic` on that model. Large shapes are 32 slots, 4,096 tokens and chunks of 1,024,
+for `tiny-llama` in prefix mode. An edit plants a fault or takes it out, and is timed until the
+right verdict. A run's memory is the sum of its processes' proportional set sizes, and the
+reference's is its largest resident size.
+"""
 
 import argparse
 import itertools

@@ -34,7 +34,7 @@ class Figure:
         if not estimate:
             return ""
         value, low, high = map(self.number, (estimate.value, estimate.low, estimate.high))
-        return f"{value} ({low} to {high})"
+        return f"{value} (too few samples)" if low == high == "?" else f"{value} ({low} to {high})"
 
     def is_surely_better(self, estimate: Estimate, than: float | None) -> bool:
         worst = estimate.low if self.should_be_high else estimate.high

@@ -19,7 +19,7 @@ def quality(engine: Qualification) -> Table:
             figure.label,
             figure.text(estimate),
             figure.text(alone.get(figure)) or ("nothing" if engine.precision == "float32" else ""),
-            f"{'at least' if figure.should_be_high else 'at most'} {engine.limit(figure):g}",
+            f"{'at least' if figure.should_be_high else 'at most'} {figure.number(engine.limit(figure))}",
             engine.decision(figure, estimate),
         ]
         for figure, estimate in engine.quality.items()
