@@ -167,7 +167,7 @@ def test_a_changed_answer_fails_only_where_invariance_is_claimed(tiny, claimed):
     [
         (1.25, 0.02, {}, "worse", "slower ("),
         (0.8, 0.02, {}, "better", "faster ("),
-        (1.05, 0.01, {}, "identical", "no change of speed shows"),
+        (1.15, 0.01, {}, "identical", "no change of speed shows"),
         (1.25, 0.5, {}, "identical", "no change of speed shows"),
         (1.25, 0.02, {"yardstick_seconds": 1.15}, "identical", "no change of speed shows"),
         (1.25, 0.02, {"yardstick_seconds": 1.3}, "identical", "much busier"),

@@ -8,9 +8,8 @@ the engine. The marker is quicker, because it is known before the tests are orde
 The marker takes two keywords beside the options below. `each` is a list of tables of options, and
 the test runs once for each table. `switches=True` also runs the test under each of the backend's
 switches, which are environment variables that change the plugin's scheduling. `"only"` leaves out
-the run without a switch. With `"together"`,
-`"pairwise"` or `"alone"`, it runs under all the plugin's variables and vLLM's flags that the kit
-finds: all at once, in every pair, or one at a time.
+the run without a switch. With `"together"`, `"pairwise"` or `"alone"`, it runs under all the plugin's
+variables and vLLM's flags that the kit finds: all at once, in every pair, or one at a time.
 """
 
 from collections.abc import Iterator

@@ -66,7 +66,7 @@ class Comparison:
         ]
         self._figures = {
             "quality": [c for pair in self._qualified for c in figure_changes.of_quality(*pair)],
-            "speed": [c for pair in self._timed for c in figure_changes.of_speed(*pair)],
+            "speed": list(figure_changes.of_speed(self._timed)),
         }
         measured = (
             Change("worse" if change.is_worse else "better", aspect, change.where, str(change))

@@ -1,11 +1,12 @@
 """Compares the quality and the speed that `qualify` measured in two runs.
 
-A figure has changed only if the two intervals do not overlap. Speed also varies between runs by more
-than one run can see, so a time must differ by a tenth as well. If the machine itself was slower in
-one run, as a fixed piece of work shows, the times must differ by that much more. If it was a fifth
-slower, they are not compared.
+A figure has changed only if the two intervals do not overlap. Speed also varies between runs by
+more than one run can see, so a time must also differ by a tenth at two loads, or by a fifth at one.
+If the machine itself was slower in one run, as a fixed piece of work shows, the times must differ
+by that much more. If it was a fifth slower, they are not compared.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from vllm_spyre_tests._report import figures
 from vllm_spyre_tests._report.figures import Figure
 
 _Entry = Mapping[str, Any]
-_LEAST_SLOWDOWN, _BUSIEST = 1.1, 1.2
+_LEAST_SLOWDOWN, _LEAST_AT_ONE_LOAD, _BUSIEST = 1.1, 1.2, 1.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,11 +67,17 @@ def of_quality(old: _Entry, new: _Entry) -> Iterator[FigureChange]:
             yield change
 
 
-def of_speed(old: _Entry, new: _Entry) -> Iterator[FigureChange]:
-    busier = _busier(old, new)
-    for change in _apart(old, new, figures.SPEED):
-        if change.factor > _LEAST_SLOWDOWN * max(1, busier if change.is_worse else 1 / busier):
-            yield change
+def of_speed(timed: Sequence[tuple[_Entry, _Entry]]) -> Iterator[FigureChange]:
+    """Take the pairs of all loads together, since a change at a single load needs more evidence."""
+    found = defaultdict[object, list[tuple[FigureChange, float]]](list)
+    for old, new in timed:
+        busier = _busier(old, new)
+        for change in _apart(old, new, figures.SPEED):
+            factor = change.factor / max(1, busier if change.is_worse else 1 / busier)
+            if factor > _LEAST_SLOWDOWN:
+                found[new["engine"], change.figure, change.is_worse].append((change, factor))
+    for alike in found.values():
+        yield from (c for c, factor in alike if len(alike) > 1 or factor > _LEAST_AT_ONE_LOAD)
 
 
 def _busier(old: _Entry, new: _Entry) -> float:
