@@ -108,7 +108,7 @@ def _direct_divergences(report: Path, model: str) -> Iterator[tuple[float, float
 def serve(_: Scratch, folder: Path, model: str = _SMOLLM) -> None:
     with _server(model, folder) as (url, environment):
         options = ["--model", model, "--base-url", url]
-        kit(["qualify", *options, "--minutes", "1", "--report", str(folder / "served")])
+        kit(["qualify", *options, "--minutes", "4", "--report", str(folder / "served")])
         sizes = ["--random-input-len", "64", "--random-output-len", "24", "--num-prompts", "16"]
         sizes += ["--max-concurrency", "1", "--ignore-eos", "--temperature", "0"]
         result = folder / "bench.json"

@@ -12,8 +12,8 @@ options, since a test can hit the cache that an earlier one filled. These count 
 - More steps or fewer cached tokens for the same tokens, in an offline scenario (a list of requests)
   that has no grammar, no image and no answer whose length depends on unseeded sampling.
 - Between two runs of `qualify`, a worse verdict, or a figure whose interval lies wholly on the worse
-  side of the earlier one. A time must also be a tenth longer at two loads or a fifth at one, and more if
-  the machine was busier. Speed is compared only on the same kind of processor and device, with as many of each.
+  side of the earlier one. A time must also be a tenth longer at two loads or a fifth at one, and more
+  if the machine was busier. Speed is compared only on the same kind and number of processors and devices.
 
 Other tokens for a greedy or seeded request are shown, and are never worse by themselves, since a
 near tie may fall either way.
