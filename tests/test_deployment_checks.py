@@ -5,7 +5,7 @@ import pytest
 from tests import honest
 from vllm_spyre_tests._models import contents, locate, variants
 from vllm_spyre_tests._records import Bounds, CallOutcome, Counts, Round
-from vllm_spyre_tests._vllm import tracebacks
+from vllm_spyre_tests._vllm.tracebacks import tracebacks
 
 _HOST = "host memory"
 

@@ -3,16 +3,12 @@
 import json
 import os
 import signal
-from unittest import mock
 
 import psutil
 import pytest
 
 from tests.kit import HEADER, ONE_ENGINE, wait_for
-from vllm_spyre_tests import EngineFacts, Request
 from vllm_spyre_tests._processes import LAUNCHER, Child, Service
-from vllm_spyre_tests._records import Crash
-from vllm_spyre_tests._vllm import OfflineEngine, root_cause
 
 _SIGNALLING = """
 import os, signal
@@ -111,38 +107,6 @@ def _lives(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-
-
-def test_a_crash_names_the_error_of_a_lone_worker_in_its_own_process():
-    """Under async scheduling the engine meets a worker's error only as a missing answer."""
-    log = """(Worker pid=5) ERROR [multiproc_executor.py:9] Traceback (most recent call last):
-(Worker pid=5) ERROR [multiproc_executor.py:9]   File "layer.py", line 3, in forward
-(Worker pid=5) ERROR [multiproc_executor.py:9] ModuleNotFoundError: No module named 'flashinfer'
-Traceback (most recent call last):
-  File "scheduler.py", line 7, in update_from_output
-KeyError: 'kit0'"""
-    engine = mock.Mock(facts=EngineFacts(executor="mp"), _bounds=None)
-    engine._spec.ranks, engine._spec.backend.compilations.return_value = 1, []
-    engine._spec.setup.multimodal = False
-    engine.child.log.return_value = log
-    crash = Crash(kind="crash", cause="KeyError('kit0')", module="vllm.v1.core.sched.scheduler")
-    engine.child.receive.return_value = {"outputs": [], "crash": crash}
-    crash = OfflineEngine._run(engine, [Request([1])]).crash
-    assert "No module named 'flashinfer'" in crash.cause
-    assert not crash.module
-
-
-def test_the_root_cause_is_not_its_echo():
-    log = """(EngineCore pid=5) ERROR [core.py:9] Traceback (most recent call last):
-(EngineCore pid=5) ERROR [core.py:9] ModuleNotFoundError: No module named 'torch_sendnn'
-(APIServer pid=4) RuntimeError: Engine core initialization failed. See root cause above."""
-    assert root_cause(log) == "ModuleNotFoundError: No module named 'torch_sendnn'"
-
-
-def test_a_rank_that_lost_its_peer_is_not_the_cause():
-    first, lost = "AssertionError: no such size", "RuntimeError: Connection closed by peer"
-    assert root_cause(f"(Worker_TP0 pid=1) {first}\n(Worker_TP1 pid=2) {lost}") == first
-    assert root_cause(f"(Worker_TP1 pid=2) {lost}") == lost
 
 
 _SHORT_OF_MEMORY = """

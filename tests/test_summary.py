@@ -38,6 +38,8 @@ def test_a_failed_start_prints_once(warm):
     assert result.report["summary"]["failed"] > 20
     assert result.output.count(" vLLM log ") == 1
     assert len(result.output.splitlines()) < 70
+    assert "NOTHING WAS CHECKED" not in result.output
+    assert "failed before any answer could be checked" in result.output
 
 
 def test_other_causes_stay_apart_and_the_smallest_comes_first(tiny):
@@ -79,7 +81,8 @@ def test_a_large_run_fits_a_screen_and_hides_no_warning(tiny):
         ([honest.shifted(right, -1)], {"model": "broken"}),
     )
     brief = text.terminal(tally)
-    assert len(brief.splitlines()) < 15
+    assert len(brief.splitlines()) < 12
+    assert max(map(len, brief.splitlines())) <= 120
     assert all(words in brief for words in ("NOT COMPARED", "broken", "18 more engine(s) skipped"))
     assert len(text.terminal(tally, verbose=True).splitlines()) > 60
 

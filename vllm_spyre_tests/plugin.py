@@ -14,6 +14,7 @@ from vllm_spyre_tests._pytest.execution import Execution
 from vllm_spyre_tests._pytest.fixture import Engine, with_an_engine
 from vllm_spyre_tests._pytest.items import test_of
 from vllm_spyre_tests._pytest.options import SUITE
+from vllm_spyre_tests._pytest.progress import Progress
 from vllm_spyre_tests._pytest.reporting import Reporting
 from vllm_spyre_tests._pytest.run import Run, usage_errors
 from vllm_spyre_tests._pytest.variables import ChangedVariables
@@ -58,7 +59,9 @@ def pytest_configure(config: pytest.Config) -> None:
     with usage_errors():
         run, variables = Run(config), ChangedVariables()
     config.stash[_EXECUTION] = execution = Execution(run, variables)
-    process_hooks = [Worker(run)] if run.is_worker else [Reporting(run), Workers(run)]
+    process_hooks = (
+        [Worker(run)] if run.is_worker else [Reporting(run), Workers(run), Progress(run)]
+    )
     for part in (run, Collection(run), execution, Debugging(run), variables, *process_hooks):
         config.pluginmanager.register(part)
 

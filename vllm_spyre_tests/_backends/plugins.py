@@ -22,10 +22,15 @@ def installed() -> list[tuple[str, importlib.metadata.EntryPoint]]:
 
 
 @functools.cache
+def import_names() -> frozenset[str]:
+    return frozenset(point.module.partition(".")[0] for _, point in installed())
+
+
+@functools.cache
 def packages() -> frozenset[str]:
     """Return the import names of vLLM, transformers, the plugins and the libraries under those."""
     libraries = {library for name, _ in installed() for library in libraries_under(name)}
-    found = {"vllm", "transformers", *(point.module.partition(".")[0] for _, point in installed())}
+    found = {"vllm", "transformers", *import_names()}
     for package, owners in importlib.metadata.packages_distributions().items():
         if libraries.intersection(map(canonicalize_name, owners)):
             found.add(package)
@@ -38,8 +43,9 @@ def is_for_spyre(distribution: str) -> bool:
 
 def was_passed_over(distribution: str, platform: str) -> bool:
     """Say whether this is a platform plugin, and the class `platform` is one of vLLM's own."""
-    names = (canonicalize_name(name) for name, _ in installed())
-    return platform.startswith("vllm.") and canonicalize_name(distribution) in names
+    return platform.startswith("vllm.") and any(
+        canonicalize_name(name) == canonicalize_name(distribution) for name, _ in installed()
+    )
 
 
 def not_loaded(causes: Mapping[str, str]) -> list[str]:

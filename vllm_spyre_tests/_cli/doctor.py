@@ -1,15 +1,17 @@
 """`doctor` shows what would run here, and what is wrong. It starts no engine and needs no network.
 
-It shows versions, Spyre cards, models, where each setting came from, and the engines that `check`
-would start, with the number of tests on each. That plan needs each model on disk, unless the
-configuration gives its `kind`, and it counts no restart after a failure. To see the plan for a
-selection with `-m` or `-k`, run `check --collect-only`.
+It shows versions, Spyre cards, the models that you have named or configured, and how many engines
+and tests `check` would run. With `-v` it lists every backend, model and engine, and says where each
+setting came from. The plan needs each model on disk, unless the configuration gives its `kind`, and
+it counts no restart after a failure. To see the plan for a selection with `-m` or `-k`, run
+`check --collect-only`.
 """
 
 import argparse
 import os
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator
 
 from vllm_spyre_tests._backends import cards, platform, plugins, registry
@@ -34,6 +36,12 @@ from vllm_spyre_tests._processes.machine import memory_for
 from vllm_spyre_tests._pytest.options import PLAN_PREFIX
 from vllm_spyre_tests._session.blank_recordings import versions
 
+_MAX_PLAN_LINES = 12
+
+
+class _Detail(str):
+    """A line that only `-v` shows."""
+
 
 def run(arguments: argparse.Namespace) -> int:
     settings, problems = settings_from(arguments), list[str]()
@@ -48,7 +56,8 @@ def run(arguments: argparse.Namespace) -> int:
         sections[f"Models on {backend.hardware}"] = _models(settings, backend, problems)
     sections["Plan of `check`"] = _plan(arguments)
     for title, lines in sections.items():
-        print(escape_for_terminal("\n  ".join([title, *lines])))
+        shown = [line for line in lines if arguments.verbose or not isinstance(line, _Detail)]
+        print(escape_for_terminal("\n  ".join([title, *shown])))
     print(escape_for_terminal("\n  ".join(["Problems", *(dict.fromkeys(problems) or ["none"])])))
     return int(bool(problems))
 
@@ -105,9 +114,11 @@ def _backends(settings: Settings, problems: list[str]) -> Iterator[str]:
     for backend in map(registry.load, registry.names()):
         chosen, reason = backend in settings.backends, backend.unavailable()
         state = f"{', '.join(backend.modes)}; computes in {', '.join(backend.dtypes)}"
-        yield f"{'*' if chosen else ' '} {backend.name}: {f'not available: {reason}' if reason else state}"
+        line = str if chosen or not reason else _Detail
+        state = f"not available: {reason}" if reason else state
+        yield line(f"{'*' if chosen else ' '} {backend.name}: {state}")
         if backend.description:
-            yield f"    {backend.description}"
+            yield line(f"    {backend.description}")
         if chosen and reason:
             problems.append(f"{backend.name} cannot run: {reason}")
         elif chosen and backend.hardware == "cpu":  # on CPU a notice is not a fault of set-up
@@ -117,14 +128,18 @@ def _backends(settings: Settings, problems: list[str]) -> Iterator[str]:
 
 
 def _models(settings: Settings, backend: Backend, problems: list[str]) -> Iterator[str]:
+    built_in = Counter[str]()
     for model in settings.models(backend):
-        entry = model.entry
+        entry, state = model.entry, _model_state(settings, model, problems)
+        own = {key for key, origin in model.origins.items() if not origin.startswith("default")}
+        built_in.update([] if own else [state.rpartition(", ")[2]])
         title = f"{entry.name}: {entry.id}" if entry.name else entry.id
-        yield f"{title} ({model.origins['id'].strip()}): {_model_state(settings, model, problems)}"
+        yield (str if own else _Detail)(f"{title} ({model.origins['id'].strip()}): {state}")
         values = entry.model_dump(mode="json", exclude_unset=True)
         secrets.remember(values)
         for key in sorted(values.keys() - {"id", "name"}):
-            yield secrets.hidden(f"    {key} = {values[key]}  ({model.origins[key].strip()})")
+            line = secrets.hidden(f"    {key} = {values[key]}  ({model.origins[key].strip()})")
+            yield line if key in own else _Detail(line)
         kind = entry.kind or "decoder"
         if kind in POOLING_KINDS and not installed_version("sentence-transformers"):
             problems.append(
@@ -137,6 +152,9 @@ def _models(settings: Settings, backend: Backend, problems: list[str]) -> Iterat
             )
             if problem := backend.shape_problem(setup):
                 problems.append(f"the shapes of {entry.id}: {problem}")
+    if built_in:
+        states = ", ".join(f"{count} {state}" for state, count in built_in.items())
+        yield f"{built_in.total()} default model(s): {states}"
 
 
 def _plan(arguments: argparse.Namespace) -> Iterator[str]:
@@ -150,7 +168,11 @@ def _plan(arguments: argparse.Namespace) -> Iterator[str]:
         errors="replace",
     )
     lines = [line for line in result.stdout.splitlines() if line.startswith(PLAN_PREFIX)]
-    yield from (line.removeprefix(PLAN_PREFIX) for line in lines)
+    for line in (line.removeprefix(PLAN_PREFIX) for line in lines):
+        is_detail = line.startswith((" ", "switches that")) or line.endswith(" test(s)")
+        yield _Detail(line) if is_detail and len(lines) > _MAX_PLAN_LINES else line
+    if len(lines) > _MAX_PLAN_LINES and not arguments.verbose:
+        yield "-v lists each engine"
     if not lines:
         cause = result.stderr.strip().rpartition("\n")[2].removeprefix("ERROR: ")
         yield f"not known from what is on this machine: {cause}"

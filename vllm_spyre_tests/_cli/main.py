@@ -92,6 +92,9 @@ def parser() -> _Parser:
     )
     judge("--trust-remote-code", action="store_true", help="let a recorded model run its own code")
     judge("-v", "--verbose", action="store_true", help="show a row for each engine")
+    subparsers["doctor"].add_argument(
+        "-v", "--verbose", action="store_true", help="list every backend, model and engine"
+    )
     subparsers["compare"].add_argument("before", metavar="BEFORE", help="what --report wrote")
     subparsers["compare"].add_argument("after", metavar="AFTER", help="the same, after the change")
     subparsers["compare"].add_argument(

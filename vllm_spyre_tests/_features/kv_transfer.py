@@ -239,8 +239,8 @@ class KvTransfer(Feature):
         is_first_token_wrong = first.kind in ("logprob", "token") and first.position == 0
         if is_first_token_wrong and first.request in (transcript.loaded or ()):
             because = "it is wrong from its first token, and its cache came from a connector"
-        elif transcript.crash and ".kv_transfer." in transcript.crash.module:
-            because = f"it was {transcript.crash.module} that raised"
+        elif transcript.crash and any(".kv_transfer." in m for m in transcript.crash.modules):
+            because = "it broke down in a KV connector"
         else:
             return None
         return Diagnosis(area="deployment", evidence=(because,))

@@ -1,10 +1,9 @@
 """The diagnosis names the area of the engine that a failure points at, if the checks show one.
 
 - Model arithmetic: raw logprobs are wrong for a request with no settings, or a pooled result is.
-- Sampler: the logprobs are right but a token or the distribution of sampled tokens is not; or all
-  is right without the sampling settings; or the sampler raised.
-- Scheduler: the tokens are right, and the steps or the use of blocks are not; or the scheduler
-  raised.
+- Sampler: the logprobs are right but a token or the distribution of sampled tokens is not, or all
+  is right without the sampling settings.
+- Scheduler: the tokens are right, and the steps or the use of blocks are not.
 - Detokeniser, drafter, compiler, clean-up and metrics: the tokens are right, and only the text, the
   drafts, a late compilation, what is kept of ended requests, or a count is wrong.
 - Request handling: no token is wrong, but a refusal, an ending, a prompt or a server's reply is.
@@ -13,6 +12,9 @@
 - Start-up and interface: the engine does not start as asked, its logprobs are wrong only when the
   weights are saved in another way, or the plugin does not fit vLLM.
 - Cannot tell: anything else.
+
+A crash or a hang gets the area of the code in which it happened. That may also be the model runner,
+which includes the worker and the model's own code.
 """
 
 import re
@@ -21,7 +23,8 @@ from collections.abc import Iterator, Sequence
 from vllm_spyre_tests._base.terms import Shapes
 from vllm_spyre_tests._judge.declaring import AREAS, area_of
 from vllm_spyre_tests._judge.hooks import JudgeHooks
-from vllm_spyre_tests._records.findings import DIRECTIONS, Finding
+from vllm_spyre_tests._records.crashes import Crash
+from vllm_spyre_tests._records.findings import CRASHES, DIRECTIONS, Finding
 from vllm_spyre_tests._records.locations import Area
 from vllm_spyre_tests._records.transcripts import Output, Transcript
 from vllm_spyre_tests._records.verdicts import Diagnosis, Judgement, Limits
@@ -38,10 +41,16 @@ _REASON_IF_ONLY_AREA = {
     "metrics": "the tokens are right, and the counts of them are not",
 }
 _AREA_OF_MODULE: dict[str, Area] = {
-    r"\.sample\.|sampler$": "sampler",
-    r"\.v1\.core\.": "scheduler",
+    r"^(torch\._inductor|torch\._dynamo\.(?!eval_frame)|triton\.|torch_sendnn\.)": "compiler",
+    r"\.sample\.|sampler|logits_processor$": "sampler",
+    r"\.v1\.core\.|scheduler": "scheduler",
+    r"detokenizer": "detokeniser",
+    r"\.spec_decode\.": "drafter",
+    r"\.metrics\.|stats_logger": "metrics",
+    r"\.(worker|model_executor|attention)\.|model_runner|worker$": "model runner",
+    r"\.entrypoints\.|(input|output)_processor|\.platform$": "request handling",
 }
-"""The area of a crash, by a pattern on the module that raised."""
+"""The area of a crash or a hang, by the innermost module of its stack that one of these matches."""
 
 
 def diagnose(
@@ -95,10 +104,8 @@ def _area(
         return "sampler", "the logprobs are right up to and including the wrong token"
     if kinds == {"distribution"} and measured:
         return "sampler", "the logprobs are right, and the draws are not"
-    raised_in = transcript.crash.module if transcript.crash else ""
-    for pattern, area in _AREA_OF_MODULE.items():
-        if re.search(pattern, raised_in):
-            return area, f"it was {raised_in} that raised"
+    if (crash := transcript.crash) and (broken := _area_of_a_crash(crash)):
+        return broken
     if {finding.code for finding in judgement.findings} == {"output.malformed"} and measured:
         if transcript.bounds:  # The engine is offline, so no server has reformatted the logprobs.
             return "sampler", "the logprobs are right, and their number or their ranks are not"
@@ -108,7 +115,20 @@ def _area(
         return area, _REASON_IF_ONLY_AREA.get(
             area, f"nothing is wrong but {', '.join(sorted(kinds))}"
         )
+    if kinds <= {*CRASHES}:
+        return "cannot tell", "the engine left no stack that shows which part broke down"
     return "cannot tell", f"the findings ({', '.join(sorted(kinds))}) fit more than one area"
+
+
+def _area_of_a_crash(crash: Crash) -> tuple[Area, str] | None:
+    for module in crash.modules:
+        for pattern, area in _AREA_OF_MODULE.items():
+            if re.search(pattern, module):
+                verb = "it hangs in" if crash.kind == "hang" else "it broke down in"
+                return area, f"{verb} {module}, though the cause may lie earlier"
+    if crash.way in ("dropped", "stalled"):
+        return "scheduler", "the engine keeps stepping, and does not schedule those requests"
+    return None
 
 
 def _describe_position(

@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing import Pipe
 from multiprocessing.reduction import send_handle
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from vllm_spyre_tests._processes import debugger, services
+from vllm_spyre_tests._processes import debugger, services, stacks
 from vllm_spyre_tests._processes.logs import EngineLogs
 
 LAUNCHER = "vllm_spyre_tests._processes.launcher"
@@ -24,6 +24,7 @@ _EXIT_SECONDS = 60
 """A child that has closed its connection gets this long to exit. On a busy machine torch's exit
 handlers take many seconds, and without the exit status a refusal would count as a crash.
 """
+_STACK_SECONDS = 3.0
 _ORPHAN_EXIT_SECONDS = 30.0
 """A process gets this many seconds to notice that its parent has gone."""
 
@@ -71,10 +72,10 @@ class Child:
         with contextlib.suppress(ConnectionError):  # the next receive says why
             self._connection.send(message)
 
-    def receive(self, timeout: float) -> Any:
+    def receive(self, timeout: float, gives_up: Callable[[], bool] = bool) -> Any:
         """Return the child's next message, or raise `TimeoutError` or `ChildEnded`.
 
-        The time-out starts again when a debugger leaves its prompt.
+        The wait also ends when `gives_up` says so. It starts again when a debugger leaves its prompt.
         """
         deadline = time.monotonic() + timeout
         while True:
@@ -90,8 +91,30 @@ class Child:
                 raise ChildEnded(ending)
             if timeout and self.is_paused():
                 deadline = time.monotonic() + timeout
-            elif time.monotonic() >= deadline:
+            elif time.monotonic() >= deadline or gives_up():
                 raise TimeoutError
+
+    def family(self) -> list[psutil.Process]:
+        """Return the child and its descendants, or none if it has not begun or has ended."""
+        if not self.ending() and self.pid is not None:
+            with contextlib.suppress(psutil.Error):
+                child = psutil.Process(self.pid)
+                return [child, *child.children(recursive=True)]
+        return []
+
+    def print_stacks(self) -> str:
+        """Have the family's processes log their stacks in turn. Return "" if one does not answer."""
+        start = self.log_size()
+        for process in filter(stacks.prints_on_request, self.family()):
+            printed, deadline = self.log_size(), time.monotonic() + _STACK_SECONDS
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(stacks.SIGNAL)
+            size = -1
+            while size != (size := self.log_size()) or stacks.MARK not in self.log(printed):
+                if time.monotonic() > deadline:
+                    return ""
+                time.sleep(0.02)
+        return self.log(start, whole=True)
 
     def is_paused(self) -> bool:
         """Say whether any child of the same launcher is at a debugger's prompt."""

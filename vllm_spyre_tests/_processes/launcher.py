@@ -26,7 +26,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from vllm_spyre_tests._processes import measuring, read_variables, shared_memory, sources
+from vllm_spyre_tests._processes import measuring, read_variables, shared_memory, sources, stacks
 from vllm_spyre_tests._processes.children import WATCH
 from vllm_spyre_tests._processes.containment import SPAWN_HOOK
 from vllm_spyre_tests._processes.services import ServiceContext
@@ -193,6 +193,7 @@ def _become_child(launch: dict[str, Any], connection: Connection) -> NoReturn:
         with Path(launch["log"]).open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
+        stacks.print_on_request()
         os.environ.update(launch["env"])
         pkgutil.resolve_name(launch["main"])(connection)
         status = 0
@@ -242,6 +243,7 @@ if __name__ == "__main__":
     _preload(_service, _service.arguments)
     _Launcher(_service).serve()
 elif __name__ == "__mp_main__":  # multiprocessing runs this in each process that an engine spawns
+    stacks.print_on_request()
     sources.note_from_now_on(in_a_launcher=False)
     measuring.measure_from_now_on()
     for _hook in os.environ.get(SPAWN_HOOK, "").split():

@@ -20,7 +20,7 @@ from vllm_spyre_tests._processes import debugger, services
 from vllm_spyre_tests._processes.debugger import Terminal
 
 _POLL_SECONDS = 0.1
-_MAX_TEST_LOG_CHARS = 20_000
+_MAX_TEST_LOG_CHARS = 500_000
 """The kit keeps this many characters from the end of what engines print during a test."""
 
 
@@ -142,10 +142,12 @@ class EngineLogs:
             self.echo(text)
 
     def _forward(self, followed: _Followed, text: str) -> None:
+        if not text:
+            return
         text = secrets.hidden(text)
         self._part = (self._part + text)[-_MAX_TEST_LOG_CHARS:]
         followed.keep(text)
-        if self.echo and text:
+        if self.echo:
             self.echo(text)
 
 

@@ -13,10 +13,10 @@ from vllm_spyre_tests._processes.debugger import Terminal
 from vllm_spyre_tests._pytest.items import FINDING_KINDS, spec_of, test_of
 from vllm_spyre_tests._pytest.run import Run
 from vllm_spyre_tests._report.ownership import LOGS
+from vllm_spyre_tests._vllm.tracebacks import excerpt
 
 _RAISED_IN_THE_ENGINE = {"start", "crash"}
 """With these kinds of failure the exception is in the engine's process, so `--pdb` stops there."""
-_LOG_LINES = 30
 
 
 class Debugging:
@@ -52,15 +52,14 @@ class Debugging:
         report = yield
         if not (report.failed and spec_of(item)):
             return report
-        printed_in_this_test = self._logs.part()
-        lines = printed_in_this_test.strip().splitlines()[-_LOG_LINES:]
+        kind_of_first_failure = item.stash.get(FINDING_KINDS, ())[:1]
+        raised_in_engine = bool(_RAISED_IN_THE_ENGINE.intersection(kind_of_first_failure))
+        lines = excerpt(self._logs.part(), of_a_crash=raised_in_engine)
         if lines and (log_file := self._logs.copy):
             lines.append(f"(the whole log: {log_file})")
         if lines and not self._logs.echo:
             report.sections.append(("vLLM log", escape_for_terminal("\n".join(lines))))
-        kind_of_first_failure = item.stash.get(FINDING_KINDS, ())[:1]
-        debugged_in_engine = _RAISED_IN_THE_ENGINE.intersection(kind_of_first_failure)
-        if self._terminal.post_mortem and debugged_in_engine:
+        if self._terminal.post_mortem and raised_in_engine:
             call.excinfo = None  # pytest's own pdb would stop in the kit's code
         return report
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._base.log import escape_for_terminal
+from vllm_spyre_tests._base.log import escape_for_terminal, task
 from vllm_spyre_tests._base.secrets import hidden, without_key
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.verdict import verdict_of
@@ -105,7 +105,7 @@ class Execution:
             when_orphaned(self._run.pid, lambda: os._exit(1))
         item.stash[_RECORDER] = recorder
         try:
-            with judged_by(recorder):
+            with judged_by(recorder), task(f"running {item.name}", is_announced=False):
                 yield recorder
         finally:
             del item.stash[_RECORDER]

@@ -140,8 +140,7 @@ class Reporting:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
         """Have pytest print one failure for each cause but count them all, then add the summary."""
-        # The kit's command runs with `-q`, so one `-v` brings its verbosity to 0.
-        verbose = terminalreporter.verbosity > (-1 if self._run.from_cli else 0)
+        verbose = self._run.is_verbose
         stats, results = terminalreporter.stats, self._results
         all_failures = {
             key: stats[key] for key in ("failed", "error") if key in stats and not verbose

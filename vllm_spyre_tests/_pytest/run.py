@@ -87,10 +87,12 @@ class Run:
             diagnose=config.getoption("vllm_diagnose"),
             writes_repro_files=bool(config.getoption("vllm_report")),
         )
+        # The kit's command runs with `-q`, so one `-v` brings its verbosity to 0.
+        self.is_verbose: bool = config.getoption("verbose") > (-1 if self.from_cli else 0)
         self._undo = contextlib.ExitStack()
         # Keep a copy of the standard error now, while pytest is not capturing it.
-        self._terminal = os.fdopen(os.dup(2), "w", encoding="utf-8", errors="backslashreplace")
-        self._undo.enter_context(logging_to(self._terminal, among_dots=True))
+        self.terminal = os.fdopen(os.dup(2), "w", encoding="utf-8", errors="backslashreplace")
+        self._undo.enter_context(logging_to(self.terminal, True, self.is_verbose))
         # A local xdist worker must not outlive its controller.
         if worker.get("vllm_controller") == os.getppid():
             when_orphaned(os.getppid(), lambda: os._exit(1))
@@ -109,7 +111,7 @@ class Run:
         """Print an engine's output. A worker uses standard error, as xdist drops its stdout."""
         with contextlib.suppress(OSError):
             os.write(
-                self._terminal.fileno() if self.is_worker else 1, escape_for_terminal(text).encode()
+                self.terminal.fileno() if self.is_worker else 1, escape_for_terminal(text).encode()
             )
 
     def send_failure_early(self, item: pytest.Item, recording: Recording, verdict: Verdict) -> None:
@@ -142,4 +144,4 @@ class Run:
         with self._undo:
             self.session.close()
         with contextlib.suppress(OSError):
-            self._terminal.close()
+            self.terminal.close()

@@ -3,13 +3,16 @@
 import contextlib
 import functools
 import itertools
+import logging
+import os
 import sys
+from dataclasses import astuple
 from typing import Any
 
 import psutil
 import pytest
 
-from vllm_spyre_tests._base.log import escape_for_terminal
+from vllm_spyre_tests._base.log import Task, escape_for_terminal, log
 from vllm_spyre_tests._pytest.items import spec_of
 from vllm_spyre_tests._pytest.run import Run
 
@@ -17,11 +20,35 @@ _GRACE_SECONDS = 1.0
 """A worker is killed if it is still alive this many seconds after SIGTERM."""
 
 
+class _ToTheController(logging.Handler):
+    """Sends a worker's log to the controller, which owns the terminal."""
+
+    def __init__(self, channel: Any, run: Run) -> None:
+        super().__init__()
+        self._channel, self._pid, self._direct = channel, run.pid, log.handlers
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if os.getpid() != self._pid:  # A child of `--forked` cannot use the channel.
+            for handler in self._direct:
+                handler.handle(record)
+            return
+        change = getattr(record, "task", None)
+        with contextlib.suppress(OSError):
+            self._channel.send((self._pid, record.getMessage(), change and astuple(change)))
+
+
+def _log_for_a_worker(sent: tuple[int, str, tuple[str, bool] | None]) -> None:
+    process, message, change = sent
+    fields = {"process": process, "msg": message, "task": change and Task(*change)}
+    log.handle(logging.makeLogRecord(fields | {"levelno": logging.INFO}))
+
+
 class Worker:
     """A worker's hooks."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        log.handlers = [_ToTheController(vars(run.config)["workerinput"]["vllm_log"], run)]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: Any) -> None:
@@ -73,6 +100,8 @@ class Workers:
         node.workerinput["vllm_finished"] = sorted(run.finished)
         node.workerinput["vllm_collected"] = collected = node.gateway.newchannel()
         collected.setcallback(self._receive_collection)
+        node.workerinput["vllm_log"] = messages = node.gateway.newchannel()
+        messages.setcallback(_log_for_a_worker)
         node.workerinput["vllm_failures"] = failures = node.gateway.newchannel()
         failures.setcallback(lambda failure: self._keep_early_failure(node, *failure))
 

@@ -12,7 +12,8 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "measurements": ["Measurement", "ReleaseLimits", "Sample"],
         "recordings": ["Claims", "Recording"],
         "scenarios": ["Scenario"],
-        "transcripts": ["Bounds", "CallOutcome", "Counts", "Crash", "Round"],
+        "crashes": ["Crash"],
+        "transcripts": ["Bounds", "CallOutcome", "Counts", "Round"],
         "verdicts": ["Judgement", "Limits", "Trace", "Verdict"],
     },
 )

@@ -18,6 +18,7 @@ Area = Literal[
     "interface",  # the plugin does not fit the installed vLLM
     "deployment",  # how work is spread over ranks or engines
     "control calls",  # sleep, reset_prefix_cache, reload_weights and the profiler
+    "model runner",  # a crash or a hang in the worker, its runner or the model
     "cannot tell",
 ]
 Part = Literal["embedding", "norm", "attention", "mlp", "mixer", "residual", "head"]

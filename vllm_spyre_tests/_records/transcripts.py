@@ -14,7 +14,7 @@ from pydantic import Field
 
 from vllm_spyre_tests._base.record import Record
 from vllm_spyre_tests._base.terms import Observation
-from vllm_spyre_tests._records.findings import Finding
+from vllm_spyre_tests._records.crashes import Crash
 from vllm_spyre_tests._records.requests import ControlCall
 from vllm_spyre_tests._records.scenarios import Requests
 
@@ -196,29 +196,6 @@ class Round(Record):
     """The processor time of each step, in user mode and without garbage collection."""
     places: dict[int, tuple[str, ...]] = {}
     """For each step, the engine's functions that took much of its processor time."""
-
-
-class Crash(Record):
-    """Why the engine did not get through a scenario: it did not start as asked, died or hung."""
-
-    kind: Literal["start", "mode", "crash", "hang"]
-    cause: str
-    words: str | None = None
-    """The engine's own text within `cause`. It is None in files older than format 3."""
-    module: str = ""
-    """The innermost of the engine's own modules that the exception passed through."""
-    way: Literal["dropped", "stalled", "overrun"] | None = None
-    """How the engine hung, if not silently: it lost a request, kept stepping with no progress, or
-    ran far past `max_tokens`.
-    """
-    exit_code: int | None = None
-    """The exit code, if the process ended by itself."""
-
-    @property
-    def finding(self) -> Finding:
-        code = f"{self.kind}.{self.way}" if self.way else self.kind
-        words = self.cause if self.words is None else self.words
-        return Finding(code=code, message=self.cause, words=words)
 
 
 class Transcript(Record):

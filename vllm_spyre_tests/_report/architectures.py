@@ -1,7 +1,6 @@
 """The table that gives each model architecture's result on each backend."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 from vllm_spyre_tests._models import layouts
 from vllm_spyre_tests._records.recordings import PLUGIN_MODE
@@ -49,14 +48,12 @@ def _state(rows: list[Row]) -> str:
     return "not checked"
 
 
-def lines(rows: list[Row]) -> Iterator[str]:
-    """Yield the table in brief, with one line for each backend and state."""
+def not_checked(rows: list[Row]) -> dict[str, list[str]]:
+    """Map each backend to the models that were planned on it, and of which nothing was checked."""
     headings, *body = table(rows) or [[]]
-    for column, backend in list(enumerate(headings))[2:]:
-        states: dict[str, list[str]] = defaultdict(list)
-        for line in body:
-            state, model = line[column], line[1]
-            states[state].append(model)
-        states.pop(_UNPLANNED, None)
-        for state, models in sorted(states.items()):
-            yield f"architectures on {backend}, {state}: {', '.join(models)}"
+    states = ("not supported", "not checked")
+    found = {
+        backend: [line[1] for line in body if line[column] in states]
+        for column, backend in list(enumerate(headings))[2:]
+    }
+    return {backend: models for backend, models in found.items() if models}

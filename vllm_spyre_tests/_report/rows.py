@@ -5,10 +5,10 @@ noise is the error that rounding gives on a typical token.
 """
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from vllm_spyre_tests._models import locate
-from vllm_spyre_tests._records.recordings import SkipCause
+from vllm_spyre_tests._records.recordings import PLUGIN_MODE, SkipCause
 from vllm_spyre_tests._records.verdicts import Judgement, Limits, Verdict
 
 OUTCOMES = ("passed", "failed", "known_failure", "inconclusive", "skipped")
@@ -99,39 +99,19 @@ def _describe_limits_from_noise(limits: Limits, smallest_fault: float | None) ->
     parts = [f"limits {limits.origin}"]
     if limits.noise_ratio is not None:
         parts.append(f"the engine has {limits.noise_ratio:.1f} times that noise")
-    if smallest_fault:
+    if smallest_fault and smallest_fault < 1:
         parts.append(f"a layer that is {smallest_fault:.1%} off would show")
+    elif smallest_fault:
+        parts.append("there were too few tokens to show a layer that is a little off")
     return "; ".join(parts)
 
 
-def folded(rows: list[Row]) -> list[Row]:
-    """Merge the rows into one for each backend, mode and kind of limit.
-
-    A merged row has the figures of the engine that came closest to its limit. Engines with a
-    failure are not merged with those without one, and engines that only skipped are left out.
-    """
-    groups: dict[tuple[object, ...], list[Row]] = {}
-    for row in rows:
-        if row.outcomes.keys() != {"skipped"}:
-            unjudged = sorted(row.checked & {"liveness", "recorded"})
-            key = (
-                row.backend,
-                row.mode,
-                row.limits.origin,
-                bool(row.outcomes["failed"]),
-                *unjudged,
-            )
-            groups.setdefault(key, []).append(row)
-    return [_fold(group) for group in groups.values()]
-
-
-def _fold(rows: list[Row]) -> Row:
-    closest = max(rows, key=lambda row: (row.max_error or 0) / (row.limits.headline or 1))
-    models = {row.model for row in rows}
-    return replace(
-        closest,
-        model=closest.model if len(models) == 1 else f"{len(models)} models",
-        variant=closest.variant if len(rows) == 1 else f"{len(rows)} engines",
-        outcomes=sum((row.outcomes for row in rows), Counter()),
-        tokens=sum(row.tokens for row in rows),
-    )
+def by_precision(rows: list[Row]) -> dict[tuple[str, str], list[Row]]:
+    """Group the engines that ran a test by their backend, and by how they were judged."""
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for row in (row for row in rows if row.outcomes.keys() != {"skipped"} or row.checked):
+        precision = "no engine" if row.mode == PLUGIN_MODE else row.precision
+        precision = "not judged yet" if "recorded" in row.checked else precision
+        precision = "NOT COMPARED" if "liveness" in row.checked else precision
+        groups.setdefault((row.backend, precision), []).append(row)
+    return dict(sorted(groups.items(), key=lambda group: (group[0][0], -len(group[1]))))

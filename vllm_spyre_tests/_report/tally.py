@@ -108,8 +108,8 @@ class Tally:
         if is_checked(verdict):
             self.checked.add((verdict.backend, verdict.model))
         row.architecture = recording.weights.architecture if recording.weights else row.architecture
-        # A test with this figure ran the engine. One that skips has only the planned dtype.
-        if verdict.smallest_fault:
+        # A test that skips has only the planned dtype, and not the one that the engine chose.
+        if verdict.tokens_checked or not row.precision:
             row.precision = recording.claims.computes_in
         row.tokens += verdict.tokens_checked
         if verdict.inconclusive:

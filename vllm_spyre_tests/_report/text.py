@@ -1,11 +1,14 @@
 """The summary is printed to the terminal, and added to a GitHub job's summary.
 
-With over 12 engines the terminal folds the table, to a row for each backend, mode and origin of the
-limits, such as float32, bfloat16 or the user's `tolerance`. That row has the figures of the engine
-whose error (its difference from Hugging Face) came closest to the limit allowed. The headroom is
-the limit divided by the error. A row with a failure has the figures of its wrong requests, and no
-headroom. `-v`, the page and the job summary have a row for each engine. A run of three or more
-architectures ends with the state of each. `--junitxml` carries the key figures as properties.
+A small run gets a row for each engine. Its *max error* is the largest difference from Hugging Face,
+and its *headroom* is the limit divided by that error. A row with a failure has the error of its
+wrong requests, and no headroom.
+
+A run of over 12 engines gets a row for each backend and precision, with the least headroom among
+those engines. Its *smallest fault* is how far the output of a typical attention or MLP layer would
+have had to be off, to fail a test in 16 bits or less. `-v`, `report.html` and the job summary have
+every engine, each architecture's state and each known failure. `--junitxml` carries the key figures
+as properties.
 """
 
 import contextlib
@@ -20,17 +23,18 @@ from vllm_spyre_tests._base.log import escape_for_terminal
 from vllm_spyre_tests._report import architectures, qualification_tables
 from vllm_spyre_tests._report.causes import Cause
 from vllm_spyre_tests._report.qualification import Qualification
-from vllm_spyre_tests._report.rows import OUTCOMES, Row, folded
+from vllm_spyre_tests._report.rows import OUTCOMES, Row, by_precision
 from vllm_spyre_tests._report.tally import Tally
 
 HEADINGS = (
     *("backend", "mode", "model", "passed", "failed", "known", "inconclusive", "skipped"),
     *("tokens", "max error", "limit", "headroom"),
 )
+_BRIEF_HEADINGS = ("backend", "precision", "engines", *HEADINGS[3:9], "headroom", "smallest fault")
 DETAILED_CAUSES = 40
 _MAX_ROWS = 12
 """The terminal folds a table that has more rows than this."""
-_MAX_LEFT_IDS, _MAX_LEFT_FUNCTIONS, _MAX_SKIP_REASONS = 4, 4, 2
+_MAX_LEFT_IDS, _MAX_LEFT_FUNCTIONS, _MAX_NAMES = 4, 4, 3
 
 
 def cells(row: Row) -> list[str]:
@@ -44,23 +48,22 @@ def cells(row: Row) -> list[str]:
 def terminal(tally: Tally, verbose: bool = False) -> str:
     if tally.release_verdict:
         return escape_for_terminal("\n".join(_qualified(tally)))
-    rows = tally.rows
-    brief = not verbose and len(rows) > _MAX_ROWS
-    notes: dict[str, int] = {}
+    is_brief = not verbose and len(tally.rows) > _MAX_ROWS
+    lines = _in_brief(tally) if is_brief else _by_engine(tally)
+    return escape_for_terminal("\n".join([*lines, *_remarks(tally)]))
+
+
+def _by_engine(tally: Tally) -> Iterator[str]:
+    rows, notes = tally.rows, dict[str, int]()
     engines = [[*HEADINGS, ""]]
-    for row in folded(rows) if brief else rows:
+    for row in rows:
         mark = f"[{notes.setdefault(row.note(), len(notes) + 1)}]" if row.note() else ""
         engines.append([*cells(row), mark])
-    lines = aligned(engines, figures=range(3, len(HEADINGS)))
-    lines += [f"[{number}] {note}" for note, number in notes.items()]
-    lines += _smallest_faults(rows)
-    if brief:
-        lines += [*architectures.lines(rows), *_in_brief(tally)]
-    else:
-        if by_architecture := architectures.table(rows):
-            lines += ["", *aligned(by_architecture, figures=range(0)), ""]
-        lines += _known_failures(tally)
-    return escape_for_terminal("\n".join([*lines, *_remarks(tally)]))
+    yield from aligned(engines, figures=range(3, len(HEADINGS)))
+    yield from (f"[{number}] {note}" for note, number in notes.items())
+    if by_architecture := architectures.table(rows):
+        yield from ["", *aligned(by_architecture, figures=range(0)), ""]
+    yield from _known_failures(tally)
 
 
 def _qualified(tally: Tally) -> Iterator[str]:
@@ -93,32 +96,35 @@ def describe_cause(cause: Cause, heading: str = "FAILED") -> str:
 
 
 def _in_brief(tally: Tally) -> Iterator[str]:
-    """Sum up the skipped engines and the known failures, for a folded table."""
-    idle = [row for row in tally.rows if row.outcomes.keys() == {"skipped"}]
-    if idle:
-        reasons = Counter(row.skip_reason.partition("\n")[0][:60] for row in idle)
-        shown = "; ".join(reason for reason, _ in reasons.most_common(_MAX_SKIP_REASONS))
-        more = "; ..." if len(reasons) > _MAX_SKIP_REASONS else ""
+    rows = tally.rows
+    table = [[*_BRIEF_HEADINGS]]
+    for (backend, precision), group in by_precision(rows).items():
+        outcomes = sum((row.outcomes for row in group), Counter[str]())
+        counts = [len(group), *(outcomes[outcome] for outcome in OUTCOMES)]
+        closest = max(group, key=lambda row: (row.max_error or 0) / (row.limits.headline or 1))
+        headroom = "-" if outcomes["failed"] else closest.figures()[2]
+        smallest = min(filter(None, (row.smallest_fault for row in group)), default=1)
+        figures = [sum(row.tokens for row in group), headroom, f"{smallest:.1%}" * (smallest < 1)]
+        table.append([backend, precision, *map(str, [*counts, *figures])])
+    yield from aligned(table, figures=range(2, len(_BRIEF_HEADINGS)))
+    if failed := [row for row in rows if row.outcomes["failed"]]:
+        models = _some_of(list({row.short_model: None for row in failed}))
+        modes = ", ".join({row.mode: None for row in failed})
+        yield f"failed on {len(failed)} engine(s), with the models {models} and the modes {modes}"
+    for backend, models_not_run in architectures.not_checked(rows).items():
+        yield f"not supported or not checked on {backend}: {_some_of(models_not_run)}"
+    if idle := [row for row in rows if row.outcomes.keys() == {"skipped"}]:
         tests = sum(row.outcomes["skipped"] for row in idle)
-        yield f"{len(idle)} more engine(s) skipped all {tests} of their tests: {shown}{more}"
+        yield f"{len(idle)} more engine(s) skipped all {tests} of their tests"
     if tally.known:
-        ids = sorted({name for name, _ in tally.known})
-        yield f"known failures in {tally.known.total()} test(s): {', '.join(ids)}"
-    yield "-v, or report.html, shows each engine and each reason"
+        faults = len({name for name, _ in tally.known})
+        yield f"{tally.known.total()} test(s) show {faults} known failure(s), which fail no run"
+    yield "-v, or report.html, shows each engine, each known failure and each reason to skip"
 
 
-def _smallest_faults(rows: list[Row]) -> Iterator[str]:
-    """Yield a line with the engine of each precision that would show the smallest fault.
-
-    Its size is the percentage by which the output of a layer's attention or MLP would have to be
-    scaled to be caught, for the median such part of the model.
-    """
-    best: dict[str, Row] = {}
-    for row in sorted((r for r in rows if r.smallest_fault), key=lambda r: r.smallest_fault or 0):
-        best.setdefault(row.precision, row)
-    if best:
-        each = (f"{r.smallest_fault:.1%} in {name} ({r.short_model})" for name, r in best.items())
-        yield f"smallest fault that would have shown in a typical layer: {', '.join(each)}"
+def _some_of(names: list[str]) -> str:
+    more = len(names) - _MAX_NAMES
+    return ", ".join(names[:_MAX_NAMES]) + (f" and {more} more" if more > 0 else "")
 
 
 def _known_failures(tally: Tally) -> Iterator[str]:
@@ -175,7 +181,9 @@ def _remarks(tally: Tally) -> Iterator[str]:
         yield f"plugin: {path}"
     if platform := tally.versions.get("platform"):
         yield f"platform: {platform}"
-    if not tally.checked_something:
+    if not tally.checked_something and (failed := tally.summary["failed"]):
+        yield f"{failed} test(s) failed before any answer could be checked. The causes are above"
+    elif not tally.checked_something:
         yield "NOTHING WAS CHECKED"
 
 

@@ -18,7 +18,7 @@ from vllm_spyre_tests._processes.children import Child, ChildEnded
 from vllm_spyre_tests._records.findings import Finding, Inspection
 from vllm_spyre_tests._records.transcripts import EngineFacts
 from vllm_spyre_tests._session.starting import Starter
-from vllm_spyre_tests._vllm.logs import crash_of
+from vllm_spyre_tests._vllm.tracebacks import crash_of
 
 InspectionSubject = Literal[
     "imports", "names", "overrides", "calls", "promises", "sizes", "shutdown"
@@ -63,7 +63,9 @@ def _inspections(starter: Starter, spec: Target, main: str) -> list[Inspection]:
         return list(child.receive(spec.start_timeout))
     except (ChildEnded, TimeoutError) as error:
         event = f"the process that reads {plugin} {str(error) or 'did not finish'}"
-        return [Inspection(name="", findings=(crash_of("start", event, child.log()).finding,))]
+        return [
+            Inspection(name="", findings=(crash_of("start", event, child.log(whole=True)).finding,))
+        ]
     finally:
         child.close()
 

@@ -5,7 +5,7 @@ import signal
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.findings import Finding, Inspection
 from vllm_spyre_tests._session.engines import Engines
-from vllm_spyre_tests._vllm.logs import tracebacks
+from vllm_spyre_tests._vllm.tracebacks import tracebacks
 
 _SIGTERM_STATUSES = (-signal.SIGTERM, 128 + signal.SIGTERM)
 

@@ -21,7 +21,7 @@ from pathlib import Path
 from vllm_spyre_tests._backends import plugins
 from vllm_spyre_tests._backends.base import DevicesBusy
 from vllm_spyre_tests._base import secrets
-from vllm_spyre_tests._base.log import log
+from vllm_spyre_tests._base.log import log, task
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._models import contents
 from vllm_spyre_tests._plan.spec import EngineSpec
@@ -32,7 +32,8 @@ from vllm_spyre_tests._processes.children import Child, ChildEnded
 from vllm_spyre_tests._processes.containment import CONTAINED
 from vllm_spyre_tests._processes.logs import EngineLogs
 from vllm_spyre_tests._processes.machine import memory_for
-from vllm_spyre_tests._records.transcripts import Crash, EngineFacts
+from vllm_spyre_tests._records.crashes import Crash
+from vllm_spyre_tests._records.transcripts import EngineFacts
 from vllm_spyre_tests._session.references import References
 from vllm_spyre_tests._session.refused_starts import EngineRefused, skip_if_refused
 from vllm_spyre_tests._session.services import Services
@@ -85,27 +86,23 @@ class Starter:
 
     def start(self, spec: EngineSpec, resources: contextlib.ExitStack) -> RunningEngine:
         """Start and confirm the engine. Closing `resources` stops it and frees its devices."""
-        first, began = spec not in self._announced, time.monotonic()
+        is_first = spec not in self._announced
         self._announced.add(spec)
         for launcher, kind in list(self._passing.items()):
             if kind != _passing_kind(spec):
                 del self._passing[launcher]
                 self._services.end_launcher(launcher)
-        if first:
-            log.info(f"starting {spec.id}")
-        if self._has_a_switch_that_was_read(spec):
-            spec = replace(
-                spec, combination={}
-            )  # it is then started as any engine with variables is
-        spec, engine = self._construct_without_refused_switches(spec, resources)
+        with task(f"starting {spec.id}", is_announced=is_first):
+            if self._has_a_switch_that_was_read(spec):
+                # Without its combination, it is started as any engine with variables is.
+                spec = replace(spec, combination={})
+            spec, engine = self._construct_without_refused_switches(spec, resources)
         resources.callback(engine.close)
         if os.environ.get(measuring.VARIABLE):  # The processes must write their last coverage data.
             resources.callback(time.sleep, 3 * measuring.PERIOD)
         if child := getattr(engine, "child", None):  # An external server has no process here.
             _confirm_as_asked(spec, engine.facts, child)
         self._logs.mark()
-        if first and (took := time.monotonic() - began) > 30:
-            log.info(f"started {spec.id} in {took:.0f} s")
         return engine
 
     def _has_a_switch_that_was_read(self, spec: EngineSpec) -> bool:

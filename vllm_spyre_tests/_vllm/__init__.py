@@ -13,7 +13,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "base": ["NoAnswer", "StartFailed"],
         "calls": ["Calls"],
         "http": ["Driver"],
-        "logs": ["Compilations", "root_cause", "tracebacks"],
+        "late_compilations": ["Compilations"],
         "observers": ["container_sizes"],
         "offline": ["OfflineEngine"],
         "payloads": ["Reply"],

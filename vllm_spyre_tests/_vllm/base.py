@@ -10,13 +10,9 @@ from typing import Any, Protocol
 from vllm_spyre_tests._base.secrets import hidden
 from vllm_spyre_tests._base.terms import Observation
 from vllm_spyre_tests._processes.children import Child
+from vllm_spyre_tests._records.crashes import Crash
 from vllm_spyre_tests._records.requests import Request
-from vllm_spyre_tests._records.transcripts import (
-    Crash,
-    EngineFacts,
-    Output,
-    Transcript,
-)
+from vllm_spyre_tests._records.transcripts import EngineFacts, Output, Transcript
 
 Spawn = Callable[[str, Mapping[str, str], Sequence[str]], Child]
 """Starts an engine's process from a `module:function`, its environment, and modules to preload."""

@@ -32,6 +32,8 @@ class Calls:
         """
         self.timeout, self._is_paused, self._generated = timeout, is_paused, generated
         self._progressed = time.monotonic()
+        self.is_stuck: Callable[[float], bool] = lambda _: False
+        """This gets the time of the last progress, and may end a wait before the time-out."""
 
     def progress(self) -> None:
         """Restart the time-out."""
@@ -62,6 +64,8 @@ class Calls:
             if self._is_paused():
                 self.progress()
             silence = time.monotonic() - self._progressed
+            if self.is_stuck(self._progressed):
+                raise TimeoutError(f"no answer, and no token, came in {silence:.0f} s")
             if silence < self.timeout / 2:
                 tokens_at_halfway = None
             elif tokens_at_halfway is None:

@@ -20,8 +20,9 @@ import openai
 
 from vllm_spyre_tests._base.secrets import api_key, without_key
 from vllm_spyre_tests._base.terms import POOLING_KINDS, Kind
+from vllm_spyre_tests._records.crashes import Crash
 from vllm_spyre_tests._records.requests import Request
-from vllm_spyre_tests._records.transcripts import CallOutcome, Crash, Output, Transcript
+from vllm_spyre_tests._records.transcripts import CallOutcome, Output, Transcript
 from vllm_spyre_tests._vllm import metrics, payloads, responses
 from vllm_spyre_tests._vllm.base import NoAnswer, StartFailed, observed
 from vllm_spyre_tests._vllm.calls import Calls
@@ -69,14 +70,14 @@ class Driver:
         )
         self._url, self._kind, self._sole_client = url, kind, ours
         self._timeout, self._features = timeout, features
-        self._calls = Calls(timeout, is_paused, self._generated)
+        self.calls = Calls(timeout, is_paused, self.generated)
         self._folder, self._setup_posts_sent = folder, list[tuple[str, Any]]()
         self._aborted_may_run = False
         """True if a request whose client hung up may still be running."""
 
     def models(self) -> list[dict[str, Any]]:
         try:
-            page = self._calls.result(lambda: self._client.get("/models", cast_to=str))
+            page = self.calls.result(lambda: self._client.get("/models", cast_to=str))
             return [dict(model) for model in payloads.parsed(page)["data"]]
         except NoAnswer:
             raise
@@ -93,7 +94,7 @@ class Driver:
     def run(self, requests: Sequence[Request]) -> Transcript:
         calls = [self._call_for(request) for request in requests]
         longest = max(len(request.prompt) for request in requests)
-        self._calls.timeout = self._timeout * (1 + longest // _PROMPT_TOKENS_PER_TIMEOUT)
+        self.calls.timeout = self._timeout * (1 + longest // _PROMPT_TOKENS_PER_TIMEOUT)
         for call in calls:
             self._send_setup_posts(call)
         hangs_up = any(request.aborted_at is not None for request in requests)
@@ -117,7 +118,7 @@ class Driver:
     def ask(self, method: Literal["get", "post"], path: str, **options: Any) -> str:
         """Call a route outside `/v1`, and return the body of the reply."""
         send = functools.partial(getattr(self._client, method), cast_to=str, **options)
-        return str(self._calls.result(lambda: send(self._root(path))))
+        return str(self.calls.result(lambda: send(self._root(path))))
 
     def close(self) -> None:
         self._client.close()
@@ -125,7 +126,7 @@ class Driver:
     def _call_for(self, request: Request) -> HttpCall:
         return payloads.call_for(request, self.model, self._folder, self._features)
 
-    def _generated(self) -> int:
+    def generated(self) -> int:
         """Return the server's count of generated tokens, or 0 if it may have other clients.
 
         Their tokens would keep the kit waiting for a request that is lost.
@@ -146,7 +147,7 @@ class Driver:
                 self._setup_posts_sent.append((path, body))
                 post = functools.partial(self._client.post, path, body=body, cast_to=str)
                 with contextlib.suppress(*_CALL_ERRORS):
-                    self._calls.result(post)
+                    self.calls.result(post)
 
     def _run(self, requests: Sequence[Request], sent: Sequence[HttpCall]) -> Transcript:
         # The client warns that OpenAI has retired completions. vLLM has not.
@@ -187,7 +188,7 @@ class Driver:
         """Wait for the calls and return their errors, with `NoAnswer`, which is no crash, last."""
         silence: list[BaseException] = []
         try:
-            self._calls.wait(calls)
+            self.calls.wait(calls)
         except TimeoutError as error:
             silence.append(error)
         errors = [*filter(None, (call.exception() for call in calls if call.done())), *silence]
@@ -247,7 +248,7 @@ class Driver:
                 refusal = self._describe(error)
                 return [Output(request=index, sample=n, refusal=refusal) for n in range(request.n)]
 
-        return self._calls.begin(call, delay=min(request.arrives_at * _SECONDS_PER_STEP, 5))
+        return self.calls.begin(call, delay=min(request.arrives_at * _SECONDS_PER_STEP, 5))
 
     def _arguments(self, request: Request, sent: HttpCall) -> tuple[str, dict[str, Any]]:
         """Return vLLM's class for the request, and the arguments for the openai client."""
@@ -277,7 +278,7 @@ class Driver:
         if request.responses_api:
             for chunk in responses.chunks(client, arguments):
                 reply.add(chunk)
-                self._calls.progress()
+                self.calls.progress()
             return reply.outputs()
 
         endpoint: Any = client.chat.completions if request.messages else client.completions
@@ -291,7 +292,7 @@ class Driver:
         with raw.parse() as stream:
             for chunk in stream:
                 if reply.add(chunk.to_dict(warnings=False)):
-                    self._calls.progress()
+                    self.calls.progress()
                 if reply.should_hang_up():
                     return reply.outputs(hung_up=True)
         return reply.outputs()

@@ -4,18 +4,24 @@ The child gets a scenario, which is a list of timed requests in phases that run 
 The resulting `Transcript` holds the requests and all that came back.
 """
 
+import contextlib
+import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from vllm_spyre_tests._base.terms import Mode
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.children import ChildEnded
+from vllm_spyre_tests._records.crashes import Crash
 from vllm_spyre_tests._records.requests import Request
-from vllm_spyre_tests._records.transcripts import Bounds, Crash, EngineFacts, Output, Transcript
+from vllm_spyre_tests._records.transcripts import Bounds, EngineFacts, Output, Transcript
 from vllm_spyre_tests._vllm.arguments import engine_arguments, preparations, with_scratch
-from vllm_spyre_tests._vllm.base import Spawn, StartFailed, observed
+from vllm_spyre_tests._vllm.base import Spawn, observed
+from vllm_spyre_tests._vllm.hangs import Watchdog, failed_start, where_stuck
 from vllm_spyre_tests._vllm.hooks import VllmHooks
-from vllm_spyre_tests._vllm.logs import Compilations, crash_of, with_the_first_error
+from vllm_spyre_tests._vllm.late_compilations import Compilations
+from vllm_spyre_tests._vllm.tracebacks import crash_of, with_its_origin
 
 _MAIN = "vllm_spyre_tests._vllm.offline_child:main"
 _NO_STEPS: dict[str, object] = {
@@ -45,13 +51,10 @@ class OfflineEngine:
         try:
             self.facts: EngineFacts = self.child.receive(spec.start_timeout)
         except (ChildEnded, TimeoutError) as error:
-            log, exit_code = self.child.log(), self.child.exit_code
+            failure = failed_start("engine", self.child, error, spec.start_timeout)
             self.close()
-            if isinstance(error, TimeoutError):
-                event = f"the engine did not start in {spec.start_timeout:g} s"
-                raise StartFailed(crash_of("start", event, ""), log) from None
-            event = f"the engine {error} while starting"
-            raise StartFailed(crash_of("start", event, log, exit_code), log) from None
+            raise failure from None
+        self._watchdog = Watchdog(spec, self.child)
         setup = spec.setup_that_ran(self.facts)
         # No step may exceed these limits. Slots is `max_num_seqs`, context is `max_model_len`, pool
         # is the KV cache's blocks, and volume caps a decode batch's size times its longest length.
@@ -92,27 +95,37 @@ class OfflineEngine:
         return whole
 
     def _run(self, requests: Sequence[Request]) -> Transcript:
-        compilations, timeout = (
-            Compilations(self._spec, self.child, self.facts),
-            self._spec.step_timeout,
-        )
+        compilations = Compilations(self._spec, self.child, self.facts)
         self.child.send([request.compact() for request in requests])  # dicts of non-default fields
         try:
-            while (fields := self.child.receive(timeout)) is None:
-                pass  # None is a heartbeat
-            fields |= observed([compilations], fields["outputs"])
-            has_workers = self._spec.ranks > 1 or self.facts.executor == "mp"
-            if (crash := fields.get("crash")) and has_workers:
-                fields["crash"] = with_the_first_error(
-                    crash, self.child.log(compilations.start, whole=True)
-                )
-            return Transcript(requests=tuple(requests), bounds=self._bounds, **fields)
+            fields = self._wait_for_the_scenario()
         except ChildEnded as ended:
-            log, exit_code = self.child.log(compilations.start), self.child.exit_code
-            crash = crash_of("crash", f"the engine {ended}", log, exit_code)
-        except TimeoutError:
-            crash = Crash(kind="hang", cause=f"the engine did not finish a step in {timeout:g} s")
-        return Transcript(requests=tuple(requests), crash=crash)
+            log, exit_code = self.child.log(compilations.start, whole=True), self.child.exit_code
+            fields = {"crash": crash_of("crash", f"the engine {ended}", log, exit_code)}
+        if "outputs" not in fields:
+            return Transcript(requests=tuple(requests), **fields)
+        fields |= observed([compilations], fields["outputs"])
+        if (crash := fields.get("crash")) and crash.kind == "crash":
+            fields["crash"] = with_its_origin(crash, self.child.log(compilations.start, whole=True))
+        return Transcript(requests=tuple(requests), bounds=self._bounds, **fields)
+
+    def _wait_for_the_scenario(self) -> dict[str, Any]:
+        """Return the transcript's fields. Until then the child sends whether each step got further."""
+        progressed, message = time.monotonic(), True
+
+        def is_stuck() -> bool:
+            return self._watchdog.is_stuck(progressed)
+
+        with contextlib.suppress(TimeoutError):
+            while message or not is_stuck():
+                message = self.child.receive(self._spec.step_timeout, is_stuck)
+                if isinstance(message, dict):
+                    return message
+                progressed = time.monotonic() if message else progressed
+        what = "did not finish a step in" if message else "kept stepping, and got nowhere in"
+        cause = f"the engine {what} {time.monotonic() - progressed:.0f} s"
+        way = None if message else "stalled"
+        return {"crash": Crash(kind="hang", way=way, cause=cause, stack=where_stuck(self.child))}
 
     def close(self) -> None:
         self.child.close()

@@ -17,8 +17,8 @@ from typing import Any
 
 from vllm_spyre_tests._base.terms import POOLING_KINDS
 from vllm_spyre_tests._processes import debugger
+from vllm_spyre_tests._records.crashes import Crash
 from vllm_spyre_tests._records.requests import Request
-from vllm_spyre_tests._records.transcripts import Crash
 from vllm_spyre_tests._vllm import offline_pooling, vllm_api, workers
 from vllm_spyre_tests._vllm.base import observed
 from vllm_spyre_tests._vllm.control import Controls
@@ -32,8 +32,9 @@ from vllm_spyre_tests._vllm.stepper import Stalled, Stepper
 def main(connection: Connection) -> None:
     """Start the engine, send its `EngineFacts`, and then run each scenario that arrives.
 
-    A scenario is answered with heartbeats (None), and then with the fields of its transcript. A
-    dict that arrives before a scenario asks to capture one request's hidden states.
+    A scenario is answered with heartbeats, which are False if no request got further, and then with
+    the fields of its transcript. A dict that arrives before a scenario asks to capture one
+    request's hidden states.
     """
     startup = connection.recv()
     vllm_api.prepare(startup)
@@ -89,13 +90,14 @@ def _run(
     """Run one scenario, and return the fields of its transcript, also if the engine raises."""
     from vllm_spyre_tests._vllm import capture  # vLLM must be the first to import torch
 
-    last_beat = 0.0
+    last_beat, has_moved = 0.0, False
 
-    def heartbeat() -> None:
-        nonlocal last_beat
+    def heartbeat(moved: bool = True) -> None:
+        nonlocal last_beat, has_moved
+        has_moved |= moved
         if time.monotonic() - last_beat > 0.2:
-            last_beat = time.monotonic()
-            connection.send(None)
+            connection.send(has_moved)
+            last_beat, has_moved = time.monotonic(), False
 
     kind, features = startup["kind"], startup["features"]
     stepper = Stepper(llm, scheduling, controls, features, requests, heartbeat, startup["folder"])
@@ -123,10 +125,6 @@ def _run(
         place = f"{frame.name} ({frame.filename.rpartition('/')[2]}:{frame.lineno})"
         raised = f"{place}: {error!r:.1000}"
         crash = Crash(kind="crash", cause=f"the engine raised in {raised}", words=raised)
-        modules = [
-            f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)
-        ]
-        crash = crash.but(module=[name for name in modules if not name.startswith("torch.")][-1])
     outputs = stepper.outputs()
     steps = [observer for observer in observers if isinstance(observer, Steps)]
     return {"outputs": outputs, "crash": crash, "calls": stepper.calls, **observed(steps, outputs)}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_spyre_tests._backends import plugins
-from vllm_spyre_tests._vllm.logs import Raised, exceptions_in, root_cause
+from vllm_spyre_tests._vllm.tracebacks import Raised, exceptions_in, root_cause
 
 _REFUSAL_TYPES = (
     "ValueError",

@@ -32,15 +32,18 @@ from vllm_spyre_tests._base.secrets import without_key
 from vllm_spyre_tests._base.terms import Kind
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.children import ChildEnded
+from vllm_spyre_tests._records.crashes import Crash
 from vllm_spyre_tests._records.requests import Request
-from vllm_spyre_tests._records.transcripts import Crash, EngineFacts, Transcript
+from vllm_spyre_tests._records.transcripts import EngineFacts, Transcript
 from vllm_spyre_tests._vllm.arguments import engine_arguments, preparations, with_scratch
 from vllm_spyre_tests._vllm.base import Spawn, StartFailed, observed
+from vllm_spyre_tests._vllm.hangs import Watchdog, failed_start, where_stuck
 from vllm_spyre_tests._vllm.hooks import VllmHooks
 from vllm_spyre_tests._vllm.http import Driver
-from vllm_spyre_tests._vllm.logs import Compilations, crash_of, with_the_first_error
+from vllm_spyre_tests._vllm.late_compilations import Compilations
 from vllm_spyre_tests._vllm.payloads import storable
 from vllm_spyre_tests._vllm.server_controls import ServerControls
+from vllm_spyre_tests._vllm.tracebacks import crash_of
 
 _MAIN = "vllm_spyre_tests._vllm.server_child:main"
 SERVER_MODULES = (
@@ -86,7 +89,6 @@ class OwnServer:
         self, spec: EngineSpec, features: Sequence[VllmHooks], spawn: Spawn, scratch: Path
     ) -> None:
         self._spec, self._features, self._scratch = spec, features, scratch
-        self._has_workers = spec.ranks > 1
         for attempts_left in reversed(range(_PORT_ATTEMPTS)):
             try:
                 self._start(spec, spawn, _free_port())
@@ -120,14 +122,15 @@ class OwnServer:
                 self._driver.ping()
                 with contextlib.suppress(TimeoutError):
                     self.facts: EngineFacts = self.child.receive(0)
+                    watchdog = Watchdog(spec, self.child, self._driver.generated)
+                    self._driver.calls.is_stuck = watchdog.is_stuck
                     return
-            failure = crash_of("start", f"the server did not start in {spec.start_timeout:g} s", "")
-        except ChildEnded as ended:
-            event = f"the server {ended} while starting"
-            failure = crash_of("start", event, self.child.log(), self.child.exit_code)
-        log = self.child.log()
+            raise TimeoutError
+        except (ChildEnded, TimeoutError) as error:
+            failure = failed_start("server", self.child, error, spec.start_timeout)
         self.close()
-        raise StartFailed(failure.but(cause=f"{failure.cause}\n  {shlex.join(command)}"), log)
+        cause = f"{failure.crash.cause}\n  {shlex.join(command)}"
+        raise StartFailed(failure.crash.but(cause=cause), failure.log)
 
     def run(self, requests: Sequence[Request]) -> Transcript:
         compilations = Compilations(self._spec, self.child, self.facts)
@@ -135,15 +138,11 @@ class OwnServer:
         if (crash := transcript.crash) and crash.kind == "crash":
             ending = self.child.ending(wait=1)
             event = f"the server {ending}" if ending else crash.cause
-            logged = crash_of(
-                "crash", event, self.child.log(compilations.start), self.child.exit_code
-            )
-            logged = logged.but(words=logged.words or crash.words)
-            if self._has_workers:
-                logged = with_the_first_error(
-                    logged, self.child.log(compilations.start, whole=True)
-                )
-            return transcript.but(crash=logged)
+            log = self.child.log(compilations.start, whole=True)
+            logged = crash_of("crash", event, log, self.child.exit_code)
+            return transcript.but(crash=logged.but(words=logged.words or crash.words))
+        if crash:
+            transcript = transcript.but(crash=crash.but(stack=where_stuck(self.child)))
         return transcript.but(**observed([compilations], transcript.outputs))
 
     def close(self) -> None:

@@ -6,22 +6,26 @@ next begins.
 
 import itertools
 import re
+import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FrameType
 from typing import Any, Literal
 
 from vllm_spyre_tests._processes import debugger
+from vllm_spyre_tests._records.crashes import Crash
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.traits import Trait
-from vllm_spyre_tests._records.transcripts import CallOutcome, Crash, Output
+from vllm_spyre_tests._records.transcripts import CallOutcome, Output
 from vllm_spyre_tests._vllm import vllm_api
 from vllm_spyre_tests._vllm.base import OVERRUN, Observer
 from vllm_spyre_tests._vllm.control import Controls
 from vllm_spyre_tests._vllm.hooks import VllmHooks
 from vllm_spyre_tests._vllm.scheduling import Scheduling, Work
+from vllm_spyre_tests._vllm.tracebacks import Call, frames_of, is_the_plugins
 
 _IDLE_STEPS, _IDLE_SECONDS, _BACKGROUND_SECONDS = 500, 1.0, 120.0
 """An engine has stalled after this many steps and seconds without progress. The longer time applies
@@ -38,9 +42,11 @@ _seen_salts: set[str | None] = {None}
 class Stalled(Exception):
     """The engine keeps stepping, but drops a request, makes no progress, or does not stop."""
 
-    def __init__(self, way: Literal["dropped", "stalled", "overrun"], cause: str) -> None:
+    def __init__(
+        self, way: Literal["dropped", "stalled", "overrun"], cause: str, calls: Sequence[Call] = ()
+    ) -> None:
         super().__init__(cause)
-        self.crash = Crash(kind="hang", way=way, cause=cause)
+        self.crash = Crash(kind="hang", way=way, cause=cause, stack=frames_of(calls))
 
 
 @dataclass
@@ -137,7 +143,7 @@ class Stepper:
     """Runs one scenario on a `vllm.LLM`.
 
     `controls` makes the calls, such as `sleep`, that a request lists to be made before it.
-    `scheduling` reads vLLM's scheduler, and `heartbeat` is called after each step.
+    `scheduling` reads vLLM's scheduler, and `heartbeat` is told whether each step got further.
     """
 
     def __init__(
@@ -147,7 +153,7 @@ class Stepper:
         controls: Controls,
         features: Sequence[VllmHooks],
         requests: Sequence[Request],
-        heartbeat: Callable[[], None],
+        heartbeat: Callable[[bool], None],
         folder: Path,
     ) -> None:
         self._folder = folder
@@ -171,9 +177,8 @@ class Stepper:
             if self.engine.has_unfinished_requests():
                 self._advance()
         if self.engine.has_unfinished_requests():
-            raise Stalled(
-                "stalled", "every request has ended, and the engine still has unfinished work"
-            )
+            cause = "every request has ended, and the engine still has unfinished work"
+            raise Stalled("stalled", cause, self._idle_step())
         # Step once more, as a server does, so that workers learn that the last requests have ended.
         self.engine.step()
         for _ in range(_MAX_STEPS_IN_FLIGHT):
@@ -212,14 +217,35 @@ class Stepper:
                 idle, progressed = 0, time.monotonic()
                 continue
             if idle > 2 and (lost := self._dropped(states)):
-                raise Stalled("dropped", f"the scheduler dropped requests {lost}, and told nobody")
+                cause = f"the scheduler dropped requests {lost}, and told nobody"
+                raise Stalled("dropped", cause, self._idle_step())
             idle += 1
             if idle > _IDLE_STEPS and time.monotonic() - progressed > patience:
-                raise Stalled(
-                    "stalled", f"the engine kept stepping, and requests {live} got nowhere"
-                )
+                cause = f"the engine kept stepping, and requests {live} got nowhere"
+                raise Stalled("stalled", cause, self._idle_step())
             if idle > 2:
                 time.sleep(0.001)
+
+    def _idle_step(self) -> list[Call]:
+        """Take one more step. Return the stack with which its first call into the plugin returns.
+
+        That call is the plugin's scheduler if it has one, and the line says why nothing ran.
+        """
+        calls, entered = list[Call](), list[FrameType]()
+
+        def watch(frame: FrameType, event: str, _: object) -> None:
+            if event == "call" and not entered and is_the_plugins(frame.f_code.co_filename):
+                entered.append(frame)
+            elif event == "return" and not calls and frame in entered:
+                stack = traceback.extract_stack(frame)
+                calls.extend(Call(call.filename, call.lineno or 0, call.name) for call in stack)
+
+        sys.setprofile(watch)
+        try:
+            self.engine.step()
+        finally:
+            sys.setprofile(None)
+        return calls
 
     def _dropped(self, states: list[RequestState]) -> list[int]:
         """Return the live requests that the scheduler no longer holds, which would never end."""
@@ -277,7 +303,7 @@ class Stepper:
                     state.note_prefill(completed_step, hits)
                 moved |= self._record(state, result, completed_step)
         self._step += 1
-        self._heartbeat()
+        self._heartbeat(moved)
         return moved
 
     def _timing(self, call: Callable[[], Any]) -> Any:

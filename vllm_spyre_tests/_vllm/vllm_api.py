@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import multiprocessing
 import os
 import re
 import sys
@@ -43,6 +44,7 @@ def prepare(settings: dict[str, Any]) -> None:
         os.sched_yield = functools.partial(time.sleep, _POLL_SECONDS)
         # vLLM reads the metadata of every installed package anew for each request.
         vars(importlib.metadata)["entry_points"] = functools.cache(importlib.metadata.entry_points)
+        _inspect_models_in_a_fork()
     if settings["forks_with_images"]:
         _prepare_for_images()
     if settings["zeroed_memory"]:
@@ -70,6 +72,29 @@ def _keep_forking() -> None:
 
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
     envs.environment_variables["VLLM_WORKER_MULTIPROC_METHOD"] = lambda: "fork"
+
+
+def _inspect_models_in_a_fork() -> None:
+    """vLLM reads an architecture that it has not cached in a new Python, which imports vLLM again."""
+    from vllm.model_executor.models import registry
+
+    def in_a_fork(inspect: Callable[[], Any]) -> Any:
+        answers, sender = multiprocessing.Pipe(duplex=False)
+        if not (pid := os.fork()):
+            try:
+                sender.send(inspect())
+            finally:
+                os._exit(0)
+        sender.close()
+        try:
+            return answers.recv()
+        except EOFError:  # It failed, and vLLM's own way gives vLLM's own error.
+            return in_a_new_python(inspect)
+        finally:
+            os.waitpid(pid, 0)
+
+    if in_a_new_python := vars(registry).get("_run_in_subprocess"):
+        vars(registry)["_run_in_subprocess"] = in_a_fork
 
 
 def _prepare_for_images() -> None:
