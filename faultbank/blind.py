@@ -31,7 +31,7 @@ _BAR = 0.9
 _ROUNDS = (4, 20, 80, math.inf)
 """The tests run in rounds, which end at these seconds. An engine starts anew in each round."""
 _SETTINGS = "timeouts = { start = 120, step = 30 }"
-_MAX_BYTES = 12 * 2**30
+MAX_BYTES = 12 * 2**30
 """A mutated size must not take the machine's memory."""
 
 
@@ -123,7 +123,7 @@ def rounds_of(tests: Sequence[Reach], seconds: float) -> list[list[Reach]]:
 @functools.cache
 def _scratch(parent: Path, plugin: str) -> Scratch:
     """Each worker process has one, whose services end with that process."""
-    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_BYTES, _MAX_BYTES))
+    resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
     scratch = Scratch(Path(tempfile.mkdtemp(dir=parent, prefix="bench-")))
     scratch.copy(plugin)
     (scratch.plugin.parent / "settings.toml").write_text(_SETTINGS)
