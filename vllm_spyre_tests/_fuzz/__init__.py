@@ -1,4 +1,8 @@
-"""The fuzzer draws random workloads, and searches for one that goes wrong."""
+"""The fuzzer, which the command `fuzz` runs and from which the suite takes its random workloads.
+
+`workloads.py` draws lists of requests, and `steering.py` keeps them away from known failures.
+`search.py` runs them on engines until one goes wrong. Shrinking a failure is the job of `_triage`.
+"""
 
 import lazy_loader
 

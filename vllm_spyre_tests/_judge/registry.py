@@ -1,14 +1,14 @@
-"""The judge runs the kit's own checks, and any that another package or a conftest declares.
+"""The judge runs the kit's own checks, and any that another package or a `conftest.py` declares.
 
 Declare a check in your backend's module, or in a module that your package names under the entry
-point `vllm_spyre_tests.checks`. A test's stored run lists the added checks that apply to it. The
-command `judge` runs them where their package is installed, and elsewhere calls the test
-inconclusive. A check in a `conftest.py` works for the live run alone, and a known failure cannot
-name its codes. A check that raises, or gives a code that it did not declare, fails the test.
+point `vllm_spyre_tests.checks`. It then applies to the whole suite. A recorded test lists the added
+checks that apply to it, so the command `judge` runs them too. On a machine without their package,
+`judge` calls the test inconclusive and exits with 5.
 
-An observer reads one thing inside a running engine. A check may need any that `Observation` lists,
-such as `"scheduler"`, `"pool"` (KV cache blocks), `"containers"` (the sizes of dicts and lists),
-`"metrics"` and `"cache_hits"`.
+A check in a `conftest.py` works only in the pytest run that loads that file, and a known failure
+cannot name its codes.
+
+A check that raises, or that reports a code which it did not declare, fails the test.
 """
 
 import functools

@@ -1,4 +1,8 @@
-"""The calls that differ across vLLM's versions 0.9 to 0.32. They run in the engine's process."""
+"""The kit's calls into vLLM from an engine's own process.
+
+They prepare the process before the engine starts, read the engine's configuration, and add requests
+to it. Each works with vLLM 0.9 to 0.32.
+"""
 
 import contextlib
 import functools
