@@ -13,7 +13,7 @@ _IDS, _TEXT, _LOGPROBS = range(3)
 def check_outputs_equal(
     *, outputs_0_lst: Sequence[Any], outputs_1_lst: Sequence[Any], name_0: str, name_1: str
 ) -> None:
-    """Each pair of `(ids, text)` must be identical."""
+    """Fail unless each `(ids, text)` of one list equals its partner in the other."""
     __tracebackhide__ = True
     for index, first, second in _pairs(outputs_0_lst, outputs_1_lst):
         if list(first[_IDS]) != list(second[_IDS]) or first[_TEXT] != second[_TEXT]:
@@ -32,8 +32,9 @@ def check_logprobs_close(
     warn_on_mismatch: bool = True,
     always_check_logprobs: bool = False,
 ) -> None:
-    """Where two `(ids, text, logprobs)` first differ, each one's token must be among the other's
-    top logprobs.
+    """Fail unless two lists of `(ids, text, logprobs)` agree as far as near ties allow.
+
+    Where two outputs first differ, each one's token must be among the other's top logprobs.
 
     Nothing after that point is compared. The first `num_outputs_0_skip_tokens` tokens of each
     output in `outputs_0_lst` are left out, for a token that only that side emits.

@@ -78,11 +78,14 @@ def _vllm_recorder(request: pytest.FixtureRequest, _vllm_spec: Target) -> Iterat
 
 @pytest.fixture
 def engine(_vllm_recorder: Recorder) -> Engine:
-    """Give the engine under test. A test that takes it runs for each backend, mode and model."""
+    """The fixture for the `Engine` under test.
+
+    A test that takes it runs for each backend, mode and model.
+    """
     return Engine(_vllm_recorder)
 
 
 @pytest.fixture
 def prompts(request: pytest.FixtureRequest, _vllm_recorder: Recorder) -> Prompts:
-    """Give a maker of prompts, as token ids of the model under test."""
+    """The fixture for `Prompts`, which makes token ids for the model under test."""
     return Prompts(with_an_engine(_vllm_recorder).reference, test_of(request.node).name)

@@ -29,20 +29,30 @@ from vllm_spyre_tests._records.transcripts import EngineFacts
 
 @dataclass(frozen=True, kw_only=True)
 class Promise:
-    """A model and sizes that the vendor lists as supported, or that lie just past one of its limits."""
+    """A configuration that the plugin must accept, or must refuse. `Backend.promises` returns
+    these.
+
+    The kit passes each through vLLM's checks of a configuration, and starts no engine for it.
+    """
 
     name: str
+    """The name by which a failure refers to this configuration."""
     files: Mapping[str, Any]
     """The JSON files, by name, of a folder that stands for the model. It needs no weights."""
     engine_args: Mapping[str, Any]
+    """The arguments of `vllm.LLM` to check."""
     environment: Mapping[str, str] = field(default_factory=dict)
+    """These environment variables are set while the configuration is checked."""
     sizes: Mapping[str, int] = field(default_factory=dict)
-    """The engine must then have this `context` (`max_model_len`) and `slots` (`max_num_seqs`)."""
+    """The `context` (`max_model_len`) and `slots` (`max_num_seqs`) that the checks must end with.
+    """
     sets: Mapping[str, str] = field(default_factory=dict)
-    """The plugin must then have set these environment variables, as for its compiler."""
+    """The environment variables that the plugin must have set afterwards, such as its compiler's.
+    """
     host: Mapping[str, Any] = field(default_factory=dict)
-    """The plugin is shown a machine with this `processor`, and so many `logical` and `physical` cores.
-    Its container's `cpu.max` has the text in `quota`, and is missing if that is not given.
+    """The machine that the plugin is made to see. The keys are `processor`, the numbers of
+    `logical` and `physical` cores, and `quota`, which is the text of the container's `cpu.max`.
+    Without `quota`, that file is missing.
     """
     then: str | None = None
     """This names a function of the plugin, as `module:name`, that an engine would call later in its
@@ -53,7 +63,7 @@ class Promise:
 
 
 class DevicesBusy(Exception):
-    """The wait for devices ran out. The message names who holds them."""
+    """`Backend.claim_devices` raises this if its wait runs out. Name the holder in the message."""
 
 
 class Guarantees(Core):
@@ -66,10 +76,10 @@ class Guarantees(Core):
     claims: Support = Support()
     """What the vendor says of features and architectures. A run that contradicts that fails."""
     may_refuse: Collection[str] | None = None
-    """An engine may refuse these features, layouts of a model's files, flags and variables.
+    """The features, checkpoint layouts, flags and variables that an engine may refuse.
 
-    Any other refusal fails. None allows each refusal that is no crash, and whose message names what
-    a test asked for.
+    Any other refusal fails its test. With None, the kit accepts every deliberate error whose
+    message names what the test asked for.
     """
     unreadable: Collection[Reading] = ()
     """The kit cannot read these parts of the backend's engines, such as `"metrics"`.
@@ -77,11 +87,17 @@ class Guarantees(Core):
     If anything else cannot be read, the run exits with code 5.
     """
     own_metrics: Mapping[str, Counted] = {}
-    """This says what each of the plugin's own Prometheus metrics counts."""
+    """What each of the plugin's own Prometheus metrics counts, by its name. The kit checks them
+    against the scheduler's steps.
+    """
     own_figures: Mapping[str, Figure] = {}
-    """This says what each figure means that the plugin returns in a table of `kv_transfer_params`."""
+    """The meaning of each figure that the plugin returns with a request in `kv_transfer_params`, by
+    its key. The kit checks them against the request's steps.
+    """
     variables_for_figures: Mapping[str, str] = {}
-    """These variables make the plugin return those figures. An engine that logs statistics gets them."""
+    """The environment variables that make the plugin return its `own_figures`. The kit sets them on
+    engines that log statistics.
+    """
     batch_invariant = False
     """True if a greedy answer never depends on the other requests. `qualify` fails one that does."""
     min_p_last = False
@@ -92,7 +108,7 @@ class Guarantees(Core):
         return setup.dtype
 
     def tolerance(self, setup: EngineSetup, quantized: bool) -> Tolerance | None:
-        """Return the vendor's own limits, which hold beside the kit's and never in their place.
+        """Return the vendor's own limits. An engine must meet both these and the kit's.
 
         `probability` limits the error in a greedy token's probability, and `noise` raises the cap
         on rounding error.
@@ -112,8 +128,8 @@ class ModelSupport(Core):
     """Override these if the modes, the dtypes or the features depend on the model."""
 
     possible_capabilities: Collection[Capability] = ()
-    """The backend may have these features, and does not claim them. The covering array tries each,
-    and an engine that refuses one skips.
+    """Features that the backend does not claim, and that the kit should try all the same. An engine
+    that refuses one skips its tests.
     """
 
     def architectures(self, setup: EngineSetup) -> Collection[str] | None:
@@ -159,7 +175,7 @@ class SchedulerLimits(Core):
     whole_blocks = True
     """True if the context and the chunk must be whole KV cache blocks, in every test."""
     max_slots: int | None = None
-    """The plugin lowers a larger `max_num_seqs` to this, and the covering array then tries one."""
+    """The plugin's cap on `max_num_seqs`, if it has one. The kit then also tries a larger value."""
     volume_variable: str | None = None
     """The variable for the platform's limit on batch size times length (the volume), if any.
 
@@ -246,9 +262,9 @@ class StartUp(Core):
     runs_by_default = True
     """If this is False, the backend runs only when it is named."""
     rehearsed_by: str | None = None
-    """The name of a backend that runs the device's code path on this machine.
+    """The name of a backend that runs the device's code path on CPU.
 
-    A default run on CPU pairs that backend with every other value of the covering array.
+    A default run on CPU adds engines of that backend to the covering array.
     """
     forks_engines = False
     """True if engines may be forked from a process that imported vLLM with `import_environment`."""
@@ -258,10 +274,10 @@ class StartUp(Core):
     They must not compute, or open a device.
     """
     costly_starts = False
-    """True if an engine compiles as it starts.
+    """True if starting an engine takes long, as when it compiles for a device.
 
-    A known failure then costs no restart, and `fuzz` does not vary the engine. The suite's tests
-    are slow on all but the main engines and those of the covering array.
+    The kit then starts few engines: it keeps to `max_starts`, does not restart after a known
+    failure, and does not vary the engine in `fuzz`.
     """
     compiles_each_length = False
     """True if the plugin compiles for each new length of a step, and warms up only one.
@@ -287,7 +303,10 @@ class StartUp(Core):
 
     @property
     def max_starts(self) -> int | None:
-        """The main engines and those of the covering array may take this many starts together."""
+        """The budget of starts for the engines that run the whole suite and for the covering array.
+
+        The default is 15 with `costly_starts`, and otherwise None for no limit.
+        """
         return 15 if self.costly_starts else None
 
     def import_environment(self) -> Mapping[str, str]:
@@ -299,12 +318,12 @@ class Switches(Core):
     """Override these to have the plugin's own environment variables tested."""
 
     switch_capabilities: Mapping[str, Collection[Capability]] = {}
-    """Under one of the `switches`, an engine also has these capabilities."""
+    """The capabilities that an engine gains under each of the `switches`, by the switch's name."""
 
     def switches(self, setup: EngineSetup) -> Mapping[str, Mapping[str, str]]:
-        """Map a name for each of the plugin's optional ways of scheduling to its variables.
+        """Return the plugin's optional ways of scheduling, each as a name and its variables.
 
-        For a sharded model that takes images, name its ways of encoding them.
+        For a tensor-parallel model that takes images, return the plugin's ways of encoding them.
         """
         return {}
 
@@ -368,7 +387,7 @@ class ReadBack(Core):
         }
 
     def setup_that_ran(self, setup: EngineSetup, facts: EngineFacts) -> EngineSetup:
-        """Return the setup that an engine has chosen for itself, after a bare start."""
+        """Return the setup that an engine chose for itself, after a start with no sizes."""
         sizes = {"slots": facts.slots, "context": facts.context, "block": facts.block}
         shapes = Shapes(chunk=facts.step_budget, **{name: n for name, n in sizes.items() if n})
         ran = next((name for name in get_args(Dtype) if name == facts.dtype), setup.dtype)
@@ -377,7 +396,7 @@ class ReadBack(Core):
         return replace(setup, mode=mode, shapes=shapes, dtype=dtype)
 
     def start_problem(self, log: str) -> str | None:
-        """Say what a start's log shows to be other than was asked for, such as a fallback."""
+        """Read the log of a start, and say if the engine is not as asked, as after a fallback."""
         return None
 
     def compilations(self, log: str) -> Sequence[str]:
@@ -393,9 +412,10 @@ class ReadBack(Core):
 
 
 class Backend(Guarantees, ModelSupport, SchedulerLimits, Devices, StartUp, Switches, ReadBack):
-    """Subclass this, and register the subclass under the entry point `vllm_spyre_tests.backends`.
+    """A backend tells the kit how to run one plugin on one kind of device.
 
-    Begin with the core members. All the others are optional, and their defaults describe vLLM's own
-    scheduler on one device. A backend lives in the pytest process, so it must import neither vLLM
-    nor a device library.
+    Subclass this, and register the subclass under the entry point `vllm_spyre_tests.backends`.
+    Begin with the members of `Core`. All the others are optional, and their defaults describe
+    vLLM's own scheduler on one device. A backend lives in the pytest process, so it must import
+    neither vLLM nor a device library.
     """

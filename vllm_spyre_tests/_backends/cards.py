@@ -1,23 +1,24 @@
-"""Find Spyre cards (IBM's accelerators) and share them out, without ever opening one.
+"""The kit finds Spyre cards and shares them out among engines, without ever opening one itself.
 
-Cards are the IOMMU groups under `/dev/vfio`, if `AIU_WORLD_SIZE` is above 0. `SPYRE_DEVICES`
-narrows the choice. Card n has the PCI address in `AIU_WORLD_RANK_n`, and sysfs gives its group.
-Without that address or group, card n is the n-th group.
+The cards are the IOMMU groups under `/dev/vfio`, if `AIU_WORLD_SIZE` is above 0. Set
+`SPYRE_DEVICES` to use only some of them.
 
-One engine has a card at a time, under a file lock that holds between runs. Containers that share
-cards need a shared `VLLM_SPYRE_TESTS_LOCKS`. With xdist's `-n`, each worker takes free cards as it
-needs them, and waits without a time limit for a card that another worker of the run has.
+One engine has a card at a time, under a file lock that also holds between runs. Containers that
+share cards need a shared folder in `VLLM_SPYRE_TESTS_LOCKS`. With `-n`, each worker takes free
+cards as it needs them, and waits for the run's other workers without a time limit.
 
-A process that is blocked in opening a card ignores signals, so the kit looks for holders first. A
-holder is a process that has a card's group open. One that has only `/dev/vfio/vfio` or a device
-handle open counts for the cards in its `SPYRE_DEVICES`, or else for all. A holder is waited for up
-to `timeouts.cards`, is named if this user can see it, and is never signalled. After a wait that ran
-out, each test looks once and does not wait. A start that dies with "Device or resource busy" is
-tried again after 2, 10 and 30 seconds.
-
-`VLLM_SPYRE_TESTS_DEVICE_ROOT` names a folder that stands in for `/`. If a card there is a plain
-file, every report says that no card ran.
+If another process has a card open, the kit waits for up to `timeouts.cards`, and names the process
+if you may see it. It never signals that process. Once a wait has run out, later tests do not wait
+again. A start that dies with "Device or resource busy" is tried again after 2, 10 and 30 seconds.
 """
+
+# Card n has the PCI address in `AIU_WORLD_RANK_n`, and sysfs gives its group. Without that address
+# or group, card n is the n-th group.
+# A process that is blocked in opening a card ignores signals, so the kit looks for holders first. A
+# holder is a process that has a card's group open. One that has only `/dev/vfio/vfio` or a device
+# handle open counts for the cards in its `SPYRE_DEVICES`, or else for all.
+# `VLLM_SPYRE_TESTS_DEVICE_ROOT` names a folder that stands in for `/`. If a card there is a plain
+# file, every report says that no card ran.
 
 import contextlib
 import functools

@@ -14,10 +14,15 @@ class EngineSetup:
     """The engine that a backend is asked to configure."""
 
     mode: Mode
+    """How the engine must batch requests."""
     shapes: Shapes
+    """The engine's sizes, such as `max_num_seqs` and `max_model_len`."""
     dtype: Dtype
+    """The dtype to start the engine with, which is one of the backend's `dtypes`."""
     kind: Kind = "decoder"
+    """The kind of model that the engine runs."""
     tensor_parallel: int = 1
+    """vLLM's `tensor_parallel_size`."""
     multimodal: bool = False
     """True if the model takes images."""
     recurrent: bool = False

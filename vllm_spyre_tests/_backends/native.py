@@ -1,42 +1,44 @@
 """`native` tests the platform that vLLM picks: its CPU or GPU backend, or another team's plugin.
 
-A platform often lists more than it runs, so a child process passes the configurations of tiny
-engines through vLLM's checks and the platform's, and reads back what came out. The answer is cached
-until a package, the plugin's code, an environment variable in that code, or a device changes.
+A platform often lists more than it runs. So the kit first passes the configurations of tiny engines
+through the platform's checks, and plans only what comes back as it was asked for. `doctor` shows
+the result, which is cached until a package, the plugin, one of its variables or a device changes.
 
-- Dtypes and modes (ways of batching) are those that came back as they were asked for. The dtype
-  that the platform prefers runs in every mode, and the others only in the last mode, usually prefix
-  caching. On vLLM's own CPU platform, float32 counts as preferred. A refusal is a deliberate
-  `raise` or `assert`. After any other error the engine is planned all the same, and fails.
-- LoRA and quantised weights run in the dtypes that take them. On a GPU that is never float32.
-- A vendor's platform is tried with speculation, KV transfer and pipeline parallelism unless its
-  checks refuse them, and with data parallelism. An engine that refuses one later skips.
+- The dtype that the platform prefers runs in every mode, and the other dtypes only in the last
+  mode. On vLLM's own CPU platform, float32 counts as preferred.
+- LoRA and quantised weights run in the dtypes that support them. On a GPU that is never float32.
+- A vendor's platform is tried with data parallelism, and with speculation, KV transfer and pipeline
+  parallelism unless its checks refuse them.
 - Seeds, prompt logprobs and structured output are left out if `validate_request` refuses them.
-- Sizes start from the smallest block that the platform takes. If it refuses the kit's slots
-  (`max_num_seqs`), context (`max_model_len`) or chunk (`max_num_batched_tokens`), the kit tries
-  others. If it changes one, the tests go by the size that it chose.
-- If a vendor's `check_and_update_config` refuses a model, a feature or a size, and names it, its
-  tests skip.
+- If the platform refuses one of the kit's sizes, the kit tries others. If it changes one, the tests
+  use the size that it chose.
+- If the platform refuses a model, a feature or a size by name, those tests skip. Any error that is
+  not a deliberate `raise` or `assert` fails them.
 
-Those rules hold only for what the kit chose. If you name a dtype, a mode or a size and the engine
-silently runs another, its tests fail. So do those of a model that you named or configured, if the
-platform refuses it. Some tests start your model with vLLM's default sizes, or with their own. The
-platform may then refuse a size only if the child process saw it refuse vLLM's default for it.
+The kit is this lenient only about what it chose itself. If you name a dtype, a mode or a size and
+the engine silently runs another, its tests fail. So do the tests of a model that you named or
+configured, if the platform refuses it.
 
 vLLM passes over a plugin that raises, that finds no device, or that `VLLM_PLUGINS` leaves out. The
-kit then gives the cause and exits with 5. If vLLM's own platform is the one that you want, set
-`VLLM_PLUGINS` to the empty string.
+kit then gives the cause and exits with 5. If you do want vLLM's own platform, set `VLLM_PLUGINS` to
+the empty string.
 
-On CPU, engines are forked and eager, with 1 GiB of cache. On an accelerator each is a new process,
-one at a time, with the platform's graphs and without TF32. The engine's devices are held under file
-locks, and selected by the platform's variable, or by both of ROCm's. The engine gets the memory for
-its weights and the KV cache of all slots, times 1.25, plus 4.5 GiB. An accelerator's section of the
-configuration is `[hardware.gpu]`, or the platform's name for its device.
-
-Under async scheduling vLLM returns a token a step late, and the kit's transcript gives it the
-number of the step that scheduled it. The kit checks that `async_scheduling` in `engine_args` took
-effect, and leaves it out of engines with n-gram speculation, because vLLM refuses the two together.
+On CPU, engines run with `enforce_eager` and 1 GiB of KV cache. On an accelerator they run one at a
+time, with the platform's graphs and without TF32, and hold their devices under file locks. An
+accelerator's section of the configuration is `[hardware.gpu]`, or has the platform's name for its
+device.
 """
+
+# An engine on an accelerator gets 1.25 times the memory for its weights and a full KV cache, plus 4.5 GiB.
+
+# Sizes start from the smallest block that the platform takes. Some tests start the user's model
+# with vLLM's default sizes, or with their own. The platform may then refuse a size only if the
+# child process saw it refuse vLLM's default for it. Engines on CPU are forked. Devices are selected
+# by the platform's variable, or by both of ROCm's.
+# Under async scheduling vLLM returns a token a step late, and the kit's transcript gives it the
+# number of the step that scheduled it. The kit checks that `async_scheduling` in `engine_args` took
+# effect, and leaves it out of engines with n-gram speculation, because vLLM refuses the two
+# together.
 
 import contextlib
 import importlib.util

@@ -1,10 +1,11 @@
-"""The installed Spyre plugin lists engine sizes by model, for the setting `registered_shapes`.
+"""With `registered_shapes = true`, a model gets the sizes that the installed Spyre plugin lists for
+it.
 
 The model is found in the plugin's `config/model_configs.yaml` by its id, or else by the
-architecture in `config.json`. Each pair of a batching mode and a tensor-parallel size gets the
-largest shapes (an engine's sizes) that are listed for it, or no engine if none are. The chunk
-(`max_num_batched_tokens`) is the default of the plugin's server: 512 on sendnn-inference, and 1,024
-on vllm-spyre. Keys under the model's setting `shapes` win over all of these.
+architecture in `config.json`. For each mode and tensor-parallel size, the kit takes the largest
+sizes that are listed, and starts no engine if none are. The chunk (`max_num_batched_tokens`) is the
+default of the plugin's server: 512 on sendnn-inference, and 1,024 on vllm-spyre. Keys under the
+model's setting `shapes` win over all of these.
 """
 
 import contextlib

@@ -4,14 +4,17 @@ It runs float16, warm-up, `torch.compile` and the plugin's checks of its environ
 models of `[hardware.cpu]`. Every report says that no card ran.
 
 The stand-in for `torch_sendnn` rounds each operation's result to nearest, to the card's 9 fraction
-bits. It keeps torch's range of exponents, and treats attention as one operation. It also counts
-graphs: an engine that compiles none fails to start, and a compilation after warm-up fails its test
-with the Dynamo guard that broke. Only this backend's engines have the stand-in on their
-`PYTHONPATH`, so every other process still finds a real `torch_sendnn`.
+bits. It also counts graphs: an engine that compiles none fails to start, and a compilation after
+warm-up fails its test with the Dynamo guard that broke.
 
 A rehearsal cannot show whether the real compiler accepts a graph, what a card's kernels compute, or
 how fast they are.
 """
+
+# The stand-in keeps torch's range of exponents, and treats attention as one operation.
+#
+# Only this backend's engines have the stand-in on their `PYTHONPATH`, so every other process still
+# finds a real `torch_sendnn`.
 
 import re
 from collections.abc import Mapping, Sequence

@@ -1,10 +1,16 @@
 """The backend `sendnn` is for Spyre cards. It has run with a stand-in compiler, never on a card.
 
-Its default models are pinned to the commits that the plugin's own suite uses, and an engine must
-meet that suite's limits on the difference from Hugging Face as well as the kit's. Those limits are
-0.08 on a greedy token's probability, and for a quantised decoder 0.17, or 0.24 on ppc64le and 0.29
-on s390x. An embedding needs a cosine of 0.95, and a score may be off by 0.02, or by 2% above 1. A
-context (`max_model_len`) under 512, or fewer than 2 slots (`max_num_seqs`), is refused before
+Its default models are pinned to the commits that the plugin's own suite uses. An engine must meet
+that suite's limits as well as the kit's:
+
+| Model | Limit against Hugging Face |
+|---|---|
+| Decoder | 0.08 on a greedy token's probability |
+| Quantised decoder | 0.17, or 0.24 on ppc64le and 0.29 on s390x |
+| Embedding | A cosine of at least 0.95 |
+| Cross-encoder | 0.02 on a score, or 2% of a score above 1 |
+
+A context (`max_model_len`) under 512, or fewer than 2 slots (`max_num_seqs`), is refused before
 anything starts.
 
 Each engine is a new process, and inherits the environment. To stop it, the kit sends SIGTERM, and

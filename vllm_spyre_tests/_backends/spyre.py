@@ -1,14 +1,18 @@
-"""The Spyre plugin, called vllm-spyre or sendnn-inference, has two CPU backends of its own.
+"""The Spyre plugin, called vllm-spyre or sendnn-inference, has two ways of running on CPU.
 
-`eager` reports bfloat16 for a bfloat16 checkpoint and computes in float32, so it is held to
-float32: it may differ from Hugging Face only as much as that format explains. On `eager`, a model
-that takes images is held to float16, as are sendnn-inference's embeddings. `inductor` runs only if
-you ask for it, and in float16, though vllm-spyre leaves a float32 checkpoint as it is.
+`eager` is the default. It computes in float32, even where vLLM reports bfloat16, so it gets the
+limits of float32. Models that take images, and sendnn-inference's embedding models, get the limits
+of float16.
 
-Unless you have set them, the kit sets `*_SIMPLE_COMPILE_BACKEND=eager` and
-`*_UPDATE_THREAD_CONFIG=0` on both, and `TORCHDYNAMO_DISABLE=1` on `eager`. The `*` is `VLLM_SPYRE`
-or `SENDNN_INFERENCE`. One engine of a default run goes without them. sendnn-inference also
-supports the architecture `granite_swa`, for which the pinned transformers has no model to compare with.
+`inductor` compiles the model, and runs only if you ask for it. It computes in float16, except that
+vllm-spyre leaves a float32 checkpoint as it is.
+
+To save time, the kit sets `*_SIMPLE_COMPILE_BACKEND=eager` and `*_UPDATE_THREAD_CONFIG=0` on both,
+and `TORCHDYNAMO_DISABLE=1` on `eager`, unless you have set them. The `*` is `VLLM_SPYRE` or
+`SENDNN_INFERENCE`. One engine of a default run goes without these variables.
+
+sendnn-inference's architecture `granite_swa` is not tested, because the pinned transformers has no
+such model to compare with.
 """
 
 import math

@@ -1,26 +1,28 @@
 """IBM's spyre-inference runs vLLM's own models and scheduler on a card, through torch-spyre.
 
-When that plugin is installed, `native` is its backend for cards, and `rehearsal` runs it with no card.
-A default run takes `native` if the machine has a card, and `rehearsal` if not.
+When that plugin is installed, `native` is its backend for cards, and `rehearsal` runs it with no
+card. A default run takes `native` if the machine has a card, and `rehearsal` if not.
 
-On `rehearsal`, a stand-in for torch-spyre adds the device `spyre` to torch. The plugin's branches on
-`device.type` therefore run, and an operation that is given tensors on two devices fails. Every
+On `rehearsal`, a stand-in for torch-spyre adds the device `spyre` to torch. The plugin's branches
+on `device.type` therefore run, and an operation that is given tensors on two devices fails. Every
 operation on that device is computed on CPU, and its float16 results are rounded to DLFloat16, which
-has 9 fraction bits and overflows above 8.6e9. Numbers too small for that format are not flushed to
-zero. Memory that was never written holds NaN.
+has 9 fraction bits and overflows above 8.6e9. Memory that was never written holds NaN.
 
-The plugin compiles a graph for each number of tokens in a step. Tracing each would take about a second,
-so the stand-in only logs the graphs that Dynamo would trace, and one engine of a default run has
-Dynamo trace them all. To trace on every engine, set `TORCHDYNAMO_DISABLE=0`. A graph that is compiled
-after warm-up fails a test only on that one engine.
+The plugin compiles a graph for each number of tokens in a step. Tracing each would take about a
+second, so the stand-in only logs the graphs that Dynamo would trace, and one engine of a default
+run has Dynamo trace them all. To trace on every engine, set `TORCHDYNAMO_DISABLE=0`. A graph that
+is compiled after warm-up fails a test only on that one engine.
 
 The stand-in cannot show which operations and shapes the real compiler accepts, faults in the card's
 kernels or in its layout of tensors, missing synchronisation, or speed.
 
-On a card, a default run has at most 10 starts, with chunks of 64 tokens. They get the tests marked
-`basic` and the workload of the covering array, since every new length costs a compilation. A step may
-take an hour, and the kit raises vLLM's own limit, `VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS`, above that.
+On a card, every new length costs a compilation. So a default run has at most 10 starts, uses chunks
+of 64 tokens, and runs only the tests marked `basic` and the workload of the covering array. A step
+may take an hour, and the kit raises vLLM's own limit, `VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS`, above
+that.
 """
+
+# Numbers too small for DLFloat16 are not flushed to zero.
 
 import os
 from collections.abc import Collection, Mapping, Sequence

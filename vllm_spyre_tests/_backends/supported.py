@@ -1,13 +1,11 @@
-"""The kit tries each model and engine size that Spyre's `model_configs.yaml` and docs promise.
-
-Each combination is a `Promise`. It passes through vLLM's checks of a configuration, from a
-`config.json` with no weights and with `*_REQUIRE_KNOWN_CONFIG=1`, under which the plugin refuses
-what it does not list. It must be accepted with the listed context (`max_model_len`) and slots
-(`max_num_seqs`).
-
-Both sides of the plugin's own limits are tried in the same way. FP8 must be refused with one slot,
-for example, and accepted with two. `supported.toml` lists the limits of each release.
+"""On Spyre, the same tests try each model and size that the plugin lists as supported, in its
+`model_configs.yaml` and its docs. The plugin must accept each with the listed `max_model_len` and
+`max_num_seqs`. No weights are loaded. The kit also tries both sides of the plugin's own limits. For
+example, FP8 must be refused with `max_num_seqs=1`, and accepted with 2.
 """
+
+# Each combination is a `Promise`. Under `*_REQUIRE_KNOWN_CONFIG=1` the plugin refuses what it does
+# not list. `supported.toml` lists the limits of each release.
 
 import tomllib
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,5 @@
-"""The version of the code that would be imported, which need not be the version that is installed.
+"""Reports and known failures go by the version of the code that engines import. With `PYTHONPATH`
+or an editable install, that need not be the version that pip lists.
 
 A checkout is named as setuptools-scm would name it. Three commits after the tag `v2.5.2` it is
 `2.5.3.dev3+g1a2b3c4`, and `.dirty` follows if it has changes that are not committed. A copy outside

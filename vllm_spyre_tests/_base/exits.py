@@ -1,4 +1,4 @@
-"""The exit codes, which are pytest's.
+"""The commands exit with the same codes as pytest.
 
 - 0: The run passed, known failures aside. With `--budget`, what ran passed.
 - 1: A check failed, a claim of support was contradicted, or the command `doctor` found a problem.

@@ -1,10 +1,11 @@
-"""Estimates with 95% confidence intervals, which hold although a run stops when they suit it.
-
-The tokens of one request are alike, so every function takes groups of values, and only the groups
-are taken to be independent. A run may decide only when it has 32 groups, then 64, 128 and so on. The
-k-th of those looks is allowed 1/(k(k+1)) of the 5%, which adds up to 5% over any number of looks. A
-run that ends between two looks, because its time is up, uses the share of the later one.
+"""The 95% confidence intervals hold even though a run stops as soon as they decide. They treat
+whole requests as independent, and not single tokens.
 """
+
+# The tokens of one request are alike, so every function takes groups of values, and only the groups
+# are taken to be independent. A run may decide only when it has 32 groups, then 64, 128 and so on.
+# The k-th of those looks is allowed 1/(k(k+1)) of the 5%, which adds up to 5% over any number of
+# looks. A run that ends between two looks, because its time is up, uses the share of the later one.
 
 import math
 from collections.abc import Sequence

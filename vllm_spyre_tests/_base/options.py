@@ -36,16 +36,16 @@ def merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any
 
 
 class EngineOptions(Record):
-    """An engine's options, from the marker `vllm_engine`, a scenario file or the fuzzer."""
+    """The keywords of the marker `vllm_engine`. A scenario file gives them under `engine`."""
 
     name: Label | None = None
     """This name goes into the test's id, in place of a digest of the options."""
     env: Variables = {}
-    """These environment variables are laid over the model's `env`."""
+    """Environment variables, which are added to the model's `env` and win over it."""
     engine_args: Table = {}
-    """These arguments for `vllm.LLM` are laid over the model's `engine_args`."""
+    """Arguments for `vllm.LLM`, which are added to the model's `engine_args` and win over them."""
     shapes: Table = {}
-    """These sizes, such as `context` (`max_model_len`), are laid over the model's sizes."""
+    """Fields of `Shapes` to change, as in `{"slots": 2}`."""
     tight: Literal["pool", "volume"] | None = None
     """Use sizes at which requests run into this limit. `pool` is the number of KV cache blocks, and
     `volume` caps a decode batch's size times its longest sequence.
@@ -57,7 +57,7 @@ class EngineOptions(Record):
     switch: Label | None = None
     """The name of one of the backend's switches, which set the plugin's environment variables."""
     speculation: Drafter | None = None
-    """The drafter, for speculative decoding."""
+    """Turn on speculative decoding with this drafter."""
     parallel: Literal["pipeline", "data", "expert"] | None = None
     """The engine gets two ranks with this kind of parallelism. Experts are spread over the
     tensor-parallel ranks, if there are any.
@@ -67,7 +67,10 @@ class EngineOptions(Record):
     managed: bool = False
     """Turn on the profiler, sleep mode and a server's development routes, for tests to call."""
     reasoning: bool = False
-    """Reasoning stands between `<think>` and `</think>`, and a server parses it and tool calls."""
+    """Make vLLM treat the text between `<think>` and `</think>` as reasoning. A server also parses
+    calls between `<tool_call>` and `</tool_call>`. The model must have these tags as tokens, as
+    that of `layout="scripted"` does.
+    """
     bare: bool = False
     """Give the engine no size, batching mode or dtype beyond `engine_args`, and let it choose."""
     layout: Label | None = None

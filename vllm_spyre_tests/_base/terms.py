@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt
 from vllm_spyre_tests._base.record import Record
 
 Dtype = Literal["float32", "bfloat16", "float16"]
+"""A dtype that an engine can be started with."""
 Precision = Literal["float32", "bfloat16", "float16", "dlfloat16", "float8", "int8"]
 """The number format that an engine computes in. DLFloat16, the format of a Spyre card, has 9
 fraction bits.
@@ -17,22 +18,25 @@ what goes into those products has 8 bits and a scale for each token, and the res
 """
 Executor = Literal["mp", "ray"]
 Kind = Literal["decoder", "embedding", "scoring", "encoder_decoder"]
+"""What a model does. A "scoring" model is a cross-encoder, and an "encoder_decoder" is one like
+BART.
+"""
 Observation = Literal[
     "scheduler", "pool", "containers", "metrics", "cache_hits", "compilations", "connector", "usage"
 ]
-"""The names of the observers, each of which reads one thing inside a running engine.
+"""What the kit can read inside a running engine. Each of these has an observer of its name.
 
-"pool" is the KV cache blocks, "containers" are the engine's Python dicts and lists, "connector" is
-the KV connector, and "usage" is memory and processor time.
+"pool" is the KV cache's blocks, "containers" are the engine's Python dicts and lists, "connector"
+is the KV connector, and "usage" is memory and processor time.
 """
 OBSERVERS_OF_FEATURES = {"scheduler", "cache_hits", "connector"}
 """These observers are how the kit sees a feature take effect."""
 Reading = Literal[Observation, "answers", "arithmetic", "checks", "inspections"]
-"""What the kit may be unable to read.
+"""What the kit may be unable to read, and what `unreadable` can therefore list.
 
-Beside the observers, these are the "answers" of a server that the kit did not start, "arithmetic"
-that is too noisy to show a gross fault, "checks" from another package, and "inspections" of the
-plugin's source or log.
+"answers" are those of a server that the kit did not start. "arithmetic" means that the engine is
+too noisy to show a gross fault. "checks" are those of a package that is not installed, and
+"inspections" are of the plugin's source or log.
 """
 Counted = Literal["decoding", "paused", "pauses", "resumes"]
 """What a plugin's own metric may count: the requests that are decoding or are paused now, or how
@@ -68,27 +72,37 @@ POOLING_KINDS: tuple[Kind, ...] = ("embedding", "scoring")
 
 
 class Mode(StrEnum):
-    """How the engine batches. Each mode after `static` builds on the one before."""
+    """How an engine batches requests. Chunked mode builds on continuous, and prefix on chunked."""
 
     STATIC = "static"
+    """Static batching: a batch has a precompiled shape, and no request joins it once it runs."""
     CONTINUOUS = "continuous"
+    """Continuous batching, in which each prompt is prefilled in one step."""
     CHUNKED = "chunked"
+    """Continuous batching with chunked prefill."""
     PREFIX = "prefix"
+    """Continuous batching with chunked prefill and prefix caching."""
 
 
 class Capability(StrEnum):
-    """What a test may require. The first four follow from the mode; backends declare the rest."""
+    """Something that an engine can do, and that a test can ask for with `requires`.
+
+    The first four follow from the engine's mode, and a test is not collected in a mode that lacks
+    them. A backend declares the others.
+
+    The suite also tries `PROMPT_LOGPROBS` and the capabilities after it on a backend that does not
+    declare them. The engine may then serve the request, refuse it, or refuse to start. A crash
+    fails the test, and an engine that ignores the request makes it inconclusive.
+    """
 
     WARMUP_SHAPES = "warmup_shapes"
-    """Only static mode has this. A test that requires this, or one of the next three, is not
-    collected in a mode that lacks it.
-    """
+    """The engine serves only the shapes that it compiled at warm-up, as in static mode."""
     JOIN_MID_DECODE = "join_mid_decode"
     """A request may join a batch that is decoding. Every mode but static has this."""
     CHUNKED_PREFILL = "chunked_prefill"
-    """Chunked and prefix mode have this."""
+    """A prompt may be prefilled over several steps, as in chunked and prefix mode."""
     PREFIX_CACHING = "prefix_caching"
-    """Only prefix mode has this."""
+    """The engine reuses the KV cache of a shared prefix, as in prefix mode."""
 
     SEEDS = "seeds"
     """A request may have a seed. `SEEDED_REPLAY` implies it."""
@@ -99,28 +113,36 @@ class Capability(StrEnum):
     RAW_LOGPROBS = "raw_logprobs"
     """Reported logprobs come from before bias, penalties and temperature."""
     STRUCTURED_OUTPUT = "structured_output"
+    """The engine can hold an answer to a `Constraint`."""
     POOLING = "pooling"
+    """The engine runs embedding models and cross-encoders."""
     ENCODER_DECODER = "encoder_decoder"
+    """The engine runs encoder-decoder models, such as BART."""
     QUANTIZED = "quantized"
+    """The engine runs quantised weights."""
     PREEMPTION = "preemption"
     """When KV cache blocks run out, a running request gives up its own, and is recomputed later."""
     NEVER_PAUSES = "never_pauses"
-    """The scheduler admits a request only if the batch will then keep within the volume limit."""
+    """The scheduler admits a request only if the batch will stay within `Shapes.volume` to the end.
+    """
     PAUSING = "pausing"
-    """Requests take turns when a batch outgrows its limit on size times length, so that limit keeps
-    no request from starting.
+    """When a batch outgrows `Shapes.volume`, its requests take turns. That limit therefore keeps no
+    request from starting.
     """
     PROMPT_LOGPROBS = "prompt_logprobs"
-    """A backend that lacks this capability, or one of the six listed after it, still gets a test.
-    The backend must serve or refuse the request, or refuse to start. If it ignores the request the
-    test is inconclusive, and a crash fails.
-    """
+    """The engine returns the logprobs of a prompt's tokens."""
     LORA = "lora"
+    """The engine serves LoRA adapters."""
     SPECULATION = "speculation"
+    """The engine supports speculative decoding."""
     PIPELINE = "pipeline"
+    """The engine supports pipeline parallelism."""
     DATA_PARALLEL = "data_parallel"
+    """The engine supports data parallelism."""
     EXPERT_PARALLEL = "expert_parallel"
+    """The engine can spread a model's experts over its workers."""
     KV_TRANSFER = "kv_transfer"
+    """The engine can save and load its KV cache through a connector."""
 
 
 _CHUNKED = frozenset({Capability.JOIN_MID_DECODE, Capability.CHUNKED_PREFILL})
@@ -160,7 +182,7 @@ _Limit = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Tolerance(Record):
-    """Limits given as numbers, by a user or by a backend."""
+    """Limits on how far an engine may be from Hugging Face, as a user or a backend gives them."""
 
     logprob: _Limit | None = None
     """The limit on the largest error of any reported logprob."""

@@ -1,21 +1,26 @@
 """`compare` reads two report folders, and tells how the runs differ. It needs no model and no vLLM.
 
+```sh
+vllm-spyre-tests compare before after
+```
+
 Its first line says what was fixed, what broke and what still fails. It then prints what changed,
-writes all of it to `compare.html`, and on GitHub adds it to the job summary. Give both runs the same
-options, since a test can hit the cache that an earlier one filled. These count as worse:
+writes all of it to `compare.html`, and on GitHub adds it to the job summary. Give both runs the
+same options, since a test can hit the cache that an earlier one filled. These count as worse:
 
-- A new failure, a pass that is no longer one, or a test that had a verdict and now is skipped,
-  inconclusive or absent.
-- A test's largest error (a difference from Hugging Face) that has doubled, and grown by a tenth of
-  its limit. A move under a hundredth of the limit is ignored. Only offline tests with no unseeded
-  sampling, grammar or image are compared.
-- More steps or fewer cached tokens for the same tokens, in an offline scenario (a list of requests)
-  that has no grammar, no image and no answer whose length depends on unseeded sampling.
-- Between two runs of `qualify`, a worse verdict, or a figure whose interval lies wholly on the worse
-  side of the earlier one. A time must also be a tenth longer at two loads or a fifth at one, and more
-  if the machine was busier. Speed is compared only on the same kind and number of processors and devices.
+- A test newly fails or no longer passes, or it had a verdict and is now skipped, inconclusive or
+  absent.
+- A test's largest error has doubled, and has grown by a tenth of its limit. A move under a
+  hundredth of the limit is not even shown. Only offline tests with no unseeded sampling, grammar or
+  image are compared.
+- An offline test needs more steps, or gets fewer cache hits, for the same tokens. Tests with a
+  grammar, an image, or a length that depends on unseeded sampling are left out.
+- Between two runs of `qualify`, the verdict is worse, or a figure's interval lies wholly on the
+  worse side of the earlier one. A time must also be a tenth longer at two loads or a fifth at one,
+  and more if the machine was busier. Speed is compared only on the same kind and number of
+  processors and devices.
 
-Other tokens for a greedy or seeded request are shown, and are never worse by themselves, since a
+A greedy or seeded request that gives other tokens is shown, but does not count as worse, since a
 near tie may fall either way.
 
 The last line is `identical`, `changed` or `better` (exit code 0), `worse` (1), `incomplete` if a

@@ -1,28 +1,33 @@
-"""`fuzz` searches each engine in turn for faults, and saves what it finds.
+"""`fuzz` sends random, valid workloads to an engine, judges every token, and saves what goes wrong.
 
-It runs random, valid workloads on a warm engine and judges every token. The default model is
-`tiny-llama`, or the first decoder where that is not listed, in every mode. Lengths lean towards
-block, chunk and context edges. Workloads mix shared prefixes, next turns, cache salts, special ids,
-arrivals, aborts, sampling settings, truncated prompts and prompt logprobs. Where starts are cheap,
-half of the time goes to engines with drawn options: a pool or volume too small for a full batch,
-other sizes, the plugin's other ways of scheduling, and features such as speculation. (The pool is
-the KV cache's blocks, and the volume limits a decode batch times its longest sequence.) The same
-`--seed` gives the same workloads in the same order. Workloads avoid the installed plugin's known
-failures. With `--base-url` the server's plugin is unknown, so they avoid every listed failure of
-any plugin that would crash a server or corrupt its later answers.
+```sh
+vllm-spyre-tests fuzz --mode prefix --minutes 5 --report found
+```
 
-A finding, which is a workload that fails, is run again on a fresh engine, with earlier workloads
-before it if need be. For up to four minutes beyond `--minutes`, it is then reduced to the fewest
-requests, tokens and settings that still fail. Each attempt gets a fresh engine, so that is slow on
-a card. A crash that takes many requests is also tried with three that take every slot and the whole
-context. If a reduction to four requests or fewer samples with no seed, it is kept only if it fails
-three times running, since it might otherwise fail by luck.
+By default it searches every mode with `tiny-llama`, or with the first decoder if that is not
+configured. Workloads mix shared prefixes, next turns, cache salts, special ids, arrivals, aborts,
+sampling settings, truncated prompts and prompt logprobs. Their lengths lean towards the edges of
+blocks, chunks and the context. Where engines start quickly, half of the time goes to engines with
+random options, such as other sizes, too small a KV cache, or speculation. The same `--seed` gives
+the same workloads in the same order.
 
-The exit code is then 1. As for a failed test, `repro/` in the report folder gets a scenario file
-with the requests, and a plain vLLM script if [one can show the
-fault](checks.md#reruns-and-scripts). The default folder is `fuzz-report`. A finding over HTTP is
-not shrunk, and has no script.
+Workloads avoid the installed plugin's known failures.
+
+When a workload fails, `fuzz` confirms that on a fresh engine, and exits with 1. It first spends up
+to four more minutes on shrinking the workload to the fewest requests, tokens and settings that
+still fail. Each attempt needs a fresh engine, so that is slow on a card. `repro/` in the report
+folder, which is `fuzz-report` by default, then has a scenario file, and a plain vLLM script if [one
+can show the fault](checks.md#reruns-and-scripts). A failure over HTTP is not shrunk, and has no
+script.
 """
+
+# With `--base-url` the plugin is unknown, so workloads avoid every listed failure that would crash a
+# server or corrupt its later answers.
+
+# The fresh engine gets the earlier workloads first, if the failure needs them. A crash that takes
+# many requests is also tried with three that take every slot and the whole context. If a reduction
+# to four requests or fewer samples with no seed, it is kept only if it fails three times running,
+# since it might otherwise fail by luck.
 
 import argparse
 import random

@@ -1,26 +1,30 @@
-"""`judge` compares recorded runs with Hugging Face, and gives each test its verdict. A recording
-holds all that one test sent to its engine and got back, and only one is in memory at a time.
+"""`judge` compares a recorded run with Hugging Face, and gives each test its verdict. It needs no
+vLLM and no device:
 
-It refuses weights whose fingerprint differs from the recorded one. A run with images must be judged
-under the recording's major version of transformers, since 4 and 5 process an image differently
-enough to exceed the float32 limit. A `tiny-TYPE` model, which the kit generates from a
-`model_type`, needs the very version of transformers that made it. Each plugin, and each version of
-it, gets its own rows in the summary.
+```sh
+vllm-spyre-tests check --record-only --report run  # on the device
+vllm-spyre-tests judge run --report judged  # anywhere
+```
 
-It exits with 2, unless something failed, for a folder that is not a whole run: it has no
-`run.json`, the run did not reach its end, or a planned test has no transcript (the file of its
-recording). Transcripts are matched by id, so a copy cannot stand in for a lost one. An old
-`run.json` (format 1) lists no ids, so its folder must hold as many different tests as it counts.
+While a run is recorded, its tests show as skipped, and only a failed start, a crash, a hang or an
+error fails. A wrong answer goes unnoticed at that point, so the engine is not restarted after one.
+Read the first failure first, since the later ones may follow from it.
 
-Of the configuration file it reads only what accepts a failure: `tolerance.noise` (how much noisier
-than its number format an engine may be), `may_refuse` (the refusals that are allowed) and
-`unreadable` (what the kit need not be able to read in an engine). So a run need not be recorded
-again after you add one of those keys.
+`judge` needs the same weights as the recording, and refuses others. A run with images also needs
+the same major version of transformers, and a [`tiny-TYPE`](models.md#any-architecture) model needs
+exactly the same version.
 
-While `check --record-only` records a run, tests show as skipped, and only a failed start, a crash,
-a hang or an error fails. A wrong answer goes unnoticed, so the engine is not restarted after it,
-and later failures may follow from it. Read the first failure first.
+From the configuration, `judge` reads only `tolerance.noise`, `may_refuse` and `unreadable`. You can
+add one of those and judge again without recording again.
+
+If nothing failed but the folder is not a whole run, the exit code is 2. That happens if `run.json`
+is missing, the run was cut short, or a planned test has no transcript.
 """
+
+# Only one recording is in memory at a time. Transformers 4 and 5 process an image differently
+# enough to exceed the float32 limit. Transcripts are matched by id, so a copy cannot stand in for a
+# lost one. A `run.json` of format 1 lists no ids, so its folder must hold as many different tests
+# as it counts. Each plugin, and each version of it, gets its own rows in the summary.
 
 import argparse
 import functools

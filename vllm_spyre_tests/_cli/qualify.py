@@ -1,18 +1,22 @@
 """`qualify` measures a model's quality, batch invariance and speed, and says whether it can ship.
+[Decide whether a model can ship](../how-to/qualify.md) explains the figures.
 
-It starts one offline engine on each backend, in the backend's last mode and first dtype, and one for
-each mode and dtype that you name. `--server` starts vLLM's server instead, and `--base-url` uses a
-running one. The engines share `--minutes` equally. A start does not count against that time, and a
-round of requests that has begun is finished. On CPU only a backend's first start includes the import
-of vLLM, and the kit's own settings for speed, such as `enforce_eager`, are in force.
+It needs `--model`, and cannot measure an encoder-decoder model. It starts one offline engine on
+each backend, in the backend's last mode and first dtype, or one for each mode and dtype that you
+name. The engines share `--minutes` equally. Starting does not count against that time, and a round
+of requests that has begun is finished. On CPU the kit's own shortcuts are in force, such as
+`enforce_eager`, and only a backend's first start includes importing vLLM.
 
-Every answer is also judged as `check` would judge it. The verdict is "fail" (exit code 1) if that
-finds a fault, or if a figure's whole interval is beyond its limit. It is "pass" (0) if every interval
-is within its limit, and otherwise "cannot tell" (5). The limits are in the configuration's section
-`[qualify]`. The default folder for the report is `qualify-report`.
+Every answer is also judged as `check` would judge it. The verdict is one of these:
 
-With `--record-only` the run cannot know when to stop, so it records 256 samples if the time allows.
-`judge` then gives the same figures and verdict, by the limits that were in force when it was recorded.
+- "pass" (exit code 0): every figure's interval is within [its
+  limit](configuration.md#limits-for-a-release).
+- "fail" (1): an answer is wrong, or a figure's whole interval is beyond its limit.
+- "cannot tell" (5): an interval straddles its limit.
+
+The report goes to `qualify-report` by default. With `--record-only` the run cannot know when the
+figures decide, so it records 256 samples if the time allows. `judge` then gives the verdict, by the
+limits that were in force during the recording.
 """
 
 import argparse

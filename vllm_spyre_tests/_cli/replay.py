@@ -1,13 +1,20 @@
-"""`replay` runs scenario files and stored transcripts as tests of the suite. A scenario is a list
-of requests with their timing, and a transcript records an earlier run of one.
+"""`replay` runs [scenario files](configuration.md#scenario-files) and stored transcripts again, and
+judges them as tests of the suite.
 
-With `--bisect` the exit code is 0 if the file passes, and 1 if it fails as it did when it was
-saved. It is 125, which skips the commit, if it fails in another way, does not start or checks
-nothing, and if the commit's requirements exclude the installed vLLM. A file that cannot be read gives
-128, which ends the search.
+```sh
+vllm-spyre-tests replay report/repro/*.json
+```
 
-Either kind of file may set the engine's variables and arguments, so read one from a stranger as you
-would a script.
+Such a file may set the engine's variables and arguments, so read one from a stranger as you would a
+script.
+
+With `--bisect`, the exit codes are those that `git bisect run` expects:
+
+- 0: The file passes.
+- 1: It fails as it did when it was saved.
+- 125, which skips the commit: It fails in another way, does not start or checks nothing, or the
+  commit's requirements exclude the installed vLLM.
+- 128, which ends the search: The file cannot be read.
 """
 
 import argparse

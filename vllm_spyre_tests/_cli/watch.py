@@ -1,10 +1,10 @@
-"""`check --watch` keeps vLLM imported, and runs again whenever the engines' code is edited.
-
-It watches every file of the plugin, and any source that an engine or its launcher has loaded. The
-launcher is the process that imports vLLM and forks the engines. Each engine is forked afresh, so it
-picks up an edit to a file that it imports itself. An edit to what the launcher has imported, or to
-a data file that it may have read, starts a new launcher.
+"""`check --watch` runs again whenever you edit the plugin, or any other source that an engine has
+loaded. It keeps vLLM imported, so most edits take only seconds.
 """
+
+# The launcher is the process that imports vLLM and forks the engines. Each engine is forked afresh,
+# so it picks up an edit to a file that it imports itself. An edit to what the launcher has
+# imported, or to a data file that it may have read, starts a new launcher.
 
 import contextlib
 import importlib

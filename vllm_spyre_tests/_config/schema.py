@@ -1,4 +1,7 @@
-"""These records define what a configuration file may hold."""
+"""These records define what a configuration file may hold.
+
+Users read about them in `docs/reference/configuration.md`, which is written by hand.
+"""
 
 from typing import Annotated, Literal
 
@@ -60,7 +63,7 @@ class ModelSettings(Record):
     a higher cap on noise (rounding error). The report says that they are yours.
     """
     reference: Name | None = None
-    """Another model to judge by, for quantised weights other than FP8. It needs a `tolerance`."""
+    """Another model to judge by, for quantisation other than FP8 and int8. It needs a `tolerance`."""
     trust_remote_code: bool = False
     """Let the model run its own code, which is fetched from another repository if it says so."""
     liveness_only: bool = False
@@ -167,7 +170,10 @@ class Timeouts(Record):
     Spyre card.
     """
     step: PositiveFloat | None = None
-    """A step gets 180 by default, 900 on `inductor`, and 600 on `rehearsal` and a card."""
+    """A step gets 180 by default, 900 on `inductor`, and 600 on `rehearsal` and a card.
+
+    spyre-inference has other defaults for both time-outs.
+    """
     cards: PositiveFloat = 600
     """The wait for a device that another run holds."""
 

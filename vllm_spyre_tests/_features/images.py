@@ -1,9 +1,7 @@
 """A request's messages may hold images, each drawn from a seed or given as a file's bytes.
 
 Tests marked `multimodal` run on each model whose configuration has a `vision_config`. The reference
-is Hugging Face's processor and model, so the tokens that stand for an image are checked too. In
-some versions of transformers, LLaVA-NeXT omits the `logits_scaling` of a Granite language model,
-and the reference then puts that step back.
+is Hugging Face's processor and model, so the tokens that stand for an image are checked too.
 
 An image may be PNG, JPEG, WebP, GIF or BMP, of at most 4 MiB and 4,194,304 pixels. It is turned
 upright and made RGB before vLLM or the reference sees it. A URL is refused. A scenario file (a list
@@ -11,9 +9,13 @@ of requests) gives `{"seed": 1, "width": 90, "height": 30}`, or `{"file": "cat.j
 itself. A test's stored transcript keeps the seed or the bytes.
 
 On CPU, the forked engines of these models run with `torch.empty` filled with NaN, so a plugin that
-reads memory which it never wrote fails every time. They also run on one thread, because vLLM
-processes an image before it forks its workers.
+reads memory which it never wrote fails every time.
 """
+
+# In some versions of transformers, LLaVA-NeXT omits the `logits_scaling` of a Granite language
+# model, and the reference then puts that step back.
+#
+# The forked engines run on one thread, because vLLM processes an image before it forks its workers.
 
 import inspect
 from collections.abc import Sequence

@@ -1,11 +1,13 @@
 """The KV cache can move through one of vLLM's connectors, as in disaggregated prefill.
 
-With `vllm_engine(kv_transfer="decode")` a test gets two offline engines. The prefill engine is sent
-`max_tokens=1` and `do_remote_decode`, and the `kv_transfer_params` that it returns go with the
-request to the decode engine. The kit stages a failed load by cutting the connector's files short,
-so the test of a failed load is inconclusive with a connector that keeps no files in `{scratch}`,
-the engine's temporary folder.
+With `vllm_engine(kv_transfer="decode")` a test gets two offline engines, and the kit passes each
+request from the prefill engine to the decode engine as a proxy would. To make a load fail, the kit
+cuts the connector's files short. That test is therefore inconclusive with a connector that keeps no
+files in `{scratch}`, the engines' temporary folder.
 """
+
+# The prefill engine is sent `max_tokens=1` and `do_remote_decode`, and the `kv_transfer_params`
+# that it returns go with the request to the decode engine.
 
 import contextlib
 import os

@@ -1,11 +1,12 @@
 """A LoRA adapter is drawn from a seed, or is a folder in PEFT's format. vLLM must match PEFT.
 
-A generated adapter changes every attention and MLP projection with a Llama-style name. Your own
-adapter must be in safetensors. The engine needs `enable_lora`, and above rank 16 a `max_lora_rank`,
-which the kit sets only for the `adapters` in the model's configuration. These tests skip unless
-`vllm-spyre-tests[lora]` is installed. A test's stored transcript keeps only a folder's path and
-fingerprint, so the command `judge` needs the same files at that path.
+Your own adapter must be in safetensors. The engine needs `enable_lora`, and above rank 16 a
+`max_lora_rank`, which the kit sets only for the `adapters` in the model's configuration. These
+tests skip unless `vllm-spyre-tests[lora]` is installed. A test's stored transcript keeps only a
+folder's path and fingerprint, so the command `judge` needs the same files at that path.
 """
+
+# A generated adapter changes every attention and MLP projection with a Llama-style name.
 
 import contextlib
 import functools

@@ -1,17 +1,21 @@
-"""Structured output. The check `grammar` holds an answer's text to its constraint, and `pick`
+"""For structured output, the check `grammar` holds an answer's text to its constraint, and `pick`
 judges the choice of each token.
 
-Under a grammar, the logprobs of the legal tokens are compared with one another, and the picked
-token must beat each token that is surely legal. Those are the ones that keep a logprob after the
-engine's mask, and those that every implementation allows: printable ASCII under a choice, a
-regex, `json_object`, or a schema of plain types, enums, arrays and properties. A sampled token is
-replayed from its seed, or must pass `top_k`, `top_p` and `min_p`. Its distribution is not tested.
+A greedy token must be the likeliest one that the grammar allows. A sampled token is replayed from
+its seed, or must pass `top_k`, `top_p` and `min_p`. Its distribution is not tested.
 
 A regex may have 100,000 parts, with its counted repeats written out, and matching one output may
 take 2 s of processor time. A scenario file with an invalid or oversized constraint is refused. A
 test is inconclusive if its stored transcript has such a constraint, or if a match runs out of time.
 A schema's `$ref` is never fetched.
 """
+
+# Under a grammar, the logprobs of the legal tokens are compared with one another, and the picked
+# token must beat each token that is surely legal. A token is surely legal if the engine's mask left
+# it a logprob, or if every grammar library would allow it.
+
+# Every library allows printable ASCII that fits a choice, a regex, `json_object`, or a schema of
+# plain types, enums, arrays and properties.
 
 import re
 from collections.abc import Sequence

@@ -1,18 +1,19 @@
-"""The kit imports a plugin's modules, and checks their source against the installed vLLM.
+"""`check -m interface` starts no engine. It imports the plugin's modules, and checks their source
+against the installed vLLM.
 
 Every name that the plugin takes from vLLM must exist, inside functions too. Every override must
 accept what vLLM passes to it, and every call into vLLM must fit its signature.
 
-The type checker `ty` checks the attributes and methods of each object whose type it can infer, and
-the kit keeps the errors that concern vLLM. Your own configuration of `ty` and your `ignore`
-comments have no effect. If `ty` does not work, the tests of names and calls are inconclusive: they
-neither pass nor fail.
-
-Code behind a version guard is checked only if it runs with this vLLM. A guard is a `try` that falls
-back, or a condition on a version, an attribute or a signature. If the kit cannot tell which branch
-runs, one of the two must fit vLLM. A module that needs a library which is not installed is checked,
-but not imported.
+The kit also runs the type checker `ty`, and keeps the errors that concern vLLM. Your `ignore`
+comments have no effect on it. Code behind a version guard, such as a `try` that falls back, is
+checked only if it would run with this vLLM.
 """
+
+# `ty` checks the attributes and methods of each object whose type it can infer, and the user's own
+# configuration of it has no effect. If it does not work, the tests of names and calls are
+# inconclusive. A guard may also be a condition on a version, an attribute or a signature. If the
+# kit cannot tell which branch runs, one of the two must fit vLLM. A module that needs a library
+# which is not installed is checked, but not imported.
 
 import contextlib
 import importlib

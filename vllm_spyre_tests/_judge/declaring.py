@@ -53,14 +53,18 @@ def check(
     backends: Collection[str] = (),
     noisy: bool = False,
 ) -> Callable[[CheckFunction], CheckFunction]:
-    """Declare a check, under its function's name. The function returns None if it does not apply.
+    """Declare a function as a check, under the function's name.
 
-    `codes` are the codes that its findings (the things that it finds wrong) may have, and `area` is
-    the part of the engine that they point at. A dict of codes gives each one its own area. The
-    check answers "cannot tell" if one of the observers that it `needs` could not read the engine:
-    each reads one thing, such as the scheduler. If `backends` is given, the check applies only to
-    those backends. Set `noisy` if the check compares logprobs with the limits on errors. In 16 bits
-    a finding then stands only if it recurs once each token's own rounding error has been measured.
+    The function takes an `Evidence`. It returns a `Result`, or None where it does not apply.
+
+    Args:
+        codes: The codes that the check may report. A dict gives each code its own area.
+        area: The part of the engine that a failure points at, which the diagnosis names.
+        needs: What the check reads inside the engine. If the kit could not read one of them, the
+            check is not called and answers "cannot tell".
+        backends: If any are given, the check applies only to these backends.
+        noisy: Set this if the check compares logprobs with the limits on errors. In 16 bits, a
+            finding then stands only if it recurs once each token's own rounding error is measured.
     """
 
     def declare(function: CheckFunction) -> CheckFunction:

@@ -76,23 +76,32 @@ def undeclared_weights(request: Request, claims: Claims) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    """All that is known about one transcript, which is some requests and the engine's outputs."""
+    """What a check is given: one transcript, with Hugging Face's numbers for the same tokens."""
 
     transcript: Transcript
+    """The requests, the engine's outputs and the scheduler's steps."""
     claims: Claims
     """What the backend and the user say of the engine, such as its dtype and capabilities."""
     limits: Limits
+    """The limits on this engine's errors, such as `logprob` and `mean_logprob`. None is no limit.
+    """
     vocabulary: Vocabulary
+    """The `size` of the model's vocabulary, and its `eos` ids."""
     answers: Sequence[Answer]
+    """The well-formed outputs. Each has its `request`, its `output`, and `steps` with an entry for
+    each token. A step has the `token`, the engine's logprobs in `reported`, and Hugging Face's in
+    `expected.logprobs`.
+    """
     prompts: Sequence[Answer] = ()
-    """Each prompt that came with logprobs, recast as the answer to its own first token."""
+    """The prompts that came with `prompt_logprobs`, in the same form as `answers`."""
     of_prompts: bool = False
     """True if `answers` holds the recast prompts in place of the outputs."""
     decode: Callable[[Sequence[int]], str]
+    """This function turns token ids into text."""
 
     def blind_to(self, *observers: Observation) -> "Result | None":
-        """Return a "cannot tell" result if one of these observers could not read the engine. An
-        observer reads one thing in it, such as the scheduler.
+        """Return a "cannot tell" result if the kit could not read one of these in the engine, and
+        otherwise None.
         """
         reasons = self.transcript.unreadable
         return next(
@@ -126,8 +135,9 @@ class Result:
     tokens: int = 0
     """How many tokens the check could have failed."""
     findings: list[Finding] = field(default_factory=list)
+    """What the check found wrong. Add to this with `fail`."""
     shares: dict[tuple[int, int] | None, float] = field(default_factory=dict)
-    """Each output's worst value over its limit, by request and sample.
+    """How much of its limit each output used, by request and sample. `over` fills this in.
 
     The key None is for a value that was measured over all outputs.
     """
@@ -143,7 +153,11 @@ class Result:
     def fail(
         self, output: Output | None, code: str, text: str, position: int | None = None, **more: Any
     ) -> None:
-        """Add a finding, about one output and perhaps one of its tokens, or about all of them."""
+        """Report something wrong, under one of the check's codes.
+
+        `output` is the output at fault, or None if no single one is. `position` is the index of the
+        token.
+        """
         code = "logprob.prompt" if self.of_prompts else code
         if not output:
             self.findings.append(Finding(code=code, message=text, **more))

@@ -1,58 +1,67 @@
-"""The limits say how far an engine may be from the reference, which is Hugging Face's model.
+"""The limits say how far an engine may be from the reference, which is Hugging Face's model. They
+follow from the engine's number format and its measured noise, unless you [give your
+own](configuration.md#change-the-tolerance).
 
-They follow from the engine's precision and its measured noise, unless you give your own.
+**In float32**, every logprob must be within 1e-3. An embedding or a score may be off by 100 times
+the reference's own distance from float64.
 
-**float32.** The limit is 1e-3 on every logprob. For a pooling model it is 100 times the reference's
-distance from float64. Two right devices may differ in the last bit of a rotary frequency, and that
-error grows with the position. So past 1,024 tokens, an output that comes near the limit gets two
-more reference passes, with those bits changed. Its limit is then three times the drift in logprobs
-that they show, if that is more. For the built-in model `tiny-long` at 32,768 tokens that is about
-6e-3: frequencies that are off by one bit (an error of 2.3e-3) pass, and those that are off by 4
-parts in a million (3.6e-2) fail.
+Past 1,024 tokens the limit on a logprob can grow. Two right devices may differ in the last bit of a
+rotary frequency, and that error grows with the position. The kit measures how far such a bit moves
+the logprobs, and allows three times that. For `tiny-long` at 32,768 tokens, the limit is about
+6e-3.
 
-**16 bits, FP8 and int8.** The limits are in units that are measured:
+**In 16 bits, FP8 and int8**, the kit first measures two things:
 
-- A token's error is the root mean square of its top 20 logprobs' errors, about their mean.
-- The format's noise for that token is the same error in reference passes in which every layer
-  rounds at random. A token counts as at least as noisy as the model's typical (median) one. An
-  output that is well within the limits with every token taken as typical gets no such passes. Any
-  other gets 4, and then 12 if it is still near a limit, or 64 for a model under 40 MB.
-- The engine's scale is its error over the format's noise, and at least 0.7. It comes from the
-  calibration, which is stored with each test: 24 requests, sent one at a time, each with a prompt
-  of one KV cache block and an answer of one token. A test with images adds 12 requests with one
-  image each, and the noisier of text and images counts.
+- The *format's noise* for a token is how far its logprobs move when the reference rounds at random
+  in every layer. No token counts as less noisy than the model's median one.
+- The *engine's scale* is how many times noisier than that the engine is, and at least 0.7. It comes
+  from the calibration: 24 short requests that are sent one at a time, and 12 more for a test with
+  images. An engine whose scale is above 4 fails, unless `tolerance.noise` allows it.
 
-In units of the scale times the format's noise, one token may be off by 5, or by more with fewer
-than 20 logprobs, and one logprob by 15. The mean error may be 2, and more for few tokens. That
-holds from any token to the end of its request, and over all the requests that a test sends
-together. A pooled result may be off by 8. The scale itself is capped at 4. The slope of the logits
-(the fraction by which all of them are too large) may be 1 to 4 units in the format's last place,
-growing with the scale, and twice that downwards, plus 6 to 10 standard errors.
+The limits below are in units of the format's noise times the engine's scale. A token's error is the
+root mean square of the errors of its top 20 logprobs, about their mean.
 
-A trained model gathers its rounding errors in a few logits. That widens the limits on a token and a
-logprob by up to 2.5 times, and the limit on the mean by up to 1.44. Kernels that truncate where
-torch rounds shrink the logits: vLLM's for AVX2 do so by 3% on SmolLM2 in bfloat16.
+| What is limited | Units |
+|---|---|
+| One token's error | 5, and more with fewer than 20 logprobs |
+| One logprob's error | 15 |
+| The mean error of an answer's last tokens, or of all requests | 2, and more for few tokens |
+| An embedding or a score | 8 |
 
-A model with experts gets more passes, in which the routers choose as if their scores' errors were
-six times as large. A token counts as at least as noisy as it is in those, and the engine's scale is
-the median of the calibration requests' ratios, where it is otherwise the ratio of their sums. This
-covers routers that choose with `topk`, which PhiMoE's does not.
+For example, if the format's noise is 0.01 and the engine's scale is 1.2, a token may be off by 0.06
+and the mean by 0.024.
 
-The cap on the scale holds on every backend. A noisier engine fails, and the message has the line of
-configuration, `tolerance.noise`, that accepts its noise for that model. A vendor's own limits, such
-as those of the Spyre card's backend `sendnn`, hold beside the kit's limits and never in their
-place. A vendor's limit on probability applies to the token that a greedy request picks, unless the
-format alone explains its error. Quantised weights other than these on a 16-bit backend, and 16-bit
-runs in version 1 of the stored files, have no calibration, and get the largest scale.
+A trained model gathers its rounding errors in a few logits, so its limits are up to 2.5 times
+wider, or 1.44 for the mean. A model with experts gets wider limits where rounding could change a
+router's choice. That covers routers which use `topk`, and so not PhiMoE's. A quantised model in any
+other scheme has no calibration, and gets the largest scale.
 
-In FP8 the unit of the slope is that of 5 fraction bits. If the limits would hide a mean error of 1,
-logits that are 25% off, or an embedding that is off by 0.5, no test counts as passed, and the run
-exits with 5.
-
-**Limits that you give.** A `tolerance` with `logprob`, `probability` or `pooling` replaces all the
-limits above. `mean_logprob` alone replaces only the limit on the mean. A limit on `probability`
-applies to every reported token, and most of those must be among the reference's top 20.
+The limit on the [slope](#slope) of the logits is a few units in the number format's last place. A
+vendor's own limits, such as [those of `sendnn`](backends.md#sendnn), hold in addition. If the kit's
+limits come out so wide that they would hide a mean error of 1, logits that are 25% off, or an
+embedding that is off by 0.5, no test counts as passed, and the run exits with 5.
 """
+
+# The slope of the logits may be 1 to 4 units in the format's last place, growing with the
+# scale, plus 6 to 10 standard errors. Twice as many units are allowed downwards, since kernels that
+# truncate shrink the logits. FP8 counts as 5 fraction bits here.
+
+# In float32, only an output that comes near the limit gets the two reference passes with changed
+# rotary bits. On `tiny-long` at 32,768 tokens, frequencies that are off by one bit give an error of
+# 2.3e-3 and pass, and those that are off by 4 parts in a million give 3.6e-2 and fail.
+# In 16 bits, an output that is well within the limits with every token taken as typical gets no
+# passes with random rounding. Any other gets 4, and then 12 if it is still near a limit, or 64 for
+# a model under 40 MB. Each request of the calibration has a prompt of one KV cache block and an
+# answer of one token, and the noisier of text and images counts. The calibration is stored with
+# each test. 16-bit runs in version 1 of the stored files have none, and get the largest scale.
+# vLLM's truncating kernels for AVX2 shrink SmolLM2's logits by 3% in bfloat16.
+# A model with experts gets more passes, in which the routers choose as if their scores' errors were
+# six times as large. A token counts as at least as noisy as it is in those. The engine's scale is
+# then the median of the calibration requests' ratios, where it is otherwise the ratio of their
+# sums.
+# A vendor's limit on probability applies to the token that a greedy request picks, unless the
+# format alone explains its error. A user's applies to every reported token, and most of those must
+# be among the reference's top 20.
 
 import math
 from collections.abc import Callable

@@ -1,18 +1,18 @@
-"""The kit models vLLM's sampler, to know which tokens a request's settings allow at each step.
+"""The kit has its own model of vLLM's sampler, written from vLLM's documentation. With it, the
+check `pick` knows which tokens a request's settings allow at each step.
 
-The model is written from vLLM's documented semantics.
-
-Each logprob is known to lie in a range. Those that the engine reported are exact, however coarse
-its arithmetic. The others are those of the reference (Hugging Face's model), give or take the limit
-on a logprob's error. So every cut-off (`top_k`, `top_p`, `min_p`) yields two sets: tokens that are
-surely kept, and tokens that possibly are. The engine's token is right if some logprobs within the
-ranges would have given it.
-
-That limit is wide in 16 bits, so the suite asks for 300 logprobs at most (all of a tiny model's),
-or 20 over HTTP. If an engine changes logprobs before it reports them, as vLLM's V0 does, the kit
-uses them only without sampling settings. A model's `generation_config.json` plays no part, and
-servers are started with `--generation-config vllm` to match.
+A model's `generation_config.json` plays no part, and the kit starts servers with
+`--generation-config vllm` to match.
 """
+
+# This model uses the logprobs that the engine itself reported, so coarse arithmetic does not blur
+# it. For the other tokens it uses Hugging Face's logprobs, give or take the limit on their error. A
+# token is right if some logprobs within those ranges would have given it. The ranges are wide in 16
+# bits, so there the suite asks for up to 300 logprobs, or 20 over HTTP.
+
+# Every cut-off (`top_k`, `top_p`, `min_p`) yields two sets: tokens that are surely kept, and tokens
+# that possibly are. If an engine changes logprobs before it reports them, as vLLM's V0 does, the
+# kit uses them only without sampling settings. 300 logprobs are all of a tiny model's.
 
 import math
 import weakref

@@ -1,13 +1,15 @@
-"""`tiny-TYPE` is a small model of any `model_type` that the installed transformers can generate with.
+"""`tiny-TYPE` is a small model of any `model_type` that the installed transformers can generate
+with.
 
-It needs no network. A hyphen may stand for an underscore. The name `tiny-granitemoehybrid` is taken
-by one of the kit's built-in models, so that type (Granite 4) is `tiny-granite4`. A model is made
-from its configuration class, with one of each kind of layer. `by_type.toml` has the sizes, the
-settings that are moved off their defaults, and the exceptions.
+For example, `--model tiny-gemma2` tests the type `gemma2`. A hyphen may stand for an underscore.
+The model needs no network, and has one layer of each kind. Granite 4's type is `tiny-granite4`,
+because the zoo already has a `tiny-granitemoehybrid`.
 
-Those rules are written for transformers 5. Version 4 leaves out keys that the vLLM of its time reads, so
-under version 4 the generated model may be at fault: with vLLM 0.9.2, `tiny-deepseek-v3` does not
-start, and `tiny-gemma3` is wrong.
+The kit first checks that the model is sensitive enough to show a fault. If it is not, a run that
+names it gives the cause and exits with 4.
+
+These models are made for transformers 5. Under version 4 the generated model itself may be at
+fault: with vLLM 0.9.2, `tiny-deepseek-v3` does not start, and `tiny-gemma3` is wrong.
 
 Six types are tested by default, each if transformers 5 has it and the backend lists it as
 supported. Neither Spyre plugin lists any of them.
@@ -19,9 +21,14 @@ supported. Neither Spyre plugin lists any of them.
 - `tiny-gpt-oss` has attention sinks.
 - `tiny-qwen3-vl` takes images of any size, with M-RoPE.
 
-For a recurrent model, vLLM raises `block_size` until one block holds a state, so the kit doubles its
-default chunk (`max_num_batched_tokens`). Such a model runs both with and without a prefix cache.
+For a recurrent model, vLLM raises `block_size` until one block holds a state, so the kit doubles
+its default chunk (`max_num_batched_tokens`). Such a model runs both with and without a prefix
+cache.
 """
+
+# A model is made from its configuration class. `by_type.toml` has the sizes, the settings that are
+# moved off their defaults, and the exceptions. transformers 4 leaves out keys that the vLLM of its
+# time reads.
 
 import functools
 import hashlib

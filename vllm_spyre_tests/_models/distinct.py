@@ -1,18 +1,22 @@
 """`distinct:MODEL` is a small copy of a model in which no value hides a fault by coincidence.
 
-An engine that works out `head_dim` as the width over the heads is right on any model in which the
-two agree, and one that ignores `attention_bias` is right wherever that is off. In a distinct model
-no two sizes agree, and each field that changes the computation is off its default.
+Suppose that an engine ignores `head_dim`, and divides the width by the number of heads. It is still
+right on every model in which the two agree. In a distinct copy no two sizes agree, and each field
+of `config.json` that changes the computation is off its default. `distinct.json` in the copy's
+folder says how far each change moves the output.
 
-The fields come from the model's configuration class in the installed transformers. The kit changes
-each flag, factor and activation that is at its default, runs the model, and keeps the change if it
-moves the output. `distinct.json` in the model's folder says how far each did. `distinct.toml` has
-the sizes, and the few fields that stay as they are. Put a number before the colon, as in
-`distinct7:tiny-llama`, to draw other sizes and a random half of the changes, as `fuzz` does.
+With a number before the colon, as in `distinct7:tiny-llama`, the kit draws other sizes and a random
+half of the changes, as `fuzz` does.
 
-One field that an engine misreads would hide all the others. So the suite's copy spares the fields
-that known failures list under `misreads`, and has a name such as `distinct-but-head_dim:tiny-llama`.
+One field that an engine misreads would hide all the others. So the suite's copy leaves alone the
+fields that known failures list under `misreads`, and has a name such as
+`distinct-but-head_dim:tiny-llama`.
 """
+
+# The fields come from the model's configuration class in the installed transformers. The kit
+# changes each flag, factor and activation that is at its default, runs the model, and keeps the
+# change if it moves the output. `distinct.toml` has the sizes, and the few fields that stay as
+# they are.
 
 import functools
 import hashlib

@@ -1,10 +1,10 @@
-"""The kit makes drafters for speculative decoding from the target model, so some drafts are accepted
-and others are rejected.
+"""The kit makes drafters for speculative decoding from the target model, so some drafts are
+accepted and others are rejected.
 
-Each drafter proposes three tokens. The draft model is the target model with a `rope_theta` 1.3 times
-as large. It is a second copy, so the weights take twice the memory. The EAGLE head is made from the
-layers of `tiny-llama`, and other models have none. With a `speculative_config` of your own, only
-the output is checked, and the drafts are not.
+Each drafter proposes three tokens. The draft model is the target model with a `rope_theta` 1.3
+times as large. It is a second copy, so the weights take twice the memory. Only `tiny-llama` has an
+EAGLE head. With a `speculative_config` of your own, only the output is checked, and the drafts are
+not.
 """
 
 import functools

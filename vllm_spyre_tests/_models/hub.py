@@ -1,11 +1,13 @@
 """The kit downloads models into Hugging Face's cache, and uses what other tools have put there.
 
 A cached model is used without asking the Hub, so set `revision` to get a newer commit. If the cache
-lacks a usual file, such as `generation_config.json`, the Hub is asked for it, and without the Hub
-the model runs as it is. An embedding model without `modules.json` is then refused, because that
-file says how to pool. If the cache has no `main` and just one commit, that commit stands for
-`main`. If it has several, set `revision`.
+has no `main`, the kit uses the only commit there, and asks you to set `revision` if there are
+several.
 """
+
+# If the cache lacks a usual file, such as `generation_config.json`, the Hub is asked for it, and
+# without the Hub the model runs as it is. An embedding model without `modules.json` is then
+# refused, because that file says how to pool.
 
 import contextlib
 import json

@@ -1,12 +1,10 @@
-"""A layout is one of the ways in which publishers save a model. The kit saves one small model in each.
+"""Publishers save models in many ways, which the kit calls layouts. It saves one small model in
+each layout, and all must give the same answers, offline and through the server.
 
-Each layout must give the answers of the model in the usual files, offline and through the server.
-These tests run where a built-in model, such as `tiny-llama`, gets every test. The
-[covering array](#combinations) also pairs three of the layouts with each generated model.
-
-- The weights differ in `sharded`, `bin`, `bfloat16` and `untied`.
+- `sharded`, `bin`, `bfloat16` and `untied` store the weights in several files, in PyTorch's format,
+  in bfloat16, and with a separate output matrix.
 - `stray_params` and `original_params` have Meta's `params.json`.
-- The tokenizer differs in `vocab_and_merges`, `sentencepiece` and `tekken`.
+- `vocab_and_merges`, `sentencepiece` and `tekken` store the tokenizer in other ways.
 - `mistral_alone`, `mistral_beside` and `mistral3_beside` have Mistral's format.
 - `own_code` needs `trust_remote_code`, and `odd_path` has an unusual folder name.
 - `hub_cache` is a Hub id with a pinned revision, loaded offline from a cache in which `main` has
@@ -14,9 +12,12 @@ These tests run where a built-in model, such as `tiny-llama`, gets every test. T
 - `gptq` has 4-bit weights, and is compared with the same values in float32.
 - `scripted` has weights of its own, with which it reasons, answers and calls a tool.
 
-A plugin need not load Mistral's format, `tekken`, `own_code` or `gptq`. It must then refuse with an error
-that names the cause, unless the plugin does not claim to support the architecture at all.
+A plugin need not load Mistral's format, `tekken`, `own_code` or `gptq`. It must then refuse with an
+error that names the cause, unless the plugin does not claim to support the architecture at all.
 """
+
+# Layout tests run where a built-in model, such as `tiny-llama`, gets every test. The covering array
+# also pairs three of the layouts with each generated model.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

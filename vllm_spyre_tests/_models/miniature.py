@@ -1,19 +1,22 @@
 """A miniature is a copy of a model with fewer and narrower layers, and with generated weights.
 
-Put `tiny:` before a Hub id or a folder to get one. Only the configuration, tokenizer and processor
-are fetched. The miniature has two layers, or one of each type, and at most two KV heads. The hidden
-size shrinks with the number of heads, and so do the MLPs, the experts and a vision tower. It keeps
-the head size, the query heads per KV head, RoPE settings, multipliers, tied weights, sliding
-windows, layer types, the number of experts, the vocabulary, the dtype and an FP8 scheme.
+Put `tiny:` before a Hub id or a folder to get one, as in `--model
+tiny:ibm-granite/granite-3.3-8b-instruct`. Only the configuration, tokenizer and processor are
+fetched. The miniature has two layers, or one of each type, and at most two KV heads. Its widths
+shrink to match, and it keeps the rest, such as the head size, the RoPE settings and the vocabulary.
 
 Some faults show only at a real model's sizes. `tiny:full-width:` before the name gives a miniature
 that has as few layers, and keeps the true width, heads, MLPs and vocabulary.
 
-These are refused, with the cause: a configuration that gives no depth, width or heads; an
-architecture that the installed transformers lacks; quantisation other than FP8 and int8; and more
-than 2 billion parameters after shrinking. A miniature does not run the model's own code, and a
-plugin that recognises a model by its sizes will not apply that model's tuning to it.
+The kit refuses a model whose configuration gives no depth, width or heads, whose architecture the
+installed transformers lacks, that is quantised other than to FP8 or int8, or that would still have
+over 2 billion parameters. A miniature does not run the model's own code, and a plugin that
+recognises a model by its sizes will not apply that model's tuning to it.
 """
+
+# The hidden size shrinks with the number of heads, and so do the MLPs, the experts and a vision
+# tower. A miniature also keeps the query heads per KV head, multipliers, tied weights, sliding
+# windows, layer types, the number of experts, the dtype and an FP8 scheme.
 
 import shutil
 from pathlib import Path

@@ -1,12 +1,15 @@
-"""Most of the suite runs on four tiny models, which the kit generates from a seed.
+"""Most of the suite runs on four tiny models, which the kit generates from a seed. Their weights
+are large enough that one token in the wrong position moves logprobs by 1 or more.
 
-They are written with numpy alone, so every installation gets the same bytes and no torch is loaded.
-Their weights are large enough that one wrong token position moves logprobs by 1 or more.
-
-`tiny-llama` gets every test, and `tiny-granite` gets the tests that depend on the model.
-`tiny-long` has a context (`max_position_embeddings`) of 65,536 tokens. `tiny-embedding` is a BERT
-with a context of 4,096 tokens. It uses mean pooling, so every token affects its result.
+- `tiny-llama` gets every test.
+- `tiny-granite` gets the tests that depend on the model's own code.
+- `tiny-long` has a context (`max_position_embeddings`) of 65,536 tokens.
+- `tiny-embedding` is a BERT with a context of 4,096 tokens. It uses mean pooling, so every token
+  affects its result.
 """
+
+# The models are written with numpy alone, so every installation gets the same bytes and no torch is
+# loaded.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

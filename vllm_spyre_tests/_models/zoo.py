@@ -1,34 +1,36 @@
-"""The zoo is a set of small built-in models of many architectures, which `zoo.toml` describes.
+"""The zoo is a set of small built-in models of many architectures.
 
 They need no network, and a name gives the same bytes in every installation. No setting is left at a
 library's default, so a plugin that drops one is caught. They get the tests that depend on the
-model, in the last of the backend's batching modes, which is usually prefix caching. The
-[covering array](tests.md#combinations) pairs each architecture with the other modes, with tensor
-parallelism and so on.
+model's own code, and the [covering array](tests.md#combinations) pairs each with the other modes
+and features.
 
 - `tiny-qwen3` has QK norms, and a `head_dim` larger than its `hidden_size` implies.
 - `tiny-granitemoehybrid` has Granite 4's layout, with attention in every layer and no experts.
 - `tiny-gpt-bigcode` has learned positions and multi-query attention.
 - `tiny-mistral` has a sliding window of 48.
-- `tiny-qwen3-head128` and `tiny-gemma3-head256` have the head sizes of the real models, and the second
-  mixes full attention with a window of 150. Only spyre-inference runs them by default, and likewise
-  `tiny-roberta-scoring`, a reranker.
+- `tiny-qwen3-head128` and `tiny-gemma3-head256` have the head sizes of the real models, and the
+  second mixes full attention with a window of 150. `tiny-roberta-scoring` is a reranker. Only
+  spyre-inference runs these three by default.
 - `tiny-mixtral` routes each token to three of four experts.
 - `tiny-llama3` has Llama 3's RoPE scaling.
 - `tiny-llama2` has a SentencePiece vocabulary with byte fallback.
 - `tiny-llava-next` is Granite with SigLIP, and `tiny-mistral3` is Mistral with Pixtral.
-- The `tiny-narrow*` models declare the context lengths of real models. They are used only for
-  bare starts, in which the kit gives the engine no sizes, such as `max_model_len`.
+- The `tiny-narrow*` models declare the context lengths of real models. They are used only for bare
+  starts, in which the kit gives the engine no sizes, such as `max_model_len`.
 - `tiny-fp8` is Granite in FP8, and `tiny-int8` is Granite with int8 weights and activations.
 
-A compressed-tensors checkpoint with FP8 weights, scaled by channel or by tensor, needs no
-`reference` and no `tolerance` in the configuration. The engine is compared with Hugging Face on the
-same weights, dequantised. To measure how far logprobs may differ, the kit runs forward passes that
-round each linear layer's input, and what enters the KV cache, to 3 fraction bits. The resulting
-limit is large for one token. So most faults show only when the errors of many tokens follow a
-[direction](checks.md#directions), which is how the logits would move if one part of the model were
-scaled. int8 is judged in the same way, if the activations have a scale for each token.
+## Quantised models
+
+A compressed-tensors checkpoint needs no configuration if it has FP8 weights that are scaled by
+channel or by tensor, or int8 weights with activations that are scaled by token. The engine is
+compared with Hugging Face on the same weights, dequantised. Eight bits round coarsely, so the limit
+on one token is wide, and most faults show only [over many tokens](checks.md#directions). Any other
+scheme needs [a `reference` and a `tolerance`](configuration.md#change-the-tolerance).
 """
+
+# `zoo.toml` describes the models. To measure how far logprobs may differ in FP8, the reference
+# rounds each linear layer's input, and what enters the KV cache, to 3 fraction bits.
 
 import tomllib
 from pathlib import Path

@@ -1,29 +1,30 @@
-"""Most faults need two things to meet, such as images and tensor parallelism. So the plan is a
-covering array: every pair of values that the backend allows meets in some engine.
-
-A switch may replace a whole code path. So each pair of the other values meets in an engine that has
-every switch at its default, as most users run it. Likewise, a pair that does not need `rehearsal`
-meets on `eager`, where float32 gives tighter limits and nothing has to be traced. And one that does
-not need a pooling model meets on a decoder, since pooling has a scheduler and a runner of its own.
+"""Many faults need two things to meet, such as images and tensor parallelism. So the kit plans a
+*covering array*: a small set of engines in which every pair of values that the backend allows meets
+at least once. `--strength 3` makes every triple meet. The same versions and settings always give
+the same plan.
 
 Each of those engines runs the tests marked `combinations`. The suite has one, a short workload that
-mixes the features of requests. It is inconclusive unless it used each of the engine's values, as by
-hitting the prefix cache or by having a draft accepted. `--strength 3` makes every triple meet. The
-same versions and settings always give the same plan.
+mixes the features of requests. It is inconclusive unless it really used each of the engine's
+features, for example by hitting the prefix cache or by having a draft accepted.
 
-Engines that start anyway for other tests run the workload too, and their pairs count. The rest of the
-array is then thinned: an engine is dropped, or loses a costly value such as a second worker, if other
-engines can take over its pairs.
+A backend may have a budget of starts for the main engines and the array together: 15 on an
+accelerator, and 40 on vLLM's own CPU platform. spyre-inference has 10 on a card, and 24 without
+one. The main engines come first, and then those that add the most pairs. The tests of the rest are
+slow. `--max-starts N` sets another budget, and a strength above 2 has none unless you give one.
 
-A backend may have a budget of starts, which is 15 on an accelerator and 40 on vLLM's own CPU
-platform. The main engines, which run the whole suite, come first. Then come the engines that add the
-most pairs, and the tests of the rest are slow. `--max-starts N`, or `max_starts` in the
-configuration, sets another budget. A strength above 2 has no budget unless you give one.
-
-A pair is also ruled out if a known failure stops its engines, or spoils all their answers. `doctor`
-and the report list the pairs that are covered, those that are forbidden, and those that the budget
-left.
+A pair is left out if a known failure stops its engines or spoils all their answers. `doctor` and
+the report list the pairs that are covered, those that cannot meet, and those that the budget left
+out.
 """
+
+# A switch may replace a whole code path. So each pair of the other values meets in an engine that
+# has every switch at its default, as most users run it. Likewise, a pair that does not need
+# `rehearsal` meets on `eager`, where float32 gives tighter limits and nothing has to be traced. And
+# one that does not need a pooling model meets on a decoder, since pooling has a scheduler and a
+# runner of its own.
+# Engines that start anyway for other tests run the workload too, and their pairs count. The rest of
+# the array is then thinned: an engine is dropped, or loses a costly value such as a second worker,
+# if other engines can take over its pairs.
 
 import functools
 import heapq

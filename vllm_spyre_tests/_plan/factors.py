@@ -1,26 +1,19 @@
-"""The factors of the covering array, and the values that each engine of the plan offers for them.
+"""The covering array combines these factors. A failure's line `combination:` shows their values.
 
-The plan's own engines give the first six factors.
-
-- `model` has one model for each set of traits: architecture, images, quantisation and kind. If the
-  list has generated models of a kind, such as the zoo, only those are used. Of several models with
-  the same traits, the first in the list stands for all.
-- `backend` is the code path. A default run on CPU has `eager` and `rehearsal`, which runs the code
-  that otherwise only a Spyre card reaches. Naming a backend, a model or a mode leaves `rehearsal`
-  out.
+- `model` has one model for each mix of architecture, images, quantisation and kind. Generated
+  models are preferred, and of several that are alike, the first in the list stands for all.
+- `backend` is `eager` or `rehearsal` in a default run on CPU. Naming a backend, a model or a mode
+  leaves `rehearsal` out.
 - `mode`, `dtype` and `tensor_parallel` have the values that the backend and the configuration give.
 - `interface` is `offline` or `server`.
-
-The other factors change an engine's options. The first value of each leaves the engine as it is.
-
 - `sizes` is `small` for the configured sizes, `none` for an engine that chooses its own, `off_grid`
   for sizes that are not round, and `past_caps` for more than the plugin grants. With `none`, a
   model whose context would fill the memory still gets a `max_model_len`.
-- `cache` is `roomy`, or has a `tight_pool` or a `tight_volume` that a full batch exceeds.
-- `saved_as` is the layout of a generated model's folder. It is `usual`, `sharded` (in several files,
-  under an odd path), `bin` (PyTorch's format), or `hub` (a Hub id with a pinned revision).
-- `lora`, `speculation`, `kv_transfer` and `parallel` (pipeline or data) are the engine's features.
-- Each of the plugin's [switches](#switches) is a factor, with the value `default` and the others.
+- `cache` is `roomy`, or it is a `tight_pool` or a `tight_volume` that a full batch exceeds.
+- `saved_as` says how a generated model is saved: `usual`, `sharded` (in several files, under an odd
+  path), `bin` (PyTorch's format), or `hub` (a Hub id with a pinned revision).
+- `lora`, `speculation`, `kv_transfer` and `parallel` (pipeline or data) turn those features on.
+- Each [switch](#switches) is a factor too. Its first value is `default`.
 """
 
 from collections.abc import Iterator

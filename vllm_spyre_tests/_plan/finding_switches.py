@@ -1,15 +1,14 @@
-"""The kit finds a plugin's switches in its source, without importing it.
+"""The kit finds a plugin's switches by reading its source, so you need not list them.
 
-- A variable counts if a table of functions reads it, as in vLLM's `envs.py`, whatever the table and
-  its file are called.
-- So does a variable that the code reads directly, as with `os.getenv`, unless it is vLLM's own or the
-  plugin sets it itself.
-- So does each key of `additional_config` that the code looks up, and does not set itself.
-
-The kit tries the other value of each boolean, each value of a list of choices, and the values that
-the backend declares. It never guesses at a switch whose name speaks of a path, an address, a device,
+It tries the other value of each boolean, each value of a list of choices, and the values that the
+backend declares. It leaves a switch alone if its name suggests a path, an address, a device,
 reporting, warm-up or another precision.
 """
+
+# The plugin is not imported. A variable counts if a table of functions reads it, as in vLLM's
+# `envs.py`, whatever the table and its file are called. So does a variable that the code reads
+# directly, as with `os.getenv`, unless it is vLLM's own or the plugin sets it itself. So does each
+# key of `additional_config` that the code looks up, and does not set itself.
 
 import ast
 import functools

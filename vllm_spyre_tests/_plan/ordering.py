@@ -1,15 +1,21 @@
-"""An engine's tests run together, because starting an engine is costly.
+"""An engine's tests run together, because a start is costly, and those that are likeliest to find a
+fault come first.
 
-On each engine the tests that are likeliest to find a fault come first, and the tests with a known
-failure last. On CPU, a default run begins with a short round of those likeliest tests on the
-engines that run the whole suite, so that most faults show in the first minute.
+With `--budget`, the kit runs the most valuable tests first:
 
-With a time limit (`--budget`), the `basic` test and your own prompts and scenario files run first,
-on each engine. Then come the other tests of the engine that is still running, then the engines that
-have had no test yet, and then the rest, for which engines start a second time. The time counts
-from pytest's start. A test that has begun is finished, and each pytest process runs at least one
-test. If tests are left, the summary lists them, and the report says that it is not a whole run.
+1. The `basic` test and your own prompts and scenarios, on each engine.
+2. The other tests of the engine that is still running.
+3. The engines that have had no test yet.
+4. The rest, for which engines start a second time.
+
+The time counts from pytest's start. A test that has begun is finished, and each pytest process runs
+at least one test. If tests are left, the summary lists them, and the report says that it is not a
+whole run.
 """
+
+# Tests with a known failure come last. On CPU, a default run begins with a short round of the
+# likeliest tests on the engines that run the whole suite, so that most faults show in the first
+# minute.
 
 from collections.abc import Mapping, Sequence
 from typing import TypeVar

@@ -1,8 +1,9 @@
-"""One table of rules decides whether a test runs on an engine, is slow there, or does not apply.
+"""Not every test runs on every engine. On a given engine a test either runs, does not apply, or is
+*slow*, which means that it is left out unless `-m` names `slow`.
 
-A slow test is left out unless `-m` names it. An id reads
-`test_setting[eager-chunked-tiny-llama-top_k-churn]`: the engine, and then the test's own
-parameters. To see which rule decides for a test, give any words of its id:
+A test's id has the engine and then the test's own parameters, as in
+`test_setting[eager-chunked-tiny-llama-top_k-churn]`. To see why a test runs or not, give any words
+of its id:
 
 ```sh
 vllm-spyre-tests check --explain "test_chat continuous"
@@ -10,19 +11,19 @@ vllm-spyre-tests check --explain "test_chat continuous"
 
 A default run has three parts.
 
-1. The whole suite runs on one main engine for each mode: static batching, continuous batching,
-   chunked prefill and prefix caching. The last of the backend's modes builds on the others, so the
-   tests that need a server, several workers or an engine of their own run there. Those marked
-   `pressure` also run in the modes that have a scheduler of their own. Prefix caching runs all the
-   code of chunked prefill, so chunked mode gets one case of each test.
-2. Each other model gets the tests that depend on the model, in the last mode. Of those about
-   batching it gets one case each, unless it has recurrent layers. The tests of such layers also run
-   without a prefix cache.
-3. The [covering array](#combinations) pairs everything else, with one short workload.
+1. The whole suite runs on one *main engine* for each mode. Tests that need a server, several
+   workers or an engine of their own run only in the backend's last mode, which builds on the
+   others. Those marked `pressure` also run in each mode that has its own scheduler. Chunked mode
+   gets only one case of each test, because prefix mode runs all of its code.
+2. Every other model gets the tests that depend on the model's own code, in the last mode. It gets
+   one case of each test of batching. A model with recurrent layers gets all the cases, and also
+   runs without a prefix cache.
+3. The engines of the [covering array](#combinations) run one short workload each, so that
+   everything else is tried in pairs.
 
-A model or a mode that you name gets every test but those that are slow anywhere, and those of
-start-up. Where starts are costly, as on a card, the suite runs only on the main engines and on those
-of the covering array, unless you name the modes.
+If you name a model or a mode, it gets every test except the tests of start-up and those that are
+slow everywhere. Where a start takes long, as on a card, the suite runs only on the main engines and
+those of the covering array, unless you name the modes.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -6,9 +6,9 @@ every other switch, model, mode and feature. `-m switches` also starts one engin
 alone. The kit leaves alone a switch that you have set. `doctor` and the report list the switches
 that no test turned.
 
-A switch with a known failure, or one that the backend may refuse, is only turned alone, so that it
-hides nothing else. If an engine is allowed to refuse a switch and its error names that switch, the
-engine is started again with the other switches.
+A switch that has a known failure, or that the backend may refuse, is never combined with others, so
+that it cannot hide their faults. If an engine is allowed to refuse a switch and its error names
+that switch, the engine is started again with the other switches.
 """
 
 import functools

@@ -1,19 +1,20 @@
-"""You can use pdb in an engine's process, from the terminal of the run that started it.
+"""You can use pdb inside an engine, from the terminal of the run that started it.
 
-An engine has no terminal of its own, and its workers have no standard input. So the debugger opens
-your terminal by its path. While it prompts it holds a lock, so that the run does not time out.
+- `breakpoint()` in the plugin stops there, also in a server and in tensor-parallel workers, which
+  take turns. Warm-up runs the same code as a test's requests, so it may get there first.
+- `--pdb` stops where the engine raised. For a known failure, add `--runxfail`.
+- `-s` shows the plugin's prints as they happen. Without a terminal, the debugger needs it too.
 
-`-s` shows the plugin's prints as they happen. `breakpoint()` and `pdb.set_trace()` stop in the
-plugin, also in a server's engine and in tensor-parallel workers, which take turns. In a process
-that vLLM spawns and does not fork, as on a GPU, only `breakpoint()` works. `--pdb` stops where the
-engine raised. For a failure that is listed as known, it stops only with `--runxfail`.
-
-The prompt has no line history, and `quit` ends the run. Without a terminal the debugger needs
-`-s`, and reads the standard input. The kit's time-outs start again after each prompt. With `-s` or
-`--pdb`, vLLM's own time-out for a worker becomes a day, and the time-outs of `torch.distributed` do
-not change. The plugin's warm-up passes through the same code as a test's requests, so it may reach
-a breakpoint first.
+The kit does not time out while you are at the prompt, and `quit` ends the run. With `-s` or
+`--pdb`, vLLM's time-out for a worker becomes a day, but those of `torch.distributed` do not change.
 """
+
+# `pdb.set_trace()` works too, except in a process that vLLM spawns and does not fork, as on a GPU.
+# The prompt has no line history. Without a terminal it reads the standard input.
+
+# An engine has no terminal of its own, and its workers have no standard input. So the debugger
+# opens your terminal by its path. While it prompts it holds a lock, so that the run does not time
+# out.
 
 import contextlib
 import fcntl

@@ -1,15 +1,21 @@
-"""With the marker `vllm_engine`, a test asks for engines of its own.
+"""With the marker `vllm_engine`, a test asks for an engine of its own.
 
-Tests with the same options run together, on one engine. Markers on a module, a class and a function
-merge, and the nearest wins. A test skips, with the reason, where the backend or the model cannot
-give it such an engine. `monkeypatch.setenv` works too, in the test or its fixtures, and restarts
-the engine. The marker is quicker, because it is known before the tests are ordered.
+```python
+@pytest.mark.vllm_engine(name="two_slots", shapes={"slots": 2}, env={"MY_FLAG": "1"})
+def test_mine(engine, prompts): ...
+```
 
-The marker takes two keywords beside the options below. `each` is a list of tables of options, and
-the test runs once for each table. `switches=True` also runs the test under each of the backend's
-switches, which are environment variables that change the plugin's scheduling. `"only"` leaves out
-the run without a switch. With `"together"`, `"pairwise"` or `"alone"`, it runs under all the plugin's
-variables and vLLM's flags that the kit finds: all at once, in every pair, or one at a time.
+Tests with the same options share one engine. Markers on a module, a class and a function merge, and
+the nearest wins. A test skips if the backend or the model cannot give it such an engine.
+`monkeypatch.setenv` also reaches the engine, but it costs a restart, since the kit cannot plan for
+it.
+
+The marker takes the keywords of `EngineOptions`, and two more that run the test on several engines:
+
+- `each` is a list of dicts of options, and the test runs once for each dict.
+- `switches=True` also runs the test under each of the backend's `switches`, and `"only"` leaves out
+  the run without a switch. `"together"`, `"pairwise"` and `"alone"` use all the plugin's variables
+  and vLLM's flags that the kit finds: all at once, in every pair, or one at a time.
 """
 
 from collections.abc import Iterator

@@ -53,6 +53,7 @@ class Engine:
 
     @property
     def kind(self) -> Kind:
+        """The kind of model that the engine runs."""
         return self._recorder.spec.setup.kind
 
     @property
@@ -107,6 +108,7 @@ class Engine:
         return self._recorder.spec.combination
 
     def has(self, capability: Capability) -> bool:
+        """Say whether the engine has this capability."""
         return capability in self._spec.capabilities
 
     def takes(self, field: str) -> bool:
@@ -138,11 +140,11 @@ class Engine:
             pytest.skip(f"the engine has no room for {prompt_length} + {max_tokens} tokens")
 
     def fit(self, request: Request) -> Request:
-        """Return the request with the logprobs that judge it best, and no seed if the engine takes
-        none.
+        """Return the request with as many logprobs as the kit needs to judge it sharply.
 
-        In 16 bits it asks for 20 logprobs, or for the engine's `max_logprobs` if the request's
-        settings change the logits. A request that sets `logprobs` keeps its value.
+        In 16 bits that is 20, or the engine's `max_logprobs` if the request's settings change the
+        logits. A request that sets `logprobs` keeps its value. The seed is dropped if the engine
+        takes none. To apply this to a whole test, set `engine.adapt = engine.fit`.
         """
         if not self.has(Capability.SEEDS):
             request = request.without("seed")
@@ -154,11 +156,14 @@ class Engine:
         return request.but(logprobs=self._spec.logprobs)
 
     def run(self, requests: Iterable[Request]) -> Transcript:
-        """Run a scenario, which is a list of timed requests, and return what the engine did."""
+        """Send these requests, each at its own time, and return what the engine did.
+
+        The answers are judged when the test ends.
+        """
         return self._recorder.run(self._adapted(requests))
 
     def verify(self, requests: Iterable[Request]) -> Transcript:
-        """Call `run`, and then `assert_matches_reference` on its transcript."""
+        """Run these requests, and fail at once if an answer is wrong. Return the transcript."""
         __tracebackhide__ = True
         assert_matches_reference(transcript := self.run(requests))
         return transcript
@@ -192,21 +197,23 @@ class Engine:
         self._recorder.stop()
 
     def inspect(self, subject: InspectionSubject) -> None:
-        """Check something that needs no request. "sizes" checks the sizes that the engine logs as
-        it starts, and "shutdown" stops the engine and checks how it ends. The other subjects read
-        the plugin, in a test marked `interface`.
+        """Check something that needs no request.
+
+        "sizes" checks the sizes that the engine logs as it starts, and "shutdown" stops the engine
+        and checks how it ends. The other subjects read the plugin, in a test marked `interface`.
         """
         self._any_recorder.inspect(subject)
 
     def inconclusive(
         self, reason: str, unless: object = False, unreadable: Reading | None = None
     ) -> None:
-        """Say that the situation which the test is about did not arise, as it need not on a right
-        engine. If `unless` is true, nothing happens.
+        """End the test as neither passed nor failed, `unless` its situation arose.
 
-        Otherwise the test ends as neither passed nor failed. What it ran is still judged. If the
-        cause is that something could not be read, name it as `unreadable`. The run then exits with
-        5, unless the backend or the configuration declares that thing unreadable.
+        Use this where a right engine need not do what the test is about, such as preempt a request.
+        What the test ran is still judged.
+
+        If the cause is that the kit could not read something, name it as `unreadable`. The run then
+        exits with 5, unless the backend or the configuration declares that thing unreadable.
         """
         if not unless:
             raise Inconclusive(reason, unreadable)
@@ -225,12 +232,18 @@ def with_an_engine(recorder: Recorder) -> EngineRecorder:
 
 
 def requires(*capabilities: Capability) -> pytest.MarkDecorator:
-    """Run a test only in modes that have these, and skip it on backends that lack them."""
+    """Mark a test as needing these capabilities.
+
+    The test is collected only in the modes that have them, and skips on a backend that lacks them.
+    """
     return pytest.mark.vllm_requires(*map(Capability, capabilities))
 
 
 def assert_matches_reference(transcript: Transcript) -> None:
-    """Judge every token now. Under `--record-only` that is left to the `judge` command."""
+    """Compare every token of a transcript with Hugging Face now, and fail if one is wrong.
+
+    Under `--record-only`, the comparison is left to the command `judge`.
+    """
     __tracebackhide__ = True
     if not _recorders:
         raise RuntimeError(

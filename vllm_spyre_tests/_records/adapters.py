@@ -15,9 +15,13 @@ class Adapter(Record):
     """A LoRA adapter. Give a `seed` and perhaps a `rank` to generate one, or else a `folder`."""
 
     seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    """The kit draws the adapter's weights from this seed."""
     rank: PositiveInt = 8
+    """The LoRA rank of a generated adapter."""
     folder: str | None = None
-    """The folder has PEFT's format. In a scenario file, the path is relative to that file."""
+    """A folder with an adapter in PEFT's format. In a scenario file, the path is relative to that
+    file.
+    """
     fingerprint: str | None = None
     """A digest of the folder's files, which the kit fills in if it is not given."""
 

@@ -1,34 +1,34 @@
-"""The conditions of a known failure are Python expressions, which can only read facts.
+"""`when` is a Python expression about one request at one of its tokens, such as `request.min_p and
+joined`.
 
-`when` is about one request at one of its tokens. It may call `any`, `all`, `len`, `min`, `max`,
-`sum`, `abs`, `set` and `ceil`. An expression that raises excuses no failure. `when` reads these
-names:
+It may call `any`, `all`, `len`, `min`, `max`, `sum`, `abs`, `set` and `ceil`. An expression that
+raises excuses nothing. It can read these names:
 
-- `request` is the request, and `position` is the index of its generated token.
-- `others` are the other requests of its phase (a group that ends before the next is sent), and
-  `batch` those that ran in the same step.
-- `joined` and `left` are the requests that began or ended since its previous token. `gone` are
-  those that have ended by now, and `earlier` are the test's requests that began before it.
-- `preempted` says whether the request has been preempted. `draft` is the length of the wholly
-  accepted draft before this token, or 0.
+- `request` is the request, and `position` is the index of the token in its answer.
+- `others` are the other requests of its phase, and `batch` are those that ran in the same step.
+- `joined` and `left` are the requests that began or ended since its previous token. `gone` are all
+  that have ended by now, and `earlier` are the test's requests that began before it.
+- `preempted` says whether the request has been preempted.
+- `draft` is the length of the wholly accepted draft before this token, or 0.
 - `used` has the names of the fields that any request of the test sets.
-- `role` is `scenario` for the test's own requests, `baseline` for a run without the setting under
-  test, `calibration` for those that measure noise, and `probe` for the plain ones after a test. It
-  is `workload` while random requests are being chosen.
-- `engine` has `slots` (`max_num_seqs`), `context` (`max_model_len`), `block`, `chunk`
-  (`max_num_batched_tokens`), `pool` (KV cache blocks), `window` (of sliding attention),
-  `adapter_slots` (`max_loras`), `speculates`, `multimodal` and `model_runner_v2`.
+- `role` is `scenario` for the test's own requests, and `baseline` for a run without the setting
+  under test. It is `calibration` or `probe` for the kit's requests before and after the test, and
+  `workload` while random requests are being chosen.
+- `engine` has the sizes `slots` (`max_num_seqs`), `context` (`max_model_len`), `block`, `chunk`
+  (`max_num_batched_tokens`), `pool` (KV cache blocks), `window` (of sliding attention) and
+  `adapter_slots` (`max_loras`), and the flags `speculates`, `multimodal` and `model_runner_v2`.
 
-A request has the fields of `Request`, with `images` as a count. It also has its `index`, the
+Each request has the fields of `Request`, with `images` as a count. It also has its `index`, the
 `tokens` that it got, its `cached_tokens`, the number of `chunks` that its prompt took, the `blocks`
-that it needs in full, and the names of the fields that it sets as `given`.
+that it needs in all, and in `given` the names of the fields that it sets.
 
-A wrongly picked token is excused if `when` holds at that token. The cause of a wrong logprob stays
-in the KV cache, so it is excused if `when` has held at any token up to it. For a crash, and over
-HTTP, the steps are not known, and all `others` count as having joined, run and left. Random
-workloads assume that too: a request for which a `when` could hold runs alone, or loses the fields
-that the expression names.
+A wrongly picked token is excused if `when` holds at that token. A wrong logprob is excused if
+`when` has held at any token up to it, because the cause stays in the KV cache. After a crash and
+over HTTP, the kit does not know the steps, so all `others` count as having joined, run and left.
 """
+
+# Random workloads do not know the steps either: a request for which a `when` could hold runs alone,
+# or loses the fields that the expression names.
 
 import ast
 import functools

@@ -17,12 +17,21 @@ _REGEX_PART = re.compile(
 
 
 class Constraint(Record):
-    """Structured output: exactly one of a list of choices, a regex, a schema, or any object."""
+    """What a request's structured output must look like. Give exactly one of the fields.
+
+    ```python
+    Request(prompts.of_length(9), constraint=Constraint(choice=["yes", "no"]))
+    ```
+    """
 
     choice: tuple[str, ...] | None = None
+    """The answer must be one of these texts."""
     regex: str | None = None
+    """The answer must match this regular expression."""
     json_schema: Table | None = None
+    """The answer must be JSON that fits this schema."""
     json_object: bool = False
+    """If true, the answer may be any JSON object."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -31,6 +40,7 @@ class Constraint(Record):
         return self
 
     def for_vllm(self) -> dict[str, Any]:
+        """Return the constraint as arguments of vLLM's `StructuredOutputsParams`."""
         return {key.removesuffix("_schema"): value for key, value in self.compact().items()}
 
 

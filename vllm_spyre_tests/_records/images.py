@@ -23,18 +23,20 @@ _CELL_PIXELS = 6
 
 
 class Image(Record):
-    """An image. Give either `seed`, `width` and `height`, or `data`. A scenario file may give
-    `file` in place of `data`.
-    """
+    """An image in a request. Give `seed`, `width` and `height` to generate one, or use `from_file`."""
 
     seed: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    """The kit draws the image's pixels from this seed."""
     width: PositiveInt | None = None
+    """The width of a generated image, in pixels."""
     height: PositiveInt | None = None
+    """The height of a generated image, in pixels."""
     data: str | None = Field(default=None, repr=False)
-    """An image file in base64."""
+    """The bytes of an image file, in base64. A scenario file may give a path as `file` instead."""
 
     @classmethod
     def from_file(cls, path: str | Path) -> Self:
+        """Read a PNG, JPEG, WebP, GIF or BMP file."""
         return cls(data=_read(str(path), Path()))
 
     @model_validator(mode="before")
@@ -85,6 +87,7 @@ class Image(Record):
         return upright
 
     def data_url(self) -> str:
+        """Return the image as a `data:` URL of a PNG, as a chat request carries it."""
         self.pixels().save(png := io.BytesIO(), "PNG")
         return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
 

@@ -1,20 +1,35 @@
-"""The entry of a known failure says where the fault is, when it happens, and what it shows.
+"""A known failure is a fault that is on record, so that it does not fail the run. The kit [ships a
+list](#the-shipped-list) of them, and you can add your own to the
+[configuration](configuration.md#accept-known-failures-and-refusals).
 
-Its tests still run, and count as `known_failure`, which pytest shows as `xfailed`. `--runxfail`
-shows them as the failures that they are. A fault with two behaviours gets two entries with one
-`id`. The summary has a notice for a pattern that matches no test, and for a plugin, hardware or
-model that the kit does not find.
+Unlike pytest's `xfail`, an entry excuses only one wrong behaviour. It says `where` the fault is,
+`when` it happens, and what it `shows`:
 
-The engine is restarted after a test whose entry is a leak (a fault that makes later requests go
-wrong), a crash or a hang. After any other entry, and after a crash or hang entry whose test pattern
-is `*`, the engine is checked with a few plain requests (the probe) and kept. On hardware where a
-start is costly the engine is also kept, and a test whose known failure is a leak, a crash or a hang
-is skipped, unless `--runxfail` is given.
+```toml
+[[known_failures]]
+id = "top-k-after-a-departure"
+reason = "After another request leaves, top_k is skipped for one step."
+where = { plugin = "sendnn-inference", versions = ">=2.6,<2.7" }
+when = "request.top_k and left"  # the request has a top_k, and another has just ended
+shows = { findings = ["token.pick"], as_if.top_k = "0" }  # its token is right for top_k = 0
+tests = ["test_setting[top_k-churn]"]
+```
 
-An entry in format 1, with `plugin` and `findings` at its top, is translated as it is read. Its
-`message` and `symptom` still match the kit's own wording, which may change, so rewrite them as
-`words` or `such_that`.
+The tests still run. pytest shows them as `xfailed` if they show that fault and no other, and
+`--runxfail` shows them as plain failures. The summary warns of an entry that names a test, a
+plugin, a kind of hardware or a model that the kit does not find.
+
+After a known crash, hang or leak (a fault that makes later requests go wrong), the kit restarts the
+engine. Where a start takes long, as on a card, it skips those tests instead, unless you pass
+`--runxfail`.
+
+An entry in the older format 1, with `plugin` and `findings` at its top, still loads. Its `message`
+and `symptom` match the kit's own wording, which may change, so rewrite them as `words` or
+`such_that`.
 """
+
+# After any other entry, and after a crash or hang entry whose test pattern is `*`, the engine is
+# checked with a few plain requests (the probe) and kept.
 
 import re
 from typing import Annotated, Any, Self
@@ -62,26 +77,31 @@ _Texts = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(
 
 
 class Where(Record):
-    """The engines that have the fault. An empty list means all."""
+    """`where` says which engines have the fault. Only `plugin` is required, and a key that is left
+    out matches everything.
+    """
 
     plugin: Annotated[str, AfterValidator(lambda name: canonicalize_name(name.strip()))]
     """The distribution at fault: the plugin, vLLM, or a library under them."""
     versions: str = ""
-    """The versions that have the fault. A later release does not inherit the entry, so a fault that
-    is fixed and then returns fails. The failure says that it was known before, and shows the
-    `carried_failures` line to add to your configuration to apply the entry again.
+    """The versions that have the fault, such as `>=2.6,<2.7`.
 
-    A pin with `==` also covers the development builds that follow that release, such as
-    `2.6.4.dev3`, and the `0.1.dev1` of a clone without tags. It does so only if an entry of this id
-    has `tests` or `shown_by`, since those tests notice when a build has fixed the fault.
+    If the entry's id has `tests` or `shown_by`, a pin with `==` also covers the development builds
+    after that release, such as `2.6.4.dev3` after 2.6.3, and the `0.1.dev1` of a clone without
+    tags. In any other version the fault fails its test, unless you list it in `carried_failures`.
     """
     hardware: tuple[str, ...] = ()
+    """The kinds of hardware, such as `cpu` or `spyre`."""
     backends: tuple[str, ...] = ()
+    """The names of the backends."""
     modes: tuple[Mode, ...] = ()
+    """The modes of batching."""
     models: tuple[str, ...] = ()
+    """The ids of the models."""
     dtypes: tuple[Dtype, ...] = ()
+    """The dtypes of the engines."""
     engines: tuple[str, ...] = ()
-    """These patterns match the engine's part of a test's id, such as `*-server-bare`."""
+    """Patterns for the engine's part of a test's id, such as `*-server-bare`."""
 
     @field_validator("versions")
     @classmethod
@@ -113,27 +133,31 @@ class Where(Record):
 
 
 class Shows(Record):
-    """The wrong behaviour. A finding must fit every key that is given."""
+    """`shows` says what the fault looks like. A finding is excused only if it fits every key that
+    is given.
+    """
 
     findings: tuple[str, ...]
-    """The codes of the findings (what the checks found wrong), or whole kinds, such as `logprob`
-    for `logprob.mean`. With `leak`, the fault outlasts its test, and may show in the probe.
+    """The [codes](checks.md) of the findings, as in the `codes` of `report.json`. A code's first
+    part, such as `logprob`, stands for all that begin with it. Add `leak` if the fault also makes
+    later requests go wrong.
     """
     words: _Texts = ()
-    """One of these texts is in the engine's exception or refusal, or in the name of a metric or of
-    a dict or list that grew.
+    """One of these texts must be in the engine's exception or refusal, or in the name of the wrong
+    metric or of the dict or list that grew.
     """
     message: _Texts = ()
-    """Each of these texts is in the kit's message. Only the migration from format 1 sets this."""
+    """Each of these texts must be in the kit's message. It is only for entries of format 1."""
     such_that: FindingExpression | None = None
-    """An expression about the finding's `position` and `prompt_position`, the `got` and
-    `expected` of a wrong text, prompt or number, and the `error` of logprobs, or the tokens by
-    which a batch exceeds its limit on size times length.
+    """A Python expression that must hold of the finding, such as `error < 0.5`. It can read the
+    token's `position` or `prompt_position`, and `got` and `expected` for a wrong text, prompt or
+    number. `error` is the error of the logprobs, or the tokens by which a batch exceeds its volume
+    limit.
     """
     as_if: dict[Annotated[str, _one_of(SETTINGS, "setting")], NeighbourExpression] = {}
-    """The wrong token is the right one for a request with these settings. Each value is an
-    expression, in which `other` stands for any request of the test, as in `as_if.bad_words =
-    "other.bad_words"`.
+    """The wrong token must be the right one for a request with these settings. Each value is a
+    Python expression, in which `other` stands for any request of the test. For example,
+    `as_if.bad_words = "other.bad_words"` says that a request got another's bad words.
     """
     always: bool = False
     """If true, every other token of that output must fit `as_if` too, wherever `when` holds."""
@@ -142,8 +166,8 @@ class Shows(Record):
     logprobs.
     """
     config: dict[str, Constant] = {}
-    """The engine is right for a model that has these values in its `config.json`. This key goes
-    with `findings` alone.
+    """The answers must be right for a model with these values in its `config.json`. This key goes
+    only with `findings`, and the entry may have no `when`.
     """
 
     @model_validator(mode="after")
@@ -159,29 +183,32 @@ class Shows(Record):
 
 
 class KnownFailure(Record):
-    """One wrong behaviour of a released package. Entries with one id are retired (turned off)
-    together.
+    """An entry describes one wrong behaviour. A fault with two behaviours gets two entries with the
+    same `id`.
     """
 
     id: str
+    """The name by which reports, `retired_failures` and `carried_failures` refer to the fault."""
     reason: str
+    """A sentence about what goes wrong, which reports show."""
     where: Where
+    """[The engines](#where) that have the fault."""
     when: MomentExpression | None = None
-    """The condition under which the fault shows. Elsewhere the engine must be right. Random
-    workloads avoid the condition.
+    """[The condition](#when) under which the fault shows. At any other time the engine must be
+    right. Random workloads avoid the condition.
     """
     shows: Shows
+    """[The wrong behaviour](#shows) that is excused."""
     tests: tuple[str, ...] = ()
-    """These patterns match a test's name and own parameters, such as `test_setting[min_p-*]`. Such
-    a test must show the fault. If it passes, the kit fails it with the line that retires the entry.
+    """The tests that must show the fault, as names without their engine. `*` matches anything, as
+    in `test_setting[min_p-*]`. If such a test passes, the kit fails it and prints the line that
+    retires the entry.
     """
     sometimes: tuple[str, ...] = ()
-    """In these tests the fault shows only with some models or timings, so a pass is no sign of a
-    fix.
-    """
+    """The tests that show the fault only with some models or timings. They may pass."""
     shown_by: tuple[str, ...] = ()
-    """The whole ids of the tests in `sometimes` that do show the fault, as long as the model has
-    its default settings.
+    """The whole ids of those tests in `sometimes` that must show the fault, as long as the model
+    has its default settings.
     """
     misreads: tuple[Annotated[str, StringConstraints(pattern=r"^[\w.]+$")], ...] = ()
     """The engine gets these fields of `config.json` wrong. A model's

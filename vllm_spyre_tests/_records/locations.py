@@ -21,6 +21,7 @@ Area = Literal[
     "model runner",  # a crash or a hang in the worker, its runner or the model
     "cannot tell",
 ]
+"""The part of the engine that a failure points at."""
 Part = Literal["embedding", "norm", "attention", "mlp", "mixer", "residual", "head"]
 """`mixer` is a recurrent layer, `residual` is the code between two modules, and `head` is all that
 follows the final norm.

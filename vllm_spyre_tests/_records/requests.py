@@ -30,21 +30,32 @@ _ALLOWED_WITH_BEAMS = {"prompt", "max_tokens", "logprobs", "phase", "n", "beam_s
 
 
 class Request(Record):
-    """One request. Unlike vLLM's, it is greedy, asks for 5 logprobs and runs past EOS by default.
+    """One request to the engine: its prompt, its settings, and when and how it is sent.
 
-    A field with no description means what it means in vLLM.
+    Unlike vLLM's, a request is greedy, asks for 5 logprobs and runs past EOS by default. The prompt
+    may be given by position:
+
+    ```python
+    Request(prompts.of_length(70), max_tokens=12, temperature=0.8, seed=1, arrives_at=3)
+    ```
     """
 
     prompt: Annotated[_Tokens, Field(min_length=1), Trait.INPUT, Trait.TOKEN_IDS]
     """The token ids that the model must see, however the request is sent."""
     max_tokens: Annotated[PositiveInt, Trait.ALWAYS_SENT] = 8
+    """The most tokens to generate."""
     logprobs: Annotated[NonNegativeInt | None, Trait.ALWAYS_SENT] = 5
+    """How many of the likeliest tokens get a logprob at each step. None asks for no logprobs."""
     ignore_eos: Annotated[bool, Trait.ALWAYS_SENT] = True
+    """If true, the answer goes on after an end-of-sequence token."""
     skip_special_tokens: Annotated[bool, Trait.ALWAYS_SENT] = True
+    """If true, the answer's text leaves special tokens out."""
 
     # When it is sent.
     phase: Annotated[NonNegativeInt, Trait.DELIVERY] = 0
-    """A phase starts when every request of the earlier phases has ended."""
+    """Requests are sent in groups, in the order of this number. A phase starts when every request
+    of the earlier phases has ended.
+    """
     arrives_at: Annotated[NonNegativeInt, Trait.DELIVERY] = 0
     """The request is added before this engine step, counted from the start of its phase. Over HTTP
     it becomes a short delay.
@@ -70,8 +81,9 @@ class Request(Record):
     responses_api: Annotated[bool, Trait.DELIVERY, MatrixName("responses")] = False
     """If true, `messages` go to `/v1/responses`, which gives no logprobs."""
     extra_fields: Annotated[Table, Trait.DELIVERY] = {}
-    """These go to vLLM as they are, and None takes a field away. The answer is judged as if they
-    were not there, so they may change how the prompt is made, or nothing at all.
+    """More fields for vLLM, which the kit passes on unchanged. A value of None removes a field.
+
+    The answer is judged as if they were not there, so they must not change which tokens are right.
     """
 
     # What the modules in `_features` send and judge.
@@ -82,6 +94,7 @@ class Request(Record):
     cache_salt: Annotated[
         Annotated[str, Field(min_length=1)] | None, Trait.DELIVERY, MatrixName("cache_salt")
     ] = None
+    """Only requests with the same salt may share blocks of the prefix cache."""
     calls: Annotated[tuple[ControlCall, ...], Trait.DELIVERY, MatrixName("control")] = ()
     """These calls on the engine, such as `sleep`, are made just before the request arrives, or over
     HTTP before its phase. Most of them need an engine with `vllm_engine(managed=True)`.
@@ -109,15 +122,19 @@ class Request(Record):
     prompt_logprobs: Annotated[
         NonNegativeInt | None, Trait.PARAMETER, Capability.PROMPT_LOGPROBS
     ] = None
+    """How many of the likeliest tokens get a logprob at each position of the prompt."""
     measure: Annotated[
         Literal["memory", "work"] | None, Trait.DELIVERY, MatrixName("resources")
     ] = None
-    """Each phase is then one round of the same workload, in which the kit measures the engine's
-    memory or its processor time. "work" is the processor time, and needs a fresh engine, since a
-    used one may have compiled already.
+    """Measure the engine's memory or its processor time ("work") in each phase.
+
+    Every phase must then repeat the same workload. "work" needs a fresh engine, since a used one
+    may have compiled already.
     """
     tools: Annotated[tuple[Table, ...], Trait.DELIVERY, MatrixName("tool_calls")] = ()
-    """Each table has a function's `name` and `parameters`. The server must have `reasoning`."""
+    """The functions that a chat may call, each with its `name` and `parameters`. The test needs a
+    server with `vllm_engine(reasoning=True)`.
+    """
     thinking_tags: tuple[_Tokens, _Tokens] | None = None
     """The ids of `<think>` and of `</think>`, between which `thinking_token_budget` counts."""
     logprob_token_ids: Annotated[
@@ -127,25 +144,38 @@ class Request(Record):
         Trait.MAY_BE_REFUSED,
         MatrixName("logprob_token_ids"),
     ] = ()
+    """Return the logprobs of these ids, in place of the likeliest. `logprobs` must be their count.
+    """
     skip_reading_prefix_cache: Annotated[
         bool, Trait.PARAMETER, Trait.DELIVERY, MatrixName("skip_reading_prefix_cache")
     ] = False
+    """If true, the prompt is computed anew even if it is in the prefix cache."""
 
     # What a pooling request may ask for, as in `PoolingParams`.
     dimensions: Annotated[PositiveInt | None, Trait.INPUT] = None
+    """Cut an embedding down to this many dimensions."""
     use_activation: Annotated[bool, Trait.INPUT] = True
+    """If false, a pooled result skips its last step, such as normalising or the sigmoid."""
 
     # Sampling settings, as in `SamplingParams`.
     temperature: Annotated[
         _Logits, Rule("must be 0, or at least 0.01", lambda t: t == 0 or t >= 0.01)
     ] = 0.0
+    """The sampling temperature. 0 is greedy, and any other value must be at least 0.01."""
     top_k: Annotated[NonNegativeInt, Trait.LOGITS, Trait.ALWAYS_SENT] = 0
+    """Sample only from this many of the likeliest tokens. 0 means all."""
     top_p: Annotated[_Logits, Rule("must be above 0 and at most 1", lambda p: 0 < p <= 1)] = 1.0
+    """Sample only from the likeliest tokens that together have this probability."""
     min_p: Annotated[_Logits, Rule("must be from 0 to 1", lambda p: 0 <= p <= 1)] = 0.0
+    """Drop the tokens whose probability is below this share of the likeliest token's."""
     seed: Annotated[int | None, Trait.SETTING, Capability.SEEDS] = None
+    """The seed for sampling."""
     repetition_penalty: Annotated[_Logits, Rule("must be above 0", lambda p: p > 0)] = 1.0
+    """Above 1, this penalises the tokens of the prompt and of the answer so far."""
     presence_penalty: _Penalty = 0.0
+    """This is subtracted from the logit of each token that the answer already has."""
     frequency_penalty: _Penalty = 0.0
+    """This is subtracted from a token's logit for each time that the answer has it."""
     logit_bias: Annotated[
         dict[NonNegativeInt, float],
         Trait.LOGITS,
@@ -154,25 +184,36 @@ class Request(Record):
             "must be from -100 to 100", lambda biases: all(abs(b) <= 100 for b in biases.values())
         ),
     ] = {}
+    """A number to add to the logit of each of these ids, from -100 to 100."""
     min_tokens: Annotated[NonNegativeInt, Trait.LOGITS] = 0
+    """The answer may not stop before it has this many tokens."""
     stop: Annotated[tuple[str, ...], Trait.SETTING, Rule("must not be empty strings", all)] = ()
+    """The answer ends at the first of these texts."""
     include_stop_str_in_output: Annotated[bool, Trait.SETTING] = False
+    """If true, the answer's text keeps the stop text that ended it."""
     stop_token_ids: Annotated[_Tokens, Trait.SETTING, Trait.TOKEN_IDS] = ()
+    """The answer ends at the first of these ids."""
     allowed_token_ids: Annotated[_Tokens, Trait.LOGITS, Trait.TOKEN_IDS] = ()
+    """If any are given, the answer may have only these ids."""
     bad_words: Annotated[
         tuple[str, ...],
         Trait.LOGITS,
         Rule("must not be empty strings", lambda words: all(map(str.strip, words))),
     ] = ()
+    """The answer may have none of these words."""
     thinking_token_budget: Annotated[NonNegativeInt | None, Trait.LOGITS, Trait.MAY_BE_REFUSED] = (
         None
     )
+    """The most tokens of reasoning before the engine must end it. This needs `thinking_tags`."""
     repetition_detection: Annotated[
         dict[Literal["min_pattern_size", "max_pattern_size", "min_count"], PositiveInt],
         Trait.SETTING,
     ] = {}
+    """End the answer when a pattern of tokens repeats, as vLLM's setting of this name does."""
     detokenize: Annotated[bool, Trait.SETTING] = True
+    """If false, the engine returns ids and no text."""
     n: Annotated[int, Field(gt=0, le=MAX_SAMPLES), Trait.SETTING] = 1
+    """The number of samples. More than one needs a temperature or `beam_search`."""
     constraint: Annotated[
         Constraint | None, Trait.MAY_WAIT, Trait.BACKGROUND_WORK, MatrixName("structured_output")
     ] = None

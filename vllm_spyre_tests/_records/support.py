@@ -75,11 +75,14 @@ class Use(Record):
 
 
 class Support(Record):
-    """The states that a vendor claims. A pair of features is written `images+prefix_caching`."""
+    """What a vendor claims of features and architectures, as in the configuration's `[claims]`."""
 
     features: dict[str, State] = {}
+    """The claimed state of each feature: "works", "refused", "ignored" or "fails". A pair of
+    features is written `images+prefix_caching`.
+    """
     architectures: dict[str, State] = {}
-    """The keys are values of `model_type`."""
+    """The claimed state of each architecture, by its `model_type`."""
 
     @field_validator("features")
     @classmethod
@@ -96,6 +99,7 @@ class Support(Record):
         return ordered
 
     def overruled_by(self, other: "Support") -> "Support":
+        """Return both sets of claims together. Where they disagree, `other` wins."""
         return Support(
             features=self.features | other.features,
             architectures=self.architectures | other.architectures,

@@ -27,11 +27,18 @@ _REFUSAL = re.compile(
 
 
 class EngineStep(Record):
-    """One engine step. Requests are listed by index, and one that ran once for each sample."""
+    """What the scheduler did in one step of the engine.
+
+    A request is given by its index in `Transcript.requests`. In `prefilled` and `decoded`, it
+    appears once for each of its samples.
+    """
 
     number: int
+    """The step's number, counted from the start of the scenario."""
     prefilled: tuple[int, ...] = ()
+    """These requests had their prompt, or a chunk of it, computed in this step."""
     decoded: tuple[int, ...] = ()
+    """These requests were decoded in this step."""
     waiting: tuple[int, ...] = ()
     """These requests have arrived, and have not begun."""
     paused: tuple[int, ...] = ()
@@ -49,6 +56,7 @@ class EngineStep(Record):
 
     @property
     def ran(self) -> tuple[int, ...]:
+        """All the requests that were prefilled or decoded in this step."""
         return self.prefilled + self.decoded
 
 
@@ -106,10 +114,12 @@ class ToolCall(Record):
 
 
 class Output(Record):
-    """One sample of one request. Steps are counted from the start of the scenario."""
+    """What came back for one sample of one request. Steps count from the start of the scenario."""
 
     request: int
+    """The index of the request in `Transcript.requests`."""
     sample: int = 0
+    """Which of the request's `n` samples this is, counted from 0."""
     interface: str = ""
     """vLLM's class that took the request, such as `SamplingParams` or `ChatCompletionRequest`."""
     sent: tuple[str, ...] = ()
@@ -117,8 +127,11 @@ class Output(Record):
     prompt: tuple[int, ...] | None = None
     """The prompt as the engine reports it. Old servers do not report it."""
     encoder_prompt: tuple[int, ...] | None = None
+    """The encoder's prompt, as the engine reports it."""
     tokens: tuple[int, ...] = ()
+    """The ids that the engine generated."""
     logprobs: tuple[dict[int, float], ...] | None = None
+    """For each generated token, the logprobs that the engine reported, by token id."""
     ranks: tuple[dict[int, int], ...] | None = None
     """The rank that came with each logprob. A server gives none."""
     labelled: tuple[tuple[int, float], ...] | None = None
@@ -128,15 +141,19 @@ class Output(Record):
     drafts: dict[int, int] = {}
     """The length of each draft, by the position of its first token. A server does not tell this."""
     text: str = ""
+    """The text that the engine returned."""
     reasoning: str | None = None
     """What a server's reasoning parser took out of the text."""
     tool_calls: tuple[ToolCall, ...] = ()
+    """The `name` and `arguments` of each call that a server's parser took out of the text."""
     finish_reason: str | None = None
+    """vLLM's reason for ending the answer, such as "length" or "stop"."""
     says_tool_calls: bool | None = None
     """For a chat with tools, True if the finish reason was `tool_calls`. It is stored as `stop`."""
     unanswered: bool = False
     """True if a running server gave nothing that could be judged, or the request was never sent."""
     refusal: str | None = None
+    """The engine's message, if it turned the request down."""
     error: str | None = None
     """An exception that adding the request raised, of a type that no validation would raise."""
     vector: tuple[float, ...] | None = None
@@ -145,14 +162,17 @@ class Output(Record):
     """The server's count of prompt, completion and total tokens for the whole request."""
 
     arrived: int | None = None
+    """The step at which the request was added."""
     aborted: int | None = None
-    """The step at which the request was aborted, as `arrived` is the one at which it was added."""
+    """The step at which the request was aborted, if it was."""
     prefill_steps: tuple[int, ...] = ()
     """The steps that worked on the prompt. The last of them gives the first token."""
     token_steps: tuple[int, ...] = ()
+    """The step that gave each token. This is empty over HTTP."""
     seconds: tuple[float, ...] = ()
     """For a `timed` request, how long after it was sent each token or its pooled result came."""
     cached_tokens: int = 0
+    """How many of the prompt's tokens came from the prefix cache or a KV connector."""
     kv_transfer_params: dict[str, Any] | None = None
     """The KV connector's reply, if the request had `kv_transfer_params`."""
     own_figures: dict[str, Any] = {}
@@ -199,16 +219,29 @@ class Round(Record):
 
 
 class Transcript(Record):
-    """A scenario's requests, and all that came back."""
+    """The requests of one `engine.run`, and all that came back.
+
+    `transcript[i]` is the `Output` of request `i`, or of its first sample if it has several.
+    """
 
     requests: Requests
+    """The requests that were sent. Outputs and steps refer to them by index."""
     outputs: tuple[Output, ...] = ()
+    """One output for each sample of each request."""
     crash: Crash | None = Field(default=None, alias="fault")
+    """Why the engine did not get through the requests, or None if it did. Its `kind` is "start",
+    "mode", "crash" or "hang", and its `cause` is the message.
+    """
     compilations: tuple[str, ...] = ()
     """Why the engine compiled again during the scenario, each time that it did."""
     steps: tuple[EngineStep, ...] = ()
-    """There are no steps over HTTP, or where the kit cannot read the scheduler."""
+    """What the scheduler did in each step. This is empty over HTTP, and where the kit cannot read
+    the scheduler.
+    """
     bounds: Bounds | None = None
+    """The running engine's limits on a step: `slots`, `tokens` (the token budget), `context`,
+    `block`, `pool` and `volume`.
+    """
     blocks_kept: int | None = None
     """How many more blocks the idle engine has in use than before the scenario."""
     held: tuple[dict[str, int], ...] = ()
@@ -216,15 +249,24 @@ class Transcript(Record):
     engine that grew, by attribute path.
     """
     counts: Counts | None = None
+    """What vLLM's own metrics counted during these requests, such as `generated_tokens`,
+    `cache_hits` and `preemptions`. It is None if the kit read no metrics.
+    """
     own_metrics: dict[int, dict[str, int]] = {}
     """The plugin's own metrics after each step, if the engine keeps any."""
     encodings: int | None = None
     """The number of requests whose images were encoded, if the backend can tell."""
     calls: tuple[CallOutcome, ...] = ()
+    """What came of each of the requests' `calls`: its `name`, its `error`, and whether it had an
+    `effect`.
+    """
     loaded: dict[int, int] | None = None
     """For each request, the tokens that came from a KV connector. It is None without a connector.
     """
     rounds: tuple[Round, ...] = ()
+    """The `memory` and the `seconds` of processor time of each phase, if the requests set
+    `measure`.
+    """
     unreadable: dict[Observation, str] = {}
     """What the kit tried to read in the engine and could not, and why."""
     role: Literal["scenario", "baseline", "probe", "calibration"] = "scenario"
@@ -238,6 +280,7 @@ class Transcript(Record):
         return self.samples(request)[0]
 
     def samples(self, request: int) -> list[Output]:
+        """Return the outputs of all the samples of the request with this index."""
         index = range(len(self.requests))[request]
         return [out for out in self.outputs if out.request == index] or [Output(request=index)]
 
@@ -270,38 +313,63 @@ class Transcript(Record):
 
 
 class EngineFacts(Record):
-    """What a started engine says about itself."""
+    """What a started engine says about itself, after the platform has changed its configuration."""
 
     scheduler: str = ""
+    """The name of the scheduler's class."""
     chunked_prefill: bool = False
+    """vLLM's `enable_chunked_prefill`."""
     prefix_caching: bool = False
+    """vLLM's `enable_prefix_caching`."""
     step_budget: int = 0
     """vLLM's `max_num_batched_tokens`."""
     slots: int = 0
+    """vLLM's `max_num_seqs`."""
     context: int = 0
+    """vLLM's `max_model_len`."""
     block: int = 0
+    """vLLM's `block_size`."""
     pool: int | None = None
+    """The number of blocks in the KV cache. It is None for a server, or if the kit cannot read it.
+    """
     volume: int | None = None
+    """An offline engine's limit on a decode batch's size times its longest sequence, if it has one.
+    """
     window: int | None = None
     """The sliding window of the model's attention, if it has one."""
     max_logprobs: int = 20
+    """The most logprobs that a request may ask for."""
     adapter_slots: int = 0
     """vLLM's `max_loras`, or 0 without LoRA."""
     speculates: bool = False
+    """True if speculative decoding is on."""
     multimodal: bool = False
+    """True if vLLM treats the model as multimodal."""
     async_scheduling: bool = False
+    """vLLM's `async_scheduling`."""
     eager: bool = False
+    """vLLM's `enforce_eager`."""
     model_runner_v2: bool = False
+    """True if the engine uses vLLM's V2 model runner."""
     tensor_parallel: int = 1
+    """vLLM's `tensor_parallel_size`."""
     pipeline_parallel: int = 1
-    """Offline, this is the number of different parts of the model that the workers hold."""
+    """The number of pipeline stages. Offline, the kit counts the different parts of the model that
+    the workers hold.
+    """
     data_parallel: int = 1
+    """vLLM's `data_parallel_size`."""
     expert_parallel: bool = False
+    """vLLM's `enable_expert_parallel`."""
     kv_connector: str = ""
+    """The name of the KV connector, or the empty string without one."""
     executor: str = ""
+    """The executor that runs the workers, such as "mp" or "ray"."""
     dtype: str = ""
     """The dtype that vLLM reports, which need not be what the backend computes in."""
     platform: str = ""
+    """The full name of the platform's class."""
     plugin_path: str = ""
+    """The folder from which the platform's package was imported."""
     request_fields: dict[str, tuple[str, ...]] = {}
     """The fields of each of vLLM's classes by which this engine takes requests."""

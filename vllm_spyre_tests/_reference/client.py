@@ -1,10 +1,12 @@
-"""The reference is Hugging Face's model. Its answers are cached, and a cached answer loads nothing.
+"""The kit caches the answers of the reference, which is Hugging Face's model, so a repeated run
+need not load it.
 
-For each token, the cache holds the logprobs that a check could need. Its key covers the weights,
-tokenizer and configuration files, the libraries' versions, the reference's own code, the request
-and the tokens, but no tolerance. The cache takes about 256 MiB at most, and a damaged entry is
-computed again. If the kit's cache cannot be written, the temporary folder is used.
+An answer is computed again if the model's files, the request, the engine's tokens, the kit or a
+library has changed, but not if only a tolerance has. The cache takes about 256 MiB at most, and a
+damaged entry is computed again. If the kit's cache cannot be written, the temporary folder is used.
 """
+
+# For each token, the cache holds the logprobs that a check could need.
 
 import contextlib
 import functools

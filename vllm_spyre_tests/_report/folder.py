@@ -1,11 +1,11 @@
 """The folder that `--report` names gets a file as each test finishes, and the reports at the end.
 
-- `report.html` has the table of engines, and for each cause of failure a timeline, each token's
-  difference from Hugging Face, and both texts.
-- `report.json` is format 1. It has `format`, `complete`, `summary`, `left`, `versions`, `settings`,
-  `notices`, `switches_not_turned`, `contradicted_claims`, `blind_spots`, `combinations`, the
-  `verdict`, `quality` and `speed` of `qualify`, and `cases` (the tests). `left` has the planned
-  tests with no result, and a switch is a variable or flag to be tested.
+- `report.html` is the page to open. It has the table of engines. For each cause of failure it shows
+  a timeline, each token's difference from Hugging Face, and both texts.
+- `report.json` has the results for programs. Its keys are `format` (which is 1), `complete`,
+  `summary`, `left`, `versions`, `settings`, `notices`, `switches_not_turned`,
+  `contradicted_claims`, `blind_spots`, `combinations` and `cases`, and for `qualify` also
+  `verdict`, `quality` and `speed`.
 - `support.md` and `support.json` are the support matrix, which says which features work.
 - `transcripts/` has a JSON file for each test, with all that it sent and got back, written as it
   ends. `run.json` has the id of every planned test, and what `--resume` compares. Both kinds of
@@ -15,10 +15,10 @@
 - `repro/` has a scenario (the requests) and a script that reproduce each cause.
 - `earlier/N/` has what an earlier run left in the folder.
 
-An earlier run is set aside before this one plans anything, so a run that is killed has no
-`report.json`. Only the kit's own files move. If one of yours has the name of a report, or another
-run is using the folder, the run is refused. If the disk fills up, the rest goes to a temporary
-folder that the summary names.
+The kit moves an earlier run aside first, so a run that is killed leaves no stale `report.json`.
+Only the kit's own files move. If one of yours has the name of a report, or another run is using the
+folder, the run is refused. If the disk fills up, the rest goes to a temporary folder that the
+summary names.
 """
 
 import contextlib

@@ -1,18 +1,18 @@
-"""The figures that `qualify` has gathered for one engine, and its verdict.
+"""`qualify` adds its figures and its verdict to the report.
 
 In `report.json`, `verdict` is `pass`, `fail` or `cannot tell`, and null for any other command. Each
 figure is `{"value", "low", "high"}`, with a 95% interval whose end is null if it is not known yet.
 
 - `quality` has an entry for each `engine`, with its `verdict`, the `reasons` for that, its `limits`
-  and its number of `samples`. `inputs` is a digest of the texts and the sizes.
-  A decoder has `top_token_agreement`, `kl_mean`, `kl_p99`,
-  `perplexity_ratio` and `unlisted_probability`, and a pooling model `ranking_agreement` and, for
-  embeddings, `cosine`. The same figures are in `format_alone`, and in each entry of `by_kind` and
-  `by_position`. `changed_by_neighbours` and `changed_by_cache_hit` are shares of greedy answers.
-- `speed` has an entry for each `engine` and `load`, which is the number of requests that are sent at
-  once. It has `first_token_seconds`, `between_tokens_seconds` and `tokens_per_second`, the `requests`'
-  sizes, the number of `rounds`, `start_seconds` and the `machine`. `yardstick_seconds` is the time of
-  a fixed piece of work, which grows when the machine is busy.
+  and its number of `samples`. `inputs` is a digest of the texts and the sizes. A decoder has
+  `top_token_agreement`, `kl_mean`, `kl_p99`, `perplexity_ratio` and `unlisted_probability`, and a
+  pooling model `ranking_agreement` and, for embeddings, `cosine`. The same figures are in
+  `format_alone`, and in each entry of `by_kind` and `by_position`. `changed_by_neighbours` and
+  `changed_by_cache_hit` are shares of greedy answers.
+- `speed` has an entry for each `engine` and `load`, which is the number of requests that are sent
+  at once. It has `first_token_seconds`, `between_tokens_seconds` and `tokens_per_second`, the
+  `requests`' sizes, the number of `rounds`, `start_seconds` and the `machine`. `yardstick_seconds`
+  is the time of a fixed piece of work, which grows when the machine is busy.
 """
 
 import statistics

@@ -10,15 +10,17 @@
 The table of fields lists every field of the installed vLLM's `SamplingParams`, `PoolingParams` and
 HTTP requests, as the run's engines reported them. A new vLLM's new fields show there as not tested.
 
-A pair counts where one request had both features. Among pairs, `temperature` stands for all the
-sampling settings.
-
 A request that goes wrong has many features, so the kit blames the one that passed in the fewest
-tests. A wrong `min_p` then counts against `min_p`, and not against logprobs or Llama. If the
-request is a plain one, its neighbours' features count too. For a known failure, only what all its
-requests share can be blamed. Wrong metrics, and lists or dicts that grow inside the engine, count
-against nothing. This is a rule of thumb, so read an entry's tests before you publish a "fails".
+tests. A wrong `min_p` then counts against `min_p`, and not against logprobs or Llama. This is a
+rule of thumb, so read an entry's tests before you publish a "fails".
 """
+
+# A pair counts where one request had both features. Among pairs, `temperature` stands for all the
+# sampling settings.
+
+# If the request is a plain one, its neighbours' features count too. For a known failure, only what
+# all its requests share can be blamed. Wrong metrics, and lists or dicts that grow inside the
+# engine, count against nothing.
 
 import copy
 import itertools

@@ -1,9 +1,9 @@
-"""The support matrix, which says which features work, is written twice. `support.json` lists every
-test of each entry, and `support.md` is for a vendor's own docs.
+"""`support.md` has the support matrix in a form for a vendor's own docs, and `support.json` also
+lists the tests behind each entry.
 
 `support.json` has `format`, `complete`, `notices`, `versions` and `matrices`, with one matrix for
-each `backend` and `plugin`. Each entry of its `features`, `pairs`, `architectures` and `fields` has a
-`state`, a `claim` (the state that the backend or the user declares), `unusable` (for an
+each `backend` and `plugin`. Each entry of its `features`, `pairs`, `architectures` and `fields` has
+a `state`, a `claim` (the state that the backend or the user declares), `unusable` (for an
 architecture, why the kit could not generate a model of it), its `known_failures`, and its `tests`
 by state. A claim that the run did not test stays open. The claims are stored with each test, so the
 command `judge` holds a recorded run to them too.

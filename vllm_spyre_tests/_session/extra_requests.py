@@ -1,13 +1,14 @@
-"""The kit sends a calibration before a test's own requests, and a probe after them.
+"""A fault can outlast its request, as when a slot in the batch keeps an old sampling setting.
 
-The calibration measures the engine's noise (its rounding error), and the probe looks for state that
-a test left behind. After each test of a decoder, a plain request goes to each slot (one of the
-`max_num_seqs` places in the batch) that the test could have left something in. When an engine has
-finished its tests, one goes to every slot. A wrong answer to the probe fails the test as a `leak`.
-On an engine that computes in 16 bits, wrong logprobs in the probe are reported as `logprob`
-instead, since the test's own requests may have had the same fault too faintly to show it. After any
-failure the next test gets a new engine.
+So after each test of a decoder, the kit sends a *probe*: one plain request for each of the
+`max_num_seqs` slots that the test could have used. After an engine's last test, it probes every
+slot. A wrong answer fails that test with the code `leak`. In 16 bits, wrong logprobs in a probe are
+reported as `logprob` instead, since the test's own requests may have had the same fault too faintly
+to show it. After any failure, the next test gets a new engine.
 """
+
+# Before a test's own requests, this module sends the calibration, which measures the engine's noise
+# (its rounding error).
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,18 +1,18 @@
-"""A resumed run must have the same plugin, weights and settings as the run that it continues.
+"""`--resume` continues the run in the report folder. It exits with 4, and changes nothing, if the
+plugin, a library, a model, a setting or the selection of tests has changed since.
 
-`--resume` takes the options of the first run. `--budget` and the number of workers may differ.
-Tests that finished are not repeated, failed ones included, so to repeat a test, delete its file in
+Give it the options of the first run, though `--budget` and the number of workers may differ. Tests
+that finished are not repeated, failed ones included, so to repeat a test, delete its file in
 `transcripts/`. The report and the exit code cover the whole run, while `--junitxml` and pytest's
 own counts cover only the new part. A run on remote workers cannot be resumed.
-
-`--resume` exits with 4, and changes nothing, if any of these differ:
-
-- the plugin's version or files, or the version of Python, vLLM, the kit or the libraries that run
-  Hugging Face's model;
-- the fingerprint of a model, or of the reference model that it is compared with;
-- the selected tests, a model's configuration, limits, known failures, prompts, scenario files,
-  `--record-only`, `--runxfail`, or the plugin's variables and Spyre's `VLLM_DT_*`.
 """
+
+# `--resume` exits with 4, and changes nothing, if any of these differ:
+# - the plugin's version or files, or the version of Python, vLLM, the kit or the libraries that run
+# Hugging Face's model;
+# - the fingerprint of a model, or of the reference model that it is compared with;
+# - the selected tests, a model's configuration, limits, known failures, prompts, scenario files,
+# `--record-only`, `--runxfail`, or the plugin's variables and Spyre's `VLLM_DT_*`.
 
 import hashlib
 import importlib.metadata

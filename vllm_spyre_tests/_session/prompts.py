@@ -19,7 +19,11 @@ _FILL_TRIES = 4
 
 
 class Prompts:
-    """Prompts are seeded by the test's name, so each test gets its own, the same every time."""
+    """Makes prompts, as token ids of the model under test.
+
+    Random prompts are seeded by the test's name, so each test gets its own, and the same on every
+    run.
+    """
 
     def __init__(self, reference: Reference, seed: str) -> None:
         self._reference = reference
@@ -27,14 +31,17 @@ class Prompts:
 
     @property
     def eos(self) -> tuple[int, ...]:
+        """The ids of the model's end-of-sequence tokens."""
         return self._reference.vocabulary.eos
 
     @property
     def vocabulary_size(self) -> int:
+        """The number of token ids that the model has."""
         return self._reference.vocabulary.size
 
     @property
     def has_chat_template(self) -> bool:
+        """True if the tokenizer has a chat template, which `chat` needs."""
         return self._reference.vocabulary.has_chat_template
 
     @property
@@ -47,9 +54,10 @@ class Prompts:
         return Prompts(self._reference, seed)
 
     def of_length(self, length: int, start: Sequence[int] = ()) -> tuple[int, ...]:
-        """Return `length` ids: `start` or else any BOS, three random ids, then corpus text.
+        """Return a new prompt of exactly `length` ids.
 
-        The random ids make each prompt differ from the others.
+        It begins with `start`, or else with the tokenizer's BOS if it has one. Three random ids
+        follow, so that no two prompts share a prefix by accident, and then text from the `corpus`.
         """
         corpus_tokens = self._corpus_tokens
         tokens = [
@@ -92,10 +100,11 @@ class Prompts:
         return messages
 
     def decode(self, tokens: Sequence[int], skip_special: bool = False) -> str:
+        """Return the text of these token ids."""
         return self._reference.decode(tokens, skip_special)
 
     def decoder_prompt(self, given: tuple[int, ...] | None) -> tuple[int, ...]:
-        """Return the ids that the decoder must start from, if a request gives it these."""
+        """Return the decoder prompt that vLLM must build from `given`, in an encoder-decoder model."""
         return self._reference.vocabulary.decoder_prompt(given)
 
     @functools.cached_property

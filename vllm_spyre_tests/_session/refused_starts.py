@@ -1,14 +1,14 @@
-"""A failed start is either a refusal, so that its tests skip, or a fault, so that they fail.
+"""When an engine does not start, the kit decides whether it refused or crashed. Its tests skip
+after a refusal, and fail after a crash.
 
 A refusal is a deliberate `raise`, or an `assert` with a message, in vLLM, the plugin or a library
 under them. Its message must name what the test asked for, such as a feature or a size. Any other
-exception is a crash, whatever its type and its words.
+exception is a crash, whatever its type and its words. For example, `raise ValueError("LoRA is not
+supported")` is a refusal in a test of LoRA, while a `KeyError: 'lora'` from a lookup is a crash.
 
 A backend can list what it may refuse, as the Spyre backends do. Any other refusal then fails, so
 that a feature cannot vanish unnoticed, and the failure shows the line of configuration that would
-accept it. The same rule holds for requests, and for control calls such as sleep. If an engine
-refuses one of several switches (the plugin's own environment variables), it is started again
-without that one.
+accept it. The same rule holds for requests, and for control calls such as sleep.
 """
 
 import re

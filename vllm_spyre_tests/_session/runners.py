@@ -1,15 +1,9 @@
-"""`hf_runner` and `vllm_runner` have the methods and return types of vLLM's own test fixtures.
+"""The fixtures `hf_runner` and `vllm_runner` run tests that are written in vLLM's own style.
 
-Installing the kit adds both fixtures, and a project's own fixtures of those names win. Both have
-`generate_greedy`, which leaves an unfinished last character out of the text. `hf_runner` has
-`generate_greedy_logprobs_limit` and `generate_encoder_decoder_greedy_logprobs_limit`, and
-`vllm_runner` has the same two without `_limit`.
-
-`hf_runner` always computes in float32, and decodes greedily with no penalties, beams or forced
-tokens. With no decoder prompt its result starts with BOS, as `generate()` does for BART, so pass
-`num_outputs_0_skip_tokens=1`. `vllm_runner` uses the first configured backend, with continuous
-batching, or with chunked prefill if the backend has no continuous mode. Its arguments or
-`--vllm-mode` can ask for another mode.
+Installing the kit adds both, and a project's own fixtures of those names win. Call either with a
+model's name, and use the runner in a `with` block. `vllm_runner` also takes the arguments of
+`vllm.LLM`. It uses the first configured backend, with continuous batching, or with chunked prefill
+if the backend has no continuous mode. Its arguments or `--vllm-mode` can ask for another mode.
 """
 
 from collections.abc import Mapping, Sequence
@@ -144,9 +138,17 @@ class _Runner:
 
 
 class HfRunner(_Runner):
-    """Hugging Face's model, with plain greedy decoding that ignores `generation_config.json`."""
+    """What `hf_runner` returns: Hugging Face's model, in float32.
+
+    It decodes greedily, and ignores the penalties, beams and forced tokens of
+    `generation_config.json`.
+    """
 
     def generate_greedy(self, prompts: Sequence[Any], max_tokens: int) -> Greedy:
+        """Return the ids and the text of each prompt together with its answer.
+
+        An unfinished last character is left out of the text.
+        """
         requests = self._requests(prompts, max_tokens, None)
         whole = [[*r.prompt, *self._reference.greedy(r).tokens] for r in requests]
         return [
@@ -157,13 +159,18 @@ class HfRunner(_Runner):
     def generate_greedy_logprobs_limit(
         self, prompts: Sequence[Any], max_tokens: int, num_logprobs: int
     ) -> WithLogprobs:
+        """Return the ids, the text and the top logprobs of each answer."""
         outputs = map(self._reference.greedy, self._requests(prompts, max_tokens, num_logprobs))
         return [(list(out.tokens), out.text, list(out.logprobs or ())) for out in outputs]
 
     def generate_encoder_decoder_greedy_logprobs_limit(
         self, encoder_decoder_prompts: Sequence[Any], max_tokens: int, num_logprobs: int, **_: Any
     ) -> WithLogprobs:
-        """With no decoder prompt, the result starts with BOS, which `generate()` would emit."""
+        """Return the ids, the text and the top logprobs of each answer of an encoder-decoder model.
+
+        With no decoder prompt, the result starts with BOS, as `generate()` does for BART. Pass
+        `num_outputs_0_skip_tokens=1` to `check_logprobs_close` for that.
+        """
         results: WithLogprobs = []
         for request in self._requests(encoder_decoder_prompts, max_tokens, num_logprobs):
             out = self._reference.greedy(request)
@@ -174,9 +181,13 @@ class HfRunner(_Runner):
 
 
 class VllmRunner(_Runner):
-    """An engine in a child process, which stops when the `with` block ends."""
+    """What `vllm_runner` returns: an engine in a child process, until the `with` block ends."""
 
     def generate_greedy(self, prompts: Sequence[Any], max_tokens: int) -> Greedy:
+        """Return the ids and the text of each prompt together with its answer.
+
+        An unfinished last character is left out of the text.
+        """
         requests = self._requests(prompts, max_tokens, None)
         starts = [self._reference.decode(request.prompt, skip_special=True) for request in requests]
         return [
@@ -187,6 +198,7 @@ class VllmRunner(_Runner):
     def generate_greedy_logprobs(
         self, prompts: Sequence[Any], max_tokens: int, num_logprobs: int
     ) -> WithLogprobs:
+        """Return the ids, the text and the top logprobs of each answer."""
         outputs = self._run(self._requests(prompts, max_tokens, num_logprobs))
         return [
             (list(o.tokens), o.text, [_ranked(step) for step in o.logprobs or ()]) for o in outputs
@@ -195,6 +207,7 @@ class VllmRunner(_Runner):
     def generate_encoder_decoder_greedy_logprobs(
         self, encoder_decoder_prompts: Sequence[Any], max_tokens: int, num_logprobs: int
     ) -> WithLogprobs:
+        """Return the ids, the text and the top logprobs of each answer of an encoder-decoder model."""
         return self.generate_greedy_logprobs(encoder_decoder_prompts, max_tokens, num_logprobs)
 
     def _run(self, requests: Sequence[Request]) -> Sequence[Output]:

@@ -1,4 +1,6 @@
-"""The kit ends an engine as its users do, then reads its exit code, leftover processes and log."""
+"""To test shutdown, the kit ends an engine as its users do, and then checks its exit code, its log
+and whether it left a process behind.
+"""
 
 import signal
 

@@ -1,15 +1,18 @@
 """An engine should compile nothing once it has started, since a compilation stalls its requests.
 
-Each of an engine's processes logs every function that `torch.compile` compiles. A backend can also
-read its own compiler's log. On every engine, a test fails if the model or a function of the plugin
-was compiled while requests ran.
+On every engine, a test fails if `torch.compile` compiled the model or a function of the plugin
+while requests ran. A backend can also report what its own compiler logs.
 
-vLLM compiles a few small functions of its own on first use, such as the one that ranks logprobs.
-That is alike on every engine, and some backends turn it off to save time. So those functions count
-only on the one engine that has none of the kit's speed-ups. That engine starts with empty compile
-caches, and then again with the caches that the first start left. Each kernel that Triton 3.4 or
-later compiles counts there too, since a GPU's kernels do not go through `torch.compile`.
+One engine of a default run is held to more. It starts without the settings by which the kit saves
+time, first with empty compile caches and then with warm ones. On that engine, the small functions
+that vLLM compiles on first use count too, and so does each kernel that Triton 3.4 or later
+compiles.
 """
+
+# Each of an engine's processes logs every function that `torch.compile` compiles. vLLM's own small
+# functions, such as the one that ranks logprobs, are alike on every engine, and some backends turn
+# their compilation off to save time. Triton is watched because a GPU's kernels do not go through
+# `torch.compile`.
 
 import contextlib
 import functools

@@ -1,12 +1,14 @@
-"""An engine on Ray gets a private cluster: on loopback, behind a token, and with no outside calls.
-
-Even without a dashboard, `ray.init` starts the dashboard's process, which asks three cloud metadata
-addresses what it runs on. So the kit starts Ray's head without that process, and vLLM only joins
-it. The variables in `containment.py` turn off usage reports and the search for an external address.
+"""An engine on Ray gets a private cluster: on loopback, behind a token, and with no usage reports
+and no calls to cloud metadata addresses.
 
 The head and its workers end with the engine, even after SIGKILL. Tests that use Ray skip if the
 platform names no `ray_device_key`, and on a TPU, where Ray always asks a metadata server.
 """
+
+# Even without a dashboard, `ray.init` starts the dashboard's process, which asks three cloud
+# metadata addresses what it runs on. So the kit starts Ray's head without that process, and vLLM
+# only joins it. The variables in `containment.py` turn off usage reports and the search for an
+# external address.
 
 import os
 import secrets
