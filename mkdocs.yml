@@ -3,6 +3,32 @@ strict: true
 theme:
   name: mkdocs
   highlightjs: false  # it would come from another host
+  navigation_depth: 3
+extra_css: [api.css]
+watch: [vllm_spyre_tests]
+markdown_extensions:
+  - pymdownx.highlight: {use_pygments: false}
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            allow_inspection: false
+            docstring_section_style: list
+            extensions: [docs/generate/plain_types.py]
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            show_bases: false
+            show_if_no_docstring: true  # a test then finds the missing description
+            show_labels: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
 exclude_docs: |
   generate/
   __pycache__/
@@ -30,6 +56,7 @@ nav:
       - Add a backend: how-to/backend.md
   - The verdict: verdict.md
   - Reference:
+      - reference/terms.md
       - reference/commands.md
       - reference/configuration.md
       - reference/tests.md

@@ -1,1 +1,1 @@
-"""Writes `docs/reference/` from the code. Run `python -m docs.generate` after a change."""
+"""Writes the generated pages of `docs/reference/`. Run `python -m docs.generate` after a change."""
