@@ -30,7 +30,7 @@ def test_own(engine, prompts):
         (script,) = shutil.move(result.folder / "repro", run.folder / "sent to a friend").glob(
             "*.py"
         )
-        assert "'model': './" in script.read_text()
+        assert "'model': str(HERE / " in script.read_text()
         ran = subprocess.run(
             [sys.executable, script], env=os.environ | run.env, capture_output=True, text=True
         )

@@ -1,12 +1,16 @@
 """The verdict in 16 bits, on the reference's numbers with noise of a known size added."""
 
+import math
+import re
 import tomllib
 
 import numpy as np
 import pytest
 
 from tests import honest
-from vllm_spyre_tests import Request, Tolerance
+from vllm_spyre_tests import Capability, Output, Request, Tolerance, Transcript
+from vllm_spyre_tests._features import FEATURES
+from vllm_spyre_tests._judge import Judge, prompt_as_answer
 from vllm_spyre_tests._records import Query
 
 NINE_BITS = honest.FLOAT32.but(dtype="float16", precision="dlfloat16")
@@ -137,3 +141,60 @@ def test_a_route_may_turn_only_where_experts_nearly_tie(references, tiny):
     assert size > 15 * rounding[by_tie[-1]].spread  # plain passes never turn it
     quiet = min(range(48), key=lambda at: rounding[at].worst_case.spread)
     assert (outcome(by_tie[-1]), outcome(quiet)) == ("holds", "fails")
+
+
+def numbers_in(pattern, message):
+    return [float(number) for number in re.search(pattern, message).groups()]
+
+
+def test_a_message_says_what_its_error_is(judged):
+    spread = judged(size=40).message
+    said = (
+        r"root mean square error of the top 20 logprob\(s\), scaled to .*, is (\S+) \(limit (\S+)\)"
+    )
+    error, limit = numbers_in(said, spread)
+    assert error > limit
+    assert "(error " not in spread
+    assert re.search(
+        r"mean .*error of \d+ tokens .* is the root mean square", judged(size=3).message
+    )
+
+
+@pytest.mark.parametrize("of_the_prompt", [False, True])
+def test_the_error_of_one_logprob_is_the_difference_that_is_shown(tiny, of_the_prompt):
+    """Only one logprob of twenty is wrong, so their root mean square is within its limit."""
+    claims = NINE_BITS.but(capabilities=(*NINE_BITS.capabilities, Capability.PROMPT_LOGPROBS))
+    right = honest.transcript(tiny, max_tokens=12, logprobs=20)
+    (request,), (output,) = right.requests, right.outputs
+    if of_the_prompt:
+        first = honest.written(tiny, [Request([257], max_tokens=12, logprobs=20)], honest.greedily)
+        request = Request([257, *first[0].tokens], max_tokens=1, logprobs=20)
+        (output,) = honest.written(tiny, [request], honest.greedily).outputs
+        request = request.but(prompt_logprobs=20)
+        output = output.but(prompt_logprobs=[{}, *first[0].logprobs])
+    judge = Judge(claims, tiny, FEATURES)
+    pair = prompt_as_answer(request, output) if of_the_prompt else (request, output)
+    step = max(judge.with_measured_noise(*pair).steps, key=lambda step: step.noise_factor)
+    assert step.noise_factor > 1.1, "at a typical token, scaling the error would change nothing"
+    tables = [dict(table) for table in pair[1].logprobs]
+    tables[step.position][step.expected.top(20)[-1]] -= 1.2 * step.worst_logprob_bound
+    wrong = {"prompt_logprobs": [{}, *tables]} if of_the_prompt else {"logprobs": tables}
+    failure = judge.judge(Transcript(requests=[request], outputs=[output.but(**wrong)]))
+    said = r"is (\S+), and the reference's is (\S+) \(error (\S+), limit (\S+)\)"
+    got, expected, error, limit = numbers_in(said, failure.findings[0].message)
+    assert error == pytest.approx(abs(got - expected), rel=0.01)
+    assert limit == pytest.approx(step.worst_logprob_bound, rel=0.01)
+
+
+def test_the_message_of_an_embedding_says_what_its_errors_are(references):
+    model = references.of("tiny-embedding", None, "embedding", False)
+    request = Request(model.encode("Apples"), text="Apples")
+    right = model.expect([Query(request=request)])[0].vector
+    output = Output(request=0, vector=[*right[:3], *right[:2:-1]])
+    transcript = Transcript(requests=[request], outputs=[output])
+    (finding,) = Judge(NINE_BITS, model, FEATURES).judge(transcript).findings
+    (direction,) = numbers_in(r"direction by (\S+),", finding.message)
+    assert direction == pytest.approx(
+        math.dist(output.vector, right) / math.hypot(*right), rel=0.01
+    )
+    assert "over all 128 numbers: the distance between the two unit vectors" in finding.message

@@ -51,14 +51,6 @@ class RandomRequest:
     """False for the suite's workloads, which must stay the same when a feature is added."""
 
 
-@dataclass(frozen=True)
-class Constructor:
-    """An object of vLLM's that a script in `repro/` builds, such as `module.Class(*arguments)`."""
-
-    path: str
-    arguments: Sequence[Any]
-
-
 class Feature(EngineHooks, VllmHooks, ReferenceHooks, JudgeHooks):
     """Something that a request or an engine can have beyond a plain prompt."""
 
@@ -123,14 +115,8 @@ class Feature(EngineHooks, VllmHooks, ReferenceHooks, JudgeHooks):
         return None
 
     def fits_in_a_script(self, spec: EngineSpec, requests: Sequence[Request]) -> bool:
-        """Say whether the plain vLLM script in `repro/` can run these requests on this engine."""
-        return True
+        """Say whether the plain vLLM script in `repro/` can run these requests on this engine.
 
-    def script_arguments(
-        self, request: Request, spec: EngineSpec, path_of: Callable[[Path], str]
-    ) -> dict[str, Constructor]:
-        """Return the arguments of `add_request` in the script in `repro/`.
-
-        `path_of` takes a folder that the script needs, and returns its path for the script.
+        The script makes the call that the hook `offline` describes.
         """
-        return {}
+        return True

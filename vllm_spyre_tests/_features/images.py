@@ -17,7 +17,6 @@ reads memory which it never wrote fails every time.
 #
 # The forked engines run on one thread, because vLLM processes an image before it forks its workers.
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +26,7 @@ from vllm_spyre_tests._records.images import Image, with_images
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.support import MatrixRow
 from vllm_spyre_tests._reference.client import Reference
-from vllm_spyre_tests._vllm.hooks import HttpCall, OfflineCall
+from vllm_spyre_tests._vllm.hooks import HttpCall, OfflineCall, built
 
 
 class Images(Feature):
@@ -41,17 +40,13 @@ class Images(Feature):
         """Send the images with special tokens off, as the server does. `LLM.chat` may otherwise
         add a second BOS (the known failure `chat-doubles-bos`), which would hide other faults.
         """
-        if not request.images:
-            return
-        from vllm import LLM
-
-        call.messages = with_images(request.messages, request.images, _as_url)
-        if "tokenization_kwargs" in inspect.signature(LLM.chat).parameters:
+        if request.images:
+            call.messages = with_images(request.messages, request.images, _as_url)
             call.preprocessing = {"tokenization_kwargs": {"add_special_tokens": False}}
 
     def http(self, request: Request, call: HttpCall) -> None:
         if request.images:
-            call.messages = with_images(request.messages, request.images, _as_url)
+            call.messages = built(with_images(request.messages, request.images, _as_url))
 
     def why_invalid(self, request: Request, spec: EngineSpec, reference: Reference) -> str | None:
         if not request.images:
@@ -68,9 +63,7 @@ class Images(Feature):
             return "the kit cannot follow images through a model"
         return None
 
-    def fits_in_a_script(self, spec: EngineSpec, requests: Sequence[Request]) -> bool:
-        return not any(request.images for request in requests)
-
 
 def _as_url(image: Image) -> dict[str, Any]:
-    return {"type": "image_url", "image_url": {"url": image.data_url()}}
+    """Return the part of a message for an image. `built` turns the image into its data URL."""
+    return {"type": "image_url", "image_url": {"url": image}}

@@ -14,7 +14,7 @@ import json
 import math
 import random
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from vllm_spyre_tests._base.packages import installed_version
 from vllm_spyre_tests._base.record import validate
 from vllm_spyre_tests._base.terms import Capability
 from vllm_spyre_tests._config.models import Model
-from vllm_spyre_tests._features.base import Constructor, Feature, RandomRequest
+from vllm_spyre_tests._features.base import Feature, RandomRequest
 from vllm_spyre_tests._models import by_type, contents, folders, weights
 from vllm_spyre_tests._models.weights import Normal
 from vllm_spyre_tests._plan.spec import Choice, EngineSpec
@@ -33,7 +33,7 @@ from vllm_spyre_tests._records.adapters import SETTINGS_FILE, WEIGHTS_FILE, Adap
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.support import MatrixRow
 from vllm_spyre_tests._reference.client import Reference
-from vllm_spyre_tests._vllm.hooks import HttpCall, OfflineCall
+from vllm_spyre_tests._vllm.hooks import Constructor, HttpCall, OfflineCall
 
 _PROJECTION = re.compile(r"(model\.layers\.\d+\.(?:self_attn|mlp)\.\w+_proj)\.weight")
 _SCALING = 3
@@ -96,10 +96,10 @@ class Lora(Feature):
 
     def offline(self, request: Request, call: OfflineCall) -> None:
         if request.adapter and call.folder:
-            from vllm.lora.request import LoRARequest
-
             folder = folder_of(request.adapter, call.folder)
-            call.arguments["lora_request"] = LoRARequest(*_name_and_id(folder), str(folder))
+            call.arguments["lora_request"] = Constructor(
+                "vllm.lora.request", "LoRARequest", [*_name_and_id(folder), folder]
+            )
 
     def http(self, request: Request, call: HttpCall) -> None:
         """A server that someone else started (no `call.folder`) is sent no adapter's files, and so
@@ -153,15 +153,6 @@ class Lora(Feature):
             slots = draw.choice([1, 2, 8])
             arguments = {"enable_lora": True, "max_loras": slots}
             yield EngineOptions(name=f"lora{slots}", engine_args=arguments)
-
-    def script_arguments(
-        self, request: Request, spec: EngineSpec, path_of: Callable[[Path], str]
-    ) -> dict[str, Constructor]:
-        if not request.adapter:
-            return {}
-        folder = folder_of(request.adapter, spec.folder)
-        arguments = [*_name_and_id(folder), path_of(folder)]
-        return {"lora_request": Constructor("vllm.lora.request.LoRARequest", arguments)}
 
     def _serves_adapters(self, spec: EngineSpec) -> bool:
         return self.capability_in_use(spec) in spec.capabilities

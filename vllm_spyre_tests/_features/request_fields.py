@@ -4,15 +4,13 @@
 its fields, so a new one shows there as not tested.
 """
 
-from collections.abc import Sequence
-
 from vllm_spyre_tests._features.base import Feature
 from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Evidence, Result
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._reference.client import Reference
-from vllm_spyre_tests._vllm.hooks import OfflineCall
+from vllm_spyre_tests._vllm.hooks import Constructor, OfflineCall
 
 
 @check(codes=["listed_ids"], area="sampler")
@@ -37,15 +35,14 @@ class RequestFields(Feature):
 
     def offline(self, request: Request, call: OfflineCall) -> None:
         if request.repetition_detection:
-            from vllm.sampling_params import RepetitionDetectionParams
-
-            given = request.repetition_detection
-            call.params["repetition_detection"] = RepetitionDetectionParams(**given)
+            call.params["repetition_detection"] = Constructor(
+                "vllm.sampling_params",
+                "RepetitionDetectionParams",
+                (),
+                {str(name): size for name, size in request.repetition_detection.items()},
+            )
 
     def why_invalid(self, request: Request, spec: EngineSpec, reference: Reference) -> str | None:
         if spec.server and (request.skip_reading_prefix_cache or not request.detokenize):
             return "a server takes neither detokenize nor skip_reading_prefix_cache"
         return None
-
-    def fits_in_a_script(self, spec: EngineSpec, requests: Sequence[Request]) -> bool:
-        return not any(r.repetition_detection or r.extra_fields for r in requests)

@@ -48,7 +48,7 @@ class Truncation(Feature):
             yield {"cut_off": request.cut_off[-1:]}
 
     def fits_in_a_script(self, spec: EngineSpec, requests: Sequence[Request]) -> bool:
-        return not any(request.cut_off for request in requests)
+        return not any(request.truncate_prompt_tokens for request in requests)
 
 
 def _send_the_whole_prompt(request: Request, call: Call) -> None:

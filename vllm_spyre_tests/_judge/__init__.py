@@ -16,7 +16,7 @@ __getattr__, __dir__, __all__ = lazy_loader.attach(
         "constraints": ["violation"],
         "declaring": ["DECLARED"],
         "directions": ["ErrorPool", "describe_explanation"],
-        "evidence": ["Answer", "TokenStep"],
+        "evidence": ["Answer", "TokenStep", "prompt_as_answer"],
         "limits": ["limits_for"],
         "location": ["located"],
         "registry": ["codes"],

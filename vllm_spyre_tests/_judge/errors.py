@@ -56,9 +56,12 @@ def spread(answer: Answer, step: TokenStep) -> float:
     variance = sum((error - mean) ** 2 for error in errors.values()) / max(len(errors) - 1, 1)
     weights = [math.exp(max(step.expected.logprobs[token], -500)) for token in errors]
     offset = 0.0 if answer.request.constraint else statistics.fmean(errors.values(), weights)
-    # A mean over fewer than `TOP` logprobs varies more by chance. This empirical factor allows for it.
-    scatter: float = (1 + len(errors) ** -0.75) / (1 + TOP**-0.75)
-    return math.sqrt(variance + offset**2) / step.noise_factor / scatter
+    return math.sqrt(variance + offset**2) / step.noise_factor / scatter(len(errors))
+
+
+def scatter(count: int) -> float:
+    """Return the empirical factor by which a mean over fewer than `TOP` logprobs varies more."""
+    return (1 + math.pow(min(count, TOP), -0.75)) / (1 + math.pow(TOP, -0.75))
 
 
 def headline(answer: Answer, step: TokenStep, limits: Limits) -> float:

@@ -13,6 +13,12 @@ In 16 bits a small fault can show in many tokens' logprobs, and in no single par
 `mlp` with experts is also not named for a few wrong positions, because rounding may choose either
 of two experts that nearly tie.
 
+In float16 a failure is called an overflow only if both models show it. At the first wrong part, the
+engine gives NaN, inf or 65,504, and at the same positions the reference has a value over 65,504
+inside that part. Or a norm gives zeros, and the squares of its input add up to more than 65,504.
+Where the kit cannot look inside the engine, a result that is NaN or infinite is called a likely
+overflow if a module of the reference gives such a value for the same request.
+
 The two models' parts are paired by the order of their calls. That works for IBM's Foundation Model
 Stack (FMS), which is the Spyre plugins' model code, and for the kit's built-in decoders in vLLM,
 also with tensor parallelism. It does not work for a compiled model, nor for images, pooling models,
@@ -23,6 +29,7 @@ part were scaled. That names a part, but no position.
 
 import math
 
+from vllm_spyre_tests._judge.overflow import describe_overflow
 from vllm_spyre_tests._records.locations import Comparison, ErrorMap, Location, Triage
 
 _COLUMNS = 64
@@ -36,6 +43,12 @@ def located(comparison: Comparison) -> Triage:
     location, because = _first_wrong(comparison)
     attention = [stage for stage in comparison.stages if stage.part == "attention"]
     in_every_layer = len(attention) > 1 and all(s.first_wrong is not None for s in attention)
+    if comparison.overflow:
+        stage = next(stage for stage in comparison.stages if stage.first_wrong is not None)
+        location = Location(
+            layer=stage.layer, part=stage.part, position=comparison.overflow.position
+        )
+        because, in_every_layer = describe_overflow(comparison.overflow), False
     return Triage(
         area="model arithmetic" if location else None,
         location=location,

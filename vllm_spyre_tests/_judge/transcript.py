@@ -147,10 +147,14 @@ class Judge:
     def expected(self, request: Request, output: Output) -> Expected:
         return self._reference.expect([self._query(request, output)])[0]
 
+    def with_measured_noise(self, request: Request, output: Output) -> Answer:
+        """Return the answer with the widest limits that a recheck gives it."""
+        passes = max((passes for _, passes in self._rechecks()), default=0)
+        return self._answer(request, output, self.expected(request, output), self.limits, passes)
+
     def wrong_picks(self, request: Request, output: Output) -> set[int]:
         """Return the positions at which this output is not what this request would pick."""
-        passes = max((passes for _, passes in self._rechecks()), default=0)
-        answer = self._answer(request, output, self.expected(request, output), self.limits, passes)
+        answer = self.with_measured_noise(request, output)
         evidence = self._evidence(Transcript(requests=(request,)), [answer])
         return {at for at, choice in enumerate(choices(evidence, answer)) if not choice.allowed}
 

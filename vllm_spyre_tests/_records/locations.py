@@ -26,6 +26,7 @@ Part = Literal["embedding", "norm", "attention", "mlp", "mixer", "residual", "he
 """`mixer` is a recurrent layer, `residual` is the code between two modules, and `head` is all that
 follows the final norm.
 """
+FLOAT16_MAX = 65504.0
 
 
 class Location(Record):
@@ -60,6 +61,17 @@ class Stage(Record):
         return next((at for at, share in enumerate(self.shares) if not share <= 1), None)
 
 
+class Overflow(Record):
+    """A value in the reference, Hugging Face's model in float32, that float16 cannot hold."""
+
+    what: str
+    """Words for the value, such as "the output of model.layers.1.mlp.down_proj"."""
+    size: float
+    position: int | None = None
+    in_a_norm: bool = False
+    """True if the value is the sum of a norm's squares, which the engine turned into zeros."""
+
+
 class Comparison(Record):
     """One request's forward passes in the engine, compared part by part with the reference's."""
 
@@ -73,6 +85,8 @@ class Comparison(Record):
     """
     masked: dict[int, int] = {}
     """For each position whose attention mask is wrong, the number of keys that it could see."""
+    overflow: Overflow | None = None
+    """This is set if the first wrong stage has overflowed in float16."""
     obstacle: str = ""
     """Why nothing could be compared."""
 

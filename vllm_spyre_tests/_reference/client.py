@@ -26,7 +26,7 @@ from vllm_spyre_tests._models import contents, variants
 from vllm_spyre_tests._records.directions import Direction, Ids
 from vllm_spyre_tests._records.expected import Expected, Query, Rounding, Vocabulary
 from vllm_spyre_tests._records.images import Image
-from vllm_spyre_tests._records.locations import Comparison
+from vllm_spyre_tests._records.locations import Comparison, Overflow
 from vllm_spyre_tests._records.recordings import LIBRARIES, Weights
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Output
@@ -203,6 +203,12 @@ class Reference:
         self._before_loading(self)
         arguments = query.compact(), precision, str(capture), reported
         return Comparison.model_validate(self._ask("compare", arguments))
+
+    def overflow(self, query: Query) -> Overflow | None:
+        """Return the first output of a module that float16 cannot hold, if this query has one."""
+        self._before_loading(self)
+        answer = self._ask("overflow", [query.compact()])
+        return Overflow.model_validate(answer) if answer else None
 
     def preload(self) -> None:
         """Start loading the model without waiting, unless earlier runs have left answers."""

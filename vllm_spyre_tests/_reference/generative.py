@@ -18,10 +18,11 @@ import torch
 from vllm_spyre_tests._base import corpus
 from vllm_spyre_tests._base.terms import Precision
 from vllm_spyre_tests._records.expected import TOP, Expected, Query, Rounding
-from vllm_spyre_tests._records.locations import Comparison
+from vllm_spyre_tests._records.locations import Comparison, Overflow
 from vllm_spyre_tests._records.requests import Request, fields_with
 from vllm_spyre_tests._records.traits import Trait
 from vllm_spyre_tests._records.transcripts import Output
+from vllm_spyre_tests._reference import overflows
 from vllm_spyre_tests._reference.directions import Directions
 from vllm_spyre_tests._reference.drafters import Drafters
 from vllm_spyre_tests._reference.hooks import ReferenceHooks
@@ -114,6 +115,11 @@ class Generative:
                 self._model, lambda: next(self._logits([query]))[1], sequence, precision
             )
             return stages.compare(Path(path), tables)
+
+    def overflow(self, query: Query) -> Overflow | None:
+        """Return the first output of a module that float16 cannot hold."""
+        with self._changed_for(query.request):
+            return overflows.first_in(self._model, lambda: next(self._logits([query])))
 
     @contextlib.contextmanager
     def _changed_for(self, request: Request) -> Iterator[None]:

@@ -15,8 +15,10 @@ from vllm_spyre_tests._base import corpus
 from vllm_spyre_tests._base.errors import UsageError
 from vllm_spyre_tests._base.terms import Precision
 from vllm_spyre_tests._records.expected import Expected, Query, Rounding, distance
+from vllm_spyre_tests._records.locations import Overflow
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Output
+from vllm_spyre_tests._reference import overflows
 from vllm_spyre_tests._reference.directions import Directions
 from vllm_spyre_tests._reference.rounding import rounding_at_random
 
@@ -70,6 +72,10 @@ class Pooling:
     def rounded(self, query: Query, precision: Precision) -> Output:
         with rounding_at_random(self._network, precision):
             return Output(request=0, vector=self._vector(self._model, query.request))
+
+    def overflow(self, query: Query) -> Overflow | None:
+        """Return the first output of a module that float16 cannot hold."""
+        return overflows.first_in(self._network, lambda: self._vector(self._model, query.request))
 
     def typical_rounding(self, precision: Precision) -> Rounding:
         """Return the mean of `rounding` over sample texts. For float32, return the largest

@@ -84,6 +84,9 @@ class _ModelStore:
                 generative = self._model(model)
                 query = Query.model_validate(arguments[0])
                 return generative.compare(query, *arguments[1:]).compact()
+            case "overflow":
+                overflow = self._model(model).overflow(Query.model_validate(arguments[0]))
+                return overflow and overflow.compact()
             # A direction is how the logits would move if one part of the model were scaled.
             case "directions":
                 return [direction.compact() for direction in self._model(model).directions.listed]

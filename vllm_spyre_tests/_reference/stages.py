@@ -19,7 +19,8 @@ import torch
 from vllm_spyre_tests._base.terms import FRACTION_BITS, Precision
 from vllm_spyre_tests._models.parts import ModelPart, parts_of, states_in
 from vllm_spyre_tests._records.expected import TOP
-from vllm_spyre_tests._records.locations import Comparison, Part, Stage
+from vllm_spyre_tests._records.locations import Comparison, Overflow, Part, Stage
+from vllm_spyre_tests._reference import overflows
 from vllm_spyre_tests._reference.captured import Captured, has_a_row_per_id
 from vllm_spyre_tests._reference.rounding import nudged_rotary_frequencies, rounding_at_random
 from vllm_spyre_tests._reference.routing import Routers
@@ -79,6 +80,10 @@ class Stages:
         masked = {at: n for at, n in enumerate(engine.keys[:window]) if n != at + 1}
         comparison = Comparison(stages=tuple(stages), unseen=unseen, masked=masked)
         wrong = next((stage for stage in stages if stage.first_wrong is not None), None)
+        if wrong and self._precision == "float16":
+            comparison = comparison.but(
+                overflow=self._overflow(engine, stages.index(wrong), plain.parts, reported)
+            )
         if (
             wrong
             and wrong.part == "attention"
@@ -90,6 +95,26 @@ class Stages:
             if again.first_wrong is None:
                 return comparison.but(given_position=(moved, engine.positions[moved]))
         return comparison
+
+    def _overflow(
+        self,
+        engine: Captured,
+        stage: int,
+        parts: Sequence[ModelPart],
+        reported: Sequence[Mapping[int, float]],
+    ) -> Overflow | None:
+        """Return the value that overflowed in the stage with this index, if both models show it."""
+        index, is_after_the_part = divmod(stage, 2)
+        if not is_after_the_part:
+            with overflows.noting_sizes(self._model, parts[index].module) as sizes:
+                self._run(engine)
+            return overflows.in_a_part(parts[index], sizes, engine, index)
+        if index + 1 < len(parts):
+            right = self._run(engine).given[index + 1]
+            return overflows.in_the_residual(right, engine.given[index + 1], engine.seen)
+        with overflows.noting_sizes(self._model, self._model.get_output_embeddings()) as sizes:
+            self._run(engine)
+        return overflows.in_the_head(sizes, reported, len(self._sequence))
 
     def _stages(self, engine: Captured, reported: Sequence[Mapping[int, float]]) -> Iterator[Stage]:
         """Yield a stage for each part, and one for the code after it. That code is wrong only if it

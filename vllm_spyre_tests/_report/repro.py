@@ -7,6 +7,7 @@ from pathlib import Path
 
 from vllm_spyre_tests._base import files
 from vllm_spyre_tests._base.record import Record
+from vllm_spyre_tests._records.images import Image
 from vllm_spyre_tests._records.scenarios import Scenario
 from vllm_spyre_tests._report.ownership import REPRO
 
@@ -18,23 +19,29 @@ def name_for(test_id: str) -> str:
 
 
 class Repro(Record):
-    """A scenario (requests with their timing), and perhaps a script that runs it."""
+    """A scenario (requests with their timing) and a script that runs it. Either may be missing."""
 
     name: str
-    scenario: Scenario
+    scenario: Scenario | None
     script: str | None
     folders: dict[str, str]
     """These generated models are copied beside the script. Each name maps to its source's path."""
+    images: dict[str, Image]
+    """These images are saved beside the script, each under its name."""
 
     @property
     def files(self) -> list[str]:
-        suffixes = (".json", ".py") if self.script else (".json",)
-        return [f"{REPRO}/{self.name}{suffix}" for suffix in suffixes]
+        contents = {".json": self.scenario, ".py": self.script}
+        return [f"{REPRO}/{self.name}{suffix}" for suffix, content in contents.items() if content]
 
     def write(self, report: Path) -> None:
         stem = report / REPRO / self.name
-        files.save(self.scenario, stem.with_suffix(".json"))
+        if self.scenario:
+            files.save(self.scenario, stem.with_suffix(".json"))
         if self.script:
             files.write_atomically(stem.with_suffix(".py"), self.script)
             for name, source in self.folders.items():
                 shutil.copytree(source, stem / name, dirs_exist_ok=True)
+            for name, image in self.images.items():
+                stem.mkdir(exist_ok=True)
+                image.pixels().save(stem / name)

@@ -104,7 +104,8 @@ class Experiments:
         request = reproduced.transcript.requests[index]
         answer = reproduced.transcript.samples(index)[first.sample].tokens[: first.position or 0]
         sequence = [*request.prompt, *answer][: first.prompt_position]
-        if request.images or first.request is None or self.spec.room(len(sequence)) < 1:
+        has_other_inputs = request.images or request.encoder_prompt
+        if has_other_inputs or first.request is None or self.spec.room(len(sequence)) < 1:
             return None
         # The fields with `Trait.WEIGHTS`, such as a LoRA adapter, change the model itself.
         fields = {"max_tokens": 1, "logprobs": self.spec.logprobs, **request.given(Trait.WEIGHTS)}

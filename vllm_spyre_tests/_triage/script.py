@@ -1,151 +1,141 @@
-"""A failure becomes a script that needs only vLLM. Every value goes in as a Python literal.
+"""A failure becomes a script that needs only vLLM.
+
+The script makes the calls that the kit's offline engine made, which are plain data. Every value
+goes in as a Python literal. The template leaves out the code that this failure does not need.
 
 A failure has a transcript (the requests and what came back) and findings (what was wrong).
 """
 
 import functools
-import pprint
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jinja2
+
 from vllm_spyre_tests._base.secrets import without_secrets
+from vllm_spyre_tests._base.terms import POOLING_KINDS
 from vllm_spyre_tests._features import FEATURES
-from vllm_spyre_tests._judge.evidence import prompt_as_answer
-from vllm_spyre_tests._judge.limits import SINGLE_LOGPROB_FACTOR
 from vllm_spyre_tests._judge.transcript import Judge
 from vllm_spyre_tests._models import hub
 from vllm_spyre_tests._plan.spec import EngineSpec
 from vllm_spyre_tests._processes.containment import CONTAINED
-from vllm_spyre_tests._records.findings import Finding
 from vllm_spyre_tests._records.requests import Request
-from vllm_spyre_tests._records.transcripts import Output
 from vllm_spyre_tests._records.verdicts import Judgement
-from vllm_spyre_tests._vllm.arguments import engine_arguments, with_scratch
+from vllm_spyre_tests._triage.literals import Literals
+from vllm_spyre_tests._triage.symptoms import Symptom, symptom_of
+from vllm_spyre_tests._vllm import offline_pooling, vllm_api
+from vllm_spyre_tests._vllm.arguments import engine_arguments, preparations, with_scratch
 
 _ENDS_THE_SCRIPT = ("start", "crash", "hang", "refusal")
 """A finding of these kinds ends the script by itself, so there is no output to check."""
-_IN_THE_OUTPUT = ("length", "finish", "text", "output.missing", "output.abort")
-"""A finding of these kinds or codes shows in an output's tokens, text or finish reason."""
 
 
 class Script:
-    """The script for one failed transcript of an offline decoder."""
+    """The script for one failed transcript of an offline engine."""
 
     def __init__(self, spec: EngineSpec, failure: Judgement, judge: Judge) -> None:
         self._spec, self._failure, self._judge = spec, failure, judge
-        self._requests = failure.transcript.requests
+        self._first = failure.findings[0]
+        self._requests = [
+            request.but(extra_fields=without_secrets(request.extra_fields))
+            for request in (() if self._first.kind == "start" else failure.transcript.requests)
+        ]
+        self._pools = spec.setup.kind in POOLING_KINDS
 
     @property
     def shows_the_fault(self) -> bool:
         """True if a script can show the fault.
 
-        A script sends token ids. It checks no scheduling, KV cache, metrics or distributions.
+        A script checks no scheduling, KV cache, metrics or distributions.
         """
-        spec, requests = self._spec, self._requests
         # Ray contacts other hosts unless the kit itself starts the cluster.
-        if spec.setup.kind != "decoder" or spec.uses_ray:
+        if self._spec.uses_ray:
             return False
-        if not all(feature.fits_in_a_script(spec, requests) for feature in FEATURES):
+        if not all(feature.fits_in_a_script(self._spec, self._requests) for feature in FEATURES):
             return False
-        return self._failure.findings[0].kind in _ENDS_THE_SCRIPT or bool(self._symptom)
+        return self._first.kind in _ENDS_THE_SCRIPT or bool(self._symptom)
 
-    def source(self, path_of: Callable[[Path], str]) -> str:
-        """Return the script's text. `path_of` gives the path by which it finds a folder."""
+    def source(self, literals: Literals) -> str:
+        """Return the script's text. `literals` notes the files that must lie beside it."""
+        spec, symptom = self._spec, self._symptom
+        requests = [] if self._pools else literals.of([*map(self._request, self._requests)])
+        calls = literals.of(self._pooling_calls()) if self._pools else []
+        arguments, environment = self._start()
+        templates = jinja2.Environment(
+            trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+        )
+        templates.filters["after"] = Literals.after
+        template = Path(__file__).with_name("script.py.jinja").read_text("utf-8")
+        return templates.from_string(template).render(
+            finding=self._first.message,
+            environment=literals.of(environment),
+            engine=literals.of(arguments),
+            patience={"start": spec.start_timeout, "step": spec.step_timeout},
+            requests=requests,
+            calls=calls,
+            imports=sorted(literals.imports),
+            symptom=symptom and symptom.name,
+            wrong=symptom and literals.of(symptom.values),
+            has_images=bool(literals.images),
+            has_chats=any("messages" in request for request in requests),
+            has_aborts=any("aborted_at" in request for request in requests),
+            has_refusals=any(request.refused for request in self._requests),
+            new_tensors=self._new_tensors,
+        )
+
+    def _start(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the arguments of `LLM` and the environment, with each folder as a `Path`."""
         spec, model, folder = self._spec, self._spec.model, self._spec.folder
         arguments = with_scratch(without_secrets(engine_arguments(spec)), Path())
         # `CONTAINED` has the variables that keep vLLM on loopback and turn off its telemetry.
         contained = {k: v for k, v in CONTAINED.items() if not k.startswith("RAY_")}
         environment = contained | with_scratch(without_secrets(spec.environment), Path())
+        environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        if preparations(spec, Path())["forks_with_images"]:
+            # vLLM processes an image before it forks its workers, which would hang on the threads.
+            environment["OMP_NUM_THREADS"] = "1"
         if spec.hub_cache:
-            environment["HF_HUB_CACHE"] = path_of(spec.hub_cache)
+            environment["HF_HUB_CACHE"] = spec.hub_cache
         elif spec.options.saved_as:
-            arguments["model"] = path_of(Path(arguments["model"]))
+            arguments["model"] = Path(arguments["model"])
         elif hub.is_snapshot(folder):
             arguments |= {"model": model.id, "revision": model.revision}
             del environment["HF_HUB_OFFLINE"]
         if arguments["model"] == str(folder):
-            arguments["model"] = path_of(folder)
+            arguments["model"] = folder
         if draft := (drafter := arguments.get("speculative_config") or {}).get("model"):
-            arguments["speculative_config"] = drafter | {"model": path_of(Path(draft))}
-        fields = {"phase", "arrives_at", "aborted_at", "cache_salt", "refused"}
-        values = {
-            "FINDING": self._failure.findings[0].message,
-            "ENVIRONMENT": environment | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
-            "ENGINE": arguments,
-            "PATIENCE": {"start": spec.start_timeout, "step": spec.step_timeout},
-            "REQUESTS": [
-                request.model_dump(include=fields)
-                | {"prompt": list(request.prompt), "params": request.sampling_params()}
-                | {"objects": self._objects(request, path_of)}
-                for request in self._requests
-            ],
-            "WRONG": self._symptom,
-        }
-        literals = [
-            f"{name} = {pprint.pformat(value, width=100, compact=True, sort_dicts=False)}"
-            for name, value in values.items()
-        ]
-        template = Path(__file__).with_name("script.py.txt").read_text("utf-8")
-        return template.replace("# VALUES", "\n".join(literals), 1)
+            arguments["speculative_config"] = drafter | {"model": Path(draft)}
+        return arguments, environment
 
-    def _objects(self, request: Request, path_of: Callable[[Path], str]) -> dict[str, Any]:
-        """Return the constructor and its arguments for each object that the request needs."""
-        return {
-            name: (constructor.path, constructor.arguments)
-            for feature in FEATURES
-            for name, constructor in feature.script_arguments(request, self._spec, path_of).items()
-        }
+    @property
+    def _new_tensors(self) -> str | None:
+        """What `torch.empty` gave in the engine that failed, if the kit changed that."""
+        if self._spec.options.zeroed_memory:
+            return "zero"
+        return "nan" if preparations(self._spec, Path())["forks_with_images"] else None
+
+    def _request(self, request: Request) -> dict[str, Any]:
+        """Return a request's timing, and what the offline engine was given for it."""
+        call = vllm_api.call_for(request, FEATURES, self._spec.folder)
+        listed: dict[str, Any] = {"phase": request.phase, "arrives_at": request.arrives_at}
+        listed |= request.model_dump(include={"aborted_at", "refused"}, exclude_defaults=True)
+        optional: dict[str, Any] = {"arguments": call.arguments}
+        if call.messages:
+            listed["messages"] = list(call.messages)
+            optional |= {"chat_options": call.preprocessing, "prompt_keys": call.prompt_keys}
+        else:
+            listed["prompt"] = vllm_api.with_keys(call.engine_prompt, call.prompt_keys)
+        listed["params"] = call.params
+        return listed | {name: value for name, value in optional.items() if value}
+
+    def _pooling_calls(self) -> list[dict[str, Any]]:
+        calls = offline_pooling.calls_for(self._spec.setup.kind, self._requests)
+        return [{name: value for name, value in vars(call).items() if value} for call in calls]
 
     @functools.cached_property
-    def _symptom(self) -> dict[str, Any] | None:
-        """The script looks for this. If unseeded, only logprobs before any sampling count."""
-        first = self._failure.findings[0]
-        for output in self._failure.transcript.outputs:
-            request = self._requests[output.request]
-            if first.request is None or (output.request, output.sample) == (
-                first.request,
-                first.sample,
-            ):
-                is_unseeded = request.is_unseeded
-                if symptom := self._symptom_in(request, output, first, is_unseeded):
-                    return {"request": output.request, "sample": output.sample, **symptom}
-        return None
-
-    def _symptom_in(
-        self, request: Request, output: Output, finding: Finding, is_unseeded: bool
-    ) -> dict[str, Any] | None:
-        """Return how a script would recognize the finding in this output, or None if it cannot."""
-        judge = self._judge
-        # A `relative` limit is on a token's root mean square error, and one logprob may err more.
-        limit = judge.limits.effective_logprob_limit * (
-            SINGLE_LOGPROB_FACTOR if judge.limits.relative else 1
-        )
-        if finding.code == "logprob.prompt" and output.prompt_logprobs:
-            first_token, rest_as_output = prompt_as_answer(request, output)
-            return self._logprob_symptom(first_token, rest_as_output, limit, "in the prompt")
-        if finding.kind == "logprob":
-            first_only = output.but(tokens=output.tokens[:1], logprobs=(output.logprobs or ())[:1])
-            return self._logprob_symptom(
-                request, first_only if is_unseeded else output, limit, "generated"
-            )
-        if is_unseeded:
+    def _symptom(self) -> Symptom | None:
+        if self._first.kind in _ENDS_THE_SCRIPT:
             return None
-        if finding.code == "token.pick" and finding.position is not None:
-            return {"bad_tokens": list(output.tokens[: finding.position + 1])}
-        if {finding.kind, finding.code} & {*_IN_THE_OUTPUT} and finding.request is not None:
-            return {"bad_output": [list(output.tokens), output.text, output.finish_reason]}
-        return None
-
-    def _logprob_symptom(
-        self, request: Request, output: Output, limit: float, where: str
-    ) -> dict[str, Any] | None:
-        """Return the expected logprobs at the first token where a single value exceeds `limit`."""
-        if not output.tokens:
-            return None
-        expected = self._judge.expected(request, output).tokens
-        for at, (got, right) in enumerate(zip(output.logprobs or (), expected, strict=False)):
-            if any(not abs(got[t] - right.logprobs.get(t, got[t])) <= limit for t in got):
-                after = list(output.tokens[:at])
-                return {"where": where, "after": after, "logprobs": right.logprobs, "limit": limit}
-        return None
+        symptom = symptom_of(self._failure, self._judge)
+        # A pooling model has no tokens, text or finish reason to compare.
+        return None if symptom and symptom.name == "output" and self._pools else symptom

@@ -8,16 +8,20 @@ offline.
 To locate a fault, a rerun hooks the model's modules, without CUDA graphs, and compares each with
 the reference, which is Hugging Face's model. The run that decides a test never has hooks.
 
-`--diagnose` looks into every failure on any hardware, crashes too. It also shrinks the failure to
-the fewest requests and the shortest prompt. Then it tries the run's other batching modes, or leaves
-out the switch (an environment variable of the plugin) that the test had set.
+`--diagnose` looks into every failure on any hardware, crashes too. It also shrinks a decoder's
+failure to the fewest requests and the shortest prompt. Then it tries the run's other batching modes,
+or leaves out the switch (an environment variable of the plugin) that the test had set.
 
-`repro/` gets a scenario file, which holds the requests for the kit to replay. It also gets a plain
-vLLM script for wrong logprobs, tokens, text, endings and refusals, and for a crash, a hang or a
-failed start. There is no script for scheduler steps, KV blocks, metrics, compilations, ranks,
-unseeded draws, images, grammars, Ray, several engines, control calls such as sleep, memory and
-processor time, or what happens only over HTTP. [Secrets](configuration.md#secrets) are left out of
-both files.
+`repro/` gets a plain vLLM script, which makes the calls that the kit's offline engine made. There
+is one for wrong logprobs, tokens, text, endings, prompts, embeddings, scores and refusals, and for
+a crash, a hang or a failed start. It works for decoders with or without images, for embedding and
+scoring models, and for encoder-decoders. Its images and generated models lie in a folder beside it.
+For a decoder, `repro/` also gets a scenario file, which holds the requests for the kit to replay.
+
+There is no script for an error that shows only in the mean of many tokens, nor for scheduler steps,
+KV blocks, metrics, compilations, ranks, unseeded draws, grammars, beam search, truncation, Ray,
+several engines, control calls such as sleep, memory and processor time, or what happens only over
+HTTP. [Secrets](configuration.md#secrets) are left out of both files.
 """
 
 import hashlib
@@ -31,6 +35,7 @@ from vllm_spyre_tests._base.errors import NoReference
 from vllm_spyre_tests._base.log import log
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge.declaring import area_of
+from vllm_spyre_tests._judge.overflow import describe_likely_overflow, up_to_the_first_nan
 from vllm_spyre_tests._records.findings import CRASHES, DIRECTIONS, NOT_STARTED
 from vllm_spyre_tests._records.locations import Triage
 from vllm_spyre_tests._records.recordings import Recording
@@ -78,8 +83,8 @@ class Triager:
         Return the test's stored record with what was learned, and the files for `repro/`. Ctrl-C
         ends the experiments and calls `stop`, so that the failure itself is still reported.
         """
-        failure, spec = verdict.failure, recorder.spec
-        if not (failure and verdict.outcome == "failed" and spec.setup.kind == "decoder"):
+        failure = verdict.failure
+        if not (failure and verdict.outcome == "failed"):
             return recording, None
         obstacle = _why_not_locatable(recorder, recording, failure)
         may_experiment = self._may_experiment(recorder, failure)
@@ -99,6 +104,10 @@ class Triager:
             except KeyboardInterrupt:
                 triage = Triage(evidence=["the experiments were interrupted"])
                 stop()
+        if not triage.errors:  # No hooks have looked inside the engine.
+            triage = _with_evidence(
+                triage, *_overflow_by_the_reference(recorder, recording, failure)
+            )
         repro = None
         if is_first and self.writes_repro_files:
             repro = repro_of(recorder, recording, failure)
@@ -120,7 +129,7 @@ class Triager:
         # Experiments run offline, so they cannot recreate a server's other kinds of parallelism.
         if spec.server and spec.ranks > spec.setup.tensor_parallel:
             return False
-        shows_offline = not spec.server or kind in ("logprob", "token")
+        shows_offline = not spec.server or kind in ("logprob", "token", "vector")
         cheap = spec.forks and not spec.backend.costly_starts and shows_offline
         unwatched = not self.session.engines.starter.debugging
         is_futile = (
@@ -133,7 +142,7 @@ class Triager:
     ) -> tuple[Judgement, Triage, str]:
         """Return the smallest failure, what is known of it, and which other requests it needs."""
         assert verdict.failure
-        if verdict.failure.findings[0].code == "logprob.noise":  # No one request is to blame.
+        if verdict.failure.findings[0].code.endswith(".noise"):  # No one request is to blame.
             return verdict.failure, Triage() if obstacle else experiments.locate_noise(), ""
         has_wrong_logprobs = any(finding.kind == "logprob" for finding in verdict.failure.findings)
         if has_wrong_logprobs and not obstacle and not verdict.failure.transcript.crash:
@@ -205,7 +214,29 @@ def _with_evidence(triage: Triage, *lines: str) -> Triage:
 
 
 def _shrunk(experiments: Experiments, reproduced: Judgement) -> Judgement:
+    """Return the smallest failure. Only a decoder's requests are shrunk."""
+    if experiments.spec.setup.kind != "decoder":
+        return reproduced
     return Shrinker(experiments.run, experiments.spec).shrink(reproduced, []) or reproduced
+
+
+def _overflow_by_the_reference(
+    recorder: EngineRecorder, recording: Recording, failure: Judgement
+) -> list[str]:
+    """Return a line if a result in float16 is NaN or infinite, and the reference shows why."""
+    first, claims = failure.findings[0], recording.claims
+    if claims.computes_in != "float16" or not claims.own_weights or first.request is None:
+        return []
+    if not first.code.endswith(".invalid"):
+        return []
+    output = failure.transcript.samples(first.request)[first.sample]
+    if not (query := up_to_the_first_nan(failure.transcript.requests[first.request], output)):
+        return []
+    try:
+        overflow = recorder.reference.overflow(query)
+    except NoReference:
+        return []
+    return [describe_likely_overflow(overflow)] if overflow else []
 
 
 def _triage_wrong_token(
@@ -230,6 +261,8 @@ def _why_not_locatable(
 ) -> str | None:
     """Return why the model cannot be compared with the reference part by part, or None."""
     claims = recording.claims
+    if recorder.spec.setup.kind != "decoder":
+        return "the kit can follow a request only through a decoder"
     for feature in FEATURES:
         if reason := feature.why_not_locatable(recorder.spec, failure.transcript.requests):
             return reason

@@ -3,11 +3,13 @@
 A scenario is a list of timed requests. `_features/base.py` lists a feature's other hooks.
 """
 
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from vllm_spyre_tests._records.images import Image
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import Output
 
@@ -17,6 +19,35 @@ HTTP_REQUESTS = {
     "scoring": ("ScoreTextRequest",),
 }
 """vLLM's classes for the bodies of the requests that the kit sends to each kind of model."""
+
+
+@dataclass(frozen=True)
+class Constructor:
+    """This stands for an object of vLLM's, `module.name(*arguments, **keywords)`."""
+
+    module: str
+    name: str
+    arguments: Sequence[Any] = ()
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+
+
+def built(value: Any) -> Any:
+    """Return `value` as vLLM takes it. Each `Constructor` in it becomes its object, each `Image` a
+    data URL, and each `Path` a string.
+    """
+    match value:
+        case Constructor():
+            make = getattr(importlib.import_module(value.module), value.name)
+            return make(*built(list(value.arguments)), **built(value.keywords))
+        case Image():
+            return value.data_url()
+        case Path():
+            return str(value)
+        case dict():
+            return {key: built(inner) for key, inner in value.items()}
+        case list():
+            return [built(inner) for inner in value]
+    return value
 
 
 @dataclass(kw_only=True)
@@ -48,7 +79,10 @@ class Call:
 
 @dataclass(kw_only=True)
 class OfflineCall(Call):
-    """A call to `vllm.LLM`."""
+    """A call to `vllm.LLM`. It is plain data, so that a script in `repro/` can make the same call.
+
+    Its messages, parameters and arguments may hold whatever `built` takes.
+    """
 
     prompt_keys: dict[str, Any] = field(default_factory=dict)
     """These are added to vLLM's prompt dictionary."""
@@ -56,6 +90,11 @@ class OfflineCall(Call):
     """These go to `LLMEngine.add_request`."""
     preprocessing: dict[str, Any] | None = None
     """If it is not None, `LLM.generate` or `LLM.chat` prepares the prompt, with these arguments."""
+
+    @property
+    def engine_prompt(self) -> Any:
+        """The prompt in the form that `LLMEngine.add_request` takes."""
+        return {"prompt_token_ids": self.prompt} if type(self.prompt) is list else self.prompt
 
 
 @dataclass(kw_only=True)
@@ -69,7 +108,11 @@ class HttpCall(Call):
 
 
 class VllmHooks:
-    """A feature's hooks into the calls to vLLM. All but `http` run in the engine's process."""
+    """A feature's hooks into the calls to vLLM. All but `http` run in the engine's process.
+
+    `offline` also runs in pytest's process, to write a script. There it must not import vLLM, so a
+    feature whose hook does that says so in `fits_in_a_script`.
+    """
 
     def offline(self, request: Request, call: OfflineCall) -> None:
         """Add the request's fields that are not plain `SamplingParams` to an offline call."""

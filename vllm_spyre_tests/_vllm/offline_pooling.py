@@ -4,13 +4,65 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import EngineStep, Output
 from vllm_spyre_tests._vllm import vllm_api
+from vllm_spyre_tests._vllm.hooks import Constructor, built
 from vllm_spyre_tests._vllm.scheduling import Scheduling
+
+
+@dataclass(frozen=True)
+class PoolingCall:
+    """One call of `LLM`. It is plain data, so that a script in `repro/` can make the same call."""
+
+    requests: list[int]
+    """The indices of the requests, in the order of their texts."""
+    method: str
+    texts: list[list[str | None]]
+    """The positional arguments. For `LLM.score` they are the queries and then the documents."""
+    options: dict[str, Any]
+    result: str
+    """The attribute of each output that has the embedding, the score or the probabilities."""
+    refused: bool
+
+
+def calls_for(kind: str, requests: Sequence[Request]) -> list[PoolingCall]:
+    """Return one call for each phase.
+
+    A request that should be refused gets a call of its own. So do those of a cross-encoder with
+    different parameters, since `LLM.score` takes one set for all. With `task` in its
+    `extra_fields`, a request goes to `LLM.encode`.
+    """
+    groups = defaultdict(list)
+    for index, request in enumerate(requests):
+        params = (
+            f"{request.pooling_params()} {request.text_pair is None}" if kind == "scoring" else ""
+        )
+        groups[request.phase, index if request.refused else -1, params].append(index)
+    return [_call_for(kind, requests, indices) for _, indices in sorted(groups.items())]
+
+
+def _call_for(kind: str, requests: Sequence[Request], indices: list[int]) -> PoolingCall:
+    batch = [requests[index] for index in indices]
+    texts, options = [[request.text for request in batch]], dict[str, Any]()
+    if any(request.pooling_params() for request in batch):
+        params = [Constructor("vllm", "PoolingParams", (), r.pooling_params()) for r in batch]
+        options["pooling_params"] = params[0] if kind == "scoring" else params
+    if task := batch[0].extra_fields.get("task"):
+        method, result = "encode", "data"
+        options["pooling_task"] = task
+    elif kind == "scoring" and batch[0].text_pair is None:
+        method, result = "classify", "probs"
+    elif kind == "scoring":
+        method, result = "score", "score"
+        texts.append([request.text_pair for request in batch])
+    else:
+        method, result = "embed", "embedding"
+    return PoolingCall(indices, method, texts, options, result, batch[0].refused)
 
 
 def run(
@@ -20,58 +72,41 @@ def run(
     requests: Sequence[Request],
     heartbeat: Callable[[], None],
 ) -> dict[str, Any]:
-    """Make one call for each phase, and return the fields of the transcript.
-
-    A request that should be refused gets a call of its own. So do those of a cross-encoder with
-    different parameters, since `LLM.score` takes one set for all. With `task` in its
-    `extra_fields`, a request goes to `LLM.encode`.
-    """
-    calls = defaultdict(list)
-    for index, request in enumerate(requests):
-        params = (
-            f"{request.pooling_params()} {request.text_pair is None}" if kind == "scoring" else ""
-        )
-        calls[request.phase, index if request.refused else -1, params].append(index)
+    """Make the requests' calls, and return the fields of the transcript."""
     outputs, steps = list[Output](), list[EngineStep]()
-    for _, indices in sorted(calls.items()):
+    for call in calls_for(kind, requests):
         heartbeat()
-        batch = [requests[index] for index in indices]
+        batch = [requests[index] for index in call.requests]
         began = time.perf_counter()
         try:
-            with _noting_steps(llm.llm_engine, scheduling, indices, steps):
-                results = _pooled(llm, kind, batch)
+            with _noting_steps(llm.llm_engine, scheduling, call.requests, steps):
+                results = _pooled(llm, call)
         except vllm_api.refusals() as error:
-            if not batch[0].refused:
+            if not call.refused:
                 raise
             results = [{"refusal": f"{type(error).__name__}: {error}"}]
         if batch[0].timed:
             results = [result | {"seconds": [time.perf_counter() - began]} for result in results]
         outputs += [
             Output(request=i, interface="PoolingParams", sent=tuple(r.pooling_params()), **result)
-            for i, r, result in zip(indices, batch, results, strict=True)
+            for i, r, result in zip(call.requests, batch, results, strict=True)
         ]
     return {"outputs": outputs, "steps": steps}
 
 
-def _pooled(llm: Any, kind: str, batch: Sequence[Request]) -> list[dict[str, Any]]:
-    from vllm import PoolingParams
+def _pooled(llm: Any, call: PoolingCall) -> list[dict[str, Any]]:
+    results = getattr(llm, call.method)(*call.texts, use_tqdm=False, **built(call.options))
+    return [
+        {"prompt": result.prompt_token_ids, "vector": _flat(getattr(result.outputs, call.result))}
+        for result in results
+    ]
 
-    texts, options = [request.text for request in batch], dict[str, Any](use_tqdm=False)
-    if any(request.pooling_params() for request in batch):
-        params = [PoolingParams(**request.pooling_params()) for request in batch]
-        options["pooling_params"] = params[0] if kind == "scoring" else params
-    if task := batch[0].extra_fields.get("task"):
-        results = llm.encode(texts, pooling_task=task, **options)
-        vectors = ((r.prompt_token_ids, r.outputs.data.flatten().tolist()) for r in results)
-        return [{"prompt": prompt, "vector": vector} for prompt, vector in vectors]
-    if kind == "scoring" and batch[0].text_pair is None:
-        results = llm.classify(texts, **options)
-        return [{"prompt": r.prompt_token_ids, "vector": r.outputs.probs} for r in results]
-    if kind == "scoring":
-        results = llm.score(texts, [request.text_pair for request in batch], **options)
-        return [{"prompt": r.prompt_token_ids, "vector": [r.outputs.score]} for r in results]
-    results = llm.embed(texts, **options)
-    return [{"prompt": r.prompt_token_ids, "vector": r.outputs.embedding} for r in results]
+
+def _flat(value: Any) -> Any:
+    """Return a score, a list or a tensor as a list of numbers."""
+    if isinstance(value, float):
+        return [value]
+    return value if isinstance(value, list) else value.flatten().tolist()
 
 
 @contextlib.contextmanager

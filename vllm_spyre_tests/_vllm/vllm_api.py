@@ -7,6 +7,7 @@ to it. Each works with vLLM 0.9 to 0.32.
 import contextlib
 import functools
 import importlib.metadata
+import inspect
 import multiprocessing
 import os
 import re
@@ -21,7 +22,7 @@ from vllm_spyre_tests._base.terms import POOLING_KINDS, Kind
 from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts
 from vllm_spyre_tests._vllm import compilations, ray_cluster, rendezvous
-from vllm_spyre_tests._vllm.hooks import HTTP_REQUESTS, OfflineCall, VllmHooks
+from vllm_spyre_tests._vllm.hooks import HTTP_REQUESTS, OfflineCall, VllmHooks, built
 
 _POLL_SECONDS = 0.001
 _HUB_CACHE_CONSTANTS = {
@@ -82,18 +83,18 @@ def _inspect_models_in_a_fork() -> None:
     """vLLM reads an architecture that it has not cached in a new Python, which imports vLLM again."""
     from vllm.model_executor.models import registry
 
-    def in_a_fork(inspect: Callable[[], Any]) -> Any:
+    def in_a_fork(read: Callable[[], Any]) -> Any:
         answers, sender = multiprocessing.Pipe(duplex=False)
         if not (pid := os.fork()):
             try:
-                sender.send(inspect())
+                sender.send(read())
             finally:
                 os._exit(0)
         sender.close()
         try:
             return answers.recv()
         except EOFError:  # It failed, and vLLM's own way gives vLLM's own error.
-            return in_a_new_python(inspect)
+            return in_a_new_python(read)
         finally:
             os.waitpid(pid, 0)
 
@@ -218,21 +219,31 @@ def add_request(llm: Any, name: str, call: OfflineCall) -> None:
     """Add a request to the engine under the id `name`, without running a step."""
     from vllm import SamplingParams
 
-    prompt: Any = {"prompt_token_ids": call.prompt} if type(call.prompt) is list else call.prompt
-    arguments = call.arguments
+    prompt, arguments, settings = call.engine_prompt, built(call.arguments), built(call.params)
     if call.messages or call.preprocessing is not None:
-        given = list(call.messages) or prompt
-        method = functools.partial(llm.chat if call.messages else llm.generate, given)
+        method = llm.chat if call.messages else llm.generate
+        given = built(list(call.messages)) or prompt
         options = {"use_tqdm": False, **arguments, **(call.preprocessing or {})}
-        prompt, arguments = _prepared(llm, lambda: method(SamplingParams(**call.params), **options))
-    params = SamplingParams(**call.params)
+        if call.messages and "tokenization_kwargs" not in inspect.signature(method).parameters:
+            options.pop("tokenization_kwargs", None)
+        prompt, arguments = _prepared(
+            llm, lambda: method(given, SamplingParams(**settings), **options)
+        )
+    params = SamplingParams(**settings)
     if hasattr(prompt, "request_id"):  # before 0.18, `_prepared` may give a whole request
         prompt.sampling_params.output_kind = params.output_kind
         for key, value in {"request_id": name, **call.prompt_keys}.items():
             setattr(prompt, key, value)
-    elif call.prompt_keys:
-        prompt = ({"prompt": prompt} if isinstance(prompt, str) else prompt) | call.prompt_keys
+    else:
+        prompt = with_keys(prompt, call.prompt_keys)
     llm.llm_engine.add_request(name, prompt, params, **arguments)
+
+
+def with_keys(prompt: Any, keys: dict[str, Any]) -> Any:
+    """Return a text or a prompt dictionary with more keys, such as `cache_salt`."""
+    if not keys:
+        return prompt
+    return ({"prompt": prompt} if isinstance(prompt, str) else prompt) | keys
 
 
 class _Prepared(Exception):

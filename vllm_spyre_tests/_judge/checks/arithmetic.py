@@ -6,7 +6,13 @@ from vllm_spyre_tests._judge import errors
 from vllm_spyre_tests._judge.declaring import check
 from vllm_spyre_tests._judge.evidence import Answer, Evidence, Result, TokenStep
 from vllm_spyre_tests._judge.limits import SINGLE_LOGPROB_FACTOR, TOKEN_FACTOR, mean_limit
+from vllm_spyre_tests._records.expected import TOP
 from vllm_spyre_tests._records.verdicts import Limits
+
+_WHAT_AN_ERROR_IS = (
+    ". A token's error is the root mean square of the errors of its top logprobs, scaled to the "
+    "rounding noise of a typical token"
+)
 
 
 @check(codes=["logprob.value", "logprob.mean"], area="model arithmetic", noisy=True)
@@ -38,7 +44,7 @@ def arithmetic(evidence: Evidence) -> Result | None:
     if not result.findings and result.over(None, mean, limit):
         text = f"the mean logprob error of {len(all_errors)} tokens is {mean:.3g}, over {limit:.3g}"
         text = f"in the prompts' logprobs, {text}" if evidence.of_prompts else text
-        result.fail(None, "logprob.mean", text)
+        result.fail(None, "logprob.mean", text + _WHAT_AN_ERROR_IS if limits.relative else text)
     return result
 
 
@@ -52,13 +58,15 @@ def _wrong_token(
     """
     for step, error in zip(steps, measured, strict=True):
         limit = (limits.logprob or 0.0) * (step.noise_factor if limits.by_length else 1)
-        if limits.relative and not result.over(answer.output, error, limit):
+        if limits.relative and result.over(answer.output, error, limit):
+            return step, _describe_spread(answer, step, error, limit)
+        if limits.relative:
             # The root mean square is within its limit, but a single logprob may still be far off.
-            error, limit = (
-                errors.largest(answer, step) / step.noise_factor,
-                SINGLE_LOGPROB_FACTOR * limit,
-            )
+            error = errors.largest(answer, step)
+            limit *= SINGLE_LOGPROB_FACTOR * step.noise_factor
         if result.over(answer.output, error, limit):
+            # Under a grammar `largest` is half of the difference that the message shows.
+            error, limit = (2 * error, 2 * limit) if answer.request.constraint else (error, limit)
             return step, f"{_describe_worst(answer, step)} (error {error:.3g}, limit {limit:.3g})"
         if limits.probability:
             error = errors.in_probability(answer, step)
@@ -101,8 +109,18 @@ def _wrong_tail(
     _, count, mean, limit = worst
     if count and result.over(answer.output, mean, limit):
         text = f"from here on, the mean error of {count} tokens is {mean:.3g}, over {limit:.3g}"
-        return steps[-count], text
+        return steps[-count], text + _WHAT_AN_ERROR_IS
     return None
+
+
+def _describe_spread(answer: Answer, step: TokenStep, error: float, limit: float) -> str:
+    """Say what the error is, since it is not the difference of any two logprobs."""
+    count = min(len(errors.differences(answer, step)), TOP)
+    return (
+        f"the root mean square error of the top {count} logprob(s), scaled to the rounding noise of "
+        f"a typical token, is {error:.3g} (limit {limit:.3g}). At worst, "
+        f"{_describe_worst(answer, step)}"
+    )
 
 
 def _describe_worst(answer: Answer, step: TokenStep) -> str:

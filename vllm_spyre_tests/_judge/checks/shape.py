@@ -29,7 +29,7 @@ _Flaw = tuple[str, str]
 """A code and a message."""
 _DISMISSALS = ("length", "abort")
 """The reasons with which a scheduler ends a request that it will not run."""
-_HIGHEST_LOGPROB = 0.01
+HIGHEST_LOGPROB = 0.01
 """The highest valid logprob is zero, with room for rounding in 16 bits."""
 _ERRORS_THAT_ARE_NO_REFUSAL = (
     "NameError",
@@ -191,7 +191,7 @@ def _wrong_logprobs(
     if len(steps) != len(tokens):
         return "output.malformed", f"there are logprobs for {len(steps)} of {len(tokens)} tokens"
     for position, (token, step) in enumerate(zip(tokens, steps, strict=True)):
-        if not all(value <= _HIGHEST_LOGPROB for value in step.values()):
+        if not all(value <= HIGHEST_LOGPROB for value in step.values()):
             return "logprob.invalid", f"a logprob of token {position} is NaN or above zero"
         if token not in step:
             return (
