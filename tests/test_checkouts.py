@@ -54,7 +54,7 @@ def test_a_commit_for_another_vllm_is_said_to_be_so_and_is_skipped(kit, checkout
     kit.write("one.json", '{"format": 1, "model": "tiny-llama", "requests": [{"prompt": [1]}]}')
     skipped = kit("replay", "--bisect", "one.json", report=None)
     assert (skipped.code, unmet in skipped.output) == (125, True)
-    result = kit("check", *ONE_ENGINE, "-k", "test_one_request")
+    result = kit("check", *ONE_ENGINE, "-k", "test_one_request", "-v")
     case = result.case("test_one_request")
     assert unmet in result.output.partition("starting")[0]
     assert unmet in case["message"].splitlines()[0]

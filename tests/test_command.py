@@ -32,7 +32,7 @@ BASIC = ("-m", "basic")
     ],
 )
 def test_bad_usage_exits_4_without_a_traceback(kit, arguments, words):
-    result = kit(*arguments, report=None, HF_HUB_OFFLINE="1")
+    result = kit(*arguments, report=None, HF_HUB_OFFLINE="1", PYTEST_ADDOPTS="-v")
     assert result.code == 4
     assert words in result.output
     assert not any(word in result.output for word in ("Traceback", "starting", "secret"))
@@ -142,7 +142,7 @@ def test_another_mode_than_the_one_asked_for_fails(warm):
 def test_scale_out_gives_one_whole_report(warm, how):
     modes = ("--mode", "static", "--mode", "continuous")
     result = warm(
-        "check", "--model", "tiny-llama", *modes, "-k", "one_request or no_logprobs", *how
+        "check", "--model", "tiny-llama", *modes, "-k", "one_request or no_logprobs", "-v", *how
     )
     assert (result.code, result.report["summary"]["passed"]) == (0, 4)
     assert len(list(result.folder.glob("transcripts/*.json"))) == 4

@@ -63,7 +63,7 @@ shapes.slots = 2
 
 
 def test_tests_with_the_same_marker_share_one_engine(warm):
-    result = warm("check", *ONE_ENGINE, warm.write("test_it.py", HEADER + _MARKED))
+    result = warm("check", *ONE_ENGINE, warm.write("test_it.py", HEADER + _MARKED), "-v")
     assert [*result.outcomes.values()] == ["passed"] * 3
     assert [name.partition("[")[0] for name in result.outcomes][1:] == ["test_first", "test_second"]
     assert result.output.count("starting eager") == 2

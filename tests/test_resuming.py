@@ -53,7 +53,7 @@ def test_a_budget_lists_what_it_left_and_can_be_resumed(warm, how):
     whole = warm(*selection, "--resume")
     assert (whole.code, whole.report["complete"], whole.report["left"]) == (0, True, [])
     assert [*whole.outcomes.values()] == ["passed", "passed"]
-    again = warm(*selection, "--resume")
+    again = warm(*selection, "--resume", "-v")
     assert (again.code, again.report["summary"]["passed"]) == (0, 2)
     assert "starting" not in again.output
 
@@ -76,7 +76,7 @@ def test_a_killed_run_that_is_resumed_gives_the_report_of_an_unbroken_one(warm):
     unbroken = warm(*command, report="unbroken")
     assert warm(*command, DIE="1").code == -9
     warm.write("ran.txt", "")
-    resumed = warm(*command, "--resume")
+    resumed = warm(*command, "--resume", "-v")
     assert (resumed.code, resumed.report) == (1, unbroken.report)
     assert resumed.manifest == unbroken.manifest
     assert (warm.folder / "ran.txt").read_text() == "test_it[eager-continuous-tiny-llama]\n"

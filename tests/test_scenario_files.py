@@ -39,7 +39,7 @@ def load(services, tmp_path):
 
 @pytest.mark.parametrize("how", ["-n0", "-n1"])
 def test_an_invalid_file_exits_4_before_any_engine_starts(warm, how):
-    result = warm("replay", CASES / "id-beyond-vocabulary.json", how)
+    result = warm("replay", CASES / "id-beyond-vocabulary.json", how, "-v")
     assert result.code == 4
     assert "id-beyond-vocabulary.json" in result.output
     assert f"prompt has the id {BEYOND}" in result.output

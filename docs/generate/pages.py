@@ -92,6 +92,7 @@ def _commands() -> Iterator[str]:
         if taken := [f"`{words.split()[0]}`" for words, text in listed if (words, text) in shared]:
             yield f"Shared options: {', '.join(taken)}."
     yield section("Exit codes", "_base.exits")
+    yield section("Progress", "_pytest.progress")
     yield section("Blind spots", "_report.blind_spots")
     yield section("Order and time budget", "_plan.ordering")
     yield section("Resuming", "_session.identity")
@@ -130,6 +131,7 @@ def _tests() -> Iterator[str]:
     yield section("Switches", "_plan.switches", "_plan.finding_switches")
     yield section("Each engine is read back", "_session.starting")
     yield section("Refusals", "_session.refused_starts")
+    yield section("Hangs", "_vllm.hangs")
     yield section("Leaks between tests", "_session.extra_requests")
     yield section("Bare starts", "suite.test_startup")
     yield section("Folder layouts", "_models.layouts")
