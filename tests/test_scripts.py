@@ -16,7 +16,7 @@ from vllm_spyre_tests._backends import registry
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._processes import Child
 from vllm_spyre_tests._triage import Literals
-from vllm_spyre_tests._vllm import vllm_api
+from vllm_spyre_tests._vllm import hooks
 
 FAULTS = bank()
 _WITHOUT_THE_KIT = """
@@ -171,7 +171,7 @@ def test_it(engine, prompts):
 @pytest.mark.parametrize("decoder_prompt", [None, [0, 7]])
 def test_a_script_gets_both_prompts_of_an_encoder_decoder(decoder_prompt):
     request = Request([2, 0], encoder_prompt=[0, 5, 2], decoder_prompt=decoder_prompt)
-    prompt = vllm_api.call_for(request, FEATURES, Path()).engine_prompt
+    prompt = hooks.offline_call(request, FEATURES, Path()).engine_prompt
     assert ast.literal_eval(Literals.after(Literals("it").of(prompt), "")) == {
         "encoder_prompt": {"prompt_token_ids": [0, 5, 2]},
         "decoder_prompt": decoder_prompt and {"prompt_token_ids": decoder_prompt},

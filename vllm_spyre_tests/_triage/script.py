@@ -23,8 +23,9 @@ from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.verdicts import Judgement
 from vllm_spyre_tests._triage.literals import Literals
 from vllm_spyre_tests._triage.symptoms import Symptom, symptom_of
-from vllm_spyre_tests._vllm import offline_pooling, vllm_api
+from vllm_spyre_tests._vllm import pooling_calls
 from vllm_spyre_tests._vllm.arguments import engine_arguments, preparations, with_scratch
+from vllm_spyre_tests._vllm.hooks import offline_call, with_keys
 
 _ENDS_THE_SCRIPT = ("start", "crash", "hang", "refusal")
 """A finding of these kinds ends the script by itself, so there is no output to check."""
@@ -116,7 +117,7 @@ class Script:
 
     def _request(self, request: Request) -> dict[str, Any]:
         """Return a request's timing, and what the offline engine was given for it."""
-        call = vllm_api.call_for(request, FEATURES, self._spec.folder)
+        call = offline_call(request, FEATURES, self._spec.folder)
         listed: dict[str, Any] = {"phase": request.phase, "arrives_at": request.arrives_at}
         listed |= request.model_dump(include={"aborted_at", "refused"}, exclude_defaults=True)
         optional: dict[str, Any] = {"arguments": call.arguments}
@@ -124,12 +125,12 @@ class Script:
             listed["messages"] = list(call.messages)
             optional |= {"chat_options": call.preprocessing, "prompt_keys": call.prompt_keys}
         else:
-            listed["prompt"] = vllm_api.with_keys(call.engine_prompt, call.prompt_keys)
+            listed["prompt"] = with_keys(call.engine_prompt, call.prompt_keys)
         listed["params"] = call.params
         return listed | {name: value for name, value in optional.items() if value}
 
     def _pooling_calls(self) -> list[dict[str, Any]]:
-        calls = offline_pooling.calls_for(self._spec.setup.kind, self._requests)
+        calls = pooling_calls.calls_for(self._spec.setup.kind, self._requests)
         return [{name: value for name, value in vars(call).items() if value} for call in calls]
 
     @functools.cached_property

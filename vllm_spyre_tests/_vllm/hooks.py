@@ -139,3 +139,18 @@ class VllmHooks:
     def facts(self, config: Any) -> dict[str, Any]:
         """Read more fields of `EngineFacts` from the engine's `VllmConfig`."""
         return {}
+
+
+def offline_call(request: Request, features: Sequence[VllmHooks], folder: Path) -> OfflineCall:
+    call = OfflineCall.of(request, folder=folder)
+    for feature in features:
+        feature.offline(request, call)
+    call.add_extra_fields(request)
+    return call
+
+
+def with_keys(prompt: Any, keys: dict[str, Any]) -> Any:
+    """Return a text or a prompt dictionary with more keys, such as `cache_salt`."""
+    if not keys:
+        return prompt
+    return ({"prompt": prompt} if isinstance(prompt, str) else prompt) | keys

@@ -23,7 +23,7 @@ from vllm_spyre_tests._records.transcripts import CallOutcome, Output
 from vllm_spyre_tests._vllm import vllm_api
 from vllm_spyre_tests._vllm.base import OVERRUN, Observer
 from vllm_spyre_tests._vllm.control import Controls
-from vllm_spyre_tests._vllm.hooks import VllmHooks
+from vllm_spyre_tests._vllm.hooks import VllmHooks, offline_call
 from vllm_spyre_tests._vllm.scheduling import Scheduling, Work
 from vllm_spyre_tests._vllm.tracebacks import Call, frames_of, is_the_plugins
 
@@ -261,7 +261,7 @@ class Stepper:
         state.new_salt = state.request.cache_salt not in _seen_salts
         _seen_salts.add(state.request.cache_salt)
         try:
-            call = vllm_api.call_for(state.request, self._features, self._folder)
+            call = offline_call(state.request, self._features, self._folder)
             state.sent = tuple(call.params)
             state.sent_at = self._clock
             self._timing(lambda: vllm_api.add_request(self.llm, state.id, call))

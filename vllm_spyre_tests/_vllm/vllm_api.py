@@ -19,10 +19,9 @@ from typing import Any
 from unittest import mock
 
 from vllm_spyre_tests._base.terms import POOLING_KINDS, Kind
-from vllm_spyre_tests._records.requests import Request
 from vllm_spyre_tests._records.transcripts import EngineFacts
 from vllm_spyre_tests._vllm import compilations, ray_cluster, rendezvous
-from vllm_spyre_tests._vllm.hooks import HTTP_REQUESTS, OfflineCall, VllmHooks, built
+from vllm_spyre_tests._vllm.hooks import HTTP_REQUESTS, OfflineCall, VllmHooks, built, with_keys
 
 _POLL_SECONDS = 0.001
 _HUB_CACHE_CONSTANTS = {
@@ -207,14 +206,6 @@ def request_fields(kind: Kind, server: bool) -> dict[str, tuple[str, ...]]:
     return {n: tuple(vars(m)[n].model_fields) for m in modules for n in names if n in vars(m)}
 
 
-def call_for(request: Request, features: Sequence[VllmHooks], folder: Path) -> OfflineCall:
-    call = OfflineCall.of(request, folder=folder)
-    for feature in features:
-        feature.offline(request, call)
-    call.add_extra_fields(request)
-    return call
-
-
 def add_request(llm: Any, name: str, call: OfflineCall) -> None:
     """Add a request to the engine under the id `name`, without running a step."""
     from vllm import SamplingParams
@@ -237,13 +228,6 @@ def add_request(llm: Any, name: str, call: OfflineCall) -> None:
     else:
         prompt = with_keys(prompt, call.prompt_keys)
     llm.llm_engine.add_request(name, prompt, params, **arguments)
-
-
-def with_keys(prompt: Any, keys: dict[str, Any]) -> Any:
-    """Return a text or a prompt dictionary with more keys, such as `cache_salt`."""
-    if not keys:
-        return prompt
-    return ({"prompt": prompt} if isinstance(prompt, str) else prompt) | keys
 
 
 class _Prepared(Exception):
