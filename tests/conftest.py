@@ -1,5 +1,6 @@
 """The kit's own tests. Every engine in them is real vLLM with the default stack's plugin."""
 
+import io
 import os
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from faultbank.planting import copy_plugin
 from tests.kit import Kit
 from vllm_spyre_tests._backends import registry
+from vllm_spyre_tests._base.log import logging_to
 from vllm_spyre_tests._session import References, Services
 
 collect_ignore = ["stored"]  # `test_promises.py` runs the programs there
@@ -20,6 +22,13 @@ def _no_job_settings(monkeypatch):
             ("VLLM_SPYRE_TEST_", "SENDNN_INFERENCE_TEST_", "GITHUB_STEP", "PYTEST_XDIST")
         ):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def said():
+    """What the kit logs in this process, kept from among the dots of the run that runs these tests."""
+    with logging_to(stream := io.StringIO()):
+        yield stream
 
 
 @pytest.fixture(scope="session")

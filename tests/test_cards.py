@@ -11,7 +11,6 @@ import pytest
 
 from vllm_spyre_tests import DevicesBusy, EngineFacts, EngineSetup, Mode, Request, Shapes
 from vllm_spyre_tests._backends import cards, locks, registry
-from vllm_spyre_tests._base import log
 from vllm_spyre_tests._config import Options, Settings
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._plan import plan
@@ -117,15 +116,14 @@ def test_a_worker_of_the_same_run_is_waited_for_past_the_limit(vfio, monkeypatch
     assert "another worker of this run" in said[0]
 
 
-def test_busy_cards_fail_a_start_without_ruling_out_the_next(vfio, services, tmp_path, monkeypatch):
+def test_busy_cards_fail_a_start_without_ruling_out_the_next(vfio, services, tmp_path, said):
     (tmp_path / "vllm-spyre-tests.toml").write_text("timeouts.cards = 0.3")
-    settings, said = Settings(Options(model=["tiny-llama"], backend=["sendnn"]), tmp_path), []
-    monkeypatch.setattr(log.log, "info", said.append)
+    settings = Settings(Options(model=["tiny-llama"], backend=["sendnn"]), tmp_path)
     engines, spec = Session(settings, services).engines, plan(settings, FEATURES)[0]
     for _ in range(2):
         with running(_HOLD, vfio / "9"), running(_HOLD, vfio / "10") as stranger:
             assert f"pid {stranger.pid}" in engines.run(spec, [Request([1])]).crash.cause
-    assert sum("waiting for" in line for line in said) == 1
+    assert said.getvalue().count("waiting for") == 1
 
 
 @pytest.mark.parametrize(

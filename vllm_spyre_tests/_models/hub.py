@@ -15,7 +15,7 @@ import os
 from pathlib import Path
 
 from vllm_spyre_tests._base.errors import UsageError
-from vllm_spyre_tests._base.log import log
+from vllm_spyre_tests._base.log import log, task
 from vllm_spyre_tests._base.terms import Kind
 from vllm_spyre_tests._models import contents, mistral
 
@@ -157,16 +157,19 @@ def fetch_borrowed_code(folder: Path) -> None:
 
 def _snapshot(name: str, revision: str | None, patterns: list[str], *unwanted: str) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
-    return Path(
-        snapshot_download(
+    if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:  # They would break the line of progress.
+        disable_progress_bars()
+    with task(f"downloading {name}", is_announced=False):
+        folder = snapshot_download(
             name,
             revision=revision,
             allow_patterns=patterns,
             ignore_patterns=[*_OTHER_RUNTIMES, *unwanted],
             etag_timeout=_TIMEOUT,
         )
-    )
+    return Path(folder)
 
 
 def _why(error: BaseException, revision: str | None, others: str) -> str:

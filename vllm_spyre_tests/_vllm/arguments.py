@@ -54,6 +54,7 @@ def preparations(spec: EngineSpec, scratch: Path) -> dict[str, Any]:
     """Return the settings that `vllm_api.prepare` applies before the engine starts."""
     forks = spec.backend.forks_engines and "VLLM_WORKER_MULTIPROC_METHOD" not in spec.model.env
     forks &= not (spec.uses_ray or spec.options.no_speedups)
+    is_eager = bool(spec.engine_args.get("enforce_eager"))
     return {
         "scratch": str(scratch),
         "folder": spec.folder,  # the model in its usual files
@@ -61,6 +62,7 @@ def preparations(spec: EngineSpec, scratch: Path) -> dict[str, Any]:
         "ray_workers": spec.ranks if spec.uses_ray else 0,
         "rendezvous": spec.backend.env_rendezvous,  # workers meet at `MASTER_ADDR`
         "forks": forks,  # vLLM forks its workers, and does not spawn them
+        "uncompiled": forks and spec.backend.plugin == "vllm" and is_eager,
         "zeroed_memory": spec.options.zeroed_memory,  # `torch.empty` gives zeros
         "forks_with_images": forks and spec.setup.multimodal,
     }

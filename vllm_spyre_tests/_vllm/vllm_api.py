@@ -49,6 +49,8 @@ def prepare(settings: dict[str, Any]) -> None:
         # vLLM reads the metadata of every installed package anew for each request.
         vars(importlib.metadata)["entry_points"] = functools.cache(importlib.metadata.entry_points)
         _inspect_models_in_a_fork()
+    if settings["uncompiled"]:
+        _compile_nothing()
     if settings["forks_with_images"]:
         _prepare_for_images()
     if settings["zeroed_memory"]:
@@ -99,6 +101,16 @@ def _inspect_models_in_a_fork() -> None:
 
     if in_a_new_python := vars(registry).get("_run_in_subprocess"):
         vars(registry)["_run_in_subprocess"] = in_a_fork
+
+
+def _compile_nothing() -> None:
+    """Even with `enforce_eager`, vLLM compiles small functions of its own, at 2 s for each engine.
+
+    They are still compiled and judged on the engine that has none of the kit's speed-ups.
+    """
+    import torch
+
+    torch.compiler.set_stance("force_eager")
 
 
 def _prepare_for_images() -> None:
