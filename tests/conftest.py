@@ -8,7 +8,7 @@ import pytest
 from faultbank.planting import copy_plugin
 from tests.kit import Kit
 from vllm_spyre_tests._backends import registry
-from vllm_spyre_tests._base.log import logging_to
+from vllm_spyre_tests._base import log
 from vllm_spyre_tests._session import References, Services
 
 collect_ignore = ["stored"]  # `test_promises.py` runs the programs there
@@ -27,7 +27,7 @@ def _no_job_settings(monkeypatch):
 @pytest.fixture(autouse=True)
 def said():
     """What the kit logs in this process, kept from among the dots of the run that runs these tests."""
-    with logging_to(stream := io.StringIO()):
+    with log.logging_to(stream := io.StringIO()):
         yield stream
 
 

@@ -1,13 +1,16 @@
 """Run the kit in a process of its own, and read what it leaves."""
 
 import contextlib
+import fcntl
 import http.server
 import json
 import os
+import select
 import shutil
 import signal
 import subprocess
 import sys
+import termios
 import threading
 import time
 import uuid
@@ -122,6 +125,45 @@ class Kit:
                 if process.environ().get(_TAG) == self.env[_TAG] and process.status() != "zombie":
                     found.append(process)
         return found
+
+
+class Terminal:
+    def __init__(self, kit, *arguments):
+        self._master, slave = os.openpty()
+        self.screen = ""
+        self.process = subprocess.Popen(
+            kit.command(*arguments),
+            cwd=kit.folder,
+            env=os.environ | kit.env,
+            stdin=slave,
+            stdout=slave,
+            stderr=slave,
+            start_new_session=True,
+            preexec_fn=lambda: (kit.allow_ctrl_c(), fcntl.ioctl(0, termios.TIOCSCTTY, 0)),
+        )
+        self._slave = slave
+
+    def _read(self):
+        while select.select([self._master], [], [], 0)[0]:
+            text = os.read(self._master, 2**16).decode(errors="replace")
+            print(text, end="")
+            self.screen += text
+        return self.screen
+
+    def answer(self, prompt_number, line):
+        def prompted():
+            assert self.process.poll() is None, self._read()
+            return self._read().count("(Pdb) ") >= prompt_number
+
+        wait_for(prompted)
+        os.write(self._master, f"{line}\n".encode())
+
+    def finish(self):
+        wait_for(lambda: self._read() and self.process.poll() is not None)
+        self._read()
+        os.close(self._master)
+        os.close(self._slave)
+        return self.process.returncode
 
 
 def beside(folder, *requirements):

@@ -1,17 +1,12 @@
 """Prints, breakpoints and post-mortems inside the real plugin, under a real terminal."""
 
 import ast
-import fcntl
-import os
-import select
-import subprocess
-import termios
 import time
 
 import pytest
 
 from faultbank.planting import Patch, planted
-from tests.kit import ONE_ENGINE, wait_for
+from tests.kit import ONE_ENGINE, Terminal, wait_for
 from vllm_spyre_tests._pytest import SUITE
 
 _STEP = "output = self.model_runner.execute_model(scheduler_output)"
@@ -28,45 +23,6 @@ def in_each_prefill(plugin, statement):
 
 def once(statement):
     return f"self.__dict__.get('met') or (setattr(self, 'met', 1), {statement})"
-
-
-class Terminal:
-    def __init__(self, kit, *arguments):
-        self._master, slave = os.openpty()
-        self.screen = ""
-        self.process = subprocess.Popen(
-            kit.command(*arguments),
-            cwd=kit.folder,
-            env=os.environ | kit.env,
-            stdin=slave,
-            stdout=slave,
-            stderr=slave,
-            start_new_session=True,
-            preexec_fn=lambda: (kit.allow_ctrl_c(), fcntl.ioctl(0, termios.TIOCSCTTY, 0)),
-        )
-        self._slave = slave
-
-    def _read(self):
-        while select.select([self._master], [], [], 0)[0]:
-            text = os.read(self._master, 2**16).decode(errors="replace")
-            print(text, end="")
-            self.screen += text
-        return self.screen
-
-    def answer(self, prompt_number, line):
-        def prompted():
-            assert self.process.poll() is None, self._read()
-            return self._read().count("(Pdb) ") >= prompt_number
-
-        wait_for(prompted)
-        os.write(self._master, f"{line}\n".encode())
-
-    def finish(self):
-        wait_for(lambda: self._read() and self.process.poll() is not None)
-        self._read()
-        os.close(self._master)
-        os.close(self._slave)
-        return self.process.returncode
 
 
 @pytest.mark.parametrize(

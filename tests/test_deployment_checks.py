@@ -5,7 +5,7 @@ import pytest
 from tests import honest
 from vllm_spyre_tests._models import contents, locate, variants
 from vllm_spyre_tests._records import Bounds, CallOutcome, Counts, Round
-from vllm_spyre_tests._vllm.tracebacks import tracebacks
+from vllm_spyre_tests._vllm import tracebacks
 
 _HOST = "host memory"
 
@@ -109,7 +109,7 @@ def test_a_request_is_served_by_its_rank(tiny, right, by_rank, answer):
 def test_a_traceback_is_told_by_its_function_and_exception():
     lines = ["Traceback (most recent call last):", '  File "a.py", line 3, in load', "KeyError: 1"]
     log = "\n".join(f"(Worker pid=7) ERROR [x.py:1] {line}" for line in lines * 2)
-    assert tracebacks(f"INFO no Error here\n{log}") == ["KeyError: 1 in load"]
+    assert tracebacks.tracebacks(f"INFO no Error here\n{log}") == ["KeyError: 1 in load"]
 
 
 def test_the_other_weights_differ_in_the_sign_of_one_matrix():

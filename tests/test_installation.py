@@ -121,8 +121,8 @@ def test_from_a_git_url(kit, image, source):
 
 def test_the_installer_changes_no_package_that_is_there(kit, image, source):
     """The newest sentence-transformers would bring transformers 5, which breaks this plugin."""
-    (extra,) = image.glob("sentence_transformers-*.dist-info")
-    shutil.rmtree(extra)
+    for extra in (*image.glob("sentence_transformers-*-info"), *image.glob("peft-*-info")):
+        shutil.rmtree(extra)
     (image / "borrowed.pth").unlink()
     before = set(image.glob("*.dist-info"))
     subprocess.run([kit.python, source / "install.py"], check=True)

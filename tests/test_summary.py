@@ -1,10 +1,11 @@
 """What the end of a run says, and how briefly."""
 
 import itertools
+import re
 
 from faultbank.planting import bank, planted
 from tests import honest
-from tests.kit import OFFLINE, ONE_ENGINE
+from tests.kit import OFFLINE, ONE_ENGINE, Terminal
 from vllm_spyre_tests._records import Crash
 from vllm_spyre_tests._report import Tally, text
 
@@ -16,6 +17,15 @@ def tally_of(tiny, *cases):
         case = honest.case(tiny, *transcripts, **fields)
         tally.add(case, honest.verdict(tiny, *transcripts, **fields))
     return tally
+
+
+def test_a_terminal_gets_one_live_line_and_a_green_run_fits_its_screen(warm):
+    warm.env |= {"TERM": "xterm", "COLUMNS": "120"}
+    selection = ("--model", "tiny-llama", "--mode", "static,prefix", "-k", "test_batches")
+    terminal = Terminal(warm, "check", *selection, *OFFLINE)
+    assert terminal.finish() == 0
+    assert re.search(r"\d+/\d+ tests, about \d+:\d\d left", terminal.screen)
+    assert terminal.screen.count("\n") <= 24
 
 
 def test_failures_of_one_cause_are_told_once(run, plugin):

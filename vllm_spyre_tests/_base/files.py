@@ -67,8 +67,9 @@ def check_format(version: object, path: Path, newest: int) -> None:
     readable = range(1, newest + 1)
     if version not in readable:
         known = f"1 to {newest}" if newest > 1 else "1"
+        found = "missing" if version is None else repr(version)
         raise UsageError(
-            f"{path}: 'format' is {version!r}, and this version of the kit reads format {known}"
+            f"{path}: 'format' is {found}, and this version of the kit reads format {known}"
         )
 
 

@@ -7,7 +7,7 @@ import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(
     __name__,
-    submodules=["compilations", "server", "trials", "vllm_api"],
+    submodules=["compilations", "hangs", "hooks", "server", "tracebacks", "trials", "vllm_api"],
     submod_attrs={
         "arguments": ["engine_arguments"],
         "base": ["NoAnswer", "StartFailed"],
