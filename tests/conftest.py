@@ -14,6 +14,14 @@ from vllm_spyre_tests._session import References, Services
 collect_ignore = ["stored"]  # `test_promises.py` runs the programs there
 
 
+def pytest_collection_modifyitems(config, items):
+    """A bare `pytest` leaves out the long tests. Any path, `-k` or `-m` can select them."""
+    has_paths = config.args_source is config.ArgsSource.ARGS
+    if not (has_paths or config.option.keyword or config.option.markexpr):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
 @pytest.fixture(autouse=True)
 def _no_job_settings(monkeypatch):
     """A job's own variables are for the suite, and not for the runs that these tests start."""

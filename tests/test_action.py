@@ -7,11 +7,13 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
 import yaml
 
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.mark.long
 def test_the_action_installs_the_kit_and_checks_the_plugin(kit):
     subprocess.run([sys.executable, "-m", "venv", kit.folder / ".venv"], check=True)
     (site,) = kit.folder.glob(".venv/lib/*/site-packages")

@@ -16,6 +16,7 @@ from vllm_spyre_tests._session import read_settings
 from vllm_spyre_tests._vllm import engine_arguments
 
 
+@pytest.mark.long
 def test_an_undeclared_adapter_may_be_refused_and_is_not_ignored_in_silence(tiny):
     plain, feature = honest.transcript(tiny), {"adapter": Adapter(seed=0)}
     ignoring = honest.verdict(tiny, honest.asking(plain, **feature))

@@ -21,6 +21,7 @@ def test_listeners(engine, prompts):
 """
 
 
+@pytest.mark.long
 def test_an_engine_listens_only_on_loopback(kit):
     own, found = kit.write("test_own.py", HEADER + _LISTS_LISTENERS), kit.folder / "listeners.json"
     assert (
@@ -29,6 +30,7 @@ def test_an_engine_listens_only_on_loopback(kit):
     assert set(json.loads(found.read_text())) == {"127.0.0.1"}
 
 
+@pytest.mark.long
 def test_spawned_workers_listen_only_on_loopback(kit):
     own, found = kit.write("test_own.py", HEADER + _LISTS_LISTENERS), kit.folder / "listeners.json"
     model = '[[models]]\nid = "tiny-llama"\ntensor_parallel = [2]\nexecutors = ["mp"]\n'
@@ -39,6 +41,7 @@ def test_spawned_workers_listen_only_on_loopback(kit):
     assert set(json.loads(found.read_text())) == {"127.0.0.1"}
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_the_script_of_a_finding_runs(kit):
     """No engine keeps this limit, so the first workload is a finding."""

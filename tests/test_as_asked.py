@@ -103,6 +103,7 @@ def test_a_model_dir_that_is_not_there_is_no_reason_to_use_the_hub(kit, monkeypa
         locate.on_disk("o/m", None, settings(kit).model_dir)
 
 
+@pytest.mark.long
 def test_an_image_model_gets_its_image_tests_before_it_is_downloaded(kit):
     kit.write("vllm-spyre-tests.toml", 'models = [{ id = "o/m", kind = "decoder" }]')
     with hub_of(locate.fetch("tiny-mistral3", None, None)) as url:
@@ -111,6 +112,7 @@ def test_an_image_model_gets_its_image_tests_before_it_is_downloaded(kit):
     assert (result.code, "test_images.py" in result.output) == (0, True)
 
 
+@pytest.mark.long
 def test_code_in_another_repository_is_fetched_for_a_model_that_is_trusted(warm):
     folder = shutil.copytree(locate.on_disk("tiny-llama", None, None), warm.folder / "mine")
     config = contents.config(folder) | {"auto_map": {"AutoConfig": "o/m--own.Own"}}

@@ -11,12 +11,14 @@ import pytest
 from tests.kit import ONE_ENGINE
 
 
+@pytest.mark.long
 def test_a_server_starts_under_a_long_temporary_folder(kit):
     folder = kit.write(f"{'long' * 43}/file", "").parent
     assert kit("check", *ONE_ENGINE, "-k", "streamed_equals", TMPDIR=str(folder)).code == 0
     assert (folder / "file").exists()
 
 
+@pytest.mark.long
 def test_a_server_leaves_no_socket_in_the_temporary_folder(kit):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short enough for sockets
         assert kit("check", *ONE_ENGINE, "-k", "streamed_equals", TMPDIR=folder).code == 0

@@ -1,5 +1,7 @@
 """What a run could not see makes it exit with 5, unless that was declared."""
 
+import pytest
+
 from tests import honest
 from vllm_spyre_tests import Capability, Request, Tolerance
 from vllm_spyre_tests._features import FEATURES
@@ -44,6 +46,7 @@ def test_limits_that_would_hide_a_gross_fault_are_no_pass(tiny):
     assert honest.verdict(tiny, right, claims=lax.but(tolerance=Tolerance())).outcome == "passed"
 
 
+@pytest.mark.long
 def test_a_run_is_whole_until_an_option_leaves_a_test_out(warm):
     engine = ("check", "--model", "tiny-llama", "--mode", "static", "--setup-plan", "-n2")
     assert warm(*engine).manifest["whole"] == {"eager": "named"}

@@ -108,6 +108,7 @@ _LINES = {1: ["raise StopIteration"], 2: ["string_at(0)"], 3: ["time.sleep(600)"
 _LINES[4] = ["while 4 in seeds", "seeds.add(5)"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("marks", "seeds"), [("[]", [1, 2, 3, 4]), ("pytest.mark.server", [3])])
 def test_a_real_engine_shows_its_line_and_is_not_waited_for(run, plugin, marks, seeds):
     patch = Patch(id="breaks", file="v1/worker/spyre_worker.py", edits=[(_STEP, _BREAK + _STEP)])
@@ -148,6 +149,7 @@ _WORK = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("work", _WORK)
 def test_only_an_engine_that_does_no_work_is_given_up_early(tmp_path, monkeypatch, work):
     (tmp_path / "library.py").write_text("while True: pass")

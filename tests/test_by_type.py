@@ -32,6 +32,7 @@ def test_a_jobs_own_folder_comes_first(tmp_path):
     assert locate.type_of("tiny-gpt2", tmp_path) is None
 
 
+@pytest.mark.long
 def test_it_has_a_layer_of_each_type_and_no_default(references):
     locate.make([("tiny-gemma2", None), ("tiny-granite4", None)], None)
     gemma, granite = (contents.config(by_type.folder(t)) for t in ("gemma2", "granitemoehybrid"))
@@ -67,6 +68,7 @@ json.dump([flaws(*case) for case in json.loads(sys.argv[2])], sys.stdout)
 """
 
 
+@pytest.mark.long
 def test_a_model_that_would_hide_faults_is_found_out():
     cases = {
         "": ([], 0),
@@ -87,6 +89,7 @@ def test_a_model_that_would_hide_faults_is_found_out():
     assert [next(iter(flaws), "") for flaws in found] == list(cases)
 
 
+@pytest.mark.long
 def test_the_sweep_has_what_the_backend_claims_and_only_when_it_is_named(kit):
     swept = kit("check", "--co", "-m", "sweep", report=None).output
     assert "test_architecture[eager-prefix-sweep-tiny-granite]" in swept

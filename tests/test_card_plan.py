@@ -76,6 +76,7 @@ def _four_cards(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("plugin", ["sendnn-inference", "vllm-spyre"])
 def test_the_default_plan_has_15_starts(tmp_path, plugin):
     engines = plans.collected(tmp_path, "-m", "spyre", plugin=plugin).engines
@@ -84,6 +85,7 @@ def test_the_default_plan_has_15_starts(tmp_path, plugin):
     assert any("FP8" in name for name in engines)
 
 
+@pytest.mark.long
 def test_the_plugin_takes_each_engine_of_the_default_plan_at_the_models_real_sizes(tmp_path):
     for name, content in _DEFAULT_MODELS.items():
         (path := tmp_path / "models" / name).parent.mkdir(parents=True, exist_ok=True)

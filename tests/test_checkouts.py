@@ -45,6 +45,7 @@ def test_a_checkout_has_its_own_version_and_commit(kit, checkout):
     assert version(kit) == "0.1.dev0"
 
 
+@pytest.mark.long
 def test_a_commit_for_another_vllm_is_said_to_be_so_and_is_skipped(kit, checkout):
     kit.write(
         "clone/pyproject.toml", '[project]\nname = "vllm-spyre"\ndependencies = ["vllm<0.12"]'

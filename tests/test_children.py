@@ -18,6 +18,7 @@ def main(connection):
 """
 
 
+@pytest.mark.long
 def test_a_child_that_is_slow_to_exit_still_gives_its_status(kit):
     """An engine that refuses to start must have a status, or its tests would fail and not skip."""
     kit.write("slow.py", _SLOW_TO_EXIT)

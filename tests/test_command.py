@@ -14,6 +14,7 @@ from vllm_spyre_tests._models import locate
 BASIC = ("-m", "basic")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -45,6 +46,7 @@ def test_nothing_checked_is_not_green(warm, selection):
     assert "nothing was checked" in result.output.lower()
 
 
+@pytest.mark.long
 def test_markers_and_default_selection(kit):
     def collected(*arguments):
         return [
@@ -75,6 +77,7 @@ def test_markers_and_default_selection(kit):
     assert (last in default, last in named, last in collected("-m", "slow")) == (False, True, True)
 
 
+@pytest.mark.long
 def test_doctor_says_where_each_setting_came_from(kit):
     kit.write("vllm-spyre-tests.toml", 'hardware.cpu.override."tiny-llama".liveness_only = true')
     result = kit("doctor")
@@ -103,6 +106,7 @@ def test_doctor_does_not_miss_a_model_that_the_kit_generates(kit, capsys, monkey
     assert "generated when it is needed" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_eager_is_held_to_float32_on_a_bfloat16_checkpoint(warm):
     """Also with an unreachable Hub, a cache that cannot be written, and a loose job limit."""
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -134,6 +138,7 @@ def test_another_mode_than_the_one_asked_for_fails(warm):
     assert "chunked was asked for, and prefix ran" in result.output
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "how",
     [["-n", "2"], ["-d", "--tx", "2*popen"], ["--forked"], ["--import-mode=importlib", "-n0"]],
@@ -149,6 +154,7 @@ def test_scale_out_gives_one_whole_report(warm, how):
     assert result.output.count("starting eager") == (4 if how == ["--forked"] else 2)
 
 
+@pytest.mark.long
 def test_known_failures_runxfail_last_failed_and_the_rerun_command(warm):
     selection = (
         *ONE_ENGINE,
@@ -165,12 +171,14 @@ def test_known_failures_runxfail_last_failed_and_the_rerun_command(warm):
     assert len(list(result.folder.glob("earlier/*/report.json"))) == 3
 
 
+@pytest.mark.long
 def test_exit_first_under_xdist_exits_with_1(warm):
     assert (
         warm("check", *ONE_ENGINE, "-k", "allowed_token_ids", "--runxfail", "-x", "-n2").code == 1
     )
 
 
+@pytest.mark.long
 def test_own_prompts_scenarios_and_liveness(warm):
     warm.write("my prompts.txt", "One\r\n\r\n" + "Two " * 150)
     warm.write("regressions/first.json", '{"format": 1, "requests": [{"prompt": [1, 2, 3]}]}')
@@ -192,6 +200,7 @@ def test_small_shapes_and_a_missing_capability_skip(warm):
     assert [*result.outcomes.values()] == ["skipped"] * 2
 
 
+@pytest.mark.long
 def test_fuzz_covers_every_mode_of_the_first_model(warm):
     warm.write("vllm-spyre-tests.toml", 'models = ["tiny-granite"]')
     result = warm("fuzz", "--mode", "static,continuous", "--minutes", "0.001", "--seed", "1")

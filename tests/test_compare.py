@@ -23,6 +23,7 @@ _REFACTOR = Patch(
 )
 
 
+@pytest.mark.long
 def test_a_refactor_is_identical_and_a_fault_is_worse(run, plugin):
     check = ("check", "--model", "tiny-llama", "--mode", "prefix", "-m", "not server and not multi")
     assert run(*check, "-k", _SELECTION, report="before").code == 0

@@ -10,6 +10,7 @@ PROMPTS = ["The ferry left", "def f(x):"]
 NAMES = {"name_0": "hf", "name_1": "vllm"}
 
 
+@pytest.mark.long
 def test_a_test_in_vllms_style(hf_runner, vllm_runner):
     with hf_runner("tiny-llama", dtype="float") as hf:
         hf_greedy = hf.generate_greedy(PROMPTS, 6)

@@ -139,6 +139,7 @@ def test_a_second_form_that_nobody_reads_may_be_broken(tmp_path):
     assert locate.fetch(str(folder), None, None) == folder
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("layout", ["mistral_alone", "mistral_beside"])
 def test_a_download_has_all_that_an_engine_needs_of_mistrals_format(kit, layout):
     published = locate.on_disk(f"layout:{layout}", None, None)

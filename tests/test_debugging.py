@@ -25,6 +25,7 @@ def once(statement):
     return f"self.__dict__.get('met') or (setattr(self, 'met', 1), {statement})"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "arguments",
     [(*_ONE_TEST, "-s"), (*_ONE_TEST, "-n1"), (*_THROUGH_A_SERVER, "-n0")],
@@ -50,6 +51,7 @@ def test_quit_ends_the_run(run, plugin):
     assert terminal.screen.count("(Pdb) ") == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("arguments", [_ONE_TEST, _THROUGH_A_SERVER], ids=["offline", "server"])
 def test_pdb_stops_in_the_frame_that_raised(run, plugin, arguments):
     with in_each_prefill(plugin, "marker / 0"):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 
 from vllm_spyre_tests._backends import STAND_IN, cards, locks
@@ -20,6 +21,7 @@ false
 """
 
 
+@pytest.mark.long
 def test_the_workflow_finds_a_plugin_in_a_virtual_environment(kit):
     assert sys.prefix != sys.base_prefix, "the plugin should be in a virtual environment"
     checkout = kit.folder / "checkout"

@@ -99,6 +99,7 @@ def test_faults_in_two_parts_are_not_blamed_on_the_norms_before_them(tiny):
     assert "so none is named" in told.message
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "kind"),
     [
@@ -133,6 +134,7 @@ def test_a_pooled_result_in_float32_is_located(references):
     assert (result.codes, str(result.location)) == (("vector.value",), "layer 1, mlp")
 
 
+@pytest.mark.long
 def test_a_recorded_run_on_the_card_path_is_located_by_judge(kit):
     plugin = copy_plugin(kit.folder / "plugin")
     engine = ("--backend", "rehearsal", "--model", "tiny-llama", "--mode", "prefix", "-m", "basic")
@@ -164,6 +166,7 @@ def test_a_few_long_requests_do_not_hide_what_all_agree_on(tiny):
     )
 
 
+@pytest.mark.long
 def test_a_result_from_the_wrong_row_is_not_blamed_on_a_layer(run, plugin):
     model = ("--model", "ibm-granite/granite-embedding-30m-english", "-k", "test_natural_texts")
     with planted(bank()["pooling-padding"], plugin):

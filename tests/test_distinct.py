@@ -46,6 +46,7 @@ def test_no_two_sizes_of_attention_and_mlp_agree(sizes):
     assert len({*every}) == len(every)
 
 
+@pytest.mark.long
 def test_each_changed_field_moves_the_saved_model():
     folder = locate.fetch("distinct-but-head_dim:tiny-llama", None, None)
     changed = json.loads((folder / distinct.EFFECTS).read_text())

@@ -156,6 +156,7 @@ def test_the_readme_counts_the_known_failures():
     ]
 
 
+@pytest.mark.long
 def test_the_tutorial_runs_as_it_is_written(tmp_path):
     """This environment stands for the one that its first command makes."""
     (tmp_path / ".venv").symlink_to(Path(sys.prefix))

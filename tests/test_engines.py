@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import psutil
+import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from tests.kit import HEADER, ONE_ENGINE
@@ -115,6 +116,7 @@ def test_a_servers_columns_are_kept_apart():
     assert (output.tokens, output.labelled, output.logprobs) == ((5,), ((6, -1.0),), ({5: -2.0},))
 
 
+@pytest.mark.long
 def test_trials_stay_within_vllms_limit_on_bad_words(services, tmp_path, monkeypatch):
     """SmolLM2 favours more words than vLLM takes. Hugging Face's answers serve as the baseline."""
     from vllm_spyre_tests.suite._trials import Trials

@@ -27,6 +27,7 @@ def test_next(engine, prompts):
 """
 
 
+@pytest.mark.long
 def test_a_crash_or_a_hang_fails_its_own_test_and_the_run_goes_on(warm):
     warm.write("vllm-spyre-tests.toml", "timeouts.step = 8")
     result = warm("check", *ONE_ENGINE, warm.write("test_it.py", HEADER + _SIGNALLING))
@@ -49,6 +50,7 @@ def test_waits(engine, prompts):
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "marks", "extra"),
     [
@@ -125,6 +127,7 @@ def test_it(engine, prompts, monkeypatch):
 """
 
 
+@pytest.mark.long
 def test_a_leak_shows_although_the_engine_gives_way_to_the_reference(warm):
     """In this release of the plugin, bad words outlive their request."""
     test = warm.write("test_it.py", HEADER + _SHORT_OF_MEMORY)

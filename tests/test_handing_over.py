@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from faultbank.planting import bank, planted
 from tests.kit import HEADER, ONE_ENGINE, ROOT
 
@@ -13,6 +15,7 @@ FAULT = FAULTS["decode-position"]
 BASIC = ("check", *ONE_ENGINE, "-m", "basic")
 
 
+@pytest.mark.long
 def test_the_script_runs_wherever_it_is_sent_and_holds_no_secret(run, plugin):
     run.write(
         "test_own.py",
@@ -38,6 +41,7 @@ def test_own(engine, prompts):
     assert "FAULT: request 0, token 1" in ran.stderr
 
 
+@pytest.mark.long
 def test_a_transcript_is_replayed_and_bisected(run, plugin):
     crash = FAULT.but(edits=[("class BaseSpyreModelRunner", "1 / 0\nclass BaseSpyreModelRunner")])
     with planted(FAULT, plugin):

@@ -74,6 +74,7 @@ def install(kit, image, *packages):
     return sorted(path.name.partition("-")[0] for path in after - before)
 
 
+@pytest.mark.long
 def test_from_a_wheel_with_another_teams_backend(kit, image, source):
     uv("build", "--wheel", "--out-dir", kit.folder / "dist", source)
     (wheel,) = kit.folder.glob("dist/*.whl")
@@ -113,6 +114,7 @@ def test_from_a_wheel_with_another_teams_backend(kit, image, source):
     )
 
 
+@pytest.mark.long
 def test_from_a_git_url(kit, image, source):
     assert install(kit, image, f"git+{source.as_uri()}") == ["vllm_spyre_tests"]
     kit.write("conftest.py", "raise SystemExit('the conftest of the working directory was loaded')")

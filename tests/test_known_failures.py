@@ -216,6 +216,7 @@ def test_an_entry_applies_to_any_installed_package(tmp_path, plugin, applies, no
     assert notice in " ".join(settings.notices)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_a_pattern_that_matches_no_test_is_told(warm, workers):
     patterns = (
@@ -230,6 +231,7 @@ def test_a_pattern_that_matches_no_test_is_told(warm, workers):
     assert result.report["cases"][0]["plugin"] == "vllm-spyre 1.10.0"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "test"), [("min-p-of-one", "min_p"), ("min-tokens-at-the-maximum", "min_tokens")]
 )

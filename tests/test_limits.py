@@ -17,6 +17,7 @@ def answered(constraint, text):
     return Transcript(requests=[request], outputs=[output])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("constraint", "text", "words"),
     [

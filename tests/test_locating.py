@@ -20,6 +20,7 @@ def after_loading(line):
     return FAULTS["one-layer"].but(edits=[(_LOADED, f"{_LOADED}        {line}\n")])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name", ["residual-shrinks", "attention-in-decode-only", "logits-2-percent"]
 )
@@ -55,6 +56,7 @@ def test_long(engine, prompts, length):
     assert len(list(result.folder.glob("repro/*.py"))) == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "settings", "area"),
     [
@@ -71,6 +73,7 @@ def test_a_wrong_pick_without_logprobs_is_traced_by_a_rerun(run, plugin, name, s
     assert case["location"] is None if settings else FAULTS[name].is_at(case["location"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "blame"),
     [("decode-position", "position 46 was given as 47"), ("mask-leak", "the mask and the cache")],

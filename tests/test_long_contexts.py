@@ -34,6 +34,7 @@ def long(references):
     return references.of("tiny-long", None, "decoder", False)
 
 
+@pytest.mark.long
 def test_at_32768_tokens_a_last_bit_passes_and_a_few_dozen_do_not(long):
     request = Request(Prompts(long, "long").of_length(32760))
     given = json.dumps([str(long.folder), request.prompt])

@@ -187,6 +187,7 @@ def test_what_cannot_be_shrunk_says_why(tmp_path, changes, cause):
         locate.fetch(original(tmp_path, **changes), None, None)
 
 
+@pytest.mark.long
 def test_a_miniature_of_a_folder_runs_and_is_not_shown_as_its_original(warm):
     original(warm.folder)
     result = warm("check", "--model", "tiny:./big", "--mode", "chunked", "-m", "basic")

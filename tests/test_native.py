@@ -108,6 +108,7 @@ def engines(found, folder, *options):
     return plans.collected(folder, *options, on=found).engines
 
 
+@pytest.mark.long
 def test_the_default_run_on_gpus_has_15_starts(tmp_path):
     started = engines(GPUS.but(devices=8), tmp_path)
     assert len(started) == 14, started  # one starts twice, from a cold and a warm compile cache
@@ -115,6 +116,7 @@ def test_the_default_run_on_gpus_has_15_starts(tmp_path):
         assert any(part in name for name in started), part
 
 
+@pytest.mark.long
 def test_a_gpu_gets_no_adapter_and_no_fp8_in_float32(tmp_path):
     every = [
         n for n in engines(GPUS, tmp_path, "-m", "slow or not slow") if "lora" in n or "fp8" in n
@@ -122,6 +124,7 @@ def test_a_gpu_gets_no_adapter_and_no_fp8_in_float32(tmp_path):
     assert {"float16" in name for name in every} == {True}
 
 
+@pytest.mark.long
 def test_doctor_names_the_plugin_and_its_library_and_why_it_did_not_load(kit):
     result = kit("doctor", VLLM_PLUGINS="another")
     assert result.code == 1

@@ -99,6 +99,7 @@ def test_a_list_without_the_model_is_a_failed_start(models, words):
         RunningServer(f"{url}/v1", "m", "decoder", 30, FEATURES)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("event", "words"),
     [
@@ -234,6 +235,7 @@ def test_a_short_key_that_the_model_spells_is_its_own_word(warm):
     assert not any("text" in case["findings"] for case in result.report["cases"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("key", [KEY, "k3y-z"])
 @pytest.mark.parametrize("where", ["text", "error", "list"])
 def test_the_key_is_in_no_output(warm, where, key):

@@ -14,6 +14,7 @@ def test_it(engine, number):
 """
 
 
+@pytest.mark.long
 def test_a_wrong_server_is_failed_by_two_workers_and_its_report_is_judged_again(kit):
     choice = {"index": 0, "text": "AB", "token_ids": [65, 66], "finish_reason": "length"}
     usage = {"prompt_tokens": 2, "completion_tokens": 2, "total_tokens": 4}
@@ -29,6 +30,7 @@ def test_a_wrong_server_is_failed_by_two_workers_and_its_report_is_judged_again(
     assert kit("compare", "report", "judged", report=None).code == 0
 
 
+@pytest.mark.long
 def test_a_stored_run_in_16_bits_is_judged(kit):
     result = kit("judge", ROOT / "tests/stored/format-2/run")
     checks = result.case("test_one_request")["checks"]

@@ -72,6 +72,7 @@ def test_a_large_activation_overflows(failure_with):
     assert size_in(case["message"]) > 65504
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("factor", ["torch.nan", "0"])
 def test_a_norm_that_is_wrong_at_small_values_too_is_no_overflow(failure_with, factor):
     """The same norm's squares do pass 65,504 at one position, and so does a later part."""
@@ -80,6 +81,7 @@ def test_a_norm_that_is_wrong_at_small_values_too_is_no_overflow(failure_with, f
     assert "overflow" not in case["message"].partition("rerun:")[0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("factor", [1e7, 1])
 def test_without_hooks_a_nan_is_a_likely_overflow_only_beside_a_large_value(run, plugin, factor):
     model = scaled(run.folder, "tiny-embedding", ("layer.1.output.dense.weight", ..., factor))

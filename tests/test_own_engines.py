@@ -76,11 +76,13 @@ def test_a_marked_engine_goes_whole_to_a_worker_of_its_own(warm):
     assert worker["test_first"] == worker["test_second"] != worker["test_plain"]
 
 
+@pytest.mark.long
 def test_variables_reach_the_engine_and_no_later_one(warm):
     result = warm("check", *ONE_ENGINE, warm.write("test_it.py", HEADER + _VARIABLES))
     assert [*result.outcomes.values()] == ["passed"] * 3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("given", "cause"),
     [

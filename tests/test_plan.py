@@ -41,6 +41,7 @@ def all_but_the_forbidden(array, strength):
     }
 
 
+@pytest.mark.long
 def test_every_allowed_pair_meets_in_an_engine_of_the_default_run(default):
     (array,) = default.arrays
     assert array["engines"].keys() == default.starts.keys()
@@ -50,6 +51,7 @@ def test_every_allowed_pair_meets_in_an_engine_of_the_default_run(default):
     assert len(allowed) == array["allowed"]
 
 
+@pytest.mark.long
 def test_every_model_meets_the_cards_path_and_every_other_way_to_start(default):
     (array,) = default.arrays
     models = array["factors"]["model"]
@@ -66,6 +68,7 @@ def test_every_model_meets_the_cards_path_and_every_other_way_to_start(default):
     assert frozenset(["backend=rehearsal", "sizes=small"]) in meetings(usual, 2)
 
 
+@pytest.mark.long
 def test_each_engine_is_started_with_the_values_that_it_stands_for(default):
     for name, row in default.arrays[0]["engines"].items():
         start = default.starts[name]
@@ -87,12 +90,14 @@ def test_each_engine_is_started_with_the_values_that_it_stands_for(default):
             assert not switch.isupper() or value == "default" or start["env"][switch] == value
 
 
+@pytest.mark.long
 def test_the_plan_is_the_same_with_no_cache_and_another_hash_seed(default, tmp_path):
     variables = {"PYTHONHASHSEED": "7", "VLLM_SPYRE_TESTS_CACHE": str(tmp_path / "cache")}
     again = plans.collected(tmp_path, **variables)
     assert (again.tests, again.arrays) == (default.tests, default.arrays)
 
 
+@pytest.mark.long
 def test_at_strength_3_every_triple_meets(tmp_path):
     (array,) = plans.collected(tmp_path, "--vllm-strength=3", "--vllm-model=tiny-llama").arrays
     met = meetings(array["engines"].values(), 3)
@@ -101,6 +106,7 @@ def test_at_strength_3_every_triple_meets(tmp_path):
     assert all("sizes=none" in triple for triple in all_but_the_forbidden(array, 3) - met)
 
 
+@pytest.mark.long
 def test_each_mode_has_a_main_engine_with_the_whole_suite(default):
     def functions(mode):
         found = (
@@ -116,6 +122,7 @@ def test_each_mode_has_a_main_engine_with_the_whole_suite(default):
     assert "test_setting[eager-chunked-tiny-llama-top_k-churn]" in default.tests
 
 
+@pytest.mark.long
 def test_every_test_of_the_suite_is_collected_for_some_engine(tmp_path):
     written = re.findall(r"def (test_\w+)", "".join(p.read_text() for p in SUITE.glob("test_*.py")))
     (tmp_path / "vllm-spyre-tests.toml").write_text(
@@ -135,6 +142,7 @@ def test_every_test_of_the_suite_is_collected_for_some_engine(tmp_path):
     assert not [name for name in {*written} - seen if not needs_more.search(name)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("budget", [15, 40])
 def test_a_vendors_device_gets_its_budget_of_starts_and_no_more(tmp_path, budget):
     options = [f"--vllm-max-starts={budget}"] * (budget != 15)
@@ -152,6 +160,7 @@ def test_a_vendors_device_gets_its_budget_of_starts_and_no_more(tmp_path, budget
     assert len(meetings(every, 2)) == array["allowed"] > len(meetings(array["engines"].values(), 2))
 
 
+@pytest.mark.long
 def test_a_feature_that_the_platforms_checks_refuse_costs_no_start(tmp_path):
     refusing = VENDOR.but(feature_dtypes={"speculation": [], "pipeline": []})
     plan = plans.collected(tmp_path, "-m", "combinations", on=refusing)
@@ -162,6 +171,7 @@ def test_a_feature_that_the_platforms_checks_refuse_costs_no_start(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_every_rule_decides_for_some_test(default, tmp_path):
     (tmp_path / "long.txt").write_text("word " * 200)
     (tmp_path / "test_mine.py").write_text("def test_mine(engine): ...")
@@ -192,6 +202,7 @@ def test_only_the_suite_names_a_test_and_only_data_a_default_model():
             assert not re.search(r"\btest_[a-z]", text), path
 
 
+@pytest.mark.long
 def test_explain_gives_the_rule_for_each_engine(kit):
     result = kit("check", "--explain", "test_chat_without chunked", report=None)
     assert result.code == 0
@@ -215,6 +226,7 @@ def test_a_bad_strength_or_budget_is_refused(kit, option):
     assert (result.code, option.partition("=")[0] in result.output) == (4, True)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(
     not installed_version("vllm-spyre"), reason="it runs engines of the default stack"
 )

@@ -56,6 +56,7 @@ def test_a_position_off_by_one_is_pinned_to_the_first_decoded_token(run, plugin)
     assert start_up not in result.output, "the start-up log says nothing about wrong tokens"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("test", "conclusion"),
     [
@@ -76,6 +77,7 @@ def test_a_new_fault_beside_a_known_one_is_looked_into(run, plugin):
     assert "on a fresh engine: wrong alone" in case["message"]
 
 
+@pytest.mark.long
 def test_a_failure_outlives_an_interrupted_diagnosis(run):
     selection = ("-k", "bad_phrase-churn or test_clean_shutdown", "--runxfail", "--diagnose", "-n0")
     process = run.start("check", *ONE_ENGINE, *selection, "--report", "report")
@@ -89,6 +91,7 @@ def test_a_failure_outlives_an_interrupted_diagnosis(run):
     assert "own_" not in run("replay", scenario, report="again").output
 
 
+@pytest.mark.long
 def test_fixing_a_known_failure_tells_the_line_to_add(run, plugin):
     selection = ("check", *ONE_ENGINE, "-k", "allowed_token_ids")
     with planted(_MENDED_MASK, plugin):
@@ -98,6 +101,7 @@ def test_fixing_a_known_failure_tells_the_line_to_add(run, plugin):
         assert [*run(*selection).outcomes.values()] == ["passed"] * 5
 
 
+@pytest.mark.long
 def test_the_fuzzer_finds_shrinks_and_saves(run, plugin):
     def script():
         (path,) = run.folder.glob("found/repro/*.py")
@@ -139,6 +143,7 @@ def test_watch_runs_the_edit(run, plugin):
         assert process.wait(30) == 1
 
 
+@pytest.mark.long
 def test_watch_runs_an_edit_to_a_library_under_the_plugin(kit):
     library = copy_plugin(kit.folder / "copy", "fms")
     scaled = Patch(
@@ -151,6 +156,7 @@ def test_watch_runs_an_edit_to_a_library_under_the_plugin(kit):
     assert ("changed: layernorm.py" in kit.output(), "exit code 1" in kit.output()) == (True, True)
 
 
+@pytest.mark.long
 def test_watch_recovers_from_a_file_that_failed_on_import(kit):
     plugin = copy_plugin(kit.folder / "copy")
     typo = FAULTS["server-room"].but(edits=[("class SpyrePlatform", "clas SpyrePlatform")])
@@ -174,6 +180,7 @@ def as_version(plugin):
         yield named
 
 
+@pytest.mark.long
 def test_on_a_development_build_a_fix_is_red_until_its_entry_is_retired(run, plugin, as_version):
     selection = as_version(_DEV)
     result = run(*selection)
@@ -196,6 +203,7 @@ def test_in_a_later_release_a_fault_that_was_known_is_red(run, as_version):
     assert [*run(*selection).outcomes.values()] == ["known_failure"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_failure_outlasts_an_interrupt_while_a_worker_looks_into_it(run, plugin, number):
     with planted(FAULTS["mask-leak"], plugin):

@@ -48,6 +48,7 @@ def test_the_documented_tests_pass(warm):
     assert (result.code, "2 passed" in result.output) == (0, True)
 
 
+@pytest.mark.long
 def test_the_example_backend_passes(kit):
     programs = shutil.copytree(FIRST / "programs", kit.folder / "programs")
     kit.write("programs/example-1.dist-info/METADATA", "Name: example\nVersion: 1\n")

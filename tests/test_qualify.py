@@ -18,6 +18,7 @@ QUALITY = ("top_token_agreement", "kl_mean", "kl_p99", "perplexity_ratio")
 TINY = ("qualify", "--model", "tiny-llama")
 
 
+@pytest.mark.long
 def test_a_right_engine_passes_and_one_with_4_bits_fails(run, plugin):
     right = run(*TINY, report="right")
     assert (right.code, right.report["verdict"]) == (0, "pass")
@@ -41,6 +42,7 @@ def test_a_right_engine_passes_and_one_with_4_bits_fails(run, plugin):
     assert "worse quality" in told.output.splitlines()[0]
 
 
+@pytest.mark.long
 def test_a_recorded_server_is_judged_later_and_too_little_cannot_tell(warm):
     warm.write("own.txt", "The ferry left at\nTwo and two make\n")
     options = ("--server", "--prompts", "own.txt", "--record-only", "--minutes", "0.001")
@@ -51,6 +53,7 @@ def test_a_recorded_server_is_judged_later_and_too_little_cannot_tell(warm):
     assert [*judged.report["quality"][0]["by_kind"]] == ["your prompts"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["embedding", "scoring"])
 def test_a_pooling_model_has_figures_of_its_own(warm, kind):
     warm.write("vllm-spyre-tests.toml", "[qualify]\ntokens_per_second = 1e12\n")

@@ -17,6 +17,7 @@ from vllm_spyre_tests._report import ReportFolder, Tally
 STORED = Path(__file__).with_name("stored")
 
 
+@pytest.mark.long
 def test_judge_gives_the_verdicts_of_a_live_run_without_vllm(warm, kit):
     selection = (
         "check",

@@ -39,6 +39,7 @@ def copy(tmp_path):
     return shutil.copytree(locate.on_disk("tiny-llama", None, None), tmp_path / "a model")
 
 
+@pytest.mark.long
 def test_it_picks_what_generate_picks(references, tiny, copy):
     (copy / "generation_config.json").write_text('{"repetition_penalty": 1.8}')
     folders = [copy, locate.on_disk("tiny-granite", None, None)]
@@ -138,6 +139,7 @@ def test_a_reference_that_does_not_fit_says_so(services, copy, monkeypatch):
         reference.expect([Query(request=Request([1]), tokens=[2])])
 
 
+@pytest.mark.long
 def test_a_long_sequence_needs_no_square_of_memory():
     script, length = Path(__file__).parents[1] / "benchmarks/reference.py", 12_000
     printed = subprocess.check_output([sys.executable, "-P", script, str(length)])
@@ -145,6 +147,7 @@ def test_a_long_sequence_needs_no_square_of_memory():
     assert memory["peak"] - memory["loaded"] < 3 * length**2, "a float32 mask alone would take 4"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("version", ["==4.53.0", ">=5.26"], ids=["oldest", "newest"])
 def test_the_reference_holds_on_each_end_of_the_transformers_that_the_kit_allows(kit, version):
     """The stored run has a real engine's answers on Llama, and on LLaVA-NeXT with its Granite."""

@@ -20,6 +20,7 @@ def at_start(condition, statement):
     return Patch(id="at-start", file="v1/worker/spyre_worker.py", edits=[edit])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("statement", "outcome"),
     [
@@ -49,6 +50,7 @@ def test_a_users_own_test_says_what_may_be_refused(run, plugin, statement, outco
     assert [*result.outcomes.values()] == [outcome]
 
 
+@pytest.mark.long
 def test_a_refusal_that_the_backend_does_not_list_fails_until_it_is_accepted(run, plugin):
     is_odd = "self.scheduler_config.max_num_seqs % 2"
     with planted(at_start(is_odd, "raise ValueError('max_num_seqs must be even')"), plugin):
@@ -71,6 +73,7 @@ def test_a_request_that_is_no_longer_served_is_no_pass(warm):
     assert 'may_refuse = ["prompt_logprobs"]' in result.output
 
 
+@pytest.mark.long
 def test_the_other_switches_are_tried_after_one_is_refused(run, plugin):
     name = "VLLM_SPYRE_CP_INTERLEAVE_STEPS"
     run.write("vllm-spyre-tests.toml", f'hardware.cpu.may_refuse = ["{name}"]')

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from faultbank.planting import copy_plugin
 from vllm_spyre_tests import EngineSetup, Mode, Shapes
 from vllm_spyre_tests._backends import STAND_IN, registry
@@ -53,6 +55,7 @@ def test_only_rehearsal_sees_the_stand_in(monkeypatch):
     assert registry.load("rehearsal") not in registry.defaults()
 
 
+@pytest.mark.long
 def test_a_compilation_after_warm_up_fails_its_test_with_the_guard(kit):
     plugin = copy_plugin(kit.folder / "plugin")
     worker = plugin / "v1/worker/spyre_worker.py"
@@ -73,6 +76,7 @@ def test_no_job_turns_the_compiler_off(monkeypatch):
         assert registry.load(name).import_environment()["TORCHDYNAMO_DISABLE"] == "0"
 
 
+@pytest.mark.long
 def test_a_plugin_that_compiles_nothing_fails(kit):
     plugin = copy_plugin(kit.folder / "plugin")
     loader = plugin / "model_executor/model_loader/spyre.py"

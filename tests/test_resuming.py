@@ -42,6 +42,7 @@ def test_a_budget_puts_basic_on_each_engine_before_breadth(kit):
     assert turns == ["continuous", "static", "continuous"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["-n0", "-n1"])
 def test_a_budget_lists_what_it_left_and_can_be_resumed(warm, how):
     selection = ("check", *ONE_ENGINE, "-k", "test_basic or one_request", how)
@@ -71,6 +72,7 @@ def test_it(engine, request):
 """
 
 
+@pytest.mark.long
 def test_a_killed_run_that_is_resumed_gives_the_report_of_an_unbroken_one(warm):
     command = ("check", *TWO_ENGINES, warm.write("test_it.py", HEADER + _KILLED), "-n0")
     unbroken = warm(*command, report="unbroken")

@@ -37,6 +37,7 @@ def load(services, tmp_path):
     return load
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["-n0", "-n1"])
 def test_an_invalid_file_exits_4_before_any_engine_starts(warm, how):
     result = warm("replay", CASES / "id-beyond-vocabulary.json", how, "-v")

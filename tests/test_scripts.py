@@ -77,6 +77,7 @@ def functions_in(script):
     return {node.name for node in ast.parse(script.read_text()).body if hasattr(node, "name")}
 
 
+@pytest.mark.long
 def test_a_fault_in_an_image_has_a_script(script_of, outcome_of, plugin):
     selection = ("--model", "tiny-mistral3", "--mode", "prefix")
     test = """
@@ -98,6 +99,7 @@ def test_it(engine, prompts):
     assert outcome_of(script)[0] == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "model", "fields"),
     [

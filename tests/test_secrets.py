@@ -26,6 +26,7 @@ def test_an_engine_that_does_not_start(engine):
 """
 
 
+@pytest.mark.long
 def test_secrets_in_engine_arguments_are_written_nowhere(warm):
     warm.write("vllm-spyre-tests.toml", _SETTINGS)
     own = warm.write("test_own.py", HEADER + _OWN)

@@ -80,6 +80,7 @@ def by_hand(kit):
     process.wait(30)
 
 
+@pytest.mark.long
 def test_base_url(warm, by_hand):
     long = ("--prompts", warm.write("prompts.txt", "long " * 40))
     result = warm("check", "--base-url", by_hand, "--model", "tiny-llama", *long, VLLM_API_KEY=KEY)
@@ -103,6 +104,7 @@ def test_base_url(warm, by_hand):
     assert (again.code, "logprob" in again.report["cases"][0]["findings"]) == (1, True)
 
 
+@pytest.mark.long
 def test_the_fuzzer_keeps_a_load_on_a_server(warm):
     result = warm("fuzz", "--server", "--mode", "prefix", "--minutes", "0.1", "--seed", "1")
     (case,) = result.report["cases"]

@@ -116,6 +116,7 @@ def test_draws_that_nothing_can_be_said_of_are_inconclusive(judged):
     assert judged(seen, honest.at_temperature(0.3), usual=3).outcome == "passed"
 
 
+@pytest.mark.long
 def test_a_route_may_turn_only_where_experts_nearly_tie(references, tiny):
     """One token is as far off as another expert would put it."""
     model = references.of("tiny-qwen3-moe", None, "decoder", False)

@@ -86,6 +86,7 @@ def test_the_device_computes_as_a_card_does():
     on_the_stand_in(_ARITHMETIC)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_not_traced", ["0", "1"])
 def test_the_stand_in_counts_the_graphs_that_dynamo_traces(is_not_traced):
     log = on_the_stand_in(_COMPILATION, TORCHDYNAMO_DISABLE=is_not_traced)

@@ -193,6 +193,7 @@ def test_a_run_that_chooses_gets_no_rehearsal(tmp_path, options):
     assert {target.backend.name for target in targets} == {"eager"}
 
 
+@pytest.mark.long
 def test_coverage_has_the_lines_of_a_servers_engine_and_none_that_nothing_ran(kit):
     result = kit("check", *ONE_ENGINE, "--cov", "-k", "test_truncated_prompts_over_http", "-n0")
     assert result.code == 0

@@ -3,6 +3,8 @@
 import itertools
 import re
 
+import pytest
+
 from faultbank.planting import bank, planted
 from tests import honest
 from tests.kit import OFFLINE, ONE_ENGINE, Terminal
@@ -19,6 +21,7 @@ def tally_of(tiny, *cases):
     return tally
 
 
+@pytest.mark.long
 def test_a_terminal_gets_one_live_line_and_a_green_run_fits_its_screen(warm):
     warm.env |= {"TERM": "xterm", "COLUMNS": "120"}
     selection = ("--model", "tiny-llama", "--mode", "static,prefix", "-k", "test_batches")
@@ -41,6 +44,7 @@ def test_failures_of_one_cause_are_told_once(run, plugin):
     assert run("judge", result.folder, report=None).output.count("diagnosis:") == 1
 
 
+@pytest.mark.long
 def test_a_failed_start_prints_once(warm):
     entry = '{ id = "tiny-llama", engine_args.worker_cls = "absent.Worker" }'
     warm.write("vllm-spyre-tests.toml", f"models = [{entry}]")

@@ -59,6 +59,7 @@ def test_a_named_backend_whose_tests_all_skip_exits_5(warm):
     assert "Not checked: --backend inductor" in result.output
 
 
+@pytest.mark.long
 def test_a_named_backend_whose_tests_are_deselected_exits_5(warm):
     result = warm("check", *ONE_ENGINE, "--backend", "eager,inductor", "-k", "test_basic and eager")
     assert (result.code, result.report["summary"]["passed"]) == (5, 1)
@@ -90,6 +91,7 @@ def test_every_slot_is_probed_though_the_last_test_skips(warm):
     assert len(case["transcripts"][-1]["requests"]) == Shapes().slots
 
 
+@pytest.mark.long
 def test_a_rerun_command_names_only_the_file_of_its_own_test(warm):
     scenario = '{"format": 1, "requests": [{"prompt": [1]}]}'
     asked = ["--prompts", warm.write("prompts.txt", "One")]

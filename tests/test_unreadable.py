@@ -47,6 +47,7 @@ def test_steps(engine, prompts):
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("hidden", "checks"),
     [
@@ -73,6 +74,7 @@ def test_a_test_of_the_suite_that_reads_steps_raises_no_alarm_without_them(run, 
     assert (result.code, result.report["summary"]["inconclusive"]) == (5, 1)
 
 
+@pytest.mark.long
 def test_one_unreadable_thing_among_passes_is_red_until_it_is_declared(run, plugin):
     edit = (_WORKER, _HIDE["metrics"] + _WORKER)
     selection = ("check", *ONE_ENGINE, "-k", "test_metrics_offline or test_one_request")

@@ -25,6 +25,7 @@ def draw(session, seed, spec=None, steer=True):
     return [workloads.next() for _ in range(200)]
 
 
+@pytest.mark.long
 def test_workloads_fit_the_engine_and_repeat_from_their_seed(session):
     drawn = draw(session, 1)
     assert drawn == draw(session, 1) != draw(session, 2)
