@@ -23,7 +23,8 @@ vLLM passes over a plugin that raises, that finds no device, or that `VLLM_PLUGI
 kit then gives the cause and exits with 5. If you do want vLLM's own platform, set `VLLM_PLUGINS` to
 the empty string.
 
-On CPU, engines run with `enforce_eager` and 1 GiB of KV cache. On an accelerator they run one at a
+On CPU, engines run with `enforce_eager` and 1 GiB of KV cache. On vLLM's own CPU platform, all but
+one also run vLLM's helper functions uncompiled. On an accelerator engines run one at a
 time, with the platform's graphs and without TF32, and hold their devices under file locks. An
 accelerator's section of the configuration is `[hardware.gpu]`, or has the platform's name for its
 device.
@@ -67,6 +68,8 @@ _CPU_WORKER_MODULES = (
     "vllm.v1.worker.cpu_model_runner",
     "vllm.v1.attention.backends.cpu_attn",
     "vllm.model_executor.models.llama",
+    "vllm.model_executor.layers.quantization.online.base",
+    "vllm.model_executor.layers.quantization.fp_quant",
 )
 _PLAIN_CPU = "vllm.platforms.cpu.CpuPlatform"
 _MAX_GPU_SHARE = 0.9

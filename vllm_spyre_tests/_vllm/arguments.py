@@ -62,7 +62,7 @@ def preparations(spec: EngineSpec, scratch: Path) -> dict[str, Any]:
         "ray_workers": spec.ranks if spec.uses_ray else 0,
         "rendezvous": spec.backend.env_rendezvous,  # workers meet at `MASTER_ADDR`
         "forks": forks,  # vLLM forks its workers, and does not spawn them
-        "uncompiled": forks and spec.backend.plugin == "vllm" and is_eager,
+        "eager_cpu_platform": forks and spec.backend.plugin == "vllm" and is_eager,
         "zeroed_memory": spec.options.zeroed_memory,  # `torch.empty` gives zeros
         "forks_with_images": forks and spec.setup.multimodal,
     }

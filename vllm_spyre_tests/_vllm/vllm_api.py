@@ -5,14 +5,10 @@ to it. Each works with vLLM 0.9 to 0.32.
 """
 
 import contextlib
-import functools
-import importlib.metadata
 import inspect
-import multiprocessing
 import os
 import re
 import sys
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,10 +16,9 @@ from unittest import mock
 
 from vllm_spyre_tests._base.terms import POOLING_KINDS, Kind
 from vllm_spyre_tests._records.transcripts import EngineFacts
-from vllm_spyre_tests._vllm import compilations, ray_cluster, rendezvous
+from vllm_spyre_tests._vllm import compilations, ray_cluster, rendezvous, speedups
 from vllm_spyre_tests._vllm.hooks import HTTP_REQUESTS, OfflineCall, VllmHooks, built, with_keys
 
-_POLL_SECONDS = 0.001
 _HUB_CACHE_CONSTANTS = {
     "huggingface_hub.constants": "HF_HUB_CACHE",
     "transformers.utils.hub": "TRANSFORMERS_CACHE",
@@ -43,14 +38,9 @@ def prepare(settings: dict[str, Any]) -> None:
     if settings["hub_cache"]:
         _move_hub_cache(str(settings["hub_cache"]))
     if settings["forks"]:
-        _keep_forking()
-        # vLLM's processes spin while they wait for each other, on cores that other engines need.
-        os.sched_yield = functools.partial(time.sleep, _POLL_SECONDS)
-        # vLLM reads the metadata of every installed package anew for each request.
-        vars(importlib.metadata)["entry_points"] = functools.cache(importlib.metadata.entry_points)
-        _inspect_models_in_a_fork()
-    if settings["uncompiled"]:
-        _compile_nothing()
+        speedups.for_a_fork()
+    if settings["eager_cpu_platform"]:
+        speedups.for_vllms_cpu_platform()
     if settings["forks_with_images"]:
         _prepare_for_images()
     if settings["zeroed_memory"]:
@@ -70,47 +60,6 @@ def _move_hub_cache(folder: str) -> None:
     for name, constant in _HUB_CACHE_CONSTANTS.items():
         if module := sys.modules.get(name):
             setattr(module, constant, folder)
-
-
-def _keep_forking() -> None:
-    """Make vLLM fork its workers. Its CPU platform would spawn them, and each would import vLLM."""
-    from vllm import envs
-
-    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
-    envs.environment_variables["VLLM_WORKER_MULTIPROC_METHOD"] = lambda: "fork"
-
-
-def _inspect_models_in_a_fork() -> None:
-    """vLLM reads an architecture that it has not cached in a new Python, which imports vLLM again."""
-    from vllm.model_executor.models import registry
-
-    def in_a_fork(read: Callable[[], Any]) -> Any:
-        answers, sender = multiprocessing.Pipe(duplex=False)
-        if not (pid := os.fork()):
-            try:
-                sender.send(read())
-            finally:
-                os._exit(0)
-        sender.close()
-        try:
-            return answers.recv()
-        except EOFError:  # It failed, and vLLM's own way gives vLLM's own error.
-            return in_a_new_python(read)
-        finally:
-            os.waitpid(pid, 0)
-
-    if in_a_new_python := vars(registry).get("_run_in_subprocess"):
-        vars(registry)["_run_in_subprocess"] = in_a_fork
-
-
-def _compile_nothing() -> None:
-    """Even with `enforce_eager`, vLLM compiles small functions of its own, at 2 s for each engine.
-
-    They are still compiled and judged on the engine that has none of the kit's speed-ups.
-    """
-    import torch
-
-    torch.compiler.set_stance("force_eager")
 
 
 def _prepare_for_images() -> None:
