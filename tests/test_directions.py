@@ -7,6 +7,7 @@ import pytest
 
 from faultbank.planting import bank, copy_plugin, planted
 from tests import honest
+from tests.manual import assert_shown
 from vllm_spyre_tests import Output, Request, Transcript
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge import (
@@ -140,7 +141,10 @@ def test_a_recorded_run_on_the_card_path_is_located_by_judge(kit):
     engine = ("--backend", "rehearsal", "--model", "tiny-llama", "--mode", "prefix", "-m", "basic")
     with planted(bank()["small-steep-sigmoid"], plugin):
         assert kit("check", *engine, "--record-only", PYTHONPATH=str(plugin.parent)).code == 0
-    case = kit("judge", "report", report="judged").case("test_natural_prompts")
+    judged = kit("judge", "report", report="judged")
+    assert_shown("how-to/failure.md", 2, judged.output)
+    assert_shown("verdict.md", 0, judged.output)
+    case = judged.case("test_natural_prompts")
     assert (case["codes"], case["limits"]["noise_ratio"] < 2.2) == (["logprob.direction"], True)
     assert case["location"] == {"layer": 1, "part": "mlp", "position": None}
 

@@ -15,20 +15,17 @@ import pytest
 
 import vllm_spyre_tests
 from docs.generate.pages import FOLDER, WARNING, pages
+from faultbank.planting import bank, planted
 from tests.kit import ROOT
+from tests.manual import DOCS, assert_shown, blocks
 from vllm_spyre_tests import compat, plugin
 from vllm_spyre_tests._config import Options, files
 from vllm_spyre_tests._features import FEATURES
 from vllm_spyre_tests._judge import codes
 from vllm_spyre_tests._session import read_settings
 
-DOCS = ROOT / "docs"
 CONFIGURATION = "reference/configuration.md"
 SHIPPED = files.shipped("known_failures").content.known_failures
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
 
 
 @pytest.fixture(scope="module")
@@ -171,8 +168,25 @@ def test_the_tutorial_runs_as_it_is_written(tmp_path):
         text=True,
     )
     assert ran.returncode == 0, ran.stdout + ran.stderr
-    (location,) = re.findall(r"^location: .*", "".join(blocks("tutorial.md", "text")), re.MULTILINE)
-    assert location in ran.stdout
+    assert "RuntimeWarning" not in ran.stdout + ran.stderr
+    assert "FAULT:" in ran.stderr
+    assert "The fault did not show." in ran.stdout
+    assert "\nlocation: layer 1, mlp, position 0\n" in ran.stdout
+    for page, number in [("tutorial.md", 0), ("tutorial.md", 1), ("../README.md", 0)]:
+        assert_shown(page, number, ran.stdout)
+
+
+@pytest.mark.long
+def test_the_example_of_an_override_that_does_not_fit(run, plugin):
+    with planted(bank()["override-needs-an-argument"], plugin):
+        assert_shown("how-to/new-vllm.md", 0, run("check", "-m", "interface").output)
+
+
+def test_a_test_holds_each_example_of_output_to_a_run():
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/test_*.py"))
+    for page in ["../README.md", *(str(p.relative_to(DOCS)) for p in DOCS.rglob("*.md"))]:
+        for number, _ in enumerate(blocks(page, "text")):
+            assert f'("{page}", {number}' in tests
 
 
 def test_the_examples_of_a_test_and_a_check_pass(warm):

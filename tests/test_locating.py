@@ -4,8 +4,9 @@ from collections import Counter
 
 import pytest
 
-from faultbank.planting import bank, planted
+from faultbank.planting import bank, copy_plugin, planted
 from tests.kit import HEADER, ONE_ENGINE
+from tests.manual import assert_shown
 from vllm_spyre_tests import Transcript
 from vllm_spyre_tests._judge import located
 from vllm_spyre_tests._records import Comparison, Finding, Judgement, Limits, Stage, Trace, Verdict
@@ -32,6 +33,15 @@ def test_a_fault_inside_the_model_is_located(run, plugin, name):
     assert "\nlocation: " in result.output
     assert "Error by layer and position" in (result.folder / "report.html").read_text()
     assert run("judge", result.folder, report="again").report["cases"] == [case]
+
+
+@pytest.mark.long
+def test_a_fault_in_a_library_is_located_at_its_first_position(kit):
+    plugin = copy_plugin(kit.folder / "copy")
+    with planted(fault := FAULTS["rotary-in-bfloat16"], plugin):
+        result = kit("check", *ONE_ENGINE, "-k", fault.try_first, PYTHONPATH=str(plugin.parent))
+    assert fault.is_at(result.case(fault.try_first)["location"])
+    assert_shown("how-to/failure.md", 1, result.output)
 
 
 def test_the_edge_is_exact_and_only_the_first_failure_of_a_cause_is_looked_into(run, plugin):

@@ -10,6 +10,7 @@ import pytest
 
 from tests import plans
 from tests.kit import ROOT
+from tests.manual import assert_shown
 from tests.test_native import GPUS
 from vllm_spyre_tests import installed_version, pairwise
 from vllm_spyre_tests._base import covering
@@ -204,10 +205,11 @@ def test_only_the_suite_names_a_test_and_only_data_a_default_model():
 
 @pytest.mark.long
 def test_explain_gives_the_rule_for_each_engine(kit):
-    result = kit("check", "--explain", "test_chat_without chunked", report=None)
+    result = kit("check", "--explain", "test_chat_without continuous", report=None)
     assert result.code == 0
+    assert_shown("how-to/plan.md", 0, result.output)
     assert re.search(
-        r"is slow: it runs in the last mode.*\n +on eager-chunked-tiny-llama-server\n",
+        r"is slow: it runs in the last mode.*\n +on eager-continuous-tiny-llama-server\n",
         result.output,
     )
     assert (

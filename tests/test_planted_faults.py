@@ -17,6 +17,7 @@ from faultbank.__main__ import _is_enough
 from faultbank.bench import Catch, Setting
 from faultbank.planting import Patch, bank, copy_plugin, planted
 from tests.kit import ONE_ENGINE, Result, wait_for
+from tests.manual import assert_shown
 
 FAULTS = bank()
 _DEV = "1.10.1.dev3+gabc"
@@ -48,7 +49,7 @@ def test_a_position_off_by_one_is_pinned_to_the_first_decoded_token(run, plugin)
         "reference token:",
         "model arithmetic",
         "in decode",
-        "wrong alone",
+        "wrong even with no other request",
     ):
         assert part in message
     start_up = "Initializing a V1 LLM engine"
@@ -68,13 +69,15 @@ def test_diagnose_tells_what_a_failure_depends_on(run, test, conclusion):
     output = run("check", *ONE_ENGINE, "-k", test, "--runxfail", "--diagnose").output
     assert conclusion in output
     assert re.search(r"its smallest case has \d request.* with .*bad_words=", output)
+    if "churn" in test:
+        assert_shown("how-to/failure.md", 0, output)
 
 
 def test_a_new_fault_beside_a_known_one_is_looked_into(run, plugin):
     with planted(FAULTS["min-p-of-one"], plugin):
         case = run("check", *ONE_ENGINE, "-k", "test_crossed and min_p").case("min_p")
     assert (case["findings"], case["diagnosis"]["area"]) == (["token"], "sampler")
-    assert "on a fresh engine: wrong alone" in case["message"]
+    assert "on a fresh engine: wrong even with no other request" in case["message"]
 
 
 @pytest.mark.long

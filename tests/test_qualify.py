@@ -1,6 +1,7 @@
 """`qualify` on real engines, and its figures on answers that are wrong by a known amount."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from benchmarks.qualifying import FOUR_BITS
 from faultbank.planting import planted
 from tests import honest
+from tests.manual import assert_shown
 from tests.test_page import HOSTILE, in_browser
 from vllm_spyre_tests import Request
 from vllm_spyre_tests._records import Measurement, Query, ReleaseLimits, Sample
@@ -37,9 +39,19 @@ def test_a_right_engine_passes_and_one_with_4_bits_fails(run, plugin):
         wrong = run(*TINY, report="wrong")
     assert (wrong.code, wrong.report["verdict"]) == (1, "fail")
     assert any("KL divergence, mean" in reason for reason in wrong.report["quality"][0]["reasons"])
+    assert "round(s) of requests failed with [logprob]" in wrong.output
+    assert "replay --diagnose" in wrong.output
     told = run("compare", "right", "wrong", report=None)
+    assert re.search(r"^quality +1 +1 ", told.output, re.MULTILINE)
     assert told.code == 1
     assert "worse quality" in told.output.splitlines()[0]
+
+
+@pytest.mark.long
+def test_on_the_card_path_the_cost_of_the_format_stands_beside_each_figure(kit):
+    result = kit(*TINY, "--backend", "rehearsal")
+    assert (result.code, result.report["verdict"]) == (0, "pass")
+    assert_shown("how-to/qualify.md", 0, result.output)
 
 
 @pytest.mark.long

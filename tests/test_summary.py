@@ -53,7 +53,7 @@ def test_a_failed_start_prints_once(warm):
     assert result.output.count(" vLLM log ") == 1
     assert len(result.output.splitlines()) < 70
     assert "NOTHING WAS CHECKED" not in result.output
-    assert "failed before any answer could be checked" in result.output
+    assert "failed, and no test got a whole answer to check" in result.output
 
 
 def test_other_causes_stay_apart_and_the_smallest_comes_first(tiny):

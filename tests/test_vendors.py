@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.kit import ROOT
+from tests.manual import assert_shown
 from vllm_spyre_tests import installed_version
 
 pytestmark = pytest.mark.skipif(
@@ -43,6 +44,10 @@ def test_a_fault_on_it_is_red(on, platform):
     assert result.code == 1
     assert "[logprob]" in result.output
     assert support(result)["generation"] == "fails"
+
+
+def test_doctor_shows_what_the_platform_runs(on):
+    assert_shown("how-to/platform.md", 0, on("ListsTooMuch", "doctor").output)
 
 
 def test_a_platform_with_three_slots_and_a_short_context_is_tested_at_those(on):

@@ -172,6 +172,7 @@ class Timeouts(Record):
     step: PositiveFloat | None = None
     """A step gets 180 by default, 900 on `inductor`, and 600 on `rehearsal` and a card.
 
+    Unless you set this, an engine on CPU that is stuck is given up within seconds.
     spyre-inference has other defaults for both time-outs.
     """
     cards: PositiveFloat = 600

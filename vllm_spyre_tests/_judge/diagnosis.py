@@ -152,8 +152,8 @@ def _describe_position(
         for side, offset in (("first", 0), ("last", size - 1))
         if index % size == offset
     ]
-    where = " and ".join(edges) or "on no block or chunk edge, padding aside"
-    yield f"the model was reading sequence position {index}, {where}"
+    where = f", {' and '.join(edges)}" if edges and index else ""
+    yield f"the model was reading sequence position {index}{where}"
 
 
 def _describe_batch(transcript: Transcript, output: Output, position: int) -> Iterator[str]:
@@ -174,4 +174,5 @@ def _describe_batch(transcript: Transcript, output: Output, position: int) -> It
         ],
     }
     told = [f"{sorted({o.request for o in who})} {what}" for what, who in events.items() if who]
-    yield f"on step {step}, " + (f"requests {'; '.join(told)}" if told else "it ran alone")
+    company = f"requests {'; '.join(told)}" if told else "no other request ran"
+    yield f"on the engine's step {step}, {company}"

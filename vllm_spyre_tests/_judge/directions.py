@@ -271,11 +271,8 @@ class Directions:
         is_typical = [
             d.layer is not None and d.head is None and d.part != "norm" for d in directions
         ]
-        smallest = (
-            float(np.median(detectable[is_typical & (squared_norms > 1e-20)]))
-            if any(is_typical)
-            else 0.0
-        )
+        of_typical = detectable[is_typical & (squared_norms > 1e-20)]
+        smallest = float(np.median(of_typical)) if of_typical.size else 0.0
         # One random vector for each request gives only rough norms, so these bounds are lax.
         stands_out = (np.abs(scales) > 0.6 * limits) & (explained > regression.MIN_SHARE / 2)
         if not (stands_out & (agreement > min(3.3, 0.65 * math.sqrt(len(samples))))).any():

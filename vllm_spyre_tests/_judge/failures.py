@@ -34,7 +34,7 @@ def describe(findings: Sequence[Finding], max_shown: int = _SHOWN_FINDINGS) -> s
     """Return a line for each of the first findings, and a count of the rest."""
     lines = [f"[{finding.kind}] {finding.message}" for finding in findings[:max_shown]]
     if len(findings) > len(lines):
-        lines.append(f"... and {len(findings) - len(lines)} more")
+        lines.append(f"... and {len(findings) - len(lines)} more finding(s)")
     return "\n".join(lines)
 
 

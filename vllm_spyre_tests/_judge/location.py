@@ -91,8 +91,8 @@ def _first_wrong(comparison: Comparison) -> tuple[Location | None, str]:
     if missing and stage.part in ("attention", "mixer"):
         return None, f"it first differs at {location}, but {missing}"
     return location, (
-        f"every earlier part is right, and this one is off by {stage.shares[position]:,.1f} times its "
-        "limit for the hidden state that it got"
+        f"the model is right up to the part named below, whose error is "
+        f"{stage.shares[position]:,.1f} times what rounding allows"
     )
 
 

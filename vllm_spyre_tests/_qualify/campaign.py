@@ -82,7 +82,7 @@ class Campaign:
             yield "quality"
         if self._rounds["quality"] * SAMPLES_PER_ROUND < intervals.FIRST_LOOK:
             return  # No verdict can be had before that.
-        if self._engine and self._engine.is_wrong:
+        if self._engine and self._engine.wrong_rounds:
             return  # The speed of wrong answers is of no use.
         limits = self._common.limits
         has_a_limit = {
@@ -124,5 +124,5 @@ class Campaign:
         if self._session.record_only:
             self._quality_is_decided = drawn >= _SAMPLES_IF_ONLY_RECORDED
         elif intervals.is_look(drawn):
-            has_nothing = engine.is_wrong or not engine.quality
+            has_nothing = engine.wrong_rounds or not engine.quality
             self._quality_is_decided = has_nothing or engine.of_quality() != "cannot tell"

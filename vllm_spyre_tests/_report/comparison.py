@@ -154,7 +154,8 @@ class Comparison:
 
     def table(self) -> list[list[str]]:
         """Count, for each aspect, the tests that could be compared and the tests that changed."""
-        counts = Counter((change.aspect, change.direction) for change in self.changes)
+        changed = {(change.aspect, change.direction, change.test) for change in self.changes}
+        counts = Counter((aspect, direction) for aspect, direction, _ in changed)
         same = [
             (old, new)
             for old, new in self._pairs
@@ -166,6 +167,7 @@ class Comparison:
             "error": sum(_comparable_errors(old, new) is not None for old, new in same),
             "schedule": sum(bool(old.schedule and new.schedule) for old, new in same),
         }
+        # An engine's quality, or its speed at one load, counts once however many figures moved.
         compared |= {"quality": len(self._qualified), "speed": len(self._timed)}
         lines = [[a, str(compared[a]), *(str(counts[a, d]) for d in DIRECTIONS)] for a in ASPECTS]
         return [["aspect", "compared", *DIRECTIONS], *(line for line in lines if line[1] != "0")]

@@ -50,8 +50,8 @@ class Qualification:
         self.engine, self.first = " ".join(filter(None, parts)), measurement
         self.precision = recording.claims.computes_in
         self.samples = defaultdict[Subject, list[Sample]](list)
-        self.is_wrong = False
-        """True if a check of the engine's answers has failed, or the engine has crashed."""
+        self.wrong_rounds: dict[str, list[str]] = {}
+        """In these rounds a check failed, or the engine crashed. Each has its kinds of finding."""
         self._unjudged: dict[str, None] = {}
         self._must_hit = Capability.PREFIX_CACHING in recording.claims.capabilities
         self._rounds: set[str] = set()
@@ -66,7 +66,8 @@ class Qualification:
         ):
             self._unjudged[verdict.message.partition("\n")[0]] = None
         is_wrong = bool(findings - {"error"})
-        self.is_wrong |= is_wrong
+        if is_wrong:
+            self.wrong_rounds[recording.id] = sorted(findings - {"error"})
         # Every run draws the same requests, so a second run's samples are no new evidence.
         if recording.id not in self._rounds and (measurement.subject == "quality" or not is_wrong):
             self.samples[measurement.subject] += verdict.samples
@@ -123,8 +124,9 @@ class Qualification:
         return worst, [reason for decision, reason in doubts if decision == worst]
 
     def _doubts(self) -> Iterator[tuple[Decision, str]]:
-        if self.is_wrong:
-            yield "fail", "the engine crashed, or failed a check"
+        if rounds := self.wrong_rounds:
+            kinds = sorted({f"[{kind}]" for kinds in rounds.values() for kind in kinds})
+            yield "fail", f"{len(rounds)} round(s) of requests failed with {', '.join(kinds)}"
         yield from (("cannot tell", f"a round was not judged: {why}") for why in self._unjudged)
         if not self.quality:
             yield "cannot tell", "no answer was compared with Hugging Face's"

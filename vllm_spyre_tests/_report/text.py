@@ -86,6 +86,11 @@ def release_lines(tally: Tally) -> Iterator[str]:
         yield from (f"{engine.engine}: {decision}: {reason}" for reason in reasons)
         if decision == "cannot tell" and any(", limit " in reason for reason in reasons):
             yield "More --minutes would narrow the intervals."
+        if engine.wrong_rounds:
+            yield (
+                "To find the cause, pass a failed round's file in the report's transcripts/ to "
+                "`vllm-spyre-tests replay --diagnose`."
+            )
     yield f"verdict: {tally.release_verdict}"
 
 
@@ -182,7 +187,7 @@ def _remarks(tally: Tally) -> Iterator[str]:
     if platform := tally.versions.get("platform"):
         yield f"platform: {platform}"
     if not tally.checked_something and (failed := tally.summary["failed"]):
-        yield f"{failed} test(s) failed before any answer could be checked. The causes are above"
+        yield f"{failed} test(s) failed, and no test got a whole answer to check. The causes are above"
     elif not tally.checked_something:
         yield "NOTHING WAS CHECKED"
 

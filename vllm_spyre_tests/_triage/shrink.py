@@ -39,9 +39,9 @@ def describe_isolation(requests: Sequence[Request]) -> str:
     """Say which other requests a failure needs, given the fewest requests that went wrong."""
     if len({request.phase for request in requests}) > 1:
         return "on a fresh engine: wrong only after an earlier request"
-    return (
-        f"on a fresh engine: {'wrong alone' if len(requests) == 1 else 'wrong only in this batch'}"
-    )
+    if len(requests) > 1:
+        return "on a fresh engine: wrong only in this batch"
+    return "on a fresh engine: wrong even with no other request"
 
 
 def _describe_counts(requests: Sequence[Request]) -> str:

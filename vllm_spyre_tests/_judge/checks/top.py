@@ -26,7 +26,11 @@ def top(evidence: Evidence) -> Result | None:
             wrong = steps[0]
         if wrong:
             right = wrong.expected.top(5)
-            text = f"the top {answer.request.logprobs} lack one of the reference's, which start {right}"
+            listed = sorted(wrong.reported, key=wrong.reported.__getitem__, reverse=True)
+            text = (
+                f"the engine's top {answer.request.logprobs} lack one of the reference's. "
+                f"Its ids start {listed[:5]}, and the reference's {right}"
+            )
             text += evidence.explain(answer, wrong, right[0])
             result.fail(answer.output, "logprob.top", text, wrong.position)
     return result if result.tokens else None
