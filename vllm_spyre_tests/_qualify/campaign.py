@@ -124,5 +124,5 @@ class Campaign:
         if self._session.record_only:
             self._quality_is_decided = drawn >= _SAMPLES_IF_ONLY_RECORDED
         elif intervals.is_look(drawn):
-            has_nothing = engine.wrong_rounds or not engine.quality
+            has_nothing = bool(engine.wrong_rounds) or not engine.quality
             self._quality_is_decided = has_nothing or engine.of_quality() != "cannot tell"
