@@ -31,7 +31,8 @@ def test_a_fault_inside_the_model_is_located(run, plugin, name):
     (case,) = result.report["cases"]
     assert FAULTS[name].is_at(case["location"])
     assert "\nlocation: " in result.output
-    assert "Error by layer and position" in (result.folder / "report.html").read_text()
+    page = (result.folder / "report.html").read_text()
+    assert 0 < page.find("Location: <b>") < page.find("Error by layer and position")
     assert run("judge", result.folder, report="again").report["cases"] == [case]
 
 
