@@ -1,6 +1,7 @@
-"""The released kit, as the other side of a ratio. It runs in this environment, with its own cache."""
+"""The released kit, as the other side of a ratio. It has its own environment and its own cache."""
 
 import subprocess
+import sys
 from pathlib import Path
 
 from vllm_spyre_tests._base.files import CACHE_VARIABLE, cache_folder
@@ -17,6 +18,15 @@ def checkout() -> Path:
     return folder
 
 
+def python() -> list[str | Path]:
+    """Install the release's copy of the stack that is running, and return the command of its Python."""
+    stack = Path(sys.prefix).parent
+    within: list[str | Path] = ["uv", "run", "--quiet", "--project", checkout()]
+    if stack.parent.name == "stacks":
+        within = [checkout() / "stacks" / "run", stack.name]
+    subprocess.run([*within, "true"], check=True)
+    return [*within, "python"]
+
+
 def variables() -> dict[str, str]:
-    """With these, every process imports the release in place of this kit."""
-    return {"PYTHONPATH": str(checkout()), CACHE_VARIABLE: str(cache_folder("release") / "cache")}
+    return {CACHE_VARIABLE: str(cache_folder("release") / "cache")}

@@ -10,6 +10,7 @@ reference's is its largest resident size.
 """
 
 import argparse
+import functools
 import itertools
 import json
 import math
@@ -23,6 +24,7 @@ import time
 import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from unittest import mock
 
 from benchmarks import peer, release
 from benchmarks.measure import KIT, Measurement, measure
@@ -55,13 +57,13 @@ def _against(tops: list[float], bottoms: list[float]) -> str:
 
 
 def _paired(
-    command: Sequence[str], ours: Path, theirs: Path, pairs: int
+    arguments: Sequence[str], ours: Path, theirs: Path, pairs: int
 ) -> tuple[list[Measurement], list[Measurement]]:
     """Each side runs in its own folder. The first pair may have to fill their caches."""
-    now, then = [], []
+    now, then, released = [], [], release.python()
     for _ in range(pairs):
-        now.append(measure(command, ours, memory_every=5))
-        then.append(measure(command, theirs, release.variables(), memory_every=5))
+        now.append(measure([sys.executable, *arguments], ours, memory_every=5))
+        then.append(measure([*released, *arguments], theirs, release.variables(), memory_every=5))
     return now, then
 
 
@@ -70,15 +72,24 @@ def _seconds(runs: list[Measurement]) -> list[float]:
 
 
 def default_run(folder: Path, pairs: int) -> Iterator[Row]:
-    now, then = _paired([*KIT, "check"], folder, folder, pairs)
+    now, then = _paired([*KIT[1:], "check"], folder, folder, pairs)
     yield f"The default `check`, against {release.COMMIT}", _against(_seconds(now), _seconds(then))
     peaks = (median(run.peak_bytes for run in runs) / 1e9 for runs in (now, then))
     yield "Its peak memory", "{:.1f} GB against {:.1f} GB".format(*peaks)
 
 
 def own_tests(folder: Path, pairs: int) -> Iterator[Row]:
-    now, then = _paired([sys.executable, "-m", "pytest"], release.ROOT, release.checkout(), pairs)
+    now, then = _paired(["-m", "pytest"], release.ROOT, release.checkout(), pairs)
     yield f"`uv run pytest`, against {release.COMMIT}", _against(_seconds(now), _seconds(then))
+
+
+@functools.cache
+def _on_loopback() -> dict[str, str]:
+    """With these variables, an engine that the kit did not start meets its workers in this process."""
+    before = os.environ.copy()
+    with mock.patch.dict(os.environ):
+        rendezvous.host()
+        return dict(os.environ.items() - before.items())
 
 
 def against_peer(folder: Path, pairs: int) -> Iterator[Row]:
@@ -87,7 +98,7 @@ def against_peer(folder: Path, pairs: int) -> Iterator[Row]:
     locate.fetch(peer.MODEL, None, None)
     contained = service_environment(machine.cores())
     del contained["OMP_NUM_THREADS"]
-    env = contained | {"VLLM_SPYRE_TEST_MODEL_LIST": peer.MODEL}
+    env = contained | _on_loopback() | {"VLLM_SPYRE_TEST_MODEL_LIST": peer.MODEL}
     same = (*KIT, "check", "--model", peer.MODEL, "-m", "basic and not server and not multi")
     theirs, ours = [], []
     for _ in range(pairs):
@@ -126,7 +137,7 @@ def long_reference(folder: Path, pairs: int) -> Iterator[Row]:
 def _bare_script(folder: Path) -> float:
     eager = registry.load("eager")
     setup = EngineSetup(mode=Mode.CONTINUOUS, shapes=eager.shapes, dtype="float32")
-    env = {**service_environment(machine.cores()), **eager.environment(setup)}
+    env = {**service_environment(machine.cores()), **eager.environment(setup), **_on_loopback()}
     env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     model = str(locate.on_disk("tiny-llama", None, None))
     script = (sys.executable, str(Path(__file__).with_name("bare.py")), model, *NATURAL)
@@ -229,7 +240,6 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.parts) - _PARTS.keys():
         parser.error(f"unknown part {unknown.pop()!r}")
-    rendezvous.host()  # for the engines of the peer and the bare script
     print("| Work | Measured |\n|---|---|", flush=True)
     for name in options.parts or _PARTS:
         with tempfile.TemporaryDirectory() as folder:
