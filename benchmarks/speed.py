@@ -3,10 +3,10 @@
 The bare script, `benchmarks/bare.py`, imports vLLM and generates what `basic` does. The faults are
 every third of the bank at commit 2e86f1b, each planted once. The peer is `test_output` from the
 source distribution of vllm-spyre 1.10.0, on SmolLM2: four modes of four prompts by 20 tokens. The
-kit's side is `-m basic` on that model. Large shapes are 32 slots, 4,096 tokens and chunks of 1,024,
-for `tiny-llama` in prefix mode. An edit plants a fault or takes it out, and is timed until the
-right verdict. A run's memory is the sum of its processes' proportional set sizes, and the
-reference's is its largest resident size.
+kit's side is `-m basic` on that model, with the peer's one warm-up shape. Large shapes are 32
+slots, 4,096 tokens and chunks of 1,024, for `tiny-llama` in prefix mode. An edit plants a fault or
+takes it out, and is timed until the right verdict. A run's memory is the sum of its processes'
+proportional set sizes, and the reference's is its largest resident size.
 """
 
 import argparse
@@ -39,6 +39,7 @@ from vllm_spyre_tests.suite._inputs import NATURAL
 
 _QUICK = (*KIT, "check", "--model", "tiny-llama", "--mode", "continuous", "-m", "basic")
 _LARGE = "hardware.cpu.shapes = { slots = 32, context = 4096, chunk = 1024 }"
+_PEERS_SHAPES = "hardware.cpu.shapes = { warmup = [[64, 20, 4]] }"
 _PATIENCE = 3
 """A first failure is waited for so many times as long as the bare script takes."""
 _OF_A_DEFAULT_RUN = ("vllm-spyre", "eager")
@@ -100,6 +101,7 @@ def against_peer(folder: Path, pairs: int) -> Iterator[Row]:
     del contained["OMP_NUM_THREADS"]
     env = contained | _on_loopback() | {"VLLM_SPYRE_TEST_MODEL_LIST": peer.MODEL}
     same = (*KIT, "check", "--model", peer.MODEL, "-m", "basic and not server and not multi")
+    (folder / "vllm-spyre-tests.toml").write_text(_PEERS_SHAPES)
     theirs, ours = [], []
     for _ in range(pairs):
         theirs.append(measure(peer.COMMAND, source, env).seconds)

@@ -81,7 +81,7 @@ def test_a_top_five_with_right_values_and_wrong_members_fails(tiny):
     wide = honest.transcript(tiny, logprobs=12)
     steps = [dict([*step.items()][:1] + [*step.items()][8:]) for step in wide[0].logprobs]
     narrow = spoiled(wide, logprobs=steps).but(requests=[wide.requests[0].but(logprobs=5)])
-    assert "the top 5 lack" in verdict(tiny, narrow).message
+    assert "the engine's top 5 lack" in verdict(tiny, narrow).message
 
 
 def test_tokens_are_judged_without_logprobs(tiny, right):

@@ -161,7 +161,7 @@ def test_it(engine, prompts):
         script = script_of(test, *ONE_ENGINE)
     code, output = outcome_of(script)
     assert code == 0
-    assert [n for n in range(4) if f"request {n}.0: " in output] == [0, 1, 3]
+    assert [n for n in range(4) if f"request {n}, sample 0: " in output] == [0, 1, 3]
     constants = [
         node.value
         for node in ast.walk(ast.parse(script.read_text()))
