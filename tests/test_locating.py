@@ -151,6 +151,16 @@ def test_a_red_row_has_the_figures_of_its_failure_and_no_headroom(order):
     assert row.figures() == ("7.0e-06", "1.0e-03", "-")
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_rows_error_and_limit_are_of_the_test_that_came_closest(order):
+    row = Row("b", "m", "model", "")
+    for error, limit in [(0.09, 0.18), (0.06, 0.1), (None, 0.05), (0.02, 0.08)][::order]:
+        names = {"id": "t", "backend": "b", "mode": "m", "model": "model"}
+        limits = Limits(logprob=limit, origin="bfloat16")
+        row.add_figures(Verdict(**names, outcome="passed", max_error=error, limits=limits))
+    assert row.figures() == ("6.0e-02", "1.0e-01", "1.7x")
+
+
 def test_a_test_that_is_marked_for_liveness_compares_nothing(run, plugin):
     run.write(
         "test_alive.py",

@@ -47,7 +47,8 @@ class Row:
     def add_figures(self, verdict: Verdict) -> None:
         """Add the figures of a test that `outcomes` already counts.
 
-        Once a test has failed, the row takes its error from failed tests only.
+        The error and the limits are those of one test, which came closest to its limit, since limits
+        differ between tests. Once a test has failed, only failed tests count.
         """
         if verdict.outcome == "failed" and self.outcomes["failed"] == 1:
             self.max_error = None
@@ -55,11 +56,16 @@ class Row:
             return
         if found := verdict.smallest_fault:
             self.smallest_fault = min(self.smallest_fault or found, found)
-        if verdict.limits.origin:  # where the limits come from, or "" if the test had none
-            self.limits = verdict.limits
+        limits = verdict.limits if verdict.limits.origin else self.limits  # "" if the test had none
         error = _error_of(verdict.failure) if verdict.failure else verdict.max_error
-        if error is not None and verdict.outcome != "known_failure":
-            self.max_error = max(self.max_error or 0.0, error)
+        if verdict.outcome == "known_failure":
+            error = None
+        if self.max_error is None or _share(error, limits) > self.share_of_limit:
+            self.max_error, self.limits = error, limits
+
+    @property
+    def share_of_limit(self) -> float:
+        return _share(self.max_error, self.limits)
 
     def figures(self) -> tuple[str, str, str]:
         """Format the largest error, its limit and, unless a test failed, their ratio."""
@@ -84,6 +90,10 @@ class Row:
         on = "probability " if limits.probability and not limits.logprob else ""
         mean = f", and {limits.mean_logprob:.2g} on the mean" if limits.mean_logprob else ""
         return f"{on}limit {limits.origin}{mean}"
+
+
+def _share(error: float | None, limits: Limits) -> float:
+    return (error or 0) / (limits.headline or 1)
 
 
 def _error_of(failure: Judgement) -> float | None:

@@ -1,8 +1,8 @@
 """The summary is printed to the terminal, and added to a GitHub job's summary.
 
-A small run gets a row for each engine. Its *max error* is the largest difference from Hugging Face,
-and its *headroom* is the limit divided by that error. A row with a failure has the error of its
-wrong requests, and no headroom.
+A small run gets a row for each engine. Its *max error* is the largest difference from Hugging Face
+in the test that came closest to its limit, and its *headroom* is that limit divided by the error. A
+row with a failure has the error of its wrong requests, and no headroom.
 
 A run of over 12 engines gets a row for each backend and precision, with the least headroom among
 those engines. Its *smallest fault* is how far the output of a typical attention or MLP layer would
@@ -106,7 +106,7 @@ def _in_brief(tally: Tally) -> Iterator[str]:
     for (backend, precision), group in by_precision(rows).items():
         outcomes = sum((row.outcomes for row in group), Counter[str]())
         counts = [len(group), *(outcomes[outcome] for outcome in OUTCOMES)]
-        closest = max(group, key=lambda row: (row.max_error or 0) / (row.limits.headline or 1))
+        closest = max(group, key=lambda row: row.share_of_limit)
         headroom = "-" if outcomes["failed"] else closest.figures()[2]
         smallest = min(filter(None, (row.smallest_fault for row in group)), default=1)
         figures = [sum(row.tokens for row in group), headroom, f"{smallest:.1%}" * (smallest < 1)]
