@@ -46,6 +46,43 @@ def main(connection):
 """
 
 
+_LOSES_SHARED_MEMORY = """
+import multiprocessing, os, signal
+from multiprocessing.shared_memory import SharedMemory
+
+def lose(connection):
+    SharedMemory(os.environ["OLDER"])
+    own = SharedMemory(create=True, size=8)
+    own.close()
+    connection.send(own.name)
+    connection.recv()
+    os.killpg(0, signal.SIGKILL)
+
+def main(connection):
+    worker = multiprocessing.get_context(os.environ["HOW"]).Process(target=lose, args=[connection])
+    worker.start()
+    worker.join()
+"""
+
+
+@pytest.mark.parametrize("how", ["fork", "spawn"])
+def test_a_worker_that_dies_leaves_no_shared_memory_and_takes_nobody_elses(kit, how):
+    kit.write("loses.py", _LOSES_SHARED_MEMORY)
+    older = SharedMemory(create=True, size=8)
+    launcher = Service(LAUNCHER, [], CONTAINED | {"PYTHONPATH": str(kit.folder)})
+    child = Child(launcher.folder, "loses:main", {"OLDER": older.name, "HOW": how}, grace=0)
+    try:
+        own = Path("/dev/shm", child.receive(400))
+        assert own.exists()
+        child.send("die")
+        wait_for(lambda: not own.exists(), seconds=20)
+        assert Path("/dev/shm", older.name).exists()
+    finally:
+        child.close()
+        launcher.close()
+        older.unlink()
+
+
 def test_a_killed_child_leaves_no_shared_memory_and_takes_nobody_elses(kit):
     kit.write("hangs.py", _HANGS_WITH_SHARED_MEMORY)
     older = SharedMemory(create=True, size=8)

@@ -46,6 +46,8 @@ class _Child:
     client: Connection
     grace: float
     """The child gets this many seconds between the request to stop and SIGKILL."""
+    notes: Path
+    """The child and its descendants note here the shared memory that they create."""
     deadline: float | None = None
     family: list[psutil.Process] = field(default_factory=list)
     """These are the child's descendants, as noted when it was watched or told to stop."""
@@ -53,7 +55,7 @@ class _Child:
     """If True, descendants are spared until the client hangs up, so it can see any survivors."""
     began: float = field(default_factory=time.time)
     segments: list[Path] = field(default_factory=list)
-    """The child and its descendants had this shared memory when they were told to stop."""
+    """They had mapped this shared memory when they were told to stop."""
 
 
 class _Launcher:
@@ -103,6 +105,8 @@ class _Launcher:
             client.close()
             return
         _preload(self._service, launch["preload"])
+        notes = Path(launch["log"]).with_suffix(".segments")
+        launch["env"][shared_memory.NOTES_VARIABLE] = str(notes)
         pid = os.fork()
         if pid == 0:
             self._service.listener.close()
@@ -110,7 +114,7 @@ class _Launcher:
                 other.close()
             _become_child(launch, connection)
         connection.close()
-        self._children[pid] = child = _Child(pid, client, launch["grace"])
+        self._children[pid] = child = _Child(pid, client, launch["grace"], notes)
         self._selector.register(client, selectors.EVENT_READ, child)
         with contextlib.suppress(OSError):
             client.send(pid)
@@ -131,6 +135,7 @@ class _Launcher:
         if child.deadline is None:
             self._selector.unregister(child.client)
         _kill_family(child)
+        child.notes.unlink(missing_ok=True)
         child.client.close()
 
     def _stop(self, child: _Child) -> None:
@@ -139,7 +144,7 @@ class _Launcher:
             child.deadline = time.monotonic() + child.grace
             child.family += _descendants(child.pid)
             pids = [child.pid, *(process.pid for process in child.family)]
-            child.segments = shared_memory.made_by(pids, child.began)
+            child.segments = shared_memory.mapped_by(pids, child.began)
             os.kill(child.pid, signal.SIGTERM if child.grace else signal.SIGKILL)
 
     def _reap(self) -> None:
@@ -169,6 +174,7 @@ def _kill_family(child: _Child) -> None:
     while child.segments:
         with contextlib.suppress(OSError):
             child.segments.pop().unlink()
+    shared_memory.delete_noted(child.notes)
 
 
 def _kill(processes: list[psutil.Process]) -> None:
@@ -195,6 +201,7 @@ def _become_child(launch: dict[str, Any], connection: Connection) -> NoReturn:
             os.dup2(log.fileno(), 2)
         stacks.print_on_request()
         os.environ.update(launch["env"])
+        shared_memory.note_from_now_on()
         pkgutil.resolve_name(launch["main"])(connection)
         status = 0
     except SystemExit as stop:
@@ -244,6 +251,7 @@ if __name__ == "__main__":
     _Launcher(_service).serve()
 elif __name__ == "__mp_main__":  # multiprocessing runs this in each process that an engine spawns
     stacks.print_on_request()
+    shared_memory.note_from_now_on()
     sources.note_from_now_on(in_a_launcher=False)
     measuring.measure_from_now_on()
     for _hook in os.environ.get(SPAWN_HOOK, "").split():
