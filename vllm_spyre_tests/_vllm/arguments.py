@@ -61,6 +61,7 @@ def preparations(spec: EngineSpec, scratch: Path) -> dict[str, Any]:
         "hub_cache": spec.hub_cache,
         "ray_workers": spec.ranks if spec.uses_ray else 0,
         "rendezvous": spec.backend.env_rendezvous,  # workers meet at `MASTER_ADDR`
+        "on_cpu": spec.backend.hardware == "cpu",
         "forks": forks,  # vLLM forks its workers, and does not spawn them
         "eager_cpu_platform": forks and spec.backend.plugin == "vllm" and is_eager,
         "zeroed_memory": spec.options.zeroed_memory,  # `torch.empty` gives zeros

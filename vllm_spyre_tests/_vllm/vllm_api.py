@@ -16,7 +16,7 @@ from unittest import mock
 
 from vllm_spyre_tests._base.terms import POOLING_KINDS, Kind
 from vllm_spyre_tests._records.transcripts import EngineFacts
-from vllm_spyre_tests._vllm import compilations, ray_cluster, rendezvous, speedups
+from vllm_spyre_tests._vllm import compilations, instruction_sets, ray_cluster, rendezvous, speedups
 from vllm_spyre_tests._vllm.hooks import HTTP_REQUESTS, OfflineCall, VllmHooks, built, with_keys
 
 _HUB_CACHE_CONSTANTS = {
@@ -35,6 +35,8 @@ def prepare(settings: dict[str, Any]) -> None:
     else:
         rendezvous.confine()
     compilations.announce_from_now_on()
+    if settings["on_cpu"]:
+        instruction_sets.remember_from_now_on()
     if settings["hub_cache"]:
         _move_hub_cache(str(settings["hub_cache"]))
     if settings["forks"]:
