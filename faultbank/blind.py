@@ -16,6 +16,7 @@ from collections.abc import Generator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -131,26 +132,42 @@ def _scratch(parent: Path, plugin: str) -> Scratch:
 
 
 def _catch(folder: Path, plugin: str, trial: _Trial) -> str:
-    """Say which test caught the mutant, or return "" if it survived."""
-    if not trial.rounds:
-        return ""
+    """Say which test caught the mutant, or return "" if it survived.
+
+    That test runs again without the mutant, so that a fault of the machine never counts as a catch.
+    """
     scratch, mutant, began = _scratch(folder, plugin), trial.mutant, time.monotonic()
     report = folder / mutant.id.replace(":", "-")
+    with planted(mutant, scratch.plugin):
+        case = _first_failure(scratch, mutant, trial.rounds, report)
+    if not case:
+        return ""
+    name, findings = case["id"].rpartition("::")[2], ", ".join(case["findings"])
+    seconds = time.monotonic() - began
+    alone = [test for tests in trial.rounds for test in tests if test.test == case["id"]]
+    assert alone, case["id"]
+    if _first_failure(scratch, mutant, [alone], control := Path(f"{report}-without")):
+        print(f"{mutant.id}: {name} fails without it too. See {control}.log", flush=True)
+        return ""
+    return f"caught by {name} ({findings}) in {seconds:.0f} s"
+
+
+def _first_failure(
+    scratch: Scratch, mutant: Mutant, rounds: list[list[Reach]], report: Path
+) -> dict[str, Any] | None:
+    """Run the tests until one fails, and return its case from the report."""
+    if not rounds:
+        return None
     arguments = ["-x", f"--vllm-report={report}"]
     arguments.append(f"--vllm-config={scratch.plugin.parent / 'settings.toml'}")
 
     def run() -> int:
         with without_triage():
-            return run_pytest(arguments, scratch.services, [_InRounds(trial.rounds)])
+            return run_pytest(arguments, scratch.services, [_InRounds(rounds)])
 
-    backends = {test.backend for test in trial.rounds[0]}
-    with planted(mutant, scratch.plugin):
-        scratch.run(run, mutant, backends, Path(f"{report}.log"))
+    scratch.run(run, mutant, {test.backend for test in rounds[0]}, Path(f"{report}.log"))
     cases = json.loads((report / "report.json").read_text())["cases"]
-    for case in (case for case in cases if case["outcome"] == "failed"):
-        name, findings = case["id"].rpartition("::")[2], ", ".join(case["findings"])
-        return f"caught by {name} ({findings}) in {time.monotonic() - began:.0f} s"
-    return ""
+    return next((case for case in cases if case["outcome"] == "failed"), None)
 
 
 class _InRounds:
