@@ -65,35 +65,27 @@ def main(connection):
 """
 
 
-@pytest.mark.parametrize("how", ["fork", "spawn"])
-def test_a_worker_that_dies_leaves_no_shared_memory_and_takes_nobody_elses(kit, how):
-    kit.write("loses.py", _LOSES_SHARED_MEMORY)
+@pytest.mark.parametrize(
+    ("source", "how", "end"),
+    [
+        (_LOSES_SHARED_MEMORY, "fork", lambda child: child.send("die")),
+        (_LOSES_SHARED_MEMORY, "spawn", lambda child: child.send("die")),
+        (_HANGS_WITH_SHARED_MEMORY, "", Child.close),
+    ],
+    ids=["a forked worker dies", "a spawned worker dies", "the child is killed"],
+)
+def test_a_child_leaves_no_shared_memory_and_takes_nobody_elses(kit, source, how, end):
+    kit.write("shares.py", source)
     older = SharedMemory(create=True, size=8)
     launcher = Service(LAUNCHER, [], CONTAINED | {"PYTHONPATH": str(kit.folder)})
-    child = Child(launcher.folder, "loses:main", {"OLDER": older.name, "HOW": how}, grace=0)
+    child = Child(launcher.folder, "shares:main", {"OLDER": older.name, "HOW": how}, grace=0)
     try:
         own = Path("/dev/shm", child.receive(400))
         assert own.exists()
-        child.send("die")
+        end(child)
         wait_for(lambda: not own.exists(), seconds=20)
         assert Path("/dev/shm", older.name).exists()
     finally:
         child.close()
-        launcher.close()
-        older.unlink()
-
-
-def test_a_killed_child_leaves_no_shared_memory_and_takes_nobody_elses(kit):
-    kit.write("hangs.py", _HANGS_WITH_SHARED_MEMORY)
-    older = SharedMemory(create=True, size=8)
-    launcher = Service(LAUNCHER, [], CONTAINED | {"PYTHONPATH": str(kit.folder)})
-    child = Child(launcher.folder, "hangs:main", {"OLDER": older.name}, grace=0)
-    try:
-        own = Path("/dev/shm", child.receive(400))
-        assert own.exists()
-        child.close()
-        wait_for(lambda: not own.exists(), seconds=20)
-        assert Path("/dev/shm", older.name).exists()
-    finally:
         launcher.close()
         older.unlink()

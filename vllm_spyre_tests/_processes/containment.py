@@ -19,7 +19,7 @@ CONTAINED = {
     "VLLM_API_KEY": "",  # the user's key is for `--base-url`, not for the kit's own servers
     "TOKENIZERS_PARALLELISM": "false",
 }
-SPAWN_HOOK = "VLLM_SPYRE_TESTS_SPAWN_HOOK"
+SPAWN_HOOK = "_VLLM_SPYRE_TESTS_SPAWN_HOOK"
 """This variable lists each `module:function` that a spawned vLLM worker calls first. Unlike a forked
 one, such a worker inherits nothing that was monkeypatched in its parent.
 """

@@ -32,7 +32,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-TERMINAL_VARIABLE = "VLLM_SPYRE_TESTS_TERMINAL"
+TERMINAL_VARIABLE = "_VLLM_SPYRE_TESTS_TERMINAL"
 """This variable names a JSON file that holds a `Terminal`. The file is in the folder of the
 launcher, which is the process that forks engines.
 """

@@ -135,7 +135,7 @@ class _Launcher:
         if child.deadline is None:
             self._selector.unregister(child.client)
         _kill_family(child)
-        child.notes.unlink(missing_ok=True)
+        shared_memory.delete_noted(child.notes)
         child.client.close()
 
     def _stop(self, child: _Child) -> None:
@@ -174,7 +174,6 @@ def _kill_family(child: _Child) -> None:
     while child.segments:
         with contextlib.suppress(OSError):
             child.segments.pop().unlink()
-    shared_memory.delete_noted(child.notes)
 
 
 def _kill(processes: list[psutil.Process]) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 from vllm_spyre_tests._base.files import write_atomically
 
-VARIABLE = "VLLM_SPYRE_TESTS_COVERAGE"
+VARIABLE = "_VLLM_SPYRE_TESTS_COVERAGE"
 """This variable holds a JSON list: the folder to write to, and then the folders to measure."""
 PERIOD = 0.4
 """A process waits this many seconds between two writes."""

@@ -38,9 +38,11 @@ def note_from_now_on() -> None:
 
 
 def delete_noted(notes: Path) -> None:
+    """Delete the segments that are left, and then their notes."""
     with contextlib.suppress(OSError):
         for file in _files(set(map(int, notes.read_text().split()))):
             file.unlink(missing_ok=True)
+        notes.unlink()
 
 
 def mapped_by(pids: Iterable[int], since: float) -> list[Path]:

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-VARIABLE = "VLLM_SPYRE_TESTS_SOURCES"
+VARIABLE = "_VLLM_SPYRE_TESTS_SOURCES"
 """This variable names the folder for the two lists of files. Without it, nothing is recorded."""
 LAUNCHER_LIST, ENGINE_LIST = "launchers.jsonl", "engines.jsonl"
 Stamp = tuple[int, int]
