@@ -1,6 +1,5 @@
 """Draws the requests of each round. The same model and sizes give the same requests in every run."""
 
-import contextlib
 import functools
 import math
 import random
@@ -72,7 +71,7 @@ class Rounds:
         requests, kinds, next_tokens = [], [], []
         for _ in range(SAMPLES_PER_ROUND):
             kind, text = self._random.choice(self._texts)
-            tokens = self._encoded(text)
+            tokens = self._prompts.of_text(text)
             if self._own:  # Half of the user's prompts stay whole, since that is how they are used.
                 cut = self._random.choice([len(tokens), self._random.randint(1, len(tokens))])
                 if (length := min(cut, self._longest)) < cut:
@@ -90,7 +89,7 @@ class Rounds:
 
     def _lengthened(self, text: str, length: int) -> tuple[int, ...]:
         """Return over `length` tokens. If need be, other texts come first, and the cut is in this one."""
-        tokens = self._encoded(text)
+        tokens = self._prompts.of_text(text)
         if length < len(tokens):
             return tokens
         body = self._prompts.encode(f"\n\n{text}", special=False)
@@ -103,12 +102,6 @@ class Rounds:
                     f"\n\n{others[number % len(others)][1]}", special=False
                 )
         return (*filler[:before], *body)
-
-    def _encoded(self, text: str) -> tuple[int, ...]:
-        if isinstance(text, Conversation) and self._prompts.has_chat_template:
-            with contextlib.suppress(ValueError):  # The template may refuse the order of the roles.
-                return self._prompts.chat(text.messages)
-        return self._prompts.encode(text)
 
     def _passages(self) -> _Round:
         """Draw groups of a query and some passages. The first passage is from the query's text."""

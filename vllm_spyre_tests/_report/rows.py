@@ -70,8 +70,8 @@ class Row:
     def figures(self) -> tuple[str, str, str]:
         """Format the largest error, its limit and, unless a test failed, their ratio."""
         limit, error, headroom = self.limits.headline, self.max_error, "-"
-        if limit and error and not self.outcomes["failed"]:
-            headroom = f"{limit / error:.{0 if limit > 10 * error else 1}f}x"
+        if limit and (share := self.share_of_limit) and not self.outcomes["failed"]:
+            headroom = f"{1 / share:.{0 if share < 0.1 else 1}f}x"
         return "-" if error is None else f"{error:.1e}", f"{limit:.1e}" if limit else "-", headroom
 
     def note(self) -> str:

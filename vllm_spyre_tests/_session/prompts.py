@@ -3,12 +3,14 @@
 The tokenizer is that of the reference, which is Hugging Face's model.
 """
 
+import contextlib
 import functools
 import random
 from collections.abc import Sequence
 from typing import Any
 
 from vllm_spyre_tests._base import corpus
+from vllm_spyre_tests._config.prompt_entries import Conversation
 from vllm_spyre_tests._records.images import Image
 from vllm_spyre_tests._reference.client import Reference
 
@@ -83,6 +85,16 @@ class Prompts:
         Raise `ValueError` if the chat template rejects the messages.
         """
         return self._reference.chat(messages, images, **options)
+
+    def of_text(self, text: str) -> tuple[int, ...]:
+        """Return the token ids of one of `own_prompts`. A conversation gets the chat template.
+
+        It is joined into one text if no template suits it, as when it starts with an answer.
+        """
+        if isinstance(text, Conversation) and self.has_chat_template:
+            with contextlib.suppress(ValueError):
+                return self.chat(text.messages)
+        return self.encode(text)
 
     def filled(self, text: str, images: Sequence[Image], multiple: int) -> list[dict[str, str]]:
         """Return a chat of one user message, which is `text` with filler words in place of `...`.

@@ -3,7 +3,6 @@
 A workload or a scenario is a list of requests, each with the step at which it arrives.
 """
 
-import contextlib
 import math
 
 import pytest
@@ -31,16 +30,6 @@ def _room(engine, prompt_length):
     return engine.room(prompt_length)
 
 
-def _encoded(prompts, text):
-    """Encode a prompt. A conversation is joined into one text if no chat template suits it, as when
-    it starts with an answer.
-    """
-    if prompts.has_chat_template and hasattr(text, "messages"):
-        with contextlib.suppress(ValueError):
-            return prompts.chat(text.messages)
-    return prompts.encode(text)
-
-
 @pytest.mark.vllm_prompts
 def test_own_prompts(engine, prompts, own_prompts):
     """`own_prompts` has up to 16 of the user's prompts. If one is too long, the others are still
@@ -48,7 +37,7 @@ def test_own_prompts(engine, prompts, own_prompts):
     """
     requests, too_long = [], []
     for text in own_prompts:
-        prompt = _encoded(prompts, text)
+        prompt = prompts.of_text(text)
         if (room := _room(engine, len(prompt))) < 1:
             too_long.append(f"the prompt {text[:40]!r}... is too long, with {len(prompt)} tokens")
         else:
