@@ -30,6 +30,7 @@ def test_a_default_run_begins_with_the_likely_catchers_of_each_main_engine(kit):
     for engine in ("prefix-tiny-llama]", "continuous-tiny-llama]", "static-tiny-llama]", "MiniLM"):
         assert engine in early
     assert "tiny-llama-server" in early
+    assert "SmolLM2" in early
     assert "test_setting[" not in early
     assert len(set(tests)) == len(tests)
 

@@ -81,12 +81,13 @@ def _fault_finders_first(tests: Mapping[T, Planned], groups: _Groups[T]) -> list
 def _is_worth_a_start(test: Test, spec: Target) -> bool:
     """Say whether the test is in the first round, for which its engine may start an extra time.
 
-    Chunked mode can wait, since prefix mode runs the same code.
+    Chunked mode can wait, since prefix mode runs the same code. A model that gets only `basic` is a
+    large one. In this round it meets no engine that has its own import of vLLM, which saves memory.
     """
     if not isinstance(spec, EngineSpec):
         return False
     is_cheap = spec.forks and not spec.backend.costly_starts
-    is_main = spec.is_default and spec.model.tests == "all" and not spec.in_extra_dtype
+    is_main = spec.is_default and spec.model.tests in ("all", "basic") and not spec.in_extra_dtype
     # The last mode builds on the others, so it gets the tests that are alike in every mode.
     adds_coverage = spec.in_last_mode or not (
         spec.setup.mode is Mode.CHUNKED or test.marks & _ALIKE_IN_EVERY_MODE
