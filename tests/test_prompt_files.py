@@ -11,7 +11,6 @@ import pytest
 from vllm_spyre_tests import Prompts, UsageError
 from vllm_spyre_tests._config import Conversation, read_prompts
 from vllm_spyre_tests._models import locate
-from vllm_spyre_tests.suite.test_workloads import _encoded
 
 CASES = Path(__file__).with_name("cases")
 _TABLE = ('Behave like a shell, and "answer" briefly.\nSecond line', "Write four lines about rain")
@@ -150,4 +149,4 @@ def test_a_conversation_that_the_template_rejects_is_joined(references, tmp_path
     folder = shutil.copytree(locate.on_disk("tiny-llama", None, None), tmp_path / "strict")
     (folder / "chat_template.jinja").write_text("{{ raise_exception('roles must alternate') }}")
     prompts = Prompts(references.of(str(folder), None, "decoder", False), "")
-    assert _encoded(prompts, Conversation.of([_USER])) == prompts.encode("one")
+    assert prompts.of_text(Conversation.of([_USER])) == prompts.encode("one")
