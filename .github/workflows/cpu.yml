@@ -31,7 +31,7 @@ jobs:
         if: contains(inputs.job, 'vllm-current')
         with:
           init-shell: none
-      - name: Make room for a stack, which takes up to 9 GB
+      - name: Make room for a stack, which takes up to 11 GB
         if: inputs.job != 'lint'
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - uses: actions/cache@v5
