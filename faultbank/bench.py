@@ -93,7 +93,7 @@ class Bench:
             return self._catch(fault)
         with planted(fix, self._plugin):
             report = self._pytest(fault, "fixed")
-            hidden = [case for case in _cases(report) if case["outcome"] == "failed"]
+            hidden = [case for case in cases_in(report) if case["outcome"] == "failed"]
             self._passed |= _green(report)
             return Catch(fault) if hidden else self._catch(fault)
 
@@ -125,7 +125,7 @@ class Bench:
             most = f"--maxfail={wanted - len(result.seconds) if wanted else 0}"
             with planted(fault, self._plugin):
                 report = self._pytest(fault, "planted", most, selection=selection)
-            failures = {_name(case): case for case in _failures(report, starts_count)}
+            failures = {name_of(case): case for case in _failures(report, starts_count)}
             if untried := failures.keys() - self._passed.keys():
                 control = self._pytest(fault, "control", selection=" or ".join(untried))
                 self._passed |= _green(control)
@@ -141,7 +141,7 @@ class Bench:
         engine = f"{case['backend']}-{fault.mode}-{case['model'].rpartition('/')[2]}"
         return Catch(
             fault,
-            caught_by=_name(case).replace(engine, "").replace("[]", "").replace("[-", "["),
+            caught_by=name_of(case).replace(engine, "").replace("[]", "").replace("[-", "["),
             checks=tuple(check["name"] for check in case["checks"] if check["answer"] == "fails"),
             top5=self._top5(report),
             diagnosis=(case["diagnosis"] or {}).get("area", "cannot tell"),
@@ -231,26 +231,25 @@ def _read(report: Path) -> dict[str, Any]:
     return dict(json.loads((report / "report.json").read_text()))
 
 
-def _cases(report: Path) -> list[dict[str, Any]]:
+def cases_in(report: Path) -> list[dict[str, Any]]:
     return list(_read(report)["cases"])
 
 
 def _failures(report: Path, starts_count: bool = False) -> list[dict[str, Any]]:
     unproven = {"error"} if starts_count else {"error", *NOT_STARTED}
-    failed = [case for case in _cases(report) if case["outcome"] == "failed" and case["findings"]]
+    failed = [case for case in cases_in(report) if case["outcome"] == "failed" and case["findings"]]
     return [case for case in failed if unproven.isdisjoint(case["findings"])]
 
 
-def _name(case: dict[str, Any]) -> str:
+def name_of(case: dict[str, Any]) -> str:
     return str(case["id"]).rpartition("::")[2]
 
 
+def is_green(case: dict[str, Any]) -> bool:
+    return bool(case["outcome"] in ("passed", "known_failure") or case["inconclusive"])
+
+
 def _green(report: Path) -> dict[str, float]:
-    cases = (
-        c
-        for c in _cases(report)
-        if c["outcome"] in ("passed", "known_failure") or c["inconclusive"]
-    )
-    names = set(map(_name, cases))
+    names = set(map(name_of, filter(is_green, cases_in(report))))
     tests = (test.attrib for test in ElementTree.parse(f"{report}.xml").iter("testcase"))
     return {test["name"]: float(test["time"]) for test in tests if test["name"] in names}

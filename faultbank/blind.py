@@ -6,7 +6,6 @@ which a user could see, and the second score leaves those out.
 """
 
 import functools
-import json
 import math
 import resource
 import tempfile
@@ -21,6 +20,7 @@ from typing import Any
 import pytest
 
 from faultbank import mutants
+from faultbank.bench import cases_in, is_green, name_of
 from faultbank.mutants import Mutant
 from faultbank.planting import planted
 from faultbank.reach import Reach, ReachMap
@@ -136,28 +136,28 @@ def _catch(folder: Path, plugin: str, trial: _Trial) -> str:
 
     That test runs again without the mutant, so that a fault of the machine never counts as a catch.
     """
+    if not trial.rounds:
+        return ""
     scratch, mutant, began = _scratch(folder, plugin), trial.mutant, time.monotonic()
     report = folder / mutant.id.replace(":", "-")
     with planted(mutant, scratch.plugin):
-        case = _first_failure(scratch, mutant, trial.rounds, report)
-    if not case:
+        cases = _run(scratch, mutant, trial.rounds, report)
+    if not (case := next((case for case in cases if case["outcome"] == "failed"), None)):
         return ""
-    name, findings = case["id"].rpartition("::")[2], ", ".join(case["findings"])
-    seconds = time.monotonic() - began
+    seconds, control = time.monotonic() - began, Path(f"{report}-without")
     alone = [test for tests in trial.rounds for test in tests if test.test == case["id"]]
-    assert alone, case["id"]
-    if _first_failure(scratch, mutant, [alone], control := Path(f"{report}-without")):
-        print(f"{mutant.id}: {name} fails without it too. See {control}.log", flush=True)
+    if not any(map(is_green, _run(scratch, mutant, [alone], control))):
+        print(
+            f"{mutant.id}: {name_of(case)} is not green without it. See {control}.log", flush=True
+        )
         return ""
-    return f"caught by {name} ({findings}) in {seconds:.0f} s"
+    return f"caught by {name_of(case)} ({', '.join(case['findings'])}) in {seconds:.0f} s"
 
 
-def _first_failure(
+def _run(
     scratch: Scratch, mutant: Mutant, rounds: list[list[Reach]], report: Path
-) -> dict[str, Any] | None:
-    """Run the tests until one fails, and return its case from the report."""
-    if not rounds:
-        return None
+) -> list[dict[str, Any]]:
+    """Run the tests until one fails, and return the report's cases."""
     arguments = ["-x", f"--vllm-report={report}"]
     arguments.append(f"--vllm-config={scratch.plugin.parent / 'settings.toml'}")
 
@@ -166,8 +166,7 @@ def _first_failure(
             return run_pytest(arguments, scratch.services, [_InRounds(rounds)])
 
     scratch.run(run, mutant, {test.backend for test in rounds[0]}, Path(f"{report}.log"))
-    cases = json.loads((report / "report.json").read_text())["cases"]
-    return next((case for case in cases if case["outcome"] == "failed"), None)
+    return cases_in(report)
 
 
 class _InRounds:
